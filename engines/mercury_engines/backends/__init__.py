@@ -1,0 +1,1 @@
+"""Where the decoder runs: one interface over torch and ONNX Runtime."""

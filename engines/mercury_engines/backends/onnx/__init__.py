@@ -1,0 +1,1 @@
+"""The ONNX graphs, their cache, and the back end that runs them."""

@@ -1,0 +1,87 @@
+"""The CPU back end: ONNX Runtime over the exported graphs."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from mercury_engines.backends.base import Activations, Span
+from mercury_engines.backends.layout import lay_out, run_grouped
+from mercury_engines.backends.pool import KVPool
+from mercury_engines.models.denoiser import Block, Slot
+from mercury_engines.models.model import Model
+
+Arrays = Mapping[str, NDArray[Any]]
+
+
+class OnnxRuntimeBackend:
+    def __init__(
+        self, model: Model, num_pages: int, page_size: int, folder: Path, threads: int
+    ) -> None:
+        config = model.config
+        self._rope = config.rope
+        self.pool = KVPool(config.layer_heads, num_pages, page_size)
+        planes = {
+            f"{name}.{index}": plane.flatten(0, 1).numpy()
+            for index, layer in enumerate(self.pool.layers)
+            for name, plane in zip(("keys", "values"), layer, strict=True)
+        }
+        self._graphs = {path.stem: _Graph(path, threads, planes) for path in folder.glob("*.onnx")}
+
+    def forward(self, spans: Sequence[Span]) -> Activations:
+        return Activations(*run_grouped(spans, self._forward))
+
+    def head(self, hidden: Tensor) -> Tensor:
+        return self._graphs["head"].run({"hidden": hidden.numpy()})[0]
+
+    def denoise(self, spans: Sequence[Span], block: Block[Tensor]) -> Tensor:
+        return self._graphs["denoiser"].run(self._layout(spans) | _arrays(block))[0]
+
+    def read_out(self, slot: Slot[Tensor]) -> tuple[Tensor, Tensor]:
+        logits, correction = self._graphs["readout"].run(_arrays(slot))
+        return logits, correction
+
+    def _forward(self, spans: Sequence[Span]) -> list[Tensor]:
+        tokens = np.array([token for span in spans for token in span.tokens], np.int64)
+        return self._graphs["decoder"].run(self._layout(spans) | {"tokens": tokens})
+
+    def _layout(self, spans: Sequence[Span]) -> dict[str, NDArray[Any]]:
+        return lay_out(spans, self.pool.page_size, self._rope)._asdict()
+
+
+def _arrays(inputs: Block[Tensor] | Slot[Tensor]) -> dict[str, NDArray[Any]]:
+    return {name: tensor.numpy() for name, tensor in inputs._asdict().items()}
+
+
+class _Graph:
+    """One session. The pool is bound once, and read in place on every run."""
+
+    def __init__(self, path: Path, threads: int, planes: Arrays) -> None:
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = threads
+        options.enable_mem_pattern = (
+            False  # Patterns are kept per input shape, and ours rarely repeat.
+        )
+        # The graphs take turns on the same cores, so none may keep spinning after its run.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        self._session = onnxruntime.InferenceSession(
+            path, options, providers=["CPUExecutionProvider"]
+        )
+        self._outputs = [output.name for output in self._session.get_outputs()]
+        self._binding = self._session.io_binding()
+        for name in planes.keys() & {value.name for value in self._session.get_inputs()}:
+            self._binding.bind_cpu_input(name, planes[name])
+
+    def run(self, inputs: Arrays) -> list[Tensor]:
+        held = {name: np.ascontiguousarray(array) for name, array in inputs.items()}
+        for name, array in held.items():
+            self._binding.bind_cpu_input(name, array)
+        for name in self._outputs:
+            self._binding.bind_output(name)
+        self._session.run_with_iobinding(self._binding)
+        return [torch.from_numpy(array) for array in self._binding.copy_outputs_to_cpu()]

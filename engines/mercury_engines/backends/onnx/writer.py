@@ -1,0 +1,109 @@
+"""Assembles ONNX graphs whose large tensors stream into one shared data file."""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import onnx
+import torch
+from onnx import TensorProto, helper
+from torch import Tensor
+
+OPSET = 24
+ORT_DOMAIN = "com.microsoft"
+ELEMENT_TYPES = {
+    torch.float32: TensorProto.FLOAT,
+    torch.float16: TensorProto.FLOAT16,
+    torch.bfloat16: TensorProto.BFLOAT16,
+    torch.uint8: TensorProto.UINT8,
+    torch.int64: TensorProto.INT64,
+    torch.bool: TensorProto.BOOL,
+}
+_ALIGNMENT = 65536  # Lets the runtime map a tensor instead of copying it.
+
+Shape = Sequence[int | str]
+
+
+class TensorStore:
+    """Writes each named tensor once, however many graphs use it, and holds none in memory."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self._stored: dict[str, TensorProto] = {}
+
+    def get(self, name: str, make: Callable[[], Tensor]) -> TensorProto:
+        if name not in self._stored:
+            self._stored[name] = self._write(name, make())
+        return self._stored[name]
+
+    def _write(self, name: str, tensor: Tensor) -> TensorProto:
+        proto = TensorProto(name=name, data_type=ELEMENT_TYPES[tensor.dtype], dims=tensor.shape)
+        data = tensor.contiguous().flatten().view(torch.uint8).numpy()
+        if len(data) < _ALIGNMENT:
+            proto.raw_data = data.tobytes()
+            return proto
+        offset = self._file.seek(-self._file.tell() % _ALIGNMENT, 1)
+        self._file.write(data.data)
+        proto.data_location = TensorProto.EXTERNAL
+        place = {"location": Path(self._file.name).name, "offset": offset, "length": len(data)}
+        for key, value in place.items():
+            proto.external_data.add(key=key, value=str(value))
+        return proto
+
+
+class GraphWriter:
+    """Values are referred to by name."""
+
+    def __init__(self, store: TensorStore) -> None:
+        self._store = store
+        self._nodes: list[onnx.NodeProto] = []
+        self._made: dict[str, list[str]] = {}
+        self._inputs: dict[str, onnx.ValueInfoProto] = {}
+        self._constants: dict[str, TensorProto] = {}
+
+    def input(self, name: str, dtype: torch.dtype, shape: Shape) -> str:
+        self._inputs[name] = helper.make_tensor_value_info(name, ELEMENT_TYPES[dtype], shape)
+        return name
+
+    def constant(self, name: str, make: Callable[[], Tensor]) -> str:
+        self._constants[name] = self._store.get(name, make)
+        return name
+
+    def integers(self, *values: int) -> str:
+        return self.constant(f"integers{values}", lambda: torch.tensor(values))
+
+    def reshape(self, x: str, *shape: int) -> str:
+        return self.node("Reshape", x, self.integers(*shape))
+
+    def node(self, op: str, *inputs: str, **attributes: Any) -> str:
+        return self.nodes(op, inputs, 1, **attributes)[0]
+
+    def nodes(self, op: str, inputs: Sequence[str], count: int, **attributes: Any) -> list[str]:
+        """Add a node with `count` outputs. One that repeats an earlier node reuses its outputs."""
+        key = repr((op, list(inputs), attributes))
+        if key not in self._made:
+            name = f"{op}.{len(self._nodes)}"
+            self._made[key] = [f"{name}:{index}" for index in range(count)]
+            self._nodes.append(helper.make_node(op, inputs, self._made[key], name, **attributes))
+        return self._made[key]
+
+    def save(
+        self, path: Path, outputs: Mapping[str, tuple[str, Shape]], dtype: torch.dtype
+    ) -> None:
+        """`outputs` maps each public name to its value and shape."""
+        declared = []
+        for name, (value, shape) in outputs.items():
+            self._nodes.append(helper.make_node("Identity", [value], [name], name))
+            declared.append(helper.make_tensor_value_info(name, ELEMENT_TYPES[dtype], shape))
+        graph = helper.make_graph(
+            self._nodes,
+            path.stem,
+            list(self._inputs.values()),
+            declared,
+            list(self._constants.values()),
+        )
+        opsets = [helper.make_opsetid("", OPSET)]
+        if any(node.domain == ORT_DOMAIN for node in self._nodes):
+            opsets.append(helper.make_opsetid(ORT_DOMAIN, 1))
+        model = helper.make_model(graph, opset_imports=opsets, ir_version=12)
+        path.write_bytes(model.SerializeToString())

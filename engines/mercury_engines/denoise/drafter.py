@@ -1,0 +1,135 @@
+"""Runs a converted model's denoiser to fill the blocks that `verify` checks."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from mercury_engines.backends.base import Backend, Span
+from mercury_engines.denoise.ngrams import NgramIndex
+from mercury_engines.denoise.sampler import Rule, draw
+from mercury_engines.hooks import Decision
+from mercury_engines.models.denoiser import REVEALED, Block, DenoiserConfig, Slot
+from mercury_engines.runtime.sequence import SequenceState
+
+
+def slot_inputs(
+    ngrams: NgramIndex, chosen: int, revealed: Sequence[int], size: int
+) -> list[tuple[int, int]]:
+    """Each slot's token and state: revealed slots first, then seeded or masked ones."""
+    seeds = ngrams.seed(size - len(revealed), revealed)
+    return [(token, REVEALED) for token in revealed] + [
+        (token if match else chosen, match) for token, match in seeds
+    ]
+
+
+def drop_twins(logits: Tensor, vocabulary: Tensor, slot: Slot[Tensor]) -> Tensor:
+    """Leave each token one column: the hint's own if there is a hint, and no such column if not."""
+    hinted = (slot.match > 0)[:, None]
+    twins = torch.cat([hinted & (vocabulary == slot.hint[:, None]), ~hinted], dim=1)
+    return logits.masked_fill(twins.to(logits.device), -torch.inf)
+
+
+def corrected(probability: Tensor, correction: Tensor) -> Tensor:
+    """Log-odds that a draft is kept, from its probability and the denoiser's learnt correction."""
+    return torch.logit(probability, eps=1e-4) + correction[:, 0]
+
+
+@dataclass
+class _OpenBlock:
+    sequence: SequenceState
+    decision: Decision
+    steps_left: int
+    drafts: list[int] = field(default_factory=list)
+    survival: float = 1.0
+    """The chance that every draft so far is kept."""
+    closed: bool = False
+    quota: int = 0
+    """How many more drafts this pass reveals."""
+
+
+class Drafter:
+    """Slots are revealed from the left, since a draft counts only if all before it are kept."""
+
+    def __init__(self, backend: Backend, config: DenoiserConfig, vocabulary: Tensor) -> None:
+        self._backend = backend
+        self._config = config
+        self._vocabulary = vocabulary
+        self.block_size = config.block_size
+
+    def draft(
+        self, sequences: Sequence[SequenceState], decisions: Sequence[Decision]
+    ) -> list[list[int]]:
+        blocks = [
+            _OpenBlock(s, d, s.sampling.steps_per_block or self._config.steps, closed=d.width == 0)
+            for s, d in zip(sequences, decisions, strict=True)
+        ]
+        while unfinished := [block for block in blocks if not block.closed]:
+            states = self._denoise(unfinished)
+            for block in unfinished:
+                block.quota = -(-(block.decision.width - len(block.drafts)) // block.steps_left)
+                block.steps_left -= 1
+            while rows := [
+                i for i, block in enumerate(unfinished) if block.quota and not block.closed
+            ]:
+                slots = [row * self.block_size + len(unfinished[row].drafts) for row in rows]
+                self._reveal([unfinished[row] for row in rows], states[slots])
+        return [block.drafts for block in blocks]
+
+    def _denoise(self, blocks: Sequence[_OpenBlock]) -> Tensor:
+        """One pass over every slot of every block, `[blocks * block_size, hidden]`."""
+        size, page_size = self.block_size, self._backend.pool.page_size
+        spans, ids, hidden = [], [], []
+        for block in blocks:
+            sequence, chosen = block.sequence, block.sequence.tokens[-1]
+            assert sequence.last_hidden is not None
+            sequence.ngrams.extend(sequence.tokens[sequence.ngrams.length :])
+            inputs = slot_inputs(sequence.ngrams, chosen, block.drafts, size)
+            ids += [(chosen, token, state, slot) for slot, (token, state) in enumerate(inputs)]
+            hidden += [sequence.last_hidden] * size
+
+            skipped = -(-max(0, sequence.num_cached - self._config.window) // page_size)
+            seen = max(0, sequence.num_cached - skipped * page_size)
+            positions = range(sequence.num_cached, sequence.num_cached + size)
+            tokens = [token for token, _ in inputs]
+            spans.append(
+                Span(tokens, positions, [seen + size] * size, sequence.pages[skipped:], seen)
+            )
+        return self._backend.denoise(spans, Block(torch.stack(hidden), *torch.tensor(ids).T))
+
+    def _reveal(self, blocks: Sequence[_OpenBlock], states: Tensor) -> None:
+        """Fill each block's next slot, or close the block if that draft is not worth checking."""
+        ids = [
+            ((block.drafts or block.sequence.tokens)[-1], *block.sequence.ngrams.hint(block.drafts))
+            for block in blocks
+        ]
+        slot = Slot(states, *torch.tensor(ids).T)
+        logits, correction = self._backend.read_out(slot)
+        token_ids = torch.cat([self._vocabulary.expand(len(blocks), -1), slot.hint[:, None]], dim=1)
+        rules = [_rule(block) for block in blocks]
+        drawn = draw(drop_twins(logits, self._vocabulary, slot), rules, token_ids=token_ids)
+        confidences = corrected(drawn.confidence, correction).sigmoid().tolist()
+
+        for row, (block, confidence) in enumerate(zip(blocks, confidences, strict=True)):
+            block.survival *= confidence
+            if not block.survival >= block.decision.min_confidence:  # Also true for NaN.
+                block.closed = True
+                continue
+            token = int(token_ids[row, drawn.columns[row]])
+            block.drafts.append(token)
+            block.closed = len(block.drafts) == block.decision.width or block.sequence.stops_at(
+                token
+            )
+            threshold = block.sequence.sampling.threshold
+            if threshold is None or confidence < threshold:
+                block.quota -= 1
+
+
+def _rule(block: _OpenBlock) -> Rule:
+    """The noise that the model itself will use at this position, so that the two draws often agree."""
+    sequence = block.sequence
+    rule = Rule.at(sequence.sampling, sequence.seed, len(sequence.tokens) + len(block.drafts))
+    return replace(
+        rule, top_p=1.0
+    )  # The denoiser is less sure than the model: its nucleus differs.

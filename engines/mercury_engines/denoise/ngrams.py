@@ -1,0 +1,43 @@
+"""Guesses the next token from where the same words came up earlier in a request's own text."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from mercury_engines.models.denoiser import LONGEST_MATCH
+
+
+class Hint(NamedTuple):
+    token: int
+    match: int
+    """How many tokens matched. With 0 there is no guess, and `token` is the last one seen."""
+
+
+class NgramIndex:
+    """An index of a text that only grows."""
+
+    def __init__(self) -> None:
+        self._follower: dict[tuple[int, ...], int] = {}
+        self._recent: tuple[int, ...] = ()
+        self.length = 0
+
+    def extend(self, tokens: Sequence[int]) -> None:
+        for token in tokens:
+            for start in range(len(self._recent)):
+                self._follower[self._recent[start:]] = token
+            self._recent = (*self._recent, token)[-LONGEST_MATCH:]
+        self.length += len(tokens)
+
+    def hint(self, drafts: Sequence[int] = ()) -> Hint:
+        """What most recently followed the longest ending of the text plus `drafts`."""
+        ending = (*self._recent, *drafts)[-LONGEST_MATCH:]
+        for start in range(len(ending)):
+            if (token := self._follower.get(ending[start:])) is not None:
+                return Hint(token, len(ending) - start)
+        return Hint(ending[-1], 0)
+
+    def seed(self, count: int, drafts: Sequence[int] = ()) -> list[Hint]:
+        """The next `count` guesses, each taking the earlier ones as true."""
+        hints: list[Hint] = []
+        for _ in range(count):
+            hints.append(self.hint([*drafts, *(hint.token for hint in hints)]))
+        return hints

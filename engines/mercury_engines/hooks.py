@@ -1,0 +1,85 @@
+"""The two ways in which a service acts on every step, without the engine knowing of text or time.
+
+Free of torch, so that controllers and simulators can import it.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+HIGH = "high"
+"""The rung that gives the model's reference output."""
+
+
+@dataclass(frozen=True)
+class SequenceView:
+    """A sequence that is about to take a step."""
+
+    request_id: str
+    num_cached: int
+    num_generated: int
+    max_width: int
+    """The most drafts that its method, its settings and its remaining length allow."""
+
+
+@dataclass(frozen=True)
+class Decision:
+    width: int
+    """The most positions to draft; 0 is an autoregressive step."""
+    min_confidence: float = 0.0
+    """The block is cut at the first draft less likely than this to be kept."""
+    rung: str = HIGH
+
+
+@dataclass(frozen=True)
+class StepReport:
+    """What a step cost and yielded."""
+
+    drafting_sequences: int
+    drafted: int
+    accepted: int
+    prefill_tokens: int
+    positions: int
+    """All positions in the model's pass, prefill included."""
+    keys: int
+    """Cached keys that the pass read, summed over its sequences."""
+    draft_seconds: float
+    pass_seconds: float
+
+
+class StepPolicy(Protocol):
+    def decide(self, sequences: Sequence[SequenceView]) -> Sequence[Decision]:
+        """One decision for each sequence, in order."""
+
+    def observe(self, report: StepReport) -> None: ...
+
+
+class FullWidth:
+    """Drafts every position that is allowed, whatever it costs."""
+
+    def decide(self, sequences: Sequence[SequenceView]) -> Sequence[Decision]:
+        return [Decision(sequence.max_width) for sequence in sequences]
+
+    def observe(self, report: StepReport) -> None:
+        """There is nothing to learn."""
+
+
+class Constraint(Protocol):
+    """Follows one sequence's answer, token by token, and limits what may come next."""
+
+    def mask(self) -> "Tensor | None":
+        """`[vocab]` booleans, true for each token allowed next; None allows all."""
+
+    def accept(self, token: int) -> None: ...
+
+    def rollback(self, count: int) -> None:
+        """Forget the last `count` tokens accepted."""
+
+    def reopen(self) -> int:
+        """After a step: how many of its last tokens to roll back and draw again, or 0.
+
+        Draws are keyed by position, so the mask must change for the outcome to change.
+        """

@@ -1,0 +1,1 @@
+"""A checkpoint becomes one decoder; a family is a row of switches."""

@@ -1,0 +1,121 @@
+"""The small masked-diffusion network that drafts blocks for a frozen autoregressive model.
+
+`denoise` looks at a whole block at once. It has no cache of its own: its layers attend to the base
+model's cached keys and values, and to the block in both directions. `read_out` then turns one
+slot's state into logits, knowing the token to its left, which keeps neighbouring drafts coherent.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Generic, NamedTuple
+
+from mercury_engines.models.config import DecoderConfig
+from mercury_engines.models.decoder import Ops, Shapes, T, layer, layer_shapes, mlp
+
+LONGEST_MATCH = 6
+"""N-gram matches of this many tokens or more look alike to the denoiser."""
+REVEALED = LONGEST_MATCH + 1
+"""A slot's state is 0 when masked, the length of the n-gram match that seeded it, or this."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class DenoiserConfig:
+    block_size: int
+    steps: int
+    """Denoising passes over a block, unless a request asks for another number."""
+    cache_layers: tuple[int, ...]
+    """For each denoiser layer, the base layer whose keys and values it reads."""
+    mlp_size: int
+    vocab_size: int
+    """How many common tokens it can draft, besides the one that an n-gram match offers."""
+    window: int
+    """Cached tokens further back than this are not read, so a draft's cost is bounded."""
+
+    def layer_config(self, base: DecoderConfig) -> DecoderConfig:
+        return replace(
+            base,
+            mlp_size=self.mlp_size,
+            qkv_bias=False,
+            out_bias=False,
+            mlp_bias=False,
+            qk_norm=False,
+        )
+
+
+class Block(NamedTuple, Generic[T]):
+    """The input of `denoise`, one row per slot."""
+
+    hidden: T
+    """The base model's last hidden state, `[slots, hidden]`."""
+    chosen: T
+    """The token that the base model chose from that state."""
+    tokens: T
+    """The revealed or seeded token; `chosen` again where the slot is masked."""
+    states: T
+    slots: T
+    """The slot's index in its block."""
+
+
+class Slot(NamedTuple, Generic[T]):
+    """The input of `read_out`, one row per slot."""
+
+    state: T
+    """The slot's row of `denoise`'s result."""
+    previous: T
+    hint: T
+    """The token that followed the longest earlier match; `previous` again if there is none."""
+    match: T
+    """That match's length, up to `LONGEST_MATCH`."""
+
+
+def denoise(ops: Ops[T], base: DecoderConfig, config: DenoiserConfig, block: Block[T]) -> T:
+    given = [
+        ops.norm("denoiser.hidden_norm", block.hidden),
+        _embed(ops, block.chosen),
+        _embed(ops, block.tokens),
+    ]
+    x = ops.linear("denoiser.input", ops.concat(given))
+    x = ops.add(x, ops.embed("denoiser.state_embed", block.states))
+    x = ops.add(x, ops.embed("denoiser.slot_embed", block.slots))
+    for index, cache_layer in enumerate(config.cache_layers):
+        x = layer(ops, config.layer_config(base), f"denoiser.layers.{index}", cache_layer, x)
+    return x
+
+
+def read_out(ops: Ops[T], config: DenoiserConfig, slot: Slot[T]) -> tuple[T, T]:
+    """Logits `[slots, vocab + 1]`, the last for the hint, and a confidence correction `[slots, 1]`."""
+    hint = _embed(ops, slot.hint)
+    x = ops.linear("denoiser.readout.input", ops.concat([_embed(ops, slot.previous), hint]))
+    x = ops.add(ops.add(x, slot.state), ops.embed("denoiser.match_embed", slot.match))
+    normed = ops.norm("denoiser.readout.mlp_norm", x)
+    x = ops.add(x, mlp(ops, "denoiser.readout", config.mlp_size, normed))
+    x = ops.norm("denoiser.norm", x)
+    copy, correction = ops.split(ops.linear("denoiser.gates", x), (1, 1))
+    hint_logit = ops.add(ops.dot(x, ops.embed("head", slot.hint)), copy)
+    return ops.concat([ops.linear("denoiser.head", x), hint_logit]), correction
+
+
+def _embed(ops: Ops[T], ids: T) -> T:
+    return ops.norm("denoiser.embed_norm", ops.embed("embed", ids))
+
+
+def denoiser_shapes(base: DecoderConfig, config: DenoiserConfig) -> Shapes:
+    """The trained weights. `denoiser.head` is not one: it is rows of the base model's head."""
+    hidden = base.hidden_size
+    own: Shapes = {
+        "hidden_norm": (hidden,),
+        "embed_norm": (hidden,),
+        "input": (hidden, 3 * hidden),
+        "state_embed": (REVEALED + 1, hidden),
+        "slot_embed": (config.block_size, hidden),
+        "match_embed": (LONGEST_MATCH + 1, hidden),
+        "readout.input": (hidden, 2 * hidden),
+        "readout.mlp_norm": (hidden,),
+        "readout.gate_up": (2 * config.mlp_size, hidden),
+        "readout.down": (hidden, config.mlp_size),
+        "norm": (hidden,),
+        "gates": (2, hidden),
+    }
+    shapes = {f"denoiser.{module}.weight": shape for module, shape in own.items()}
+    for index in range(len(config.cache_layers)):
+        shapes |= layer_shapes(config.layer_config(base), f"denoiser.layers.{index}")
+    return shapes

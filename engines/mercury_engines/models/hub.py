@@ -1,0 +1,67 @@
+"""Downloads from the Hugging Face Hub: the only outbound call that Mercury Serve makes."""
+
+import os
+from pathlib import Path
+
+from mercury_engines.errors import MercuryError
+from mercury_engines.files import read_json, require_writable
+
+_WANTED = ["*.json", "*.safetensors", "*.jinja"]
+_UNWANTED = ["*/*"]  # Subfolders hold copies for other runtimes.
+
+
+class NotDownloadedError(MercuryError):
+    """The model is not in the cache, and the caller forbade fetching it."""
+
+
+def download(repo: str, revision: str | None, offline: bool) -> Path:
+    """The snapshot's folder. A complete cached copy is used without asking the hub."""
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    from huggingface_hub import constants, snapshot_download, try_to_load_from_cache
+
+    try:
+        for name in ("config.json", "mercury.json"):
+            cached = try_to_load_from_cache(repo, name, revision=revision)
+            if isinstance(cached, str) and _is_complete(Path(cached).parent):
+                return Path(cached).parent
+        if offline:
+            raise NotDownloadedError(f"{repo} is not in the model cache")
+        require_writable(Path(constants.HF_HUB_CACHE), "set HF_HOME to a writable folder")
+        return Path(
+            snapshot_download(
+                repo, revision=revision, allow_patterns=_WANTED, ignore_patterns=_UNWANTED
+            )
+        )
+    except MercuryError:
+        raise
+    except (
+        Exception
+    ) as error:  # The hub client raises its HTTP library's errors as well as its own.
+        reason = (str(error).strip() or type(error).__name__).splitlines()[0]
+        raise MercuryError(
+            f"{repo} is not a folder, is not in the model cache and could not be downloaded: {reason}"
+        ) from error
+
+
+def hub_snapshot(folder: Path) -> tuple[str, str] | None:
+    """The hub id and commit of a folder in the hub's cache, or None for any other folder."""
+    repository = folder.parent.parent.name
+    if folder.parent.name != "snapshots" or not repository.startswith("models--"):
+        return None
+    return repository.removeprefix("models--").replace("--", "/", 1), folder.name
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """The safetensors files that a checkpoint should have, whether or not they exist."""
+    index = folder / "model.safetensors.index.json"
+    if not index.exists():
+        return [folder / "model.safetensors"]
+    return [folder / name for name in sorted(set(read_json(index).get("weight_map", {}).values()))]
+
+
+def _is_complete(folder: Path) -> bool:
+    """False after an interrupted download."""
+    if (folder / "mercury.json").exists():
+        return (folder / "denoiser.safetensors").exists()
+    needed = [*weight_files(folder), folder / "tokenizer.json", folder / "tokenizer_config.json"]
+    return all(path.exists() for path in needed)

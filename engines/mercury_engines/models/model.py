@@ -1,0 +1,81 @@
+"""A decoder, and its denoiser if it has one, as named weights that any back end can load."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+from mercury_engines.errors import MercuryError
+from mercury_engines.files import replacing
+from mercury_engines.models.checkpoint import Checkpoint, TensorFiles
+from mercury_engines.models.config import read_config
+from mercury_engines.models.denoiser import denoiser_shapes
+from mercury_engines.models.source import DENOISER_WEIGHTS, Conversion, ModelSource
+
+_VOCABULARY = "denoiser.vocabulary"
+_SMALLEST_PACKED = 16384  # Elements. Smaller tensors are stored as fp32.
+
+
+class Model:
+    def __init__(self, source: ModelSource) -> None:
+        self.config = read_config(source.folder)
+        self.denoiser = source.conversion.denoiser if source.conversion else None
+        self._checkpoint = Checkpoint(source.folder, self.config)
+        self.shapes = dict(self._checkpoint.shapes)
+        self.base_fingerprint = self._checkpoint.fingerprint()
+        self.draft_vocabulary = torch.zeros(0, dtype=torch.int64)
+        """The token id of each column of the denoiser's logits."""
+        identity = f"{self.base_fingerprint}{self.config}".encode()
+        if source.conversion:
+            identity += self._open_denoiser(source.conversion)
+        self.fingerprint = hashlib.sha256(identity).hexdigest()[:32]
+        """Differs between any two models that may compute different things."""
+
+    def read(self, name: str) -> Tensor:
+        """One of the weights in `shapes`, in its stored floating-point precision."""
+        if name == "denoiser.head.weight":
+            return self._checkpoint.read("head.weight")[self.draft_vocabulary]
+        if not name.startswith("denoiser."):
+            return self._checkpoint.read(name)
+        stored = self._denoiser_files.read(name)
+        if stored.dtype == torch.int8:
+            return stored * self._denoiser_files.read(f"{name}_scale")
+        return stored
+
+    def _open_denoiser(self, conversion: Conversion) -> bytes:
+        """Check the denoiser against its base, and return what identifies it."""
+        if conversion.base.fingerprint != self.base_fingerprint:
+            raise MercuryError(
+                f"the denoiser in {conversion.folder} was trained for other weights than "
+                f"{conversion.base.model} now holds; restore them or convert the model again"
+            )
+        path = conversion.folder / DENOISER_WEIGHTS
+        self._denoiser_files = TensorFiles([path])
+        config = conversion.denoiser
+        shapes = denoiser_shapes(self.config, config)
+        for name, shape in (shapes | {_VOCABULARY: (config.vocab_size,)}).items():
+            if self._denoiser_files.shapes.get(name) != shape:
+                raise MercuryError(f"{path} lacks the tensor {name} of shape {shape}")
+        self.draft_vocabulary = self._denoiser_files.read(_VOCABULARY).long()
+        self.shapes |= shapes
+        self.shapes["denoiser.head.weight"] = (config.vocab_size, self.config.hidden_size)
+        # The default number of steps changes no graph, so editing it needs no new build.
+        return repr(replace(config, steps=1)).encode() + hashlib.sha256(path.read_bytes()).digest()
+
+
+def save_denoiser(folder: Path, weights: Mapping[str, Tensor], vocabulary: Tensor) -> None:
+    """Store large matrices as int8 with a scale per row, which halves the file."""
+    tensors = {_VOCABULARY: vocabulary.to(torch.int32).cpu()}
+    for name, trained in weights.items():
+        weight = trained.detach().float().cpu()
+        if weight.dim() == 2 and weight.numel() >= _SMALLEST_PACKED:
+            scale = weight.abs().amax(dim=1, keepdim=True).clamp(min=1e-12) / 127
+            tensors[f"{name}_scale"] = scale
+            weight = (weight / scale).round().to(torch.int8)
+        tensors[name] = weight.contiguous()
+    with replacing(folder / DENOISER_WEIGHTS) as scratch:
+        save_file(tensors, scratch)

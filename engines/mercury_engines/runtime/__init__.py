@@ -1,0 +1,1 @@
+"""Sequences, the paged cache and the step loop."""

@@ -1,0 +1,88 @@
+"""Hands out pages of the pool, and remembers full ones so that prompts can share a prefix."""
+
+import hashlib
+from array import array
+from collections import Counter, OrderedDict
+from collections.abc import Sequence
+
+
+class PageAllocator:
+    """Every page but page 0 is in exactly one state: held, idle (unheld but reusable) or free."""
+
+    def __init__(self, num_pages: int, page_size: int) -> None:
+        self.page_size = page_size
+        self.capacity = num_pages - 1
+        self._free = list(range(num_pages - 1, 0, -1))
+        self._holders: Counter[int] = Counter()
+        self._idle: OrderedDict[int, None] = OrderedDict()  # The next to be evicted comes first.
+        # A full page's digest covers its own tokens and all before them.
+        self._digests: dict[int, bytes] = {}
+        self._by_digest: dict[bytes, int] = {}
+
+    @property
+    def num_available(self) -> int:
+        return len(self._free) + len(self._idle)
+
+    def pages_for(self, num_tokens: int) -> int:
+        return -(-num_tokens // self.page_size)
+
+    def take_prefix(self, tokens: Sequence[int]) -> list[int]:
+        """Hold the pages that already contain the longest run of whole pages of `tokens`."""
+        pages: list[int] = []
+        for index in range(len(tokens) // self.page_size):
+            page = self._by_digest.get(self._digest(pages, tokens, index))
+            if page is None:
+                break
+            self._hold(page)
+            pages.append(page)
+        return pages
+
+    def grow(self, pages: list[int], num_tokens: int) -> bool:
+        """Extend `pages` to fit `num_tokens`. If that is impossible, change nothing."""
+        needed = self.pages_for(num_tokens) - len(pages)
+        if needed > self.num_available:
+            return False
+        for _ in range(needed):
+            page = self._free.pop() if self._free else self._evict()
+            self._hold(page)
+            pages.append(page)
+        return True
+
+    def publish(self, pages: list[int], tokens: Sequence[int], start: int, end: int) -> None:
+        """Offer for reuse the pages that were filled by committing `tokens[start:end]`.
+
+        A page whose content is already on offer is swapped for that copy.
+        """
+        for index in range(start // self.page_size, end // self.page_size):
+            digest = self._digest(pages, tokens, index)
+            page = self._by_digest.setdefault(digest, pages[index])
+            self._digests[page] = digest
+            if page != pages[index]:
+                self._hold(page)
+                self.release([pages[index]])
+                pages[index] = page
+
+    def release(self, pages: Sequence[int]) -> None:
+        # Last page first, so that a prefix is evicted from its end and its start stays useful.
+        for page in reversed(pages):
+            self._holders[page] -= 1
+            if self._holders[page] == 0:
+                del self._holders[page]
+                if page in self._digests:
+                    self._idle[page] = None
+                else:
+                    self._free.append(page)
+
+    def _hold(self, page: int) -> None:
+        self._idle.pop(page, None)
+        self._holders[page] += 1
+
+    def _evict(self) -> int:
+        page, _ = self._idle.popitem(last=False)
+        del self._by_digest[self._digests.pop(page)]
+        return page
+
+    def _digest(self, pages: Sequence[int], tokens: Sequence[int], index: int) -> bytes:
+        before = self._digests[pages[index - 1]] if index else b""
+        own = array("q", tokens[index * self.page_size : (index + 1) * self.page_size])
+        return hashlib.sha256(before + own.tobytes()).digest()

@@ -1,0 +1,96 @@
+"""What goes into the step loop and what comes out: plain data, free of torch."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+from mercury_engines.errors import MercuryError, RequestError
+from mercury_engines.hooks import Constraint
+from mercury_engines.sampling import Sampling
+
+FinishReason = Literal["stop", "length"]
+_RESUME_VERSION = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class ResumeRecord:
+    """With its request, all that is needed to continue a sequence exactly, here or elsewhere."""
+
+    model_fingerprint: str
+    prompt_length: int
+    tokens: tuple[int, ...]
+    """The answer's finished blocks."""
+    seed: int
+    steps_by_quality: Mapping[str, int] = field(default_factory=dict)
+    characters_sent: int = 0
+    """Kept for the service, like `seconds_left`: the engine knows neither text nor time."""
+    seconds_left: float | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"format_version": _RESUME_VERSION, **asdict(self)}
+
+    @classmethod
+    def from_dict(cls, raw: Mapping[str, Any]) -> "ResumeRecord":
+        fields = dict(raw)
+        if (version := fields.pop("format_version", None)) != _RESUME_VERSION:
+            raise MercuryError(f"cannot read a resume record of version {version!r}")
+        return cls(**fields | {"tokens": tuple(fields["tokens"])})
+
+
+@dataclass(frozen=True)
+class Request:
+    id: str
+    prompt: Sequence[int]
+    sampling: Sampling
+    priority: int = 0
+    """Lower is sooner."""
+    make_constraint: Callable[[], Constraint] | None = None
+    """Called on every start, so that a resumed sequence can replay its tokens into a fresh one."""
+    resume: ResumeRecord | None = None
+
+
+@dataclass(frozen=True)
+class Update:
+    """What one step did for one request."""
+
+    request_id: str
+    tokens: list[int]
+    """New final tokens, the stop id included."""
+    finish_reason: FinishReason | None
+    steps_by_quality: Mapping[str, int]
+    """Passes so far that could yield tokens, by rung. Prefill chunks are not counted."""
+    cached_prompt_tokens: int
+    unsettled: Sequence[int] = ()
+    """Guesses at what follows, for display. They may all change."""
+    error: MercuryError | None = None
+    """Set if this request failed. It has then left the loop, and the others go on."""
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What a loaded model can take."""
+
+    vocab_size: int
+    max_model_len: int
+    stop_token_ids: frozenset[int]
+
+    def check(
+        self, prompt: Sequence[int], max_new_tokens: int | None, param: str = "prompt"
+    ) -> int:
+        """Refuse a prompt that cannot be served; otherwise return the most tokens it may get."""
+        if len(prompt) == 0:
+            raise RequestError("the prompt is empty", param)
+        room = self.max_model_len - len(prompt)
+        if room < (max_new_tokens or 1):
+            raise RequestError(
+                f"this model's context holds {self.max_model_len} tokens, but the prompt has "
+                f"{len(prompt)} and the answer needs room for {max_new_tokens or 1}",
+                param,
+                "context_length_exceeded",
+            )
+        for token in prompt:
+            if not isinstance(token, int) or not 0 <= token < self.vocab_size:
+                raise RequestError(
+                    f"token id {token!r} is not an integer from 0 to {self.vocab_size - 1}", param
+                )
+        return max_new_tokens or room
