@@ -1,0 +1,1 @@
+"""An autoregressive checkpoint gains a diffusion denoiser."""

@@ -1,0 +1,137 @@
+"""Turns examples into the blocks that the denoiser would meet while drafting them."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mercury_engines.backends.layout import rotation
+from mercury_engines.backends.torch_ops import attention, rotate
+from mercury_engines.convert.examples import Example
+from mercury_engines.denoise.drafter import slot_inputs
+from mercury_engines.denoise.ngrams import NgramIndex
+from mercury_engines.models.config import DecoderConfig
+from mercury_engines.models.denoiser import Block, DenoiserConfig
+
+_LATER_SLOT_WEIGHT = 0.75  # A draft counts only if those before it are kept.
+
+
+class _Part(NamedTuple):
+    """One example's share of a batch."""
+
+    block: Block[Tensor]
+    positions: Tensor
+    kv: Tensor
+    mask: Tensor
+    guides: Tensor
+    """`[slots, 3]`: the previous token, the hint and its match length."""
+    weights: Tensor
+    top_ids: Tensor
+    top_logits: Tensor
+
+
+@dataclass
+class Batch:
+    block: Block[Tensor]
+    scored: Tensor
+    """The rows of `block` that are masked and have a target. The fields below cover only these."""
+    guides: Tensor
+    weights: Tensor
+    top_ids: Tensor
+    top_logits: Tensor
+    attend: "BlockAttention"
+
+
+class BlockAttention:
+    """Many blocks of one example share its cache, each seeing only what came before it."""
+
+    def __init__(self, parts: Sequence[_Part], base: DecoderConfig, config: DenoiserConfig) -> None:
+        self._parts = parts
+        self._head_size = base.head_size
+        self._cache_layers = config.cache_layers
+        positions = np.concatenate([part.positions.numpy() for part in parts])
+        self._angles = [torch.from_numpy(table) for table in rotation(positions, base.rope)]
+
+    def __call__(self, cache_layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        sizes = [len(part.positions) for part in self._parts]
+        rows = (x.split(sizes) for x in (rotate(q, *self._angles), rotate(k, *self._angles), v))
+        mixed = []
+        for part, own_q, own_k, own_v in zip(self._parts, *rows, strict=True):
+            cached = part.kv[:, self._cache_layers.index(cache_layer)].to(q)
+            keys, values = torch.cat([cached[:, 0], own_k]), torch.cat([cached[:, 1], own_v])
+            mixed.append(
+                attention(own_q[None], keys[None], values[None], part.mask, self._head_size)[0]
+            )
+        return torch.cat(mixed)
+
+
+def make_batch(
+    picks: Sequence[tuple[Example, Sequence[int]]],
+    base: DecoderConfig,
+    config: DenoiserConfig,
+    reveal_share: float,
+    rng: random.Random,
+    device: torch.device,
+) -> Batch:
+    """`picks` pairs an example with the rising indices of answer tokens after which to draft."""
+    parts = [_part(example, anchors, config, reveal_share, rng) for example, anchors in picks]
+
+    def joined(tensors: Sequence[Tensor]) -> Tensor:
+        return torch.cat(list(tensors)).to(device)
+
+    weights = joined([part.weights for part in parts])
+    scored = weights.nonzero()[:, 0]
+    return Batch(
+        Block(*(joined(column) for column in zip(*(part.block for part in parts), strict=True))),
+        scored,
+        joined([part.guides for part in parts])[scored],
+        weights[scored],
+        joined([part.top_ids for part in parts])[scored].long(),
+        joined([part.top_logits for part in parts])[scored],
+        BlockAttention(parts, base, config),
+    )
+
+
+def _part(
+    example: Example,
+    anchors: Sequence[int],
+    config: DenoiserConfig,
+    reveal_share: float,
+    rng: random.Random,
+) -> _Part:
+    size, tokens, ngrams = config.block_size, example.tokens.tolist(), NgramIndex()
+    ids, guides, weights = [], [], []
+    for anchor in anchors:
+        position = example.prompt_length + anchor
+        chosen, future = tokens[position], tokens[position + 1 : position + 1 + size]
+        ngrams.extend(tokens[ngrams.length : position + 1])
+        partly = len(future) > 1 and rng.random() < reveal_share
+        revealed = rng.randrange(1, len(future)) if partly else 0
+        for slot, (token, state) in enumerate(slot_inputs(ngrams, chosen, future[:revealed], size)):
+            ids.append((chosen, token, state, slot))
+            guides.append(([chosen, *future[:slot]][-1], *ngrams.hint(future[:slot])))
+            weights.append(
+                _LATER_SLOT_WEIGHT ** (slot - revealed) if revealed <= slot < len(future) else 0.0
+            )
+
+    rows = torch.tensor(anchors).repeat_interleave(size)
+    slots = torch.arange(size).repeat(len(anchors))
+    cached = example.prompt_length + rows
+    first = max(0, int(cached[0]) - config.window)
+    keys = torch.arange(first, int(cached[-1]))
+    sees_cached = (keys < cached[:, None]) & (keys >= cached[:, None] - config.window)
+    targets = (rows + 1 + slots).clamp(max=len(example.hidden) - 1)
+    return _Part(
+        Block(example.hidden[rows].float(), *torch.tensor(ids).T),
+        cached + slots,
+        example.kv[first : int(cached[-1])],
+        torch.cat([sees_cached, rows[:, None] == rows], dim=1),
+        torch.tensor(guides),
+        torch.tensor(weights),
+        example.top_ids[targets],
+        example.top_logits[targets],
+    )

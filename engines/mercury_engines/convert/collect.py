@@ -1,0 +1,61 @@
+"""Lets the base model answer prompts, and records what it computed on the way."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from mercury_engines.backends.pool import KVPool, gather_pages
+from mercury_engines.convert.examples import Example
+from mercury_engines.denoise.method import Advance, Work
+from mercury_engines.denoise.verify import Verify
+from mercury_engines.engine import Engine
+from mercury_engines.sampling import Sampling
+
+_TOP_TOKENS = 8
+
+
+class _Recorder(Verify):
+    """Autoregressive decoding that keeps its by-products, so no second pass is needed."""
+
+    def __init__(self, pool: KVPool, cache_layers: Sequence[int]) -> None:
+        super().__init__(drafter=None)
+        self._planes = [plane for layer in cache_layers for plane in pool.layers[layer]]
+        self._rows: defaultdict[str, list[tuple[Tensor, Tensor, Tensor]]] = defaultdict(list)
+        self.examples: list[Example] = []
+
+    def update(self, work: Work, hidden: Tensor, logits: Tensor) -> Advance:
+        advance = super().update(work, hidden, logits)
+        sequence, (token,) = work.sequence, advance.tokens
+        top = logits.topk(min(_TOP_TOKENS, logits.shape[1]))
+        self._rows[sequence.request.id].append((hidden.bfloat16(), top.indices.int(), top.values))
+        if sequence.stops_at(token) or sequence.num_remaining == 1:
+            rows = self._rows.pop(sequence.request.id)
+            if len(rows) > 1:  # One token leaves nothing to draft.
+                pages = torch.tensor(sequence.pages)
+                planes = [
+                    gather_pages(p, pages)[: len(sequence.tokens) - 1].cpu() for p in self._planes
+                ]
+                kv = torch.stack(planes, dim=1).unflatten(1, (-1, 2)).bfloat16()
+                recorded = (torch.cat(column) for column in zip(*rows, strict=True))
+                self.examples.append(
+                    Example(torch.tensor([*sequence.tokens, token]), kv, *recorded)
+                )
+        return advance
+
+
+def collect(
+    engine: Engine,
+    prompts: Sequence[Sequence[int]],
+    cache_layers: Sequence[int],
+    answer_tokens: int,
+) -> list[Example]:
+    """Greedy answers to `prompts`, in the order in which they end."""
+    recorder = _Recorder(engine.loop.backend.pool, cache_layers)
+    engine.loop.method, usual = recorder, engine.loop.method
+    try:
+        engine.generate(prompts, Sampling(max_new_tokens=answer_tokens, temperature=0))
+    finally:
+        engine.loop.method = usual
+    return recorder.examples

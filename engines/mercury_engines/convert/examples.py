@@ -1,0 +1,56 @@
+"""Training examples: the base model's answers, with everything that the denoiser reads or imitates."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from mercury_engines.files import replacing
+
+
+class Example(NamedTuple):
+    tokens: Tensor
+    """`[length]`: the prompt and then the answer."""
+    kv: Tensor
+    """`[length - 2, layers, 2, kv_width]`: the base's cache in the layers that the denoiser reads."""
+    hidden: Tensor
+    """`[answer, hidden]`: the state from which each token of the answer was chosen."""
+    top_ids: Tensor
+    """`[answer, top]`: the base's likeliest tokens at each of those, best first."""
+    top_logits: Tensor
+
+    @property
+    def prompt_length(self) -> int:
+        return len(self.tokens) - len(self.hidden)
+
+
+def save_shard(path: Path, examples: Sequence[Example]) -> None:
+    tensors = {
+        f"{index}.{name}": tensor.cpu().contiguous()
+        for index, example in enumerate(examples)
+        for name, tensor in example._asdict().items()
+    }
+    with replacing(path) as scratch:
+        save_file(tensors, scratch)
+
+
+def load_shard(path: Path) -> list[Example]:
+    """The tensors are mapped from the file, so the data set may be larger than memory."""
+    tensors = load_file(path)
+    count = len(tensors) // len(Example._fields)
+    return [
+        Example(*(tensors[f"{index}.{name}"] for name in Example._fields)) for index in range(count)
+    ]
+
+
+def common_tokens(examples: Sequence[Example], vocab_size: int, count: int) -> Tensor:
+    """The ids that the base most often ranks near the top. Ties go to low ids, which BPE made first."""
+    weights = torch.zeros(vocab_size, dtype=torch.float64)
+    for example in examples:
+        weights.index_add_(
+            0, example.top_ids.flatten(), example.top_logits.double().softmax(-1).flatten()
+        )
+    return weights.sort(descending=True, stable=True).indices[:count].sort().values

@@ -1,0 +1,168 @@
+"""Fits a denoiser to a frozen base model's recorded answers."""
+
+import math
+import random
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from mercury_engines.backends.torch_ops import TorchOps
+from mercury_engines.convert.batches import Batch, make_batch
+from mercury_engines.convert.examples import Example
+from mercury_engines.convert.muon import Muon
+from mercury_engines.denoise.drafter import corrected, drop_twins
+from mercury_engines.files import replacing
+from mercury_engines.models.denoiser import DenoiserConfig, Slot, denoise, denoiser_shapes, read_out
+from mercury_engines.models.model import Model
+
+_LEARNING_RATE = 3e-3
+_WEIGHT_DECAY = 0.05
+_TEACHER_TEMPERATURE = 0.5
+_CONFIDENCE_WEIGHT = 0.2
+_REVEAL_SHARE = 0.15  # Of blocks that start partly revealed, as they do in later denoising passes.
+_STRIDE = (
+    4  # A visit to an example drafts after every fourth token: neighbouring blocks teach alike.
+)
+_BLOCKS_PER_STEP = 1024
+_FEWEST_STEPS_PER_EPOCH = 32
+
+
+class Trainer:
+    """Each step depends only on the seed and its number, so a resumed run ends as an unbroken one."""
+
+    def __init__(
+        self,
+        base: Model,
+        config: DenoiserConfig,
+        vocabulary: Tensor,
+        examples: Sequence[Example],
+        *,
+        epochs: float,
+        seed: int,
+        device: torch.device,
+    ) -> None:
+        self._base, self._config, self._examples = base.config, config, examples
+        self._seed, self._device = seed, device
+        self._vocabulary = vocabulary.to(device)
+        self._columns = torch.full((base.config.vocab_size,), -1, device=device)
+        self._columns[self._vocabulary] = torch.arange(len(vocabulary), device=device)
+        self._plan = _plan_steps([len(example.hidden) - 1 for example in examples], epochs, seed)
+        self.num_steps = len(self._plan)
+        self.steps_done = 0
+
+        generator = torch.Generator().manual_seed(seed)
+        self.weights = {
+            name: _initial(name, shape, base, generator).to(device).requires_grad_()
+            for name, shape in denoiser_shapes(base.config, config).items()
+        }
+        embed = base.read("embed.weight").to(device, torch.float32)
+        head = embed if base.config.tied_head else base.read("head.weight").to(embed)
+        self._frozen = {
+            "embed.weight": embed,
+            "head.weight": head,
+            "denoiser.head.weight": head[self._vocabulary],
+        }
+        matrices = [
+            name
+            for name in self.weights
+            if name.split(".")[-2] in ("input", "qkv", "out", "gate_up", "down")
+        ]
+        others = [weight for name, weight in self.weights.items() if name not in matrices]
+        self._optimisers = (
+            Muon([self.weights[name] for name in matrices], _LEARNING_RATE, _WEIGHT_DECAY),
+            torch.optim.AdamW(others, _LEARNING_RATE, betas=(0.9, 0.95), weight_decay=0.0),
+        )
+
+    def step(self) -> float:
+        """Take the next step, and return its loss."""
+        picks = [(self._examples[index], anchors) for index, anchors in self._plan[self.steps_done]]
+        rng = random.Random(f"{self._seed} {self.steps_done}")
+        loss = self._loss(
+            make_batch(picks, self._base, self._config, _REVEAL_SHARE, rng, self._device)
+        )
+        torch.autograd.backward(loss)
+        torch.nn.utils.clip_grad_norm_(self.weights.values(), 1.0)
+        self.steps_done += 1
+        # A short warm-up, a plateau, and a linear fall over the last 60%.
+        progress = self.steps_done / (self.num_steps + 1)
+        for optimiser in self._optimisers:
+            optimiser.param_groups[0]["lr"] = _LEARNING_RATE * min(
+                progress / 0.02, 1, (1 - progress) / 0.6
+            )
+            optimiser.step()
+            optimiser.zero_grad()
+        return loss.item()
+
+    def save(self, path: Path) -> None:
+        optimisers = [optimiser.state_dict() for optimiser in self._optimisers]
+        with replacing(path) as scratch:
+            torch.save(
+                {"steps": self.steps_done, "weights": self.weights, "optimisers": optimisers},
+                scratch,
+            )
+
+    @torch.no_grad()
+    def restore(self, path: Path) -> None:
+        state = torch.load(path, map_location=self._device, weights_only=True)
+        self.steps_done = state["steps"]
+        for name, weight in self.weights.items():
+            weight.copy_(state["weights"][name])
+        for optimiser, saved in zip(self._optimisers, state["optimisers"], strict=True):
+            optimiser.load_state_dict(saved)
+
+    def _loss(self, batch: Batch) -> Tensor:
+        ops = TorchOps(self._frozen | self.weights, self._base.norm_eps, batch.attend)
+        states = denoise(ops, self._base, self._config, batch.block)
+        slot = Slot(states[batch.scored], *batch.guides.T)
+        logits, correction = read_out(ops, self._config, slot)
+        logprobs = drop_twins(logits, self._vocabulary, slot).log_softmax(dim=1)
+
+        is_hint = (batch.top_ids == slot.hint[:, None]) & (slot.match > 0)[:, None]
+        columns = torch.where(is_hint, len(self._vocabulary), self._columns[batch.top_ids])
+        found = logprobs.gather(1, columns.clamp(min=0)).where(columns >= 0, 0.0)
+        imitation = -((batch.top_logits / _TEACHER_TEMPERATURE).softmax(dim=1) * found).sum(dim=1)
+
+        best = logprobs.detach().max(dim=1)
+        kept = (best.indices == columns[:, 0]).float()
+        confidence = functional.binary_cross_entropy_with_logits(
+            corrected(best.values.exp(), correction), kept, reduction="none"
+        )
+        return (
+            (imitation + _CONFIDENCE_WEIGHT * confidence) * batch.weights
+        ).sum() / batch.weights.sum()
+
+
+def _initial(name: str, shape: tuple[int, ...], base: Model, generator: torch.Generator) -> Tensor:
+    module = name.split(".")[-2]
+    if (
+        name == "denoiser.norm.weight"
+    ):  # Sized so that the frozen head starts with logits of about 1.
+        return torch.ones(shape) / base.read("head.weight")[:4096].float().norm(dim=1).mean()
+    if len(shape) == 1:
+        return torch.ones(shape)
+    if module in ("out", "down", "gates"):  # Each branch starts by adding nothing.
+        return torch.zeros(shape)
+    spread = 0.3 if module.endswith("embed") else 0.5 / math.sqrt(shape[1])
+    return torch.randn(shape, generator=generator) * spread
+
+
+def _plan_steps(
+    num_anchors: Sequence[int], epochs: float, seed: int
+) -> list[list[tuple[int, range]]]:
+    """For each step, examples by index with the answer tokens after which they draft."""
+    rng = random.Random(seed)
+    per_step = min(_BLOCKS_PER_STEP, sum(num_anchors) / _FEWEST_STEPS_PER_EPOCH)
+    steps: list[list[tuple[int, range]]] = []
+    size = per_step
+    for sweep in range(math.ceil(epochs * _STRIDE)):
+        for index in rng.sample(range(len(num_anchors)), len(num_anchors)):
+            if anchors := range((sweep + index) % _STRIDE, num_anchors[index], _STRIDE):
+                if size >= per_step:
+                    steps.append([])
+                    size = 0
+                steps[-1].append((index, anchors))
+                size += len(anchors)
+    return steps

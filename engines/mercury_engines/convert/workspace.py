@@ -1,0 +1,88 @@
+"""The output folder of a conversion, and the files from which an interrupted one resumes."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from mercury_engines.errors import MercuryError
+from mercury_engines.files import (
+    read_json,
+    replacing,
+    require_version,
+    require_writable,
+    write_json,
+)
+from mercury_engines.models.hub import weight_files
+from mercury_engines.models.source import MANIFEST
+
+_WORK = "work"
+_WORK_VERSION = 1
+_BASE = "base"
+
+
+class Workspace:
+    """The manifest is written last, so a folder without one is never taken for a model."""
+
+    def __init__(self, output: Path) -> None:
+        self.output = output
+        self._work = output / _WORK
+        self.training_state = self._work / "training.pt"
+
+    def shard(self, index: int) -> Path:
+        return self._work / f"examples-{index:05}.safetensors"
+
+    def is_finished(self, job: str) -> bool:
+        if not (self.output / MANIFEST).exists():
+            return False
+        if read_json(self.output / MANIFEST).get("training", {}).get("job") != job:
+            raise MercuryError(
+                f"{self.output} already holds another converted model; choose a new output folder"
+            )
+        return True
+
+    @contextmanager
+    def working(self, answers: str, job: str) -> Iterator[None]:
+        """Hold the folder. `answers` identifies the recorded examples, and `job` those plus training."""
+        if self.output.is_dir() and not self._work.is_dir() and any(self.output.iterdir()):
+            raise MercuryError(f"{self.output} is not empty; choose a new output folder")
+        require_writable(self._work, "choose another output folder")
+        try:
+            with FileLock(self._work / "lock", timeout=0):
+                self._claim(answers, job)
+                yield
+        except Timeout as error:
+            raise MercuryError(f"another conversion is writing to {self.output}") from error
+        shutil.rmtree(self._work)
+
+    def keep_base(self, folder: Path) -> str:
+        """Link or copy a local base model into the output, so that the result can be moved."""
+        (self.output / _BASE).mkdir(exist_ok=True)
+        for path in {*weight_files(folder), *folder.glob("*.json"), *folder.glob("*.jinja")}:
+            with replacing(self.output / _BASE / path.name) as scratch:
+                scratch.unlink(missing_ok=True)
+                try:
+                    os.link(path.resolve(), scratch)
+                except OSError:
+                    shutil.copyfile(path, scratch)
+        return _BASE
+
+    def _claim(self, answers: str, job: str) -> None:
+        path = self._work / "job.json"
+        if path.exists():
+            earlier = read_json(path)
+            require_version(earlier, _WORK_VERSION, path)
+            if earlier.get("answers") != answers:
+                raise MercuryError(
+                    f"{self.output} holds an unfinished conversion of another model, data or answer "
+                    "length; repeat that command, or choose a new output folder"
+                )
+            if earlier.get("job") != job and self.training_state.exists():
+                raise MercuryError(
+                    f"{self.output} was part trained with other settings; repeat them, or delete "
+                    f"{self.training_state} to train afresh on the same answers"
+                )
+        write_json(path, {"format_version": _WORK_VERSION, "answers": answers, "job": job})
