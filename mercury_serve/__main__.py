@@ -1,0 +1,3 @@
+from mercury_serve.cli.main import main
+
+main()

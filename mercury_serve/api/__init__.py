@@ -1,0 +1,1 @@
+"""The HTTP routes, with their errors, keys and metrics."""

@@ -1,0 +1,106 @@
+"""A small streaming client for any OpenAI-style server."""
+
+import json
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import aiohttp
+
+from mercury_engines import MercuryError
+from mercury_serve.text.datasets import Row
+
+
+class ServerError(MercuryError):
+    """`kind` groups failures in a report: an HTTP status, `connection` or `stream`."""
+
+    def __init__(self, kind: str, message: str) -> None:
+        super().__init__(message)
+        self.kind = kind
+
+
+@dataclass(frozen=True)
+class Chunk:
+    text: str
+    completion_tokens: int | None
+    steps: int | None
+
+
+class Client:
+    def __init__(self, session: aiohttp.ClientSession, url: str) -> None:
+        self._session = session
+        self._url = url.rstrip("/").removesuffix("/v1") + "/v1"
+
+    async def first_model(self) -> str:
+        async with self._request("GET", "models") as response:
+            return str((await response.json(content_type=None))["data"][0]["id"])
+
+    async def stream(self, row: Row, fields: dict[str, Any]) -> AsyncIterator[Chunk]:
+        body = fields | {"stream": True, "stream_options": {"include_usage": True}}
+        body |= (
+            {"messages": [m.for_template() for m in row.messages]}
+            if row.messages
+            else {"prompt": row.text}
+        )
+        finished = False
+        async with self._request(
+            "POST", "chat/completions" if row.messages else "completions", body
+        ) as response:
+            async for line in response.content:
+                data = line.removeprefix(b"data:").strip()
+                if not line.startswith(b"data:") or data == b"[DONE]":
+                    continue
+                event = json.loads(data)
+                if event.get("error"):
+                    raise ServerError("stream", f"the stream failed: {_message(data.decode())}")
+                choice = (event.get("choices") or [{}])[0]
+                finished |= bool(choice.get("finish_reason"))
+                yield Chunk(
+                    (choice.get("delta") or {}).get("content") or choice.get("text") or "",
+                    (event.get("usage") or {}).get("completion_tokens"),
+                    (event.get("denoising") or {}).get("steps"),
+                )
+        if not finished:
+            raise ServerError("stream", "the stream ended before the answer did")
+
+    @asynccontextmanager
+    async def _request(
+        self, method: str, route: str, body: Any = None
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        url = f"{self._url}/{route}"
+        try:
+            async with self._session.request(method, url, json=body) as response:
+                if response.status != 200:
+                    reason = _message(await response.text(errors="replace"))
+                    raise ServerError(
+                        str(response.status), f"{url} answered {response.status}: {reason}"
+                    )
+                yield response
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise ServerError(
+                "connection", f"no answer from {url}: {str(error) or 'timed out'}"
+            ) from error
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            raise ServerError("stream", f"{url} did not answer in OpenAI's format") from error
+
+
+@asynccontextmanager
+async def connect(url: str, api_key: str | None, timeout: float) -> AsyncIterator[Client]:
+    if not url.startswith(("http://", "https://")):
+        raise MercuryError(f"the URL must start with http:// or https://, unlike {url!r}")
+    async with aiohttp.ClientSession(
+        headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
+        connector=aiohttp.TCPConnector(
+            limit=0
+        ),  # A pool limit would quietly throttle an arrival rate.
+        timeout=aiohttp.ClientTimeout(total=timeout),
+    ) as session:
+        yield Client(session, url)
+
+
+def _message(body: str) -> str:
+    try:
+        return str(json.loads(body)["error"]["message"])
+    except (ValueError, LookupError, TypeError):
+        return body[:200]

@@ -1,0 +1,71 @@
+"""Where `mercury chat` gets its answers: a model in this process, or a server."""
+
+import uuid
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from mercury_serve.cli.output import progress_display
+from mercury_serve.config import Settings
+from mercury_serve.protocol.generation import Job
+from mercury_serve.protocol.requests import ChatRequest, Message
+from mercury_serve.text.datasets import Row
+
+_TIMEOUT_SECONDS = 3600.0
+
+
+@dataclass(frozen=True)
+class Frame:
+    text: str
+    """Newly settled."""
+    unsettled: str = ""
+    tokens: int | None = None
+    steps: int | None = None
+
+
+Source = Callable[[Sequence[Message]], AsyncIterator[Frame]]
+
+
+@contextmanager
+def in_process(settings: Settings, fields: dict[str, Any]) -> Iterator[Source]:
+    from mercury_serve.text.model_text import ModelText
+    from mercury_serve.worker.load import load_engine, start_worker
+
+    text = ModelText.load(settings)
+    with progress_display() as progress:
+        worker = start_worker(load_engine(settings, text, progress), settings, text)
+
+    async def answer(messages: Sequence[Message]) -> AsyncIterator[Frame]:
+        request = ChatRequest.parse(fields | {"model": settings.name, "messages": list(messages)})
+        job = Job(
+            id=uuid.uuid4().hex,
+            prompt=text.prompt_ids(request),
+            sampling=request.sampling(),
+            stream=True,
+        )
+        async for delta in worker.generate(job):
+            steps = sum(delta.ending.steps_by_quality.values()) if delta.ending else None
+            yield Frame(
+                delta.text, text.tokenizer.decode(delta.unsettled), delta.completion_tokens, steps
+            )
+
+    try:
+        yield answer
+    finally:
+        worker.close()
+
+
+@contextmanager
+def remote(
+    url: str, api_key: str | None, model: str | None, fields: dict[str, Any]
+) -> Iterator[Source]:
+    from mercury_serve.bench.client import connect
+
+    async def answer(messages: Sequence[Message]) -> AsyncIterator[Frame]:
+        async with connect(url, api_key, _TIMEOUT_SECONDS) as client:
+            name = model or await client.first_model()
+            async for chunk in client.stream(Row(tuple(messages)), fields | {"model": name}):
+                yield Frame(chunk.text, "", chunk.completion_tokens, chunk.steps)
+
+    yield answer

@@ -1,0 +1,47 @@
+"""The entry point."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from mercury_engines import MercuryError
+from mercury_serve import __version__
+from mercury_serve.cli import bench, build, chat, convert, doctor, serve
+from mercury_serve.cli.output import note
+from mercury_serve.protocol.errors import ApiError
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (serve.serve, chat.chat, convert.convert, build.build, bench.bench, doctor.doctor):
+    app.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _mercury(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Print the version."
+        ),
+    ] = False,
+) -> None:
+    """Mercury Serve: an inference service for diffusion language models."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="mercury")
+    except (MercuryError, ApiError) as error:
+        note(f"error: {error}")
+        sys.exit(1)

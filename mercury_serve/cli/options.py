@@ -1,0 +1,25 @@
+"""Arguments and options that several commands share. None means "not given"."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from mercury_serve import config
+
+Model = Annotated[
+    str | None,
+    Argument(help="A hub id, a folder, or mercury-mini (the default).", metavar="[MODEL]"),
+]
+Config = Annotated[Path | None, Option("--config", help="A YAML file of settings.")]
+Revision = Annotated[str | None, Option(help="The hub branch, tag or commit.")]
+Backend = Annotated[config.Backend | None, Option(help="What runs the model. Default: auto.")]
+Precision = Annotated[
+    config.Precision | None, Option(help="Default: auto, which is int8 on a CPU.")
+]
+Method = Annotated[str | None, Option(help="verify or autoregressive. Default: the model's own.")]
+CacheDir = Annotated[Path | None, Option(help="Where built graphs are kept.")]
+Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+ClientKey = Annotated[str | None, Option(envvar="MERCURY_API_KEY", help="The server's key.")]
+MaxTokens = Annotated[int, Option(min=1, help="The longest answer, in tokens.")]
+Temperature = Annotated[float, Option(min=0, max=2, help="0 always takes the likeliest token.")]

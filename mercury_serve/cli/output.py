@@ -1,0 +1,78 @@
+"""What commands print. Results go to standard output; progress and errors go to standard error."""
+
+import json
+import re
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from rich import progress as bars
+from rich.console import Console
+
+from mercury_engines.progress import Progress
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_LOG_EVERY_SECONDS = 10.0
+
+
+def printable(text: str) -> str:
+    """Keeps a model's or a server's text from giving the terminal commands."""
+    return _CONTROL.sub("", text)
+
+
+def note(message: str) -> None:
+    print(printable(" ".join(message.splitlines())), file=sys.stderr, flush=True)
+
+
+def show(result: Mapping[str, Any], as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(result, indent=2))
+        return
+    width = max(map(len, result))
+    for name, value in result.items():
+        print(f"{name.replace('_', ' '):<{width}}  {printable(_phrase(value))}")
+
+
+def _phrase(value: Any) -> str:
+    if isinstance(value, Mapping):
+        return ", ".join(f"{name} {_phrase(item)}" for name, item in value.items()) or "none"
+    if isinstance(value, list):
+        return ", ".join(map(_phrase, value)) or "none"
+    return "-" if value is None else str(value)
+
+
+@contextmanager
+def progress_display() -> Iterator[Progress]:
+    """Bars on a terminal, and an occasional line in a log."""
+    if not sys.stderr.isatty():
+        yield _LogLines()
+        return
+    columns = (*bars.Progress.get_default_columns(), bars.MofNCompleteColumn())
+    display = bars.Progress(*columns, console=Console(stderr=True), speed_estimate_period=600)
+    tasks: dict[str, bars.TaskID] = {}
+
+    def advance(task: str, done: int, total: int) -> None:
+        if task not in tasks:
+            display.start()  # Not before there is something to show: downloads draw their own bars.
+            tasks[task] = display.add_task(task, total=total, completed=done)
+        display.update(tasks[task], completed=done, total=total)
+
+    try:
+        yield advance
+    finally:
+        if tasks:
+            display.stop()
+
+
+class _LogLines:
+    def __init__(self) -> None:
+        self._last: tuple[str, int, float] = ("", 0, 0.0)
+
+    def __call__(self, task: str, done: int, total: int) -> None:
+        last_task, last_done, last_time = self._last
+        now = time.monotonic()
+        if task != last_task or last_done != done == total or now - last_time >= _LOG_EVERY_SECONDS:
+            note(f"{task}: {done}/{total}")
+            self._last = (task, done, now)

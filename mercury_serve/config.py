@@ -1,0 +1,113 @@
+"""The service's settings: flags, then `MERCURY_*` variables, then a YAML file."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import yaml
+from pydantic import Field, PositiveFloat, PositiveInt, SecretStr, ValidationError, model_validator
+from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict
+
+from mercury_engines import MercuryError
+from mercury_engines.models.source import DEFAULT_MODEL
+
+Backend = Literal["auto", "onnxruntime", "torch", "tensorrt"]
+Precision = Literal["auto", "fp32", "bf16", "fp8", "int8", "int4"]
+
+
+class Settings(BaseSettings):
+    """docs/configuration.md describes each field."""
+
+    model_config = SettingsConfigDict(
+        env_prefix="MERCURY_",
+        env_ignore_empty=True,
+        extra="forbid",
+        frozen=True,
+        coerce_numbers_to_str=True,
+    )
+
+    model: str = DEFAULT_MODEL
+    revision: str | None = None
+    served_model_name: str | None = None
+    backend: Backend = "auto"
+    precision: Precision = "auto"
+    method: str | None = None
+    cache_dir: Path | None = None
+
+    max_model_len: PositiveInt | None = None
+    kv_cache_tokens: PositiveInt | None = None
+    chunk_size: PositiveInt = 256
+    max_sequences: PositiveInt = 64
+    max_queue: PositiveInt = 512
+    threads: PositiveInt | None = None
+    tensor_parallel_size: PositiveInt = 1
+
+    host: str = "127.0.0.1"
+    port: int = Field(8000, ge=1, le=65535)
+    api_key: SecretStr | None = Field(None, min_length=1)
+    max_body_bytes: PositiveInt = 4 * 2**20
+    drain_seconds: float = Field(300.0, ge=0)
+    stall_seconds: PositiveFloat = 120.0
+
+    lite: bool = False
+    address: str | None = None
+    min_replicas: int = Field(1, ge=0)
+    max_replicas: PositiveInt | None = None
+    scale_down_seconds: float = Field(600.0, ge=0)
+
+    @property
+    def name(self) -> str:
+        """What requests call the model."""
+        return self.served_model_name or self.model
+
+    @property
+    def most_replicas(self) -> int:
+        return self.max_replicas or max(1, self.min_replicas)
+
+    @model_validator(mode="after")
+    def _agree(self) -> Self:
+        if self.min_replicas > self.most_replicas:
+            raise ValueError("min_replicas is above max_replicas")
+        if self.lite and (self.address or (self.min_replicas, self.most_replicas) != (1, 1)):
+            raise ValueError(
+                "lite runs one replica without Ray, so it takes no address or replica counts"
+            )
+        if self.tensor_parallel_size != 1:
+            raise ValueError("tensor_parallel_size above 1 is not available in this release")
+        return self
+
+
+def load_settings(flags: Mapping[str, Any], file: Path | None = None) -> Settings:
+    """`flags` may hold None for those that were not given."""
+    given = {name: value for name, value in flags.items() if value is not None}
+    environment = EnvSettingsSource(Settings)()
+    # Kubernetes sets MERCURY_PORT=tcp://... in every pod beside a Service named "mercury".
+    if os.environ.get("MERCURY_PORT", "").startswith("tcp://"):
+        del environment["port"]
+    values = (_read_yaml(file) if file else {}) | environment | given
+    try:
+        return Settings(**{"port": Settings.model_fields["port"].default} | values)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        name = ".".join(map(str, fault["loc"]))
+        if fault["type"] == "extra_forbidden":
+            raise MercuryError(f"unknown setting {name!r} in {file}") from None
+        reason = fault["msg"].removeprefix("Value error, ")
+        raise MercuryError(f"setting {name}: {reason}" if name else reason) from None
+
+
+def _read_yaml(path: Path) -> dict[str, Any]:
+    try:
+        values = yaml.safe_load(path.read_bytes()) or {}
+    except OSError as error:
+        raise MercuryError(f"cannot read {path}: {error.strerror}") from error
+    except yaml.YAMLError as error:
+        # Only the place is shown: the text around it may hold the API key.
+        mark = getattr(error, "problem_mark", None)
+        raise MercuryError(
+            f"{path} is not valid YAML" + (f" at line {mark.line + 1}" if mark else "")
+        ) from None
+    if not isinstance(values, dict):
+        raise MercuryError(f"{path} must hold `setting: value` lines")
+    return {str(name).replace("-", "_"): value for name, value in values.items()}

@@ -1,0 +1,1 @@
+"""Runs the gateway and workers: on Ray Serve, or in one process."""

@@ -1,0 +1,58 @@
+"""Builds the Ray Serve application from settings."""
+
+from collections.abc import Mapping, Sequence
+
+from ray import serve
+
+from mercury_serve.config import Settings
+from mercury_serve.deploy.gateway import Gateway
+from mercury_serve.deploy.replica import Replica
+
+_LOGGING = {"enable_access_log": False, "log_level": "WARNING"}
+_SPARE_SLOTS = (
+    16  # Above the worker's own bound, so that it is the one to refuse, and probes get in.
+)
+
+
+def build_application(
+    settings: Settings, nodes: Sequence[Mapping[str, float]]
+) -> serve.Application:
+    """`nodes` holds the Ray resources of each node in the cluster."""
+    cpus = [int(node.get("CPU", 0)) for node in nodes]
+    threads = settings.threads or max(1, min(max(cpus), sum(cpus) // settings.most_replicas))
+    on_cpu = settings.backend == "onnxruntime" or settings.precision == "int8"
+    gpus_per_replica = 0 if on_cpu else int(any(node.get("GPU") for node in nodes))
+    per_replica = settings.max_sequences + settings.max_queue + _SPARE_SLOTS
+    scaling = {
+        "min_replicas": settings.min_replicas,
+        "max_replicas": settings.most_replicas,
+        "initial_replicas": max(
+            1, settings.min_replicas
+        ),  # A model that cannot load fails at once.
+        "target_ongoing_requests": max(1, settings.max_sequences // 4),
+        "downscale_delay_s": settings.scale_down_seconds,
+        "upscale_delay_s": 5,
+        "look_back_period_s": 15,
+    }
+    replica = serve.deployment(Replica).options(
+        autoscaling_config=scaling,
+        max_ongoing_requests=per_replica,
+        max_queued_requests=settings.max_queue,
+        graceful_shutdown_timeout_s=max(1.0, settings.drain_seconds),
+        health_check_period_s=2,
+        ray_actor_options={
+            "num_cpus": 1 if gpus_per_replica else threads,
+            "num_gpus": gpus_per_replica,
+        },
+        logging_config=_LOGGING,
+    )
+    gateway = serve.deployment(serve.ingress()(Gateway)).options(
+        max_ongoing_requests=(settings.most_replicas + 1) * per_replica,
+        graceful_shutdown_timeout_s=max(1.0, settings.drain_seconds),
+        ray_actor_options={"num_cpus": 0},
+        logging_config=_LOGGING,
+    )
+    # Replicas never see a key.
+    return gateway.bind(
+        settings, replica.bind(settings.model_copy(update={"api_key": None, "threads": threads}))
+    )

@@ -1,0 +1,136 @@
+"""Runs the application on Ray Serve until a signal arrives, and leaves nothing behind."""
+
+import logging
+import signal
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any, NoReturn
+
+import psutil
+
+from mercury_engines import MercuryError
+from mercury_engines.cores import usable_cores
+from mercury_serve.config import Settings
+from mercury_serve.deploy.environment import configure_for_cluster, configure_private_ray
+from mercury_serve.deploy.host import STOP_SIGNALS
+
+_APPLICATION = "mercury"
+_OBJECT_STORE_BYTES = 80 * 2**20  # Only token ids and text pass through it.
+_CUT_SECONDS = 10.0
+
+
+class _Stop(BaseException):
+    """Raised in the main thread by a signal."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+
+def serve_on_ray(settings: Settings, on_ready: Callable[[], None]) -> None:
+    """SIGTERM drains first; Ctrl-C, or a second signal, does not wait."""
+    with suppress(_Stop), ExitStack() as cleanup:
+        _on_signals(_stop)
+        try:
+            cleanup.enter_context(
+                _joined_cluster(settings.address) if settings.address else _private_ray(settings)
+            )
+            _on_signals(_stop)  # Ray installs a SIGTERM handler of its own.
+            gateway = _deploy(settings)
+            try:
+                on_ready()
+                while True:
+                    time.sleep(3600)
+            except _Stop as stop:
+                _drain(gateway, settings.drain_seconds if stop.number == signal.SIGTERM else 0)
+        finally:
+            _on_signals(signal.SIG_IGN)  # Cleaning up must not be interrupted.
+
+
+def _stop(number: int, frame: object) -> NoReturn:
+    raise _Stop(number)
+
+
+def _on_signals(handler: Callable[[int, Any], None] | signal.Handlers) -> None:
+    for number in STOP_SIGNALS:
+        signal.signal(number, handler)
+
+
+def _deploy(settings: Settings) -> Any:
+    import ray
+    from ray import serve
+
+    from mercury_serve.deploy.application import build_application
+
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    quiet = {"log_level": "WARNING"}
+    logging.getLogger("ray.serve").setLevel(logging.WARNING)
+    serve.start(http_options={"host": settings.host, "port": settings.port}, logging_config=quiet)
+    try:
+        return serve.run(
+            build_application(settings, nodes), name=_APPLICATION, logging_config=quiet
+        )
+    except RuntimeError as error:
+        raise MercuryError(
+            f"the service did not start: {str(error).strip().splitlines()[-1]}"
+        ) from error
+
+
+def _drain(gateway: Any, seconds: float) -> None:
+    from ray.exceptions import RayError
+
+    with suppress(RayError, TimeoutError):
+        try:
+            gateway.drain.remote(seconds).result(timeout_s=seconds + _CUT_SECONDS)
+        except _Stop:
+            gateway.drain.remote(0).result(timeout_s=_CUT_SECONDS)
+
+
+@contextmanager
+def _joined_cluster(address: str) -> Iterator[None]:
+    configure_for_cluster()
+    import ray
+    from ray import serve
+
+    try:
+        ray.init(address, logging_level=logging.WARNING)
+    except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
+        raise MercuryError(
+            f"cannot join the Ray cluster at {address}: {str(error).splitlines()[0]}"
+        ) from error
+    try:
+        yield
+    finally:
+        serve.delete(_APPLICATION)
+        ray.shutdown()
+
+
+@contextmanager
+def _private_ray(settings: Settings) -> Iterator[None]:
+    # Under /tmp whatever TMPDIR says: Ray's socket paths must stay within 107 bytes.
+    with tempfile.TemporaryDirectory(
+        prefix="mercury-", dir="/tmp", ignore_cleanup_errors=True
+    ) as folder:
+        configure_private_ray(Path(folder))
+        import ray
+
+        try:
+            ray.init(
+                "local",
+                # Only bookkeeping: every replica that was asked for must find a place.
+                num_cpus=max(usable_cores(), settings.most_replicas * (settings.threads or 1)),
+                include_dashboard=False,
+                object_store_memory=_OBJECT_STORE_BYTES,
+                logging_level=logging.ERROR,
+            )
+            yield
+        finally:
+            # Listed first: HAProxy and the workers outlive their parents, and could not be found later.
+            descendants = psutil.Process().children(recursive=True)
+            ray.shutdown()
+            for process in descendants:
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+            psutil.wait_procs(descendants, timeout=3)

@@ -1,0 +1,56 @@
+"""The variables that make Ray use HAProxy and keep to itself. Ray reads them when first imported."""
+
+import os
+import site
+from pathlib import Path
+
+from mercury_serve.deploy.host import free_port
+
+_ALWAYS = {
+    "RAY_SERVE_ENABLE_HA_PROXY": "1",
+    "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "off",  # Not a URL, so not even the opt-out notice is sent.
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # Or every worker would rebuild the environment.
+}
+_LOCAL = {
+    "RAY_PROMETHEUS_HOST": "DISABLED",
+    "RAY_GRAFANA_HOST": "DISABLED",
+    "RAY_worker_niceness": "0",  # At Ray's default of 15, replicas starve beside any other work.
+    "RAY_SERVE_HAPROXY_NBTHREAD": "1",
+    "RAY_SERVE_HAPROXY_METRICS_ENABLED": "0",
+    # The gateway drains itself before Serve is shut down.
+    "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "0",
+}
+
+
+def configure_for_cluster() -> None:
+    for name, value in _ALWAYS.items():
+        os.environ.setdefault(name, value)
+
+
+def configure_private_ray(folder: Path) -> None:
+    """Give a Ray started by this process its own home, files and ports, all under `folder`."""
+    configure_for_cluster()
+    # The model caches must stay where they are when HOME moves.
+    os.environ.setdefault("XDG_CACHE_HOME", str(Path.home() / ".cache"))
+    os.environ.setdefault("PYTHONUSERBASE", site.getuserbase())
+    # Unless this file is in HOME, Ray probes the cloud providers' metadata addresses.
+    (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
+    os.environ.update(
+        HOME=str(folder),
+        RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # Keeps Ray on loopback, with no route lookup.
+    )
+    private = {
+        "RAY_TMPDIR": folder,
+        "RAY_SERVE_HAPROXY_CONFIG_FILE_LOC": folder / "haproxy.cfg",
+        "RAY_SERVE_HAPROXY_SOCKET_PATH": folder / "admin.sock",
+        "RAY_SERVE_HAPROXY_EXPORTER_SOCKET_PATH": folder / "exporter.sock",
+        "RAY_SERVE_HAPROXY_METRICS_SOCKET_PATH": folder / "metrics.sock",
+        "RAY_SERVE_HAPROXY_SERVER_STATE_BASE": folder,
+        "RAY_SERVE_HAPROXY_SERVER_STATE_FILE": folder / "server-state",
+        "RAY_SERVE_HAPROXY_METRICS_PORT": free_port(),
+        "RAY_SERVE_HAPROXY_STATS_PORT": free_port(),
+    }
+    for name, value in (_LOCAL | private).items():
+        os.environ.setdefault(name, str(value))

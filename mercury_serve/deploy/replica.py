@@ -1,0 +1,41 @@
+"""The Replica deployment: a worker under Ray Serve."""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+
+from ray import serve
+
+from mercury_serve.config import Settings
+from mercury_serve.protocol.errors import ApiError
+from mercury_serve.protocol.generation import Delta, Job, WorkerStats
+from mercury_serve.text.model_text import ModelText
+
+_SLICE_SECONDS = (
+    0.05  # Ray spends about a millisecond of CPU on each chunk, so text is sent in slices.
+)
+
+
+class Replica:
+    def __init__(self, settings: Settings) -> None:
+        # Imported here so that the controller and the gateway, which import this class, stay free of torch.
+        from mercury_serve.worker.load import load_engine, start_worker
+
+        text = ModelText.load(settings)
+        name = serve.get_replica_context().replica_id.unique_id
+        self._worker = start_worker(load_engine(settings, text), settings, text, name)
+
+    async def generate(self, job: Job) -> AsyncGenerator[Delta | ApiError, None]:
+        """A refusal is yielded rather than raised, because Ray would log it as a crash."""
+        try:
+            async with aclosing(self._worker.generate(job, _SLICE_SECONDS)) as deltas:
+                async for delta in deltas:
+                    yield delta
+        except ApiError as error:
+            yield error
+
+    async def stats(self) -> list[WorkerStats]:
+        return await self._worker.stats()
+
+    async def check_health(self) -> None:
+        if not self._worker.is_healthy:
+            raise RuntimeError("the engine has stopped making progress")

@@ -1,0 +1,1 @@
+"""Request and reply types, which all of the service may import."""

@@ -1,0 +1,49 @@
+"""A refusal or failure, in the shape that OpenAI's clients expect."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from mercury_engines import RequestError
+
+
+@dataclass
+class ApiError(Exception):
+    status: int
+    message: str
+    code: str
+    param: str | None = None
+
+    def __str__(self) -> str:
+        return self.message
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ApiError, (self.status, self.message, self.code, self.param)
+
+    @classmethod
+    def of(cls, error: RequestError) -> "ApiError":
+        return cls(400, str(error), error.code, error.param)
+
+    def body(self) -> dict[str, Any]:
+        kind = "server_error" if self.status >= 500 else "invalid_request_error"
+        if self.status == 429:
+            kind = "rate_limit_error"
+        return {
+            "error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}
+        }
+
+    def headers(self) -> dict[str, str]:
+        if self.status == 401:
+            return {"WWW-Authenticate": "Bearer"}
+        return {"Retry-After": "1"} if self.status in (429, 503) else {}
+
+
+def overloaded() -> ApiError:
+    return ApiError(429, "the queue is full; retry shortly", "overloaded")
+
+
+def shutting_down() -> ApiError:
+    return ApiError(503, "the server is shutting down", "shutting_down")
+
+
+def internal_error() -> ApiError:
+    return ApiError(500, "the server failed on this request; its log has the cause", "server_error")

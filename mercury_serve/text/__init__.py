@@ -1,0 +1,1 @@
+"""Chat templates, tokenising, and where an answer ends."""

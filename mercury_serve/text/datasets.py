@@ -1,0 +1,89 @@
+"""Reads the prompt files that `convert` and `bench` take."""
+
+import codecs
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from mercury_engines import MercuryError
+from mercury_serve.protocol.errors import ApiError
+from mercury_serve.protocol.requests import Message
+
+_SHAPES = 'each line must be a JSON object with "messages", "prompt" or "text"'
+
+
+@dataclass(frozen=True)
+class Row:
+    """A conversation that awaits an answer, or else a text to continue."""
+
+    messages: tuple[Message, ...] = ()
+    text: str = ""
+
+    @classmethod
+    def asking(cls, question: str) -> "Row":
+        return cls((Message(role="user", content=question),))
+
+
+def read_rows(path: Path) -> list[Row]:
+    """JSON Lines, or a `.txt` or `.md` file with one text per paragraph."""
+    content = _read_text(path)
+    if path.suffix.lower() in (".txt", ".md"):
+        rows = [Row(text=part.strip()) for part in re.split(r"\n\s*\n", content) if part.strip()]
+    else:
+        rows = []
+        for number, line in enumerate(
+            content.split("\n"), 1
+        ):  # JSON strings may hold other breaks.
+            try:
+                if line.strip():
+                    rows.append(_row(json.loads(line)))
+            except json.JSONDecodeError as error:
+                raise MercuryError(
+                    f"{path}, line {number}: not valid JSON ({error.msg}); {_SHAPES}"
+                ) from None
+            except (ValueError, RecursionError, ApiError) as error:
+                raise MercuryError(f"{path}, line {number}: {error}") from None
+    if not rows:
+        raise MercuryError(f"{path} holds no prompts")
+    return rows
+
+
+def starter_prompts() -> list[str]:
+    groups = yaml.safe_load(Path(__file__).with_name("starter_prompts.yaml").read_bytes())
+    return [
+        template.format(subject)
+        for group in groups.values()
+        for template in group["templates"]
+        for subject in group["subjects"].split(", ")
+    ]
+
+
+def _row(raw: Any) -> Row:
+    fields = raw if isinstance(raw, dict) else {}
+    json.dumps(fields, ensure_ascii=False).encode()  # Raises on half a surrogate pair.
+    if isinstance(fields.get("messages"), list):
+        messages = [Message.parse(message) for message in fields["messages"]]
+        while messages and messages[-1].role == "assistant":  # The model gives its own answer.
+            messages.pop()
+        if messages:
+            return Row(tuple(messages))
+    for key in ("prompt", "text"):
+        if isinstance(fields.get(key), str) and fields[key].strip():
+            return Row.asking(fields[key]) if key == "prompt" else Row(text=fields[key])
+    raise ValueError(_SHAPES)
+
+
+def _read_text(path: Path) -> str:
+    try:
+        data = path.read_bytes()
+        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        return re.sub(r"\r\n?", "\n", data.decode("utf-16" if wide else "utf-8-sig"))
+    except OSError as error:
+        raise MercuryError(f"cannot read {path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise MercuryError(f"{path}, line {line}: not UTF-8; save the file as UTF-8") from None

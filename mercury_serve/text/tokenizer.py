@@ -1,0 +1,93 @@
+"""Text to token ids and back. Only the chat template can produce a control token: users' text cannot."""
+
+import re
+import secrets
+from collections.abc import Sequence
+from pathlib import Path
+
+import tokenizers
+
+from mercury_engines import MercuryError, RequestError
+from mercury_engines.files import read_json
+from mercury_serve.protocol.requests import Message
+from mercury_serve.text.template import read_template
+
+
+class Tokenizer:
+    def __init__(self, folder: Path) -> None:
+        path = folder / "tokenizer.json"
+        try:
+            source = path.read_text(encoding="utf-8-sig")
+            self._trusting, self._literal = (
+                tokenizers.Tokenizer.from_str(source) for _ in range(2)
+            )
+        except Exception as error:  # The library raises nothing more specific.
+            raise MercuryError(f"cannot load the tokenizer {path}: {error}") from error
+        self._literal.encode_special_tokens = True
+        for tokenizer in (self._trusting, self._literal):
+            tokenizer.no_truncation()
+            tokenizer.no_padding()
+
+        added = self._trusting.get_added_tokens_decoder()
+        self._control_ids = {
+            token.content: index for index, token in added.items() if token.special
+        }
+        longest_first = sorted(self._control_ids, key=len, reverse=True)
+        self._control = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+
+        path = folder / "tokenizer_config.json"
+        config = read_json(path) if path.exists() else {}
+        self._template = read_template(folder, config)
+        eos = config.get("eos_token")
+        eos = eos["content"] if isinstance(eos, dict) else eos
+        self.eos_token_id: int | None = self._trusting.token_to_id(eos) if eos else None
+        self.longest_token = max(map(len, self._trusting.get_vocab()))
+        """In characters, so a text of n characters has at least n / this many tokens."""
+
+    @property
+    def has_template(self) -> bool:
+        return self._template is not None
+
+    def encode_text(self, text: str) -> list[int]:
+        return _encode(self._literal, text, add_special_tokens=True)
+
+    def encode_chat(self, messages: Sequence[Message]) -> list[int]:
+        if self._template is None:
+            raise RequestError("this model has no chat template; use /v1/completions", "messages")
+        # Control tokens typed by the user travel through the template as unguessable stand-ins.
+        nonce = secrets.token_hex(16)
+        hidden = [
+            {
+                key: self._control.sub(lambda m: f"{nonce}:{self._control_ids[m[0]]};", value)
+                for key, value in message.for_template().items()
+            }
+            for message in messages
+        ]
+        rendered = self._template.render(hidden)
+        if nonce not in rendered:
+            return _encode(self._trusting, rendered)
+        ids: list[int] = []
+        for index, part in enumerate(self._control.split(rendered)):
+            if index % 2:
+                ids.append(self._control_ids[part])
+            else:
+                text = re.sub(
+                    rf"{nonce}:(\d+);", lambda m: self._trusting.id_to_token(int(m[1])) or "", part
+                )
+                ids += _encode(self._literal, text)
+        return ids
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """Control tokens are left out."""
+        text: str = self._trusting.decode(list(ids), skip_special_tokens=True)
+        return text
+
+
+def _encode(
+    tokenizer: tokenizers.Tokenizer, text: str, add_special_tokens: bool = False
+) -> list[int]:
+    # The batch call releases the interpreter lock; `encode` would stall every stream meanwhile.
+    ids: list[int] = tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[
+        0
+    ].ids
+    return ids

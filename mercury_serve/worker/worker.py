@@ -1,0 +1,84 @@
+"""An engine thread as seen from asyncio: a fleet of one, which Ray replicas and `--lite` both wrap."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator
+from contextlib import suppress
+
+from mercury_engines.runtime.loop import StepLoop
+from mercury_serve.protocol.errors import ApiError, overloaded
+from mercury_serve.protocol.generation import Delta, Job, WorkerStats
+from mercury_serve.text.answer import Decode
+from mercury_serve.worker.thread import EngineThread
+
+_HEALTH_POLL_SECONDS = 1.0
+_STOP_SECONDS = 10.0
+
+
+class Worker:
+    def __init__(
+        self, loop: StepLoop, decode: Decode, *, name: str, max_requests: int, stall_seconds: float
+    ) -> None:
+        self._thread = EngineThread(loop, decode, name)
+        self._max_requests = max_requests
+        self._stall_seconds = stall_seconds
+        self._num_requests = 0
+
+    @property
+    def is_healthy(self) -> bool:
+        """Judged by step progress: a hung model leaves the process answering but useless."""
+        started = self._thread.step_started
+        return self._thread.is_alive and (
+            started is None or time.monotonic() - started < self._stall_seconds
+        )
+
+    async def generate(self, job: Job, slice_seconds: float = 0.0) -> AsyncGenerator[Delta, None]:
+        """After the first text, deltas come `slice_seconds` apart. Any that pile up are joined."""
+        self._require_healthy()
+        if self._num_requests >= self._max_requests:
+            raise overloaded()
+        events = asyncio.get_running_loop()
+        arrivals: asyncio.Queue[Delta | ApiError] = asyncio.Queue()
+
+        def deliver(item: Delta | ApiError) -> None:
+            with suppress(RuntimeError):  # The reader's event loop has closed.
+                events.call_soon_threadsafe(arrivals.put_nowait, item)
+
+        self._num_requests += 1
+        self._thread.submit(job, deliver, slice_seconds)
+        try:
+            while True:
+                delta = await self._next(arrivals)
+                while not arrivals.empty():
+                    delta = delta.followed_by(await self._next(arrivals))
+                yield delta
+                if delta.ending:
+                    return
+        finally:
+            self._num_requests -= 1
+            self._thread.cancel(job.id)
+
+    async def is_ready(self) -> bool:
+        return self.is_healthy
+
+    async def stats(self) -> list[WorkerStats]:
+        return [self._thread.stats]
+
+    def close(self) -> None:
+        self._thread.stop(_STOP_SECONDS)
+
+    async def _next(self, arrivals: asyncio.Queue[Delta | ApiError]) -> Delta:
+        while True:
+            try:
+                async with asyncio.timeout(_HEALTH_POLL_SECONDS):
+                    item = await arrivals.get()
+            except TimeoutError:
+                self._require_healthy()
+                continue
+            if isinstance(item, ApiError):
+                raise item
+            return item
+
+    def _require_healthy(self) -> None:
+        if not self.is_healthy:
+            raise ApiError(503, "the model has stopped making progress", "engine_stalled")
