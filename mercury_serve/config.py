@@ -1,13 +1,17 @@
 """The service's settings: flags, then `MERCURY_*` variables, then a YAML file."""
 
-import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, Self
 
 import yaml
 from pydantic import Field, PositiveFloat, PositiveInt, SecretStr, ValidationError, model_validator
-from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict
+from pydantic_settings import (
+    BaseSettings,
+    EnvSettingsSource,
+    PydanticBaseSettingsSource,
+    SettingsConfigDict,
+)
 
 from mercury_engines import MercuryError
 from mercury_engines.models.source import DEFAULT_MODEL
@@ -20,11 +24,7 @@ class Settings(BaseSettings):
     """docs/configuration.md describes each field."""
 
     model_config = SettingsConfigDict(
-        env_prefix="MERCURY_",
-        env_ignore_empty=True,
-        extra="forbid",
-        frozen=True,
-        coerce_numbers_to_str=True,
+        env_prefix="MERCURY_", extra="forbid", frozen=True, coerce_numbers_to_str=True
     )
 
     model: str = DEFAULT_MODEL
@@ -56,6 +56,16 @@ class Settings(BaseSettings):
     max_replicas: PositiveInt | None = None
     scale_down_seconds: float = Field(600.0, ge=0)
 
+    @classmethod
+    def settings_customise_sources(
+        cls,
+        settings_cls: type[BaseSettings],
+        init_settings: PydanticBaseSettingsSource,
+        *_: Any,
+        **__: Any,
+    ) -> tuple[PydanticBaseSettingsSource, ...]:
+        return (init_settings,)  # `load_settings` merges the sources.
+
     @property
     def name(self) -> str:
         """What requests call the model."""
@@ -81,25 +91,26 @@ class Settings(BaseSettings):
 def load_settings(flags: Mapping[str, Any], file: Path | None = None) -> Settings:
     """`flags` may hold None for those that were not given."""
     given = {name: value for name, value in flags.items() if value is not None}
-    environment = EnvSettingsSource(Settings)()
+    # An empty variable is unset, except the key: a missing secret must not leave the service open.
+    environment = {
+        n: v for n, v in EnvSettingsSource(Settings)().items() if v != "" or n == "api_key"
+    }
     # Kubernetes sets MERCURY_PORT=tcp://... in every pod beside a Service named "mercury".
-    if os.environ.get("MERCURY_PORT", "").startswith("tcp://"):
+    if str(environment.get("port")).startswith("tcp://"):
         del environment["port"]
-    values = (_read_yaml(file) if file else {}) | environment | given
     try:
-        return Settings(**{"port": Settings.model_fields["port"].default} | values)
+        return Settings(**(_read_yaml(file) if file else {}) | environment | given)
     except ValidationError as error:
         fault = error.errors()[0]
         name = ".".join(map(str, fault["loc"]))
-        if fault["type"] == "extra_forbidden":
-            raise MercuryError(f"unknown setting {name!r} in {file}") from None
         reason = fault["msg"].removeprefix("Value error, ")
         raise MercuryError(f"setting {name}: {reason}" if name else reason) from None
 
 
 def _read_yaml(path: Path) -> dict[str, Any]:
     try:
-        values = yaml.safe_load(path.read_bytes()) or {}
+        source = path.read_bytes()
+        values = yaml.safe_load(source) or {}
     except OSError as error:
         raise MercuryError(f"cannot read {path}: {error.strerror}") from error
     except yaml.YAMLError as error:
@@ -110,4 +121,12 @@ def _read_yaml(path: Path) -> dict[str, Any]:
         ) from None
     if not isinstance(values, dict):
         raise MercuryError(f"{path} must hold `setting: value` lines")
-    return {str(name).replace("-", "_"): value for name, value in values.items()}
+    # Read from the syntax tree, where a repeated key has not yet replaced the earlier one.
+    tree = yaml.compose(source, yaml.SafeLoader)
+    names = [str(key.value).replace("-", "_") for key, _ in tree.value] if tree and values else []
+    for name in names:
+        if name not in Settings.model_fields:
+            raise MercuryError(f"unknown setting {name!r} in {path}")
+        if names.count(name) > 1:
+            raise MercuryError(f"{path} sets {name!r} twice")
+    return dict(zip(names, values.values(), strict=True))

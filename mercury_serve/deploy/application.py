@@ -40,6 +40,7 @@ def build_application(
         max_queued_requests=settings.max_queue,
         graceful_shutdown_timeout_s=max(1.0, settings.drain_seconds),
         health_check_period_s=2,
+        health_check_timeout_s=10,
         ray_actor_options={
             "num_cpus": 1 if gpus_per_replica else threads,
             "num_gpus": gpus_per_replica,
@@ -53,6 +54,6 @@ def build_application(
         logging_config=_LOGGING,
     )
     # Replicas never see a key.
-    return gateway.bind(
-        settings, replica.bind(settings.model_copy(update={"api_key": None, "threads": threads}))
-    )
+    keyless = settings.model_copy(update={"api_key": None, "threads": threads})
+    application: serve.Application = gateway.bind(settings, replica.bind(keyless))
+    return application

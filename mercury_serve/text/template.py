@@ -41,7 +41,9 @@ class ChatTemplate:
 
     def render(self, messages: Messages) -> str:
         try:
-            return self._template.render(messages=messages, add_generation_prompt=True)
+            return self._template.render(
+                messages=messages, add_generation_prompt=True, tools=None, documents=None
+            )
         except TemplateError as error:
             raise RequestError(
                 f"the model's chat template refused the messages: {error}", "messages"

@@ -28,7 +28,7 @@ class TorchOps:
     def norm(self, module: str, x: Tensor) -> Tensor:
         weight = self._weights[f"{module}.weight"]
         runs = x.to(weight.device, torch.float32).unflatten(-1, (-1, len(weight)))
-        normed = runs * torch.rsqrt(runs.square().mean(-1, keepdim=True) + self._norm_eps)
+        normed: Tensor = runs * torch.rsqrt(runs.square().mean(-1, keepdim=True) + self._norm_eps)
         return (normed.to(weight.dtype) * weight).flatten(-2)
 
     def add(self, a: Tensor, b: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ from mercury_engines.files import replacing
 from mercury_engines.models.denoiser import DenoiserConfig, Slot, denoise, denoiser_shapes, read_out
 from mercury_engines.models.model import Model
 
-_LEARNING_RATE = 3e-3
+_LEARNING_RATE = 6e-3
 _WEIGHT_DECAY = 0.05
 _TEACHER_TEMPERATURE = 0.5
 _CONFIDENCE_WEIGHT = 0.2
@@ -140,7 +140,7 @@ def _initial(name: str, shape: tuple[int, ...], base: Model, generator: torch.Ge
     if (
         name == "denoiser.norm.weight"
     ):  # Sized so that the frozen head starts with logits of about 1.
-        return torch.ones(shape) / base.read("head.weight")[:4096].float().norm(dim=1).mean()
+        return torch.ones(shape) / float(base.read("head.weight")[:4096].float().norm(dim=1).mean())
     if len(shape) == 1:
         return torch.ones(shape)
     if module in ("out", "down", "gates"):  # Each branch starts by adding nothing.

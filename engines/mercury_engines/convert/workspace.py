@@ -21,6 +21,8 @@ from mercury_engines.models.source import MANIFEST
 
 _WORK = "work"
 _WORK_VERSION = 1
+_JOB = "job.json"
+_LOCK = "lock"
 _BASE = "base"
 
 
@@ -47,11 +49,15 @@ class Workspace:
     @contextmanager
     def working(self, answers: str, job: str) -> Iterator[None]:
         """Hold the folder. `answers` identifies the recorded examples, and `job` those plus training."""
-        if self.output.is_dir() and not self._work.is_dir() and any(self.output.iterdir()):
+        # The work folder is deleted at the end, so it must be ours beyond doubt.
+        if not (self._work / _JOB).exists() and any(
+            path.is_file() and path.name not in (_LOCK, f".{_JOB}.partial")
+            for path in self.output.rglob("*")
+        ):
             raise MercuryError(f"{self.output} is not empty; choose a new output folder")
         require_writable(self._work, "choose another output folder")
         try:
-            with FileLock(self._work / "lock", timeout=0):
+            with FileLock(self._work / _LOCK, timeout=0):
                 self._claim(answers, job)
                 yield
         except Timeout as error:
@@ -71,7 +77,7 @@ class Workspace:
         return _BASE
 
     def _claim(self, answers: str, job: str) -> None:
-        path = self._work / "job.json"
+        path = self._work / _JOB
         if path.exists():
             earlier = read_json(path)
             require_version(earlier, _WORK_VERSION, path)

@@ -115,4 +115,4 @@ def _gumbel(token_ids: Tensor, key: int) -> Tensor:
 
 def _shifted(bits: Tensor, count: int) -> Tensor:
     """A logical right shift."""
-    return (bits >> count) & (2 ** (64 - count) - 1)
+    return (bits >> count) & ((1 << (64 - count)) - 1)

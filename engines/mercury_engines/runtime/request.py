@@ -34,7 +34,8 @@ class ResumeRecord:
         fields = dict(raw)
         if (version := fields.pop("format_version", None)) != _RESUME_VERSION:
             raise MercuryError(f"cannot read a resume record of version {version!r}")
-        return cls(**fields | {"tokens": tuple(fields["tokens"])})
+        fields["tokens"] = tuple(fields["tokens"])
+        return cls(**fields)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,61 @@
+import os
+import shutil
+from contextlib import ExitStack
+
+import pytest
+from hypothesis import settings
+
+from mercury_engines.convert.job import Recipe, convert
+from tests.support.checkpoints import random_prompts, write_checkpoint
+from tests.support.scripted import scripted_loop
+from tests.support.servers import scripted_server
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_settings(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("MERCURY_")]:
+            patch.delenv(name)
+        patch.setenv("MERCURY_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("llama"), "llama", tie_word_embeddings=True)
+
+
+@pytest.fixture
+def llama_copy(llama, tmp_path):
+    return shutil.copytree(llama, tmp_path / "copy")
+
+
+@pytest.fixture(scope="session")
+def converted(tmp_path_factory):
+    """A tiny Qwen3 with a really trained denoiser, whose drafts are sometimes right and often wrong."""
+    base = write_checkpoint(
+        tmp_path_factory.mktemp("qwen3"),
+        "qwen3",
+        head_dim=32,
+        initializer_range=0.05,
+        max_position_embeddings=8192,
+    )
+    output = tmp_path_factory.mktemp("converted") / "model"
+    recipe = Recipe(steps=1, block_size=3, answer_tokens=24, epochs=3)
+    convert(base, random_prompts([6] * 120, seed=99), output, recipe, precision="fp32")
+    return output
+
+
+@pytest.fixture
+def serve_script(llama):
+    """Starts a server whose model says `script`; returns its endpoint and its step loop."""
+    with ExitStack() as servers:
+
+        def start(script, loop_options=None, **options):
+            loop = scripted_loop(script, **loop_options or {})
+            return servers.enter_context(scripted_server(llama, loop, **options)), loop
+
+        yield start

@@ -1,0 +1,66 @@
+"""What can be checked of the GPU path without a GPU: choices, placement and tensors' devices."""
+
+import pytest
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from mercury_engines import Engine, MercuryError, Sampling
+from mercury_engines.backends.base import Span
+from mercury_engines.backends.choose import choose
+from mercury_engines.backends.placement import place_layers
+from mercury_engines.backends.torch_backend import TorchBackend
+from mercury_engines.models.model import Model
+from mercury_engines.models.source import locate
+
+
+@pytest.mark.parametrize(
+    ("gpus", "asked", "chosen"),
+    [
+        (0, ("auto", "auto"), ("onnxruntime", "int8")),
+        (0, ("auto", "bf16"), ("torch", "bf16")),
+        (0, ("torch", "auto"), ("torch", "fp32")),
+        (2, ("auto", "auto"), ("torch", "bf16")),
+        (2, ("auto", "int8"), ("onnxruntime", "int8")),
+    ],
+)
+def test_auto_suits_the_machine(monkeypatch, gpus, asked, chosen):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    choice = choose(*asked)
+    assert (choice.backend, choice.precision) == chosen
+
+
+def test_layers_spill_to_the_next_gpu_only_when_they_must(llama):
+    def indices(*free):
+        return [
+            device.index for device in place_layers(Model(locate(llama)), torch.float32, 64, free)
+        ]
+
+    assert indices(10**9, 10**9) == [0, 0, 0]
+    assert indices(350_000, 350_000) == [0, 1, 1]
+    with pytest.raises(MercuryError, match="add a GPU"):
+        indices(350_000)
+
+
+def test_bf16_runs_end_to_end(converted):
+    greedy = Sampling(max_new_tokens=12, temperature=0)
+    (result,) = Engine.load(converted, backend="torch", precision="bf16").generate(
+        [[1, 2, 3]], greedy
+    )
+    (exact,) = Engine.load(converted, backend="torch", precision="fp32").generate(
+        [[1, 2, 3]], greedy
+    )
+    assert len(result.token_ids) == 12
+    assert result.token_ids[0] == exact.token_ids[0]
+
+
+def test_a_sharded_pass_never_mixes_devices(llama):
+    """Fake tensors hold no data, but refuse an operation across two devices just as real ones do."""
+    model = Model(locate(llama))
+    model.read = lambda name: torch.empty(model.shapes[name])
+    first, second = torch.device("cpu"), torch.device("meta")
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        backend = TorchBackend(model, 4, 16, torch.bfloat16, [first, second, second])
+        hidden, kv = backend.forward([Span.causal([1, 2, 3], [1], 5)])
+        backend.pool.commit(kv, [21, 22, 23])
+        assert backend.head(hidden).device == first
+    assert [keys.device for keys, _ in backend.pool.layers] == [first, second, second]

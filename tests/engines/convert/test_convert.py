@@ -1,0 +1,147 @@
+import json
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+from filelock import FileLock
+
+from mercury_engines import Engine, MercuryError, Sampling
+from mercury_engines.backends.torch_ops import TorchOps
+from mercury_engines.convert import job
+from mercury_engines.convert.batches import make_batch
+from mercury_engines.convert.collect import collect
+from mercury_engines.models.denoiser import REVEALED, denoise
+from mercury_engines.models.model import Model
+from mercury_engines.models.source import locate
+from tests.support.checkpoints import random_prompts
+
+PROMPTS = random_prompts([5] * 12)
+RECIPE = job.Recipe(steps=2, block_size=3, answer_tokens=8, epochs=0.5)
+
+
+class Killed(BaseException):
+    pass
+
+
+def killed_at(task, done):
+    def progress(name, count, total):
+        if name.startswith(task) and count >= done:
+            raise Killed
+
+    return progress
+
+
+def test_training_is_what_makes_drafts_good(converted, tmp_path):
+    trained = json.loads((converted / "mercury.json").read_text())["training"]
+    barely = job.Recipe(**trained["recipe"] | {"epochs": 0.01})
+    untrained = job.convert(
+        converted, random_prompts([6] * 120, seed=99), tmp_path / "out", barely, precision="fp32"
+    )
+    assert trained["held_out_tokens_per_step"] > 1.1 * untrained["held_out_tokens_per_step"]
+
+
+def test_training_sees_what_drafting_will_see(converted):
+    model, engine = Model(locate(converted)), Engine.load(converted, backend="torch")
+    backend, seen = engine.loop.backend, {}
+    original = backend.denoise
+    backend.denoise = lambda spans, block: seen.setdefault(
+        spans[0].num_cached, original(spans, block)
+    )
+    engine.generate([PROMPTS[0]], Sampling(max_new_tokens=20, temperature=0))
+
+    (example,) = collect(engine, [PROMPTS[0]], model.denoiser.cache_layers, 20)
+    anchors = [cached - len(PROMPTS[0]) for cached in seen]
+    batch = make_batch(
+        [(example, anchors)], model.config, model.denoiser, 0, random.Random(0), torch.device("cpu")
+    )
+    ops = TorchOps(
+        {name: model.read(name) for name in model.shapes}, model.config.norm_eps, batch.attend
+    )
+    trained_on, drafted_with = (
+        denoise(ops, model.config, model.denoiser, batch.block),
+        torch.cat([*seen.values()]),
+    )
+    assert (
+        trained_on - drafted_with
+    ).norm() < 0.01 * drafted_with.norm()  # Examples are kept in bf16.
+
+
+def test_revealed_slots_show_the_answer_and_are_not_scored(converted):
+    model = Model(locate(converted))
+    (example,) = collect(Engine.load(converted), [PROMPTS[0]], model.denoiser.cache_layers, 8)
+    batch = make_batch(
+        [(example, [1])], model.config, model.denoiser, 1, random.Random(0), torch.device("cpu")
+    )
+    revealed = int((batch.block.states == REVEALED).sum())
+    assert revealed in (1, 2)
+    assert batch.block.tokens[:revealed].tolist() == example.tokens[7 : 7 + revealed].tolist()
+    assert batch.scored.tolist() == list(range(revealed, 3))
+    assert batch.top_ids[:, 0].tolist() == example.tokens[7 + revealed : 10].tolist()
+
+
+def test_a_killed_conversion_resumes_to_the_same_bytes(llama, tmp_path, monkeypatch):
+    monkeypatch.setattr(job, "_PROMPTS_PER_SHARD", 4)
+    monkeypatch.setattr(job, "_SAVE_SECONDS", 0)
+    job.convert(llama, PROMPTS, tmp_path / "unbroken", RECIPE)
+
+    output, answered, reports = tmp_path / "resumed", [], []
+    monkeypatch.setattr(
+        job,
+        "collect",
+        lambda engine, prompts, *rest: answered.extend(prompts) or collect(engine, prompts, *rest),
+    )
+    for progress in (killed_at("Answering", 4), killed_at("Training", 5)):
+        with pytest.raises(Killed):
+            job.convert(llama, PROMPTS, output, RECIPE, progress=progress)
+        with pytest.raises(MercuryError):
+            Engine.load(output)
+    job.convert(llama, PROMPTS, output, RECIPE, progress=lambda *report: reports.append(report))
+
+    assert answered == PROMPTS[:10]
+    assert min(done for task, done, _ in reports if task.startswith("Training")) == 6
+    assert {path.name for path in output.iterdir()} == {
+        "base",
+        "denoiser.safetensors",
+        "mercury.json",
+    }
+    for name in ("denoiser.safetensors", "mercury.json"):
+        assert (output / name).read_bytes() == (tmp_path / "unbroken" / name).read_bytes()
+    assert Model(locate(output)).denoiser.steps == 2
+
+
+def test_a_finished_conversion_is_neither_repeated_nor_overwritten(llama, tmp_path):
+    record = job.convert(llama, PROMPTS, tmp_path / "out", RECIPE)
+    assert (
+        job.convert(llama, PROMPTS, tmp_path / "out", RECIPE, progress=killed_at("", 0)) == record
+    )
+    with pytest.raises(MercuryError, match="already holds another"):
+        job.convert(llama, PROMPTS, tmp_path / "out", replace(RECIPE, seed=1))
+
+
+def test_changed_data_or_settings_are_never_mixed_into_earlier_work(llama, tmp_path, monkeypatch):
+    monkeypatch.setattr(job, "_SAVE_SECONDS", 0)
+    with pytest.raises(Killed):
+        job.convert(llama, PROMPTS, tmp_path / "out", RECIPE, progress=killed_at("Training", 1))
+    with pytest.raises(MercuryError, match="another model, data"):
+        job.convert(llama, PROMPTS[1:], tmp_path / "out", RECIPE)
+    with pytest.raises(MercuryError, match="other settings"):
+        job.convert(llama, PROMPTS, tmp_path / "out", replace(RECIPE, epochs=2))
+
+
+def test_two_conversions_do_not_share_a_folder(llama, tmp_path):
+    (tmp_path / "work").mkdir()
+    with (
+        FileLock(tmp_path / "work" / "lock"),
+        pytest.raises(MercuryError, match="another conversion"),
+    ):
+        job.convert(llama, PROMPTS, tmp_path, RECIPE)
+
+
+@pytest.mark.parametrize("name", ["notes.txt", "work/notes.txt"])
+def test_a_folder_with_the_users_files_is_left_alone(llama, tmp_path, name):
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_text("mine")
+    with pytest.raises(MercuryError, match="not empty"):
+        job.convert(llama, PROMPTS, tmp_path, RECIPE)
+    assert (tmp_path / name).read_text() == "mine"

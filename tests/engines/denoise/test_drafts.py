@@ -1,0 +1,62 @@
+from mercury_engines import Engine, Sampling
+from mercury_engines.denoise.ngrams import Hint, NgramIndex
+from mercury_engines.hooks import Decision
+from tests.support.checkpoints import random_prompts
+
+
+def index_of(text):
+    index = NgramIndex()
+    index.extend(text)
+    return index
+
+
+def test_the_longest_match_wins_and_then_the_latest():
+    assert index_of(b"abX cbY ab").hint() == Hint(ord("X"), 2)
+    assert index_of(b"bX bY.b").hint() == Hint(ord("Y"), 1)
+    assert index_of(b"abc").hint() == Hint(ord("c"), 0)
+
+
+def test_a_seed_copies_on_from_its_own_guesses():
+    assert index_of(b"abcd a").seed(2, drafts=b"b") == [Hint(ord("c"), 2), Hint(ord("d"), 3)]
+
+
+class Cutting:
+    def __init__(self, min_confidence):
+        self.min_confidence = min_confidence
+        self.drafted = self.accepted = 0
+
+    def decide(self, sequences):
+        return [Decision(99, self.min_confidence) for _ in sequences]
+
+    def observe(self, report):
+        self.drafted += report.drafted
+        self.accepted += report.accepted
+
+
+def test_confident_drafts_are_kept_more_often_and_cutting_changes_no_answer(converted):
+    everything, confident, nothing = policies = [Cutting(0), Cutting(0.5), Cutting(1.1)]
+    answers = []
+    for policy in policies:
+        engine = Engine.load(converted, precision="fp32")
+        engine.loop.policy = policy
+        results = engine.generate(
+            random_prompts([6] * 20), Sampling(max_new_tokens=24, temperature=0)
+        )
+        answers.append([result.token_ids for result in results])
+    assert answers[0] == answers[1] == answers[2]
+    assert nothing.drafted == 0 < confident.drafted < everything.drafted
+    assert confident.accepted / confident.drafted > 1.3 * everything.accepted / everything.drafted
+
+
+def test_a_block_takes_as_many_denoising_passes_as_asked(converted):
+    def passes_per_step(**options):
+        engine = Engine.load(converted, backend="torch", stop_token_ids=[])
+        backend, counts = engine.loop.backend, []
+        forward, denoise = backend.forward, backend.denoise
+        backend.forward = lambda spans: counts.append("|") or forward(spans)
+        backend.denoise = lambda *inputs: counts.append("d") or denoise(*inputs)
+        engine.generate([[1, 2]], Sampling(max_new_tokens=16, temperature=0, **options))
+        return max(map(len, "".join(counts).split("|")))
+
+    assert [passes_per_step(steps_per_block=steps) for steps in (None, 2, 3, 9)] == [1, 2, 3, 3]
+    assert passes_per_step(steps_per_block=3, threshold=0) == 1

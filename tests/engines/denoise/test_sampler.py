@@ -1,0 +1,64 @@
+import math
+from collections import Counter
+
+import pytest
+import torch
+
+from mercury_engines import Sampling
+from mercury_engines.denoise.sampler import Rule, draw
+
+LOGITS = torch.tensor([0.1, 0.5, 0.25, 0.15]).log()
+
+
+def shares(logits, count=3000, allowed=None, **settings):
+    rules = [Rule.at(Sampling(**settings), seed=1, position=position) for position in range(count)]
+    drawn = Counter(draw(logits.expand(count, -1), rules, allowed).columns)
+    return [drawn[column] / count for column in range(len(logits))]
+
+
+@pytest.mark.parametrize(
+    ("settings", "weights"),
+    [
+        ({}, [0.1, 0.5, 0.25, 0.15]),
+        ({"temperature": 0.5}, [0.1**2, 0.5**2, 0.25**2, 0.15**2]),
+        ({"temperature": 0}, [0, 1, 0, 0]),
+        ({"temperature": 1e-300}, [0, 1, 0, 0]),
+        ({"top_k": 2}, [0, 0.5, 0.25, 0]),
+        ({"top_k": 10**30}, [0.1, 0.5, 0.25, 0.15]),
+        ({"top_p": 0.8}, [0, 0.5, 0.25, 0.15]),
+        ({"top_p": 1e-9}, [0, 1, 0, 0]),
+        ({"top_p": 1e-300}, [0, 1, 0, 0]),
+        ({"top_k": 3, "top_p": 0.8}, [0, 0.5, 0.25, 0]),  # The nucleus is of what top-k kept.
+        ({"allowed": torch.tensor([True, False, False, True])}, [0.1, 0, 0, 0.15]),
+    ],
+)
+def test_draws_follow_the_distribution(settings, weights):
+    found = shares(LOGITS, **settings)
+    assert found == pytest.approx([weight / sum(weights) for weight in weights], abs=0.03)
+    assert [share > 0 for share in found] == [weight > 0 for weight in weights]
+
+
+def test_a_wide_nucleus_is_not_cut_short():
+    found = shares(torch.linspace(0, -1e-3, 1000), count=500, top_p=0.5)
+    assert sum(found[300:500]) == pytest.approx(0.4, abs=0.07)
+    assert not any(found[501:])
+
+
+def test_a_draw_follows_token_ids_and_not_columns():
+    order = torch.tensor([2, 0, 3, 1])
+    rules = [Rule.at(Sampling(), 5, position) for position in range(50)]
+    shuffled = draw(LOGITS[order].expand(50, -1), rules, token_ids=order.expand(50, -1))
+    assert order[shuffled.columns].tolist() == draw(LOGITS.expand(50, -1), rules).columns
+
+
+def test_noise_is_keyed_by_seed_position_and_step():
+    keys = [(1, 2, 0), (2, 1, 0), (1, 2, 1), (12, 0, 0), (1, 20, 0)]
+    assert len({Rule.at(Sampling(), *key).key for key in keys}) == len(keys)
+
+
+def test_the_reductions_are_of_the_untempered_softmax():
+    drawn = draw(LOGITS[None] + 3, [Rule.at(Sampling(temperature=0), 0, 0)])
+    assert drawn.confidence.item() == pytest.approx(0.5)
+    assert drawn.entropy.item() == pytest.approx(
+        -sum(p * math.log(p) for p in (0.1, 0.5, 0.25, 0.15))
+    )

@@ -1,0 +1,37 @@
+import shutil
+
+import huggingface_hub
+import pytest
+
+from mercury_engines import MercuryError
+from mercury_engines.models.hub import hub_snapshot
+from mercury_engines.models.source import locate
+
+COMMIT = "a" * 40
+
+
+@pytest.fixture
+def snapshot(llama, tmp_path, monkeypatch):
+    """A model in a private hub cache, with the hub itself out of reach."""
+
+    def unreachable(*args, **kwargs):
+        raise ConnectionError("no network\nand a second line")
+
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", unreachable)
+    repository = tmp_path / "models--owner--tiny"
+    (repository / "refs").mkdir(parents=True)
+    (repository / "refs" / "main").write_text(COMMIT)
+    return shutil.copytree(llama, repository / "snapshots" / COMMIT)
+
+
+@pytest.mark.parametrize("revision", [None, COMMIT])
+def test_a_cached_model_is_found_without_the_hub(snapshot, revision):
+    assert locate("owner/tiny", revision).folder == snapshot
+    assert hub_snapshot(snapshot) == ("owner/tiny", COMMIT)
+
+
+def test_an_interrupted_download_is_not_taken_for_a_model(snapshot):
+    (snapshot / "model.safetensors").unlink()
+    with pytest.raises(MercuryError, match=r"could not be downloaded: no network$"):
+        locate("owner/tiny")

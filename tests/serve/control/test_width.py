@@ -1,0 +1,52 @@
+import pytest
+
+from mercury_engines.hooks import SequenceView, StepReport
+from mercury_serve.control.cost import CostModel
+from mercury_serve.control.width import WidthController, Yield, choose_width
+
+# Bound by memory up to 4 positions, and by arithmetic beyond.
+CPU = CostModel((1, 4, 16), (0.012, 0.014, 0.038), 0.0)
+GPU = CostModel((1, 256), (0.0050, 0.0055), 0.0)
+USUAL = Yield(drafted=2, accepted=1, overhead=0.1)
+
+
+def test_cost_is_interpolated_and_extrapolated():
+    cost = CostModel(CPU.positions, CPU.seconds, 1e-5)
+    found = [cost.pass_seconds(positions, 100) for positions in (1, 4, 10, 28)]
+    assert found == pytest.approx([0.013, 0.015, 0.027, 0.063])
+
+
+def test_the_bar_for_a_draft_rises_as_the_batch_fills_until_drafting_stops():
+    (alone, low), (few, higher), (many, _) = (
+        choose_width(CPU, USUAL, batch, 0) for batch in (1, 2, 64)
+    )
+    assert (alone, few, many) == (True, True, False)
+    assert 0 < low < higher < 1
+
+
+def test_where_positions_are_nearly_free_every_draft_is_checked():
+    pays, bar = choose_width(GPU, USUAL, 8, 0)
+    assert pays
+    assert bar < 0.01
+
+
+def test_long_contexts_make_drafts_cheap_by_comparison():
+    assert choose_width(CostModel(CPU.positions, CPU.seconds, 1e-5), USUAL, 64, 64 * 1000)[0]
+
+
+def test_the_controller_stops_drafting_for_a_useless_denoiser_and_notices_when_it_recovers():
+    controller = WidthController(CPU)
+
+    def share_drafting(accepted):
+        widths = []
+        for _ in range(400):
+            (decision,) = controller.decide([SequenceView("r", 10, 5, 3)])
+            widths.append(decision.width)
+            drafting = int(decision.width > 0)
+            controller.observe(
+                StepReport(drafting, decision.width, accepted * drafting, 0, 4, 10, 0.001, 0.014)
+            )
+        return sum(map(bool, widths[-120:])) / 120
+
+    assert 0 < share_drafting(accepted=0) <= 0.1
+    assert share_drafting(accepted=2) == 1

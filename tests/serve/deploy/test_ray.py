@@ -1,0 +1,146 @@
+"""`mercury serve` on Ray Serve. The tests share one cluster and run in order: the last stops it."""
+
+import os
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from mercury_serve.protocol.requests import Message
+from mercury_serve.text.tokenizer import Tokenizer
+from tests.support.checkpoints import greedy_answer, oracle
+from tests.support.servers import HELLO, events_of, eventually, loopback_only, mercury_serve
+
+pytestmark = pytest.mark.ray
+
+ENDLESS = {"ignore_eos": True, "temperature": 1.5}
+LIMITS = {"MERCURY_MAX_SEQUENCES": "4", "MERCURY_MAX_QUEUE": "4", "MERCURY_SCALE_DOWN_SECONDS": "5"}
+
+
+@pytest.fixture(scope="module")
+def network():
+    with loopback_only():
+        yield
+
+
+@pytest.fixture(scope="module")
+def service(network, converted):
+    with mercury_serve(
+        converted, "--precision", "fp32", "--max-replicas", "2", **LIMITS
+    ) as started:
+        yield started
+
+
+def named(process, name):
+    return [
+        child for child in process.children(recursive=True) if name in " ".join(child.cmdline()[:1])
+    ]
+
+
+def none_survive(processes):
+    def is_gone(process):
+        try:
+            return process.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    return all(map(is_gone, processes))
+
+
+def test_answers_pass_through_haproxy_and_equal_transformers(service, converted):
+    server, process = service
+    tokenizer = Tokenizer(converted / "base")
+    expected = greedy_answer(
+        oracle(converted / "base"), tokenizer.encode_chat([Message(**HELLO[0])]), 30
+    )
+    ask = {"model": "tiny", "messages": HELLO, "max_tokens": 30, "temperature": 0}
+    whole = server.openai.chat.completions.create(**ask)
+    chunks = server.openai.chat.completions.create(**ask, stream=True)
+    streamed = "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
+    assert (
+        whole.choices[0].message.content == streamed == tokenizer.decode(expected).rstrip("\ufffd")
+    )
+    assert whole.denoising["steps"] < whole.usage.completion_tokens == len(expected)
+    (haproxy,) = named(process, "haproxy")
+    assert ("127.0.0.1", server.port) in [
+        connection.laddr for connection in haproxy.net_connections()
+    ]
+
+
+def test_the_gateway_does_not_load_torch(service):
+    (gateway,) = named(service[1], "Gateway")
+    assert not any("libtorch" in region.path for region in gateway.memory_maps())
+
+
+def test_refusals_keep_their_shape(service):
+    server, _ = service
+    assert (
+        server.chat(stream=True, max_tokens=10**6).json()["error"]["code"]
+        == "context_length_exceeded"
+    )
+    assert (
+        server.http.post("/v1/completions", content=b"{").json()["error"]["code"] == "invalid_json"
+    )
+    assert server.http.post("/v1/completions", content=b" " * 5 * 2**20).status_code == 413
+
+
+def test_after_a_burst_with_refusals_and_disconnects_all_returns_to_the_minimum(service):
+    server, _ = service
+    clients = [server.abandonable(stream=bool(i % 2), **ENDLESS) for i in range(8)]
+    eventually(lambda: server.metric("mercury_sequences_waiting") == 4)
+    with ThreadPoolExecutor(6) as pool:
+        refused = list(pool.map(lambda _: server.chat(stream=True, max_tokens=1), range(6)))
+    assert {(r.status_code, r.json()["error"]["code"]) for r in refused} == {(429, "overloaded")}
+
+    def grown():
+        clients.append(server.abandonable(**ENDLESS))
+        time.sleep(1)
+        return server.metric("mercury_replicas") == 2
+
+    eventually(grown, 180)
+    for client in clients:
+        client.close()
+    eventually(
+        lambda: time.sleep(1) or (server.is_idle() and server.metric("mercury_replicas") == 1), 180
+    )
+    assert server.metric("mercury_requests_total", outcome="cancelled") >= 4
+
+
+def test_a_hung_replica_is_replaced_and_its_stream_ends_with_an_error(service):
+    server, process = service
+    before = server.chat(max_tokens=1).json()["denoising"]["replica"]
+    (replica,) = eventually(lambda: len(found := named(process, "mercury:Replica")) == 1 and found)
+    with server.stream(**ENDLESS) as response:
+        replica.suspend()
+        assert events_of(response)[-1]["error"]["code"] == "replica_lost"
+    eventually(lambda: time.sleep(1) or server.health() == 200, 180)
+    assert server.chat(max_tokens=1).json()["denoising"]["replica"] != before
+
+
+def test_sigterm_drains_a_stream_and_leaves_no_process(service):
+    server, process = service
+    family = process.children(recursive=True)
+    with server.stream(max_tokens=2500, **ENDLESS) as response:
+        process.send_signal(signal.SIGTERM)
+        eventually(lambda: server.health() == 503)
+        assert events_of(response)[-1]["choices"][0]["finish_reason"] == "length"
+    assert process.wait(120) == 0
+    assert none_survive(family)
+
+
+def test_a_sleeping_fleet_is_healthy_and_wakes_and_ctrl_c_leaves_no_process(network, converted):
+    with mercury_serve(converted, "--min-replicas", "0", MERCURY_SCALE_DOWN_SECONDS="1") as (
+        server,
+        process,
+    ):
+        assert server.chat(max_tokens=1).status_code == 200
+        eventually(lambda: time.sleep(1) or not named(process, "mercury:Replica"), 180)
+        assert (server.health(), server.metric("mercury_replicas")) == (200, 0)
+        with server.stream(**ENDLESS) as response:
+            family = process.children(recursive=True)
+            os.killpg(process.pid, signal.SIGINT)  # As a terminal does.
+            assert events_of(response)[-1]["error"]["code"] == "shutting_down"
+        assert process.wait(120) == 0
+        assert none_survive(family)

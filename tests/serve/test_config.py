@@ -1,0 +1,56 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from mercury_engines import MercuryError
+from mercury_serve.config import Settings, load_settings
+
+
+def test_flags_beat_variables_which_beat_the_file(tmp_path, monkeypatch):
+    (tmp_path / "c.yaml").write_text("port: 1\nchunk-size: 1\nmax_queue: 1\napi_key: 1234\n")
+    monkeypatch.setenv("MERCURY_PORT", "2")
+    monkeypatch.setenv("MERCURY_CHUNK_SIZE", "2")
+    settings = load_settings({"port": 3, "chunk_size": None}, tmp_path / "c.yaml")
+    assert (settings.port, settings.chunk_size, settings.max_queue) == (3, 2, 1)
+    assert settings.api_key.get_secret_value() == "1234"
+    assert "1234" not in repr(settings.api_key)
+
+
+def test_a_kubernetes_service_link_is_not_taken_for_a_port(monkeypatch):
+    monkeypatch.setenv("MERCURY_PORT", "tcp://service:80")
+    assert load_settings({}).port == 8000
+
+
+def test_an_empty_key_never_means_no_key(monkeypatch):
+    monkeypatch.setenv("MERCURY_API_KEY", "")
+    with pytest.raises(MercuryError, match="api_key"):
+        load_settings({})
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("prot: 80", "unknown setting 'prot'"),
+        ("_env_file: x", "unknown setting '_env_file'"),
+        ("port: 70000", "setting port"),
+        ("backend: vllm", "setting backend"),
+        ("min_replicas: 3\nmax_replicas: 2", "min_replicas is above"),
+        ("lite: true\nmax_replicas: 2", "lite runs one replica"),
+        ("tensor_parallel_size: 2", "not available"),
+        ("port: 1\nport: 2", "'port' twice"),
+        ("- port", "setting: value"),
+        ("port: 1\napi_key: 'secret", "not valid YAML at line 2$"),
+    ],
+)
+def test_a_bad_file_is_explained(tmp_path, content, cause):
+    (tmp_path / "c.yaml").write_text(content)
+    with pytest.raises(MercuryError, match=cause):
+        load_settings({}, tmp_path / "c.yaml")
+
+
+def test_the_manual_lists_every_setting():
+    manual = (Path(__file__).parents[2] / "docs" / "configuration.md").read_text()
+    assert set(re.findall(r"^\| `([a-z_]+)` \|", manual, re.MULTILINE)) == set(
+        Settings.model_fields
+    )

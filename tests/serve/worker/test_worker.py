@@ -1,0 +1,55 @@
+import asyncio
+
+from mercury_engines import Sampling
+from mercury_engines.runtime.request import ResumeRecord
+from mercury_serve.protocol.generation import Job
+from mercury_serve.text.tokenizer import Tokenizer
+from mercury_serve.worker.worker import Worker
+from tests.support.scripted import START, scripted_loop
+
+SCRIPT = "héllo STOW world STOP more".encode()
+
+
+def deltas(llama, loop, slice_seconds=0.0, **fields):
+    worker = Worker(loop, Tokenizer(llama).decode, name="w", max_requests=4, stall_seconds=60)
+    job = Job(
+        id="j",
+        prompt=START,
+        sampling=Sampling(temperature=0),
+        stop=("STOP",),
+        stream=True,
+        **fields,
+    )
+
+    async def collect():
+        return [delta async for delta in worker.generate(job, slice_seconds)]
+
+    try:
+        return asyncio.run(collect())
+    finally:
+        worker.close()
+
+
+def test_a_resumed_job_sends_exactly_what_was_not_sent(llama):
+    record = ResumeRecord(
+        model_fingerprint="scripted",
+        prompt_length=len(START),
+        tokens=tuple(SCRIPT[:10]),
+        seed=0,
+        characters_sent=4,
+    )
+    rest = deltas(llama, scripted_loop(SCRIPT), resume=record)
+    assert "héll" + "".join(delta.text for delta in rest) == "héllo STOW world "
+    assert rest[-1].ending.completion_tokens == 22
+
+
+def test_slices_hold_back_everything_but_the_first_text_and_the_end(llama):
+    sliced = deltas(llama, scripted_loop(SCRIPT, drafts=0), slice_seconds=3600)
+    assert len(sliced) <= 2
+    assert "".join(delta.text for delta in sliced) == "héllo STOW world "
+
+
+def test_a_stop_string_stops_the_engine_in_the_same_step(llama):
+    loop = scripted_loop(SCRIPT, drafts=0)
+    deltas(llama, loop)
+    assert len(loop.backend.passes) == 22

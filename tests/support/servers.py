@@ -1,0 +1,182 @@
+"""Servers on loopback: scripted ones on a thread, and the real command in a process."""
+
+import ctypes
+import fcntl
+import json
+import os
+import signal
+import socket
+import struct
+import subprocess
+import sys
+import threading
+import time
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+import httpx
+import openai
+import psutil
+import uvicorn
+from prometheus_client.parser import text_string_to_metric_families
+
+from mercury_serve.api.app import Api
+from mercury_serve.config import Settings
+from mercury_serve.deploy.host import bind, free_port, listen
+from mercury_serve.text.model_text import ModelText
+from mercury_serve.worker.worker import Worker
+
+MERCURY = [sys.executable, "-m", "mercury_serve"]
+HELLO = [{"role": "user", "content": "Hello"}]
+
+
+def eventually(condition, seconds=60):
+    """The limit only ends a failing test: nothing here measures speed."""
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.02)
+    return result
+
+
+def events_of(response):
+    """The JSON events of a stream, checking that it ends as it should."""
+    *events, done = [line.removeprefix("data: ") for line in response.iter_lines() if line]
+    assert done == "[DONE]"
+    return [json.loads(event) for event in events]
+
+
+@dataclass
+class Endpoint:
+    port: int
+
+    def __post_init__(self):
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
+        self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0)
+
+    def chat(self, **fields):
+        return self.http.post(
+            "/v1/chat/completions", json={"model": "tiny", "messages": HELLO} | fields
+        )
+
+    def stream(self, **fields):
+        body = {"model": "tiny", "messages": HELLO, "stream": True} | fields
+        return self.http.stream("POST", "/v1/chat/completions", json=body)
+
+    def abandonable(self, **fields):
+        """A socket on which a chat request has been sent."""
+        body = json.dumps({"model": "tiny", "messages": HELLO} | fields).encode()
+        connection = socket.create_connection(("127.0.0.1", self.port))
+        head = (
+            f"POST /v1/chat/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n"
+        )
+        connection.sendall(head.encode() + body)
+        return connection
+
+    def health(self):
+        try:
+            return self.http.get("/health").status_code
+        except httpx.TransportError:
+            return None
+
+    def metric(self, name, **labels):
+        samples = [
+            s
+            for family in text_string_to_metric_families(self.http.get("/metrics").text)
+            for s in family.samples
+        ]
+        assert labels or any(s.name == name for s in samples), f"no metric {name}"
+        return sum(
+            s.value for s in samples if s.name == name and labels.items() <= s.labels.items()
+        )
+
+    def is_idle(self):
+        busy = ("requests_in_flight", "sequences_running", "sequences_waiting", "kv_pages_used")
+        return not any(self.metric(f"mercury_{name}") for name in busy)
+
+
+@contextmanager
+def scripted_server(folder, loop, max_requests=256, **options):
+    settings = Settings(model=str(folder), served_model_name="tiny", **options)
+    text = ModelText.load(settings)
+    worker = Worker(
+        loop,
+        text.tokenizer.decode,
+        name="local",
+        max_requests=max_requests,
+        stall_seconds=settings.stall_seconds,
+    )
+    server = uvicorn.Server(uvicorn.Config(Api(settings, text, worker).app, log_level="critical"))
+    with bind("127.0.0.1", 0) as listener:
+        listen(listener)
+        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+        thread.start()
+        endpoint = Endpoint(listener.getsockname()[1])
+        try:
+            yield endpoint
+        finally:
+            endpoint.http.close()
+            endpoint.openai.close()
+            loop.backend.running.set()
+            server.should_exit = server.force_exit = True
+            thread.join()
+            worker.close()
+
+
+@contextmanager
+def mercury_serve(folder, *flags, **variables):
+    """Yields the endpoint and the process of `mercury serve`, once it is healthy."""
+    endpoint = Endpoint(free_port())
+    command = [
+        *MERCURY,
+        "serve",
+        str(folder),
+        "--served-model-name",
+        "tiny",
+        "--port",
+        str(endpoint.port),
+        *flags,
+    ]
+    process = psutil.Popen(command, env=os.environ | variables, start_new_session=True)
+    try:
+        eventually(lambda: process.poll() is not None or endpoint.health() == 200, 240)
+        assert process.poll() is None, "the server ended while starting"
+        yield endpoint, process
+    finally:
+        if process.poll() is None:
+            family = [process, *process.children(recursive=True)]
+            process.send_signal(signal.SIGINT)
+            for survivor in psutil.wait_procs(family, timeout=30)[1]:
+                with suppress(psutil.NoSuchProcess):
+                    survivor.kill()
+
+
+def run_mercury(*arguments, stdin="", **variables):
+    command = [*MERCURY, *map(str, arguments)]
+    return subprocess.run(
+        command, input=stdin, capture_output=True, text=True, env=os.environ | variables
+    )
+
+
+@contextmanager
+def loopback_only():
+    """Where permitted, give this thread and its children a network with nothing but loopback.
+
+    Some of Ray's ports cannot be kept off other interfaces. It also proves that starting needs no network.
+    """
+    new_network, set_flags, up = 0x40000000, 0x8914, 0x1
+    if sys.platform != "linux":
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    with open("/proc/thread-self/ns/net") as original:
+        isolated = libc.unshare(new_network) == 0
+        try:
+            if isolated:
+                with socket.socket() as handle:
+                    fcntl.ioctl(handle, set_flags, struct.pack("16sH22x", b"lo", up))
+            yield
+        finally:
+            if isolated:
+                libc.setns(original.fileno(), new_network)
