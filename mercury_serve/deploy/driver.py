@@ -1,9 +1,9 @@
 """Runs the application on Ray Serve until a signal arrives, and leaves nothing behind."""
 
+import asyncio
 import logging
 import signal
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -15,7 +15,7 @@ from mercury_engines import MercuryError
 from mercury_engines.cores import usable_cores
 from mercury_serve.config import Settings
 from mercury_serve.deploy.environment import configure_for_cluster, configure_private_ray
-from mercury_serve.deploy.host import STOP_SIGNALS
+from mercury_serve.deploy.signals import STOP_SIGNALS, drain_on_signal
 
 _APPLICATION = "mercury"
 _OBJECT_STORE_BYTES = 80 * 2**20  # Only token ids and text pass through it.
@@ -23,14 +23,10 @@ _CUT_SECONDS = 10.0
 
 
 class _Stop(BaseException):
-    """Raised in the main thread by a signal."""
-
-    def __init__(self, number: int) -> None:
-        self.number = number
+    """Raised in the main thread by a signal that arrives during start-up."""
 
 
 def serve_on_ray(settings: Settings, on_ready: Callable[[], None]) -> None:
-    """SIGTERM drains first; Ctrl-C, or a second signal, does not wait."""
     with suppress(_Stop), ExitStack() as cleanup:
         _on_signals(_stop)
         try:
@@ -38,19 +34,13 @@ def serve_on_ray(settings: Settings, on_ready: Callable[[], None]) -> None:
                 _joined_cluster(settings.address) if settings.address else _private_ray(settings)
             )
             _on_signals(_stop)  # Ray installs a SIGTERM handler of its own.
-            gateway = _deploy(settings)
-            try:
-                on_ready()
-                while True:
-                    time.sleep(3600)
-            except _Stop as stop:
-                _drain(gateway, settings.drain_seconds if stop.number == signal.SIGTERM else 0)
+            asyncio.run(_serve_until_signal(_deploy(settings), settings.drain_seconds, on_ready))
         finally:
             _on_signals(signal.SIG_IGN)  # Cleaning up must not be interrupted.
 
 
 def _stop(number: int, frame: object) -> NoReturn:
-    raise _Stop(number)
+    raise _Stop
 
 
 def _on_signals(handler: Callable[[int, Any], None] | signal.Handlers) -> None:
@@ -78,14 +68,17 @@ def _deploy(settings: Settings) -> Any:
         ) from error
 
 
-def _drain(gateway: Any, seconds: float) -> None:
+async def _serve_until_signal(
+    gateway: Any, drain_seconds: float, on_ready: Callable[[], None]
+) -> None:
     from ray.exceptions import RayError
 
-    with suppress(RayError, TimeoutError):
-        try:
-            gateway.drain.remote(seconds).result(timeout_s=seconds + _CUT_SECONDS)
-        except _Stop:
-            gateway.drain.remote(0).result(timeout_s=_CUT_SECONDS)
+    async def drain(seconds: float) -> None:
+        with suppress(RayError, TimeoutError):  # A gateway that is gone has nothing to drain.
+            async with asyncio.timeout(seconds + _CUT_SECONDS):
+                await gateway.drain.remote(seconds)
+
+    await drain_on_signal(drain, drain_seconds, on_ready)
 
 
 @contextmanager

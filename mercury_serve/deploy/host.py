@@ -1,13 +1,10 @@
-"""The ports and signals of the machine that `mercury serve` runs on."""
+"""The ports of the machine that `mercury serve` runs on."""
 
-import signal
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from mercury_engines import MercuryError
-
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 def bind(host: str, port: int) -> socket.socket:

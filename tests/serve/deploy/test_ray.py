@@ -4,6 +4,7 @@ import os
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -34,9 +35,11 @@ def service(network, converted):
 
 
 def named(process, name):
-    return [
-        child for child in process.children(recursive=True) if name in " ".join(child.cmdline()[:1])
-    ]
+    titles = {}
+    for child in process.children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            titles[child] = "".join(child.cmdline()[:1])
+    return [child for child, title in titles.items() if name in title]
 
 
 def none_survive(processes):
