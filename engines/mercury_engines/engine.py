@@ -5,20 +5,23 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from mercury_engines.backends.choose import choose, open_backend
-from mercury_engines.denoise.drafter import Drafter
-from mercury_engines.denoise.verify import Verify
+from mercury_engines.backends.choose import (
+    choose,
+    default_cache_tokens,
+    open_backend,
+    require_memory,
+)
+from mercury_engines.denoise.catalogue import choose_method, make_method
 from mercury_engines.errors import MercuryError, RequestError
-from mercury_engines.models.config import context_length, read_stop_token_ids
 from mercury_engines.models.model import Model
 from mercury_engines.models.source import ModelSource, locate
 from mercury_engines.progress import Progress, silent
+from mercury_engines.runtime.limits import read_limits
 from mercury_engines.runtime.loop import StepLoop
-from mercury_engines.runtime.request import FinishReason, Limits, Request
+from mercury_engines.runtime.request import FinishReason, Request
 from mercury_engines.sampling import Sampling
 
 _PAGE_SIZE = 16
-_CPU_CACHE_BYTES = 384 * 2**20
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,7 @@ class Engine:
         mask_token_id: int | None = None,
         stop_token_ids: Iterable[int] | None = None,
         revision: str | None = None,
+        load_format: str = "auto",
         max_model_len: int | None = None,
         kv_cache_tokens: int | None = None,
         max_sequences: int = 64,
@@ -75,20 +79,24 @@ class Engine:
             if size is not None and size < 1:
                 raise MercuryError(f"{name} must be 1 or more, not {size}")
         choice = choose(backend, precision)
-        source = model if isinstance(model, ModelSource) else locate(model, revision)
-        weights = Model(source)
-        config = weights.config
-        method = choose_method(method, weights)
-        if mask_token_id is not None:
-            raise MercuryError(
-                f"mask_token_id does not apply to method {method!r}, which has no mask token"
-            )
-
-        context = context_length(config.max_positions, max_model_len, kv_cache_tokens)
-        token_bytes = 2 * config.num_layers * config.kv_width * choice.dtype.itemsize
-        cache_tokens = kv_cache_tokens or max(
-            context, min(_CPU_CACHE_BYTES // token_bytes, context * max_sequences)
+        source = (
+            model
+            if isinstance(model, ModelSource)
+            else locate(model, revision, load_format=load_format)
         )
+        weights = Model(source)
+        method = choose_method(method, weights)
+        limits = read_limits(
+            source,
+            max_model_len=max_model_len,
+            kv_cache_tokens=kv_cache_tokens,
+            mask_token_id=mask_token_id,
+            stop_token_ids=stop_token_ids,
+        )
+        cache_tokens = kv_cache_tokens or default_cache_tokens(
+            weights, choice, limits.max_model_len, max_sequences
+        )
+        require_memory(weights, choice, cache_tokens)
         runner = open_backend(
             weights,
             choice,
@@ -98,18 +106,10 @@ class Engine:
             cache_dir=cache_dir,
             progress=progress,
         )
-        drafter = None
-        if method == "verify" and weights.denoiser:
-            drafter = Drafter(runner, weights.denoiser, weights.draft_vocabulary)
-        stops = (
-            read_stop_token_ids(source.folder)
-            if stop_token_ids is None
-            else frozenset(stop_token_ids)
-        )
         loop = StepLoop(
             runner,
-            Verify(drafter),
-            Limits(config.vocab_size, context, stops),
+            make_method(method, weights, runner, limits),
+            limits,
             weights.fingerprint,
             max_sequences=max_sequences,
             chunk_size=chunk_size,
@@ -150,17 +150,3 @@ class Engine:
             for request_id in tokens.keys() - results.keys():
                 self.loop.abort(request_id)
         return [results[request.id] for request in requests]
-
-
-def choose_method(method: str | None, model: Model) -> str:
-    if method in (None, "auto"):
-        return "verify" if model.denoiser else "autoregressive"
-    if method == "verify" and not model.denoiser:
-        raise MercuryError(
-            "method 'verify' needs a denoiser, and this model has none; make one with `mercury convert`"
-        )
-    if method not in ("verify", "autoregressive"):
-        raise MercuryError(
-            f"method {method!r} is not available for this model; use verify or autoregressive"
-        )
-    return method

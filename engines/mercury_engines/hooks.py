@@ -23,6 +23,8 @@ class SequenceView:
     num_generated: int
     max_width: int
     """The most drafts that its method, its settings and its remaining length allow."""
+    rung: str = HIGH
+    """What the request asked for."""
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,7 @@ class FullWidth:
     """Drafts every position that is allowed, whatever it costs."""
 
     def decide(self, sequences: Sequence[SequenceView]) -> Sequence[Decision]:
-        return [Decision(sequence.max_width) for sequence in sequences]
+        return [Decision(sequence.max_width, rung=sequence.rung) for sequence in sequences]
 
     def observe(self, report: StepReport) -> None:
         """There is nothing to learn."""

@@ -2,40 +2,109 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any, Literal, get_args
 
 from mercury_engines.errors import RequestError
+
+Quality = Literal["high", "medium", "low", "instant"]
+Order = Literal["confidence", "entropy", "margin", "random", "left_to_right", "plan_first"]
+Schedule = Literal["linear", "cosine"]
+Preset = Literal["chat", "code", "long"]
+
+RUNGS: tuple[str, ...] = get_args(Quality)
+CUSTOM = "custom"
+"""The rung reported when a request sets its own pace."""
+STEP_WINDOW = 32
+"""`denoising_steps` counts steps for this many tokens."""
+
+PRESET_STEPS = {"chat": 8, "code": 12, "long": 15}
+PRESET_SCHEDULE, PRESET_REFINE_STEPS, PRESET_TEMPERATURE = "cosine", 3, 0.7
+
+_ORDER_OF_CONFIDENCE = {"probability": "confidence", "neg_entropy": "entropy", "margin": "margin"}
+_CHOICES = {
+    "quality": RUNGS,
+    "order": get_args(Order),
+    "schedule": get_args(Schedule),
+    "preset": get_args(Preset),
+    "confidence": tuple(_ORDER_OF_CONFIDENCE),
+    "cache": ("prefix", "dual"),
+}
+_AT_LEAST_ONE = (
+    "max_new_tokens",
+    "block_size",
+    "sub_block_size",
+    "steps",
+    "steps_per_block",
+    "denoising_steps",
+    "canvas",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
-    """Settings for one sequence. Under `verify`, the last three change speed, never the answer."""
+    """Settings for one sequence; docs/python.md describes them. None leaves one to the model."""
 
     max_new_tokens: int | None = None
-    """None lets the answer fill the context."""
     temperature: float = 1.0
-    """0 takes the most likely token."""
     top_p: float = 1.0
     top_k: int = 0
-    """0 keeps every token."""
     seed: int | None = None
-    """None draws a fresh seed."""
     ignore_eos: bool = False
-    block_size: int | None = None
-    """The most positions drafted in a step; None leaves it to the model."""
-    steps_per_block: int | None = None
-    """Denoising passes over each block; None leaves it to the model."""
+
+    quality: Quality | None = None
+    preset: Preset | None = None
+    denoising_steps: int | None = None
     threshold: float | None = None
-    """Drafts at least this confident are revealed ahead of their denoising pass."""
+    steps_per_block: int | None = None
+    steps: int | None = None
+
+    block_size: int | None = None
+    sub_block_size: int | None = None
+    schedule: Schedule | None = None
+    eps: float | None = None
+    order: Order | None = None
+    confidence: Literal["probability", "neg_entropy", "margin"] | None = None
+    refine_steps: int | None = None
+    editing_threshold: float | None = None
+    max_post_steps: int | None = None
+    cache: Literal["prefix", "dual"] | None = None
+    canvas: int | None = None
+
+    @classmethod
+    def from_preset(cls, preset: Preset, **settings: Any) -> "Sampling":
+        """With the preset's temperature, which `preset=` alone cannot tell from the default."""
+        settings.setdefault("temperature", PRESET_TEMPERATURE)
+        return cls(preset=preset, **settings)
+
+    @property
+    def ranking(self) -> str | None:
+        """`order`, or `confidence`, which is the published samplers' name for it."""
+        return self.order or _ORDER_OF_CONFIDENCE.get(self.confidence or "")
 
     def __post_init__(self) -> None:
-        for name in ("max_new_tokens", "block_size", "steps_per_block"):
-            count = getattr(self, name)
-            _require(count is None or (isinstance(count, int) and count >= 1), name, "1 or more")
+        for names, least in ((_AT_LEAST_ONE, 1), (("top_k", "refine_steps", "max_post_steps"), 0)):
+            for name in names:
+                count = getattr(self, name)
+                _require(
+                    count is None or (isinstance(count, int) and count >= least),
+                    name,
+                    f"{least} or more",
+                )
+        for name in ("threshold", "editing_threshold", "eps"):
+            _require(
+                getattr(self, name) is None or 0 <= getattr(self, name) <= 1, name, "from 0 to 1"
+            )
+        for name, choices in _CHOICES.items():
+            _require(getattr(self, name) in (None, *choices), name, f"one of {', '.join(choices)}")
         _require(0 <= self.temperature < math.inf, "temperature", "0 or more")
         _require(0 < self.top_p <= 1, "top_p", "above 0 and at most 1")
-        _require(isinstance(self.top_k, int) and self.top_k >= 0, "top_k", "0 or more")
         _require(self.seed is None or isinstance(self.seed, int), "seed", "an integer")
-        _require(self.threshold is None or 0 <= self.threshold <= 1, "threshold", "from 0 to 1")
+        _require(not (self.order and self.confidence), "confidence", "left out when order is given")
+        _require(
+            not (self.steps and self.steps_per_block),
+            "steps",
+            "left out when steps_per_block is given",
+        )
 
 
 def _require(holds: bool, name: str, expected: str) -> None:

@@ -28,7 +28,7 @@ def doctor(
     import psutil
     import torch
 
-    from mercury_engines.cores import usable_cores
+    from mercury_engines.machine import usable_cores
 
     settings = load_settings(
         {"model": model, "backend": backend, "precision": precision, "cache_dir": cache_dir}, config

@@ -61,7 +61,8 @@ class WidthController:
         pays, min_confidence = choose_width(self._cost, self._recent, len(sequences), keys)
         self._steps_without = 0 if pays else (self._steps_without + 1) % _PROBE_EVERY
         return [
-            Decision(0 if self._steps_without else s.max_width, min_confidence) for s in sequences
+            Decision(0 if self._steps_without else s.max_width, min_confidence, s.rung)
+            for s in sequences
         ]
 
     def observe(self, report: StepReport) -> None:

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 import psutil
 
 from mercury_engines import MercuryError
-from mercury_engines.cores import usable_cores
+from mercury_engines.machine import usable_cores
 from mercury_serve.config import Settings
 from mercury_serve.deploy.environment import configure_for_cluster, configure_private_ray
 from mercury_serve.deploy.signals import STOP_SIGNALS, drain_on_signal

@@ -3,7 +3,7 @@
 import torch
 
 from mercury_engines import Engine
-from mercury_engines.cores import usable_cores
+from mercury_engines.machine import usable_cores
 from mercury_engines.progress import Progress, silent
 from mercury_serve.config import Settings
 from mercury_serve.control.width import WidthController

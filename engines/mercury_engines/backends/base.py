@@ -23,6 +23,8 @@ class Span:
     """Query i sees the keys before `visible_until[i]`."""
     pages: Sequence[int]
     num_cached: int
+    added: Tensor | None = None
+    """`[rows, hidden]` of self-conditioning. It marks the span's last rows as a canvas."""
 
     @classmethod
     def causal(cls, tokens: Sequence[int], pages: Sequence[int], num_cached: int) -> "Span":
@@ -48,6 +50,9 @@ class Backend(Protocol):
 
     def head(self, hidden: Tensor) -> Tensor:
         """Chosen rows of hidden states to fp32 logits, `[rows, vocab]`."""
+
+    def expected_embedding(self, probabilities: Tensor) -> Tensor:
+        """`[rows, vocab]` times the embedding table, for a model that conditions on itself."""
 
     def denoise(self, spans: Sequence[Span], block: Block[Tensor]) -> Tensor:
         """One pass of a converted model's denoiser over the same pool, `[slots, hidden]`."""

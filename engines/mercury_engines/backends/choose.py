@@ -10,13 +10,14 @@ from mercury_engines.backends.base import Backend
 from mercury_engines.backends.onnx.cache import build
 from mercury_engines.backends.placement import place_layers
 from mercury_engines.backends.torch_backend import TorchBackend
-from mercury_engines.cores import usable_cores
 from mercury_engines.errors import MercuryError
+from mercury_engines.machine import usable_cores, usable_memory
 from mercury_engines.models.model import Model
 from mercury_engines.progress import Progress
 
 PRECISIONS = {"onnxruntime": ("int8", "fp32"), "torch": ("fp32", "bf16")}
 """What each back end can run. Anything else is refused at load."""
+_CACHE_BYTES = 384 * 2**20
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,29 @@ def choose(backend: str, precision: str) -> Choice:
             f"{backend} cannot run precision {precision!r}; use {' or '.join(PRECISIONS[backend])}"
         )
     return Choice(backend, precision, reason, gpus)
+
+
+def default_cache_tokens(model: Model, choice: Choice, context: int, max_sequences: int) -> int:
+    """One whole context at least, and never more than the batch could use."""
+    affordable = _CACHE_BYTES // (model.config.cache_width * choice.dtype.itemsize)
+    return max(context, min(affordable, context * max_sequences))
+
+
+def require_memory(model: Model, choice: Choice, cache_tokens: int) -> None:
+    """Refuse a model that the CPU's memory cannot hold, rather than be killed while loading it."""
+    weights = model.count() * (1 if choice.precision == "int8" else choice.dtype.itemsize)
+    cache = cache_tokens * model.config.cache_width * choice.dtype.itemsize
+    if not choice.gpus and weights + cache > (memory := usable_memory()):
+        smaller = "a smaller model" if choice.precision == "int8" else "precision int8"
+        way_out = (
+            "lower max_model_len or kv_cache_tokens"
+            if weights < memory
+            else f"use {smaller} or a larger machine"
+        )
+        raise MercuryError(
+            f"the model needs {weights / 1e9:.1f} GB in {choice.precision} and its cache {cache / 1e9:.1f} GB, "
+            f"but this machine has {memory / 1e9:.1f} GB; {way_out}"
+        )
 
 
 def open_backend(

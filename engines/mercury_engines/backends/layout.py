@@ -3,38 +3,51 @@
 Linear layers see all tokens packed together. Attention sees one padded row per span.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from mercury_engines.backends.base import Span
+from mercury_engines.models.config import AttentionConfig
+from mercury_engines.models.gemma import Conditioning
 from mercury_engines.models.rope import Rope
 
 # Padding that costs about as much as reading the weights again for a pass of its own.
 _SPARE_SCORES = 16384
 _KEY_COST = 5  # Fetching a key costs about as much as scoring it against this many queries.
 _MOST_KEYS = 65536  # Bounds the gathered copy of the cache in one pass.
+_MOST_SCORES = 2**21  # For each head, likewise.
+_NEVER = np.iinfo(np.int64).max
+
+
+class View(NamedTuple):
+    """What differs between kinds of attention layer."""
+
+    cos: NDArray[np.float32]
+    """`[tokens, pairs]`"""
+    sin: NDArray[np.float32]
+    mask: NDArray[np.bool_]
+    """`[spans, 1, queries, pages * page_size + queries]`: true where a key is seen."""
+    query_gain: NDArray[np.float32] | None
+    """`[tokens, 1]`"""
 
 
 class Layout(NamedTuple):
-    cos: NDArray[np.float32]
-    """`[tokens, head_size / 2]`"""
-    sin: NDArray[np.float32]
     pad: NDArray[np.int64]
     """`[spans, queries]`: the packed row of each query. Padding repeats a span's last row."""
     unpad: NDArray[np.int64]
     """`[tokens]`: where each packed row lies in the flattened padded rows."""
     page_table: NDArray[np.int64]
     """`[spans, pages]`"""
-    mask: NDArray[np.bool_]
-    """`[spans, 1, queries, pages * page_size + queries]`: true where a key is seen."""
+    views: list[View]
+    """One for each of `DecoderConfig.attention_kinds`."""
 
 
-def lay_out(spans: Sequence[Span], page_size: int, rope: Rope) -> Layout:
+def lay_out(spans: Sequence[Span], page_size: int, kinds: Sequence[AttentionConfig]) -> Layout:
     lengths = np.array([len(span.tokens) for span in spans])
     cached = np.array([span.num_cached for span in spans])
     queries = np.arange(lengths.max())
@@ -45,13 +58,46 @@ def lay_out(spans: Sequence[Span], page_size: int, rope: Rope) -> Layout:
     for row, span, count in zip(page_table, spans, used, strict=True):
         row[:count] = span.pages[:count]
 
-    until = np.concatenate([span.visible_until for span in spans])[pad][:, None, :, None]
-    boundary = cached[:, None, None, None]
-    sees_cached = np.arange(page_table.shape[1] * page_size) < np.minimum(until, boundary)
-    mask = np.concatenate([sees_cached, queries < until - boundary], axis=-1)
+    def by_query(values: Iterable[ArrayLike]) -> NDArray[np.int64]:
+        return np.concatenate(list(values))[pad][:, None, :, None]
 
-    cos, sin = rotation(np.concatenate([span.positions for span in spans]), rope)
-    return Layout(cos, sin, pad, np.flatnonzero(queries < lengths[:, None]), page_table, mask)
+    # Each column's index among its span's keys. Slots of the pool past the cached ones are never seen.
+    slots = np.arange(page_table.shape[1] * page_size)
+    keys = np.hstack([np.where(slots < cached[:, None], slots, _NEVER), cached[:, None] + queries])[
+        :, None, None
+    ]
+    seen = keys < by_query(span.visible_until for span in spans)
+    positions = np.concatenate([span.positions for span in spans])
+
+    views = []
+    for kind in kinds:
+        mask = seen
+        if (
+            kind.window
+        ):  # Counted back from the start of the query's block: the rows that see as far as it does.
+            starts = (
+                s.num_cached + np.searchsorted(s.visible_until, s.visible_until) for s in spans
+            )
+            mask = seen & (keys > by_query(starts) - kind.window)
+        views.append(View(*rotation(positions, kind.rope), mask, _query_gain(positions, kind.rope)))
+    return Layout(pad, np.flatnonzero(queries < lengths[:, None]), page_table, views)
+
+
+def conditioning_of(spans: Sequence[Span], hidden_size: int) -> Conditioning[Tensor]:
+    added, on_canvas = [], []
+    for span in spans:
+        canvas = torch.zeros(0, hidden_size) if span.added is None else span.added
+        num_text = len(span.tokens) - len(canvas)
+        added += [torch.zeros(num_text, hidden_size), canvas.cpu()]
+        on_canvas += [0] * num_text + [1] * len(canvas)
+    return Conditioning(torch.cat(added), torch.tensor(on_canvas))
+
+
+def _query_gain(positions: NDArray[np.int64], rope: Rope) -> NDArray[np.float32] | None:
+    if rope.query_growth is None:
+        return None
+    beta, length = rope.query_growth
+    return np.asarray(1 + beta * np.log1p(positions[:, None] // length), np.float32)
 
 
 def rotation(
@@ -78,7 +124,9 @@ def _share_a_pass(sizes: list[tuple[int, int]]) -> bool:
     queries, keys = max(q for q, _ in sizes), max(k for _, k in sizes)
     useful = sum((q + _KEY_COST) * k for q, k in sizes)
     padding = len(sizes) * (queries + _KEY_COST) * keys - useful
-    return padding <= _SPARE_SCORES and len(sizes) * keys <= _MOST_KEYS
+    return padding <= _SPARE_SCORES and len(sizes) * keys <= min(
+        _MOST_KEYS, _MOST_SCORES // queries
+    )
 
 
 def run_grouped(

@@ -1,6 +1,5 @@
 """Spreads a decoder's layers over as few GPUs as will hold them."""
 
-import math
 from collections.abc import Sequence
 
 import torch
@@ -19,18 +18,20 @@ def place_layers(
     config = model.config
     if not free_bytes:
         return [CPU] * config.num_layers
-    sizes = {name: math.prod(shape) * dtype.itemsize for name, shape in model.shapes.items()}
-    shared = sum(size for name, size in sizes.items() if not name.startswith("layers."))
-    layer = sum(size for name, size in sizes.items() if name.startswith("layers.0."))
-    layer += 2 * config.kv_width * cache_tokens * dtype.itemsize
+    sizes = [
+        dtype.itemsize * (model.count(f"layers.{index}.") + 2 * layer.kv_width * cache_tokens)
+        for index, layer in enumerate(config.attention)
+    ]
+    sizes[0] += dtype.itemsize * (model.count() - model.count("layers."))
 
     devices: list[torch.device] = []
     for index, free in enumerate(free_bytes):
-        room = int(free * _USABLE) - (0 if devices else shared)
-        devices += [torch.device("cuda", index)] * (room // layer)
-    if len(devices) < config.num_layers:
+        room = free * _USABLE
+        while len(devices) < len(sizes) and (room := room - sizes[len(devices)]) >= 0:
+            devices.append(torch.device("cuda", index))
+    if len(devices) < len(sizes):
         raise MercuryError(
-            f"the model and its cache need {(shared + config.num_layers * layer) / _USABLE / 1e9:.1f} GB, "
-            f"but the GPUs have {sum(free_bytes) / 1e9:.1f} GB free; add a GPU or shrink the cache"
+            f"the model and its cache need {sum(sizes) / _USABLE / 1e9:.1f} GB, but the GPUs have "
+            f"{sum(free_bytes) / 1e9:.1f} GB free; add a GPU or lower max_model_len"
         )
-    return devices[: config.num_layers]
+    return devices

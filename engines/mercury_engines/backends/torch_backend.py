@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from mercury_engines.backends.base import Activations, Span
-from mercury_engines.backends.layout import lay_out, run_grouped
+from mercury_engines.backends.layout import conditioning_of, lay_out, run_grouped
 from mercury_engines.backends.pool import KVPool, gather_pages
 from mercury_engines.backends.torch_ops import TorchOps, attention, rotate
-from mercury_engines.models.decoder import decode
+from mercury_engines.models.decoder import decode, head
 from mercury_engines.models.denoiser import Block, Slot, denoise, read_out
 from mercury_engines.models.model import Model
 
@@ -32,13 +32,19 @@ class TorchBackend:
                 self._weights[name] = self._weights["embed.weight"]
             else:
                 layer = int(name.split(".")[1]) if name.startswith("layers.") else 0
-                self._weights[name] = model.read(name).to(layer_devices[layer], dtype)
+                # In bf16 a router's scores would tie, and pick other experts than it was trained to.
+                precision = torch.float32 if ".router." in name else dtype
+                self._weights[name] = model.read(name).to(layer_devices[layer], precision)
 
     def forward(self, spans: Sequence[Span]) -> Activations:
         return Activations(*run_grouped(spans, self._forward))
 
     def head(self, hidden: Tensor) -> Tensor:
-        return self._ops([], []).linear("head", hidden).float()
+        return head(self._ops([], []), self._config, hidden).float()
+
+    def expected_embedding(self, probabilities: Tensor) -> Tensor:
+        table = self._weights["embed.weight"]
+        return (probabilities.to(table) @ table).float()
 
     def denoise(self, spans: Sequence[Span], block: Block[Tensor]) -> Tensor:
         assert self._denoiser is not None
@@ -52,22 +58,33 @@ class TorchBackend:
     def _forward(self, spans: Sequence[Span]) -> Activations:
         kv: list[Tensor] = []
         tokens = torch.tensor([token for span in spans for token in span.tokens])
-        hidden = decode(self._ops(spans, kv), self._config, tokens)
+        conditioning = (
+            conditioning_of(spans, self._config.hidden_size) if self._config.family.gemma else None
+        )
+        hidden = decode(self._ops(spans, kv), self._config, tokens, conditioning)
         return Activations(hidden, torch.cat([part.to(hidden.device) for part in kv], dim=1))
 
     def _ops(self, spans: Sequence[Span], kv: list[Tensor]) -> TorchOps:
         """Operations whose attention serves `spans` and adds each layer's new rows to `kv`."""
-        config = self._config
-        layout = lay_out(spans, self.pool.page_size, config.rope) if spans else ()
+        config, kinds = self._config, self._config.attention_kinds
+        layout = lay_out(spans, self.pool.page_size, kinds) if spans else None
 
         def attend(cache_layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            cos, sin, pad, unpad, pages, mask = (torch.from_numpy(a).to(q.device) for a in layout)
-            q, k = rotate(q, cos, sin), rotate(k, cos, sin)
+            assert layout is not None
+            shape = config.attention[cache_layer]
+            view = layout.views[kinds.index(shape)]
+            arrays = (layout.pad, layout.unpad, layout.page_table, view.cos, view.sin, view.mask)
+            pad, unpad, pages, cos, sin, mask = (
+                torch.from_numpy(array).to(q.device) for array in arrays
+            )
+            q, k = (rotate(x, cos, sin, shape.head_size) for x in (q, k))
+            if view.query_gain is not None:
+                q = q * torch.from_numpy(view.query_gain).to(q)
             kv.extend((k, v))
             keys, values = (
                 torch.cat([gather_pages(plane, pages).to(q.device), new[pad]], dim=1)
                 for plane, new in zip(self.pool.layers[cache_layer], (k, v), strict=True)
             )
-            return attention(q[pad], keys, values, mask, config.head_size).flatten(0, 1)[unpad]
+            return attention(q[pad], keys, values, mask, shape).flatten(0, 1)[unpad]
 
         return TorchOps(self._weights, config.norm_eps, attend)

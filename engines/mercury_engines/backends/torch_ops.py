@@ -1,10 +1,14 @@
 """The decoder's operations in eager torch, for inference and for training."""
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+
+from mercury_engines.models.config import AttentionConfig, MoeConfig
+from mercury_engines.models.ops import Ops
 
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 
@@ -16,6 +20,7 @@ class TorchOps:
         self._weights = weights
         self._norm_eps = norm_eps
         self._attend = attend
+        self._expert: int | None = None
 
     def embed(self, module: str, ids: Tensor) -> Tensor:
         table = self._weights[f"{module}.weight"]
@@ -23,16 +28,29 @@ class TorchOps:
 
     def linear(self, module: str, x: Tensor) -> Tensor:
         weight = self._weights[f"{module}.weight"]
+        weight = weight if self._expert is None else weight[self._expert]
         return functional.linear(x.to(weight), weight, self._weights.get(f"{module}.bias"))
 
     def norm(self, module: str, x: Tensor) -> Tensor:
         weight = self._weights[f"{module}.weight"]
-        runs = x.to(weight.device, torch.float32).unflatten(-1, (-1, len(weight)))
-        normed: Tensor = runs * torch.rsqrt(runs.square().mean(-1, keepdim=True) + self._norm_eps)
-        return (normed.to(weight.dtype) * weight).flatten(-2)
+        return (
+            self._normed_runs(x.to(weight.device), len(weight)).to(weight.dtype) * weight
+        ).flatten(-2)
+
+    def unit_norm(self, x: Tensor, size: int) -> Tensor:
+        return self._normed_runs(x, size).to(x.dtype).flatten(-2)
 
     def add(self, a: Tensor, b: Tensor) -> Tensor:
         return a.to(b.device) + b
+
+    def multiply(self, a: Tensor, b: Tensor) -> Tensor:
+        return a * b
+
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        return x * factor
+
+    def select(self, flags: Tensor, where_set: Tensor, otherwise: Tensor) -> Tensor:
+        return torch.where(flags.to(where_set.device, torch.bool)[:, None], where_set, otherwise)
 
     def dot(self, a: Tensor, b: Tensor) -> Tensor:
         return (a * b.to(a.device)).sum(-1, keepdim=True)
@@ -43,22 +61,69 @@ class TorchOps:
     def concat(self, parts: Sequence[Tensor]) -> Tensor:
         return torch.cat(list(parts), dim=-1)
 
-    def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
-        return functional.silu(gate) * up
+    def silu(self, x: Tensor) -> Tensor:
+        return functional.silu(x)
+
+    def gelu(self, x: Tensor) -> Tensor:
+        return functional.gelu(x, approximate="tanh")
+
+    def tanh(self, x: Tensor) -> Tensor:
+        return x.tanh()
 
     def attend(self, cache_layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return self._attend(cache_layer, q, k, v)
 
+    def route(self, module: str, x: Tensor, moe: MoeConfig) -> tuple[Tensor, Tensor]:
+        logits = functional.linear(x.float(), self._weights[f"{module}.weight"])
+        scores = logits.sigmoid() if moe.sigmoid else logits.softmax(dim=-1)
+        ranking = scores + self._weights.get(f"{module}.bias", 0.0)
+        if moe.top_groups < moe.num_groups:
+            grouped = ranking.unflatten(-1, (moe.num_groups, -1))
+            best = grouped.topk(2).values.sum(dim=-1).topk(moe.top_groups).indices
+            kept = torch.zeros_like(grouped[..., 0], dtype=torch.bool).scatter(1, best, True)
+            ranking = grouped.where(kept[..., None], -torch.inf).flatten(-2)
+        experts = ranking.topk(moe.top_k).indices
+        weights = scores.gather(1, experts)
+        if moe.normalise:
+            weights = weights / weights.sum(dim=-1, keepdim=True)
+        if f"{module}.scale" in self._weights:
+            weights = weights * self._weights[f"{module}.scale"][experts]
+        return experts, weights * moe.scale
 
-def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Rotate `[..., heads * head_size]` by angles `[..., head_size / 2]`."""
-    first, second = x.unflatten(-1, (-1, 2, cos.shape[-1])).unbind(-2)
+    def mix(
+        self,
+        x: Tensor,
+        experts: Tensor,
+        weights: Tensor,
+        run: Callable[[Ops[Tensor], Tensor], Tensor],
+    ) -> Tensor:
+        total, one = torch.zeros_like(x, dtype=torch.float32), copy.copy(self)
+        for one._expert in experts.unique().tolist():
+            rows, ranks = (experts == one._expert).nonzero(as_tuple=True)
+            total.index_add_(0, rows, run(one, x[rows]) * weights[rows, ranks, None])
+        return total.to(x.dtype)
+
+    def _normed_runs(self, x: Tensor, size: int) -> Tensor:
+        runs: Tensor = x.float().unflatten(-1, (-1, size))
+        return runs * torch.rsqrt(runs.square().mean(-1, keepdim=True) + self._norm_eps)
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor, head_size: int) -> Tensor:
+    """Rotate the start of each head of `[..., heads * head_size]` by angles `[..., pairs]`."""
+    pairs = cos.shape[-1]
+    first, second, rest = x.unflatten(-1, (-1, head_size)).split(
+        [pairs, pairs, head_size - 2 * pairs], dim=-1
+    )
     cos, sin = cos.to(x).unsqueeze(-2), sin.to(x).unsqueeze(-2)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).flatten(-2)
+    return torch.cat(
+        [first * cos - second * sin, second * cos + first * sin, rest], dim=-1
+    ).flatten(-2)
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, head_size: int) -> Tensor:
+def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, shape: AttentionConfig) -> Tensor:
     """Grouped-query attention over `[batch, tokens, heads * head_size]`."""
-    q, k, v = (x.unflatten(-1, (-1, head_size)).transpose(1, 2) for x in (q, k, v))
-    mixed = functional.scaled_dot_product_attention(q, k, v, mask.to(q.device), enable_gqa=True)
+    q, k, v = (x.unflatten(-1, (-1, shape.head_size)).transpose(1, 2) for x in (q, k, v))
+    mixed = functional.scaled_dot_product_attention(
+        q, k, v, mask.to(q.device), scale=shape.scale, enable_gqa=True
+    )
     return mixed.transpose(1, 2).flatten(-2)

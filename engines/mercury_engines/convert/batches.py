@@ -51,20 +51,22 @@ class BlockAttention:
 
     def __init__(self, parts: Sequence[_Part], base: DecoderConfig, config: DenoiserConfig) -> None:
         self._parts = parts
-        self._head_size = base.head_size
+        self._shape = base.attention[0]
         self._cache_layers = config.cache_layers
         positions = np.concatenate([part.positions.numpy() for part in parts])
-        self._angles = [torch.from_numpy(table) for table in rotation(positions, base.rope)]
+        self._angles = [torch.from_numpy(table) for table in rotation(positions, self._shape.rope)]
 
     def __call__(self, cache_layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         sizes = [len(part.positions) for part in self._parts]
-        rows = (x.split(sizes) for x in (rotate(q, *self._angles), rotate(k, *self._angles), v))
+        cos, sin = self._angles
+        q, k = (rotate(x, cos, sin, self._shape.head_size) for x in (q, k))
+        rows = (x.split(sizes) for x in (q, k, v))
         mixed = []
         for part, own_q, own_k, own_v in zip(self._parts, *rows, strict=True):
             cached = part.kv[:, self._cache_layers.index(cache_layer)].to(q)
             keys, values = torch.cat([cached[:, 0], own_k]), torch.cat([cached[:, 1], own_v])
             mixed.append(
-                attention(own_q[None], keys[None], values[None], part.mask, self._head_size)[0]
+                attention(own_q[None], keys[None], values[None], part.mask, self._shape)[0]
             )
         return torch.cat(mixed)
 

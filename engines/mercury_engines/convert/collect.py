@@ -1,7 +1,7 @@
 """Lets the base model answer prompts, and records what it computed on the way."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -25,12 +25,13 @@ class _Recorder(Verify):
         self._rows: defaultdict[str, list[tuple[Tensor, Tensor, Tensor]]] = defaultdict(list)
         self.examples: list[Example] = []
 
-    def update(self, work: Work, hidden: Tensor, logits: Tensor) -> Advance:
-        advance = super().update(work, hidden, logits)
+    def update(self, work: Work, hidden: Tensor, logits: Iterable[Tensor]) -> Advance:
+        (row,) = logits
+        advance = super().update(work, hidden, [row])
         sequence, (token,) = work.sequence, advance.tokens
-        top = logits.topk(min(_TOP_TOKENS, logits.shape[1]))
+        top = row.topk(min(_TOP_TOKENS, row.shape[1]))
         self._rows[sequence.request.id].append((hidden.bfloat16(), top.indices.int(), top.values))
-        if sequence.stops_at(token) or sequence.num_remaining == 1:
+        if sequence.ends_with(token, len(sequence.tokens)):
             rows = self._rows.pop(sequence.request.id)
             if len(rows) > 1:  # One token leaves nothing to draft.
                 pages = torch.tensor(sequence.pages)

@@ -14,10 +14,10 @@ from mercury_engines.convert.collect import collect
 from mercury_engines.convert.examples import Example, common_tokens, load_shard, save_shard
 from mercury_engines.convert.trainer import Trainer
 from mercury_engines.convert.workspace import Workspace
-from mercury_engines.cores import usable_cores
 from mercury_engines.engine import Engine
 from mercury_engines.errors import MercuryError
 from mercury_engines.files import read_json
+from mercury_engines.machine import usable_cores
 from mercury_engines.models.config import DecoderConfig
 from mercury_engines.models.denoiser import DenoiserConfig
 from mercury_engines.models.hub import hub_snapshot
@@ -81,6 +81,8 @@ def convert(
         )
     folder = locate(model, revision).folder
     base = Model(ModelSource(folder))
+    if base.config.decoding.methods != ("autoregressive",):
+        raise MercuryError(f"{model} is already a diffusion model; serve it as it is")
     config = recipe.denoiser_config(base.config)
     answers = _digest(base.fingerprint, [list(prompt) for prompt in prompts], recipe.answer_tokens)
     job = _digest(answers, recipe)

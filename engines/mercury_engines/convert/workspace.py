@@ -67,7 +67,12 @@ class Workspace:
     def keep_base(self, folder: Path) -> str:
         """Link or copy a local base model into the output, so that the result can be moved."""
         (self.output / _BASE).mkdir(exist_ok=True)
-        for path in {*weight_files(folder), *folder.glob("*.json"), *folder.glob("*.jinja")}:
+        for path in {
+            *weight_files(folder),
+            *folder.glob("*.json"),
+            *folder.glob("*.jinja"),
+            *folder.glob("merges.txt"),
+        }:
             with replacing(self.output / _BASE / path.name) as scratch:
                 scratch.unlink(missing_ok=True)
                 try:

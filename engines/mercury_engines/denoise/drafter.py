@@ -37,7 +37,7 @@ def corrected(probability: Tensor, correction: Tensor) -> Tensor:
 
 
 @dataclass
-class _OpenBlock:
+class _Draft:
     sequence: SequenceState
     decision: Decision
     steps_left: int
@@ -49,8 +49,11 @@ class _OpenBlock:
     """How many more drafts this pass reveals."""
 
 
-class Drafter:
+class DenoiserDrafter:
     """Slots are revealed from the left, since a draft counts only if all before it are kept."""
+
+    full_passes = 0
+    settings: Sequence[str] = ("block_size", "steps_per_block", "threshold")
 
     def __init__(self, backend: Backend, config: DenoiserConfig, vocabulary: Tensor) -> None:
         self._backend = backend
@@ -62,7 +65,7 @@ class Drafter:
         self, sequences: Sequence[SequenceState], decisions: Sequence[Decision]
     ) -> list[list[int]]:
         blocks = [
-            _OpenBlock(s, d, s.sampling.steps_per_block or self._config.steps, closed=d.width == 0)
+            _Draft(s, d, s.sampling.steps_per_block or self._config.steps, closed=d.width == 0)
             for s, d in zip(sequences, decisions, strict=True)
         ]
         while unfinished := [block for block in blocks if not block.closed]:
@@ -73,11 +76,15 @@ class Drafter:
             while rows := [
                 i for i, block in enumerate(unfinished) if block.quota and not block.closed
             ]:
-                slots = [row * self.block_size + len(unfinished[row].drafts) for row in rows]
+                # A draft past the block's end is read from its last slot.
+                slots = [
+                    row * self.block_size + min(len(unfinished[row].drafts), self.block_size - 1)
+                    for row in rows
+                ]
                 self._reveal([unfinished[row] for row in rows], states[slots])
         return [block.drafts for block in blocks]
 
-    def _denoise(self, blocks: Sequence[_OpenBlock]) -> Tensor:
+    def _denoise(self, blocks: Sequence[_Draft]) -> Tensor:
         """One pass over every slot of every block, `[blocks * block_size, hidden]`."""
         size, page_size = self.block_size, self._backend.pool.page_size
         spans, ids, hidden = [], [], []
@@ -85,7 +92,7 @@ class Drafter:
             sequence, chosen = block.sequence, block.sequence.tokens[-1]
             assert sequence.last_hidden is not None
             sequence.ngrams.extend(sequence.tokens[sequence.ngrams.length :])
-            inputs = slot_inputs(sequence.ngrams, chosen, block.drafts, size)
+            inputs = slot_inputs(sequence.ngrams, chosen, block.drafts[: size - 1], size)
             ids += [(chosen, token, state, slot) for slot, (token, state) in enumerate(inputs)]
             hidden += [sequence.last_hidden] * size
 
@@ -98,7 +105,7 @@ class Drafter:
             )
         return self._backend.denoise(spans, Block(torch.stack(hidden), *torch.tensor(ids).T))
 
-    def _reveal(self, blocks: Sequence[_OpenBlock], states: Tensor) -> None:
+    def _reveal(self, blocks: Sequence[_Draft], states: Tensor) -> None:
         """Fill each block's next slot, or close the block if that draft is not worth checking."""
         ids = [
             ((block.drafts or block.sequence.tokens)[-1], *block.sequence.ngrams.hint(block.drafts))
@@ -108,7 +115,11 @@ class Drafter:
         logits, correction = self._backend.read_out(slot)
         token_ids = torch.cat([self._vocabulary.expand(len(blocks), -1), slot.hint[:, None]], dim=1)
         rules = [_rule(block) for block in blocks]
-        drawn = draw(drop_twins(logits, self._vocabulary, slot), rules, token_ids=token_ids)
+        logits = drop_twins(logits, self._vocabulary, slot)
+        for row, block in enumerate(blocks):
+            for token in block.sequence.undraftable:
+                logits[row, token_ids[row] == token] = -torch.inf
+        drawn = draw(logits, rules, token_ids=token_ids)
         confidences = corrected(drawn.confidence, correction).sigmoid().tolist()
 
         for row, (block, confidence) in enumerate(zip(blocks, confidences, strict=True)):
@@ -126,7 +137,7 @@ class Drafter:
                 block.quota -= 1
 
 
-def _rule(block: _OpenBlock) -> Rule:
+def _rule(block: _Draft) -> Rule:
     """The noise that the model itself will use at this position, so that the two draws often agree."""
     sequence = block.sequence
     rule = Rule.at(sequence.sampling, sequence.seed, len(sequence.tokens) + len(block.drafts))

@@ -1,6 +1,6 @@
 """What the step loop asks of a decoding method."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
@@ -10,33 +10,72 @@ from mercury_engines.hooks import Decision
 from mercury_engines.runtime.sequence import SequenceState
 
 
+class Needs(NamedTuple):
+    """What the scheduler must provide before a sequence's next step."""
+
+    backlog: int
+    """Uncached tokens, beyond those of an ordinary step, that must be prefilled first."""
+    reserve: int
+    """Tokens to hold pages for."""
+    reusable: int
+    """How many leading tokens may come from the prefix cache."""
+
+
 class Work(NamedTuple):
     """One sequence's part in a step."""
 
     sequence: SequenceState
     span: Span
-    num_read: int
-    """How many of the span's last rows need logits; 0 for a prefill chunk."""
-    decision: Decision
+    read: Sequence[int] = ()
+    """The rows of the span that need logits. None do in a prefill chunk."""
+    rung: str | None = None
+    """None for prefill, which is not counted as a step."""
+    passes: int = 1
+    """Passes of the full model behind this step, drafting included."""
+    drafts: int | None = None
+    """How many positions were drafted, if drafting was tried."""
 
 
 class Advance(NamedTuple):
     tokens: list[int]
     """Tokens that are now final."""
-    num_committed: int
+    num_committed: int = 0
     """How many of the span's first rows have final keys and values."""
     unsettled: Sequence[int] = ()
     """Guesses at what follows, for display. They may all change."""
+    stored: Sequence[int] = ()
+    """Instead of committing: rows to keep as an approximate cache, never shared and free to rewrite."""
 
 
 class Method(Protocol):
+    def start(self, sequence: SequenceState) -> None:
+        """Refuse settings that this method cannot honour, and set the sequence's grid and rung."""
+
+    def needs(self, sequence: SequenceState) -> Needs: ...
+
     def max_width(self, sequence: SequenceState) -> int:
-        """The most positions that the sequence's next step may open."""
+        """The most drafts that the policy may ask for; 0 where the model fixes the width."""
 
     def open_blocks(
         self, sequences: Sequence[SequenceState], decisions: Sequence[Decision]
     ) -> list[Work]:
         """Lay out each sequence's uncached tokens and its open block."""
 
-    def update(self, work: Work, hidden: Tensor, logits: Tensor) -> Advance:
-        """Settle a block, given the rows that it asked to read."""
+    def update(self, work: Work, hidden: Tensor, logits: Iterable[Tensor]) -> Advance:
+        """Settle a block, given the rows that it asked to read. Logits come in chunks of rows."""
+
+
+def context_span(
+    sequence: SequenceState, end: int, block: Sequence[int] = (), added: Tensor | None = None
+) -> Span:
+    """The finished tokens that are not cached yet, up to `end`, and then a block that sees all of itself."""
+    start, after = sequence.num_cached, end + len(block)
+    until = [*map(sequence.grid.visible_until, range(start, end)), *[after] * len(block)]
+    return Span(
+        [*sequence.tokens[start:end], *block],
+        range(start, after),
+        until,
+        sequence.pages,
+        start,
+        added,
+    )

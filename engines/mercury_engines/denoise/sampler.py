@@ -8,17 +8,15 @@ between a model and a denoiser that approximates it.
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 
 import torch
 from torch import Tensor
 
 from mercury_engines.sampling import Sampling
 
-# SplitMix64's multipliers, as signed integers.
-_GOLDEN, _MIX_A, _MIX_B = (
-    value - 2**64 for value in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
-)
+# MurmurHash3's multipliers, as signed integers. 32-bit products vectorise; 64-bit ones do not.
+_MIX_A, _MIX_B = 0x85EBCA6B - 2**32, 0xC2B2AE35 - 2**32
 _LIKELY_NUCLEUS = 256  # A nucleus is nearly always this small, which spares sorting the vocabulary.
 
 
@@ -40,7 +38,7 @@ class Rule:
 
 @dataclass(frozen=True)
 class Draw:
-    """The column drawn from each row. The reductions are of the untempered softmax, made on demand."""
+    """The column drawn from each row. The reductions are of the softmax of `logits`, made on demand."""
 
     columns: list[int]
     logits: Tensor
@@ -59,27 +57,67 @@ class Draw:
         entropy: Tensor = torch.special.entr(self.logprobs.exp()).sum(dim=-1)
         return entropy
 
+    @property
+    def margin(self) -> Tensor:
+        """The best probability less the second best."""
+        best = self.logprobs.topk(2).values.exp()
+        return best[:, 0] - best[:, 1]
+
 
 def draw(
     logits: Tensor,
     rules: Sequence[Rule],
     allowed: Tensor | None = None,
+    *,
     token_ids: Tensor | None = None,
+    banned: int | None = None,
+    tempered: bool = False,
 ) -> Draw:
-    """Draw from `[rows, columns]`. `token_ids` names the columns, if they are not the vocabulary."""
+    """Draw from `[rows, columns]`.
+
+    `token_ids` names the columns, if they are not the vocabulary. The `banned` column is never drawn
+    but, as in the published samplers, still counts in the reductions. With `tempered`, those are
+    taken after temperature, top-k and top-p.
+    """
     if allowed is not None:
         logits = logits.masked_fill(~allowed.to(logits.device), -torch.inf)
-    columns = _argmax(logits)
+    columns, shaped = _argmax(logits), list(logits) if tempered else []
     for row, rule in enumerate(rules):
+        scores = logits[row]
+        if columns[row] == banned:
+            scores = scores.index_fill(0, torch.tensor(banned, device=scores.device), -torch.inf)
+            (columns[row],) = _argmax(scores[None])
         if rule.temperature > 0:
-            ids = torch.arange(logits.shape[1]) if token_ids is None else token_ids[row]
-            # Shifted and clamped, so that a tiny temperature cannot overflow.
-            scaled = (logits[row] - logits[row, columns[row]]) / max(rule.temperature, 1e-20)
+            scaled = _scaled(scores, rule, scores[columns[row]])
+            if banned is not None:
+                scaled[banned] = -torch.inf
             kept = _candidates(scaled, rule)
-            noisy = scaled[kept] + _gumbel(ids.to(logits.device)[kept], rule.key)
-            best = _argmax(noisy[None])[0]
+            spread = (
+                _spread_vocabulary(len(scores), scores.device)
+                if token_ids is None
+                else _spread(token_ids[row].to(scores.device))
+            )
+            (best,) = _argmax((scaled[kept] + _gumbel(spread[kept], rule.key))[None])
             columns[row] = best if isinstance(kept, slice) else int(kept[best])
-    return Draw(columns, logits)
+            if tempered:
+                shaped[row] = (
+                    scaled
+                    if isinstance(kept, slice)
+                    else torch.full_like(scaled, -torch.inf).index_copy_(0, kept, scaled[kept])
+                )
+    reshaped = tempered and any(rule.temperature for rule in rules)
+    return Draw(columns, torch.stack(shaped) if reshaped else logits)
+
+
+def is_candidate(logits: Tensor, rule: Rule, column: int) -> bool:
+    """Whether top-k and top-p leave `column` of one row in play."""
+    kept = _candidates(_scaled(logits, rule, logits.max()), rule)
+    return isinstance(kept, slice) or bool((kept == column).any())
+
+
+def _scaled(logits: Tensor, rule: Rule, best: Tensor) -> Tensor:
+    # Shifted and clamped, so that a tiny temperature cannot overflow.
+    return (logits - best).div_(max(rule.temperature, 1e-20))
 
 
 def _argmax(scores: Tensor) -> list[int]:
@@ -104,15 +142,24 @@ def _candidates(scaled: Tensor, rule: Rule) -> Tensor | slice:
     return columns[: int((mass < rule.top_p).sum()) + 1]
 
 
-def _gumbel(token_ids: Tensor, key: int) -> Tensor:
-    bits = token_ids * _GOLDEN + key
-    bits = (bits ^ _shifted(bits, 30)) * _MIX_A
-    bits = (bits ^ _shifted(bits, 27)) * _MIX_B
+def _spread(token_ids: Tensor) -> Tensor:
+    """The first round of the hash, which does not depend on the key."""
+    return _mixed(token_ids.int(), _MIX_B)
+
+
+@cache
+def _spread_vocabulary(size: int, device: torch.device) -> Tensor:
+    return _spread(torch.arange(size, device=device))
+
+
+def _gumbel(spread: Tensor, key: int) -> Tensor:
+    bits = _mixed(spread ^ (key >> 32), _MIX_A)
+    bits = _mixed(bits.add_(key % 2**32 - 2**31), _MIX_B)
     # Large noise comes from values near 0, where a float is finest, so rare tokens get their due.
-    uniform = (_shifted(bits, 11).float() * 2.0**-53).clamp_(2.0**-54, 1 - 2.0**-24)
-    return -torch.log(-torch.log1p(-uniform))
+    uniform = bits.float().abs_().mul_(-(2.0**-31)).clamp_(2.0**-24 - 1, -(2.0**-32))
+    return uniform.log1p_().neg_().log_().neg_()
 
 
-def _shifted(bits: Tensor, count: int) -> Tensor:
-    """A logical right shift."""
-    return (bits >> count) & ((1 << (64 - count)) - 1)
+def _mixed(bits: Tensor, multiplier: int) -> Tensor:
+    product = bits * multiplier
+    return product.bitwise_xor_((product >> 16).bitwise_and_(0xFFFF))

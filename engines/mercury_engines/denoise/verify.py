@@ -1,71 +1,181 @@
-"""Draft a block, then keep what the model agrees with: the model's own answer in fewer passes."""
+"""Draft a block, then keep what the model agrees with: at `high`, its own answer in fewer passes."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Protocol
 
+import torch
 from torch import Tensor
 
 from mercury_engines.backends.base import Span
-from mercury_engines.denoise.drafter import Drafter
-from mercury_engines.denoise.method import Advance, Work
-from mercury_engines.denoise.sampler import Rule, draw
-from mercury_engines.errors import RequestError
-from mercury_engines.hooks import Decision
+from mercury_engines.denoise import pace
+from mercury_engines.denoise.constraints import allowed_next, num_standing
+from mercury_engines.denoise.method import Advance, Needs, Work
+from mercury_engines.denoise.sampler import Rule, draw, is_candidate
+from mercury_engines.hooks import HIGH, Decision
 from mercury_engines.runtime.sequence import SequenceState
+from mercury_engines.sampling import CUSTOM, STEP_WINDOW
+
+
+class Drafter(Protocol):
+    block_size: int
+    """How many drafts it is made for. It can stretch to one more."""
+    full_passes: int
+    """Passes of the full model that drafting takes."""
+    settings: Sequence[str]
+
+    def draft(
+        self, sequences: Sequence[SequenceState], decisions: Sequence[Decision]
+    ) -> list[list[int]]:
+        """Each sequence's drafts. At rung `custom` none is a stop token, since they may be forced."""
 
 
 class Verify:
     """Without a drafter every width is 0, and this is plain autoregressive decoding."""
 
-    def __init__(self, drafter: Drafter | None) -> None:
+    def __init__(self, drafter: Drafter | None, banned: int | None = None) -> None:
         self._drafter = drafter
+        self._banned = banned
+        self._passes = 1 + (drafter.full_passes if drafter else 0)
+
+    def start(self, sequence: SequenceState) -> None:
+        name, settings = (
+            ("verify", self._drafter.settings)
+            if self._drafter
+            else ("autoregressive", ["block_size"])
+        )
+        pace.check_settings(sequence.sampling, name, settings, self._fewest_steps(sequence))
+        sequence.rung = pace.rung_of(sequence.sampling) if self._drafter else HIGH
+
+    def needs(self, sequence: SequenceState) -> Needs:
+        kept_back = 2 if self._is_resuming(sequence) else 1
+        # Below `high` the width changes the answer, so it must not depend on the pages to spare.
+        drafts = (
+            0
+            if sequence.rung == HIGH
+            else min(self._block_size(sequence) + 1, sequence.num_remaining - 1)
+        )
+        return Needs(
+            max(0, sequence.num_uncached - kept_back),
+            len(sequence.tokens) + drafts,
+            len(sequence.tokens) - kept_back,
+        )
 
     def max_width(self, sequence: SequenceState) -> int:
-        if self._drafter is None or sequence.last_hidden is None:
+        if sequence.last_hidden is None:
             return 0
-        asked = sequence.sampling.block_size or self._drafter.block_size
-        return min(asked, self._drafter.block_size, sequence.num_remaining - 1)
+        return min(
+            max(self._block_size(sequence), self._num_forced(sequence)), sequence.num_remaining - 1
+        )
 
     def open_blocks(
         self, sequences: Sequence[SequenceState], decisions: Sequence[Decision]
     ) -> list[Work]:
-        blocks = (
-            self._drafter.draft(sequences, decisions) if self._drafter else [[] for _ in sequences]
-        )
-        return [
-            Work(
-                s,
-                Span.causal(s.uncached + drafts, s.pages, s.num_cached),
-                1 + len(drafts),
-                decision,
-            )
-            for s, drafts, decision in zip(sequences, blocks, decisions, strict=True)
+        if self._drafter is None:
+            return [self._work(sequence, [], Decision(0)) for sequence in sequences]
+        decisions = [
+            d if s.rung == HIGH else replace(d, width=self.max_width(s), min_confidence=0.0)
+            for s, d in zip(sequences, decisions, strict=True)
         ]
+        blocks = self._drafter.draft(sequences, decisions)
+        return [self._work(*parts) for parts in zip(sequences, blocks, decisions, strict=True)]
 
-    def update(self, work: Work, hidden: Tensor, logits: Tensor) -> Advance:
+    def update(self, work: Work, hidden: Tensor, logits: Iterable[Tensor]) -> Advance:
         sequence = work.sequence
-        known = len(work.span.tokens) - work.num_read
-        drafts = work.span.tokens[known + 1 :]
+        if work.rung is None:
+            sequence.last_hidden = hidden[0].clone()
+            return Advance([], len(work.span.tokens))
+        known = work.read[0]
+        drafts, forced = work.span.tokens[known + 1 :], self._num_forced(sequence)
+        tolerance = pace.LADDER[work.rung].tolerance if work.rung in pace.LADDER else None
         tokens: list[int] = []
-        for row, draft in enumerate([*drafts, None]):
-            tokens.append(_draw_next(sequence, logits[row : row + 1], len(sequence.tokens) + row))
+        for row, draft in zip(
+            (row for chunk in logits for row in chunk), [*drafts, None], strict=True
+        ):
+            leniency = 0.0 if len(tokens) < forced else tolerance
+            tokens.append(
+                self._next(sequence, row, len(sequence.tokens) + len(tokens), draft, leniency)
+            )
             if tokens[-1] != draft or sequence.stops_at(tokens[-1]):
                 break
-        if sequence.constraint and (reopened := min(sequence.constraint.reopen(), len(tokens))):
-            sequence.constraint.rollback(reopened)
-            del tokens[-reopened:]
+        del tokens[num_standing(sequence, len(tokens)) :]
         if tokens:
             sequence.last_hidden = hidden[len(tokens) - 1].clone()
         # The newest token has not been through the model yet: it leads the next span.
         return Advance(tokens, known + len(tokens), drafts[len(tokens) :])
 
+    def _work(self, sequence: SequenceState, drafts: list[int], decision: Decision) -> Work:
+        known = sequence.num_uncached - 1
+        if self._is_resuming(sequence) and known:
+            # Recover the state that the next block is drafted from, so that it is the same block.
+            return Work(
+                sequence,
+                Span.causal(sequence.uncached[:-1], sequence.pages, sequence.num_cached),
+                [known - 1],
+            )
+        span = Span.causal(sequence.uncached + drafts, sequence.pages, sequence.num_cached)
+        tried = decision.width > 0
+        return Work(
+            sequence,
+            span,
+            range(known, len(span.tokens)),
+            decision.rung,
+            self._passes if tried else 1,
+            len(drafts) if tried else None,
+        )
 
-def _draw_next(sequence: SequenceState, logits: Tensor, position: int) -> int:
-    rule = Rule.at(sequence.sampling, sequence.seed, position)
-    if sequence.constraint is None:
-        return draw(logits, [rule]).columns[0]
-    allowed = sequence.constraint.mask()
-    if allowed is not None and not allowed.any():
-        raise RequestError("no token can satisfy the request's constraint")
-    token = draw(logits, [rule], allowed).columns[0]
-    sequence.constraint.accept(token)
-    return token
+    def _next(
+        self,
+        sequence: SequenceState,
+        logits: Tensor,
+        position: int,
+        draft: int | None,
+        leniency: float | None,
+    ) -> int:
+        """The model's own draw, or the draft if it is at least `leniency` times as likely as the best."""
+        rule, allowed = Rule.at(sequence.sampling, sequence.seed, position), allowed_next(sequence)
+        drawn = draw(logits[None], [rule], allowed, banned=self._banned)
+        (token,), scores = drawn.columns, drawn.logits[0]
+        # Only the model itself may end an answer, and nothing overrules it when it does.
+        if (
+            leniency is not None
+            and draft is not None
+            and not (sequence.stops_at(token) or sequence.stops_at(draft))
+        ):
+            gap = float(scores[draft] - scores.max())
+            if gap > -torch.inf and (
+                leniency == 0 or (gap >= math.log(leniency) and is_candidate(scores, rule, draft))
+            ):
+                token = draft
+        if sequence.constraint:
+            sequence.constraint.accept(token)
+        return token
+
+    def _is_resuming(self, sequence: SequenceState) -> bool:
+        return (
+            self._drafter is not None
+            and sequence.last_hidden is None
+            and sequence.num_generated > 0
+        )
+
+    def _block_size(self, sequence: SequenceState) -> int:
+        most = self._drafter.block_size if self._drafter else 0
+        return min(most, sequence.sampling.block_size or most)
+
+    def _fewest_steps(self, sequence: SequenceState) -> int:
+        return -(-STEP_WINDOW // (1 + self._block_size(sequence))) * self._passes + self._passes - 1
+
+    def _num_forced(self, sequence: SequenceState) -> int:
+        """Drafts that must be kept, right or wrong, for the next 32 tokens to come within the cap."""
+        cap = (
+            pace.step_cap(sequence.sampling, self._fewest_steps(sequence))
+            if sequence.rung == CUSTOM
+            else None
+        )
+        if cap is None:
+            return 0
+        done = sequence.num_generated
+        due = min((done // STEP_WINDOW + 1) * STEP_WINDOW, done + sequence.num_remaining)
+        rounds = (-(-cap * due // STEP_WINDOW) - sequence.steps_by_quality.total()) // self._passes
+        return min(-(-(due - done) // max(1, rounds)) - 1, self._block_size(sequence) + 1)

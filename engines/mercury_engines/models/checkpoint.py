@@ -1,6 +1,8 @@
 """Reads safetensors files one tensor at a time, under the decoder's own names."""
 
 import hashlib
+import math
+import re
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -11,10 +13,10 @@ from torch import Tensor
 from mercury_engines.errors import MercuryError
 from mercury_engines.models.config import DecoderConfig
 from mercury_engines.models.decoder import decoder_shapes
-from mercury_engines.models.families import LAYER_MODULES, LAYER_PREFIX, MODULES
 from mercury_engines.models.hub import weight_files
 
-_SAMPLES_PER_TENSOR = 4096
+_SAMPLE = 1024  # Elements from each of the start, the middle and the end of a tensor.
+_MISMATCH = "check that the config and the weights come from the same model"
 
 
 class TensorFiles:
@@ -25,7 +27,7 @@ class TensorFiles:
         self._paths: dict[str, Path] = {}
         for path in paths:
             if not path.exists():
-                raise MercuryError(f"{path} is missing; weights must be in safetensors format")
+                raise MercuryError(f"{path} is missing; {_advice_for_missing(path)}")
             try:
                 with safe_open(path, "pt") as file:
                     for name in file.keys():  # noqa: SIM118 (not a dict)
@@ -42,44 +44,62 @@ class TensorFiles:
             return tensor
 
 
+def _advice_for_missing(path: Path) -> str:
+    if path.name == "model.safetensors":
+        return "pickled weights (.bin, .pt) are never loaded, since they can run code, so convert any to safetensors"
+    return "fetch the model again"
+
+
+def stored_names(config: DecoderConfig, name: str) -> list[str]:
+    """The checkpoint's tensors that, joined in this order, make one of the decoder's weights."""
+    if name == "head.weight" and config.tied_head:
+        name = "embed.weight"
+    layer = re.match(r"layers\.(\d+)", name)
+    key, names = re.sub(r"^layers\.\d+", "layers.{i}", name), config.family.names
+    module, kind = key.rsplit(".", 1)
+    parts = names.get(key) or [f"{part}.{kind}" for part in names[module]]
+    experts = config.moe.num_experts if config.moe and "{e}" in parts[0] else 1
+    return [
+        part.format(i=layer and layer[1], e=expert) for expert in range(experts) for part in parts
+    ]
+
+
 class Checkpoint:
     """A decoder's weights, checked against its config when opened."""
 
     def __init__(self, folder: Path, config: DecoderConfig) -> None:
         self._files = TensorFiles(weight_files(folder))
-        self._tied_head = config.tied_head
-        self.shapes = decoder_shapes(config)
-        for name, shape in self.shapes.items():
-            parts = self._parts(name)
+        self._shapes = decoder_shapes(config)
+        self._parts = {name: stored_names(config, name) for name in self._shapes}
+        for name, parts in self._parts.items():
             for part in parts:
                 if part not in self._files.shapes:
-                    raise MercuryError(f"the checkpoint in {folder} lacks the tensor {part}")
-            found = [self._files.shapes[part] for part in parts]
-            if any(f[1:] != shape[1:] for f in found) or sum(f[0] for f in found) != shape[0]:
+                    raise MercuryError(
+                        f"the checkpoint in {folder} lacks the tensor {part}; {_MISMATCH}"
+                    )
+            found, shape = [self._files.shapes[part] for part in parts], self._shapes[name]
+            if any(len(f) > 1 and f[-1] != shape[-1] for f in found) or sum(
+                map(math.prod, found)
+            ) != math.prod(shape):
                 raise MercuryError(
-                    f"in {folder}, {' + '.join(parts)} is shaped {found}, "
-                    f"but config.json implies {shape}"
+                    f"in {folder}, {' + '.join(parts[:3])} is shaped {found[:3]}, "
+                    f"but config.json implies {shape} in all; {_MISMATCH}"
                 )
 
     def read(self, name: str) -> Tensor:
         """The weight in its stored precision."""
-        return torch.cat([self._files.read(part) for part in self._parts(name)])
+        return torch.cat([self._files.read(part) for part in self._parts[name]]).view(
+            self._shapes[name]
+        )
 
     def fingerprint(self) -> str:
-        """Identifies the weights by a sample of every tensor, wherever and however they are stored."""
-        digest = hashlib.sha256()
-        for name in self.shapes:
-            for part in self._parts(name):
-                flat = self._files.read(part).flatten()
-                stride = (len(flat) // _SAMPLES_PER_TENSOR) | 1  # Odd, to visit every column.
-                digest.update(flat[::stride].float().numpy().tobytes())
-        return digest.hexdigest()[:32]
+        """Identifies the weights by a sample of every tensor, however they are split among files.
 
-    def _parts(self, name: str) -> list[str]:
-        module, kind = name.rsplit(".", 1)
-        if module == "head" and self._tied_head:
-            module = "embed"
-        if module in MODULES:
-            return [f"{part}.{kind}" for part in MODULES[module]]
-        _, index, module = module.split(".")
-        return [f"{LAYER_PREFIX}.{index}.{part}.{kind}" for part in LAYER_MODULES[module]]
+        Converted models store this value, so it must never change for the same weights.
+        """
+        digest = hashlib.sha256()
+        for part in sorted({part for parts in self._parts.values() for part in parts}):
+            flat = self._files.read(part).flatten()
+            for sample in (flat[:_SAMPLE], flat[len(flat) // 2 :][:_SAMPLE], flat[-_SAMPLE:]):
+                digest.update(sample.float().numpy().tobytes())
+        return digest.hexdigest()[:32]

@@ -1,32 +1,32 @@
 """A decoder's sizes and switches, read from a checkpoint's `config.json`."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from mercury_engines.errors import MercuryError
 from mercury_engines.files import read_json
-from mercury_engines.models.families import FAMILIES
+from mercury_engines.models.families import FAMILIES, Decoding, Family
 from mercury_engines.models.rope import Rope, read_rope
+
+_ALWAYS_REQUIRED = {
+    "quantization_config": None,
+    "use_sliding_window": False,
+    "rope_interleaved": False,
+}
 
 
 @dataclass(frozen=True, kw_only=True)
-class DecoderConfig:
-    vocab_size: int
-    hidden_size: int
-    mlp_size: int
-    num_layers: int
+class AttentionConfig:
     num_heads: int
     num_kv_heads: int
     head_size: int
-    max_positions: int
-    norm_eps: float
     rope: Rope
-    qkv_bias: bool = False
-    out_bias: bool = False
-    mlp_bias: bool = False
-    qk_norm: bool = False
-    tied_head: bool = False
+    scale: float
+    window: int | None = None
+    """A block sees itself and the `window - 1` keys before it."""
+    values_from_keys: bool = False
 
     @property
     def query_width(self) -> int:
@@ -36,80 +36,203 @@ class DecoderConfig:
     def kv_width(self) -> int:
         return self.num_kv_heads * self.head_size
 
+
+@dataclass(frozen=True, kw_only=True)
+class MoeConfig:
+    num_experts: int
+    top_k: int
+    expert_size: int
+    first_layer: int = 0
+    shared_size: int = 0
+    sigmoid: bool = False
+    """Scores are sigmoids, with a bias for selection only. Otherwise they are a softmax."""
+    num_groups: int = 1
+    top_groups: int = 1
+    normalise: bool = True
+    scale: float = 1.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class DecoderConfig:
+    architecture: str
+    vocab_size: int
+    hidden_size: int
+    mlp_size: int
+    attention: tuple[AttentionConfig, ...]
+    """One for each layer."""
+    max_positions: int
+    norm_eps: float
+    qkv_bias: bool = False
+    out_bias: bool = False
+    mlp_bias: bool = False
+    qk_norm: bool = False
+    tied_head: bool = False
+    moe: MoeConfig | None = None
+    logit_cap: float | None = None
+    # These two change no graph, so they stay out of the model's fingerprint.
+    decoding: Decoding = field(repr=False)
+    eos_token_ids: frozenset[int] = field(repr=False)
+
+    @property
+    def family(self) -> Family:
+        return FAMILIES[self.architecture]
+
+    @property
+    def num_layers(self) -> int:
+        return len(self.attention)
+
+    @property
+    def attention_kinds(self) -> list[AttentionConfig]:
+        """Layers of one kind share their rotary tables and their mask."""
+        return list(dict.fromkeys(self.attention))
+
     @property
     def layer_heads(self) -> list[tuple[int, int]]:
-        """Each layer's number of key-value heads and their size."""
-        return [(self.num_kv_heads, self.head_size)] * self.num_layers
+        return [(layer.num_kv_heads, layer.head_size) for layer in self.attention]
+
+    @property
+    def cache_width(self) -> int:
+        """Numbers cached for each token."""
+        return 2 * sum(layer.kv_width for layer in self.attention)
 
 
 def read_config(folder: Path) -> DecoderConfig:
     path = folder / "config.json"
-    raw = read_json(path)
     try:
-        return _parse(raw)
+        return parse_config(read_json(path))
     except KeyError as error:
         raise MercuryError(f"{path} lacks the key {error}") from error
     except (TypeError, ValueError) as error:
         raise MercuryError(f"{path}: {error}") from error
 
 
-def read_stop_token_ids(folder: Path) -> frozenset[int]:
-    """Every end-of-text id that either config file names: chat models often split them."""
-    found: set[int] = set()
-    for name in ("config.json", "generation_config.json"):
-        ids = read_json(folder / name).get("eos_token_id") if (folder / name).exists() else None
-        found.update([ids] if isinstance(ids, int) else ids or [])
-    return frozenset(found)
+def id_set(ids: int | list[int] | None) -> frozenset[int]:
+    return frozenset([ids] if isinstance(ids, int) else ids or [])
 
 
 def context_length(
-    max_positions: int, max_model_len: int | None, kv_cache_tokens: int | None
+    config: DecoderConfig, max_model_len: int | None, kv_cache_tokens: int | None
 ) -> int:
     """The longest sequence to accept. One sequence must always fit the cache on its own."""
     for limit, holder in (
-        (max_positions, "the model was trained for"),
+        (config.max_positions, "the model was trained for"),
         (kv_cache_tokens, "kv_cache_tokens is"),
     ):
         if max_model_len and limit and max_model_len > limit:
             raise MercuryError(f"max_model_len is {max_model_len}, but {holder} {limit}")
-    return max_model_len or min(max_positions, kv_cache_tokens or max_positions)
+    return max_model_len or min(
+        filter(None, (config.max_positions, config.decoding.usable_context, kv_cache_tokens))
+    )
 
 
-def _parse(raw: dict[str, Any]) -> DecoderConfig:
-    architecture = (raw.get("architectures") or [None])[0]
+def parse_config(stored: Mapping[str, Any]) -> DecoderConfig:
+    architecture = (stored.get("architectures") or [None])[0]
     if architecture not in FAMILIES:
         raise ValueError(
             f"architecture {architecture!r} is not supported; use one of {', '.join(FAMILIES)}"
         )
-    if raw.get("hidden_act", "silu") != "silu":
-        raise ValueError(f"hidden_act {raw['hidden_act']!r} is not supported, only 'silu'")
-    for key in ("quantization_config", "use_sliding_window", "rope_interleaved"):
-        if raw.get(key):
-            raise ValueError(f"checkpoints that set {key} are not supported")
-
-    def size(key: str, default: int | None = None) -> int:
-        value = raw[key] if default is None else raw.get(key) or default
-        if not isinstance(value, int) or value < 1:
-            raise ValueError(f"{key} must be a positive integer, not {value!r}")
-        return value
-
     family = FAMILIES[architecture]
-    hidden_size, num_heads = size("hidden_size"), size("num_attention_heads")
-    head_size = size("head_dim", hidden_size // num_heads)
+    raw = _standard_keys(stored, family)
+    hidden_size, num_layers = _size(raw, "hidden_size"), _size(raw, "num_hidden_layers")
+    block_size = _size(raw, "block_size") if "block_size" in raw else family.decoding.block_size
     return DecoderConfig(
-        vocab_size=size("vocab_size"),
+        architecture=architecture,
+        vocab_size=_size(raw, "vocab_size"),
         hidden_size=hidden_size,
-        mlp_size=size("intermediate_size"),
-        num_layers=size("num_hidden_layers"),
-        num_heads=num_heads,
-        num_kv_heads=size("num_key_value_heads", num_heads),
-        head_size=head_size,
-        max_positions=size("max_position_embeddings"),
+        mlp_size=_size(raw, "intermediate_size"),
+        attention=_gemma_attention(raw, num_layers)
+        if family.gemma
+        else (_attention(raw),) * num_layers,
+        max_positions=_size(raw, "max_position_embeddings"),
         norm_eps=float(raw.get("rms_norm_eps", 1e-6)),
-        rope=read_rope(raw, head_size),
-        qkv_bias=family.qkv_bias or bool(raw.get("attention_bias")),
+        qkv_bias=bool(raw.get("qkv_bias") or raw.get("attention_bias")),
         out_bias=bool(raw.get("attention_bias")),
         mlp_bias=bool(raw.get("mlp_bias")),
-        qk_norm=family.qk_norm,
+        qk_norm=bool(raw.get("use_qk_norm")),
         tied_head=bool(raw.get("tie_word_embeddings")),
+        moe=_moe(raw) if raw.get("num_experts") or family.gemma else None,
+        logit_cap=raw.get("final_logit_softcapping"),
+        decoding=replace(family.decoding, block_size=block_size),
+        eos_token_ids=id_set(stored.get("eos_token_id")) | id_set(raw.get("eos_token_id")),
+    )
+
+
+def _standard_keys(stored: Mapping[str, Any], family: Family) -> dict[str, Any]:
+    given = {k: v for k, v in {**stored, **stored.get("text_config", {})}.items() if v is not None}
+    raw = {
+        **family.defaults,
+        **given,
+        **{key: given[own] for key, own in family.keys.items() if own in given},
+    }
+    activation = {"hidden_act": family.defaults.get("hidden_act", "silu")}
+    for key, value in {**_ALWAYS_REQUIRED, **activation, **family.requires}.items():
+        if raw.get(key, value) != value:
+            raise ValueError(
+                f"{key} {raw[key]!r:.60} is not supported; use a checkpoint with {key} {value!r}"
+            )
+    if raw.get("use_bidirectional_attention") == "all":
+        raise ValueError(
+            "use_bidirectional_attention 'all' is not supported, since it has no exact cache"
+        )
+    return raw
+
+
+def _size(raw: Mapping[str, Any], key: str, default: int | None = None) -> int:
+    value = raw[key] if default is None else raw.get(key) or default
+    if not isinstance(value, int) or value < 1:
+        raise ValueError(f"{key} must be a positive integer, not {value!r}")
+    return value
+
+
+def _attention(raw: Mapping[str, Any]) -> AttentionConfig:
+    num_heads = _size(raw, "num_attention_heads")
+    head_size = _size(raw, "head_dim", _size(raw, "hidden_size") // num_heads)
+    return AttentionConfig(
+        num_heads=num_heads,
+        num_kv_heads=_size(raw, "num_key_value_heads", num_heads),
+        head_size=head_size,
+        rope=read_rope(raw, head_size),
+        scale=head_size**-0.5,
+    )
+
+
+def _gemma_attention(raw: Mapping[str, Any], num_layers: int) -> tuple[AttentionConfig, ...]:
+    """Sliding layers, and among them full ones with larger heads. The last layer is always full."""
+    types = raw.get("layer_types") or [
+        "sliding_attention" if (i + 1) % 6 else "full_attention" for i in range(num_layers)
+    ]
+    wide = {
+        "head_dim": raw.get("global_head_dim", 512),
+        "num_key_value_heads": raw.get("num_global_key_value_heads") or raw["num_key_value_heads"],
+    }
+    listed = {int(index): sizes for index, sizes in raw.get("per_layer_config", {}).items()}
+    layers = []
+    for index, kind in enumerate([*types[: num_layers - 1], "full_attention"]):
+        full = kind == "full_attention"
+        sizes = listed.get(index, {}) if "per_layer_config" in raw else wide if full else {}
+        layer = _attention({**raw, **sizes, "rope_parameters": raw["rope_parameters"][kind]})
+        layers.append(
+            replace(
+                layer,
+                scale=1.0,
+                window=None if full else _size(raw, "sliding_window"),
+                values_from_keys=full,
+            )
+        )
+    return tuple(layers)
+
+
+def _moe(raw: Mapping[str, Any]) -> MoeConfig:
+    expert_size = _size(raw, "moe_intermediate_size")
+    return MoeConfig(
+        num_experts=_size(raw, "num_experts"),
+        top_k=_size(raw, "num_experts_per_tok"),
+        expert_size=expert_size,
+        first_layer=raw.get("first_k_dense_replace", 0),
+        shared_size=raw.get("num_shared_experts", 0) * expert_size,
+        sigmoid=raw.get("score_function") == "sigmoid",
+        num_groups=_size(raw, "n_group", 1),
+        top_groups=_size(raw, "topk_group", 1),
+        normalise=bool(raw.get("norm_topk_prob")),
+        scale=float(raw.get("routed_scaling_factor", 1.0)),
     )

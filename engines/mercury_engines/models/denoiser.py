@@ -9,7 +9,8 @@ from dataclasses import dataclass, replace
 from typing import Generic, NamedTuple
 
 from mercury_engines.models.config import DecoderConfig
-from mercury_engines.models.decoder import Ops, Shapes, T, layer, layer_shapes, mlp
+from mercury_engines.models.layers import layer, layer_shapes, mlp
+from mercury_engines.models.ops import Ops, Shapes, T
 
 LONGEST_MATCH = 6
 """N-gram matches of this many tokens or more look alike to the denoiser."""
@@ -116,6 +117,6 @@ def denoiser_shapes(base: DecoderConfig, config: DenoiserConfig) -> Shapes:
         "gates": (2, hidden),
     }
     shapes = {f"denoiser.{module}.weight": shape for module, shape in own.items()}
-    for index in range(len(config.cache_layers)):
-        shapes |= layer_shapes(config.layer_config(base), f"denoiser.layers.{index}")
+    for index, cache_layer in enumerate(config.cache_layers):
+        shapes |= layer_shapes(config.layer_config(base), f"denoiser.layers.{index}", cache_layer)
     return shapes

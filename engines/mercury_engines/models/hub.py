@@ -6,7 +6,7 @@ from pathlib import Path
 from mercury_engines.errors import MercuryError
 from mercury_engines.files import read_json, require_writable
 
-_WANTED = ["*.json", "*.safetensors", "*.jinja"]
+_DESCRIPTIONS = ["*.json", "*.jinja", "merges.txt"]
 _UNWANTED = ["*/*"]  # Subfolders hold copies for other runtimes.
 
 
@@ -14,7 +14,7 @@ class NotDownloadedError(MercuryError):
     """The model is not in the cache, and the caller forbade fetching it."""
 
 
-def download(repo: str, revision: str | None, offline: bool) -> Path:
+def download(repo: str, revision: str | None, *, weights: bool, offline: bool) -> Path:
     """The snapshot's folder. A complete cached copy is used without asking the hub."""
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     from huggingface_hub import constants, snapshot_download, try_to_load_from_cache
@@ -22,14 +22,17 @@ def download(repo: str, revision: str | None, offline: bool) -> Path:
     try:
         for name in ("config.json", "mercury.json"):
             cached = try_to_load_from_cache(repo, name, revision=revision)
-            if isinstance(cached, str) and _is_complete(Path(cached).parent):
+            if isinstance(cached, str) and _is_complete(Path(cached).parent, weights):
                 return Path(cached).parent
         if offline:
             raise NotDownloadedError(f"{repo} is not in the model cache")
         require_writable(Path(constants.HF_HUB_CACHE), "set HF_HOME to a writable folder")
         return Path(
             snapshot_download(
-                repo, revision=revision, allow_patterns=_WANTED, ignore_patterns=_UNWANTED
+                repo,
+                revision=revision,
+                allow_patterns=_DESCRIPTIONS + ["*.safetensors"] * weights,
+                ignore_patterns=_UNWANTED,
             )
         )
     except MercuryError:
@@ -59,9 +62,15 @@ def weight_files(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(set(read_json(index).get("weight_map", {}).values()))]
 
 
-def _is_complete(folder: Path) -> bool:
+def _is_complete(folder: Path, weights: bool) -> bool:
     """False after an interrupted download."""
-    if (folder / "mercury.json").exists():
-        return (folder / "denoiser.safetensors").exists()
-    needed = [*weight_files(folder), folder / "tokenizer.json", folder / "tokenizer_config.json"]
-    return all(path.exists() for path in needed)
+
+    def has(*names: str) -> bool:
+        return all((folder / name).exists() for name in names)
+
+    if has("mercury.json"):
+        return has("denoiser.safetensors") or not weights
+    has_tokenizer = has("tokenizer_config.json") and (
+        has("tokenizer.json") or has("vocab.json", "merges.txt")
+    )
+    return has_tokenizer and (not weights or all(path.exists() for path in weight_files(folder)))

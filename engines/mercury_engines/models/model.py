@@ -1,6 +1,7 @@
 """A decoder, and its denoiser if it has one, as named weights that any back end can load."""
 
 import hashlib
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -13,7 +14,9 @@ from mercury_engines.errors import MercuryError
 from mercury_engines.files import replacing
 from mercury_engines.models.checkpoint import Checkpoint, TensorFiles
 from mercury_engines.models.config import read_config
+from mercury_engines.models.decoder import decoder_shapes
 from mercury_engines.models.denoiser import denoiser_shapes
+from mercury_engines.models.dummy import random_weight
 from mercury_engines.models.source import DENOISER_WEIGHTS, Conversion, ModelSource
 
 _VOCABULARY = "denoiser.vocabulary"
@@ -22,29 +25,48 @@ _SMALLEST_PACKED = 16384  # Elements. Smaller tensors are stored as fp32.
 
 class Model:
     def __init__(self, source: ModelSource) -> None:
+        self.name = source.name
         self.config = read_config(source.folder)
         self.denoiser = source.conversion.denoiser if source.conversion else None
-        self._checkpoint = Checkpoint(source.folder, self.config)
-        self.shapes = dict(self._checkpoint.shapes)
-        self.base_fingerprint = self._checkpoint.fingerprint()
-        self.draft_vocabulary = torch.zeros(0, dtype=torch.int64)
+        self.shapes = decoder_shapes(self.config)
+        self._checkpoint = None if source.dummy else Checkpoint(source.folder, self.config)
+        self.base_fingerprint = self._checkpoint.fingerprint() if self._checkpoint else "dummy"
+        self.draft_vocabulary = torch.arange(self.denoiser.vocab_size if self.denoiser else 0)
         """The token id of each column of the denoiser's logits."""
         identity = f"{self.base_fingerprint}{self.config}".encode()
         if source.conversion:
-            identity += self._open_denoiser(source.conversion)
+            config = source.conversion.denoiser
+            self.shapes |= denoiser_shapes(self.config, config)
+            self.shapes["denoiser.head.weight"] = (config.vocab_size, self.config.hidden_size)
+            # The default number of steps changes no graph, so editing it needs no new build.
+            identity += repr(replace(config, steps=1)).encode()
+            identity += b"" if source.dummy else self._open_denoiser(source.conversion)
         self.fingerprint = hashlib.sha256(identity).hexdigest()[:32]
         """Differs between any two models that may compute different things."""
 
     def read(self, name: str) -> Tensor:
         """One of the weights in `shapes`, in its stored floating-point precision."""
+        if name == "head.weight" and self.config.tied_head:
+            name = "embed.weight"
         if name == "denoiser.head.weight":
-            return self._checkpoint.read("head.weight")[self.draft_vocabulary]
+            return self.read("head.weight")[self.draft_vocabulary]
+        if self._checkpoint is None:
+            return random_weight(name, self.shapes[name])
         if not name.startswith("denoiser."):
             return self._checkpoint.read(name)
         stored = self._denoiser_files.read(name)
         if stored.dtype == torch.int8:
             return stored * self._denoiser_files.read(f"{name}_scale")
         return stored
+
+    def count(self, prefix: str = "") -> int:
+        """Parameters whose names start with `prefix`. A tied head is not counted again."""
+        twin = "head.weight" if self.config.tied_head else None
+        return sum(
+            math.prod(shape)
+            for name, shape in self.shapes.items()
+            if name.startswith(prefix) and name != twin
+        )
 
     def _open_denoiser(self, conversion: Conversion) -> bytes:
         """Check the denoiser against its base, and return what identifies it."""
@@ -61,10 +83,7 @@ class Model:
             if self._denoiser_files.shapes.get(name) != shape:
                 raise MercuryError(f"{path} lacks the tensor {name} of shape {shape}")
         self.draft_vocabulary = self._denoiser_files.read(_VOCABULARY).long()
-        self.shapes |= shapes
-        self.shapes["denoiser.head.weight"] = (config.vocab_size, self.config.hidden_size)
-        # The default number of steps changes no graph, so editing it needs no new build.
-        return repr(replace(config, steps=1)).encode() + hashlib.sha256(path.read_bytes()).digest()
+        return hashlib.sha256(path.read_bytes()).digest()
 
 
 def save_denoiser(folder: Path, weights: Mapping[str, Tensor], vocabulary: Tensor) -> None:

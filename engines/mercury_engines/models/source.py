@@ -1,13 +1,14 @@
 """Finds a model's files, from a hub id, a folder or the default name. Needs no torch."""
 
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from mercury_engines.errors import MercuryError
 from mercury_engines.files import read_json, require_version, write_json
 from mercury_engines.models.denoiser import DenoiserConfig
-from mercury_engines.models.hub import download
+from mercury_engines.models.hub import download, hub_snapshot
 
 DEFAULT_MODEL = "mercury-mini"
 MANIFEST = "mercury.json"
@@ -37,26 +38,41 @@ class ModelSource:
     folder: Path
     """Holds the decoder's config, weights and tokenizer."""
     conversion: Conversion | None = None
+    dummy: bool = False
+    """The weights are random, and only the config is read."""
+
+    @property
+    def name(self) -> str:
+        """Some variants of a family differ in nothing else."""
+        snapshot = hub_snapshot(self.folder)
+        return snapshot[0] if snapshot else self.folder.name
 
 
-def locate(model: str | Path, revision: str | None = None, *, offline: bool = False) -> ModelSource:
+def locate(
+    model: str | Path,
+    revision: str | None = None,
+    *,
+    load_format: str = "auto",
+    offline: bool = False,
+) -> ModelSource:
     """Find `model`, downloading what the local cache lacks."""
-    folder = _SHIPPED if model == DEFAULT_MODEL else _folder(model, revision, offline)
+    if load_format not in ("auto", "dummy"):
+        raise MercuryError(f"load_format must be auto or dummy, not {load_format!r}")
+    dummy = load_format == "dummy"
+    find = partial(_folder, weights=not dummy, offline=offline)
+    folder = _SHIPPED if model == DEFAULT_MODEL else find(model, revision)
     if not (folder / MANIFEST).exists():
-        return ModelSource(folder)
+        return ModelSource(folder, None, dummy)
     conversion = read_manifest(folder)
     beside = folder / conversion.base.model
-    if beside.is_dir():
-        return ModelSource(beside, conversion)
     try:
-        return ModelSource(
-            _folder(conversion.base.model, conversion.base.revision, offline), conversion
-        )
+        base = beside if beside.is_dir() else find(conversion.base.model, conversion.base.revision)
     except MercuryError as error:
         raise type(error)(f"the base model of {model}: {error}") from error
+    return ModelSource(base, conversion, dummy)
 
 
-def _folder(model: str | Path, revision: str | None, offline: bool) -> Path:
+def _folder(model: str | Path, revision: str | None, *, weights: bool, offline: bool) -> Path:
     path = Path(model).expanduser()
     if path.is_dir():
         return path.resolve()
@@ -64,7 +80,7 @@ def _folder(model: str | Path, revision: str | None, offline: bool) -> Path:
         raise MercuryError(f"{path} is a file; give the folder that holds config.json")
     if isinstance(model, Path) or model.startswith((".", "/", "~")) or model.count("/") != 1:
         raise MercuryError(f"model folder {path} does not exist (a hub id looks like owner/name)")
-    return download(model, revision, offline)
+    return download(model, revision, weights=weights, offline=offline)
 
 
 def read_manifest(folder: Path) -> Conversion:

@@ -1,24 +1,24 @@
 """The step loop: continuous batching over any back end and any method."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate, count
 
 import torch
 from torch import Tensor
 
-from mercury_engines.backends.base import Activations, Backend, Span
-from mercury_engines.denoise.method import Advance, Method, Work
+from mercury_engines.backends.base import Activations, Backend
+from mercury_engines.denoise.method import Advance, Method, Work, context_span
 from mercury_engines.errors import MercuryError, RequestError
-from mercury_engines.hooks import Decision, FullWidth, SequenceView, StepPolicy, StepReport
+from mercury_engines.hooks import FullWidth, SequenceView, StepPolicy, StepReport
+from mercury_engines.runtime.logits import LogitReader
 from mercury_engines.runtime.pages import PageAllocator
 from mercury_engines.runtime.request import Limits, Request, ResumeRecord, Update
 from mercury_engines.runtime.scheduler import Scheduler
 from mercury_engines.runtime.sequence import SequenceState
 
-LOGIT_ROWS = 64
-"""Logits are made for about this many rows at a time, however large the batch."""
+Outcome = Advance | MercuryError
 
 
 class StepLoop:
@@ -40,7 +40,7 @@ class StepLoop:
         self.model_fingerprint = model_fingerprint
         self.policy: StepPolicy = FullWidth()
         allocator = PageAllocator(backend.pool.num_pages, backend.pool.page_size)
-        self.scheduler = Scheduler(allocator, max_sequences, chunk_size)
+        self.scheduler = Scheduler(allocator, method.needs, max_sequences, chunk_size)
         self._arrivals = count()
 
     @property
@@ -50,9 +50,9 @@ class StepLoop:
     def add(self, request: Request) -> None:
         if self.scheduler.find(request.id):
             raise RequestError(f"request id {request.id!r} is in use", "id")
-        self.scheduler.add(
-            SequenceState(request, self.limits, self.model_fingerprint, next(self._arrivals))
-        )
+        sequence = SequenceState(request, self.limits, self.model_fingerprint, next(self._arrivals))
+        self.method.start(sequence)
+        self.scheduler.add(sequence)
 
     def abort(self, request_id: str) -> ResumeRecord | None:
         """Drop a request and free its pages. Returns where it stood, or None if it had ended."""
@@ -65,11 +65,11 @@ class StepLoop:
     @torch.inference_mode()
     def step(self) -> list[Update]:
         """One pass of the model, with an update for every request that took part."""
-        shares = self.scheduler.schedule()
-        if not shares:
+        ready, chunks = self.scheduler.schedule()
+        if not (ready or chunks):
             return []
         started = time.perf_counter()
-        batch = self._plan(shares)
+        batch = self._open_blocks(ready) + [_prefill(sequence, size) for sequence, size in chunks]
         planned = time.perf_counter()
         activations = self.backend.forward([work.span for work in batch])
         outcomes = list(self._settle(batch, activations))
@@ -80,11 +80,11 @@ class StepLoop:
         )
         return updates
 
-    def _plan(self, shares: Sequence[tuple[SequenceState, int]]) -> list[Work]:
-        """Open blocks for sequences whose prompt ends in this step or has ended; chunks for the rest."""
-        ready = [sequence for sequence, size in shares if size == sequence.num_uncached]
+    def _open_blocks(self, ready: Sequence[SequenceState]) -> list[Work]:
         views = [
-            SequenceView(s.request.id, s.num_cached, s.num_generated, self.method.max_width(s))
+            SequenceView(
+                s.request.id, s.num_cached, s.num_generated, self.method.max_width(s), s.rung
+            )
             for s in ready
         ]
         decisions = [
@@ -94,82 +94,88 @@ class StepLoop:
             )
             for sequence, view, wish in zip(ready, views, self.policy.decide(views), strict=True)
         ]
-        return self.method.open_blocks(ready, decisions) + [
-            Work(s, Span.causal(s.uncached[:size], s.pages, s.num_cached), 0, Decision(0))
-            for s, size in shares
-            if size < s.num_uncached
-        ]
+        return self.method.open_blocks(ready, decisions)
 
-    def _settle(
-        self, batch: Sequence[Work], activations: Activations
-    ) -> Iterator[Advance | MercuryError]:
-        ends = list(accumulate(len(work.span.tokens) for work in batch))
+    def _settle(self, batch: Sequence[Work], activations: Activations) -> Iterator[Outcome]:
+        firsts = _first_rows(batch)
         # A sum is finite only if its terms are. One NaN in the pool would spread to other requests.
         finite = (activations.hidden.sum(dim=1) + activations.kv.sum(dim=1)).isfinite().tolist()
-        per_chunk = max(1, LOGIT_ROWS // max(1, *(work.num_read for work in batch)))
-        for first in range(0, len(batch), per_chunk):
-            chunk = list(zip(batch, ends, strict=True))[first : first + per_chunk]
-            hidden = activations.hidden[
-                [row for work, end in chunk for row in range(end - work.num_read, end)]
-            ]
-            logits = self.backend.head(hidden) if len(hidden) else hidden
-            row = 0
-            for work, end in chunk:
-                rows = slice(row, row := row + work.num_read)
-                if all(finite[end - len(work.span.tokens) : end]):
-                    yield self._update(work, hidden[rows], logits[rows])
-                else:
-                    yield MercuryError("the model produced values that are not finite")
+        hidden = activations.hidden[
+            [first + row for work, first in zip(batch, firsts, strict=True) for row in work.read]
+        ]
+        reader, end = LogitReader(self.backend.head, hidden), 0
+        for work, first in zip(batch, firsts, strict=True):
+            start, end = end, end + len(work.read)
+            if all(finite[first : first + len(work.span.tokens)]):
+                yield self._update(work, hidden[start:end], reader.rows(start, end))
+            else:
+                yield MercuryError("the model produced values that are not finite")
 
-    def _update(self, work: Work, hidden: Tensor, logits: Tensor) -> Advance | MercuryError:
-        if not work.num_read:
+    def _update(self, work: Work, hidden: Tensor, logits: Iterable[Tensor]) -> Outcome:
+        if not work.read:
             return Advance([], len(work.span.tokens))
-        work.sequence.steps_by_quality[work.decision.rung] += 1
         try:
-            return self.method.update(work, hidden, logits)
+            advance = self.method.update(work, hidden, logits)
         except MercuryError as error:
             return error
+        if work.rung:
+            work.sequence.steps_by_quality[work.rung] += work.passes
+        return advance
 
-    def _commit(
-        self, batch: Sequence[Work], outcomes: Sequence[Advance | MercuryError], kv: Tensor
-    ) -> None:
+    def _commit(self, batch: Sequence[Work], outcomes: Sequence[Outcome], kv: Tensor) -> None:
         size = self.backend.pool.page_size
         rows: list[int] = []
         slots: list[int] = []
-        first = 0
-        for (_, span, _, _), outcome in zip(batch, outcomes, strict=True):
+        for work, first, outcome in zip(batch, _first_rows(batch), outcomes, strict=True):
             if isinstance(outcome, Advance):
-                rows += range(first, first + outcome.num_committed)
-                keys = range(span.num_cached, span.num_cached + outcome.num_committed)
+                kept, span = outcome.stored or range(outcome.num_committed), work.span
+                rows += (first + row for row in kept)
+                keys = range(span.num_cached, span.num_cached + len(kept))
                 slots += (span.pages[key // size] * size + key % size for key in keys)
-            first += len(span.tokens)
         if rows:
             self.backend.pool.commit(kv[rows], slots)
 
-    def _emit(self, work: Work, outcome: Advance | MercuryError) -> Update:
+    def _emit(self, work: Work, outcome: Outcome) -> Update:
         sequence = work.sequence
         if isinstance(outcome, MercuryError):
             self.scheduler.remove(sequence)
             return sequence.update([], error=outcome)
         tokens = sequence.append(outcome.tokens)
         start = sequence.num_cached
-        sequence.num_cached = min(start + outcome.num_committed, len(sequence.tokens) - 1)
+        sequence.num_cached += outcome.num_committed
         self.scheduler.allocator.publish(
-            sequence.pages, sequence.tokens, start, sequence.num_cached
+            sequence.pages, sequence.tokens, start, sequence.num_cached, sequence.grid
         )
         if sequence.finish_reason:
             self.scheduler.remove(sequence)
         return sequence.update(tokens, outcome.unsettled)
 
 
+def _prefill(sequence: SequenceState, size: int) -> Work:
+    """A chunk of about `size` tokens: it must reach as far as its last token sees."""
+    return Work(
+        sequence,
+        context_span(sequence, sequence.grid.visible_until(sequence.num_cached + size - 1)),
+    )
+
+
+def _first_rows(batch: Sequence[Work]) -> list[int]:
+    return list(accumulate((len(work.span.tokens) for work in batch[:-1]), initial=0))
+
+
 def _report(
     batch: Sequence[Work], updates: Sequence[Update], draft_seconds: float, pass_seconds: float
 ) -> StepReport:
+    drafting = [
+        (work, update)
+        for work, update in zip(batch, updates, strict=True)
+        if work.drafts is not None
+    ]
     return StepReport(
-        drafting_sequences=sum(work.decision.width > 0 for work in batch),
-        drafted=sum(max(0, work.num_read - 1) for work in batch),
-        accepted=sum(max(0, len(update.tokens) - 1) for update in updates),
-        prefill_tokens=sum(len(work.span.tokens) - work.num_read for work in batch),
+        drafting_sequences=len(drafting),
+        drafted=sum(work.drafts or 0 for work, _ in drafting),
+        accepted=sum(max(0, len(update.tokens) - 1) for _, update in drafting),
+        prefill_tokens=sum(len(work.span.tokens) - len(work.read) for work in batch),
         positions=sum(len(work.span.tokens) for work in batch),
         keys=sum(work.span.num_cached for work in batch),
         draft_seconds=draft_seconds,

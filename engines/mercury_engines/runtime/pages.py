@@ -5,6 +5,8 @@ from array import array
 from collections import Counter, OrderedDict
 from collections.abc import Sequence
 
+from mercury_engines.runtime.grid import CAUSAL, Grid
+
 
 class PageAllocator:
     """Every page but page 0 is in exactly one state: held, idle (unheld but reusable) or free."""
@@ -15,7 +17,7 @@ class PageAllocator:
         self._free = list(range(num_pages - 1, 0, -1))
         self._holders: Counter[int] = Counter()
         self._idle: OrderedDict[int, None] = OrderedDict()  # The next to be evicted comes first.
-        # A full page's digest covers its own tokens and all before them.
+        # A full page's digest covers every token that its keys depend on.
         self._digests: dict[int, bytes] = {}
         self._by_digest: dict[bytes, int] = {}
 
@@ -26,11 +28,13 @@ class PageAllocator:
     def pages_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self.page_size)
 
-    def take_prefix(self, tokens: Sequence[int]) -> list[int]:
-        """Hold the pages that already contain the longest run of whole pages of `tokens`."""
+    def take_prefix(
+        self, tokens: Sequence[int], limit: int | None = None, grid: Grid = CAUSAL
+    ) -> list[int]:
+        """Hold the pages that already contain the longest run of whole pages of `tokens[:limit]`."""
         pages: list[int] = []
-        for index in range(len(tokens) // self.page_size):
-            page = self._by_digest.get(self._digest(pages, tokens, index))
+        for index in range(len(tokens[:limit]) // self.page_size):
+            page = self._by_digest.get(self._digest(pages, tokens, index, grid))
             if page is None:
                 break
             self._hold(page)
@@ -48,13 +52,15 @@ class PageAllocator:
             pages.append(page)
         return True
 
-    def publish(self, pages: list[int], tokens: Sequence[int], start: int, end: int) -> None:
+    def publish(
+        self, pages: list[int], tokens: Sequence[int], start: int, end: int, grid: Grid = CAUSAL
+    ) -> None:
         """Offer for reuse the pages that were filled by committing `tokens[start:end]`.
 
         A page whose content is already on offer is swapped for that copy.
         """
         for index in range(start // self.page_size, end // self.page_size):
-            digest = self._digest(pages, tokens, index)
+            digest = self._digest(pages, tokens, index, grid)
             page = self._by_digest.setdefault(digest, pages[index])
             self._digests[page] = digest
             if page != pages[index]:
@@ -82,7 +88,8 @@ class PageAllocator:
         del self._by_digest[self._digests.pop(page)]
         return page
 
-    def _digest(self, pages: Sequence[int], tokens: Sequence[int], index: int) -> bytes:
-        before = self._digests[pages[index - 1]] if index else b""
-        own = array("q", tokens[index * self.page_size : (index + 1) * self.page_size])
-        return hashlib.sha256(before + own.tobytes()).digest()
+    def _digest(self, pages: Sequence[int], tokens: Sequence[int], index: int, grid: Grid) -> bytes:
+        first = index * self.page_size
+        before = self._digests[pages[index - 1]] if index else hashlib.sha256(grid.salt).digest()
+        seen = array("q", tokens[first : grid.visible_until(first + self.page_size - 1)])
+        return hashlib.sha256(before + seen.tobytes()).digest()

@@ -74,6 +74,7 @@ class Limits:
     vocab_size: int
     max_model_len: int
     stop_token_ids: frozenset[int]
+    mask_token_id: int | None = None
 
     def check(
         self, prompt: Sequence[int], max_new_tokens: int | None, param: str = "prompt"
@@ -93,5 +94,9 @@ class Limits:
             if not isinstance(token, int) or not 0 <= token < self.vocab_size:
                 raise RequestError(
                     f"token id {token!r} is not an integer from 0 to {self.vocab_size - 1}", param
+                )
+            if token == self.mask_token_id:
+                raise RequestError(
+                    f"token id {token} is the model's mask, which a prompt cannot hold", param
                 )
         return max_new_tokens or room

@@ -1,8 +1,10 @@
 """Decides which sequences hold pages, and how many of their tokens a step may prefill."""
 
 from bisect import insort
+from collections.abc import Callable
 from operator import attrgetter
 
+from mercury_engines.denoise.method import Needs
 from mercury_engines.runtime.pages import PageAllocator
 from mercury_engines.runtime.sequence import SequenceState
 
@@ -12,7 +14,14 @@ _RANK = attrgetter("rank")
 class Scheduler:
     """Both lists are kept in order of rank."""
 
-    def __init__(self, allocator: PageAllocator, max_sequences: int, chunk_size: int) -> None:
+    def __init__(
+        self,
+        allocator: PageAllocator,
+        needs: Callable[[SequenceState], Needs],
+        max_sequences: int,
+        chunk_size: int,
+    ) -> None:
+        self._needs = needs
         self.allocator = allocator
         self._max_sequences = max_sequences
         self._chunk_size = chunk_size
@@ -31,26 +40,26 @@ class Scheduler:
         self.allocator.release(sequence.pages)
         sequence.pages = []
 
-    def schedule(self) -> list[tuple[SequenceState, int]]:
-        """The sequences that take part in this step, each with how many of its uncached tokens."""
+    def schedule(self) -> tuple[list[SequenceState], list[tuple[SequenceState, int]]]:
+        """The sequences that take a step, and those that only prefill, each with how many tokens."""
         for sequence in list(self.running):
             while sequence in self.running and not self.allocator.grow(
-                sequence.pages, len(sequence.tokens)
+                sequence.pages, self._needs(sequence).reserve
             ):
                 self._preempt(self.running[-1])
         # Admitting only what can start now lets later arrivals find this step's pages in the cache.
         while self.waiting and self._has_room() and self._admit(self.waiting[0]):
             insort(self.running, self.waiting.pop(0), key=_RANK)
 
-        budget, shares = self._chunk_size, []
+        budget, ready, chunks = self._chunk_size, [], []
         for sequence in self.running:
-            # A lone uncached token is an ordinary step, and never waits behind a prompt.
-            count = 1 if sequence.num_uncached == 1 else min(sequence.num_uncached, budget)
-            if sequence.num_uncached > 1:
-                budget -= count
-            if count:
-                shares.append((sequence, count))
-        return shares
+            backlog = self._needs(sequence).backlog
+            if backlog <= budget:
+                ready.append(sequence)
+            elif budget:
+                chunks.append((sequence, budget))
+            budget = max(0, budget - backlog)
+        return ready, chunks
 
     def affordable_width(self, sequence: SequenceState, width: int) -> int:
         """Narrow a block to the pages at hand: drafts are never worth a preemption."""
@@ -58,21 +67,22 @@ class Scheduler:
         return min(width, len(sequence.pages) * self.allocator.page_size - len(sequence.tokens))
 
     def _has_room(self) -> bool:
-        prefill = sum(s.num_uncached for s in self.running if s.num_uncached > 1)
+        prefill = sum(self._needs(sequence).backlog for sequence in self.running)
         return len(self.running) < self._max_sequences and prefill < self._chunk_size
 
     def _admit(self, sequence: SequenceState) -> bool:
-        pages = self.allocator.take_prefix(sequence.tokens[:-1])
+        _, reserve, reusable = self._needs(sequence)
+        pages = self.allocator.take_prefix(sequence.tokens, reusable, sequence.grid)
         num_cached = len(pages) * self.allocator.page_size
         # A spare page for each running sequence, or the newcomer would soon be preempted again.
-        needed = self.allocator.pages_for(len(sequence.tokens)) - len(pages) + len(self.running)
+        needed = self.allocator.pages_for(reserve) - len(pages) + len(self.running)
         if needed > self.allocator.num_available:
             self.allocator.release(pages)
             return False
-        self.allocator.grow(pages, len(sequence.tokens))
+        self.allocator.grow(pages, reserve)
         sequence.pages, sequence.num_cached = pages, num_cached
         if sequence.cached_prompt_tokens is None:
-            sequence.cached_prompt_tokens = min(num_cached, len(sequence.request.prompt))
+            sequence.cached_prompt_tokens = min(num_cached, sequence.prompt_length)
         return True
 
     def _preempt(self, sequence: SequenceState) -> None:

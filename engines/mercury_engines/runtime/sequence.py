@@ -9,27 +9,30 @@ from torch import Tensor
 
 from mercury_engines.denoise.ngrams import NgramIndex
 from mercury_engines.errors import MercuryError, RequestError
+from mercury_engines.hooks import HIGH
+from mercury_engines.runtime.grid import CAUSAL
 from mercury_engines.runtime.request import FinishReason, Limits, Request, ResumeRecord, Update
+from mercury_engines.sampling import CUSTOM
 
 
 class SequenceState:
-    """Invariant: `pages` hold the keys and values of `tokens[:num_cached]`, and at least one token
-    is not cached, since a pass needs a position from which to predict."""
+    """Invariant: `pages` hold the final keys and values of `tokens[:num_cached]`."""
 
     def __init__(
         self, request: Request, limits: Limits, model_fingerprint: str, arrival: int
     ) -> None:
         self.request = request
         self.sampling = request.sampling
+        self.prompt_length = len(request.prompt)
         self.rank = (request.priority, arrival)
         """Lower ranks are admitted first and preempted last."""
         self._limits = limits
-        self.max_length = len(request.prompt) + limits.check(
+        self.max_length = self.prompt_length + limits.check(
             request.prompt, self.sampling.max_new_tokens
         )
         self._start = request.resume or ResumeRecord(
             model_fingerprint=model_fingerprint,
-            prompt_length=len(request.prompt),
+            prompt_length=self.prompt_length,
             tokens=(),
             seed=secrets.randbits(63) if self.sampling.seed is None else self.sampling.seed,
         )
@@ -39,6 +42,11 @@ class SequenceState:
         self.finish_reason: FinishReason | None = None
         self._check_resume(model_fingerprint)
 
+        self.grid = CAUSAL
+        self.rung = HIGH
+        """Set, like the grid, by the method."""
+        self.block: object = None
+        """The method's own state for the open block. A restart rebuilds it."""
         self.pages: list[int] = []
         self.num_cached = 0
         self.cached_prompt_tokens: int | None = None
@@ -61,7 +69,7 @@ class SequenceState:
 
     @property
     def num_generated(self) -> int:
-        return len(self.tokens) - len(self.request.prompt)
+        return len(self.tokens) - self.prompt_length
 
     @property
     def num_remaining(self) -> int:
@@ -70,13 +78,29 @@ class SequenceState:
     def stops_at(self, token: int) -> bool:
         return token in self._limits.stop_token_ids and not self.sampling.ignore_eos
 
+    @property
+    def undraftable(self) -> list[int]:
+        """A step cap may force drafts through unchecked, and a forced one must not end the answer."""
+        return (
+            list(filter(self.stops_at, self._limits.stop_token_ids)) if self.rung == CUSTOM else []
+        )
+
+    def ends_with(self, token: int, position: int) -> bool:
+        return self.stops_at(token) or position + 1 >= self.max_length
+
+    def until_end(self, tokens: list[int], position: int) -> list[int]:
+        """`tokens`, which start at `position`, up to a stop id or the length limit."""
+        for index, token in enumerate(tokens):
+            if self.ends_with(token, position + index):
+                return tokens[: index + 1]
+        return tokens
+
     def append(self, tokens: list[int]) -> list[int]:
-        """Add final tokens, up to a stop id or the length limit, and return those that were added."""
-        for count, token in enumerate(tokens, 1):
-            self.tokens.append(token)
-            if self.stops_at(token) or not self.num_remaining:
-                self.finish_reason = "stop" if self.stops_at(token) else "length"
-                return tokens[:count]
+        """Add final tokens as far as the answer's end, and return those that were added."""
+        tokens = self.until_end(tokens, len(self.tokens))
+        self.tokens += tokens
+        if tokens and self.ends_with(tokens[-1], len(self.tokens) - 1):
+            self.finish_reason = "stop" if self.stops_at(tokens[-1]) else "length"
         return tokens
 
     def update(
@@ -86,7 +110,7 @@ class SequenceState:
         return Update(self.request.id, tokens, self.finish_reason, steps, cached, unsettled, error)
 
     def record(self) -> ResumeRecord:
-        answer = tuple(self.tokens[len(self.request.prompt) :])
+        answer = tuple(self.tokens[self.prompt_length :])
         return replace(self._start, tokens=answer, steps_by_quality=dict(self.steps_by_quality))
 
     def restarted(self) -> "SequenceState":
@@ -94,13 +118,14 @@ class SequenceState:
         request = replace(self.request, resume=self.record())
         fresh = SequenceState(request, self._limits, self._start.model_fingerprint, self.rank[1])
         fresh.cached_prompt_tokens = self.cached_prompt_tokens
+        fresh.grid, fresh.rung = self.grid, self.rung
         return fresh
 
     def _check_resume(self, model_fingerprint: str) -> None:
         record = self._start
         if record.model_fingerprint != model_fingerprint:
             raise RequestError("the resume record was made by another model", "resume")
-        if record.prompt_length != len(self.request.prompt):
+        if record.prompt_length != self.prompt_length:
             raise RequestError("the resume record was made for another prompt", "resume")
         if self.num_remaining < 1 or any(map(self.stops_at, record.tokens)):
             raise RequestError("the resume record's answer has already ended", "resume")

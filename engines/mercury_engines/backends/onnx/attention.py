@@ -7,36 +7,46 @@ heads to the front. The index arithmetic is the same in each layer, and is recor
 import torch
 
 from mercury_engines.backends.onnx.writer import GraphWriter
-from mercury_engines.models.config import DecoderConfig
+from mercury_engines.models.config import AttentionConfig
 
 
 class PagedAttention:
     """Joins cached and new keys, and calls the standard Attention operator."""
 
-    def __init__(self, graph: GraphWriter, config: DecoderConfig, dtype: torch.dtype) -> None:
+    def __init__(
+        self, graph: GraphWriter, config: AttentionConfig, kind: int, dtype: torch.dtype
+    ) -> None:
+        self._kind = kind
         self._graph = graph
         self._config = config
         self._dtype = dtype
 
     def rotate(self, x: str, heads: int) -> str:
-        graph, size = self._graph, self._config.head_size
+        graph, size, pairs = self._graph, self._config.head_size, len(self._config.rope.frequencies)
         cos, sin = (
-            graph.reshape(graph.input(name, self._dtype, ("tokens", size // 2)), 1, -1, size // 2)
+            graph.reshape(
+                graph.input(f"{name}.{self._kind}", self._dtype, ("tokens", pairs)), 1, -1, pairs
+            )
             for name in ("cos", "sin")
         )
         batch = graph.reshape(x, 1, -1, heads * size)
-        return graph.reshape(
-            graph.node("RotaryEmbedding", batch, cos, sin, num_heads=heads), -1, heads * size
+        rotated = graph.node(
+            "RotaryEmbedding", batch, cos, sin, num_heads=heads, rotary_embedding_dim=2 * pairs
         )
+        return graph.reshape(rotated, -1, heads * size)
 
     def attend(self, cache_layer: int, q: str, k: str, v: str) -> str:
         graph, config = self._graph, self._config
         pad = graph.input("pad", torch.int64, ("spans", "queries"))
         pages = graph.input("page_table", torch.int64, ("spans", "pages"))
-        mask = graph.input("mask", torch.bool, ("spans", 1, "queries", "keys"))
+        mask = graph.input(f"mask.{self._kind}", torch.bool, ("spans", 1, "queries", "keys"))
+        if config.rope.query_growth:
+            q = graph.node(
+                "Mul", q, graph.input(f"query_gain.{self._kind}", self._dtype, ("tokens", 1))
+            )
 
         def cached(name: str) -> str:  # [spans, kv_heads, pages * page_size, head_size]
-            shape = ("pool_rows", "page_size", config.head_size)
+            shape = (f"pool_rows.{self._kind}", "page_size", config.head_size)
             pool = graph.input(f"{name}.{cache_layer}", self._dtype, shape)
             gathered = graph.node("Gather", pool, self._per_head(pages, config.num_kv_heads))
             return graph.reshape(gathered, 0, 0, -1, config.head_size)
@@ -53,7 +63,9 @@ class PagedAttention:
     ) -> str:
         """Head-sized rows in the order `[spans, heads, queries]`."""
         k, v = (self._graph.node("Concat", *parts, axis=2) for parts in (keys, values))
-        return self._graph.node("Attention", self._take(q, query_rows), k, v, mask)
+        return self._graph.node(
+            "Attention", self._take(q, query_rows), k, v, mask, scale=self._config.scale
+        )
 
     def _take(self, x: str, rows: str) -> str:
         return self._graph.node("Gather", self._graph.reshape(x, -1, self._config.head_size), rows)
@@ -83,17 +95,14 @@ class SplitAttention(PagedAttention):
     ) -> str:
         graph, config = self._graph, self._config
 
-        def scalar(name: str, value: float) -> str:
-            return graph.constant(name, lambda: torch.tensor(value, dtype=self._dtype))
-
         def swapped(x: str) -> str:
             return graph.node("Transpose", x, perm=[0, 1, 3, 2])
 
         # Query heads that share a key head become more queries, so each key is read once.
         group = config.num_heads // config.num_kv_heads
         q = self._take(q, graph.reshape(query_rows, 0, config.num_kv_heads, -1))
-        q = graph.node("Mul", q, scalar("attention_scale", config.head_size**-0.5))
-        bias = graph.node("Where", mask, scalar("seen", 0.0), scalar("unseen", -torch.inf))
+        q = graph.node("Mul", q, graph.scalar(config.scale, self._dtype))
+        bias = graph.node("Where", mask, *(graph.scalar(v, self._dtype) for v in (0.0, -torch.inf)))
         bias = graph.node("Tile", bias, graph.integers(1, 1, group, 1))
 
         # The kernel repacks its right operand, so the long cached keys go on the left.

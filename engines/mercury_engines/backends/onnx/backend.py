@@ -11,9 +11,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from mercury_engines.backends.base import Activations, Span
-from mercury_engines.backends.layout import lay_out, run_grouped
+from mercury_engines.backends.layout import conditioning_of, lay_out, run_grouped
 from mercury_engines.backends.pool import KVPool
 from mercury_engines.models.denoiser import Block, Slot
+from mercury_engines.models.gemma import Conditioning
 from mercury_engines.models.model import Model
 
 Arrays = Mapping[str, NDArray[Any]]
@@ -24,7 +25,8 @@ class OnnxRuntimeBackend:
         self, model: Model, num_pages: int, page_size: int, folder: Path, threads: int
     ) -> None:
         config = model.config
-        self._rope = config.rope
+        self._config = config
+        self._kinds = config.attention_kinds
         self.pool = KVPool(config.layer_heads, num_pages, page_size)
         planes = {
             f"{name}.{index}": plane.flatten(0, 1).numpy()
@@ -39,6 +41,9 @@ class OnnxRuntimeBackend:
     def head(self, hidden: Tensor) -> Tensor:
         return self._graphs["head"].run({"hidden": hidden.numpy()})[0]
 
+    def expected_embedding(self, probabilities: Tensor) -> Tensor:
+        return self._graphs["embedding"].run({"probabilities": probabilities.numpy()})[0]
+
     def denoise(self, spans: Sequence[Span], block: Block[Tensor]) -> Tensor:
         return self._graphs["denoiser"].run(self._layout(spans) | _arrays(block))[0]
 
@@ -48,13 +53,23 @@ class OnnxRuntimeBackend:
 
     def _forward(self, spans: Sequence[Span]) -> list[Tensor]:
         tokens = np.array([token for span in spans for token in span.tokens], np.int64)
-        return self._graphs["decoder"].run(self._layout(spans) | {"tokens": tokens})
+        inputs = self._layout(spans) | {"tokens": tokens}
+        if self._config.family.gemma:
+            inputs |= _arrays(conditioning_of(spans, self._config.hidden_size))
+        return self._graphs["decoder"].run(inputs)
 
     def _layout(self, spans: Sequence[Span]) -> dict[str, NDArray[Any]]:
-        return lay_out(spans, self.pool.page_size, self._rope)._asdict()
+        arrays = lay_out(spans, self.pool.page_size, self._kinds)._asdict()
+        for kind, view in enumerate(arrays.pop("views")):
+            arrays |= {
+                f"{name}.{kind}": array
+                for name, array in view._asdict().items()
+                if array is not None
+            }
+        return arrays
 
 
-def _arrays(inputs: Block[Tensor] | Slot[Tensor]) -> dict[str, NDArray[Any]]:
+def _arrays(inputs: Block[Tensor] | Slot[Tensor] | Conditioning[Tensor]) -> dict[str, NDArray[Any]]:
     return {name: tensor.numpy() for name, tensor in inputs._asdict().items()}
 
 

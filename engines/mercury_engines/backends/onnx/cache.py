@@ -11,7 +11,7 @@ from mercury_engines.files import read_json, require_writable, write_json
 from mercury_engines.models.model import Model
 from mercury_engines.progress import Progress, silent
 
-GRAPH_VERSION = 1
+GRAPH_VERSION = 2
 """Raise this when the exported graphs change: older builds are then passed over."""
 _MANIFEST = "build.json"
 _ADVICE = "set MERCURY_CACHE_DIR to a writable folder"

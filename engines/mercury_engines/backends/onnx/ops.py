@@ -4,16 +4,20 @@ Floating-point graphs use only standard operators, an explicit mask and a read-o
 the subset that TensorRT also compiles.
 """
 
+import copy
 from collections.abc import Callable, Sequence
 from functools import cache
 
 import torch
 from torch import Tensor
 
+from mercury_engines.backends.onnx import experts as moe_nodes
 from mercury_engines.backends.onnx.attention import PagedAttention
 from mercury_engines.backends.onnx.quantise import LEVELS, ZERO_POINT, hadamard, quantise
 from mercury_engines.backends.onnx.writer import ELEMENT_TYPES, ORT_DOMAIN, GraphWriter
+from mercury_engines.models.config import MoeConfig
 from mercury_engines.models.model import Model
+from mercury_engines.models.ops import Ops
 
 
 class OnnxOps:
@@ -26,11 +30,12 @@ class OnnxOps:
         attention: type[PagedAttention],
     ) -> None:
         self._graph = graph
-        self._model = model
+        self._shapes = model.shapes
         self._config = model.config
         self._dtype = dtype
         self._read = read
-        self._attention = attention(graph, model.config, dtype)
+        self._attention = attention
+        self._expert: str | None = None
         self.kv: list[str] = []
         """Each attention's new keys and values, packed."""
 
@@ -44,24 +49,51 @@ class OnnxOps:
         )
 
     def linear(self, module: str, x: str) -> str:
-        y = self._product(f"{module}.weight", x)
-        if f"{module}.bias" in self._model.shapes:
-            return self.add(y, self._weight(f"{module}.bias"))
+        name = f"{module}.weight"
+        y = self._product(name, lambda: self._read(name), self._shapes[name][-1], x)
+        if f"{module}.bias" in self._shapes:
+            return self.add(y, self._weight(f"{module}.bias", self._dtype))
         return y
 
+    def expected_embedding(self, probabilities: str) -> str:
+        return self._product(
+            "embed.transposed",
+            lambda: self._read("embed.weight").T,
+            self._config.vocab_size,
+            probabilities,
+        )
+
     def norm(self, module: str, x: str) -> str:
-        weight = self._weight(f"{module}.weight")
+        name = f"{module}.weight"
         per_head = module.endswith((".q_norm", ".k_norm"))
-        if per_head:
-            x = self._graph.reshape(x, 0, -1, self._config.head_size)
-        y = self._graph.node("RMSNormalization", x, weight, epsilon=self._config.norm_eps)
-        return self._graph.reshape(y, 0, -1) if per_head else y
+        return self._norm(
+            x, self._weight(name, self._dtype), self._shapes[name][0] if per_head else None
+        )
+
+    def unit_norm(self, x: str, size: int) -> str:
+        return self._norm(
+            x,
+            self._graph.constant(f"ones{size}", lambda: torch.ones(size, dtype=self._dtype)),
+            size,
+        )
 
     def add(self, a: str, b: str) -> str:
         return self._graph.node("Add", a, b)
 
+    def multiply(self, a: str, b: str) -> str:
+        return self._graph.node("Mul", a, b)
+
+    def scale(self, x: str, factor: float) -> str:
+        return self.multiply(x, self._graph.scalar(factor, self._dtype))
+
+    def select(self, flags: str, where_set: str, otherwise: str) -> str:
+        column = self._graph.node(
+            "Cast", self._graph.reshape(flags, -1, 1), to=ELEMENT_TYPES[torch.bool]
+        )
+        return self._graph.node("Where", column, where_set, otherwise)
+
     def dot(self, a: str, b: str) -> str:
-        return self._graph.node("ReduceSum", self._graph.node("Mul", a, b), self._graph.integers(1))
+        return self._graph.node("ReduceSum", self.multiply(a, b), self._graph.integers(1))
 
     def split(self, x: str, widths: Sequence[int]) -> Sequence[str]:
         return self._graph.nodes("Split", [x, self._graph.integers(*widths)], len(widths), axis=1)
@@ -69,44 +101,79 @@ class OnnxOps:
     def concat(self, parts: Sequence[str]) -> str:
         return self._graph.node("Concat", *parts, axis=1)
 
-    def swiglu(self, gate: str, up: str) -> str:
-        node = self._graph.node
-        return node("Mul", node("Mul", gate, node("Sigmoid", gate)), up)
+    def silu(self, x: str) -> str:
+        return self.multiply(x, self._graph.node("Sigmoid", x))
+
+    def gelu(self, x: str) -> str:
+        return self._graph.node("Gelu", x, approximate="tanh")
+
+    def tanh(self, x: str) -> str:
+        return self._graph.node("Tanh", x)
 
     def attend(self, cache_layer: int, q: str, k: str, v: str) -> str:
-        k = self._attention.rotate(k, self._config.num_kv_heads)
+        shape = self._config.attention[cache_layer]
+        attention = self._attention(
+            self._graph, shape, self._config.attention_kinds.index(shape), self._dtype
+        )
+        k = attention.rotate(k, shape.num_kv_heads)
         self.kv += [k, v]
-        return self._attention.attend(
-            cache_layer, self._attention.rotate(q, self._config.num_heads), k, v
+        return attention.attend(cache_layer, attention.rotate(q, shape.num_heads), k, v)
+
+    def route(self, module: str, x: str, moe: MoeConfig) -> tuple[str, str]:
+        weight, bias, scales = (
+            self._weight(name, torch.float32) if name in self._shapes else None
+            for name in (f"{module}.weight", f"{module}.bias", f"{module}.scale")
+        )
+        assert weight is not None
+        wide = self._graph.node("Cast", x, to=ELEMENT_TYPES[torch.float32])
+        return moe_nodes.route(
+            self._graph, self._graph.node("Gemm", wide, weight, transB=1), moe, bias, scales
         )
 
-    def _product(self, name: str, x: str) -> str:
-        weight = self._graph.constant(name, lambda: self._read(name).to(self._dtype).T)
-        return self._graph.node("MatMul", x, weight)
+    def mix(self, x: str, experts: str, weights: str, run: Callable[[Ops[str], str], str]) -> str:
+        def in_body(body: GraphWriter, expert: str, rows: str) -> str:
+            one = copy.copy(self)
+            one._graph, one._expert = body, expert
+            return run(one, rows)
 
-    def _weight(self, name: str) -> str:
-        return self._graph.constant(name, lambda: self._read(name).to(self._dtype))
+        return moe_nodes.mix(self._graph, x, experts, weights, self._dtype, in_body)
+
+    def _product(self, name: str, read: Callable[[], Tensor], features: int, x: str) -> str:
+        return self._graph.node("MatMul", x, self._matrix(name, lambda: read().to(self._dtype).mT))
+
+    def _matrix(self, name: str, make: Callable[[], Tensor]) -> str:
+        """A stored tensor, or within `mix` the current expert's slice of it."""
+        stored = self._graph.constant(name, make)
+        return self._graph.node("Gather", stored, self._expert) if self._expert else stored
+
+    def _weight(self, name: str, dtype: torch.dtype) -> str:
+        return self._graph.constant(name, lambda: self._read(name).to(dtype))
+
+    def _norm(self, x: str, weight: str, run: int | None) -> str:
+        runs = self._graph.reshape(x, 0, -1, run) if run else x
+        y = self._graph.node("RMSNormalization", runs, weight, epsilon=self._config.norm_eps)
+        return self._graph.reshape(y, 0, -1) if run else y
 
 
 class Int8Ops(OnnxOps):
     """Integer products with a scale per row, so that no row depends on the rest of its batch."""
 
-    def _product(self, name: str, x: str) -> str:
-        graph, features = self._graph, self._model.shapes[name][1]
-        mix = hadamard(features)
-        blocks = self._graph.reshape(x, -1, len(mix))
+    def _product(self, name: str, read: Callable[[], Tensor], features: int, x: str) -> str:
+        graph, mix = self._graph, hadamard(features)
+        blocks = graph.reshape(x, -1, len(mix))
         mixed = graph.node("MatMul", blocks, graph.constant(f"hadamard{len(mix)}", lambda: mix))
-        x = self._graph.reshape(mixed, -1, features)
+        x = graph.reshape(mixed, -1, features)
 
         # A row of zeros divides to NaN, which quantises to some integer and is scaled back by zero.
         peak = graph.node("ReduceMax", graph.node("Abs", x), graph.integers(1))
-        step = graph.constant("int8_step", lambda: torch.tensor(1 / LEVELS))
-        zero = graph.constant("int8_zero", lambda: torch.tensor(ZERO_POINT, dtype=torch.uint8))
-        integers = graph.node("QuantizeLinear", graph.node("Div", x, peak), step, zero)
+        zero = graph.scalar(ZERO_POINT, torch.uint8)
+        integers = graph.node(
+            "QuantizeLinear", graph.node("Div", x, peak), graph.scalar(1 / LEVELS), zero
+        )
 
-        quantised = cache(lambda: quantise(self._read(name)))
-        weight = graph.constant(name, lambda: quantised()[0])
-        scale = graph.constant(f"{name}_scale", lambda: quantised()[1] / LEVELS)
+        quantised = cache(lambda: quantise(read()))
+        weight = self._matrix(name, lambda: quantised()[0])
+        scale = self._matrix(f"{name}_scale", lambda: quantised()[1] / LEVELS)
         return graph.node(
             "MatMulIntegerToFloat", integers, weight, peak, scale, zero, zero, domain=ORT_DOMAIN
         )

@@ -26,6 +26,9 @@ def hadamard(features: int) -> Tensor:
 
 def quantise(weight: Tensor) -> tuple[Tensor, Tensor]:
     """`[outputs, inputs]` to rotated uint8 `[inputs, outputs]` and a scale per output."""
+    if weight.dim() == 3:  # Stacked experts, one at a time to bound the fp32 copy.
+        integers, scales = zip(*map(quantise, weight), strict=True)
+        return torch.stack(integers), torch.stack(scales)
     mix = hadamard(weight.shape[1])
     rotated = (weight.float().reshape(-1, len(mix)) @ mix).view(weight.shape)
     scale = rotated.abs().amax(dim=1).clamp(min=1e-12) / LEVELS

@@ -21,7 +21,9 @@ ELEMENT_TYPES = {
 }
 _ALIGNMENT = 65536  # Lets the runtime map a tensor instead of copying it.
 
-Shape = Sequence[int | str]
+Shape = Sequence[int | str] | None
+Outputs = Mapping[str, tuple[str, torch.dtype, Shape]]
+"""Each public name, with its value, type and shape."""
 
 
 class TensorStore:
@@ -54,8 +56,10 @@ class TensorStore:
 class GraphWriter:
     """Values are referred to by name."""
 
-    def __init__(self, store: TensorStore) -> None:
+    def __init__(self, store: TensorStore, parent: "GraphWriter | None" = None) -> None:
         self._store = store
+        self._parent = parent
+        self.prefix: str = f"body{len(parent._nodes)}/" if parent else ""
         self._nodes: list[onnx.NodeProto] = []
         self._made: dict[str, list[str]] = {}
         self._inputs: dict[str, onnx.ValueInfoProto] = {}
@@ -66,11 +70,18 @@ class GraphWriter:
         return name
 
     def constant(self, name: str, make: Callable[[], Tensor]) -> str:
-        self._constants[name] = self._store.get(name, make)
+        (self._parent or self)._constants[name] = self._store.get(name, make)
         return name
 
     def integers(self, *values: int) -> str:
         return self.constant(f"integers{values}", lambda: torch.tensor(values))
+
+    def scalar(self, value: float, dtype: torch.dtype = torch.float32) -> str:
+        return self.constant(f"{dtype}({value})", lambda: torch.tensor(value, dtype=dtype))
+
+    def subgraph(self) -> "GraphWriter":
+        """The body of the next node. It may read this graph's values."""
+        return GraphWriter(self._store, self)
 
     def reshape(self, x: str, *shape: int) -> str:
         return self.node("Reshape", x, self.integers(*shape))
@@ -82,28 +93,22 @@ class GraphWriter:
         """Add a node with `count` outputs. One that repeats an earlier node reuses its outputs."""
         key = repr((op, list(inputs), attributes))
         if key not in self._made:
-            name = f"{op}.{len(self._nodes)}"
+            name = f"{self.prefix}{op}.{len(self._nodes)}"
             self._made[key] = [f"{name}:{index}" for index in range(count)]
             self._nodes.append(helper.make_node(op, inputs, self._made[key], name, **attributes))
         return self._made[key]
 
-    def save(
-        self, path: Path, outputs: Mapping[str, tuple[str, Shape]], dtype: torch.dtype
-    ) -> None:
-        """`outputs` maps each public name to its value and shape."""
+    def finish(self, outputs: Outputs) -> onnx.GraphProto:
         declared = []
-        for name, (value, shape) in outputs.items():
+        for name, (value, dtype, shape) in outputs.items():
             self._nodes.append(helper.make_node("Identity", [value], [name], name))
             declared.append(helper.make_tensor_value_info(name, ELEMENT_TYPES[dtype], shape))
-        graph = helper.make_graph(
-            self._nodes,
-            path.stem,
-            list(self._inputs.values()),
-            declared,
-            list(self._constants.values()),
-        )
+        inputs, constants = list(self._inputs.values()), list(self._constants.values())
+        return helper.make_graph(self._nodes, self.prefix or "main", inputs, declared, constants)
+
+    def save(self, path: Path, outputs: Outputs) -> None:
         opsets = [helper.make_opsetid("", OPSET)]
         if any(node.domain == ORT_DOMAIN for node in self._nodes):
             opsets.append(helper.make_opsetid(ORT_DOMAIN, 1))
-        model = helper.make_model(graph, opset_imports=opsets, ir_version=12)
+        model = helper.make_model(self.finish(outputs), opset_imports=opsets, ir_version=12)
         path.write_bytes(model.SerializeToString())

@@ -1,4 +1,4 @@
-"""How many threads to compute with."""
+"""The cores and memory that this process may use."""
 
 import os
 from pathlib import Path
@@ -14,3 +14,12 @@ def usable_cores() -> int:
         return max(1, min(cores, int(quota) // int(period)))
     except (OSError, ValueError):  # No such file, or the quota is "max".
         return cores
+
+
+def usable_memory() -> int:
+    """Bytes of memory on this machine, counting a container's limit."""
+    total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    try:
+        return min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    except (OSError, ValueError):
+        return total

@@ -1,0 +1,56 @@
+"""Which method a model gets, and how each is put together."""
+
+from mercury_engines.backends.base import Backend
+from mercury_engines.denoise.block import BlockDiffusion
+from mercury_engines.denoise.drafter import DenoiserDrafter
+from mercury_engines.denoise.filling import MaskFiller
+from mercury_engines.denoise.masked import MaskedDiffusion
+from mercury_engines.denoise.method import Method
+from mercury_engines.denoise.self_drafter import SelfDrafter
+from mercury_engines.denoise.uniform import UniformDiffusion
+from mercury_engines.denoise.verify import Verify
+from mercury_engines.errors import MercuryError
+from mercury_engines.models.model import Model
+from mercury_engines.runtime.request import Limits
+
+
+def choose_method(asked: str | None, model: Model) -> str:
+    decoding = model.config.decoding
+    offered = ("verify", *decoding.methods) if model.denoiser else decoding.methods
+    if asked in offered:
+        return str(asked)
+    if asked == "verify" and offered == ("autoregressive",):
+        raise MercuryError(
+            "method 'verify' needs a denoiser, and this model has none; make one with `mercury convert`"
+        )
+    if asked not in (None, "auto"):
+        raise MercuryError(
+            f"method {asked!r} is not available for this model; use {' or '.join(offered)}"
+        )
+    named = [
+        method for word, method in decoding.method_in_name.items() if word in model.name.lower()
+    ]
+    if decoding.method_in_name and len(named) != 1:
+        ways = " or ".join(
+            f"{method} for {word.upper()}" for word, method in decoding.method_in_name.items()
+        )
+        raise MercuryError(
+            f"neither this model's config nor its name says how it was trained; set method to {ways}"
+        )
+    return (named or offered)[0]
+
+
+def make_method(name: str, model: Model, backend: Backend, limits: Limits) -> Method:
+    decoding, mask_id = model.config.decoding, limits.mask_token_id
+    if name == "uniform":
+        return UniformDiffusion(backend, model.config)
+    if name == "autoregressive":
+        return Verify(None, mask_id)
+    if model.denoiser:
+        return Verify(DenoiserDrafter(backend, model.denoiser, model.draft_vocabulary))
+    assert mask_id is not None
+    if name == "verify":
+        return Verify(SelfDrafter(backend, decoding.block_size or 1, mask_id), mask_id)
+    edits = decoding.editing_in_name is not None and decoding.editing_in_name in model.name
+    filler = MaskFiller(decoding, mask_id, edits, limits.max_model_len)
+    return MaskedDiffusion(filler) if name == "masked" else BlockDiffusion(filler)

@@ -1,0 +1,35 @@
+"""Applies a sequence's `Constraint`, if it has one."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from mercury_engines.errors import RequestError
+from mercury_engines.runtime.sequence import SequenceState
+
+
+def allowed_next(sequence: SequenceState) -> Tensor | None:
+    allowed = sequence.constraint.mask() if sequence.constraint else None
+    if allowed is not None and not allowed.any():
+        raise RequestError("no token can satisfy the request's constraint")
+    return allowed
+
+
+def num_standing(sequence: SequenceState, num_accepted: int) -> int:
+    """How many of the tokens just accepted remain once the constraint has reopened what it regrets."""
+    reopened = min(sequence.constraint.reopen(), num_accepted) if sequence.constraint else 0
+    if sequence.constraint and reopened:
+        sequence.constraint.rollback(reopened)
+    return num_accepted - reopened
+
+
+def num_passing(sequence: SequenceState, tokens: Sequence[int]) -> int:
+    """Feed the constraint tokens that were written in parallel, up to the first that it forbids."""
+    if sequence.constraint is None:
+        return len(tokens)
+    for count, token in enumerate(tokens):
+        allowed = allowed_next(sequence)
+        if allowed is not None and not allowed[token]:
+            return num_standing(sequence, count)
+        sequence.constraint.accept(token)
+    return num_standing(sequence, len(tokens))

@@ -1,0 +1,175 @@
+"""What `masked` and `block` have in common: planning a block, and filling it from logits."""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from mercury_engines.denoise import pace
+from mercury_engines.denoise.constraints import allowed_next, num_passing
+from mercury_engines.denoise.open_block import OpenBlock, Plan
+from mercury_engines.denoise.orders import Proposal, proposals
+from mercury_engines.denoise.sampler import Rule, draw
+from mercury_engines.denoise.schedules import DEFAULT_EPS, quotas
+from mercury_engines.errors import RequestError
+from mercury_engines.hooks import HIGH
+from mercury_engines.models.families import Decoding
+from mercury_engines.runtime.sequence import SequenceState
+from mercury_engines.sampling import PRESET_REFINE_STEPS, PRESET_SCHEDULE, STEP_WINDOW
+
+_SETTINGS = (
+    "threshold", "steps_per_block", "steps", "block_size", "sub_block_size", "schedule", "eps", "order", "confidence", "refine_steps",
+)  # fmt: skip
+_EDITING_SETTINGS = ("editing_threshold", "max_post_steps")
+_EDITING_THRESHOLD, _MAX_POST_STEPS = 0.9, 16  # LLaDA2.1's own.
+
+
+class MaskFiller:
+    def __init__(
+        self, decoding: Decoding, mask_id: int, edits_by_default: bool, max_model_len: int
+    ) -> None:
+        self.decoding = decoding
+        self.mask_id = mask_id
+        self._edits_by_default = edits_by_default
+        self._max_model_len = max_model_len
+        self._seed_passes = int(decoding.seed != "none")
+
+    def check(self, sequence: SequenceState, method: str, own_settings: Sequence[str] = ()) -> None:
+        """Call once the sequence has its grid."""
+        sampling = sequence.sampling
+        editing = _EDITING_SETTINGS if self.decoding.editing_in_name else ()
+        pace.check_settings(
+            sampling, method, (*_SETTINGS, *editing, *own_settings), self._fewest_steps(sequence)
+        )
+        for name in ("block_size", "steps", "steps_per_block"):
+            if (getattr(sampling, name) or 0) > self._max_model_len:
+                raise RequestError(
+                    f"{name} must be at most the context length, {self._max_model_len}", name
+                )
+        sequence.rung = pace.rung_of(
+            sampling, sampling.threshold, sampling.steps, sampling.steps_per_block
+        )
+
+    def open(self, sequence: SequenceState, start: int, rung: str) -> OpenBlock:
+        """The block at `start`. After a restart it is denoised anew, to the same tokens."""
+        end = start + sequence.grid.size
+        if not self.decoding.full_last_block:
+            end = min(end, sequence.max_length)
+        fixed = sequence.tokens[start : max(sequence.prompt_length, start + self._seed_passes)]
+        masks = [self.mask_id] * (end - start - len(fixed))
+        plan = self._plan(sequence, start, end, len(masks), rung)
+        return OpenBlock(start, fixed + masks, len(fixed), self.mask_id, plan)
+
+    def fill(
+        self,
+        sequence: SequenceState,
+        block: OpenBlock,
+        logits: Iterable[Tensor],
+        always: int | None = None,
+    ) -> list[int]:
+        """Take one step, and return the tokens that became final. A finished block is closed."""
+        offsets = block.to_predict()
+        offers = dict(zip(offsets, self._propose(sequence, block, offsets, logits), strict=True))
+        num_sent = len(sequence.tokens) - block.start
+        for offset in offers.keys() & range(
+            num_sent
+        ):  # Rounding must not unsay what a restart replays.
+            offers[offset] = offers[offset]._replace(token=sequence.tokens[block.start + offset])
+        block.advance(offers, always)
+
+        run = sequence.until_end(
+            block.tokens[block.num_checked : block.num_final], block.start + block.num_checked
+        )
+        passed = num_passing(sequence, run)
+        block.num_checked += passed
+        if passed < len(run):
+            block.reopen(block.num_checked)
+        ended = passed > 0 and sequence.ends_with(
+            run[passed - 1], block.start + block.num_checked - 1
+        )
+        if ended or block.num_checked == len(block.tokens):
+            sequence.block = None
+        # A constraint can be replayed only from the start of a block, so it holds tokens back until the end.
+        return (
+            []
+            if sequence.constraint and sequence.block
+            else block.tokens[num_sent : block.num_checked]
+        )
+
+    def _propose(
+        self,
+        sequence: SequenceState,
+        block: OpenBlock,
+        offsets: Sequence[int],
+        logits: Iterable[Tensor],
+    ) -> list[Proposal]:
+        offers: list[Proposal] = []
+        for chunk in logits:
+            rows = offsets[len(offers) : len(offers) + len(chunk)]
+            rules = [
+                Rule.at(sequence.sampling, sequence.seed, block.start + row, block.step)
+                for row in rows
+            ]
+            allowed = allowed_next(sequence) if rows[0] == block.num_checked else None
+            if allowed is not None:  # Only the leftmost open position's mask is known yet.
+                allowed = torch.cat([allowed[None], allowed.new_ones(len(rows) - 1, len(allowed))])
+            drawn = draw(
+                chunk,
+                rules,
+                allowed,
+                banned=self.mask_id,
+                tempered=self.decoding.tempered_confidence,
+            )
+            offers += proposals(block.plan.order, drawn, rules)
+        return offers
+
+    def _fewest_steps(self, sequence: SequenceState) -> int:
+        return -(-STEP_WINDOW * (1 + self._seed_passes) // sequence.grid.size)
+
+    def _plan(self, sequence: SequenceState, start: int, end: int, masks: int, rung: str) -> Plan:
+        sampling, decoding = sequence.sampling, self.decoding
+        threshold, editing = sampling.threshold, sampling.editing_threshold
+        cap = pace.step_cap(sampling, self._fewest_steps(sequence))
+        if rung in pace.LADDER:
+            threshold, cap = pace.LADDER[rung].threshold, pace.LADDER[rung].step_cap
+        elif rung == HIGH and sampling.quality:  # With no quality named, a step fills one token.
+            threshold = decoding.threshold
+        if editing is None and self._edits_by_default and sampling.quality:
+            editing = _EDITING_THRESHOLD
+
+        total, max_steps = sequence.max_length - sequence.prompt_length, None
+        if cap:
+            begin, finish = (max(0, index - sequence.prompt_length) for index in (start, end))
+            seeding = self._seed_passes * (start >= sequence.prompt_length)
+            max_steps = (
+                pace.steps_between(cap, begin, finish, total, 1 + self._seed_passes) - seeding
+            )
+        of_all_steps = sampling.steps and -(-sampling.steps * masks // total)
+        steps = min(filter(None, (max_steps, sampling.steps_per_block, of_all_steps)), default=None)
+
+        refine = sampling.refine_steps
+        refine = min(
+            PRESET_REFINE_STEPS * bool(sampling.preset) if refine is None else refine,
+            (steps or masks) - 1,
+            masks,
+        )
+        schedule = sampling.schedule or (
+            PRESET_SCHEDULE if sampling.preset else decoding.schedule if steps else "linear"
+        )
+        # The published samplers share `steps_per_block` over the whole block, fixed tokens included.
+        width = end - start if sampling.steps_per_block else masks
+        eps = DEFAULT_EPS if sampling.eps is None else sampling.eps
+        return Plan(
+            rung=rung,
+            quotas=tuple(quotas(schedule, width, steps - refine if steps else masks, eps)),
+            order=sampling.ranking or decoding.order,
+            threshold=threshold,
+            threshold_inclusive=decoding.threshold_inclusive,
+            sub_block_size=sampling.sub_block_size or decoding.sub_block_size,
+            refine_steps=refine,
+            editing_threshold=editing,
+            max_post_steps=_MAX_POST_STEPS
+            if sampling.max_post_steps is None
+            else sampling.max_post_steps,
+            max_steps=max_steps,
+        )

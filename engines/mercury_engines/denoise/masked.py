@@ -1,0 +1,87 @@
+"""Fills masks on a canvas that attends in both directions, so that no exact cache exists."""
+
+from collections.abc import Iterable, Sequence
+
+from torch import Tensor
+
+from mercury_engines.backends.base import Span
+from mercury_engines.denoise.filling import MaskFiller
+from mercury_engines.denoise.method import Advance, Needs, Work
+from mercury_engines.denoise.open_block import OpenBlock
+from mercury_engines.hooks import Decision
+from mercury_engines.runtime.grid import Grid
+from mercury_engines.runtime.sequence import SequenceState
+
+_GROWING_BLOCK = 32  # For a family that has no blocks, when its canvas must grow.
+
+
+class MaskedDiffusion:
+    """With an approximate cache, a block's first pass stores keys that its later passes reuse:
+    those before the block for `prefix`, and those on both sides for `dual`."""
+
+    def __init__(self, filler: MaskFiller) -> None:
+        self._filler = filler
+        self._shifted = filler.decoding.shifted
+
+    def start(self, sequence: SequenceState) -> None:
+        sampling, whole = sequence.sampling, sequence.max_length - sequence.prompt_length
+        grows = sampling.canvas is not None and sampling.canvas < whole
+        size = (
+            sampling.block_size
+            or self._filler.decoding.block_size
+            or (_GROWING_BLOCK if grows else whole)
+        )
+        sequence.grid = Grid(size, sequence.prompt_length)
+        self._filler.check(sequence, "masked", ("cache", "canvas"))
+
+    def needs(self, sequence: SequenceState) -> Needs:
+        # Held with or without a cache: the pool's size then also bounds how large a pass can be.
+        return Needs(backlog=0, reserve=_canvas_end(sequence), reusable=0)
+
+    def max_width(self, sequence: SequenceState) -> int:
+        return 0
+
+    def open_blocks(
+        self, sequences: Sequence[SequenceState], decisions: Sequence[Decision]
+    ) -> list[Work]:
+        return [
+            self._work(sequence, decision.rung)
+            for sequence, decision in zip(sequences, decisions, strict=True)
+        ]
+
+    def update(self, work: Work, hidden: Tensor, logits: Iterable[Tensor]) -> Advance:
+        sequence, block, cache = work.sequence, work.sequence.block, work.sequence.sampling.cache
+        assert isinstance(block, OpenBlock)
+        if cache is None or block.step > 0:
+            return Advance(self._filler.fill(sequence, block, logits))
+        # Under a shift, the first token's row lies before the block, and only this pass has it.
+        tokens = self._filler.fill(sequence, block, logits, always=0 if self._shifted else None)
+        # Attention does not care for the order of its keys, so the two sides are stored end to end.
+        after = range(block.end, len(work.span.tokens)) if cache == "dual" else ()
+        return Advance(tokens, stored=[*range(block.start), *after])
+
+    def _work(self, sequence: SequenceState, rung: str) -> Work:
+        if not isinstance(sequence.block, OpenBlock):
+            sequence.block = self._filler.open(
+                sequence, sequence.grid.block_start(len(sequence.tokens)), rung
+            )
+        block, length, cache = sequence.block, _canvas_end(sequence), sequence.sampling.cache
+        canvas = (
+            sequence.tokens[: block.start] + block.tokens + [block.mask_id] * (length - block.end)
+        )
+        offsets = block.to_predict()
+        positions = range(length)
+        if cache and block.step > 0 and not (self._shifted and offsets[0] == 0):
+            positions = range(block.start, block.end if cache == "dual" else length)
+        tokens = canvas[positions.start : positions.stop]
+        span = Span(tokens, positions, [length] * len(tokens), sequence.pages, length - len(tokens))
+        first_row = block.start - positions.start - self._shifted
+        return Work(sequence, span, [first_row + offset for offset in offsets], block.plan.rung)
+
+
+def _canvas_end(sequence: SequenceState) -> int:
+    """The whole answer, or with `canvas` set, that many positions from the open block's start."""
+    if sequence.sampling.canvas is None:
+        return sequence.max_length
+    start = sequence.grid.block_start(len(sequence.tokens))
+    return min(sequence.max_length, start + max(sequence.sampling.canvas, sequence.grid.size))

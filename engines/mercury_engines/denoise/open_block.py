@@ -1,0 +1,138 @@
+"""A block of masks being filled: the state that `masked` and `block` share. No tensors."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from mercury_engines.denoise.orders import Proposal, choose
+
+_SETTLED = 0.9  # Refinement leaves a token alone if it was written with this confidence.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """How one block is filled."""
+
+    rung: str
+    quotas: tuple[int, ...]
+    """The fewest masks that each step fills."""
+    order: str
+    threshold: float | None = None
+    threshold_inclusive: bool = False
+    sub_block_size: int | None = None
+    refine_steps: int = 0
+    editing_threshold: float | None = None
+    max_post_steps: int = 0
+    max_steps: int | None = None
+    """A hard cap, which editing must also respect."""
+
+    def is_sure(self, confidence: float) -> bool:
+        if self.threshold is None:
+            return False
+        return (
+            confidence >= self.threshold
+            if self.threshold_inclusive
+            else confidence > self.threshold
+        )
+
+
+@dataclass
+class OpenBlock:
+    """Masks are tracked by position, so a token can never be mistaken for one."""
+
+    start: int
+    tokens: list[int]
+    num_fixed: int
+    """Leading tokens that were given: the end of the prompt, or a seed."""
+    mask_id: int
+    plan: Plan
+    step: int = 0
+    masked: set[int] = field(init=False)
+    num_checked: int = field(init=False)
+    """Leading tokens that are final and have passed the sequence's constraint."""
+    _confidence: dict[int, float] = field(default_factory=dict)
+    _refined: int = 0
+    _post_steps: int = 0
+    _edited: bool = True
+
+    def __post_init__(self) -> None:
+        self.masked = set(range(self.num_fixed, len(self.tokens)))
+        self.num_checked = self.num_fixed
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.tokens)
+
+    @property
+    def may_revise(self) -> bool:
+        return self.plan.refine_steps > 0 or self.plan.editing_threshold is not None
+
+    @property
+    def num_final(self) -> int:
+        """Leading tokens that no later step will change. A stop token to their right ends nothing yet."""
+        if self.may_revise and (self.masked or self._wants_post_step()):
+            return self.num_checked
+        return min(self.masked, default=len(self.tokens))
+
+    def to_predict(self) -> list[int]:
+        """The offsets that the next step needs proposals for."""
+        if self.plan.editing_threshold is not None:
+            return list(range(self.num_checked, len(self.tokens)))
+        return self._candidates()
+
+    def advance(self, offers: Mapping[int, Proposal], always: int | None = None) -> None:
+        """Take one step. `always` is an offset to fill whatever its rank."""
+        edit_above = self.plan.editing_threshold
+        edits = [
+            offset
+            for offset, offer in offers.items()
+            if offset not in self.masked
+            and edit_above is not None
+            and offer.token != self.tokens[offset]
+            and offer.confidence > edit_above
+        ]
+        self._post_steps += not self.masked
+        self._edited = bool(edits or self.masked)
+        open_offers = {offset: offers[offset] for offset in self._candidates()}
+        fills = choose(self.plan.order, open_offers, self.masked, self._quota(), self.plan.is_sure)
+        for offset in fills + edits + ([] if always is None else [always]):
+            self.tokens[offset], self._confidence[offset], _ = offers[offset]
+            self.masked.discard(offset)
+        self.step += 1
+        while not self.masked and self._refined < self.plan.refine_steps:
+            self._reopen_next_stretch()
+
+    def reopen(self, offset: int) -> None:
+        self.tokens[offset] = self.mask_id
+        self.masked.add(offset)
+
+    def _quota(self) -> int:
+        """Past its schedule, or while refining, a step fills all that is open."""
+        on_schedule = self.step < len(self.plan.quotas) and not self._refined
+        return self.plan.quotas[self.step] if on_schedule else len(self.masked)
+
+    def _candidates(self) -> list[int]:
+        """The masks of as few leading sub-blocks as can meet the quota."""
+        masked, size = sorted(self.masked), self.plan.sub_block_size
+        if size is None or not masked:
+            return masked
+        last = masked[min(self._quota(), len(masked)) - 1] // size
+        return [offset for offset in masked if offset // size <= last]
+
+    def _reopen_next_stretch(self) -> None:
+        """Refinement sweeps left to right, masking the less confident half of each stretch again."""
+        count, parts = len(self.tokens) - self.num_fixed, self.plan.refine_steps
+        stretch = range(*(self.num_fixed + count * (self._refined + i) // parts for i in (0, 1)))
+        self._refined += 1
+        for offset in sorted(stretch, key=self._confidence.__getitem__)[: -(-len(stretch) // 2)]:
+            if self._confidence[offset] < _SETTLED:
+                self.reopen(offset)
+
+    def _wants_post_step(self) -> bool:
+        plan = self.plan
+        within_cap = plan.max_steps is None or self.step < plan.max_steps
+        return (
+            plan.editing_threshold is not None
+            and self._edited
+            and self._post_steps < plan.max_post_steps
+            and within_cap
+        )

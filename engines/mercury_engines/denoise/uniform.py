@@ -1,0 +1,148 @@
+"""Denoises a canvas of random tokens, re-noising what is unsure: DiffusionGemma's method."""
+
+import random
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from mercury_engines.backends.base import Backend
+from mercury_engines.denoise import pace
+from mercury_engines.denoise.block import block_needs
+from mercury_engines.denoise.constraints import allowed_next, num_passing
+from mercury_engines.denoise.method import Advance, Needs, Work, context_span
+from mercury_engines.denoise.sampler import Rule, draw
+from mercury_engines.errors import RequestError
+from mercury_engines.hooks import Decision
+from mercury_engines.models.config import DecoderConfig
+from mercury_engines.runtime.grid import Grid
+from mercury_engines.runtime.sequence import SequenceState
+from mercury_engines.sampling import STEP_WINDOW
+
+# The reference sampler's settings.
+_STEPS, _ENTROPY_BOUND = 48, 0.1
+_COLDEST, _HOTTEST = 0.4, 0.8
+_CONFIDENT_ENTROPY = 0.005
+_GREEDY = [Rule(temperature=0, top_p=1, top_k=0, key=0)]
+
+
+@dataclass
+class _Canvas:
+    tokens: list[int]
+    added: Tensor
+    rung: str
+    num_steps: int
+    entropy_bound: float
+    step: int = 0
+    best: list[int] = field(default_factory=list)
+    """The last step's likeliest tokens."""
+
+
+def noise(seed: int, start: int, step: int, count: int, vocab_size: int) -> list[int]:
+    source = random.Random(f"{seed} {start} {step}")
+    return [int(source.random() * vocab_size) for _ in range(count)]
+
+
+class UniformDiffusion:
+    def __init__(self, backend: Backend, config: DecoderConfig) -> None:
+        self._backend = backend
+        self._config = config
+        self._size = config.decoding.block_size or 1
+        self._fewest_steps = -(-STEP_WINDOW // self._size)
+
+    def start(self, sequence: SequenceState) -> None:
+        pace.check_settings(sequence.sampling, "uniform", ["steps_per_block"], self._fewest_steps)
+        sequence.grid = Grid(self._size, sequence.prompt_length)
+        sequence.rung = pace.rung_of(sequence.sampling, sequence.sampling.steps_per_block)
+
+    def needs(self, sequence: SequenceState) -> Needs:
+        return block_needs(sequence)
+
+    def max_width(self, sequence: SequenceState) -> int:
+        return 0
+
+    def open_blocks(
+        self, sequences: Sequence[SequenceState], decisions: Sequence[Decision]
+    ) -> list[Work]:
+        batch = []
+        for sequence, decision in zip(sequences, decisions, strict=True):
+            if not isinstance(sequence.block, _Canvas):
+                sequence.block = self._open(sequence, decision.rung)
+            canvas = sequence.block
+            span = context_span(sequence, len(sequence.tokens), canvas.tokens, canvas.added)
+            batch.append(
+                Work(sequence, span, range(sequence.num_uncached, len(span.tokens)), canvas.rung)
+            )
+        return batch
+
+    def update(self, work: Work, hidden: Tensor, logits: Iterable[Tensor]) -> Advance:
+        sequence, canvas, start = work.sequence, work.sequence.block, len(work.sequence.tokens)
+        assert isinstance(canvas, _Canvas)
+        temperature = _COLDEST + (_HOTTEST - _COLDEST) * (1 - canvas.step / canvas.num_steps)
+        drawn: list[int] = []
+        best, entropies, added = [], [], []
+        for chunk in logits:
+            positions = range(start + len(drawn), start + len(drawn) + len(chunk))
+            result = draw(
+                chunk / temperature,
+                [Rule.at(sequence.sampling, sequence.seed, p, canvas.step) for p in positions],
+            )
+            drawn += result.columns
+            best += draw(chunk, _GREEDY * len(chunk)).columns
+            entropies += result.entropy.tolist()
+            added.append(self._backend.expected_embedding(result.logprobs.exp()))
+
+        canvas.step += 1
+        settled = best == canvas.best and sum(entropies) < _CONFIDENT_ENTROPY * len(best)
+        if settled or canvas.step == canvas.num_steps:
+            sequence.block = None
+            return Advance(self._constrained(sequence, best, hidden), sequence.num_uncached)
+
+        canvas.best, canvas.added, canvas.tokens = (
+            best,
+            torch.cat(added),
+            self._noise(sequence, canvas.step),
+        )
+        surest = sorted(range(len(best)), key=entropies.__getitem__)
+        for offset, before in zip(
+            surest, accumulate((entropies[i] for i in surest), initial=0.0), strict=False
+        ):
+            if before <= canvas.entropy_bound:
+                canvas.tokens[offset] = drawn[offset]
+        return Advance([], sequence.num_uncached, best)
+
+    def _open(self, sequence: SequenceState, rung: str) -> _Canvas:
+        lower = pace.LADDER.get(rung)
+        steps = lower.canvas_steps if lower else sequence.sampling.steps_per_block or _STEPS
+        if cap := pace.step_cap(sequence.sampling, self._fewest_steps):
+            done = sequence.num_generated
+            steps = min(
+                steps,
+                pace.steps_between(cap, done, done + self._size, done + sequence.num_remaining),
+            )
+        blank = torch.zeros(self._size, self._config.hidden_size)
+        return _Canvas(
+            self._noise(sequence, 0),
+            blank,
+            rung,
+            steps,
+            lower.entropy_bound if lower else _ENTROPY_BOUND,
+        )
+
+    def _noise(self, sequence: SequenceState, step: int) -> list[int]:
+        return noise(sequence.seed, len(sequence.tokens), step, self._size, self._config.vocab_size)
+
+    def _constrained(self, sequence: SequenceState, tokens: list[int], hidden: Tensor) -> list[int]:
+        """Replace each token that the constraint refuses with the likeliest that it allows."""
+        done, start = 0, len(sequence.tokens)
+        for _ in range(2 * len(tokens) + 1):
+            run = sequence.until_end(tokens[done:], start + done)
+            passed = num_passing(sequence, run)
+            done += passed
+            if passed == len(run):
+                return tokens[:done]
+            logits = self._backend.head(hidden[done : done + 1])
+            (tokens[done],) = draw(logits, _GREEDY, allowed_next(sequence)).columns
+        raise RequestError("the request's constraint keeps reopening the same tokens")

@@ -1,0 +1,91 @@
+"""The pre-norm layer that every family but DiffusionGemma uses, and its parts."""
+
+from mercury_engines.models.config import DecoderConfig, MoeConfig
+from mercury_engines.models.ops import Ops, Shapes, T
+
+
+def layer(ops: Ops[T], config: DecoderConfig, name: str, index: int, x: T) -> T:
+    """`index` is the layer whose shape, and whose cached keys, this one has."""
+    x = ops.add(x, attention(ops, config, name, index, x))
+    normed = ops.norm(f"{name}.mlp_norm", x)
+    moe = _moe_of(config, index)
+    if moe is None:
+        return ops.add(x, mlp(ops, name, config.mlp_size, normed))
+    if moe.shared_size:
+        x = ops.add(x, mlp(ops, f"{name}.shared", moe.shared_size, normed))
+    return ops.add(x, mixture(ops, name, moe, normed, normed))
+
+
+def attention(ops: Ops[T], config: DecoderConfig, name: str, index: int, x: T) -> T:
+    shape = config.attention[index]
+    normed = ops.norm(f"{name}.attention_norm", x)
+    if shape.values_from_keys:
+        q, k = ops.split(ops.linear(f"{name}.qk", normed), (shape.query_width, shape.kv_width))
+        v = k
+    else:
+        q, k, v = ops.split(
+            ops.linear(f"{name}.qkv", normed), (shape.query_width, shape.kv_width, shape.kv_width)
+        )
+    if config.qk_norm:
+        q, k = ops.norm(f"{name}.q_norm", q), ops.norm(f"{name}.k_norm", k)
+    if config.family.gemma:
+        v = ops.unit_norm(v, shape.head_size)
+    return ops.linear(f"{name}.out", ops.attend(index, q, k, v))
+
+
+def mlp(ops: Ops[T], name: str, size: int, x: T, gelu: bool = False) -> T:
+    gate, up = ops.split(ops.linear(f"{name}.gate_up", x), (size, size))
+    return ops.linear(f"{name}.down", ops.multiply(ops.gelu(gate) if gelu else ops.silu(gate), up))
+
+
+def mixture(ops: Ops[T], name: str, moe: MoeConfig, to_route: T, x: T, gelu: bool = False) -> T:
+    experts, weights = ops.route(f"{name}.router", to_route, moe)
+    return ops.mix(
+        x,
+        experts,
+        weights,
+        lambda one, rows: mlp(one, f"{name}.experts", moe.expert_size, rows, gelu),
+    )
+
+
+def layer_shapes(config: DecoderConfig, name: str, index: int) -> Shapes:
+    hidden, moe = config.hidden_size, _moe_of(config, index)
+    shapes = attention_shapes(config, name, index) | {f"{name}.mlp_norm.weight": (hidden,)}
+    if moe is None:
+        return shapes | mlp_shapes(name, hidden, config.mlp_size, config.mlp_bias)
+    if moe.shared_size:
+        shapes |= mlp_shapes(f"{name}.shared", hidden, moe.shared_size)
+    return shapes | mixture_shapes(name, hidden, moe)
+
+
+def attention_shapes(config: DecoderConfig, name: str, index: int) -> Shapes:
+    hidden, shape = config.hidden_size, config.attention[index]
+    shapes: Shapes = {f"{name}.attention_norm.weight": (hidden,)}
+    if config.qk_norm:
+        shapes |= {f"{name}.{norm}.weight": (shape.head_size,) for norm in ("q_norm", "k_norm")}
+    joined, parts = ("qk", 1) if shape.values_from_keys else ("qkv", 2)
+    shapes |= _linear_shapes(
+        f"{name}.{joined}", shape.query_width + parts * shape.kv_width, hidden, config.qkv_bias
+    )
+    return shapes | _linear_shapes(f"{name}.out", hidden, shape.query_width, config.out_bias)
+
+
+def mlp_shapes(name: str, hidden: int, size: int, bias: bool = False) -> Shapes:
+    return _linear_shapes(f"{name}.gate_up", 2 * size, hidden, bias) | _linear_shapes(
+        f"{name}.down", hidden, size, bias
+    )
+
+
+def mixture_shapes(name: str, hidden: int, moe: MoeConfig) -> Shapes:
+    one_expert = mlp_shapes(f"{name}.experts", hidden, moe.expert_size)
+    stacked = {weight: (moe.num_experts, *shape) for weight, shape in one_expert.items()}
+    return _linear_shapes(f"{name}.router", moe.num_experts, hidden, moe.sigmoid) | stacked
+
+
+def _linear_shapes(module: str, outputs: int, inputs: int, bias: bool) -> Shapes:
+    shapes: Shapes = {f"{module}.weight": (outputs, inputs)}
+    return shapes | {f"{module}.bias": (outputs,)} if bias else shapes
+
+
+def _moe_of(config: DecoderConfig, index: int) -> MoeConfig | None:
+    return config.moe if config.moe and index >= config.moe.first_layer else None
