@@ -13,7 +13,7 @@ serve: .venv/.installed
 
 ## Run the tests. A part of them: make test ARGS="-m 'not ray'"
 test: .venv/.installed-dev
-	$(BIN)/python -m pytest $(ARGS)
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest $(ARGS)
 
 ## Check style, types and the direction of imports.
 lint: .venv/.installed-dev

@@ -17,6 +17,7 @@ from mercury_engines import MercuryError
 from mercury_engines.models.source import DEFAULT_MODEL
 
 Backend = Literal["auto", "onnxruntime", "torch", "tensorrt"]
+LoadFormat = Literal["auto", "dummy"]
 Precision = Literal["auto", "fp32", "bf16", "fp8", "int8", "int4"]
 
 
@@ -33,6 +34,10 @@ class Settings(BaseSettings):
     backend: Backend = "auto"
     precision: Precision = "auto"
     method: str | None = None
+    load_format: LoadFormat = "auto"
+    mask_token_id: int | None = None
+    grow_canvas: bool = True
+    approximate_cache: Literal["prefix", "dual"] | None = None
     cache_dir: Path | None = None
 
     max_model_len: PositiveInt | None = None

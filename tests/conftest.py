@@ -3,10 +3,12 @@ import shutil
 from contextlib import ExitStack
 
 import pytest
+import torch
 from hypothesis import settings
 
 from mercury_engines.convert.job import Recipe, convert
 from tests.support.checkpoints import random_prompts, write_checkpoint
+from tests.support.gemma import write_gemma
 from tests.support.scripted import scripted_loop
 from tests.support.servers import scripted_server
 
@@ -21,6 +23,12 @@ def private_settings(tmp_path_factory):
             patch.delenv(name)
         patch.setenv("MERCURY_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    """Tiny models gain nothing from threads, and on a busy machine their spinning costs minutes."""
+    torch.set_num_threads(1)
 
 
 @pytest.fixture(scope="session")
@@ -59,3 +67,10 @@ def serve_script(llama):
             return servers.enter_context(scripted_server(llama, loop, **options)), loop
 
         yield start
+
+
+@pytest.fixture(scope="session")
+def gemma(tmp_path_factory):
+    """A folder, and transformers' model of the same weights."""
+    folder = tmp_path_factory.mktemp("gemma")
+    return folder, write_gemma(folder)

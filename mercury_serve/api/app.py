@@ -20,7 +20,7 @@ from mercury_serve.api.metrics import Metrics
 from mercury_serve.config import Settings
 from mercury_serve.protocol.errors import ApiError, internal_error, shutting_down
 from mercury_serve.protocol.generation import Fleet, Job
-from mercury_serve.protocol.replies import Reply
+from mercury_serve.protocol.replies import DUMMY_WARNING, Reply
 from mercury_serve.protocol.requests import ChatRequest, CompletionRequest
 from mercury_serve.text.model_text import ModelText
 
@@ -32,6 +32,7 @@ class Api:
         self._fleet = fleet
         self._metrics = Metrics()
         self._created = int(time.time())
+        self._marks = {"warning": DUMMY_WARNING} if text.source.dummy else {}
         self.traffic = Traffic()
 
         # No documentation pages: FastAPI's load their scripts from another site.
@@ -70,6 +71,7 @@ class Api:
             "created": self._created,
             "owned_by": "mercury-serve",
             "max_model_len": self._text.limits.max_model_len,
+            **self._marks,
         }
 
     async def _chat(self, request: Request) -> Response:
@@ -103,7 +105,7 @@ class Api:
         )
         if not self.traffic.accepting:
             raise shutting_down()
-        reply = Reply(job.id, body.model, chat, len(job.prompt), body.stream_options)
+        reply = Reply(job.id, body.model, chat, len(job.prompt), body.stream_options, self._marks)
         return Exchange(
             partial(self._fleet.generate, job),
             reply,

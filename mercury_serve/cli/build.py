@@ -11,6 +11,8 @@ def build(
     revision: options.Revision = None,
     backend: options.Backend = None,
     precision: options.Precision = None,
+    method: options.Method = None,
+    load_format: options.LoadFormat = None,
     cache_dir: options.CacheDir = None,
     as_json: options.Json = False,
 ) -> None:
@@ -22,11 +24,13 @@ def build(
         "revision": revision,
         "backend": backend,
         "precision": precision,
+        "method": method,
+        "load_format": load_format,
         "cache_dir": cache_dir,
     }
     settings = load_settings(flags, config)
     with progress_display() as progress:
-        prepared = prepare(settings, progress)
+        prepared = prepare(settings, progress, serving=False)
     folder = prepared.folder
     result = {
         "model": settings.model,

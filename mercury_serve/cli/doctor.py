@@ -59,7 +59,7 @@ def _examine_model(settings: Settings, report: dict[str, Any]) -> None:
     """Add to `report` as far as the first fault."""
     from mercury_engines.backends.choose import choose
     from mercury_engines.backends.onnx import cache
-    from mercury_engines.engine import choose_method
+    from mercury_engines.denoise.catalogue import choose_method
     from mercury_engines.models.hub import NotDownloadedError
     from mercury_engines.models.model import Model
     from mercury_engines.models.source import locate
@@ -69,7 +69,11 @@ def _examine_model(settings: Settings, report: dict[str, Any]) -> None:
     report.update(backend=choice.backend, precision=choice.precision, reason=choice.reason)
     report.update(cache_dir=str(cache_dir), model=settings.model, downloaded=False, built=False)
     try:
-        model = Model(locate(settings.model, settings.revision, offline=True))
+        model = Model(
+            locate(
+                settings.model, settings.revision, load_format=settings.load_format, offline=True
+            )
+        )
     except NotDownloadedError:
         pass
     else:

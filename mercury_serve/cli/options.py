@@ -17,7 +17,13 @@ Backend = Annotated[config.Backend | None, Option(help="What runs the model. Def
 Precision = Annotated[
     config.Precision | None, Option(help="Default: auto, which is int8 on a CPU.")
 ]
-Method = Annotated[str | None, Option(help="verify or autoregressive. Default: the model's own.")]
+Method = Annotated[
+    str | None,
+    Option(help="masked, block, uniform, verify or autoregressive. Default: the model's own."),
+]
+LoadFormat = Annotated[
+    config.LoadFormat | None, Option(help="dummy: random weights, from the config alone.")
+]
 CacheDir = Annotated[Path | None, Option(help="Where built graphs are kept.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 ClientKey = Annotated[str | None, Option(envvar="MERCURY_API_KEY", help="The server's key.")]

@@ -11,6 +11,7 @@ from mercury_serve.cli import options
 from mercury_serve.cli.output import note, progress_display
 from mercury_serve.config import Settings, load_settings
 from mercury_serve.deploy.host import base_url, bind
+from mercury_serve.protocol.replies import DUMMY_WARNING
 
 
 def serve(
@@ -23,6 +24,14 @@ def serve(
     backend: options.Backend = None,
     precision: options.Precision = None,
     method: options.Method = None,
+    load_format: options.LoadFormat = None,
+    mask_token_id: Annotated[
+        int | None, Option(help="For a model whose files do not name it.")
+    ] = None,
+    grow_canvas: Annotated[
+        bool | None,
+        Option("--grow-canvas/--no-grow-canvas", help="For masked models. Default: grow."),
+    ] = None,
     min_replicas: Annotated[
         int | None, Option(help="Default: 1. With 0, an idle service sleeps.")
     ] = None,
@@ -95,7 +104,7 @@ def _prepared_here(settings: Settings) -> Settings:
 
     ModelText.load(settings)
     with progress_display() as progress:
-        prepared = prepare(settings, progress)
+        prepared = prepare(settings, progress, serving=True)
     note(
         f"Using {prepared.choice.backend} in {prepared.choice.precision}, method {prepared.method}"
     )
@@ -116,4 +125,6 @@ def _announce(settings: Settings) -> None:
         if settings.address
         else f"{base_url(settings.host, settings.port)}/v1"
     )
+    if settings.load_format == "dummy":
+        note(f"Warning: {DUMMY_WARNING}")
     note(f"Serving {settings.name} at {place}")

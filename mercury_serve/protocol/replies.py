@@ -9,6 +9,8 @@ from mercury_serve.protocol.requests import StreamOptions
 
 Json = dict[str, Any]
 
+DUMMY_WARNING = "the weights are random (load_format is dummy), so answers mean nothing"
+
 
 @dataclass(frozen=True)
 class Reply:
@@ -17,6 +19,8 @@ class Reply:
     chat: bool
     prompt_tokens: int
     options: StreamOptions
+    marks: Json
+    """Top-level fields for every object."""
     created: int = field(default_factory=lambda: int(time.time()))
 
     def whole(self, answer: Delta) -> Json:
@@ -60,6 +64,7 @@ class Reply:
             "created": self.created,
             "model": self.model,
             "choices": choices,
+            **self.marks,
         }
 
     def _usage(self, delta: Delta) -> Json:

@@ -13,12 +13,17 @@ from pydantic import (
 )
 from pydantic_core import PydanticCustomError
 
-from mercury_engines import Sampling
+from mercury_engines import RequestError, Sampling
+from mercury_engines.sampling import RUNGS, Order, Preset, Quality, Schedule
 from mercury_serve.protocol.errors import ApiError
 
 MOST_STOP_STRINGS = 16
 LONGEST_STOP_STRING = 256
 
+_SAME_IN_SAMPLING = {
+    "temperature", "top_p", "seed", "ignore_eos",
+    "denoising_steps", "threshold", "schedule", "order", "refine_steps", "cache",
+}  # fmt: skip
 _ANY = object()
 Int64 = Annotated[int, Field(ge=-(2**63), lt=2**64)]
 
@@ -134,9 +139,6 @@ class GenerationRequest(_Body):
         "store": (False,),
         "skip_special_tokens": (True,),
         "diffusing": (False,),
-        "quality": ("high",),
-        "reasoning_effort": ("high",),
-        "min_quality": ("high", "medium", "low", "instant"),
         "parallel_tool_calls": (_ANY,),
         "user": (_ANY,),
         "metadata": (_ANY,),
@@ -148,7 +150,7 @@ class GenerationRequest(_Body):
     model: str
     max_tokens: PositiveInt | None = None
     max_completion_tokens: PositiveInt | None = None
-    temperature: float = Field(1.0, ge=0, le=2)
+    temperature: float | None = Field(None, ge=0, le=2)
     top_p: float = Field(1.0, gt=0, le=1)
     top_k: int = Field(0, ge=-1)
     seed: Int64 | None = None
@@ -160,19 +162,43 @@ class GenerationRequest(_Body):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
 
+    quality: Quality | None = None
+    reasoning_effort: Quality | None = None
+    min_quality: Quality | None = None
+    preset: Preset | None = None
+    denoising_steps: int | None = Field(None, ge=1, le=1024)
+    threshold: float | None = Field(None, ge=0, le=1)
+    schedule: Schedule | None = None
+    order: Order | None = None
+    refine_steps: int | None = Field(None, ge=0, le=1024)
+    cache: Literal["prefix", "dual"] | None = None
+
     @field_validator("stop", mode="before")
     @classmethod
     def _one_or_many(cls, stop: Any) -> Any:
         return [stop] if isinstance(stop, str) else stop
 
     def sampling(self) -> Sampling:
-        return Sampling(
+        quality = self.quality or self.reasoning_effort or "high"
+        if self.reasoning_effort not in (None, quality):
+            raise RequestError(
+                "reasoning_effort is another name for quality, and the two differ",
+                "reasoning_effort",
+            )
+        if self.min_quality and RUNGS.index(self.min_quality) < RUNGS.index(quality):
+            raise RequestError(f"min_quality is above quality, which is {quality}", "min_quality")
+        if self.refine_steps and self.denoising_steps and self.refine_steps >= self.denoising_steps:
+            raise RequestError(
+                "refine_steps must be below denoising_steps, which counts them", "refine_steps"
+            )
+        settings = self.model_dump(include=_SAME_IN_SAMPLING, exclude_none=True)
+        settings.update(
             max_new_tokens=self.max_completion_tokens or self.max_tokens,
-            temperature=self.temperature,
-            top_p=self.top_p,
             top_k=max(0, self.top_k),
-            seed=self.seed,
-            ignore_eos=self.ignore_eos,
+            quality=quality,
+        )
+        return (
+            Sampling.from_preset(self.preset, **settings) if self.preset else Sampling(**settings)
         )
 
 

@@ -1,10 +1,10 @@
 """What a gateway and a worker both know about a model without loading its weights."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from mercury_engines import RequestError
-from mercury_engines.models.config import context_length, read_config, read_stop_token_ids
 from mercury_engines.models.source import ModelSource, locate
+from mercury_engines.runtime.limits import read_limits
 from mercury_engines.runtime.request import Limits
 from mercury_serve.config import Settings
 from mercury_serve.protocol.requests import ChatRequest, CompletionRequest
@@ -19,16 +19,25 @@ class ModelText:
 
     @classmethod
     def load(cls, settings: Settings) -> "ModelText":
-        source = locate(settings.model, settings.revision)
-        config = read_config(source.folder)
-        tokenizer = Tokenizer(source.folder)
-        stops = read_stop_token_ids(source.folder)
-        if tokenizer.eos_token_id is not None:
-            stops |= {tokenizer.eos_token_id}
-        context = context_length(
-            config.max_positions, settings.max_model_len, settings.kv_cache_tokens
+        source = locate(settings.model, settings.revision, load_format=settings.load_format)
+        limits = read_limits(
+            source,
+            max_model_len=settings.max_model_len,
+            kv_cache_tokens=settings.kv_cache_tokens,
+            mask_token_id=settings.mask_token_id,
         )
-        return cls(source, tokenizer, Limits(config.vocab_size, context, stops))
+        control_ids = {
+            *limits.stop_token_ids,
+            *([] if limits.mask_token_id is None else [limits.mask_token_id]),
+        }
+        tokenizer = Tokenizer(
+            source.folder, control_ids, limits.vocab_size if source.dummy else None
+        )
+        if tokenizer.eos_token_id is not None and tokenizer.eos_token_id < limits.vocab_size:
+            limits = replace(
+                limits, stop_token_ids=limits.stop_token_ids | {tokenizer.eos_token_id}
+            )
+        return cls(source, tokenizer, limits)
 
     def prompt_ids(self, request: ChatRequest | CompletionRequest) -> list[int]:
         """The request's prompt, refused if it and the answer cannot fit the context."""

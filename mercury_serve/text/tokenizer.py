@@ -2,27 +2,32 @@
 
 import re
 import secrets
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import tokenizers
 
-from mercury_engines import MercuryError, RequestError
+from mercury_engines import RequestError
 from mercury_engines.files import read_json
 from mercury_serve.protocol.requests import Message
-from mercury_serve.text.template import read_template
+from mercury_serve.text.template import ChatTemplate, read_template
+from mercury_serve.text.vocabulary import has_tokenizer, read_vocabulary, stand_in_vocabulary
+
+_PLAIN_TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
 
 
 class Tokenizer:
-    def __init__(self, folder: Path) -> None:
-        path = folder / "tokenizer.json"
-        try:
-            source = path.read_text(encoding="utf-8-sig")
-            self._trusting, self._literal = (
-                tokenizers.Tokenizer.from_str(source) for _ in range(2)
-            )
-        except Exception as error:  # The library raises nothing more specific.
-            raise MercuryError(f"cannot load the tokenizer {path}: {error}") from error
+    def __init__(
+        self, folder: Path, control_ids: Collection[int] = (), stand_in_size: int | None = None
+    ) -> None:
+        """With `stand_in_size`, a folder that has no tokenizer gets a made-up one of that many tokens."""
+        made_up = stand_in_size and not has_tokenizer(folder)
+        source = (
+            stand_in_vocabulary(stand_in_size, control_ids)
+            if stand_in_size and made_up
+            else read_vocabulary(folder, control_ids)
+        )
+        self._trusting, self._literal = (tokenizers.Tokenizer.from_str(source) for _ in range(2))
         self._literal.encode_special_tokens = True
         for tokenizer in (self._trusting, self._literal):
             tokenizer.no_truncation()
@@ -37,7 +42,9 @@ class Tokenizer:
 
         path = folder / "tokenizer_config.json"
         config = read_json(path) if path.exists() else {}
-        self._template = read_template(folder, config)
+        self._template = (
+            ChatTemplate(_PLAIN_TEMPLATE, {}) if made_up else read_template(folder, config)
+        )
         eos = config.get("eos_token")
         eos = eos["content"] if isinstance(eos, dict) else eos
         self.eos_token_id: int | None = self._trusting.token_to_id(eos) if eos else None

@@ -2,8 +2,10 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Mapping
 from contextlib import suppress
+from dataclasses import replace
+from typing import Any
 
 from mercury_engines.runtime.loop import StepLoop
 from mercury_serve.protocol.errors import ApiError, overloaded
@@ -17,9 +19,17 @@ _STOP_SECONDS = 10.0
 
 class Worker:
     def __init__(
-        self, loop: StepLoop, decode: Decode, *, name: str, max_requests: int, stall_seconds: float
+        self,
+        loop: StepLoop,
+        decode: Decode,
+        *,
+        name: str,
+        max_requests: int,
+        stall_seconds: float,
+        defaults: Mapping[str, Any] | None = None,
     ) -> None:
         self._thread = EngineThread(loop, decode, name)
+        self._defaults = defaults or {}
         self._max_requests = max_requests
         self._stall_seconds = stall_seconds
         self._num_requests = 0
@@ -44,6 +54,12 @@ class Worker:
             with suppress(RuntimeError):  # The reader's event loop has closed.
                 events.call_soon_threadsafe(arrivals.put_nowait, item)
 
+        unset = {
+            name: value
+            for name, value in self._defaults.items()
+            if getattr(job.sampling, name) is None
+        }
+        job = replace(job, sampling=replace(job.sampling, **unset))
         self._num_requests += 1
         self._thread.submit(job, deliver, slice_seconds)
         try:

@@ -66,6 +66,9 @@ class ScriptedBackend:
 
 
 class PerfectDrafter:
+    full_passes = 0
+    settings = ("block_size",)
+
     def __init__(self, backend, block_size):
         self._backend = backend
         self.block_size = block_size

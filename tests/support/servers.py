@@ -107,6 +107,15 @@ def scripted_server(folder, loop, max_requests=256, **options):
         max_requests=max_requests,
         stall_seconds=settings.stall_seconds,
     )
+    with serving(settings, text, worker) as endpoint:
+        try:
+            yield endpoint
+        finally:
+            loop.backend.running.set()
+
+
+@contextmanager
+def serving(settings, text, worker):
     server = uvicorn.Server(uvicorn.Config(Api(settings, text, worker).app, log_level="critical"))
     with bind("127.0.0.1", 0) as listener:
         listen(listener)
@@ -118,7 +127,6 @@ def scripted_server(folder, loop, max_requests=256, **options):
         finally:
             endpoint.http.close()
             endpoint.openai.close()
-            loop.backend.running.set()
             server.should_exit = server.force_exit = True
             thread.join()
             worker.close()

@@ -18,7 +18,8 @@ from mercury_engines.runtime.sequence import SequenceState
 from mercury_engines.sampling import PRESET_REFINE_STEPS, PRESET_SCHEDULE, STEP_WINDOW
 
 _SETTINGS = (
-    "threshold", "steps_per_block", "steps", "block_size", "sub_block_size", "schedule", "eps", "order", "confidence", "refine_steps",
+    "threshold", "steps_per_block", "steps", "block_size", "sub_block_size",
+    "schedule", "eps", "order", "confidence", "refine_steps",
 )  # fmt: skip
 _EDITING_SETTINGS = ("editing_threshold", "max_post_steps")
 _EDITING_THRESHOLD, _MAX_POST_STEPS = 0.9, 16  # LLaDA2.1's own.

@@ -31,7 +31,8 @@ LADDER = {
 }
 
 _FOR_EVERY_METHOD = {
-    "max_new_tokens", "temperature", "top_p", "top_k", "seed", "ignore_eos", "quality", "preset", "denoising_steps",
+    "max_new_tokens", "temperature", "top_p", "top_k", "seed", "ignore_eos",
+    "quality", "preset", "denoising_steps",
 }  # fmt: skip
 
 
@@ -48,7 +49,7 @@ def check_settings(
             raise RequestError(message, field.name, "unsupported_parameter")
     if sampling.denoising_steps and sampling.denoising_steps < fewest_steps:
         raise RequestError(
-            f"denoising_steps must be at least {fewest_steps}: this model needs that many for {STEP_WINDOW} tokens",
+            f"denoising_steps must be at least {fewest_steps} for this model",
             "denoising_steps",
         )
 

@@ -46,7 +46,7 @@ class TensorFiles:
 
 def _advice_for_missing(path: Path) -> str:
     if path.name == "model.safetensors":
-        return "pickled weights (.bin, .pt) are never loaded, since they can run code, so convert any to safetensors"
+        return "pickled weights (.bin, .pt) can run code and are never loaded: convert them to safetensors"
     return "fetch the model again"
 
 

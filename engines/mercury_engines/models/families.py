@@ -103,6 +103,7 @@ _BLOCK_CAUSAL = Decoding(
     tempered_confidence=True,
 )
 _SDAR = Family(
+    keys={"num_experts": "num_local_experts"},
     defaults=_QWEN3,
     requires={"decoder_sparse_step": 1, "mlp_only_layers": []},
     decoding=replace(

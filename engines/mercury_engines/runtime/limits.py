@@ -22,7 +22,7 @@ def read_limits(
         mask_token_id = read_mask_token_id(source.folder, config)
         if mask_token_id is None:
             raise MercuryError(
-                f"neither the config nor the tokenizer in {source.folder} names the mask token; set mask_token_id"
+                f"no file in {source.folder} names the mask token; set mask_token_id"
             )
     if mask_token_id is not None and not has_mask(config):
         raise MercuryError(

@@ -7,9 +7,10 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from mercury_engines import Engine, MercuryError
-from mercury_engines.models.config import read_config, read_stop_token_ids
+from mercury_engines.models.config import read_config
 from mercury_engines.models.model import Model
 from mercury_engines.models.source import locate
+from mercury_engines.models.tokens import read_stop_token_ids
 from tests.support.checkpoints import EOS, edit_json, write_checkpoint
 
 
@@ -75,7 +76,7 @@ def test_a_config_saved_on_windows_is_read(llama, llama_copy):
 
 def test_stop_ids_come_from_both_config_files(llama_copy):
     edit_json(llama_copy / "generation_config.json", eos_token_id=[3, 4])
-    assert read_stop_token_ids(llama_copy) == {3, 4, EOS}
+    assert read_stop_token_ids(llama_copy, read_config(llama_copy)) == {3, 4, EOS}
 
 
 def test_the_fingerprint_follows_the_weights_and_not_their_files(tmp_path):

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from mercury_engines import MercuryError, RequestError, Sampling
 from mercury_engines.hooks import Decision
-from mercury_engines.runtime.loop import LOGIT_ROWS
+from mercury_engines.runtime.logits import LOGIT_ROWS
 from mercury_engines.runtime.request import Request, ResumeRecord
 from tests.support.checkpoints import EOS, VOCAB_SIZE
 from tests.support.scripted import (

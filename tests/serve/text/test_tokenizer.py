@@ -1,3 +1,5 @@
+import json
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -82,3 +84,28 @@ def test_a_cut_off_tokenizer_is_named(llama_copy):
     (llama_copy / "tokenizer.json").write_text('{"version": ')
     with pytest.raises(MercuryError, match=r"tokenizer\.json"):
         Tokenizer(llama_copy)
+
+
+def test_a_tokenizer_given_as_vocabulary_and_merges_encodes_as_qwen2s(tmp_path):
+    from tokenizers.pre_tokenizers import ByteLevel
+    from transformers import Qwen2Tokenizer
+
+    merges = [("Ġ", "t"), ("h", "e"), ("Ġt", "he"), ("1", "2"), ("'", "s"), ("Ċ", "Ċ")]
+    vocabulary = {
+        token: i for i, token in enumerate([*sorted(ByteLevel.alphabet()), *map("".join, merges)])
+    }
+    (tmp_path / "vocab.json").write_text(json.dumps(vocabulary))
+    (tmp_path / "merges.txt").write_text(
+        "#version: 0.2\n" + "".join(f"{a} {b}\n" for a, b in merges)
+    )
+    added = {
+        "262": {"content": "<|endoftext|>", "special": True},
+        "263": {"content": "<|im_end|>", "special": True},
+    }
+    config = {"added_tokens_decoder": added, "chat_template": "{{ messages[0].content }}<|im_end|>"}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+
+    text = "It's the 123rd  cafe\u0301\n\nthen"
+    expected = Qwen2Tokenizer.from_pretrained(tmp_path).encode(f"{text}<|im_end|>")
+    assert Tokenizer(tmp_path).encode_chat(user(text)) == expected
+    assert expected[-1] == 263

@@ -1,0 +1,68 @@
+"""Describes a model's tokenizer in the `tokenizers` format, from whichever files it has."""
+
+import json
+from collections.abc import Collection
+from pathlib import Path
+
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
+
+from mercury_engines import MercuryError
+from mercury_engines.models.tokens import read_added_tokens
+
+# How Qwen2's tokenizer, which Dream's copies, cuts text into words.
+_QWEN2_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}|"
+    r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return (folder / "tokenizer.json").exists() or (folder / "vocab.json").exists()
+
+
+def read_vocabulary(folder: Path, control_ids: Collection[int]) -> str:
+    """`control_ids` are marked special even if the files forgot to, so that text cannot spell them."""
+    path = folder / "tokenizer.json"
+    try:
+        from_parts = not path.exists() and (folder / "vocab.json").exists()
+        described = json.loads(_from_merges(folder).to_str() if from_parts else path.read_bytes())
+        for token in described.get("added_tokens", []):
+            token["special"] |= token["id"] in control_ids
+        return Tokenizer.from_str(json.dumps(described)).to_str()
+    except Exception as error:  # The library raises nothing more specific.
+        raise MercuryError(f"cannot load the tokenizer {path}: {error}") from error
+
+
+def stand_in_vocabulary(vocab_size: int, control_ids: Collection[int]) -> str:
+    """For dummy weights that come with only a config: a token for each byte, and filler words."""
+    free = [index for index in range(vocab_size) if index not in control_ids]
+    symbols = sorted(pre_tokenizers.ByteLevel.alphabet())
+    vocabulary = dict(
+        zip([*symbols, *(f"Ġt{index}" for index in free[len(symbols) :])], free, strict=False)
+    )
+    return _byte_level(models.BPE(vocabulary, [])).to_str()
+
+
+def _from_merges(folder: Path) -> Tokenizer:
+    tokenizer = _byte_level(
+        models.BPE.from_file(str(folder / "vocab.json"), str(folder / "merges.txt"))
+    )
+    tokenizer.normalizer = normalizers.NFC()
+    for text, index in sorted(read_added_tokens(folder).items(), key=lambda item: item[1]):
+        is_control = text.startswith("<|")
+        tokenizer.add_tokens([AddedToken(text, special=is_control, normalized=False)])
+        if tokenizer.token_to_id(text) != index:
+            raise ValueError(f"the added token {text} cannot be given its id, {index}")
+    return tokenizer
+
+
+def _byte_level(model: models.BPE) -> Tokenizer:
+    tokenizer = Tokenizer(model)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+        [
+            pre_tokenizers.Split(Regex(_QWEN2_WORDS), "isolated"),
+            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+        ]
+    )
+    tokenizer.decoder = decoders.ByteLevel()
+    return tokenizer

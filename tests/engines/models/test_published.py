@@ -1,0 +1,157 @@
+"""Loading the published families: what their files leave out, and what must be refused."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from mercury_engines import Engine, MercuryError, Sampling
+from mercury_engines.backends.base import Span
+from mercury_engines.backends.torch_ops import TorchOps
+from mercury_engines.models.model import Model
+from mercury_engines.models.source import locate
+from tests.support.checkpoints import edit_json, oracle, random_prompts, write_checkpoint
+from tests.support.goldens import BACKENDS, FAMILIES, GOLDENS, MASK, cases_of, load_golden
+
+
+def copy_of(family, tmp_path, name="model", **changes):
+    folder = shutil.copytree(GOLDENS / family, tmp_path / name)
+    edit_json(folder / "config.json", **changes)
+    return folder
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_has_its_own_method(family):
+    is_masked = family in ("llada", "dream", "a2d_qwen3_mdlm")
+    assert load_golden(family).method == ("masked" if is_masked else "block")
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("normalised", [False, True])
+def test_sdars_moe_is_transformers_qwen3_moe(tmp_path, backend, normalised):
+    experts = {
+        "num_experts": 6,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 24,
+        "norm_topk_prob": normalised,
+    }
+    folder = write_checkpoint(tmp_path, "qwen3_moe", head_dim=16, **experts)
+    (prompt,) = random_prompts([20])
+    expected = oracle(folder)(torch.tensor([prompt])).logits[0]
+    edit_json(folder / "config.json", architectures=["SDARMoeForCausalLM"], mask_token_id=MASK)
+    runner = Engine.load(folder, backend=backend, precision="fp32").loop.backend
+    found = runner.head(runner.forward([Span.causal(prompt, [], 0)]).hidden)
+    torch.testing.assert_close(found, expected, atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_experts_that_are_not_chosen_are_not_computed(tmp_path, backend, monkeypatch):
+    span, chosen, route = Span.causal([5], [], 0), [], TorchOps.route
+    monkeypatch.setattr(TorchOps, "route", lambda *args: chosen.append(route(*args)) or chosen[-1])
+    expected = load_golden("llada2_moe").loop.backend.forward([span]).hidden
+
+    folder = copy_of("llada2_moe", tmp_path)
+    tensors = {
+        name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()
+    }
+    for layer, (experts, _) in enumerate(chosen, 1):
+        for unused in set(range(16)) - set(experts[0].tolist()):
+            tensors[f"model.layers.{layer}.mlp.experts.{unused}.down_proj.weight"].fill_(torch.nan)
+    save_file(tensors, folder / "model.safetensors")
+    engine = Engine.load(folder, backend=backend, precision="fp32", mask_token_id=MASK)
+    torch.testing.assert_close(
+        engine.loop.backend.forward([span]).hidden, expected, atol=1e-4, rtol=0
+    )
+
+
+def test_sharded_bf16_weights_load(tmp_path):
+    folder = copy_of("llada2_moe", tmp_path)
+    tensors = {
+        name: tensor.bfloat16() for name, tensor in load_file(folder / "model.safetensors").items()
+    }
+    (folder / "model.safetensors").unlink()
+    places = {name: f"model-{index % 3}.safetensors" for index, name in enumerate(tensors)}
+    for file in set(places.values()):
+        save_file({name: tensors[name] for name in tensors if places[name] == file}, folder / file)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    sharded, whole = Model(locate(folder)), Model(locate(GOLDENS / "llada2_moe"))
+    assert all(
+        torch.equal(sharded.read(name), whole.read(name).bfloat16()) for name in whole.shapes
+    )
+
+
+def test_the_stored_fingerprint_of_given_weights_never_changes():
+    assert Model(locate(GOLDENS / "sdar")).base_fingerprint == "6567fc9c5d7f0af6d04587f9b1d4910a"
+
+
+def test_the_mask_and_the_end_of_a_turn_are_found_in_the_tokenizer(tmp_path):
+    folder = copy_of("a2d_qwen3_mdlm", tmp_path, "x-mdlm")
+    added = {"240": {"content": "<|mask|>"}, "241": {"content": "<|im_end|>"}}
+    (folder / "tokenizer_config.json").write_text(json.dumps({"added_tokens_decoder": added}))
+    limits = Engine.load(folder, backend="torch").loop.limits
+    assert (limits.mask_token_id, limits.stop_token_ids) == (240, {241, 251})
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "options", "cause"),
+    [
+        ("llada2_moe", {}, {}, "names the mask token; set mask_token_id"),
+        ("llada", {}, {"mask_token_id": 256}, "from 0 to 255"),
+        ("llada2_moe", {"expert_capacity": 48}, {}, "expert_capacity 48 is not supported"),
+        ("llada", {"alibi": True}, {}, "alibi True is not supported"),
+        ("llada", {"activation_type": "gelu"}, {}, "'gelu' is not supported"),
+        (
+            "llada",
+            {"architectures": ["LLaDAMoEModel"]},
+            {},
+            "'LLaDAMoEModel' is not supported; use one of",
+        ),
+        ("llada2_moe", {"moe_intermediate_size": 8}, {}, "experts.gate_proj.weight .* is shaped"),
+        ("llada", {}, {"method": "block"}, "'block' is not available for this model; use masked"),
+        ("sdar", {}, {"method": "verify"}, "use block"),
+        ("a2d_qwen3_bd3lm", {}, {}, "set method to masked for MDLM or block for BD3LM"),
+    ],
+)
+def test_a_load_that_cannot_work_gives_the_cause_and_the_way_out(
+    tmp_path, family, changes, options, cause
+):
+    with pytest.raises(MercuryError, match=cause):
+        Engine.load(copy_of(family, tmp_path, **changes), backend="torch", **options)
+
+
+def test_pickled_weights_are_not_loaded(tmp_path):
+    folder = copy_of("sdar", tmp_path)
+    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
+    with pytest.raises(MercuryError, match=r"pickled weights .* convert them to safetensors"):
+        Engine.load(folder)
+
+
+def test_only_a_model_named_2_1_edits_by_default(tmp_path):
+    (case,) = [
+        case for case in cases_of("llada2_moe")["generate"] if case["name"] == "token_editing"
+    ]
+    sampling = Sampling(**case["sampler"] | {"editing_threshold": None, "quality": "high"})
+
+    def answer(name):
+        engine = Engine.load(
+            copy_of("llada2_moe", tmp_path, name), backend="torch", mask_token_id=MASK
+        )
+        return engine.generate([case["prompt_ids"]], sampling)[0].token_ids
+
+    assert answer("LLaDA2.1-mini") == case["output_ids"] != answer("LLaDA2.0-mini")
+
+
+@pytest.mark.parametrize("family", ["sdar", "llada2_moe", "dream"])
+def test_dummy_weights_need_only_a_config_and_are_the_same_on_every_back_end(tmp_path, family):
+    shutil.copy(GOLDENS / family / "config.json", tmp_path)
+    options = {"load_format": "dummy", "precision": "fp32", "mask_token_id": MASK}
+    runners = [
+        Engine.load(tmp_path, backend=backend, **options).loop.backend for backend in BACKENDS
+    ]
+    first, second = (
+        runner.head(runner.forward([Span.causal([1, 2, 3], [], 0)]).hidden) for runner in runners
+    )
+    torch.testing.assert_close(first, second, atol=1e-4, rtol=0)
+    assert 0.5 < first.std() < 2

@@ -1,0 +1,171 @@
+"""Each method over HTTP, with real weights behind the routes."""
+
+import json
+import shutil
+from contextlib import ExitStack
+
+import pytest
+
+from mercury_serve.config import Settings
+from mercury_serve.text.model_text import ModelText
+from mercury_serve.text.vocabulary import stand_in_vocabulary
+from mercury_serve.worker.load import load_engine, start_worker
+from tests.support.goldens import GOLDENS, MASK
+from tests.support.servers import events_of, serving
+
+
+def with_tokenizer(family, folder):
+    """Bytes for the ids below the goldens' mask, and its text for the mask, not marked special."""
+    shutil.copytree(GOLDENS / family, folder)
+    described = json.loads(stand_in_vocabulary(MASK, ()))
+    flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized", "special"], False)
+    described["added_tokens"] = [{"id": MASK, "content": "<mask>", **flags}]
+    (folder / "tokenizer.json").write_text(json.dumps(described))
+    (folder / "chat_template.jinja").write_text("{{ messages[-1].content }}")
+    return folder
+
+
+@pytest.fixture
+def serve(request, tmp_path):
+    with ExitStack() as servers:
+
+        def start(name, **options):
+            if name in ("gemma", "converted"):
+                folder = request.getfixturevalue(name)
+                folder = folder[0] if name == "gemma" else folder
+            else:
+                folder = (
+                    name if not isinstance(name, str) else with_tokenizer(name, tmp_path / name)
+                )
+            settings = Settings(
+                model=str(folder), served_model_name="tiny", precision="fp32", **options
+            )
+            text = ModelText.load(settings)
+            engine = load_engine(settings, text)
+            return servers.enter_context(
+                serving(settings, text, start_worker(engine, settings, text))
+            ), engine
+
+        yield start
+
+
+@pytest.mark.parametrize(
+    ("name", "method"),
+    [
+        ("llada", "masked"),
+        ("sdar", "block"),
+        ("gemma", "uniform"),
+        ("converted", "verify"),
+        ("nemotron_labs_diffusion", "verify"),
+        ("converted", "autoregressive"),
+    ],
+)
+@pytest.mark.parametrize(
+    "fields", [{"temperature": 0}, {"preset": "chat"}, {"reasoning_effort": "instant"}]
+)
+def test_streamed_and_unstreamed_text_are_the_same(serve, name, method, fields):
+    server, _ = serve(name, method=method)
+    ask = {"max_tokens": 32, "seed": 1, "ignore_eos": True, **fields}
+    whole = server.chat(**ask).json()
+    with server.stream(**ask) as response:
+        events = events_of(response)
+    text = "".join(event["choices"][0]["delta"].get("content", "") for event in events)
+    assert text == whole["choices"][0]["message"]["content"]
+    assert whole["usage"]["completion_tokens"] == 32
+    rung = "custom" if "preset" in fields else fields.get("reasoning_effort", "high")
+    for reply in (whole, events[-1]):
+        assert list(reply["denoising"]["steps_by_quality"]) == [
+            "high" if method == "autoregressive" else rung
+        ]
+
+
+def test_settings_reach_the_sampler(serve):
+    server, _ = serve("llada")
+
+    def ask(**fields):
+        reply = server.chat(max_tokens=32, temperature=0, ignore_eos=True, **fields).json()
+        return reply["denoising"]["steps"], reply["choices"][0]["message"]["content"]
+
+    assert [ask(**fields)[0] for fields in ({}, {"threshold": 0}, {"denoising_steps": 5})] == [
+        32,
+        1,
+        5,
+    ]
+    variants = [
+        {},
+        {"order": "left_to_right"},
+        {"schedule": "cosine"},
+        {"refine_steps": 3},
+        {"cache": "dual"},
+    ]
+    assert len({ask(denoising_steps=5, **variant)[1] for variant in variants}) == len(variants)
+
+
+@pytest.mark.parametrize(("grow", "width"), [(True, 5 + 128), (False, 5 + 900)])
+def test_the_service_grows_the_canvas_unless_told_not_to(serve, grow, width):
+    server, engine = serve("llada", grow_canvas=grow)
+    widths, forward = [], engine.loop.backend.forward
+    engine.loop.backend.forward = lambda spans: (
+        widths.append(len(spans[0].tokens)) or forward(spans)
+    )
+    assert server.chat(max_tokens=900, denoising_steps=1, seed=0).status_code == 200
+    assert widths[0] == width
+
+
+def test_the_masks_text_stays_text_and_its_id_is_refused(serve):
+    server, _ = serve("llada")
+
+    def complete(prompt):
+        return server.http.post(
+            "/v1/completions", json={"model": "tiny", "prompt": prompt, "max_tokens": 2}
+        )
+
+    assert complete("<mask>").json()["usage"]["prompt_tokens"] == 6
+    assert (
+        server.chat(messages=[{"role": "user", "content": "<mask>"}], max_tokens=2).json()["usage"][
+            "prompt_tokens"
+        ]
+        == 6
+    )
+    assert (complete([1, MASK]).status_code, complete([1, MASK]).json()["error"]["param"]) == (
+        400,
+        "prompt",
+    )
+
+
+def test_impossible_settings_get_a_400_that_names_them(serve):
+    server, _ = serve("sdar")
+    for fields in (
+        {"denoising_steps": 4},
+        {"denoising_steps": 0},
+        {"cache": "dual"},
+        {"threshold": 1.5},
+        {"order": "upward"},
+        {"preset": "poem"},
+        {"quality": "best"},
+        {"reasoning_effort": "low", "quality": "high"},
+        {"min_quality": "high", "quality": "low"},
+        {"refine_steps": 8, "denoising_steps": 8},
+    ):
+        for stream in (False, True):
+            response = server.chat(stream=stream, **fields)
+            assert (response.status_code, response.json()["error"]["param"]) == (
+                400,
+                next(iter(fields)),
+            )
+
+
+def test_dummy_weights_serve_from_a_config_alone_and_say_so(serve, tmp_path):
+    config = json.loads((GOLDENS / "sdar" / "config.json").read_text()) | {
+        "vocab_size": 2000,
+        "mask_token_id": 70,
+    }
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    server, _ = serve(tmp_path, load_format="dummy")
+    reply = server.chat(
+        messages=[{"role": "user", "content": "abcdefghij é"}], max_tokens=16, ignore_eos=True
+    ).json()
+    assert reply["choices"][0]["message"]["content"]
+    with server.stream(max_tokens=4) as response:
+        marked = [reply, *events_of(response), *server.http.get("/v1/models").json()["data"]]
+    assert all("random" in each["warning"] for each in marked)
