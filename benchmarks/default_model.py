@@ -144,6 +144,10 @@ class Benchmark:
             servers = {
                 m: stack.enter_context(serving("--method", m)) for m in ("verify", "autoregressive")
             }
+            for url, _, _ in servers.values():  # Untimed, on rows that no round uses.
+                for path in self.files:
+                    self.bench(url, path, len(read_rows(path)) - 4, 4, 4)
+            self.generate(model, [1])
             start = 0
             for _ in range(self.rounds):
                 for clients in (1, 8):

@@ -44,6 +44,7 @@ class StepReport:
     drafted: int
     accepted: int
     prefill_tokens: int
+    """Positions that were computed only as context for others."""
     positions: int
     """All positions in the model's pass, prefill included."""
     keys: int

@@ -19,6 +19,10 @@ _LOCAL = {
     "RAY_worker_niceness": "0",  # At Ray's default of 15, replicas starve beside any other work.
     "RAY_SERVE_HAPROXY_NBTHREAD": "1",
     "RAY_SERVE_HAPROXY_METRICS_ENABLED": "0",
+    # Ray's housekeeping interrupts the model's threads, which then wait for each other.
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
+    "RAY_enable_metrics_collection": "0",
+    "RAY_task_events_report_interval_ms": "0",
     # The gateway drains itself before Serve is shut down.
     "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "0",
 }

@@ -3,6 +3,7 @@
 import re
 import secrets
 from collections.abc import Collection, Sequence
+from functools import cached_property
 from pathlib import Path
 
 import tokenizers
@@ -21,17 +22,14 @@ class Tokenizer:
         self, folder: Path, control_ids: Collection[int] = (), stand_in_size: int | None = None
     ) -> None:
         """With `stand_in_size`, a folder that has no tokenizer gets a made-up one of that many tokens."""
-        made_up = stand_in_size and not has_tokenizer(folder)
-        source = (
-            stand_in_vocabulary(stand_in_size, control_ids)
-            if stand_in_size and made_up
+        made_up = stand_in_size is not None and not has_tokenizer(folder)
+        self._trusting = (
+            stand_in_vocabulary(stand_in_size or 0, control_ids)
+            if made_up
             else read_vocabulary(folder, control_ids)
         )
-        self._trusting, self._literal = (tokenizers.Tokenizer.from_str(source) for _ in range(2))
-        self._literal.encode_special_tokens = True
-        for tokenizer in (self._trusting, self._literal):
-            tokenizer.no_truncation()
-            tokenizer.no_padding()
+        self._trusting.no_truncation()
+        self._trusting.no_padding()
 
         added = self._trusting.get_added_tokens_decoder()
         self._control_ids = {
@@ -48,8 +46,18 @@ class Tokenizer:
         eos = config.get("eos_token")
         eos = eos["content"] if isinstance(eos, dict) else eos
         self.eos_token_id: int | None = self._trusting.token_to_id(eos) if eos else None
-        self.longest_token = max(map(len, self._trusting.get_vocab()))
+
+    # These two are made on first use: a replica only decodes, and they take tens of megabytes.
+    @cached_property
+    def longest_token(self) -> int:
         """In characters, so a text of n characters has at least n / this many tokens."""
+        return max(map(len, self._trusting.get_vocab()))
+
+    @cached_property
+    def _literal(self) -> tokenizers.Tokenizer:
+        literal: tokenizers.Tokenizer = tokenizers.Tokenizer.from_str(self._trusting.to_str())
+        literal.encode_special_tokens = True
+        return literal
 
     @property
     def has_template(self) -> bool:

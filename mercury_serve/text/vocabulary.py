@@ -1,4 +1,4 @@
-"""Describes a model's tokenizer in the `tokenizers` format, from whichever files it has."""
+"""Builds a model's tokenizer from whichever files it has."""
 
 import json
 from collections.abc import Collection
@@ -20,7 +20,7 @@ def has_tokenizer(folder: Path) -> bool:
     return (folder / "tokenizer.json").exists() or (folder / "vocab.json").exists()
 
 
-def read_vocabulary(folder: Path, control_ids: Collection[int]) -> str:
+def read_vocabulary(folder: Path, control_ids: Collection[int]) -> Tokenizer:
     """`control_ids` are marked special even if the files forgot to, so that text cannot spell them."""
     path = folder / "tokenizer.json"
     try:
@@ -28,19 +28,19 @@ def read_vocabulary(folder: Path, control_ids: Collection[int]) -> str:
         described = json.loads(_from_merges(folder).to_str() if from_parts else path.read_bytes())
         for token in described.get("added_tokens", []):
             token["special"] |= token["id"] in control_ids
-        return Tokenizer.from_str(json.dumps(described)).to_str()
+        return Tokenizer.from_str(json.dumps(described))
     except Exception as error:  # The library raises nothing more specific.
         raise MercuryError(f"cannot load the tokenizer {path}: {error}") from error
 
 
-def stand_in_vocabulary(vocab_size: int, control_ids: Collection[int]) -> str:
+def stand_in_vocabulary(vocab_size: int, control_ids: Collection[int]) -> Tokenizer:
     """For dummy weights that come with only a config: a token for each byte, and filler words."""
     free = [index for index in range(vocab_size) if index not in control_ids]
     symbols = sorted(pre_tokenizers.ByteLevel.alphabet())
     vocabulary = dict(
         zip([*symbols, *(f"Ġt{index}" for index in free[len(symbols) :])], free, strict=False)
     )
-    return _byte_level(models.BPE(vocabulary, [])).to_str()
+    return _byte_level(models.BPE(vocabulary, []))
 
 
 def _from_merges(folder: Path) -> Tokenizer:

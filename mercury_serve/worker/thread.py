@@ -95,6 +95,10 @@ class EngineThread:
         except RequestError as error:
             deliver(ApiError.of(error))
             return
+        except Exception:  # One request must not be able to end the thread.
+            logger.exception("Request %s could not start", job.id)
+            deliver(internal_error())
+            return
         rules = EndRules(
             max_tokens, () if job.sampling.ignore_eos else limits.stop_token_ids, job.stop
         )

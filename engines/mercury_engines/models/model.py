@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import save
 from torch import Tensor
 
 from mercury_engines.errors import MercuryError
@@ -97,4 +97,4 @@ def save_denoiser(folder: Path, weights: Mapping[str, Tensor], vocabulary: Tenso
             weight = (weight / scale).round().to(torch.int8)
         tensors[name] = weight.contiguous()
     with replacing(folder / DENOISER_WEIGHTS) as scratch:
-        save_file(tensors, scratch)
+        scratch.write_bytes(save(tensors))  # `save_file` would make it readable only by its owner.

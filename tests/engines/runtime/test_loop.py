@@ -223,7 +223,7 @@ def test_a_resume_record_continues_elsewhere_with_its_seed_and_its_constraint():
         scripted_loop(ALPHABET), replace(hot, sampling=replace(hot.sampling, seed=record.seed))
     )
     assert before + tokens_of(after) == tokens_of(unbroken)
-    assert after[0].steps_by_quality == {"high": 4}
+    assert next(update for update in after if update.tokens).steps_by_quality == {"high": 4}
 
 
 def test_a_resumed_constraint_has_seen_the_earlier_tokens():

@@ -17,7 +17,7 @@ from tests.support.servers import events_of, serving
 def with_tokenizer(family, folder):
     """Bytes for the ids below the goldens' mask, and its text for the mask, not marked special."""
     shutil.copytree(GOLDENS / family, folder)
-    described = json.loads(stand_in_vocabulary(MASK, ()))
+    described = json.loads(stand_in_vocabulary(MASK, ()).to_str())
     flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized", "special"], False)
     described["added_tokens"] = [{"id": MASK, "content": "<mask>", **flags}]
     (folder / "tokenizer.json").write_text(json.dumps(described))

@@ -1,6 +1,8 @@
 """The CPU back end: ONNX Runtime over the exported graphs."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -73,11 +75,23 @@ def _arrays(inputs: Block[Tensor] | Slot[Tensor] | Conditioning[Tensor]) -> dict
     return {name: tensor.numpy() for name, tensor in inputs._asdict().items()}
 
 
+@cache
+def _share_one_arena() -> None:
+    """The graphs never run at once, so they can take turns with the same scratch memory."""
+    memory = onnxruntime.OrtMemoryInfo(
+        "Cpu", onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, onnxruntime.OrtMemType.DEFAULT
+    )
+    with suppress(RuntimeError):  # The program around us has registered its own.
+        onnxruntime.create_and_register_allocator(memory, onnxruntime.OrtArenaCfg({}))
+
+
 class _Graph:
     """One session. The pool is bound once, and read in place on every run."""
 
     def __init__(self, path: Path, threads: int, planes: Arrays) -> None:
+        _share_one_arena()
         options = onnxruntime.SessionOptions()
+        options.add_session_config_entry("session.use_env_allocators", "1")
         options.intra_op_num_threads = threads
         options.enable_mem_pattern = (
             False  # Patterns are kept per input shape, and ours rarely repeat.

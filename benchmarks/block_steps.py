@@ -1,0 +1,84 @@
+"""Times a dummy block-diffusion model at 8 and at 32 steps per 32 tokens, for docs/performance.md.
+
+python -m benchmarks.block_steps
+"""
+
+import json
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+
+from mercury_engines import Engine, Sampling
+
+# Qwen3-0.6B's published BD3LM variant.
+CONFIG = {
+    "architectures": ["A2DQwen3LMHeadModel"],
+    "hidden_size": 1024,
+    "intermediate_size": 3072,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "vocab_size": 151936,
+    "max_position_embeddings": 1024,
+    "tie_word_embeddings": True,
+}
+PROMPT, TOKENS, ROUNDS = list(range(8)), 64, 3
+
+
+class Stopwatch:
+    """Adds up the time spent in the functions that it wraps."""
+
+    def __init__(self) -> None:
+        self.seconds = 0.0
+
+    def wrap(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        def timed(*arguments: Any) -> Any:
+            started = time.perf_counter()
+            result = function(*arguments)
+            self.seconds += time.perf_counter() - started
+            return result
+
+        return timed
+
+
+def main() -> None:
+    with TemporaryDirectory() as folder:
+        (Path(folder) / "config.json").write_text(json.dumps(CONFIG))
+        engine = Engine.load(folder, load_format="dummy", method="block")
+    torch.set_num_threads(1)
+    backend, in_model = engine.loop.backend, Stopwatch()
+    for name in ("forward", "head"):
+        setattr(backend, name, in_model.wrap(getattr(backend, name)))
+    engine.generate([PROMPT], Sampling(max_new_tokens=TOKENS, denoising_steps=1))
+
+    seconds, outside = defaultdict(list), defaultdict(list)
+    for _ in range(ROUNDS):
+        for steps, temperature in ((32, 0.0), (8, 0.0), (8, 0.7)):
+            sampling = Sampling(
+                max_new_tokens=TOKENS,
+                denoising_steps=steps,
+                temperature=temperature,
+                ignore_eos=True,
+            )
+            in_model.seconds, started = 0.0, time.perf_counter()
+            engine.generate([PROMPT], sampling)
+            case, elapsed = (
+                f"{steps} steps, temperature {temperature}",
+                time.perf_counter() - started,
+            )
+            seconds[case].append(elapsed)
+            outside[case].append(1 - in_model.seconds / elapsed)
+    for case, times in seconds.items():
+        share = statistics.median(outside[case])
+        print(f"{case}: {statistics.median(times):.2f} s, {share:.1%} outside the model")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,63 @@
+"""mercury-mini itself: the shipped denoiser on its real base model."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from mercury_engines import Engine, MercuryError, Sampling
+from mercury_engines.models.source import DENOISER_WEIGHTS, locate
+from mercury_serve.protocol.requests import Message
+from mercury_serve.text.tokenizer import Tokenizer
+from tests.support.checkpoints import greedy_answer, oracle
+from tests.support.servers import run_mercury
+
+pytestmark = pytest.mark.default_model
+
+SUPPORT = Path(__file__).parents[2] / "shared" / "data" / "support.jsonl"
+
+
+@pytest.fixture(scope="module")
+def source():
+    try:
+        return locate("mercury-mini")
+    except MercuryError as error:
+        pytest.skip(str(error))
+
+
+def test_the_shipped_denoiser_is_small(source):
+    assert (source.conversion.folder / DENOISER_WEIGHTS).stat().st_size <= 15_000_000
+
+
+def test_prompts_and_fp32_answers_equal_transformers(source):
+    from transformers import AutoTokenizer
+
+    messages = [{"role": "user", "content": "I lost my card 😟. What should I do?"}]
+    prompt = Tokenizer(source.folder).encode_chat([Message(**messages[0])])
+    theirs = AutoTokenizer.from_pretrained(source.folder).apply_chat_template(
+        messages, add_generation_prompt=True
+    )
+    assert prompt == theirs["input_ids"]
+    (result,) = Engine.load("mercury-mini", precision="fp32").generate(
+        [prompt], Sampling(max_new_tokens=24, temperature=0)
+    )
+    assert result.token_ids == greedy_answer(oracle(source.folder), prompt, 24)
+    assert result.steps <= 16
+
+
+def test_chat_answers(source):
+    assert (
+        "Paris" in run_mercury("chat", "What is the capital of France?", "--max-tokens", 12).stdout
+    )
+
+
+@pytest.mark.skipif(not SUPPORT.exists(), reason="the support workload is not beside the checkout")
+def test_support_questions_share_their_policy_and_take_several_tokens_a_step(source):
+    tokenizer = Tokenizer(source.folder)
+    rows = [json.loads(line)["messages"] for line in SUPPORT.read_text().splitlines()[:6]]
+    prompts = [tokenizer.encode_chat([Message(**message) for message in row]) for row in rows]
+    results = Engine.load("mercury-mini").generate(
+        prompts, Sampling(max_new_tokens=48, temperature=0)
+    )
+    assert all(result.cached_tokens >= 240 for result in results[1:])
+    assert sum(len(r.token_ids) for r in results) > 2 * sum(r.steps for r in results)
