@@ -15,6 +15,7 @@ from mercury_engines import MercuryError
 from mercury_engines.machine import usable_cores
 from mercury_serve.config import Settings
 from mercury_serve.deploy.environment import configure_for_cluster, configure_private_ray
+from mercury_serve.deploy.janitor import start_janitor
 from mercury_serve.deploy.signals import STOP_SIGNALS, drain_on_signal
 
 _APPLICATION = "mercury"
@@ -109,15 +110,17 @@ def _private_ray(settings: Settings) -> Iterator[None]:
         configure_private_ray(Path(folder))
         import ray
 
+        janitor = start_janitor(folder)
         try:
-            ray.init(
-                "local",
-                # Only bookkeeping: every replica that was asked for must find a place.
-                num_cpus=max(usable_cores(), settings.most_replicas * (settings.threads or 1)),
-                include_dashboard=False,
-                object_store_memory=_OBJECT_STORE_BYTES,
-                logging_level=logging.ERROR,
-            )
+            with _stop_signals_blocked():
+                ray.init(
+                    "local",
+                    # Only bookkeeping: every replica that was asked for must find a place.
+                    num_cpus=max(usable_cores(), settings.most_replicas * (settings.threads or 1)),
+                    include_dashboard=False,
+                    object_store_memory=_OBJECT_STORE_BYTES,
+                    logging_level=logging.ERROR,
+                )
             yield
         finally:
             # Listed first: HAProxy and the workers outlive their parents, and could not be found later.
@@ -126,4 +129,16 @@ def _private_ray(settings: Settings) -> Iterator[None]:
             for process in descendants:
                 with suppress(psutil.NoSuchProcess):
                     process.kill()
+            janitor.communicate()
             psutil.wait_procs(descendants, timeout=3)
+
+
+@contextmanager
+def _stop_signals_blocked() -> Iterator[None]:
+    """Processes started meanwhile keep them blocked. A signal to the whole process group, as from
+    `timeout` or a closing terminal, then reaches only the driver, which drains before it stops Ray."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)

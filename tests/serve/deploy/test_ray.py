@@ -126,7 +126,7 @@ def test_sigterm_drains_a_stream_and_leaves_no_process(service):
     server, process = service
     family = process.children(recursive=True)
     with server.stream(max_tokens=2500, **ENDLESS) as response:
-        process.send_signal(signal.SIGTERM)
+        os.killpg(process.pid, signal.SIGTERM)  # As `timeout` does: Ray's processes get it too.
         eventually(lambda: server.health() == 503)
         assert events_of(response)[-1]["choices"][0]["finish_reason"] == "length"
     assert process.wait(120) == 0
@@ -147,3 +147,12 @@ def test_a_sleeping_fleet_is_healthy_and_wakes_and_ctrl_c_leaves_no_process(netw
             assert events_of(response)[-1]["error"]["code"] == "shutting_down"
         assert process.wait(120) == 0
         assert none_survive(family)
+
+
+def test_a_driver_that_is_killed_outright_frees_its_port(network, converted):
+    with mercury_serve(converted) as (server, process):
+        family = process.children(recursive=True)
+        process.kill()
+        process.wait()
+        eventually(lambda: none_survive(family), 120)
+        assert server.health() is None
