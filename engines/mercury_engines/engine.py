@@ -93,8 +93,10 @@ class Engine:
             mask_token_id=mask_token_id,
             stop_token_ids=stop_token_ids,
         )
-        cache_tokens = kv_cache_tokens or default_cache_tokens(
-            weights, choice, limits.max_model_len, max_sequences
+        cache_tokens, resident_tokens = (
+            (kv_cache_tokens, None)
+            if kv_cache_tokens
+            else default_cache_tokens(weights, choice, limits.max_model_len, max_sequences)
         )
         require_memory(weights, choice, cache_tokens)
         runner = open_backend(
@@ -113,6 +115,7 @@ class Engine:
             weights.fingerprint,
             max_sequences=max_sequences,
             chunk_size=chunk_size,
+            resident_pages=resident_tokens and resident_tokens // _PAGE_SIZE,
         )
         return cls(loop, choice.backend, choice.precision, method)
 

@@ -61,10 +61,16 @@ def choose(backend: str, precision: str) -> Choice:
     return Choice(backend, precision, reason, gpus)
 
 
-def default_cache_tokens(model: Model, choice: Choice, context: int, max_sequences: int) -> int:
-    """One whole context at least, and never more than the batch could use."""
+def default_cache_tokens(
+    model: Model, choice: Choice, context: int, max_sequences: int
+) -> tuple[int, int | None]:
+    """The cache's size, and on a CPU how much of it finished prompts may keep in memory.
+
+    The size is one whole context at least, and never more than the batch could use.
+    """
     affordable = _CACHE_BYTES // (model.config.cache_width * choice.dtype.itemsize)
-    return max(context, min(affordable, context * max_sequences))
+    size = max(context, min(affordable, context * max_sequences))
+    return size, None if choice.gpus else size // 2
 
 
 def require_memory(model: Model, choice: Choice, cache_tokens: int) -> None:

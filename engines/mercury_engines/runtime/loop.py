@@ -33,13 +33,14 @@ class StepLoop:
         *,
         max_sequences: int,
         chunk_size: int,
+        resident_pages: int | None = None,
     ) -> None:
         self.backend = backend
         self.method = method
         self.limits = limits
         self.model_fingerprint = model_fingerprint
         self.policy: StepPolicy = FullWidth()
-        allocator = PageAllocator(backend.pool.num_pages, backend.pool.page_size)
+        allocator = PageAllocator(backend.pool.num_pages, backend.pool.page_size, resident_pages)
         self.scheduler = Scheduler(allocator, method.needs, max_sequences, chunk_size)
         self._arrivals = count()
 

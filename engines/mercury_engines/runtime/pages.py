@@ -11,7 +11,9 @@ from mercury_engines.runtime.grid import CAUSAL, Grid
 class PageAllocator:
     """Every page but page 0 is in exactly one state: held, idle (unheld but reusable) or free."""
 
-    def __init__(self, num_pages: int, page_size: int) -> None:
+    def __init__(self, num_pages: int, page_size: int, resident_pages: int | None = None) -> None:
+        """A page costs memory once it is written. Past `resident_pages`, idle ones are reused first."""
+        self._resident = num_pages if resident_pages is None else resident_pages
         self.page_size = page_size
         self.capacity = num_pages - 1
         self._free = list(range(num_pages - 1, 0, -1))
@@ -47,7 +49,9 @@ class PageAllocator:
         if needed > self.num_available:
             return False
         for _ in range(needed):
-            page = self._free.pop() if self._free else self._evict()
+            is_cheap = self._free and self._free[-1] <= self._resident
+            page = self._free.pop() if is_cheap or not self._idle else self._evict()
+            self._resident = max(self._resident, page)
             self._hold(page)
             pages.append(page)
         return True

@@ -13,7 +13,7 @@ class Allocation(RuleBasedStateMachine):
 
     def __init__(self):
         super().__init__()
-        self.allocator = PageAllocator(PAGES, SIZE)
+        self.allocator = PageAllocator(PAGES, SIZE, resident_pages=6)
         self.memory = {}
         self.live = []
 
@@ -86,3 +86,12 @@ def test_the_same_tokens_after_another_prefix_are_not_reused():
     allocator = PageAllocator(5, 2)
     cached(allocator, [1, 2, 3, 4])
     assert allocator.take_prefix([3, 4]) == []
+
+
+def test_finished_prompts_stay_within_the_resident_pages_but_running_ones_may_pass_them():
+    allocator, pages = PageAllocator(9, 2, resident_pages=4), []
+    for first in range(10):
+        cached(allocator, [first, 0, 0, 0])
+    assert allocator.grow(pages, 8)
+    assert sorted(pages) == [1, 2, 3, 4]
+    assert allocator.grow(pages, 16)
