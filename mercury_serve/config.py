@@ -134,4 +134,9 @@ def _read_yaml(path: Path) -> dict[str, Any]:
             raise MercuryError(f"unknown setting {name!r} in {path}")
         if names.count(name) > 1:
             raise MercuryError(f"{path} sets {name!r} twice")
-    return dict(zip(names, values.values(), strict=True))
+    settings = dict(zip(names, values.values(), strict=True))
+    if "api_key" in settings and settings["api_key"] is None:
+        raise MercuryError(
+            f"api_key is empty in {path}; give a key, or remove the line to serve without one"
+        )
+    return settings

@@ -1,5 +1,6 @@
 """The entry point."""
 
+import io
 import sys
 from typing import Annotated
 
@@ -40,6 +41,10 @@ def _mercury(
 
 
 def main() -> None:
+    if isinstance(
+        sys.stdout, io.TextIOWrapper
+    ):  # An answer may hold any character, whatever the locale.
+        sys.stdout.reconfigure(errors="replace")
     try:
         app(prog_name="mercury")
     except (MercuryError, ApiError) as error:

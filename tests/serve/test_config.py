@@ -39,6 +39,7 @@ def test_an_empty_key_never_means_no_key(monkeypatch):
         ("lite: true\nmax_replicas: 2", "lite runs one replica"),
         ("tensor_parallel_size: 2", "not available"),
         ("port: 1\nport: 2", "'port' twice"),
+        ("api_key:", "api_key is empty"),
         ("- port", "setting: value"),
         ("port: 1\napi_key: 'secret", "not valid YAML at line 2$"),
     ],

@@ -1,17 +1,16 @@
 """Fills masks in one open block at a time, behind which the cache is exact."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import replace
 
 from torch import Tensor
 
 from mercury_engines.denoise.constraints import allowed_next, num_passing
 from mercury_engines.denoise.filling import MaskFiller
-from mercury_engines.denoise.method import Advance, Needs, Work, context_span
+from mercury_engines.denoise.method import Advance, FixedWidth, Needs, Work, context_span
 from mercury_engines.denoise.open_block import OpenBlock
 from mercury_engines.denoise.sampler import Rule, draw
 from mercury_engines.errors import RequestError
-from mercury_engines.hooks import Decision
 from mercury_engines.runtime.grid import Grid
 from mercury_engines.runtime.sequence import SequenceState
 
@@ -23,7 +22,7 @@ def block_needs(sequence: SequenceState) -> Needs:
     return Needs(max(0, start - grid.size - sequence.num_cached), length, min(start, length - 1))
 
 
-class BlockDiffusion:
+class BlockDiffusion(FixedWidth):
     def __init__(self, filler: MaskFiller) -> None:
         self._filler = filler
         self._decoding = filler.decoding
@@ -43,17 +42,6 @@ class BlockDiffusion:
 
     def needs(self, sequence: SequenceState) -> Needs:
         return block_needs(sequence)
-
-    def max_width(self, sequence: SequenceState) -> int:
-        return 0
-
-    def open_blocks(
-        self, sequences: Sequence[SequenceState], decisions: Sequence[Decision]
-    ) -> list[Work]:
-        return [
-            self._work(sequence, decision.rung)
-            for sequence, decision in zip(sequences, decisions, strict=True)
-        ]
 
     def update(self, work: Work, hidden: Tensor, logits: Iterable[Tensor]) -> Advance:
         sequence, block = work.sequence, work.sequence.block

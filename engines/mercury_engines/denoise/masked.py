@@ -1,21 +1,20 @@
 """Fills masks on a canvas that attends in both directions, so that no exact cache exists."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from torch import Tensor
 
 from mercury_engines.backends.base import Span
 from mercury_engines.denoise.filling import MaskFiller
-from mercury_engines.denoise.method import Advance, Needs, Work
+from mercury_engines.denoise.method import Advance, FixedWidth, Needs, Work
 from mercury_engines.denoise.open_block import OpenBlock
-from mercury_engines.hooks import Decision
 from mercury_engines.runtime.grid import Grid
 from mercury_engines.runtime.sequence import SequenceState
 
 _GROWING_BLOCK = 32  # For a family that has no blocks, when its canvas must grow.
 
 
-class MaskedDiffusion:
+class MaskedDiffusion(FixedWidth):
     """With an approximate cache, a block's first pass stores keys that its later passes reuse:
     those before the block for `prefix`, and those on both sides for `dual`."""
 
@@ -37,17 +36,6 @@ class MaskedDiffusion:
     def needs(self, sequence: SequenceState) -> Needs:
         # Held with or without a cache: the pool's size then also bounds how large a pass can be.
         return Needs(backlog=0, reserve=_canvas_end(sequence), reusable=0)
-
-    def max_width(self, sequence: SequenceState) -> int:
-        return 0
-
-    def open_blocks(
-        self, sequences: Sequence[SequenceState], decisions: Sequence[Decision]
-    ) -> list[Work]:
-        return [
-            self._work(sequence, decision.rung)
-            for sequence, decision in zip(sequences, decisions, strict=True)
-        ]
 
     def update(self, work: Work, hidden: Tensor, logits: Iterable[Tensor]) -> Advance:
         sequence, block, cache = work.sequence, work.sequence.block, work.sequence.sampling.cache

@@ -1,5 +1,6 @@
 """What the step loop asks of a decoding method."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Protocol
 
@@ -63,6 +64,24 @@ class Method(Protocol):
 
     def update(self, work: Work, hidden: Tensor, logits: Iterable[Tensor]) -> Advance:
         """Settle a block, given the rows that it asked to read. Logits come in chunks of rows."""
+
+
+class FixedWidth(ABC):
+    """For methods whose model sets the width of a block, so that only the rung is decided."""
+
+    def max_width(self, sequence: SequenceState) -> int:
+        return 0
+
+    def open_blocks(
+        self, sequences: Sequence[SequenceState], decisions: Sequence[Decision]
+    ) -> list[Work]:
+        return [
+            self._work(s, decision.rung) for s, decision in zip(sequences, decisions, strict=True)
+        ]
+
+    @abstractmethod
+    def _work(self, sequence: SequenceState, rung: str) -> Work:
+        """`rung` applies if this step opens a new block."""
 
 
 def context_span(

@@ -1,7 +1,7 @@
 """Denoises a canvas of random tokens, re-noising what is unsure: DiffusionGemma's method."""
 
 import random
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import accumulate
 
@@ -12,10 +12,9 @@ from mercury_engines.backends.base import Backend
 from mercury_engines.denoise import pace
 from mercury_engines.denoise.block import block_needs
 from mercury_engines.denoise.constraints import allowed_next, num_passing
-from mercury_engines.denoise.method import Advance, Needs, Work, context_span
+from mercury_engines.denoise.method import Advance, FixedWidth, Needs, Work, context_span
 from mercury_engines.denoise.sampler import Rule, draw
 from mercury_engines.errors import RequestError
-from mercury_engines.hooks import Decision
 from mercury_engines.models.config import DecoderConfig
 from mercury_engines.runtime.grid import Grid
 from mercury_engines.runtime.sequence import SequenceState
@@ -45,7 +44,7 @@ def noise(seed: int, start: int, step: int, count: int, vocab_size: int) -> list
     return [int(source.random() * vocab_size) for _ in range(count)]
 
 
-class UniformDiffusion:
+class UniformDiffusion(FixedWidth):
     def __init__(self, backend: Backend, config: DecoderConfig) -> None:
         self._backend = backend
         self._config = config
@@ -59,23 +58,6 @@ class UniformDiffusion:
 
     def needs(self, sequence: SequenceState) -> Needs:
         return block_needs(sequence)
-
-    def max_width(self, sequence: SequenceState) -> int:
-        return 0
-
-    def open_blocks(
-        self, sequences: Sequence[SequenceState], decisions: Sequence[Decision]
-    ) -> list[Work]:
-        batch = []
-        for sequence, decision in zip(sequences, decisions, strict=True):
-            if not isinstance(sequence.block, _Canvas):
-                sequence.block = self._open(sequence, decision.rung)
-            canvas = sequence.block
-            span = context_span(sequence, len(sequence.tokens), canvas.tokens, canvas.added)
-            batch.append(
-                Work(sequence, span, range(sequence.num_uncached, len(span.tokens)), canvas.rung)
-            )
-        return batch
 
     def update(self, work: Work, hidden: Tensor, logits: Iterable[Tensor]) -> Advance:
         sequence, canvas, start = work.sequence, work.sequence.block, len(work.sequence.tokens)
@@ -112,6 +94,13 @@ class UniformDiffusion:
             if before <= canvas.entropy_bound:
                 canvas.tokens[offset] = drawn[offset]
         return Advance([], sequence.num_uncached, best)
+
+    def _work(self, sequence: SequenceState, rung: str) -> Work:
+        if not isinstance(sequence.block, _Canvas):
+            sequence.block = self._open(sequence, rung)
+        canvas = sequence.block
+        span = context_span(sequence, len(sequence.tokens), canvas.tokens, canvas.added)
+        return Work(sequence, span, range(sequence.num_uncached, len(span.tokens)), canvas.rung)
 
     def _open(self, sequence: SequenceState, rung: str) -> _Canvas:
         lower = pace.LADDER.get(rung)

@@ -76,6 +76,13 @@ def test_chat_reads_a_pipe_and_keeps_escape_codes_from_the_terminal(serve_script
     assert mercury("chat", "--url", server.url, input="Capital?").stdout == "[bold][2JParis\n"
 
 
+def test_chat_survives_a_terminal_that_cannot_show_the_answer(serve_script):
+    server, _ = serve_script([*"café".encode(), EOS])
+    assert (
+        run_mercury("chat", "Hi", "--url", server.url, PYTHONIOENCODING="ascii").stdout == "caf?\n"
+    )
+
+
 def one_line_error(*arguments, **variables):
     result = run_mercury(*arguments, **variables)
     assert result.returncode == 1
