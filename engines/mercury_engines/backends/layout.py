@@ -59,8 +59,8 @@ def lay_out(spans: Sequence[Span], page_size: int, kinds: Sequence[AttentionConf
         row[:count] = span.pages[:count]
 
     def by_query(values: Iterable[ArrayLike]) -> NDArray[np.int64]:
-        packed: NDArray[np.int64] = np.concatenate(list(values))
-        return packed[pad][:, None, :, None]
+        padded: NDArray[np.int64] = np.concatenate(list(values))[pad][:, None, :, None]
+        return padded
 
     # Each column's index among its span's keys. Slots of the pool past the cached ones are never seen.
     slots = np.arange(page_table.shape[1] * page_size)
