@@ -152,7 +152,7 @@ class Benchmark:
             for _ in range(self.rounds):
                 for clients in (1, 8):
                     for path in self.files:
-                        count = self.rows * (1 if clients == 1 else 2)
+                        count = self.rows * (1 if clients == 1 else 4)
                         for method, (url, _, _) in servers.items():
                             rates[f"{path.name}, {clients} clients, {method}"].append(
                                 self.bench(url, path, start, count, clients)

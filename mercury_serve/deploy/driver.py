@@ -97,6 +97,8 @@ def _joined_cluster(address: str) -> Iterator[None]:
     try:
         yield
     finally:
+        # The handle's event loop has closed by now, which Serve would report as an error.
+        logging.getLogger("ray.serve").setLevel(logging.CRITICAL)
         serve.delete(_APPLICATION)
         ray.shutdown()
 
