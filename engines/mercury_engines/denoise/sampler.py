@@ -97,7 +97,7 @@ def draw(
                 if token_ids is None
                 else _spread(token_ids[row].to(scores.device))
             )
-            best = _noisy_argmax(scaled[kept], spread[kept], rule.key)
+            (best,) = _argmax((scaled[kept] + _gumbel(spread[kept], rule.key))[None])
             columns[row] = best if isinstance(kept, slice) else int(kept[best])
             if tempered:
                 shaped[row] = (
@@ -152,21 +152,12 @@ def _spread_vocabulary(size: int, device: torch.device) -> Tensor:
     return _spread(torch.arange(size, device=device))
 
 
-def _noisy_argmax(scaled: Tensor, spread: Tensor, key: int) -> int:
-    """The argmax of `scaled` plus the Gumbel noise -log(-log(1 - u)), for a hashed uniform u."""
+def _gumbel(spread: Tensor, key: int) -> Tensor:
     bits = _mixed(spread ^ (key >> 32), _MIX_A)
     bits = _mixed(bits.add_(key % 2**32 - 2**31), _MIX_B)
-    # Large noise comes from u near 0, where a float is finest, so rare tokens get their due.
-    size = bits.bitwise_or_(1).float().abs_()  # u * 2^31, and never 0.
-    # -log(u) bounds the noise from above with half the logarithms, and leaves a handful in the race.
-    bound = scaled - size.log()
-
-    def exact(columns: Tensor | list[int]) -> Tensor:
-        uniform = (size[columns] * 2.0**-31).clamp_(max=1 - 2.0**-24)
-        return bound[columns] - (torch.log1p(-uniform) / -uniform).log_().clamp_(min=0)
-
-    contenders = (~(bound < exact(_argmax(bound[None])))).nonzero()[:, 0]
-    return int(contenders[_argmax(exact(contenders)[None])[0]])
+    # Large noise comes from values near 0, where a float is finest, so rare tokens get their due.
+    uniform = bits.float().abs_().mul_(-(2.0**-31)).clamp_(2.0**-24 - 1, -(2.0**-32))
+    return uniform.log1p_().neg_().log_().neg_()
 
 
 def _mixed(bits: Tensor, multiplier: int) -> Tensor:
