@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: install serve test lint format
+.PHONY: install serve test test-gpu lint format
 
 ## Set up .venv.
 install: .venv/.installed
@@ -13,7 +13,11 @@ serve: .venv/.installed
 
 ## Run the tests. A part of them: make test ARGS="-m 'not ray'"
 test: .venv/.installed-dev
-	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest $(ARGS)
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+## Run the tests that need a CUDA device.
+test-gpu: .venv/.installed-dev
+	$(BIN)/python -m pytest --confcutdir tests/gpu tests/gpu $(ARGS)
 
 ## Check style, types and the direction of imports.
 lint: .venv/.installed-dev

@@ -17,8 +17,14 @@ from mercury_engines import MercuryError
 from mercury_engines.models.source import DEFAULT_MODEL
 
 Backend = Literal["auto", "onnxruntime", "torch", "tensorrt"]
+Kernels = Literal["auto", "flash-attn", "triton", "plain"]
 LoadFormat = Literal["auto", "dummy"]
 Precision = Literal["auto", "fp32", "bf16", "fp8", "int8", "int4"]
+
+_BACKEND_OPTIONS = {
+    "backend", "precision", "kernels", "tensor_parallel_size", "kv_cache_tokens", "max_sequences",
+    "gpu_memory_utilization", "chunk_size", "threads", "cache_dir", "plans",
+}  # fmt: skip
 
 
 class Settings(BaseSettings):
@@ -39,6 +45,9 @@ class Settings(BaseSettings):
     grow_canvas: bool = True
     approximate_cache: Literal["prefix", "dual"] | None = None
     cache_dir: Path | None = None
+    plans: Path | None = None
+    kernels: Kernels = "auto"
+    self_check: bool = True
 
     max_model_len: PositiveInt | None = None
     kv_cache_tokens: PositiveInt | None = None
@@ -47,6 +56,7 @@ class Settings(BaseSettings):
     max_queue: PositiveInt = 512
     threads: PositiveInt | None = None
     tensor_parallel_size: PositiveInt = 1
+    gpu_memory_utilization: float = Field(0.9, gt=0, le=1)
 
     host: str = "127.0.0.1"
     port: int = Field(8000, ge=1, le=65535)
@@ -80,6 +90,10 @@ class Settings(BaseSettings):
     def most_replicas(self) -> int:
         return self.max_replicas or max(1, self.min_replicas)
 
+    def backend_options(self) -> dict[str, Any]:
+        """The settings that `Engine.load` takes as they are."""
+        return self.model_dump(include=_BACKEND_OPTIONS)
+
     @model_validator(mode="after")
     def _agree(self) -> Self:
         if self.min_replicas > self.most_replicas:
@@ -88,8 +102,10 @@ class Settings(BaseSettings):
             raise ValueError(
                 "lite runs one replica without Ray, so it takes no address or replica counts"
             )
-        if self.tensor_parallel_size != 1:
-            raise ValueError("tensor_parallel_size above 1 is not available in this release")
+        if self.tensor_parallel_size > 1 and self.backend not in ("auto", "torch"):
+            raise ValueError(
+                f"tensor_parallel_size above 1 needs back end torch; {self.backend} scales by replicas"
+            )
         return self
 
 

@@ -9,8 +9,16 @@ from hypothesis import settings
 from mercury_engines.convert.job import Recipe, convert
 from tests.support.checkpoints import random_prompts, write_checkpoint
 from tests.support.gemma import write_gemma
+from tests.support.pretend_gpu import pretend_gpu
 from tests.support.scripted import scripted_loop
 from tests.support.servers import scripted_server
+
+os.environ["TRITON_INTERPRET"] = (
+    "1"  # Read when Triton is first imported, which none of the above does.
+)
+os.environ["CUDA_VISIBLE_DEVICES"] = (
+    ""  # `make test-gpu` is for the real device, and does not load this file.
+)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -74,3 +82,9 @@ def gemma(tmp_path_factory):
     """A folder, and transformers' model of the same weights."""
     folder = tmp_path_factory.mktemp("gemma")
     return folder, write_gemma(folder)
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """The CPU, posing as one GPU with streams and graphs. Triton runs in its interpreter."""
+    return pretend_gpu(monkeypatch)

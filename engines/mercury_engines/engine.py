@@ -1,16 +1,14 @@
 """The public face of the engine: load a model, and generate token ids from token ids."""
 
+import os
 import uuid
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from mercury_engines.backends.choose import (
-    choose,
-    default_cache_tokens,
-    open_backend,
-    require_memory,
-)
+from mercury_engines.backends.memory import PASS_POSITIONS
+from mercury_engines.backends.opening import open_backend
+from mercury_engines.backends.setup import Choice, Setup
 from mercury_engines.denoise.catalogue import choose_method, make_method
 from mercury_engines.errors import MercuryError, RequestError
 from mercury_engines.models.model import Model
@@ -20,8 +18,6 @@ from mercury_engines.runtime.limits import read_limits
 from mercury_engines.runtime.loop import StepLoop
 from mercury_engines.runtime.request import FinishReason, Request
 from mercury_engines.sampling import Sampling
-
-_PAGE_SIZE = 16
 
 
 @dataclass(frozen=True)
@@ -38,19 +34,21 @@ class Result:
 class Engine:
     """A loaded model. Make one with `load`, and use it from one thread at a time.
 
-    `load`, `generate`, `backend`, `precision` and `method` are public. `loop` is for the service.
+    All but `loop` and `choice`, which are for the service, is public.
     """
 
-    def __init__(self, loop: StepLoop, backend: str, precision: str, method: str) -> None:
+    def __init__(self, loop: StepLoop, choice: Choice, method: str) -> None:
         self.loop = loop
-        self.backend = backend
-        self.precision = precision
+        self.choice = choice
+        self.backend = choice.backend
+        self.precision = choice.precision
+        self.reason = choice.reason
         self.method = method
 
     @classmethod
     def load(
         cls,
-        model: str | Path | ModelSource,
+        model: str | Path | ModelSource | Model,
         *,
         backend: str = "auto",
         precision: str = "auto",
@@ -65,6 +63,11 @@ class Engine:
         chunk_size: int = 256,
         threads: int | None = None,
         cache_dir: Path | None = None,
+        kernels: str = "auto",
+        tensor_parallel_size: int = 1,
+        gpu_memory_utilization: float = 0.9,
+        plans: str | Path | None = None,
+        self_check: bool | None = None,
         progress: Progress = silent,
     ) -> "Engine":
         """Load a folder, a hub id or `mercury-mini`. docs/python.md describes the options."""
@@ -74,40 +77,41 @@ class Engine:
             "max_sequences": max_sequences,
             "chunk_size": chunk_size,
             "threads": threads,
+            "tensor_parallel_size": tensor_parallel_size,
         }
         for name, size in sizes.items():
             if size is not None and size < 1:
                 raise MercuryError(f"{name} must be 1 or more, not {size}")
-        choice = choose(backend, precision)
-        source = (
-            model
-            if isinstance(model, ModelSource)
-            else locate(model, revision, load_format=load_format)
-        )
-        weights = Model(source)
+        if not 0 < gpu_memory_utilization <= 1:
+            raise MercuryError("gpu_memory_utilization must be above 0 and at most 1")
+        if isinstance(model, str | os.PathLike):
+            model = locate(model, revision, load_format=load_format)
+        weights = model if isinstance(model, Model) else Model(model)
         method = choose_method(method, weights)
         limits = read_limits(
-            source,
+            weights.source,
             max_model_len=max_model_len,
             kv_cache_tokens=kv_cache_tokens,
             mask_token_id=mask_token_id,
             stop_token_ids=stop_token_ids,
         )
-        cache_tokens, resident_tokens = (
-            (kv_cache_tokens, None)
-            if kv_cache_tokens
-            else default_cache_tokens(weights, choice, limits.max_model_len, max_sequences)
-        )
-        require_memory(weights, choice, cache_tokens)
-        runner = open_backend(
-            weights,
-            choice,
-            num_pages=1 + -(-cache_tokens // _PAGE_SIZE),
-            page_size=_PAGE_SIZE,
+        setup = Setup(
+            backend=backend,
+            precision=precision,
+            kernels=kernels,
+            tensor_parallel_size=tensor_parallel_size,
+            method=method,
+            context=limits.max_model_len,
+            kv_cache_tokens=kv_cache_tokens,
+            gpu_memory_utilization=gpu_memory_utilization,
+            max_sequences=max_sequences,
+            chunk_size=chunk_size,
             threads=threads,
             cache_dir=cache_dir,
-            progress=progress,
+            plans=None if plans is None else Path(plans),
         )
+        opened = open_backend(weights, setup, self_check, progress)
+        runner, on_gpu = opened.backend, bool(opened.choice.gpus)
         loop = StepLoop(
             runner,
             make_method(method, weights, runner, limits),
@@ -115,9 +119,16 @@ class Engine:
             weights.fingerprint,
             max_sequences=max_sequences,
             chunk_size=chunk_size,
-            resident_pages=resident_tokens and resident_tokens // _PAGE_SIZE,
+            # On a CPU, finished prompts may keep only half of the default cache in memory.
+            resident_pages=None if on_gpu or kv_cache_tokens else runner.pool.num_pages // 2,
+            max_positions=PASS_POSITIONS if on_gpu else None,
+            max_span=opened.max_span,
         )
-        return cls(loop, choice.backend, choice.precision, method)
+        return cls(loop, opened.choice, method)
+
+    def close(self) -> None:
+        """End the workers of a tensor-parallel engine now, rather than when it is collected."""
+        self.loop.backend.close()
 
     def generate(
         self,

@@ -1,8 +1,13 @@
 """`mercury build`"""
 
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
 from mercury_serve.cli import options
 from mercury_serve.cli.output import progress_display, show
-from mercury_serve.config import load_settings
+from mercury_serve.config import Settings, load_settings
 
 
 def build(
@@ -14,28 +19,31 @@ def build(
     method: options.Method = None,
     load_format: options.LoadFormat = None,
     cache_dir: options.CacheDir = None,
+    max_model_len: options.MaxModelLen = None,
+    chunk_size: options.ChunkSize = None,
+    target: Annotated[
+        str | None,
+        Option(help="For TensorRT: the GPU's architecture, such as sm89. Default: this one's."),
+    ] = None,
+    output: Annotated[
+        Path | None,
+        Option(help="For TensorRT: a folder for `serve --plans`, instead of the cache."),
+    ] = None,
     as_json: options.Json = False,
 ) -> None:
-    """Download and export a model ahead of time, into the cache that `serve` reads."""
-    from mercury_serve.worker.prepare import prepare
+    """Download, export and compile a model ahead of time, into the cache that `serve` reads."""
+    flags = {name: value for name, value in locals().items() if name in Settings.model_fields}
+    from mercury_serve.worker.prepare import build_ahead
 
-    flags = {
-        "model": model,
-        "revision": revision,
-        "backend": backend,
-        "precision": precision,
-        "method": method,
-        "load_format": load_format,
-        "cache_dir": cache_dir,
-    }
     settings = load_settings(flags, config)
     with progress_display() as progress:
-        prepared = prepare(settings, progress, serving=False)
+        prepared = build_ahead(settings, progress, target, output)
     folder = prepared.folder
     result = {
         "model": settings.model,
         "backend": prepared.choice.backend,
         "precision": prepared.choice.precision,
+        "target": prepared.target,
         "folder": folder and str(folder),
         "bytes": sum(path.stat().st_size for path in folder.iterdir()) if folder else 0,
     }

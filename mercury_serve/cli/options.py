@@ -15,7 +15,7 @@ Config = Annotated[Path | None, Option("--config", help="A YAML file of settings
 Revision = Annotated[str | None, Option(help="The hub branch, tag or commit.")]
 Backend = Annotated[config.Backend | None, Option(help="What runs the model. Default: auto.")]
 Precision = Annotated[
-    config.Precision | None, Option(help="Default: auto, which is int8 on a CPU.")
+    config.Precision | None, Option(help="Default: auto, which is int8 on a CPU and bf16 on a GPU.")
 ]
 Method = Annotated[
     str | None,
@@ -29,3 +29,12 @@ Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 ClientKey = Annotated[str | None, Option(envvar="MERCURY_API_KEY", help="The server's key.")]
 MaxTokens = Annotated[int, Option(min=1, help="The longest answer, in tokens.")]
 Temperature = Annotated[float, Option(min=0, max=2, help="0 always takes the likeliest token.")]
+MaxModelLen = Annotated[
+    int | None, Option(help="Prompt plus answer, in tokens. Default: the model's.")
+]
+ChunkSize = Annotated[int | None, Option(help="Prompt tokens read in one step. Default: 256.")]
+TensorParallelSize = Annotated[
+    int | None,
+    Option(help="GPUs that share each replica's model, on the torch back end. Default: 1."),
+]
+Plans = Annotated[Path | None, Option(help="A folder from `mercury build --output`.")]

@@ -33,16 +33,15 @@ def serve(
         Option("--grow-canvas/--no-grow-canvas", help="For masked models. Default: grow."),
     ] = None,
     min_replicas: Annotated[
-        int | None, Option(help="Default: 1. With 0, an idle service sleeps.")
+        int | None, Option(help="Default: 1, or one for each GPU. With 0, an idle service sleeps.")
     ] = None,
-    max_replicas: Annotated[int | None, Option(help="Default: the minimum, or 1.")] = None,
-    tensor_parallel_size: Annotated[int | None, Option(help="Only 1 in this release.")] = None,
-    max_model_len: Annotated[
-        int | None, Option(help="Prompt plus answer, in tokens. Default: the model's.")
+    max_replicas: Annotated[
+        int | None, Option(help="Default: enough for every GPU, or the minimum.")
     ] = None,
-    chunk_size: Annotated[
-        int | None, Option(help="Prompt tokens read in one step. Default: 256.")
-    ] = None,
+    tensor_parallel_size: options.TensorParallelSize = None,
+    max_model_len: options.MaxModelLen = None,
+    chunk_size: options.ChunkSize = None,
+    plans: options.Plans = None,
     threads: Annotated[
         int | None, Option(help="CPU threads for each replica. Default: an equal share.")
     ] = None,
@@ -74,7 +73,7 @@ def _serve_lite(settings: Settings, listener: socket.socket) -> None:
     text = ModelText.load(settings)
     with progress_display() as progress:
         engine = load_engine(settings, text, progress)
-    note(f"Using {engine.backend} in {engine.precision}, method {engine.method}")
+    note(engine.choice.announcement(engine.method))
     worker = start_worker(engine, settings, text)
     try:
         serve_lite(
@@ -100,14 +99,12 @@ def _serve_on_ray(settings: Settings) -> None:
 def _prepared_here(settings: Settings) -> Settings:
     """Download and build with progress shown, and make paths mean the same in Ray's processes."""
     from mercury_serve.text.model_text import ModelText
-    from mercury_serve.worker.prepare import prepare
+    from mercury_serve.worker.prepare import prepare_to_serve
 
     ModelText.load(settings)
     with progress_display() as progress:
-        prepared = prepare(settings, progress, serving=True)
-    note(
-        f"Using {prepared.choice.backend} in {prepared.choice.precision}, method {prepared.method}"
-    )
+        prepared = prepare_to_serve(settings, progress)
+    note(prepared.choice.announcement(prepared.method))
     folder = Path(settings.model).expanduser()
     is_folder = settings.model != DEFAULT_MODEL and folder.is_dir()
     return settings.model_copy(
@@ -115,6 +112,7 @@ def _prepared_here(settings: Settings) -> Settings:
             "model": str(folder.resolve()) if is_folder else settings.model,
             "served_model_name": settings.name,
             "cache_dir": settings.cache_dir and settings.cache_dir.expanduser().resolve(),
+            "plans": settings.plans and settings.plans.expanduser().resolve(),
         }
     )
 

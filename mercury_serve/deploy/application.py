@@ -6,6 +6,7 @@ from ray import serve
 
 from mercury_serve.config import Settings
 from mercury_serve.deploy.gateway import Gateway
+from mercury_serve.deploy.placement import place
 from mercury_serve.deploy.replica import Replica
 
 _LOGGING = {"enable_access_log": False, "log_level": "WARNING"}
@@ -18,10 +19,7 @@ def build_application(
     settings: Settings, nodes: Sequence[Mapping[str, float]]
 ) -> serve.Application:
     """`nodes` holds the Ray resources of each node in the cluster."""
-    cpus = [int(node.get("CPU", 0)) for node in nodes]
-    threads = settings.threads or max(1, min(max(cpus), sum(cpus) // settings.most_replicas))
-    on_cpu = settings.backend == "onnxruntime" or settings.precision == "int8"
-    gpus_per_replica = 0 if on_cpu else int(any(node.get("GPU") for node in nodes))
+    settings, resources = place(settings, nodes)
     per_replica = settings.max_sequences + settings.max_queue + _SPARE_SLOTS
     scaling = {
         "min_replicas": settings.min_replicas,
@@ -41,11 +39,8 @@ def build_application(
         graceful_shutdown_timeout_s=max(1.0, settings.drain_seconds),
         health_check_period_s=2,
         health_check_timeout_s=10,
-        ray_actor_options={
-            "num_cpus": 1 if gpus_per_replica else threads,
-            "num_gpus": gpus_per_replica,
-        },
         logging_config=_LOGGING,
+        **resources,
     )
     gateway = serve.deployment(serve.ingress()(Gateway)).options(
         max_ongoing_requests=(settings.most_replicas + 1) * per_replica,
@@ -54,6 +49,6 @@ def build_application(
         logging_config=_LOGGING,
     )
     # Replicas never see a key.
-    keyless = settings.model_copy(update={"api_key": None, "threads": threads})
+    keyless = settings.model_copy(update={"api_key": None})
     application: serve.Application = gateway.bind(settings, replica.bind(keyless))
     return application

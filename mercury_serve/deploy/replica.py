@@ -1,5 +1,6 @@
 """The Replica deployment: a worker under Ray Serve."""
 
+import logging
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
@@ -22,7 +23,10 @@ class Replica:
 
         text = ModelText.load(settings)
         name = serve.get_replica_context().replica_id.unique_id
-        self._worker = start_worker(load_engine(settings, text), settings, text, name)
+        engine = load_engine(settings, text)
+        if engine.choice.gpus:  # Only a replica knows how its GPU's back ends fared.
+            logging.getLogger("ray.serve").warning(engine.choice.announcement(engine.method))
+        self._worker = start_worker(engine, settings, text, name)
 
     async def generate(self, job: Job) -> AsyncGenerator[Delta | ApiError, None]:
         """A refusal is yielded rather than raised, because Ray would log it as a crash."""
@@ -38,4 +42,4 @@ class Replica:
 
     async def check_health(self) -> None:
         if not self._worker.is_healthy:
-            raise RuntimeError("the engine has stopped making progress")
+            raise RuntimeError("the engine has stopped making progress, or lost a worker")

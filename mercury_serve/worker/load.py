@@ -16,23 +16,17 @@ from mercury_serve.worker.worker import Worker
 def load_engine(settings: Settings, text: ModelText, progress: Progress = silent) -> Engine:
     engine = Engine.load(
         text.source,
-        backend=settings.backend,
-        precision=settings.precision,
         method=settings.method,
         mask_token_id=text.limits.mask_token_id,
         stop_token_ids=text.limits.stop_token_ids,
         max_model_len=text.limits.max_model_len,
-        kv_cache_tokens=settings.kv_cache_tokens,
-        max_sequences=settings.max_sequences,
-        chunk_size=settings.chunk_size,
-        threads=settings.threads,
-        cache_dir=settings.cache_dir,
+        self_check=settings.self_check,
         progress=progress,
+        **settings.backend_options(),
     )
-    # Beside ONNX Runtime, torch only samples, and its idle threads would spin on the working cores.
-    torch.set_num_threads(
-        1 if engine.backend == "onnxruntime" else settings.threads or usable_cores()
-    )
+    # Unless torch runs the model on a CPU it only samples, and its idle threads would spin.
+    share = (settings.threads or usable_cores()) // settings.tensor_parallel_size
+    torch.set_num_threads(1 if engine.backend != "torch" or engine.choice.gpus else max(1, share))
     if engine.method == "verify":
         engine.loop.policy = WidthController(measure_cost(engine.loop.backend))
     return engine

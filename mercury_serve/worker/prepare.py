@@ -5,8 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from mercury_engines import MercuryError
-from mercury_engines.backends.choose import Choice, choose, require_memory
-from mercury_engines.backends.onnx.cache import build
+from mercury_engines.backends.choose import candidates, recipe_for
+from mercury_engines.backends.cuda import devices
+from mercury_engines.backends.onnx import cache
+from mercury_engines.backends.opening import require_memory
+from mercury_engines.backends.setup import Choice, Setup
+from mercury_engines.backends.tensorrt import plans
 from mercury_engines.denoise.catalogue import choose_method
 from mercury_engines.models.config import context_length
 from mercury_engines.models.model import Model
@@ -23,23 +27,55 @@ class Prepared:
     method: str
     folder: Path | None
     """The built graphs; None for a back end that needs none."""
+    target: str | None = None
 
 
-def prepare(settings: Settings, progress: Progress, *, serving: bool) -> Prepared:
-    """With `serving`, the model must also fit this machine. A build may be for another."""
-    choice = choose(settings.backend, settings.precision)
-    model = Model(locate(settings.model, settings.revision, load_format=settings.load_format))
+def setup_for(settings: Settings, model: Model | None) -> Setup:
+    if model is None:
+        return Setup(**settings.backend_options())
     method = choose_method(settings.method, model)
     request_defaults(settings, method)
-    if serving:
-        context = context_length(model.config, settings.max_model_len, settings.kv_cache_tokens)
-        require_memory(model, choice, settings.kv_cache_tokens or context)
-    needs_graphs = choice.backend == "onnxruntime"
+    context = context_length(model.config, settings.max_model_len, settings.kv_cache_tokens)
+    return Setup(method=method, context=context, **settings.backend_options())
+
+
+def prepare_to_serve(settings: Settings, progress: Progress) -> Prepared:
+    """Plans are left to the replicas: compiling here would hold a part of the first GPU for good."""
+    model, setup = _read(settings)
+    choice = candidates(setup, model)[0]
+    require_memory(model, choice, setup)
+    if settings.plans:
+        plans.adopt(settings.plans.expanduser(), recipe_for(setup, model, choice.gpus[0]))
+    return Prepared(choice, setup.method, _graphs(model, choice, setup, progress))
+
+
+def build_ahead(
+    settings: Settings, progress: Progress, target: str | None, output: Path | None
+) -> Prepared:
+    """The build may be for another machine, so it need not fit this one."""
+    model, setup = _read(settings)
+    for_tensorrt = target is not None or output is not None
+    if for_tensorrt and setup.backend not in ("auto", "tensorrt"):
+        raise MercuryError(f"--target and --output are for back end tensorrt, not {setup.backend}")
+    if not for_tensorrt and (choice := candidates(setup, model)[0]).backend != "tensorrt":
+        return Prepared(choice, setup.method, _graphs(model, choice, setup, progress))
+    recipe = recipe_for(setup, model, next(iter(devices.visible_gpus()), None), target)
+    folder = (output or setup.plans or recipe.cache_folder(setup.cache_dir)).expanduser()
+    choice = Choice("tensorrt", recipe.precision, "it was asked for")
     return Prepared(
-        choice,
-        method,
-        build(model, choice.precision, settings.cache_dir, progress) if needs_graphs else None,
+        choice, setup.method, plans.build(folder, recipe, progress), recipe.library.target
     )
+
+
+def _read(settings: Settings) -> tuple[Model, Setup]:
+    model = Model(locate(settings.model, settings.revision, load_format=settings.load_format))
+    return model, setup_for(settings, model)
+
+
+def _graphs(model: Model, choice: Choice, setup: Setup, progress: Progress) -> Path | None:
+    if choice.backend != "onnxruntime":
+        return None
+    return cache.build(model, choice.precision, setup.cache_dir, progress)
 
 
 def request_defaults(settings: Settings, method: str) -> dict[str, Any]:

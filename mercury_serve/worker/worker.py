@@ -29,6 +29,7 @@ class Worker:
         defaults: Mapping[str, Any] | None = None,
     ) -> None:
         self._thread = EngineThread(loop, decode, name)
+        self._backend = loop.backend
         self._defaults = defaults or {}
         self._max_requests = max_requests
         self._stall_seconds = stall_seconds
@@ -38,8 +39,10 @@ class Worker:
     def is_healthy(self) -> bool:
         """Judged by step progress: a hung model leaves the process answering but useless."""
         started = self._thread.step_started
-        return self._thread.is_alive and (
-            started is None or time.monotonic() - started < self._stall_seconds
+        return (
+            self._thread.is_alive
+            and self._backend.is_alive
+            and (started is None or time.monotonic() - started < self._stall_seconds)
         )
 
     async def generate(self, job: Job, slice_seconds: float = 0.0) -> AsyncGenerator[Delta, None]:
@@ -82,6 +85,7 @@ class Worker:
 
     def close(self) -> None:
         self._thread.stop(_STOP_SECONDS)
+        self._backend.close()
 
     async def _next(self, arrivals: asyncio.Queue[Delta | ApiError]) -> Delta:
         while True:

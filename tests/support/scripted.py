@@ -5,7 +5,7 @@ import time
 
 import torch
 
-from mercury_engines.backends.base import Activations
+from mercury_engines.backends.base import Activations, Backend
 from mercury_engines.backends.pool import KVPool, gather_pages
 from mercury_engines.denoise.verify import Verify
 from mercury_engines.runtime.loop import StepLoop
@@ -19,7 +19,7 @@ POISON = 0
 """A prompt with this token makes the model compute NaN."""
 
 
-class ScriptedBackend:
+class ScriptedBackend(Backend):
     """Each token is its own key, so the context is read back from the paged pool."""
 
     def __init__(self, script, num_pages, page_size):

@@ -46,6 +46,15 @@ class Activations(NamedTuple):
 class Backend(Protocol):
     pool: KVPool
 
+    @property
+    def is_alive(self) -> bool:
+        """False once it can never run again. Safe to ask from any thread."""
+        return True
+
+    def close(self) -> None:
+        """End any process that it started."""
+        return
+
     def forward(self, spans: Sequence[Span]) -> Activations: ...
 
     def head(self, hidden: Tensor) -> Tensor:

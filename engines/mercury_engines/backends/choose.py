@@ -1,110 +1,157 @@
-"""Picks a back end and a precision for this machine, says why, and opens it."""
+"""Lists the back ends that may run a model on this machine, best first, and says why."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import replace
+from importlib import util
 
-import torch
-
-from mercury_engines.backends.base import Backend
-from mercury_engines.backends.onnx.cache import build
-from mercury_engines.backends.placement import place_layers
-from mercury_engines.backends.torch_backend import TorchBackend
+from mercury_engines.backends.cuda import devices
+from mercury_engines.backends.cuda.devices import Gpu
+from mercury_engines.backends.parallel.shard import shard_config
+from mercury_engines.backends.setup import Choice, Setup
+from mercury_engines.backends.tensorrt.library import find_library
+from mercury_engines.backends.tensorrt.plans import Recipe
+from mercury_engines.backends.tensorrt.ranges import Ranges, require_compilable
 from mercury_engines.errors import MercuryError
-from mercury_engines.machine import usable_cores, usable_memory
 from mercury_engines.models.model import Model
-from mercury_engines.progress import Progress
 
-PRECISIONS = {"onnxruntime": ("int8", "fp32"), "torch": ("fp32", "bf16")}
+PRECISIONS = {
+    "onnxruntime": ("int8", "fp32"),
+    "torch": ("fp32", "bf16"),
+    "tensorrt": ("bf16", "fp32"),
+}
 """What each back end can run. Anything else is refused at load."""
-_CACHE_BYTES = 384 * 2**20
+KERNELS = ("flash-attn", "triton", "plain")
+_ASKED = "it was asked for"
+_AMPERE = 80  # The first with bf16.
 
 
-@dataclass(frozen=True)
-class Choice:
-    backend: str
-    precision: str
-    reason: str
-    gpus: int = 0
+def candidates(setup: Setup, model: Model | None) -> list[Choice]:
+    """The first is the choice, and the rest are its fallbacks. Without a model, only the machine counts."""
+    gpus = tuple(devices.visible_gpus())
+    backend, reason = _named_backend(setup, gpus)
+    if backend == "onnxruntime":
+        return [Choice(backend, precision_for(backend, setup.precision), reason)]
+    if backend == "tensorrt":
+        return [_tensorrt(setup, model, gpus, reason)]
+    if backend == "torch":
+        return _torch(setup, model, gpus, reason)
+    try:
+        first = _tensorrt(
+            setup, model, gpus, "a CUDA device is present, and TensorRT can take the model"
+        )
+        if (
+            model
+            and setup.method == "masked"
+            and recipe_for(setup, model, gpus[0]).ranges.widest < setup.context
+        ):
+            raise MercuryError("its plans would not hold a canvas as long as max_model_len")
+    except MercuryError as error:
+        return _torch(setup, model, gpus, f"{reason}; not tensorrt, because {error}")
+    return [first, *_torch(setup, model, gpus, reason)]
 
-    @property
-    def dtype(self) -> torch.dtype:
-        """Of activations, keys and values."""
-        return torch.bfloat16 if self.precision == "bf16" else torch.float32
+
+def precision_for(backend: str, asked: str, gpus: tuple[Gpu, ...] = ()) -> str:
+    offered = PRECISIONS[backend]
+    if asked == "auto":
+        return offered[0] if not gpus else "bf16" if gpus[0].capability >= _AMPERE else "fp32"
+    if asked not in offered:
+        raise MercuryError(f"{backend} cannot run precision {asked!r}; use {' or '.join(offered)}")
+    return asked
 
 
-def choose(backend: str, precision: str) -> Choice:
-    gpus = torch.cuda.device_count()
-    reason = "it was asked for"
-    if backend == "auto":
-        if gpus and precision != "int8":
-            backend, reason = "torch", "a CUDA device is present"
-        elif precision in ("bf16", "int8"):
-            backend = "torch" if precision == "bf16" else "onnxruntime"
-            reason = f"it alone runs {precision}"
-        else:
-            backend, reason = (
-                "onnxruntime",
-                "there is no CUDA device, and it is the fastest on a CPU",
-            )
-    if backend not in PRECISIONS:
+def recipe_for(setup: Setup, model: Model, gpu: Gpu | None, target: str | None = None) -> Recipe:
+    """The plans for `target`, which defaults to `gpu`."""
+    require_compilable(model.config)
+    library = find_library(target, gpu)
+    has_bf16 = int(library.target[2:]) >= _AMPERE
+    precision = precision_for(
+        "tensorrt", setup.precision if has_bf16 or setup.precision != "auto" else "fp32"
+    )
+    if precision == "bf16" and not has_bf16:
+        raise MercuryError(f"{library.target} has no bf16; use precision fp32")
+    return Recipe(
+        model,
+        library,
+        precision,
+        Ranges.of(model.config, setup.method, setup.context, setup.chunk_size),
+    )
+
+
+def _named_backend(setup: Setup, gpus: tuple[Gpu, ...]) -> tuple[str, str]:
+    """`auto` remains only where TensorRT and torch are both in the running."""
+    if setup.backend not in ("auto", *PRECISIONS):
+        raise MercuryError(f"there is no back end {setup.backend!r}; use {' or '.join(PRECISIONS)}")
+    if setup.kernels not in ("auto", *KERNELS):
+        raise MercuryError(f"kernels must be auto, {' or '.join(KERNELS)}, not {setup.kernels!r}")
+    backend, reason = setup.backend, _ASKED
+    implied = (
+        (setup.tensor_parallel_size > 1, "torch", "tensor_parallel_size above 1"),
+        (setup.kernels != "auto", "torch", "the setting kernels"),
+        (setup.plans is not None, "tensorrt", "the setting plans"),
+    )
+    for is_set, needed, cause in implied:
+        if is_set and backend not in ("auto", needed):
+            raise MercuryError(f"{cause} needs back end {needed}, not {backend}")
+        if is_set and backend == "auto":
+            backend, reason = needed, f"{cause} needs it"
+    if backend != "auto":
+        return backend, reason
+    if gpus and setup.precision != "int8":
+        return "auto", "a CUDA device is present"
+    if setup.precision in ("bf16", "int8"):
+        return (
+            "torch" if setup.precision == "bf16" else "onnxruntime",
+            f"it alone runs {setup.precision} here",
+        )
+    return "onnxruntime", "there is no CUDA device, and it is the fastest on a CPU"
+
+
+def _tensorrt(setup: Setup, model: Model | None, gpus: tuple[Gpu, ...], reason: str) -> Choice:
+    gpu = gpus[0] if gpus else None
+    if model:
+        return Choice("tensorrt", recipe_for(setup, model, gpu).precision, reason, gpus[:1])
+    find_library(None, gpu)
+    return Choice("tensorrt", precision_for("tensorrt", setup.precision, gpus), reason, gpus[:1])
+
+
+def _torch(setup: Setup, model: Model | None, gpus: tuple[Gpu, ...], reason: str) -> list[Choice]:
+    size = setup.tensor_parallel_size
+    if size > 1 and model:
+        shard_config(model, size)
+    if 0 < len(gpus) < size:
         raise MercuryError(
-            f"back end {backend!r} is not available in this release; use {' or '.join(PRECISIONS)}"
+            f"tensor_parallel_size is {size}, but this process sees {len(gpus)} of the GPUs"
         )
-    gpus = gpus if backend == "torch" else 0
-    if precision == "auto":
-        precision = "bf16" if gpus else PRECISIONS[backend][0]
-    if precision not in PRECISIONS[backend]:
-        raise MercuryError(
-            f"{backend} cannot run precision {precision!r}; use {' or '.join(PRECISIONS[backend])}"
-        )
-    return Choice(backend, precision, reason, gpus)
+    choice = Choice("torch", precision_for("torch", setup.precision, gpus), reason, gpus)
+    found = []
+    for kernels in KERNELS if setup.kernels == "auto" else [setup.kernels]:
+        fault = _kernels_fault(kernels, choice, model)
+        if fault and setup.kernels != "auto":
+            raise MercuryError(f"cannot use {kernels} kernels, because {fault}")
+        if fault and gpus:
+            choice = replace(choice, reason=f"{choice.reason}; not {kernels}, because {fault}")
+        if not fault:
+            # Only plain kernels can spread one replica's layers over the GPUs that are left.
+            spreads = kernels == "plain" and size == 1
+            found.append(replace(choice, kernels=kernels, gpus=gpus if spreads else gpus[:size]))
+    return found
 
 
-def default_cache_tokens(
-    model: Model, choice: Choice, context: int, max_sequences: int
-) -> tuple[int, int | None]:
-    """The cache's size, and on a CPU how much of it finished prompts may keep in memory.
-
-    The size is one whole context at least, and never more than the batch could use.
-    """
-    affordable = _CACHE_BYTES // (model.config.cache_width * choice.dtype.itemsize)
-    size = max(context, min(affordable, context * max_sequences))
-    return size, None if choice.gpus else size // 2
-
-
-def require_memory(model: Model, choice: Choice, cache_tokens: int) -> None:
-    """Refuse a model that the CPU's memory cannot hold, rather than be killed while loading it."""
-    weights = model.count() * (1 if choice.precision == "int8" else choice.dtype.itemsize)
-    cache = cache_tokens * model.config.cache_width * choice.dtype.itemsize
-    if not choice.gpus and weights + cache > (memory := usable_memory()):
-        smaller = "a smaller model" if choice.precision == "int8" else "precision int8"
-        way_out = (
-            "lower max_model_len or kv_cache_tokens"
-            if weights < memory
-            else f"use {smaller} or a larger machine"
-        )
-        raise MercuryError(
-            f"the model needs {weights / 1e9:.1f} GB in {choice.precision} and its cache {cache / 1e9:.1f} GB, "
-            f"but this machine has {memory / 1e9:.1f} GB; {way_out}"
-        )
-
-
-def open_backend(
-    model: Model,
-    choice: Choice,
-    *,
-    num_pages: int,
-    page_size: int,
-    threads: int | None,
-    cache_dir: Path | None,
-    progress: Progress,
-) -> Backend:
-    if choice.backend == "torch":
-        free: Sequence[int] = [torch.cuda.mem_get_info(index)[0] for index in range(choice.gpus)]
-        devices = place_layers(model, choice.dtype, num_pages * page_size, free)
-        return TorchBackend(model, num_pages, page_size, choice.dtype, devices)
-    from mercury_engines.backends.onnx.backend import OnnxRuntimeBackend  # Optional beside torch.
-
-    folder = build(model, choice.precision, cache_dir, progress)
-    return OnnxRuntimeBackend(model, num_pages, page_size, folder, threads or usable_cores())
+def _kernels_fault(kernels: str, choice: Choice, model: Model | None) -> str | None:
+    if kernels == "plain":
+        return None
+    if not choice.gpus or choice.gpus[0].capability < _AMPERE:
+        return "there is no GPU of compute capability 8.0 or later"
+    for package in {"triton", kernels}:
+        if not util.find_spec(package.replace("-", "_")):
+            return f"{package} is not installed"
+    if kernels == "triton":
+        return None
+    if choice.precision != "bf16":
+        return f"it does not run {choice.precision}"
+    if model and any(
+        a.window or a.head_size % 8 or a.head_size > 256 for a in model.config.attention
+    ):
+        return "it does not take this model's head size or sliding window"
+    if model and model.denoiser:
+        return "its pages are too long for the denoiser's window"
+    return None

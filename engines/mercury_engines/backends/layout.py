@@ -15,6 +15,7 @@ from mercury_engines.backends.base import Span
 from mercury_engines.models.config import AttentionConfig
 from mercury_engines.models.gemma import Conditioning
 from mercury_engines.models.rope import Rope
+from mercury_engines.tensors import beside
 
 # Padding that costs about as much as reading the weights again for a pass of its own.
 _SPARE_SCORES = 16384
@@ -85,11 +86,13 @@ def lay_out(spans: Sequence[Span], page_size: int, kinds: Sequence[AttentionConf
 
 
 def conditioning_of(spans: Sequence[Span], hidden_size: int) -> Conditioning[Tensor]:
+    """`added` lies on a GPU if any span's does."""
+    canvases = [torch.zeros(0, hidden_size) if span.added is None else span.added for span in spans]
+    like = next((canvas for canvas in canvases if not canvas.is_cpu), canvases[0])
     added, on_canvas = [], []
-    for span in spans:
-        canvas = torch.zeros(0, hidden_size) if span.added is None else span.added
+    for span, canvas in zip(spans, canvases, strict=True):
         num_text = len(span.tokens) - len(canvas)
-        added += [torch.zeros(num_text, hidden_size), canvas.cpu()]
+        added += [like.new_zeros(num_text, hidden_size), beside(like, canvas, like.dtype)]
         on_canvas += [0] * num_text + [1] * len(canvas)
     return Conditioning(torch.cat(added), torch.tensor(on_canvas))
 

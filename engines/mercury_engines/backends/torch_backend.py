@@ -1,20 +1,30 @@
 """The reference back end: eager torch, on the CPU or spread over several devices by layer."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
-from mercury_engines.backends.base import Activations, Span
+from mercury_engines.backends.base import Activations, Backend, Span
 from mercury_engines.backends.layout import conditioning_of, lay_out, run_grouped
 from mercury_engines.backends.pool import KVPool, gather_pages
-from mercury_engines.backends.torch_ops import TorchOps, attention, rotate
+from mercury_engines.backends.torch_ops import Attend, TorchOps, attention, rotate
 from mercury_engines.models.decoder import decode, head
 from mercury_engines.models.denoiser import Block, Slot, denoise, read_out
 from mercury_engines.models.model import Model
+from mercury_engines.models.ops import Ops
+
+Wrap = Callable[[Ops[Tensor]], Ops[Tensor]]
 
 
-class TorchBackend:
+def read_weight(model: Model, name: str, dtype: torch.dtype, device: torch.device) -> Tensor:
+    # In bf16 a router's scores would tie, and pick other experts than it was trained to.
+    return model.read(name).to(device, torch.float32 if ".router." in name else dtype)
+
+
+class TorchBackend(Backend):
+    _operations = TorchOps
+
     def __init__(
         self,
         model: Model,
@@ -22,19 +32,16 @@ class TorchBackend:
         page_size: int,
         dtype: torch.dtype,
         layer_devices: Sequence[torch.device],
+        *,
+        weights: Mapping[str, Tensor] | None = None,
+        wrap: Wrap | None = None,
     ) -> None:
-        self._config = config = model.config
+        """`weights` replaces loading them all. `wrap` adds to the operations, as sharding must."""
+        self._config = model.config
         self._denoiser = model.denoiser
-        self.pool = KVPool(config.layer_heads, num_pages, page_size, dtype, layer_devices)
-        self._weights: dict[str, Tensor] = {}
-        for name in model.shapes:
-            if name == "head.weight" and config.tied_head:
-                self._weights[name] = self._weights["embed.weight"]
-            else:
-                layer = int(name.split(".")[1]) if name.startswith("layers.") else 0
-                # In bf16 a router's scores would tie, and pick other experts than it was trained to.
-                precision = torch.float32 if ".router." in name else dtype
-                self._weights[name] = model.read(name).to(layer_devices[layer], precision)
+        self._wrap = wrap
+        self._weights = _load(model, dtype, layer_devices) if weights is None else weights
+        self.pool = KVPool(model.config.layer_heads, num_pages, page_size, dtype, layer_devices)
 
     def forward(self, spans: Sequence[Span]) -> Activations:
         return Activations(*run_grouped(spans, self._forward))
@@ -64,7 +71,7 @@ class TorchBackend:
         hidden = decode(self._ops(spans, kv), self._config, tokens, conditioning)
         return Activations(hidden, torch.cat([part.to(hidden.device) for part in kv], dim=1))
 
-    def _ops(self, spans: Sequence[Span], kv: list[Tensor]) -> TorchOps:
+    def _ops(self, spans: Sequence[Span], kv: list[Tensor]) -> Ops[Tensor]:
         """Operations whose attention serves `spans` and adds each layer's new rows to `kv`."""
         config, kinds = self._config, self._config.attention_kinds
         layout = lay_out(spans, self.pool.page_size, kinds) if spans else None
@@ -87,4 +94,23 @@ class TorchBackend:
             )
             return attention(q[pad], keys, values, mask, shape).flatten(0, 1)[unpad]
 
-        return TorchOps(self._weights, config.norm_eps, attend)
+        return self._ops_with(attend)
+
+    def _ops_with(self, attend: Attend) -> Ops[Tensor]:
+        ops = self._operations(self._weights, self._config.norm_eps, attend)
+        return self._wrap(ops) if self._wrap else ops
+
+
+def _load(
+    model: Model, dtype: torch.dtype, layer_devices: Sequence[torch.device]
+) -> dict[str, Tensor]:
+    weights: dict[str, Tensor] = {}
+    for name in model.shapes:
+        layer = int(name.split(".")[1]) if name.startswith("layers.") else 0
+        is_twin = name == "head.weight" and model.config.tied_head
+        weights[name] = (
+            weights["embed.weight"]
+            if is_twin
+            else read_weight(model, name, dtype, layer_devices[layer])
+        )
+    return weights

@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from mercury_engines.models.config import AttentionConfig, MoeConfig
 from mercury_engines.models.ops import Ops
+from mercury_engines.tensors import beside
 
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 
@@ -24,7 +25,7 @@ class TorchOps:
 
     def embed(self, module: str, ids: Tensor) -> Tensor:
         table = self._weights[f"{module}.weight"]
-        return functional.embedding(ids.to(table.device), table)
+        return functional.embedding(beside(table, ids), table)
 
     def linear(self, module: str, x: Tensor) -> Tensor:
         weight = self._weights[f"{module}.weight"]

@@ -1,7 +1,7 @@
 """Lets the base model answer prompts, and records what it computed on the way."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -9,6 +9,7 @@ from torch import Tensor
 from mercury_engines.backends.pool import KVPool, gather_pages
 from mercury_engines.convert.examples import Example
 from mercury_engines.denoise.method import Advance, Work
+from mercury_engines.denoise.picks import Picks
 from mercury_engines.denoise.verify import Verify
 from mercury_engines.engine import Engine
 from mercury_engines.sampling import Sampling
@@ -25,9 +26,9 @@ class _Recorder(Verify):
         self._rows: defaultdict[str, list[tuple[Tensor, Tensor, Tensor]]] = defaultdict(list)
         self.examples: list[Example] = []
 
-    def update(self, work: Work, hidden: Tensor, logits: Iterable[Tensor]) -> Advance:
-        (row,) = logits
-        advance = super().update(work, hidden, [row])
+    def update(self, work: Work, hidden: Tensor, picks: Picks) -> Advance:
+        (row,) = picks.logits(0, 1)
+        advance = super().update(work, hidden, picks)
         sequence, (token,) = work.sequence, advance.tokens
         top = row.topk(min(_TOP_TOKENS, row.shape[1]))
         self._rows[sequence.request.id].append((hidden.bfloat16(), top.indices.int(), top.values))

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from mercury_engines.backends.cuda.devices import visible_gpus
 from mercury_engines.convert.collect import collect
 from mercury_engines.convert.examples import Example, common_tokens, load_shard, save_shard
 from mercury_engines.convert.trainer import Trainer
@@ -93,7 +94,10 @@ def convert(
     context = max(map(len, prompts)) + recipe.answer_tokens
     load = partial(
         Engine.load,
-        backend=backend,
+        # Compiling plans for one pass over the prompts would take longer than it saves.
+        backend="torch"
+        if backend == "auto" and precision != "int8" and visible_gpus()
+        else backend,
         precision=precision,
         max_model_len=context,
         cache_dir=cache_dir,

@@ -1,15 +1,13 @@
 """Fills masks in one open block at a time, behind which the cache is exact."""
 
-from collections.abc import Iterable
-from dataclasses import replace
-
 from torch import Tensor
 
 from mercury_engines.denoise.constraints import allowed_next, num_passing
 from mercury_engines.denoise.filling import MaskFiller
 from mercury_engines.denoise.method import Advance, FixedWidth, Needs, Work, context_span
 from mercury_engines.denoise.open_block import OpenBlock
-from mercury_engines.denoise.sampler import Rule, draw
+from mercury_engines.denoise.picks import Ask, Picks
+from mercury_engines.denoise.sampler import GREEDY, Rule
 from mercury_engines.errors import RequestError
 from mercury_engines.runtime.grid import Grid
 from mercury_engines.runtime.sequence import SequenceState
@@ -19,7 +17,8 @@ def block_needs(sequence: SequenceState) -> Needs:
     """A finished block is committed by the next step's pass, so one block's worth is no backlog."""
     grid, length = sequence.grid, len(sequence.tokens)
     start = grid.block_start(length)
-    return Needs(max(0, start - grid.size - sequence.num_cached), length, min(start, length - 1))
+    backlog = max(0, start - grid.size - sequence.num_cached)
+    return Needs(backlog, length, min(start, length - 1), 2 * grid.size)
 
 
 class BlockDiffusion(FixedWidth):
@@ -43,32 +42,33 @@ class BlockDiffusion(FixedWidth):
     def needs(self, sequence: SequenceState) -> Needs:
         return block_needs(sequence)
 
-    def update(self, work: Work, hidden: Tensor, logits: Iterable[Tensor]) -> Advance:
+    def update(self, work: Work, hidden: Tensor, picks: Picks) -> Advance:
         sequence, block = work.sequence, work.sequence.block
-        if not isinstance(block, OpenBlock):
-            seed = self._seed(sequence, next(iter(logits)))
-            # Without a seed the pass is repeated, so its last row must stay uncached.
-            return Advance(seed, len(work.span.tokens) if seed else 0)
-        return Advance(
-            self._filler.fill(sequence, block, logits), block.start - sequence.num_cached
-        )
+        if isinstance(block, OpenBlock):
+            return Advance(self._filler.fill(work, picks), block.start - sequence.num_cached)
+        seed = [pick.token for pick in picks.take(1, allowed_next(sequence))]
+        # Without a seed the pass is repeated, so its last row must stay uncached.
+        return Advance(seed, len(work.span.tokens)) if num_passing(sequence, seed) else Advance([])
 
     def _work(self, sequence: SequenceState, rung: str) -> Work:
         start = sequence.grid.block_start(len(sequence.tokens))
         if not isinstance(sequence.block, OpenBlock):
             if self._decoding.seed != "none" and start == len(sequence.tokens):
-                return Work(
-                    sequence, context_span(sequence, start), [sequence.num_uncached - 1], rung
-                )
+                return self._seeding(sequence, rung)
             sequence.block = self._filler.open(sequence, start, rung)
         block = sequence.block
         first_row = start - sequence.num_cached - self._decoding.shifted
         rows = [first_row + offset for offset in block.to_predict()]
-        return Work(sequence, context_span(sequence, start, block.tokens), rows, block.plan.rung)
+        span = context_span(sequence, start, block.tokens)
+        return Work(sequence, span, rows, block.plan.rung, ask=self._filler.ask(sequence, block))
 
-    def _seed(self, sequence: SequenceState, logits: Tensor) -> list[int]:
-        rule = Rule.at(sequence.sampling, sequence.seed, len(sequence.tokens))
-        if self._decoding.seed == "greedy":
-            rule = replace(rule, temperature=0)
-        tokens = draw(logits, [rule], allowed_next(sequence), banned=self._filler.mask_id).columns
-        return tokens[: num_passing(sequence, tokens)]
+    def _seeding(self, sequence: SequenceState, rung: str) -> Work:
+        end = len(sequence.tokens)
+        greedy = self._decoding.seed == "greedy"
+        ask = Ask(
+            [GREEDY if greedy else Rule.at(sequence.sampling, sequence.seed, end)],
+            self._filler.mask_id,
+        )
+        return Work(
+            sequence, context_span(sequence, end), [sequence.num_uncached - 1], rung, ask=ask
+        )

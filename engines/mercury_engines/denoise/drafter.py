@@ -12,6 +12,7 @@ from mercury_engines.denoise.sampler import Rule, draw
 from mercury_engines.hooks import Decision
 from mercury_engines.models.denoiser import REVEALED, Block, DenoiserConfig, Slot
 from mercury_engines.runtime.sequence import SequenceState
+from mercury_engines.tensors import beside
 
 
 def slot_inputs(
@@ -28,7 +29,7 @@ def drop_twins(logits: Tensor, vocabulary: Tensor, slot: Slot[Tensor]) -> Tensor
     """Leave each token one column: the hint's own if there is a hint, and no such column if not."""
     hinted = (slot.match > 0)[:, None]
     twins = torch.cat([hinted & (vocabulary == slot.hint[:, None]), ~hinted], dim=1)
-    return logits.masked_fill(twins.to(logits.device), -torch.inf)
+    return logits.masked_fill(beside(logits, twins, torch.bool), -torch.inf)
 
 
 def corrected(probability: Tensor, correction: Tensor) -> Tensor:
@@ -81,7 +82,7 @@ class DenoiserDrafter:
                     row * self.block_size + min(len(unfinished[row].drafts), self.block_size - 1)
                     for row in rows
                 ]
-                self._reveal([unfinished[row] for row in rows], states[slots])
+                self._reveal([unfinished[row] for row in rows], states[beside(states, slots)])
         return [block.drafts for block in blocks]
 
     def _denoise(self, blocks: Sequence[_Draft]) -> Tensor:
@@ -120,14 +121,15 @@ class DenoiserDrafter:
             for token in block.sequence.undraftable:
                 logits[row, token_ids[row] == token] = -torch.inf
         drawn = draw(logits, rules, token_ids=token_ids)
-        confidences = corrected(drawn.confidence, correction).sigmoid().tolist()
+        odds = corrected(drawn.confidence, correction).sigmoid()
+        copied = torch.stack([drawn.columns.float(), odds], dim=1).tolist()
 
-        for row, (block, confidence) in enumerate(zip(blocks, confidences, strict=True)):
+        for row, (block, (column, confidence)) in enumerate(zip(blocks, copied, strict=True)):
             block.survival *= confidence
             if not block.survival >= block.decision.min_confidence:  # Also true for NaN.
                 block.closed = True
                 continue
-            token = int(token_ids[row, drawn.columns[row]])
+            token = int(token_ids[row, int(column)])
             block.drafts.append(token)
             block.closed = len(block.drafts) == block.decision.width or block.sequence.stops_at(
                 token

@@ -1,15 +1,14 @@
 """What `masked` and `block` have in common: planning a block, and filling it from logits."""
 
-from collections.abc import Iterable, Sequence
-
-import torch
-from torch import Tensor
+from collections.abc import Sequence
 
 from mercury_engines.denoise import pace
 from mercury_engines.denoise.constraints import allowed_next, num_passing
+from mercury_engines.denoise.method import Work
 from mercury_engines.denoise.open_block import OpenBlock, Plan
-from mercury_engines.denoise.orders import Proposal, proposals
-from mercury_engines.denoise.sampler import Rule, draw
+from mercury_engines.denoise.orders import measures_for, propose
+from mercury_engines.denoise.picks import Ask, Picks
+from mercury_engines.denoise.sampler import GREEDY, Rule
 from mercury_engines.denoise.schedules import DEFAULT_EPS, quotas
 from mercury_engines.errors import RequestError
 from mercury_engines.hooks import HIGH
@@ -61,16 +60,31 @@ class MaskFiller:
         plan = self._plan(sequence, start, end, len(masks), rung)
         return OpenBlock(start, fixed + masks, len(fixed), self.mask_id, plan)
 
-    def fill(
-        self,
-        sequence: SequenceState,
-        block: OpenBlock,
-        logits: Iterable[Tensor],
-        always: int | None = None,
-    ) -> list[int]:
+    def ask(self, sequence: SequenceState, block: OpenBlock) -> Ask:
+        """How to draw the positions that the block's next step predicts."""
+        sampling, offsets = sequence.sampling, block.to_predict()
+        rules = (
+            [
+                Rule.at(sampling, sequence.seed, block.start + offset, block.step)
+                for offset in offsets
+            ]
+            if sampling.temperature or block.plan.order == "random"
+            else [GREEDY] * len(offsets)
+        )
+        return Ask(
+            rules, self.mask_id, self.decoding.tempered_confidence, measures_for(block.plan.order)
+        )
+
+    def fill(self, work: Work, picks: Picks, always: int | None = None) -> list[int]:
         """Take one step, and return the tokens that became final. A finished block is closed."""
+        sequence, block = work.sequence, work.sequence.block
+        assert isinstance(block, OpenBlock)
+        assert work.ask is not None
         offsets = block.to_predict()
-        offers = dict(zip(offsets, self._propose(sequence, block, offsets, logits), strict=True))
+        # Only the leftmost open position's mask is known yet.
+        allowed = allowed_next(sequence) if offsets[0] == block.num_checked else None
+        rows = zip(offsets, picks.take(len(offsets), allowed), work.ask.rules, strict=True)
+        offers = {offset: propose(block.plan.order, pick, rule) for offset, pick, rule in rows}
         num_sent = len(sequence.tokens) - block.start
         for offset in offers.keys() & range(
             num_sent
@@ -96,33 +110,6 @@ class MaskFiller:
             if sequence.constraint and sequence.block
             else block.tokens[num_sent : block.num_checked]
         )
-
-    def _propose(
-        self,
-        sequence: SequenceState,
-        block: OpenBlock,
-        offsets: Sequence[int],
-        logits: Iterable[Tensor],
-    ) -> list[Proposal]:
-        offers: list[Proposal] = []
-        for chunk in logits:
-            rows = offsets[len(offers) : len(offers) + len(chunk)]
-            rules = [
-                Rule.at(sequence.sampling, sequence.seed, block.start + row, block.step)
-                for row in rows
-            ]
-            allowed = allowed_next(sequence) if rows[0] == block.num_checked else None
-            if allowed is not None:  # Only the leftmost open position's mask is known yet.
-                allowed = torch.cat([allowed[None], allowed.new_ones(len(rows) - 1, len(allowed))])
-            drawn = draw(
-                chunk,
-                rules,
-                allowed,
-                banned=self.mask_id,
-                tempered=self.decoding.tempered_confidence,
-            )
-            offers += proposals(block.plan.order, drawn, rules)
-        return offers
 
     def _fewest_steps(self, sequence: SequenceState) -> int:
         return -(-STEP_WINDOW * (1 + self._seed_passes) // sequence.grid.size)

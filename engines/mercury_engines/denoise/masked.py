@@ -1,13 +1,12 @@
 """Fills masks on a canvas that attends in both directions, so that no exact cache exists."""
 
-from collections.abc import Iterable
-
 from torch import Tensor
 
 from mercury_engines.backends.base import Span
 from mercury_engines.denoise.filling import MaskFiller
 from mercury_engines.denoise.method import Advance, FixedWidth, Needs, Work
 from mercury_engines.denoise.open_block import OpenBlock
+from mercury_engines.denoise.picks import Picks
 from mercury_engines.runtime.grid import Grid
 from mercury_engines.runtime.sequence import SequenceState
 
@@ -35,15 +34,16 @@ class MaskedDiffusion(FixedWidth):
 
     def needs(self, sequence: SequenceState) -> Needs:
         # Held with or without a cache: the pool's size then also bounds how large a pass can be.
-        return Needs(backlog=0, reserve=_canvas_end(sequence), reusable=0)
+        canvas = _canvas_end(sequence)
+        return Needs(backlog=0, reserve=canvas, reusable=0, width=canvas)
 
-    def update(self, work: Work, hidden: Tensor, logits: Iterable[Tensor]) -> Advance:
-        sequence, block, cache = work.sequence, work.sequence.block, work.sequence.sampling.cache
+    def update(self, work: Work, hidden: Tensor, picks: Picks) -> Advance:
+        block, cache = work.sequence.block, work.sequence.sampling.cache
         assert isinstance(block, OpenBlock)
         if cache is None or block.step > 0:
-            return Advance(self._filler.fill(sequence, block, logits))
+            return Advance(self._filler.fill(work, picks))
         # Under a shift, the first token's row lies before the block, and only this pass has it.
-        tokens = self._filler.fill(sequence, block, logits, always=0 if self._shifted else None)
+        tokens = self._filler.fill(work, picks, always=0 if self._shifted else None)
         # Attention does not care for the order of its keys, so the two sides are stored end to end.
         after = range(block.end, len(work.span.tokens)) if cache == "dual" else ()
         return Advance(tokens, stored=[*range(block.start), *after])
@@ -64,7 +64,8 @@ class MaskedDiffusion(FixedWidth):
         tokens = canvas[positions.start : positions.stop]
         span = Span(tokens, positions, [length] * len(tokens), sequence.pages, length - len(tokens))
         first_row = block.start - positions.start - self._shifted
-        return Work(sequence, span, [first_row + offset for offset in offsets], block.plan.rung)
+        rows = [first_row + offset for offset in offsets]
+        return Work(sequence, span, rows, block.plan.rung, ask=self._filler.ask(sequence, block))
 
 
 def _canvas_end(sequence: SequenceState) -> int:

@@ -1,12 +1,13 @@
 """What the step loop asks of a decoding method."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
 from mercury_engines.backends.base import Span
+from mercury_engines.denoise.picks import Ask, Picks
 from mercury_engines.hooks import Decision
 from mercury_engines.runtime.sequence import SequenceState
 
@@ -20,6 +21,8 @@ class Needs(NamedTuple):
     """Tokens to hold pages for."""
     reusable: int
     """How many leading tokens may come from the prefix cache."""
+    width: int
+    """The most positions in an ordinary step."""
 
 
 class Work(NamedTuple):
@@ -35,6 +38,8 @@ class Work(NamedTuple):
     """Passes of the full model behind this step, drafting included."""
     drafts: int | None = None
     """How many positions were drafted, if drafting was tried."""
+    ask: Ask | None = None
+    """How to draw the rows that it reads. None for a method that takes their logits whole."""
 
 
 class Advance(NamedTuple):
@@ -62,8 +67,8 @@ class Method(Protocol):
     ) -> list[Work]:
         """Lay out each sequence's uncached tokens and its open block."""
 
-    def update(self, work: Work, hidden: Tensor, logits: Iterable[Tensor]) -> Advance:
-        """Settle a block, given the rows that it asked to read. Logits come in chunks of rows."""
+    def update(self, work: Work, hidden: Tensor, picks: Picks) -> Advance:
+        """Settle a block, given the rows that it asked to read."""
 
 
 class FixedWidth(ABC):

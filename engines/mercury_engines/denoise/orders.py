@@ -5,7 +5,8 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import takewhile
 from typing import NamedTuple
 
-from mercury_engines.denoise.sampler import Draw, Rule
+from mercury_engines.denoise.picks import Pick
+from mercury_engines.denoise.sampler import Rule
 
 _OUTLINE_STRIDE = 4
 
@@ -17,15 +18,21 @@ class Proposal(NamedTuple):
     """Higher is filled sooner."""
 
 
-def proposals(order: str, drawn: Draw, rules: Sequence[Rule]) -> list[Proposal]:
-    confidence = ranks = drawn.confidence.tolist()
-    if order == "entropy":
-        ranks = (-drawn.entropy).tolist()
-    elif order == "margin":
-        ranks = drawn.margin.tolist()
-    elif order == "random":
-        ranks = [random.Random(rule.key).random() for rule in rules]
-    return [Proposal(*row) for row in zip(drawn.columns, confidence, ranks, strict=True)]
+def measures_for(order: str) -> tuple[str, ...]:
+    return ("confidence", order) if order in ("entropy", "margin") else ("confidence",)
+
+
+def propose(order: str, pick: Pick, rule: Rule) -> Proposal:
+    match order:
+        case "entropy":
+            rank = -pick.entropy
+        case "margin":
+            rank = pick.margin
+        case "random":
+            rank = random.Random(rule.key).random()
+        case _:
+            rank = pick.confidence
+    return Proposal(pick.token, pick.confidence, rank)
 
 
 def choose(

@@ -3,21 +3,26 @@
 A draw is the argmax of the logits plus Gumbel noise, and the noise is a hash of a key and the token
 id. So a draw depends on nothing else in the batch, is the same on every device, and tends to agree
 between a model and a denoiser that approximates it.
+
+A CPU draws row by row, with shortcuts that look at the values. A GPU draws all rows at once, and is
+never asked for a value.
 """
 
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
+from mercury_engines import kernels
+from mercury_engines.denoise import noise
 from mercury_engines.sampling import Sampling
+from mercury_engines.tensors import beside
 
-# MurmurHash3's multipliers, as signed integers. 32-bit products vectorise; 64-bit ones do not.
-_MIX_A, _MIX_B = 0x85EBCA6B - 2**32, 0xC2B2AE35 - 2**32
 _LIKELY_NUCLEUS = 256  # A nucleus is nearly always this small, which spares sorting the vocabulary.
+_TINY = 1e-20  # The least temperature or top-p that fp32 is trusted with.
 
 
 @dataclass(frozen=True)
@@ -36,11 +41,14 @@ class Rule:
         return cls(sampling.temperature, sampling.top_p, sampling.top_k, key)
 
 
+GREEDY = Rule(temperature=0, top_p=1, top_k=0, key=0)
+
+
 @dataclass(frozen=True)
 class Draw:
     """The column drawn from each row. The reductions are of the softmax of `logits`, made on demand."""
 
-    columns: list[int]
+    columns: Tensor
     logits: Tensor
 
     @cached_property
@@ -49,8 +57,7 @@ class Draw:
 
     @property
     def confidence(self) -> Tensor:
-        columns = torch.tensor(self.columns, device=self.logits.device)
-        return self.logprobs.gather(1, columns[:, None]).exp()[:, 0]
+        return self.logprobs.gather(1, self.columns[:, None]).exp()[:, 0]
 
     @property
     def entropy(self) -> Tensor:
@@ -81,23 +88,48 @@ def draw(
     """
     if allowed is not None:
         logits = logits.masked_fill(~allowed.to(logits.device), -torch.inf)
+    how = _draw_apart if logits.is_cpu else _draw_together
+    return how(logits, rules, token_ids, banned, tempered)
+
+
+def are_candidates(logits: Tensor, rules: Sequence[Rule], columns: Tensor) -> Tensor:
+    """Whether top-k and top-p leave each row's column in play."""
+    if not logits.is_cpu:
+        return _shape_together(logits, rules).gather(1, columns[:, None])[:, 0] > -torch.inf
+    kept = (
+        _candidates(_scaled(row, rule, row.max()), rule)
+        for row, rule in zip(logits, rules, strict=True)
+    )
+    return torch.tensor(
+        [isinstance(k, slice) or column in k for k, column in zip(kept, columns, strict=True)]
+    )
+
+
+def _draw_apart(
+    logits: Tensor,
+    rules: Sequence[Rule],
+    token_ids: Tensor | None,
+    banned: int | None,
+    tempered: bool,
+) -> Draw:
     columns, shaped = _argmax(logits), list(logits) if tempered else []
     for row, rule in enumerate(rules):
         scores = logits[row]
         if columns[row] == banned:
-            scores = scores.index_fill(0, torch.tensor(banned, device=scores.device), -torch.inf)
+            scores = scores.index_fill(0, torch.tensor(banned), -torch.inf)
             (columns[row],) = _argmax(scores[None])
         if rule.temperature > 0:
             scaled = _scaled(scores, rule, scores[columns[row]])
             if banned is not None:
                 scaled[banned] = -torch.inf
             kept = _candidates(scaled, rule)
-            spread = (
-                _spread_vocabulary(len(scores), scores.device)
+            ids = (
+                noise.spread_vocabulary(len(scores), scores.device)
                 if token_ids is None
-                else _spread(token_ids[row].to(scores.device))
+                else noise.spread(token_ids[row])
             )
-            (best,) = _argmax((scaled[kept] + _gumbel(spread[kept], rule.key))[None])
+            noisy = scaled[kept] + noise.gumbel(ids[kept], *noise.halves(rule.key))
+            (best,) = _argmax(noisy[None])
             columns[row] = best if isinstance(kept, slice) else int(kept[best])
             if tempered:
                 shaped[row] = (
@@ -106,24 +138,16 @@ def draw(
                     else torch.full_like(scaled, -torch.inf).index_copy_(0, kept, scaled[kept])
                 )
     reshaped = tempered and any(rule.temperature for rule in rules)
-    return Draw(columns, torch.stack(shaped) if reshaped else logits)
-
-
-def is_candidate(logits: Tensor, rule: Rule, column: int) -> bool:
-    """Whether top-k and top-p leave `column` of one row in play."""
-    kept = _candidates(_scaled(logits, rule, logits.max()), rule)
-    return isinstance(kept, slice) or bool((kept == column).any())
+    return Draw(torch.tensor(columns), torch.stack(shaped) if reshaped else logits)
 
 
 def _scaled(logits: Tensor, rule: Rule, best: Tensor) -> Tensor:
-    # Shifted and clamped, so that a tiny temperature cannot overflow.
-    return (logits - best).div_(max(rule.temperature, 1e-20))
+    return (logits - best).div_(max(rule.temperature, _TINY))
 
 
 def _argmax(scores: Tensor) -> list[int]:
     # On a CPU, numpy's is vectorised and torch's is not.
-    best = scores.numpy().argmax(axis=1) if scores.is_cpu else scores.argmax(dim=1)
-    columns: list[int] = best.tolist()
+    columns: list[int] = scores.numpy().argmax(axis=1).tolist()
     return columns
 
 
@@ -142,24 +166,49 @@ def _candidates(scaled: Tensor, rule: Rule) -> Tensor | slice:
     return columns[: int((mass < rule.top_p).sum()) + 1]
 
 
-def _spread(token_ids: Tensor) -> Tensor:
-    """The first round of the hash, which does not depend on the key."""
-    return _mixed(token_ids.int(), _MIX_B)
+def _draw_together(
+    logits: Tensor,
+    rules: Sequence[Rule],
+    token_ids: Tensor | None,
+    banned: int | None,
+    tempered: bool,
+) -> Draw:
+    scores = (
+        logits if banned is None else logits.index_fill(1, beside(logits, [banned]), -torch.inf)
+    )
+    if not any(rule.temperature for rule in rules):
+        return Draw(scores.argmax(dim=1), logits)
+    scaled = _shape_together(scores, rules)
+    keys = beside(logits, [(*noise.halves(r.key), r.temperature > 0) for r in rules], torch.int32)
+    high, low, is_hot = keys.split(1, dim=1)
+    ids = (
+        noise.spread_vocabulary(logits.shape[1], logits.device)
+        if token_ids is None
+        else noise.spread(beside(logits, token_ids))
+    )
+    if token_ids is None and kernels.are_available(logits.device):
+        from mercury_engines.kernels.sampling import noisy_argmax
+
+        columns = noisy_argmax(scaled, ids, keys)
+    else:
+        columns = (scaled + noise.gumbel(ids, high, low) * is_hot).argmax(dim=1)
+    return Draw(columns, scaled.where(is_hot.bool(), logits) if tempered else logits)
 
 
-@cache
-def _spread_vocabulary(size: int, device: torch.device) -> Tensor:
-    return _spread(torch.arange(size, device=device))
-
-
-def _gumbel(spread: Tensor, key: int) -> Tensor:
-    bits = _mixed(spread ^ (key >> 32), _MIX_A)
-    bits = _mixed(bits.add_(key % 2**32 - 2**31), _MIX_B)
-    # Large noise comes from values near 0, where a float is finest, so rare tokens get their due.
-    uniform = bits.float().abs_().mul_(-(2.0**-31)).clamp_(2.0**-24 - 1, -(2.0**-32))
-    return uniform.log1p_().neg_().log_().neg_()
-
-
-def _mixed(bits: Tensor, multiplier: int) -> Tensor:
-    product = bits * multiplier
-    return product.bitwise_xor_((product >> 16).bitwise_and_(0xFFFF))
+def _shape_together(logits: Tensor, rules: Sequence[Rule]) -> Tensor:
+    """The logits after temperature, and minus infinity where top-k and then top-p drop them."""
+    size = logits.shape[1]
+    rows = [
+        (max(r.temperature, _TINY), min(r.top_k or size, size), max(r.top_p, _TINY)) for r in rules
+    ]
+    temperature, top_k, top_p = beside(logits, rows, torch.float32).split(1, dim=1)
+    scaled: Tensor = (logits - logits.amax(dim=1, keepdim=True)) / temperature
+    widest = max((k for _, k, p in rows if k < size or p < 1), default=0)
+    if not widest:
+        return scaled
+    values, columns = scaled.topk(widest)
+    within = torch.arange(widest, device=logits.device) < top_k
+    shares = values.where(within, -torch.inf).softmax(dim=1)
+    within &= (shares.cumsum(dim=1) - shares < top_p) | (top_p == 1)
+    kept = torch.zeros_like(scaled, dtype=torch.bool).scatter(1, columns, within)
+    return scaled.where(kept | ((top_k == size) & (top_p == 1)), -torch.inf)

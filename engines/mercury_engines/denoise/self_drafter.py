@@ -1,16 +1,19 @@
 """Drafts with the model's own denoising pass, for a model that also decodes causally."""
 
 from collections.abc import Sequence
-from itertools import accumulate, takewhile
+from itertools import accumulate, islice, takewhile
 from operator import mul
 
 import torch
+from torch import Tensor
 
 from mercury_engines.backends.base import Backend
 from mercury_engines.denoise.method import context_span
-from mercury_engines.denoise.sampler import Rule, draw
+from mercury_engines.denoise.picks import Ask, Pick, reduce
+from mercury_engines.denoise.sampler import Rule
 from mercury_engines.hooks import Decision
 from mercury_engines.runtime.sequence import SequenceState
+from mercury_engines.tensors import beside
 
 
 class SelfDrafter:
@@ -34,16 +37,18 @@ class SelfDrafter:
             for s, d, _ in wanted
         ]
         hidden = self._backend.forward(spans).hidden.split([len(span.tokens) for span in spans])
-        for (sequence, decision, block), rows in zip(wanted, hidden, strict=True):
-            logits = self._backend.head(rows[1:])
-            logits[:, sequence.undraftable] = -torch.inf
-            rules = [
-                Rule.at(sequence.sampling, sequence.seed, len(sequence.tokens) + i)
-                for i in range(decision.width)
-            ]
-            drawn = draw(logits, rules, banned=self._mask_id)
-            survivals = accumulate(drawn.confidence.tolist(), mul)
-            block += drawn.columns[
-                : len(list(takewhile(decision.min_confidence.__le__, survivals)))
-            ]
+        tables = [self._reduce(s, rows[1:]) for (s, _, _), rows in zip(wanted, hidden, strict=True)]
+        picks = map(Pick._make, torch.cat(tables).tolist())
+        for _, decision, block in wanted:
+            own = list(islice(picks, decision.width))
+            survivals = accumulate((pick.confidence for pick in own), mul)
+            worthwhile = takewhile(decision.min_confidence.__le__, survivals)
+            block += (int(pick.token) for pick, _ in zip(own, worthwhile, strict=False))
         return blocks
+
+    def _reduce(self, sequence: SequenceState, hidden: Tensor) -> Tensor:
+        logits = self._backend.head(hidden)
+        logits.index_fill_(1, beside(logits, sequence.undraftable), -torch.inf)
+        positions = range(len(sequence.tokens), len(sequence.tokens) + len(hidden))
+        rules = [Rule.at(sequence.sampling, sequence.seed, position) for position in positions]
+        return reduce(logits, Ask(rules, self._mask_id, measures=["confidence"]))

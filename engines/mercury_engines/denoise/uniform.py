@@ -1,7 +1,6 @@
 """Denoises a canvas of random tokens, re-noising what is unsure: DiffusionGemma's method."""
 
 import random
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import accumulate
 
@@ -13,7 +12,8 @@ from mercury_engines.denoise import pace
 from mercury_engines.denoise.block import block_needs
 from mercury_engines.denoise.constraints import allowed_next, num_passing
 from mercury_engines.denoise.method import Advance, FixedWidth, Needs, Work, context_span
-from mercury_engines.denoise.sampler import Rule, draw
+from mercury_engines.denoise.picks import Picks
+from mercury_engines.denoise.sampler import GREEDY, Rule, draw
 from mercury_engines.errors import RequestError
 from mercury_engines.models.config import DecoderConfig
 from mercury_engines.runtime.grid import Grid
@@ -24,7 +24,6 @@ from mercury_engines.sampling import STEP_WINDOW
 _STEPS, _ENTROPY_BOUND = 48, 0.1
 _COLDEST, _HOTTEST = 0.4, 0.8
 _CONFIDENT_ENTROPY = 0.005
-_GREEDY = [Rule(temperature=0, top_p=1, top_k=0, key=0)]
 
 
 @dataclass
@@ -59,20 +58,20 @@ class UniformDiffusion(FixedWidth):
     def needs(self, sequence: SequenceState) -> Needs:
         return block_needs(sequence)
 
-    def update(self, work: Work, hidden: Tensor, logits: Iterable[Tensor]) -> Advance:
+    def update(self, work: Work, hidden: Tensor, picks: Picks) -> Advance:
         sequence, canvas, start = work.sequence, work.sequence.block, len(work.sequence.tokens)
         assert isinstance(canvas, _Canvas)
         temperature = _COLDEST + (_HOTTEST - _COLDEST) * (1 - canvas.step / canvas.num_steps)
         drawn: list[int] = []
         best, entropies, added = [], [], []
-        for chunk in logits:
+        for chunk in picks.logits(0, len(work.read)):
             positions = range(start + len(drawn), start + len(drawn) + len(chunk))
             result = draw(
                 chunk / temperature,
                 [Rule.at(sequence.sampling, sequence.seed, p, canvas.step) for p in positions],
             )
-            drawn += result.columns
-            best += draw(chunk, _GREEDY * len(chunk)).columns
+            drawn += result.columns.tolist()
+            best += draw(chunk, [GREEDY] * len(chunk)).columns.tolist()
             entropies += result.entropy.tolist()
             added.append(self._backend.expected_embedding(result.logprobs.exp()))
 
@@ -133,5 +132,5 @@ class UniformDiffusion(FixedWidth):
             if passed == len(run):
                 return tokens[:done]
             logits = self._backend.head(hidden[done : done + 1])
-            (tokens[done],) = draw(logits, _GREEDY, allowed_next(sequence)).columns
+            (tokens[done],) = draw(logits, [GREEDY], allowed_next(sequence)).columns.tolist()
         raise RequestError("the request's constraint keeps reopening the same tokens")

@@ -1,18 +1,18 @@
 """Draft a block, then keep what the model agrees with: at `high`, its own answer in fewer passes."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Protocol
 
-import torch
 from torch import Tensor
 
 from mercury_engines.backends.base import Span
 from mercury_engines.denoise import pace
 from mercury_engines.denoise.constraints import allowed_next, num_standing
-from mercury_engines.denoise.method import Advance, Needs, Work
-from mercury_engines.denoise.sampler import Rule, draw, is_candidate
+from mercury_engines.denoise.method import Advance, Needs, Work, context_span
+from mercury_engines.denoise.picks import Ask, Pick, Picks
+from mercury_engines.denoise.sampler import GREEDY, Rule
 from mercury_engines.hooks import HIGH, Decision
 from mercury_engines.runtime.sequence import SequenceState
 from mercury_engines.sampling import CUSTOM, STEP_WINDOW
@@ -60,6 +60,7 @@ class Verify:
             max(0, sequence.num_uncached - kept_back),
             len(sequence.tokens) + drafts,
             len(sequence.tokens) - kept_back,
+            self._block_size(sequence) + 2,
         )
 
     def max_width(self, sequence: SequenceState) -> int:
@@ -81,7 +82,7 @@ class Verify:
         blocks = self._drafter.draft(sequences, decisions)
         return [self._work(*parts) for parts in zip(sequences, blocks, decisions, strict=True)]
 
-    def update(self, work: Work, hidden: Tensor, logits: Iterable[Tensor]) -> Advance:
+    def update(self, work: Work, hidden: Tensor, picks: Picks) -> Advance:
         sequence = work.sequence
         if work.rung is None:
             sequence.last_hidden = hidden[0].clone()
@@ -90,13 +91,9 @@ class Verify:
         drafts, forced = work.span.tokens[known + 1 :], self._num_forced(sequence)
         tolerance = pace.LADDER[work.rung].tolerance if work.rung in pace.LADDER else None
         tokens: list[int] = []
-        for row, draft in zip(
-            (row for chunk in logits for row in chunk), [*drafts, None], strict=True
-        ):
-            leniency = 0.0 if len(tokens) < forced else tolerance
-            tokens.append(
-                self._next(sequence, row, len(sequence.tokens) + len(tokens), draft, leniency)
-            )
+        for draft in [*drafts, None]:
+            (pick,) = picks.take(1, allowed_next(sequence))
+            tokens.append(_next(sequence, pick, draft, 0.0 if len(tokens) < forced else tolerance))
             if tokens[-1] != draft or sequence.stops_at(tokens[-1]):
                 break
         del tokens[num_standing(sequence, len(tokens)) :]
@@ -106,15 +103,13 @@ class Verify:
         return Advance(tokens, known + len(tokens), drafts[len(tokens) :])
 
     def _work(self, sequence: SequenceState, drafts: list[int], decision: Decision) -> Work:
-        known = sequence.num_uncached - 1
+        known, end = sequence.num_uncached - 1, len(sequence.tokens)
         if self._is_resuming(sequence) and known:
             # Recover the state that the next block is drafted from, so that it is the same block.
-            return Work(
-                sequence,
-                Span.causal(sequence.uncached[:-1], sequence.pages, sequence.num_cached),
-                [known - 1],
-            )
+            span = context_span(sequence, end - 1)
+            return Work(sequence, span, [known - 1], ask=Ask([GREEDY], self._banned))
         span = Span.causal(sequence.uncached + drafts, sequence.pages, sequence.num_cached)
+        rules = [Rule.at(sequence.sampling, sequence.seed, end + i) for i in range(len(drafts) + 1)]
         tried = decision.width > 0
         return Work(
             sequence,
@@ -123,34 +118,8 @@ class Verify:
             decision.rung,
             self._passes if tried else 1,
             len(drafts) if tried else None,
+            Ask(rules, self._banned, drafts=() if decision.rung == HIGH else [*drafts, 0]),
         )
-
-    def _next(
-        self,
-        sequence: SequenceState,
-        logits: Tensor,
-        position: int,
-        draft: int | None,
-        leniency: float | None,
-    ) -> int:
-        """The model's own draw, or the draft if it is at least `leniency` times as likely as the best."""
-        rule, allowed = Rule.at(sequence.sampling, sequence.seed, position), allowed_next(sequence)
-        drawn = draw(logits[None], [rule], allowed, banned=self._banned)
-        (token,), scores = drawn.columns, drawn.logits[0]
-        # Only the model itself may end an answer, and nothing overrules it when it does.
-        if (
-            leniency is not None
-            and draft is not None
-            and not (sequence.stops_at(token) or sequence.stops_at(draft))
-        ):
-            gap = float(scores[draft] - scores.max())
-            if gap > -torch.inf and (
-                leniency == 0 or (gap >= math.log(leniency) and is_candidate(scores, rule, draft))
-            ):
-                token = draft
-        if sequence.constraint:
-            sequence.constraint.accept(token)
-        return token
 
     def _is_resuming(self, sequence: SequenceState) -> bool:
         return (
@@ -179,3 +148,20 @@ class Verify:
         due = min((done // STEP_WINDOW + 1) * STEP_WINDOW, done + sequence.num_remaining)
         rounds = (-(-cap * due // STEP_WINDOW) - sequence.steps_by_quality.total()) // self._passes
         return min(-(-(due - done) // max(1, rounds)) - 1, self._block_size(sequence) + 1)
+
+
+def _next(sequence: SequenceState, pick: Pick, draft: int | None, leniency: float | None) -> int:
+    """The model's own draw, or the draft if it is at least `leniency` times as likely as the best."""
+    token = pick.token
+    # Only the model itself may end an answer, and nothing overrules it when it does.
+    if (
+        leniency is not None
+        and draft is not None
+        and not any(map(sequence.stops_at, (token, draft)))
+    ):
+        is_likely = math.exp(pick.draft_gap) >= leniency and pick.draft_is_candidate
+        if pick.draft_gap > -math.inf and (leniency == 0 or is_likely):
+            token = draft
+    if sequence.constraint:
+        sequence.constraint.accept(token)
+    return token

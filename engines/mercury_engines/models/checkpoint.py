@@ -88,9 +88,21 @@ class Checkpoint:
 
     def read(self, name: str) -> Tensor:
         """The weight in its stored precision."""
-        return torch.cat([self._files.read(part) for part in self._parts[name]]).view(
-            self._shapes[name]
-        )
+        return torch.cat(self.parts(name)).view(self._shapes[name])
+
+    def parts(self, name: str) -> list[Tensor]:
+        """The stored tensors that make the weight. They are mapped, so only what is used gets read."""
+        return [self._files.read(part) for part in self._parts[name]]
+
+    def digest(self) -> str:
+        """Unlike `fingerprint`, this reads every byte."""
+        digest = hashlib.sha256()
+        for part in self._stored():
+            digest.update(self._files.read(part).flatten().view(torch.uint8).numpy().data)
+        return digest.hexdigest()
+
+    def _stored(self) -> list[str]:
+        return sorted({part for parts in self._parts.values() for part in parts})
 
     def fingerprint(self) -> str:
         """Identifies the weights by a sample of every tensor, however they are split among files.
@@ -98,7 +110,7 @@ class Checkpoint:
         Converted models store this value, so it must never change for the same weights.
         """
         digest = hashlib.sha256()
-        for part in sorted({part for parts in self._parts.values() for part in parts}):
+        for part in self._stored():
             flat = self._files.read(part).flatten()
             for sample in (flat[:_SAMPLE], flat[len(flat) // 2 :][:_SAMPLE], flat[-_SAMPLE:]):
                 digest.update(sample.float().numpy().tobytes())

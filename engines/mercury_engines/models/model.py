@@ -4,6 +4,7 @@ import hashlib
 import math
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -25,6 +26,7 @@ _SMALLEST_PACKED = 16384  # Elements. Smaller tensors are stored as fp32.
 
 class Model:
     def __init__(self, source: ModelSource) -> None:
+        self.source = source
         self.name = source.name
         self.config = read_config(source.folder)
         self.denoiser = source.conversion.denoiser if source.conversion else None
@@ -58,6 +60,17 @@ class Model:
         if stored.dtype == torch.int8:
             return stored * self._denoiser_files.read(f"{name}_scale")
         return stored
+
+    def parts(self, name: str) -> list[Tensor]:
+        """Tensors whose rows, joined, are those of the weight. A shard reads only some."""
+        if self._checkpoint is None or name.startswith("denoiser."):
+            return [self.read(name)]
+        return self._checkpoint.parts(name)
+
+    @cached_property
+    def digest(self) -> str:
+        """Changes with any byte of the decoder's weights, which `fingerprint` only samples."""
+        return self._checkpoint.digest() if self._checkpoint else "dummy"
 
     def count(self, prefix: str = "") -> int:
         """Parameters whose names start with `prefix`. A tied head is not counted again."""

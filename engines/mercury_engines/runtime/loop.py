@@ -1,18 +1,19 @@
 """The step loop: continuous batching over any back end and any method."""
 
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from itertools import accumulate, count
+from itertools import count
 
 import torch
 from torch import Tensor
 
-from mercury_engines.backends.base import Activations, Backend
+from mercury_engines.backends.base import Backend
 from mercury_engines.denoise.method import Advance, Method, Work, context_span
+from mercury_engines.denoise.picks import NOT_FINITE, Picks
 from mercury_engines.errors import MercuryError, RequestError
 from mercury_engines.hooks import FullWidth, SequenceView, StepPolicy, StepReport
-from mercury_engines.runtime.logits import LogitReader
+from mercury_engines.runtime.logits import first_rows, read_pass
 from mercury_engines.runtime.pages import PageAllocator
 from mercury_engines.runtime.request import Limits, Request, ResumeRecord, Update
 from mercury_engines.runtime.scheduler import Scheduler
@@ -34,14 +35,20 @@ class StepLoop:
         max_sequences: int,
         chunk_size: int,
         resident_pages: int | None = None,
+        max_positions: int | None = None,
+        max_span: int | None = None,
     ) -> None:
+        """A pass holds at most `max_positions` besides prefill, and `max_span` of one sequence."""
+        self._max_span = max_span
         self.backend = backend
         self.method = method
         self.limits = limits
         self.model_fingerprint = model_fingerprint
         self.policy: StepPolicy = FullWidth()
         allocator = PageAllocator(backend.pool.num_pages, backend.pool.page_size, resident_pages)
-        self.scheduler = Scheduler(allocator, method.needs, max_sequences, chunk_size)
+        self.scheduler = Scheduler(
+            allocator, method.needs, max_sequences, chunk_size, max_positions
+        )
         self._arrivals = count()
 
     @property
@@ -71,15 +78,18 @@ class StepLoop:
             return []
         started = time.perf_counter()
         batch = self._open_blocks(ready) + [_prefill(sequence, size) for sequence, size in chunks]
+        batch, refused = self._refuse_oversize(batch)
+        if not batch:
+            return refused
         planned = time.perf_counter()
         activations = self.backend.forward([work.span for work in batch])
-        outcomes = list(self._settle(batch, activations))
+        outcomes = list(map(self._update, batch, read_pass(self.backend.head, batch, activations)))
         self._commit(batch, outcomes, activations.kv)
         updates = [self._emit(work, outcome) for work, outcome in zip(batch, outcomes, strict=True)]
         self.policy.observe(
             _report(batch, updates, planned - started, time.perf_counter() - planned)
         )
-        return updates
+        return refused + updates
 
     def _open_blocks(self, ready: Sequence[SequenceState]) -> list[Work]:
         views = [
@@ -97,26 +107,25 @@ class StepLoop:
         ]
         return self.method.open_blocks(ready, decisions)
 
-    def _settle(self, batch: Sequence[Work], activations: Activations) -> Iterator[Outcome]:
-        firsts = _first_rows(batch)
-        # A sum is finite only if its terms are. One NaN in the pool would spread to other requests.
-        finite = (activations.hidden.sum(dim=1) + activations.kv.sum(dim=1)).isfinite().tolist()
-        hidden = activations.hidden[
-            [first + row for work, first in zip(batch, firsts, strict=True) for row in work.read]
-        ]
-        reader, end = LogitReader(self.backend.head, hidden), 0
-        for work, first in zip(batch, firsts, strict=True):
-            start, end = end, end + len(work.read)
-            if all(finite[first : first + len(work.span.tokens)]):
-                yield self._update(work, hidden[start:end], reader.rows(start, end))
-            else:
-                yield MercuryError("the model produced values that are not finite")
+    def _refuse_oversize(self, batch: list[Work]) -> tuple[list[Work], list[Update]]:
+        most = self._max_span
+        if most is None:
+            return batch, []
+        error = RequestError(
+            f"this back end takes at most {most} positions of one sequence in a pass; "
+            "shorten the request or its blocks, or use back end torch",
+            code="context_length_exceeded",
+        )
+        refused = [self._emit(work, error) for work in batch if len(work.span.tokens) > most]
+        return [work for work in batch if len(work.span.tokens) <= most], refused
 
-    def _update(self, work: Work, hidden: Tensor, logits: Iterable[Tensor]) -> Outcome:
+    def _update(self, work: Work, read: tuple[Tensor, Picks] | None) -> Outcome:
+        if read is None:
+            return MercuryError(NOT_FINITE)
         if not work.read:
             return Advance([], len(work.span.tokens))
         try:
-            advance = self.method.update(work, hidden, logits)
+            advance = self.method.update(work, *read)
         except MercuryError as error:
             return error
         if work.rung:
@@ -127,14 +136,14 @@ class StepLoop:
         size = self.backend.pool.page_size
         rows: list[int] = []
         slots: list[int] = []
-        for work, first, outcome in zip(batch, _first_rows(batch), outcomes, strict=True):
+        for work, first, outcome in zip(batch, first_rows(batch), outcomes, strict=True):
             if isinstance(outcome, Advance):
                 kept, span = outcome.stored or range(outcome.num_committed), work.span
                 rows += (first + row for row in kept)
                 keys = range(span.num_cached, span.num_cached + len(kept))
                 slots += (span.pages[key // size] * size + key % size for key in keys)
         if rows:
-            self.backend.pool.commit(kv[rows], slots)
+            self.backend.pool.commit(kv, slots, rows)
 
     def _emit(self, work: Work, outcome: Outcome) -> Update:
         sequence = work.sequence
@@ -158,10 +167,6 @@ def _prefill(sequence: SequenceState, size: int) -> Work:
         sequence,
         context_span(sequence, sequence.grid.visible_until(sequence.num_cached + size - 1)),
     )
-
-
-def _first_rows(batch: Sequence[Work]) -> list[int]:
-    return list(accumulate((len(work.span.tokens) for work in batch[:-1]), initial=0))
 
 
 def _report(

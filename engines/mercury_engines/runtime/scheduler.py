@@ -1,5 +1,6 @@
 """Decides which sequences hold pages, and how many of their tokens a step may prefill."""
 
+import math
 from bisect import insort
 from collections.abc import Callable
 from operator import attrgetter
@@ -20,11 +21,13 @@ class Scheduler:
         needs: Callable[[SequenceState], Needs],
         max_sequences: int,
         chunk_size: int,
+        max_positions: int | None = None,
     ) -> None:
         self._needs = needs
         self.allocator = allocator
         self._max_sequences = max_sequences
         self._chunk_size = chunk_size
+        self._max_positions = max_positions or math.inf
         self.waiting: list[SequenceState] = []
         self.running: list[SequenceState] = []
         self.num_preemptions = 0
@@ -51,9 +54,14 @@ class Scheduler:
         while self.waiting and self._has_room() and self._admit(self.waiting[0]):
             insort(self.running, self.waiting.pop(0), key=_RANK)
 
-        budget, ready, chunks = self._chunk_size, [], []
+        budget, room = self._chunk_size, self._max_positions
+        ready: list[SequenceState] = []
+        chunks: list[tuple[SequenceState, int]] = []
         for sequence in self.running:
-            backlog = self._needs(sequence).backlog
+            backlog, _, _, width = self._needs(sequence)
+            room -= width
+            if room < 0 and (ready or chunks):  # Canvases have grown since these were admitted.
+                break
             if backlog <= budget:
                 ready.append(sequence)
             elif budget:
@@ -67,11 +75,15 @@ class Scheduler:
         return min(width, len(sequence.pages) * self.allocator.page_size - len(sequence.tokens))
 
     def _has_room(self) -> bool:
-        prefill = sum(self._needs(sequence).backlog for sequence in self.running)
-        return len(self.running) < self._max_sequences and prefill < self._chunk_size
+        running = [self._needs(sequence) for sequence in self.running]
+        return (
+            len(running) < self._max_sequences
+            and sum(needs.backlog for needs in running) < self._chunk_size
+            and sum(needs.width for needs in running) < self._max_positions
+        )
 
     def _admit(self, sequence: SequenceState) -> bool:
-        _, reserve, reusable = self._needs(sequence)
+        _, reserve, reusable, _ = self._needs(sequence)
         pages = self.allocator.take_prefix(sequence.tokens, reusable, sequence.grid)
         num_cached = len(pages) * self.allocator.page_size
         # A spare page for each running sequence, or the newcomer would soon be preempted again.

@@ -1,4 +1,4 @@
-"""What can be checked of the GPU path without a GPU: choices, placement and tensors' devices."""
+"""What can be checked of the GPU path without a GPU: placement by layer and tensors' devices."""
 
 import pytest
 import torch
@@ -6,27 +6,10 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from mercury_engines import Engine, MercuryError, Sampling
 from mercury_engines.backends.base import Span
-from mercury_engines.backends.choose import choose
 from mercury_engines.backends.placement import place_layers
 from mercury_engines.backends.torch_backend import TorchBackend
 from mercury_engines.models.model import Model
 from mercury_engines.models.source import locate
-
-
-@pytest.mark.parametrize(
-    ("gpus", "asked", "chosen"),
-    [
-        (0, ("auto", "auto"), ("onnxruntime", "int8")),
-        (0, ("auto", "bf16"), ("torch", "bf16")),
-        (0, ("torch", "auto"), ("torch", "fp32")),
-        (2, ("auto", "auto"), ("torch", "bf16")),
-        (2, ("auto", "int8"), ("onnxruntime", "int8")),
-    ],
-)
-def test_auto_suits_the_machine(monkeypatch, gpus, asked, chosen):
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
-    choice = choose(*asked)
-    assert (choice.backend, choice.precision) == chosen
 
 
 def test_layers_spill_to_the_next_gpu_only_when_they_must(llama):
@@ -53,6 +36,7 @@ def test_bf16_runs_end_to_end(converted):
     assert result.token_ids[0] == exact.token_ids[0]
 
 
+@pytest.mark.filterwarnings("ignore:Accessing the data pointer")
 def test_a_sharded_pass_never_mixes_devices(llama):
     """Fake tensors hold no data, but refuse an operation across two devices just as real ones do."""
     model = Model(locate(llama))

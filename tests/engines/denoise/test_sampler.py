@@ -5,14 +5,16 @@ import pytest
 import torch
 
 from mercury_engines import Sampling
+from mercury_engines.denoise.picks import Ask, reduce
 from mercury_engines.denoise.sampler import Rule, draw
+from tests.support.pretend_gpu import OnDevice
 
 LOGITS = torch.tensor([0.1, 0.5, 0.25, 0.15]).log()
 
 
 def shares(logits, count=3000, allowed=None, **settings):
     rules = [Rule.at(Sampling(**settings), seed=1, position=position) for position in range(count)]
-    drawn = Counter(draw(logits.expand(count, -1), rules, allowed).columns)
+    drawn = Counter(draw(logits.expand(count, -1), rules, allowed).columns.tolist())
     return [drawn[column] / count for column in range(len(logits))]
 
 
@@ -32,8 +34,9 @@ def shares(logits, count=3000, allowed=None, **settings):
         ({"allowed": torch.tensor([True, False, False, True])}, [0.1, 0, 0, 0.15]),
     ],
 )
-def test_draws_follow_the_distribution(settings, weights):
-    found = shares(LOGITS, **settings)
+@pytest.mark.parametrize("logits", [LOGITS, LOGITS.as_subclass(OnDevice)], ids=["cpu", "device"])
+def test_draws_follow_the_distribution(logits, settings, weights):
+    found = shares(logits, **settings)
     assert found == pytest.approx([weight / sum(weights) for weight in weights], abs=0.03)
     assert [share > 0 for share in found] == [weight > 0 for weight in weights]
 
@@ -48,7 +51,7 @@ def test_a_draw_follows_token_ids_and_not_columns():
     order = torch.tensor([2, 0, 3, 1])
     rules = [Rule.at(Sampling(), 5, position) for position in range(50)]
     shuffled = draw(LOGITS[order].expand(50, -1), rules, token_ids=order.expand(50, -1))
-    assert order[shuffled.columns].tolist() == draw(LOGITS.expand(50, -1), rules).columns
+    assert order[shuffled.columns].tolist() == draw(LOGITS.expand(50, -1), rules).columns.tolist()
 
 
 def test_noise_is_keyed_by_seed_position_and_step():
@@ -62,3 +65,25 @@ def test_the_reductions_are_of_the_untempered_softmax():
     assert drawn.entropy.item() == pytest.approx(
         -sum(p * math.log(p) for p in (0.1, 0.5, 0.25, 0.15))
     )
+
+
+@pytest.mark.parametrize("tempered", [False, True])
+def test_a_device_draws_a_mixed_batch_as_the_cpu_draws_each_row(tempered):
+    generator = torch.Generator().manual_seed(0)
+    settings = [
+        Sampling(temperature=temperature, top_k=top_k, top_p=top_p)
+        for temperature in (0, 0.4, 1.5)
+        for top_k in (0, 1, 7)
+        for top_p in (1, 0.3, 0.95)
+    ] * 4
+    logits = 2 * torch.randn(len(settings), 600, generator=generator)
+    logits[::3, 9] = 20  # The banned token is often the best.
+    ask = Ask(
+        [Rule.at(sampling, 3, row) for row, sampling in enumerate(settings)],
+        9,
+        tempered,
+        ("confidence", "entropy", "margin"),
+        logits.topk(5).indices[:, -1].tolist(),
+    )
+    on_device = reduce(logits.as_subclass(OnDevice), ask).as_subclass(torch.Tensor)
+    torch.testing.assert_close(on_device, reduce(logits, ask), atol=1e-4, rtol=0)

@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from mercury_engines.backends.base import Activations, Span
+from mercury_engines.backends.base import Activations, Backend, Span
 from mercury_engines.backends.layout import conditioning_of, lay_out, run_grouped
 from mercury_engines.backends.pool import KVPool
 from mercury_engines.models.denoiser import Block, Slot
@@ -22,7 +22,7 @@ from mercury_engines.models.model import Model
 Arrays = Mapping[str, NDArray[Any]]
 
 
-class OnnxRuntimeBackend:
+class OnnxRuntimeBackend(Backend):
     def __init__(
         self, model: Model, num_pages: int, page_size: int, folder: Path, threads: int
     ) -> None:
@@ -30,11 +30,7 @@ class OnnxRuntimeBackend:
         self._config = config
         self._kinds = config.attention_kinds
         self.pool = KVPool(config.layer_heads, num_pages, page_size)
-        planes = {
-            f"{name}.{index}": plane.flatten(0, 1).numpy()
-            for index, layer in enumerate(self.pool.layers)
-            for name, plane in zip(("keys", "values"), layer, strict=True)
-        }
+        planes = {name: plane.numpy() for name, plane in self.pool.by_graph_input().items()}
         self._graphs = {path.stem: _Graph(path, threads, planes) for path in folder.glob("*.onnx")}
 
     def forward(self, spans: Sequence[Span]) -> Activations:

@@ -5,6 +5,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from mercury_engines.backends.memory import DTYPES
 from mercury_engines.backends.onnx.attention import PagedAttention, SplitAttention
 from mercury_engines.backends.onnx.ops import Int8Ops, OnnxOps
 from mercury_engines.backends.onnx.writer import GraphWriter, TensorStore
@@ -13,8 +14,6 @@ from mercury_engines.models.denoiser import Block, Slot, denoise, read_out
 from mercury_engines.models.gemma import Conditioning
 from mercury_engines.models.model import Model
 from mercury_engines.progress import Progress, silent
-
-_ACTIVATIONS = {"fp32": torch.float32, "int8": torch.float32, "bf16": torch.bfloat16}
 
 
 def export(
@@ -28,7 +27,7 @@ def export(
     """`fused_attention` uses ONNX's Attention operator, which a GPU compiler turns into one kernel."""
     operations = Int8Ops if precision == "int8" else OnnxOps
     attention = PagedAttention if fused_attention else SplitAttention
-    config, dtype = model.config, _ACTIVATIONS[precision]
+    config, dtype = model.config, DTYPES[precision]
     rows = ("tokens", config.hidden_size)
     done: set[str] = set()
 

@@ -1,0 +1,101 @@
+"""Shares memory among the weights, one step's work and the paged cache."""
+
+import torch
+
+from mercury_engines.backends.cuda.packing import bucket
+from mercury_engines.backends.setup import Choice, Setup
+from mercury_engines.errors import MercuryError
+from mercury_engines.machine import usable_memory
+from mercury_engines.models.model import Model
+
+DTYPES = {"fp32": torch.float32, "int8": torch.float32, "bf16": torch.bfloat16}
+"""Of activations, keys and values, by precision."""
+PAGE_SIZE = 16
+_FLASH_PAGE_SIZE = 256  # flash-attn takes no smaller one.
+DEVICE_LOGIT_ROWS = 256
+"""A GPU makes and samples this many rows of logits at a time."""
+PASS_POSITIONS = 4096
+"""On a GPU, sequences beyond this many positions wait for a later step."""
+_CPU_CACHE_BYTES = 384 * 2**20
+_LOGIT_COPIES = 12  # Alive at once in fp32 while top-p sorts a chunk, the sort's indices included.
+_KV_COPIES = 3  # Of a pass's new keys: the fixed buffer, the caller's copy and the committed rows.
+_LAYER_COPIES = 6  # Of a layer's widest activation.
+
+
+def page_size(choice: Choice) -> int:
+    return _FLASH_PAGE_SIZE if choice.kernels == "flash-attn" else PAGE_SIZE
+
+
+def weight_bytes(model: Model, choice: Choice) -> int:
+    return model.count() * (1 if choice.precision == "int8" else DTYPES[choice.precision].itemsize)
+
+
+def step_bytes(model: Model, choice: Choice, setup: Setup) -> int:
+    """An estimate of what the largest step needs besides the weights and the cache."""
+    config, moe = model.config, model.config.moe
+    positions = max(PASS_POSITIONS, setup.context if setup.method == "masked" else 0)
+    widest = max(
+        2 * config.mlp_size, moe.top_k * max(config.hidden_size, 2 * moe.expert_size) if moe else 0
+    )
+    per_position = _KV_COPIES * config.cache_width + _LAYER_COPIES * widest
+    activations = (
+        bucket(positions + setup.chunk_size) * per_position * DTYPES[choice.precision].itemsize
+    )
+    return activations + _LOGIT_COPIES * DEVICE_LOGIT_ROWS * config.vocab_size * 4
+
+
+def cpu_cache_tokens(model: Model, choice: Choice, setup: Setup) -> int:
+    """One whole context at least, and never more than the batch could use.
+
+    A model that does not fit is refused here, rather than killed while it loads.
+    """
+    affordable = _CPU_CACHE_BYTES // _token_bytes(model, choice)
+    tokens = setup.kv_cache_tokens or max(
+        setup.context, min(affordable, setup.context * setup.max_sequences)
+    )
+    weights, cache = weight_bytes(model, choice), tokens * _token_bytes(model, choice)
+    if not choice.gpus and weights + cache > (memory := usable_memory()):
+        smaller = "a smaller model" if choice.precision == "int8" else "precision int8"
+        way_out = (
+            "lower max_model_len or kv_cache_tokens"
+            if weights < memory
+            else f"use {smaller} or a larger machine"
+        )
+        raise MercuryError(
+            f"the model needs {weights / 1e9:.1f} GB in {choice.precision} and its cache {cache / 1e9:.1f} GB, "
+            f"but this machine has {memory / 1e9:.1f} GB; {way_out}"
+        )
+    return tokens
+
+
+def gpu_cache_tokens(model: Model, choice: Choice, setup: Setup, free: int, taken: int = 0) -> int:
+    """What is left of `free` bytes. `taken` is the weights' real size, if they are loaded already."""
+    weights, step = taken or weight_bytes(model, choice), step_bytes(model, choice, setup)
+    usable, per_token = int(free * setup.gpu_memory_utilization), _token_bytes(model, choice)
+    affordable, least = (
+        (usable - weights - step) // per_token,
+        setup.kv_cache_tokens or setup.context,
+    )
+    if affordable < least:
+        way_out = (
+            "lower max_model_len or kv_cache_tokens"
+            if affordable > 0
+            else "raise tensor_parallel_size or use a larger GPU"
+        )
+        raise MercuryError(
+            f"too little GPU memory: the weights need {weights / 1e9:.1f} GB, a step {step / 1e9:.1f} GB "
+            f"and {least} cached tokens {least * per_token / 1e9:.1f} GB, but {usable / 1e9:.1f} GB is "
+            f"usable of {free / 1e9:.1f} GB free; {way_out}"
+        )
+    return setup.kv_cache_tokens or min(
+        affordable, (setup.context + page_size(choice)) * setup.max_sequences
+    )
+
+
+def pages_for(tokens: int, choice: Choice) -> int:
+    """With page 0, which is never handed out."""
+    return 1 + -(-tokens // page_size(choice))
+
+
+def _token_bytes(model: Model, choice: Choice) -> int:
+    return model.config.cache_width * DTYPES[choice.precision].itemsize

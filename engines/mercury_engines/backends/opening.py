@@ -1,0 +1,119 @@
+"""Opens the best back end that loads and gives the reference outputs."""
+
+import gc
+import logging
+from dataclasses import dataclass, replace
+
+from mercury_engines.backends import memory
+from mercury_engines.backends.base import Backend
+from mercury_engines.backends.choose import candidates, recipe_for
+from mercury_engines.backends.local import affordable_pages, open_torch
+from mercury_engines.backends.onnx import cache
+from mercury_engines.backends.parallel.leader import ShardedBackend
+from mercury_engines.backends.placement import place_layers
+from mercury_engines.backends.reference import Reference
+from mercury_engines.backends.setup import Choice, Setup
+from mercury_engines.backends.tensorrt import plans
+from mercury_engines.backends.tensorrt.backend import TensorRtBackend
+from mercury_engines.backends.torch_backend import TorchBackend
+from mercury_engines.errors import MercuryError
+from mercury_engines.machine import usable_cores
+from mercury_engines.models.model import Model
+from mercury_engines.progress import Progress
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Opened:
+    backend: Backend
+    choice: Choice
+    max_span: int | None = None
+    """The most positions of one sequence that a pass can take."""
+
+
+def open_backend(model: Model, setup: Setup, self_check: bool | None, progress: Progress) -> Opened:
+    """`self_check` defaults to true on a GPU."""
+    *hopefuls, last = candidates(setup, model)
+    require_memory(model, last, setup)
+    checks = bool(last.gpus) if self_check is None else self_check
+    reference = Reference(model, last, progress) if checks else None
+    failures = ""
+    for choice in hopefuls:
+        try:
+            return _checked(
+                model, replace(choice, reason=choice.reason + failures), setup, reference, progress
+            )
+        except Exception as error:  # A compiler, a driver or a kernel may raise anything.
+            logger.warning("Falling back from %s: %s", choice, error)
+            failures += f"; not {choice}, because {error}"
+        gc.collect()  # The next needs its memory.
+    return _checked(model, replace(last, reason=last.reason + failures), setup, reference, progress)
+
+
+def require_memory(model: Model, choice: Choice, setup: Setup) -> None:
+    """Refuse early what a CPU cannot hold. A GPU's memory is asked for by whoever will use it."""
+    if not choice.gpus:
+        memory.cpu_cache_tokens(model, choice, setup)
+
+
+def _checked(
+    model: Model, choice: Choice, setup: Setup, reference: Reference | None, progress: Progress
+) -> Opened:
+    opened = _open(model, choice, setup, progress)
+    try:
+        if reference:
+            reference.compare(opened.backend, choice)
+    except BaseException:
+        opened.backend.close()
+        raise
+    return opened
+
+
+def _open(model: Model, choice: Choice, setup: Setup, progress: Progress) -> Opened:
+    if choice.backend == "tensorrt":
+        return _open_tensorrt(model, choice, setup, progress)
+    if setup.tensor_parallel_size > 1:
+        return Opened(ShardedBackend(model, choice, setup), choice)
+    gpu = choice.gpus[0] if choice.gpus else None
+    try:
+        num_pages = affordable_pages(model, choice, setup, gpu)
+    except MercuryError:
+        if len(choice.gpus) < 2:
+            raise
+        return Opened(_spread_by_layer(model, choice, setup), choice)
+    if choice.backend == "torch":
+        return Opened(open_torch(model, choice, num_pages, gpu), choice)
+    from mercury_engines.backends.onnx.backend import OnnxRuntimeBackend  # Optional beside torch.
+
+    folder = cache.build(model, choice.precision, setup.cache_dir, progress)
+    threads = setup.threads or usable_cores()
+    return Opened(OnnxRuntimeBackend(model, num_pages, memory.PAGE_SIZE, folder, threads), choice)
+
+
+def _open_tensorrt(model: Model, choice: Choice, setup: Setup, progress: Progress) -> Opened:
+    (gpu,) = choice.gpus
+    affordable_pages(model, choice, setup, gpu)  # Fails before the long build, not after it.
+    recipe = recipe_for(setup, model, gpu)
+    if setup.plans:
+        folder = setup.plans.expanduser()
+        recipe = plans.adopt(folder, recipe)
+    else:
+        folder = plans.build(recipe.cache_folder(setup.cache_dir), recipe, progress)
+    free = gpu.free_bytes()
+
+    def count_pages() -> int:
+        tokens = memory.gpu_cache_tokens(
+            model, choice, setup, free, max(0, free - gpu.free_bytes())
+        )
+        return memory.pages_for(tokens, choice)
+
+    return Opened(TensorRtBackend(recipe, folder, gpu, count_pages), choice, recipe.ranges.widest)
+
+
+def _spread_by_layer(model: Model, choice: Choice, setup: Setup) -> Backend:
+    dtype = memory.DTYPES[choice.precision]
+    num_pages = memory.pages_for(memory.cpu_cache_tokens(model, choice, setup), choice)
+    free = [gpu.free_bytes() for gpu in choice.gpus]
+    devices = place_layers(model, dtype, num_pages * memory.PAGE_SIZE, free)
+    return TorchBackend(model, num_pages, memory.PAGE_SIZE, dtype, devices)

@@ -1,0 +1,1 @@
+"""Tensor parallelism: one process for each shard, led by the one that holds the step loop."""

@@ -1,0 +1,141 @@
+"""The back end of a tensor-parallel replica: rank 0, which starts the other ranks and relays each call."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import weakref
+from collections.abc import Sequence
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mercury_engines.backends.base import Activations, Backend, Span
+from mercury_engines.backends.parallel.messages import send_call
+from mercury_engines.backends.parallel.rank import Rank
+from mercury_engines.backends.pool import KVPool
+from mercury_engines.backends.setup import Choice, Setup
+from mercury_engines.errors import MercuryError
+from mercury_engines.machine import usable_cores
+from mercury_engines.models.denoiser import Block, Slot
+from mercury_engines.models.model import Model
+
+_FOLLOWER = "mercury_engines.backends.parallel.follower"
+_BROKEN = "a tensor-parallel worker has stopped, so the whole replica must restart"
+
+
+class ShardedBackend(Backend):
+    def __init__(self, model: Model, choice: Choice, setup: Setup) -> None:
+        size = setup.tensor_parallel_size
+        self._pipes: list[Connection] = []
+        self._followers: list[subprocess.Popen[bytes]] = []
+        folder = tempfile.mkdtemp(prefix="mercury-ranks-")
+        self._stop = weakref.finalize(self, _stop, self._followers, self._pipes, folder)
+        try:
+            for index in range(1, size):
+                threads = max(1, (setup.threads or usable_cores()) // size)
+                self._start_follower().send((model.source, choice, setup, index, threads))
+            self._rank = rank = Rank(model, choice, setup, 0)
+            num_pages = min(rank.affordable_pages, *self._replies())
+            self._tell(num_pages)
+            rank.load(num_pages)
+            self._replies()
+            self._tell(f"{folder}/rendezvous")
+            rank.join(f"{folder}/rendezvous")
+        except BaseException:
+            self.close()
+            raise
+        self.pool = _MirroredPool(rank.backend.pool, weakref.proxy(self))
+
+    @property
+    def is_alive(self) -> bool:
+        return self._stop.alive and all(follower.poll() is None for follower in self._followers)
+
+    def close(self) -> None:
+        self._stop()
+
+    def forward(self, spans: Sequence[Span]) -> Activations:
+        return Activations(*self.call("forward", spans))
+
+    def head(self, hidden: Tensor) -> Tensor:
+        return torch.as_tensor(self.call("head", hidden))
+
+    def expected_embedding(self, probabilities: Tensor) -> Tensor:
+        return torch.as_tensor(self.call("expected_embedding", probabilities))
+
+    def denoise(self, spans: Sequence[Span], block: Block[Tensor]) -> Tensor:
+        return torch.as_tensor(self.call("denoise", spans, block))
+
+    def read_out(self, slot: Slot[Tensor]) -> tuple[Tensor, Tensor]:
+        logits, correction = self.call("read_out", slot)
+        return logits, correction
+
+    @torch.inference_mode()
+    def call(self, name: str, *arguments: Any) -> Any:
+        """Run a method of `Rank` on every rank. After a failure they are out of step, so all are ended."""
+        if not self.is_alive:
+            self.close()
+            raise MercuryError(_BROKEN)
+        try:
+            send_call(self._pipes, self._rank.group, name, arguments)
+            return getattr(self._rank, name)(*arguments)
+        except BaseException as error:
+            self.close()
+            if isinstance(error, Exception):
+                raise MercuryError(f"{_BROKEN} ({error})") from error
+            raise
+
+    def _start_follower(self) -> Connection:
+        ours, theirs = Pipe()
+        with theirs:
+            self._followers.append(
+                subprocess.Popen(
+                    [sys.executable, "-m", _FOLLOWER, str(theirs.fileno())],
+                    stdin=subprocess.PIPE,
+                    pass_fds=[theirs.fileno()],
+                    env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+                )
+            )
+        self._pipes.append(ours)
+        return ours
+
+    def _tell(self, value: object) -> None:
+        for pipe in self._pipes:
+            pipe.send(value)
+
+    def _replies(self) -> list[Any]:
+        try:
+            replies = [pipe.recv() for pipe in self._pipes]
+        except (EOFError, OSError) as error:
+            raise MercuryError("a tensor-parallel worker ended while it was starting") from error
+        for reply in replies:
+            if isinstance(reply, MercuryError):
+                raise reply
+        return replies
+
+
+class _MirroredPool(KVPool):
+    """The leader's pool. Each rank writes its own heads' part of the last pass."""
+
+    def __init__(self, own: KVPool, backend: ShardedBackend) -> None:
+        vars(self).update(vars(own))
+        self._backend = backend
+
+    def commit(self, kv: Tensor, slots: Sequence[int], rows: Sequence[int] | None = None) -> None:
+        self._backend.call("commit", slots, rows)
+
+    def clear(self, pages: Sequence[int]) -> None:
+        self._backend.call("clear", pages)
+
+
+def _stop(followers: "list[subprocess.Popen[bytes]]", pipes: list[Connection], folder: str) -> None:
+    for follower in followers:
+        follower.kill()
+        follower.communicate()
+    for pipe in pipes:
+        pipe.close()
+    shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,98 @@
+"""What every rank does for a call: the work on its shard, and the sums that complete it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from mercury_engines.backends.base import Activations, Span
+from mercury_engines.backends.local import affordable_pages, open_torch
+from mercury_engines.backends.parallel.group import Group
+from mercury_engines.backends.parallel.shard import BY_TOKEN, SUMMED, Shard
+from mercury_engines.backends.pool import CPU
+from mercury_engines.backends.setup import Choice, Setup
+from mercury_engines.models.model import Model
+from mercury_engines.models.ops import Ops
+
+
+class Rank:
+    """Set up in three stages, between which the leader hears from every other rank."""
+
+    def __init__(self, model: Model, choice: Choice, setup: Setup, index: int) -> None:
+        self._choice, self._index, self._size = choice, index, setup.tensor_parallel_size
+        self._shard = Shard(model, index, self._size)
+        self._gpu = choice.gpus[index] if choice.gpus else None
+        self.affordable_pages = affordable_pages(
+            self._shard if self._gpu else model, choice, setup, self._gpu
+        )
+
+    def load(self, num_pages: int) -> None:
+        self.backend = open_torch(self._shard, self._choice, num_pages, self._gpu, self._summing)
+
+    def join(self, rendezvous: str) -> None:
+        self.group = Group(
+            rendezvous, self._index, self._size, self._gpu.device if self._gpu else CPU
+        )
+
+    def forward(self, spans: Sequence[Span]) -> Activations:
+        activations = self.backend.forward(spans)
+        self._kv = activations.kv
+        return activations
+
+    def commit(self, slots: Sequence[int], rows: Sequence[int] | None) -> None:
+        self.backend.pool.commit(self._kv, slots, rows)
+
+    def clear(self, pages: Sequence[int]) -> None:
+        self.backend.pool.clear(pages)
+
+    def head(self, hidden: Tensor) -> Tensor:
+        own = self._shard.vocabulary
+        margins = (own.start, self._shard.config.vocab_size - own.stop)
+        return self.group.sum(torch.nn.functional.pad(self.backend.head(hidden), margins))
+
+    def expected_embedding(self, probabilities: Tensor) -> Tensor:
+        own = self._shard.vocabulary
+        return self.group.sum(
+            self.backend.expected_embedding(probabilities[:, own.start : own.stop])
+        )
+
+    def denoise(self, *arguments: Any) -> Tensor:
+        return self.backend.denoise(*arguments)
+
+    def read_out(self, *arguments: Any) -> tuple[Tensor, Tensor]:
+        return self.backend.read_out(*arguments)
+
+    def _summing(self, ops: Ops[Tensor]) -> Ops[Tensor]:
+        return cast("Ops[Tensor]", _SummingOps(ops, self.group, self._shard.vocabulary))
+
+
+class _SummingOps:
+    def __init__(self, ops: Ops[Tensor], group: Group, vocabulary: range) -> None:
+        self._ops = ops
+        self._group = group
+        self._vocabulary = vocabulary
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._ops, name)
+
+    def embed(self, module: str, ids: Tensor) -> Tensor:
+        if module not in BY_TOKEN:
+            return self._ops.embed(module, ids)
+        ids = ids.to(self._group.device) - self._vocabulary.start
+        own = ids.clamp(0, len(self._vocabulary) - 1)
+        return self._group.sum(self._ops.embed(module, own).where((own == ids)[:, None], 0))
+
+    def linear(self, module: str, x: Tensor) -> Tensor:
+        y = self._ops.linear(module, x)
+        return self._group.sum(y) if module.rsplit(".", 1)[-1] in SUMMED else y
+
+    def mix(
+        self,
+        x: Tensor,
+        experts: Tensor,
+        weights: Tensor,
+        run: Callable[[Ops[Tensor], Tensor], Tensor],
+    ) -> Tensor:
+        """`run` gets the plain operations, so that all the experts share one sum."""
+        return self._group.sum(self._ops.mix(x, experts, weights, run))

@@ -1,0 +1,41 @@
+"""What a caller asks of a back end, and what was chosen for it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from mercury_engines.backends.cuda.devices import Gpu
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    """The fields are `Engine.load`'s, with the method and the context resolved."""
+
+    backend: str = "auto"
+    precision: str = "auto"
+    kernels: str = "auto"
+    tensor_parallel_size: int = 1
+    method: str = ""
+    context: int = 1
+    kv_cache_tokens: int | None = None
+    gpu_memory_utilization: float = 0.9
+    max_sequences: int = 64
+    chunk_size: int = 256
+    threads: int | None = None
+    cache_dir: Path | None = None
+    plans: Path | None = None
+
+
+@dataclass(frozen=True)
+class Choice:
+    backend: str
+    precision: str
+    reason: str
+    gpus: tuple[Gpu, ...] = ()
+    kernels: str | None = None
+    """For torch: `flash-attn`, `triton` or `plain`."""
+
+    def __str__(self) -> str:
+        return f"torch with {self.kernels} kernels" if self.kernels and self.gpus else self.backend
+
+    def announcement(self, method: str) -> str:
+        return f"Using {self} in {self.precision}, method {method}: {self.reason}"

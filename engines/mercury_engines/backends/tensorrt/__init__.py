@@ -1,0 +1,1 @@
+"""Compiles the ONNX graphs into TensorRT plans, keeps them, and runs them."""

@@ -1,0 +1,197 @@
+"""A folder of plans. Its manifest is written last, and a plan that it does not vouch for is never run."""
+
+import hashlib
+import json
+import platform
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from mercury_engines.backends.onnx.cache import GRAPH_VERSION, default_cache_dir
+from mercury_engines.backends.tensorrt.library import Library
+from mercury_engines.backends.tensorrt.ranges import Ranges
+from mercury_engines.errors import MercuryError
+from mercury_engines.files import (
+    read_json,
+    replacing,
+    require_version,
+    require_writable,
+    write_json,
+)
+from mercury_engines.models.model import Model
+from mercury_engines.progress import Progress, silent
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+_KIND = "mercury-serve TensorRT plans"
+_COMPILER_VERSION = 1  # Raise this when the builder's flags change.
+_LOCK, _SCRATCH = ".lock", ".partial"
+_ADVICE = "choose another output folder or cache_dir"
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Everything that plans depend on."""
+
+    model: Model
+    library: Library
+    precision: str
+    ranges: Ranges
+
+    @property
+    def graphs(self) -> list[str]:
+        return ["decoder", "head", *(["denoiser", "readout"] if self.model.denoiser else [])]
+
+    def key(self) -> dict[str, Any]:
+        return {
+            "library": self.library.name,
+            "library_version": self.library.version,
+            "platform": f"{platform.system()}-{platform.machine()}",
+            "target": self.library.target,
+            "gpu": self.library.gpu_name,
+            "model": self.model.fingerprint,
+            "weights": self.model.digest,
+            "precision": self.precision,
+            "graph_version": f"{GRAPH_VERSION}.{_COMPILER_VERSION}",
+            "ranges": asdict(self.ranges),
+            "profiles": {g: [list(p) for p in self.ranges.profiles(g)] for g in self.graphs},
+        }
+
+    def cache_folder(self, cache_dir: Path | None) -> Path:
+        digest = hashlib.sha256(json.dumps(self.key(), sort_keys=True).encode()).hexdigest()
+        name = f"{self.library.target}-{self.precision}-{digest[:32]}"
+        return (cache_dir or default_cache_dir()).expanduser() / "tensorrt" / name
+
+
+def verify(folder: Path, recipe: Recipe) -> None:
+    """Refuse plans that were made for anything else, or that have changed since."""
+    manifest = _read_manifest(folder)
+    for name, wanted in recipe.key().items():
+        if (found := manifest["key"].get(name)) != wanted:
+            raise MercuryError(
+                f"the plans in {folder} were built for {name.replace('_', ' ')} {found}, "
+                f"and this needs {wanted}"
+            )
+    for graph in recipe.graphs:
+        path = folder / f"{graph}.plan"
+        if not path.is_file() or _sha256(path) != manifest["plans"].get(graph, {}).get("sha256"):
+            raise MercuryError(f"{path} is missing, cut off or changed")
+
+
+def is_built(folder: Path, recipe: Recipe) -> bool:
+    try:
+        verify(folder, recipe)
+    except MercuryError:
+        return False
+    return True
+
+
+def adopt(folder: Path, recipe: Recipe) -> Recipe:
+    """Check plans that the user supplied, which may be built for longer inputs than are needed."""
+    try:
+        built = Ranges(**_read_manifest(folder)["key"]["ranges"])
+        if built.context < recipe.ranges.context or built.widest < recipe.ranges.widest:
+            raise MercuryError(
+                f"the plans in {folder} take a context of {built.context} and {built.widest} positions "
+                f"in a pass, and this needs {recipe.ranges.context} and {recipe.ranges.widest}"
+            )
+        recipe = replace(recipe, ranges=built)
+        verify(folder, recipe)
+    except (KeyError, TypeError) as error:
+        raise MercuryError(f"{folder / MANIFEST} is damaged; run `mercury build` again") from error
+    except MercuryError as error:
+        raise MercuryError(f"{error}; run `mercury build` again") from error
+    return recipe
+
+
+def build(folder: Path, recipe: Recipe, progress: Progress = silent) -> Path:
+    """Bring `folder` up to date. Whoever comes second waits, and then finds it done."""
+    if is_built(folder, recipe):
+        return folder
+    _require_ours(folder)
+    require_writable(folder, _ADVICE)
+    with FileLock(folder / _LOCK):
+        if not is_built(folder, recipe):
+            with _scratch_in(folder) as scratch:
+                entries = _compile_all(scratch, recipe, progress)
+                for stale in (folder / MANIFEST, *folder.glob("*.plan")):
+                    stale.unlink(missing_ok=True)
+                for plan in scratch.glob("*.plan"):
+                    plan.rename(folder / plan.name)
+                header = {"kind": _KIND, "format_version": FORMAT_VERSION}
+                write_json(folder / MANIFEST, header | {"key": recipe.key(), "plans": entries})
+    return folder
+
+
+def _compile_all(scratch: Path, recipe: Recipe, progress: Progress) -> dict[str, Any]:
+    # Running a plan does not need `onnx` loaded.
+    from mercury_engines.backends.onnx.export import export
+    from mercury_engines.backends.tensorrt.compiler import compile_graph
+
+    export(recipe.model, recipe.precision, scratch, progress, fused_attention=True)
+    task, entries = f"Compiling for {recipe.library.target}", {}
+    for done, graph in enumerate(recipe.graphs):
+        progress(task, done, len(recipe.graphs))
+        compiled = compile_graph(
+            recipe.library, scratch / f"{graph}.onnx", recipe.ranges, recipe.precision
+        )
+        path = scratch / f"{graph}.plan"
+        with replacing(path) as partial:
+            size = partial.write_bytes(compiled.plan)
+        entries[graph] = {
+            "bytes": size,
+            "sha256": _sha256(path),
+            "scratch_bytes": compiled.scratch_bytes,
+        }
+    progress(task, len(entries), len(entries))
+    return entries
+
+
+@contextmanager
+def _scratch_in(folder: Path) -> Iterator[Path]:
+    scratch = folder / _SCRATCH
+    shutil.rmtree(scratch, ignore_errors=True)
+    try:
+        scratch.mkdir()
+        yield scratch
+    except OSError as error:
+        raise MercuryError(f"cannot write to {folder}: {error.strerror}; {_ADVICE}") from error
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _require_ours(folder: Path) -> None:
+    """A build replaces every plan and the manifest in its folder, so those must be a build's."""
+    taken = [*folder.glob("*.plan"), *folder.glob(MANIFEST)]
+    if not taken or (folder / _LOCK).exists():
+        return
+    try:
+        is_ours = read_json(folder / MANIFEST).get("kind") == _KIND
+    except MercuryError:
+        is_ours = False
+    if not is_ours:
+        raise MercuryError(f"{taken[0]} is not known to come from `mercury build`; {_ADVICE}")
+
+
+def _read_manifest(folder: Path) -> dict[str, Any]:
+    path = folder / MANIFEST
+    manifest = read_json(path)
+    require_version(manifest, FORMAT_VERSION, path)
+    plans = manifest.get("plans")
+    tables = [manifest.get("key"), *(plans.values() if isinstance(plans, dict) else [plans])]
+    if not all(isinstance(table, dict) for table in tables):
+        raise MercuryError(f"{path} is damaged")
+    return manifest
+
+
+def _sha256(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise MercuryError(f"cannot read {path}: {error.strerror}") from error

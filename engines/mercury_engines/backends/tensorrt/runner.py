@@ -1,0 +1,66 @@
+"""Loads plans and enqueues them. All the memory that they touch, scratch included, is torch's."""
+
+import mmap
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mercury_engines.backends.cuda.lane import Lane, Launch
+from mercury_engines.backends.tensorrt.library import Library
+
+
+class Runner:
+    def __init__(self, library: Library, folder: Path, graphs: Sequence[str], lane: Lane) -> None:
+        self._library = library
+        self._check = library.check
+        self._stream = lane.stream.cuda_stream
+        self._runtime = self._check(library.api.Runtime(library.logger), "start")
+        self._engines = {graph: self._load(folder / f"{graph}.plan") for graph in graphs}
+        # The plans take turns on one stream, so they can share their scratch.
+        size = max(1, *(engine.device_memory_size_v2 for engine in self._engines.values()))
+        self._scratch = lane.buffer("scratch", (size,), torch.uint8)
+        self._shared: dict[tuple[str, int], Any] = {}
+
+    def bind(self, graph: str, profile: int, tensors: Mapping[str, Tensor], keep: bool) -> Launch:
+        """With `keep` the launch gets a context of its own: new shapes would spoil a captured one."""
+        engine, check = self._engines[graph], self._check
+        if not keep and (graph, profile) not in self._shared:
+            self._shared[graph, profile] = self._context(graph, profile)
+        context = self._context(graph, profile) if keep else self._shared[graph, profile]
+
+        names = list(map(engine.get_tensor_name, range(engine.num_io_tensors)))
+        inputs = [
+            n for n in names if engine.get_tensor_mode(n) == self._library.api.TensorIOMode.INPUT
+        ]
+        for name in inputs:
+            shape = tuple(tensors[name].shape)
+            check(context.set_input_shape(name, shape), f"shape the {graph}'s {name} as {shape}")
+        for name in set(names) - set(inputs):  # Or it would write past the buffer.
+            agrees = tuple(context.get_tensor_shape(name)) == tuple(tensors[name].shape)
+            check(agrees, f"fit the {graph}'s {name} into its buffer")
+        for name in names:
+            check(
+                context.set_tensor_address(name, tensors[name].data_ptr()),
+                f"bind the {graph}'s {name}",
+            )
+
+        def launch() -> None:
+            check(context.execute_async_v3(self._stream), f"run the {graph}")
+
+        return launch
+
+    def _load(self, path: Path) -> Any:
+        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as plan:
+            return self._check(self._runtime.deserialize_cuda_engine(plan), f"load {path}")
+
+    def _context(self, graph: str, profile: int) -> Any:
+        ours = self._library.api.ExecutionContextAllocationStrategy.USER_MANAGED
+        context = self._check(self._engines[graph].create_execution_context(ours), "make a context")
+        self._check(
+            context.set_optimization_profile_async(profile, self._stream), "select a profile"
+        )
+        context.set_device_memory(self._scratch.data_ptr(), len(self._scratch))
+        return context

@@ -1,0 +1,158 @@
+"""One shape's whole report."""
+
+import gc
+import json
+import resource
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from importlib import metadata
+from itertools import product
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+
+from mercury_engines.backends.cuda import devices
+from mercury_engines.backends.memory import DTYPES
+from mercury_engines.backends.pool import CPU
+from mercury_engines.benchmark import measure
+from mercury_engines.benchmark.shapes import SHAPES, ResidentDummy
+from mercury_engines.engine import Engine
+from mercury_engines.machine import usable_cores
+from mercury_engines.models.model import Model
+from mercury_engines.models.source import ModelSource
+from mercury_engines.sampling import STEP_WINDOW, Sampling
+
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Cases:
+    backend: str
+    precision: str
+    kernels: str
+    batches: Sequence[int]
+    widths: Sequence[int]
+    new_tokens: Sequence[int]
+    steps: Sequence[int]
+    prompt_tokens: int
+    temperature: float
+    with_peer: bool
+
+
+def run(shape: str, cases: Cases, note: Callable[[str], None]) -> Row:
+    gpu = next(iter(devices.visible_gpus()), None)
+    device = gpu.device if gpu and cases.backend != "onnxruntime" else CPU
+    report: Row = {
+        "shape": shape,
+        "weights": "dummy",
+        "device": gpu.name if gpu and device != CPU else f"CPU, {usable_cores()} cores",
+        "torch": torch.__version__,
+        "prompt_tokens": cases.prompt_tokens,
+        "bandwidth_gb_per_s": round(measure.bandwidth(device) / 1e9, 1),
+    }
+    with TemporaryDirectory() as folder:
+        (Path(folder) / "config.json").write_text(json.dumps(SHAPES[shape]))
+        source = ModelSource(Path(folder), dummy=True)
+        is_resident = device != CPU and cases.backend == "torch"  # Exports are made on the host.
+        _ours(
+            ResidentDummy(source, device) if is_resident else Model(source),
+            device,
+            cases,
+            report,
+            note,
+        )
+    gc.collect()
+    torch.cuda.empty_cache()
+    peer = (
+        measure.load_peer(SHAPES[shape], DTYPES[report["precision"]], device)
+        if cases.with_peer
+        else None
+    )
+    if peer is None:
+        report["transformers"] = "not installed" if cases.with_peer else "not run"
+        return report
+    report["transformers"] = f"{metadata.version('transformers')}, greedy generate in {peer.dtype}"
+    for batch, length in product(cases.batches, cases.new_tokens):
+        note(f"{shape}: transformers, batch {batch}, {length} new tokens")
+        given = measure.prompts(batch, cases.prompt_tokens, SHAPES[shape]["vocab_size"])
+        measure.peer_generation(peer, given, 2)
+        rate = measure.peer_generation(peer, given, length)
+        for row in report["generation"]:
+            if (row["batch"], row["new_tokens"]) == (batch, length):
+                row.update(
+                    transformers_tokens_per_s=round(rate, 1),
+                    ratio=round(row["tokens_per_s"] / rate, 2),
+                )
+    return report
+
+
+def _ours(
+    model: Model, device: torch.device, cases: Cases, report: Row, note: Callable[[str], None]
+) -> None:
+    most, vocab, shape = max(cases.batches), model.config.vocab_size, report["shape"]
+    # The first sequences take steps while the later prompts are still being read.
+    context = cases.prompt_tokens + max(*cases.new_tokens, 2 * max(cases.widths) + 64 + 4 * most)
+    if device != CPU:
+        torch.cuda.reset_peak_memory_stats(device)
+    engine = Engine.load(
+        model,
+        backend=cases.backend,
+        precision=cases.precision,
+        kernels=cases.kernels,
+        method="block",
+        max_model_len=context,
+        kv_cache_tokens=most * (context + 512),
+        max_sequences=most,
+        chunk_size=max(256, cases.prompt_tokens),
+        self_check=device != CPU,
+    )
+    report.update(backend=str(engine.choice), precision=engine.precision, reason=engine.reason)
+    report.update(steps=[], generation=[])
+    for batch, width in product(cases.batches, cases.widths):
+        note(f"{shape}: steps of batch {batch}, width {width}")
+        seconds = measure.step_seconds(
+            engine, measure.prompts(batch, cases.prompt_tokens, vocab), width, device
+        )
+        least = measure.least_bytes(model, engine, batch, width, cases.prompt_tokens)
+        share = least / seconds / (report["bandwidth_gb_per_s"] * 1e9)
+        report["steps"].append(
+            {
+                "batch": batch,
+                "width": width,
+                "ms": round(1000 * seconds, 2),
+                "bandwidth_share": round(share, 3),
+            }
+        )
+    for batch, length, steps in product(cases.batches, cases.new_tokens, cases.steps):
+        note(f"{shape}: batch {batch}, {length} new tokens, {steps} steps a block")
+        sampling = Sampling(
+            max_new_tokens=length,
+            temperature=cases.temperature,
+            ignore_eos=True,
+            block_size=STEP_WINDOW,
+            denoising_steps=steps,
+        )
+        warm = replace(sampling, max_new_tokens=min(length, 3 * STEP_WINDOW))
+        engine.generate(measure.prompts(batch, cases.prompt_tokens, vocab), warm)
+        rate = measure.generation(
+            engine, measure.prompts(batch, cases.prompt_tokens, vocab), sampling, device
+        )
+        report["generation"].append(
+            {
+                "batch": batch,
+                "new_tokens": length,
+                "steps_per_32_tokens": steps,
+                "tokens_per_s": round(rate, 1),
+            }
+        )
+    report["peak_memory_gb"] = round(_peak_bytes(device) / 1e9, 2)
+
+
+def _peak_bytes(device: torch.device) -> int:
+    if device == CPU:
+        return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    free, total = torch.cuda.mem_get_info(device)
+    outside_torch = total - free - torch.cuda.memory_reserved(device)  # Plans and CUDA's own.
+    return torch.cuda.max_memory_reserved(device) + outside_torch

@@ -1,0 +1,110 @@
+"""What a method asks of the logits, and the few numbers a row that it gets back.
+
+Asking before the pass lets the loop sample a whole batch on the device and copy one small table.
+"""
+
+import math
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from mercury_engines.denoise.sampler import Rule, are_candidates, draw
+from mercury_engines.errors import MercuryError
+from mercury_engines.tensors import beside
+
+NOT_FINITE = "the model produced values that are not finite"
+
+
+class Ask(NamedTuple):
+    rules: Sequence[Rule]
+    """One for each row that is read."""
+    banned: int | None = None
+    tempered: bool = False
+    measures: Collection[str] = ()
+    """Which of `confidence`, `entropy` and `margin` are wanted."""
+    drafts: Sequence[int] = ()
+    """If their standing is wanted: a token for each row."""
+
+    def rows(self, start: int, end: int) -> "Ask":
+        return self._replace(rules=self.rules[start:end], drafts=self.drafts[start:end])
+
+    @classmethod
+    def joined(cls, asks: Sequence["Ask"]) -> "Ask":
+        """One method has one banned token, and only rows that measure can tell `tempered`."""
+        drafts = [token for ask in asks for token in ask.drafts or [0] * len(ask.rules)]
+        return cls(
+            [rule for ask in asks for rule in ask.rules],
+            asks[0].banned,
+            any(ask.tempered for ask in asks),
+            {name for ask in asks for name in ask.measures},
+            drafts if any(ask.drafts for ask in asks) else (),
+        )
+
+
+class Pick(NamedTuple):
+    """One row's draw. What was not asked for means nothing."""
+
+    token: int
+    best_logit: float
+    confidence: float
+    entropy: float
+    margin: float
+    draft_gap: float
+    """The draft's logit less the best."""
+    draft_is_candidate: float
+    """1 if top-k and top-p leave the draft in play."""
+
+
+def reduce(logits: Tensor, ask: Ask, allowed: Tensor | None = None) -> Tensor:
+    """`[rows, vocab]` to the fields of `Pick`, in fp32, which holds any token id exactly."""
+    if allowed is not None:
+        logits = logits.masked_fill(~allowed.to(logits.device), -torch.inf)
+    drawn = draw(logits, ask.rules, banned=ask.banned, tempered=ask.tempered)
+    best = logits.amax(dim=1)
+    fields = {"token": drawn.columns.float()} | {n: getattr(drawn, n) for n in ask.measures}
+    if ask.drafts:
+        drafts = beside(logits, ask.drafts)
+        fields["draft_gap"] = logits.gather(1, drafts[:, None])[:, 0] - best
+        fields["draft_is_candidate"] = are_candidates(logits, ask.rules, drafts).float()
+    return torch.stack([fields.get(name, best) for name in Pick._fields], dim=1)
+
+
+class Picks:
+    """One sequence's rows, taken in order."""
+
+    def __init__(
+        self,
+        ask: Ask | None,
+        logits: Callable[[int, int], Iterable[Tensor]],
+        ready: Sequence[Sequence[float]] | None,
+    ) -> None:
+        """`ready` holds the rows of `reduce`, where the whole batch was sampled ahead."""
+        self._ask = ask
+        self.logits = logits
+        """The logits from one row up to another, in chunks, for a method that needs them whole."""
+        self._ready = ready
+        self._next = 0
+
+    def take(self, count: int, allowed: Tensor | None = None) -> list[Pick]:
+        """`allowed` masks the first of the rows, which is then drawn again."""
+        start, self._next = self._next, self._next + count
+        rows = [] if allowed is None else self._drawn(start, start + 1, allowed)
+        start += len(rows)
+        rows += (
+            self._drawn(start, self._next)
+            if self._ready is None
+            else self._ready[start : self._next]
+        )
+        if not all(math.isfinite(row[1]) for row in rows):
+            raise MercuryError(NOT_FINITE)
+        return [Pick(int(token), *rest) for token, *rest in rows]
+
+    def _drawn(self, start: int, end: int, allowed: Tensor | None = None) -> list[Sequence[float]]:
+        assert self._ask is not None
+        rows: list[Sequence[float]] = []
+        for chunk in self.logits(start, end):
+            first = start + len(rows)
+            rows += reduce(chunk, self._ask.rows(first, first + len(chunk)), allowed).tolist()
+        return rows

@@ -1,0 +1,49 @@
+"""How many replicas a cluster gets, and what each reserves."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from mercury_engines import MercuryError
+from mercury_serve.config import Settings
+
+
+def place(
+    settings: Settings, nodes: Sequence[Mapping[str, float]]
+) -> tuple[Settings, dict[str, Any]]:
+    """Settings with replica counts and threads filled in, and a deployment's options for resources.
+
+    `nodes` holds the Ray resources of each node.
+    """
+    size = settings.tensor_parallel_size
+    on_cpu = settings.backend == "onnxruntime" or settings.precision == "int8"
+    gpus = [0 if on_cpu else int(node.get("GPU", 0)) for node in nodes]
+    if any(gpus):
+        if max(gpus) < size:
+            raise MercuryError(
+                f"tensor_parallel_size is {size}, but no node has more than {max(gpus)} of the GPUs, "
+                "and a replica does not span nodes"
+            )
+        resources = {"CPU": 1, "GPU": size}
+        settings = _one_for_each(settings, sum(count // size for count in gpus))
+    elif settings.backend == "tensorrt":
+        raise MercuryError("back end tensorrt needs a CUDA device, and the cluster has none")
+    else:
+        cpus = [int(node.get("CPU", 0)) for node in nodes]
+        threads = settings.threads or max(1, min(max(cpus), sum(cpus) // settings.most_replicas))
+        resources = {"CPU": threads, "GPU": 0}
+        settings = settings.model_copy(update={"threads": threads})
+    options: dict[str, Any] = {
+        "ray_actor_options": {"num_cpus": resources["CPU"], "num_gpus": resources["GPU"]}
+    }
+    if size > 1:  # The replica starts its own workers, on the GPUs of its one bundle.
+        bundle = {name: amount for name, amount in resources.items() if amount}
+        options |= {"placement_group_bundles": [bundle], "placement_group_strategy": "STRICT_PACK"}
+    return settings, options
+
+
+def _one_for_each(settings: Settings, slots: int) -> Settings:
+    """With neither bound given every GPU is used, and with only a minimum the fleet may grow to that."""
+    if settings.max_replicas is not None:
+        return settings
+    least = settings.min_replicas if "min_replicas" in settings.model_fields_set else slots
+    return settings.model_copy(update={"min_replicas": least, "max_replicas": max(least, slots)})

@@ -1,0 +1,121 @@
+"""NVIDIA's real compiler, which needs no GPU to build for one. No plan is run here."""
+
+import json
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+from mercury_engines import MercuryError
+from mercury_engines.backends.choose import recipe_for
+from mercury_engines.backends.onnx.writer import GraphWriter, TensorStore
+from mercury_engines.backends.setup import Setup
+from mercury_engines.backends.tensorrt.compiler import compile_graph
+from mercury_engines.models.model import Model
+from mercury_engines.models.source import locate
+from mercury_serve.cli.main import app
+from tests.support.checkpoints import write_checkpoint
+from tests.support.goldens import DENSE, GOLDENS
+
+tensorrt_rtx = pytest.importorskip("tensorrt_rtx", reason="NVIDIA has no wheel for this platform")
+
+
+def build(model, output, *flags):
+    arguments = [
+        "build",
+        str(model),
+        "--backend",
+        "tensorrt",
+        "--output",
+        str(output),
+        "--json",
+        *flags,
+    ]
+    result = CliRunner().invoke(app, arguments, catch_exceptions=False)
+    assert json.loads(result.stdout)["folder"] == str(output)
+    return json.loads((output / "manifest.json").read_text())
+
+
+def scratch_bound(folder, manifest, graph):
+    """Four copies of one layer's gathered keys and values, and a few of the mask and the activations.
+
+    Scores for every head, which attention without a fused kernel would need, are far above it.
+    """
+    config = Model(locate(folder)).config
+    width = config.attention[0].kv_width
+    return 2**24 + max(
+        spans * (pages * 16 + queries) * (16 * width + 3 * queries)
+        + 8 * tokens * config.cache_width
+        for tokens, spans, queries, pages in manifest["key"]["profiles"][graph]
+    )
+
+
+@pytest.mark.parametrize("name", [*DENSE, "llama", "converted"])
+def test_every_dense_family_compiles_within_its_scratch_bound(name, request, tmp_path):
+    folder = GOLDENS / name if name in DENSE else request.getfixturevalue(name)
+    manifest = build(folder, tmp_path, "--target", "sm89", "--precision", "bf16")
+    graphs = {"decoder", "head"} | ({"denoiser", "readout"} if name == "converted" else set())
+    assert {path.stem for path in tmp_path.glob("*.plan")} == set(manifest["plans"]) == graphs
+    assert manifest["format_version"] == 1
+    for graph, plan in manifest["plans"].items():
+        assert 0 <= plan["scratch_bytes"] < scratch_bound(folder, manifest, graph)
+
+
+def test_fp32_compiles_without_a_fused_kernel_and_the_bound_notices(tmp_path):
+    manifest = build(GOLDENS / "llada", tmp_path, "--target", "SM_75")
+    assert (manifest["key"]["target"], manifest["key"]["precision"]) == ("sm75", "fp32")
+    assert manifest["plans"]["decoder"]["scratch_bytes"] > 2 * scratch_bound(
+        GOLDENS / "llada", manifest, "decoder"
+    )
+
+
+def test_a_graph_whose_input_the_compiler_drops_is_refused(llama, tmp_path):
+    with (tmp_path / "weights.bin").open("wb") as file:
+        graph = GraphWriter(TensorStore(file))
+        graph.input("forgotten", torch.int64, ("tokens",))
+        squashed = graph.node("Tanh", graph.input("hidden", torch.bfloat16, ("tokens", 8)))
+        graph.save(tmp_path / "head.onnx", {"logits": (squashed, torch.bfloat16, ("tokens", 8))})
+    recipe = recipe_for(Setup(), Model(locate(llama)), None, "sm89")
+    with pytest.raises(
+        MercuryError, match=r"dropped an input of the head: .*Unused Input: forgotten"
+    ):
+        compile_graph(recipe.library, tmp_path / "head.onnx", recipe.ranges, "bf16")
+
+
+@pytest.mark.parametrize(
+    ("model", "flags", "cause"),
+    [
+        ("sdar", "--target sm90", "cannot compile for sm90, only for sm75, sm80, sm86, sm89"),
+        ("sdar", "--target h100", "such as sm89, not 'h100'"),
+        ("sdar", "", "needs a CUDA device|--target sm89"),
+        ("sdar", "--target sm75 --precision bf16", "sm75 has no bf16"),
+        ("sdar", "--target sm89 --precision int4", "cannot run precision 'int4'; use bf16 or fp32"),
+        ("llada2_moe", "--target sm89", "cannot run a mixture of experts; use back end torch"),
+        ("gemma", "--target sm89", "cannot run DiffusionGemma"),
+        ("odd heads", "--target sm89", "multiple of 8 up to 256, and this model's is 20"),
+    ],
+)
+def test_what_tensorrt_cannot_take_is_refused_before_anything_is_written(
+    request, tmp_path, model, flags, cause
+):
+    if model == "odd heads":
+        folder = write_checkpoint(tmp_path / "model", "qwen3", head_dim=20)
+    else:
+        folder = request.getfixturevalue(model)[0] if model == "gemma" else GOLDENS / model
+    with pytest.raises(MercuryError, match=cause):
+        build(folder, tmp_path / "out", *flags.split())
+    assert not (tmp_path / "out").exists()
+
+
+def test_the_stand_in_offers_no_call_that_the_real_library_lacks():
+    from tests.support import pretend_tensorrt as pretend
+
+    pairs = {
+        pretend.Builder: tensorrt_rtx.Builder,
+        pretend.Config: tensorrt_rtx.IBuilderConfig,
+        pretend.Runtime: tensorrt_rtx.Runtime,
+        pretend.Engine: tensorrt_rtx.ICudaEngine,
+        pretend.Context: tensorrt_rtx.IExecutionContext,
+    }
+    for ours, theirs in pairs.items():
+        assert {name for name in vars(ours) if not name.startswith("_")} <= set(dir(theirs))

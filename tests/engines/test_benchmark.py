@@ -1,0 +1,47 @@
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from mercury_engines.benchmark.measure import load_peer
+from mercury_engines.benchmark.shapes import SHAPES
+from mercury_engines.models.model import Model
+from mercury_engines.models.source import locate
+
+WITHOUT_THE_SERVICE = (
+    "import runpy, sys; sys.modules.update(ray=None, mercury_serve=None, onnxruntime=None, triton=None);"
+    "runpy.run_module('mercury_engines.benchmark', run_name='__main__')"
+)
+
+
+def test_it_reports_every_case_without_ray_or_weights():
+    flags = "--shape tiny --batch 1 3 --width 4 32 --new-tokens 40 --steps 4 8 --prompt-tokens 20 --json"
+    output = subprocess.check_output([sys.executable, "-c", WITHOUT_THE_SERVICE, *flags.split()])
+    (report,) = json.loads(output)["reports"]
+    assert [(row["batch"], row["width"]) for row in report["steps"]] == [
+        (1, 4),
+        (1, 32),
+        (3, 4),
+        (3, 32),
+    ]
+    assert [(r["batch"], r["steps_per_32_tokens"]) for r in report["generation"]] == [
+        (1, 4),
+        (1, 8),
+        (3, 4),
+        (3, 8),
+    ]
+    for row in report["generation"]:
+        assert row["ratio"] == pytest.approx(
+            row["tokens_per_s"] / row["transformers_tokens_per_s"], abs=0.02
+        )
+    assert report["device"].startswith("CPU")
+    assert report["peak_memory_gb"] > 0
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_the_baseline_has_the_same_parameters(tmp_path, shape):
+    (tmp_path / "config.json").write_text(json.dumps(SHAPES[shape]))
+    peer = load_peer(SHAPES[shape], torch.bfloat16, torch.device("meta"))
+    assert peer.num_parameters() == Model(locate(tmp_path, load_format="dummy")).count()

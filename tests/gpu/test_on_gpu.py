@@ -1,0 +1,84 @@
+"""What the interpreter and the stand-ins check elsewhere, on a real device."""
+
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+
+from mercury_engines.backends.tensorrt.library import installed
+from tests.support import goldens, kernels
+
+pytestmark = pytest.mark.gpu
+DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+NEEDS_TENSORRT = pytest.mark.skipif(not installed(), reason="TensorRT is not installed")
+BACKENDS = [
+    *(
+        pytest.param(f, {"kernels": k}, id=f"{f}-{k}")
+        for f in goldens.FAMILIES
+        for k in ("triton", "plain")
+    ),
+    *(
+        pytest.param(f, {"backend": "tensorrt"}, id=f"{f}-tensorrt", marks=NEEDS_TENSORRT)
+        for f in goldens.DENSE
+    ),
+]
+load = partial(goldens.load_golden, kv_cache_tokens=2048)
+
+
+@DTYPES
+@pytest.mark.parametrize("name", kernels.ATTENTIONS)
+@pytest.mark.parametrize("processors", [1, 132])
+def test_paged_attention(name, dtype, processors):
+    from mercury_engines.kernels.attention import paged_attention
+
+    attend = partial(paged_attention, processors=processors)
+    kernels.check_attention(
+        attend, kernels.mixed_spans(16), kernels.ATTENTIONS[name], 16, dtype, "cuda"
+    )
+
+
+@DTYPES
+def test_the_other_kernels(dtype):
+    kernels.check_rows(dtype, "cuda")
+    kernels.check_experts(dtype, "cuda")
+    kernels.check_sampling("cuda")
+
+
+@pytest.mark.parametrize(("family", "options"), BACKENDS)
+def test_fp32_gives_the_goldens_and_bf16_stays_close(family, options):
+    engine = load(family, **options)
+    goldens.check_logits(engine, family)
+    goldens.check_generations(engine, family)
+    if lane := getattr(engine.loop.backend, "lane", None):
+        assert lane.captures
+        assert lane._graphs
+    assert goldens.median_error(load(family, precision="bf16", **options), family) < 0.15
+
+
+@pytest.mark.parametrize("family", goldens.FAMILIES)
+def test_flash_attn_stays_close(family):
+    pytest.importorskip("flash_attn")
+    assert goldens.median_error(load(family, precision="bf16", kernels="flash-attn"), family) < 0.15
+
+
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
+def test_a_warm_step_waits_for_the_device_once(recwarn):
+    engine, (prompts, settings, _) = load("sdar", kernels="triton"), goldens.generations("sdar")
+    sampling = replace(settings[0], temperature=0.7, top_p=0.9, seed=1)
+    for _ in range(3):
+        engine.generate(prompts[:1], sampling)
+    torch.cuda.set_sync_debug_mode("warn")
+    try:
+        (result,) = engine.generate(prompts[:1], sampling)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert 0 < sum("synchronizing" in str(warning.message) for warning in recwarn) <= result.steps
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="there are not two GPUs")
+@pytest.mark.parametrize("family", ["sdar", "llada2_moe"])
+def test_two_gpus_give_the_goldens(family):
+    with closing(load(family, kernels="triton", tensor_parallel_size=2)) as engine:
+        goldens.check_generations(engine, family)

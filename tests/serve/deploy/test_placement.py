@@ -1,0 +1,51 @@
+"""Where replicas go. Ray's GPUs are only bookkeeping, so here they are declared and the model runs on CPUs."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from mercury_engines import MercuryError
+from mercury_serve.config import Settings
+from mercury_serve.deploy.placement import place
+from tests.support.servers import loopback_only
+
+NODES = [{"CPU": 4}, {"CPU": 32, "GPU": 8}, {"CPU": 16, "GPU": 3}]
+
+
+@pytest.mark.parametrize(
+    ("options", "replicas", "gpus"),
+    [
+        ({}, (11, 11), 1),
+        ({"min_replicas": 0}, (0, 11), 1),
+        ({"max_replicas": 2}, (1, 2), 1),
+        ({"tensor_parallel_size": 2}, (5, 5), 2),
+        ({"tensor_parallel_size": 4}, (2, 2), 4),
+        ({"backend": "onnxruntime"}, (1, 1), 0),
+    ],
+)
+def test_every_gpu_gets_a_replica_unless_a_bound_says_otherwise(options, replicas, gpus):
+    settings, resources = place(Settings(**options), NODES)
+    assert (settings.min_replicas, settings.most_replicas) == replicas
+    assert resources["ray_actor_options"]["num_gpus"] == gpus
+
+
+def test_what_no_node_can_hold_is_refused():
+    with pytest.raises(MercuryError, match="no node has more than 8"):
+        place(Settings(tensor_parallel_size=16), NODES)
+    with pytest.raises(MercuryError, match="the cluster has none"):
+        place(Settings(backend="tensorrt"), NODES[:1])
+
+
+@pytest.mark.ray
+def test_on_two_nodes_replicas_take_a_gpu_each_and_a_group_is_packed_and_restarts_whole(llama):
+    with loopback_only():
+        command = [sys.executable, "-m", "tests.support.two_nodes", llama]
+        seen = json.loads(subprocess.check_output(command).splitlines()[-1])
+    assert sorted(seen["single"]) == [["large", "0"], ["large", "1"], ["small", "0"]]
+    assert seen["grouped"] == [["large", "0,1"]]
+    assert seen["placement_groups"] == [["STRICT_PACK", [2]]]
+    assert len(set(seen["answers"])) == 1
+    assert len(seen["ranks_before"]) == len(seen["ranks_after"]) == 2
+    assert seen["survivors"] == []
