@@ -13,7 +13,7 @@ serve: .venv/.installed
 
 ## Run the tests. A part of them: make test ARGS="-m 'not ray'"
 test: .venv/.installed-dev
-	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 ## Run the tests that need a CUDA device.
 test-gpu: .venv/.installed-dev

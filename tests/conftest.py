@@ -86,5 +86,14 @@ def gemma(tmp_path_factory):
 
 @pytest.fixture
 def gpu(monkeypatch):
-    """The CPU, posing as one GPU with streams and graphs. Triton runs in its interpreter."""
+    """The CPU, posing as one GPU with streams and graphs. Triton runs in its interpreter.
+
+    Name other fixtures as arguments: one that is first made under this would be interpreted too.
+    """
     return pretend_gpu(monkeypatch)
+
+
+def pytest_collection_modifyitems(items):
+    """Files that start Ray go first: they mostly wait, and the other worker runs the rest meanwhile."""
+    with_ray = {item.path for item in items if item.get_closest_marker("ray")}
+    items.sort(key=lambda item: item.path not in with_ray)

@@ -8,7 +8,7 @@ from mercury_engines import MercuryError
 from mercury_engines.backends.choose import candidates, recipe_for
 from mercury_engines.backends.cuda import devices
 from mercury_engines.backends.onnx import cache
-from mercury_engines.backends.opening import require_memory
+from mercury_engines.backends.opening import make_ready
 from mercury_engines.backends.setup import Choice, Setup
 from mercury_engines.backends.tensorrt import plans
 from mercury_engines.denoise.catalogue import choose_method
@@ -25,7 +25,7 @@ _GROWING_CANVAS = 128  # Positions, from the start of the open block.
 class Prepared:
     choice: Choice
     method: str
-    folder: Path | None
+    folder: Path | None = None
     """The built graphs; None for a back end that needs none."""
     target: str | None = None
 
@@ -43,10 +43,10 @@ def prepare_to_serve(settings: Settings, progress: Progress) -> Prepared:
     """Plans are left to the replicas: compiling here would hold a part of the first GPU for good."""
     model, setup = _read(settings)
     choice = candidates(setup, model)[0]
-    require_memory(model, choice, setup)
+    make_ready(model, choice, setup, progress)
     if settings.plans:
         plans.adopt(settings.plans.expanduser(), recipe_for(setup, model, choice.gpus[0]))
-    return Prepared(choice, setup.method, _graphs(model, choice, setup, progress))
+    return Prepared(choice, setup.method)
 
 
 def build_ahead(
@@ -58,7 +58,11 @@ def build_ahead(
     if for_tensorrt and setup.backend not in ("auto", "tensorrt"):
         raise MercuryError(f"--target and --output are for back end tensorrt, not {setup.backend}")
     if not for_tensorrt and (choice := candidates(setup, model)[0]).backend != "tensorrt":
-        return Prepared(choice, setup.method, _graphs(model, choice, setup, progress))
+        if choice.backend == "torch":
+            return Prepared(choice, setup.method)
+        return Prepared(
+            choice, setup.method, cache.build(model, choice.precision, setup.cache_dir, progress)
+        )
     recipe = recipe_for(setup, model, next(iter(devices.visible_gpus()), None), target)
     folder = (output or setup.plans or recipe.cache_folder(setup.cache_dir)).expanduser()
     choice = Choice("tensorrt", recipe.precision, "it was asked for")
@@ -70,12 +74,6 @@ def build_ahead(
 def _read(settings: Settings) -> tuple[Model, Setup]:
     model = Model(locate(settings.model, settings.revision, load_format=settings.load_format))
     return model, setup_for(settings, model)
-
-
-def _graphs(model: Model, choice: Choice, setup: Setup, progress: Progress) -> Path | None:
-    if choice.backend != "onnxruntime":
-        return None
-    return cache.build(model, choice.precision, setup.cache_dir, progress)
 
 
 def request_defaults(settings: Settings, method: str) -> dict[str, Any]:

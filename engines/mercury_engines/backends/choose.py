@@ -4,7 +4,7 @@ from dataclasses import replace
 from importlib import util
 
 from mercury_engines.backends.cuda import devices
-from mercury_engines.backends.cuda.devices import Gpu
+from mercury_engines.backends.cuda.devices import AMPERE, Gpu
 from mercury_engines.backends.parallel.shard import shard_config
 from mercury_engines.backends.setup import Choice, Setup
 from mercury_engines.backends.tensorrt.library import find_library
@@ -21,7 +21,6 @@ PRECISIONS = {
 """What each back end can run. Anything else is refused at load."""
 KERNELS = ("flash-attn", "triton", "plain")
 _ASKED = "it was asked for"
-_AMPERE = 80  # The first with bf16.
 
 
 def candidates(setup: Setup, model: Model | None) -> list[Choice]:
@@ -52,7 +51,7 @@ def candidates(setup: Setup, model: Model | None) -> list[Choice]:
 def precision_for(backend: str, asked: str, gpus: tuple[Gpu, ...] = ()) -> str:
     offered = PRECISIONS[backend]
     if asked == "auto":
-        return offered[0] if not gpus else "bf16" if gpus[0].capability >= _AMPERE else "fp32"
+        return offered[0] if not gpus else "bf16" if gpus[0].capability >= AMPERE else "fp32"
     if asked not in offered:
         raise MercuryError(f"{backend} cannot run precision {asked!r}; use {' or '.join(offered)}")
     return asked
@@ -62,12 +61,7 @@ def recipe_for(setup: Setup, model: Model, gpu: Gpu | None, target: str | None =
     """The plans for `target`, which defaults to `gpu`."""
     require_compilable(model.config)
     library = find_library(target, gpu)
-    has_bf16 = int(library.target[2:]) >= _AMPERE
-    precision = precision_for(
-        "tensorrt", setup.precision if has_bf16 or setup.precision != "auto" else "fp32"
-    )
-    if precision == "bf16" and not has_bf16:
-        raise MercuryError(f"{library.target} has no bf16; use precision fp32")
+    precision = precision_for("tensorrt", setup.precision)
     return Recipe(
         model,
         library,
@@ -139,7 +133,7 @@ def _torch(setup: Setup, model: Model | None, gpus: tuple[Gpu, ...], reason: str
 def _kernels_fault(kernels: str, choice: Choice, model: Model | None) -> str | None:
     if kernels == "plain":
         return None
-    if not choice.gpus or choice.gpus[0].capability < _AMPERE:
+    if not choice.gpus or choice.gpus[0].capability < AMPERE:
         return "there is no GPU of compute capability 8.0 or later"
     for package in {"triton", kernels}:
         if not util.find_spec(package.replace("-", "_")):

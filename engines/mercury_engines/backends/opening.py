@@ -35,7 +35,7 @@ class Opened:
 def open_backend(model: Model, setup: Setup, self_check: bool | None, progress: Progress) -> Opened:
     """`self_check` defaults to true on a GPU."""
     *hopefuls, last = candidates(setup, model)
-    require_memory(model, last, setup)
+    make_ready(model, last, setup, progress)
     checks = bool(last.gpus) if self_check is None else self_check
     reference = Reference(model, last, progress) if checks else None
     failures = ""
@@ -51,10 +51,12 @@ def open_backend(model: Model, setup: Setup, self_check: bool | None, progress: 
     return _checked(model, replace(last, reason=last.reason + failures), setup, reference, progress)
 
 
-def require_memory(model: Model, choice: Choice, setup: Setup) -> None:
-    """Refuse early what a CPU cannot hold. A GPU's memory is asked for by whoever will use it."""
+def make_ready(model: Model, choice: Choice, setup: Setup, progress: Progress) -> None:
+    """What can be refused or built without a GPU, whose memory is left to whoever will use it."""
     if not choice.gpus:
         memory.cpu_cache_tokens(model, choice, setup)
+    if choice.backend == "onnxruntime":
+        cache.build(model, choice.precision, setup.cache_dir, progress)
 
 
 def _checked(

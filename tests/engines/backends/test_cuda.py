@@ -30,11 +30,10 @@ def test_replayed_graphs_give_the_goldens_tokens(family, gpu):
 
 
 @pytest.mark.parametrize("name", ["nemotron_labs_diffusion", "gemma", "converted"])
-def test_it_passes_the_self_check(request, name):
+def test_it_passes_the_self_check(gemma, converted, name):
     options = {"backend": "torch", "kernels": "triton", "precision": "fp32", "kv_cache_tokens": 64}
-    if name in ("gemma", "converted"):
-        folder = request.getfixturevalue(name)
-        engine = Engine.load(folder[0] if name == "gemma" else folder, **options)
+    if folder := {"gemma": gemma[0], "converted": converted}.get(name):
+        engine = Engine.load(folder, **options)
     else:
         engine = load_golden(name, **options)
     assert not any(plane.any() for layer in engine.loop.backend.pool.layers for plane in layer)

@@ -62,8 +62,8 @@ def test_every_dense_family_compiles_within_its_scratch_bound(name, request, tmp
 
 
 def test_fp32_compiles_without_a_fused_kernel_and_the_bound_notices(tmp_path):
-    manifest = build(GOLDENS / "llada", tmp_path, "--target", "SM_75")
-    assert (manifest["key"]["target"], manifest["key"]["precision"]) == ("sm75", "fp32")
+    manifest = build(GOLDENS / "llada", tmp_path, "--target", "SM_86", "--precision", "fp32")
+    assert (manifest["key"]["target"], manifest["key"]["precision"]) == ("sm86", "fp32")
     assert manifest["plans"]["decoder"]["scratch_bytes"] > 2 * scratch_bound(
         GOLDENS / "llada", manifest, "decoder"
     )
@@ -85,10 +85,10 @@ def test_a_graph_whose_input_the_compiler_drops_is_refused(llama, tmp_path):
 @pytest.mark.parametrize(
     ("model", "flags", "cause"),
     [
-        ("sdar", "--target sm90", "cannot compile for sm90, only for sm75, sm80, sm86, sm89"),
+        ("sdar", "--target sm90", "cannot compile for sm90, only for sm80, sm86, sm89"),
         ("sdar", "--target h100", "such as sm89, not 'h100'"),
         ("sdar", "", "needs a CUDA device|--target sm89"),
-        ("sdar", "--target sm75 --precision bf16", "sm75 has no bf16"),
+        ("sdar", "--target sm75", "needs sm80 or later"),
         ("sdar", "--target sm89 --precision int4", "cannot run precision 'int4'; use bf16 or fp32"),
         ("llada2_moe", "--target sm89", "cannot run a mixture of experts; use back end torch"),
         ("gemma", "--target sm89", "cannot run DiffusionGemma"),

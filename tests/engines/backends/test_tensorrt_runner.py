@@ -17,6 +17,7 @@ from tests.support.pretend_gpu import OnDevice
 from tests.support.pretend_tensorrt import pretend_tensorrt
 from tests.support.scripted import all_pages_are_back, run_to_end, tokens_of
 
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # Rows of padding hold anything.
 SMALL = {"kv_cache_tokens": 1024}
 GREEDY = Sampling(max_new_tokens=20, temperature=0, ignore_eos=True)
 

@@ -4,6 +4,9 @@ from dataclasses import dataclass
 
 import torch
 
+AMPERE = 80
+"""The first compute capability with bf16, and the first that the compiled kernels are for."""
+
 
 @dataclass(frozen=True)
 class Gpu:

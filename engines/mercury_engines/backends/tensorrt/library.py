@@ -8,7 +8,7 @@ from functools import cache
 from importlib import metadata, util
 from typing import Any
 
-from mercury_engines.backends.cuda.devices import Gpu
+from mercury_engines.backends.cuda.devices import AMPERE, Gpu
 from mercury_engines.errors import MercuryError
 
 DATA_CENTRE, RTX = "tensorrt", "tensorrt_rtx"
@@ -67,6 +67,10 @@ def find_library(target: str | None, gpu: Gpu | None) -> Library:
         )
     else:
         target = gpu.target
+    if int(target[2:]) < AMPERE:
+        raise MercuryError(
+            f"back end tensorrt needs sm{AMPERE} or later, not {target}; use back end torch"
+        )
     names = installed()
     if not names:
         raise MercuryError("TensorRT is not installed; add the extra `tensorrt` or `tensorrt-rtx`")
@@ -77,9 +81,8 @@ def find_library(target: str | None, gpu: Gpu | None) -> Library:
             f"tensorrt compiles only for the GPU at hand, and there is no {target} here; "
             "build on such a machine, or for an RTX card add the extra `tensorrt-rtx`"
         )
-    offered = [
-        name.lower() for name in _imported(RTX).ComputeCapability.__members__ if name[:2] == "SM"
-    ]
+    known = map(str.lower, _imported(RTX).ComputeCapability.__members__)
+    offered = [name for name in known if name.startswith("sm") and int(name[2:]) >= AMPERE]
     if target not in offered:
         raise MercuryError(
             f"TensorRT for RTX cannot compile for {target}, only for {', '.join(offered)}; "
