@@ -26,12 +26,27 @@ _BACKEND_OPTIONS = {
     "gpu_memory_utilization", "chunk_size", "threads", "cache_dir", "plans",
 }  # fmt: skip
 
+_WHOLE_SERVICE = {
+    "models",
+    "host",
+    "port",
+    "api_key",
+    "max_body_bytes",
+    "drain_seconds",
+    "lite",
+    "address",
+}
+
 
 class Settings(BaseSettings):
     """docs/configuration.md describes each field."""
 
     model_config = SettingsConfigDict(
-        env_prefix="MERCURY_", extra="forbid", frozen=True, coerce_numbers_to_str=True
+        env_prefix="MERCURY_",
+        extra="forbid",
+        frozen=True,
+        coerce_numbers_to_str=True,
+        allow_inf_nan=False,
     )
 
     model: str = DEFAULT_MODEL
@@ -49,6 +64,10 @@ class Settings(BaseSettings):
     kernels: Kernels = "auto"
     self_check: bool = True
 
+    models: tuple[dict[str, Any], ...] = ()
+
+    deadline_ms: float | None = Field(None, gt=0)
+    calibration: Path | None = None
     max_model_len: PositiveInt | None = None
     kv_cache_tokens: PositiveInt | None = None
     chunk_size: PositiveInt = 256
@@ -70,6 +89,8 @@ class Settings(BaseSettings):
     min_replicas: int = Field(1, ge=0)
     max_replicas: PositiveInt | None = None
     scale_down_seconds: float = Field(600.0, ge=0)
+    startup_seconds: float = Field(60.0, ge=0)
+    target_utilization: float = Field(0.8, gt=0, le=1)
 
     @classmethod
     def settings_customise_sources(
@@ -89,6 +110,29 @@ class Settings(BaseSettings):
     @property
     def most_replicas(self) -> int:
         return self.max_replicas or max(1, self.min_replicas)
+
+    def each_model(self) -> "list[Settings]":
+        """These settings under each entry of `models`. If `model` is given too, it picks one of them."""
+        if not self.models:
+            return [self]
+        shared = self.model_dump(exclude_unset=True, exclude={"models", "model"})
+        each = [_entry(number, entry, shared) for number, entry in enumerate(self.models, 1)]
+        names = [settings.name for settings in each]
+        if len(set(names)) < len(names):
+            raise MercuryError(
+                "two of the models have one name; give each its own served_model_name"
+            )
+        if "model" not in self.model_fields_set:
+            return each
+        if self.model not in names:
+            raise MercuryError(f"{self.model!r} is not one of the models: {', '.join(names)}")
+        return [each[names.index(self.model)]]
+
+    def only_model(self) -> "Settings":
+        first, *others = self.each_model()
+        if others:
+            raise MercuryError(f"the settings list several models; name one, such as {first.name}")
+        return first
 
     def backend_options(self) -> dict[str, Any]:
         """The settings that `Engine.load` takes as they are."""
@@ -119,13 +163,28 @@ def load_settings(flags: Mapping[str, Any], file: Path | None = None) -> Setting
     # Kubernetes sets MERCURY_PORT=tcp://... in every pod beside a Service named "mercury".
     if str(environment.get("port")).startswith("tcp://"):
         del environment["port"]
+    settings = _validated((_read_yaml(file) if file else {}) | environment | given)
+    settings.each_model()
+    return settings
+
+
+def _entry(number: int, entry: Mapping[str, Any], shared: Mapping[str, Any]) -> Settings:
+    own = {name.replace("-", "_"): value for name, value in entry.items()}
+    if "model" not in own:
+        raise MercuryError(f"entry {number} of models needs a `model`")
+    if wrong := sorted(own.keys() & _WHOLE_SERVICE):
+        raise MercuryError(f"{wrong[0]} is for the whole service, not for entry {number} of models")
+    return _validated({**shared, **own}, f"entry {number} of models: ")
+
+
+def _validated(values: Mapping[str, Any], place: str = "") -> Settings:
     try:
-        return Settings(**(_read_yaml(file) if file else {}) | environment | given)
+        return Settings(**values)
     except ValidationError as error:
         fault = error.errors()[0]
         name = ".".join(map(str, fault["loc"]))
         reason = fault["msg"].removeprefix("Value error, ")
-        raise MercuryError(f"setting {name}: {reason}" if name else reason) from None
+        raise MercuryError(place + (f"setting {name}: {reason}" if name else reason)) from None
 
 
 def _read_yaml(path: Path) -> dict[str, Any]:

@@ -5,7 +5,7 @@ Free of torch, so that controllers and simulators can import it.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -14,8 +14,7 @@ HIGH = "high"
 """The rung that gives the model's reference output."""
 
 
-@dataclass(frozen=True)
-class SequenceView:
+class SequenceView(NamedTuple):
     """A sequence that is about to take a step."""
 
     request_id: str
@@ -34,6 +33,22 @@ class Decision:
     min_confidence: float = 0.0
     """The block is cut at the first draft less likely than this to be kept."""
     rung: str = HIGH
+    paused: bool = False
+    """The sequence sits this step out, and keeps its pages."""
+
+
+class SequenceStep(NamedTuple):
+    """One sequence's part in a step, or its totals over several."""
+
+    request_id: str
+    rung: str | None
+    """None for prefill."""
+    tokens: float
+    """Settled, even if masks to their left keep them from being sent yet."""
+    positions: float
+    rows: float
+    """Positions that needed logits."""
+    steps: float = 1
 
 
 @dataclass(frozen=True)
@@ -51,6 +66,7 @@ class StepReport:
     """Cached keys that the pass read, summed over its sequences."""
     draft_seconds: float
     pass_seconds: float
+    sequences: Sequence[SequenceStep] = ()
 
 
 class StepPolicy(Protocol):

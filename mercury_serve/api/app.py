@@ -4,8 +4,9 @@ import asyncio
 import hmac
 import time
 import uuid
+from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from fastapi import APIRouter, Depends, FastAPI, Request
 from prometheus_client import CONTENT_TYPE_LATEST
@@ -25,14 +26,24 @@ from mercury_serve.protocol.requests import ChatRequest, CompletionRequest
 from mercury_serve.text.model_text import ModelText
 
 
+class Served(NamedTuple):
+    """One of the service's models."""
+
+    settings: Settings
+    text: ModelText
+    fleet: Fleet
+
+    @property
+    def marks(self) -> dict[str, str]:
+        return {"warning": DUMMY_WARNING} if self.text.source.dummy else {}
+
+
 class Api:
-    def __init__(self, settings: Settings, text: ModelText, fleet: Fleet) -> None:
-        self._settings = settings
-        self._text = text
-        self._fleet = fleet
+    def __init__(self, models: Sequence[Served]) -> None:
+        self._settings = models[0].settings  # For what they all share.
+        self._served = {model.settings.name: model for model in models}
         self._metrics = Metrics()
         self._created = int(time.time())
-        self._marks = {"warning": DUMMY_WARNING} if text.source.dummy else {}
         self.traffic = Traffic()
 
         # No documentation pages: FastAPI's load their scripts from another site.
@@ -51,27 +62,31 @@ class Api:
     async def _health(self) -> Response:
         if not self.traffic.accepting:
             raise shutting_down()
-        if not await self._fleet.is_ready():
+        if not all([await model.fleet.is_ready() for model in self._served.values()]):
             raise ApiError(503, "no replica is ready", "not_ready")
         return JSONResponse({"status": "ok"})
 
     async def _scrape(self) -> Response:
-        return Response(
-            self._metrics.render(await self._fleet.stats()), media_type=CONTENT_TYPE_LATEST
-        )
+        stats = await asyncio.gather(*(model.fleet.stats() for model in self._served.values()))
+        body = self._metrics.render(dict(zip(self._served, stats, strict=True)))
+        return Response(body, media_type=CONTENT_TYPE_LATEST)
 
     async def _models(self) -> dict[str, Any]:
-        return {"object": "list", "data": [await self._model(self._settings.name)]}
+        return {"object": "list", "data": await asyncio.gather(*map(self._model, self._served))}
 
     async def _model(self, name: str) -> dict[str, Any]:
-        self._require_model(name)
+        model = self._require_model(name)
+        ladders = (
+            {"calibrated": s.calibrated, "rungs": s.rungs} for s in await model.fleet.stats()
+        )
         return {
             "id": name,
             "object": "model",
             "created": self._created,
             "owned_by": "mercury-serve",
-            "max_model_len": self._text.limits.max_model_len,
-            **self._marks,
+            "max_model_len": model.text.limits.max_model_len,
+            "ladder": next(ladders, None),
+            **model.marks,
         }
 
     async def _chat(self, request: Request) -> Response:
@@ -85,42 +100,42 @@ class Api:
     ) -> Response:
         arrived = time.monotonic()
         body = kind.parse(await read_json_body(request, self._settings.max_body_bytes))
-        self._require_model(body.model)
-        if "x-deadline-ms" in request.headers:
-            raise ApiError(
-                400,
-                "the header x-deadline-ms is not supported",
-                "unsupported_parameter",
-                "x-deadline-ms",
-            )
+        model = self._require_model(body.model)
+        deadline = body.deadline_seconds(
+            request.headers.get("x-deadline-ms"), model.settings.deadline_ms
+        )
         chat = isinstance(body, ChatRequest)
         job = Job(
             id=f"{'chatcmpl' if chat else 'cmpl'}-{uuid.uuid4().hex}",
-            prompt=await asyncio.to_thread(self._text.prompt_ids, body),
+            prompt=await asyncio.to_thread(model.text.prompt_ids, body),
             sampling=body.sampling(),
             stop=tuple(body.stop),
             continues_prompt=not chat,
             priority=body.priority,
+            deadline_seconds=deadline,
+            min_quality=body.floor(),
+            arrived=time.time() - (time.monotonic() - arrived),
             stream=body.stream,
         )
         if not self.traffic.accepting:
             raise shutting_down()
-        reply = Reply(job.id, body.model, chat, len(job.prompt), body.stream_options, self._marks)
+        reply = Reply(job.id, body.model, chat, len(job.prompt), body.stream_options, model.marks)
         return Exchange(
-            partial(self._fleet.generate, job),
+            partial(model.fleet.generate, job),
             reply,
             body.stream,
             arrived,
+            deadline,
             self.traffic,
             self._metrics,
         )
 
-    def _require_model(self, name: str) -> None:
-        if name != self._settings.name:
-            message = (
-                f"the model {name[:200]!r} does not exist; this server has {self._settings.name!r}"
-            )
+    def _require_model(self, name: str) -> Served:
+        if name not in self._served:
+            known = ", ".join(map(repr, self._served))
+            message = f"the model {name[:200]!r} does not exist; this server has {known}"
             raise ApiError(404, message, "model_not_found", "model")
+        return self._served[name]
 
     async def _authorise(self, request: Request) -> None:
         if self._settings.api_key is None:

@@ -6,6 +6,7 @@ import logging
 import time
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing, suppress
+from dataclasses import replace
 from typing import Any
 
 from starlette.responses import JSONResponse, Response
@@ -57,6 +58,7 @@ class Exchange(Response):
         reply: Reply,
         stream: bool,
         arrived: float,
+        deadline_seconds: float | None,
         traffic: Traffic,
         metrics: Metrics,
     ) -> None:
@@ -65,6 +67,7 @@ class Exchange(Response):
         self._reply = reply
         self._stream = stream
         self._arrived = arrived
+        self._deadline_seconds = deadline_seconds
         self._traffic = traffic
         self._metrics = metrics
         self._started = False
@@ -113,6 +116,9 @@ class Exchange(Response):
         async with aclosing(self._generate()) as deltas:
             async for delta in deltas:
                 elapsed = time.monotonic() - self._arrived
+                if delta.ending and self._deadline_seconds:
+                    ending = replace(delta.ending, deadline_met=elapsed <= self._deadline_seconds)
+                    delta = replace(delta, ending=ending)
                 if delta.ending:
                     self._outcome = delta.ending.reason
                     self._metrics.finished(delta.ending, self._reply.prompt_tokens, elapsed)

@@ -1,6 +1,6 @@
 """Prometheus metrics: requests as this gateway saw them, and each worker's state."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -12,6 +12,12 @@ _WORKER_METRICS = (
     ("running", GaugeMetricFamily, "mercury_sequences_running", "Sequences in the batch"),
     ("waiting", GaugeMetricFamily, "mercury_sequences_waiting", "Sequences queued for the batch"),
     ("kv_pages_used", GaugeMetricFamily, "mercury_kv_pages_used", "Cache pages held by sequences"),
+    (
+        "demand",
+        GaugeMetricFamily,
+        "mercury_demand",
+        "Work asked for at full quality; 1 fills the replica",
+    ),
     ("kv_pages", GaugeMetricFamily, "mercury_kv_pages", "Cache pages in all"),
     (
         "steps",
@@ -31,7 +37,7 @@ _WORKER_METRICS = (
 class Metrics:
     def __init__(self) -> None:
         self._registry = registry = CollectorRegistry()
-        self._workers: Sequence[WorkerStats] = ()
+        self._workers: Mapping[str, Sequence[WorkerStats]] = {}
         registry.register(self)
         self.requests = Counter(
             "mercury_requests",
@@ -60,26 +66,39 @@ class Metrics:
         self._steps = Counter(
             "mercury_request_steps", "Steps of finished requests", ["quality"], registry=registry
         )
+        self._deadlines = Counter(
+            "mercury_deadlines",
+            "Finished requests that had a deadline",
+            ["outcome"],
+            registry=registry,
+        )
 
     def finished(self, ending: Ending, prompt_tokens: int, seconds: float) -> None:
         self._answer.observe(seconds)
+        if ending.deadline_met is not None:
+            self._deadlines.labels("met" if ending.deadline_met else "missed").inc()
         self._tokens.labels("prompt").inc(prompt_tokens)
         self._tokens.labels("cached").inc(ending.cached_tokens)
         self._tokens.labels("completion").inc(ending.completion_tokens)
         for quality, steps in ending.steps_by_quality.items():
             self._steps.labels(quality).inc(steps)
 
-    def render(self, workers: Sequence[WorkerStats]) -> bytes:
+    def render(self, workers: Mapping[str, Sequence[WorkerStats]]) -> bytes:
+        """`workers` is by model."""
         self._workers = workers
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
         """Called by the registry during `render`."""
-        yield GaugeMetricFamily(
-            "mercury_replicas", "Replicas that answered this scrape", len(self._workers)
+        replicas = GaugeMetricFamily(
+            "mercury_replicas", "Replicas that answered this scrape", labels=["model"]
         )
+        for model, workers in self._workers.items():
+            replicas.add_metric([model], len(workers))
+        yield replicas
         for field, kind, name, description in _WORKER_METRICS:
-            family = kind(name, description, labels=["replica"])
-            for worker in self._workers:
-                family.add_metric([worker.replica], getattr(worker, field))
+            family = kind(name, description, labels=["model", "replica"])
+            for model, workers in self._workers.items():
+                for worker in workers:
+                    family.add_metric([model, worker.replica], getattr(worker, field))
             yield family

@@ -1,1 +1,1 @@
-"""The load generator."""
+"""The load generator, evaluation and the simulator."""

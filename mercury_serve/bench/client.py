@@ -25,6 +25,7 @@ class Chunk:
     text: str
     completion_tokens: int | None
     steps: int | None
+    steps_by_quality: dict[str, int] | None = None
 
 
 class Client:
@@ -32,20 +33,29 @@ class Client:
         self._session = session
         self._url = url.rstrip("/").removesuffix("/v1") + "/v1"
 
-    async def first_model(self) -> str:
+    async def models(self) -> dict[str, int | None]:
+        """Each one's context length, if the server gives it."""
         async with self._request("GET", "models") as response:
-            return str((await response.json(content_type=None))["data"][0]["id"])
+            listed = (await response.json(content_type=None))["data"]
+            return {str(model["id"]): model.get("max_model_len") for model in [listed[0], *listed]}
 
-    async def stream(self, row: Row, fields: dict[str, Any]) -> AsyncIterator[Chunk]:
-        body = fields | {"stream": True, "stream_options": {"include_usage": True}}
-        body |= (
+    async def first_model(self) -> str:
+        return next(iter(await self.models()))
+
+    async def stream(
+        self, row: Row, fields: dict[str, Any], deadline_ms: float | None = None
+    ) -> AsyncIterator[Chunk]:
+        """The deadline goes as a header, which other servers pass over."""
+        prompt = (
             {"messages": [m.for_template() for m in row.messages]}
             if row.messages
             else {"prompt": row.text}
         )
+        body = prompt | fields | {"stream": True, "stream_options": {"include_usage": True}}
+        headers = {"x-deadline-ms": str(deadline_ms)} if deadline_ms else None
         finished = False
         async with self._request(
-            "POST", "chat/completions" if row.messages else "completions", body
+            "POST", "chat/completions" if row.messages else "completions", body, headers
         ) as response:
             async for line in response.content:
                 data = line.removeprefix(b"data:").strip()
@@ -60,17 +70,18 @@ class Client:
                     (choice.get("delta") or {}).get("content") or choice.get("text") or "",
                     (event.get("usage") or {}).get("completion_tokens"),
                     (event.get("denoising") or {}).get("steps"),
+                    (event.get("denoising") or {}).get("steps_by_quality"),
                 )
         if not finished:
             raise ServerError("stream", "the stream ended before the answer did")
 
     @asynccontextmanager
     async def _request(
-        self, method: str, route: str, body: Any = None
+        self, method: str, route: str, body: Any = None, headers: dict[str, str] | None = None
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         url = f"{self._url}/{route}"
         try:
-            async with self._session.request(method, url, json=body) as response:
+            async with self._session.request(method, url, json=body, headers=headers) as response:
                 if response.status != 200:
                     reason = _message(await response.text(errors="replace"))
                     raise ServerError(

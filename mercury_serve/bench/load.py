@@ -1,14 +1,19 @@
-"""Sends requests at a fixed concurrency or at an arrival rate, and times each."""
+"""Sends requests at a fixed concurrency or on a schedule, and times each."""
 
 import asyncio
 import random
+import sys
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 from mercury_serve.bench.client import Client, ServerError
+from mercury_serve.bench.traces import Arrival
 from mercury_serve.text.datasets import Row
+
+_PLAIN_IDS = range(32, 127)  # In the vocabularies that we know, none is a control token.
 
 
 @dataclass
@@ -20,33 +25,47 @@ class Sample:
     text: str = ""
     tokens: int | None = None
     steps: int | None = None
+    steps_by_quality: dict[str, int] | None = None
     error: ServerError | None = None
 
 
-Send = Callable[[Row, float], Awaitable[Sample]]
+class Call(NamedTuple):
+    row: Row
+    fields: dict[str, Any]
+    deadline_ms: float | None = None
 
 
-async def timed_request(client: Client, fields: dict[str, Any], row: Row, due: float) -> Sample:
+class Burst(NamedTuple):
+    factor: float = 1.0
+    start: float = 0.0
+    seconds: float = 0.0
+
+
+Send = Callable[[Call, float], Awaitable[Sample]]
+
+
+async def timed_request(client: Client, call: Call, due: float) -> Sample:
     sample = Sample()
     try:
-        async for chunk in client.stream(row, fields):
+        async for chunk in client.stream(*call):
             if chunk.text and sample.first_token is None:
                 sample.first_token = time.perf_counter() - due
             sample.text += chunk.text
             sample.tokens = chunk.completion_tokens or sample.tokens
             sample.steps = chunk.steps or sample.steps
+            sample.steps_by_quality = chunk.steps_by_quality or sample.steps_by_quality
     except ServerError as error:
         sample.error = error
     sample.whole = time.perf_counter() - due
     return sample
 
 
-async def at_concurrency(send: Send, rows: Sequence[Row], clients: int) -> list[Sample]:
+async def at_concurrency(send: Send, calls: Sequence[Call], clients: int) -> list[Sample]:
     """Each client sends its next request when its last one ends."""
-    pending = iter(rows)
+    pending = iter(calls)
 
     async def one_client() -> list[Sample]:
-        return [await send(row, time.perf_counter()) for row in pending]
+        return [await send(call, time.perf_counter()) for call in pending]
 
     return [
         s
@@ -55,18 +74,28 @@ async def at_concurrency(send: Send, rows: Sequence[Row], clients: int) -> list[
     ]
 
 
-def arrival_times(count: int, rate: float, seed: int) -> list[float]:
-    """A Poisson process, in seconds from the first arrival."""
-    rng, times = random.Random(seed), [0.0]
-    while len(times) < count:
-        times.append(times[-1] + rng.expovariate(rate))
-    return times
+def arrival_times(count: int, rate: float, seed: int, burst: Burst | None = None) -> list[float]:
+    """A Poisson process, in seconds from the first arrival. In a burst its clock runs faster."""
+    rng, (factor, start, seconds) = random.Random(seed), burst or Burst()
+    steady = accumulate((rng.expovariate(rate) for _ in range(count - 1)), initial=0.0)
+    return [t - min(max(0.0, t - start), factor * seconds) * (1 - 1 / factor) for t in steady]
 
 
-async def at_rate(send: Send, rows: Sequence[Row], rate: float, seed: int) -> list[Sample]:
-    """Requests arrive on schedule however slow the server is, so its backlog shows in the latency."""
+async def on_schedule(send: Send, calls: Sequence[Call], offsets: Sequence[float]) -> list[Sample]:
+    """Requests arrive on time however slow the server is, so its backlog shows in the latency."""
     start, tasks = time.perf_counter(), []
-    for row, offset in zip(rows, arrival_times(len(rows), rate, seed), strict=True):
+    for call, offset in zip(calls, offsets, strict=True):
         await asyncio.sleep(start + offset - time.perf_counter())
-        tasks.append(asyncio.ensure_future(send(row, start + offset)))
+        tasks.append(asyncio.ensure_future(send(call, start + offset)))
     return list(await asyncio.gather(*tasks))
+
+
+def replayed(
+    arrivals: Sequence[Arrival], context: int | None, seed: int
+) -> Iterator[dict[str, Any]]:
+    """The fields that give each request its lengths, cut to fit `context`. No two prompts share a prefix."""
+    rng, room = random.Random(seed), context or sys.maxsize
+    for _, prompt, answer in arrivals:
+        answer = min(answer, room - min(prompt, room // 2))
+        ids = rng.choices(_PLAIN_IDS, k=min(prompt, room - answer))
+        yield {"prompt": ids, "max_tokens": answer, "ignore_eos": True}

@@ -44,7 +44,9 @@ def tokens_per_step(samples: Sequence[Sample]) -> dict[str, Any] | None:
     }
 
 
-def summarise(samples: Sequence[Sample], seconds: float) -> dict[str, Any]:
+def summarise(
+    samples: Sequence[Sample], seconds: float, deadline_ms: float | None = None
+) -> dict[str, Any]:
     answered = [sample for sample in samples if sample.error is None]
     # Chunks are not tokens, so without the server's own count there is no honest figure.
     tokens = sum(s.tokens or 0 for s in answered) if all(s.tokens for s in answered) else None
@@ -61,6 +63,22 @@ def summarise(samples: Sequence[Sample], seconds: float) -> dict[str, Any]:
         ),
         "whole_answer_ms": _percentiles([sample.whole for sample in answered]),
         "tokens_per_step": tokens_per_step(answered),
+        "steps_by_quality": dict(
+            sum((Counter(s.steps_by_quality) for s in answered), Counter[str]())
+        ),
+        "deadlines": _deadlines(samples, deadline_ms) if deadline_ms else None,
+    }
+
+
+def _deadlines(samples: Sequence[Sample], deadline_ms: float) -> dict[str, float]:
+    """By this client's clock. A request that was refused or failed is not on time."""
+    met = sum(s.error is None and 1000 * s.whole <= deadline_ms for s in samples)
+    return {
+        "deadline_ms": deadline_ms,
+        "met": met,
+        "late": sum(s.error is None for s in samples) - met,
+        "refused": sum(s.error is not None and s.error.kind == "429" for s in samples),
+        "on_time": round(met / len(samples), 4),
     }
 
 

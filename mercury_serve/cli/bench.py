@@ -11,6 +11,7 @@ import typer
 from typer import Argument, Option
 
 from mercury_engines import MercuryError
+from mercury_engines.sampling import Quality
 from mercury_serve.cli import options
 from mercury_serve.cli.output import note, progress_display, show
 from mercury_serve.text.datasets import Row, read_rows, starter_prompts
@@ -25,18 +26,41 @@ def bench(
     data: Annotated[
         Path | None, Option(help="Prompts, reused if too few. Default: built-in questions.")
     ] = None,
-    requests: Annotated[int, Option("--requests", "--limit", min=1, help="How many to time.")] = 32,
+    requests: Annotated[
+        int | None,
+        Option(
+            "--requests",
+            "--limit",
+            min=1,
+            help="How many to time. Default: 32, or the whole trace.",
+        ),
+    ] = None,
     concurrency: Annotated[
         int | None, Option(min=1, help="Clients that each wait for their answer. Default: 1.")
     ] = None,
     rate: Annotated[
         float | None, Option(min=0.001, help="Instead: Poisson arrivals a second.")
     ] = None,
+    burst: Annotated[
+        float | None, Option(min=0.001, help="Multiplies --rate during a burst.")
+    ] = None,
+    burst_start: Annotated[float, Option(min=0, help="Seconds before the burst.")] = 10.0,
+    burst_seconds: Annotated[float, Option(min=0, help="How long it lasts.")] = 10.0,
+    trace: Annotated[
+        Path | None, Option(help="Instead: replay a CSV's arrival times and lengths.")
+    ] = None,
+    speed: Annotated[
+        float, Option(min=0.001, help="Replay the trace this many times as fast.")
+    ] = 1.0,
+    deadline_ms: Annotated[float | None, Option(min=0.001, help="For each request.")] = None,
+    send_deadline: Annotated[bool, Option(help="If not, the server is only judged by it.")] = True,
+    quality: Annotated[Quality | None, Option(help="The rung to ask for.")] = None,
+    min_quality: Annotated[
+        Quality | None, Option(help="The lowest that a deadline may force.")
+    ] = None,
     max_tokens: options.MaxTokens = 64,
     temperature: options.Temperature = 0.0,
-    ignore_eos: Annotated[
-        bool, Option("--ignore-eos", help="Make every answer full length.")
-    ] = False,
+    ignore_eos: options.IgnoreEos = False,
     warmup: Annotated[
         int, Option(min=0, help="Untimed requests first, from the end of the data.")
     ] = 1,
@@ -45,44 +69,73 @@ def bench(
     api_key: options.ClientKey = None,
     as_json: options.Json = False,
 ) -> None:
-    """Load a server, and report latency percentiles and tokens a second."""
+    """Load a server, and report latency, tokens a second, deadlines met and rungs used."""
+    options.require_finite(locals())
     from mercury_serve.bench import load
     from mercury_serve.bench.client import connect
     from mercury_serve.bench.report import summarise
+    from mercury_serve.bench.traces import read_trace
 
-    if concurrency and rate:
-        raise MercuryError("give --concurrency or --rate, not both")
+    if sum(map(bool, (concurrency, rate, trace))) > 1:
+        raise MercuryError("give --concurrency or --rate or --trace, not two of them")
+    if (burst and not rate) or (trace and data):
+        raise MercuryError(
+            "--burst needs --rate" if burst else "--trace makes its own prompts; drop --data"
+        )
+    arrivals = read_trace(trace)[:requests] if trace else []
+    count = len(arrivals) or requests or 32
     rows = read_rows(data) if data else [Row.asking(prompt) for prompt in starter_prompts()]
-    timed = list(islice(cycle(rows), requests))
+    offsets = [arrival.seconds / speed for arrival in arrivals]
+    if rate:
+        offsets = load.arrival_times(
+            count, rate, seed, load.Burst(burst or 1, burst_start, burst_seconds)
+        )
+    sent = deadline_ms if send_deadline else None
+    # Sent only when asked for, since OpenAI's own servers refuse them.
+    extras = {"ignore_eos": ignore_eos, "quality": quality, "min_quality": min_quality}
     fields: dict[str, Any] = {"max_tokens": max_tokens, "temperature": temperature}
-    if ignore_eos:  # Sent only when asked for, since OpenAI's own servers refuse it.
-        fields["ignore_eos"] = True
+    fields |= {name: value for name, value in extras.items() if value}
 
     async def run() -> tuple[list[load.Sample], float]:
         async with connect(url or address, api_key, timeout) as client:
-            fields["model"] = model or await client.first_model()
-            request = partial(load.timed_request, client, fields)
-            await load.at_concurrency(request, list(islice(cycle(reversed(rows)), warmup)), 1)
+            contexts = await client.models() if trace or not model else {}
+            fields["model"] = model or next(iter(contexts))
+            calls = [load.Call(row, fields, sent) for row in islice(cycle(rows), count)]
+            if trace:
+                lengths = load.replayed(arrivals, contexts.get(fields["model"]), seed)
+                calls = [load.Call(Row(), fields | each, sent) for each in lengths]
+            request = partial(load.timed_request, client)
+            await load.at_concurrency(
+                request,
+                [load.Call(row, fields) for row in islice(cycle(reversed(rows)), warmup)],
+                1,
+            )
             done = 0
 
-            async def send(row: Row, due: float) -> load.Sample:
+            async def send(call: load.Call, due: float) -> load.Sample:
                 nonlocal done
-                sample = await request(row, due)
-                progress("Requests", done := done + 1, requests)
+                sample = await request(call, due)
+                progress("Requests", done := done + 1, count)
                 return sample
 
             started = time.perf_counter()
             samples = await (
-                load.at_rate(send, timed, rate, seed)
-                if rate
-                else load.at_concurrency(send, timed, concurrency or 1)
+                load.on_schedule(send, calls, offsets)
+                if offsets
+                else load.at_concurrency(send, calls, concurrency or 1)
             )
             return samples, time.perf_counter() - started
 
     with progress_display() as progress:
         samples, seconds = asyncio.run(run())
-    shape = {"rate": rate} if rate else {"concurrency": concurrency or 1}
-    show({"model": fields["model"]} | shape | summarise(samples, seconds), as_json)
+    shape: dict[str, Any] = (
+        {"trace": str(trace)}
+        if trace
+        else {"rate": rate}
+        if rate
+        else {"concurrency": concurrency or 1}
+    )
+    show({"model": fields["model"]} | shape | summarise(samples, seconds, deadline_ms), as_json)
     errors = [sample.error for sample in samples if sample.error]
     if errors:
         note(f"{len(errors)} requests failed. The first: {errors[0]}")

@@ -35,7 +35,7 @@ def build(
     flags = {name: value for name, value in locals().items() if name in Settings.model_fields}
     from mercury_serve.worker.prepare import build_ahead
 
-    settings = load_settings(flags, config)
+    settings = load_settings(flags, config).only_model()
     with progress_display() as progress:
         prepared = build_ahead(settings, progress, target, output)
     folder = prepared.folder

@@ -53,7 +53,7 @@ def chat(
     with (
         remote(url, api_key, model, fields)
         if url
-        else in_process(load_settings(flags), fields) as source
+        else in_process(load_settings(flags).only_model(), fields) as source
     ):
         if prompt is None:
             _converse(source, history)

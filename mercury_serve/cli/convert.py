@@ -56,7 +56,7 @@ def convert(
         "precision": precision,
         "cache_dir": cache_dir,
     }
-    settings = load_settings(flags)
+    settings = load_settings(flags).only_model()
     text = ModelText.load(settings)
     if not rows:
         note(

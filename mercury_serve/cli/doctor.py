@@ -36,7 +36,7 @@ def doctor(
     from mercury_engines.backends.cuda import devices
     from mercury_engines.machine import usable_cores
 
-    settings = load_settings(flags, config)
+    settings = load_settings(flags, config).only_model()
     packages = {name: _version(name) for name in (*_REQUIRED, *_OPTIONAL)}
     problems = [f"{name} is not installed" for name in _REQUIRED if packages[name] is None]
     report: dict[str, Any] = {
@@ -68,6 +68,7 @@ def _examine_model(settings: Settings, report: dict[str, Any]) -> None:
     from mercury_engines.models.model import Model
     from mercury_engines.models.source import locate
     from mercury_serve.worker.prepare import setup_for
+    from mercury_serve.worker.profile import read_calibration
 
     cache_dir = (settings.cache_dir or cache.default_cache_dir()).expanduser()
     report.update(cache_dir=str(cache_dir), model=settings.model, downloaded=False, built=False)
@@ -80,6 +81,10 @@ def _examine_model(settings: Settings, report: dict[str, Any]) -> None:
         )
     setup = setup_for(settings, model)
     report.update(downloaded=model is not None, method=setup.method or None)
+    if model:
+        report["calibrated"] = (
+            read_calibration(settings, model.fingerprint, setup.method) is not None
+        )
     choice, *fallbacks = candidates(setup, model)
     report.update(backend=choice.backend, precision=choice.precision, kernels=choice.kernels)
     report.update(reason=choice.reason, fallbacks=list(map(str, fallbacks)))

@@ -8,7 +8,8 @@ import typer
 
 from mercury_engines import MercuryError
 from mercury_serve import __version__
-from mercury_serve.cli import bench, build, chat, convert, doctor, serve
+from mercury_serve.cli import bench, build, chat, convert, doctor, serve, simulate
+from mercury_serve.cli.eval import evaluate
 from mercury_serve.cli.output import note
 from mercury_serve.protocol.errors import ApiError
 
@@ -18,8 +19,17 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (serve.serve, chat.chat, convert.convert, build.build, bench.bench, doctor.doctor):
+for command in (
+    serve.serve,
+    chat.chat,
+    convert.convert,
+    build.build,
+    bench.bench,
+    simulate.simulate,
+    doctor.doctor,
+):
     app.command()(command)
+app.command("eval")(evaluate)
 
 
 def _print_version(asked: bool) -> None:

@@ -1,10 +1,13 @@
 """Arguments and options that several commands share. None means "not given"."""
 
+import math
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
+from mercury_engines import MercuryError
 from mercury_serve import config
 
 Model = Annotated[
@@ -38,3 +41,15 @@ TensorParallelSize = Annotated[
     Option(help="GPUs that share each replica's model, on the torch back end. Default: 1."),
 ]
 Plans = Annotated[Path | None, Option(help="A folder from `mercury build --output`.")]
+Calibration = Annotated[
+    Path | None, Option(help="The ladder's file. Default: this model's, in the cache.")
+]
+IgnoreEos = Annotated[bool, Option("--ignore-eos", help="Make every answer full length.")]
+Plot = Annotated[Path, Option(help="Where to draw the plot: a .png, .svg or .pdf file.")]
+
+
+def require_finite(values: Mapping[str, object]) -> None:
+    """An option's bounds let NaN through, and infinity too where there is no upper one."""
+    for name, value in values.items():
+        if isinstance(value, float) and not math.isfinite(value):
+            raise MercuryError(f"--{name.replace('_', '-')} must be a finite number")

@@ -4,7 +4,7 @@ import json
 import re
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -35,7 +35,18 @@ def show(result: Mapping[str, Any], as_json: bool) -> None:
         print(f"{name.replace('_', ' '):<{width}}  {printable(_phrase(value))}")
 
 
+def show_table(heading: str, rows: Mapping[str, Mapping[str, Any]], columns: Sequence[str]) -> None:
+    lines = [[heading, *(column.replace("_", " ") for column in columns)]]
+    lines += [[name, *(_phrase(row[column]) for column in columns)] for name, row in rows.items()]
+    widths = [max(map(len, cells)) for cells in zip(*lines, strict=True)]
+    print()
+    for line in lines:
+        print("  ".join(map(str.ljust, line, widths)).rstrip())
+
+
 def _phrase(value: Any) -> str:
+    if isinstance(value, Mapping) and value.keys() == {"value", "low", "high"}:
+        return "{value:.4g} ({low:.4g} to {high:.4g})".format(**value)
     if isinstance(value, Mapping):
         return ", ".join(f"{name} {_phrase(item)}" for name, item in value.items()) or "none"
     if isinstance(value, list):

@@ -1,6 +1,7 @@
 """`mercury serve`"""
 
 import socket
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Annotated
 
@@ -42,6 +43,8 @@ def serve(
     max_model_len: options.MaxModelLen = None,
     chunk_size: options.ChunkSize = None,
     plans: options.Plans = None,
+    deadline_ms: Annotated[float | None, Option(help="For requests that name none.")] = None,
+    calibration: options.Calibration = None,
     threads: Annotated[
         int | None, Option(help="CPU threads for each replica. Default: an equal share.")
     ] = None,
@@ -59,41 +62,38 @@ def serve(
     settings = load_settings(flags, flags.pop("config"))
     if settings.lite:
         with bind(settings.host, settings.port) as listener:
-            _serve_lite(settings, listener)
+            _serve_lite(settings.each_model(), listener)
     else:
-        _serve_on_ray(settings)
+        _serve_on_ray(settings.each_model())
 
 
-def _serve_lite(settings: Settings, listener: socket.socket) -> None:
-    from mercury_serve.api.app import Api
+def _serve_lite(models: list[Settings], listener: socket.socket) -> None:
+    from mercury_serve.api.app import Api, Served
     from mercury_serve.deploy.lite import serve_lite
     from mercury_serve.text.model_text import ModelText
     from mercury_serve.worker.load import load_engine, start_worker
 
-    text = ModelText.load(settings)
-    with progress_display() as progress:
-        engine = load_engine(settings, text, progress)
-    note(engine.choice.announcement(engine.method))
-    worker = start_worker(engine, settings, text)
-    try:
-        serve_lite(
-            Api(settings, text, worker),
-            listener,
-            settings.drain_seconds,
-            lambda: _announce(settings),
-        )
-    finally:
-        worker.close()
+    with ExitStack() as cleanup:
+        served = []
+        for settings in models:
+            text = ModelText.load(settings)
+            with progress_display() as progress:
+                engine = load_engine(settings, text, progress)
+            worker = cleanup.enter_context(closing(start_worker(engine, settings, text)))
+            note(engine.choice.announcement(engine.method))
+            _note_ladder(engine.method, worker.controller.forecast.profile.ladder.calibrated)
+            served.append(Served(settings, text, worker))
+        serve_lite(Api(served), listener, models[0].drain_seconds, lambda: _announce(models))
 
 
-def _serve_on_ray(settings: Settings) -> None:
+def _serve_on_ray(models: list[Settings]) -> None:
     from mercury_serve.deploy.driver import serve_on_ray
 
-    if settings.address is None:
-        bind(settings.host, settings.port).close()  # HAProxy would quietly share a busy port.
-        settings = _prepared_here(settings)
+    if models[0].address is None:
+        bind(models[0].host, models[0].port).close()  # HAProxy would quietly share a busy port.
+        models = list(map(_prepared_here, models))
     note("Starting Ray Serve")
-    serve_on_ray(settings, lambda: _announce(settings))
+    serve_on_ray(models, lambda: _announce(models))
 
 
 def _prepared_here(settings: Settings) -> Settings:
@@ -107,22 +107,26 @@ def _prepared_here(settings: Settings) -> Settings:
     note(prepared.choice.announcement(prepared.method))
     folder = Path(settings.model).expanduser()
     is_folder = settings.model != DEFAULT_MODEL and folder.is_dir()
-    return settings.model_copy(
-        update={
-            "model": str(folder.resolve()) if is_folder else settings.model,
-            "served_model_name": settings.name,
-            "cache_dir": settings.cache_dir and settings.cache_dir.expanduser().resolve(),
-            "plans": settings.plans and settings.plans.expanduser().resolve(),
-        }
-    )
+    _note_ladder(prepared.method, prepared.calibrated)
+    paths = {
+        name: value.expanduser().resolve() for name, value in settings if isinstance(value, Path)
+    }
+    model = str(folder.resolve()) if is_folder else settings.model
+    return settings.model_copy(update=paths | {"model": model, "served_model_name": settings.name})
 
 
-def _announce(settings: Settings) -> None:
+def _note_ladder(method: str, calibrated: bool) -> None:
+    if method != "autoregressive" and not calibrated:
+        note("The quality ladder is uncalibrated; `mercury eval --calibrate` measures it")
+
+
+def _announce(models: list[Settings]) -> None:
+    first = models[0]
     place = (
-        f"port {settings.port} of the cluster"
-        if settings.address
-        else f"{base_url(settings.host, settings.port)}/v1"
+        f"port {first.port} of the cluster"
+        if first.address
+        else f"{base_url(first.host, first.port)}/v1"
     )
-    if settings.load_format == "dummy":
+    if any(settings.load_format == "dummy" for settings in models):
         note(f"Warning: {DUMMY_WARNING}")
-    note(f"Serving {settings.name} at {place}")
+    note(f"Serving {', '.join(settings.name for settings in models)} at {place}")

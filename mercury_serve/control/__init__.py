@@ -1,1 +1,1 @@
-"""Decisions as plain functions over plain data: no Ray, no torch, no clock."""
+"""Decisions as plain functions over plain data: no Ray, no torch, and only an injected clock."""

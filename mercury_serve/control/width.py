@@ -1,9 +1,8 @@
 """Chooses how many drafts a step checks. At `high`, that changes speed and never the answer."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
-from mercury_engines.hooks import Decision, SequenceView, StepReport
+from mercury_engines.hooks import HIGH, StepReport
 from mercury_serve.control.cost import CostModel
 
 _MEMORY = 0.97  # Of the running averages, per step.
@@ -47,24 +46,19 @@ def choose_width(cost: CostModel, recent: Yield, sequences: int, keys: int) -> t
 
 
 class WidthController:
-    """The `StepPolicy` of a replica."""
-
     def __init__(self, cost: CostModel) -> None:
         self._cost = cost
         self._recent = Yield()
         self._steps_without = 0
 
-    def decide(self, sequences: Sequence[SequenceView]) -> Sequence[Decision]:
-        if not sequences:
-            return []
-        keys = sum(sequence.num_cached for sequence in sequences)
-        pays, min_confidence = choose_width(self._cost, self._recent, len(sequences), keys)
+    def plan(self, sequences: int, keys: int) -> tuple[bool, float]:
+        """Whether this step drafts, and the least confidence that earns a draft its place."""
+        pays, min_confidence = choose_width(self._cost, self._recent, max(1, sequences), keys)
         self._steps_without = 0 if pays else (self._steps_without + 1) % _PROBE_EVERY
-        return [
-            Decision(0 if self._steps_without else s.max_width, min_confidence, s.rung)
-            for s in sequences
-        ]
+        return not self._steps_without, min_confidence
 
     def observe(self, report: StepReport) -> None:
-        if report.drafting_sequences and not report.prefill_tokens:
+        # Lower rungs keep more drafts, and would make drafting look better than it is at `high`.
+        is_exact = all(step.rung == HIGH for step in report.sequences)
+        if report.drafting_sequences and is_exact and not report.prefill_tokens:
             self._recent = self._recent.updated(report)

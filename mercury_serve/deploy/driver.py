@@ -4,7 +4,7 @@ import asyncio
 import logging
 import signal
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NoReturn
@@ -27,15 +27,16 @@ class _Stop(BaseException):
     """Raised in the main thread by a signal that arrives during start-up."""
 
 
-def serve_on_ray(settings: Settings, on_ready: Callable[[], None]) -> None:
+def serve_on_ray(models: Sequence[Settings], on_ready: Callable[[], None]) -> None:
+    settings = models[0]  # For what they all share.
     with suppress(_Stop), ExitStack() as cleanup:
         _on_signals(_stop)
         try:
             cleanup.enter_context(
-                _joined_cluster(settings.address) if settings.address else _private_ray(settings)
+                _joined_cluster(settings.address) if settings.address else _private_ray(models)
             )
             _on_signals(_stop)  # Ray installs a SIGTERM handler of its own.
-            asyncio.run(_serve_until_signal(_deploy(settings), settings.drain_seconds, on_ready))
+            asyncio.run(_serve_until_signal(_deploy(models), settings.drain_seconds, on_ready))
         finally:
             _on_signals(signal.SIG_IGN)  # Cleaning up must not be interrupted.
 
@@ -49,7 +50,7 @@ def _on_signals(handler: Callable[[int, Any], None] | signal.Handlers) -> None:
         signal.signal(number, handler)
 
 
-def _deploy(settings: Settings) -> Any:
+def _deploy(models: Sequence[Settings]) -> Any:
     import ray
     from ray import serve
 
@@ -58,11 +59,9 @@ def _deploy(settings: Settings) -> Any:
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     quiet = {"log_level": "WARNING"}
     logging.getLogger("ray.serve").setLevel(logging.WARNING)
-    serve.start(http_options={"host": settings.host, "port": settings.port}, logging_config=quiet)
+    serve.start(http_options={"host": models[0].host, "port": models[0].port}, logging_config=quiet)
     try:
-        return serve.run(
-            build_application(settings, nodes), name=_APPLICATION, logging_config=quiet
-        )
+        return serve.run(build_application(models, nodes), name=_APPLICATION, logging_config=quiet)
     except RuntimeError as error:
         raise MercuryError(
             f"the service did not start: {str(error).strip().splitlines()[-1]}"
@@ -104,7 +103,7 @@ def _joined_cluster(address: str) -> Iterator[None]:
 
 
 @contextmanager
-def _private_ray(settings: Settings) -> Iterator[None]:
+def _private_ray(models: Sequence[Settings]) -> Iterator[None]:
     # Under /tmp whatever TMPDIR says: Ray's socket paths must stay within 107 bytes.
     with tempfile.TemporaryDirectory(
         prefix="mercury-", dir="/tmp", ignore_cleanup_errors=True
@@ -118,7 +117,9 @@ def _private_ray(settings: Settings) -> Iterator[None]:
                 ray.init(
                     "local",
                     # Only bookkeeping: every replica that was asked for must find a place.
-                    num_cpus=max(usable_cores(), settings.most_replicas * (settings.threads or 1)),
+                    num_cpus=max(
+                        usable_cores(), sum(m.most_replicas * (m.threads or 1) for m in models)
+                    ),
                     include_dashboard=False,
                     object_store_memory=_OBJECT_STORE_BYTES,
                     logging_level=logging.ERROR,

@@ -1,18 +1,20 @@
 """The Gateway deployment: the HTTP application, with Ray Serve's replicas as its fleet."""
 
 import asyncio
-from collections.abc import AsyncGenerator
+import time
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import suppress
 from typing import Any
 
 from fastapi import FastAPI
 from ray import serve
-from ray.exceptions import RayActorError
+from ray.exceptions import RayActorError, RayError
 from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
 
-from mercury_serve.api.app import Api
+from mercury_serve.api.app import Api, Served
 from mercury_serve.config import Settings
-from mercury_serve.protocol.errors import ApiError, overloaded
+from mercury_serve.protocol.errors import ApiError, overloaded, too_late
 from mercury_serve.protocol.generation import Delta, Job, WorkerStats
 from mercury_serve.text.model_text import ModelText
 
@@ -20,17 +22,27 @@ _STATS_SECONDS = 5.0
 
 
 class RayFleet:
-    def __init__(self, replicas: DeploymentHandle[Any], may_sleep: bool) -> None:
+    def __init__(self, replicas: DeploymentHandle[Any], settings: Settings) -> None:
         self._replicas = replicas
         self._streaming = replicas.options(method_name="generate", stream=True)
-        self._may_sleep = may_sleep
+        self._settings = settings
+        self._may_sleep = settings.min_replicas == 0
+        self._awake_until = 0.0
+        self._waking: asyncio.Task[None] | None = None
+        self._waking_since = 0.0
 
     async def generate(self, job: Job) -> AsyncGenerator[Delta, None]:
+        must_wake = job.deadline_seconds and await self._is_asleep()
+        if must_wake and (wait := self._wake()) > (job.deadline_seconds or 0):
+            raise too_late(wait)
         response: Any = self._streaming.remote(job)
         ended = False
         try:
+            if job.deadline_seconds:
+                await self._until_taken(response, job.arrived + job.deadline_seconds - time.time())
             async for item in response:
                 ended = isinstance(item, ApiError) or item.ending is not None
+                self._awake_until = time.monotonic() + self._settings.scale_down_seconds
                 if isinstance(item, ApiError):
                     raise item
                 yield item
@@ -59,6 +71,31 @@ class RayFleet:
             return []
         return [stats for reply in replies if isinstance(reply, list) for stats in reply]
 
+    async def _is_asleep(self) -> bool:
+        return (
+            self._may_sleep
+            and time.monotonic() > self._awake_until
+            and not await self._num_running()
+        )
+
+    def _wake(self) -> float:
+        """A refused request must start the fleet all the same. Returns the seconds expected until then."""
+
+        async def call() -> None:
+            with suppress(RayError, BackPressureError, DeploymentUnavailableError):
+                await self._replicas.options(method_name="wake").remote()
+
+        if self._waking is None or self._waking.done():
+            self._waking, self._waking_since = asyncio.create_task(call()), time.monotonic()
+        return self._waking_since + self._settings.startup_seconds - time.monotonic()
+
+    async def _until_taken(self, response: Any, seconds: float) -> None:
+        try:
+            async with asyncio.timeout(seconds):
+                await anext(response)
+        except TimeoutError:
+            raise too_late(self._wake() if await self._is_asleep() else 1.0) from None
+
     async def _num_running(self) -> int:
         application = (await asyncio.to_thread(serve.status)).applications.get(
             self._replicas.app_name
@@ -74,9 +111,10 @@ class RayFleet:
 
 
 class Gateway:
-    def __init__(self, settings: Settings, replicas: DeploymentHandle[Any]) -> None:
+    def __init__(self, models: Sequence[Settings], *replicas: DeploymentHandle[Any]) -> None:
+        pairs = zip(models, replicas, strict=True)
         self._api = Api(
-            settings, ModelText.load(settings), RayFleet(replicas, settings.min_replicas == 0)
+            [Served(each, ModelText.load(each), RayFleet(handle, each)) for each, handle in pairs]
         )
 
     def __serve_build_asgi_app__(self) -> FastAPI:

@@ -26,10 +26,20 @@ class Replica:
         engine = load_engine(settings, text)
         if engine.choice.gpus:  # Only a replica knows how its GPU's back ends fared.
             logging.getLogger("ray.serve").warning(engine.choice.announcement(engine.method))
+        pool = engine.loop.backend.pool
+        # Running requests take the other half. A masked model shares nothing.
+        self._cache_tokens = (
+            0 if engine.method == "masked" else pool.num_pages * pool.page_size // 2
+        )
         self._worker = start_worker(engine, settings, text, name)
 
-    async def generate(self, job: Job) -> AsyncGenerator[Delta | ApiError, None]:
-        """A refusal is yielded rather than raised, because Ray would log it as a crash."""
+    async def generate(self, job: Job) -> AsyncGenerator[Delta | ApiError | None, None]:
+        """A refusal is yielded rather than raised, because Ray would log it as a crash.
+
+        A job with a deadline first gets None, which tells the gateway that a replica has it.
+        """
+        if job.deadline_seconds:
+            yield None
         try:
             async with aclosing(self._worker.generate(job, _SLICE_SECONDS)) as deltas:
                 async for delta in deltas:
@@ -39,6 +49,15 @@ class Replica:
 
     async def stats(self) -> list[WorkerStats]:
         return await self._worker.stats()
+
+    async def wake(self) -> None:
+        """While this call waits for a replica, Serve starts one."""
+
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        return self._worker.controller.load()._asdict()
+
+    async def record_routing_stats(self) -> dict[str, float]:
+        return self._worker.controller.outlook()._replace(cache_tokens=self._cache_tokens)._asdict()
 
     async def check_health(self) -> None:
         if not self._worker.is_healthy:

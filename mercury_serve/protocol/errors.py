@@ -1,5 +1,6 @@
 """A refusal or failure, in the shape that OpenAI's clients expect."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,12 +13,13 @@ class ApiError(Exception):
     message: str
     code: str
     param: str | None = None
+    retry_seconds: float = 1.0
 
     def __str__(self) -> str:
         return self.message
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ApiError, (self.status, self.message, self.code, self.param)
+        return ApiError, (self.status, self.message, self.code, self.param, self.retry_seconds)
 
     @classmethod
     def of(cls, error: RequestError) -> "ApiError":
@@ -34,11 +36,20 @@ class ApiError(Exception):
     def headers(self) -> dict[str, str]:
         if self.status == 401:
             return {"WWW-Authenticate": "Bearer"}
-        return {"Retry-After": "1"} if self.status in (429, 503) else {}
+        return (
+            {"Retry-After": str(max(1, math.ceil(self.retry_seconds)))}
+            if self.status in (429, 503)
+            else {}
+        )
 
 
 def overloaded() -> ApiError:
     return ApiError(429, "the queue is full; retry shortly", "overloaded")
+
+
+def too_late(retry_seconds: float) -> ApiError:
+    message = "this request cannot be served within its deadline now; retry, or allow more time"
+    return ApiError(429, message, "deadline_unreachable", None, retry_seconds)
 
 
 def shutting_down() -> ApiError:

@@ -1,8 +1,9 @@
 """What passes between a gateway and a worker."""
 
+import time
 from collections.abc import AsyncGenerator, Mapping
-from dataclasses import dataclass
-from typing import Protocol
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
 
 from mercury_engines import Sampling
 from mercury_engines.runtime.request import FinishReason, ResumeRecord
@@ -17,6 +18,10 @@ class Job:
     continues_prompt: bool = False
     """The answer goes on from the prompt's text, so a leading space matters."""
     priority: int = 0
+    deadline_seconds: float | None = None
+    min_quality: str = "high"
+    arrived: float = field(default_factory=time.time)
+    """By the wall clock, which is the only one that machines share."""
     stream: bool = False
     resume: ResumeRecord | None = None
 
@@ -29,6 +34,8 @@ class Ending:
     steps_by_quality: Mapping[str, int]
     queue_ms: float
     replica: str
+    deadline_met: bool | None = None
+    """Set by the gateway, whose clock saw the request arrive."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +60,21 @@ class WorkerStats:
     kv_pages: int
     steps: int
     preemptions: int
+    rungs: tuple[str, ...]
+    """Those that its controller may use."""
+    calibrated: bool
+    demand: float = 0.0
+
+
+class Trial(NamedTuple):
+    """One answer of an evaluation, with what it took in all."""
+
+    text: str
+    tokens: int
+    steps: int
+    seconds: float
+    positions: float
+    rows: float
 
 
 class Fleet(Protocol):

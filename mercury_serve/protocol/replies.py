@@ -93,7 +93,7 @@ def _denoising(ending: Ending) -> Json:
         "steps": steps,
         "tokens_per_step": round(ending.completion_tokens / steps, 3),
         "steps_by_quality": dict(ending.steps_by_quality),
-        "deadline_met": None,
+        "deadline_met": ending.deadline_met,
         "queue_ms": round(ending.queue_ms, 1),
         "replica": ending.replica,
     }

@@ -1,5 +1,6 @@
 """The bodies of the completion routes. A field is honoured, harmless or refused, never ignored."""
 
+import math
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
@@ -165,6 +166,7 @@ class GenerationRequest(_Body):
     quality: Quality | None = None
     reasoning_effort: Quality | None = None
     min_quality: Quality | None = None
+    deadline_ms: float | None = Field(None, gt=0)
     preset: Preset | None = None
     denoising_steps: int | None = Field(None, ge=1, le=1024)
     threshold: float | None = Field(None, ge=0, le=1)
@@ -177,6 +179,20 @@ class GenerationRequest(_Body):
     @classmethod
     def _one_or_many(cls, stop: Any) -> Any:
         return [stop] if isinstance(stop, str) else stop
+
+    def floor(self) -> str:
+        return self.min_quality or max("low", self.sampling().quality or "high", key=RUNGS.index)
+
+    def deadline_seconds(self, header: str | None, default_ms: float | None) -> float | None:
+        """From the body, else the header `x-deadline-ms`, else the model's default."""
+        try:
+            in_header = None if header is None else float(header)
+        except ValueError:
+            in_header = math.nan
+        if in_header is not None and not 0 < in_header < math.inf:
+            raise RequestError("x-deadline-ms must be a finite number above 0", "x-deadline-ms")
+        milliseconds = self.deadline_ms or in_header or default_ms
+        return None if milliseconds is None else max(milliseconds, 1e-3) / 1000
 
     def sampling(self) -> Sampling:
         quality = self.quality or self.reasoning_effort or "high"

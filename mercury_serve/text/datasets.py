@@ -1,9 +1,9 @@
-"""Reads the prompt files that `convert` and `bench` take."""
+"""Reads the prompt files that `convert`, `bench` and `eval` take."""
 
 import codecs
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ import yaml
 from mercury_engines import MercuryError
 from mercury_serve.protocol.errors import ApiError
 from mercury_serve.protocol.requests import Message
+from mercury_serve.text.tokenizer import Tokenizer
 
 _SHAPES = 'each line must be a JSON object with "messages", "prompt" or "text"'
 
@@ -22,15 +23,24 @@ class Row:
 
     messages: tuple[Message, ...] = ()
     text: str = ""
+    answer: str | None = None
+    """The right one, if the row gives it."""
 
     @classmethod
     def asking(cls, question: str) -> "Row":
         return cls((Message(role="user", content=question),))
 
+    def token_ids(self, tokenizer: Tokenizer) -> list[int]:
+        return (
+            tokenizer.encode_chat(self.messages)
+            if self.messages
+            else tokenizer.encode_text(self.text)
+        )
+
 
 def read_rows(path: Path) -> list[Row]:
     """JSON Lines, or a `.txt` or `.md` file with one text per paragraph."""
-    content = _read_text(path)
+    content = read_text(path)
     if path.suffix.lower() in (".txt", ".md"):
         rows = [Row(text=part.strip()) for part in re.split(r"\n\s*\n", content) if part.strip()]
     else:
@@ -65,19 +75,21 @@ def starter_prompts() -> list[str]:
 def _row(raw: Any) -> Row:
     fields = raw if isinstance(raw, dict) else {}
     json.dumps(fields, ensure_ascii=False).encode()  # Raises on half a surrogate pair.
+    answer = None if fields.get("answer") is None else str(fields["answer"])
     if isinstance(fields.get("messages"), list):
         messages = [Message.parse(message) for message in fields["messages"]]
         while messages and messages[-1].role == "assistant":  # The model gives its own answer.
             messages.pop()
         if messages:
-            return Row(tuple(messages))
-    for key in ("prompt", "text"):
+            return Row(tuple(messages), answer=answer)
+    for key in ("prompt", "question", "text"):
         if isinstance(fields.get(key), str) and fields[key].strip():
-            return Row.asking(fields[key]) if key == "prompt" else Row(text=fields[key])
+            row = Row(text=fields[key]) if key == "text" else Row.asking(fields[key])
+            return replace(row, answer=answer)
     raise ValueError(_SHAPES)
 
 
-def _read_text(path: Path) -> str:
+def read_text(path: Path) -> str:
     try:
         data = path.read_bytes()
         wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))

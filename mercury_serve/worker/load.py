@@ -6,10 +6,9 @@ from mercury_engines import Engine
 from mercury_engines.machine import usable_cores
 from mercury_engines.progress import Progress, silent
 from mercury_serve.config import Settings
-from mercury_serve.control.width import WidthController
 from mercury_serve.text.model_text import ModelText
 from mercury_serve.worker.prepare import request_defaults
-from mercury_serve.worker.profile import measure_cost
+from mercury_serve.worker.profile import profile_of
 from mercury_serve.worker.worker import Worker
 
 
@@ -27,8 +26,6 @@ def load_engine(settings: Settings, text: ModelText, progress: Progress = silent
     # Unless torch runs the model on a CPU it only samples, and its idle threads would spin.
     share = (settings.threads or usable_cores()) // settings.tensor_parallel_size
     torch.set_num_threads(1 if engine.backend != "torch" or engine.choice.gpus else max(1, share))
-    if engine.method == "verify":
-        engine.loop.policy = WidthController(measure_cost(engine.loop.backend))
     return engine
 
 
@@ -38,6 +35,7 @@ def start_worker(
     return Worker(
         engine.loop,
         text.tokenizer.decode,
+        profile_of(engine, settings),
         defaults=request_defaults(settings, engine.method),
         name=name,
         max_requests=settings.max_sequences + settings.max_queue,

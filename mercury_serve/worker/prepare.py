@@ -17,6 +17,7 @@ from mercury_engines.models.model import Model
 from mercury_engines.models.source import locate
 from mercury_engines.progress import Progress
 from mercury_serve.config import Settings
+from mercury_serve.worker.profile import read_calibration
 
 _GROWING_CANVAS = 128  # Positions, from the start of the open block.
 
@@ -28,6 +29,7 @@ class Prepared:
     folder: Path | None = None
     """The built graphs; None for a back end that needs none."""
     target: str | None = None
+    calibrated: bool = False
 
 
 def setup_for(settings: Settings, model: Model | None) -> Setup:
@@ -43,10 +45,11 @@ def prepare_to_serve(settings: Settings, progress: Progress) -> Prepared:
     """Plans are left to the replicas: compiling here would hold a part of the first GPU for good."""
     model, setup = _read(settings)
     choice = candidates(setup, model)[0]
+    stored = read_calibration(settings, model.fingerprint, setup.method)
     make_ready(model, choice, setup, progress)
     if settings.plans:
         plans.adopt(settings.plans.expanduser(), recipe_for(setup, model, choice.gpus[0]))
-    return Prepared(choice, setup.method)
+    return Prepared(choice, setup.method, calibrated=stored is not None)
 
 
 def build_ahead(

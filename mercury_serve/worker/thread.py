@@ -10,9 +10,14 @@ from dataclasses import dataclass
 from functools import partial
 
 from mercury_engines import RequestError
+from mercury_engines.hooks import HIGH
 from mercury_engines.runtime.loop import StepLoop
 from mercury_engines.runtime.request import Request, Update
-from mercury_serve.protocol.errors import ApiError, internal_error, shutting_down
+from mercury_engines.sampling import CUSTOM
+from mercury_serve.control.controller import Controller
+from mercury_serve.control.forecast import Profile
+from mercury_serve.control.tickets import Ticket
+from mercury_serve.protocol.errors import ApiError, internal_error, shutting_down, too_late
 from mercury_serve.protocol.generation import Delta, Ending, Job, WorkerStats
 from mercury_serve.text.answer import Answer, Decode, Detokenizer, EndRules
 
@@ -33,8 +38,9 @@ class _Active:
 
 
 class EngineThread:
-    def __init__(self, loop: StepLoop, decode: Decode, name: str) -> None:
+    def __init__(self, loop: StepLoop, decode: Decode, profile: Profile, name: str) -> None:
         self._loop = loop
+        self.controller = loop.policy = Controller(profile, time.monotonic)
         self._decode = decode
         self._name = name
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
@@ -55,6 +61,10 @@ class EngineThread:
         """`deliver` is called on the engine's thread, at most once a slice until the answer ends."""
         self._inbox.put(partial(self._start, job, deliver, slice_seconds, time.monotonic()))
 
+    def count_refused(self, job: Job) -> None:
+        """It is demand all the same."""
+        self._inbox.put(lambda: self.controller.count(self._ticket(job)))
+
     def cancel(self, job_id: str) -> None:
         self._inbox.put(partial(self._drop, job_id))
 
@@ -74,6 +84,7 @@ class EngineThread:
     def _step(self) -> None:
         self.step_started = started = time.monotonic()
         try:
+            self._tend_queue()
             for update in self._loop.step():
                 self._advance(update, started)
         except Exception:
@@ -88,19 +99,32 @@ class EngineThread:
     def _start(self, job: Job, deliver: Deliver, slice_seconds: float, arrived: float) -> None:
         limits = self._loop.limits
         try:
-            max_tokens = limits.check(job.prompt, job.sampling.max_new_tokens)
-            self._loop.add(
-                Request(job.id, job.prompt, job.sampling, job.priority, resume=job.resume)
+            limits.check(job.prompt, job.sampling.max_new_tokens)
+            ticket = self._ticket(job)
+            due = ticket.rank[1]
+            sequence = self._loop.add(
+                Request(job.id, job.prompt, job.sampling, job.priority, resume=job.resume, due=due)
             )
+            ticket.cached_tokens = self._loop.scheduler.num_reusable(sequence)
+            ticket.quality, ticket.generated = sequence.rung, sequence.num_generated
+            ticket.expected = ticket.generated
+            if sequence.rung == CUSTOM:  # It has set its own pace.
+                ticket.min_quality = CUSTOM
+            retry_seconds = self.controller.admit(ticket)
         except RequestError as error:
             deliver(ApiError.of(error))
             return
         except Exception:  # One request must not be able to end the thread.
             logger.exception("Request %s could not start", job.id)
+            self._drop(job.id)
             deliver(internal_error())
             return
+        if retry_seconds is not None:
+            self._drop(job.id)
+            deliver(too_late(retry_seconds))
+            return
         rules = EndRules(
-            max_tokens, () if job.sampling.ignore_eos else limits.stop_token_ids, job.stop
+            ticket.max_tokens, () if job.sampling.ignore_eos else limits.stop_token_ids, job.stop
         )
         answer = Answer(
             Detokenizer(self._decode, job.prompt if job.continues_prompt else ()), rules
@@ -110,6 +134,29 @@ class EngineThread:
         self._active[job.id] = _Active(
             answer, deliver, arrived, slice_seconds, first_delivery, unsent
         )
+
+    def _ticket(self, job: Job) -> Ticket:
+        arrived = time.monotonic() - max(0.0, time.time() - job.arrived)
+        return Ticket(
+            id=job.id,
+            arrived=arrived,
+            deadline=arrived + (job.deadline_seconds or math.inf),
+            quality=job.sampling.quality or HIGH,
+            min_quality=job.min_quality,
+            priority=job.priority,
+            prompt_tokens=len(job.prompt),
+            max_tokens=job.sampling.max_new_tokens
+            or self._loop.limits.max_model_len - len(job.prompt),
+            fills_limit=job.sampling.ignore_eos and not job.stop,
+        )
+
+    def _tend_queue(self) -> None:
+        for job_id in self.controller.expired():
+            self._drop(job_id, too_late(self.controller.backlog_seconds()))
+        if (starving := self.controller.starving()) and (
+            sequence := self._loop.scheduler.find(starving)
+        ):
+            self._loop.scheduler.promote(sequence)
 
     def _advance(self, update: Update, step_started: float) -> None:
         if update.error:
@@ -142,6 +189,8 @@ class EngineThread:
 
     def _drop(self, job_id: str, last: Delta | ApiError | None = None) -> None:
         self._loop.abort(job_id)
+        ending = last.ending if isinstance(last, Delta) else None
+        self.controller.finish(job_id, ended=ending is not None and ending.reason == "stop")
         if (active := self._active.pop(job_id, None)) and last:
             active.deliver(last)
 
@@ -151,7 +200,7 @@ class EngineThread:
         self._stopped = True
 
     def _snapshot(self) -> WorkerStats:
-        scheduler = self._loop.scheduler
+        scheduler, ladder = self._loop.scheduler, self.controller.forecast.profile.ladder
         return WorkerStats(
             replica=self._name,
             running=len(scheduler.running),
@@ -160,4 +209,6 @@ class EngineThread:
             kv_pages=scheduler.allocator.capacity,
             steps=self._steps,
             preemptions=scheduler.num_preemptions,
+            rungs=tuple(ladder.paces),
+            calibrated=ladder.calibrated,
         )

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from mercury_engines.runtime.loop import StepLoop
+from mercury_serve.control.forecast import Profile
 from mercury_serve.protocol.errors import ApiError, overloaded
 from mercury_serve.protocol.generation import Delta, Job, WorkerStats
 from mercury_serve.text.answer import Decode
@@ -22,13 +23,15 @@ class Worker:
         self,
         loop: StepLoop,
         decode: Decode,
+        profile: Profile,
         *,
         name: str,
         max_requests: int,
         stall_seconds: float,
         defaults: Mapping[str, Any] | None = None,
     ) -> None:
-        self._thread = EngineThread(loop, decode, name)
+        self._thread = EngineThread(loop, decode, profile, name)
+        self.controller = self._thread.controller
         self._backend = loop.backend
         self._defaults = defaults or {}
         self._max_requests = max_requests
@@ -49,6 +52,7 @@ class Worker:
         """After the first text, deltas come `slice_seconds` apart. Any that pile up are joined."""
         self._require_healthy()
         if self._num_requests >= self._max_requests:
+            self._thread.count_refused(job)
             raise overloaded()
         events = asyncio.get_running_loop()
         arrivals: asyncio.Queue[Delta | ApiError] = asyncio.Queue()
@@ -81,7 +85,7 @@ class Worker:
         return self.is_healthy
 
     async def stats(self) -> list[WorkerStats]:
-        return [self._thread.stats]
+        return [replace(self._thread.stats, demand=self.controller.load().demand)]
 
     def close(self) -> None:
         self._thread.stop(_STOP_SECONDS)

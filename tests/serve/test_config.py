@@ -55,3 +55,34 @@ def test_the_manual_lists_every_setting():
     assert set(re.findall(r"^\| `([a-z_]+)` \|", manual, re.MULTILINE)) == set(
         Settings.model_fields
     )
+
+
+SEVERAL = "max_replicas: 4\nmodels:\n- {model: a/b}\n- {model: a/b, served-model-name: c, max_replicas: 2}\n"
+
+
+def test_each_model_takes_the_shared_settings_under_its_own_and_can_be_named(tmp_path):
+    (tmp_path / "c.yaml").write_text(SEVERAL)
+    settings = load_settings({"port": 9}, tmp_path / "c.yaml")
+    assert [(m.name, m.max_replicas, m.port) for m in settings.each_model()] == [
+        ("a/b", 4, 9),
+        ("c", 2, 9),
+    ]
+    assert load_settings({"model": "c"}, tmp_path / "c.yaml").only_model().model == "a/b"
+    with pytest.raises(MercuryError, match="several models; name one"):
+        settings.only_model()
+
+
+@pytest.mark.parametrize(
+    ("entry", "cause"),
+    [
+        ("{model: a/b}", "two of the models have one name"),
+        ("{precision: int8}", "entry 3 of models needs a `model`"),
+        ("{model: d, port: 1}", "port is for the whole service"),
+        ("{model: d, max_replica: 1}", "entry 3 of models: setting max_replica"),
+        ("{model: d, deadline_ms: .inf}", "deadline_ms: Input should be a finite number"),
+    ],
+)
+def test_a_bad_model_entry_is_explained(tmp_path, entry, cause):
+    (tmp_path / "c.yaml").write_text(f"{SEVERAL}- {entry}")
+    with pytest.raises(MercuryError, match=cause):
+        load_settings({}, tmp_path / "c.yaml")

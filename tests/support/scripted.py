@@ -10,6 +10,9 @@ from mercury_engines.backends.pool import KVPool, gather_pages
 from mercury_engines.denoise.verify import Verify
 from mercury_engines.runtime.loop import StepLoop
 from mercury_engines.runtime.request import Limits
+from mercury_serve.control.cost import CostModel
+from mercury_serve.control.forecast import Profile
+from mercury_serve.control.ladder import Ladder
 from tests.support.checkpoints import EOS, TURN_START, VOCAB_SIZE
 
 START = [TURN_START, *b"assistant\n"]
@@ -97,6 +100,12 @@ def scripted_loop(
     return StepLoop(
         backend, method, limits, "scripted", max_sequences=max_sequences, chunk_size=chunk_size
     )
+
+
+def scripted_profile(loop):
+    """Positions are nearly free, so the controller lets every draft be checked."""
+    ladder = Ladder.assumed("verify" if loop.method.block_size > 1 else "autoregressive", 8)
+    return Profile(CostModel((1, 4096), (1e-3, 1.1e-3), 1e-12), ladder, 64, 256)
 
 
 def run_to_end(loop):

@@ -20,11 +20,12 @@ import psutil
 import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
-from mercury_serve.api.app import Api
+from mercury_serve.api.app import Api, Served
 from mercury_serve.config import Settings
 from mercury_serve.deploy.host import bind, free_port, listen
 from mercury_serve.text.model_text import ModelText
 from mercury_serve.worker.worker import Worker
+from tests.support.scripted import scripted_profile
 
 MERCURY = [sys.executable, "-m", "mercury_serve"]
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -103,6 +104,7 @@ def scripted_server(folder, loop, max_requests=256, **options):
     worker = Worker(
         loop,
         text.tokenizer.decode,
+        scripted_profile(loop),
         name="local",
         max_requests=max_requests,
         stall_seconds=settings.stall_seconds,
@@ -116,7 +118,9 @@ def scripted_server(folder, loop, max_requests=256, **options):
 
 @contextmanager
 def serving(settings, text, worker):
-    server = uvicorn.Server(uvicorn.Config(Api(settings, text, worker).app, log_level="critical"))
+    server = uvicorn.Server(
+        uvicorn.Config(Api([Served(settings, text, worker)]).app, log_level="critical")
+    )
     with bind("127.0.0.1", 0) as listener:
         listen(listener)
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
@@ -136,16 +140,8 @@ def serving(settings, text, worker):
 def mercury_serve(folder, *flags, **variables):
     """Yields the endpoint and the process of `mercury serve`, once it is healthy."""
     endpoint = Endpoint(free_port())
-    command = [
-        *MERCURY,
-        "serve",
-        str(folder),
-        "--served-model-name",
-        "tiny",
-        "--port",
-        str(endpoint.port),
-        *flags,
-    ]
+    model = [folder, "--served-model-name", "tiny"] if folder else []
+    command = [*MERCURY, "serve", *map(str, [*model, "--port", endpoint.port, *flags])]
     process = psutil.Popen(command, env=os.environ | variables, start_new_session=True)
     try:
         eventually(lambda: process.poll() is not None or endpoint.health() == 200, 240)

@@ -46,7 +46,7 @@ def observe(model):
         settings = Settings(
             model=model, served_model_name="tiny", backend="torch", threads=1, **options
         )
-        serve.run(build_application(settings, list(nodes.values())), name="mercury")
+        serve.run(build_application([settings], list(nodes.values())), name="mercury")
         answer()
         actors = [
             a for a in ray.util.list_named_actors(all_namespaces=True) if "#Replica#" in a["name"]

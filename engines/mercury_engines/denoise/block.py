@@ -25,6 +25,7 @@ class BlockDiffusion(FixedWidth):
     def __init__(self, filler: MaskFiller) -> None:
         self._filler = filler
         self._decoding = filler.decoding
+        self.block_size = filler.block_size
 
     def start(self, sequence: SequenceState) -> None:
         decoding = self._decoding
@@ -57,6 +58,7 @@ class BlockDiffusion(FixedWidth):
                 return self._seeding(sequence, rung)
             sequence.block = self._filler.open(sequence, start, rung)
         block = sequence.block
+        self._filler.repace(sequence, block, rung)
         first_row = start - sequence.num_cached - self._decoding.shifted
         rows = [first_row + offset for offset in block.to_predict()]
         span = context_span(sequence, start, block.tokens)

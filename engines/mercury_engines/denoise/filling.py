@@ -1,6 +1,7 @@
 """What `masked` and `block` have in common: planning a block, and filling it from logits."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from mercury_engines.denoise import pace
 from mercury_engines.denoise.constraints import allowed_next, num_passing
@@ -30,6 +31,7 @@ class MaskFiller:
     ) -> None:
         self.decoding = decoding
         self.mask_id = mask_id
+        self.block_size = decoding.block_size or STEP_WINDOW
         self._edits_by_default = edits_by_default
         self._max_model_len = max_model_len
         self._seed_passes = int(decoding.seed != "none")
@@ -59,6 +61,17 @@ class MaskFiller:
         masks = [self.mask_id] * (end - start - len(fixed))
         plan = self._plan(sequence, start, end, len(masks), rung)
         return OpenBlock(start, fixed + masks, len(fixed), self.mask_id, plan)
+
+    def repace(self, sequence: SequenceState, block: OpenBlock, rung: str) -> None:
+        """Fill the masks that are left as `rung` would a block of that many."""
+        if rung != block.plan.rung and block.masked:
+            masks = len(block.masked)
+            plan = self._plan(sequence, block.end - masks, block.end, masks, rung)
+            block.plan = replace(
+                plan,
+                quotas=(0,) * block.step + plan.quotas,
+                max_steps=plan.max_steps and block.step + plan.max_steps,
+            )
 
     def ask(self, sequence: SequenceState, block: OpenBlock) -> Ask:
         """How to draw the positions that the block's next step predicts."""

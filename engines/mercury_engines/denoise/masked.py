@@ -20,6 +20,7 @@ class MaskedDiffusion(FixedWidth):
     def __init__(self, filler: MaskFiller) -> None:
         self._filler = filler
         self._shifted = filler.decoding.shifted
+        self.block_size = filler.block_size
 
     def start(self, sequence: SequenceState) -> None:
         sampling, whole = sequence.sampling, sequence.max_length - sequence.prompt_length
@@ -54,6 +55,7 @@ class MaskedDiffusion(FixedWidth):
                 sequence, sequence.grid.block_start(len(sequence.tokens)), rung
             )
         block, length, cache = sequence.block, _canvas_end(sequence), sequence.sampling.cache
+        self._filler.repace(sequence, block, rung)
         canvas = (
             sequence.tokens[: block.start] + block.tokens + [block.mask_id] * (length - block.end)
         )

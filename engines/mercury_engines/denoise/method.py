@@ -54,12 +54,15 @@ class Advance(NamedTuple):
 
 
 class Method(Protocol):
+    block_size: int
+    """The positions in one sequence's usual step."""
+
     def start(self, sequence: SequenceState) -> None:
         """Refuse settings that this method cannot honour, and set the sequence's grid and rung."""
 
     def needs(self, sequence: SequenceState) -> Needs: ...
 
-    def max_width(self, sequence: SequenceState) -> int:
+    def max_width(self, sequence: SequenceState, rung: str) -> int:
         """The most drafts that the policy may ask for; 0 where the model fixes the width."""
 
     def open_blocks(
@@ -74,7 +77,7 @@ class Method(Protocol):
 class FixedWidth(ABC):
     """For methods whose model sets the width of a block, so that only the rung is decided."""
 
-    def max_width(self, sequence: SequenceState) -> int:
+    def max_width(self, sequence: SequenceState, rung: str) -> int:
         return 0
 
     def open_blocks(
@@ -86,7 +89,7 @@ class FixedWidth(ABC):
 
     @abstractmethod
     def _work(self, sequence: SequenceState, rung: str) -> Work:
-        """`rung` applies if this step opens a new block."""
+        """An open block goes on at `rung` from this step, if it began at another."""
 
 
 def context_span(

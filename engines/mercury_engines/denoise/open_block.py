@@ -63,6 +63,10 @@ class OpenBlock:
         return self.start + len(self.tokens)
 
     @property
+    def num_pending(self) -> float:
+        return len(self.tokens) - len(self.masked) - self.num_checked
+
+    @property
     def may_revise(self) -> bool:
         return self.plan.refine_steps > 0 or self.plan.editing_threshold is not None
 

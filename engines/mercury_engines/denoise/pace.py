@@ -21,13 +21,25 @@ class Rung:
     entropy_bound: float
     """...and keeps positions whose entropies sum to this."""
     tolerance: float
-    """`verify` also keeps a draft at least this likely, relative to the model's best token."""
+    """`verify` also keeps a draft at least this likely, relative to the model's best token..."""
+    extra_drafts: int = 0
+    """...drafts this many more than its denoiser's block..."""
+    stop_tolerance: float | None = None
+    """...and ends an answer where ending is this likely, or wrong drafts would make it ramble on."""
 
 
 LADDER = {
     "medium": Rung(threshold=0.8, step_cap=None, canvas_steps=24, entropy_bound=0.3, tolerance=0.3),
     "low": Rung(threshold=0.7, step_cap=16, canvas_steps=12, entropy_bound=1.0, tolerance=0.1),
-    "instant": Rung(threshold=0.5, step_cap=8, canvas_steps=6, entropy_bound=3.0, tolerance=0.01),
+    "instant": Rung(
+        threshold=0.5,
+        step_cap=8,
+        canvas_steps=6,
+        entropy_bound=3.0,
+        tolerance=1e-5,
+        extra_drafts=1,
+        stop_tolerance=0.03,
+    ),
 }
 
 _FOR_EVERY_METHOD = {

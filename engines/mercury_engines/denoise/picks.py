@@ -26,6 +26,8 @@ class Ask(NamedTuple):
     """Which of `confidence`, `entropy` and `margin` are wanted."""
     drafts: Sequence[int] = ()
     """If their standing is wanted: a token for each row."""
+    stops: Sequence[int] = ()
+    """If the likeliest of them is wanted: the ids that end an answer."""
 
     def rows(self, start: int, end: int) -> "Ask":
         return self._replace(rules=self.rules[start:end], drafts=self.drafts[start:end])
@@ -40,6 +42,7 @@ class Ask(NamedTuple):
             any(ask.tempered for ask in asks),
             {name for ask in asks for name in ask.measures},
             drafts if any(ask.drafts for ask in asks) else (),
+            max((ask.stops for ask in asks), key=len),
         )
 
 
@@ -55,6 +58,8 @@ class Pick(NamedTuple):
     """The draft's logit less the best."""
     draft_is_candidate: float
     """1 if top-k and top-p leave the draft in play."""
+    stop: float
+    stop_gap: float
 
 
 def reduce(logits: Tensor, ask: Ask, allowed: Tensor | None = None) -> Tensor:
@@ -68,6 +73,10 @@ def reduce(logits: Tensor, ask: Ask, allowed: Tensor | None = None) -> Tensor:
         drafts = beside(logits, ask.drafts)
         fields["draft_gap"] = logits.gather(1, drafts[:, None])[:, 0] - best
         fields["draft_is_candidate"] = are_candidates(logits, ask.rules, drafts).float()
+    if ask.stops:
+        stops = beside(logits, ask.stops)
+        likeliest = logits[:, stops].max(dim=1)
+        fields.update(stop=stops[likeliest.indices].float(), stop_gap=likeliest.values - best)
     return torch.stack([fields.get(name, best) for name in Pick._fields], dim=1)
 
 

@@ -36,6 +36,8 @@ class _Canvas:
     step: int = 0
     best: list[int] = field(default_factory=list)
     """The last step's likeliest tokens."""
+    num_pending: float = 0.0
+    """No token is settled until all are, so each step counts for an equal share of what is left."""
 
 
 def noise(seed: int, start: int, step: int, count: int, vocab_size: int) -> list[int]:
@@ -47,12 +49,12 @@ class UniformDiffusion(FixedWidth):
     def __init__(self, backend: Backend, config: DecoderConfig) -> None:
         self._backend = backend
         self._config = config
-        self._size = config.decoding.block_size or 1
-        self._fewest_steps = -(-STEP_WINDOW // self._size)
+        self.block_size = config.decoding.block_size or 1
+        self._fewest_steps = -(-STEP_WINDOW // self.block_size)
 
     def start(self, sequence: SequenceState) -> None:
         pace.check_settings(sequence.sampling, "uniform", ["steps_per_block"], self._fewest_steps)
-        sequence.grid = Grid(self._size, sequence.prompt_length)
+        sequence.grid = Grid(self.block_size, sequence.prompt_length)
         sequence.rung = pace.rung_of(sequence.sampling, sequence.sampling.steps_per_block)
 
     def needs(self, sequence: SequenceState) -> Needs:
@@ -75,6 +77,7 @@ class UniformDiffusion(FixedWidth):
             entropies += result.entropy.tolist()
             added.append(self._backend.expected_embedding(result.logprobs.exp()))
 
+        canvas.num_pending += (len(best) - canvas.num_pending) / (canvas.num_steps - canvas.step)
         canvas.step += 1
         settled = best == canvas.best and sum(entropies) < _CONFIDENT_ENTROPY * len(best)
         if settled or canvas.step == canvas.num_steps:
@@ -98,6 +101,10 @@ class UniformDiffusion(FixedWidth):
         if not isinstance(sequence.block, _Canvas):
             sequence.block = self._open(sequence, rung)
         canvas = sequence.block
+        if rung != canvas.rung:  # The part that is left gets that rung's share of steps.
+            wanted, left = self._open(sequence, rung), 1 - canvas.step / canvas.num_steps
+            canvas.num_steps = canvas.step + max(1, round(left * wanted.num_steps))
+            canvas.rung, canvas.entropy_bound = rung, wanted.entropy_bound
         span = context_span(sequence, len(sequence.tokens), canvas.tokens, canvas.added)
         return Work(sequence, span, range(sequence.num_uncached, len(span.tokens)), canvas.rung)
 
@@ -108,9 +115,11 @@ class UniformDiffusion(FixedWidth):
             done = sequence.num_generated
             steps = min(
                 steps,
-                pace.steps_between(cap, done, done + self._size, done + sequence.num_remaining),
+                pace.steps_between(
+                    cap, done, done + self.block_size, done + sequence.num_remaining
+                ),
             )
-        blank = torch.zeros(self._size, self._config.hidden_size)
+        blank = torch.zeros(self.block_size, self._config.hidden_size)
         return _Canvas(
             self._noise(sequence, 0),
             blank,
@@ -120,7 +129,9 @@ class UniformDiffusion(FixedWidth):
         )
 
     def _noise(self, sequence: SequenceState, step: int) -> list[int]:
-        return noise(sequence.seed, len(sequence.tokens), step, self._size, self._config.vocab_size)
+        return noise(
+            sequence.seed, len(sequence.tokens), step, self.block_size, self._config.vocab_size
+        )
 
     def _constrained(self, sequence: SequenceState, tokens: list[int], hidden: Tensor) -> list[int]:
         """Replace each token that the constraint refuses with the likeliest that it allows."""

@@ -37,6 +37,7 @@ class Verify:
     def __init__(self, drafter: Drafter | None, banned: int | None = None) -> None:
         self._drafter = drafter
         self._banned = banned
+        self.block_size = 1 + (drafter.block_size if drafter else 0)
         self._passes = 1 + (drafter.full_passes if drafter else 0)
 
     def start(self, sequence: SequenceState) -> None:
@@ -63,12 +64,12 @@ class Verify:
             self._block_size(sequence) + 2,
         )
 
-    def max_width(self, sequence: SequenceState) -> int:
-        if sequence.last_hidden is None:
+    def max_width(self, sequence: SequenceState, rung: str) -> int:
+        if sequence.last_hidden is None or self._drafter is None:
             return 0
-        return min(
-            max(self._block_size(sequence), self._num_forced(sequence)), sequence.num_remaining - 1
-        )
+        stretches = rung in pace.LADDER and sequence.sampling.block_size is None
+        width = self._block_size(sequence) + (pace.LADDER[rung].extra_drafts if stretches else 0)
+        return min(max(width, self._num_forced(sequence)), sequence.num_remaining - 1)
 
     def open_blocks(
         self, sequences: Sequence[SequenceState], decisions: Sequence[Decision]
@@ -76,7 +77,7 @@ class Verify:
         if self._drafter is None:
             return [self._work(sequence, [], Decision(0)) for sequence in sequences]
         decisions = [
-            d if s.rung == HIGH else replace(d, width=self.max_width(s), min_confidence=0.0)
+            d if s.rung == HIGH else replace(d, width=self.max_width(s, d.rung), min_confidence=0.0)
             for s, d in zip(sequences, decisions, strict=True)
         ]
         blocks = self._drafter.draft(sequences, decisions)
@@ -89,11 +90,18 @@ class Verify:
             return Advance([], len(work.span.tokens))
         known = work.read[0]
         drafts, forced = work.span.tokens[known + 1 :], self._num_forced(sequence)
-        tolerance = pace.LADDER[work.rung].tolerance if work.rung in pace.LADDER else None
+        rung = pace.LADDER.get(work.rung)
         tokens: list[int] = []
         for draft in [*drafts, None]:
             (pick,) = picks.take(1, allowed_next(sequence))
-            tokens.append(_next(sequence, pick, draft, 0.0 if len(tokens) < forced else tolerance))
+            is_first = not (tokens or sequence.num_generated)
+            if rung and work.ask and work.ask.stops and not is_first and _may_stop(pick, rung):
+                tokens.append(int(pick.stop))
+            else:
+                leniency = 0.0 if len(tokens) < forced else rung.tolerance if rung else None
+                tokens.append(_next(sequence, pick, draft, leniency))
+            if sequence.constraint:
+                sequence.constraint.accept(tokens[-1])
             if tokens[-1] != draft or sequence.stops_at(tokens[-1]):
                 break
         del tokens[num_standing(sequence, len(tokens)) :]
@@ -110,7 +118,8 @@ class Verify:
             return Work(sequence, span, [known - 1], ask=Ask([GREEDY], self._banned))
         span = Span.causal(sequence.uncached + drafts, sequence.pages, sequence.num_cached)
         rules = [Rule.at(sequence.sampling, sequence.seed, end + i) for i in range(len(drafts) + 1)]
-        tried = decision.width > 0
+        tried, rung = decision.width > 0, pace.LADDER.get(decision.rung)
+        stops = sequence.stops if rung and rung.stop_tolerance else ()
         return Work(
             sequence,
             span,
@@ -118,7 +127,12 @@ class Verify:
             decision.rung,
             self._passes if tried else 1,
             len(drafts) if tried else None,
-            Ask(rules, self._banned, drafts=() if decision.rung == HIGH else [*drafts, 0]),
+            Ask(
+                rules,
+                self._banned,
+                drafts=() if decision.rung == HIGH else [*drafts, 0],
+                stops=stops,
+            ),
         )
 
     def _is_resuming(self, sequence: SequenceState) -> bool:
@@ -153,7 +167,7 @@ class Verify:
 def _next(sequence: SequenceState, pick: Pick, draft: int | None, leniency: float | None) -> int:
     """The model's own draw, or the draft if it is at least `leniency` times as likely as the best."""
     token = pick.token
-    # Only the model itself may end an answer, and nothing overrules it when it does.
+    # No draft may end an answer, and none overrules the model when it does.
     if (
         leniency is not None
         and draft is not None
@@ -162,6 +176,8 @@ def _next(sequence: SequenceState, pick: Pick, draft: int | None, leniency: floa
         is_likely = math.exp(pick.draft_gap) >= leniency and pick.draft_is_candidate
         if pick.draft_gap > -math.inf and (leniency == 0 or is_likely):
             token = draft
-    if sequence.constraint:
-        sequence.constraint.accept(token)
     return token
+
+
+def _may_stop(pick: Pick, rung: pace.Rung) -> bool:
+    return math.exp(pick.stop_gap) >= (rung.stop_tolerance or math.inf)

@@ -12,7 +12,7 @@ from mercury_engines.backends.base import Backend
 from mercury_engines.denoise.method import Advance, Method, Work, context_span
 from mercury_engines.denoise.picks import NOT_FINITE, Picks
 from mercury_engines.errors import MercuryError, RequestError
-from mercury_engines.hooks import FullWidth, SequenceView, StepPolicy, StepReport
+from mercury_engines.hooks import FullWidth, SequenceStep, SequenceView, StepPolicy, StepReport
 from mercury_engines.runtime.logits import first_rows, read_pass
 from mercury_engines.runtime.pages import PageAllocator
 from mercury_engines.runtime.request import Limits, Request, ResumeRecord, Update
@@ -55,12 +55,13 @@ class StepLoop:
     def busy(self) -> bool:
         return bool(self.scheduler.running or self.scheduler.waiting)
 
-    def add(self, request: Request) -> None:
+    def add(self, request: Request) -> SequenceState:
         if self.scheduler.find(request.id):
             raise RequestError(f"request id {request.id!r} is in use", "id")
         sequence = SequenceState(request, self.limits, self.model_fingerprint, next(self._arrivals))
         self.method.start(sequence)
         self.scheduler.add(sequence)
+        return sequence
 
     def abort(self, request_id: str) -> ResumeRecord | None:
         """Drop a request and free its pages. Returns where it stood, or None if it had ended."""
@@ -81,31 +82,31 @@ class StepLoop:
         batch, refused = self._refuse_oversize(batch)
         if not batch:
             return refused
-        planned = time.perf_counter()
+        planned, before = time.perf_counter(), [work.sequence.progress for work in batch]
         activations = self.backend.forward([work.span for work in batch])
         outcomes = list(map(self._update, batch, read_pass(self.backend.head, batch, activations)))
         self._commit(batch, outcomes, activations.kv)
         updates = [self._emit(work, outcome) for work, outcome in zip(batch, outcomes, strict=True)]
         self.policy.observe(
-            _report(batch, updates, planned - started, time.perf_counter() - planned)
+            _report(batch, updates, before, planned - started, time.perf_counter() - planned)
         )
         return refused + updates
 
     def _open_blocks(self, ready: Sequence[SequenceState]) -> list[Work]:
+        widest = self.method.max_width
         views = [
-            SequenceView(
-                s.request.id, s.num_cached, s.num_generated, self.method.max_width(s), s.rung
-            )
+            SequenceView(s.request.id, s.num_cached, s.num_generated, widest(s, s.rung), s.rung)
             for s in ready
         ]
-        decisions = [
-            replace(
-                wish,
-                width=self.scheduler.affordable_width(sequence, min(wish.width, view.max_width)),
-            )
-            for sequence, view, wish in zip(ready, views, self.policy.decide(views), strict=True)
-        ]
-        return self.method.open_blocks(ready, decisions)
+        stepping, decisions = [], []
+        for sequence, wish in zip(ready, self.policy.decide(views), strict=True):
+            if not wish.paused:
+                width = self.scheduler.affordable_width(
+                    sequence, min(wish.width, widest(sequence, wish.rung))
+                )
+                stepping.append(sequence)
+                decisions.append(replace(wish, width=width))
+        return self.method.open_blocks(stepping, decisions)
 
     def _refuse_oversize(self, batch: list[Work]) -> tuple[list[Work], list[Update]]:
         most = self._max_span
@@ -170,7 +171,11 @@ def _prefill(sequence: SequenceState, size: int) -> Work:
 
 
 def _report(
-    batch: Sequence[Work], updates: Sequence[Update], draft_seconds: float, pass_seconds: float
+    batch: Sequence[Work],
+    updates: Sequence[Update],
+    progress_before: Sequence[float],
+    draft_seconds: float,
+    pass_seconds: float,
 ) -> StepReport:
     drafting = [
         (work, update)
@@ -186,4 +191,14 @@ def _report(
         keys=sum(work.span.num_cached for work in batch),
         draft_seconds=draft_seconds,
         pass_seconds=pass_seconds,
+        sequences=[
+            SequenceStep(
+                w.sequence.request.id,
+                w.rung,
+                w.sequence.progress - before,
+                len(w.span.tokens),
+                len(w.read),
+            )
+            for w, before in zip(batch, progress_before, strict=True)
+        ],
     )

@@ -48,6 +48,8 @@ class Request:
     make_constraint: Callable[[], Constraint] | None = None
     """Called on every start, so that a resumed sequence can replay its tokens into a fresh one."""
     resume: ResumeRecord | None = None
+    due: float = 0.0
+    """Orders requests of one priority, lower first. Equal ones go in order of arrival."""
 
 
 @dataclass(frozen=True)

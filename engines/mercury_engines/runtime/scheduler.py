@@ -43,6 +43,18 @@ class Scheduler:
         self.allocator.release(sequence.pages)
         sequence.pages = []
 
+    def promote(self, sequence: SequenceState) -> None:
+        sequence.rank = (-math.inf, *sequence.rank[1:])
+        (self.running if sequence in self.running else self.waiting).sort(key=_RANK)
+
+    def num_reusable(self, sequence: SequenceState) -> int:
+        """How many tokens the prefix cache would supply now."""
+        pages = self.allocator.take_prefix(
+            sequence.tokens, self._needs(sequence).reusable, sequence.grid
+        )
+        self.allocator.release(pages)
+        return len(pages) * self.allocator.page_size
+
     def schedule(self) -> tuple[list[SequenceState], list[tuple[SequenceState, int]]]:
         """The sequences that take a step, and those that only prefill, each with how many tokens."""
         for sequence in list(self.running):

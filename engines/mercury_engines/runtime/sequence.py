@@ -4,6 +4,7 @@ import secrets
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Protocol
 
 from torch import Tensor
 
@@ -15,6 +16,12 @@ from mercury_engines.runtime.request import FinishReason, Limits, Request, Resum
 from mercury_engines.sampling import CUSTOM
 
 
+class Unfinished(Protocol):
+    @property
+    def num_pending(self) -> float:
+        """How much of the block is settled but not yet final."""
+
+
 class SequenceState:
     """Invariant: `pages` hold the final keys and values of `tokens[:num_cached]`."""
 
@@ -24,7 +31,7 @@ class SequenceState:
         self.request = request
         self.sampling = request.sampling
         self.prompt_length = len(request.prompt)
-        self.rank = (request.priority, arrival)
+        self.rank: tuple[float, float, int] = (request.priority, request.due, arrival)
         """Lower ranks are admitted first and preempted last."""
         self._limits = limits
         self.max_length = self.prompt_length + limits.check(
@@ -45,7 +52,7 @@ class SequenceState:
         self.grid = CAUSAL
         self.rung = HIGH
         """Set, like the grid, by the method."""
-        self.block: object = None
+        self.block: Unfinished | None = None
         """The method's own state for the open block. A restart rebuilds it."""
         self.pages: list[int] = []
         self.num_cached = 0
@@ -72,6 +79,11 @@ class SequenceState:
         return len(self.tokens) - self.prompt_length
 
     @property
+    def progress(self) -> float:
+        """Tokens generated, and those settled in the open block."""
+        return self.num_generated + (self.block.num_pending if self.block else 0)
+
+    @property
     def num_remaining(self) -> int:
         return self.max_length - len(self.tokens)
 
@@ -79,11 +91,13 @@ class SequenceState:
         return token in self._limits.stop_token_ids and not self.sampling.ignore_eos
 
     @property
+    def stops(self) -> list[int]:
+        return sorted(filter(self.stops_at, self._limits.stop_token_ids))
+
+    @property
     def undraftable(self) -> list[int]:
         """A step cap may force drafts through unchecked, and a forced one must not end the answer."""
-        return (
-            list(filter(self.stops_at, self._limits.stop_token_ids)) if self.rung == CUSTOM else []
-        )
+        return self.stops if self.rung == CUSTOM else []
 
     def ends_with(self, token: int, position: int) -> bool:
         return self.stops_at(token) or position + 1 >= self.max_length
@@ -116,9 +130,9 @@ class SequenceState:
     def restarted(self) -> "SequenceState":
         """This sequence as it would be resumed from its record, holding no memory on the device."""
         request = replace(self.request, resume=self.record())
-        fresh = SequenceState(request, self._limits, self._start.model_fingerprint, self.rank[1])
+        fresh = SequenceState(request, self._limits, self._start.model_fingerprint, self.rank[2])
         fresh.cached_prompt_tokens = self.cached_prompt_tokens
-        fresh.grid, fresh.rung = self.grid, self.rung
+        fresh.grid, fresh.rung, fresh.rank = self.grid, self.rung, self.rank
         return fresh
 
     def _check_resume(self, model_fingerprint: str) -> None:

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from mercury_engines import Engine, RequestError, Sampling
+from mercury_engines.hooks import Decision, FullWidth
 from mercury_engines.runtime.request import Request
 from mercury_engines.sampling import RUNGS
 from tests.support.checkpoints import random_prompts
@@ -242,3 +243,41 @@ def test_a_constraint_holds_although_tokens_are_filled_in_parallel(load, name):
 def test_a_setting_that_a_method_cannot_honour_is_refused(load, name, setting, cause):
     with pytest.raises(RequestError, match=cause):
         one(load(name), **setting)
+
+
+class Switching(FullWidth):
+    """Takes `high` for three steps, and then pauses request `b` twice and lowers both."""
+
+    steps = 0
+
+    def decide(self, sequences):
+        self.steps += 1
+        return [
+            Decision(
+                99,
+                rung="instant" if self.steps > 3 else "high",
+                paused=s.request_id == "b" and 3 < self.steps < 6,
+            )
+            for s in sequences
+        ]
+
+    def observe(self, report):
+        self.settled = getattr(self, "settled", []) + [
+            s.tokens for s in report.sequences if s.request_id == "a"
+        ]
+
+
+@pytest.mark.parametrize("name", ["llada", "a2d_qwen3_bd3lm", "fast_dllm_v2", "gemma", "converted"])
+def test_a_policy_can_lower_an_open_block_and_pause_a_sequence(load, name):
+    engine, sampling = load(name), replace(GREEDY, quality="high")
+    unhurried = engine.generate(PROMPTS[:1], sampling)[0]
+    engine.loop.policy = policy = Switching()
+    for request_id in "ab":
+        engine.loop.add(Request(request_id, PROMPTS[0], sampling))
+    updates = run_to_end(engine.loop)
+    steps = updates["a"][-1].steps_by_quality
+    assert steps["high"] == 3
+    assert sum(steps.values()) < unhurried.steps
+    assert len(tokens_of(updates["a"])) == 32 == pytest.approx(sum(policy.settled))
+    assert tokens_of(updates["b"]) == tokens_of(updates["a"])
+    assert policy.steps == len(updates["a"]) + 2

@@ -254,3 +254,25 @@ def test_a_record_that_does_not_fit_is_refused(change, cause):
 def test_a_record_of_an_unknown_version_is_refused():
     with pytest.raises(MercuryError, match="version 2"):
         ResumeRecord.from_dict({"format_version": 2})
+
+
+@pytest.mark.parametrize(
+    ("quality", "gap", "answer"),
+    [("instant", 3, b"AB"), ("instant", 4, ALPHABET), ("low", 1, ALPHABET)],
+)
+def test_only_instant_ends_an_answer_where_ending_is_merely_likely(quality, gap, answer):
+    loop = scripted_loop(ALPHABET)
+    head = loop.backend.head
+
+    def wavering(hidden):
+        logits = head(hidden)
+        logits[(hidden[:, 0] == ALPHABET[0]) | (hidden[:, 0] == ALPHABET[2]), EOS] = 100 - gap
+        return logits
+
+    loop.backend.head = wavering
+    loop.add(
+        Request("r", START, Sampling(max_new_tokens=len(ALPHABET), temperature=0, quality=quality))
+    )
+    assert [token for token in tokens_of(run_to_end(loop)["r"]) if token != EOS] == list(
+        ALPHABET[: len(answer)]
+    )

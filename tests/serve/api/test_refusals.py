@@ -59,7 +59,6 @@ def test_a_value_out_of_range(server, name, value):
         ("frequency_penalty", 0.5),
         ("tools", [{"type": "function"}]),
         ("response_format", {"type": "json_schema", "json_schema": {}}),
-        ("deadline_ms", 100),
         ("temprature", 0),
     ],
 )

@@ -5,7 +5,7 @@ import pytest
 from typer.testing import CliRunner
 
 from mercury_serve.bench.client import ServerError
-from mercury_serve.bench.load import Sample, arrival_times, at_concurrency, at_rate
+from mercury_serve.bench.load import Burst, Sample, arrival_times, at_concurrency, on_schedule
 from mercury_serve.bench.report import is_looping, summarise
 from mercury_serve.cli.main import app
 from tests.support.checkpoints import EOS
@@ -37,7 +37,7 @@ def test_refusals_are_counted_and_fail_the_command(serve_script):
     ("run", "most"),
     [
         (lambda send: at_concurrency(send, range(9), 3), 3),
-        (lambda send: at_rate(send, range(9), 1000, 0), 9),
+        (lambda send: on_schedule(send, range(9), [0.001] * 9), 9),
     ],
 )
 def test_concurrency_waits_for_answers_and_a_rate_does_not(run, most):
@@ -59,6 +59,26 @@ def test_concurrency_waits_for_answers_and_a_rate_does_not(run, most):
 
 def test_arrivals_have_the_rate_asked_for():
     assert arrival_times(4000, rate=8, seed=1)[-1] == pytest.approx(500, rel=0.05)
+
+
+def test_a_burst_multiplies_the_rate_for_its_seconds():
+    times = arrival_times(9000, 100, 1, Burst(4, 10, 15))
+    counts = [sum(start <= t < start + 5 for t in times) for start in (5, 10, 20, 25)]
+    assert counts == pytest.approx([500, 2000, 2000, 500], rel=0.1)
+
+
+def test_a_trace_is_replayed_with_its_lengths_and_deadlines_are_counted(serve_script, tmp_path):
+    server, _ = serve_script(b"a")
+    (tmp_path / "t.csv").write_text(
+        "time,prompt_tokens,output_tokens\n0,10,5\n50,9000,7\n99,20,9000\n"
+    )
+    replay = [server.url, "--trace", tmp_path / "t.csv", "--speed", 1000, "--warmup", 0]
+    report = json.loads(bench(*replay, "--deadline-ms", 3.6e6, "--quality", "low").stdout)
+    assert report["completion_tokens"] == 5 + 7 + 492  # The context holds 512.
+    assert server.metric("mercury_tokens_total", kind="prompt") == 10 + 505 + 20
+    assert (report["deadlines"]["on_time"], list(report["steps_by_quality"])) == (1, ["low"])
+    missed = json.loads(bench(*replay, "--deadline-ms", 0.001).stdout)["deadlines"]
+    assert (missed["on_time"], missed["refused"]) == (0, 3)
 
 
 def test_looping_answers_and_failures_are_kept_apart():

@@ -1,6 +1,6 @@
 import pytest
 
-from mercury_engines.hooks import SequenceView, StepReport
+from mercury_engines.hooks import StepReport
 from mercury_serve.control.cost import CostModel
 from mercury_serve.control.width import WidthController, Yield, choose_width
 
@@ -40,11 +40,10 @@ def test_the_controller_stops_drafting_for_a_useless_denoiser_and_notices_when_i
     def share_drafting(accepted):
         widths = []
         for _ in range(400):
-            (decision,) = controller.decide([SequenceView("r", 10, 5, 3)])
-            widths.append(decision.width)
-            drafting = int(decision.width > 0)
+            drafting = int(controller.plan(1, 10)[0])
+            widths.append(drafting)
             controller.observe(
-                StepReport(drafting, decision.width, accepted * drafting, 0, 4, 10, 0.001, 0.014)
+                StepReport(drafting, 3 * drafting, accepted * drafting, 0, 4, 10, 0.001, 0.014)
             )
         return sum(map(bool, widths[-120:])) / 120
 

@@ -1,8 +1,11 @@
 """`mercury serve` on Ray Serve. The tests share one cluster and run in order: the last stops it."""
 
+import json
 import os
 import signal
+import threading
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -133,14 +136,59 @@ def test_sigterm_drains_a_stream_and_leaves_no_process(service):
     assert none_survive(family)
 
 
-def test_a_sleeping_fleet_is_healthy_and_wakes_and_ctrl_c_leaves_no_process(network, converted):
-    with mercury_serve(converted, "--min-replicas", "0", MERCURY_SCALE_DOWN_SECONDS="1") as (
-        server,
-        process,
-    ):
+def test_one_of_two_models_goes_1_3_0_1_losing_nothing_and_ctrl_c_leaves_no_process(
+    network, converted, llama, tmp_path
+):
+    scaling = {
+        "min_replicas": 0,
+        "max_replicas": 3,
+        "scale_down_seconds": 4,
+        "target_utilization": 0.1,
+    }
+    models = [
+        {"model": str(converted), "served_model_name": "tiny"} | scaling,
+        {"model": str(llama), "served_model_name": "other/one"},
+    ]
+    (tmp_path / "c.yaml").write_text(json.dumps({"models": models}))
+    with mercury_serve(None, "--config", tmp_path / "c.yaml") as (server, process):
+        statuses, answered_by, busy = Counter(), set(), threading.Event()
+
+        def client():
+            while busy.is_set():
+                reply = server.chat(max_tokens=200, **ENDLESS)
+                statuses[reply.status_code] += 1
+                answered_by.add(reply.json()["denoising"]["replica"])
+                time.sleep(0.2)
+
+        def replicas(model="tiny"):
+            time.sleep(0.5)
+            return server.metric("mercury_replicas", model=model)
+
         assert server.chat(max_tokens=1).status_code == 200
-        eventually(lambda: time.sleep(1) or not named(process, "mercury:Replica"), 180)
-        assert (server.health(), server.metric("mercury_replicas")) == (200, 0)
+        assert replicas() == 1
+        with ThreadPoolExecutor(6) as pool:
+            busy.set()
+            clients = [pool.submit(client) for _ in range(6)]
+            try:
+                eventually(lambda: replicas() == 3 and len(answered_by) >= 3, 180)
+            finally:
+                busy.clear()
+        assert [each.exception() for each in clients] == [None] * 6
+        assert set(statuses) == {200}
+
+        eventually(lambda: replicas() == 0 and len(named(process, "mercury:Replica")) == 1, 180)
+        assert (server.health(), replicas("other/one")) == (200, 1)
+        assert server.chat(model="other/one", max_tokens=1).status_code == 200
+
+        refused = server.chat(deadline_ms=20000)
+        assert (refused.status_code, refused.json()["error"]["code"]) == (
+            429,
+            "deadline_unreachable",
+        )
+        assert int(refused.headers["retry-after"]) > 20
+        eventually(lambda: replicas() == 1, 180)
+        assert server.chat(max_tokens=1, deadline_ms=20000).json()["denoising"]["deadline_met"]
+
         with server.stream(**ENDLESS) as response:
             family = process.children(recursive=True)
             os.killpg(process.pid, signal.SIGINT)  # As a terminal does.

@@ -5,13 +5,20 @@ from mercury_engines.runtime.request import ResumeRecord
 from mercury_serve.protocol.generation import Job
 from mercury_serve.text.tokenizer import Tokenizer
 from mercury_serve.worker.worker import Worker
-from tests.support.scripted import START, scripted_loop
+from tests.support.scripted import START, scripted_loop, scripted_profile
 
 SCRIPT = "héllo STOW world STOP more".encode()
 
 
 def deltas(llama, loop, slice_seconds=0.0, **fields):
-    worker = Worker(loop, Tokenizer(llama).decode, name="w", max_requests=4, stall_seconds=60)
+    worker = Worker(
+        loop,
+        Tokenizer(llama).decode,
+        scripted_profile(loop),
+        name="w",
+        max_requests=4,
+        stall_seconds=60,
+    )
     job = Job(
         id="j",
         prompt=START,

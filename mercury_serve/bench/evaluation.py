@@ -1,0 +1,107 @@
+"""Reduces a model's answers at each rung to the figures that `mercury eval` reports."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from mercury_engines.hooks import HIGH
+from mercury_serve.bench.scores import Estimate, agreement, final_number, proportion, ratio
+from mercury_serve.control.calibration import RungRecord, rungs_worth_keeping
+from mercury_serve.protocol.generation import Trial
+from mercury_serve.text.datasets import Row
+
+Trials = Mapping[str, Sequence[Trial]]
+"""For each rung, one for each row."""
+
+
+@dataclass(frozen=True)
+class RungResult:
+    trials: Sequence[Trial]
+    tokens_per_second: Estimate
+    tokens_per_step: Estimate
+    agreement: Estimate
+    identical: Estimate
+    accuracy: Estimate | None
+
+    @classmethod
+    def of(
+        cls, trials: Sequence[Trial], at_high: Sequence[Trial], rows: Sequence[Row]
+    ) -> "RungResult":
+        tokens, pairs = [t.tokens for t in trials], list(zip(trials, at_high, strict=True))
+        wanted = [None if row.answer is None else final_number(row.answer) for row in rows]
+        return cls(
+            trials,
+            ratio(tokens, [t.seconds for t in trials]),
+            ratio(tokens, [t.steps for t in trials]),
+            ratio([agreement(own.text, best.text) for own, best in pairs], [1] * len(pairs)),
+            proportion([own.text == best.text for own, best in pairs]),
+            None
+            if None in wanted
+            else proportion(
+                [final_number(t.text) == n for t, n in zip(trials, wanted, strict=True)]
+            ),
+        )
+
+
+class Evaluation:
+    def __init__(self, trials: Trials, rows: Sequence[Row]) -> None:
+        self._rows = rows
+        self.rungs = {
+            rung: RungResult.of(each, trials[HIGH], rows) for rung, each in trials.items()
+        }
+        self.task = "agreement" if self.rungs[HIGH].accuracy is None else "gsm8k"
+        self._kept = rungs_worth_keeping(
+            {n: r.tokens_per_step.value for n, r in self.rungs.items()}
+        )
+
+    @property
+    def measure(self) -> str:
+        """What `quality` is. Accuracy counts only where it is known well enough to divide by."""
+        accuracy = self.rungs[HIGH].accuracy
+        is_firm = accuracy is not None and accuracy.low > 0.75 * accuracy.value > 0
+        return "accuracy relative to high" if is_firm else "agreement with high"
+
+    def quality(self, rung: str) -> float:
+        own, best = self.rungs[rung].accuracy, self.rungs[HIGH].accuracy
+        if own and best and self.measure.startswith("accuracy"):
+            return min(1.0, own.value / best.value)
+        return self.rungs[rung].agreement.value
+
+    def table(self) -> dict[str, dict[str, Any]]:
+        fastest = self.rungs[HIGH].tokens_per_second.value
+        return {
+            rung: {
+                "tokens_per_second": result.tokens_per_second.to_json(),
+                "speed_up": round(result.tokens_per_second.value / fastest, 3),
+                "tokens_per_step": result.tokens_per_step.to_json(),
+                "score": (result.accuracy or result.agreement).to_json(),
+                "agreement": result.agreement.to_json(),
+                "identical": result.identical.to_json(),
+                "quality": round(self.quality(rung), 4),
+                "kept": rung in self._kept,
+            }
+            for rung, result in self.rungs.items()
+        }
+
+    def examples(self, count: int) -> list[dict[str, str]]:
+        """The first rows, not the best or the worst."""
+        return [
+            {"prompt": row.messages[-1].content if row.messages else row.text}
+            | {rung: result.trials[index].text for rung, result in self.rungs.items()}
+            for index, row in enumerate(self._rows[:count])
+        ]
+
+    def records(self) -> dict[str, RungRecord]:
+        def per_step(trials: Sequence[Trial], field: str) -> float:
+            return float(sum(getattr(t, field) for t in trials) / sum(t.steps for t in trials))
+
+        return {
+            rung: RungRecord(
+                tokens_per_step=result.tokens_per_step.value,
+                positions_per_step=per_step(result.trials, "positions"),
+                rows_per_step=per_step(result.trials, "rows"),
+                quality=self.quality(rung),
+                kept=rung in self._kept,
+            )
+            for rung, result in self.rungs.items()
+        }

@@ -1,0 +1,66 @@
+"""The plots of `mercury eval` and `mercury simulate`."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from mercury_engines import MercuryError
+from mercury_engines.files import replacing, require_writable
+from mercury_serve.bench.simulation.fleet import Outcome
+
+_FORMATS = (".png", ".svg", ".pdf")
+
+
+def require_plottable(path: Path) -> None:
+    """Asked before the work, so that none is lost to a slip in the name."""
+    if path.suffix.lower() not in _FORMATS or path.is_dir():
+        raise MercuryError(
+            f"the plot must be a file that ends in {' or '.join(_FORMATS)}, not {path}"
+        )
+    require_writable(path.parent, "choose another --plot")
+
+
+def plot_ladder(path: Path, title: str, task: str, rungs: Mapping[str, Mapping[str, Any]]) -> None:
+    figure = Figure((6.4, 4.2), layout="constrained")
+    axes = figure.subplots()
+    for rung, figures in rungs.items():
+        x, y = figures["tokens_per_second"], figures["score"]
+        across, up = (
+            [[max(0, e["value"] - e["low"])], [max(0, e["high"] - e["value"])]] for e in (x, y)
+        )
+        label = rung if figures["kept"] else f"{rung} (saves nothing)"
+        axes.errorbar(x["value"], y["value"], up, across, "o", capsize=3, label=label)
+    score = "GSM8K accuracy" if task == "gsm8k" else "Agreement with high"
+    axes.set(xlabel="Tokens a second", ylabel=f"{score}, with 95% intervals", xlim=0, ylim=0)
+    axes.set_title(title, parse_math=False)
+    axes.legend()
+    _save(figure, path)
+
+
+def plot_simulation(path: Path, title: str, outcomes: Mapping[str, Outcome]) -> None:
+    figure = Figure((9, 7.5), layout="constrained")
+    gpus, on_time, quality = figure.subplots(3, sharex=True)
+    first = next(iter(outcomes.values())).timeline
+    minutes = [moment.seconds / 60 for moment in first]
+    gpus.fill_between(
+        minutes, [m.demand for m in first], color="0.85", label="demand at full quality"
+    )
+    for name, outcome in outcomes.items():
+        for axes, field in ((gpus, "gpus"), (on_time, "on_time"), (quality, "quality")):
+            axes.plot(minutes, [getattr(moment, field) for moment in outcome.timeline], label=name)
+    gpus.set(ylabel="GPUs", ylim=0)
+    gpus.set_title(title, parse_math=False)
+    gpus.legend()
+    on_time.set(ylabel="Share on time", ylim=(0, 1.05))
+    quality.set(ylabel="Mean quality", xlabel="Minutes", ylim=(0, 1.05))
+    _save(figure, path)
+
+
+def _save(figure: Figure, path: Path) -> None:
+    try:
+        with replacing(path) as scratch:
+            figure.savefig(scratch, format=path.suffix[1:].lower(), dpi=120)
+    except OSError as error:
+        raise MercuryError(f"cannot write to {path}: {error.strerror}") from error

@@ -1,0 +1,55 @@
+"""Scores answers, with 95% confidence intervals."""
+
+import math
+import re
+from collections.abc import Sequence
+from decimal import Decimal
+from difflib import SequenceMatcher
+from typing import NamedTuple
+
+import numpy as np
+
+_Z = 1.96
+_RESAMPLES = 2000
+_NUMBER = re.compile(r"(?<![\w.])-?\d+(?:,\d{3})*(?:\.\d+)?")
+
+
+class Estimate(NamedTuple):
+    value: float
+    low: float
+    high: float
+
+    def to_json(self) -> dict[str, float]:
+        return {name: round(number, 4) for name, number in self._asdict().items()}
+
+
+def final_number(text: str) -> Decimal | None:
+    """The number after GSM8K's `####` if there is one, and otherwise the last."""
+    _, marker, after = text.rpartition("####")
+    numbers = _NUMBER.findall(after)[:1] if marker else []
+    numbers = numbers or _NUMBER.findall(text)[-1:]
+    return Decimal(numbers[0].replace(",", "")) if numbers else None
+
+
+def agreement(answer: str, reference: str) -> float:
+    """The share of both texts' words that match in order; 1 only for the same words."""
+    return SequenceMatcher(None, answer.split(), reference.split(), autojunk=False).ratio()
+
+
+def proportion(successes: Sequence[bool]) -> Estimate:
+    """Wilson's interval, which stays honest near 0 and 1."""
+    count, share = len(successes), sum(successes) / len(successes)
+    centre = (share + _Z**2 / (2 * count)) / (1 + _Z**2 / count)
+    reach = (
+        _Z * math.sqrt(share * (1 - share) / count + (_Z / (2 * count)) ** 2) / (1 + _Z**2 / count)
+    )
+    return Estimate(share, max(0.0, centre - reach), min(1.0, centre + reach))
+
+
+def ratio(tops: Sequence[float], bottoms: Sequence[float]) -> Estimate:
+    """Of the two sums, with a bootstrap interval over the rows."""
+    rows = np.random.default_rng(0).integers(len(tops), size=(_RESAMPLES, len(tops)))
+    low, high = np.percentile(
+        np.array(tops)[rows].sum(1) / np.array(bottoms)[rows].sum(1), (2.5, 97.5)
+    )
+    return Estimate(sum(tops) / sum(bottoms), float(low), float(high))

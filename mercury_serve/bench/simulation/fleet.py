@@ -1,0 +1,257 @@
+"""Runs one policy over a scenario.
+
+A scaled trace can hold tens of millions of requests. So only a sample of the running replicas is
+simulated, each with a replica's share of the traffic, while the autoscaler sizes the whole fleet.
+"""
+
+import math
+import random
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import accumulate, count
+from typing import NamedTuple
+
+import numpy as np
+
+from mercury_engines.hooks import HIGH
+from mercury_serve.bench.simulation.replica import Flight, SimulatedReplica
+from mercury_serve.bench.simulation.scenario import SPREAD_SECONDS, Scenario
+from mercury_serve.bench.simulation.stock import StockAutoscaler, StockTuning
+from mercury_serve.control.routing import Errand, Router
+from mercury_serve.control.scaling import Autoscaler, DemandMeter, Load, ScalingRules, Sighting
+from mercury_serve.control.tickets import Ticket
+
+_REPORT_SECONDS = 1.0
+_MOMENTS = 180  # In a timeline.
+_MOST_OVERLOAD = (
+    4.0  # Scaled traffic beyond this many times a replica's capacity is refused unsimulated.
+)
+_NO_LIMIT = 2**20
+
+Tally = defaultdict[str, float]
+
+
+@dataclass(frozen=True)
+class Policy:
+    quality: str = HIGH
+    min_quality: str = HIGH
+    stock: StockTuning | None = None
+    """If set: no controller, power-of-two routing and Ray's own autoscaler."""
+
+
+class Moment(NamedTuple):
+    seconds: float
+    demand: float
+    gpus: float
+    on_time: float
+    quality: float
+
+
+class Outcome(NamedTuple):
+    on_time: float
+    refused: float
+    mean_quality: float
+    gpu_seconds: float
+    peak_gpus: int
+    tokens: float
+    """Of the answers that were given."""
+    timeline: list[Moment]
+
+
+class Fleet:
+    def __init__(self, scenario: Scenario, policy: Policy) -> None:
+        self._scenario, self._policy = scenario, policy
+        self._chance, self._counts = (
+            random.Random(scenario.seed),
+            np.random.default_rng(scenario.seed),
+        )
+        self._times = [arrival.seconds for arrival in scenario.trace]
+        self._work_before = list(accumulate(scenario.work, initial=0.0))
+        rules = ScalingRules(
+            target_utilization=scenario.target_utilization,
+            startup_seconds=scenario.startup_seconds,
+            scale_down_seconds=scenario.scale_down_seconds,
+            max_sequences=scenario.profile.max_sequences,
+        )
+        self._autoscaler = StockAutoscaler(policy.stock) if policy.stock else Autoscaler(rules)
+        self._router: Router[SimulatedReplica] = Router(self._chance)
+        self._unsimulated = DemandMeter()
+        self._ids = map(str, count())
+        self._sample: list[SimulatedReplica] = []
+        self._draining: list[SimulatedReplica] = []
+        self._starting: list[float] = []  # When each will be ready, earliest first.
+        self._running = 0
+        mean_gpus = scenario.mean_gpus or self._work_before[-1] / max(1.0, scenario.seconds)
+        self._resize(self._bounded(math.ceil(mean_gpus / scenario.target_utilization)), 0.0)
+        self._period = scenario.tick * math.ceil(
+            max(1.0, scenario.seconds / _MOMENTS) / scenario.tick
+        )
+        self._tallies: list[Tally] = [
+            defaultdict(float) for _ in range(int(scenario.seconds / self._period) + 1)
+        ]
+        self._peak = self._running
+
+    def run(self) -> Outcome:
+        scenario, tick, next_report = self._scenario, self._scenario.tick, 0.0
+        now = 0.0
+        while now <= scenario.seconds or any(map(len, self._sample + self._draining)):
+            start, now = now, now + tick
+            for flight in self._arrivals(start, now):
+                self._route(flight, now)
+            for replica in self._sample + self._draining:
+                for flight in replica.run(now + tick):
+                    self._router.ended(replica)
+                    self._record(flight)
+            self._draining = [replica for replica in self._draining if len(replica)]
+            if start <= scenario.seconds:
+                self._count(
+                    start + tick / 2, gpu_seconds=tick * (self._running + len(self._starting))
+                )
+            if now >= next_report:
+                next_report = now + _REPORT_SECONDS - tick / 2
+                self._scale(now)
+        return self._outcome()
+
+    def _arrivals(self, start: float, end: float) -> Iterator[Flight]:
+        scenario = self._scenario
+        spread = SPREAD_SECONDS if scenario.mean_gpus else 0
+        first, last = bisect_left(self._times, start - spread), bisect_left(self._times, end)
+        share = (end - start) / spread * scenario.copies if spread else 1.0
+        work = share * (self._work_before[last] - self._work_before[first])
+        self._count((start + end) / 2, work=work)
+        if not spread:
+            yield from (self._flight(row, self._times[row], 1.0) for row in range(first, last))
+        elif work:
+            kept = min(1.0, _MOST_OVERLOAD * self._running * (end - start) / work)
+            self._count((start + end) / 2, requests=(1 - kept) * share * (last - first))
+            self._unsimulated.add(end, (1 - kept) * work)
+            weight = self._running / len(self._sample)
+            for _ in range(self._counts.poisson(kept * share * (last - first) / weight)):
+                yield self._flight(
+                    self._chance.randrange(first, last), self._chance.uniform(start, end), weight
+                )
+
+    def _flight(self, row: int, arrived: float, weight: float) -> Flight:
+        scenario, policy = self._scenario, self._policy
+        _, prompt, answer = scenario.trace[row]
+        ticket = Ticket(
+            id=next(self._ids),
+            arrived=arrived,
+            deadline=arrived + scenario.deadline_seconds,
+            quality=policy.quality,
+            min_quality=policy.min_quality,
+            prompt_tokens=prompt,
+            max_tokens=answer if scenario.known_lengths else _NO_LIMIT,
+            fills_limit=scenario.known_lengths,
+        )
+        rank = arrived if policy.stock else ticket.rank[1]
+        return Flight(ticket, answer, weight, rank, prompt, policy.quality)
+
+    def _route(self, flight: Flight, now: float) -> None:
+        errand = Errand(flight.ticket.prompt_tokens, flight.ticket.max_tokens)
+        if self._policy.stock:
+            replica = min(self._chance.sample(self._sample, min(2, len(self._sample))), key=len)
+        else:
+            replica = self._router.rank(errand, now)[0]
+        if not replica.offer(flight, now):
+            self._record(flight)
+        elif not self._policy.stock:
+            self._router.sent(replica, errand, now)
+
+    def _scale(self, now: float) -> None:
+        loads = []
+        for replica in self._sample:
+            if replica.controller:
+                self._router.report(replica, replica.controller.outlook(), now)
+                loads.append(replica.controller.load())
+        if loads:  # The sample's mean stands for every running replica.
+            demand, backlog, requests = (
+                sum(column) / len(loads) for column in zip(*loads, strict=True)
+            )
+            demand += self._unsimulated.rate(now) / self._running
+            loads = [Load(demand, backlog, requests)] * self._running
+        requests = sum(replica.weight() for replica in self._sample)
+        sighting = Sighting(
+            now, self._running, self._running + len(self._starting), loads, requests
+        )
+        target = self._bounded(self._autoscaler.decide(sighting))
+        self._peak = max(self._peak, target)
+        self._starting += [now + self._scenario.startup_seconds] * (target - sighting.target)
+        del self._starting[max(0, target - self._running) :]
+        ready = bisect_left(self._starting, now)
+        del self._starting[:ready]
+        self._resize(min(target, self._running + ready), now)
+
+    def _resize(self, running: int, now: float) -> None:
+        scenario, before = self._scenario, self._running / max(1, len(self._sample))
+        if running < self._running:  # Those that leave are paid for while they drain.
+            self._count(now, gpu_seconds=(self._running - running) * scenario.deadline_seconds)
+        size = min(running, scenario.sample_replicas) if scenario.mean_gpus else running
+        self._draining += self._sample[size:]
+        self._sample = self._sample[:size] + [
+            SimulatedReplica(scenario, now, not self._policy.stock)
+            for _ in range(size - len(self._sample))
+        ]
+        self._router.keep(self._sample)
+        self._running = running
+        if (growth := running / size / (before or math.inf)) > 1:
+            for replica in self._sample:  # New replicas take their share of what waits.
+                replica.drop(
+                    [flight for flight in replica.waiting if self._chance.random() > 1 / growth]
+                )
+                for flight in replica.waiting:
+                    flight.weight *= growth
+
+    def _bounded(self, replicas: int) -> int:
+        return max(self._scenario.min_replicas, min(self._scenario.max_replicas, replicas))
+
+    def _record(self, flight: Flight) -> None:
+        weight, ticket = flight.weight, flight.ticket
+        tally = self._tally(ticket.arrived)
+        tally["requests"] += weight
+        if flight.finished is not None:
+            tally["answered"] += weight
+            tally["on_time"] += weight * (flight.finished <= ticket.deadline)
+            tally["quality"] += weight * flight.quality_sum / flight.generated
+            tally["tokens"] += weight * flight.answer_tokens
+
+    def _count(self, seconds: float, **amounts: float) -> None:
+        tally = self._tally(seconds)
+        for name, amount in amounts.items():
+            tally[name] += amount
+
+    def _tally(self, seconds: float) -> Tally:
+        return self._tallies[min(int(seconds / self._period), len(self._tallies) - 1)]
+
+    def _outcome(self) -> Outcome:
+        def share(tally: Tally, part: str, whole: str) -> float:
+            return tally[part] / tally[whole] if tally[whole] else math.nan
+
+        timeline = [
+            Moment(
+                (index + 0.5) * self._period,
+                tally["work"] / self._period,
+                tally["gpu_seconds"] / self._period,
+                share(tally, "on_time", "requests"),
+                share(tally, "quality", "answered"),
+            )
+            for index, tally in enumerate(self._tallies[:-1] or self._tallies)
+        ]
+        total = defaultdict(
+            float, {n: sum(t[n] for t in self._tallies) for n in set().union(*self._tallies)}
+        )
+        return Outcome(
+            share(total, "on_time", "requests"),
+            1 - share(total, "answered", "requests"),
+            share(total, "quality", "answered"),
+            total["gpu_seconds"],
+            self._peak,
+            total["tokens"],
+            timeline,
+        )
+
+
+def simulate(scenario: Scenario, policy: Policy) -> Outcome:
+    return Fleet(scenario, policy).run()

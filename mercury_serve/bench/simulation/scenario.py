@@ -1,0 +1,68 @@
+"""What is simulated: the hardware, the traffic and the service's settings."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from mercury_engines.hooks import HIGH
+from mercury_serve.bench.traces import Arrival
+from mercury_serve.control.cost import CostModel
+from mercury_serve.control.forecast import Forecast, Profile
+from mercury_serve.control.ladder import Ladder, Pace
+
+SPREAD_SECONDS = 10
+"""When a trace is scaled, each request's copies arrive within a window this long."""
+
+ASSUMED_SOURCE = (
+    "assumed, not measured: an 8B block-diffusion model in bf16 on an H100-class GPU "
+    "(16.4 GB of weights read at 2.7 TB/s; 16.4 GFLOP a position at 500 TFLOP/s; 147 kB a cached token)"
+)
+ASSUMED_QUALITY = {HIGH: 1.0, "medium": 0.95, "low": 0.85, "instant": 0.6}
+_ASSUMED_TOKENS = {HIGH: 2.0, "medium": 2.7, "low": 4.0, "instant": 6.4}
+ASSUMED_PROFILE = Profile(
+    # Bound by memory up to 185 positions, and by arithmetic beyond. Python adds 0.5 ms, and 30 us a sequence.
+    CostModel((1, 185, 2048), (0.0066, 0.0066, 0.0677), 147e3 / 2.7e12, 0.0, 30e-6),
+    Ladder({rung: Pace(tokens, 32, 32) for rung, tokens in _ASSUMED_TOKENS.items()}),
+    max_sequences=64,
+    chunk_size=2048,
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scenario:
+    trace: Sequence[Arrival]
+    profile: Profile
+    quality: Mapping[str, float]
+    mean_gpus: float | None
+    """None replays the trace as it is."""
+    deadline_seconds: float
+    min_quality: str
+    known_lengths: bool
+    min_replicas: int
+    max_replicas: int
+    max_queue: int
+    startup_seconds: float
+    scale_down_seconds: float
+    target_utilization: float
+    sample_replicas: int
+    seed: int
+
+    @cached_property
+    def seconds(self) -> float:
+        return self.trace[-1].seconds + (SPREAD_SECONDS if self.mean_gpus else 0)
+
+    @cached_property
+    def work(self) -> list[float]:
+        """Each request's GPU-seconds at full quality, in a full batch."""
+        price = Forecast(self.profile).work
+        return [price(prompt, prompt, answer) for _, prompt, answer in self.trace]
+
+    @cached_property
+    def copies(self) -> float:
+        """How many requests each one of the trace stands for."""
+        return self.mean_gpus * self.seconds / sum(self.work) if self.mean_gpus else 1.0
+
+    @cached_property
+    def tick(self) -> float:
+        """Arrivals are delivered, and the controller is asked, this often."""
+        return min(0.25, max(0.01, self.deadline_seconds / 16))

@@ -1,0 +1,172 @@
+"""Reads a trace: a table with each request's arrival time, prompt length and answer length."""
+
+import csv
+import io
+import math
+import re
+from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import NamedTuple
+
+from dateutil import parser as dates
+
+from mercury_engines import MercuryError
+from mercury_serve.text.datasets import read_text
+
+_NAMES = {
+    "time": (
+        "timestamp",
+        "time",
+        "arrival",
+        "arrivaltime",
+        "arrivedat",
+        "datetime",
+        "seconds",
+        "timestampms",
+    ),
+    "prompt": ("contexttokens", "prompttokens", "inputtokens", "requesttokens", "inputlength"),
+    "answer": (
+        "generatedtokens",
+        "completiontokens",
+        "outputtokens",
+        "responsetokens",
+        "outputlength",
+    ),
+}
+_SEPARATORS = ",;\t|"
+_TITLE_LINES = 20
+_NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
+_GROUPED = re.compile(r"\d{1,3}([,. '\u00a0\u202f]\d{3})+")
+_NUMERIC_DATE = re.compile(r"(\d{1,2})[./-](\d{1,2})[./-]\d{2,4}\b")
+_DAY_AND_TIME = re.compile(r"\S[ T]+\d{1,2}:\d\d")
+_DAY_NUMBERS = (36526, 73051)  # A spreadsheet's 2000 and 2100.
+_FEW_DAYS = 8
+_LONGEST_SECONDS = 31 * 86400
+_MOST_TOKENS = 10**7
+
+
+class Arrival(NamedTuple):
+    seconds: float
+    """From the first arrival."""
+    prompt_tokens: int
+    answer_tokens: int
+
+
+def read_trace(path: Path) -> list[Arrival]:
+    """In order of arrival. A request of no tokens counts as one of one."""
+    names, rows = _table(path)
+    if not rows:
+        raise MercuryError(f"{path} holds no requests")
+    day_first, is_numeric = _is_day_first(path, rows), bool(_NUMBER.fullmatch(rows[0][1][0]))
+    parsed = []
+    for line, (when, prompt, answer) in rows:
+        try:
+            moment = _number(when, names[0]) if is_numeric else _date(when, day_first)
+            parsed.append((moment, _count(prompt), _count(answer)))
+        except ValueError as error:
+            raise MercuryError(f"{path}, line {line}: {error}") from None
+    parsed.sort()
+    first = parsed[0][0]
+    if (
+        is_numeric
+        and _DAY_NUMBERS[0] < first < _DAY_NUMBERS[1]
+        and parsed[-1][0] - first < _FEW_DAYS
+    ):
+        raise MercuryError(
+            f"{path}: the times look like a spreadsheet's day numbers; format them as dates"
+        )
+    if parsed[-1][0] - first > _LONGEST_SECONDS:
+        raise MercuryError(f"{path} spans more than a month; check its earliest and latest times")
+    return [Arrival(round(moment - first, 6), *lengths) for moment, *lengths in parsed]
+
+
+def _table(path: Path) -> tuple[list[str], list[tuple[int, list[str]]]]:
+    """The three columns' names, and their cells in each row with its line number."""
+    text = read_text(path)
+    for separator in _SEPARATORS:
+        records = _records(path, text, separator)
+        for line, header in records:
+            if line > _TITLE_LINES:
+                break
+            plain = [re.sub(r"[^a-z]", "", cell.lower()) for cell in header]
+            found = [[plain.index(n) for n in names if n in plain] for names in _NAMES.values()]
+            if all(found):
+                columns = [indices[0] for indices in found]
+                if any(plain.count(plain[column]) > 1 for column in columns):
+                    raise MercuryError(f"{path}, line {line}: a column's name is repeated")
+                rows = [
+                    (n, _cells(path, n, row, header, columns))
+                    for n, row in records
+                    if row != header
+                ]
+                return [plain[column] for column in columns], rows
+    raise MercuryError(
+        f"{path} needs a header with the columns TIMESTAMP, ContextTokens and GeneratedTokens"
+    )
+
+
+def _records(path: Path, text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
+    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
+    try:
+        for row in reader:
+            cells = [cell.strip() for cell in row]
+            if any(cells) and not cells[0].startswith("#"):
+                yield reader.line_num, cells
+    except csv.Error as error:
+        raise MercuryError(f"{path}, line {reader.line_num}: {error}") from None
+
+
+def _cells(
+    path: Path, line: int, row: list[str], header: list[str], columns: list[int]
+) -> list[str]:
+    if len(row) <= max(columns) or any(row[len(header) :]):
+        raise MercuryError(
+            f"{path}, line {line}: {len(row)} cells, but the header has {len(header)}"
+        )
+    return [row[column] for column in columns]
+
+
+def _is_day_first(path: Path, rows: Sequence[tuple[int, list[str]]]) -> bool:
+    """Only gaps matter, so the order of day and month needs settling only if the date changes."""
+    pairs = {(int(m[1]), int(m[2])) for _, cells in rows if (m := _NUMERIC_DATE.match(cells[0]))}
+    day_first, month_first = (any(pair[place] > 12 for pair in pairs) for place in (0, 1))
+    if len(pairs) > 1 and day_first == month_first:
+        raise MercuryError(
+            f"{path}: cannot tell days from months in {rows[0][1][0]!r}; write dates as 2023-11-16"
+        )
+    return day_first
+
+
+def _number(cell: str, column: str) -> float:
+    """Seconds, unless the header or the size of a Unix time says otherwise."""
+    if not _NUMBER.fullmatch(cell) or not math.isfinite(value := float(cell.replace(",", "."))):
+        raise ValueError(f"the time {cell[:40]!r} is not a number, as those above it are")
+    if column.endswith("ms"):
+        return value / 1000
+    while abs(value) > 10**11:
+        value /= 1000
+    return value
+
+
+def _date(cell: str, day_first: bool) -> float:
+    if not _DAY_AND_TIME.search(cell):
+        raise ValueError(f"{cell[:40]!r} is not a date with a time of day")
+    try:
+        moment = datetime.fromisoformat(cell)
+    except ValueError:
+        try:
+            moment = dates.parse(cell, dayfirst=day_first and bool(_NUMERIC_DATE.match(cell)))
+        except (ValueError, OverflowError):
+            raise ValueError(
+                f"{cell[:40]!r} is not a date; write it as 2023-11-16 18:15:46.68"
+            ) from None
+    return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
+
+
+def _count(cell: str) -> int:
+    """Tokens are whole, so 1,234 and 1.234 can only be grouped digits."""
+    digits = re.sub(r"\D", "", cell) if _GROUPED.fullmatch(cell) else re.sub(r"[.,]0*$", "", cell)
+    if not (digits.isascii() and digits.isdigit() and int(digits) <= _MOST_TOKENS):
+        raise ValueError(f"{cell[:40]!r} is not a number of tokens")
+    return max(1, int(digits))

@@ -1,0 +1,62 @@
+"""Whether a replica should take a request, or refuse it while the caller can still go elsewhere."""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from mercury_serve.control.forecast import Forecast
+from mercury_serve.control.tickets import Ticket
+
+_LENGTH_QUANTILE = 0.3  # Refused are only those that would be late even with a rather short answer.
+_WAIT_MARGIN = 1.0  # Of its wait: arrivals with nearer deadlines will go ahead of it.
+
+
+class Crowd(NamedTuple):
+    """What a replica holds when a request arrives."""
+
+    running: int
+    keys: float
+    unread: Collection[Ticket]
+    """The requests whose prompts are not read yet."""
+    stretch: float
+    """The factor by which reading prompts has lately slowed the others' steps."""
+
+
+class Prospect(NamedTuple):
+    """Seconds from now, for a request that would run at its fastest rung."""
+
+    start: float
+    end: float
+    end_alone: float
+
+    def misses(self, seconds: float) -> bool:
+        """True if it cannot start in that time, or ends late with the load to blame for most of it.
+
+        A request whose deadline is just too tight would gain nothing by retrying, so it is served.
+        """
+        return self.start > seconds or (
+            self.end > seconds and self.end - self.end_alone > seconds / 2
+        )
+
+
+def prospect_of(ticket: Ticket, forecast: Forecast, crowd: Crowd) -> Prospect:
+    rank, slots, running = ticket.rank, forecast.profile.max_sequences, crowd.running
+    ahead = [other for other in crowd.unread if other.last_step is not None or other.rank <= rank]
+    length = usual = float(ticket.max_tokens)
+    if not ticket.fills_limit:
+        length = min(length, float(forecast.lengths.quantile(0.0, _LENGTH_QUANTILE)))
+        usual = forecast.lengths.mean(usual)
+
+    batch = min(slots, running + len(ahead) + 1)
+    keys = ticket.prompt_tokens + (crowd.keys / running * (batch - 1) if running else 0)
+    rungs = list(forecast.rungs.paces)[ticket.best : ticket.floor + 1]
+    per_token, rung = min((forecast.token_seconds(rung, batch, keys), rung) for rung in rungs)
+    per_token *= crowd.stretch
+    beside = forecast.step_seconds(rung, batch, keys) if running else 0.0
+    for_prefill = forecast.prefill_seconds(sum(other.unread for other in ahead), beside)
+    for_slot = max(0, running + len(ahead) + 1 - slots) * usual * per_token / slots
+    wait = max(for_prefill, for_slot)
+    start = wait + forecast.prefill_seconds(ticket.unread, beside)
+    alone = forecast.prefill_seconds(ticket.unread) + length * forecast.token_seconds(
+        rung, 1, ticket.prompt_tokens
+    )
+    return Prospect(start, start + _WAIT_MARGIN * wait + length * per_token, alone)

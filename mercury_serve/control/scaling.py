@@ -1,0 +1,114 @@
+"""How many replicas a model needs.
+
+Demand is priced at the quality that requests ask for, refused ones included. The time that they
+really took would hide an overload, since the controller shortens it, and the fleet would stay degraded.
+"""
+
+import math
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+DEMAND_SECONDS = 10
+"""Demand is the mean over this long."""
+_SPANS = (0.25, 1.0, 2.0)  # Of the running averages of demand, in start-ups.
+_MOST_GROWTH = 0.1  # Of the demand: how far a trend is trusted.
+
+
+class Load(NamedTuple):
+    """What a replica tells the autoscaler."""
+
+    demand: float
+    """Seconds of its time that are asked for, a second. 1 is all that it can do."""
+    backlog: float
+    """Seconds of work in hand."""
+    requests: float
+
+
+class DemandMeter:
+    def __init__(self) -> None:
+        self._by_second: deque[list[float]] = deque(maxlen=DEMAND_SECONDS + 1)
+
+    def add(self, now: float, work: float) -> None:
+        if not self._by_second or self._by_second[-1][0] != math.floor(now):
+            self._by_second.append([math.floor(now), 0.0])
+        self._by_second[-1][1] += work
+
+    def rate(self, now: float) -> float:
+        since = now - DEMAND_SECONDS
+        inside = (
+            work * min(1.0, max(0.0, second + 1 - since)) for second, work in list(self._by_second)
+        )
+        return sum(inside) / DEMAND_SECONDS
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScalingRules:
+    target_utilization: float
+    startup_seconds: float
+    scale_down_seconds: float
+    max_sequences: int
+
+
+class Sighting(NamedTuple):
+    """A fleet at one moment."""
+
+    now: float
+    running: int
+    target: int
+    """Running replicas and those that are starting."""
+    loads: Sequence[Load]
+    """One from each running replica whose report is fresh."""
+    requests: float
+    """In the fleet, as the platform counts them."""
+
+
+class Autoscaler:
+    """Grows at once, and shrinks to the most that was wanted in the last `scale_down_seconds`."""
+
+    def __init__(self, rules: ScalingRules) -> None:
+        self._rules = rules
+        self._peaks: deque[tuple[float, int]] = deque()  # Falling, so the first is the highest.
+        self._last: float | None = None
+        self._known_target = 0
+        self._averages = [0.0] * len(_SPANS)
+
+    def decide(self, fleet: Sighting) -> int:
+        """The caller applies the bounds."""
+        wanted = self._wanted(fleet)
+        # What is unseen may be busy. A fleet that something else grew, as a request wakes one, is kept too.
+        if len(fleet.loads) < max(1, fleet.running) or fleet.target > self._known_target:
+            wanted = max(wanted, fleet.target)
+        self._last = fleet.now
+        while self._peaks and self._peaks[-1][1] <= wanted:
+            self._peaks.pop()
+        self._peaks.append((fleet.now, wanted))
+        while self._peaks[0][0] < fleet.now - self._rules.scale_down_seconds:
+            self._peaks.popleft()
+        self._known_target = max(fleet.target, self._peaks[0][1])
+        return self._peaks[0][1]
+
+    def _wanted(self, fleet: Sighting) -> int:
+        rules = self._rules
+        if not fleet.loads:
+            return math.ceil(fleet.requests / rules.max_sequences)
+        share = fleet.running / len(fleet.loads)
+        demand, backlog, requests = (
+            share * sum(column) for column in zip(*fleet.loads, strict=True)
+        )
+        # What is asked for now is ready only after a start-up, and must then also clear the backlog.
+        span = max(DEMAND_SECONDS, rules.startup_seconds)
+        expected = self._forecast(fleet.now, demand, span) + backlog / span
+        is_idle = not (demand or requests)
+        return 0 if is_idle else max(1, math.ceil(expected / rules.target_utilization))
+
+    def _forecast(self, now: float, demand: float, span: float) -> float:
+        """Demand one start-up ahead. A spike that would be over by then is left to the controller."""
+        elapsed = math.inf if self._last is None else now - self._last
+        self._averages = level, recent, earlier = [
+            average - math.expm1(-elapsed / (share * span)) * (demand - average)
+            for average, share in zip(self._averages, _SPANS, strict=True)
+        ]
+        # On a steady rise each average lags by its own span, so the last two are one start-up apart.
+        return level + min(max(0.0, min(level, recent) - earlier), _MOST_GROWTH * level)

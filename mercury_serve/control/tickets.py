@@ -1,0 +1,42 @@
+"""A request as the controller knows it."""
+
+import math
+from dataclasses import dataclass
+
+from mercury_engines.hooks import HIGH
+
+PATIENCE_SECONDS = 30.0
+"""A request that gets no step for this long may go first, whatever its priority."""
+
+
+@dataclass(slots=True, kw_only=True, eq=False)
+class Ticket:
+    """Times are on the controller's clock."""
+
+    id: str
+    arrived: float
+    deadline: float = math.inf
+    quality: str = HIGH
+    min_quality: str = HIGH
+    priority: int = 0
+    prompt_tokens: int
+    cached_tokens: int = 0
+    max_tokens: int
+    fills_limit: bool = False
+    """Its length is known, since nothing but `max_tokens` will end it."""
+
+    # The rest is the controller's own record. Rungs are indices into its ladder.
+    best: int = 0
+    floor: int = 0
+    rung: int = 0
+    steps_at_rung: float = 0.0
+    unread: float = 0.0
+    generated: float = 0.0
+    expected: float = 0.0
+    """What an average text would have yielded in the same steps."""
+    last_step: float | None = None
+
+    @property
+    def rank(self) -> tuple[float, float]:
+        """Lower starts sooner: by priority, and then by deadline."""
+        return self.priority, min(self.deadline, self.arrived + PATIENCE_SECONDS)

@@ -1,0 +1,39 @@
+"""Ray Serve's autoscaling policy, as a thin adapter over `control.scaling`. It runs in Serve's controller."""
+
+import math
+import time
+from typing import Any
+
+from ray.serve.config import AutoscalingContext
+
+from mercury_serve.control.scaling import Autoscaler, Load, ScalingRules, Sighting
+
+_STALE_SECONDS = 10.0
+
+
+class FullQualityPolicy:
+    def __init__(self, **rules: Any) -> None:
+        self._autoscaler = Autoscaler(ScalingRules(**rules))
+
+    def __call__(self, context: AutoscalingContext) -> tuple[int, dict[str, Any]]:
+        now, metrics = context.current_time or time.time(), context.raw_metrics or {}
+        loads = []
+        for replica in context.running_replicas:
+            latest = [
+                point
+                for name in Load._fields
+                for point in metrics.get(name, {}).get(replica, [])[-1:]
+            ]
+            is_sound = all(
+                now - p.timestamp < _STALE_SECONDS and math.isfinite(p.value) for p in latest
+            )
+            if len(latest) == len(Load._fields) and is_sound:
+                loads.append(Load(*(point.value for point in latest)))
+        fleet = Sighting(
+            now,
+            context.current_num_replicas,
+            context.target_num_replicas,
+            loads,
+            context.total_num_requests,
+        )
+        return self._autoscaler.decide(fleet), {}

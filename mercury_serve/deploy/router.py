@@ -1,0 +1,67 @@
+"""Ray Serve's request router, as a thin adapter over `control.routing`."""
+
+import asyncio
+import time
+from functools import partial
+from typing import Any
+
+from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, RunningReplica
+
+from mercury_serve.control.routing import Errand, Outlook, Router
+from mercury_serve.protocol.generation import Job
+
+
+class EarliestFinishRouter(RequestRouter):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._ranking: Router[ReplicaID] = Router()
+        self._by_id: dict[ReplicaID, RunningReplica] = {}
+        self._sent: dict[str, ReplicaID] = {}
+
+    def update_replicas(self, replicas: list[RunningReplica]) -> None:
+        """Also called whenever one of them reports something new."""
+        self._by_id = {replica.replica_id: replica for replica in replicas}
+        self._ranking.keep(list(self._by_id))
+        for replica in replicas:
+            if set(replica.routing_stats or ()) == set(Outlook._fields):
+                self._ranking.report(
+                    replica.replica_id, Outlook(**replica.routing_stats), time.monotonic()
+                )
+        super().update_replicas(replicas)
+
+    async def choose_replicas(
+        self,
+        candidate_replicas: list[RunningReplica],
+        pending_request: PendingRequest | None = None,
+    ) -> list[list[RunningReplica]]:
+        """Serve takes the first list in which a replica has room."""
+        if pending_request is None:
+            return [candidate_replicas]
+        pending_request.routing_context.should_backoff = (
+            True  # Or a full fleet is asked without pause.
+        )
+        job, request_id = (
+            next(iter(pending_request.args), None),
+            pending_request.metadata.internal_request_id,
+        )
+        if not isinstance(job, Job):
+            return [candidate_replicas]
+        errand, now = Errand.of(job.prompt, job.sampling.max_new_tokens), time.monotonic()
+        self._forget(request_id)  # An earlier try that found no room.
+        ranked = self._ranking.rank(errand, now)
+        # Counted at once: Serve confirms only after a round trip, in which a whole burst may be routed.
+        self._ranking.sent(ranked[0], errand, now)
+        self._sent[request_id] = ranked[0]
+        pending_request.future.add_done_callback(partial(self._forget_if_cancelled, request_id))
+        return [*([self._by_id[replica]] for replica in ranked), candidate_replicas]
+
+    def on_request_completed(self, replica_id: ReplicaID, internal_request_id: str) -> None:
+        self._forget(internal_request_id)
+
+    def _forget_if_cancelled(self, request_id: str, routed: "asyncio.Future[Any]") -> None:
+        if routed.cancelled():
+            self._forget(request_id)
+
+    def _forget(self, request_id: str) -> None:
+        if replica := self._sent.pop(request_id, None):
+            self._ranking.ended(replica)

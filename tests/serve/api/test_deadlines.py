@@ -1,0 +1,98 @@
+"""Deadlines over HTTP. The model's steps are slowed, and margins are so wide that speed cannot matter."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support.servers import events_of, eventually
+
+SCRIPT = b"a" * 400
+HOUR = 3_600_000
+
+
+def denoising(reply):
+    assert reply.status_code == 200, reply.text
+    return reply.json()["denoising"]
+
+
+@pytest.mark.parametrize("value", [-1, 0, "5", True, [1]])
+def test_a_deadline_must_be_a_positive_number(serve_script, value):
+    error = serve_script(SCRIPT)[0].chat(deadline_ms=value).json()["error"]
+    assert (error["code"], error["param"]) == ("invalid_value", "deadline_ms")
+
+
+@pytest.mark.parametrize("value", ["-1", "nan", "inf", "1e999", "soon", ""])
+def test_it_must_be_finite_in_the_body_and_in_the_header(serve_script, value):
+    server, _ = serve_script(SCRIPT)
+    body = '{"model": "tiny", "prompt": "x", "max_tokens": 1'
+    in_header = server.http.post(
+        "/v1/completions", content=body + "}", headers={"x-deadline-ms": value}
+    )
+    assert (in_header.status_code, in_header.json()["error"]["param"]) == (400, "x-deadline-ms")
+    spelt = {"nan": "NaN", "inf": "Infinity"}.get(value, value)
+    assert (
+        server.http.post("/v1/completions", content=f'{body}, "deadline_ms": {spelt}}}').status_code
+        == 400
+    )
+
+
+def test_the_body_comes_before_the_header_and_that_before_the_default(serve_script):
+    server, _ = serve_script(SCRIPT, deadline_ms=0.001)
+    body = {"model": "tiny", "prompt": "x", "max_tokens": 2}
+
+    def post(header=None, **fields):
+        return server.http.post(
+            "/v1/completions", json=body | fields, headers=header and {"x-deadline-ms": header}
+        )
+
+    refused = post()
+    assert (refused.status_code, refused.json()["error"]["code"]) == (429, "deadline_unreachable")
+    assert refused.headers["retry-after"] == "1"
+    assert denoising(post(str(HOUR)))["deadline_met"] is True
+    assert denoising(post("0.001", deadline_ms=HOUR))["steps_by_quality"] == {"high": 2}
+    assert server.metric("mercury_deadlines_total", outcome="met") == 2
+    assert server.is_idle()
+
+
+@pytest.mark.parametrize(
+    ("fields", "lowest"),
+    [
+        ({}, "low"),
+        ({"min_quality": "instant"}, "instant"),
+        ({"min_quality": "high"}, "high"),
+        ({"quality": "instant"}, "instant"),
+        ({"denoising_steps": 32, "min_quality": "instant"}, "custom"),
+    ],
+)
+def test_a_late_request_is_finished_no_lower_than_its_floor_and_says_so(
+    serve_script, fields, lowest
+):
+    server, loop = serve_script(SCRIPT)
+    loop.backend.running.clear()  # Its first step ends after its deadline.
+    with ThreadPoolExecutor(1) as pool:
+        reply = pool.submit(server.chat, max_tokens=30, deadline_ms=1500, **fields)
+        eventually(lambda: loop.scheduler.running)
+        time.sleep(1.5)
+        loop.backend.running.set()
+    found = denoising(reply.result())
+    assert found["deadline_met"] is False
+    assert list(found["steps_by_quality"])[-1] == lowest
+    assert reply.result().json()["choices"][0]["message"]["content"] == "a" * 30
+
+
+def test_a_request_whose_time_runs_out_in_the_queue_is_refused_and_counted_as_demand(serve_script):
+    server, loop = serve_script(SCRIPT, {"max_sequences": 1, "drafts": 0})
+    loop.backend.seconds_per_pass = 0.05
+    with server.stream(max_tokens=400) as first:
+        late = server.chat(max_tokens=400, deadline_ms=500, stream=True)
+        assert (late.status_code, late.json()["error"]["code"]) == (429, "deadline_unreachable")
+        loop.backend.seconds_per_pass = 0
+        assert events_of(first)[-1]["denoising"]["deadline_met"] is None
+    assert server.metric("mercury_demand") > 0
+    assert server.is_idle()
+
+
+def test_the_model_list_marks_an_uncalibrated_ladder(serve_script):
+    (model,) = serve_script(SCRIPT)[0].http.get("/v1/models").json()["data"]
+    assert model["ladder"] == {"calibrated": False, "rungs": ["high", "medium", "low", "instant"]}

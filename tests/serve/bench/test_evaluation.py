@@ -1,0 +1,113 @@
+import json
+from decimal import Decimal
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+from mercury_engines import MercuryError
+from mercury_engines.benchmark.shapes import SHAPES
+from mercury_serve.bench.evaluation import Evaluation
+from mercury_serve.bench.scores import agreement, final_number, proportion, ratio
+from mercury_serve.cli.main import app
+from mercury_serve.config import Settings
+from mercury_serve.control.calibration import Calibration
+from mercury_serve.protocol.generation import Trial
+from mercury_serve.text.datasets import Row
+from mercury_serve.text.model_text import ModelText
+from mercury_serve.worker.load import load_engine
+from mercury_serve.worker.profile import profile_of
+from tests.support.checkpoints import edit_json
+
+VERSION_1 = Path(__file__).with_name("calibration_v1.json")
+
+
+@pytest.mark.parametrize(
+    ("text", "number"),
+    [
+        ("3 + 4 = 7.", "7"),
+        ("It costs $1,430.00", "1430"),
+        ("5 #### -2 or 9", "-2"),
+        ("from 10-12", "12"),
+        ("none", None),
+    ],
+)
+def test_the_final_number_is_found(text, number):
+    assert final_number(text) == (number and Decimal(number))
+
+
+def test_intervals_and_agreement_have_their_known_values():
+    assert proportion([True] * 8 + [False] * 2) == pytest.approx((0.8, 0.490, 0.943), abs=1e-3)
+    assert proportion([False] * 20) == pytest.approx((0, 0, 0.161), abs=1e-3)
+    assert ratio([0, 2] * 50, [1] * 100) == pytest.approx((1, 0.8, 1.2), abs=0.03)
+    assert [agreement(text, "a b c d") for text in ("a b c d", "a x c d", "")] == [1, 0.75, 0]
+
+
+@pytest.mark.parametrize(
+    ("right_at_high", "measure", "quality"), [(80, "accuracy", 0.5), (2, "agreement", 0.99)]
+)
+def test_accuracy_stands_for_quality_only_where_it_is_firm(right_at_high, measure, quality):
+    def trials(right):
+        return [Trial(str(int(row < right)), 10, 5, 1.0, 5, 5) for row in range(100)]
+
+    rows = [Row(text="?", answer="so #### 1")] * 100
+    evaluation = Evaluation(
+        {"high": trials(right_at_high), "low": trials(right_at_high // 2)}, rows
+    )
+    assert evaluation.task == "gsm8k"
+    assert evaluation.table()["high"]["score"]["value"] == right_at_high / 100
+    assert (evaluation.measure.split()[0], evaluation.quality("low")) == (
+        measure,
+        pytest.approx(quality),
+    )
+
+
+def test_calibrating_drops_a_rung_that_saves_nothing_and_the_controller_reads_it(tmp_path):
+    (tmp_path / "config.json").write_text(
+        json.dumps(SHAPES["tiny"] | {"block_size": 32, "mask_token_id": 255})
+    )
+    (tmp_path / "d.jsonl").write_text('{"text": "a"}\n{"question": "b"}\n{"text": "unused"}')
+    settings = Settings(model=str(tmp_path), load_format="dummy", cache_dir=tmp_path / "cache")
+    engine = load_engine(settings, ModelText.load(settings))
+    assert not profile_of(engine, settings).ladder.calibrated
+
+    flags = f"--data {tmp_path}/d.jsonl --limit 2 --max-tokens 64 --ignore-eos --plot {tmp_path}/p.svg --json"
+    command = (
+        f"eval {tmp_path} --load-format dummy --cache-dir {tmp_path}/cache --calibrate {flags}"
+    )
+    report = json.loads(CliRunner().invoke(app, command, catch_exceptions=False).stdout)
+    assert (report["rows"], report["task"], report["rungs"]["high"]["score"]["value"]) == (
+        2,
+        "agreement",
+        1,
+    )
+    assert "medium (saves nothing)" in (tmp_path / "p.svg").read_text()
+    ladder = profile_of(engine, settings).ladder
+    assert ladder.calibrated
+    found = {rung: pace.tokens for rung, pace in ladder.paces.items()}
+    assert found == pytest.approx({"high": 1, "low": 2, "instant": 4}, rel=0.15)
+
+    with pytest.raises(MercuryError, match="measured on other weights"):
+        profile_of(engine, settings.model_copy(update={"calibration": VERSION_1}))
+
+
+def test_a_calibration_of_format_1_opens_whole(tmp_path):
+    Calibration.read(VERSION_1).save(tmp_path / "again.json")
+    assert json.loads((tmp_path / "again.json").read_text()) == json.loads(VERSION_1.read_text())
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"format_version": 2}, "format version 2"),
+        ({"rungs": {}}, "no rung high"),
+        ({"rungs": {"high": {}}}, "rungs.high.tokens_per_step: Field required"),
+        ({"max_sequences": 0}, "out of range"),
+        ({"cost": {"positions": [4, 1], "seconds": [1, 1], "seconds_per_key": 0}}, "rising widths"),
+    ],
+)
+def test_a_damaged_calibration_is_refused(tmp_path, changes, cause):
+    (tmp_path / "c.json").write_bytes(VERSION_1.read_bytes())
+    edit_json(tmp_path / "c.json", **changes)
+    with pytest.raises(MercuryError, match=cause):
+        Calibration.read(tmp_path / "c.json")

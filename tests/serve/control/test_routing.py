@@ -1,0 +1,69 @@
+import random
+from collections import Counter
+
+import pytest
+
+from mercury_serve.control.routing import Errand, Outlook, Router
+
+USUAL = Outlook(0, 0, 1e-3, 0.02, 0.005, 50, 8192)
+SHORT = Errand.of([1, 2, 3], None)
+
+
+def router_of(**outlooks):
+    router = Router(random.Random(0))
+    router.keep(list(outlooks))
+    for name, outlook in outlooks.items():
+        router.report(name, outlook, 0)
+    return router
+
+
+def send(router, errand, now=0):
+    chosen = router.rank(errand, now)[0]
+    router.sent(chosen, errand, now)
+    return chosen
+
+
+def test_a_burst_between_two_reports_is_shared_by_speed():
+    slow = USUAL._replace(token_seconds=0.06, token_seconds_per_request=0.015)
+    router = router_of(slow=slow, fast=USUAL)
+    shares = Counter(send(router, SHORT) for _ in range(200))
+    assert shares["fast"] == pytest.approx(150, abs=4)
+    for _ in range(shares["slow"]):
+        router.ended("slow")
+    assert send(router, SHORT) == "slow"
+
+
+def test_other_gateways_work_and_unread_prompts_count():
+    assert send(router_of(a=USUAL._replace(requests=3), b=USUAL), SHORT) == "b"
+    router = router_of(a=USUAL._replace(unread_tokens=5000), b=USUAL._replace(requests=3))
+    assert [router.rank(SHORT, now)[0] for now in (0, 6)] == ["b", "a"]
+
+
+@pytest.mark.parametrize("size", [2, 200])
+def test_a_cached_prefix_draws_requests_until_waiting_costs_more_than_reading_it(size):
+    router = router_of(**{str(index): USUAL for index in range(size)})
+    chosen = [
+        send(router, Errand.of([*range(1025), turn], None), now=10 * turn) for turn in range(8)
+    ]
+    assert chosen[:5] == chosen[:1] * 5
+    assert chosen[5] != chosen[0]
+
+
+@pytest.mark.parametrize("cache_tokens", [0, 1024])
+def test_a_prefix_that_the_replica_cannot_still_hold_draws_nothing(cache_tokens):
+    router = router_of(
+        a=USUAL._replace(cache_tokens=cache_tokens), b=USUAL._replace(token_seconds=0.019)
+    )
+    first, second = (Errand.of([token] * 1025, None) for token in (1, 2))
+    for errand in (first, second):
+        router.sent("a", errand, 0)
+        router.ended("a")
+    assert router.rank(first, 9)[0] == "b"
+    assert router.rank(second, 9)[0] == ("a" if cache_tokens else "b")
+
+
+def test_a_replica_that_has_not_reported_is_taken_for_idle_and_one_that_left_is_forgotten():
+    router = router_of(old=USUAL._replace(requests=5), gone=USUAL)
+    router.keep(["old", "new"])
+    router.ended("gone")
+    assert router.rank(SHORT, 0) == ["new", "old"]
