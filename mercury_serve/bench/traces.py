@@ -166,7 +166,8 @@ def _date(cell: str, day_first: bool) -> float:
 
 def _count(cell: str) -> int:
     """Tokens are whole, so 1,234 and 1.234 can only be grouped digits."""
-    digits = re.sub(r"\D", "", cell) if _GROUPED.fullmatch(cell) else re.sub(r"[.,]0*$", "", cell)
-    if not (digits.isascii() and digits.isdigit() and int(digits) <= _MOST_TOKENS):
+    plain = re.sub(r"\D", "", cell) if _GROUPED.fullmatch(cell) else cell.replace(",", ".")
+    count = float(plain) if _NUMBER.fullmatch(plain) else math.nan
+    if not (count.is_integer() and 0 <= count <= _MOST_TOKENS):
         raise ValueError(f"{cell[:40]!r} is not a number of tokens")
-    return max(1, int(digits))
+    return max(1, int(count))

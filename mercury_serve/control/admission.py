@@ -1,24 +1,13 @@
 """Whether a replica should take a request, or refuse it while the caller can still go elsewhere."""
 
-from collections.abc import Collection
 from typing import NamedTuple
 
 from mercury_serve.control.forecast import Forecast
-from mercury_serve.control.tickets import Ticket
+from mercury_serve.control.rungs import saved_by_pausing
+from mercury_serve.control.tickets import Crowd, Ticket
 
 _LENGTH_QUANTILE = 0.3  # Refused are only those that would be late even with a rather short answer.
 _WAIT_MARGIN = 1.0  # Of its wait: arrivals with nearer deadlines will go ahead of it.
-
-
-class Crowd(NamedTuple):
-    """What a replica holds when a request arrives."""
-
-    running: int
-    keys: float
-    unread: Collection[Ticket]
-    """The requests whose prompts are not read yet."""
-    stretch: float
-    """The factor by which reading prompts has lately slowed the others' steps."""
 
 
 class Prospect(NamedTuple):
@@ -39,14 +28,19 @@ class Prospect(NamedTuple):
 
 
 def prospect_of(ticket: Ticket, forecast: Forecast, crowd: Crowd) -> Prospect:
-    rank, slots, running = ticket.rank, forecast.profile.max_sequences, crowd.running
+    rank, slots, running = (
+        ticket.rank,
+        forecast.profile.max_sequences,
+        crowd.size - len(crowd.unread),
+    )
     ahead = [other for other in crowd.unread if other.last_step is not None or other.rank <= rank]
     length = usual = float(ticket.max_tokens)
     if not ticket.fills_limit:
         length = min(length, float(forecast.lengths.quantile(0.0, _LENGTH_QUANTILE)))
         usual = forecast.lengths.mean(usual)
 
-    batch = min(slots, running + len(ahead) + 1)
+    pausable = sum(t.last_step is not None and t.yields_to(ticket.priority) for t in crowd.untimed)
+    batch = max(1.0, min(slots, running + len(ahead) + 1) - saved_by_pausing(pausable))
     keys = ticket.prompt_tokens + (crowd.keys / running * (batch - 1) if running else 0)
     rungs = list(forecast.rungs.paces)[ticket.best : ticket.floor + 1]
     per_token, rung = min((forecast.token_seconds(rung, batch, keys), rung) for rung in rungs)

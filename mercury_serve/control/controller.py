@@ -3,34 +3,21 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from operator import attrgetter
-
-import numpy as np
 
 from mercury_engines.hooks import HIGH, Decision, SequenceStep, SequenceView, StepReport
 from mercury_engines.sampling import RUNGS
-from mercury_serve.control.admission import Crowd, prospect_of
+from mercury_serve.control.admission import prospect_of
 from mercury_serve.control.cost import Batch
 from mercury_serve.control.forecast import Forecast, Profile
-from mercury_serve.control.lengths import Floats
 from mercury_serve.control.routing import Outlook
-from mercury_serve.control.rungs import caution, choose_rungs
+from mercury_serve.control.rungs import RungPlanner
 from mercury_serve.control.scaling import DemandMeter, Load
-from mercury_serve.control.tickets import PATIENCE_SECONDS, Ticket
+from mercury_serve.control.tickets import PATIENCE_SECONDS, Crowd, Ticket
 from mercury_serve.control.width import WidthController
 
-PAUSED_STEPS = 7
-"""Paused work still takes one step after this many."""
-STEPS_BEFORE_RISING = 8
-_PAUSING_MARGIN = 1.5  # Above the margin for lowering, so that pausing comes first.
-_DELIVERY_SECONDS = 0.01  # From the last step to the caller.
 _PREFILL_MEMORY_SECONDS = 2.0
 _MOST_PREFILL_SHARE = 0.8
-_EASE_PRIOR_TOKENS = 24.0
-_COLUMNS = attrgetter(
-    "arrived", "deadline", "best", "floor", "rung", "steps_at_rung", "generated", "expected",
-    "max_tokens", "fills_limit",
-)  # fmt: skip
+_IDLE_ALLOWANCE = 2.0
 _ANY_WIDTH = 2**20
 _PAUSED = Decision(0, paused=True)
 
@@ -42,17 +29,16 @@ class Controller:
         self.forecast = Forecast(profile)
         self._clock = clock
         self._names = list(profile.ladder.paces)
-        # How much a rung's yield follows the text: the lowest is set by its cap, whatever is written.
-        self._sensitivity = np.linspace(1, 0, len(self._names))
+        self._planner = RungPlanner(self.forecast)
         self._lowered = [Decision(_ANY_WIDTH, 0.0, name) for name in self._names]
         self._width = WidthController(profile.cost)
         self._demand = DemandMeter()
         self.tickets: dict[str, Ticket] = {}
         self._unread: dict[str, Ticket] = {}
+        self._untimed: dict[str, Ticket] = {}
         self._keys = 0.0
         self._prefill_share = 0.0
         self._last_step = clock()
-        self._steps_paused = 0
         self._promoted: str | None = None
 
     def admit(self, ticket: Ticket) -> float | None:
@@ -62,11 +48,15 @@ class Controller:
             self._note_step(now, 0.0)
         self.count(ticket)
         if ticket.deadline < math.inf:
-            running = len(self.tickets) - len(self._unread)
-            crowd = Crowd(running, self._keys, self._unread.values(), self._stretch)
-            prospect, left = prospect_of(ticket, self.forecast, crowd), ticket.deadline - now
-            if prospect.misses(left):
+            prospect, left = (
+                prospect_of(ticket, self.forecast, self._crowd()),
+                ticket.deadline - now,
+            )
+            # An idle replica has nothing to lose, and only running can correct a forecast that is too dark.
+            if prospect.misses(left if self.tickets else _IDLE_ALLOWANCE * left):
                 return min(prospect.end - left, self.backlog_seconds())
+        else:
+            self._untimed[ticket.id] = ticket
         self.tickets[ticket.id] = self._unread[ticket.id] = ticket
         return None
 
@@ -85,6 +75,7 @@ class Controller:
     def finish(self, request_id: str, ended: bool = False) -> None:
         """`ended` is true for an answer that came to its own end."""
         self._unread.pop(request_id, None)
+        self._untimed.pop(request_id, None)
         ticket = self.tickets.pop(request_id, None)
         if ticket and ticket.generated and not ticket.fills_limit:
             self.forecast.lengths.observe(ticket.generated, ended)
@@ -106,7 +97,7 @@ class Controller:
     def decide(self, sequences: Sequence[SequenceView]) -> Sequence[Decision]:
         tickets = [self.tickets[sequence.request_id] for sequence in sequences]
         self._keys = sum([sequence.num_cached for sequence in sequences])
-        paused = self._set_rungs(tickets)
+        paused = self._planner.plan(tickets, self._crowd(), self._clock())
         drafts, min_confidence = self._width.plan(len(sequences), int(self._keys))
         usual = {
             (width, rung): Decision(width if drafts else 0, min_confidence, rung)
@@ -139,9 +130,8 @@ class Controller:
                 read = ticket.unread if rung else min(ticket.unread, positions)
                 ticket.unread -= read
                 prefill += read
-                if (
-                    rung
-                ):  # Its first step also read the end of its prompt, so it is no measure of a rung.
+                # A first step also reads the end of the prompt, so it is no measure of its rung.
+                if rung:
                     ticket.expected += tokens
                     del self._unread[request_id]
             elif rung:
@@ -176,9 +166,11 @@ class Controller:
             answer_tokens=float(forecast.lengths.quantile(0.0, 0.5)),
         )
 
-    @property
-    def _stretch(self) -> float:
-        return 1 / (1 - self._prefill_share)
+    def _crowd(self) -> Crowd:
+        stretch = 1 / (1 - self._prefill_share)
+        return Crowd(
+            len(self.tickets), self._keys, self._unread.values(), self._untimed.values(), stretch
+        )
 
     def _note_step(self, now: float, prefill_seconds: float) -> None:
         elapsed, self._last_step = max(1e-9, now - self._last_step), now
@@ -197,62 +189,3 @@ class Controller:
         left = max(length - ticket.generated, 0 if ticket.fills_limit else length / 2)
         context = ticket.prompt_tokens + ticket.generated
         return self.forecast.work(ticket.unread, context, left, self._names[ticket.best])
-
-    def _set_rungs(self, tickets: Sequence[Ticket]) -> set[Ticket]:
-        """Returns the requests to pause: those with no deadline that a more important one waits on."""
-        timed = [ticket for ticket in tickets if ticket.deadline < math.inf]
-        if not timed:
-            return set()
-        now, table = self._clock(), np.array(list(map(_COLUMNS, timed))).T
-        arrived, deadline, best, floor, current, steps, generated, expected, limit, exact = table
-        strain = float((current > best).sum() + len(self.tickets) - len(tickets)) / len(
-            self.tickets
-        )
-        shares = caution((now - arrived) / (deadline - arrived), strain if len(timed) > 1 else 0.0)
-        length = np.where(
-            exact, limit, np.minimum(limit, self.forecast.lengths.quantile(generated, shares))
-        )
-        ease = (generated + _EASE_PRIOR_TOKENS) / (expected + _EASE_PRIOR_TOKENS)
-        remaining: Floats = np.maximum(1.0, length - generated)
-        tokens = remaining[:, None] / ease[:, None] ** self._sensitivity
-        left, indices = deadline - now - _DELIVERY_SECONDS, np.arange(len(self._names))
-        tokens *= self._crowding(len(tickets), deadline + left)[:, None]
-        highest: Floats = np.where(steps < STEPS_BEFORE_RISING, current, best)
-        allowed = (indices >= highest[:, None]) & (indices <= floor[:, None])
-
-        needed, paused = tokens * self._token_seconds(len(tickets)), set()
-        if len(timed) < len(tickets):
-            pressed = (needed[np.arange(len(timed)), best.astype(int)] * _PAUSING_MARGIN > left) & (
-                left > 0
-            )
-            urgency = min(
-                (timed[row].priority for row in np.flatnonzero(pressed)), default=math.inf
-            )
-            paused = {t for t in tickets if t.deadline == math.inf and t.priority > urgency}
-        if paused:
-            share = 1 - len(paused) / len(tickets) * PAUSED_STEPS / (PAUSED_STEPS + 1)
-            needed = tokens * self._token_seconds(len(tickets), share)
-        chosen = choose_rungs(needed, left, allowed, current)
-        for row in np.flatnonzero(chosen != current).tolist():
-            timed[row].rung, timed[row].steps_at_rung = int(chosen[row]), 0.0
-        self._steps_paused = (self._steps_paused + 1) % (PAUSED_STEPS + 1) if paused else 0
-        return paused if self._steps_paused else set()
-
-    def _crowding(self, sequences: int, horizons: Floats) -> Floats:
-        """By what factor each must hurry to leave its slot to the requests that are due by its horizon."""
-        slots = self.forecast.profile.max_sequences
-        if len(self.tickets) <= slots:
-            return np.ones(len(horizons))
-        waiting = np.sort([t.deadline for t in self._unread.values() if t.last_step is None])
-        factors: Floats = np.maximum(
-            1.0, (min(sequences, slots) + waiting.searchsorted(horizons)) / slots
-        )
-        return factors
-
-    def _token_seconds(self, sequences: int, share: float = 1.0) -> list[float]:
-        """By rung, for `share` of the batch that there will be once the prompts in hand are read."""
-        coming = min(self.forecast.profile.max_sequences, max(sequences, len(self.tickets)))
-        size, keys = share * coming, share * self._keys * coming / sequences
-        return [
-            self.forecast.token_seconds(name, size, keys) * self._stretch for name in self._names
-        ]

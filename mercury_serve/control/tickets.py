@@ -1,7 +1,9 @@
-"""A request as the controller knows it."""
+"""Requests as the controller knows them."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from mercury_engines.hooks import HIGH
 
@@ -40,3 +42,21 @@ class Ticket:
     def rank(self) -> tuple[float, float]:
         """Lower starts sooner: by priority, and then by deadline."""
         return self.priority, min(self.deadline, self.arrived + PATIENCE_SECONDS)
+
+    def yields_to(self, priority: float) -> bool:
+        """Whether it may be paused for a request of that priority."""
+        return self.deadline == math.inf and self.priority > priority
+
+
+class Crowd(NamedTuple):
+    """All that a replica holds."""
+
+    size: int
+    keys: float
+    """Cached for the sequences of the last step."""
+    unread: Collection[Ticket]
+    """Those whose prompts are not read yet."""
+    untimed: Collection[Ticket]
+    """Those with no deadline."""
+    stretch: float
+    """The factor by which reading prompts has lately slowed the others' steps."""

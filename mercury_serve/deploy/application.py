@@ -25,7 +25,7 @@ def build_application(
     models: Sequence[Settings], nodes: Sequence[Mapping[str, float]]
 ) -> serve.Application:
     """`nodes` holds the Ray resources of each node in the cluster. Each model is a deployment of its own."""
-    placed = [place(settings, nodes, len(models)) for settings in models]
+    placed = [place(each, nodes, [m for m in models if m is not each]) for each in models]
     models = [settings for settings, _ in placed]
     gateway = serve.deployment(serve.ingress()(Gateway)).options(
         max_ongoing_requests=sum((each.most_replicas + 1) * _slots(each) for each in models),

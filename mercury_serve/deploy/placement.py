@@ -8,11 +8,11 @@ from mercury_serve.config import Settings
 
 
 def place(
-    settings: Settings, nodes: Sequence[Mapping[str, float]], num_models: int = 1
+    settings: Settings, nodes: Sequence[Mapping[str, float]], others: Sequence[Settings] = ()
 ) -> tuple[Settings, dict[str, Any]]:
     """Settings with replica counts and threads filled in, and a deployment's options for resources.
 
-    `nodes` holds the Ray resources of each node, which the models share equally by default.
+    `nodes` holds the Ray resources of each node, which it shares with the `others` that are served.
     """
     size = settings.tensor_parallel_size
     on_cpu = settings.backend == "onnxruntime" or settings.precision == "int8"
@@ -25,15 +25,14 @@ def place(
             )
         resources = {"CPU": 1, "GPU": size}
         settings = _one_for_each(
-            settings, max(1, sum(count // size for count in gpus) // num_models)
+            settings, max(1, sum(count // size for count in gpus) // (1 + len(others)))
         )
     elif settings.backend == "tensorrt":
         raise MercuryError("back end tensorrt needs a CUDA device, and the cluster has none")
     else:
         cpus = [int(node.get("CPU", 0)) for node in nodes]
-        threads = settings.threads or max(
-            1, min(max(cpus), sum(cpus) // num_models // settings.most_replicas)
-        )
+        replicas = sum(each.most_replicas for each in (settings, *others))
+        threads = settings.threads or max(1, min(max(cpus), sum(cpus) // replicas))
         resources = {"CPU": threads, "GPU": 0}
         settings = settings.model_copy(update={"threads": threads})
     options: dict[str, Any] = {

@@ -17,7 +17,7 @@ SAVED = {
     "zones": HEADER + "2023-11-16T23:59:59Z,1200,44\n2023-11-17T01:00:00.5+01:00,7,1\n",
     "months by name": HEADER + "16 Nov 2023 23:59:59,1200,44\n17 Nov 2023 00:00:00.5,7,1\n",
     "titled and unsorted": "Our trace\n\nid,output_tokens,time,input_tokens\nb,0,4.5,7\n\na,44,3,1200\n",
-    "Unix milliseconds": HEADER + "1700179199000,1200,44\n1700179200500,7,1\n",
+    "Unix milliseconds": HEADER + "1700179199000,1.2E+03,44\n1700179200500,7,1\n",
     "two files joined": HEADER + "0,1200,44\n" + HEADER + "1.5,7,1",
 }
 

@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mercury_engines.sampling import RUNGS
-from mercury_serve.control.controller import PAUSED_STEPS, STEPS_BEFORE_RISING
 from mercury_serve.control.ladder import Ladder
+from mercury_serve.control.rungs import PAUSED_STEPS, STEPS_BEFORE_RISING
 from mercury_serve.control.tickets import PATIENCE_SECONDS
 from tests.support.paced import LADDER, PacedReplica
 
@@ -80,6 +80,15 @@ def test_less_important_work_is_paused_before_a_rung_is_lowered():
     assert rungs(priority=1) == (["high"], True)
     assert rungs(priority=0)[1] is False
     assert rungs(priority=0)[0] != ["high"]
+
+
+def test_work_that_would_be_paused_is_no_reason_to_refuse():
+    replica = PacedReplica(max_sequences=64)
+    for index in range(60):
+        replica.add(f"batch {index}", 300, priority=1)
+    replica.step()
+    replica.add("r", 80, 3.0)
+    assert replica.run().on_time("r")
 
 
 def test_dropped_rungs_are_never_chosen_and_do_not_open_the_way_below_a_floor():

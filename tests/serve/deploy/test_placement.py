@@ -49,3 +49,13 @@ def test_on_two_nodes_replicas_take_a_gpu_each_and_a_group_is_packed_and_restart
     assert len(set(seen["answers"])) == 1
     assert len(seen["ranks_before"]) == len(seen["ranks_after"]) == 2
     assert seen["survivors"] == []
+
+
+def test_several_models_leave_room_for_each_others_largest_fleet():
+    small, large = Settings(), Settings(max_replicas=3)
+    assert (
+        place(small, [{"CPU": 8}], [large])[0].threads
+        == place(large, [{"CPU": 8}], [small])[0].threads
+        == 2
+    )
+    assert place(small, NODES, [large])[0].most_replicas == 5
