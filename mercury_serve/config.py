@@ -1,5 +1,6 @@
 """The service's settings: flags, then `MERCURY_*` variables, then a YAML file."""
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -11,6 +12,7 @@ from pydantic_settings import (
     EnvSettingsSource,
     PydanticBaseSettingsSource,
     SettingsConfigDict,
+    SettingsError,
 )
 
 from mercury_engines import MercuryError
@@ -26,6 +28,7 @@ _BACKEND_OPTIONS = {
     "gpu_memory_utilization", "chunk_size", "threads", "cache_dir", "plans",
 }  # fmt: skip
 
+_KEY = "MERCURY_API_KEY"
 _WHOLE_SERVICE = {
     "models",
     "host",
@@ -156,10 +159,12 @@ class Settings(BaseSettings):
 def load_settings(flags: Mapping[str, Any], file: Path | None = None) -> Settings:
     """`flags` may hold None for those that were not given."""
     given = {name: value for name, value in flags.items() if value is not None}
+    try:
+        variables = EnvSettingsSource(Settings, env_ignore_empty=True)()
+    except SettingsError:
+        raise MercuryError("MERCURY_MODELS must be a JSON list") from None
     # An empty variable is unset, except the key: a missing secret must not leave the service open.
-    environment = {
-        n: v for n, v in EnvSettingsSource(Settings)().items() if v != "" or n == "api_key"
-    }
+    environment = {"api_key": os.environ[_KEY]} | variables if _KEY in os.environ else variables
     # Kubernetes sets MERCURY_PORT=tcp://... in every pod beside a Service named "mercury".
     if str(environment.get("port")).startswith("tcp://"):
         del environment["port"]

@@ -22,7 +22,10 @@ _MARGIN = 1.15  # A rung must fit the time that is left with this to spare.
 _MARGIN_TO_RISE = 1.45  # And this to be gone back up to, or a request would swing between two.
 _MARGIN_TO_PAUSE = 1.5  # The largest, so that pausing comes before lowering.
 _WORTHWHILE = 0.97  # Where nothing fits, a lower rung is taken only if it is this much faster.
-_TRUSTING_UNTIL, _WARY_FROM = 0.34, 0.42  # Shares of a request's time.
+_TRUSTING_UNTIL, _WARY_FROM = 0.38, 0.46  # Shares of a request's time.
+_JITTER_SECONDS = (
+    0.05  # Not counted as spent, since it would outweigh those shares of a short deadline.
+)
 _WARY_QUANTILE = 0.9
 _DELIVERY_SECONDS = 0.01  # From the last step to the caller.
 _EASE_PRIOR_TOKENS = 24.0
@@ -52,7 +55,7 @@ class RungPlanner:
         num_strained = np.count_nonzero(current > best) + crowd.size - len(stepping)
         strain = num_strained / crowd.size if len(timed) > 1 else 0.0
         guess = self._forecast.lengths.quantile(
-            generated, _caution((now - arrived) / (deadline - arrived), strain)
+            generated, _caution((now - _JITTER_SECONDS - arrived) / (deadline - arrived), strain)
         )
         remaining: Floats = np.maximum(
             1.0, np.where(exact, limit, np.minimum(limit, guess)) - generated
@@ -108,7 +111,7 @@ def saved_by_pausing(sequences: int) -> float:
 def _caution(time_spent: Floats, strain: float) -> Floats:
     """Which quantile of the unknown length to plan for.
 
-    At first it is none: an answer that ends within a third of its time never needed lowering. When
+    At first it is none: an answer that ends early in its time never needed lowering. When
     others are lowered or waiting already (`strain` is their share), time is too dear to wait and see.
     """
     ramp = (time_spent - _TRUSTING_UNTIL) / (_WARY_FROM - _TRUSTING_UNTIL)

@@ -86,3 +86,12 @@ def test_a_bad_model_entry_is_explained(tmp_path, entry, cause):
     (tmp_path / "c.yaml").write_text(f"{SEVERAL}- {entry}")
     with pytest.raises(MercuryError, match=cause):
         load_settings({}, tmp_path / "c.yaml")
+
+
+def test_models_may_come_from_a_variable(monkeypatch):
+    for value, names in (('[{"model": "a/b"}]', ["a/b"]), ("", ["mercury-mini"])):
+        monkeypatch.setenv("MERCURY_MODELS", value)
+        assert [settings.name for settings in load_settings({}).each_model()] == names
+    monkeypatch.setenv("MERCURY_MODELS", "a/b")
+    with pytest.raises(MercuryError, match="must be a JSON list"):
+        load_settings({})

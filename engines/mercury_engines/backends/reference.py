@@ -32,27 +32,26 @@ class Reference:
     @torch.inference_mode()
     def __init__(self, model: Model, choice: Choice, progress: Progress) -> None:
         self._model = model
-        self._tokens = random.Random(0).choices(
-            range(model.config.vocab_size // 2), k=_PREFIX + _BLOCK
+        # Few distinct ones: a token whose own weights are damaged should fail only its own requests.
+        chance = random.Random(0)
+        self._tokens = chance.choices(
+            chance.choices(range(model.config.vocab_size // 2), k=6), k=_PREFIX + _BLOCK
         )
         device = choice.gpus[0].device if choice.gpus else CPU
-        weights, devices = (
-            _StreamedWeights(model, device, progress),
-            [device] * model.config.num_layers,
-        )
+        weights = _StreamedWeights(model, device, progress)
+        devices = [device] * model.config.num_layers
         eager = TorchBackend(model, 2, PAGE_SIZE, torch.float32, devices, weights=weights)
         self._expected = self._outputs(eager, through_cache=False)
+        if not all(logits.isfinite().all() for logits in self._expected.values()):
+            raise MercuryError(
+                "the model's output is not finite even in fp32; its weights are damaged"
+            )
 
     @torch.inference_mode()
     def compare(self, backend: Backend, choice: Choice) -> None:
         """Raises if they differ. The page that it wrote is cleared again."""
-        expected, found = self._expected, self._outputs(backend, through_cache=True)
-        # A token whose weights are damaged fails only the requests that use it.
-        sound = {part: rows.isfinite().all(dim=1) for part, rows in expected.items()}
-        for part, rows in sound.items():
-            if not rows.any():
-                continue
-            wanted, got = expected[part][rows], found[part][rows]
+        for part, got in self._outputs(backend, through_cache=True).items():
+            wanted = self._expected[part]
             spread = (wanted - wanted.mean(dim=1, keepdim=True)).norm(dim=1).clamp(min=1e-6)
             # The median, since rounding may send a row to another expert.
             error = float(((got - wanted).norm(dim=1) / spread).median())
@@ -61,18 +60,12 @@ class Reference:
                     f"{choice} in {choice.precision} failed its self-check: the logits of {part} are "
                     f"{error:.1%} off the reference, and {TOLERANCES[choice.precision]:.0%} is allowed"
                 )
-        if not any(rows.any() for rows in sound.values()):
-            raise MercuryError(
-                "the model gives no finite output even in fp32; its weights are damaged"
-            )
 
     def _outputs(self, backend: Backend, through_cache: bool) -> dict[str, Tensor]:
         """A causal prompt, and then a block that sees all of itself."""
         tokens, end = self._tokens, _PREFIX + _BLOCK
-        slots, until = (
-            range(backend.pool.page_size, backend.pool.page_size + _PREFIX),
-            [end] * _BLOCK,
-        )
+        slots = range(backend.pool.page_size, backend.pool.page_size + _PREFIX)
+        until = [end] * _BLOCK
         first = (
             Span.causal(tokens[:_PREFIX], _PAGES, 0)
             if through_cache
@@ -95,10 +88,8 @@ class Reference:
         return outputs
 
     def _drafts(self, backend: Backend, hidden: Tensor, size: int) -> Tensor:
-        ids, zeros = (
-            torch.full((size,), self._tokens[_PREFIX]),
-            torch.zeros(size, dtype=torch.int64),
-        )
+        ids = torch.full((size,), self._tokens[_PREFIX])
+        zeros = torch.zeros_like(ids)
         span = Span(
             ids.tolist(), range(_PREFIX, _PREFIX + size), [_PREFIX + size] * size, _PAGES, _PREFIX
         )

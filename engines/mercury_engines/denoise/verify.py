@@ -94,8 +94,7 @@ class Verify:
         tokens: list[int] = []
         for draft in [*drafts, None]:
             (pick,) = picks.take(1, allowed_next(sequence))
-            is_first = not (tokens or sequence.num_generated)
-            if rung and work.ask and work.ask.stops and not is_first and _may_stop(pick, rung):
+            if (tokens or sequence.num_generated) and _may_stop(sequence, pick, rung):
                 tokens.append(int(pick.stop))
             else:
                 leniency = 0.0 if len(tokens) < forced else rung.tolerance if rung else None
@@ -179,5 +178,7 @@ def _next(sequence: SequenceState, pick: Pick, draft: int | None, leniency: floa
     return token
 
 
-def _may_stop(pick: Pick, rung: pace.Rung) -> bool:
-    return math.exp(pick.stop_gap) >= (rung.stop_tolerance or math.inf)
+def _may_stop(sequence: SequenceState, pick: Pick, rung: pace.Rung | None) -> bool:
+    if rung is None or rung.stop_tolerance is None or not sequence.stops:
+        return False
+    return math.exp(pick.stop_gap) >= rung.stop_tolerance

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from mercury_engines import Engine, MercuryError
 from mercury_engines.backends.choose import candidates
@@ -96,3 +97,11 @@ def test_a_back_end_that_is_wrong_anywhere_fails_the_self_check(
     monkeypatch.setattr(OnnxRuntimeBackend, call, lambda *arguments: spoil(right(*arguments)))
     with pytest.raises(MercuryError, match=f"failed its self-check: the logits of {part}"):
         Engine.load(converted, precision="int8", self_check=True)
+
+
+def test_weights_that_are_not_finite_fail_the_self_check(llama_copy):
+    tensors = load_file(llama_copy / "model.safetensors")
+    tensors["model.norm.weight"] = tensors["model.norm.weight"] * torch.inf
+    save_file(tensors, llama_copy / "model.safetensors")
+    with pytest.raises(MercuryError, match="its weights are damaged"):
+        Engine.load(llama_copy, backend="torch", self_check=True)
