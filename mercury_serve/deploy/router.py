@@ -20,8 +20,7 @@ class EarliestFinishRouter(RequestRouter):
 
     def update_replicas(self, replicas: list[RunningReplica]) -> None:
         """Also called whenever one of them reports something new."""
-        self._by_id = {replica.replica_id: replica for replica in replicas}
-        self._ranking.keep(list(self._by_id))
+        self._keep(replicas)
         for replica in replicas:
             if set(replica.routing_stats or ()) == set(Outlook._fields):
                 self._ranking.report(
@@ -48,6 +47,8 @@ class EarliestFinishRouter(RequestRouter):
             return [candidate_replicas]
         errand, now = Errand.of(job.prompt, job.sampling.max_new_tokens), time.monotonic()
         self._forget(request_id)  # An earlier try that found no room.
+        if len(candidate_replicas) != len(self._by_id):  # Serve drops a dead one without an update.
+            self._keep(candidate_replicas)
         ranked = self._ranking.rank(errand, now)
         # Counted at once: Serve confirms only after a round trip, in which a whole burst may be routed.
         self._ranking.sent(ranked[0], errand, now)
@@ -57,6 +58,10 @@ class EarliestFinishRouter(RequestRouter):
 
     def on_request_completed(self, replica_id: ReplicaID, internal_request_id: str) -> None:
         self._forget(internal_request_id)
+
+    def _keep(self, replicas: list[RunningReplica]) -> None:
+        self._by_id = {replica.replica_id: replica for replica in replicas}
+        self._ranking.keep(list(self._by_id))
 
     def _forget_if_cancelled(self, request_id: str, routed: "asyncio.Future[Any]") -> None:
         if routed.cancelled():

@@ -1,5 +1,6 @@
 """What the interpreter and the stand-ins check elsewhere, on a real device."""
 
+import warnings
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -63,18 +64,18 @@ def test_flash_attn_stays_close(family):
     assert goldens.median_error(load(family, precision="bf16", kernels="flash-attn"), family) < 0.15
 
 
-@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
-def test_a_warm_step_waits_for_the_device_once(recwarn):
+def test_a_warm_step_waits_for_the_device_once():
     engine, (prompts, settings, _) = load("sdar", kernels="triton"), goldens.generations("sdar")
     sampling = replace(settings[0], temperature=0.7, top_p=0.9, seed=1)
     for _ in range(3):
         engine.generate(prompts[:1], sampling)
-    torch.cuda.set_sync_debug_mode("warn")
-    try:
-        (result,) = engine.generate(prompts[:1], sampling)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert 0 < sum("synchronizing" in str(warning.message) for warning in recwarn) <= result.steps
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            (result,) = engine.generate(prompts[:1], sampling)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert sum("called a synchronizing" in str(w.message) for w in caught) == result.steps
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="there are not two GPUs")

@@ -56,13 +56,8 @@ def run(shape: str, cases: Cases, note: Callable[[str], None]) -> Row:
         (Path(folder) / "config.json").write_text(json.dumps(SHAPES[shape]))
         source = ModelSource(Path(folder), dummy=True)
         is_resident = device != CPU and cases.backend == "torch"  # Exports are made on the host.
-        _ours(
-            ResidentDummy(source, device) if is_resident else Model(source),
-            device,
-            cases,
-            report,
-            note,
-        )
+        model = ResidentDummy(source, device) if is_resident else Model(source)
+        _ours(model, device, cases, report, note)
     gc.collect()
     torch.cuda.empty_cache()
     peer = (

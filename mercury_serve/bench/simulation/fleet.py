@@ -25,9 +25,6 @@ from mercury_serve.control.tickets import Ticket
 
 _REPORT_SECONDS = 1.0
 _MOMENTS = 180  # In a timeline.
-_MOST_OVERLOAD = (
-    4.0  # Scaled traffic beyond this many times a replica's capacity is refused unsimulated.
-)
 _NO_LIMIT = 2**20
 
 Tally = defaultdict[str, float]
@@ -63,10 +60,8 @@ class Outcome(NamedTuple):
 class Fleet:
     def __init__(self, scenario: Scenario, policy: Policy) -> None:
         self._scenario, self._policy = scenario, policy
-        self._chance, self._counts = (
-            random.Random(scenario.seed),
-            np.random.default_rng(scenario.seed),
-        )
+        self._chance = random.Random(scenario.seed)
+        self._counts = np.random.default_rng(scenario.seed)
         self._times = [arrival.seconds for arrival in scenario.trace]
         self._work_before = list(accumulate(scenario.work, initial=0.0))
         rules = ScalingRules(
@@ -94,8 +89,8 @@ class Fleet:
         self._peak = self._running
 
     def run(self) -> Outcome:
-        scenario, tick, next_report = self._scenario, self._scenario.tick, 0.0
-        now = 0.0
+        scenario, tick = self._scenario, self._scenario.tick
+        now = next_report = 0.0
         while now <= scenario.seconds or any(map(len, self._sample + self._draining)):
             start, now = now, now + tick
             for flight in self._arrivals(start, now):
@@ -124,7 +119,7 @@ class Fleet:
         if not spread:
             yield from (self._flight(row, self._times[row], 1.0) for row in range(first, last))
         elif work:
-            kept = min(1.0, _MOST_OVERLOAD * self._running * (end - start) / work)
+            kept = min(1.0, scenario.most_overload * self._running * (end - start) / work)
             self._count((start + end) / 2, requests=(1 - kept) * share * (last - first))
             self._unsimulated.add(end, (1 - kept) * work)
             weight = self._running / len(self._sample)

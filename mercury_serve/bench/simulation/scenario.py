@@ -63,6 +63,11 @@ class Scenario:
         return self.mean_gpus * self.seconds / sum(self.work) if self.mean_gpus else 1.0
 
     @cached_property
+    def most_overload(self) -> float:
+        """Scaled traffic beyond this many times the capacity could not be on time, and is just counted."""
+        return max(4.0, 2 * (1 + self.deadline_seconds / SPREAD_SECONDS))
+
+    @cached_property
     def tick(self) -> float:
         """Arrivals are delivered, and the controller is asked, this often."""
         return min(0.25, max(0.01, self.deadline_seconds / 16))

@@ -8,6 +8,8 @@ from typer.testing import CliRunner
 from mercury_engines import Engine
 from mercury_serve.cli.main import app
 from tests.support.checkpoints import EOS
+from tests.support.goldens import GOLDENS
+from tests.support.pretend_tensorrt import pretend_tensorrt
 from tests.support.servers import run_mercury
 
 
@@ -104,3 +106,30 @@ def test_serve_explains_a_bad_start_in_one_line(llama, llama_copy, tmp_path, mod
     (llama_copy / "model.safetensors").write_bytes(b"cut")
     assert "is cut off" in one_line_error(*serve)
     assert "does not exist" in one_line_error("serve", tmp_path / "absent", mode, "--port", port)
+
+
+def test_doctor_explains_a_gpus_back_end_and_whether_its_plans_are_built(
+    llama, gpu, monkeypatch, tmp_path
+):
+    def doctor(model):
+        result = CliRunner().invoke(
+            app, ["doctor", str(model), "--cache-dir", str(tmp_path), "--json"]
+        )
+        return json.loads(result.stdout)
+
+    pretend_tensorrt(monkeypatch)
+    before = doctor(llama)
+    assert (before["backend"], before["built"], before["gpus"]) == (
+        "tensorrt",
+        False,
+        ["Pretend (sm89)"],
+    )
+    assert before["fallbacks"] == ["torch with triton kernels", "torch with plain kernels"]
+    CliRunner().invoke(
+        app, ["build", str(llama), "--cache-dir", str(tmp_path)], catch_exceptions=False
+    )
+    assert doctor(llama)["built"]
+    assert (
+        "not tensorrt, because TensorRT cannot run a mixture"
+        in doctor(GOLDENS / "llada2_moe")["reason"]
+    )
