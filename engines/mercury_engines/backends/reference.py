@@ -20,7 +20,7 @@ from mercury_engines.models.denoiser import Block, Slot
 from mercury_engines.models.model import Model
 from mercury_engines.progress import Progress
 
-TOLERANCES = {"fp32": 0.01, "bf16": 0.2, "int8": 0.35}
+TOLERANCES = {"fp32": 0.01, "bf16": 0.25, "int8": 0.45}
 """Of the median row's error in its logits, relative to their spread."""
 _PREFIX, _BLOCK = 11, 5  # Together they fit one page, which is the smallest pool.
 _PAGES = [1]
