@@ -8,6 +8,7 @@ import torch
 from tests.support import kernels
 from tests.support.pretend_flash import pretend_flash
 
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # Rows of padding hold anything.
 DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 
 

@@ -28,7 +28,7 @@ def test_plain_text_is_read_by_paragraph(tmp_path):
     ("line", "cause"),
     [
         (b'{"prompt": "cut', "not valid JSON"),
-        (b'{"question": "x"}', '"messages", "prompt" or "text"'),
+        (b'{"query": "x"}', '"messages", "prompt" or "text"'),
         (b"[1]", "JSON object"),
         (b'{"messages": [{"role": "robot", "content": "x"}]}', "role"),
         (b'{"prompt": "caf\xe9"}', "not UTF-8"),
@@ -45,3 +45,9 @@ def test_an_empty_file_is_refused(tmp_path):
     (tmp_path / "rows.jsonl").write_text("\n")
     with pytest.raises(MercuryError, match="no prompts"):
         read_rows(tmp_path / "rows.jsonl")
+
+
+def test_gsm8ks_own_rows_give_a_question_and_its_answer(tmp_path):
+    (tmp_path / "d.jsonl").write_text('{"question": "Two and two?", "answer": "2+2 #### 4"}')
+    (row,) = read_rows(tmp_path / "d.jsonl")
+    assert (row.messages[0].content, row.answer) == ("Two and two?", "2+2 #### 4")
