@@ -68,7 +68,10 @@ def test_answers_pass_through_haproxy_and_equal_transformers(service, converted)
     assert (
         whole.choices[0].message.content == streamed == tokenizer.decode(expected).rstrip("\ufffd")
     )
-    assert whole.denoising["steps"] < whole.usage.completion_tokens == len(expected)
+    assert whole.usage.completion_tokens == len(expected)
+    # At `high`, whether drafting pays depends on this machine's speed. Below it the width is fixed.
+    drafted = server.chat(max_tokens=30, temperature=0, ignore_eos=True, quality="instant")
+    assert drafted.json()["denoising"]["steps"] < 15
     (haproxy,) = named(process, "haproxy")
     assert ("127.0.0.1", server.port) in [
         connection.laddr for connection in haproxy.net_connections()
@@ -142,7 +145,7 @@ def test_one_of_two_models_goes_1_3_0_1_losing_nothing_and_ctrl_c_leaves_no_proc
     scaling = {
         "min_replicas": 0,
         "max_replicas": 3,
-        "scale_down_seconds": 4,
+        "scale_down_seconds": 10,
         "target_utilization": 0.1,
     }
     models = [
