@@ -1,9 +1,10 @@
 """The service's settings: flags, then `MERCURY_*` variables, then a YAML file."""
 
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import yaml
 from pydantic import Field, PositiveFloat, PositiveInt, SecretStr, ValidationError, model_validator
@@ -17,6 +18,7 @@ from pydantic_settings import (
 
 from mercury_engines import MercuryError
 from mercury_engines.models.source import DEFAULT_MODEL
+from mercury_serve.protocol.access import FilterSettings, Key
 
 Backend = Literal["auto", "onnxruntime", "torch", "tensorrt"]
 Kernels = Literal["auto", "flash-attn", "triton", "plain"]
@@ -28,12 +30,15 @@ _BACKEND_OPTIONS = {
     "gpu_memory_utilization", "chunk_size", "threads", "cache_dir", "plans",
 }  # fmt: skip
 
-_KEY = "MERCURY_API_KEY"
+_SECRETS = ("api_key", "keys")
 _WHOLE_SERVICE = {
     "models",
     "host",
     "port",
     "api_key",
+    "keys",
+    "cors_origins",
+    "gateways",
     "max_body_bytes",
     "drain_seconds",
     "lite",
@@ -83,12 +88,16 @@ class Settings(BaseSettings):
     host: str = "127.0.0.1"
     port: int = Field(8000, ge=1, le=65535)
     api_key: SecretStr | None = Field(None, min_length=1)
+    keys: list[Key] | None = Field(None, min_length=1)
+    cors_origins: list[Annotated[str, Field(pattern=r"^(\*|[\w+.-]+://[^/\s]+)$")]] = []
+    content_filter: FilterSettings | None = None
     max_body_bytes: PositiveInt = 4 * 2**20
     drain_seconds: float = Field(300.0, ge=0)
     stall_seconds: PositiveFloat = 120.0
 
     lite: bool = False
     address: str | None = None
+    gateways: PositiveInt = 1
     min_replicas: int = Field(1, ge=0)
     max_replicas: PositiveInt | None = None
     scale_down_seconds: float = Field(600.0, ge=0)
@@ -145,10 +154,17 @@ class Settings(BaseSettings):
     def _agree(self) -> Self:
         if self.min_replicas > self.most_replicas:
             raise ValueError("min_replicas is above max_replicas")
-        if self.lite and (self.address or (self.min_replicas, self.most_replicas) != (1, 1)):
+        if self.lite and (
+            self.address or {self.min_replicas, self.most_replicas, self.gateways} != {1}
+        ):
             raise ValueError(
-                "lite runs one replica without Ray, so it takes no address or replica counts"
+                "lite runs one replica without Ray, so it takes no address, gateways or replica counts"
             )
+        names = [key.name for key in self.keys or ()] + ["default"] * (self.api_key is not None)
+        if len(set(names)) < len(names):
+            raise ValueError("two keys have one name; api_key counts as the key `default`")
+        if len({key.sha256 for key in self.keys or ()}) < len(self.keys or ()):
+            raise ValueError("two keys have one sha256")
         if self.tensor_parallel_size > 1 and self.backend not in ("auto", "torch"):
             raise ValueError(
                 f"tensor_parallel_size above 1 needs back end torch; {self.backend} scales by replicas"
@@ -161,16 +177,29 @@ def load_settings(flags: Mapping[str, Any], file: Path | None = None) -> Setting
     given = {name: value for name, value in flags.items() if value is not None}
     try:
         variables = EnvSettingsSource(Settings, env_ignore_empty=True)()
-    except SettingsError:
-        raise MercuryError("MERCURY_MODELS must be a JSON list") from None
-    # An empty variable is unset, except the key: a missing secret must not leave the service open.
-    environment = {"api_key": os.environ[_KEY]} | variables if _KEY in os.environ else variables
+    except SettingsError as error:
+        name = re.search(r'field "(\w+)"', str(error))
+        raise MercuryError(
+            f"MERCURY_{name[1].upper() if name else '*'} must be a JSON list or object"
+        ) from None
+    # An empty variable is unset, except a key: a missing secret must not leave the service open.
+    secrets = {name: os.environ.get(f"MERCURY_{name.upper()}") for name in _SECRETS}
+    environment = {name: value for name, value in secrets.items() if value is not None} | variables
     # Kubernetes sets MERCURY_PORT=tcp://... in every pod beside a Service named "mercury".
     if str(environment.get("port")).startswith("tcp://"):
         del environment["port"]
     settings = _validated((_read_yaml(file) if file else {}) | environment | given)
     settings.each_model()
     return settings
+
+
+def check_keys(models: Sequence[Settings]) -> None:
+    names = {settings.name for settings in models}
+    for key in models[0].keys or ():
+        if unknown := sorted(set(key.models or ()) - names):
+            raise MercuryError(
+                f"the key {key.name} names the model {unknown[0]!r}, which is not served"
+            )
 
 
 def _entry(number: int, entry: Mapping[str, Any], shared: Mapping[str, Any]) -> Settings:
@@ -215,8 +244,9 @@ def _read_yaml(path: Path) -> dict[str, Any]:
         if names.count(name) > 1:
             raise MercuryError(f"{path} sets {name!r} twice")
     settings = dict(zip(names, values.values(), strict=True))
-    if "api_key" in settings and settings["api_key"] is None:
-        raise MercuryError(
-            f"api_key is empty in {path}; give a key, or remove the line to serve without one"
-        )
+    for name in _SECRETS:
+        if name in settings and settings[name] is None:
+            raise MercuryError(
+                f"{name} is empty in {path}; give a key, or remove the line to serve without one"
+            )
     return settings

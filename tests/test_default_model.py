@@ -7,7 +7,7 @@ import pytest
 
 from mercury_engines import Engine, MercuryError, Sampling
 from mercury_engines.models.source import DENOISER_WEIGHTS, locate
-from mercury_serve.protocol.requests import Message
+from mercury_serve.protocol.messages import Message
 from mercury_serve.text.tokenizer import Tokenizer
 from tests.support.checkpoints import greedy_answer, oracle
 from tests.support.servers import run_mercury

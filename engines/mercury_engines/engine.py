@@ -9,14 +9,15 @@ from pathlib import Path
 from mercury_engines.backends.memory import PASS_POSITIONS
 from mercury_engines.backends.opening import open_backend
 from mercury_engines.backends.setup import Choice, Setup
-from mercury_engines.denoise.catalogue import choose_method, make_method
+from mercury_engines.denoise.catalogue import make_method
 from mercury_engines.errors import MercuryError, RequestError
+from mercury_engines.models.methods import choose_method
 from mercury_engines.models.model import Model
 from mercury_engines.models.source import ModelSource, locate
 from mercury_engines.progress import Progress, silent
 from mercury_engines.runtime.limits import read_limits
 from mercury_engines.runtime.loop import StepLoop
-from mercury_engines.runtime.request import FinishReason, Request
+from mercury_engines.runtime.request import FinishReason, Logprob, Request
 from mercury_engines.sampling import Sampling
 
 
@@ -29,6 +30,8 @@ class Result:
     finish_reason: FinishReason
     cached_tokens: int
     """Prompt tokens that the prefix cache supplied."""
+    logprobs: Sequence[Logprob] = ()
+    """One for each token, with `Sampling.logprobs`."""
 
 
 class Engine:
@@ -87,7 +90,7 @@ class Engine:
         if isinstance(model, str | os.PathLike):
             model = locate(model, revision, load_format=load_format)
         weights = model if isinstance(model, Model) else Model(model)
-        method = choose_method(method, weights)
+        method = choose_method(method, weights.source)
         limits = read_limits(
             weights.source,
             max_model_len=max_model_len,
@@ -145,6 +148,7 @@ class Engine:
             )
         requests = [Request(uuid.uuid4().hex, p, s) for p, s in zip(prompts, settings, strict=True)]
         tokens: dict[str, list[int]] = {request.id: [] for request in requests}
+        logprobs: dict[str, tuple[Logprob, ...]] = dict.fromkeys(tokens, ())
         results: dict[str, Result] = {}
         try:
             for request in requests:
@@ -155,10 +159,15 @@ class Engine:
                         raise update.error
                     answer = tokens[update.request_id]
                     answer += update.tokens
+                    logprobs[update.request_id] += tuple(update.logprobs)
                     if update.finish_reason:
                         steps = sum(update.steps_by_quality.values())
                         results[update.request_id] = Result(
-                            answer, steps, update.finish_reason, update.cached_prompt_tokens
+                            answer,
+                            steps,
+                            update.finish_reason,
+                            update.cached_prompt_tokens,
+                            logprobs[update.request_id],
                         )
         finally:
             for request_id in tokens.keys() - results.keys():

@@ -1,7 +1,9 @@
 """Small helpers for files that users own or that must survive a kill."""
 
+import codecs
 import json
 import os
+import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,6 +24,18 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise MercuryError(f"{path} must hold a JSON object")
     return value
+
+
+def read_text(path: Path) -> str:
+    try:
+        data = path.read_bytes()
+        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        return re.sub(r"\r\n?", "\n", data.decode("utf-16" if wide else "utf-8-sig"))
+    except OSError as error:
+        raise MercuryError(f"cannot read {path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise MercuryError(f"{path}, line {line}: not UTF-8; save the file as UTF-8") from None
 
 
 def write_json(path: Path, value: dict[str, Any]) -> None:

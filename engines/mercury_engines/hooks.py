@@ -97,8 +97,22 @@ class Constraint(Protocol):
     def rollback(self, count: int) -> None:
         """Forget the last `count` tokens accepted."""
 
+    def allows(self, token: int) -> bool:
+        """For a token that was written before its mask was known. It may be laxer than the mask."""
+        allowed = self.mask()
+        return allowed is None or bool(allowed[token])
+
+    def forced(self) -> Sequence[int]:
+        """The tokens that must come next, which make sure drafts."""
+        return ()
+
+    def insists(self, token: int) -> bool:
+        """Whether the model alone decides on this token: no lower rung may add or replace it."""
+        return False
+
     def reopen(self) -> int:
         """After a step: how many of its last tokens to roll back and draw again, or 0.
 
         Draws are keyed by position, so the mask must change for the outcome to change.
         """
+        return 0

@@ -1,7 +1,8 @@
 """What a caller may ask of one generation."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
 from mercury_engines.errors import RequestError
@@ -38,6 +39,7 @@ _AT_LEAST_ONE = (
     "denoising_steps",
     "canvas",
 )
+_AT_LEAST_ZERO = ("top_k", "refine_steps", "max_post_steps", "min_tokens", "logprobs")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,6 +52,13 @@ class Sampling:
     top_k: int = 0
     seed: int | None = None
     ignore_eos: bool = False
+    min_p: float = 0.0
+    min_tokens: int = 0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: Mapping[int, float] | None = field(default=None, hash=False)
+    logprobs: int | None = None
 
     quality: Quality | None = None
     preset: Preset | None = None
@@ -69,6 +78,7 @@ class Sampling:
     max_post_steps: int | None = None
     cache: Literal["prefix", "dual"] | None = None
     canvas: int | None = None
+    suffix: Sequence[int] | None = field(default=None, hash=False)
 
     @classmethod
     def from_preset(cls, preset: Preset, **settings: Any) -> "Sampling":
@@ -81,8 +91,14 @@ class Sampling:
         """`order`, or `confidence`, which is the published samplers' name for it."""
         return self.order or _ORDER_OF_CONFIDENCE.get(self.confidence or "")
 
+    @property
+    def steers(self) -> bool:
+        """Whether anything is added to the model's logits."""
+        penalties = self.presence_penalty, self.frequency_penalty, self.repetition_penalty - 1
+        return bool(any(penalties) or self.logit_bias or self.min_p or self.min_tokens)
+
     def __post_init__(self) -> None:
-        for names, least in ((_AT_LEAST_ONE, 1), (("top_k", "refine_steps", "max_post_steps"), 0)):
+        for names, least in ((_AT_LEAST_ONE, 1), (_AT_LEAST_ZERO, 0)):
             for name in names:
                 count = getattr(self, name)
                 _require(
@@ -90,13 +106,23 @@ class Sampling:
                     name,
                     f"{least} or more",
                 )
-        for name in ("threshold", "editing_threshold", "eps"):
+        for name in ("threshold", "editing_threshold", "eps", "min_p"):
             _require(
                 getattr(self, name) is None or 0 <= getattr(self, name) <= 1, name, "from 0 to 1"
             )
         for name, choices in _CHOICES.items():
             _require(getattr(self, name) in (None, *choices), name, f"one of {', '.join(choices)}")
         _require(0 <= self.temperature < math.inf, "temperature", "0 or more")
+        for name in ("presence_penalty", "frequency_penalty"):
+            _require(-2 <= getattr(self, name) <= 2, name, "from -2 to 2")
+        _require(0.01 <= self.repetition_penalty <= 100, "repetition_penalty", "from 0.01 to 100")
+        biases = (self.logit_bias or {}).values()
+        _require(all(-100 <= bias <= 100 for bias in biases), "logit_bias", "from -100 to 100")
+        _require(
+            self.min_tokens <= (self.max_new_tokens or math.inf),
+            "min_tokens",
+            "within the token limit",
+        )
         _require(0 < self.top_p <= 1, "top_p", "above 0 and at most 1")
         _require(self.seed is None or isinstance(self.seed, int), "seed", "an integer")
         _require(not (self.order and self.confidence), "confidence", "left out when order is given")

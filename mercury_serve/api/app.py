@@ -1,153 +1,201 @@
 """The routes. The same application serves under Ray Serve and under `--lite`."""
 
 import asyncio
-import hmac
 import time
-import uuid
-from collections.abc import Sequence
-from functools import partial
-from typing import Any, NamedTuple
+from collections.abc import Awaitable, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from typing import Any, TypeVar
 
-from fastapi import APIRouter, Depends, FastAPI, Request
+from fastapi import FastAPI, Request
 from prometheus_client import CONTENT_TYPE_LATEST
+from prometheus_client.core import Metric
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse, Response
 
 from mercury_engines import RequestError
-from mercury_serve.api.body import read_json_body
+from mercury_serve.answers.plan import Plan, plan_for
+from mercury_serve.answers.run import changes_of
+from mercury_serve.answers.served import Served
+from mercury_serve.api import playground
+from mercury_serve.api.body import parse_json, read_body
+from mercury_serve.api.catalogue import Catalogue
 from mercury_serve.api.exchange import Exchange, Traffic, error_response
+from mercury_serve.api.keys import Keyring
+from mercury_serve.api.ledger import Ledger, LocalLedger, Rates
 from mercury_serve.api.metrics import Metrics
-from mercury_serve.config import Settings
+from mercury_serve.api.openapi import describe
+from mercury_serve.protocol.access import Key
+from mercury_serve.protocol.body import Body
 from mercury_serve.protocol.errors import ApiError, internal_error, shutting_down
-from mercury_serve.protocol.generation import Fleet, Job
-from mercury_serve.protocol.replies import DUMMY_WARNING, Reply
-from mercury_serve.protocol.requests import ChatRequest, CompletionRequest
-from mercury_serve.text.model_text import ModelText
+from mercury_serve.protocol.requests import (
+    ChatRequest,
+    CompletionRequest,
+    DetokenizeRequest,
+    EditRequest,
+    FimRequest,
+    GenerationRequest,
+    TokenizeRequest,
+)
 
+_GENERATING: dict[str, type[GenerationRequest]] = {
+    "/v1/chat/completions": ChatRequest,
+    "/v1/completions": CompletionRequest,
+    "/v1/fim/completions": FimRequest,
+    "/v1/edit/completions": EditRequest,
+}
+_LISTED = ("/v1/chat/completions", "/v1/fim/completions", "/v1/edit/completions")
+_LARGE_BODY = 32_768
 
-class Served(NamedTuple):
-    """One of the service's models."""
-
-    settings: Settings
-    text: ModelText
-    fleet: Fleet
-
-    @property
-    def marks(self) -> dict[str, str]:
-        return {"warning": DUMMY_WARNING} if self.text.source.dummy else {}
+B = TypeVar("B", bound=Body)
+T = TypeVar("T")
+Peers = Callable[[], Awaitable[Sequence[Sequence[Metric]]]]
 
 
 class Api:
-    def __init__(self, models: Sequence[Served]) -> None:
+    def __init__(
+        self,
+        models: Sequence[Served],
+        ledger: Ledger | None = None,
+        peers: Peers | None = None,
+        name: str | None = None,
+    ) -> None:
+        """One of several gateways has a `name`, shares its `ledger`, and asks its `peers` for their counts."""
         self._settings = models[0].settings  # For what they all share.
-        self._served = {model.settings.name: model for model in models}
-        self._metrics = Metrics()
-        self._created = int(time.time())
+        self._catalogue = Catalogue(models)
+        self._keyring = Keyring(self._settings)
+        self._ledger = ledger or LocalLedger()
+        self._peers = peers
+        # Large bodies queue for threads of their own, where a flood of schemas delays no small one.
+        self._heavy = ThreadPoolExecutor(2, "large-bodies")
+        self.metrics = Metrics(name)
         self.traffic = Traffic()
 
         # No documentation pages: FastAPI's load their scripts from another site.
-        self.app = FastAPI(openapi_url=None, redirect_slashes=False)
-        self.app.get("/health")(self._health)
-        self.app.get("/metrics")(self._scrape)
-        keyed = APIRouter(prefix="/v1", dependencies=[Depends(self._authorise)])
-        keyed.get("/models")(self._models)
-        keyed.get("/models/{name:path}")(self._model)
-        keyed.post("/chat/completions")(self._chat)
-        keyed.post("/completions")(self._completion)
-        self.app.include_router(keyed)
+        self.app = app = FastAPI(openapi_url=None, redirect_slashes=False)
+        app.get("/health")(self._health)
+        app.get("/metrics")(self._scrape)
+        app.get("/openapi.json", include_in_schema=False)(self._openapi)
+        for path in ("/v1/models", *(f"{route}/models" for route in _LISTED)):
+            app.get(path)(self._models)
+        app.get("/v1/models/{name:path}")(self._model)
+        for path in _GENERATING:
+            app.post(path)(self._answer)
+        app.post("/tokenize")(self._tokenize)
+        app.post("/detokenize")(self._detokenize)
+        playground.add_to(app)
         for kind in (ApiError, RequestError, HTTPException, ClientDisconnect, Exception):
-            self.app.add_exception_handler(kind, self._refuse)
+            app.add_exception_handler(kind, self._refuse)
+        if self._settings.cors_origins:
+            app.add_middleware(
+                CORSMiddleware,
+                allow_origins=self._settings.cors_origins,
+                allow_methods=["GET", "POST", "DELETE"],
+                allow_headers=["*"],
+                expose_headers=["Retry-After"],
+            )
 
     async def _health(self) -> Response:
         if not self.traffic.accepting:
             raise shutting_down()
-        if not all([await model.fleet.is_ready() for model in self._served.values()]):
+        if not all([await model.fleet.is_ready() for model in self._catalogue.models.values()]):
             raise ApiError(503, "no replica is ready", "not_ready")
         return JSONResponse({"status": "ok"})
 
     async def _scrape(self) -> Response:
-        stats = await asyncio.gather(*(model.fleet.stats() for model in self._served.values()))
-        body = self._metrics.render(dict(zip(self._served, stats, strict=True)))
+        models = self._catalogue.models
+        stats = await asyncio.gather(*(model.fleet.stats() for model in models.values()))
+        counts = await self._peers() if self._peers else ()
+        body = self.metrics.render(dict(zip(models, stats, strict=True)), counts)
         return Response(body, media_type=CONTENT_TYPE_LATEST)
 
-    async def _models(self) -> dict[str, Any]:
-        return {"object": "list", "data": await asyncio.gather(*map(self._model, self._served))}
+    async def _openapi(self) -> Response:
+        return JSONResponse(self._description)
 
-    async def _model(self, name: str) -> dict[str, Any]:
-        model = self._require_model(name)
-        ladders = (
-            {"calibrated": s.calibrated, "rungs": s.rungs} for s in await model.fleet.stats()
+    @cached_property
+    def _description(self) -> dict[str, Any]:
+        return describe(
+            self.app,
+            {**_GENERATING, "/tokenize": TokenizeRequest, "/detokenize": DetokenizeRequest},
         )
-        return {
-            "id": name,
-            "object": "model",
-            "created": self._created,
-            "owned_by": "mercury-serve",
-            "max_model_len": model.text.limits.max_model_len,
-            "ladder": next(ladders, None),
-            **model.marks,
-        }
 
-    async def _chat(self, request: Request) -> Response:
-        return await self._answer(request, ChatRequest)
-
-    async def _completion(self, request: Request) -> Response:
-        return await self._answer(request, CompletionRequest)
-
-    async def _answer(
-        self, request: Request, kind: type[ChatRequest] | type[CompletionRequest]
-    ) -> Response:
-        arrived = time.monotonic()
-        body = kind.parse(await read_json_body(request, self._settings.max_body_bytes))
-        model = self._require_model(body.model)
-        deadline = body.deadline_seconds(
-            request.headers.get("x-deadline-ms"), model.settings.deadline_ms
+    async def _models(self, request: Request) -> dict[str, Any]:
+        route = request.scope["path"].removesuffix("/models")
+        return await self._catalogue.listing(
+            self._caller(request), route if route in _LISTED else None
         )
-        chat = isinstance(body, ChatRequest)
-        job = Job(
-            id=f"{'chatcmpl' if chat else 'cmpl'}-{uuid.uuid4().hex}",
-            prompt=await asyncio.to_thread(model.text.prompt_ids, body),
-            sampling=body.sampling(),
-            stop=tuple(body.stop),
-            continues_prompt=not chat,
-            priority=body.priority,
-            deadline_seconds=deadline,
-            min_quality=body.floor(),
-            arrived=time.time() - (time.monotonic() - arrived),
-            stream=body.stream,
+
+    async def _model(self, name: str, request: Request) -> dict[str, Any]:
+        return await self._catalogue.card(name, self._caller(request))
+
+    async def _tokenize(self, request: Request) -> Response:
+        key = self._caller(request)
+        return await self._with_body(
+            request, TokenizeRequest, lambda body: JSONResponse(self._catalogue.tokenize(body, key))
+        )
+
+    async def _detokenize(self, request: Request) -> Response:
+        key = self._caller(request)
+        return await self._with_body(
+            request,
+            DetokenizeRequest,
+            lambda body: JSONResponse(self._catalogue.detokenize(body, key)),
+        )
+
+    async def _answer(self, request: Request) -> Response:
+        arrived, key, header = (
+            time.time(),
+            self._caller(request),
+            request.headers.get("x-deadline-ms"),
+        )
+        started = time.monotonic()
+
+        def lay_out(body: GenerationRequest) -> tuple[bool, Served, Plan]:
+            model = self._catalogue.require(body.model, key)
+            return body.stream, model, plan_for(body, model, key, arrived, header)
+
+        stream, model, plan = await self._with_body(
+            request, _GENERATING[request.scope["route"].path], lay_out
         )
         if not self.traffic.accepting:
             raise shutting_down()
-        reply = Reply(job.id, body.model, chat, len(job.prompt), body.stream_options, model.marks)
+        rates = Rates(key.name, key.requests_per_minute, key.tokens_per_minute) if key else None
+        if (
+            rates
+            and (rates.requests or rates.tokens)
+            and (spent := await self._ledger.take(rates, plan.stated_tokens))
+        ):
+            raise spent
+
+        async def account(outcome: str) -> None:
+            used = self.metrics.ended(plan.reply, outcome, key.name if key else None)
+            if rates and rates.tokens:
+                await self._ledger.settle(rates, used - plan.stated_tokens)
+
         return Exchange(
-            partial(model.fleet.generate, job),
-            reply,
-            body.stream,
-            arrived,
-            deadline,
+            changes_of(plan, model.fleet),
+            plan.reply,
+            stream,
+            started,
+            plan.jobs[0].deadline_seconds,
             self.traffic,
-            self._metrics,
+            self.metrics,
+            account,
         )
 
-    def _require_model(self, name: str) -> Served:
-        if name not in self._served:
-            known = ", ".join(map(repr, self._served))
-            message = f"the model {name[:200]!r} does not exist; this server has {known}"
-            raise ApiError(404, message, "model_not_found", "model")
-        return self._served[name]
+    def _caller(self, request: Request) -> Key | None:
+        request.state.key = key = self._keyring.caller(request.headers)
+        return key
 
-    async def _authorise(self, request: Request) -> None:
-        if self._settings.api_key is None:
-            return
-        scheme, _, given = request.headers.get("authorization", "").partition(" ")
-        expected = self._settings.api_key.get_secret_value().encode()
-        if scheme.lower() != "bearer" or not hmac.compare_digest(
-            given.strip().encode("latin-1"), expected
-        ):
-            raise ApiError(
-                401, "the API key is missing or wrong; send it as a Bearer token", "invalid_api_key"
-            )
+    async def _with_body(self, request: Request, kind: type[B], use: Callable[[B], T]) -> T:
+        """Parses the body and uses it, both off the event loop."""
+        data = await read_body(request, self._settings.max_body_bytes)
+        return await asyncio.get_running_loop().run_in_executor(
+            self._heavy if len(data) > _LARGE_BODY else None,
+            lambda: use(kind.parse(parse_json(data))),
+        )
 
     async def _refuse(self, request: Request, error: Exception) -> Response:
         match error:
@@ -166,5 +214,6 @@ class Api:
             case _:
                 refusal = internal_error()
         if request.method == "POST":
-            self._metrics.requests.labels(refusal.code).inc()
+            key = getattr(request.state, "key", None)
+            self.metrics.count(refusal.code, key.name if key else None)
         return error_response(refusal)

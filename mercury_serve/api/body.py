@@ -10,11 +10,8 @@ from mercury_serve.protocol.errors import ApiError
 MAX_DEPTH = 32
 
 
-async def read_json_body(request: Request, max_bytes: int) -> Any:
+async def read_body(request: Request, max_bytes: int) -> bytearray:
     too_large = ApiError(413, f"the body is larger than {max_bytes} bytes", "request_too_large")
-    too_deep = ApiError(
-        400, f"the body is nested more than {MAX_DEPTH} levels deep", "request_too_deep"
-    )
     declared = request.headers.get("content-length", "")
     if declared.isdecimal() and int(declared) > max_bytes:
         raise too_large
@@ -23,6 +20,13 @@ async def read_json_body(request: Request, max_bytes: int) -> Any:
         body += chunk
         if len(body) > max_bytes:
             raise too_large
+    return body
+
+
+def parse_json(body: bytes | bytearray) -> Any:
+    too_deep = ApiError(
+        400, f"the body is nested more than {MAX_DEPTH} levels deep", "request_too_deep"
+    )
     try:
         value = from_json(body.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False)
     except ValueError as error:

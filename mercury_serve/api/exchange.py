@@ -4,17 +4,17 @@ import asyncio
 import json
 import logging
 import time
-from collections.abc import AsyncGenerator, Callable
+import traceback
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing, suppress
-from dataclasses import replace
 from typing import Any
 
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from mercury_serve.api.metrics import Metrics
+from mercury_serve.protocol.changes import Change
 from mercury_serve.protocol.errors import ApiError, internal_error, shutting_down
-from mercury_serve.protocol.generation import Delta
 from mercury_serve.protocol.replies import Reply
 
 logger = logging.getLogger(__name__)
@@ -50,20 +50,23 @@ class Traffic:
 
 
 class Exchange(Response):
-    """Headers wait for the first delta, so that a refusal still gets its own status."""
+    """Headers wait for the first text, so that a refusal still gets its own status."""
 
     def __init__(
         self,
-        generate: Callable[[], AsyncGenerator[Delta, None]],
+        changes: AsyncGenerator[Change, None],
         reply: Reply,
         stream: bool,
         arrived: float,
         deadline_seconds: float | None,
         traffic: Traffic,
         metrics: Metrics,
+        account: Callable[[str], Awaitable[None]],
     ) -> None:
+        """`account` is told the outcome, whatever it is."""
         super().__init__()
-        self._generate = generate
+        self._changes = changes
+        self._account = account
         self._reply = reply
         self._stream = stream
         self._arrived = arrived
@@ -72,6 +75,7 @@ class Exchange(Response):
         self._metrics = metrics
         self._started = False
         self._outcome = "cancelled"
+        self._settling: asyncio.Future[None] | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._traffic.exchanges.add(self)
@@ -86,7 +90,13 @@ class Exchange(Response):
         finally:
             self._traffic.exchanges.discard(self)
             self._metrics.in_flight.dec()
-            self._metrics.requests.labels(self._outcome).inc()
+            await self._settle()
+
+    async def _settle(self) -> None:
+        """Once. It comes before an answer's last byte, so that the caller's next request sees it."""
+        if self._settling is None:
+            self._settling = asyncio.ensure_future(self._account(self._outcome))
+        await asyncio.shield(self._settling)
 
     async def _answer_until_interrupted(
         self, scope: Scope, receive: Receive, send: Send
@@ -108,33 +118,38 @@ class Exchange(Response):
         error = answering.exception()
         if error is None or isinstance(error, ApiError):
             return error
-        logger.error("Request %s failed", self._reply.id, exc_info=error)
+        # The exception's own message is left out: a filter's hook may have put the text in it.
+        trace = "".join(traceback.format_tb(error.__traceback__))
+        logger.error("Request %s failed with %s\n%s", self._reply.id, type(error).__name__, trace)
         return internal_error()
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        answer = Delta("", 0)
-        async with aclosing(self._generate()) as deltas:
-            async for delta in deltas:
+        reply = self._reply
+        async with aclosing(self._changes) as changes:
+            async for change in changes:
                 elapsed = time.monotonic() - self._arrived
-                if delta.ending and self._deadline_seconds:
-                    ending = replace(delta.ending, deadline_met=elapsed <= self._deadline_seconds)
-                    delta = replace(delta, ending=ending)
-                if delta.ending:
-                    self._outcome = delta.ending.reason
-                    self._metrics.finished(delta.ending, self._reply.prompt_tokens, elapsed)
+                if self._deadline_seconds:
+                    reply.deadline_met = elapsed <= self._deadline_seconds
+                if self._stream:
+                    chunks = reply.chunks(change)
+                else:
+                    reply.add(change)
+                if is_last := bool(change.finish_reason and reply.is_finished):
+                    self._outcome = change.finish_reason or ""
+                    self._metrics.answered(reply, elapsed)
+                    await self._settle()
                 if not self._stream:
-                    answer = answer.followed_by(delta)
                     continue
-                chunks = self._reply.chunks(delta, first=not self._started)
                 if not self._started:
                     self._started = True
                     self._metrics.first_token.observe(elapsed)
                     await send(
                         {"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS}
                     )
-                await _send_events(send, chunks, last=delta.ending is not None)
+                if chunks:
+                    await _send_events(send, chunks, last=is_last)
         if not self._stream:
-            await JSONResponse(self._reply.whole(answer))(scope, receive, send)
+            await JSONResponse(reply.whole())(scope, receive, send)
 
     async def _fail(self, error: ApiError, scope: Scope, receive: Receive, send: Send) -> None:
         if self._started:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from dateutil import parser as dates
 
 from mercury_engines import MercuryError
-from mercury_serve.text.datasets import read_text
+from mercury_engines.files import read_text
 
 _NAMES = {
     "time": (

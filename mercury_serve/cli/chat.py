@@ -17,7 +17,7 @@ from mercury_serve.cli.chat_sources import Frame, Source, in_process, remote
 from mercury_serve.cli.output import note, printable
 from mercury_serve.config import load_settings
 from mercury_serve.protocol.errors import ApiError
-from mercury_serve.protocol.requests import Message
+from mercury_serve.protocol.messages import Message
 
 
 def chat(

@@ -1,6 +1,6 @@
 """Where `mercury chat` gets its answers: a model in this process, or a server."""
 
-import uuid
+import time
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -8,8 +8,8 @@ from typing import Any
 
 from mercury_serve.cli.output import progress_display
 from mercury_serve.config import Settings
-from mercury_serve.protocol.generation import Job
-from mercury_serve.protocol.requests import ChatRequest, Message
+from mercury_serve.protocol.messages import Message
+from mercury_serve.protocol.requests import ChatRequest
 from mercury_serve.text.datasets import Row
 
 _TIMEOUT_SECONDS = 3600.0
@@ -29,25 +29,24 @@ Source = Callable[[Sequence[Message]], AsyncIterator[Frame]]
 
 @contextmanager
 def in_process(settings: Settings, fields: dict[str, Any]) -> Iterator[Source]:
+    from mercury_serve.answers.plan import plan_for
+    from mercury_serve.answers.run import changes_of
+    from mercury_serve.answers.served import Served
     from mercury_serve.text.model_text import ModelText
     from mercury_serve.worker.load import load_engine, start_worker
 
     text = ModelText.load(settings)
     with progress_display() as progress:
         worker = start_worker(load_engine(settings, text, progress), settings, text)
+    served, fields = Served(settings, text, worker), fields | {"stream": True, "diffusing": True}
 
     async def answer(messages: Sequence[Message]) -> AsyncIterator[Frame]:
         request = ChatRequest.parse(fields | {"model": settings.name, "messages": list(messages)})
-        job = Job(
-            id=uuid.uuid4().hex,
-            prompt=text.prompt_ids(request),
-            sampling=request.sampling(),
-            stream=True,
-        )
-        async for delta in worker.generate(job):
-            steps = sum(delta.ending.steps_by_quality.values()) if delta.ending else None
+        plan = plan_for(request, served, None, time.time())
+        async for change in changes_of(plan, worker):
+            steps = sum(change.tally.steps_by_quality.values())
             yield Frame(
-                delta.text, text.tokenizer.decode(delta.unsettled), delta.completion_tokens, steps
+                change.reasoning + change.content, change.draft, change.completion_tokens, steps
             )
 
     try:

@@ -10,7 +10,7 @@ from typer import Option
 from mercury_engines.models.source import DEFAULT_MODEL
 from mercury_serve.cli import options
 from mercury_serve.cli.output import note, progress_display
-from mercury_serve.config import Settings, load_settings
+from mercury_serve.config import Settings, check_keys, load_settings
 from mercury_serve.deploy.host import base_url, bind
 from mercury_serve.protocol.replies import DUMMY_WARNING
 
@@ -60,15 +60,18 @@ def serve(
     """Serve a model over OpenAI's API."""
     flags = dict(locals())
     settings = load_settings(flags, flags.pop("config"))
+    models = settings.each_model()
+    check_keys(models)
     if settings.lite:
         with bind(settings.host, settings.port) as listener:
-            _serve_lite(settings.each_model(), listener)
+            _serve_lite(models, listener)
     else:
-        _serve_on_ray(settings.each_model())
+        _serve_on_ray(models)
 
 
 def _serve_lite(models: list[Settings], listener: socket.socket) -> None:
-    from mercury_serve.api.app import Api, Served
+    from mercury_serve.answers.served import Served
+    from mercury_serve.api.app import Api
     from mercury_serve.deploy.lite import serve_lite
     from mercury_serve.text.model_text import ModelText
     from mercury_serve.worker.load import load_engine, start_worker
@@ -98,10 +101,13 @@ def _serve_on_ray(models: list[Settings]) -> None:
 
 def _prepared_here(settings: Settings) -> Settings:
     """Download and build with progress shown, and make paths mean the same in Ray's processes."""
+    from mercury_serve.text.content_filter import ContentFilter
     from mercury_serve.text.model_text import ModelText
     from mercury_serve.worker.prepare import prepare_to_serve
 
     ModelText.load(settings)
+    if settings.content_filter:
+        ContentFilter(settings.content_filter)  # A hook that cannot be loaded shows here.
     with progress_display() as progress:
         prepared = prepare_to_serve(settings, progress)
     note(prepared.choice.announcement(prepared.method))

@@ -36,6 +36,7 @@ class Controller:
         self.tickets: dict[str, Ticket] = {}
         self._unread: dict[str, Ticket] = {}
         self._untimed: dict[str, Ticket] = {}
+        self._careful_until: dict[str, int] = {}
         self._keys = 0.0
         self._prefill_share = 0.0
         self._last_step = clock()
@@ -76,9 +77,31 @@ class Controller:
         """`ended` is true for an answer that came to its own end."""
         self._unread.pop(request_id, None)
         self._untimed.pop(request_id, None)
+        self._careful_until.pop(request_id, None)
         ticket = self.tickets.pop(request_id, None)
         if ticket and ticket.generated and not ticket.fills_limit:
             self.forecast.lengths.observe(ticket.generated, ended)
+
+    def has_time(self, request_id: str, tokens: int) -> bool:
+        """Whether a request could write so many tokens again at full quality, and still be in time."""
+        ticket, forecast = self.tickets[request_id], self.forecast
+        size = min(len(self.tickets), forecast.profile.max_sequences)
+        length = (
+            ticket.max_tokens if ticket.fills_limit else forecast.lengths.mean(ticket.max_tokens)
+        )
+        again = (1 + tokens) * forecast.token_seconds(HIGH, size, self._keys)
+        rest = max(0, length - ticket.generated) * forecast.token_seconds(
+            self._names[ticket.floor], size, self._keys
+        )
+        return self._clock() + again + rest < ticket.deadline
+
+    def rewind(self, request_id: str, generated: int, careful_until: int) -> None:
+        """A request has gone back to `generated` tokens, and writes at `high` up to `careful_until`."""
+        ticket = self.tickets[request_id]
+        ticket.expected += generated - ticket.generated
+        ticket.generated = generated
+        if ticket.quality in RUNGS:  # Else it has set its own pace.
+            self._careful_until[request_id] = careful_until
 
     def expired(self) -> list[str]:
         """Requests whose time ran out before they started."""
@@ -103,9 +126,12 @@ class Controller:
             (width, rung): Decision(width if drafts else 0, min_confidence, rung)
             for width, rung in {(view.max_width, view.rung) for view in sequences}
         }
+        careful = self._careful_until
         return [
             _PAUSED
             if ticket in paused
+            else self._lowered[0]
+            if careful and view.num_generated < careful.get(ticket.id, 0)
             else self._lowered[ticket.rung]
             if ticket.rung > ticket.best
             else usual[view.max_width, view.rung]

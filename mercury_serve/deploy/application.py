@@ -11,6 +11,7 @@ from ray import serve
 from mercury_serve.config import Settings
 from mercury_serve.control.scaling import ScalingRules
 from mercury_serve.deploy.gateway import Gateway
+from mercury_serve.deploy.ledger import Ledger
 from mercury_serve.deploy.placement import place
 from mercury_serve.deploy.replica import Replica
 
@@ -28,6 +29,7 @@ def build_application(
     placed = [place(each, nodes, [m for m in models if m is not each]) for each in models]
     models = [settings for settings, _ in placed]
     gateway = serve.deployment(serve.ingress()(Gateway)).options(
+        num_replicas=models[0].gateways,
         max_ongoing_requests=sum((each.most_replicas + 1) * _slots(each) for each in models),
         graceful_shutdown_timeout_s=max(1.0, models[0].drain_seconds),
         ray_actor_options={"num_cpus": 0},
@@ -39,8 +41,19 @@ def build_application(
         )
         for each, resources in placed
     ]
-    application: serve.Application = gateway.bind(models, *replicas)
+    application: serve.Application = gateway.bind(models, _ledger(models[0]), *replicas)
     return application
+
+
+def _ledger(settings: Settings) -> serve.Application | None:
+    has_rates = any(key.requests_per_minute or key.tokens_per_minute for key in settings.keys or ())
+    if settings.gateways == 1 or not has_rates:
+        return None
+    deployment = serve.deployment(Ledger).options(
+        max_ongoing_requests=1024, ray_actor_options={"num_cpus": 0}, logging_config=_LOGGING
+    )
+    ledger: serve.Application = deployment.bind()
+    return ledger
 
 
 def _replicas(name: str, settings: Settings, resources: Mapping[str, Any]) -> serve.Application:
@@ -76,7 +89,9 @@ def _replicas(name: str, settings: Settings, resources: Mapping[str, Any]) -> se
         logging_config=_LOGGING,
         **resources,
     )
-    replicas: serve.Application = deployment.bind(settings.model_copy(update={"api_key": None}))
+    replicas: serve.Application = deployment.bind(
+        settings.model_copy(update={"api_key": None, "keys": None, "content_filter": None})
+    )
     return replicas
 
 

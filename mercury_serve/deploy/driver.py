@@ -76,7 +76,7 @@ async def _serve_until_signal(
     async def drain(seconds: float) -> None:
         with suppress(RayError, TimeoutError):  # A gateway that is gone has nothing to drain.
             async with asyncio.timeout(seconds + _CUT_SECONDS):
-                await gateway.drain.remote(seconds)
+                await gateway.broadcast("drain", seconds).results_async(return_exceptions=True)
 
     await drain_on_signal(drain, drain_seconds, on_ready)
 

@@ -4,16 +4,20 @@ import asyncio
 import time
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 from fastapi import FastAPI
+from prometheus_client.core import Metric
 from ray import serve
 from ray.exceptions import RayActorError, RayError
 from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
 
-from mercury_serve.api.app import Api, Served
+from mercury_serve.answers.served import Served
+from mercury_serve.api.app import Api
 from mercury_serve.config import Settings
+from mercury_serve.deploy.ledger import SharedLedger
 from mercury_serve.protocol.errors import ApiError, overloaded, too_late
 from mercury_serve.protocol.generation import Delta, Job, WorkerStats
 from mercury_serve.text.model_text import ModelText
@@ -41,7 +45,7 @@ class RayFleet:
             if job.deadline_seconds:
                 await self._until_taken(response, job.arrived + job.deadline_seconds - time.time())
             async for item in response:
-                ended = isinstance(item, ApiError) or item.ending is not None
+                ended = isinstance(item, ApiError) or item.finish_reason is not None
                 self._awake_until = time.monotonic() + self._settings.scale_down_seconds
                 if isinstance(item, ApiError):
                     raise item
@@ -62,14 +66,7 @@ class RayFleet:
     async def stats(self) -> list[WorkerStats]:
         if not await self._num_running():  # Asking would wake a fleet that has scaled to zero.
             return []
-        try:
-            async with asyncio.timeout(_STATS_SECONDS):
-                replies = await self._replicas.broadcast("stats").results_async(
-                    return_exceptions=True
-                )
-        except TimeoutError:
-            return []
-        return [stats for reply in replies if isinstance(reply, list) for stats in reply]
+        return [stats for reply in await _ask_all(self._replicas, "stats") for stats in reply]
 
     async def _is_asleep(self) -> bool:
         return (
@@ -111,14 +108,45 @@ class RayFleet:
 
 
 class Gateway:
-    def __init__(self, models: Sequence[Settings], *replicas: DeploymentHandle[Any]) -> None:
+    def __init__(
+        self,
+        models: Sequence[Settings],
+        ledger: DeploymentHandle[Any] | None,
+        *replicas: DeploymentHandle[Any],
+    ) -> None:
         pairs = zip(models, replicas, strict=True)
-        self._api = Api(
-            [Served(each, ModelText.load(each), RayFleet(handle, each)) for each, handle in pairs]
-        )
+        served = [
+            Served(each, ModelText.load(each), RayFleet(handle, each)) for each, handle in pairs
+        ]
+        self._context = serve.get_replica_context()
+        if models[0].gateways == 1:
+            self._api = Api(served)
+        else:
+            shared = SharedLedger(ledger) if ledger else None
+            self._api = Api(served, shared, self._counts_of_all, self._context.replica_id.unique_id)
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return self._api.app
 
     async def drain(self, seconds: float) -> None:
         await self._api.traffic.drain(seconds)
+
+    async def counts(self) -> list[Metric]:
+        return self._api.metrics.counts()
+
+    async def _counts_of_all(self) -> list[list[Metric]]:
+        return await _ask_all(self._peers, "counts")
+
+    @cached_property
+    def _peers(self) -> DeploymentHandle[Any]:
+        return serve.get_deployment_handle(self._context.deployment, self._context.app_name)
+
+
+async def _ask_all(deployment: DeploymentHandle[Any], method: str) -> list[list[Any]]:
+    """The lists with which its replicas answer in time."""
+    try:
+        async with asyncio.timeout(_STATS_SECONDS):
+            replies = await deployment.broadcast(method).results_async(return_exceptions=True)
+    except TimeoutError:
+        return []
+    return [reply for reply in replies if isinstance(reply, list)]

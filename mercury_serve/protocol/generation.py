@@ -2,11 +2,24 @@
 
 import time
 from collections.abc import AsyncGenerator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Protocol
 
 from mercury_engines import Sampling
 from mercury_engines.runtime.request import FinishReason, ResumeRecord
+from mercury_serve.protocol.formats import Language
+
+
+@dataclass(frozen=True, kw_only=True)
+class CodeTask:
+    """The answer holds code to check."""
+
+    language: Language
+    before: str | None = None
+    """The text that the answer continues. None for a chat, whose code is looked for."""
+    after: str = ""
+    may_stop_early: bool = False
+    """The caller's stop strings may end it in the middle of a statement."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,6 +28,12 @@ class Job:
     prompt: list[int]
     sampling: Sampling
     stop: tuple[str, ...] = ()
+    stop_token_ids: frozenset[int] = frozenset()
+    """Besides the model's."""
+    keeps_stop: bool = False
+    grammar: str | None = None
+    """In llguidance's dialect of Lark."""
+    code: CodeTask | None = None
     continues_prompt: bool = False
     """The answer goes on from the prompt's text, so a leading space matters."""
     priority: int = 0
@@ -23,32 +42,52 @@ class Job:
     arrived: float = field(default_factory=time.time)
     """By the wall clock, which is the only one that machines share."""
     stream: bool = False
+    shows_drafts: bool = False
+    realtime: bool = False
     resume: ResumeRecord | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
-class Ending:
-    reason: FinishReason
-    completion_tokens: int
-    cached_tokens: int
+class Tally(NamedTuple):
+    """What a job has taken so far."""
+
     steps_by_quality: Mapping[str, int]
-    queue_ms: float
-    replica: str
-    deadline_met: bool | None = None
-    """Set by the gateway, whose clock saw the request arrive."""
+    cached_tokens: int = 0
+    queue_ms: float = 0.0
+    replica: str | None = None
+
+
+class TokenLogprob(NamedTuple):
+    token: bytes
+    value: float
+    top: tuple[tuple[bytes, float], ...]
+
+
+class CodeReport(NamedTuple):
+    valid: bool | None
+    """None if there was no code that could be checked."""
+    reopened: int
+    unknown_names: tuple[str, ...]
 
 
 @dataclass(frozen=True)
 class Delta:
-    text: str
-    completion_tokens: int
-    """So far, this delta included."""
-    ending: Ending | None = None
-    unsettled: tuple[int, ...] = ()
-    """Token ids guessed for what follows, for display."""
+    pieces: tuple[str, ...]
+    """For each new token of the answer, the text that it released."""
+    tally: Tally
+    finish_reason: FinishReason | None = None
+    logprobs: tuple[TokenLogprob, ...] = ()
+    unsettled: str = ""
+    """A guess at what follows, for display."""
+    code: CodeReport | None = None
+
+    @property
+    def text(self) -> str:
+        return "".join(self.pieces)
 
     def followed_by(self, later: "Delta") -> "Delta":
-        return Delta(self.text + later.text, later.completion_tokens, later.ending, later.unsettled)
+        return replace(
+            later, pieces=self.pieces + later.pieces, logprobs=self.logprobs + later.logprobs
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,7 +120,7 @@ class Fleet(Protocol):
     """The workers behind a gateway: one in the same process, or Ray Serve replicas."""
 
     def generate(self, job: Job) -> AsyncGenerator[Delta, None]:
-        """Ends with a delta that has an `ending`, or raises `ApiError`. Closing it cancels the job."""
+        """Ends with a delta that has a `finish_reason`, or raises `ApiError`. Closing it cancels the job."""
 
     async def is_ready(self) -> bool: ...
 

@@ -1,99 +1,175 @@
-"""Shapes deltas as OpenAI's completion objects and stream chunks."""
+"""Shapes changes as OpenAI's and Inception's completion objects and stream chunks."""
 
 import time
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
-from mercury_serve.protocol.generation import Delta, Ending
+from mercury_serve.protocol import logprobs
+from mercury_serve.protocol.changes import CallPart, Change
 from mercury_serve.protocol.requests import StreamOptions
 
 Json = dict[str, Any]
+Kind = Literal["chat.completion", "text_completion", "edit.completion"]
 
 DUMMY_WARNING = "the weights are random (load_format is dummy), so answers mean nothing"
 
 
-@dataclass(frozen=True)
+@dataclass(kw_only=True)
 class Reply:
+    """Gathers a request's changes. Each prompt has `n` choices in a row."""
+
     id: str
     model: str
-    chat: bool
-    prompt_tokens: int
-    options: StreamOptions
-    marks: Json
+    kind: Kind
+    prompt_lengths: Sequence[int]
+    n: int = 1
+    options: StreamOptions = field(default_factory=StreamOptions)
+    with_logprobs: bool = False
+    diffusing: bool = False
+    marks: Json = field(default_factory=dict)
     """Top-level fields for every object."""
     created: int = field(default_factory=lambda: int(time.time()))
+    choices: dict[int, Change] = field(default_factory=dict, init=False)
+    deadline_met: bool | None = field(default=None, init=False)
+    _offsets: Counter[int] = field(default_factory=Counter, init=False)
+    _frames: dict[int, str] = field(default_factory=dict, init=False)
 
-    def whole(self, answer: Delta) -> Json:
-        assert answer.ending is not None
-        message = {"role": "assistant", "content": answer.text, "refusal": None}
-        content: Json = {"message": message} if self.chat else {"text": answer.text}
-        return self._envelope("chat.completion", [_choice(content, answer.ending)]) | {
-            "usage": self._usage(answer),
-            "denoising": _denoising(answer.ending),
+    @property
+    def is_finished(self) -> bool:
+        finished = sum(choice.finish_reason is not None for choice in self.choices.values())
+        return finished == self.n * len(self.prompt_lengths)
+
+    def add(self, change: Change) -> None:
+        self.choices.setdefault(change.choice, Change(change.choice)).absorb(change)
+
+    def whole(self) -> Json:
+        answers = [self.choices[index] for index in sorted(self.choices)]
+        choices = [
+            self._choice(answer, self._body(answer)) | self._logprobs(answer, 0) | _ending(answer)
+            for answer in answers
+        ]
+        return self._envelope(self.kind, choices) | {
+            "usage": self.usage(),
+            "denoising": self._denoising(answers),
         }
 
-    def chunks(self, delta: Delta, first: bool) -> list[Json]:
-        """In order: the role, the text, the finish reason and the usage, where each is due."""
+    def chunks(self, change: Change) -> list[Json]:
+        """Adds it. In order: the role, the text, the finish reason and the usage, where each is due."""
         chunks = []
-        if first and self.chat:
-            chunks.append(self._chunk({"role": "assistant", "content": ""}, Delta("", 0)))
-        if delta.text:
-            chunks.append(self._chunk({"content": delta.text}, delta))
-        if delta.ending:
-            chunks.append(
-                self._chunk({}, delta, delta.ending) | {"denoising": _denoising(delta.ending)}
+        if change.choice not in self.choices and self.kind != "text_completion":
+            chunks.append(self._chunk(change, {"role": "assistant", "content": ""}))
+        self.add(change)
+        answer = self.choices[change.choice]
+        delta = _reasoning(change)
+        if self.diffusing:
+            chunks += self._frame(answer)
+        elif change.content:
+            delta["content"] = change.content
+        if change.calls:
+            delta["tool_calls"] = [{"index": part.number, **_call(part)} for part in change.calls]
+        if delta or change.logprobs:
+            scores = self._logprobs(change, self._offsets[change.choice])
+            self._offsets[change.choice] += sum(
+                logprobs.characters(p.token) for p in change.logprobs
             )
-            if self.options.include_usage:
-                chunks.append(
-                    self._envelope("chat.completion.chunk", []) | {"usage": self._usage(delta)}
-                )
+            chunks.append(self._chunk(change, delta, scores))
+        if change.finish_reason:
+            last = self._chunk(change, {}, _ending(change))
+            chunks.append(last | {"denoising": self._denoising([answer])})
+        if change.finish_reason and self.options.include_usage and self.is_finished:
+            chunks.append(self._envelope(self._chunk_kind, []) | {"usage": self.usage()})
         return chunks
 
-    def _chunk(self, change: Json, delta: Delta, ending: Ending | None = None) -> Json:
-        content = {"delta": change} if self.chat else {"text": change.get("content", "")}
-        chunk = self._envelope("chat.completion.chunk", [_choice(content, ending)])
+    def usage(self) -> Json:
+        prompt = sum(self.prompt_lengths)
+        completion = sum(choice.completion_tokens for choice in self.choices.values())
+        firsts = [choice for index, choice in self.choices.items() if index % self.n == 0]
+        reasoning = sum(choice.reasoning_tokens for choice in self.choices.values())
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+            "prompt_tokens_details": {"cached_tokens": sum(c.tally.cached_tokens for c in firsts)},
+        } | ({"completion_tokens_details": {"reasoning_tokens": reasoning}} if reasoning else {})
+
+    @property
+    def _chunk_kind(self) -> str:
+        return self.kind if self.kind == "text_completion" else f"{self.kind}.chunk"
+
+    def _body(self, answer: Change) -> Json:
+        if self.kind == "text_completion":
+            return {"text": answer.content}
+        message = {"role": "assistant", "content": answer.content, "refusal": None}
+        calls = {"content": answer.content or None, "tool_calls": list(map(_call, answer.calls))}
+        return {"message": message | _reasoning(answer) | (calls if answer.calls else {})}
+
+    def _frame(self, answer: Change) -> list[Json]:
+        """The whole content so far with its draft, if that is news. The last one is always sent."""
+        text = answer.content + answer.draft
+        if text == self._frames.get(answer.choice, "") and not answer.finish_reason:
+            return []
+        self._frames[answer.choice] = text
+        meta = {
+            "diffusion_content": True,
+            "diffusion_progress": float(answer.finish_reason is not None),
+            "settled": len(answer.content),
+            "steps": sum(answer.tally.steps_by_quality.values()),
+        }
+        return [self._chunk(answer, {"content": text}) | {"diffusion_meta": meta}]
+
+    def _chunk(self, change: Change, delta: Json, fields: Json | None = None) -> Json:
+        is_text = self.kind == "text_completion"
+        body = {"text": delta.get("content", "")} if is_text else {"delta": delta}
+        chunk = self._envelope(self._chunk_kind, [self._choice(change, body) | (fields or {})])
         if self.options.include_usage:
-            chunk["usage"] = self._usage(delta) if self.options.continuous_usage_stats else None
+            chunk["usage"] = self.usage() if self.options.continuous_usage_stats else None
         return chunk
 
-    def _envelope(self, chat_object: str, choices: list[Json]) -> Json:
-        kind = chat_object if self.chat else "text_completion"
+    def _choice(self, change: Change, body: Json) -> Json:
+        return {"index": change.choice, **body, "logprobs": None, "finish_reason": None}
+
+    def _logprobs(self, change: Change, offset: int) -> Json:
+        if not self.with_logprobs:
+            return {}
+        if self.kind == "text_completion":
+            return {"logprobs": logprobs.for_completion(change.logprobs, offset)}
+        return {"logprobs": logprobs.for_chat(change.logprobs)}
+
+    def _envelope(self, kind: str, choices: list[Json]) -> Json:
+        head = {"id": self.id, "object": kind, "created": self.created, "model": self.model}
+        return {**head, "choices": choices, **self.marks}
+
+    def _denoising(self, answers: Sequence[Change]) -> Json:
+        by_quality = sum(
+            (Counter(answer.tally.steps_by_quality) for answer in answers), Counter[str]()
+        )
+        tokens, steps = sum(answer.completion_tokens for answer in answers), by_quality.total()
         return {
-            "id": self.id,
-            "object": kind,
-            "created": self.created,
-            "model": self.model,
-            "choices": choices,
-            **self.marks,
+            "steps": steps,
+            "tokens_per_step": round(tokens / max(1, steps), 3),
+            "steps_by_quality": dict(by_quality),
+            "deadline_met": self.deadline_met,
+            "queue_ms": round(max(answer.tally.queue_ms for answer in answers), 1),
+            "replica": answers[0].tally.replica,
         }
 
-    def _usage(self, delta: Delta) -> Json:
-        usage: Json = {
-            "prompt_tokens": self.prompt_tokens,
-            "completion_tokens": delta.completion_tokens,
-            "total_tokens": self.prompt_tokens + delta.completion_tokens,
-        }
-        if delta.ending:
-            usage["prompt_tokens_details"] = {"cached_tokens": delta.ending.cached_tokens}
-        return usage
+
+def _reasoning(change: Change) -> Json:
+    """Clients know it by either name."""
+    return dict.fromkeys(
+        ("reasoning_content", "reasoning") if change.reasoning else (), change.reasoning
+    )
 
 
-def _choice(content: Json, ending: Ending | None) -> Json:
-    return {
-        "index": 0,
-        **content,
-        "logprobs": None,
-        "finish_reason": ending.reason if ending else None,
-    }
+def _call(part: CallPart) -> Json:
+    if part.id is None:
+        return {"function": {"arguments": part.arguments}}
+    function = {"name": part.name, "arguments": part.arguments}
+    return {"id": part.id, "type": "function", "function": function}
 
 
-def _denoising(ending: Ending) -> Json:
-    steps = sum(ending.steps_by_quality.values())
-    return {
-        "steps": steps,
-        "tokens_per_step": round(ending.completion_tokens / steps, 3),
-        "steps_by_quality": dict(ending.steps_by_quality),
-        "deadline_met": ending.deadline_met,
-        "queue_ms": round(ending.queue_ms, 1),
-        "replica": ending.replica,
-    }
+def _ending(change: Change) -> Json:
+    checks = {"code_checks": change.code._asdict()} if change.code else {}
+    return {"finish_reason": change.finish_reason, **checks}

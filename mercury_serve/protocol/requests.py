@@ -1,154 +1,85 @@
-"""The bodies of the completion routes. A field is honoured, harmless or refused, never ignored."""
+"""The bodies of the completion routes."""
 
 import math
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    BaseModel,
-    ConfigDict,
-    Field,
-    PositiveInt,
-    ValidationError,
-    field_validator,
-    model_validator,
-)
-from pydantic_core import PydanticCustomError
+from pydantic import Field, PositiveInt, ValidationInfo, field_validator, model_validator
 
 from mercury_engines import RequestError, Sampling
 from mercury_engines.sampling import RUNGS, Order, Preset, Quality, Schedule
-from mercury_serve.protocol.errors import ApiError
+from mercury_serve.protocol.body import ANY, Body, invalid
+from mercury_serve.protocol.formats import (
+    Choices,
+    Format,
+    Glossary,
+    Language,
+    ResponseFormat,
+    Schema,
+    StructuredOutputs,
+)
+from mercury_serve.protocol.messages import MOST_TOOLS, Message, Tool, ToolChoice
 
 MOST_STOP_STRINGS = 16
 LONGEST_STOP_STRING = 256
+MOST_CHOICES = 128
 
 _SAME_IN_SAMPLING = {
-    "temperature", "top_p", "seed", "ignore_eos",
+    "temperature", "top_p", "seed", "ignore_eos", "min_p", "min_tokens",
+    "presence_penalty", "frequency_penalty", "repetition_penalty",
     "denoising_steps", "threshold", "schedule", "order", "refine_steps", "cache",
 }  # fmt: skip
-_ANY = object()
+_OTHER_NAMES = {
+    "reasoning_effort": {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"},
+    "code_language": {
+        "py": "python",
+        "js": "javascript",
+        "ts": "typescript",
+        "golang": "go",
+        "c++": "cpp",
+    },
+}
 Int64 = Annotated[int, Field(ge=-(2**63), lt=2**64)]
+TokenId = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
+TopLogprobs = Annotated[int, Field(ge=0, le=20)]
+TemplateOptions = dict[Annotated[str, Field(max_length=64)], Any]
 
 
-class _Body(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
-
-    neutral: ClassVar[dict[str, tuple[Any, ...]]] = {}
-    """Fields that are not implemented, with the values at which they would change nothing."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_what_changes_nothing(cls, raw: Any) -> Any:
-        if not isinstance(raw, dict):
-            return raw
-
-        def is_neutral(name: str, value: Any) -> bool:
-            return any(
-                # `logprobs: 0` asks for something that `logprobs: false` does not.
-                known is _ANY
-                or (known == value and isinstance(known, bool) == isinstance(value, bool))
-                for known in cls.neutral.get(name, ())
-            )
-
-        return {
-            name: value
-            for name, value in raw.items()
-            if value is not None and not is_neutral(name, value)
-        }
-
-    @classmethod
-    def parse(cls, raw: Any) -> Self:
-        try:
-            return cls.model_validate(raw)
-        except ValidationError as error:
-            fault = error.errors(include_input=False, include_url=False)[0]
-            path = "".join(
-                f"[{part}]" if isinstance(part, int) else f".{part}" for part in fault["loc"]
-            )
-            param = path.lstrip(".")[:200] or None
-            if fault["type"] == "extra_forbidden":
-                raise ApiError(
-                    400, f"{param} is not supported", "unsupported_parameter", param
-                ) from None
-            if fault["type"] == "missing":
-                raise ApiError(
-                    400, f"{param} is required", "missing_required_parameter", param
-                ) from None
-            reason = (
-                "Input should be a JSON object" if fault["type"] == "model_type" else fault["msg"]
-            )
-            raise ApiError(
-                400, f"{param or 'the body'}: {reason}", "invalid_value", param
-            ) from None
-
-
-def _invalid(reason: str) -> PydanticCustomError:
-    return PydanticCustomError("invalid_value", "{reason}", {"reason": reason})
-
-
-class StreamOptions(_Body):
+class StreamOptions(Body):
     neutral = {"include_obfuscation": (False,)}
 
     include_usage: bool = False
     continuous_usage_stats: bool = False
 
 
-class Message(_Body):
-    neutral = {"tool_calls": ([],), "annotations": ([],)}
-
-    role: Literal["system", "developer", "user", "assistant"]
-    content: str
-    name: str | None = None
-
-    @field_validator("content", mode="before")
-    @classmethod
-    def _join_text_parts(cls, content: Any) -> Any:
-        if not isinstance(content, list):
-            return content
-        for part in content:
-            kind = part.get("type") if isinstance(part, dict) else None
-            if kind != "text":
-                raise _invalid(
-                    f"parts of type {kind!r:.40} are not supported; this model reads only text"
-                )
-            if not isinstance(part.get("text"), str):
-                raise _invalid("a text part needs a string named text")
-        return "\n".join(part["text"] for part in content)
-
-    def for_template(self) -> dict[str, str]:
-        fields = self.model_dump(exclude_none=True)
-        return fields | {"role": "system"} if self.role == "developer" else fields
-
-
-class GenerationRequest(_Body):
+class GenerationRequest(Body):
     neutral = {
-        "n": (1,),
         "best_of": (1,),
-        "presence_penalty": (0,),
-        "frequency_penalty": (0,),
-        "repetition_penalty": (1,),
-        "min_p": (0,),
-        "min_tokens": (0,),
-        "logit_bias": ({},),
         "logprobs": (False,),
         "top_logprobs": (0,),
         "echo": (False,),
         "suffix": ("",),
         "tools": ([],),
         "tool_choice": ("none", "auto"),
-        "response_format": ({"type": "text"},),
         "modalities": (["text"],),
         "store": (False,),
         "skip_special_tokens": (True,),
         "diffusing": (False,),
-        "parallel_tool_calls": (_ANY,),
-        "user": (_ANY,),
-        "metadata": (_ANY,),
-        "safety_identifier": (_ANY,),
-        "service_tier": (_ANY,),
-        "prompt_cache_key": (_ANY,),
+        "parallel_tool_calls": (ANY,),
+        "user": (ANY,),
+        "metadata": (ANY,),
+        "safety_identifier": (ANY,),
+        "service_tier": (ANY,),
+        "prompt_cache_key": (ANY,),
+        "prediction": (ANY,),
+        "request_id": (ANY,),
+        "verbosity": ("medium",),
+        "add_generation_prompt": (True,),
+        "continue_final_message": (False,),
+        "use_beam_search": (False,),
     }
 
     model: str
+    n: int = Field(1, ge=1, le=MOST_CHOICES)
     max_tokens: PositiveInt | None = None
     max_completion_tokens: PositiveInt | None = None
     temperature: float | None = Field(None, ge=0, le=2)
@@ -158,10 +89,28 @@ class GenerationRequest(_Body):
     stop: list[Annotated[str, Field(min_length=1, max_length=LONGEST_STOP_STRING)]] = Field(
         [], max_length=MOST_STOP_STRINGS
     )
+    stop_token_ids: list[int] = Field([], max_length=MOST_STOP_STRINGS)
+    include_stop_str_in_output: bool = False
     ignore_eos: bool = False
+    min_tokens: int = Field(0, ge=0)
+    min_p: float = Field(0.0, ge=0, le=1)
+    presence_penalty: float = Field(0.0, ge=-2, le=2)
+    frequency_penalty: float = Field(0.0, ge=-2, le=2)
+    repetition_penalty: float = Field(1.0, ge=0.01, le=100)
+    logit_bias: dict[TokenId, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=1024)
+    truncate_prompt_tokens: int | None = Field(None, ge=-1)
     priority: Int64 = 0
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
+    realtime: bool = False
+
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+    guided_json: Schema | None = None
+    guided_regex: str | None = None
+    guided_choice: Choices | None = None
+    code_language: Language | None = None
+    glossary: Glossary | None = None
 
     quality: Quality | None = None
     reasoning_effort: Quality | None = None
@@ -175,10 +124,37 @@ class GenerationRequest(_Body):
     refine_steps: int | None = Field(None, ge=0, le=1024)
     cache: Literal["prefix", "dual"] | None = None
 
-    @field_validator("stop", mode="before")
+    @field_validator("stop", mode="before", json_schema_input_type=str | list[str])
     @classmethod
     def _one_or_many(cls, stop: Any) -> Any:
         return [stop] if isinstance(stop, str) else stop
+
+    @field_validator(*_OTHER_NAMES, mode="before")
+    @classmethod
+    def _usual_name(cls, name: Any, info: ValidationInfo) -> Any:
+        if not isinstance(name, str):
+            return name
+        return _OTHER_NAMES[info.field_name or ""].get(name.lower(), name.lower())
+
+    @property
+    def num_logprobs(self) -> int | None:
+        """How many alternatives to list with each token; None for no log-probabilities at all."""
+        return None
+
+    def format(self) -> Format | None:
+        given = [
+            *(self.response_format.formats() if self.response_format else ()),
+            *(self.structured_outputs.formats() if self.structured_outputs else ()),
+            Format("json", self.guided_json, "guided_json"),
+            Format("regex", self.guided_regex, "guided_regex"),
+            Format("choice", self.guided_choice, "guided_choice"),
+        ]
+        first, *others = [each for each in given if each.value is not None] or [None]
+        if first and others and others[0]:
+            raise RequestError(
+                f"{others[0].param} cannot be combined with {first.param}", others[0].param
+            )
+        return first
 
     def floor(self) -> str:
         return self.min_quality or max("low", self.sampling().quality or "high", key=RUNGS.index)
@@ -212,6 +188,8 @@ class GenerationRequest(_Body):
             max_new_tokens=self.max_completion_tokens or self.max_tokens,
             top_k=max(0, self.top_k),
             quality=quality,
+            logit_bias={int(token): bias for token, bias in self.logit_bias.items()} or None,
+            logprobs=self.num_logprobs,
         )
         return (
             Sampling.from_preset(self.preset, **settings) if self.preset else Sampling(**settings)
@@ -219,21 +197,110 @@ class GenerationRequest(_Body):
 
 
 class ChatRequest(GenerationRequest):
+    neutral = {
+        name: values
+        for name, values in GenerationRequest.neutral.items()
+        if name not in ("tool_choice", "parallel_tool_calls")
+    } | {"reasoning_summary_wait": (ANY,), "add_special_tokens": (False,)}
+
     messages: list[Message] = Field(min_length=1, fail_fast=True)
+    tools: list[Tool] = Field([], max_length=MOST_TOOLS, fail_fast=True)
+    tool_choice: ToolChoice = ToolChoice(type="auto")
+    parallel_tool_calls: bool = True
+    chat_template_kwargs: TemplateOptions = {}
+    truncation: Literal["auto", "disabled"] = "disabled"
+    logprobs: bool = False
+    top_logprobs: TopLogprobs = 0
+    diffusing: bool = False
+    reasoning_summary: bool = False
+
+    @field_validator(
+        "tool_choice",
+        mode="before",
+        json_schema_input_type=Literal["none", "auto", "required"] | ToolChoice,
+    )
+    @classmethod
+    def _spelled_out(cls, choice: Any) -> Any:
+        return {"type": choice} if isinstance(choice, str) else choice
+
+    @property
+    def num_logprobs(self) -> int | None:
+        if self.top_logprobs and not self.logprobs:
+            raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
+        return self.top_logprobs if self.logprobs else None
+
+    @property
+    def offered_tools(self) -> list[Tool]:
+        return [] if self.tool_choice.type == "none" else self.tools
 
 
 class CompletionRequest(GenerationRequest):
-    prompt: str | list[int]
+    prompts: list[str | list[int]] = Field(alias="prompt", max_length=MOST_CHOICES)
+    suffix: str = ""
+    echo: bool = False
+    add_special_tokens: bool = True
+    logprobs: TopLogprobs | None = None
 
-    @field_validator("prompt", mode="before")
+    @field_validator(
+        "prompts",
+        mode="before",
+        json_schema_input_type=str | list[int] | list[str] | list[list[int]],
+    )
     @classmethod
-    def _one_prompt(cls, prompt: Any) -> Any:
-        if isinstance(prompt, list) and len(prompt) == 1 and isinstance(prompt[0], str | list):
-            prompt = prompt[0]
-        if isinstance(prompt, str) or (
-            isinstance(prompt, list) and all(type(t) is int for t in prompt)
-        ):
+    def _one_or_more(cls, prompt: Any) -> Any:
+        def is_prompt(value: Any) -> bool:
+            are_ids = isinstance(value, list) and all(type(token) is int for token in value)
+            return are_ids or isinstance(value, str)
+
+        if is_prompt(prompt):
+            return [prompt]
+        if isinstance(prompt, list) and all(map(is_prompt, prompt)):
             return prompt
-        raise _invalid(
-            "give one string or one list of token ids; several prompts in a request are not supported"
-        )
+        raise invalid("give a string, a list of token ids, or a list of either")
+
+    @property
+    def num_logprobs(self) -> int | None:
+        if self.echo and self.logprobs is not None:
+            message = "echo cannot be combined with logprobs: a prompt's tokens are not scored"
+            raise RequestError(message, "echo", "unsupported_parameter")
+        return self.logprobs
+
+
+class _ForEditors(GenerationRequest):
+    @model_validator(mode="after")
+    def _greedy_unless_asked(self) -> Self:
+        """Inception's client cannot send a temperature for infilling, and an editor wants the best guess."""
+        if not self.model_fields_set & {"temperature", "top_p", "preset"} and self.top_k <= 0:
+            self.temperature = 0.0
+        return self
+
+
+class FimRequest(CompletionRequest, _ForEditors):
+    pass
+
+
+class EditRequest(_ForEditors):
+    messages: list[Message] = Field(min_length=1, max_length=1)
+
+
+class TokenizeRequest(Body):
+    neutral = {"add_generation_prompt": (True,), "continue_final_message": (False,)}
+
+    model: str | None = None
+    prompt: str | None = None
+    messages: list[Message] | None = Field(None, min_length=1, fail_fast=True)
+    tools: list[Tool] = Field([], max_length=MOST_TOOLS, fail_fast=True)
+    chat_template_kwargs: TemplateOptions = {}
+    add_special_tokens: bool = True
+    return_token_strs: bool = False
+
+    @model_validator(mode="after")
+    def _has_one_text(self) -> Self:
+        if (self.prompt is None) == (self.messages is None):
+            raise invalid("give either prompt or messages")
+        return self
+
+
+class DetokenizeRequest(Body):
+    model: str | None = None
+    tokens: list[int] = Field(fail_fast=True)

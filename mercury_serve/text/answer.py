@@ -1,6 +1,7 @@
 """Turns final tokens into text, and is the one place that decides where an answer ends."""
 
 from collections.abc import Callable, Collection, Sequence
+from copy import copy
 from dataclasses import dataclass
 
 from mercury_engines.runtime.request import FinishReason
@@ -22,7 +23,7 @@ class Detokenizer:
         self._given = len(decode(self._window).rstrip(_INCOMPLETE))
 
     def push(self, token: int) -> str:
-        self._window.append(token)
+        self._window = [*self._window, token]  # A new list, which copies do not share.
         text = self._decode(self._window)
         piece = text.rstrip(_INCOMPLETE)[self._given :]
         self._given += len(piece)
@@ -38,23 +39,41 @@ class EndRules:
     max_tokens: int
     stop_token_ids: Collection[int]
     stop_strings: Sequence[str]
+    asked_token_ids: Collection[int] = ()
+    """They end an answer as the model's own do, but like stop strings only after `min_tokens`."""
+    min_tokens: int = 0
+    keeps_stop: bool = False
+
+    def ends_at(self, token: int, num_tokens: int) -> bool:
+        is_asked = token in self.asked_token_ids and num_tokens > self.min_tokens
+        return is_asked or token in self.stop_token_ids
 
 
 def find_end(
     rules: EndRules, token: int, num_tokens: int, unsent: str
 ) -> tuple[int, FinishReason | None]:
     """How much of `unsent` may be sent now that `token` has arrived, and why the answer ends, if it does."""
-    starts = [start for stop in rules.stop_strings if (start := unsent.find(stop)) >= 0]
-    if starts:
-        return min(starts), "stop"
-    if token in rules.stop_token_ids:
+    found = [
+        (start, start + len(stop))
+        for stop in rules.stop_strings
+        if (start := unsent.find(stop)) >= 0
+    ]
+    if found and num_tokens > rules.min_tokens:
+        start, end = min(found)
+        return end if rules.keeps_stop else start, "stop"
+    if rules.ends_at(token, num_tokens):
         return len(unsent), "stop"
     if num_tokens >= rules.max_tokens:
         return len(unsent), "length"
-    for start in range(len(unsent)):  # Hold back whatever may still become a stop string.
-        if any(stop.startswith(unsent[start:]) for stop in rules.stop_strings):
-            return start, None
-    return len(unsent), None
+    return safe_length(unsent, rules.stop_strings), None
+
+
+def safe_length(text: str, marks: Sequence[str]) -> int:
+    """How much of `text` comes before an end that may still grow into one of `marks`."""
+    for start in range(max(0, len(text) - max(map(len, marks), default=0)), len(text)):
+        if any(mark != text[start:] and mark.startswith(text[start:]) for mark in marks):
+            return start
+    return len(text)
 
 
 class Answer:
@@ -68,16 +87,25 @@ class Answer:
         """Tokens up to the end, the one that ended the answer included."""
         self.finish_reason: FinishReason | None = None
 
-    def push(self, tokens: Sequence[int]) -> str:
-        """The text that these tokens release."""
-        released = ""
+    def push(self, tokens: Sequence[int]) -> list[str]:
+        """The text that each of these tokens releases, as far as the end."""
+        pieces: list[str] = []
         for token in tokens:
             if self.finish_reason:
                 break
             self.num_tokens += 1
-            if token not in self._rules.stop_token_ids:
+            if not self._rules.ends_at(token, self.num_tokens):
                 self._unsent += self._detokenizer.push(token)
             cut, self.finish_reason = find_end(self._rules, token, self.num_tokens, self._unsent)
-            released += self._unsent[:cut]
+            pieces.append(self._unsent[:cut])
             self._unsent = self._unsent[cut:]
-        return released
+        return pieces
+
+    def copy(self) -> "Answer":
+        twin = copy(self)
+        twin._detokenizer = copy(self._detokenizer)
+        return twin
+
+    def preview(self, tokens: Sequence[int]) -> str:
+        """What `tokens` would release, if they came next."""
+        return "".join(self.copy().push(tokens))

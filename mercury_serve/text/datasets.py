@@ -1,6 +1,5 @@
 """Reads the prompt files that `convert`, `bench` and `eval` take."""
 
-import codecs
 import json
 import re
 from dataclasses import dataclass, replace
@@ -10,8 +9,9 @@ from typing import Any
 import yaml
 
 from mercury_engines import MercuryError
+from mercury_engines.files import read_text
 from mercury_serve.protocol.errors import ApiError
-from mercury_serve.protocol.requests import Message
+from mercury_serve.protocol.messages import Message
 from mercury_serve.text.tokenizer import Tokenizer
 
 _SHAPES = 'each line must be a JSON object with "messages", "prompt" or "text"'
@@ -87,15 +87,3 @@ def _row(raw: Any) -> Row:
             row = Row(text=fields[key]) if key == "text" else Row.asking(fields[key])
             return replace(row, answer=answer)
     raise ValueError(_SHAPES)
-
-
-def read_text(path: Path) -> str:
-    try:
-        data = path.read_bytes()
-        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return re.sub(r"\r\n?", "\n", data.decode("utf-16" if wide else "utf-8-sig"))
-    except OSError as error:
-        raise MercuryError(f"cannot read {path}: {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise MercuryError(f"{path}, line {line}: not UTF-8; save the file as UTF-8") from None

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -11,11 +12,13 @@ from jinja2 import TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from mercury_engines import MercuryError, RequestError
+from mercury_serve.text.tool_turns import call_text
 
-Messages = Sequence[Mapping[str, str]]
+Messages = Sequence[Mapping[str, Any]]
 
 # Training tools mark the assistant's spans with these tags. They render as nothing.
 _GENERATION_TAG = re.compile(r"(\{%-?\s*)(end)?generation(\s*-?%\})")
+_QUESTION = {"role": "user", "content": "?"}
 
 
 class ChatTemplate:
@@ -39,15 +42,51 @@ class ChatTemplate:
         except TemplateError as error:
             raise MercuryError(f"the model's chat template is not valid: {error}") from error
 
-    def render(self, messages: Messages) -> str:
-        try:
-            return self._template.render(
-                messages=messages, add_generation_prompt=True, tools=None, documents=None
+    def render(
+        self, messages: Messages, tools: Messages = (), options: Mapping[str, Any] | None = None
+    ) -> str:
+        """`options` are the template's own switches, such as `enable_thinking`."""
+        given = {"messages": messages, "add_generation_prompt": True, "tools": tools or None}
+        if taken := sorted((options or {}).keys() & {*given, *self._template.globals}):
+            raise RequestError(
+                f"chat_template_kwargs cannot set {taken[0]}", "chat_template_kwargs"
             )
-        except TemplateError as error:
+        try:
+            return self._template.render({"documents": None, **(options or {}), **given})
+        except (
+            Exception
+        ) as error:  # A template is a program, and fails as Python does on odd values.
             raise RequestError(
                 f"the model's chat template refused the messages: {error}", "messages"
             ) from error
+
+    @cached_property
+    def has_system(self) -> bool:
+        return "<policy>" in self._probe([{"role": "system", "content": "<policy>"}, _QUESTION])
+
+    @cached_property
+    def has_tools(self) -> bool:
+        """Whether it lists tools, shows their results, and writes calls as the grammar does."""
+        function = {"name": "look_up", "arguments": {"x": 1}}
+        call = {"id": "call00001", "type": "function", "function": function}
+        turns: Messages = [
+            _QUESTION,
+            {"role": "assistant", "content": "", "tool_calls": [call]},
+            {"role": "tool", "content": "a result", "tool_call_id": call["id"]},
+        ]
+        tool = {
+            "name": "look_up",
+            "description": "a purpose",
+            "parameters": {"type": "object", "properties": {}},
+        }
+        rendered = self._probe(turns, [{"type": "function", "function": tool}])
+        return all(part in rendered for part in ("a purpose", call_text(function), "a result"))
+
+    def _probe(self, messages: Messages, tools: Messages = ()) -> str:
+        try:
+            return self.render(messages, tools)
+        except RequestError:
+            return ""
 
 
 def read_template(folder: Path, tokenizer_config: Mapping[str, Any]) -> ChatTemplate | None:

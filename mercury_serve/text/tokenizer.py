@@ -1,17 +1,20 @@
 """Text to token ids and back. Only the chat template can produce a control token: users' text cannot."""
 
 import re
-import secrets
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import tokenizers
 
 from mercury_engines import RequestError
 from mercury_engines.files import read_json
-from mercury_serve.protocol.requests import Message
+from mercury_serve.protocol.messages import Message, Tool
+from mercury_serve.text.disguise import Disguise
+from mercury_serve.text.markers import CALL, RESULT, THOUGHT
 from mercury_serve.text.template import ChatTemplate, read_template
+from mercury_serve.text.tool_turns import in_plain_turns
 from mercury_serve.text.vocabulary import has_tokenizer, read_vocabulary, stand_in_vocabulary
 
 _PLAIN_TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
@@ -35,6 +38,11 @@ class Tokenizer:
         self._control_ids = {
             token.content: index for index, token in added.items() if token.special
         }
+        self.added_ids = {token.content: index for index, token in added.items()}
+        self.tag_ids = {
+            tag: self.added_ids[tag] for tag in (*CALL, *THOUGHT) if tag in self.added_ids
+        }
+        self._unshown = frozenset(self._control_ids.values()) - set(self.tag_ids.values())
         longest_first = sorted(self._control_ids, key=len, reverse=True)
         self._control = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
@@ -63,38 +71,53 @@ class Tokenizer:
     def has_template(self) -> bool:
         return self._template is not None
 
-    def encode_text(self, text: str) -> list[int]:
-        return _encode(self._literal, text, add_special_tokens=True)
+    @property
+    def size(self) -> int:
+        return 1 + max(self._trusting.get_vocab().values())
 
-    def encode_chat(self, messages: Sequence[Message]) -> list[int]:
-        if self._template is None:
+    def described(self) -> str:
+        """As `tokenizer.json` would."""
+        description: str = self._trusting.to_str()
+        return description
+
+    def names(self, ids: Sequence[int]) -> list[str | None]:
+        return [self._trusting.id_to_token(token) for token in ids]
+
+    def encode_text(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        return _encode(self._literal, text, add_special_tokens)
+
+    def encode_chat(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Tool] = (),
+        options: Mapping[str, Any] | None = None,
+    ) -> list[int]:
+        template = self._template
+        if template is None:
             raise RequestError("this model has no chat template; use /v1/completions", "messages")
-        # Control tokens typed by the user travel through the template as unguessable stand-ins.
-        nonce = secrets.token_hex(16)
-        hidden = [
-            {
-                key: self._control.sub(lambda m: f"{nonce}:{self._control_ids[m[0]]};", value)
-                for key, value in message.for_template().items()
-            }
-            for message in messages
-        ]
-        rendered = self._template.render(hidden)
-        if nonce not in rendered:
+        uses_tools = bool(tools) or any(message.concerns_tools for message in messages)
+        tool_tags = self.added_ids.keys() & {*CALL, *RESULT} if uses_tools else set()
+        disguise = Disguise({*self._control_ids, *tool_tags})
+        turns = disguise.hide([message.for_template() for message in messages])
+        offered = disguise.hide([tool.model_dump(exclude_none=True) for tool in tools])
+        if uses_tools and not template.has_tools:
+            turns, offered = in_plain_turns(turns, offered, template.has_system), []
+        rendered = template.render(turns, offered, disguise.hide(options))
+        if not disguise.is_in(rendered):
             return _encode(self._trusting, rendered)
         ids: list[int] = []
         for index, part in enumerate(self._control.split(rendered)):
             if index % 2:
                 ids.append(self._control_ids[part])
-            else:
-                text = re.sub(
-                    rf"{nonce}:(\d+);", lambda m: self._trusting.id_to_token(int(m[1])) or "", part
-                )
+                continue
+            for text in disguise.reveal(part, lambda typed: typed not in self._control_ids):
                 ids += _encode(self._literal, text)
         return ids
 
-    def decode(self, ids: Sequence[int]) -> str:
-        """Control tokens are left out."""
-        text: str = self._trusting.decode(list(ids), skip_special_tokens=True)
+    def decode(self, ids: Sequence[int], with_control: bool = False) -> str:
+        """Control tokens are left out, except the tags of reasoning and tool calls."""
+        shown = [token for token in ids if with_control or token not in self._unshown]
+        text: str = self._trusting.decode(shown, skip_special_tokens=False)
         return text
 
 

@@ -34,7 +34,7 @@ def start_worker(
 ) -> Worker:
     return Worker(
         engine.loop,
-        text.tokenizer.decode,
+        text.tokenizer,
         profile_of(engine, settings),
         defaults=request_defaults(settings, engine.method),
         name=name,

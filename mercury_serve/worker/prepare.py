@@ -11,8 +11,8 @@ from mercury_engines.backends.onnx import cache
 from mercury_engines.backends.opening import make_ready
 from mercury_engines.backends.setup import Choice, Setup
 from mercury_engines.backends.tensorrt import plans
-from mercury_engines.denoise.catalogue import choose_method
 from mercury_engines.models.config import context_length
+from mercury_engines.models.methods import choose_method
 from mercury_engines.models.model import Model
 from mercury_engines.models.source import locate
 from mercury_engines.progress import Progress
@@ -35,7 +35,7 @@ class Prepared:
 def setup_for(settings: Settings, model: Model | None) -> Setup:
     if model is None:
         return Setup(**settings.backend_options())
-    method = choose_method(settings.method, model)
+    method = choose_method(settings.method, model.source)
     request_defaults(settings, method)
     context = context_length(model.config, settings.max_model_len, settings.kv_cache_tokens)
     return Setup(method=method, context=context, **settings.backend_options())

@@ -6,45 +6,34 @@ import queue
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import partial
 
 from mercury_engines import RequestError
 from mercury_engines.hooks import HIGH
 from mercury_engines.runtime.loop import StepLoop
 from mercury_engines.runtime.request import Request, Update
+from mercury_engines.runtime.sequence import SequenceState
 from mercury_engines.sampling import CUSTOM
 from mercury_serve.control.controller import Controller
 from mercury_serve.control.forecast import Profile
 from mercury_serve.control.tickets import Ticket
 from mercury_serve.protocol.errors import ApiError, internal_error, shutting_down, too_late
-from mercury_serve.protocol.generation import Delta, Ending, Job, WorkerStats
-from mercury_serve.text.answer import Answer, Decode, Detokenizer, EndRules
+from mercury_serve.protocol.generation import Delta, Job, WorkerStats
+from mercury_serve.worker.constraints import Bans, TokenTable
+from mercury_serve.worker.writing import Order, Writing
 
 logger = logging.getLogger(__name__)
 
-Deliver = Callable[[Delta | ApiError], None]
-
-
-@dataclass
-class _Active:
-    answer: Answer
-    deliver: Deliver
-    arrived: float
-    slice_seconds: float
-    next_delivery: float
-    unsent: str
-    queue_ms: float | None = None
-
 
 class EngineThread:
-    def __init__(self, loop: StepLoop, decode: Decode, profile: Profile, name: str) -> None:
+    def __init__(self, loop: StepLoop, table: TokenTable, profile: Profile, name: str) -> None:
         self._loop = loop
         self.controller = loop.policy = Controller(profile, time.monotonic)
-        self._decode = decode
+        self._table = table
         self._name = name
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._active: dict[str, _Active] = {}
+        self._active: dict[str, Writing] = {}
         self._steps = 0
         self._stopped = False
         self.step_started: float | None = None
@@ -57,9 +46,8 @@ class EngineThread:
     def is_alive(self) -> bool:
         return self._thread.is_alive()
 
-    def submit(self, job: Job, deliver: Deliver, slice_seconds: float) -> None:
-        """`deliver` is called on the engine's thread, at most once a slice until the answer ends."""
-        self._inbox.put(partial(self._start, job, deliver, slice_seconds, time.monotonic()))
+    def submit(self, order: Order) -> None:
+        self._inbox.put(partial(self._start, order))
 
     def count_refused(self, job: Job) -> None:
         """It is demand all the same."""
@@ -96,44 +84,46 @@ class EngineThread:
         self.step_started = None
         self._steps += 1
 
-    def _start(self, job: Job, deliver: Deliver, slice_seconds: float, arrived: float) -> None:
-        limits = self._loop.limits
+    def _start(self, order: Order) -> None:
+        job = order.job
         try:
-            limits.check(job.prompt, job.sampling.max_new_tokens)
             ticket = self._ticket(job)
-            due = ticket.rank[1]
+            due = ticket.arrived if job.realtime else ticket.rank[1]
             sequence = self._loop.add(
-                Request(job.id, job.prompt, job.sampling, job.priority, resume=job.resume, due=due)
+                Request(
+                    job.id,
+                    job.prompt,
+                    job.sampling,
+                    job.priority,
+                    order.make_constraint,
+                    job.resume,
+                    due,
+                )
             )
-            ticket.cached_tokens = self._loop.scheduler.num_reusable(sequence)
-            ticket.quality, ticket.generated = sequence.rung, sequence.num_generated
-            ticket.expected = ticket.generated
-            if sequence.rung == CUSTOM:  # It has set its own pace.
-                ticket.min_quality = CUSTOM
-            retry_seconds = self.controller.admit(ticket)
+            self._fill_in(ticket, sequence)
+            if (retry_seconds := self.controller.admit(ticket)) is None:
+                has_time = partial(self.controller.has_time, job.id)
+                self._active[job.id] = Writing(
+                    order, sequence, self._loop.limits, self._table, has_time
+                )
+                return
+            refusal = too_late(retry_seconds)
         except RequestError as error:
-            deliver(ApiError.of(error))
+            order.deliver(ApiError.of(error))
             return
         except Exception:  # One request must not be able to end the thread.
             logger.exception("Request %s could not start", job.id)
-            self._drop(job.id)
-            deliver(internal_error())
-            return
-        if retry_seconds is not None:
-            self._drop(job.id)
-            deliver(too_late(retry_seconds))
-            return
-        rules = EndRules(
-            ticket.max_tokens, () if job.sampling.ignore_eos else limits.stop_token_ids, job.stop
-        )
-        answer = Answer(
-            Detokenizer(self._decode, job.prompt if job.continues_prompt else ()), rules
-        )
-        unsent = answer.push(job.resume.tokens)[job.resume.characters_sent :] if job.resume else ""
-        first_delivery = arrived if job.stream else math.inf
-        self._active[job.id] = _Active(
-            answer, deliver, arrived, slice_seconds, first_delivery, unsent
-        )
+            refusal = internal_error()
+        self._drop(job.id)
+        order.deliver(refusal)
+
+    def _fill_in(self, ticket: Ticket, sequence: SequenceState) -> None:
+        """What only the engine knows."""
+        ticket.cached_tokens = self._loop.scheduler.num_reusable(sequence)
+        ticket.quality = sequence.rung
+        ticket.generated = ticket.expected = sequence.num_generated
+        if sequence.rung == CUSTOM:  # It has set its own pace.
+            ticket.min_quality = CUSTOM
 
     def _ticket(self, job: Job) -> Ticket:
         arrived = time.monotonic() - max(0.0, time.time() - job.arrived)
@@ -159,40 +149,42 @@ class EngineThread:
             self._loop.scheduler.promote(sequence)
 
     def _advance(self, update: Update, step_started: float) -> None:
+        if isinstance(update.error, RequestError):  # Not logged: it may quote the request.
+            self._drop(update.request_id, ApiError.of(update.error))
+            return
         if update.error:
             logger.error("Request %s failed: %s", update.request_id, update.error)
-            failure = (
-                ApiError.of(update.error)
-                if isinstance(update.error, RequestError)
-                else internal_error()
-            )
-            self._drop(update.request_id, failure)
+            self._drop(update.request_id, internal_error())
             return
-        active = self._active[update.request_id]
-        answer = active.answer
-        if active.queue_ms is None:
-            active.queue_ms = 1000 * (step_started - active.arrived)
-        active.unsent += answer.push(update.tokens)
-        if answer.finish_reason:
-            ending = Ending(
-                reason=answer.finish_reason,
-                completion_tokens=answer.num_tokens,
-                cached_tokens=update.cached_prompt_tokens,
-                steps_by_quality=update.steps_by_quality,
-                queue_ms=active.queue_ms,
-                replica=self._name,
-            )
-            self._drop(update.request_id, Delta(active.unsent, answer.num_tokens, ending))
-        elif active.unsent and (now := time.monotonic()) >= active.next_delivery:
-            active.deliver(Delta(active.unsent, answer.num_tokens, None, tuple(update.unsettled)))
-            active.unsent, active.next_delivery = "", now + active.slice_seconds
+        writing = self._active[update.request_id]
+        writing.take(update, step_started, self._name)
+        if writing.review and writing.review.must_restart:
+            self._reopen(writing, update)
+        delta = writing.due(update, time.monotonic())
+        if delta and delta.finish_reason:
+            self._drop(update.request_id, delta)
+        elif delta:
+            writing.order.deliver(delta)
+
+    def _reopen(self, writing: Writing, update: Update) -> None:
+        """Go on from the tokens that the code's review kept. The prefix cache holds most of them."""
+        review, first = writing.review, writing.sequence
+        assert review is not None
+        self._loop.abort(update.request_id)
+        record = replace(
+            first.record(), tokens=tuple(review.tokens), steps_by_quality=update.steps_by_quality
+        )
+        bans = partial(Bans, review.bans, self._table.size)
+        self._loop.add(replace(first.request, resume=record, make_constraint=bans))
+        self.controller.rewind(update.request_id, len(review.tokens), review.careful_until)
 
     def _drop(self, job_id: str, last: Delta | ApiError | None = None) -> None:
         self._loop.abort(job_id)
-        ending = last.ending if isinstance(last, Delta) else None
-        self.controller.finish(job_id, ended=ending is not None and ending.reason == "stop")
-        if (active := self._active.pop(job_id, None)) and last:
-            active.deliver(last)
+        self.controller.finish(
+            job_id, ended=isinstance(last, Delta) and last.finish_reason == "stop"
+        )
+        if (writing := self._active.pop(job_id, None)) and last:
+            writing.order.deliver(last)
 
     def _stop(self) -> None:
         for job_id in list(self._active):

@@ -2,17 +2,23 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
+from mercury_engines import RequestError
+from mercury_engines.hooks import Constraint
 from mercury_engines.runtime.loop import StepLoop
 from mercury_serve.control.forecast import Profile
 from mercury_serve.protocol.errors import ApiError, overloaded
 from mercury_serve.protocol.generation import Delta, Job, WorkerStats
-from mercury_serve.text.answer import Decode
+from mercury_serve.text.tokenizer import Tokenizer
+from mercury_serve.worker.constraints import GrammarConstraint, TokenTable
 from mercury_serve.worker.thread import EngineThread
+from mercury_serve.worker.writing import Order
 
 _HEALTH_POLL_SECONDS = 1.0
 _STOP_SECONDS = 10.0
@@ -22,7 +28,7 @@ class Worker:
     def __init__(
         self,
         loop: StepLoop,
-        decode: Decode,
+        tokenizer: Tokenizer,
         profile: Profile,
         *,
         name: str,
@@ -30,7 +36,9 @@ class Worker:
         stall_seconds: float,
         defaults: Mapping[str, Any] | None = None,
     ) -> None:
-        self._thread = EngineThread(loop, decode, profile, name)
+        self._table = TokenTable(tokenizer, loop.limits)
+        self._compiling = ThreadPoolExecutor(2, "grammars")
+        self._thread = EngineThread(loop, self._table, profile, name)
         self.controller = self._thread.controller
         self._backend = loop.backend
         self._defaults = defaults or {}
@@ -68,14 +76,17 @@ class Worker:
         }
         job = replace(job, sampling=replace(job.sampling, **unset))
         self._num_requests += 1
-        self._thread.submit(job, deliver, slice_seconds)
         try:
+            arrived, make_constraint = time.monotonic(), None
+            if job.grammar or job.sampling.logprobs is not None:
+                make_constraint = await events.run_in_executor(self._compiling, self._prepare, job)
+            self._thread.submit(Order(job, deliver, slice_seconds, arrived, make_constraint))
             while True:
                 delta = await self._next(arrivals)
                 while not arrivals.empty():
                     delta = delta.followed_by(await self._next(arrivals))
                 yield delta
-                if delta.ending:
+                if delta.finish_reason:
                     return
         finally:
             self._num_requests -= 1
@@ -89,7 +100,18 @@ class Worker:
 
     def close(self) -> None:
         self._thread.stop(_STOP_SECONDS)
+        self._compiling.shutdown(wait=False)
         self._backend.close()
+
+    def _prepare(self, job: Job) -> Callable[[], Constraint] | None:
+        """The slow parts, which the engine's thread must not wait for."""
+        try:
+            self._table.spell(0)
+            if job.grammar is None:
+                return None
+            return partial(GrammarConstraint, self._table.compile(job.grammar), self._table)
+        except RequestError as error:
+            raise ApiError.of(error) from None
 
     async def _next(self, arrivals: asyncio.Queue[Delta | ApiError]) -> Delta:
         while True:

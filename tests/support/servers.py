@@ -20,7 +20,8 @@ import psutil
 import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
-from mercury_serve.api.app import Api, Served
+from mercury_serve.answers.served import Served
+from mercury_serve.api.app import Api
 from mercury_serve.config import Settings
 from mercury_serve.deploy.host import bind, free_port, listen
 from mercury_serve.text.model_text import ModelText
@@ -103,7 +104,7 @@ def scripted_server(folder, loop, max_requests=256, **options):
     text = ModelText.load(settings)
     worker = Worker(
         loop,
-        text.tokenizer.decode,
+        text.tokenizer,
         scripted_profile(loop),
         name="local",
         max_requests=max_requests,

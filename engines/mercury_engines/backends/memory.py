@@ -12,6 +12,7 @@ DTYPES = {"fp32": torch.float32, "int8": torch.float32, "bf16": torch.bfloat16}
 """Of activations, keys and values, by precision."""
 PAGE_SIZE = 16
 _FLASH_PAGE_SIZE = 256  # flash-attn takes no smaller one.
+LOGIT_ROWS = 64
 DEVICE_LOGIT_ROWS = 256
 """A GPU makes and samples this many rows of logits at a time."""
 PASS_POSITIONS = 4096

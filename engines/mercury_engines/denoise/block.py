@@ -8,6 +8,7 @@ from mercury_engines.denoise.method import Advance, FixedWidth, Needs, Work, con
 from mercury_engines.denoise.open_block import OpenBlock
 from mercury_engines.denoise.picks import Ask, Picks
 from mercury_engines.denoise.sampler import GREEDY, Rule
+from mercury_engines.denoise.steering import steering
 from mercury_engines.errors import RequestError
 from mercury_engines.runtime.grid import Grid
 from mercury_engines.runtime.sequence import SequenceState
@@ -46,8 +47,13 @@ class BlockDiffusion(FixedWidth):
     def update(self, work: Work, hidden: Tensor, picks: Picks) -> Advance:
         sequence, block = work.sequence, work.sequence.block
         if isinstance(block, OpenBlock):
-            return Advance(self._filler.fill(work, picks), block.start - sequence.num_cached)
-        seed = [pick.token for pick in picks.take(1, allowed_next(sequence))]
+            advance = self._filler.fill(work, picks)
+            return advance._replace(num_committed=block.start - sequence.num_cached)
+        end = len(sequence.tokens)
+        steer = steering(sequence, end, (), [end])
+        seed = [pick.token for pick in picks.take(1, allowed_next(sequence), steer)]
+        if picks.odds:
+            sequence.logprobs[end] = picks.odds[0].of(seed[0])
         # Without a seed the pass is repeated, so its last row must stay uncached.
         return Advance(seed, len(work.span.tokens)) if num_passing(sequence, seed) else Advance([])
 
@@ -70,6 +76,7 @@ class BlockDiffusion(FixedWidth):
         ask = Ask(
             [GREEDY if greedy else Rule.at(sequence.sampling, sequence.seed, end)],
             self._filler.mask_id,
+            logprobs=sequence.sampling.logprobs,
         )
         return Work(
             sequence, context_span(sequence, end), [sequence.num_uncached - 1], rung, ask=ask

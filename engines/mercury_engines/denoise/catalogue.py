@@ -1,4 +1,4 @@
-"""Which method a model gets, and how each is put together."""
+"""How each method is put together."""
 
 from mercury_engines.backends.base import Backend
 from mercury_engines.denoise.block import BlockDiffusion
@@ -9,35 +9,8 @@ from mercury_engines.denoise.method import Method
 from mercury_engines.denoise.self_drafter import SelfDrafter
 from mercury_engines.denoise.uniform import UniformDiffusion
 from mercury_engines.denoise.verify import Verify
-from mercury_engines.errors import MercuryError
 from mercury_engines.models.model import Model
 from mercury_engines.runtime.request import Limits
-
-
-def choose_method(asked: str | None, model: Model) -> str:
-    decoding = model.config.decoding
-    offered = ("verify", *decoding.methods) if model.denoiser else decoding.methods
-    if asked in offered:
-        return str(asked)
-    if asked == "verify" and offered == ("autoregressive",):
-        raise MercuryError(
-            "method 'verify' needs a denoiser, and this model has none; make one with `mercury convert`"
-        )
-    if asked not in (None, "auto"):
-        raise MercuryError(
-            f"method {asked!r} is not available for this model; use {' or '.join(offered)}"
-        )
-    named = [
-        method for word, method in decoding.method_in_name.items() if word in model.name.lower()
-    ]
-    if decoding.method_in_name and len(named) != 1:
-        ways = " or ".join(
-            f"{method} for {word.upper()}" for word, method in decoding.method_in_name.items()
-        )
-        raise MercuryError(
-            f"neither this model's config nor its name says how it was trained; set method to {ways}"
-        )
-    return (named or offered)[0]
 
 
 def make_method(name: str, model: Model, backend: Backend, limits: Limits) -> Method:

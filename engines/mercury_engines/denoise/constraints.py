@@ -28,8 +28,7 @@ def num_passing(sequence: SequenceState, tokens: Sequence[int]) -> int:
     if sequence.constraint is None:
         return len(tokens)
     for count, token in enumerate(tokens):
-        allowed = allowed_next(sequence)
-        if allowed is not None and not allowed[token]:
+        if not sequence.constraint.allows(token):
             return num_standing(sequence, count)
         sequence.constraint.accept(token)
     return num_standing(sequence, len(tokens))

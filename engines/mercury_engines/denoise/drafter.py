@@ -69,6 +69,10 @@ class DenoiserDrafter:
             _Draft(s, d, s.sampling.steps_per_block or self._config.steps, closed=d.width == 0)
             for s, d in zip(sequences, decisions, strict=True)
         ]
+        for block in blocks:
+            if block.sequence.constraint and not block.closed:
+                block.drafts += block.sequence.constraint.forced()[: block.decision.width]
+                block.closed = len(block.drafts) == block.decision.width
         while unfinished := [block for block in blocks if not block.closed]:
             states = self._denoise(unfinished)
             for block in unfinished:

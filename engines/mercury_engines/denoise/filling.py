@@ -5,12 +5,13 @@ from dataclasses import replace
 
 from mercury_engines.denoise import pace
 from mercury_engines.denoise.constraints import allowed_next, num_passing
-from mercury_engines.denoise.method import Work
+from mercury_engines.denoise.method import Advance, Work
 from mercury_engines.denoise.open_block import OpenBlock, Plan
-from mercury_engines.denoise.orders import measures_for, propose
+from mercury_engines.denoise.orders import Proposal, measures_for, propose
 from mercury_engines.denoise.picks import Ask, Picks
 from mercury_engines.denoise.sampler import GREEDY, Rule
 from mercury_engines.denoise.schedules import DEFAULT_EPS, quotas
+from mercury_engines.denoise.steering import steering
 from mercury_engines.errors import RequestError
 from mercury_engines.hooks import HIGH
 from mercury_engines.models.families import Decoding
@@ -57,7 +58,9 @@ class MaskFiller:
         end = start + sequence.grid.size
         if not self.decoding.full_last_block:
             end = min(end, sequence.max_length)
-        fixed = sequence.tokens[start : max(sequence.prompt_length, start + self._seed_passes)]
+        given = max(sequence.prompt_length, start + self._seed_passes)
+        # A constraint has moved past the tokens that were sent, so they cannot be denoised again.
+        fixed = sequence.tokens[start : None if sequence.constraint else given]
         masks = [self.mask_id] * (end - start - len(fixed))
         plan = self._plan(sequence, start, end, len(masks), rung)
         return OpenBlock(start, fixed + masks, len(fixed), self.mask_id, plan)
@@ -85,44 +88,61 @@ class MaskFiller:
             else [GREEDY] * len(offsets)
         )
         return Ask(
-            rules, self.mask_id, self.decoding.tempered_confidence, measures_for(block.plan.order)
+            rules,
+            self.mask_id,
+            self.decoding.tempered_confidence,
+            measures_for(block.plan.order),
+            logprobs=sampling.logprobs,
         )
 
-    def fill(self, work: Work, picks: Picks, always: int | None = None) -> list[int]:
-        """Take one step, and return the tokens that became final. A finished block is closed."""
+    def fill(self, work: Work, picks: Picks, always: int | None = None) -> Advance:
+        """Take one step. A finished block is closed.
+
+        So is one with a token that the constraint refuses: all to its right was written to follow
+        that token, and the next step opens the block anew from there.
+        """
         sequence, block = work.sequence, work.sequence.block
         assert isinstance(block, OpenBlock)
-        assert work.ask is not None
-        offsets = block.to_predict()
-        # Only the leftmost open position's mask is known yet.
-        allowed = allowed_next(sequence) if offsets[0] == block.num_checked else None
-        rows = zip(offsets, picks.take(len(offsets), allowed), work.ask.rules, strict=True)
-        offers = {offset: propose(block.plan.order, pick, rule) for offset, pick, rule in rows}
         num_sent = len(sequence.tokens) - block.start
-        for offset in offers.keys() & range(
-            num_sent
-        ):  # Rounding must not unsay what a restart replays.
-            offers[offset] = offers[offset]._replace(token=sequence.tokens[block.start + offset])
-        block.advance(offers, always)
+        offers, before = self._offers(work, block, picks), list(block.tokens)
+        odds = dict(zip(offers, picks.odds, strict=False))
+        block.advance(offers, always if always in offers else None)
+        for offset in odds.keys() - block.masked:
+            if offset >= num_sent and block.tokens[offset] != before[offset]:
+                sequence.logprobs[block.start + offset] = odds[offset].of(block.tokens[offset])
 
         run = sequence.until_end(
             block.tokens[block.num_checked : block.num_final], block.start + block.num_checked
         )
         passed = num_passing(sequence, run)
         block.num_checked += passed
-        if passed < len(run):
-            block.reopen(block.num_checked)
         ended = passed > 0 and sequence.ends_with(
             run[passed - 1], block.start + block.num_checked - 1
         )
-        if ended or block.num_checked == len(block.tokens):
+        if ended or passed < len(run) or block.num_checked == len(block.tokens):
             sequence.block = None
-        # A constraint can be replayed only from the start of a block, so it holds tokens back until the end.
-        return (
-            []
-            if sequence.constraint and sequence.block
-            else block.tokens[num_sent : block.num_checked]
+        # A constraint can be replayed only from where a block opens, so it holds tokens back till then.
+        held = sequence.constraint and sequence.block
+        tokens = [] if held else block.tokens[num_sent : block.num_checked]
+        return Advance(tokens, unsettled=block.guesses(offers)[num_sent + len(tokens) :])
+
+    def _offers(self, work: Work, block: OpenBlock, picks: Picks) -> dict[int, Proposal]:
+        assert work.ask is not None
+        sequence, offsets = work.sequence, block.to_predict()
+        # Only the leftmost open position's mask is known yet.
+        allowed = allowed_next(sequence) if offsets[0] == block.num_checked else None
+        steer = steering(
+            sequence,
+            block.start + block.num_fixed,
+            block.written,
+            [block.start + offset for offset in offsets],
         )
+        rows = zip(offsets, picks.take(len(offsets), allowed, steer), work.ask.rules, strict=True)
+        offers = {offset: propose(block.plan.order, pick, rule) for offset, pick, rule in rows}
+        # Rounding must not unsay what a restart replays.
+        for offset in offers.keys() & range(len(sequence.tokens) - block.start):
+            offers[offset] = offers[offset]._replace(token=sequence.tokens[block.start + offset])
+        return offers
 
     def _fewest_steps(self, sequence: SequenceState) -> int:
         return -(-STEP_WINDOW * (1 + self._seed_passes) // sequence.grid.size)

@@ -31,34 +31,35 @@ class MaskedDiffusion(FixedWidth):
             or (_GROWING_BLOCK if grows else whole)
         )
         sequence.grid = Grid(size, sequence.prompt_length)
-        self._filler.check(sequence, "masked", ("cache", "canvas"))
+        self._filler.check(sequence, "masked", ("cache", "canvas", "suffix"))
 
     def needs(self, sequence: SequenceState) -> Needs:
         # Held with or without a cache: the pool's size then also bounds how large a pass can be.
-        canvas = _canvas_end(sequence)
+        canvas = _canvas_end(sequence) + len(sequence.sampling.suffix or ())
         return Needs(backlog=0, reserve=canvas, reusable=0, width=canvas)
 
     def update(self, work: Work, hidden: Tensor, picks: Picks) -> Advance:
         block, cache = work.sequence.block, work.sequence.sampling.cache
         assert isinstance(block, OpenBlock)
         if cache is None or block.step > 0:
-            return Advance(self._filler.fill(work, picks))
+            return self._filler.fill(work, picks)
         # Under a shift, the first token's row lies before the block, and only this pass has it.
-        tokens = self._filler.fill(work, picks, always=0 if self._shifted else None)
+        advance = self._filler.fill(work, picks, always=0 if self._shifted else None)
         # Attention does not care for the order of its keys, so the two sides are stored end to end.
         after = range(block.end, len(work.span.tokens)) if cache == "dual" else ()
-        return Advance(tokens, stored=[*range(block.start), *after])
+        return advance._replace(stored=[*range(block.start), *after])
 
     def _work(self, sequence: SequenceState, rung: str) -> Work:
         if not isinstance(sequence.block, OpenBlock):
             sequence.block = self._filler.open(
                 sequence, sequence.grid.block_start(len(sequence.tokens)), rung
             )
-        block, length, cache = sequence.block, _canvas_end(sequence), sequence.sampling.cache
+        block, cache = sequence.block, sequence.sampling.cache
         self._filler.repace(sequence, block, rung)
-        canvas = (
-            sequence.tokens[: block.start] + block.tokens + [block.mask_id] * (length - block.end)
-        )
+        masks = [block.mask_id] * (_canvas_end(sequence) - block.end)
+        suffix = sequence.sampling.suffix or ()
+        canvas = [*sequence.tokens[: block.start], *block.tokens, *masks, *suffix]
+        length = len(canvas)
         offsets = block.to_predict()
         positions = range(length)
         if cache and block.step > 0 and not (self._shifted and offsets[0] == 0):

@@ -77,6 +77,19 @@ class OpenBlock:
             return self.num_checked
         return min(self.masked, default=len(self.tokens))
 
+    @property
+    def written(self) -> list[int]:
+        return [
+            self.tokens[at]
+            for at in range(self.num_fixed, len(self.tokens))
+            if at not in self.masked
+        ]
+
+    def guesses(self, offers: Mapping[int, Proposal]) -> list[int]:
+        """The block with each mask at its latest offer, up to the first that has none."""
+        end = min(self.masked - offers.keys(), default=len(self.tokens))
+        return [offers[at].token if at in self.masked else self.tokens[at] for at in range(end)]
+
     def to_predict(self) -> list[int]:
         """The offsets that the next step needs proposals for."""
         if self.plan.editing_threshold is not None:

@@ -44,7 +44,8 @@ LADDER = {
 
 _FOR_EVERY_METHOD = {
     "max_new_tokens", "temperature", "top_p", "top_k", "seed", "ignore_eos",
-    "quality", "preset", "denoising_steps",
+    "min_p", "min_tokens", "presence_penalty", "frequency_penalty", "repetition_penalty",
+    "logit_bias", "logprobs", "quality", "preset", "denoising_steps",
 }  # fmt: skip
 
 

@@ -10,7 +10,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from mercury_engines.denoise.odds import Odds, odds_of
 from mercury_engines.denoise.sampler import Rule, are_candidates, draw
+from mercury_engines.denoise.steering import Steer
 from mercury_engines.errors import MercuryError
 from mercury_engines.tensors import beside
 
@@ -28,6 +30,8 @@ class Ask(NamedTuple):
     """If their standing is wanted: a token for each row."""
     stops: Sequence[int] = ()
     """If the likeliest of them is wanted: the ids that end an answer."""
+    logprobs: int | None = None
+    """If `Picks.odds` is wanted: how many of the likeliest tokens it lists."""
 
     def rows(self, start: int, end: int) -> "Ask":
         return self._replace(rules=self.rules[start:end], drafts=self.drafts[start:end])
@@ -62,10 +66,12 @@ class Pick(NamedTuple):
     stop_gap: float
 
 
-def reduce(logits: Tensor, ask: Ask, allowed: Tensor | None = None) -> Tensor:
+def masked(logits: Tensor, allowed: Tensor | None) -> Tensor:
+    return logits if allowed is None else logits.where(allowed.to(logits.device), -torch.inf)
+
+
+def reduce(logits: Tensor, ask: Ask) -> Tensor:
     """`[rows, vocab]` to the fields of `Pick`, in fp32, which holds any token id exactly."""
-    if allowed is not None:
-        logits = logits.masked_fill(~allowed.to(logits.device), -torch.inf)
     drawn = draw(logits, ask.rules, banned=ask.banned, tempered=ask.tempered)
     best = logits.amax(dim=1)
     fields = {"token": drawn.columns.float()} | {n: getattr(drawn, n) for n in ask.measures}
@@ -95,25 +101,38 @@ class Picks:
         """The logits from one row up to another, in chunks, for a method that needs them whole."""
         self._ready = ready
         self._next = 0
+        self.odds: list[Odds] = []
+        """Of the rows taken so far, if they were asked for."""
 
-    def take(self, count: int, allowed: Tensor | None = None) -> list[Pick]:
-        """`allowed` masks the first of the rows, which is then drawn again."""
+    def take(
+        self, count: int, allowed: Tensor | None = None, steer: Steer | None = None
+    ) -> list[Pick]:
+        """`allowed` masks the first of the rows, and `steer` alters all. Those are drawn again."""
+        assert self._ask is not None
         start, self._next = self._next, self._next + count
-        rows = [] if allowed is None else self._drawn(start, start + 1, allowed)
-        start += len(rows)
-        rows += (
-            self._drawn(start, self._next)
-            if self._ready is None
-            else self._ready[start : self._next]
-        )
+        rows = [] if allowed is None else self._drawn(start, start + 1, start, allowed, steer)
+        if self._ready is None or steer or self._ask.logprobs is not None:
+            rows += self._drawn(start + len(rows), self._next, start, None, steer)
+        else:
+            rows += self._ready[start + len(rows) : self._next]
         if not all(math.isfinite(row[1]) for row in rows):
             raise MercuryError(NOT_FINITE)
         return [Pick(int(token), *rest) for token, *rest in rows]
 
-    def _drawn(self, start: int, end: int, allowed: Tensor | None = None) -> list[Sequence[float]]:
+    def _drawn(
+        self, start: int, end: int, origin: int, allowed: Tensor | None, steer: Steer | None
+    ) -> list[Sequence[float]]:
         assert self._ask is not None
         rows: list[Sequence[float]] = []
         for chunk in self.logits(start, end):
             first = start + len(rows)
-            rows += reduce(chunk, self._ask.rows(first, first + len(chunk)), allowed).tolist()
+            ask, scores = self._ask.rows(first, first + len(chunk)), masked(chunk, allowed)
+            drawn = reduce(steer(scores, first - origin) if steer else scores, ask).tolist()
+            if ask.logprobs is not None:
+                candidates = [
+                    (int(row[0]), *ask.drafts[at : at + 1], *ask.stops)
+                    for at, row in enumerate(drawn)
+                ]
+                self.odds += odds_of(chunk, ask.logprobs, candidates)
+            rows += drawn
         return rows

@@ -8,13 +8,15 @@ import torch
 from torch import Tensor
 
 from mercury_engines.backends.base import Backend
+from mercury_engines.backends.memory import LOGIT_ROWS
 from mercury_engines.denoise import pace
 from mercury_engines.denoise.block import block_needs
 from mercury_engines.denoise.constraints import allowed_next, num_passing
 from mercury_engines.denoise.method import Advance, FixedWidth, Needs, Work, context_span
-from mercury_engines.denoise.picks import Picks
+from mercury_engines.denoise.odds import odds_of
+from mercury_engines.denoise.picks import Picks, masked
 from mercury_engines.denoise.sampler import GREEDY, Rule, draw
-from mercury_engines.errors import RequestError
+from mercury_engines.denoise.steering import steering
 from mercury_engines.models.config import DecoderConfig
 from mercury_engines.runtime.grid import Grid
 from mercury_engines.runtime.sequence import SequenceState
@@ -68,6 +70,7 @@ class UniformDiffusion(FixedWidth):
         best, entropies, added = [], [], []
         for chunk in picks.logits(0, len(work.read)):
             positions = range(start + len(drawn), start + len(drawn) + len(chunk))
+            chunk = _steered(sequence, chunk, canvas.best, len(drawn))
             result = draw(
                 chunk / temperature,
                 [Rule.at(sequence.sampling, sequence.seed, p, canvas.step) for p in positions],
@@ -82,7 +85,9 @@ class UniformDiffusion(FixedWidth):
         settled = best == canvas.best and sum(entropies) < _CONFIDENT_ENTROPY * len(best)
         if settled or canvas.step == canvas.num_steps:
             sequence.block = None
-            return Advance(self._constrained(sequence, best, hidden), sequence.num_uncached)
+            tokens = self._constrained(sequence, best, hidden)
+            self._note_logprobs(sequence, tokens, hidden)
+            return Advance(tokens, sequence.num_uncached)
 
         canvas.best, canvas.added, canvas.tokens = (
             best,
@@ -134,14 +139,40 @@ class UniformDiffusion(FixedWidth):
         )
 
     def _constrained(self, sequence: SequenceState, tokens: list[int], hidden: Tensor) -> list[int]:
-        """Replace each token that the constraint refuses with the likeliest that it allows."""
-        done, start = 0, len(sequence.tokens)
-        for _ in range(2 * len(tokens) + 1):
-            run = sequence.until_end(tokens[done:], start + done)
-            passed = num_passing(sequence, run)
-            done += passed
-            if passed == len(run):
-                return tokens[:done]
-            logits = self._backend.head(hidden[done : done + 1])
-            (tokens[done],) = draw(logits, [GREEDY], allowed_next(sequence)).columns.tolist()
-        raise RequestError("the request's constraint keeps reopening the same tokens")
+        """The first token that the constraint refuses becomes the likeliest that it allows.
+
+        The canvas ends there, since the rest was written to follow the refused token.
+        """
+        run = sequence.until_end(tokens, len(sequence.tokens))
+        done = num_passing(sequence, run)
+        if done == len(run):
+            return run
+        logits = masked(self._backend.head(hidden[done : done + 1]), allowed_next(sequence))
+        (token,) = draw(_steered(sequence, logits, run, done), [GREEDY]).columns.tolist()
+        if not num_passing(sequence, [token]):
+            return run[:done]
+        forced = sequence.constraint.forced() if sequence.constraint else ()
+        kept = sequence.until_end([*run[:done], token, *forced], len(sequence.tokens))[
+            : len(tokens)
+        ]
+        return kept[: done + 1 + num_passing(sequence, kept[done + 1 :])]
+
+    def _note_logprobs(self, sequence: SequenceState, tokens: list[int], hidden: Tensor) -> None:
+        if (top := sequence.sampling.logprobs) is None:
+            return
+        for first in range(0, len(tokens), LOGIT_ROWS):
+            part = tokens[first : first + LOGIT_ROWS]
+            logits = self._backend.head(hidden[first : first + len(part)])
+            for at, odds in enumerate(odds_of(logits, top, [[token] for token in part]), first):
+                sequence.logprobs[len(sequence.tokens) + at] = odds.of(tokens[at])
+
+
+def _steered(sequence: SequenceState, logits: Tensor, guesses: list[int], first: int) -> Tensor:
+    """Each row, from offset `first` of the canvas, counts the `guesses` to its left as written."""
+    start = len(sequence.tokens)
+    rows = [
+        steer(logits[at - first : at - first + 1], 0)
+        for at in range(first, first + len(logits))
+        if (steer := steering(sequence, start, guesses[:at], [start + at]))
+    ]
+    return torch.cat(rows) if rows else logits

@@ -13,9 +13,12 @@ from mercury_engines.denoise.constraints import allowed_next, num_standing
 from mercury_engines.denoise.method import Advance, Needs, Work, context_span
 from mercury_engines.denoise.picks import Ask, Pick, Picks
 from mercury_engines.denoise.sampler import GREEDY, Rule
+from mercury_engines.denoise.steering import steering
 from mercury_engines.hooks import HIGH, Decision
 from mercury_engines.runtime.sequence import SequenceState
 from mercury_engines.sampling import CUSTOM, STEP_WINDOW
+
+_STEERED_AWAY = -60.0  # Not even a step cap forces a draft that a bias has put this far behind.
 
 
 class Drafter(Protocol):
@@ -93,12 +96,16 @@ class Verify:
         rung = pace.LADDER.get(work.rung)
         tokens: list[int] = []
         for draft in [*drafts, None]:
-            (pick,) = picks.take(1, allowed_next(sequence))
+            position = len(sequence.tokens) + len(tokens)
+            steer = steering(sequence, len(sequence.tokens), tokens, [position])
+            (pick,) = picks.take(1, allowed_next(sequence), steer)
             if (tokens or sequence.num_generated) and _may_stop(sequence, pick, rung):
                 tokens.append(int(pick.stop))
             else:
                 leniency = 0.0 if len(tokens) < forced else rung.tolerance if rung else None
                 tokens.append(_next(sequence, pick, draft, leniency))
+            if picks.odds:
+                sequence.logprobs[position] = picks.odds[-1].of(tokens[-1])
             if sequence.constraint:
                 sequence.constraint.accept(tokens[-1])
             if tokens[-1] != draft or sequence.stops_at(tokens[-1]):
@@ -131,6 +138,7 @@ class Verify:
                 self._banned,
                 drafts=() if decision.rung == HIGH else [*drafts, 0],
                 stops=stops,
+                logprobs=sequence.sampling.logprobs,
             ),
         )
 
@@ -165,20 +173,21 @@ class Verify:
 
 def _next(sequence: SequenceState, pick: Pick, draft: int | None, leniency: float | None) -> int:
     """The model's own draw, or the draft if it is at least `leniency` times as likely as the best."""
-    token = pick.token
+    if leniency is None or draft is None:
+        return pick.token
     # No draft may end an answer, and none overrules the model when it does.
-    if (
-        leniency is not None
-        and draft is not None
-        and not any(map(sequence.stops_at, (token, draft)))
-    ):
-        is_likely = math.exp(pick.draft_gap) >= leniency and pick.draft_is_candidate
-        if pick.draft_gap > -math.inf and (leniency == 0 or is_likely):
-            token = draft
-    return token
+    if any(sequence.stops_at(token) or _insists(sequence, token) for token in (pick.token, draft)):
+        return pick.token
+    is_possible = pick.draft_gap > (_STEERED_AWAY if sequence.sampling.steers else -math.inf)
+    is_likely = math.exp(pick.draft_gap) >= leniency and pick.draft_is_candidate
+    return draft if is_possible and (leniency == 0 or is_likely) else pick.token
 
 
 def _may_stop(sequence: SequenceState, pick: Pick, rung: pace.Rung | None) -> bool:
     if rung is None or rung.stop_tolerance is None or not sequence.stops:
         return False
-    return math.exp(pick.stop_gap) >= rung.stop_tolerance
+    return math.exp(pick.stop_gap) >= rung.stop_tolerance and not _insists(sequence, int(pick.stop))
+
+
+def _insists(sequence: SequenceState, token: int) -> bool:
+    return sequence.constraint is not None and sequence.constraint.insists(token)

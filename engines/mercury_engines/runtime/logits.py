@@ -8,12 +8,10 @@ import torch
 from torch import Tensor
 
 from mercury_engines.backends.base import Activations
-from mercury_engines.backends.memory import DEVICE_LOGIT_ROWS
+from mercury_engines.backends.memory import DEVICE_LOGIT_ROWS, LOGIT_ROWS
 from mercury_engines.denoise.method import Work
 from mercury_engines.denoise.picks import Ask, Pick, Picks, reduce
 from mercury_engines.tensors import beside
-
-LOGIT_ROWS = 64
 
 Head = Callable[[Tensor], Tensor]
 

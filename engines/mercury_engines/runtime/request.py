@@ -1,8 +1,8 @@
 """What goes into the step loop and what comes out: plain data, free of torch."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from mercury_engines.errors import MercuryError, RequestError
 from mercury_engines.hooks import Constraint
@@ -52,6 +52,14 @@ class Request:
     """Orders requests of one priority, lower first. Equal ones go in order of arrival."""
 
 
+class Logprob(NamedTuple):
+    """Of one token, by the model's unaltered logits in the pass that wrote it."""
+
+    value: float
+    top: tuple[tuple[int, float], ...]
+    """The likeliest tokens there, best first."""
+
+
 @dataclass(frozen=True)
 class Update:
     """What one step did for one request."""
@@ -67,6 +75,8 @@ class Update:
     """Guesses at what follows, for display. They may all change."""
     error: MercuryError | None = None
     """Set if this request failed. It has then left the loop, and the others go on."""
+    logprobs: Sequence[Logprob] = ()
+    """One for each of `tokens`, if the request asked."""
 
 
 @dataclass(frozen=True)
@@ -92,13 +102,17 @@ class Limits:
                 param,
                 "context_length_exceeded",
             )
-        for token in prompt:
+        self.check_ids(prompt, param)
+        if self.mask_token_id in prompt:
+            raise RequestError(
+                f"token id {self.mask_token_id} is the model's mask, which a prompt cannot hold",
+                param,
+            )
+        return max_new_tokens or room
+
+    def check_ids(self, tokens: Iterable[int], param: str) -> None:
+        for token in tokens:
             if not isinstance(token, int) or not 0 <= token < self.vocab_size:
                 raise RequestError(
                     f"token id {token!r} is not an integer from 0 to {self.vocab_size - 1}", param
                 )
-            if token == self.mask_token_id:
-                raise RequestError(
-                    f"token id {token} is the model's mask, which a prompt cannot hold", param
-                )
-        return max_new_tokens or room

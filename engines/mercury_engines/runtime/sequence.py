@@ -4,6 +4,8 @@ import secrets
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
+from itertools import takewhile
 from typing import Protocol
 
 from torch import Tensor
@@ -12,7 +14,14 @@ from mercury_engines.denoise.ngrams import NgramIndex
 from mercury_engines.errors import MercuryError, RequestError
 from mercury_engines.hooks import HIGH
 from mercury_engines.runtime.grid import CAUSAL
-from mercury_engines.runtime.request import FinishReason, Limits, Request, ResumeRecord, Update
+from mercury_engines.runtime.request import (
+    FinishReason,
+    Limits,
+    Logprob,
+    Request,
+    ResumeRecord,
+    Update,
+)
 from mercury_engines.sampling import CUSTOM
 
 
@@ -35,8 +44,9 @@ class SequenceState:
         """Lower ranks are admitted first and preempted last."""
         self._limits = limits
         self.max_length = self.prompt_length + limits.check(
-            request.prompt, self.sampling.max_new_tokens
+            [*request.prompt, *(self.sampling.suffix or ())], self.sampling.max_new_tokens
         )
+        limits.check_ids(self.sampling.logit_bias or (), "logit_bias")
         self._start = request.resume or ResumeRecord(
             model_fingerprint=model_fingerprint,
             prompt_length=self.prompt_length,
@@ -60,11 +70,17 @@ class SequenceState:
         """How much of the prompt the prefix cache supplied when the request first ran."""
         self.last_hidden: Tensor | None = None
         """The hidden state from which the newest token was drawn."""
+        self.logprobs: dict[int, Logprob] = {}
+        """By position, of the tokens that are written and not yet sent."""
         self.ngrams = NgramIndex()
         self.constraint = request.make_constraint() if request.make_constraint else None
         if self.constraint:
             for token in self._start.tokens:
                 self.constraint.accept(token)
+
+    @cached_property
+    def prompt_ids(self) -> frozenset[int]:
+        return frozenset(self.request.prompt)
 
     @property
     def uncached(self) -> list[int]:
@@ -121,7 +137,12 @@ class SequenceState:
         self, tokens: list[int], unsettled: Sequence[int] = (), error: MercuryError | None = None
     ) -> Update:
         steps, cached = dict(self.steps_by_quality), self.cached_prompt_tokens or 0
-        return Update(self.request.id, tokens, self.finish_reason, steps, cached, unsettled, error)
+        asked, end = self.sampling.logprobs is not None, len(self.tokens)
+        logprobs = [self.logprobs.pop(at) for at in range(end - len(tokens), end)] if asked else ()
+        guesses = list(takewhile(lambda token: not self.stops_at(token), unsettled))
+        return Update(
+            self.request.id, tokens, self.finish_reason, steps, cached, guesses, error, logprobs
+        )
 
     def record(self) -> ResumeRecord:
         answer = tuple(self.tokens[self.prompt_length :])

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from mercury_engines import Engine, RequestError, Sampling
-from mercury_engines.hooks import Decision, FullWidth
+from mercury_engines.hooks import Constraint, Decision, FullWidth
 from mercury_engines.runtime.request import Request
 from mercury_engines.sampling import RUNGS
 from tests.support.checkpoints import random_prompts
@@ -200,7 +200,7 @@ def test_a_block_cache_is_shared_only_where_the_keys_are_the_same(load):
     check([*shared, 1, 2, 3], cached=0, block_size=4)
 
 
-class EvenThenOdd:
+class EvenThenOdd(Constraint):
     def __init__(self):
         self.count = 0
 
@@ -212,9 +212,6 @@ class EvenThenOdd:
 
     def rollback(self, count):
         self.count -= count
-
-    def reopen(self):
-        return 0
 
 
 @pytest.mark.parametrize("name", MODELS)

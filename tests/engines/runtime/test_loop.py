@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mercury_engines import MercuryError, RequestError, Sampling
-from mercury_engines.hooks import Decision
+from mercury_engines.hooks import Constraint, Decision
 from mercury_engines.runtime.logits import LOGIT_ROWS
 from mercury_engines.runtime.request import Request, ResumeRecord
 from tests.support.checkpoints import EOS, VOCAB_SIZE
@@ -146,7 +146,7 @@ def test_the_policy_sets_width_and_rung_and_hears_what_happened():
     ]
 
 
-class Following:
+class Following(Constraint):
     """A constraint that forbids nothing."""
 
     def __init__(self):
@@ -160,9 +160,6 @@ class Following:
 
     def rollback(self, count):
         del self.tokens[-count:]
-
-    def reopen(self):
-        return 0
 
 
 class NoVowelsAfterTen(Following):

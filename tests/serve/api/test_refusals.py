@@ -42,6 +42,16 @@ def saying(content):
         ("stream", "yes"),
         ("messages", []),
         ("messages", "hi"),
+        *[("n", value) for value in (0, 129)],
+        ("logprobs", 0),
+        ("top_logprobs", 2),
+        ("frequency_penalty", 2.5),
+        ("logit_bias", {"264": 1}),
+        ("stop_token_ids", [-1]),
+        ("truncate_prompt_tokens", 0),
+        ("code_language", "cobol"),
+        ("tool_choice", "required"),
+        ("chat_template_kwargs", {"messages": []}),
     ],
 )
 def test_a_value_out_of_range(server, name, value):
@@ -53,12 +63,10 @@ def test_a_value_out_of_range(server, name, value):
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        ("n", 2),
-        ("logprobs", True),
-        ("logprobs", 0),
-        ("frequency_penalty", 0.5),
-        ("tools", [{"type": "function"}]),
-        ("response_format", {"type": "json_schema", "json_schema": {}}),
+        ("best_of", 2),
+        ("suffix", "."),
+        ("store", True),
+        ("functions", [{"name": "f"}]),
         ("temprature", 0),
     ],
 )
@@ -90,7 +98,7 @@ def test_a_prompt_and_answer_that_just_fit(server):
     assert server.chat(messages=saying("x" * 400), max_tokens=93).status_code == 200
 
 
-@pytest.mark.parametrize("prompt", ["", [], [264], [-1], [True], ["a", "b"], 5])
+@pytest.mark.parametrize("prompt", ["", [], [264], [-1], [True], ["a", 5], 5])
 def test_a_bad_completion_prompt(server, prompt):
     response = server.http.post("/v1/completions", json={"model": "tiny", "prompt": prompt})
     assert refusal(response) == (400, "invalid_value", "prompt")

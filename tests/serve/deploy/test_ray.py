@@ -12,7 +12,7 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from mercury_serve.protocol.requests import Message
+from mercury_serve.protocol.messages import Message
 from mercury_serve.text.tokenizer import Tokenizer
 from tests.support.checkpoints import greedy_answer, oracle
 from tests.support.servers import HELLO, events_of, eventually, loopback_only, mercury_serve

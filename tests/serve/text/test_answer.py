@@ -17,7 +17,7 @@ def decode(tokens):
 
 def run(steps, max_tokens=99, stop=(), before=()):
     answer = Answer(Detokenizer(decode, before), EndRules(max_tokens, [EOS], stop))
-    return [answer.push(step) for step in steps], answer.num_tokens, answer.finish_reason
+    return ["".join(answer.push(step)) for step in steps], answer.num_tokens, answer.finish_reason
 
 
 def reference(tokens, max_tokens, stop):

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mercury_engines import MercuryError, RequestError
-from mercury_serve.protocol.requests import Message
+from mercury_serve.protocol.messages import Message
 from mercury_serve.text.tokenizer import Tokenizer
 from tests.support.checkpoints import CONTROL_TOKENS, EOS, TURN_START, edit_json
 

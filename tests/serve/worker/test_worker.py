@@ -13,7 +13,7 @@ SCRIPT = "héllo STOW world STOP more".encode()
 def deltas(llama, loop, slice_seconds=0.0, **fields):
     worker = Worker(
         loop,
-        Tokenizer(llama).decode,
+        Tokenizer(llama),
         scripted_profile(loop),
         name="w",
         max_requests=4,
@@ -47,7 +47,7 @@ def test_a_resumed_job_sends_exactly_what_was_not_sent(llama):
     )
     rest = deltas(llama, scripted_loop(SCRIPT), resume=record)
     assert "héll" + "".join(delta.text for delta in rest) == "héllo STOW world "
-    assert rest[-1].ending.completion_tokens == 22
+    assert sum(len(delta.pieces) for delta in rest) == 22
 
 
 def test_slices_hold_back_everything_but_the_first_text_and_the_end(llama):

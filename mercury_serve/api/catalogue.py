@@ -1,0 +1,88 @@
+"""The models as each caller sees them, and the routes that only describe or tokenise."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from mercury_serve.answers.served import Served
+from mercury_serve.protocol.access import Key
+from mercury_serve.protocol.errors import ApiError
+from mercury_serve.protocol.requests import DetokenizeRequest, TokenizeRequest
+
+_FEATURES = ("tools", "json_mode", "structured_outputs", "logprobs", "diffusing", "code_checks")
+_SAMPLING = (
+    "temperature", "top_p", "top_k", "min_p", "seed", "stop", "max_tokens", "logit_bias",
+    "frequency_penalty", "presence_penalty", "repetition_penalty",
+)  # fmt: skip
+
+
+class Catalogue:
+    def __init__(self, models: Sequence[Served]) -> None:
+        self.models = {model.settings.name: model for model in models}
+        self._created = int(time.time())
+
+    def visible(self, key: Key | None) -> list[str]:
+        return [name for name in self.models if not (key and key.models) or name in key.models]
+
+    def require(self, name: str | None, key: Key | None) -> Served:
+        """With no name, the first. A model that a key may not use does not exist for it."""
+        names = self.visible(key)
+        if name is not None and name not in names:
+            known = ", ".join(map(repr, names))
+            message = f"the model {name[:200]!r} does not exist; this server has {known}"
+            raise ApiError(404, message, "model_not_found", "model")
+        return self.models[names[0] if name is None else name]
+
+    async def listing(self, key: Key | None, route: str | None) -> dict[str, Any]:
+        """With `route`, only those that answer on it."""
+        cards = await asyncio.gather(*(self.card(name, key) for name in self.visible(key)))
+        data = [card for card in cards if route is None or route in card["supported_endpoints"]]
+        return {"object": "list", "data": data}
+
+    async def card(self, name: str, key: Key | None) -> dict[str, Any]:
+        """OpenAI's fields, vLLM's and Inception's together."""
+        model = self.require(name, key)
+        context = model.text.limits.max_model_len
+        ladders = (
+            {"calibrated": s.calibrated, "rungs": s.rungs} for s in await model.fleet.stats()
+        )
+        routes = ["chat/"] * model.text.tokenizer.has_template + ["", "fim/", "edit/"]
+        return {
+            "id": name,
+            "object": "model",
+            "name": name,
+            "created": self._created,
+            "owned_by": "mercury-serve",
+            "max_model_len": context,
+            "context_length": context,
+            "max_output_length": context - 1,
+            "input_modalities": ["text"],
+            "output_modalities": ["text"],
+            "pricing": {"prompt": "0", "completion": "0"},
+            "supported_endpoints": [f"/v1/{route}completions" for route in routes],
+            "supported_features": _FEATURES,
+            "supported_sampling_parameters": _SAMPLING,
+            "ladder": next(ladders, None),
+            **model.marks,
+        }
+
+    def tokenize(self, request: TokenizeRequest, key: Key | None) -> dict[str, Any]:
+        text = self.require(request.model, key).text
+        if request.messages:
+            ids = text.tokenizer.encode_chat(
+                request.messages, request.tools, request.chat_template_kwargs
+            )
+        else:
+            ids = text.tokenizer.encode_text(request.prompt or "", request.add_special_tokens)
+        return {
+            "count": len(ids),
+            "max_model_len": text.limits.max_model_len,
+            "tokens": ids,
+            "token_strs": text.tokenizer.names(ids) if request.return_token_strs else None,
+        }
+
+    def detokenize(self, request: DetokenizeRequest, key: Key | None) -> dict[str, Any]:
+        text = self.require(request.model, key).text
+        text.limits.check_ids(request.tokens, "tokens")
+        return {"prompt": text.tokenizer.decode(request.tokens, with_control=True)}

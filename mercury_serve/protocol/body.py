@@ -1,0 +1,69 @@
+"""What every request body shares: a field is honoured, harmless or refused, never ignored."""
+
+from typing import Any, ClassVar, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic_core import PydanticCustomError
+
+from mercury_serve.protocol.errors import ApiError
+
+ANY = object()
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+
+    neutral: ClassVar[dict[str, tuple[Any, ...]]] = {}
+    """Fields with the values at which they change nothing, whether or not they are implemented."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_what_changes_nothing(cls, raw: Any) -> Any:
+        if not isinstance(raw, dict):
+            return raw
+        # Inception's client sends its `extra_params` under this key.
+        if isinstance(extra := raw.get("extra_body"), dict):
+            raw = {name: value for name, value in (raw | extra).items() if name != "extra_body"}
+
+        def is_neutral(name: str, value: Any) -> bool:
+            return any(
+                # `logprobs: 0` asks for something that `logprobs: false` does not.
+                known is ANY
+                or (known == value and isinstance(known, bool) == isinstance(value, bool))
+                for known in cls.neutral.get(name, ())
+            )
+
+        return {
+            name: value
+            for name, value in raw.items()
+            if value is not None and not is_neutral(name, value)
+        }
+
+    @classmethod
+    def parse(cls, raw: Any) -> Self:
+        try:
+            return cls.model_validate(raw)
+        except ValidationError as error:
+            fault = error.errors(include_input=False, include_url=False)[0]
+            path = "".join(
+                f"[{part}]" if isinstance(part, int) else f".{part}" for part in fault["loc"]
+            )
+            param = path.lstrip(".")[:200] or None
+            if fault["type"] == "extra_forbidden":
+                raise ApiError(
+                    400, f"{param} is not supported", "unsupported_parameter", param
+                ) from None
+            if fault["type"] == "missing":
+                raise ApiError(
+                    400, f"{param} is required", "missing_required_parameter", param
+                ) from None
+            reason = (
+                "Input should be a JSON object" if fault["type"] == "model_type" else fault["msg"]
+            )
+            raise ApiError(
+                400, f"{param or 'the body'}: {reason}", "invalid_value", param
+            ) from None
+
+
+def invalid(reason: str) -> PydanticCustomError:
+    return PydanticCustomError("invalid_value", "{reason}", {"reason": reason})

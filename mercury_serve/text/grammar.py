@@ -1,0 +1,139 @@
+"""Writes the grammar that an answer must follow, and refuses formats that cannot be compiled."""
+
+import json
+import re
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any, Literal
+
+from llguidance import LLMatcher, LLParserLimits, regex_to_lark
+
+from mercury_engines import RequestError
+from mercury_serve.protocol.formats import Format
+from mercury_serve.protocol.requests import ChatRequest
+from mercury_serve.text.markers import CALL, THOUGHT
+from mercury_serve.text.schemas import prepared
+
+Thinking = Literal["never", "optional", "begun"]
+
+MOST_CHARACTERS = 100_000
+MOST_CALLS = 16
+# The fuel also bounds the text that one mask may force: at the default, that can take seconds.
+LIMITS = LLParserLimits(initial_lexer_fuel=150_000, verbose_errors=False)
+
+_NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
+_ANY_TEXT = "/(?s:.*)/"
+
+
+def grammar_for(
+    form: Format | None, chat: ChatRequest | None, thinking: Thinking, tag_ids: Mapping[str, int]
+) -> str | None:
+    """`tag_ids` has the tags that are single tokens, which llguidance does not read as text."""
+    functions = _functions(chat) if chat else {}
+    if not form and not functions:
+        return None
+
+    def tag(text: str) -> str:
+        return f"<[{tag_ids[text]}]>" if text in tag_ids else json.dumps(text)
+
+    def up_to(name: str, text: str) -> str:
+        if text in tag_ids:
+            return f"{name}: {name.upper()} {tag(text)}\n{name.upper()}: {_without(text)}"
+        return f"{name}[lazy]: {_ANY_TEXT} {tag(text)}"
+
+    rules, answers = [], []
+    is_free = chat is None or not functions or chat.tool_choice.type == "auto"
+    if form and (shaped := _rule(form)) and is_free:
+        rules.append(f"shaped: {shaped}")
+        answers.append("shaped")
+    if chat and functions:
+        is_single = chat.tool_choice.function is not None or not chat.parallel_tool_calls
+        # A line break between calls is for models trained to write one. Others would take it for prose.
+        gap = '"\\n"? ' if CALL.open in tag_ids else ""
+        more = "" if is_single else f"({gap}{tag(CALL.open)} call){{0,{MOST_CALLS - 1}}}"
+        bodies = []
+        for index, (name, arguments) in enumerate(functions.items()):
+            head = json.dumps(f'{{"name": "{name}", "arguments": ', ensure_ascii=False)
+            rules.append(f"arguments_{index}: {arguments}")
+            bodies.append(f"{head} arguments_{index}")
+        rules.append(f'call: "\\n" ({" | ".join(bodies)}) "}}\\n" {tag(CALL.close)}')
+        if is_free and not form:
+            rules.append(up_to("lead", CALL.open))
+            answers += [f"lead call {more}", "LEAD" if CALL.open in tag_ids else _ANY_TEXT]
+        else:
+            answers.append(f"{tag(CALL.open)} call {more}")
+    lead = {
+        "never": "",
+        "optional": f"({tag(THOUGHT.open)} thought /\\n{{1,2}}/?)?",
+        "begun": "thought /\\n{1,2}/?",
+    }
+    if thinking != "never":
+        rules.append(up_to("thought", THOUGHT.close))
+    return "\n".join([f"start: {lead[thinking]} ({' | '.join(answers)})", *rules])
+
+
+def first_line(error: str) -> str:
+    """What is worth showing of one of llguidance's errors."""
+    cause = re.search(r"(?m)^error: .*", error)
+    place = re.search(r"while processing \S*?(#/\S*)", error)
+    summary = cause[0].removeprefix("error: ") if cause else error.partition("\n")[0]
+    summary = re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", summary)
+    return f"{summary:.300}" + (f" at {place[1]:.200}" if place else "")
+
+
+def _functions(chat: ChatRequest) -> dict[str, str]:
+    """The rule for the arguments of each function that may be called."""
+    names, choice = [tool.function.name for tool in chat.tools], chat.tool_choice
+    if choice.function and choice.function.name not in names:
+        raise RequestError("tool_choice names a function that is not in tools", "tool_choice")
+    if choice.type == "required" and not names:
+        raise RequestError("tool_choice is required, but there are no tools", "tool_choice")
+    _limit_size([tool.function.parameters for tool in chat.offered_tools], "tools")
+    functions = {}
+    for index, tool in enumerate(chat.offered_tools):
+        name, param = tool.function.name, f"tools[{index}].function"
+        if name in names[:index]:
+            raise RequestError(f"two tools are named {name}", f"{param}.name")
+        schema = {"type": "object"} | (tool.function.parameters or {})
+        if schema["type"] != "object":
+            raise RequestError(f"{param}.parameters must describe an object", f"{param}.parameters")
+        if not tool.function.parameters or schema == {"type": "object", "properties": {}}:
+            schema = _NO_ARGUMENTS
+        functions[name] = _rule(Format("json", schema, f"{param}.parameters"))
+    return {choice.function.name: functions[choice.function.name]} if choice.function else functions
+
+
+def _rule(form: Format) -> str:
+    return _checked_rule(form.kind, _limit_size(form.value, form.param), form.param)
+
+
+@lru_cache(256)
+def _checked_rule(kind: str, encoded: str, param: str) -> str:
+    value = json.loads(encoded)
+    if kind == "json":
+        rule = "%json " + json.dumps(prepared(value, param), ensure_ascii=False)
+    elif kind == "regex":
+        rule = f"/{regex_to_lark(value)}/" if value else '""'
+    else:
+        rule = "/" + "|".join(map(_literally, value)) + "/"
+    if error := LLMatcher.validate_grammar(f"start: {rule}", limits=LIMITS):
+        raise RequestError(f"{param} cannot be used: {first_line(error)}", param)
+    return rule
+
+
+def _limit_size(value: Any, param: str) -> str:
+    encoded = json.dumps(value, ensure_ascii=False)
+    if len(encoded) > MOST_CHARACTERS:
+        raise RequestError(
+            f"{param} is too large: the limit is {MOST_CHARACTERS} characters", param
+        )
+    return encoded
+
+
+def _without(text: str) -> str:
+    return f"{_ANY_TEXT} & ~/(?s:.*){_literally(text)}(?s:.*)/"
+
+
+def _literally(text: str) -> str:
+    """A pattern for just this text. `re.escape` writes escapes that llguidance does not know."""
+    return "(?:" + "".join(c if c.isalnum() else f"\\x{{{ord(c):x}}}" for c in text) + ")"

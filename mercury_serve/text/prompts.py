@@ -1,0 +1,166 @@
+"""From a request to the token ids that the model reads, refused if they cannot fit its context."""
+
+import json
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from mercury_engines import RequestError
+from mercury_serve.protocol.messages import Message
+from mercury_serve.protocol.requests import (
+    ChatRequest,
+    CompletionRequest,
+    EditRequest,
+    GenerationRequest,
+)
+from mercury_serve.text.grammar import Thinking
+from mercury_serve.text.infill import FENCE, Edit, FimTokens, echo_of
+from mercury_serve.text.markers import THOUGHT
+from mercury_serve.text.model_text import ModelText
+
+_ROOM_TO_ANSWER = 256  # What truncation leaves for an answer that has no limit.
+_USUAL_GAP = 64  # Masks between a prompt and its suffix, for a request that has no limit.
+
+
+@dataclass(frozen=True)
+class Prompt:
+    ids: list[int]
+    texts: Sequence[str]
+    """What the caller wrote."""
+    before: str | None = None
+    """The text that the answer continues; None in a chat."""
+    after: str = ""
+    suffix_ids: tuple[int, ...] = ()
+    """For a model that sees them beyond its masks."""
+    max_tokens: int | None = None
+    stop: tuple[str, ...] = ()
+    stop_token_ids: frozenset[int] = frozenset()
+    thinking: Thinking = "never"
+    dropped_messages: int = 0
+
+
+def prompts_of(request: GenerationRequest, model: ModelText) -> list[Prompt]:
+    limit = request.max_completion_tokens or request.max_tokens
+    if isinstance(request, CompletionRequest):
+        param, prompts = "prompt", [_completion(request, model, each) for each in request.prompts]
+    elif isinstance(request, EditRequest):
+        param, prompts = "messages", [_edit(request, model)]
+    else:
+        assert isinstance(request, ChatRequest)
+        param, prompts = "messages", [_chat(request, model)]
+    if request.truncate_prompt_tokens is not None:
+        prompts = [replace(p, ids=p.ids[-_budget(request, model) :]) for p in prompts]
+    for prompt in prompts:
+        model.limits.check([*prompt.ids, *prompt.suffix_ids], limit or prompt.max_tokens, param)
+    return prompts
+
+
+def _budget(request: GenerationRequest, model: ModelText) -> int:
+    """The most tokens that truncation leaves in a prompt."""
+    if request.truncate_prompt_tokens == 0:
+        raise RequestError(
+            "truncate_prompt_tokens must be 1 or more, or -1", "truncate_prompt_tokens"
+        )
+    context = model.limits.max_model_len
+    answer = (
+        request.max_completion_tokens or request.max_tokens or min(_ROOM_TO_ANSWER, context // 4)
+    )
+    asked = request.truncate_prompt_tokens or -1
+    return max(1, context - answer if asked < 0 else asked)
+
+
+def _chat(request: ChatRequest, model: ModelText) -> Prompt:
+    tools, tokenizer = request.offered_tools, model.tokenizer
+    about_tools = [json.dumps(tool.model_dump(), ensure_ascii=False) for tool in tools]
+
+    def texts_of(messages: Sequence[Message]) -> list[str]:
+        return [*about_tools, *(text for message in messages for text in message.texts)]
+
+    def encode(messages: Sequence[Message]) -> list[int]:
+        return tokenizer.encode_chat(messages, tools, request.chat_template_kwargs)
+
+    messages = request.messages
+    if request.truncation == "auto" or request.truncate_prompt_tokens is not None:
+        # Cuts come before a user's turn, so that no tool result loses its call.
+        cuts = sorted({0, *(at for at, message in enumerate(messages) if message.role == "user")})
+        budget = _budget(request, model)
+
+        def kept(cut: int) -> list[Message]:
+            return [
+                m for at, m in enumerate(messages) if at >= cut or m.role in ("system", "developer")
+            ]
+
+        def fits(cut: int) -> bool:
+            return not _is_hopeless(model, texts_of(kept(cut))) and len(encode(kept(cut))) <= budget
+
+        messages = kept(0 if fits(0) else cuts[bisect_left(cuts, True, hi=len(cuts) - 1, key=fits)])
+    _refuse_hopeless(model, texts_of(messages), "messages")
+    ids = encode(messages)
+    end = tokenizer.decode(ids[-16:]).rstrip()
+    may_think = THOUGHT.open in tokenizer.tag_ids and not end.endswith(THOUGHT.close)
+    has_begun = end.endswith(THOUGHT.open) and not messages[-1].content.rstrip().endswith(
+        THOUGHT.open
+    )
+    return Prompt(
+        ids,
+        [*texts_of(messages), *map(str, request.chat_template_kwargs.values())],
+        thinking="begun" if has_begun else "optional" if may_think else "never",
+        dropped_messages=len(request.messages) - len(messages),
+    )
+
+
+def _completion(request: CompletionRequest, model: ModelText, given: str | list[int]) -> Prompt:
+    tokenizer, suffix = model.tokenizer, request.suffix
+    if isinstance(given, list):
+        model.limits.check_ids(given, "prompt")
+    text = given if isinstance(given, str) else tokenizer.decode(given)
+    _refuse_hopeless(
+        model, [suffix] if request.truncate_prompt_tokens else [text, suffix], "prompt"
+    )
+
+    def encode(lead: str = "", special: bool = request.add_special_tokens) -> list[int]:
+        if isinstance(given, str):
+            return tokenizer.encode_text(lead + given, special)
+        return tokenizer.encode_text(lead, False) + given
+
+    prompt = Prompt([], [text, suffix], before=text, after=suffix)
+    if not suffix:
+        return replace(prompt, ids=encode())
+    following, echo = tokenizer.encode_text(suffix, False), tuple(filter(None, [echo_of(suffix)]))
+    if model.fills_in_place:
+        ids = encode() or tokenizer.encode_text("\n")
+        gap = max(1, min(_USUAL_GAP, model.limits.max_model_len - len(ids) - len(following)))
+        return replace(prompt, ids=ids, suffix_ids=tuple(following), max_tokens=gap, stop=echo)
+    if fim := FimTokens.among(tokenizer.added_ids):
+        ids = [fim.prefix, *encode(special=False), fim.suffix, *following, fim.middle]
+        return replace(prompt, ids=ids, stop_token_ids=fim.ends)
+    return replace(prompt, ids=encode(f"{suffix.strip()}\n\n"), stop=echo)
+
+
+def _edit(request: EditRequest, model: ModelText) -> Prompt:
+    """The answer's opening fence is written for the model, which then has only code to give."""
+    (message,), tokenizer = request.messages, model.tokenizer
+    _refuse_hopeless(model, [message.content], "messages")
+    edit = Edit.parse(message)
+    if tokenizer.has_template:
+        asking = [Message(role="user", content=edit.instruction())]
+        ids = tokenizer.encode_chat(asking, options={"enable_thinking": False})
+    else:
+        ids = tokenizer.encode_text(f"{edit.instruction()}\n\nThe new part:\n")
+    ids += tokenizer.encode_text(f"{FENCE}\n", False)
+    after = f"\n{edit.after}" if edit.after else ""
+    return Prompt(ids, [message.content], before=edit.before, after=after, stop=(f"\n{FENCE}",))
+
+
+def _is_hopeless(model: ModelText, texts: Sequence[str]) -> bool:
+    return sum(map(len, texts)) > model.limits.max_model_len * model.tokenizer.longest_token
+
+
+def _refuse_hopeless(model: ModelText, texts: Sequence[str], param: str) -> None:
+    """Spares tokenising megabytes that could never fit."""
+    if _is_hopeless(model, texts):
+        raise RequestError(
+            f"this model's context holds {model.limits.max_model_len} tokens, but the prompt is far longer",
+            param,
+            "context_length_exceeded",
+        )

@@ -1,0 +1,97 @@
+"""Checks a request's JSON Schema, and prepares it for llguidance."""
+
+import json
+from collections.abc import Iterator
+from decimal import Decimal
+from typing import Any
+
+from jsonschema import Draft202012Validator, SchemaError
+from jsonschema.validators import validator_for
+
+from mercury_engines import RequestError
+
+Schema = dict[str, Any]
+
+_OPTIONS = {
+    "whitespace_pattern": r" |\n[ \t]{0,24}"
+}  # Unbounded, a model can fill its answer with it.
+_LARGEST_STEP = (
+    10_000  # `multipleOf` costs a state for each remainder: 10 s of compiling for a million.
+)
+_ONE = ("items", "additionalProperties", "additionalItems", "contains", "not", "if", "then", "else")
+_MANY = ("anyOf", "oneOf", "allOf", "prefixItems", "items")
+_NAMED = ("properties", "patternProperties", "$defs", "definitions")
+_COMBINING = {"anyOf", "oneOf", "$ref"}
+_ABOUT_OTHER_KEYS = {"additionalProperties", "patternProperties", "minProperties"}
+
+
+def prepared(given: Schema | str, param: str) -> Schema:
+    """A copy in which an object that lists its properties gets no others, unless it says so."""
+    try:
+        schema = json.loads(given if isinstance(given, str) else json.dumps(given))
+        json.dumps(schema, ensure_ascii=False, allow_nan=False).encode()
+        if not isinstance(schema, dict) or not isinstance(schema.get("$schema", ""), str):
+            raise ValueError("it must be an object, and its $schema a string")
+        dialect: Any = validator_for(schema, Draft202012Validator)
+        dialect.check_schema(schema, format_checker=None)  # Patterns are not Python's to judge.
+    except SchemaError as error:
+        place = "".join(f"/{part}" for part in error.absolute_path) or "/"
+        message = f"{param} is not a valid schema at {place:.200}: {error.message:.300}"
+        raise RequestError(message, param) from None
+    except (ValueError, RecursionError) as error:
+        raise RequestError(f"{param} is not a valid schema: {error}", param) from None
+    parts = list(_parts(schema))
+    for part in parts:
+        part.pop("x-guidance", None)  # Its options could switch checks off.
+    _limit_steps(schema, param)
+    if not any(map(_is_merged, parts)):
+        for part in parts:
+            listed = part.get("properties")
+            if listed and not part.keys() & _ABOUT_OTHER_KEYS and _lists_required(part):
+                part["additionalProperties"] = False
+    return schema | {"x-guidance": _OPTIONS}
+
+
+def _lists_required(part: Schema) -> bool:
+    required = part.get("required", [])
+    return isinstance(required, list) and all(name in part["properties"] for name in required)
+
+
+def _is_merged(part: Schema) -> bool:
+    """Whether several schemas describe one object, so that none knows all of its keys."""
+    combining = part.keys() & _COMBINING
+    return (
+        "allOf" in part
+        or len(combining) > 1
+        or bool(combining and part.keys() & {"properties", "required", *_ABOUT_OTHER_KEYS})
+    )
+
+
+def _parts(schema: Any) -> Iterator[Schema]:
+    if not isinstance(schema, dict):
+        return
+    yield schema
+    named = (schema[name].values() for name in _NAMED if isinstance(schema.get(name), dict))
+    listed = (schema[name] for name in _MANY if isinstance(schema.get(name), list))
+    for group in (map(schema.get, _ONE), *named, *listed):
+        for child in group:
+            yield from _parts(child)
+
+
+def _limit_steps(schema: Schema, param: str) -> None:
+    """Looks everywhere, since a `$ref` can make a schema of any object. Steps may be intersected."""
+    steps, unseen, product = set(), [schema], 1
+    while unseen:
+        value: Any = unseen.pop()
+        if isinstance(value, dict) and isinstance(step := value.get("multipleOf"), int | float):
+            steps.add(abs(Decimal(str(step))))
+        if isinstance(value, dict | list):
+            unseen += value.values() if isinstance(value, dict) else value
+    for step in steps:
+        digits = int(step.scaleb(-min(0, int(step.as_tuple().exponent))))
+        product *= max(1, digits)
+        if digits > _LARGEST_STEP or product > 10 * _LARGEST_STEP:
+            raise RequestError(
+                f"{param}: multipleOf is too fine or too large; its digits may come to {_LARGEST_STEP}",
+                param,
+            )
