@@ -45,7 +45,10 @@ def tight(server: Endpoint, path: Path, rows: int, max_tokens: int) -> None:
     steps: Counter[str] = Counter()
     kept, examples = [], []
     for row in read_rows(path)[::7][:rows]:
-        ask = {"messages": [m.for_template() for m in row.messages], "temperature": 0}
+        ask = {
+            "messages": [m.model_dump(exclude_unset=True) for m in row.messages],
+            "temperature": 0,
+        }
         server.chat(**ask, max_tokens=1)  # So that every timed run finds the prompt cached.
         ask |= {"max_tokens": max_tokens, "min_quality": "instant"}
         started = time.perf_counter()

@@ -102,9 +102,13 @@ class Constraint(Protocol):
         allowed = self.mask()
         return allowed is None or bool(allowed[token])
 
-    def forced(self) -> Sequence[int]:
-        """The tokens that must come next, which make sure drafts."""
+    def forced(self, drafts: Sequence[int] = ()) -> Sequence[int]:
+        """The tokens that would have to follow `drafts`."""
         return ()
+
+    def mask_after(self, drafts: Sequence[int]) -> "Tensor | None":
+        """Advice for a drafter: what `mask` would be after `drafts`, if that is cheap to tell."""
+        return None
 
     def insists(self, token: int) -> bool:
         """Whether the model alone decides on this token: no lower rung may add or replace it."""

@@ -167,6 +167,7 @@ def _job(request: GenerationRequest, usual: Job, index: int, prompt: Prompt, dra
         stop=stop,
         stop_token_ids=prompt.stop_token_ids.union(request.stop_token_ids),
         continues_prompt=prompt.before is not None,
+        owed=prompt.owed,
         code=code,
     )
 

@@ -47,7 +47,7 @@ class Client:
     ) -> AsyncIterator[Chunk]:
         """The deadline goes as a header, which other servers pass over."""
         prompt = (
-            {"messages": [m.for_template() for m in row.messages]}
+            {"messages": [m.model_dump(exclude_unset=True) for m in row.messages]}
             if row.messages
             else {"prompt": row.text}
         )

@@ -10,6 +10,19 @@ from mercury_engines.runtime.request import FinishReason, ResumeRecord
 from mercury_serve.protocol.formats import Language
 
 
+class Grammar(NamedTuple):
+    lark: str
+    """In llguidance's dialect."""
+    param: str
+    """The field to blame if it cannot be followed."""
+    has_format: bool
+    is_json: bool
+    """Its format is."""
+    has_calls: bool
+    in_reasoning: bool
+    """The prompt has opened the reasoning."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class CodeTask:
     """The answer holds code to check."""
@@ -31,11 +44,12 @@ class Job:
     stop_token_ids: frozenset[int] = frozenset()
     """Besides the model's."""
     keeps_stop: bool = False
-    grammar: str | None = None
-    """In llguidance's dialect of Lark."""
+    grammar: Grammar | None = None
     code: CodeTask | None = None
     continues_prompt: bool = False
     """The answer goes on from the prompt's text, so a leading space matters."""
+    owed: str = ""
+    """White space cut from the prompt's end, since tokens start with theirs. The answer writes it unseen."""
     priority: int = 0
     deadline_seconds: float | None = None
     min_quality: str = "high"

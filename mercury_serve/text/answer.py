@@ -15,7 +15,9 @@ _CONTEXT_TOKENS = 4
 class Detokenizer:
     """Gives each token's text as soon as its characters are whole."""
 
-    def __init__(self, decode: Decode, before: Sequence[int] = ()) -> None:
+    def __init__(self, decode: Decode, before: Sequence[int] = (), skip: int = 0) -> None:
+        """The first `skip` characters are left out."""
+        self._skip = skip
         self._decode = decode
         # A token's text depends on its neighbours, so a few earlier ones are decoded with it.
         self._window = list(before[-_CONTEXT_TOKENS:])
@@ -31,6 +33,7 @@ class Detokenizer:
             self._window = self._window[self._settled :]
             self._settled = len(self._window)
             self._given = len(self._decode(self._window))
+        piece, self._skip = piece[self._skip :], max(0, self._skip - len(piece))
         return piece
 
 

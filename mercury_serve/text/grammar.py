@@ -10,9 +10,10 @@ from llguidance import LLMatcher, LLParserLimits, regex_to_lark
 
 from mercury_engines import RequestError
 from mercury_serve.protocol.formats import Format
+from mercury_serve.protocol.generation import Grammar
 from mercury_serve.protocol.requests import ChatRequest
 from mercury_serve.text.markers import CALL, THOUGHT
-from mercury_serve.text.schemas import prepared
+from mercury_serve.text.schemas import place_of, prepared
 
 Thinking = Literal["never", "optional", "begun"]
 
@@ -27,7 +28,7 @@ _ANY_TEXT = "/(?s:.*)/"
 
 def grammar_for(
     form: Format | None, chat: ChatRequest | None, thinking: Thinking, tag_ids: Mapping[str, int]
-) -> str | None:
+) -> Grammar | None:
     """`tag_ids` has the tags that are single tokens, which llguidance does not read as text."""
     functions = _functions(chat) if chat else {}
     if not form and not functions:
@@ -69,16 +70,23 @@ def grammar_for(
     }
     if thinking != "never":
         rules.append(up_to("thought", THOUGHT.close))
-    return "\n".join([f"start: {lead[thinking]} ({' | '.join(answers)})", *rules])
+    start = f"start: {lead[thinking]} ({' | '.join(answers)})"
+    return Grammar(
+        "\n".join([start, *rules]),
+        form.param if form else "tools",
+        has_format=form is not None,
+        is_json=form is not None and form.kind == "json",
+        has_calls=bool(functions),
+        in_reasoning=thinking == "begun",
+    )
 
 
 def first_line(error: str) -> str:
     """What is worth showing of one of llguidance's errors."""
     cause = re.search(r"(?m)^error: .*", error)
-    place = re.search(r"while processing \S*?(#/\S*)", error)
     summary = cause[0].removeprefix("error: ") if cause else error.partition("\n")[0]
     summary = re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", summary)
-    return f"{summary:.300}" + (f" at {place[1]:.200}" if place else "")
+    return f"{summary:.300}"
 
 
 def _functions(chat: ChatRequest) -> dict[str, str]:
@@ -113,11 +121,14 @@ def _checked_rule(kind: str, encoded: str, param: str) -> str:
     if kind == "json":
         rule = "%json " + json.dumps(prepared(value, param), ensure_ascii=False)
     elif kind == "regex":
-        rule = f"/{regex_to_lark(value)}/" if value else '""'
+        if (len(value) - len(value.rstrip("\\"))) % 2:
+            raise RequestError(f"{param} ends in the middle of an escape", param)
+        rule = f"/{regex_to_lark(value, 'd')}/" if value else '""'
     else:
         rule = "/" + "|".join(map(_literally, value)) + "/"
     if error := LLMatcher.validate_grammar(f"start: {rule}", limits=LIMITS):
-        raise RequestError(f"{param} cannot be used: {first_line(error)}", param)
+        place = place_of(json.loads(rule.removeprefix("%json")), error) if kind == "json" else ""
+        raise RequestError(f"{param} cannot be used{place:.200}: {first_line(error)}", param)
     return rule
 
 

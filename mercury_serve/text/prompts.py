@@ -11,6 +11,7 @@ from mercury_serve.protocol.requests import (
     ChatRequest,
     CompletionRequest,
     EditRequest,
+    FimRequest,
     GenerationRequest,
 )
 from mercury_serve.text.grammar import Thinking
@@ -19,6 +20,7 @@ from mercury_serve.text.markers import THOUGHT
 from mercury_serve.text.model_text import ModelText
 
 _ROOM_TO_ANSWER = 256  # What truncation leaves for an answer that has no limit.
+_MOST_OWED = 64
 _USUAL_GAP = 64  # Masks between a prompt and its suffix, for a request that has no limit.
 
 
@@ -32,6 +34,7 @@ class Prompt:
     after: str = ""
     suffix_ids: tuple[int, ...] = ()
     """For a model that sees them beyond its masks."""
+    owed: str = ""
     max_tokens: int | None = None
     stop: tuple[str, ...] = ()
     stop_token_ids: frozenset[int] = frozenset()
@@ -118,22 +121,27 @@ def _completion(request: CompletionRequest, model: ModelText, given: str | list[
         model, [suffix] if request.truncate_prompt_tokens else [text, suffix], "prompt"
     )
 
+    fim = FimTokens.among(tokenizer.added_ids) if suffix and not model.fills_in_place else None
+    is_code = suffix or request.code_language or isinstance(request, FimRequest)
+    heals = is_code and isinstance(given, str) and text.strip() and not (fim or request.format())
+    owed = text[len(text.rstrip(" \t\r\n")) :][-_MOST_OWED:] if heals else ""
+
     def encode(lead: str = "", special: bool = request.add_special_tokens) -> list[int]:
         if isinstance(given, str):
-            return tokenizer.encode_text(lead + given, special)
+            return tokenizer.encode_text(lead + given.removesuffix(owed), special)
         return tokenizer.encode_text(lead, False) + given
 
-    prompt = Prompt([], [text, suffix], before=text, after=suffix)
+    prompt = Prompt([], [text, suffix], before=text, after=suffix, owed=owed)
     if not suffix:
         return replace(prompt, ids=encode())
     following, echo = tokenizer.encode_text(suffix, False), tuple(filter(None, [echo_of(suffix)]))
+    if fim:
+        ids = [fim.prefix, *encode(special=False), fim.suffix, *following, fim.middle]
+        return replace(prompt, ids=ids, stop_token_ids=fim.ends)
     if model.fills_in_place:
         ids = encode() or tokenizer.encode_text("\n")
         gap = max(1, min(_USUAL_GAP, model.limits.max_model_len - len(ids) - len(following)))
         return replace(prompt, ids=ids, suffix_ids=tuple(following), max_tokens=gap, stop=echo)
-    if fim := FimTokens.among(tokenizer.added_ids):
-        ids = [fim.prefix, *encode(special=False), fim.suffix, *following, fim.middle]
-        return replace(prompt, ids=ids, stop_token_ids=fim.ends)
     return replace(prompt, ids=encode(f"{suffix.strip()}\n\n"), stop=echo)
 
 

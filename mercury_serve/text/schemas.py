@@ -40,7 +40,7 @@ def prepared(given: Schema | str, param: str) -> Schema:
         raise RequestError(message, param) from None
     except (ValueError, RecursionError) as error:
         raise RequestError(f"{param} is not a valid schema: {error}", param) from None
-    parts = list(_parts(schema))
+    parts = [part for _, part in _parts(schema)]
     for part in parts:
         part.pop("x-guidance", None)  # Its options could switch checks off.
     _limit_steps(schema, param)
@@ -67,15 +67,32 @@ def _is_merged(part: Schema) -> bool:
     )
 
 
-def _parts(schema: Any) -> Iterator[Schema]:
+def place_of(schema: Schema, error: str) -> str:
+    """Where the keyword, format, pattern or reference is that llguidance's error quotes."""
+    error = error.partition("\n   1 |")[0]  # The grammar's source follows.
+    for path, part in _parts(schema):
+        keywords = (f'"{name}"' for name in part if "Unimplemented" in error)
+        values = (
+            part[name] for name in ("format", "pattern", "$ref") if isinstance(part.get(name), str)
+        )
+        if any(text and text in error for text in (*keywords, *values)):
+            return f" at {path or '/'}"
+    return ""
+
+
+def _parts(schema: Any, path: str = "") -> Iterator[tuple[str, Schema]]:
     if not isinstance(schema, dict):
         return
-    yield schema
-    named = (schema[name].values() for name in _NAMED if isinstance(schema.get(name), dict))
-    listed = (schema[name] for name in _MANY if isinstance(schema.get(name), list))
-    for group in (map(schema.get, _ONE), *named, *listed):
-        for child in group:
-            yield from _parts(child)
+    yield path, schema
+    for name, value in schema.items():
+        if name in _NAMED and isinstance(value, dict):
+            children = {f"{name}/{key}": child for key, child in value.items()}
+        elif name in _MANY and isinstance(value, list):
+            children = {f"{name}/{index}": child for index, child in enumerate(value)}
+        else:
+            children = {name: value} if name in _ONE else {}
+        for step, child in children.items():
+            yield from _parts(child, f"{path}/{step}")
 
 
 def _limit_steps(schema: Schema, param: str) -> None:

@@ -1,5 +1,6 @@
 """Text to token ids and back. Only the chat template can produce a control token: users' text cannot."""
 
+import json
 import re
 from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
@@ -75,10 +76,19 @@ class Tokenizer:
     def size(self) -> int:
         return 1 + max(self._trusting.get_vocab().values())
 
-    def described(self) -> str:
-        """As `tokenizer.json` would."""
-        description: str = self._trusting.to_str()
-        return description
+    def described(self, stop_ids: Collection[int]) -> str:
+        """As `tokenizer.json` would, with a name for each id that it lacks, as far as `stop_ids` go."""
+        description = json.loads(self._trusting.to_str())
+        flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
+        for token in range(1 + max(stop_ids, default=-1)):
+            if self._trusting.id_to_token(token) is None and isinstance(
+                description["model"]["vocab"], dict
+            ):
+                description["model"]["vocab"][name := f"<|unused {token}|>"] = token
+                description["added_tokens"].append(
+                    {"id": token, "content": name, "special": True, **flags}
+                )
+        return json.dumps(description)
 
     def names(self, ids: Sequence[int]) -> list[str | None]:
         return [self._trusting.id_to_token(token) for token in ids]

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
-from mercury_serve.text.markers import CALL, RESULT
+from mercury_serve.text.markers import CALL
 
 Turn = dict[str, Any]
 
@@ -20,10 +20,11 @@ def call_text(function: Mapping[str, Any]) -> str:
 
 def in_plain_turns(turns: Sequence[Turn], tools: Sequence[Turn], has_system: bool) -> list[Turn]:
     """The same chat, with the tools, their calls and their results written into ordinary turns."""
+    names = {c["id"]: c["function"]["name"] for turn in turns for c in turn.get("tool_calls", ())}
     plain: list[Turn] = []
     for are_results, group in groupby(turns, lambda turn: turn["role"] == "tool"):
         if are_results:
-            results = (f"{RESULT.open}\n{turn['content']}\n{RESULT.close}" for turn in group)
+            results = (f"{_author(turn, names)} returned: {turn['content']}" for turn in group)
             plain.append({"role": "user", "content": "\n".join(results)})
         else:
             plain += map(_with_calls_written, group)
@@ -37,6 +38,10 @@ def in_plain_turns(turns: Sequence[Turn], tools: Sequence[Turn], has_system: boo
     if has_system:
         return [{"role": "system", "content": offer}, *plain]
     return [first | {"content": f"{offer}\n\n{first['content']}"}, *rest]
+
+
+def _author(result: Turn, names: Mapping[str, str]) -> str:
+    return names.get(result.get("tool_call_id", "")) or result.get("name") or "The tool"
 
 
 def _with_calls_written(turn: Turn) -> Turn:

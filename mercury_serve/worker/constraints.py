@@ -1,7 +1,9 @@
-"""The constraints that a worker plugs into the engine: a grammar, or the tokens that broke some code."""
+"""The constraints that a worker plugs into the engine: for a grammar, and for code."""
 
+import json
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 
 import numpy as np
@@ -12,7 +14,9 @@ from torch import Tensor
 from mercury_engines import RequestError
 from mercury_engines.hooks import Constraint
 from mercury_engines.runtime.request import Limits
+from mercury_serve.protocol.generation import Grammar
 from mercury_serve.text.grammar import LIMITS, first_line
+from mercury_serve.text.runaways import Runaways
 from mercury_serve.text.tokenizer import Tokenizer
 
 _MOST_FORCED_BYTES = 8192  # Every mask goes through all the text that is forced.
@@ -31,12 +35,18 @@ class TokenTable:
     def guidance(self) -> LLTokenizer:
         size = max(self.size, self._tokenizer.size)
         try:
-            return LLTokenizer(self._tokenizer.described(), size, self._stop_ids or None)
+            return LLTokenizer(
+                self._tokenizer.described(self._stop_ids), size, self._stop_ids or None
+            )
         except ValueError as error:
             message = (
                 f"this model's tokenizer cannot be used for formats, tools or logprobs: {error}"
             )
             raise RequestError(message, code="unsupported_parameter") from None
+
+    @cached_property
+    def blanks(self) -> Tensor:
+        return self.mask_of(LLMatcher(self.guidance, r"start: /[ \t\n]+/", log_level=0))
 
     def spell(self, token: int) -> bytes:
         """Control tokens have no text."""
@@ -44,34 +54,64 @@ class TokenTable:
             return self.decode([token]).encode()
         return self.guidance.decode_bytes([token])
 
-    def compile(self, grammar: str) -> LLMatcher:
-        """It releases the interpreter lock, so another thread can do it while the engine steps."""
-        matcher = LLMatcher(self.guidance, grammar, log_level=0, limits=LIMITS)
-        GrammarConstraint(matcher, self).mask()
-        return matcher
+    def mask_of(self, matcher: LLMatcher) -> Tensor:
+        bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
+        return torch.from_numpy(np.unpackbits(bits, count=self.size, bitorder="little").view(bool))
+
+    def starting(self, text: bytes) -> Tensor | None:
+        """The tokens with which an answer that starts with `text` can start, if there are any."""
+        grammar = f"start: {json.dumps(text.decode())} /(?s:.*)/"
+        allowed = self.mask_of(LLMatcher(self.guidance, grammar, log_level=0))
+        return allowed if allowed.any() else None
+
+
+class Guide:
+    """A compiled grammar. Making one releases the interpreter lock, so the engine can step meanwhile."""
+
+    def __init__(self, grammar: Grammar, table: TokenTable, max_tokens: int | None) -> None:
+        """With `max_tokens`, values that run away are closed."""
+        self.grammar, self.table, self.max_tokens = grammar, table, max_tokens
+        self.matcher = LLMatcher(table.guidance, grammar.lark, log_level=0, limits=LIMITS)
+        self.has_cut = False
+        """The answer was closed early, to fit its limit."""
+        GrammarConstraint(self).mask()
+
+    def make_constraint(self) -> Constraint:
+        return GrammarConstraint(self) if self.max_tokens is None else ClosingConstraint(self)
 
 
 class GrammarConstraint(Constraint):
-    def __init__(self, compiled: LLMatcher, table: TokenTable) -> None:
-        self._matcher, self._table = compiled.deep_copy(), table
+    def __init__(self, guide: Guide) -> None:
+        self._matcher, self._table, self._param = (
+            guide.matcher.deep_copy(),
+            guide.table,
+            guide.grammar.param,
+        )
 
     def mask(self) -> Tensor:
         if len(self._matcher.compute_ff_bytes()) > _MOST_FORCED_BYTES:
-            raise RequestError(f"the format dictates more than {_MOST_FORCED_BYTES} bytes in a row")
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+            raise RequestError(
+                f"{self._param} dictates more than {_MOST_FORCED_BYTES} bytes in a row", self._param
+            )
+        allowed = self._table.mask_of(self._matcher)
         self._check()
-        return torch.from_numpy(
-            np.unpackbits(bits, count=self._table.size, bitorder="little").view(bool)
-        )
+        return allowed
 
     def allows(self, token: int) -> bool:
         """Forced text may be cut into other tokens than the mask's."""
-        if token in self._table.guidance.eos_tokens:
-            return self._matcher.is_accepting()
-        return self._matcher.validate_tokens([token]) == 1
+        is_end = token in self._table.guidance.eos_tokens
+        fits = self._matcher.is_accepting() if is_end else self._matcher.validate_tokens([token])
+        # Refusing what the mask offers would have the same token drawn for ever.
+        return bool(fits or self.mask()[token])
 
-    def forced(self) -> Sequence[int]:
-        return [token for token in self._matcher.compute_ff_tokens() if token < self._table.size]
+    def forced(self, drafts: Sequence[int] = ()) -> Sequence[int]:
+        with self._supposing(drafts) as fit:
+            tokens = self._matcher.compute_ff_tokens() if fit else []
+        return [token for token in tokens if token < self._table.size]
+
+    def mask_after(self, drafts: Sequence[int]) -> Tensor | None:
+        with self._supposing(drafts) as fit:
+            return self._table.mask_of(self._matcher) if fit else None
 
     def insists(self, token: int) -> bool:
         """Values end at punctuation. If drafts overruled the model there, they would run on for ever."""
@@ -84,30 +124,84 @@ class GrammarConstraint(Constraint):
     def rollback(self, count: int) -> None:
         self._matcher.rollback(count)
 
+    @contextmanager
+    def _supposing(self, drafts: Sequence[int]) -> Iterator[bool]:
+        taken = self._matcher.try_consume_tokens(list(drafts))
+        yield taken == len(drafts)
+        self._matcher.rollback(taken)
+
     def _check(self) -> None:
         if self._matcher.is_error():
             cause = first_line(self._matcher.get_error())
             reason = "no text satisfies it" if cause.startswith("NoExtension") else cause
-            raise RequestError(f"the request's format or tools cannot be followed: {reason}")
+            raise RequestError(f"{self._param} cannot be followed: {reason}", self._param)
 
 
-class Bans(Constraint):
-    """Forbids some tokens after exactly some others."""
+class ClosingConstraint(GrammarConstraint):
+    def __init__(self, guide: Guide) -> None:
+        super().__init__(guide)
+        self._guide = guide
+        self._follow([])
 
-    def __init__(self, bans: Mapping[tuple[int, ...], Collection[int]], vocab_size: int) -> None:
-        self._bans, self._size = dict(bans), vocab_size
+    def mask(self) -> Tensor:
+        allowed = super().mask()
+        guidance = self._table.guidance
+        wanted = [guidance.greedy_tokenize(text)[0] for text in self._runaways.closers]
+        for closer in wanted + (guidance.eos_tokens[:1] if self._runaways.is_out_of_room else []):
+            if allowed[closer]:
+                return torch.arange(self._table.size) == closer
+        if self._runaways.is_out_of_room and (terse := allowed & ~self._table.blanks).any():
+            return terse
+        return allowed
+
+    def allows(self, token: int) -> bool:
+        return bool(self.mask()[token]) if self._runaways.closers else super().allows(token)
+
+    def accept(self, token: int) -> None:
+        super().accept(token)
+        self._note(token)
+
+    def rollback(self, count: int) -> None:
+        super().rollback(count)
+        self._follow(self._tokens[:-count])
+
+    def _follow(self, tokens: Sequence[int]) -> None:
+        self._runaways = Runaways(self._guide.grammar, self._guide.max_tokens or 0)
+        self._tokens: list[int] = []
+        for token in tokens:
+            self._note(token)
+
+    def _note(self, token: int) -> None:
+        self._tokens.append(token)
+        self._runaways.push(token, self._table.spell(token).decode(errors="replace"))
+        self._guide.has_cut = self._runaways.is_out_of_room
+
+
+class CodeConstraint(Constraint):
+    """Makes an answer start with the text that it owes, and forbids some tokens after exactly some others."""
+
+    def __init__(
+        self, table: TokenTable, owed: str, bans: Mapping[tuple[int, ...], Collection[int]]
+    ) -> None:
+        self._table, self._bans = table, dict(bans)
         self._lengths = set(map(len, bans))
         self._tokens: list[int] = []
+        self._owed = [owed.encode()]  # What is left of it after each token.
 
     def mask(self) -> Tensor | None:
-        if len(self._tokens) in self._lengths and (banned := self._bans.get(tuple(self._tokens))):
-            return torch.ones(self._size, dtype=torch.bool).index_fill_(
-                0, torch.tensor([*banned]), False
-            )
-        return None
+        allowed = self._table.starting(self._owed[-1]) if self._owed[-1] else None
+        if len(self._tokens) not in self._lengths:
+            return allowed
+        rest = (
+            torch.ones(self._table.size, dtype=torch.bool) if allowed is None else allowed.clone()
+        )
+        rest[[*self._bans.get(tuple(self._tokens), ())]] = False
+        return rest if rest.any() else allowed
 
     def accept(self, token: int) -> None:
         self._tokens.append(token)
+        owed = self._owed[-1]
+        self._owed.append(owed and owed[len(self._table.spell(token)) :])
 
     def rollback(self, count: int) -> None:
-        del self._tokens[-count:]
+        del self._tokens[-count:], self._owed[-count:]

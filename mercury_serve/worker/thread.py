@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import partial
 
 from mercury_engines import RequestError
-from mercury_engines.hooks import HIGH
+from mercury_engines.hooks import HIGH, Constraint
 from mercury_engines.runtime.loop import StepLoop
 from mercury_engines.runtime.request import Request, Update
 from mercury_engines.runtime.sequence import SequenceState
@@ -20,7 +20,7 @@ from mercury_serve.control.forecast import Profile
 from mercury_serve.control.tickets import Ticket
 from mercury_serve.protocol.errors import ApiError, internal_error, shutting_down, too_late
 from mercury_serve.protocol.generation import Delta, Job, WorkerStats
-from mercury_serve.worker.constraints import Bans, TokenTable
+from mercury_serve.worker.constraints import CodeConstraint, TokenTable
 from mercury_serve.worker.writing import Order, Writing
 
 logger = logging.getLogger(__name__)
@@ -95,7 +95,7 @@ class EngineThread:
                     job.prompt,
                     job.sampling,
                     job.priority,
-                    order.make_constraint,
+                    self._constraint_for(order),
                     job.resume,
                     due,
                 )
@@ -116,6 +116,11 @@ class EngineThread:
             refusal = internal_error()
         self._drop(job.id)
         order.deliver(refusal)
+
+    def _constraint_for(self, order: Order) -> Callable[[], Constraint] | None:
+        if order.guide:
+            return order.guide.make_constraint
+        return partial(CodeConstraint, self._table, order.job.owed, {}) if order.job.owed else None
 
     def _fill_in(self, ticket: Ticket, sequence: SequenceState) -> None:
         """What only the engine knows."""
@@ -174,7 +179,7 @@ class EngineThread:
         record = replace(
             first.record(), tokens=tuple(review.tokens), steps_by_quality=update.steps_by_quality
         )
-        bans = partial(Bans, review.bans, self._table.size)
+        bans = partial(CodeConstraint, self._table, writing.order.job.owed, review.bans)
         self._loop.add(replace(first.request, resume=record, make_constraint=bans))
         self.controller.rewind(update.request_id, len(review.tokens), review.careful_until)
 

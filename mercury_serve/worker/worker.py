@@ -2,21 +2,20 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Callable, Mapping
+from collections.abc import AsyncGenerator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from mercury_engines import RequestError
-from mercury_engines.hooks import Constraint
+from mercury_engines.hooks import HIGH
 from mercury_engines.runtime.loop import StepLoop
 from mercury_serve.control.forecast import Profile
 from mercury_serve.protocol.errors import ApiError, overloaded
 from mercury_serve.protocol.generation import Delta, Job, WorkerStats
 from mercury_serve.text.tokenizer import Tokenizer
-from mercury_serve.worker.constraints import GrammarConstraint, TokenTable
+from mercury_serve.worker.constraints import Guide, TokenTable
 from mercury_serve.worker.thread import EngineThread
 from mercury_serve.worker.writing import Order
 
@@ -41,6 +40,7 @@ class Worker:
         self._thread = EngineThread(loop, self._table, profile, name)
         self.controller = self._thread.controller
         self._backend = loop.backend
+        self._context = loop.limits.max_model_len
         self._defaults = defaults or {}
         self._max_requests = max_requests
         self._stall_seconds = stall_seconds
@@ -77,10 +77,10 @@ class Worker:
         job = replace(job, sampling=replace(job.sampling, **unset))
         self._num_requests += 1
         try:
-            arrived, make_constraint = time.monotonic(), None
-            if job.grammar or job.sampling.logprobs is not None:
-                make_constraint = await events.run_in_executor(self._compiling, self._prepare, job)
-            self._thread.submit(Order(job, deliver, slice_seconds, arrived, make_constraint))
+            arrived, guide = time.monotonic(), None
+            if job.grammar or job.owed or job.sampling.logprobs is not None:
+                guide = await events.run_in_executor(self._compiling, self._prepare, job)
+            self._thread.submit(Order(job, deliver, slice_seconds, arrived, guide))
             while True:
                 delta = await self._next(arrivals)
                 while not arrivals.empty():
@@ -103,13 +103,17 @@ class Worker:
         self._compiling.shutdown(wait=False)
         self._backend.close()
 
-    def _prepare(self, job: Job) -> Callable[[], Constraint] | None:
+    def _prepare(self, job: Job) -> Guide | None:
         """The slow parts, which the engine's thread must not wait for."""
         try:
             self._table.spell(0)
-            if job.grammar is None:
-                return None
-            return partial(GrammarConstraint, self._table.compile(job.grammar), self._table)
+            limit = job.sampling.max_new_tokens or self._context - len(job.prompt)
+            is_exact = job.sampling.quality in (None, HIGH)
+            return (
+                Guide(job.grammar, self._table, None if is_exact else limit)
+                if job.grammar
+                else None
+            )
         except RequestError as error:
             raise ApiError.of(error) from None
 

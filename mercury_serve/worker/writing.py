@@ -4,14 +4,14 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from mercury_engines.hooks import HIGH, Constraint
+from mercury_engines.hooks import HIGH
 from mercury_engines.runtime.request import Limits, ResumeRecord, Update
 from mercury_engines.runtime.sequence import SequenceState
 from mercury_serve.protocol.errors import ApiError
 from mercury_serve.protocol.generation import Delta, Job, Tally, TokenLogprob
 from mercury_serve.text.answer import Answer, Detokenizer, EndRules
 from mercury_serve.text.code.review import Review
-from mercury_serve.worker.constraints import TokenTable
+from mercury_serve.worker.constraints import Guide, TokenTable
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Order:
     slice_seconds: float
     arrived: float
     """On the monotonic clock."""
-    make_constraint: Callable[[], Constraint] | None = None
+    guide: Guide | None = None
 
 
 class Writing:
@@ -47,7 +47,8 @@ class Writing:
             job.keeps_stop,
         )
         self._answer = Answer(
-            Detokenizer(table.decode, job.prompt if job.continues_prompt else ()), rules
+            Detokenizer(table.decode, job.prompt if job.continues_prompt else (), len(job.owed)),
+            rules,
         )
         self.review = Review(job.code, self._answer, has_time) if job.code else None
         self._table = table
@@ -89,6 +90,8 @@ class Writing:
             draft = (self.review.unsettled if self.review else "") + self.answer.preview(guesses)
         if not (reason or draft or any(self._pieces)):
             return None
+        if reason and self.order.guide and self.order.guide.has_cut:
+            reason = "length"
         report = self.review.report() if self.review and reason else None
         delta = Delta(
             tuple(self._pieces), self._tally, reason, tuple(self._logprobs), draft, report

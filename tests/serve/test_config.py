@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from mercury_engines import MercuryError
-from mercury_serve.config import Settings, load_settings
+from mercury_serve.config import Settings, check_keys, load_settings
 
 
 def test_flags_beat_variables_which_beat_the_file(tmp_path, monkeypatch):
@@ -95,3 +95,47 @@ def test_models_may_come_from_a_variable(monkeypatch):
     monkeypatch.setenv("MERCURY_MODELS", "a/b")
     with pytest.raises(MercuryError, match="must be a JSON list"):
         load_settings({})
+
+
+HASH = "a" * 64
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("keys:", "keys is empty"),
+        ("keys: []", "at least 1"),
+        ("keys: [{name: a, key: secret}]", r"keys\.0"),
+        ("keys: [{name: a, sha256: secret}]", "sha256"),
+        (f"keys: [{{name: a, sha256: {HASH}}}, {{name: b, sha256: {HASH}}}]", "one sha256"),
+        (f"keys: [{{name: a, sha256: {HASH}, models: [gone]}}]", "not served"),
+        ("content_filter: {patterns: ['(']}", "pattern 1 is not valid"),
+        ("content_filter: {patterns: ['a*']}", "empty text"),
+        ("content_filter: {word: [a]}", "content_filter.word"),
+        ("content_filter: {word_files: [gone.txt]}", "cannot read"),
+        ("cors_origins: [app.example]", "cors_origins"),
+    ],
+)
+def test_bad_keys_and_filters_are_refused_without_showing_a_secret(tmp_path, text, cause):
+    (tmp_path / "c.yaml").write_text(text)
+    with pytest.raises(MercuryError, match=cause) as refused:
+        check_keys(load_settings({}, tmp_path / "c.yaml").each_model())
+    assert "secret" not in str(refused.value).replace(str(tmp_path), "")
+
+
+def test_an_empty_variable_of_keys_does_not_leave_the_service_open(monkeypatch):
+    monkeypatch.setenv("MERCURY_KEYS", "")
+    with pytest.raises(MercuryError, match="keys"):
+        load_settings({})
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_keys_and_word_files_reach_every_model(tmp_path, encoding):
+    (tmp_path / "w.txt").write_bytes("é a\r\n# note\r\n\r\n b ".encode(encoding))
+    (tmp_path / "c.yaml").write_text(
+        f"content_filter: {{words: [c], word-files: [{tmp_path}/w.txt]}}\nmodels: [{{model: m}}]\n"
+        f"keys: [{{name: a, sha256: {HASH}, requests-per-minute: 3, glossary: {{keep: [K]}}}}]"
+    )
+    (model,) = load_settings({}, tmp_path / "c.yaml").each_model()
+    assert model.content_filter.words == ["c", "é a", "b"]
+    assert (model.keys[0].requests_per_minute, model.keys[0].glossary.keep) == (3, ["K"])

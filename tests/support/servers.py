@@ -48,6 +48,27 @@ def events_of(response):
     return [json.loads(event) for event in events]
 
 
+def joined(events, part="content"):
+    return "".join(
+        choice["delta"].get(part) or "" for event in events for choice in event["choices"]
+    )
+
+
+def choice_of(response):
+    assert response.status_code == 200, response.text
+    return response.json()["choices"][0]
+
+
+def refusal(response):
+    error = response.json()["error"]
+    assert set(error) == {"message", "type", "param", "code"}
+    return response.status_code, error["code"], error["param"]
+
+
+def saying(content):
+    return [{"role": "user", "content": content}]
+
+
 @dataclass
 class Endpoint:
     port: int
@@ -61,6 +82,14 @@ class Endpoint:
         return self.http.post(
             "/v1/chat/completions", json={"model": "tiny", "messages": HELLO} | fields
         )
+
+    def post(self, route, **fields):
+        return self.http.post(route, json={"model": "tiny"} | fields)
+
+    def events(self, **fields):
+        with self.stream(**fields) as response:
+            assert response.status_code == 200, response.read()
+            return events_of(response)
 
     def stream(self, **fields):
         body = {"model": "tiny", "messages": HELLO, "stream": True} | fields

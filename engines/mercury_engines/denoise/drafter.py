@@ -14,6 +14,8 @@ from mercury_engines.models.denoiser import REVEALED, Block, DenoiserConfig, Slo
 from mercury_engines.runtime.sequence import SequenceState
 from mercury_engines.tensors import beside
 
+_REFUSED = 1e4
+
 
 def slot_inputs(
     ngrams: NgramIndex, chosen: int, revealed: Sequence[int], size: int
@@ -49,6 +51,12 @@ class _Draft:
     quota: int = 0
     """How many more drafts this pass reveals."""
 
+    def add_forced(self) -> None:
+        if self.sequence.constraint and not self.closed:
+            self.drafts += self.sequence.constraint.forced(self.drafts)
+            del self.drafts[self.decision.width :]
+            self.closed = len(self.drafts) == self.decision.width
+
 
 class DenoiserDrafter:
     """Slots are revealed from the left, since a draft counts only if all before it are kept."""
@@ -70,9 +78,7 @@ class DenoiserDrafter:
             for s, d in zip(sequences, decisions, strict=True)
         ]
         for block in blocks:
-            if block.sequence.constraint and not block.closed:
-                block.drafts += block.sequence.constraint.forced()[: block.decision.width]
-                block.closed = len(block.drafts) == block.decision.width
+            block.add_forced()
         while unfinished := [block for block in blocks if not block.closed]:
             states = self._denoise(unfinished)
             for block in unfinished:
@@ -124,6 +130,10 @@ class DenoiserDrafter:
         for row, block in enumerate(blocks):
             for token in block.sequence.undraftable:
                 logits[row, token_ids[row] == token] = -torch.inf
+            constraint = block.sequence.constraint
+            if constraint and (allowed := constraint.mask_after(block.drafts)) is not None:
+                # Finite, so that a row with no token left still has a softmax.
+                logits[row] -= _REFUSED * beside(logits, ~allowed[token_ids[row]], logits.dtype)
         drawn = draw(logits, rules, token_ids=token_ids)
         odds = corrected(drawn.confidence, correction).sigmoid()
         copied = torch.stack([drawn.columns.float(), odds], dim=1).tolist()
@@ -138,6 +148,7 @@ class DenoiserDrafter:
             block.closed = len(block.drafts) == block.decision.width or block.sequence.stops_at(
                 token
             )
+            block.add_forced()
             threshold = block.sequence.sampling.threshold
             if threshold is None or confidence < threshold:
                 block.quota -= 1

@@ -114,5 +114,6 @@ class Limits:
         for token in tokens:
             if not isinstance(token, int) or not 0 <= token < self.vocab_size:
                 raise RequestError(
-                    f"token id {token!r} is not an integer from 0 to {self.vocab_size - 1}", param
+                    f"{param}: token id {token!r} is not an integer from 0 to {self.vocab_size - 1}",
+                    param,
                 )

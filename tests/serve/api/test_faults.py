@@ -16,7 +16,7 @@ def test_clients_that_leave_while_queued_prefilling_or_denoising_stop_their_work
     forward = loop.backend.forward
 
     def hang_once_all_three_states_exist(spans):
-        if [s.num_generated > 0 for s in loop.scheduler.running] == [True, False]:
+        if sorted(s.num_generated > 0 for s in loop.scheduler.running) == [False, True]:
             loop.backend.running.clear()
         return forward(spans)
 

@@ -1,52 +1,11 @@
 """Each method over HTTP, with real weights behind the routes."""
 
 import json
-import shutil
-from contextlib import ExitStack
 
 import pytest
 
-from mercury_serve.config import Settings
-from mercury_serve.text.model_text import ModelText
-from mercury_serve.text.vocabulary import stand_in_vocabulary
-from mercury_serve.worker.load import load_engine, start_worker
 from tests.support.goldens import GOLDENS, MASK
-from tests.support.servers import events_of, serving
-
-
-def with_tokenizer(family, folder):
-    """Bytes for the ids below the goldens' mask, and its text for the mask, not marked special."""
-    shutil.copytree(GOLDENS / family, folder)
-    described = json.loads(stand_in_vocabulary(MASK, ()).to_str())
-    flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized", "special"], False)
-    described["added_tokens"] = [{"id": MASK, "content": "<mask>", **flags}]
-    (folder / "tokenizer.json").write_text(json.dumps(described))
-    (folder / "chat_template.jinja").write_text("{{ messages[-1].content }}")
-    return folder
-
-
-@pytest.fixture
-def serve(request, tmp_path):
-    with ExitStack() as servers:
-
-        def start(name, **options):
-            if name in ("gemma", "converted"):
-                folder = request.getfixturevalue(name)
-                folder = folder[0] if name == "gemma" else folder
-            else:
-                folder = (
-                    name if not isinstance(name, str) else with_tokenizer(name, tmp_path / name)
-                )
-            settings = Settings(
-                model=str(folder), served_model_name="tiny", precision="fp32", **options
-            )
-            text = ModelText.load(settings)
-            engine = load_engine(settings, text)
-            return servers.enter_context(
-                serving(settings, text, start_worker(engine, settings, text))
-            ), engine
-
-        yield start
+from tests.support.servers import events_of, eventually
 
 
 @pytest.mark.parametrize(
@@ -169,3 +128,23 @@ def test_dummy_weights_serve_from_a_config_alone_and_say_so(serve, tmp_path):
     with server.stream(max_tokens=4) as response:
         marked = [reply, *events_of(response), *server.http.get("/v1/models").json()["data"]]
     assert all("random" in each["warning"] for each in marked)
+
+
+@pytest.mark.parametrize("name", ["llada", "dream", "sdar", "fast_dllm_v2", "gemma", "converted"])
+def test_every_method_can_go_back_and_write_a_span_again(serve, name):
+    server, _ = serve(name)
+    ask = {
+        "prompt": "x = 1\n",
+        "code_language": "python",
+        "quality": "instant",
+        "seed": 2,
+        "max_tokens": 48,
+    }
+    (newline,) = server.post("/tokenize", prompt="\n").json()["tokens"]
+    ask |= {"ignore_eos": True, "logit_bias": {str(newline): 2 if name == "gemma" else 4}}
+    reply = server.post("/v1/completions", **ask).json()
+    events = events_of(server.post("/v1/completions", **ask, stream=True))
+    assert reply["choices"][0]["code_checks"]["reopened"] > 0
+    assert reply["denoising"]["steps_by_quality"]["high"] > 0
+    assert "".join(event["choices"][0]["text"] for event in events) == reply["choices"][0]["text"]
+    eventually(server.is_idle)

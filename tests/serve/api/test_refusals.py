@@ -10,23 +10,13 @@ from hypothesis import strategies as st
 from mercury_serve.protocol.requests import ChatRequest
 from tests.support.checkpoints import EOS
 from tests.support.scripted import scripted_loop
-from tests.support.servers import HELLO, eventually, scripted_server
+from tests.support.servers import HELLO, eventually, refusal, saying, scripted_server
 
 
 @pytest.fixture(scope="module")
 def server(llama):
     with scripted_server(llama, scripted_loop([*b"ok", EOS]), max_body_bytes=100_000) as endpoint:
         yield endpoint
-
-
-def refusal(response):
-    error = response.json()["error"]
-    assert set(error) == {"message", "type", "param", "code"}
-    return response.status_code, error["code"], error["param"]
-
-
-def saying(content):
-    return [{"role": "user", "content": content}]
 
 
 @pytest.mark.parametrize(

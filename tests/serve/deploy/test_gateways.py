@@ -1,0 +1,58 @@
+"""Two gateways on Ray Serve, which share their keys' rates and their metrics."""
+
+import json
+import re
+from collections import Counter
+
+import httpx
+import pytest
+
+from mercury_serve.api.keys import digest
+from tests.support.servers import HELLO, choice_of, loopback_only, mercury_serve
+
+pytestmark = pytest.mark.ray
+
+KEYS = [
+    {"name": "few", "sha256": digest(b"few"), "requests_per_minute": 1},
+    {"name": "many", "sha256": digest(b"many"), "tokens_per_minute": 10**6},
+]
+
+
+@pytest.fixture(scope="module")
+def server(converted):
+    settings = {"MERCURY_GATEWAYS": "2", "MERCURY_KEYS": json.dumps(KEYS)}
+    with (
+        loopback_only(),
+        mercury_serve(converted, "--precision", "fp32", **settings) as (endpoint, _),
+    ):
+        yield endpoint
+
+
+def ask(server, key, **fields):
+    """On a connection of its own, which HAProxy may give to either gateway."""
+    body = {"model": "tiny", "messages": HELLO, "max_tokens": 4} | fields
+    headers = {"authorization": f"Bearer {key}"}
+    return httpx.post(
+        f"{server.url}/v1/chat/completions",
+        json=body,
+        headers=headers,
+        timeout=120,
+        trust_env=False,
+    )
+
+
+def test_a_rate_holds_across_gateways_and_one_scrape_shows_both(server):
+    assert Counter(ask(server, "few").status_code for _ in range(12)) == {200: 1, 429: 11}
+    lines = re.findall(
+        r'(?m)^mercury_key_requests_total.*"few".*', server.http.get("/metrics").text
+    )
+    assert len({re.search(r'gateway="(\w+)"', line)[1] for line in lines}) == 2
+    assert server.metric("mercury_key_requests_total", key="few") == 12
+
+
+def test_formats_logprobs_and_choices_pass_through_ray(server):
+    response = ask(server, "many", guided_choice=["yes", "nay"], logprobs=True, n=2)
+    scores = choice_of(response)["logprobs"]["content"]
+    assert "".join(score["token"] for score in scores) in ("yes", "nay")
+    assert server.metric("mercury_key_tokens_total", key="many", kind="completion") == 8
+    assert server.http.get("/").text.startswith("<!doctype html>")
