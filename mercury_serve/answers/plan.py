@@ -150,7 +150,6 @@ def _job(request: GenerationRequest, usual: Job, index: int, prompt: Prompt, dra
             language=request.code_language,
             before=prompt.before,
             after=prompt.after,
-            may_stop_early=bool(request.stop),
         )
         if prompt.before is not None and FENCE not in prompt.before:
             stop += (f"\n{FENCE}",)  # The model has taken the file for a page of Markdown.

@@ -31,8 +31,6 @@ class CodeTask:
     before: str | None = None
     """The text that the answer continues. None for a chat, whose code is looked for."""
     after: str = ""
-    may_stop_early: bool = False
-    """The caller's stop strings may end it in the middle of a statement."""
 
 
 @dataclass(frozen=True, kw_only=True)

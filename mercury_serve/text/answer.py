@@ -89,6 +89,7 @@ class Answer:
         self.num_tokens = 0
         """Tokens up to the end, the one that ended the answer included."""
         self.finish_reason: FinishReason | None = None
+        self.stop_string: str | None = None
 
     def push(self, tokens: Sequence[int]) -> list[str]:
         """The text that each of these tokens releases, as far as the end."""
@@ -100,6 +101,9 @@ class Answer:
             if not self._rules.ends_at(token, self.num_tokens):
                 self._unsent += self._detokenizer.push(token)
             cut, self.finish_reason = find_end(self._rules, token, self.num_tokens, self._unsent)
+            if self.finish_reason == "stop":
+                found = (stop for stop in self._rules.stop_strings if stop in self._unsent)
+                self.stop_string = min(found, key=self._unsent.index, default=None)
             pieces.append(self._unsent[:cut])
             self._unsent = self._unsent[cut:]
         return pieces

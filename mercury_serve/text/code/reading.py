@@ -112,15 +112,11 @@ class Reading:
         block = (Block(self.code, self.start),) * (is_judged and bool(self.code.strip()))
         return Reading(self.task, "prose", self.text, fence=self.fence, blocks=self.blocks + block)
 
-    def with_last(self, partial_line: str) -> "Reading":
-        """A suffix may finish the line, so it is judged only when the block ends."""
+    def with_last(self, partial_line: str, goes_on: bool) -> "Reading":
+        """With `goes_on`, other text may finish the line, so it is judged only when the block ends."""
         if not partial_line:
             return self
-        if (
-            self.place == "code"
-            and (self.task.after or self.task.may_stop_early)
-            and not _FENCE.match(partial_line)
-        ):
+        if self.place == "code" and goes_on and not _FENCE.match(partial_line):
             return replace(self, text=self.text + partial_line, code=self.code + partial_line)
         return self.after(partial_line)
 

@@ -1,5 +1,6 @@
 """Holds code back until it parses, and sends a span that does not back to be denoised again."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -85,17 +86,24 @@ class Review:
         if not self.answer.finish_reason:
             return None
         line, self._read = text[self._read :], len(text)
-        last = self._continued().with_last(line)
+        last = self._continued().with_last(line, self._goes_on)
         if self.answer.finish_reason == "length":
             last = replace(self._without_loose_end(last), is_checked=False)
         if last.fault is None:
-            last = last.ended(must_be_whole=not (self._task.may_stop_early or self._task.after))
+            last = last.ended(must_be_whole=not self._goes_on)
         if last.fault is not None:
             self._reading = last
             return self._offset(last.fault, line)
         self._reading = last.with_fence_closed()
         self._release(pieces)
         return None
+
+    @property
+    def _goes_on(self) -> bool:
+        """Whether a suffix or the stop string follows the answer, which then need not be whole."""
+        stop = self.answer.stop_string or ""
+        is_top_level = self._task.language == "python" and re.match(r"\n\S", stop)
+        return bool(self._task.after or (stop and not is_top_level and "```" not in stop))
 
     def _continued(self) -> Reading:
         return replace(self._reading, is_checked=False) if self._has_given_up else self._reading

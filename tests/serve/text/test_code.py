@@ -37,9 +37,11 @@ def test_unfinished_code_is_sound_and_broken_code_is_pointed_at(language, progra
     assert judge(language, broken).fault == broken.index("] 2")
 
 
-def write(*drafts, hasty=None, language="python", limit=200, has_time=True, group=3, **task):
+def write(
+    *drafts, hasty=None, language="python", limit=200, has_time=True, group=3, stop=(), **task
+):
     """The text that is sent, and the review. With no draft left, the model writes lines of `?`."""
-    rules = EndRules(limit, [END], [])
+    rules = EndRules(limit, [END], stop)
     review = Review(
         CodeTask(language=language, **task), Answer(Detokenizer("".join), rules), lambda _: has_time
     )
@@ -101,6 +103,12 @@ def test_indentation_and_fences_are_mended_and_sound_text_is_left(draft, task, e
     text, report = write(draft, **task)
     assert (text, report.reopened) == (expected or draft, 0)
     assert report.valid is not False
+
+
+def test_only_a_stop_string_within_a_block_excuses_an_open_one():
+    drafts = "if a:\n\ndef", "if a:\n b\n\ndef"
+    assert write(*drafts, before="", stop=["\n"])[0] == "if a:"
+    assert write(*drafts, before="", stop=["\ndef"])[0] == "if a:\n b\n"
 
 
 def test_a_statement_that_the_limit_cuts_is_dropped():
