@@ -39,6 +39,8 @@ _WHOLE_SERVICE = {
     "keys",
     "cors_origins",
     "gateways",
+    "batch_store",
+    "max_file_bytes",
     "max_body_bytes",
     "drain_seconds",
     "lite",
@@ -92,6 +94,8 @@ class Settings(BaseSettings):
     cors_origins: list[Annotated[str, Field(pattern=r"^(\*|[\w+.-]+://[^/\s]+)$")]] = []
     content_filter: FilterSettings | None = None
     max_body_bytes: PositiveInt = 4 * 2**20
+    batch_store: SecretStr | None = Field(None, min_length=1)
+    max_file_bytes: PositiveInt = 200 * 2**20
     drain_seconds: float = Field(300.0, ge=0)
     stall_seconds: PositiveFloat = 120.0
 
@@ -118,6 +122,17 @@ class Settings(BaseSettings):
     def name(self) -> str:
         """What requests call the model."""
         return self.served_model_name or self.model
+
+    @property
+    def batch_store_url(self) -> str:
+        """A path stands for an SQLite file."""
+        state = Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state")
+        given = (
+            self.batch_store.get_secret_value()
+            if self.batch_store
+            else str(state / "mercury-serve" / "batches.sqlite")
+        )
+        return given if "://" in given else f"sqlite:///{Path(given).expanduser().resolve()}"
 
     @property
     def most_replicas(self) -> int:

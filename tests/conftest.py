@@ -30,6 +30,7 @@ def private_settings(tmp_path_factory):
         for name in [name for name in os.environ if name.startswith("MERCURY_")]:
             patch.delenv(name)
         patch.setenv("MERCURY_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
         yield
 
 

@@ -2,8 +2,9 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -20,32 +21,28 @@ from mercury_serve.answers.plan import Plan, plan_for
 from mercury_serve.answers.run import changes_of
 from mercury_serve.answers.served import Served
 from mercury_serve.api import playground
-from mercury_serve.api.body import parse_json, read_body
+from mercury_serve.api.batches import Batches, NewBatch
+from mercury_serve.api.body import read_body
 from mercury_serve.api.catalogue import Catalogue
 from mercury_serve.api.exchange import Exchange, Traffic, error_response
+from mercury_serve.api.files import Files
 from mercury_serve.api.keys import Keyring
 from mercury_serve.api.ledger import Ledger, LocalLedger, Rates
 from mercury_serve.api.metrics import Metrics
 from mercury_serve.api.openapi import describe
+from mercury_serve.batch.service.runner import Runner
+from mercury_serve.batch.service.store import Store
 from mercury_serve.protocol.access import Key
 from mercury_serve.protocol.body import Body
 from mercury_serve.protocol.errors import ApiError, internal_error, shutting_down
+from mercury_serve.protocol.parsing import parse_json
 from mercury_serve.protocol.requests import (
-    ChatRequest,
-    CompletionRequest,
+    ROUTES,
     DetokenizeRequest,
-    EditRequest,
-    FimRequest,
     GenerationRequest,
     TokenizeRequest,
 )
 
-_GENERATING: dict[str, type[GenerationRequest]] = {
-    "/v1/chat/completions": ChatRequest,
-    "/v1/completions": CompletionRequest,
-    "/v1/fim/completions": FimRequest,
-    "/v1/edit/completions": EditRequest,
-}
 _LISTED = ("/v1/chat/completions", "/v1/fim/completions", "/v1/edit/completions")
 _LARGE_BODY = 32_768
 
@@ -72,19 +69,26 @@ class Api:
         self._heavy = ThreadPoolExecutor(2, "large-bodies")
         self.metrics = Metrics(name)
         self.traffic = Traffic()
+        self._store = Store(self._settings.batch_store_url)
+        self._runner = Runner(
+            self._store, self._catalogue.models, self._keyring.by_name, self.metrics.charged
+        )
+        self._jobs: asyncio.Task[None] | None = None
 
         # No documentation pages: FastAPI's load their scripts from another site.
-        self.app = app = FastAPI(openapi_url=None, redirect_slashes=False)
+        self.app = app = FastAPI(openapi_url=None, redirect_slashes=False, lifespan=self._running)
         app.get("/health")(self._health)
         app.get("/metrics")(self._scrape)
         app.get("/openapi.json", include_in_schema=False)(self._openapi)
         for path in ("/v1/models", *(f"{route}/models" for route in _LISTED)):
             app.get(path)(self._models)
         app.get("/v1/models/{name:path}")(self._model)
-        for path in _GENERATING:
+        for path in ROUTES:
             app.post(path)(self._answer)
         app.post("/tokenize")(self._tokenize)
         app.post("/detokenize")(self._detokenize)
+        Files(self._store, self._caller, self._settings.max_file_bytes).add_to(app)
+        Batches(self._store, self._caller, self._catalogue, self._runner.wake).add_to(app)
         playground.add_to(app)
         for kind in (ApiError, RequestError, HTTPException, ClientDisconnect, Exception):
             app.add_exception_handler(kind, self._refuse)
@@ -96,6 +100,22 @@ class Api:
                 allow_headers=["*"],
                 expose_headers=["Retry-After"],
             )
+
+    @asynccontextmanager
+    async def _running(self, app: FastAPI) -> AsyncIterator[None]:
+        self._jobs = asyncio.create_task(self._runner.run())
+        yield
+        await self._stop_jobs()
+
+    async def drain(self, seconds: float) -> None:
+        """Batch jobs are put down at once, for another gateway or the next start to take up."""
+        await asyncio.gather(self.traffic.drain(seconds), self._stop_jobs())
+
+    async def _stop_jobs(self) -> None:
+        if jobs := self._jobs:
+            self._jobs = None
+            jobs.cancel()
+            await asyncio.wait([jobs])
 
     async def _health(self) -> Response:
         if not self.traffic.accepting:
@@ -118,7 +138,12 @@ class Api:
     def _description(self) -> dict[str, Any]:
         return describe(
             self.app,
-            {**_GENERATING, "/tokenize": TokenizeRequest, "/detokenize": DetokenizeRequest},
+            {
+                **ROUTES,
+                "/tokenize": TokenizeRequest,
+                "/detokenize": DetokenizeRequest,
+                "/v1/batches": NewBatch,
+            },
         )
 
     async def _models(self, request: Request) -> dict[str, Any]:
@@ -157,7 +182,7 @@ class Api:
             return body.stream, model, plan_for(body, model, key, arrived, header)
 
         stream, model, plan = await self._with_body(
-            request, _GENERATING[request.scope["route"].path], lay_out
+            request, ROUTES[request.scope["route"].path], lay_out
         )
         if not self.traffic.accepting:
             raise shutting_down()
@@ -213,7 +238,9 @@ class Api:
                 refusal = ApiError(400, "the body ended early", "cancelled")
             case _:
                 refusal = internal_error()
-        if request.method == "POST":
+        if request.method == "POST" and not request.url.path.startswith(
+            ("/v1/files", "/v1/batches")
+        ):
             key = getattr(request.state, "key", None)
             self.metrics.count(refusal.code, key.name if key else None)
         return error_response(refusal)

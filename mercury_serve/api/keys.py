@@ -20,6 +20,8 @@ class Keyring:
             secret = settings.api_key.get_secret_value().encode()
             keys.append(Key(name="default", sha256=digest(secret)))
         self._by_digest = {key.sha256: key for key in keys}
+        self.by_name: dict[str, Key | None] = {key.name: key for key in keys} or {"": None}
+        """Those who can own files and jobs. Where the service is open, that is nobody in particular."""
 
     def caller(self, headers: Mapping[str, str]) -> Key | None:
         """None where the service is open."""

@@ -74,6 +74,9 @@ class Metrics:
             ["outcome"],
             registry=registry,
         )
+        self._rows = Counter(
+            "mercury_batch_rows", "Rows of batch jobs", ["outcome"], registry=registry
+        )
         self._key_requests = Counter(
             "mercury_key_requests", "Requests of each key", ["key", "outcome"], registry=registry
         )
@@ -108,6 +111,12 @@ class Metrics:
         for kind, count in tokens.items() if key else ():
             self._key_tokens.labels(key, kind).inc(count)
         return tokens["prompt"] + tokens["completion"]
+
+    def charged(self, key: str | None, outcome: str, usage: Mapping[str, int]) -> None:
+        """For a row of a batch job."""
+        self._rows.labels(outcome).inc()
+        for kind in ("prompt", "completion") if key else ():
+            self._key_tokens.labels(key, kind).inc(usage.get(f"{kind}_tokens", 0))
 
     def counts(self) -> list[Metric]:
         families = list(self._registry.collect())

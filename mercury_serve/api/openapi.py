@@ -20,13 +20,13 @@ def describe(app: FastAPI, bodies: Mapping[str, type[Body]]) -> dict[str, Any]:
     )
     paths = app.openapi()["paths"]
     for path, operations in paths.items():
-        for operation in operations.values():
+        for method, operation in operations.items():
             operation["responses"] = {
                 "200": {"description": "See docs/api.md"},
                 "4XX": _ERROR,
                 "503": _ERROR,
             }
-            if path in bodies:
+            if path in bodies and method == "post":
                 content = {"application/json": {"schema": references[bodies[path], "validation"]}}
                 operation["requestBody"] = {"required": True, "content": content}
     return {

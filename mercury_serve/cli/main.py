@@ -8,7 +8,7 @@ import typer
 
 from mercury_engines import MercuryError
 from mercury_serve import __version__
-from mercury_serve.cli import bench, build, chat, convert, doctor, key, serve, simulate
+from mercury_serve.cli import batch, bench, build, chat, convert, doctor, key, serve, simulate
 from mercury_serve.cli.eval import evaluate
 from mercury_serve.cli.output import note
 from mercury_serve.protocol.errors import ApiError
@@ -24,6 +24,7 @@ for command in (
     chat.chat,
     convert.convert,
     build.build,
+    batch.batch,
     bench.bench,
     simulate.simulate,
     doctor.doctor,

@@ -2,14 +2,13 @@
 
 import socket
 from contextlib import ExitStack, closing
-from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
-from mercury_engines.models.source import DEFAULT_MODEL
 from mercury_serve.cli import options
 from mercury_serve.cli.output import note, progress_display
+from mercury_serve.cli.preparing import note_ladder, prepared_here
 from mercury_serve.config import Settings, check_keys, load_settings
 from mercury_serve.deploy.host import base_url, bind
 from mercury_serve.protocol.replies import DUMMY_WARNING
@@ -72,10 +71,12 @@ def serve(
 def _serve_lite(models: list[Settings], listener: socket.socket) -> None:
     from mercury_serve.answers.served import Served
     from mercury_serve.api.app import Api
+    from mercury_serve.batch.service.store import Store
     from mercury_serve.deploy.lite import serve_lite
     from mercury_serve.text.model_text import ModelText
     from mercury_serve.worker.load import load_engine, start_worker
 
+    Store(models[0].batch_store_url).check()
     with ExitStack() as cleanup:
         served = []
         for settings in models:
@@ -84,46 +85,21 @@ def _serve_lite(models: list[Settings], listener: socket.socket) -> None:
                 engine = load_engine(settings, text, progress)
             worker = cleanup.enter_context(closing(start_worker(engine, settings, text)))
             note(engine.choice.announcement(engine.method))
-            _note_ladder(engine.method, worker.controller.forecast.profile.ladder.calibrated)
+            note_ladder(engine.method, worker.controller.forecast.profile.ladder.calibrated)
             served.append(Served(settings, text, worker))
         serve_lite(Api(served), listener, models[0].drain_seconds, lambda: _announce(models))
 
 
 def _serve_on_ray(models: list[Settings]) -> None:
+    from mercury_serve.batch.service.store import Store
     from mercury_serve.deploy.driver import serve_on_ray
 
     if models[0].address is None:
+        Store(models[0].batch_store_url).check()
         bind(models[0].host, models[0].port).close()  # HAProxy would quietly share a busy port.
-        models = list(map(_prepared_here, models))
+        models = list(map(prepared_here, models))
     note("Starting Ray Serve")
     serve_on_ray(models, lambda: _announce(models))
-
-
-def _prepared_here(settings: Settings) -> Settings:
-    """Download and build with progress shown, and make paths mean the same in Ray's processes."""
-    from mercury_serve.text.content_filter import ContentFilter
-    from mercury_serve.text.model_text import ModelText
-    from mercury_serve.worker.prepare import prepare_to_serve
-
-    ModelText.load(settings)
-    if settings.content_filter:
-        ContentFilter(settings.content_filter)  # A hook that cannot be loaded shows here.
-    with progress_display() as progress:
-        prepared = prepare_to_serve(settings, progress)
-    note(prepared.choice.announcement(prepared.method))
-    folder = Path(settings.model).expanduser()
-    is_folder = settings.model != DEFAULT_MODEL and folder.is_dir()
-    _note_ladder(prepared.method, prepared.calibrated)
-    paths = {
-        name: value.expanduser().resolve() for name, value in settings if isinstance(value, Path)
-    }
-    model = str(folder.resolve()) if is_folder else settings.model
-    return settings.model_copy(update=paths | {"model": model, "served_model_name": settings.name})
-
-
-def _note_ladder(method: str, calibrated: bool) -> None:
-    if method != "autoregressive" and not calibrated:
-        note("The quality ladder is uncalibrated; `mercury eval --calibrate` measures it")
 
 
 def _announce(models: list[Settings]) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from mercury_engines.hooks import HIGH, Decision, SequenceStep, SequenceView, StepReport
 from mercury_engines.sampling import RUNGS
 from mercury_serve.control.admission import prospect_of
+from mercury_serve.control.background import Background
 from mercury_serve.control.cost import Batch
 from mercury_serve.control.forecast import Forecast, Profile
 from mercury_serve.control.routing import Outlook
@@ -20,6 +21,7 @@ _MOST_PREFILL_SHARE = 0.8
 _IDLE_ALLOWANCE = 2.0
 _ANY_WIDTH = 2**20
 _PAUSED = Decision(0, paused=True)
+_IN_BACKGROUND = Ticket(id="", arrived=0, prompt_tokens=0, max_tokens=0)  # Never paused or lowered.
 
 
 class Controller:
@@ -37,7 +39,9 @@ class Controller:
         self._unread: dict[str, Ticket] = {}
         self._untimed: dict[str, Ticket] = {}
         self._careful_until: dict[str, int] = {}
+        self.background = Background()
         self._keys = 0.0
+        self._keys_a_position = 0.0
         self._prefill_share = 0.0
         self._last_step = clock()
         self._promoted: str | None = None
@@ -48,6 +52,7 @@ class Controller:
         if not self.tickets:
             self._note_step(now, 0.0)
         self.count(ticket)
+        self.background.last_live = now
         if ticket.deadline < math.inf:
             prospect, left = (
                 prospect_of(ticket, self.forecast, self._crowd()),
@@ -60,6 +65,18 @@ class Controller:
             self._untimed[ticket.id] = ticket
         self.tickets[ticket.id] = self._unread[ticket.id] = ticket
         return None
+
+    def admit_background(self, ticket: Ticket, rows: float, due: float) -> None:
+        """It is no part of the crowd, since it delays nobody."""
+        if not (self.tickets or self.background.work):
+            self._note_step(self._clock(), 0.0)
+        ticket.unread = ticket.prompt_tokens - ticket.cached_tokens
+        self.background.work[ticket.id] = rows * self._work_left(ticket), due
+
+    def spare_positions(self, taken: int) -> int:
+        return self.background.spare_positions(
+            self.forecast.costs.model, taken, self._keys_a_position, self._clock()
+        )
 
     def count(self, ticket: Ticket) -> None:
         """Add a request to the demand, whether or not it is taken."""
@@ -77,6 +94,7 @@ class Controller:
         """`ended` is true for an answer that came to its own end."""
         self._unread.pop(request_id, None)
         self._untimed.pop(request_id, None)
+        self.background.work.pop(request_id, None)
         self._careful_until.pop(request_id, None)
         ticket = self.tickets.pop(request_id, None)
         if ticket and ticket.generated and not ticket.fills_limit:
@@ -84,6 +102,8 @@ class Controller:
 
     def has_time(self, request_id: str, tokens: int) -> bool:
         """Whether a request could write so many tokens again at full quality, and still be in time."""
+        if request_id in self.background.work:
+            return True
         ticket, forecast = self.tickets[request_id], self.forecast
         size = min(len(self.tickets), forecast.profile.max_sequences)
         length = (
@@ -97,11 +117,10 @@ class Controller:
 
     def rewind(self, request_id: str, generated: int, careful_until: int) -> None:
         """A request has gone back to `generated` tokens, and writes at `high` up to `careful_until`."""
-        ticket = self.tickets[request_id]
-        ticket.expected += generated - ticket.generated
-        ticket.generated = generated
-        if ticket.quality in RUNGS:  # Else it has set its own pace.
-            self._careful_until[request_id] = careful_until
+        if ticket := self.tickets.get(request_id):
+            ticket.expected += generated - ticket.generated
+            ticket.generated = generated
+        self._careful_until[request_id] = careful_until
 
     def expired(self) -> list[str]:
         """Requests whose time ran out before they started."""
@@ -118,9 +137,10 @@ class Controller:
         return self._promoted
 
     def decide(self, sequences: Sequence[SequenceView]) -> Sequence[Decision]:
-        tickets = [self.tickets[sequence.request_id] for sequence in sequences]
+        tickets = [self.tickets.get(sequence.request_id, _IN_BACKGROUND) for sequence in sequences]
         self._keys = sum([sequence.num_cached for sequence in sequences])
-        paused = self._planner.plan(tickets, self._crowd(), self._clock())
+        live = [t for t in tickets if t is not _IN_BACKGROUND] if self.background.work else tickets
+        paused = self._planner.plan(live, self._crowd(), self._clock())
         drafts, min_confidence = self._width.plan(len(sequences), int(self._keys))
         usual = {
             (width, rung): Decision(width if drafts else 0, min_confidence, rung)
@@ -131,7 +151,7 @@ class Controller:
             _PAUSED
             if ticket in paused
             else self._lowered[0]
-            if careful and view.num_generated < careful.get(ticket.id, 0)
+            if careful and view.num_generated < careful.get(view.request_id, 0)
             else self._lowered[ticket.rung]
             if ticket.rung > ticket.best
             else usual[view.max_width, view.rung]
@@ -141,6 +161,7 @@ class Controller:
     def observe(self, report: StepReport) -> None:
         self.forecast.costs.observe(Batch.of(report), self._clock() - self._last_step)
         self._width.observe(report)
+        self._keys_a_position = report.keys / max(1, report.positions)
         self.advance(report.sequences)
 
     def advance(self, steps: Iterable[SequenceStep]) -> None:
@@ -149,7 +170,8 @@ class Controller:
         totals: defaultdict[str, list[tuple[float, ...]]] = defaultdict(list)
         prefill, others_waited = 0.0, False
         for request_id, rung, tokens, positions, rows, count in steps:
-            ticket = self.tickets[request_id]
+            if (ticket := self.tickets.get(request_id)) is None:
+                continue
             ticket.last_step = now
             ticket.generated += tokens
             if request_id in self._unread:
@@ -176,7 +198,9 @@ class Controller:
         return sum(map(self._work_left, sample)) * len(tickets) / len(sample) if sample else 0.0
 
     def load(self) -> Load:
-        return Load(self._demand.rate(self._clock()), self.backlog_seconds(), len(self.tickets))
+        now = self._clock()
+        demand = self._demand.rate(now) + self.background.demand(now)
+        return Load(demand, self.backlog_seconds(), len(self.tickets) + len(self.background.work))
 
     def outlook(self) -> Outlook:
         forecast, slots = self.forecast, self.forecast.profile.max_sequences

@@ -90,13 +90,16 @@ def _replicas(name: str, settings: Settings, resources: Mapping[str, Any]) -> se
         **resources,
     )
     replicas: serve.Application = deployment.bind(
-        settings.model_copy(update={"api_key": None, "keys": None, "content_filter": None})
+        settings.model_copy(
+            update={"api_key": None, "keys": None, "batch_store": None, "content_filter": None}
+        )
     )
     return replicas
 
 
 def _slots(settings: Settings) -> int:
-    return settings.max_sequences + settings.max_queue + _SPARE_SLOTS
+    """A batch, the queue, and as many rows of batch jobs as a batch holds."""
+    return 2 * settings.max_sequences + settings.max_queue + _SPARE_SLOTS
 
 
 def _plain(name: str) -> str:

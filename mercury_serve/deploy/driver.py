@@ -3,23 +3,16 @@
 import asyncio
 import logging
 import signal
-import tempfile
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
 from typing import Any, NoReturn
 
-import psutil
-
 from mercury_engines import MercuryError
-from mercury_engines.machine import usable_cores
 from mercury_serve.config import Settings
-from mercury_serve.deploy.environment import configure_for_cluster, configure_private_ray
-from mercury_serve.deploy.janitor import start_janitor
+from mercury_serve.deploy.cluster import ray_for
 from mercury_serve.deploy.signals import STOP_SIGNALS, drain_on_signal
 
 _APPLICATION = "mercury"
-_OBJECT_STORE_BYTES = 80 * 2**20  # Only token ids and text pass through it.
 _CUT_SECONDS = 10.0
 
 
@@ -32,9 +25,9 @@ def serve_on_ray(models: Sequence[Settings], on_ready: Callable[[], None]) -> No
     with suppress(_Stop), ExitStack() as cleanup:
         _on_signals(_stop)
         try:
-            cleanup.enter_context(
-                _joined_cluster(settings.address) if settings.address else _private_ray(models)
-            )
+            cleanup.enter_context(ray_for(models))
+            if settings.address:
+                cleanup.callback(_remove_application)
             _on_signals(_stop)  # Ray installs a SIGTERM handler of its own.
             asyncio.run(_serve_until_signal(_deploy(models), settings.drain_seconds, on_ready))
         finally:
@@ -81,67 +74,9 @@ async def _serve_until_signal(
     await drain_on_signal(drain, drain_seconds, on_ready)
 
 
-@contextmanager
-def _joined_cluster(address: str) -> Iterator[None]:
-    configure_for_cluster()
-    import ray
+def _remove_application() -> None:
     from ray import serve
 
-    try:
-        ray.init(address, logging_level=logging.WARNING)
-    except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
-        raise MercuryError(
-            f"cannot join the Ray cluster at {address}: {str(error).splitlines()[0]}"
-        ) from error
-    try:
-        yield
-    finally:
-        # The handle's event loop has closed by now, which Serve would report as an error.
-        logging.getLogger("ray.serve").setLevel(logging.CRITICAL)
-        serve.delete(_APPLICATION)
-        ray.shutdown()
-
-
-@contextmanager
-def _private_ray(models: Sequence[Settings]) -> Iterator[None]:
-    # Under /tmp whatever TMPDIR says: Ray's socket paths must stay within 107 bytes.
-    with tempfile.TemporaryDirectory(
-        prefix="mercury-", dir="/tmp", ignore_cleanup_errors=True
-    ) as folder:
-        configure_private_ray(Path(folder))
-        import ray
-
-        janitor = start_janitor(folder)
-        try:
-            with _stop_signals_blocked():
-                ray.init(
-                    "local",
-                    # Only bookkeeping: every replica that was asked for must find a place.
-                    num_cpus=max(
-                        usable_cores(), sum(m.most_replicas * (m.threads or 1) for m in models)
-                    ),
-                    include_dashboard=False,
-                    object_store_memory=_OBJECT_STORE_BYTES,
-                    logging_level=logging.ERROR,
-                )
-            yield
-        finally:
-            # Listed first: HAProxy and the workers outlive their parents, and could not be found later.
-            descendants = psutil.Process().children(recursive=True)
-            ray.shutdown()
-            for process in descendants:
-                with suppress(psutil.NoSuchProcess):
-                    process.kill()
-            janitor.communicate()
-            psutil.wait_procs(descendants, timeout=3)
-
-
-@contextmanager
-def _stop_signals_blocked() -> Iterator[None]:
-    """Processes started meanwhile keep them blocked. A signal to the whole process group, as from
-    `timeout` or a closing terminal, then reaches only the driver, which drains before it stops Ray."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+    # The handle's event loop has closed by now, which Serve would report as an error.
+    logging.getLogger("ray.serve").setLevel(logging.CRITICAL)
+    serve.delete(_APPLICATION)

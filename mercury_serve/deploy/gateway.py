@@ -129,7 +129,7 @@ class Gateway:
         return self._api.app
 
     async def drain(self, seconds: float) -> None:
-        await self._api.traffic.drain(seconds)
+        await self._api.drain(seconds)
 
     async def counts(self) -> list[Metric]:
         return self._api.metrics.counts()

@@ -33,7 +33,7 @@ def serve_lite(
     server = _Server(config)
 
     async def stop_on_signal() -> None:
-        await drain_on_signal(api.traffic.drain, drain_seconds, on_ready)
+        await drain_on_signal(api.drain, drain_seconds, on_ready)
         server.should_exit = True
 
     async def run() -> None:

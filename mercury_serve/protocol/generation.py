@@ -10,6 +10,14 @@ from mercury_engines.runtime.request import FinishReason, ResumeRecord
 from mercury_serve.protocol.formats import Language
 
 
+class Share(NamedTuple):
+    """The part of a job that one of its running rows stands for."""
+
+    rows: float
+    due: float
+    """By the wall clock."""
+
+
 class Grammar(NamedTuple):
     lark: str
     """In llguidance's dialect."""
@@ -56,6 +64,8 @@ class Job:
     stream: bool = False
     shows_drafts: bool = False
     realtime: bool = False
+    background: Share | None = None
+    """Set for a batch job's row, which yields to all other requests."""
     resume: ResumeRecord | None = None
 
 

@@ -283,6 +283,14 @@ class EditRequest(_ForEditors):
     messages: list[Message] = Field(min_length=1, max_length=1)
 
 
+ROUTES: dict[str, type[GenerationRequest]] = {
+    "/v1/chat/completions": ChatRequest,
+    "/v1/completions": CompletionRequest,
+    "/v1/fim/completions": FimRequest,
+    "/v1/edit/completions": EditRequest,
+}
+
+
 class TokenizeRequest(Body):
     neutral = {"add_generation_prompt": (True,), "continue_final_message": (False,)}
 

@@ -30,6 +30,7 @@ class EngineThread:
     def __init__(self, loop: StepLoop, table: TokenTable, profile: Profile, name: str) -> None:
         self._loop = loop
         self.controller = loop.policy = Controller(profile, time.monotonic)
+        loop.scheduler.spare_positions = self.controller.spare_positions
         self._table = table
         self._name = name
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
@@ -98,10 +99,11 @@ class EngineThread:
                     self._constraint_for(order),
                     job.resume,
                     due,
+                    job.background is not None,
                 )
             )
             self._fill_in(ticket, sequence)
-            if (retry_seconds := self.controller.admit(ticket)) is None:
+            if (retry_seconds := self._admit(job, ticket)) is None:
                 has_time = partial(self.controller.has_time, job.id)
                 self._active[job.id] = Writing(
                     order, sequence, self._loop.limits, self._table, has_time
@@ -116,6 +118,13 @@ class EngineThread:
             refusal = internal_error()
         self._drop(job.id)
         order.deliver(refusal)
+
+    def _admit(self, job: Job, ticket: Ticket) -> float | None:
+        if job.background is None:
+            return self.controller.admit(ticket)
+        due = time.monotonic() + job.background.due - time.time()
+        self.controller.admit_background(ticket, job.background.rows, due)
+        return None
 
     def _constraint_for(self, order: Order) -> Callable[[], Constraint] | None:
         if order.guide:
@@ -181,7 +190,10 @@ class EngineThread:
         )
         bans = partial(CodeConstraint, self._table, writing.order.job.owed, review.bans)
         self._loop.add(replace(first.request, resume=record, make_constraint=bans))
-        self.controller.rewind(update.request_id, len(review.tokens), review.careful_until)
+        careful_until = (
+            0 if first.rung == CUSTOM else review.careful_until
+        )  # It has set its own pace.
+        self.controller.rewind(update.request_id, len(review.tokens), careful_until)
 
     def _drop(self, job_id: str, last: Delta | ApiError | None = None) -> None:
         self._loop.abort(job_id)

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import Counter
 from collections.abc import AsyncGenerator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -44,7 +45,8 @@ class Worker:
         self._defaults = defaults or {}
         self._max_requests = max_requests
         self._stall_seconds = stall_seconds
-        self._num_requests = 0
+        self._num_requests: Counter[bool] = Counter()  # By whether they are background work.
+        self._max_background = profile.max_sequences
 
     @property
     def is_healthy(self) -> bool:
@@ -59,7 +61,10 @@ class Worker:
     async def generate(self, job: Job, slice_seconds: float = 0.0) -> AsyncGenerator[Delta, None]:
         """After the first text, deltas come `slice_seconds` apart. Any that pile up are joined."""
         self._require_healthy()
-        if self._num_requests >= self._max_requests:
+        is_background = job.background is not None
+        if is_background and self._num_requests[True] >= self._max_background:
+            raise overloaded()
+        if not is_background and self._num_requests[False] >= self._max_requests:
             self._thread.count_refused(job)
             raise overloaded()
         events = asyncio.get_running_loop()
@@ -75,7 +80,7 @@ class Worker:
             if getattr(job.sampling, name) is None
         }
         job = replace(job, sampling=replace(job.sampling, **unset))
-        self._num_requests += 1
+        self._num_requests[is_background] += 1
         try:
             arrived, guide = time.monotonic(), None
             if job.grammar or job.owed or job.sampling.logprobs is not None:
@@ -89,7 +94,7 @@ class Worker:
                 if delta.finish_reason:
                     return
         finally:
-            self._num_requests -= 1
+            self._num_requests[is_background] -= 1
             self._thread.cancel(job.id)
 
     async def is_ready(self) -> bool:

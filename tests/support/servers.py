@@ -186,6 +186,25 @@ def mercury_serve(folder, *flags, **variables):
                     survivor.kill()
 
 
+def write_rows(path, count, **fields):
+    """An OpenAI batch file, whose row `i` has the id `r{i}`."""
+    rows = (
+        {
+            "custom_id": f"r{i}",
+            "method": "POST",
+            "url": "/v1/chat/completions",
+            "body": {"model": "tiny", "messages": saying(f"Question {i}"), **fields},
+        }
+        for i in range(count)
+    )
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def json_lines(text):
+    return [json.loads(line) for line in text.splitlines()]
+
+
 def run_mercury(*arguments, stdin="", **variables):
     command = [*MERCURY, *map(str, arguments)]
     return subprocess.run(

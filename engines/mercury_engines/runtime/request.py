@@ -50,6 +50,8 @@ class Request:
     resume: ResumeRecord | None = None
     due: float = 0.0
     """Orders requests of one priority, lower first. Equal ones go in order of arrival."""
+    background: bool = False
+    """It gets only what all others leave: of slots, of pages, and of each step."""
 
 
 class Logprob(NamedTuple):

@@ -3,6 +3,7 @@
 import math
 from bisect import insort
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from operator import attrgetter
 
 from mercury_engines.denoise.method import Needs
@@ -10,6 +11,44 @@ from mercury_engines.runtime.pages import PageAllocator
 from mercury_engines.runtime.sequence import SequenceState
 
 _RANK = attrgetter("rank")
+
+
+@dataclass
+class _Step:
+    """A step that is being filled."""
+
+    budget: int
+    """Prefill tokens that it can still take."""
+    room: float
+    """And other positions."""
+    is_narrow: bool = False
+    """Prefill then counts against `room` too."""
+    positions: int = 0
+    ready: list[SequenceState] = field(default_factory=list)
+    chunks: list[tuple[SequenceState, int]] = field(default_factory=list)
+
+    @property
+    def has_room(self) -> bool:
+        return not self.positions or (self.budget > 0 and self.room > 0)
+
+    def narrow(self, positions: float) -> None:
+        self.room, self.is_narrow = min(self.room, positions), True
+
+    def take(self, sequence: SequenceState, needs: Needs) -> bool:
+        """False once it is full, as when canvases have grown. The first sequence always fits."""
+        if self.positions and needs.width > self.room:
+            return False
+        self.room -= needs.width
+        budget = int(min(self.budget, max(1, self.room))) if self.is_narrow else self.budget
+        if needs.backlog <= budget:
+            self.ready.append(sequence)
+        elif budget:
+            self.chunks.append((sequence, budget))
+        read = min(needs.backlog, budget)
+        self.budget -= read
+        self.room -= read * self.is_narrow
+        self.positions += needs.width + read
+        return True
 
 
 class Scheduler:
@@ -31,6 +70,8 @@ class Scheduler:
         self.waiting: list[SequenceState] = []
         self.running: list[SequenceState] = []
         self.num_preemptions = 0
+        self.spare_positions: Callable[[int], float] = lambda taken: math.inf
+        """How many positions background work may add to a step in which the others have `taken` so many."""
 
     def add(self, sequence: SequenceState) -> None:
         insort(self.waiting, sequence, key=_RANK)
@@ -63,23 +104,33 @@ class Scheduler:
             ):
                 self._preempt(self.running[-1])
         # Admitting only what can start now lets later arrivals find this step's pages in the cache.
-        while self.waiting and self._has_room() and self._admit(self.waiting[0]):
-            insort(self.running, self.waiting.pop(0), key=_RANK)
-
-        budget, room = self._chunk_size, self._max_positions
-        ready: list[SequenceState] = []
-        chunks: list[tuple[SequenceState, int]] = []
-        for sequence in self.running:
-            backlog, _, _, width = self._needs(sequence)
-            room -= width
-            if room < 0 and (ready or chunks):  # Canvases have grown since these were admitted.
+        while self.waiting and not self.waiting[0].request.background and self._has_room():
+            if len(self.running) < self._max_sequences and self._admit(self.waiting[0]):
+                insort(self.running, self.waiting.pop(0), key=_RANK)
+            elif self.running and self.running[-1].request.background:
+                self._preempt(self.running[-1])
+            else:
                 break
-            if backlog <= budget:
-                ready.append(sequence)
-            elif budget:
-                chunks.append((sequence, budget))
-            budget = max(0, budget - backlog)
-        return ready, chunks
+
+        step = _Step(self._chunk_size, self._max_positions)
+        live = [s for s in self.running if not s.request.background]
+        if all(step.take(s, self._needs(s)) for s in live) and len(live) < len(self.running) + len(
+            self.waiting
+        ):
+            self._add_background(step)
+        return step.ready, step.chunks
+
+    def _add_background(self, step: "_Step") -> None:
+        """Only as many are admitted as take part, so that no idle one holds pages."""
+        step.narrow(self.spare_positions(step.positions))
+        if not all(step.take(s, self._needs(s)) for s in self.running if s.request.background):
+            return
+        while self.waiting and self.waiting[0].request.background and step.has_room:
+            if len(self.running) >= self._max_sequences or not self._admit(self.waiting[0]):
+                return
+            insort(self.running, sequence := self.waiting.pop(0), key=_RANK)
+            if not step.take(sequence, self._needs(sequence)):
+                return
 
     def affordable_width(self, sequence: SequenceState, width: int) -> int:
         """Narrow a block to the pages at hand: drafts are never worth a preemption."""
@@ -87,7 +138,9 @@ class Scheduler:
         return min(width, len(sequence.pages) * self.allocator.page_size - len(sequence.tokens))
 
     def _has_room(self) -> bool:
-        running = [self._needs(sequence) for sequence in self.running]
+        running = [
+            self._needs(sequence) for sequence in self.running if not sequence.request.background
+        ]
         return (
             len(running) < self._max_sequences
             and sum(needs.backlog for needs in running) < self._chunk_size

@@ -1,5 +1,6 @@
 """One request's state while the loop holds it."""
 
+import math
 import secrets
 from collections import Counter
 from collections.abc import Sequence
@@ -40,7 +41,8 @@ class SequenceState:
         self.request = request
         self.sampling = request.sampling
         self.prompt_length = len(request.prompt)
-        self.rank: tuple[float, float, int] = (request.priority, request.due, arrival)
+        priority = math.inf if request.background else request.priority
+        self.rank: tuple[float, float, int] = (priority, request.due, arrival)
         """Lower ranks are admitted first and preempted last."""
         self._limits = limits
         self.max_length = self.prompt_length + limits.check(

@@ -1,0 +1,1 @@
+"""Many requests at once: the `mercury batch` command, and the jobs of `/v1/batches`."""

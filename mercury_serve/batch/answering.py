@@ -1,0 +1,73 @@
+"""Answers one row, as its route would."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+from mercury_engines import RequestError
+from mercury_serve.answers.plan import Plan, plan_for
+from mercury_serve.answers.run import changes_of
+from mercury_serve.answers.served import Served
+from mercury_serve.batch.rows import Outcome, Request
+from mercury_serve.protocol.access import Key
+from mercury_serve.protocol.errors import ApiError, internal_error
+from mercury_serve.protocol.generation import Job
+from mercury_serve.protocol.requests import ROUTES, GenerationRequest
+
+logger = logging.getLogger(__name__)
+
+_ABOUT_STREAMS = ("stream", "stream_options", "diffusing")
+_TRIES = 3
+_FIRST_PAUSE_SECONDS = 0.5
+
+
+def parsed(request: Request) -> GenerationRequest:
+    """A row is answered whole, so what it says of streams does not matter."""
+    body = {name: value for name, value in request.body.items() if name not in _ABOUT_STREAMS}
+    return ROUTES[request.url].parse(body)
+
+
+async def answer(
+    choose: Callable[[], tuple[GenerationRequest, Served]],
+    key: Key | None = None,
+    adjust: Callable[[Job], Job] = lambda job: job,
+) -> Outcome:
+    """`adjust` is given each of the row's jobs. A full queue is waited for."""
+
+    def lay_out() -> tuple[Plan, Served]:
+        request, model = choose()
+        plan = plan_for(request, model, key, time.time())
+        # A default deadline is for callers who wait.
+        jobs = (
+            plan.jobs
+            if request.deadline_ms
+            else [replace(j, deadline_seconds=None) for j in plan.jobs]
+        )
+        return replace(plan, jobs=jobs), model
+
+    tries = 0
+    while True:
+        try:
+            return await _once(*await asyncio.to_thread(lay_out), adjust)
+        except RequestError as error:
+            return Outcome.of(ApiError.of(error))
+        except ApiError as error:
+            tries += 1
+            if (error.status < 500 and error.status != 429) or tries == _TRIES:
+                return Outcome.of(error)
+        except Exception as error:  # As from a filter's hook. Its message may quote the row.
+            logger.error("A row failed with %s", type(error).__name__)
+            return Outcome.of(internal_error())
+        await asyncio.sleep(_FIRST_PAUSE_SECONDS * 2**tries)
+
+
+async def _once(plan: Plan, model: Served, adjust: Callable[[Job], Job]) -> Outcome:
+    plan = replace(plan, jobs=list(map(adjust, plan.jobs)))
+    started, deadline = time.monotonic(), plan.jobs[0].deadline_seconds
+    async for change in changes_of(plan, model.fleet, waits_for_room=True):
+        plan.reply.add(change)
+    if deadline:
+        plan.reply.deadline_met = time.monotonic() - started <= deadline
+    return Outcome(200, plan.reply.whole())

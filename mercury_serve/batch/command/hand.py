@@ -1,0 +1,131 @@
+"""One worker of a batch run: a model that answers stretches of the queue."""
+
+import asyncio
+import uuid
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from mercury_engines import MercuryError
+from mercury_engines.hooks import HIGH
+from mercury_engines.sampling import RUNGS
+from mercury_serve.answers.served import Served
+from mercury_serve.batch.answering import answer, parsed
+from mercury_serve.batch.command.desk import Handed
+from mercury_serve.batch.rows import Json, Request
+from mercury_serve.config import Settings
+from mercury_serve.protocol.errors import ApiError
+from mercury_serve.protocol.requests import GenerationRequest
+from mercury_serve.text.model_text import ModelText
+
+AskDesk = Callable[..., Awaitable[Any]]
+"""Takes the name of one of the desk's methods, and its arguments."""
+
+STRETCHES_AT_ONCE = 2  # So that the batch stays full while one of them runs out.
+_HAND_IN_SECONDS = 0.25
+
+
+@dataclass(frozen=True)
+class Brief:
+    settings: Settings
+    names: tuple[str, ...]
+    """What a row may call the model."""
+    fingerprint: str
+    defaults: Json
+    """Request fields, for the rows that lack them."""
+    quality: str
+
+
+class Hand:
+    def __init__(self, brief: Brief, ask_desk: AskDesk) -> None:
+        from mercury_serve.worker.load import load_engine, start_worker
+
+        settings, text = brief.settings, ModelText.load(brief.settings)
+        engine = load_engine(settings, text)
+        if engine.loop.model_fingerprint != brief.fingerprint:
+            raise MercuryError(
+                f"a worker has other weights for {settings.model} than this machine; pin them with --revision"
+            )
+        self._brief, self._ask_desk, self._name = brief, ask_desk, uuid.uuid4().hex[:8]
+        self._worker = start_worker(engine, settings, text, self._name)
+        self._model = Served(settings, text, self._worker)
+        # A few more than a batch holds, so that a freed slot is filled in the next step.
+        self._slots = asyncio.Semaphore(
+            settings.max_sequences + max(2, settings.max_sequences // 4)
+        )
+        self._finished: list[Handed] = []
+        self._handing_in = asyncio.Lock()
+        self._rung, self._running = brief.quality, 0
+        self._totals = [1.0, 1.0, 1.0]  # Of rows, their uncached prompt tokens and their answers'.
+
+    async def do(self, start: int, end: int) -> None:
+        """When it returns, the desk has every outcome of this stretch."""
+        await self._hand_in()
+        rows = await self._ask_desk("missing", start, end)
+        answering = asyncio.gather(*(self._answer(number, request) for number, request in rows))
+        try:
+            while not answering.done():
+                await asyncio.wait([answering], timeout=_HAND_IN_SECONDS)
+                await self._hand_in()
+            answering.result()
+            await self._hand_in()
+        finally:
+            answering.cancel()
+
+    def close(self) -> None:
+        self._worker.close()
+
+    async def _answer(self, number: int, request: Request) -> None:
+        async with self._slots:
+            self._running, rung = self._running + 1, self._rung
+            outcome = await answer(partial(self._prepared, request, rung))
+            self._running -= 1
+        if not self._worker.is_healthy:  # The row is not to blame, and another worker may do it.
+            raise MercuryError("the model has stopped making progress")
+        self._finished.append(Handed(number, rung, outcome.encode()))
+        if usage := outcome.usage:
+            uncached = usage["prompt_tokens"] - usage["prompt_tokens_details"]["cached_tokens"]
+            self._totals = [
+                sum(pair)
+                for pair in zip(
+                    self._totals, (1, uncached, usage["completion_tokens"]), strict=True
+                )
+            ]
+
+    def _prepared(self, row: Request, rung: str) -> tuple[GenerationRequest, Served]:
+        brief = self._brief
+        given = {name: value for name, value in row.body.items() if value is not None}
+        request = parsed(Request(row.url, {"model": brief.names[0]} | brief.defaults | given))
+        if request.model not in brief.names:
+            message = (
+                f"the row asks for {request.model[:200]!r}, and this job runs {brief.names[0]!r}"
+            )
+            raise ApiError(404, message, "model_not_found", "model")
+        asked = request.quality or request.reasoning_effort
+        request.sampling()  # Refuses a floor above the quality, before either is replaced.
+        # The job's own rung is a default. Only a lower one, which time has forced, overrules a row.
+        wanted = (
+            rung
+            if asked is None
+            else asked
+            if rung == brief.quality
+            else max(asked, rung, key=RUNGS.index)
+        )
+        chosen = min(wanted, request.min_quality or RUNGS[-1], key=RUNGS.index)
+        paced = {"quality": chosen, "reasoning_effort": None}
+        return request.model_copy(update=paced), self._model
+
+    async def _hand_in(self) -> None:
+        async with self._handing_in:
+            rows, self._finished = self._finished, []
+            running = min(self._running, self._brief.settings.max_sequences)
+            self._rung = await self._ask_desk("hand_in", self._name, rows, running, self._speeds())
+
+    def _speeds(self) -> dict[str, float]:
+        forecast, (rows, prompts, answers) = self._worker.controller.forecast, self._totals
+        work = {
+            rung: forecast.work(prompts / rows, prompts / rows, answers / rows, rung)
+            for rung in list(forecast.rungs.paces)
+        }
+        return {rung: work[HIGH] / seconds for rung, seconds in work.items()}

@@ -1,0 +1,230 @@
+"""One run of a job, from its input to its output."""
+
+import errno
+import hashlib
+import shutil
+import sqlite3
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from mercury_engines import MercuryError
+from mercury_serve.batch.command.desk import Assignment, Status
+from mercury_serve.batch.command.exclusion import excluding
+from mercury_serve.batch.command.index import Index
+from mercury_serve.batch.command.places import Place
+from mercury_serve.batch.command.sinks import SUFFIXES, write_answers
+from mercury_serve.batch.command.source import Layout, Source
+from mercury_serve.batch.command.state import Journal, Manifest
+from mercury_serve.batch.rows import Json, Outcome
+from mercury_serve.control.finishing import Goal
+from mercury_serve.protocol.errors import ApiError
+
+Work = Callable[[Assignment, Callable[[], None]], Status]
+"""Does an assignment. It calls the function that it is given now and then, which may raise."""
+
+_COUNTS = ("rows_reused", "rows_generated", "rows_failed", "prompt_tokens", "completion_tokens")
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchJob:
+    input: Place
+    output: Place
+    layout: Layout
+    longest_row: int
+    identity: Json
+    """The model and the settings that its answers depend on."""
+    goal: Goal
+    overwrite: bool = False
+    note: Callable[[str], None]
+
+    def run(self, work: Work) -> tuple[Json, Status | None]:
+        """The counts of rows and tokens, and how the workers fared if any were needed."""
+        self._check_places()
+        with self._explained():
+            self._folder.make_folder()
+            with excluding(self._folder, self.output) as check, self._scratch() as scratch:
+                source, digest = self._fetch(scratch)
+                layout = {name: value for name, value in asdict(self.layout).items() if value}
+                manifest = self._manifest({"input": digest, **self.identity, **_listed(layout)})
+                if manifest.summary is not None:
+                    self.note(f"{self.output} is already complete")
+                    return manifest.summary, None
+                with closing(Index(scratch / "index.sqlite")) as index:
+                    return self._complete(source, index, scratch, manifest, work, check)
+
+    @property
+    def _folder(self) -> Place:
+        return Place(self.output.system, f"{self.output.path}.mercury")
+
+    def _check_places(self) -> None:
+        if self.output.suffix not in SUFFIXES or self.output.is_folder:
+            raise MercuryError(
+                f"the output must be a file that ends in .jsonl, .csv or .parquet, unlike {self.output}"
+            )
+        if Path(self.input.path).resolve() == Path(self.output.path).resolve():
+            raise MercuryError("the output cannot be the input")
+        try:
+            if not self.input.is_local or not Path(self.input.path).is_fifo():
+                self.input.open().close()
+        except OSError as error:
+            raise MercuryError(f"cannot read {self.input}: {error.strerror or error}") from None
+
+    @contextmanager
+    def _scratch(self) -> Iterator[Path]:
+        """Always in the same place for one output, so that a killed run's is cleared by the next."""
+        name = hashlib.sha256(self.output.path.encode()).hexdigest()[:16]
+        near = Path(self._folder.path) if self.output.is_local else Path(tempfile.gettempdir())
+        prefix = "scratch-" if self.output.is_local else f"mercury-batch-{name}-"
+        for stale in near.glob(f"{prefix}*"):
+            shutil.rmtree(stale, ignore_errors=True)
+        with tempfile.TemporaryDirectory(
+            prefix=prefix, dir=near, ignore_cleanup_errors=True
+        ) as folder:
+            yield Path(folder)
+
+    def _fetch(self, scratch: Path) -> tuple[Source, str]:
+        """The run reads a copy, which nobody can change under it."""
+        digest, copy = hashlib.sha256(), scratch / "input"
+        with self.input.open() as original, copy.open("wb") as file:
+            while chunk := original.read(2**20):
+                digest.update(chunk)
+                file.write(chunk)
+        return Source(copy, self.input.suffix, self.layout, self.longest_row), digest.hexdigest()
+
+    def _manifest(self, identity: Json) -> Manifest:
+        """`overwrite` discards only another job's work, so that a command that has it still resumes."""
+        try:
+            return self._own_manifest(identity) or Manifest.new(identity)
+        except MercuryError as error:
+            if self.overwrite:
+                return Manifest.new(identity)
+            raise MercuryError(
+                f"{error}; name another output, or add --overwrite to start anew"
+            ) from None
+
+    def _own_manifest(self, identity: Json) -> Manifest | None:
+        earlier, size = Manifest.read(self._folder), self.output.size
+        if earlier is None and size is not None:
+            raise MercuryError(f"{self.output} exists, and is not from this job")
+        if earlier is None or (earlier.summary is not None and size is None):
+            return None
+        if changed := earlier.differences(identity):
+            raise MercuryError(f"{self.output} was begun with another {', '.join(changed)}")
+        if earlier.summary is not None and size != earlier.output_bytes:
+            raise MercuryError(f"{self.output} has been changed since it was written")
+        return earlier
+
+    def _complete(
+        self,
+        source: Source,
+        index: Index,
+        scratch: Path,
+        manifest: Manifest,
+        work: Work,
+        check: Callable[[], None],
+    ) -> tuple[Json, Status | None]:
+        total = self._stage(source, index)
+        journal = self._folder / manifest.id
+        manifest.write(self._folder)
+        self._tidy(journal)
+        journal.make_folder()
+        index.add_outcomes(Journal(journal).read())
+        status = None
+        if missing := index.line_up():
+            self.note(f"{missing} of {total} rows to do")
+            status = work(Assignment(scratch / "index.sqlite", journal, missing, self.goal), check)
+            if status.failure:
+                raise status.failure
+            if status.done != missing:
+                raise MercuryError(
+                    f"{missing - status.done} rows are not done; run the same command again"
+                )
+        counts = Counter(dict.fromkeys(_COUNTS, 0))
+
+        def counted() -> Iterator[Outcome]:
+            for outcome, is_new in index.outcomes():
+                counts[
+                    "rows_failed"
+                    if outcome.failed
+                    else "rows_generated"
+                    if is_new
+                    else "rows_reused"
+                ] += 1
+                counts.update({name: outcome.usage.get(name, 0) for name in _COUNTS[3:] if is_new})
+                yield outcome
+
+        with self.output.writing(f"{journal.path}/output") as file:
+            write_answers(file, self.output.suffix, source, counted())
+            check()
+        reused = counts["rows_reused"] + counts["rows_generated"]
+        manifest.summary = {
+            "rows": total,
+            **dict.fromkeys(_COUNTS, 0),
+            "rows_reused": reused,
+            "rows_failed": counts["rows_failed"],
+        }
+        manifest.output_bytes = self.output.size
+        manifest.write(self._folder)
+        journal.remove()
+        return {"rows": total, **counts}, status
+
+    def _stage(self, source: Source, index: Index) -> int:
+        try:
+            total, usable = index.add_rows(source.rows())
+            if not usable:
+                first = next(source.rows(), None)
+                cause = (
+                    f"; line {first.line}: {first.request}"
+                    if first and isinstance(first.request, ApiError)
+                    else ""
+                )
+                raise MercuryError(f"no row can be used{cause}")
+            index.refuse_repeated_ids()
+        except MercuryError as error:
+            raise MercuryError(f"{self.input}: {error}") from None
+        if source.fields_used:
+            names = ", ".join(sorted(source.fields_used))
+            self.note(
+                f"These columns are read as request fields: {names}. --keep-column leaves one as data"
+            )
+        return total
+
+    def _tidy(self, journal: Place) -> None:
+        """Remove the rows of a job that this one replaces, and what a killed run was writing."""
+        for child in self._folder.children():
+            if (
+                child.is_folder
+                and child.path != journal.path
+                and len(Path(child.path).name) == len(Path(journal.path).name)
+            ):
+                child.remove()
+        for child in [*self._folder.children(), *journal.children()]:
+            if child.suffix == ".partial":
+                child.remove()
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, sqlite3.OperationalError) as error:
+            is_full = getattr(error, "errno", None) in (
+                errno.ENOSPC,
+                errno.EDQUOT,
+            ) or "full" in str(error)
+            cause = "the disk is full" if is_full else error
+            raise MercuryError(
+                f"cannot write {self.output}: {cause}. "
+                "Finished rows are kept, and the same command goes on from them"
+            ) from None
+
+
+def _listed(fields: dict[str, Any]) -> Json:
+    """As they come back from JSON."""
+    return {
+        name: list(value) if isinstance(value, tuple) else value for name, value in fields.items()
+    }

@@ -1,0 +1,77 @@
+"""One request of a batch, and what became of it."""
+
+import json
+import uuid
+import zlib
+from typing import Any, NamedTuple
+
+from mercury_serve.protocol.errors import ApiError
+
+Json = dict[str, Any]
+
+_PREFIXES = (64, 256, 1024, 4096)  # Characters.
+
+
+class Request(NamedTuple):
+    url: str
+    body: Json
+
+    def prefix_key(self) -> str:
+        """Sorting by it brings together the requests that start alike, and shuffles the rest."""
+        start = [self.url, *map(self.body.get, ("model", "tools", "messages", "prompt"))]
+        text = json.dumps(start, ensure_ascii=False)[len(self.url) :]
+        return "".join(f"{zlib.crc32(text[:length].encode()):08x}" for length in _PREFIXES)
+
+
+class Row(NamedTuple):
+    line: int
+    """In a Parquet file, the row's number."""
+    id: str | None
+    request: Request | ApiError
+    columns: Json
+    """The user's own, to be written beside the answer."""
+
+
+class Outcome(NamedTuple):
+    status: int
+    body: Json
+
+    @classmethod
+    def of(cls, error: ApiError) -> "Outcome":
+        return cls(error.status, error.body())
+
+    @classmethod
+    def decode(cls, text: str) -> "Outcome":
+        return cls(*json.loads(text))
+
+    def encode(self) -> str:
+        return json.dumps(self, separators=(",", ":"))
+
+    @property
+    def failed(self) -> bool:
+        return self.status != 200
+
+    @property
+    def usage(self) -> Json:
+        usage: Json = self.body.get("usage", {})
+        return usage
+
+    def error(self, line: int) -> Json | None:
+        if not self.failed:
+            return None
+        error = self.body["error"]
+        message = f"line {line}: {error['message']}"
+        return {"code": error["code"], "message": message, "param": error["param"], "line": line}
+
+    def as_openai(self, custom_id: str | None, line: int) -> Json:
+        request_id = self.body.get("id") or f"req_{uuid.uuid4().hex}"
+        return {
+            "id": f"batch_req_{request_id.rpartition('-')[2].removeprefix('req_')}",
+            "custom_id": custom_id,
+            "response": {"status_code": self.status, "request_id": request_id, "body": self.body},
+            "error": self.error(line),
+        }
+
+
+def bad_row(message: str, param: str | None = None, code: str = "invalid_row") -> ApiError:
+    return ApiError(400, message, code, param)

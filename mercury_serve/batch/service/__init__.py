@@ -1,0 +1,1 @@
+"""Uploaded files and their jobs, in a database that gateways may share."""

@@ -1,0 +1,113 @@
+"""Jobs in the store, as their owners see them."""
+
+import time
+import uuid
+from collections.abc import Sequence
+from typing import Any
+
+from sqlalchemy import Connection, select
+
+from mercury_serve.batch.rows import Json
+from mercury_serve.batch.service.shelf import listing, page
+from mercury_serve.batch.service.store import Store, jobs
+from mercury_serve.protocol.errors import ApiError
+
+OPEN = ("validating", "in_progress", "finalizing", "cancelling")
+_STAMPS = ("in_progress", "finalizing", "completed", "failed", "expired", "cancelling", "cancelled")
+
+
+class Jobs:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    def create(
+        self,
+        owner: str,
+        models: Sequence[str],
+        fields: Json,
+        seconds: float,
+        output_seconds: int | None,
+    ) -> Json:
+        job_id, now = f"batch_{uuid.uuid4().hex}", time.time()
+        with self._store.transaction() as connection:
+            connection.execute(
+                jobs.insert().values(
+                    id=job_id,
+                    owner=owner,
+                    created=now,
+                    expires=now + seconds,
+                    status="validating",
+                    models=list(models),
+                    output_seconds=output_seconds,
+                    fields=fields,
+                )
+            )
+            return _described(self._own(connection, owner, job_id))
+
+    def get(self, owner: str, job_id: str) -> Json:
+        if not self._store.exists:
+            raise _missing(job_id)
+        with self._store.transaction(writes=False) as connection:
+            return _described(self._own(connection, owner, job_id))
+
+    def list(self, owner: str, after: str | None, limit: int) -> Json:
+        found, has_more = page(
+            self._store, jobs, select(jobs).where(jobs.c.owner == owner), after, limit, True
+        )
+        return listing([_described(job) for job in found], has_more)
+
+    def cancel(self, owner: str, job_id: str) -> Json:
+        self.get(owner, job_id)
+        with self._store.transaction() as connection:
+            job = locked(connection, job_id)
+            if job.status in ("validating", "in_progress"):
+                move(connection, job, "cancelling")
+            elif job.status not in ("cancelling", "cancelled"):
+                raise ApiError(
+                    409, f"a batch that is {job.status} cannot be cancelled", "batch_ended"
+                )
+            return _described(locked(connection, job_id))
+
+    def _own(self, connection: Connection, owner: str, job_id: str) -> Any:
+        query = select(jobs).where(jobs.c.id == job_id, jobs.c.owner == owner)
+        if not job_id.isprintable() or (job := connection.execute(query).first()) is None:
+            raise _missing(job_id)
+        return job
+
+
+def locked(connection: Connection, job_id: str) -> Any:
+    return connection.execute(select(jobs).where(jobs.c.id == job_id).with_for_update()).one()
+
+
+def move(connection: Connection, job: Any, status: str, **fields: Any) -> None:
+    """`job` must have been locked in this transaction."""
+    fields = job.fields | fields | {f"{status}_at": int(time.time())}
+    connection.execute(
+        jobs.update().where(jobs.c.id == job.id).values(status=status, fields=fields)
+    )
+
+
+def _missing(job_id: str) -> ApiError:
+    return ApiError(404, f"there is no batch {job_id[:80]!r}", "batch_not_found")
+
+
+def _described(job: Any) -> Json:
+    return {
+        "id": job.id,
+        "object": "batch",
+        "status": job.status,
+        "created_at": int(job.created),
+        "expires_at": int(job.expires),
+        **dict.fromkeys(
+            ["errors", "output_file_id", "error_file_id", *(f"{s}_at" for s in _STAMPS)]
+        ),
+        **job.fields,
+        "request_counts": {"total": job.total, "completed": job.completed, "failed": job.failed},
+        "usage": {
+            "input_tokens": job.input_tokens,
+            "input_tokens_details": {"cached_tokens": job.cached_tokens},
+            "output_tokens": job.output_tokens,
+            "output_tokens_details": {"reasoning_tokens": job.reasoning_tokens},
+            "total_tokens": job.input_tokens + job.output_tokens,
+        },
+    }

@@ -1,0 +1,169 @@
+"""Runs the store's jobs on the serving replicas, in the gaps between live requests."""
+
+import asyncio
+import logging
+import time
+from collections import deque
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+
+from mercury_serve.answers.served import Served
+from mercury_serve.batch.answering import answer, parsed
+from mercury_serve.batch.rows import Json, Outcome, Request
+from mercury_serve.batch.service.holding import Holding, Lost, take_jobs
+from mercury_serve.batch.service.shelf import Shelf
+from mercury_serve.batch.service.store import Store
+from mercury_serve.protocol.access import Key
+from mercury_serve.protocol.errors import ApiError
+from mercury_serve.protocol.generation import Job, Share
+from mercury_serve.protocol.requests import GenerationRequest
+
+logger = logging.getLogger(__name__)
+
+_LOOK_SECONDS, _SWEEP_SECONDS, _COUNT_SECONDS = 2.0, 600.0, 10.0
+_RECORD_SECONDS = 0.25
+_IDLE_RECORD_SECONDS = 1.0
+_LOST_REPLICAS = (
+    10  # So many times a row waits for the fleet to come back. It may be what kills it.
+)
+_AHEAD = 0.2  # Of its window: how early a job aims to be done.
+
+
+class Runner:
+    def __init__(
+        self,
+        store: Store,
+        models: Mapping[str, Served],
+        keys: Mapping[str, Key | None],
+        count_row: Callable[[str | None, str, Json], None],
+    ) -> None:
+        self._store, self._models, self._keys, self._count_row = store, models, keys, count_row
+        self._longest_row = next(iter(models.values())).settings.max_body_bytes
+        self._woken = asyncio.Event()
+        self._working: set[asyncio.Task[None]] = set()
+        self._slots = 1
+
+    def wake(self) -> None:
+        self._woken.set()
+
+    async def run(self) -> None:
+        """Until it is cancelled, which lets go of its jobs."""
+        counting, swept = asyncio.create_task(self._count_slots()), -_SWEEP_SECONDS
+        try:
+            while True:
+                self._woken.clear()
+                try:
+                    if self._store.exists:
+                        for holding in await asyncio.to_thread(
+                            take_jobs, self._store, self._keys, self._models
+                        ):
+                            self._working.add(task := asyncio.create_task(self._work_on(holding)))
+                            task.add_done_callback(self._working.discard)
+                        if time.monotonic() - swept > _SWEEP_SECONDS:
+                            swept = time.monotonic()
+                            await asyncio.to_thread(Shelf(self._store).sweep)
+                except Exception as error:
+                    logger.warning("Batch jobs are waiting: %s", error)
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._woken.wait(), _LOOK_SECONDS)
+        finally:
+            for task in (tasks := [counting, *self._working]):
+                task.cancel()
+            await asyncio.wait(tasks)
+
+    async def _count_slots(self) -> None:
+        """A batch's worth of rows for each replica."""
+        self._slots = max(model.settings.max_sequences for model in self._models.values())
+        while True:
+            await asyncio.sleep(_COUNT_SECONDS)
+            if self._working:
+                with suppress(Exception):  # The last count will do.
+                    self._slots = max(
+                        [
+                            m.settings.max_sequences * max(1, len(await m.fleet.stats()))
+                            for m in self._models.values()
+                        ]
+                    )
+
+    async def _work_on(self, holding: Holding) -> None:
+        try:
+            if holding.job.status == "validating" and holding.job.expires > time.time():
+                await asyncio.to_thread(holding.stage, self._longest_row)
+            if holding.job.status == "in_progress":
+                await self._answer_rows(holding)
+            if holding.job.status != "failed":
+                await asyncio.to_thread(holding.finish)
+        except Lost:
+            pass
+        except asyncio.CancelledError:
+            with suppress(ApiError):
+                await asyncio.to_thread(holding.release)
+            raise
+        except (
+            Exception
+        ) as error:  # As a full disk. When the hold runs out, the job is taken up again.
+            logger.warning("Batch %s is put off: %s", holding.job.id, error)
+
+    async def _answer_rows(self, holding: Holding) -> None:
+        running: dict[asyncio.Task[Outcome], int] = {}
+        queue: deque[tuple[str, int, Request]] = deque()
+        place, is_exhausted, recorded = "", False, time.monotonic()
+        finished: dict[int, Outcome] = {}
+        try:
+            while holding.job.status == "in_progress" and time.time() < holding.job.expires:
+                width = max(1, self._slots // max(1, len(self._working)))
+                if len(queue) < width and not is_exhausted:
+                    part = await asyncio.to_thread(holding.missing, place, 2 * width)
+                    queue += part
+                    place, is_exhausted = part[-1][0] if part else place, not part
+                while queue and len(running) < width:
+                    _, line, request = queue.popleft()
+                    running[asyncio.create_task(self._answer(holding, request, width))] = line
+                if not running:
+                    break
+                done, _ = await asyncio.wait(
+                    running, timeout=_RECORD_SECONDS, return_when=asyncio.FIRST_COMPLETED
+                )
+                finished |= {running.pop(task): task.result() for task in done}
+                if time.monotonic() - recorded >= (
+                    _RECORD_SECONDS if finished else _IDLE_RECORD_SECONDS
+                ):
+                    await asyncio.to_thread(holding.record, dict(finished))
+                    finished, recorded = {}, time.monotonic()
+        finally:
+            for task in running:
+                task.cancel()
+            await asyncio.to_thread(holding.record, finished)
+
+    async def _answer(self, holding: Holding, row: Request, width: int) -> Outcome:
+        job, key = holding.job, self._keys[holding.job.owner]
+        left = job.total - job.completed - job.failed
+        due = job.expires - _AHEAD * (job.expires - job.created)
+
+        def choose() -> tuple[GenerationRequest, Served]:
+            request = parsed(row)
+            if request.model not in self._models or (
+                key and key.models and request.model not in key.models
+            ):
+                raise ApiError(
+                    404,
+                    f"the model {request.model[:200]!r} does not exist",
+                    "model_not_found",
+                    "model",
+                )
+            return request, self._models[request.model]
+
+        def in_background(part: Job) -> Job:
+            return replace(
+                part, background=Share(max(1.0, left / width), due), deadline_seconds=None
+            )
+
+        for _ in range(_LOST_REPLICAS):
+            if (outcome := await answer(choose, key, in_background)).status != 503:
+                break
+            await asyncio.sleep(_COUNT_SECONDS)
+        self._count_row(
+            key.name if key else None, "failed" if outcome.failed else "completed", outcome.usage
+        )
+        return outcome

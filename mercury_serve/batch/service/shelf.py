@@ -1,0 +1,192 @@
+"""Files in the store. A file's name is only a label."""
+
+import io
+import time
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import Any
+
+from sqlalchemy import Connection, Select, Table, or_, select, tuple_
+
+from mercury_serve.batch.rows import Json
+from mercury_serve.batch.service.store import Store, chunks, files
+from mercury_serve.protocol.errors import ApiError
+
+CHUNK_BYTES = 2**20
+_ABANDONED_SECONDS = 6 * 3600
+
+
+class Shelf:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    def add(
+        self, owner: str, filename: str, purpose: str, content: Iterable[bytes], seconds: int | None
+    ) -> Json:
+        file_id, size = self.write(owner, filename, purpose, content)
+        with self._store.transaction() as connection:
+            self.reveal(connection, file_id, size, seconds)
+        return self.get(owner, file_id)
+
+    def write(
+        self, owner: str, filename: str, purpose: str, content: Iterable[bytes]
+    ) -> tuple[str, int]:
+        """Returns its id and size. Unless it is revealed, it expires unseen."""
+        file_id, size, now = f"file-{uuid.uuid4().hex}", 0, time.time()
+        with self._store.transaction() as connection:
+            connection.execute(
+                files.insert().values(
+                    id=file_id,
+                    owner=owner,
+                    created=now,
+                    expires=now + _ABANDONED_SECONDS,
+                    filename=filename,
+                    purpose=purpose,
+                )
+            )
+        try:
+            for number, data in enumerate(_in_chunks(content)):
+                with self._store.transaction() as connection:
+                    connection.execute(
+                        chunks.insert().values(file=file_id, number=number, data=data)
+                    )
+                size += len(data)
+        except BaseException:
+            with suppress(ApiError):
+                self.discard(file_id)
+            raise
+        return file_id, size
+
+    def reveal(self, connection: Connection, file_id: str, size: int, seconds: int | None) -> None:
+        expires = files.c.created + seconds if seconds else None
+        connection.execute(
+            files.update().where(files.c.id == file_id).values(bytes=size, expires=expires)
+        )
+
+    def get(self, owner: str, file_id: str, param: str | None = None) -> Json:
+        found = None
+        if self._store.exists and file_id.isprintable():
+            with self._store.transaction(writes=False) as connection:
+                found = connection.execute(_visible(owner).where(files.c.id == file_id)).first()
+        if found is None:
+            raise ApiError(404, f"there is no file {file_id[:80]!r}", "file_not_found", param)
+        return _described(found)
+
+    def list(
+        self, owner: str, purpose: str | None, after: str | None, limit: int, newest_first: bool
+    ) -> Json:
+        query = _visible(owner).where(*([files.c.purpose == purpose] if purpose else []))
+        found, has_more = page(self._store, files, query, after, limit, newest_first)
+        return listing([_described(each) for each in found], has_more)
+
+    def content(self, file_id: str, size: int) -> Iterator[bytes]:
+        number = 0
+        while size > 0:
+            with self._store.transaction(writes=False) as connection:
+                data = connection.scalar(
+                    select(chunks.c.data).where(chunks.c.file == file_id, chunks.c.number == number)
+                )
+            if data is None:
+                raise ApiError(
+                    404, "the file was deleted while it was being read", "file_not_found"
+                )
+            yield data
+            number, size = number + 1, size - len(data)
+
+    def open(self, file_id: str, size: int) -> "io.BufferedReader[Any]":
+        return io.BufferedReader(_Reader(self.content(file_id, size)))
+
+    def discard(self, file_id: str) -> None:
+        with self._store.transaction() as connection:
+            connection.execute(chunks.delete().where(chunks.c.file == file_id))
+            connection.execute(files.delete().where(files.c.id == file_id))
+
+    def sweep(self) -> None:
+        with self._store.transaction(writes=False) as connection:
+            expired = connection.scalars(
+                select(files.c.id).where(files.c.expires < time.time())
+            ).all()
+        for file_id in expired:
+            self.discard(file_id)
+
+
+def page(
+    store: Store,
+    table: Table,
+    query: "Select[Any]",
+    after: str | None,
+    limit: int,
+    newest_first: bool,
+) -> tuple[list[Any], bool]:
+    """`query` has what the caller may see, so `after` cannot tell of another's ids."""
+    if not store.exists:
+        return [], False
+    order = table.c.created, table.c.id
+    with store.transaction(writes=False) as connection:
+        if after:
+            if not after.isprintable() or not (
+                last := connection.execute(query.where(table.c.id == after)).first()
+            ):
+                raise ApiError(
+                    400, "after must be the id of an item of this list", "invalid_value", "after"
+                )
+            mark = tuple_(last.created, last.id)
+            query = query.where(tuple_(*order) < mark if newest_first else tuple_(*order) > mark)
+        ordered = query.order_by(*(column.desc() if newest_first else column for column in order))
+        found = list(connection.execute(ordered.limit(limit + 1)))
+    return found[:limit], len(found) > limit
+
+
+def listing(data: list[Json], has_more: bool) -> Json:
+    first, last = (data[at]["id"] if data else None for at in (0, -1))
+    return {
+        "object": "list",
+        "data": data,
+        "first_id": first,
+        "last_id": last,
+        "has_more": has_more,
+    }
+
+
+def _visible(owner: str) -> "Select[Any]":
+    is_current = or_(files.c.expires.is_(None), files.c.expires > time.time())
+    return select(files).where(files.c.owner == owner, files.c.bytes.is_not(None), is_current)
+
+
+def _described(file: Any) -> Json:
+    return {
+        "id": file.id,
+        "object": "file",
+        "bytes": file.bytes,
+        "created_at": int(file.created),
+        "expires_at": file.expires and int(file.expires),
+        "filename": file.filename,
+        "purpose": file.purpose,
+        "status": "processed",
+    }
+
+
+def _in_chunks(content: Iterable[bytes]) -> Iterator[bytes]:
+    held = bytearray()
+    for data in content:
+        held += data
+        if len(held) >= CHUNK_BYTES:
+            yield bytes(held)
+            held.clear()
+    if held:
+        yield bytes(held)
+
+
+class _Reader(io.RawIOBase):
+    def __init__(self, content: Iterator[bytes]) -> None:
+        self._content, self._rest = content, memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        self._rest = self._rest or memoryview(next(self._content, b""))
+        count = min(len(buffer), len(self._rest))
+        buffer[:count], self._rest = self._rest[:count], self._rest[count:]
+        return count

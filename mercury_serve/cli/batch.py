@@ -1,0 +1,223 @@
+"""`mercury batch`"""
+
+import hashlib
+import math
+import re
+import signal
+import time
+from collections.abc import Callable
+from datetime import datetime, timedelta
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import dateutil.parser
+from typer import Argument, Option
+
+from mercury_engines import MercuryError
+from mercury_engines.sampling import RUNGS, Quality
+from mercury_serve.cli import options
+from mercury_serve.cli.output import note, show
+from mercury_serve.cli.preparing import prepared_here
+from mercury_serve.config import Settings, load_settings
+from mercury_serve.protocol.durations import seconds_in
+
+if TYPE_CHECKING:
+    from mercury_serve.batch.command.desk import Assignment, Status
+
+_SHAPE_ANSWERS = {
+    "backend", "precision", "method", "load_format", "mask_token_id", "grow_canvas",
+    "approximate_cache", "max_model_len", "content_filter",
+}  # fmt: skip
+_TEXT_FILES = (
+    "token*.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.jinja",
+    "generation_config.json",
+)
+
+
+def batch(
+    source: Annotated[
+        str,
+        Argument(metavar="IN", help="JSON Lines, CSV or Parquet: a path or a URL such as s3://."),
+    ],
+    output: Annotated[str, Argument(metavar="OUT", help="Ends in .jsonl, .csv or .parquet.")],
+    model: Annotated[
+        str | None, Option(help="A hub id, a folder, or mercury-mini (the default).")
+    ] = None,
+    config: options.Config = None,
+    served_model_name: Annotated[str | None, Option(help="What rows call the model.")] = None,
+    revision: options.Revision = None,
+    backend: options.Backend = None,
+    precision: options.Precision = None,
+    method: options.Method = None,
+    load_format: options.LoadFormat = None,
+    max_model_len: options.MaxModelLen = None,
+    tensor_parallel_size: options.TensorParallelSize = None,
+    cache_dir: options.CacheDir = None,
+    max_tokens: Annotated[int | None, Option(min=1, help="For rows that have none.")] = None,
+    temperature: Annotated[
+        float | None, Option(min=0, max=2, help="For rows that have none. Default: 1.")
+    ] = None,
+    seed: Annotated[int | None, Option(min=0, max=2**63, help="For rows that have none.")] = None,
+    quality: Annotated[Quality, Option(help="For rows that have none.")] = "high",
+    min_quality: Annotated[
+        Quality | None, Option(help="The lowest rung that --finish-by may force. Default: low.")
+    ] = None,
+    finish_by: Annotated[
+        str | None,
+        Option(help="A duration such as 90m, or a time such as 18:00 or 2030-01-31T06:00Z."),
+    ] = None,
+    prompt_column: Annotated[str | None, Option(help="Default: prompt or messages.")] = None,
+    keep_column: Annotated[
+        list[str] | None,
+        Option(help="A column that is only data, though named like a request field or id."),
+    ] = None,
+    system: Annotated[str | None, Option(help="A system prompt for plain rows.")] = None,
+    raw: Annotated[
+        bool, Option("--raw", help="Continue plain prompts, with no chat template.")
+    ] = False,
+    min_replicas: Annotated[
+        int | None, Option("--min-workers", "--min-replicas", min=1, help="Default: 1.")
+    ] = None,
+    max_replicas: Annotated[
+        int | None,
+        Option(
+            "--max-workers",
+            "--max-replicas",
+            min=1,
+            help="Default: one for each GPU, or else each node.",
+        ),
+    ] = None,
+    threads: Annotated[int | None, Option(help="CPU threads for each worker.")] = None,
+    address: Annotated[str | None, Option(help="Run on this Ray cluster.")] = None,
+    lite: Annotated[
+        bool | None, Option("--lite/--no-lite", help="One process, without Ray.")
+    ] = None,
+    price: Annotated[float, Option(min=0, help="For one worker-hour, in any currency.")] = 0.0,
+    overwrite: Annotated[
+        bool, Option("--overwrite", help="Replace an output that another job wrote or began.")
+    ] = False,
+    as_json: options.Json = False,
+) -> None:
+    """Answer a file of prompts. After any interruption, the same command does only the missing rows."""
+    given, started = dict(locals()), time.time()
+    options.require_finite(given)
+    from mercury_serve.batch.command.hand import Brief
+    from mercury_serve.batch.command.job import BatchJob
+    from mercury_serve.batch.command.places import Place
+    from mercury_serve.batch.command.source import Layout
+    from mercury_serve.control.finishing import Goal
+
+    settings = load_settings(
+        {name: given[name] for name in given.keys() & Settings.model_fields.keys()}, config
+    ).only_model()
+    floor = min_quality or max("low", quality, key=RUNGS.index)
+    if RUNGS.index(floor) < RUNGS.index(quality):
+        raise MercuryError(f"--min-quality is above --quality, which is {quality}")
+    if raw and system:
+        raise MercuryError("--system is for chats, and --raw turns those off")
+    goal = Goal(
+        finish_by=_moment(finish_by, started) if finish_by else math.inf,
+        quality=quality,
+        min_quality=floor,
+        startup_seconds=settings.startup_seconds,
+    )
+    places = Place.of(source), Place.of(output)
+    fingerprint, text_files = _fingerprints(settings)
+    defaults = {
+        name: given[name]
+        for name in ("max_tokens", "temperature", "seed")
+        if given[name] is not None
+    }
+    identity = (
+        settings.model_dump(mode="json", include=_SHAPE_ANSWERS, exclude_defaults=True) | defaults
+    )
+    identity |= {
+        "model": fingerprint,
+        "tokenizer": text_files,
+        "quality": quality,
+        "min_quality": floor,
+    }
+    names = (settings.name, settings.model, Path(settings.model).name)
+
+    def work(assignment: "Assignment", check: Callable[[], None]) -> "Status":
+        from mercury_serve.batch.command.pools import in_this_process
+        from mercury_serve.cli.batch_progress import watching
+        from mercury_serve.deploy.batch_pool import on_ray
+
+        ready = settings if settings.address else prepared_here(settings)
+        with watching(assignment, check) as watch:
+            pool = in_this_process if settings.lite else on_ray
+            return pool(assignment, Brief(ready, names, fingerprint, defaults, quality), watch)
+
+    job = BatchJob(
+        input=places[0],
+        output=places[1],
+        layout=Layout(
+            prompt_column=prompt_column,
+            keep_columns=tuple(keep_column or ()),
+            system=system,
+            raw=raw,
+        ),
+        longest_row=settings.max_body_bytes,
+        identity=identity,
+        goal=goal,
+        overwrite=overwrite,
+        note=note,
+    )
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        counts, status = job.run(work)
+    except KeyboardInterrupt:
+        raise MercuryError("stopped; the same command goes on from the finished rows") from None
+    show(
+        _summary(counts, status, price, started, goal.finish_by) | {"output": str(places[1])},
+        as_json,
+    )
+
+
+def _summary(
+    counts: dict[str, Any], status: "Status | None", price: float, started: float, finish_by: float
+) -> dict[str, Any]:
+    worker_seconds = status.worker_seconds if status else 0.0
+    return counts | {
+        "tokens": counts["prompt_tokens"] + counts["completion_tokens"],
+        "rows_by_quality": status.rows_by_quality if status else {},
+        "seconds": round(time.time() - started, 2),
+        "most_workers": status.most_workers if status else 0,
+        "worker_seconds": round(worker_seconds, 2),
+        "cost": round(worker_seconds / 3600 * price, 6),
+        "in_time": None if finish_by == math.inf else time.time() <= finish_by,
+    }
+
+
+def _fingerprints(settings: Settings) -> tuple[str, str]:
+    """Of the weights, and of the files that turn text into tokens."""
+    from mercury_engines.models.model import Model
+    from mercury_engines.models.source import locate
+
+    source = locate(settings.model, settings.revision, load_format=settings.load_format)
+    digest = hashlib.sha256()
+    for path in sorted(path for pattern in _TEXT_FILES for path in source.folder.glob(pattern)):
+        digest.update(path.read_bytes())
+    return Model(source).fingerprint, digest.hexdigest()[:16]
+
+
+def _moment(text: str, now: float) -> float:
+    """A time of day is the next such, and a time without a zone is local."""
+    if (seconds := seconds_in(text)) is not None:
+        return now + seconds
+    try:
+        if re.fullmatch(r"\d{1,2}:\d\d(:\d\d)?", text):
+            moment = dateutil.parser.parse(text)
+            return (moment if moment > datetime.now() else moment + timedelta(days=1)).timestamp()
+        if re.match(r"\d{4}-\d\d-\d\d", text):
+            return dateutil.parser.isoparse(text).timestamp()
+    except (ValueError, OverflowError):
+        pass
+    raise MercuryError(
+        f"--finish-by takes a duration such as 90m or 2h30m, a time such as 18:00, "
+        f"or an ISO date and time; not {text!r}"
+    )

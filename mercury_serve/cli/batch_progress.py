@@ -1,0 +1,58 @@
+"""What `mercury batch` shows while it works."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+from rich import progress as bars
+from rich.console import Console
+
+from mercury_serve.batch.command.desk import Assignment, Status
+from mercury_serve.batch.command.pools import Watch
+from mercury_serve.cli.output import note
+
+_LOG_EVERY_SECONDS = 10.0
+
+
+@contextmanager
+def watching(assignment: Assignment, check: Callable[[], None]) -> Iterator[Watch]:
+    """A bar on a terminal, and an occasional line in a log."""
+    on_terminal = sys.stderr.isatty()
+    columns = (bars.BarColumn(), bars.MofNCompleteColumn(), bars.TextColumn("{task.description}"))
+    display = bars.Progress(*columns, console=Console(stderr=True), disable=not on_terminal)
+    task = display.add_task("starting", total=assignment.rows)
+    logged, was_late, rung = time.monotonic(), False, assignment.goal.quality
+
+    def watch(status: Status) -> None:
+        nonlocal logged, was_late, rung
+        check()
+        if status.failure:
+            raise status.failure
+        outlook, is_open = status.outlook, status.done < assignment.rows
+        if outlook.rung != rung and is_open:
+            note(f"New rows now run at quality {(rung := outlook.rung)}")
+        if outlook.is_late and is_open and not was_late:
+            was_late = True
+            note(f"Warning: --finish-by cannot be met, even at quality {rung}. {_pace(status)}")
+        display.update(task, completed=status.done, description=_pace(status))
+        if not on_terminal and time.monotonic() - logged >= _LOG_EVERY_SECONDS:
+            logged = time.monotonic()
+            note(f"Rows: {status.done}/{assignment.rows}. {_pace(status)}")
+
+    if assignment.goal.finish_by <= time.time():
+        note("Warning: the time of --finish-by has passed already")
+    if not on_terminal:
+        yield watch
+        return
+    with display:
+        yield watch
+
+
+def _pace(status: Status) -> str:
+    rate, left = status.outlook.rows_per_second, status.outlook.seconds_left
+    workers = f"{status.workers} worker{'s' * (status.workers != 1)}"
+    if rate is None or left is None:
+        return workers
+    return f"{rate:.1f} rows a second, {timedelta(seconds=round(min(left, 1e9)))} left, {workers}"

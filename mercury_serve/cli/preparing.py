@@ -1,0 +1,43 @@
+"""Gets a model ready on this machine, before Ray's processes need it."""
+
+from pathlib import Path
+
+from pydantic import SecretStr
+
+from mercury_engines.models.source import DEFAULT_MODEL
+from mercury_serve.cli.output import note, progress_display
+from mercury_serve.config import Settings
+
+
+def prepared_here(settings: Settings) -> Settings:
+    """Download and build with progress shown, and make paths mean the same in Ray's processes."""
+    from mercury_serve.text.content_filter import ContentFilter
+    from mercury_serve.text.model_text import ModelText
+    from mercury_serve.worker.prepare import prepare_to_serve
+
+    ModelText.load(settings)
+    if settings.content_filter:
+        ContentFilter(settings.content_filter)  # A hook that cannot be loaded shows here.
+    with progress_display() as progress:
+        prepared = prepare_to_serve(settings, progress)
+    note(prepared.choice.announcement(prepared.method))
+    folder = Path(settings.model).expanduser()
+    is_folder = settings.model != DEFAULT_MODEL and folder.is_dir()
+    note_ladder(prepared.method, prepared.calibrated)
+    paths = {
+        name: value.expanduser().resolve() for name, value in settings if isinstance(value, Path)
+    }
+    model = str(folder.resolve()) if is_folder else settings.model
+    return settings.model_copy(
+        update=paths
+        | {
+            "model": model,
+            "served_model_name": settings.name,
+            "batch_store": SecretStr(settings.batch_store_url),
+        }
+    )
+
+
+def note_ladder(method: str, calibrated: bool) -> None:
+    if method != "autoregressive" and not calibrated:
+        note("The quality ladder is uncalibrated; `mercury eval --calibrate` measures it")

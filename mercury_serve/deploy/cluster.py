@@ -1,0 +1,85 @@
+"""Joins a Ray cluster, or starts a private one and leaves nothing of it behind."""
+
+import logging
+import signal
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+from mercury_engines import MercuryError
+from mercury_engines.machine import usable_cores
+from mercury_serve.config import Settings
+from mercury_serve.deploy.environment import configure_for_cluster, configure_private_ray
+from mercury_serve.deploy.janitor import start_janitor
+from mercury_serve.deploy.signals import STOP_SIGNALS
+
+_OBJECT_STORE_BYTES = 80 * 2**20  # Only token ids and text pass through it.
+
+
+def ray_for(models: Sequence[Settings]) -> AbstractContextManager[None]:
+    return _joined_cluster(models[0].address) if models[0].address else _private_ray(models)
+
+
+@contextmanager
+def _joined_cluster(address: str) -> Iterator[None]:
+    configure_for_cluster()
+    import ray
+
+    try:
+        ray.init(address, logging_level=logging.WARNING)
+    except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
+        raise MercuryError(
+            f"cannot join the Ray cluster at {address}: {str(error).splitlines()[0]}"
+        ) from error
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+@contextmanager
+def _private_ray(models: Sequence[Settings]) -> Iterator[None]:
+    # Under /tmp whatever TMPDIR says: Ray's socket paths must stay within 107 bytes.
+    with tempfile.TemporaryDirectory(
+        prefix="mercury-", dir="/tmp", ignore_cleanup_errors=True
+    ) as folder:
+        configure_private_ray(Path(folder))
+        import ray
+
+        janitor = start_janitor(folder)
+        try:
+            with _stop_signals_blocked():
+                ray.init(
+                    "local",
+                    # Only bookkeeping: every replica that was asked for must find a place.
+                    num_cpus=max(
+                        usable_cores(), sum(m.most_replicas * (m.threads or 1) for m in models)
+                    ),
+                    include_dashboard=False,
+                    object_store_memory=_OBJECT_STORE_BYTES,
+                    logging_level=logging.ERROR,
+                )
+            yield
+        finally:
+            # Listed first: HAProxy and the workers outlive their parents, and could not be found later.
+            descendants = psutil.Process().children(recursive=True)
+            ray.shutdown()
+            for process in descendants:
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+            janitor.communicate()
+            psutil.wait_procs(descendants, timeout=3)
+
+
+@contextmanager
+def _stop_signals_blocked() -> Iterator[None]:
+    """Processes started meanwhile keep them blocked. A signal to the whole process group, as from
+    `timeout` or a closing terminal, then reaches only the driver, which drains before it stops Ray."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)

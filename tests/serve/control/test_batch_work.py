@@ -1,0 +1,108 @@
+"""How batch rows share a replica with live requests, and the rung at which a job finishes in time."""
+
+import pytest
+
+from mercury_engines import Sampling
+from mercury_engines.runtime.request import Request
+from mercury_serve.control.background import Background
+from mercury_serve.control.controller import Controller
+from mercury_serve.control.cost import CostModel
+from mercury_serve.control.finishing import Finisher, Goal
+from mercury_serve.control.tickets import Ticket
+from tests.support.scripted import (
+    START,
+    all_pages_are_back,
+    run_to_end,
+    scripted_loop,
+    scripted_profile,
+    tokens_of,
+)
+
+SCRIPT = b"abcdefghijklmnopqrstuvwxyz"
+SPEEDS = {"high": 1.0, "medium": 1.5, "low": 2.0, "instant": 4.0}
+
+
+def request(name, prompt=START, **fields):
+    return Request(name, prompt, Sampling(max_new_tokens=26, temperature=0), **fields)
+
+
+@pytest.mark.parametrize("scarce", [{"max_sequences": 2}, {"num_pages": 13}])
+def test_a_live_request_has_the_next_step_to_itself_whatever_rows_hold(scarce):
+    loop = scripted_loop(SCRIPT, drafts=0, **scarce)
+    loop.scheduler.spare_positions = lambda taken: 0 if taken else 100
+    for name in "xyz":
+        loop.add(request(name, [*name.encode(), *START], background=True, priority=-9))
+    early = [update for _ in range(6) for update in loop.step()]
+    loop.add(request("live", priority=10**18))
+    assert [[update.request_id for update in loop.step()] for _ in range(26)] == [["live"]] * 26
+    rest = run_to_end(loop)
+    for name in "xyz":
+        assert bytes(tokens_of([u for u in early if u.request_id == name] + rest[name])) == SCRIPT
+    assert all_pages_are_back(loop)
+
+
+def test_rows_keep_within_their_share_of_a_step_prefill_included():
+    loop = scripted_loop(SCRIPT, drafts=0)
+    loop.scheduler.spare_positions = lambda taken: 20
+    for number in range(30):
+        loop.add(request(str(number), [number + 1] * 50 + START, background=True))
+    assert len(run_to_end(loop)) == 30
+    assert 10 < max(map(sum, loop.backend.passes)) <= 20
+
+
+def test_rows_ride_along_only_where_positions_are_nearly_free():
+    dear, cheap = CostModel((1, 101), (0.01, 0.21), 0), CostModel((1, 101), (0.01, 0.012), 0)
+    share = Background()
+    quiet = share.spare_positions(dear, 0, 0, now=0)
+    assert (
+        share.spare_positions(dear, 2, 0, now=1),
+        share.spare_positions(cheap, 2, 0, now=1),
+    ) == (0, 50)
+    assert share.spare_positions(dear, 0, 0, now=2) < quiet / 3
+    assert share.spare_positions(dear, 0, 0, now=99) == quiet
+
+
+def test_a_job_is_demand_by_its_window_and_no_part_of_the_crowd():
+    def demand(window):
+        controller = Controller(scripted_profile(scripted_loop(SCRIPT)), lambda: 0.0)
+        controller.admit_background(
+            Ticket(id="r", arrived=0, prompt_tokens=99, max_tokens=99), 10_000, window
+        )
+        assert (controller.outlook().requests, controller.load().backlog) == (0, 0)
+        return controller.load().demand
+
+    assert demand(3600) == pytest.approx(24 * demand(86_400))
+    assert demand(86_400) > 0
+
+
+def play(goal, rows, workers_at):
+    """A worker does 10 rows a second at `high`. Returns each second's outlook."""
+    finisher, seen, rung = Finisher(goal), [], goal.quality
+    while rows > 0:
+        seen.append(outlook := finisher.outlook(len(seen), rows, workers := workers_at(len(seen))))
+        rung = outlook.rung
+        for _ in range(round(10 * workers * SPEEDS[rung])):
+            finisher.finished(rung, SPEEDS)
+            rows -= 1
+    return seen
+
+
+GOAL = {"finish_by": 300, "min_quality": "low", "max_workers": 4}
+
+
+def test_workers_come_before_lower_rungs():
+    seen = play(Goal(**GOAL), 8000, lambda now: 1 if now < 40 else 4)
+    assert ({outlook.rung for outlook in seen}, len(seen) <= 300) == ({"high"}, True)
+
+
+def test_where_no_worker_comes_rungs_fall_as_far_as_needed():
+    seen = play(Goal(**GOAL), 3600, lambda now: 1)
+    assert ({outlook.rung for outlook in seen} - {"high"}, len(seen) <= 300) == ({"medium"}, True)
+    assert not any(outlook.is_late for outlook in seen)
+
+
+def test_a_time_that_cannot_be_met_is_said_early_and_the_floor_holds():
+    seen = play(Goal(**GOAL), 50_000, lambda now: 4)
+    assert seen[5].is_late
+    assert {outlook.rung for outlook in seen[5:]} == {"low"}
+    assert seen[20].seconds_left == pytest.approx(len(seen) - 20, abs=2)
