@@ -62,3 +62,10 @@ def test_schemas_hold_at_instant_and_a_high_temperature(server):
 
     with ThreadPoolExecutor(10) as pool:
         list(pool.map(check, range(10)))
+
+
+def test_the_batch_job_answers_every_ticket(server):
+    status, *lines = run(server, "batch_job.py").splitlines()
+    assert status.startswith("completed")
+    assert [line.split()[0] for line in lines] == ["T-1", "T-2", "T-3"]
+    assert {line.split()[1] for line in lines} <= {"card", "refund", "password"}

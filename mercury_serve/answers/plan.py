@@ -8,7 +8,7 @@ from mercury_engines import RequestError
 from mercury_serve.answers.choice import Choice
 from mercury_serve.answers.served import Served
 from mercury_serve.protocol.access import Key
-from mercury_serve.protocol.generation import CodeTask, Job
+from mercury_serve.protocol.generation import Job
 from mercury_serve.protocol.replies import Kind, Reply
 from mercury_serve.protocol.requests import (
     MOST_CHOICES,
@@ -17,6 +17,7 @@ from mercury_serve.protocol.requests import (
     EditRequest,
     GenerationRequest,
 )
+from mercury_serve.text.code.context import code_task
 from mercury_serve.text.glossary import Rewriter, Spellings
 from mercury_serve.text.grammar import grammar_for
 from mercury_serve.text.infill import FENCE
@@ -146,11 +147,7 @@ def _reply(request: GenerationRequest, model: Served, prompts: list[Prompt]) -> 
 def _job(request: GenerationRequest, usual: Job, index: int, prompt: Prompt, draw: int) -> Job:
     sampling, code, stop = usual.sampling, None, (*request.stop, *prompt.stop)
     if request.code_language:
-        code = CodeTask(
-            language=request.code_language,
-            before=prompt.before,
-            after=prompt.after,
-        )
+        code = code_task(request.code_language, prompt.before, prompt.after)
         if prompt.before is not None and FENCE not in prompt.before:
             stop += (f"\n{FENCE}",)  # The model has taken the file for a page of Markdown.
     return replace(

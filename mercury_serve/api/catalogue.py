@@ -8,7 +8,7 @@ from typing import Any
 from mercury_serve.answers.served import Served
 from mercury_serve.protocol.access import Key
 from mercury_serve.protocol.errors import ApiError
-from mercury_serve.protocol.requests import DetokenizeRequest, TokenizeRequest
+from mercury_serve.protocol.tokenizing import DetokenizeRequest, TokenizeRequest
 
 _FEATURES = ("tools", "json_mode", "structured_outputs", "logprobs", "diffusing", "code_checks")
 _SAMPLING = (

@@ -1,7 +1,8 @@
 """Who is calling."""
 
 import hashlib
-from collections.abc import Mapping
+
+from starlette.requests import Request
 
 from mercury_serve.config import Settings
 from mercury_serve.protocol.access import Key
@@ -23,14 +24,15 @@ class Keyring:
         self.by_name: dict[str, Key | None] = {key.name: key for key in keys} or {"": None}
         """Those who can own files and jobs. Where the service is open, that is nobody in particular."""
 
-    def caller(self, headers: Mapping[str, str]) -> Key | None:
+    def caller(self, request: Request) -> Key | None:
         """None where the service is open."""
         if not self._by_digest:
             return None
-        scheme, _, given = headers.get("authorization", "").partition(" ")
+        scheme, _, given = request.headers.get("authorization", "").partition(" ")
         key = self._by_digest.get(digest(given.strip().encode("latin-1")))
         if key is None or scheme.lower() != "bearer":
             raise ApiError(
                 401, "the API key is missing or wrong; send it as a Bearer token", "invalid_api_key"
             )
+        request.state.key = key  # So that a refusal is counted under its name.
         return key

@@ -9,9 +9,9 @@ from mercury_serve.protocol.errors import ApiError
 
 
 class Rates(NamedTuple):
-    key: str
-    requests: int | None
-    tokens: int | None
+    key: str = ""
+    requests: int | None = None
+    tokens: int | None = None
 
 
 class Ledger(Protocol):

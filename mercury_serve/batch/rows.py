@@ -9,7 +9,7 @@ from mercury_serve.protocol.errors import ApiError
 
 Json = dict[str, Any]
 
-_PREFIXES = (64, 256, 1024, 4096)  # Characters.
+_PREFIXES = (96, 256, 1024, 4096)  # Bytes, with the JSON around the text.
 
 
 class Request(NamedTuple):
@@ -18,9 +18,9 @@ class Request(NamedTuple):
 
     def prefix_key(self) -> str:
         """Sorting by it brings together the requests that start alike, and shuffles the rest."""
-        start = [self.url, *map(self.body.get, ("model", "tools", "messages", "prompt"))]
-        text = json.dumps(start, ensure_ascii=False)[len(self.url) :]
-        return "".join(f"{zlib.crc32(text[:length].encode()):08x}" for length in _PREFIXES)
+        start = list(filter(None, map(self.body.get, ("model", "tools", "messages", "prompt"))))
+        text = json.dumps(start, ensure_ascii=False).encode(errors="replace")
+        return "".join(f"{zlib.crc32(text[:length]):08x}" for length in _PREFIXES)
 
 
 class Row(NamedTuple):

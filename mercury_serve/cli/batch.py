@@ -1,6 +1,5 @@
 """`mercury batch`"""
 
-import hashlib
 import math
 import re
 import signal
@@ -23,18 +22,6 @@ from mercury_serve.protocol.durations import seconds_in
 
 if TYPE_CHECKING:
     from mercury_serve.batch.command.desk import Assignment, Status
-
-_SHAPE_ANSWERS = {
-    "backend", "precision", "method", "load_format", "mask_token_id", "grow_canvas",
-    "approximate_cache", "max_model_len", "content_filter",
-}  # fmt: skip
-_TEXT_FILES = (
-    "token*.json",
-    "vocab.json",
-    "merges.txt",
-    "chat_template.jinja",
-    "generation_config.json",
-)
 
 
 def batch(
@@ -95,7 +82,7 @@ def batch(
     lite: Annotated[
         bool | None, Option("--lite/--no-lite", help="One process, without Ray.")
     ] = None,
-    price: Annotated[float, Option(min=0, help="For one worker-hour, in any currency.")] = 0.0,
+    price: Annotated[float, Option(min=0, help="For one worker-hour, in any currency.")] = 2.5,
     overwrite: Annotated[
         bool, Option("--overwrite", help="Replace an output that another job wrote or began.")
     ] = False,
@@ -105,6 +92,7 @@ def batch(
     given, started = dict(locals()), time.time()
     options.require_finite(given)
     from mercury_serve.batch.command.hand import Brief
+    from mercury_serve.batch.command.identity import identity_of
     from mercury_serve.batch.command.job import BatchJob
     from mercury_serve.batch.command.places import Place
     from mercury_serve.batch.command.source import Layout
@@ -125,21 +113,12 @@ def batch(
         startup_seconds=settings.startup_seconds,
     )
     places = Place.of(source), Place.of(output)
-    fingerprint, text_files = _fingerprints(settings)
     defaults = {
         name: given[name]
         for name in ("max_tokens", "temperature", "seed")
         if given[name] is not None
     }
-    identity = (
-        settings.model_dump(mode="json", include=_SHAPE_ANSWERS, exclude_defaults=True) | defaults
-    )
-    identity |= {
-        "model": fingerprint,
-        "tokenizer": text_files,
-        "quality": quality,
-        "min_quality": floor,
-    }
+    identity = identity_of(settings) | defaults | {"quality": quality, "min_quality": floor}
     names = (settings.name, settings.model, Path(settings.model).name)
 
     def work(assignment: "Assignment", check: Callable[[], None]) -> "Status":
@@ -150,7 +129,9 @@ def batch(
         ready = settings if settings.address else prepared_here(settings)
         with watching(assignment, check) as watch:
             pool = in_this_process if settings.lite else on_ray
-            return pool(assignment, Brief(ready, names, fingerprint, defaults, quality), watch)
+            return pool(
+                assignment, Brief(ready, names, identity["model"], defaults, quality), watch
+            )
 
     job = BatchJob(
         input=places[0],
@@ -184,25 +165,13 @@ def _summary(
     worker_seconds = status.worker_seconds if status else 0.0
     return counts | {
         "tokens": counts["prompt_tokens"] + counts["completion_tokens"],
-        "rows_by_quality": status.rows_by_quality if status else {},
         "seconds": round(time.time() - started, 2),
         "most_workers": status.most_workers if status else 0,
         "worker_seconds": round(worker_seconds, 2),
+        "price_per_worker_hour": price,
         "cost": round(worker_seconds / 3600 * price, 6),
         "in_time": None if finish_by == math.inf else time.time() <= finish_by,
     }
-
-
-def _fingerprints(settings: Settings) -> tuple[str, str]:
-    """Of the weights, and of the files that turn text into tokens."""
-    from mercury_engines.models.model import Model
-    from mercury_engines.models.source import locate
-
-    source = locate(settings.model, settings.revision, load_format=settings.load_format)
-    digest = hashlib.sha256()
-    for path in sorted(path for pattern in _TEXT_FILES for path in source.folder.glob(pattern)):
-        digest.update(path.read_bytes())
-    return Model(source).fingerprint, digest.hexdigest()[:16]
 
 
 def _moment(text: str, now: float) -> float:

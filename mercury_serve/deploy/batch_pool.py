@@ -3,9 +3,11 @@
 import asyncio
 import logging
 import signal
+import sys
 import threading
 import warnings
 from concurrent.futures import Future, wait
+from contextlib import redirect_stdout
 from dataclasses import replace
 from typing import Any
 
@@ -41,7 +43,8 @@ class BatchWorker:
 
 def on_ray(assignment: Assignment, brief: Brief, watch: Watch) -> Status:
     on_term = signal.getsignal(signal.SIGTERM)
-    with ray_for([brief.settings]):
+    # Ray prints the cluster's news, and standard output is for the summary.
+    with redirect_stdout(sys.stderr), ray_for([brief.settings]):
         import ray
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 

@@ -39,6 +39,10 @@ class CodeTask:
     before: str | None = None
     """The text that the answer continues. None for a chat, whose code is looked for."""
     after: str = ""
+    fence: str = ""
+    """The Markdown fence that the prompt has left open."""
+    is_sound: bool = True
+    """If the prompt's own code is broken, what continues it cannot be judged."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -53,7 +53,9 @@ class StreamOptions(Body):
 
 class GenerationRequest(Body):
     neutral = {
+        "n": (1,),
         "best_of": (1,),
+        "min_tokens": (0,),
         "logprobs": (False,),
         "top_logprobs": (0,),
         "echo": (False,),
@@ -289,26 +291,3 @@ ROUTES: dict[str, type[GenerationRequest]] = {
     "/v1/fim/completions": FimRequest,
     "/v1/edit/completions": EditRequest,
 }
-
-
-class TokenizeRequest(Body):
-    neutral = {"add_generation_prompt": (True,), "continue_final_message": (False,)}
-
-    model: str | None = None
-    prompt: str | None = None
-    messages: list[Message] | None = Field(None, min_length=1, fail_fast=True)
-    tools: list[Tool] = Field([], max_length=MOST_TOOLS, fail_fast=True)
-    chat_template_kwargs: TemplateOptions = {}
-    add_special_tokens: bool = True
-    return_token_strs: bool = False
-
-    @model_validator(mode="after")
-    def _has_one_text(self) -> Self:
-        if (self.prompt is None) == (self.messages is None):
-            raise invalid("give either prompt or messages")
-        return self
-
-
-class DetokenizeRequest(Body):
-    model: str | None = None
-    tokens: list[int] = Field(fail_fast=True)

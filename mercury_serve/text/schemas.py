@@ -15,6 +15,8 @@ Schema = dict[str, Any]
 _OPTIONS = {
     "whitespace_pattern": r" |\n[ \t]{0,24}"
 }  # Unbounded, a model can fill its answer with it.
+# The check names a fault more exactly than llguidance does, but holds the interpreter for too long beyond this.
+_CHECKED_BYTES = 8192
 _LARGEST_STEP = (
     10_000  # `multipleOf` costs a state for each remainder: 10 s of compiling for a million.
 )
@@ -29,11 +31,12 @@ def prepared(given: Schema | str, param: str) -> Schema:
     """A copy in which an object that lists its properties gets no others, unless it says so."""
     try:
         schema = json.loads(given if isinstance(given, str) else json.dumps(given))
-        json.dumps(schema, ensure_ascii=False, allow_nan=False).encode()
+        encoded = json.dumps(schema, ensure_ascii=False, allow_nan=False).encode()
         if not isinstance(schema, dict) or not isinstance(schema.get("$schema", ""), str):
             raise ValueError("it must be an object, and its $schema a string")
-        dialect: Any = validator_for(schema, Draft202012Validator)
-        dialect.check_schema(schema, format_checker=None)  # Patterns are not Python's to judge.
+        if len(encoded) <= _CHECKED_BYTES:
+            dialect: Any = validator_for(schema, Draft202012Validator)
+            dialect.check_schema(schema, format_checker=None)  # Patterns are not Python's to judge.
     except SchemaError as error:
         place = "".join(f"/{part}" for part in error.absolute_path) or "/"
         message = f"{param} is not a valid schema at {place:.200}: {error.message:.300}"
@@ -53,8 +56,9 @@ def prepared(given: Schema | str, param: str) -> Schema:
 
 
 def _lists_required(part: Schema) -> bool:
-    required = part.get("required", [])
-    return isinstance(required, list) and all(name in part["properties"] for name in required)
+    required, listed = part.get("required", []), part["properties"]
+    is_sound = isinstance(required, list) and isinstance(listed, dict)
+    return is_sound and all(str(name) in listed for name in required)
 
 
 def _is_merged(part: Schema) -> bool:

@@ -1,68 +1,22 @@
 """The constraints that a worker plugs into the engine: for a grammar, and for code."""
 
-import json
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cached_property
 
-import numpy as np
 import torch
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLMatcher
 from torch import Tensor
 
 from mercury_engines import RequestError
 from mercury_engines.hooks import Constraint
-from mercury_engines.runtime.request import Limits
 from mercury_serve.protocol.generation import Grammar
 from mercury_serve.text.grammar import LIMITS, first_line
 from mercury_serve.text.runaways import Runaways
-from mercury_serve.text.tokenizer import Tokenizer
+from mercury_serve.worker.token_table import TokenTable
 
 _MOST_FORCED_BYTES = 8192  # Every mask goes through all the text that is forced.
 _PUNCTUATION = re.compile(rb"[\n!-/:-@\[-^`{-~]")
-
-
-class TokenTable:
-    """Each token's bytes. Made on first use, which takes a second and some tens of megabytes."""
-
-    def __init__(self, tokenizer: Tokenizer, limits: Limits) -> None:
-        self.decode = tokenizer.decode
-        self.size = limits.vocab_size
-        self._tokenizer, self._stop_ids = tokenizer, sorted(limits.stop_token_ids)
-
-    @cached_property
-    def guidance(self) -> LLTokenizer:
-        size = max(self.size, self._tokenizer.size)
-        try:
-            return LLTokenizer(
-                self._tokenizer.described(self._stop_ids), size, self._stop_ids or None
-            )
-        except ValueError as error:
-            message = (
-                f"this model's tokenizer cannot be used for formats, tools or logprobs: {error}"
-            )
-            raise RequestError(message, code="unsupported_parameter") from None
-
-    @cached_property
-    def blanks(self) -> Tensor:
-        return self.mask_of(LLMatcher(self.guidance, r"start: /[ \t\n]+/", log_level=0))
-
-    def spell(self, token: int) -> bytes:
-        """Control tokens have no text."""
-        if self.guidance.is_special_token(token):
-            return self.decode([token]).encode()
-        return self.guidance.decode_bytes([token])
-
-    def mask_of(self, matcher: LLMatcher) -> Tensor:
-        bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
-        return torch.from_numpy(np.unpackbits(bits, count=self.size, bitorder="little").view(bool))
-
-    def starting(self, text: bytes) -> Tensor | None:
-        """The tokens with which an answer that starts with `text` can start, if there are any."""
-        grammar = f"start: {json.dumps(text.decode())} /(?s:.*)/"
-        allowed = self.mask_of(LLMatcher(self.guidance, grammar, log_level=0))
-        return allowed if allowed.any() else None
 
 
 class Guide:
@@ -82,11 +36,8 @@ class Guide:
 
 class GrammarConstraint(Constraint):
     def __init__(self, guide: Guide) -> None:
-        self._matcher, self._table, self._param = (
-            guide.matcher.deep_copy(),
-            guide.table,
-            guide.grammar.param,
-        )
+        self._matcher = guide.matcher.deep_copy()
+        self._table, self._param = guide.table, guide.grammar.param
 
     def mask(self) -> Tensor:
         if len(self._matcher.compute_ff_bytes()) > _MOST_FORCED_BYTES:

@@ -20,7 +20,8 @@ from mercury_serve.control.forecast import Profile
 from mercury_serve.control.tickets import Ticket
 from mercury_serve.protocol.errors import ApiError, internal_error, shutting_down, too_late
 from mercury_serve.protocol.generation import Delta, Job, WorkerStats
-from mercury_serve.worker.constraints import CodeConstraint, TokenTable
+from mercury_serve.worker.constraints import CodeConstraint
+from mercury_serve.worker.token_table import TokenTable
 from mercury_serve.worker.writing import Order, Writing
 
 logger = logging.getLogger(__name__)

@@ -16,8 +16,9 @@ from mercury_serve.control.forecast import Profile
 from mercury_serve.protocol.errors import ApiError, overloaded
 from mercury_serve.protocol.generation import Delta, Job, WorkerStats
 from mercury_serve.text.tokenizer import Tokenizer
-from mercury_serve.worker.constraints import Guide, TokenTable
+from mercury_serve.worker.constraints import Guide
 from mercury_serve.worker.thread import EngineThread
+from mercury_serve.worker.token_table import TokenTable
 from mercury_serve.worker.writing import Order
 
 _HEALTH_POLL_SECONDS = 1.0

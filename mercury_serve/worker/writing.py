@@ -11,7 +11,8 @@ from mercury_serve.protocol.errors import ApiError
 from mercury_serve.protocol.generation import Delta, Job, Tally, TokenLogprob
 from mercury_serve.text.answer import Answer, Detokenizer, EndRules
 from mercury_serve.text.code.review import Review
-from mercury_serve.worker.constraints import Guide, TokenTable
+from mercury_serve.worker.constraints import Guide
+from mercury_serve.worker.token_table import TokenTable
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """Where workers fetch rows and hand in outcomes. It alone writes, so they need no shared disk."""
 
 import time
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -32,7 +31,6 @@ class Handed(NamedTuple):
 
 class Status(NamedTuple):
     done: int
-    rows_by_quality: dict[str, int]
     workers: int
     most_workers: int
     worker_seconds: float
@@ -45,7 +43,7 @@ class Desk:
 
     def __init__(self, assignment: Assignment) -> None:
         self._index, self._journal = Index(assignment.database), Journal(assignment.journal)
-        self._rows, self._done = assignment.rows, Counter[str]()
+        self._rows, self._done = assignment.rows, 0
         self._finisher = Finisher(assignment.goal)
         self._rung = assignment.goal.quality
         self._seen: dict[str, tuple[float, int]] = {}
@@ -71,7 +69,7 @@ class Desk:
                 self._index.add_outcomes(outcomes)
         except Exception as error:  # As a full disk. The driver stops the run when it next looks.
             self._failure, new = error, []
-        self._done.update(row.rung for row in new)
+        self._done += len(new)
         for row in new:
             self._finisher.finished(row.rung, speeds)
         return self._rung
@@ -80,13 +78,10 @@ class Desk:
         now = time.time()
         present = [running for at, running in self._seen.values() if now - at < _SILENCE_SECONDS]
         self._most_workers = max(self._most_workers, len(present))
-        outlook = self._finisher.outlook(
-            now, self._rows - self._done.total(), len(present), sum(present)
-        )
+        outlook = self._finisher.outlook(now, self._rows - self._done, len(present), sum(present))
         self._rung = outlook.rung
         return Status(
-            self._done.total(),
-            dict(self._done),
+            self._done,
             len(present),
             self._most_workers,
             self._worker_seconds,

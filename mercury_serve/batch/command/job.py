@@ -5,7 +5,6 @@ import hashlib
 import shutil
 import sqlite3
 import tempfile
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import asdict, dataclass
@@ -20,14 +19,13 @@ from mercury_serve.batch.command.places import Place
 from mercury_serve.batch.command.sinks import SUFFIXES, write_answers
 from mercury_serve.batch.command.source import Layout, Source
 from mercury_serve.batch.command.state import Journal, Manifest
-from mercury_serve.batch.rows import Json, Outcome
+from mercury_serve.batch.command.tally import Tally
+from mercury_serve.batch.rows import Json
 from mercury_serve.control.finishing import Goal
 from mercury_serve.protocol.errors import ApiError
 
 Work = Callable[[Assignment, Callable[[], None]], Status]
 """Does an assignment. It calls the function that it is given now and then, which may raise."""
-
-_COUNTS = ("rows_reused", "rows_generated", "rows_failed", "prompt_tokens", "completion_tokens")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -144,34 +142,16 @@ class BatchJob:
                 raise MercuryError(
                     f"{missing - status.done} rows are not done; run the same command again"
                 )
-        counts = Counter(dict.fromkeys(_COUNTS, 0))
-
-        def counted() -> Iterator[Outcome]:
-            for outcome, is_new in index.outcomes():
-                counts[
-                    "rows_failed"
-                    if outcome.failed
-                    else "rows_generated"
-                    if is_new
-                    else "rows_reused"
-                ] += 1
-                counts.update({name: outcome.usage.get(name, 0) for name in _COUNTS[3:] if is_new})
-                yield outcome
-
+        tally = Tally()
         with self.output.writing(f"{journal.path}/output") as file:
-            write_answers(file, self.output.suffix, source, counted())
+            write_answers(file, self.output.suffix, source, tally.counting(index.outcomes()))
             check()
-        reused = counts["rows_reused"] + counts["rows_generated"]
-        manifest.summary = {
-            "rows": total,
-            **dict.fromkeys(_COUNTS, 0),
-            "rows_reused": reused,
-            "rows_failed": counts["rows_failed"],
-        }
-        manifest.output_bytes = self.output.size
+        if tally.first_error:
+            self.note(f"Rows that failed: {tally.rows_failed}. The first: {tally.first_error}")
+        manifest.summary, manifest.output_bytes = tally.afterwards().counts(), self.output.size
         manifest.write(self._folder)
         journal.remove()
-        return {"rows": total, **counts}, status
+        return tally.counts(), status
 
     def _stage(self, source: Source, index: Index) -> int:
         try:

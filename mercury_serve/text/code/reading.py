@@ -12,7 +12,6 @@ _LOOKS_LIKE_CODE = re.compile(
     r"(def|class|import|from|package|func|function|const|let|var|export|async|public|private|static"
     r"|interface|type|template|using|namespace|struct|int|void|return) |#include|@\w|//|/\*"
 )
-_TOP_LEVEL = re.compile(r"(?m)^(?!else|elif|except|finally)[A-Za-z@#]")
 _TAGS = {
     "python": ("py", "python3"),
     "javascript": ("js", "jsx"),
@@ -20,7 +19,6 @@ _TAGS = {
     "go": ("golang",),
     "cpp": ("c++", "cc", "cxx"),
 }
-_CONTEXT, _MOST_CONTEXT = 4_000, 20_000  # Characters: each line parses its whole block again.
 
 
 class Block(NamedTuple):
@@ -48,13 +46,17 @@ class Reading:
     def of(cls, task: CodeTask) -> "Reading":
         if task.before is None:
             return cls(task, "start")
-        code, fence = task.before, ""
-        fences = list(re.finditer(r"(?m)^(`{3,}).*\n", code))
-        if len(fences) % 2:
-            code, fence = code[fences[-1].end() :], fences[-1][1]
-        context = _sound_context(task, code)
-        code = code if context is None else context
-        return cls(task, "code", "", code, len(code), fence, "", Verdict(), context is not None)
+        return cls(
+            task,
+            "code",
+            "",
+            task.before,
+            len(task.before),
+            task.fence,
+            "",
+            Verdict(),
+            task.is_sound,
+        )
 
     @property
     def is_at_rest(self) -> bool:
@@ -105,10 +107,7 @@ class Reading:
         ):
             at = len(self.code) if verdict.fault is None else min(verdict.fault, len(self.code))
             return replace(self, verdict=Verdict(at))
-        # Code that continues a broken prompt cannot be judged.
-        is_judged = (
-            self.start == 0 or _sound_context(self.task, self.code[: self.start]) is not None
-        )
+        is_judged = self.task.is_sound or self.start == 0
         block = (Block(self.code, self.start),) * (is_judged and bool(self.code.strip()))
         return Reading(self.task, "prose", self.text, fence=self.fence, blocks=self.blocks + block)
 
@@ -166,17 +165,6 @@ class Reading:
 
 def is_valid(task: CodeTask, block: Block) -> bool:
     return judge(task.language, _with_line_end(block.code + task.after)).is_whole
-
-
-def _sound_context(task: CodeTask, code: str) -> str | None:
-    """The end of a prompt, from a top-level line after which it parses. Editors send files cut short."""
-    starts = [0, *(line.start() for line in _TOP_LEVEL.finditer(code) if line.start())]
-    near = [start for start in starts if len(code) - start <= _CONTEXT]
-    for start in dict.fromkeys([*near[:4], *starts[:-4:-1]]):
-        whole_lines = code[start : code.rfind("\n") + 1]
-        if len(whole_lines) <= _MOST_CONTEXT and judge(task.language, whole_lines).fault is None:
-            return code[start:]
-    return None
 
 
 def _likely_indents(code: str, written: str) -> list[str]:

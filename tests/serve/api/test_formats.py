@@ -211,6 +211,7 @@ def test_a_choice_is_taken_literally(server):
         ({"guided_json": {"not": {}, "x-guidance": {"lenient": True}}}, "guided_json", '"not"'),
         ({"guided_json": {"$ref": "#/$defs/gone"}}, "guided_json", "gone"),
         ({"guided_json": {"$ref": "#"}}, "guided_json", "no text satisfies"),
+        ({"guided_json": {"title": "x" * 9000, "properties": 5}}, "guided_json", "properties"),
         ({"guided_json": "{"}, "guided_json", "not a valid schema"),
         ({"guided_json": {"type": "integer", "multipleOf": 999983}}, "guided_json", "multipleOf"),
         ({"guided_json": {"enum": list(range(30_000))}}, "guided_json", "too large"),

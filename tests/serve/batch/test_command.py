@@ -41,6 +41,7 @@ class Echo:
             body = {
                 "id": f"cmpl-{number}",
                 "choices": [choice],
+                "denoising": {"steps_by_quality": {"high": 1}},
                 "usage": {"prompt_tokens": 2, "completion_tokens": 1},
             }
             desk.hand_in("w", [Handed(number, "high", Outcome(200, body).encode())], 0, {})

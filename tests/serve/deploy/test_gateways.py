@@ -1,4 +1,4 @@
-"""Two gateways on Ray Serve, which share their keys' rates and their metrics."""
+"""Two gateways on Ray Serve, which share their keys' rates, their metrics and their batch jobs."""
 
 import json
 import re
@@ -8,7 +8,15 @@ import httpx
 import pytest
 
 from mercury_serve.api.keys import digest
-from tests.support.servers import HELLO, choice_of, loopback_only, mercury_serve
+from tests.support.servers import (
+    HELLO,
+    choice_of,
+    eventually,
+    json_lines,
+    loopback_only,
+    mercury_serve,
+    write_rows,
+)
 
 pytestmark = pytest.mark.ray
 
@@ -56,3 +64,19 @@ def test_formats_logprobs_and_choices_pass_through_ray(server):
     assert "".join(score["token"] for score in scores) in ("yes", "nay")
     assert server.metric("mercury_key_tokens_total", key="many", kind="completion") == 8
     assert server.http.get("/").text.startswith("<!doctype html>")
+
+
+def test_a_batch_job_runs_on_the_replicas_beside_live_requests(server, tmp_path):
+    client = server.openai.with_options(api_key="many")
+    file = client.files.create(
+        file=write_rows(tmp_path / "in.jsonl", 150, max_tokens=4), purpose="batch"
+    )
+    batch = client.batches.create(
+        input_file_id=file.id, endpoint="/v1/chat/completions", completion_window="24h"
+    )
+    assert ask(server, "many").status_code == 200
+    output = eventually(lambda: client.batches.retrieve(batch.id).output_file_id, 200)
+    assert [line["custom_id"] for line in json_lines(client.files.content(output).text)] == [
+        f"r{i}" for i in range(150)
+    ]
+    assert server.metric("mercury_batch_rows_total", outcome="completed") == 150

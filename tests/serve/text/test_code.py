@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mercury_serve.protocol.generation import CodeTask
 from mercury_serve.text.answer import Answer, Detokenizer, EndRules
+from mercury_serve.text.code.context import code_task
 from mercury_serve.text.code.names import unknown_names
 from mercury_serve.text.code.review import Review
 from mercury_serve.text.code.syntax import judge
@@ -38,12 +38,20 @@ def test_unfinished_code_is_sound_and_broken_code_is_pointed_at(language, progra
 
 
 def write(
-    *drafts, hasty=None, language="python", limit=200, has_time=True, group=3, stop=(), **task
+    *drafts,
+    hasty=None,
+    language="python",
+    limit=200,
+    has_time=True,
+    group=3,
+    stop=(),
+    before=None,
+    after="",
 ):
     """The text that is sent, and the review. With no draft left, the model writes lines of `?`."""
     rules = EndRules(limit, [END], stop)
     review = Review(
-        CodeTask(language=language, **task), Answer(Detokenizer("".join), rules), lambda _: has_time
+        code_task(language, before, after), Answer(Detokenizer("".join), rules), lambda _: has_time
     )
     drafts, pieces = [[*draft, END] for draft in drafts], []
     while not review.answer.finish_reason:
@@ -109,6 +117,10 @@ def test_only_a_stop_string_within_a_block_excuses_an_open_one():
     drafts = "if a:\n\ndef", "if a:\n b\n\ndef"
     assert write(*drafts, before="", stop=["\n"])[0] == "if a:"
     assert write(*drafts, before="", stop=["\ndef"])[0] == "if a:\n b\n"
+
+
+def test_code_after_a_broken_prompt_is_left_alone():
+    assert write("  y = ]\n", before="x = ]\n") == ("  y = ]\n", (None, 0, ()))
 
 
 def test_a_statement_that_the_limit_cuts_is_dropped():

@@ -1,0 +1,108 @@
+"""The routes that take text: completions of every kind, and tokenising."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from fastapi import FastAPI, Request
+from starlette.responses import JSONResponse, Response
+
+from mercury_serve.answers.plan import Plan, plan_for
+from mercury_serve.answers.run import changes_of
+from mercury_serve.answers.served import Served
+from mercury_serve.api.body import read_body
+from mercury_serve.api.catalogue import Catalogue
+from mercury_serve.api.exchange import Exchange, Traffic
+from mercury_serve.api.keys import Keyring
+from mercury_serve.api.ledger import Ledger, Rates
+from mercury_serve.api.metrics import Metrics
+from mercury_serve.protocol.access import Key
+from mercury_serve.protocol.body import Body
+from mercury_serve.protocol.errors import shutting_down
+from mercury_serve.protocol.parsing import parse_json
+from mercury_serve.protocol.requests import ROUTES, GenerationRequest
+from mercury_serve.protocol.tokenizing import DetokenizeRequest, TokenizeRequest
+
+_LARGE_BODY = 32_768
+
+B = TypeVar("B", bound=Body)
+T = TypeVar("T")
+
+
+@dataclass(eq=False)
+class TextRoutes:
+    catalogue: Catalogue
+    keyring: Keyring
+    ledger: Ledger
+    traffic: Traffic
+    metrics: Metrics
+    max_body_bytes: int
+    # Large bodies queue for threads of their own, where a flood of schemas delays no small one.
+    _heavy: ThreadPoolExecutor = field(
+        default_factory=lambda: ThreadPoolExecutor(2, "large-bodies")
+    )
+
+    def add_to(self, app: FastAPI) -> None:
+        for path in ROUTES:
+            app.post(path)(self._answer)
+        app.post("/tokenize")(self._tokenize)
+        app.post("/detokenize")(self._detokenize)
+
+    async def _tokenize(self, request: Request) -> Response:
+        key = self.keyring.caller(request)
+        return await self._with_body(
+            request, TokenizeRequest, lambda body: JSONResponse(self.catalogue.tokenize(body, key))
+        )
+
+    async def _detokenize(self, request: Request) -> Response:
+        key = self.keyring.caller(request)
+        return await self._with_body(
+            request,
+            DetokenizeRequest,
+            lambda body: JSONResponse(self.catalogue.detokenize(body, key)),
+        )
+
+    async def _answer(self, request: Request) -> Response:
+        arrived, started = time.time(), time.monotonic()
+        key, kind = self.keyring.caller(request), ROUTES[request.scope["route"].path]
+
+        def lay_out(body: GenerationRequest) -> tuple[bool, Served, Plan]:
+            model, header = (
+                self.catalogue.require(body.model, key),
+                request.headers.get("x-deadline-ms"),
+            )
+            return body.stream, model, plan_for(body, model, key, arrived, header)
+
+        stream, model, plan = await self._with_body(request, kind, lay_out)
+        if not self.traffic.accepting:
+            raise shutting_down()
+        account, deadline = await self._charge(plan, key), plan.jobs[0].deadline_seconds
+        changes = changes_of(plan, model.fleet)
+        return Exchange(
+            changes, plan.reply, stream, started, deadline, self.traffic, self.metrics, account
+        )
+
+    async def _charge(self, plan: Plan, key: Key | None) -> Callable[[str], Awaitable[None]]:
+        """Takes the request from its key's rates, and returns what settles up, given the outcome."""
+        rates = Rates(key.name, key.requests_per_minute, key.tokens_per_minute) if key else Rates()
+        is_limited = rates.requests or rates.tokens
+        if is_limited and (spent := await self.ledger.take(rates, plan.stated_tokens)):
+            raise spent
+
+        async def account(outcome: str) -> None:
+            used = self.metrics.ended(plan.reply, outcome, rates.key)
+            if rates.tokens:
+                await self.ledger.settle(rates, used - plan.stated_tokens)
+
+        return account
+
+    async def _with_body(self, request: Request, kind: type[B], use: Callable[[B], T]) -> T:
+        """Parses the body and uses it, both off the event loop."""
+        data = await read_body(request, self.max_body_bytes)
+        threads = self._heavy if len(data) > _LARGE_BODY else None
+        return await asyncio.get_running_loop().run_in_executor(
+            threads, lambda: use(kind.parse(parse_json(data)))
+        )
