@@ -12,7 +12,7 @@ from typing import Any
 from openai import OpenAI, RateLimitError
 
 ORDERS = {1042: "Order 1042 has shipped. The package arrives on Friday."}
-POLICY = "You answer for a shop. Tell the customer the status of the order, in one sentence."
+POLICY = "You are a helpful assistant for an online shop."
 TOOLS: Any = [
     {
         "type": "function",
@@ -27,7 +27,7 @@ TOOLS: Any = [
         },
     }
 ]
-GLOSSARY = {"keep": ["Friday"], "replace": {"package": "parcel", "shipped": "been dispatched"}}
+GLOSSARY = {"keep": ["Friday"], "replace": {"package": "parcel", "shipped": "dispatched"}}
 
 
 def answer(client: OpenAI, model: str, question: str, deadline_ms: float) -> None:

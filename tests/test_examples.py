@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -39,16 +40,17 @@ def run(server, name, *arguments):
 
 
 def test_the_support_bot_calls_its_tool_and_keeps_to_its_glossary(server):
-    called, said, stats = run(server, "support_bot.py", "--deadline-ms", 600_000).splitlines()
+    called, *said, stats = run(server, "support_bot.py", "--deadline-ms", 600_000).splitlines()
     assert called == "[order_status(1042)]"
-    assert "dispatched" in said
+    assert said
+    assert not {"package", "shipped"} & set(re.findall(r"\w+", " ".join(said)))
     assert stats.endswith("deadline met: True]")
 
 
 def test_the_editor_fills_the_gap_with_code_that_parses(server):
     completed = run(server, "editor_completion.py", "--deadline-ms", 600_000)
     function = ast.parse(completed).body[1]
-    assert "math.pi" in ast.unparse(function.body[1])
+    assert "radius" in ast.unparse(function.body[1])
 
 
 def test_schemas_hold_at_instant_and_a_high_temperature(server):

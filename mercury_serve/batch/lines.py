@@ -2,6 +2,7 @@
 
 import codecs
 import io
+import re
 from collections.abc import Iterator
 from typing import IO, Any
 
@@ -12,15 +13,16 @@ from mercury_serve.protocol.parsing import parse_json
 from mercury_serve.protocol.requests import ROUTES
 
 _LONGEST_ID = 512
+_PACKED = (b"PK\x03\x04", b"\x1f\x8b")
 
 
 def lines_of(file: "io.BufferedReader[Any]", longest: int) -> Iterator[str | ApiError]:
     """With their endings. Bytes that are not UTF-8 come as lone surrogates; `readable` finds them."""
-    head = file.peek(256)[:256]
+    head = file.peek(4)[:4]
     is_wide = head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    if b"\0" in head and not is_wide:
+    if (b"\0" in head and not is_wide) or head.startswith(_PACKED):
         raise MercuryError(
-            "the file is not text, or is UTF-16 without a byte-order mark; save it as UTF-8"
+            "the file is compressed, a workbook, or UTF-16 without a byte-order mark; save it as UTF-8"
         )
     encoding, errors = ("utf-16", "surrogatepass") if is_wide else ("utf-8-sig", "surrogateescape")
     try:
@@ -52,9 +54,13 @@ def objects_of(lines: Iterator[str | ApiError]) -> Iterator[tuple[int, dict[str,
     for number, line in enumerate(lines, 1):
         if isinstance(line, ApiError):
             yield number, line
+        elif number == 1 and re.match(r"\s*\[\s*(\{|$)", line):
+            raise MercuryError(
+                "the file is one JSON array; put each row on a line of its own, with no commas between"
+            )
         elif line.strip():
             try:
-                value = parse_json(readable(line.strip()), "the row")
+                value = parse_json(readable(line.strip()), "the row", allow_nan=True)
             except ApiError as error:
                 value = error
             is_usable = isinstance(value, dict | ApiError)

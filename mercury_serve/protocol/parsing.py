@@ -9,12 +9,12 @@ from mercury_serve.protocol.errors import ApiError
 MAX_DEPTH = 32
 
 
-def parse_json(body: bytes | bytearray, name: str = "the body") -> Any:
+def parse_json(body: bytes | bytearray, name: str = "the body", allow_nan: bool = False) -> Any:
     too_deep = ApiError(
         400, f"{name} is nested more than {MAX_DEPTH} levels deep", "request_too_deep"
     )
     try:
-        value = from_json(body.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False)
+        value = from_json(body.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=allow_nan)
     except ValueError as error:
         if "recursion limit" in str(error):
             raise too_deep from None

@@ -20,16 +20,16 @@ def call_text(function: Mapping[str, Any]) -> str:
 
 def in_plain_turns(turns: Sequence[Turn], tools: Sequence[Turn], has_system: bool) -> list[Turn]:
     """The same chat, with the tools, their calls and their results written into ordinary turns."""
-    names = {c["id"]: c["function"]["name"] for turn in turns for c in turn.get("tool_calls", ())}
+    if not tools:
+        return _without_calls(turns)
+    names = {call["id"]: call["function"]["name"] for call in _calls(turns)}
     plain: list[Turn] = []
     for are_results, group in groupby(turns, lambda turn: turn["role"] == "tool"):
         if are_results:
-            results = (f"{_author(turn, names)} returned: {turn['content']}" for turn in group)
+            results = (_result(turn, names) for turn in group)
             plain.append({"role": "user", "content": "\n".join(results)})
         else:
             plain += map(_with_calls_written, group)
-    if not tools:
-        return plain
     listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
     offer = f"You have these tools:\n{listed}\n{_HOW_TO_CALL}"
     first, *rest = plain
@@ -40,8 +40,34 @@ def in_plain_turns(turns: Sequence[Turn], tools: Sequence[Turn], has_system: boo
     return [first | {"content": f"{offer}\n\n{first['content']}"}, *rest]
 
 
-def _author(result: Turn, names: Mapping[str, str]) -> str:
-    return names.get(result.get("tool_call_id", "")) or result.get("name") or "The tool"
+def _without_calls(turns: Sequence[Turn]) -> list[Turn]:
+    """Where no tool is on offer, a model that saw calls would write more. So each is told with its result."""
+    told = {
+        call["id"]: "{name}({arguments})".format(
+            name=call["function"]["name"],
+            arguments=json.dumps(call["function"]["arguments"], ensure_ascii=False),
+        )
+        for call in _calls(turns)
+    }
+    plain: list[Turn] = []
+    for turn in turns:
+        if turn["role"] == "tool":
+            before = (
+                f"{plain.pop()['content']}\n\n" if plain and plain[-1]["role"] == "user" else ""
+            )
+            plain.append({"role": "user", "content": before + _result(turn, told)})
+        elif turn["content"] or "tool_calls" not in turn:
+            plain.append({name: value for name, value in turn.items() if name != "tool_calls"})
+    return plain
+
+
+def _calls(turns: Sequence[Turn]) -> list[Turn]:
+    return [call for turn in turns for call in turn.get("tool_calls", ())]
+
+
+def _result(turn: Turn, callers: Mapping[str, str]) -> str:
+    caller = callers.get(turn.get("tool_call_id", "")) or turn.get("name") or "The tool"
+    return f"{caller} returned: {turn['content']}"
 
 
 def _with_calls_written(turn: Turn) -> Turn:

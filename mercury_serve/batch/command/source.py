@@ -2,8 +2,8 @@
 
 import json
 import math
+import re
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
@@ -14,6 +14,7 @@ from mercury_serve.batch.command.tables import Record, csv_records, parquet_reco
 from mercury_serve.batch.lines import lines_of, objects_of, openai_row
 from mercury_serve.batch.rows import Json, Request, Row, bad_row
 from mercury_serve.protocol.errors import ApiError
+from mercury_serve.protocol.parsing import parse_json
 from mercury_serve.protocol.requests import ChatRequest, CompletionRequest
 
 _PROMPTS = ("messages", "prompt")
@@ -29,6 +30,8 @@ _NOT_FIELDS = {
     "messages",
 }
 _FIELDS = (ChatRequest.model_fields.keys() | CompletionRequest.model_fields.keys()) - _NOT_FIELDS
+_THOUSANDS = re.compile(r"[1-9][0-9]{0,2}\.[0-9]{3}")  # 1.000 may be one, or a thousand.
+_DECIMAL_COMMA = re.compile(r"-?[0-9]+,[0-9]{1,2}")
 _TEXT_FIELDS = {"model", "suffix", "guided_regex"}
 
 
@@ -128,12 +131,22 @@ class Source:
     def _value(self, name: str, value: Any) -> Any:
         """A table has lists, objects and, in CSV, numbers as text. It may also turn integers into floats."""
         if self.kind != "jsonl" and isinstance(value, str) and name not in _TEXT_FIELDS:
-            with suppress(ValueError, RecursionError):
-                is_flag = value.strip().lower() in ("true", "false")
-                parsed = json.loads(value.lower() if is_flag else value)
-                json.dumps(parsed, ensure_ascii=False).encode()  # Raises on half a surrogate pair.
-                value = parsed if name != "stop" or isinstance(parsed, list) else value
+            parsed = _from_cell(value.strip())
+            if _THOUSANDS.fullmatch(value.strip()):  # It stays a float, which no count may be.
+                return value if name == "stop" else parsed
+            if parsed is not None and (name != "stop" or isinstance(parsed, list)):
+                value = parsed
         return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _from_cell(text: str) -> Any:
+    """None unless it is JSON, a spreadsheet's TRUE or FALSE, or a number with a decimal comma."""
+    if text.lower() in ("true", "false") or _DECIMAL_COMMA.fullmatch(text):
+        text = text.lower().replace(",", ".")
+    try:
+        return parse_json(text.encode())
+    except ApiError:
+        return None
 
 
 def _is_blank(value: Any) -> bool:

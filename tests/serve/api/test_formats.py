@@ -161,6 +161,10 @@ def test_a_reply_can_be_sent_back_with_its_results(serve_script):
         part in prompt for part in ('{"name": "now"}', call("now", "{}"), "now returned: noon")
     )
     assert tokens.count(EOS) == 4
+    prompt = server.post(
+        "/detokenize", tokens=server.post("/tokenize", messages=turns).json()["tokens"]
+    ).json()["prompt"]
+    assert prompt.startswith("<|im_start|>user\nHello\n\nnow({}) returned: noon")
 
 
 @pytest.mark.parametrize("drafts", [0, 200])

@@ -21,6 +21,8 @@ from mercury_serve.batch.command.places import Place
 from mercury_serve.batch.command.source import Layout
 from mercury_serve.batch.rows import Outcome
 from mercury_serve.control.finishing import Goal
+from mercury_serve.protocol.errors import ApiError
+from mercury_serve.protocol.requests import ChatRequest
 from tests.support.servers import json_lines, run_mercury, write_rows
 
 STORED = Path(__file__).with_name("stored")
@@ -136,7 +138,8 @@ def test_a_bad_row_is_an_error_row_and_the_rest_go_on(tmp_path):
         ("in.csv", b"id,question\n1,x\n", "--prompt-column"),
         ("in.csv", b"prompt,Prompt\nx,y\n", "two columns"),
         ("in.csv", "prompt\nx\n".encode("utf-16-le"), "byte-order mark"),
-        ("in.jsonl", b'[\n{"prompt": "x"},\n]', "line 1: the row is not valid JSON"),
+        ("in.jsonl", b'[\n{"prompt": "x"},\n]', "one JSON array"),
+        ("in.jsonl", b"prompt\nx\n", "line 1: the row is not valid JSON"),
         ("in.jsonl", b"", "no row"),
         ("in.parquet", b"prompt\nx\n", "Parquet"),
     ],
@@ -163,6 +166,16 @@ def test_columns_named_like_fields_are_fields_unless_kept(tmp_path):
         {"prompt": "y", "stop": ["a"]},
         {"prompt": "x", "max_tokens": 8, "stop": "1", "ignore_eos": True},
     ]
+
+
+def test_numbers_as_spreadsheets_and_pandas_write_them(tmp_path):
+    (tmp_path / "in.csv").write_text("prompt;top_p;max_tokens\nx;0,5;1.000\n")
+    job_for(tmp_path / "in.csv", tmp_path / "out.csv").run(echo := Echo())
+    assert echo.asked[0]["top_p"] == 0.5
+    with pytest.raises(ApiError, match="max_tokens"):
+        ChatRequest.parse({"model": "m"} | echo.asked[0])
+    (row,) = answers(tmp_path, b'{"prompt": "x", "score": NaN, "seed": NaN}', "in.jsonl")
+    assert (row["response"], row["score"]) == ("x", None)
 
 
 def test_no_text_becomes_a_formula_and_no_column_is_replaced(tmp_path):
