@@ -72,6 +72,7 @@ class Hand:
             await self._hand_in()
         finally:
             answering.cancel()
+            await asyncio.gather(answering, return_exceptions=True)
 
     def close(self) -> None:
         self._worker.close()

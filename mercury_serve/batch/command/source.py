@@ -73,11 +73,13 @@ class Source:
 
     @cached_property
     def _wanted(self) -> tuple[str, ...]:
-        return (self.layout.prompt_column.lower(),) if self.layout.prompt_column else _PROMPTS
+        return (
+            (self.layout.prompt_column.strip().lower(),) if self.layout.prompt_column else _PROMPTS
+        )
 
     @cached_property
     def _fields(self) -> set[str]:
-        return _FIELDS - {name.lower() for name in (*self.layout.keep_columns, *self._wanted)}
+        return _FIELDS - {_plain(name) for name in (*self.layout.keep_columns, *self._wanted)}
 
     def _lines(self) -> Iterator[str | ApiError]:
         with self.path.open("rb") as file:
@@ -96,10 +98,12 @@ class Source:
 
     def _plain_row(self, record: Record) -> Row:
         line, columns, fault = record
-        given = {
-            name.strip().lower(): value for name, value in columns.items() if not _is_blank(value)
-        }
-        own_ids = (name for name in _IDS if name in given and name not in self.layout.keep_columns)
+        given = {_plain(name): value for name, value in columns.items() if not _is_blank(value)}
+        own_ids = (
+            name
+            for name in _IDS
+            if name in given and name not in map(_plain, self.layout.keep_columns)
+        )
         row_id = next((str(given[name]).strip() for name in own_ids), None)
         try:
             return Row(line, row_id, fault or self._request(given), columns)
@@ -107,7 +111,7 @@ class Source:
             return Row(line, row_id, error, columns)
 
     def _request(self, given: Json) -> Request:
-        column = next(filter(given.__contains__, self._wanted), None)
+        column = next(filter(given.__contains__, map(_plain, self._wanted)), None)
         if column is None:
             raise bad_row(f"the row has no {' or '.join(self._wanted)}", "prompt")
         names = given.keys() & self._fields
@@ -137,6 +141,11 @@ class Source:
             if parsed is not None and (name != "stop" or isinstance(parsed, list)):
                 value = parsed
         return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _plain(name: str) -> str:
+    """`Max Tokens` is `max_tokens`."""
+    return "_".join(name.lower().replace("-", " ").split())
 
 
 def _from_cell(text: str) -> Any:

@@ -169,7 +169,7 @@ def test_columns_named_like_fields_are_fields_unless_kept(tmp_path):
 
 
 def test_numbers_as_spreadsheets_and_pandas_write_them(tmp_path):
-    (tmp_path / "in.csv").write_text("prompt;top_p;max_tokens\nx;0,5;1.000\n")
+    (tmp_path / "in.csv").write_text("prompt;Top P;max_tokens\nx;0,5;1.000\n")
     job_for(tmp_path / "in.csv", tmp_path / "out.csv").run(echo := Echo())
     assert echo.asked[0]["top_p"] == 0.5
     with pytest.raises(ApiError, match="max_tokens"):
