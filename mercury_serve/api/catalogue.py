@@ -7,7 +7,7 @@ from typing import Any
 
 from mercury_serve.answers.served import Served
 from mercury_serve.protocol.access import Key
-from mercury_serve.protocol.errors import ApiError
+from mercury_serve.protocol.errors import unknown_model
 from mercury_serve.protocol.tokenizing import DetokenizeRequest, TokenizeRequest
 
 _FEATURES = ("tools", "json_mode", "structured_outputs", "logprobs", "diffusing", "code_checks")
@@ -23,15 +23,13 @@ class Catalogue:
         self._created = int(time.time())
 
     def visible(self, key: Key | None) -> list[str]:
-        return [name for name in self.models if not (key and key.models) or name in key.models]
+        return [name for name in self.models if key is None or key.may_use(name)]
 
     def require(self, name: str | None, key: Key | None) -> Served:
         """With no name, the first. A model that a key may not use does not exist for it."""
         names = self.visible(key)
         if name is not None and name not in names:
-            known = ", ".join(map(repr, names))
-            message = f"the model {name[:200]!r} does not exist; this server has {known}"
-            raise ApiError(404, message, "model_not_found", "model")
+            raise unknown_model(name, names)
         return self.models[names[0] if name is None else name]
 
     async def listing(self, key: Key | None, route: str | None) -> dict[str, Any]:

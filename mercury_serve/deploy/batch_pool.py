@@ -19,9 +19,8 @@ from mercury_serve.config import Settings
 from mercury_serve.deploy.cluster import ray_for
 from mercury_serve.deploy.placement import place
 
-_RETRIES = (
-    20  # For one stretch. A row that kills its worker every time must not hold a cluster for ever.
-)
+# For one stretch. A row that kills its worker every time must not hold a cluster for ever.
+_RETRIES = 20
 
 
 class BatchWorker:

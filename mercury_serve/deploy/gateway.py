@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import suppress
+from contextvars import Context
 from functools import cached_property
 from typing import Any
 
@@ -39,7 +40,9 @@ class RayFleet:
         must_wake = job.deadline_seconds and await self._is_asleep()
         if must_wake and (wait := self._wake()) > (job.deadline_seconds or 0):
             raise too_late(wait)
-        response: Any = self._streaming.remote(job)
+        # Serve's router knows a call by the HTTP request in whose context it is made. Two choices of one
+        # request would be taken for each other, and one never routed.
+        response: Any = Context().run(self._streaming.remote, job)
         ended = False
         try:
             if job.deadline_seconds:
@@ -83,7 +86,8 @@ class RayFleet:
                 await self._replicas.options(method_name="wake").remote()
 
         if self._waking is None or self._waking.done():
-            self._waking, self._waking_since = asyncio.create_task(call()), time.monotonic()
+            self._waking = asyncio.create_task(call(), context=Context())
+            self._waking_since = time.monotonic()
         return self._waking_since + self._settings.startup_seconds - time.monotonic()
 
     async def _until_taken(self, response: Any, seconds: float) -> None:

@@ -40,6 +40,9 @@ class Key(_Section):
     tokens_per_minute: PositiveInt | None = None
     glossary: Glossary | None = None
 
+    def may_use(self, model: str) -> bool:
+        return self.models is None or model in self.models
+
 
 class FilterSettings(_Section):
     words: list[Term] = []

@@ -1,6 +1,7 @@
 """A refusal or failure, in the shape that OpenAI's clients expect."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,6 +42,13 @@ class ApiError(Exception):
             if self.status in (429, 503)
             else {}
         )
+
+
+def unknown_model(name: str, known: Sequence[str]) -> ApiError:
+    message = (
+        f"the model {name[:200]!r} does not exist; this server has {', '.join(map(repr, known))}"
+    )
+    return ApiError(404, message, "model_not_found", "model")
 
 
 def overloaded() -> ApiError:

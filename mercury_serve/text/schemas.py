@@ -17,9 +17,8 @@ _OPTIONS = {
 }  # Unbounded, a model can fill its answer with it.
 # The check names a fault more exactly than llguidance does, but holds the interpreter for too long beyond this.
 _CHECKED_BYTES = 8192
-_LARGEST_STEP = (
-    10_000  # `multipleOf` costs a state for each remainder: 10 s of compiling for a million.
-)
+# `multipleOf` costs a state for each remainder: 10 s of compiling for a million.
+_LARGEST_STEP = 10_000
 _ONE = ("items", "additionalProperties", "additionalItems", "contains", "not", "if", "then", "else")
 _MANY = ("anyOf", "oneOf", "allOf", "prefixItems", "items")
 _NAMED = ("properties", "patternProperties", "$defs", "definitions")

@@ -24,6 +24,11 @@ class Guide:
 
     def __init__(self, grammar: Grammar, table: TokenTable, max_tokens: int | None) -> None:
         """With `max_tokens`, values that run away are closed."""
+        if not table.stop_ids:
+            message = (
+                f"{grammar.param} needs a model with an end-of-text token, and this one names none"
+            )
+            raise RequestError(message, grammar.param, "unsupported_parameter")
         self.grammar, self.table, self.max_tokens = grammar, table, max_tokens
         self.matcher = LLMatcher(table.guidance, grammar.lark, log_level=0, limits=LIMITS)
         self.has_cut = False

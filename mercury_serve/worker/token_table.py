@@ -19,14 +19,14 @@ class TokenTable:
     def __init__(self, tokenizer: Tokenizer, limits: Limits) -> None:
         self.decode = tokenizer.decode
         self.size = limits.vocab_size
-        self._tokenizer, self._stop_ids = tokenizer, sorted(limits.stop_token_ids)
+        self._tokenizer, self.stop_ids = tokenizer, sorted(limits.stop_token_ids)
 
     @cached_property
     def guidance(self) -> LLTokenizer:
         size = max(self.size, self._tokenizer.size)
         try:
             return LLTokenizer(
-                self._tokenizer.described(self._stop_ids), size, self._stop_ids or None
+                self._tokenizer.described(self.stop_ids), size, self.stop_ids or None
             )
         except ValueError as error:
             message = (

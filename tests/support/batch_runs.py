@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 
 from mercury_serve.deploy.environment import configure_private_ray
-from tests.support.servers import MERCURY, eventually
+from tests.support.servers import MERCURY, descendants_titled, eventually
 
 
 def start_batch(*arguments):
@@ -42,14 +42,6 @@ def advance(run, output, rows):
     assert run.poll() is None, "the run ended too soon"
 
 
-def workers():
-    found = []
-    for child in psutil.Process().children(recursive=True):
-        with suppress(psutil.NoSuchProcess):
-            found += [child] * ("BatchWorker" in "".join(child.cmdline()[:1]))
-    return found
-
-
 def kill_everything_in_turn(model, source, output):
     from ray.cluster_utils import Cluster
 
@@ -64,13 +56,13 @@ def kill_everything_in_turn(model, source, output):
     run = start_batch(*arguments)
     eventually(lambda: run.poll() is not None or authors() == 2, 200)  # The pool has grown.
     advance(run, output, 50)
-    random.choice(workers()).kill()
+    random.choice(descendants_titled("BatchWorker")).kill()
     eventually(lambda: run.poll() is not None or authors() == 3, 200)  # And replaced the dead.
     advance(run, output, 50)
     cluster.remove_node(random.choice(nodes), allow_graceful=False)
     advance(run, output, 100)
     run.kill()
-    eventually(lambda: not workers(), 120)
+    eventually(lambda: not descendants_titled("BatchWorker"), 120)
     before = journal_of(output)
     summary, _ = (run := start_batch(*arguments)).communicate()
     assert run.returncode == 0, run.returncode

@@ -186,6 +186,14 @@ def mercury_serve(folder, *flags, **variables):
                     survivor.kill()
 
 
+def descendants_titled(title):
+    found = []
+    for child in psutil.Process().children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            found += [child] * (title in "".join(child.cmdline()[:1]))
+    return found
+
+
 def write_rows(path, count, **fields):
     """An OpenAI batch file, whose row `i` has the id `r{i}`."""
     rows = (

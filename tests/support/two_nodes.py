@@ -16,15 +16,11 @@ import psutil
 from mercury_serve.config import Settings
 from mercury_serve.deploy.environment import configure_private_ray
 from mercury_serve.deploy.host import free_port
-from tests.support.servers import Endpoint, eventually
+from tests.support.servers import Endpoint, descendants_titled, eventually
 
 
 def replicas():
-    found = []
-    for child in psutil.Process().children(recursive=True):
-        with suppress(psutil.NoSuchProcess):
-            found += [child] * ("mercury:Replica" in "".join(child.cmdline()[:1]))
-    return found
+    return descendants_titled("mercury:Replica")
 
 
 def observe(model):

@@ -39,7 +39,8 @@ class _Step:
         if self.positions and needs.width > self.room:
             return False
         self.room -= needs.width
-        budget = int(min(self.budget, max(1, self.room))) if self.is_narrow else self.budget
+        share = self.room if self.positions else max(self.room, needs.width)
+        budget = int(min(self.budget, share)) if self.is_narrow else self.budget
         if needs.backlog <= budget:
             self.ready.append(sequence)
         elif budget:
@@ -114,13 +115,12 @@ class Scheduler:
 
         step = _Step(self._chunk_size, self._max_positions)
         live = [s for s in self.running if not s.request.background]
-        if all(step.take(s, self._needs(s)) for s in live) and len(live) < len(self.running) + len(
-            self.waiting
-        ):
+        has_others = len(live) < len(self.running) + len(self.waiting)
+        if all(step.take(s, self._needs(s)) for s in live) and has_others:
             self._add_background(step)
         return step.ready, step.chunks
 
-    def _add_background(self, step: "_Step") -> None:
+    def _add_background(self, step: _Step) -> None:
         """Only as many are admitted as take part, so that no idle one holds pages."""
         step.narrow(self.spare_positions(step.positions))
         if not all(step.take(s, self._needs(s)) for s in self.running if s.request.background):

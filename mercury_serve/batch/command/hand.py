@@ -2,6 +2,7 @@
 
 import asyncio
 import uuid
+from collections import Counter
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
@@ -57,7 +58,7 @@ class Hand:
         self._finished: list[Handed] = []
         self._handing_in = asyncio.Lock()
         self._rung, self._running = brief.quality, 0
-        self._totals = [1.0, 1.0, 1.0]  # Of rows, their uncached prompt tokens and their answers'.
+        self._totals = Counter(rows=1, prompts=1, answers=1)  # Uncached tokens, for `_speeds`.
 
     async def do(self, start: int, end: int) -> None:
         """When it returns, the desk has every outcome of this stretch."""
@@ -87,12 +88,7 @@ class Hand:
         self._finished.append(Handed(number, rung, outcome.encode()))
         if usage := outcome.usage:
             uncached = usage["prompt_tokens"] - usage["prompt_tokens_details"]["cached_tokens"]
-            self._totals = [
-                sum(pair)
-                for pair in zip(
-                    self._totals, (1, uncached, usage["completion_tokens"]), strict=True
-                )
-            ]
+            self._totals.update(rows=1, prompts=uncached, answers=usage["completion_tokens"])
 
     def _prepared(self, row: Request, rung: str) -> tuple[GenerationRequest, Served]:
         brief = self._brief
@@ -106,13 +102,9 @@ class Hand:
         asked = request.quality or request.reasoning_effort
         request.sampling()  # Refuses a floor above the quality, before either is replaced.
         # The job's own rung is a default. Only a lower one, which time has forced, overrules a row.
-        wanted = (
-            rung
-            if asked is None
-            else asked
-            if rung == brief.quality
-            else max(asked, rung, key=RUNGS.index)
-        )
+        wanted = asked or rung
+        if rung != brief.quality:
+            wanted = max(wanted, rung, key=RUNGS.index)
         chosen = min(wanted, request.min_quality or RUNGS[-1], key=RUNGS.index)
         paced = {"quality": chosen, "reasoning_effort": None}
         return request.model_copy(update=paced), self._model
@@ -124,9 +116,7 @@ class Hand:
             self._rung = await self._ask_desk("hand_in", self._name, rows, running, self._speeds())
 
     def _speeds(self) -> dict[str, float]:
-        forecast, (rows, prompts, answers) = self._worker.controller.forecast, self._totals
-        work = {
-            rung: forecast.work(prompts / rows, prompts / rows, answers / rows, rung)
-            for rung in list(forecast.rungs.paces)
-        }
+        forecast, totals = self._worker.controller.forecast, self._totals
+        prompt, length = totals["prompts"] / totals["rows"], totals["answers"] / totals["rows"]
+        work = {rung: forecast.work(prompt, prompt, length, rung) for rung in forecast.rungs.paces}
         return {rung: work[HIGH] / seconds for rung, seconds in work.items()}

@@ -63,7 +63,10 @@ class Source:
             return "csv"
         top = (raw for _, raw in islice(objects_of(self._lines()), 100) if isinstance(raw, dict))
         names = [set(map(str.lower, raw)) for raw in top]
-        is_openai = any({"body", "url"} <= each and not each & set(self._wanted) for each in names)
+        is_openai = any(
+            "body" in each and each & {"url", "custom_id"} and each.isdisjoint(self._wanted)
+            for each in names
+        )
         return "openai" if is_openai else "jsonl"
 
     def rows(self) -> Iterator[Row]:

@@ -1,7 +1,7 @@
 """Reads the records of a CSV or Parquet file."""
 
 import csv
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Collection, Iterator
 from itertools import chain, islice
 from pathlib import Path
@@ -22,6 +22,7 @@ PARQUET_ROWS = 512
 _SEPARATORS = ",;\t|"
 _NONE = "\x1f"  # For a file of one column, whose commas are text.
 _TITLE_LINES = 50
+_OPEN_QUOTE = bad_row("a quote is not closed, or text follows its end")
 
 
 def parquet_batches(path: Path) -> Iterator[Any]:
@@ -57,16 +58,14 @@ def csv_records(
             cells = next(reader)
         except StopIteration:
             return
-        except (csv.Error, ApiError) as error:
+        except (csv.Error, ApiError):
             # An open quote must not swallow the rows after it.
-            feed.again.extendleft(reversed(feed.taken[1:]))
-            is_alone = isinstance(error, ApiError) and len(feed.taken) == 1
+            (line, text), *others = feed.taken
+            feed.again.extendleft(reversed(others))
             yield (
-                feed.taken[0][0],
+                line,
                 dict.fromkeys(header, ""),
-                error
-                if is_alone and isinstance(error, ApiError)
-                else bad_row("a quote is not closed, or text follows its end"),
+                text if isinstance(text, ApiError) else _OPEN_QUOTE,
             )
             continue
         if any(map(str.strip, cells)):
@@ -87,28 +86,28 @@ def _record(line: int, header: list[str], cells: list[str]) -> Record:
 
 
 def _find_header(top: list[str | ApiError], wanted: Collection[str]) -> tuple[int, str, list[str]]:
-    for at, line in enumerate(top):
-        for separator in (_NONE, *_SEPARATORS) if isinstance(line, str) else ():
-            cells = [
-                cell.strip()
-                for cell in next(
-                    csv.reader([str(line)], delimiter=separator, skipinitialspace=True), []
-                )
-            ]
-            if not any(cell.lower() in wanted for cell in cells):
-                continue
-            header = [
-                cell.encode(errors="replace").decode() or f"column_{n}"
-                for n, cell in enumerate(cells, 1)
-            ]
-            if repeated := [
-                name for name in header if [n.lower() for n in header].count(name.lower()) > 1
-            ]:
+    lines = [(at, line) for at, line in enumerate(top) if isinstance(line, str) and line.strip()]
+    found = [_as_header(line, wanted) for _, line in lines]
+    for (at, _), header, following in zip(lines, found, [*found[1:], None], strict=False):
+        # A title may be the one word that is looked for.
+        if header and not (following and len(header[1]) == 1 < len(following[1])):
+            separator, names = header
+            repeated = [name for name, count in Counter(map(str.lower, names)).items() if count > 1]
+            if repeated:
                 raise MercuryError(f"line {at + 1}: two columns are named {repeated[0]!r}")
-            return at, separator, header
+            return at, separator, names
     raise MercuryError(
         f"no header has a column named {' or '.join(wanted)}; name it with --prompt-column"
     )
+
+
+def _as_header(line: str, wanted: Collection[str]) -> tuple[str, list[str]] | None:
+    for separator in (_NONE, *_SEPARATORS):
+        cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+        names = [cell.strip().encode(errors="replace").decode() for cell in cells]
+        if any(name.lower() in wanted for name in names):
+            return separator, [name or f"column_{at}" for at, name in enumerate(names, 1)]
+    return None
 
 
 class _Feed:

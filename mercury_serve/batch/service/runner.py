@@ -15,7 +15,7 @@ from mercury_serve.batch.service.holding import Holding, Lost, take_jobs
 from mercury_serve.batch.service.shelf import Shelf
 from mercury_serve.batch.service.store import Store
 from mercury_serve.protocol.access import Key
-from mercury_serve.protocol.errors import ApiError
+from mercury_serve.protocol.errors import ApiError, unknown_model
 from mercury_serve.protocol.generation import Job, Share
 from mercury_serve.protocol.requests import GenerationRequest
 
@@ -24,9 +24,8 @@ logger = logging.getLogger(__name__)
 _LOOK_SECONDS, _SWEEP_SECONDS, _COUNT_SECONDS = 2.0, 600.0, 10.0
 _RECORD_SECONDS = 0.25
 _IDLE_RECORD_SECONDS = 1.0
-_LOST_REPLICAS = (
-    10  # So many times a row waits for the fleet to come back. It may be what kills it.
-)
+# So many times a row waits for the fleet to come back. It may be what kills it.
+_LOST_REPLICAS = 10
 _AHEAD = 0.2  # Of its window: how early a job aims to be done.
 
 
@@ -66,25 +65,20 @@ class Runner:
                 except Exception as error:
                     logger.warning("Batch jobs are waiting: %s", error)
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(self._woken.wait(), _LOOK_SECONDS)
+                    async with asyncio.timeout(_LOOK_SECONDS):
+                        await self._woken.wait()
         finally:
             for task in (tasks := [counting, *self._working]):
                 task.cancel()
             await asyncio.wait(tasks)
 
     async def _count_slots(self) -> None:
-        """A batch's worth of rows for each replica."""
         self._slots = max(model.settings.max_sequences for model in self._models.values())
         while True:
             await asyncio.sleep(_COUNT_SECONDS)
             if self._working:
                 with suppress(Exception):  # The last count will do.
-                    self._slots = max(
-                        [
-                            m.settings.max_sequences * max(1, len(await m.fleet.stats()))
-                            for m in self._models.values()
-                        ]
-                    )
+                    self._slots = max([await _slots_of(model) for model in self._models.values()])
 
     async def _work_on(self, holding: Holding) -> None:
         try:
@@ -100,9 +94,8 @@ class Runner:
             with suppress(ApiError):
                 await asyncio.to_thread(holding.release)
             raise
-        except (
-            Exception
-        ) as error:  # As a full disk. When the hold runs out, the job is taken up again.
+        except Exception as error:
+            # As on a full disk. When the hold runs out, the job is taken up again.
             logger.warning("Batch %s is put off: %s", holding.job.id, error)
 
     async def _answer_rows(self, holding: Holding) -> None:
@@ -143,14 +136,9 @@ class Runner:
 
         def choose() -> tuple[GenerationRequest, Served]:
             request = parsed(row)
-            if request.model not in self._models or (
-                key and key.models and request.model not in key.models
-            ):
-                raise ApiError(
-                    404,
-                    f"the model {request.model[:200]!r} does not exist",
-                    "model_not_found",
-                    "model",
+            if request.model not in self._models or (key and not key.may_use(request.model)):
+                raise unknown_model(
+                    request.model, [name for name in job.models if name in self._models]
                 )
             return request, self._models[request.model]
 
@@ -167,3 +155,8 @@ class Runner:
             key.name if key else None, "failed" if outcome.failed else "completed", outcome.usage
         )
         return outcome
+
+
+async def _slots_of(model: Served) -> int:
+    """A batch's worth of rows for each replica."""
+    return model.settings.max_sequences * max(1, len(await model.fleet.stats()))

@@ -1,8 +1,10 @@
 """Holds code back until it parses, and sends a span that does not back to be denoised again."""
 
 import re
+from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import accumulate
 from typing import NamedTuple
 
 from mercury_serve.protocol.generation import CodeReport, CodeTask
@@ -172,9 +174,7 @@ class Review:
         self._has_given_up = True
 
     def _token_at(self, offset: int) -> int:
-        end = len(self._lead)
-        for index, held in enumerate(self._held):
-            end += len(held.text)
-            if end > offset:
-                return index
-        return len(self._held) - 1
+        """At the very end, the first of the tokens that ended the answer."""
+        ends = list(accumulate((len(held.text) for held in self._held), initial=len(self._lead)))
+        at = bisect_right(ends, offset) - 1 if offset < ends[-1] else ends.index(ends[-1])
+        return max(0, min(at, len(self._held) - 1))

@@ -152,7 +152,7 @@ def test_schemathesis_finds_no_server_error(server, mode):
             body["properties"]["model"] = {"const": "tiny"}
     statuses = set()
     for operation in schemathesis.openapi.from_dict(described).get_all_operations():
-        if operation.ok().method.upper() == "GET" and mode.is_negative:
+        if mode.is_negative and not operation.ok().body:
             continue
 
         @settings(max_examples=15, suppress_health_check=list(HealthCheck))

@@ -42,9 +42,7 @@ def calls_of(message):
     return [tuple(each["function"].values()) for each in message.get("tool_calls", [])]
 
 
-@pytest.mark.parametrize(
-    "name", ["llada", "dream", "sdar", "llada2_moe", "fast_dllm_v2", "gemma", "converted"]
-)
+@pytest.mark.parametrize("name", ["llada", "dream", "sdar", "fast_dllm_v2", "gemma", "converted"])
 def test_every_method_keeps_to_a_format_at_the_top_and_bottom_rungs(serve, name):
     server, _ = serve(name, max_model_len=512)
     for seed, quality in enumerate(["instant", "instant", "high"]):
@@ -63,6 +61,11 @@ def test_every_method_keeps_to_a_format_at_the_top_and_bottom_rungs(serve, name)
     ((function, arguments),) = calls_of(answer["message"])
     assert (answer["finish_reason"], function) == ("tool_calls", "f")
     jsonschema.validate(json.loads(arguments), small)
+
+
+def test_a_model_that_cannot_end_an_answer_refuses_formats(serve):
+    server, _ = serve("llada2_moe")
+    assert refusal(server.chat(guided_regex="a")) == (400, "unsupported_parameter", "guided_regex")
 
 
 def test_a_format_that_the_vocabulary_cannot_spell_is_refused(serve):

@@ -78,12 +78,13 @@ CLEAN = 'id,prompt,city\n1,"Où, ""ici""?",Nice\n2,Two; lines,\n'
         CLEAN.replace("\n", "\r\n").encode("utf-16"),
         CLEAN.replace("\n", "\r").encode(),
         CLEAN.replace("\n2", "\n\n,,\n2").encode(),
+        f"Messages\n{CLEAN}".encode(),
         f"Prompts for May,,\n\n{CLEAN}".encode(),
         'id;prompt;city\n1;"Où, ""ici""?";Nice\n2;"Two; lines";\n'.encode(),
         'id\tprompt\tcity\n1\tOù, "ici"?\tNice\n2\tTwo; lines\n'.encode(),
         CLEAN.replace("prompt", " PROMPT ").encode(),
     ],
-    ids=["mark", "utf-16", "cr", "empty rows", "title", "semicolons", "tabs", "case"],
+    ids=["mark", "utf-16", "cr", "empty rows", "one word", "title", "semicolons", "tabs", "case"],
 )
 def test_a_csv_file_as_people_save_it_gives_the_clean_files_result(tmp_path, data):
     rows = answers(tmp_path, data)

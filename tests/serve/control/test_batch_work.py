@@ -50,6 +50,14 @@ def test_rows_keep_within_their_share_of_a_step_prefill_included():
     assert 10 < max(map(sum, loop.backend.passes)) <= 20
 
 
+def test_a_row_wider_than_its_share_still_reads_its_prompt_a_block_at_a_time():
+    loop = scripted_loop(SCRIPT, drafts=14)
+    loop.scheduler.spare_positions = lambda taken: 2
+    loop.add(request("row", [1] * 160 + START, background=True))
+    run_to_end(loop)
+    assert loop.backend.passes[:10] == [[16]] * 10
+
+
 def test_rows_ride_along_only_where_positions_are_nearly_free():
     dear, cheap = CostModel((1, 101), (0.01, 0.21), 0), CostModel((1, 101), (0.01, 0.012), 0)
     share = Background()

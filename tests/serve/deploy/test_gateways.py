@@ -59,10 +59,10 @@ def test_a_rate_holds_across_gateways_and_one_scrape_shows_both(server):
 
 
 def test_formats_logprobs_and_choices_pass_through_ray(server):
-    response = ask(server, "many", guided_choice=["yes", "nay"], logprobs=True, n=2)
+    response = ask(server, "many", guided_choice=["yes", "nay"], logprobs=True, n=8)
     scores = choice_of(response)["logprobs"]["content"]
     assert "".join(score["token"] for score in scores) in ("yes", "nay")
-    assert server.metric("mercury_key_tokens_total", key="many", kind="completion") == 8
+    assert server.metric("mercury_key_tokens_total", key="many", kind="completion") == 32
     assert server.http.get("/").text.startswith("<!doctype html>")
 
 

@@ -114,9 +114,9 @@ def test_indentation_and_fences_are_mended_and_sound_text_is_left(draft, task, e
 
 
 def test_only_a_stop_string_within_a_block_excuses_an_open_one():
-    drafts = "if a:\n\ndef", "if a:\n b\n\ndef"
+    drafts = "if a:\n\ndef", "if a:\n\n b\n\ndef"
     assert write(*drafts, before="", stop=["\n"])[0] == "if a:"
-    assert write(*drafts, before="", stop=["\ndef"])[0] == "if a:\n b\n"
+    assert write(*drafts, before="", stop=["\ndef"])[0] == "if a:\n\n b\n"
 
 
 def test_code_after_a_broken_prompt_is_left_alone():
