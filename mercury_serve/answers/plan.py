@@ -2,12 +2,14 @@
 
 import uuid
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import Any
 
 from mercury_engines import RequestError
 from mercury_serve.answers.choice import Choice
 from mercury_serve.answers.served import Served
 from mercury_serve.protocol.access import Key
+from mercury_serve.protocol.formats import Format
 from mercury_serve.protocol.generation import Job
 from mercury_serve.protocol.replies import Kind, Reply
 from mercury_serve.protocol.requests import (
@@ -51,7 +53,7 @@ def plan_for(
     """It may take a while, so call it off the event loop. `arrived` is by the wall clock."""
     chat = request if isinstance(request, ChatRequest) else None
     sampling, form = request.sampling(), request.format()
-    _refuse_conflicts(request, chat)
+    _refuse_conflicts(request, chat, form)
     model.text.limits.check_ids(sampling.logit_bias or (), "logit_bias")
     model.text.limits.check_ids(request.stop_token_ids, "stop_token_ids")
     prompts = prompts_of(request, model.text)
@@ -80,26 +82,31 @@ def plan_for(
         shows_drafts=reply.diffusing,
         realtime=request.realtime,
     )
-    each = [(prompt, draw) for prompt in prompts for draw in range(request.n)]
+    each = [prompt for prompt in prompts for _ in range(request.n)]
     choices = [
         Choice(
             index,
-            splitter=_splitter(chat, prompt),
+            splitter=_splitter(chat, form, prompt),
             rewriter=Rewriter(glossary) if glossary else None,
             rules=model.content_filter,
             around=_around(request, prompt),
         )
-        for index, (prompt, _) in enumerate(each)
+        for index, prompt in enumerate(each)
     ]
-    jobs = [_job(request, usual, index, prompt, draw) for index, (prompt, draw) in enumerate(each)]
+    per_prompt = [_job(request, usual, prompt) for prompt in prompts]
+    jobs = [
+        _drawn(job, index, draw)
+        for index, (job, draw) in enumerate(product(per_prompt, range(request.n)))
+    ]
     texts = (text for prompt in prompts for text in prompt.texts)
     return Plan(
         reply, jobs, choices, bool(model.content_filter and model.content_filter.refuses(texts))
     )
 
 
-def _refuse_conflicts(request: GenerationRequest, chat: ChatRequest | None) -> None:
-    form = request.format()
+def _refuse_conflicts(
+    request: GenerationRequest, chat: ChatRequest | None, form: Format | None
+) -> None:
     shaping = form.param if form else "tools" if chat and chat.offered_tools else None
     conflicts = {
         "ignore_eos": request.ignore_eos and shaping,
@@ -144,7 +151,7 @@ def _reply(request: GenerationRequest, model: Served, prompts: list[Prompt]) -> 
     )
 
 
-def _job(request: GenerationRequest, usual: Job, index: int, prompt: Prompt, draw: int) -> Job:
+def _job(request: GenerationRequest, usual: Job, prompt: Prompt) -> Job:
     sampling, code, stop = usual.sampling, None, (*request.stop, *prompt.stop)
     if request.code_language:
         code = code_task(request.code_language, prompt.before, prompt.after)
@@ -152,11 +159,9 @@ def _job(request: GenerationRequest, usual: Job, index: int, prompt: Prompt, dra
             stop += (f"\n{FENCE}",)  # The model has taken the file for a page of Markdown.
     return replace(
         usual,
-        id=f"{usual.id}-{index}",
         prompt=prompt.ids,
         sampling=replace(
             sampling,
-            seed=None if sampling.seed is None else sampling.seed + draw,
             max_new_tokens=sampling.max_new_tokens or prompt.max_tokens,
             suffix=prompt.suffix_ids or None,
         ),
@@ -168,12 +173,18 @@ def _job(request: GenerationRequest, usual: Job, index: int, prompt: Prompt, dra
     )
 
 
-def _splitter(chat: ChatRequest | None, prompt: Prompt) -> Splitter:
+def _drawn(job: Job, index: int, draw: int) -> Job:
+    """A prompt's choices differ only in their ids and seeds."""
+    seed = None if job.sampling.seed is None else job.sampling.seed + draw
+    return replace(job, id=f"{job.id}-{index}", sampling=replace(job.sampling, seed=seed))
+
+
+def _splitter(chat: ChatRequest | None, form: Format | None, prompt: Prompt) -> Splitter:
     if chat is None:
         return Splitter("content")
     finds_calls = bool(chat.offered_tools)
     # Beside a format, a call can only open the answer: a later tag is a part of the format's text.
-    only_first = chat.format() is not None
+    only_first = form is not None
     return Splitter("reasoning" if prompt.thinking == "begun" else "start", finds_calls, only_first)
 
 

@@ -19,6 +19,7 @@ from mercury_serve.cli.output import note, show
 from mercury_serve.cli.preparing import prepared_here
 from mercury_serve.config import Settings, load_settings
 from mercury_serve.protocol.durations import seconds_in
+from mercury_serve.protocol.requests import usual_floor
 
 if TYPE_CHECKING:
     from mercury_serve.batch.command.desk import Assignment, Status
@@ -101,7 +102,7 @@ def batch(
     settings = load_settings(
         {name: given[name] for name in given.keys() & Settings.model_fields.keys()}, config
     ).only_model()
-    floor = min_quality or max("low", quality, key=RUNGS.index)
+    floor = min_quality or usual_floor(quality)
     if RUNGS.index(floor) < RUNGS.index(quality):
         raise MercuryError(f"--min-quality is above --quality, which is {quality}")
     if raw and system:

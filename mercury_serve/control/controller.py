@@ -106,9 +106,7 @@ class Controller:
             return True
         ticket, forecast = self.tickets[request_id], self.forecast
         size = min(len(self.tickets), forecast.profile.max_sequences)
-        length = (
-            ticket.max_tokens if ticket.fills_limit else forecast.lengths.mean(ticket.max_tokens)
-        )
+        length = self._expected_length(ticket)
         again = (1 + tokens) * forecast.token_seconds(HIGH, size, self._keys)
         rest = max(0, length - ticket.generated) * forecast.token_seconds(
             self._names[ticket.floor], size, self._keys
@@ -230,12 +228,13 @@ class Controller:
         )
         self._prefill_share = min(_MOST_PREFILL_SHARE, share)
 
+    def _expected_length(self, ticket: Ticket) -> float:
+        if ticket.fills_limit:
+            return ticket.max_tokens
+        return self.forecast.lengths.mean(ticket.max_tokens)
+
     def _work_left(self, ticket: Ticket) -> float:
-        length = (
-            ticket.max_tokens
-            if ticket.fills_limit
-            else self.forecast.lengths.mean(ticket.max_tokens)
-        )
+        length = self._expected_length(ticket)
         left = max(length - ticket.generated, 0 if ticket.fills_limit else length / 2)
         context = ticket.prompt_tokens + ticket.generated
         return self.forecast.work(ticket.unread, context, left, self._names[ticket.best])

@@ -61,11 +61,12 @@ def on_ray(assignment: Assignment, brief: Brief, watch: Watch) -> Status:
         running = _start(assignment.rows, replace(brief, settings=settings), resources, desk)
         try:
             while True:
-                is_over = _wait(running)
-                watch(status := ray.get(desk.status.remote()))
+                is_over = wait([running], WATCH_SECONDS).done
+                status: Status = ray.get(desk.status.remote())
+                watch(status)
                 if is_over:
                     running.result()
-                    return Status(*status)
+                    return status
         except (ray.exceptions.RayError, RuntimeError) as error:
             cause = str(error).strip().splitlines()[-1]
             raise MercuryError(
@@ -128,7 +129,3 @@ def _start(rows: int, brief: Brief, resources: dict[str, Any], desk: Any) -> "Fu
 
     threading.Thread(target=run, daemon=True).start()
     return running
-
-
-def _wait(running: "Future[None]") -> bool:
-    return bool(wait([running], WATCH_SECONDS).done)

@@ -23,6 +23,19 @@ def ray_for(models: Sequence[Settings]) -> AbstractContextManager[None]:
     return _joined_cluster(models[0].address) if models[0].address else _private_ray(models)
 
 
+def stop_ray() -> list[psutil.Process]:
+    """Shut Ray down and kill all that this process started, which is returned to be waited for."""
+    import ray
+
+    # Listed first: HAProxy and the workers outlive their parents, and could not be found later.
+    descendants: list[psutil.Process] = psutil.Process().children(recursive=True)
+    ray.shutdown()
+    for process in descendants:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+    return descendants
+
+
 @contextmanager
 def _joined_cluster(address: str) -> Iterator[None]:
     configure_for_cluster()
@@ -64,12 +77,7 @@ def _private_ray(models: Sequence[Settings]) -> Iterator[None]:
                 )
             yield
         finally:
-            # Listed first: HAProxy and the workers outlive their parents, and could not be found later.
-            descendants = psutil.Process().children(recursive=True)
-            ray.shutdown()
-            for process in descendants:
-                with suppress(psutil.NoSuchProcess):
-                    process.kill()
+            descendants = stop_ray()
             janitor.communicate()
             psutil.wait_procs(descendants, timeout=3)
 

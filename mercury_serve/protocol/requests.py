@@ -44,6 +44,11 @@ TopLogprobs = Annotated[int, Field(ge=0, le=20)]
 TemplateOptions = dict[Annotated[str, Field(max_length=64)], Any]
 
 
+def usual_floor(quality: str) -> str:
+    """The lowest rung that time may force, where none is named."""
+    return max("low", quality, key=RUNGS.index)
+
+
 class StreamOptions(Body):
     neutral = {"include_obfuscation": (False,)}
 
@@ -143,6 +148,10 @@ class GenerationRequest(Body):
         """How many alternatives to list with each token; None for no log-probabilities at all."""
         return None
 
+    @property
+    def token_limit(self) -> int | None:
+        return self.max_completion_tokens or self.max_tokens
+
     def format(self) -> Format | None:
         given = [
             *(self.response_format.formats() if self.response_format else ()),
@@ -159,7 +168,7 @@ class GenerationRequest(Body):
         return first
 
     def floor(self) -> str:
-        return self.min_quality or max("low", self.sampling().quality or "high", key=RUNGS.index)
+        return self.min_quality or usual_floor(self.sampling().quality or "high")
 
     def deadline_seconds(self, header: str | None, default_ms: float | None) -> float | None:
         """From the body, else the header `x-deadline-ms`, else the model's default."""
@@ -187,7 +196,7 @@ class GenerationRequest(Body):
             )
         settings = self.model_dump(include=_SAME_IN_SAMPLING, exclude_none=True)
         settings.update(
-            max_new_tokens=self.max_completion_tokens or self.max_tokens,
+            max_new_tokens=self.token_limit,
             top_k=max(0, self.top_k),
             quality=quality,
             logit_bias={int(token): bias for token, bias in self.logit_bias.items()} or None,

@@ -43,7 +43,7 @@ class Prompt:
 
 
 def prompts_of(request: GenerationRequest, model: ModelText) -> list[Prompt]:
-    limit = request.max_completion_tokens or request.max_tokens
+    limit = request.token_limit
     if isinstance(request, CompletionRequest):
         param, prompts = "prompt", [_completion(request, model, each) for each in request.prompts]
     elif isinstance(request, EditRequest):
@@ -65,9 +65,7 @@ def _budget(request: GenerationRequest, model: ModelText) -> int:
             "truncate_prompt_tokens must be 1 or more, or -1", "truncate_prompt_tokens"
         )
     context = model.limits.max_model_len
-    answer = (
-        request.max_completion_tokens or request.max_tokens or min(_ROOM_TO_ANSWER, context // 4)
-    )
+    answer = request.token_limit or min(_ROOM_TO_ANSWER, context // 4)
     asked = request.truncate_prompt_tokens or -1
     return max(1, context - answer if asked < 0 else asked)
 

@@ -8,12 +8,12 @@ import os
 import sys
 import tempfile
 import time
-from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
 from mercury_serve.config import Settings
+from mercury_serve.deploy.cluster import stop_ray
 from mercury_serve.deploy.environment import configure_private_ray
 from mercury_serve.deploy.host import free_port
 from tests.support.servers import Endpoint, descendants_titled, eventually
@@ -109,11 +109,7 @@ def main():
             ray.init(cluster.address)
             seen = observe(sys.argv[1])
         finally:
-            descendants = psutil.Process().children(recursive=True)
-            ray.shutdown()
-            for process in descendants:
-                with suppress(psutil.NoSuchProcess):
-                    process.kill()
+            stop_ray()
     print(json.dumps(seen))
 
 

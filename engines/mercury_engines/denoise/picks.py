@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from mercury_engines.denoise.odds import Odds, odds_of
-from mercury_engines.denoise.sampler import Rule, are_candidates, draw
+from mercury_engines.denoise.sampler import Rule, are_candidates, draw, masked
 from mercury_engines.denoise.steering import Steer
 from mercury_engines.errors import MercuryError
 from mercury_engines.tensors import beside
@@ -64,10 +64,6 @@ class Pick(NamedTuple):
     """1 if top-k and top-p leave the draft in play."""
     stop: float
     stop_gap: float
-
-
-def masked(logits: Tensor, allowed: Tensor | None) -> Tensor:
-    return logits if allowed is None else logits.where(allowed.to(logits.device), -torch.inf)
 
 
 def reduce(logits: Tensor, ask: Ask) -> Tensor:

@@ -71,6 +71,10 @@ class Draw:
         return best[:, 0] - best[:, 1]
 
 
+def masked(logits: Tensor, allowed: Tensor | None) -> Tensor:
+    return logits if allowed is None else logits.where(allowed.to(logits.device), -torch.inf)
+
+
 def draw(
     logits: Tensor,
     rules: Sequence[Rule],
@@ -86,8 +90,7 @@ def draw(
     but, as in the published samplers, still counts in the reductions. With `tempered`, those are
     taken after temperature, top-k and top-p.
     """
-    if allowed is not None:
-        logits = logits.masked_fill(~allowed.to(logits.device), -torch.inf)
+    logits = masked(logits, allowed)
     how = _draw_apart if logits.is_cpu else _draw_together
     return how(logits, rules, token_ids, banned, tempered)
 

@@ -14,8 +14,8 @@ from mercury_engines.denoise.block import block_needs
 from mercury_engines.denoise.constraints import allowed_next, num_passing
 from mercury_engines.denoise.method import Advance, FixedWidth, Needs, Work, context_span
 from mercury_engines.denoise.odds import odds_of
-from mercury_engines.denoise.picks import Picks, masked
-from mercury_engines.denoise.sampler import GREEDY, Rule, draw
+from mercury_engines.denoise.picks import Picks
+from mercury_engines.denoise.sampler import GREEDY, Rule, draw, masked
 from mercury_engines.denoise.steering import steering
 from mercury_engines.models.config import DecoderConfig
 from mercury_engines.runtime.grid import Grid

@@ -10,7 +10,6 @@ from mercury_serve.batch.command.hand import STRETCHES_AT_ONCE, Brief, Hand
 
 Watch = Callable[[Status], None]
 """Told the status about twice a second. It raises to stop the run."""
-Pool = Callable[[Assignment, Brief, Watch], Status]
 
 WATCH_SECONDS = 0.5
 _MOST_STRETCHES = 4096  # For each, Ray Data keeps a block in the driver's memory.
