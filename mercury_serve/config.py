@@ -18,7 +18,7 @@ from pydantic_settings import (
 
 from mercury_engines import MercuryError
 from mercury_engines.models.source import DEFAULT_MODEL
-from mercury_serve.protocol.access import FilterSettings, Key
+from mercury_serve.protocol.access import FilterSettings, Key, digest, require_distinct
 
 Backend = Literal["auto", "onnxruntime", "torch", "tensorrt"]
 Kernels = Literal["auto", "flash-attn", "triton", "plain"]
@@ -30,13 +30,18 @@ _BACKEND_OPTIONS = {
     "gpu_memory_utilization", "chunk_size", "threads", "cache_dir", "plans",
 }  # fmt: skip
 
-_SECRETS = ("api_key", "keys")
-_WHOLE_SERVICE = {
+_SECRETS = ("api_key", "keys", "keys_file")
+WHOLE_SERVICE = {
     "models",
     "host",
     "port",
     "api_key",
     "keys",
+    "keys_file",
+    "batch_api",
+    "log_format",
+    "log_file",
+    "otlp_endpoint",
     "cors_origins",
     "gateways",
     "batch_store",
@@ -91,13 +96,20 @@ class Settings(BaseSettings):
     port: int = Field(8000, ge=1, le=65535)
     api_key: SecretStr | None = Field(None, min_length=1)
     keys: list[Key] | None = Field(None, min_length=1)
+    keys_file: Path | None = None
     cors_origins: list[Annotated[str, Field(pattern=r"^(\*|[\w+.-]+://[^/\s]+)$")]] = []
     content_filter: FilterSettings | None = None
     max_body_bytes: PositiveInt = 4 * 2**20
+    batch_api: bool = True
     batch_store: SecretStr | None = Field(None, min_length=1)
     max_file_bytes: PositiveInt = 200 * 2**20
     drain_seconds: float = Field(300.0, ge=0)
     stall_seconds: PositiveFloat = 120.0
+    failover_retries: int = Field(2, ge=0, le=10)
+    failover_seconds: PositiveFloat = 300.0
+    log_format: Literal["text", "json"] = "text"
+    log_file: Path | None = None
+    otlp_endpoint: str | None = Field(None, pattern=r"^https?://\S+$")
 
     lite: bool = False
     address: str | None = None
@@ -161,6 +173,11 @@ class Settings(BaseSettings):
             raise MercuryError(f"the settings list several models; name one, such as {first.name}")
         return first
 
+    def listed_keys(self) -> list[Key]:
+        """`keys` and `api_key`. Those of `keys_file` come on top."""
+        secrets = [self.api_key.get_secret_value().encode()] if self.api_key else []
+        return [*(self.keys or ()), *(Key(name="default", sha256=digest(s)) for s in secrets)]
+
     def backend_options(self) -> dict[str, Any]:
         """The settings that `Engine.load` takes as they are."""
         return self.model_dump(include=_BACKEND_OPTIONS)
@@ -175,11 +192,9 @@ class Settings(BaseSettings):
             raise ValueError(
                 "lite runs one replica without Ray, so it takes no address, gateways or replica counts"
             )
-        names = [key.name for key in self.keys or ()] + ["default"] * (self.api_key is not None)
-        if len(set(names)) < len(names):
-            raise ValueError("two keys have one name; api_key counts as the key `default`")
-        if len({key.sha256 for key in self.keys or ()}) < len(self.keys or ()):
-            raise ValueError("two keys have one sha256")
+        if self.keys_file is not None and not self.keys_file.name:
+            raise ValueError("keys_file is empty")
+        require_distinct(self.listed_keys())
         if self.tensor_parallel_size > 1 and self.backend not in ("auto", "torch"):
             raise ValueError(
                 f"tensor_parallel_size above 1 needs back end torch; {self.backend} scales by replicas"
@@ -190,6 +205,20 @@ class Settings(BaseSettings):
 def load_settings(flags: Mapping[str, Any], file: Path | None = None) -> Settings:
     """`flags` may hold None for those that were not given."""
     given = {name: value for name, value in flags.items() if value is not None}
+    settings = validated((read_yaml(file) if file else {}) | _environment() | given)
+    settings.each_model()
+    return settings
+
+
+def with_secrets_of_this_node(settings: Settings) -> Settings:
+    """A Serve config is no place for secrets, so those that it leaves out come from the environment."""
+    secrets = {
+        name: value for name, value in _environment().items() if name in (*_SECRETS, "batch_store")
+    }
+    return validated(secrets | settings.model_dump(exclude_unset=True))
+
+
+def _environment() -> dict[str, Any]:
     try:
         variables = EnvSettingsSource(Settings, env_ignore_empty=True)()
     except SettingsError as error:
@@ -203,9 +232,14 @@ def load_settings(flags: Mapping[str, Any], file: Path | None = None) -> Setting
     # Kubernetes sets MERCURY_PORT=tcp://... in every pod beside a Service named "mercury".
     if str(environment.get("port")).startswith("tcp://"):
         del environment["port"]
-    settings = _validated((_read_yaml(file) if file else {}) | environment | given)
-    settings.each_model()
-    return settings
+    return environment
+
+
+def read_keys(path: Path) -> list[Key]:
+    values = read_yaml(path.expanduser())
+    if values.keys() != {"keys"}:
+        raise MercuryError(f"{path} must hold `keys`, as `mercury key` prints it, and nothing else")
+    return validated(values, f"{path}: ").listed_keys()
 
 
 def check_keys(models: Sequence[Settings]) -> None:
@@ -221,12 +255,13 @@ def _entry(number: int, entry: Mapping[str, Any], shared: Mapping[str, Any]) -> 
     own = {name.replace("-", "_"): value for name, value in entry.items()}
     if "model" not in own:
         raise MercuryError(f"entry {number} of models needs a `model`")
-    if wrong := sorted(own.keys() & _WHOLE_SERVICE):
+    if wrong := sorted(own.keys() & WHOLE_SERVICE):
         raise MercuryError(f"{wrong[0]} is for the whole service, not for entry {number} of models")
-    return _validated({**shared, **own}, f"entry {number} of models: ")
+    return validated({**shared, **own}, f"entry {number} of models: ")
 
 
-def _validated(values: Mapping[str, Any], place: str = "") -> Settings:
+def validated(values: Mapping[str, Any], place: str = "") -> Settings:
+    """`place` starts the message of a refusal."""
     try:
         return Settings(**values)
     except ValidationError as error:
@@ -236,7 +271,7 @@ def _validated(values: Mapping[str, Any], place: str = "") -> Settings:
         raise MercuryError(place + (f"setting {name}: {reason}" if name else reason)) from None
 
 
-def _read_yaml(path: Path) -> dict[str, Any]:
+def read_yaml(path: Path) -> dict[str, Any]:
     try:
         source = path.read_bytes()
         values = yaml.safe_load(source) or {}

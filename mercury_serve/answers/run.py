@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncGenerator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
+from dataclasses import replace
 from functools import partial
 from itertools import chain, repeat
 
@@ -12,6 +13,7 @@ from mercury_serve.answers.plan import Plan
 from mercury_serve.protocol.changes import Change
 from mercury_serve.protocol.errors import ApiError
 from mercury_serve.protocol.generation import Delta, Fleet, Job
+from mercury_serve.protocol.trail import Run, Trail, current_trail
 
 _FILTERING = ThreadPoolExecutor(16, "filter")  # Its own, so that a slow hook holds up nothing else.
 
@@ -25,8 +27,10 @@ async def changes_of(
         for choice in plan.choices:
             yield Change(choice.index, finish_reason="content_filter")
         return
+    trail = current_trail()
     streams = [
-        _follow(generate(job), choice) for job, choice in zip(plan.jobs, plan.choices, strict=True)
+        _follow(generate(replace(job, request_id=trail.id)), choice, trail)
+        for job, choice in zip(plan.jobs, plan.choices, strict=True)
     ]
     async with aclosing(streams[0] if len(streams) == 1 else _merged(streams)) as changes:
         async for change in changes:
@@ -47,10 +51,12 @@ async def _when_there_is_room(fleet: Fleet, job: Job) -> AsyncGenerator[Delta, N
 
 
 async def _follow(
-    deltas: AsyncGenerator[Delta, None], choice: Choice
+    deltas: AsyncGenerator[Delta, None], choice: Choice, trail: Trail
 ) -> AsyncGenerator[Change, None]:
+    trail.runs.append(run := Run(choice.index))
     async with aclosing(deltas):
         async for delta in deltas:
+            run.saw(delta)
             if choice.is_slow:
                 change = await asyncio.get_running_loop().run_in_executor(
                     _FILTERING, choice.take, delta

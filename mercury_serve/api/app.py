@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -23,14 +24,20 @@ from mercury_serve.api.exchange import Traffic, error_response
 from mercury_serve.api.files import Files
 from mercury_serve.api.keys import Keyring
 from mercury_serve.api.ledger import Ledger, LocalLedger
-from mercury_serve.api.metrics import Metrics
+from mercury_serve.api.metrics import FleetState, Metrics
 from mercury_serve.api.openapi import describe
 from mercury_serve.api.text_routes import TextRoutes
+from mercury_serve.api.tracing import Tracing
+from mercury_serve.api.witness import Witness
 from mercury_serve.batch.service.runner import Runner
 from mercury_serve.batch.service.store import Store
-from mercury_serve.protocol.errors import ApiError, internal_error, shutting_down
+from mercury_serve.config import Settings
+from mercury_serve.protocol.errors import ApiError, internal_error, not_ready, shutting_down
+from mercury_serve.protocol.generation import Fleet
 from mercury_serve.protocol.requests import ROUTES
 from mercury_serve.protocol.tokenizing import DetokenizeRequest, TokenizeRequest
+from mercury_serve.protocol.trail import Trail
+from mercury_serve.reloading import keeping_the_old, watch
 
 _LISTED = ("/v1/chat/completions", "/v1/fim/completions", "/v1/edit/completions")
 
@@ -43,16 +50,17 @@ class Api:
         models: Sequence[Served],
         ledger: Ledger | None = None,
         peers: Peers | None = None,
-        name: str | None = None,
+        metrics: Metrics | None = None,
     ) -> None:
-        """One of several gateways has a `name`, shares its `ledger`, and asks its `peers` for their counts."""
-        self._settings = models[0].settings  # For what they all share.
+        """One of several gateways shares its `ledger`, and asks its `peers` for their counts."""
         self._catalogue = Catalogue(models)
-        self._keyring = Keyring(self._settings)
+        settings = self._catalogue.settings
+        self._keyring = Keyring(settings)
         self._peers = peers
-        self.metrics = Metrics(name)
+        self.metrics = metrics or Metrics(list(self._catalogue.models))
         self.traffic = Traffic()
-        self._store = Store(self._settings.batch_store_url)
+        self._tracing = Tracing.configured(settings.otlp_endpoint)
+        self._store = Store(settings.batch_store_url)
         self._runner = Runner(
             self._store, self._catalogue.models, self._keyring.by_name, self.metrics.charged
         )
@@ -67,32 +75,48 @@ class Api:
             app.get(path)(self._models)
         app.get("/v1/models/{name:path}")(self._model)
         TextRoutes(
-            self._catalogue,
-            self._keyring,
-            ledger or LocalLedger(),
-            self.traffic,
-            self.metrics,
-            self._settings.max_body_bytes,
+            self._catalogue, self._keyring, ledger or LocalLedger(), self.traffic, self.metrics
         ).add_to(app)
-        Files(self._store, self._keyring.caller, self._settings.max_file_bytes).add_to(app)
-        Batches(self._store, self._keyring.caller, self._catalogue, self._runner.wake).add_to(app)
+        if settings.batch_api:
+            Files(self._store, self._keyring.caller, self._catalogue).add_to(app)
+            Batches(self._store, self._keyring.caller, self._catalogue, self._runner.wake).add_to(
+                app
+            )
         playground.add_to(app)
         for kind in (ApiError, RequestError, HTTPException, ClientDisconnect, Exception):
             app.add_exception_handler(kind, self._refuse)
-        if self._settings.cors_origins:
+        if settings.cors_origins:
             app.add_middleware(
                 CORSMiddleware,
-                allow_origins=self._settings.cors_origins,
+                allow_origins=settings.cors_origins,
                 allow_methods=["GET", "POST", "DELETE"],
                 allow_headers=["*"],
-                expose_headers=["Retry-After"],
+                expose_headers=["Retry-After", "X-Request-Id"],
             )
+        app.add_middleware(Witness, tracing=self._tracing)
+
+    def reconfigure(self, models: Sequence[Settings]) -> None:
+        """Take all of their live settings, or raise `MercuryError` and take none."""
+        served = list(self._catalogue.models.values())
+        fresh = [replace(old, settings=new) for old, new in zip(served, models, strict=True)]
+        self._keyring.load(models[0])
+        self._catalogue.models.update({model.settings.name: model for model in fresh})
 
     @asynccontextmanager
     async def _running(self, app: FastAPI) -> AsyncIterator[None]:
-        self._jobs = asyncio.create_task(self._runner.run())
+        settings = self._catalogue.settings
+        if settings.batch_api:
+            self._jobs = asyncio.create_task(self._runner.run())
+        watching = asyncio.create_task(watch(settings.keys_file, self._reread_keys))
         yield
+        watching.cancel()
         await self._stop_jobs()
+        if self._tracing:
+            await asyncio.to_thread(self._tracing.close)
+
+    async def _reread_keys(self) -> None:
+        with keeping_the_old("keys_file", self.metrics.rejected):
+            await asyncio.to_thread(self._keyring.reread_file)
 
     async def drain(self, seconds: float) -> None:
         """Batch jobs are put down at once, for another gateway or the next start to take up."""
@@ -108,14 +132,14 @@ class Api:
         if not self.traffic.accepting:
             raise shutting_down()
         if not all([await model.fleet.is_ready() for model in self._catalogue.models.values()]):
-            raise ApiError(503, "no replica is ready", "not_ready")
+            raise not_ready()
         return JSONResponse({"status": "ok"})
 
     async def _scrape(self) -> Response:
         models = self._catalogue.models
-        stats = await asyncio.gather(*(model.fleet.stats() for model in models.values()))
+        states = asyncio.gather(*(_state_of(model.fleet) for model in models.values()))
         counts = await self._peers() if self._peers else ()
-        body = self.metrics.render(dict(zip(models, stats, strict=True)), counts)
+        body = self.metrics.render(dict(zip(models, await states, strict=True)), counts)
         return Response(body, media_type=CONTENT_TYPE_LATEST)
 
     async def _openapi(self) -> Response:
@@ -143,11 +167,15 @@ class Api:
         return await self._catalogue.card(name, self._keyring.caller(request))
 
     async def _refuse(self, request: Request, error: Exception) -> Response:
+        is_batch = request.url.path.startswith(("/v1/files", "/v1/batches"))
         match error:
             case ApiError():
                 refusal = error
             case RequestError():
                 refusal = ApiError.of(error)
+            case HTTPException() if is_batch and not self._catalogue.settings.batch_api:
+                message = "files and batches are turned off on this server (the setting batch_api)"
+                refusal = ApiError(404, message, "unknown_route")
             case HTTPException():
                 refusal = ApiError(
                     error.status_code,
@@ -158,9 +186,14 @@ class Api:
                 refusal = ApiError(400, "the body ended early", "cancelled")
             case _:
                 refusal = internal_error()
-        if request.method == "POST" and not request.url.path.startswith(
-            ("/v1/files", "/v1/batches")
-        ):
-            key = getattr(request.state, "key", None)
-            self.metrics.count(refusal.code, key.name if key else None)
-        return error_response(refusal)
+        trail: Trail = request.scope["trail"]
+        trail.facts["outcome"] = refusal.code
+        if request.method == "POST" and not is_batch:
+            self.metrics.count(refusal.code, trail.facts.get("key"), trail.facts.get("model", ""))
+        response = error_response(refusal)
+        response.headers["x-request-id"] = trail.id or ""  # A crash's reply passes no middleware.
+        return response
+
+
+async def _state_of(fleet: Fleet) -> FleetState:
+    return FleetState(await fleet.stats(), await fleet.num_wanted())

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from mercury_serve.answers.served import Served
+from mercury_serve.config import Settings
 from mercury_serve.protocol.access import Key
 from mercury_serve.protocol.errors import unknown_model
 from mercury_serve.protocol.tokenizing import DetokenizeRequest, TokenizeRequest
@@ -22,14 +23,19 @@ class Catalogue:
         self.models = {model.settings.name: model for model in models}
         self._created = int(time.time())
 
+    @property
+    def settings(self) -> Settings:
+        """For what all the models share."""
+        return next(iter(self.models.values())).settings
+
     def visible(self, key: Key | None) -> list[str]:
         return [name for name in self.models if key is None or key.may_use(name)]
 
     def require(self, name: str | None, key: Key | None) -> Served:
         """With no name, the first. A model that a key may not use does not exist for it."""
         names = self.visible(key)
-        if name is not None and name not in names:
-            raise unknown_model(name, names)
+        if not names or (name is not None and name not in names):
+            raise unknown_model(name or "", names)
         return self.models[names[0] if name is None else name]
 
     async def listing(self, key: Key | None, route: str | None) -> dict[str, Any]:

@@ -142,7 +142,7 @@ class Exchange(Response):
                     continue
                 if not self._started:
                     self._started = True
-                    self._metrics.first_token.observe(elapsed)
+                    self._metrics.first_token.labels(reply.model).observe(elapsed)
                     await send(
                         {"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS}
                     )

@@ -10,6 +10,7 @@ from starlette.datastructures import FormData, UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.responses import Response, StreamingResponse
 
+from mercury_serve.api.catalogue import Catalogue
 from mercury_serve.batch.rows import Json
 from mercury_serve.batch.service.shelf import CHUNK_BYTES, Shelf
 from mercury_serve.batch.service.store import Store
@@ -44,8 +45,12 @@ def whole_number(text: object, name: str, default: int, most: int) -> int:
 
 
 class Files:
-    def __init__(self, store: Store, caller: Caller, max_bytes: int) -> None:
-        self._shelf, self._caller, self._max_bytes = Shelf(store), caller, max_bytes
+    def __init__(self, store: Store, caller: Caller, catalogue: Catalogue) -> None:
+        self._shelf, self._caller, self._catalogue = Shelf(store), caller, catalogue
+
+    @property
+    def _max_bytes(self) -> int:
+        return self._catalogue.settings.max_file_bytes
 
     def add_to(self, app: FastAPI) -> None:
         app.post("/v1/files")(self._upload)

@@ -1,11 +1,13 @@
 """Prometheus metrics: requests as this gateway saw them, and each worker's state."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import product
 from typing import NamedTuple
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
+from mercury_engines.sampling import RUNGS
 from mercury_serve.protocol.generation import WorkerStats
 from mercury_serve.protocol.replies import Reply
 
@@ -34,46 +36,76 @@ _WORKER_METRICS = (
         "Sequences restarted for lack of pages",
     ),
 )
+# A series that first appears at 1 shows no increase, so those that alerts watch start at 0.
+_OUTCOMES = (
+    "stop", "length", "cancelled", "overloaded", "deadline_unreachable", "server_error",
+    "replica_lost", "not_ready", "request_quarantined",
+)  # fmt: skip
+
+
+class FleetState(NamedTuple):
+    workers: Sequence[WorkerStats]
+    wanted: int
 
 
 class Metrics:
-    def __init__(self, gateway: str | None = None) -> None:
+    def __init__(self, models: Sequence[str], gateway: str | None = None) -> None:
         """With several gateways, each one's counts are labelled with its name."""
         self._label = {"gateway": gateway} if gateway else {}
         self._registry = registry = CollectorRegistry()
-        self._requests = Counter(
+
+        def counter(name: str, description: str, label: str, values: Sequence[str]) -> Counter:
+            family = Counter(name, description, ["model", label], registry=registry)
+            for model, value in product(models, values):
+                family.labels(model, value)
+            return family
+
+        def seconds(name: str, description: str) -> Histogram:
+            family = Histogram(name, description, ["model"], buckets=_SECONDS, registry=registry)
+            for model in models:
+                family.labels(model)
+            return family
+
+        self._requests = counter(
             "mercury_requests",
             "Completion requests, by finish reason or error code",
-            ["outcome"],
-            registry=registry,
+            "outcome",
+            _OUTCOMES,
         )
         self.in_flight = Gauge(
             "mercury_requests_in_flight", "Requests being answered", registry=registry
         )
-        self.first_token = Histogram(
-            "mercury_first_token_seconds",
-            "Arrival to a stream's first text",
-            buckets=_SECONDS,
-            registry=registry,
+        self.first_token = seconds(
+            "mercury_first_token_seconds", "Arrival to a stream's first text"
         )
-        self._answer = Histogram(
-            "mercury_answer_seconds",
-            "Arrival to the last token",
-            buckets=_SECONDS,
-            registry=registry,
+        self._answer = seconds("mercury_answer_seconds", "Arrival to the last token")
+        self._queue = seconds("mercury_queue_seconds", "Time in a replica before the first step")
+        self._tokens = counter(
+            "mercury_tokens",
+            "Tokens of finished requests",
+            "kind",
+            ("prompt", "cached", "completion"),
         )
-        self._tokens = Counter(
-            "mercury_tokens", "Tokens of finished requests", ["kind"], registry=registry
+        self._steps = counter(
+            "mercury_request_steps", "Steps of finished requests", "quality", RUNGS
         )
-        self._steps = Counter(
-            "mercury_request_steps", "Steps of finished requests", ["quality"], registry=registry
-        )
-        self._deadlines = Counter(
+        self._deadlines = counter(
             "mercury_deadlines",
             "Finished requests that had a deadline",
-            ["outcome"],
+            "outcome",
+            ("met", "missed"),
+        )
+        self.failovers = counter(
+            "mercury_failovers", "Answers whose replica was lost", "outcome", ("moved", "given_up")
+        )
+        self._rejected = Gauge(
+            "mercury_settings_rejected",
+            "1 while the newest settings are refused, and older ones apply",
+            ["source"],
             registry=registry,
         )
+        for source in ("keys_file", "settings"):
+            self._rejected.labels(source)
         self._rows = Counter(
             "mercury_batch_rows", "Rows of batch jobs", ["outcome"], registry=registry
         )
@@ -87,24 +119,29 @@ class Metrics:
             registry=registry,
         )
 
-    def count(self, outcome: str, key: str | None) -> None:
-        self._requests.labels(outcome).inc()
+    def rejected(self, source: str, is_rejected: bool) -> None:
+        self._rejected.labels(source).set(is_rejected)
+
+    def count(self, outcome: str, key: str | None, model: str) -> None:
+        self._requests.labels(model, outcome).inc()
         if key:
             self._key_requests.labels(key, outcome).inc()
 
     def answered(self, reply: Reply, seconds: float) -> None:
-        self._answer.observe(seconds)
+        model = reply.model
+        self._answer.labels(model).observe(seconds)
         if reply.deadline_met is not None:
-            self._deadlines.labels("met" if reply.deadline_met else "missed").inc()
+            self._deadlines.labels(model, "met" if reply.deadline_met else "missed").inc()
         for kind, tokens in _tokens(reply).items():
-            self._tokens.labels(kind).inc(tokens)
+            self._tokens.labels(model, kind).inc(tokens)
         for choice in reply.choices.values():
+            self._queue.labels(model).observe(choice.tally.queue_ms / 1000)
             for quality, steps in choice.tally.steps_by_quality.items():
-                self._steps.labels(quality).inc(steps)
+                self._steps.labels(model, quality).inc(steps)
 
     def ended(self, reply: Reply, outcome: str, key: str | None) -> int:
         """Returns the tokens to charge: none for a request that the service refused or failed at once."""
-        self.count(outcome, key)
+        self.count(outcome, key, reply.model)
         if not reply.choices and outcome != "cancelled":
             return 0
         tokens = _tokens(reply)
@@ -125,14 +162,14 @@ class Metrics:
         return families
 
     def render(
-        self, workers: Mapping[str, Sequence[WorkerStats]], gateways: Sequence[Sequence[Metric]]
+        self, fleets: Mapping[str, FleetState], gateways: Sequence[Sequence[Metric]]
     ) -> bytes:
-        """`workers` is by model, and `gateways` holds the `counts` of all, if there are several."""
+        """`fleets` is by model, and `gateways` holds the `counts` of all, if there are several."""
         first, *others = gateways or [self.counts()]
         for families in others:
             for family, other in zip(first, families, strict=True):
                 family.samples += other.samples
-        return generate_latest(_Collected([*first, *_of_workers(workers)]))
+        return generate_latest(_Collected([*first, *_of_fleets(fleets)]))
 
 
 class _Collected(NamedTuple):
@@ -151,16 +188,20 @@ def _tokens(reply: Reply) -> dict[str, int]:
     }
 
 
-def _of_workers(by_model: Mapping[str, Sequence[WorkerStats]]) -> Iterator[Metric]:
-    replicas = GaugeMetricFamily(
+def _of_fleets(by_model: Mapping[str, FleetState]) -> Iterator[Metric]:
+    running = GaugeMetricFamily(
         "mercury_replicas", "Replicas that answered this scrape", labels=["model"]
     )
-    for model, workers in by_model.items():
-        replicas.add_metric([model], len(workers))
-    yield replicas
+    wanted = GaugeMetricFamily(
+        "mercury_replicas_wanted", "Replicas that run, start, or wait for a node", labels=["model"]
+    )
+    for model, fleet in by_model.items():
+        running.add_metric([model], len(fleet.workers))
+        wanted.add_metric([model], fleet.wanted)
+    yield from (running, wanted)
     for field, kind, name, description in _WORKER_METRICS:
         family = kind(name, description, labels=["model", "replica"])
-        for model, workers in by_model.items():
-            for worker in workers:
+        for model, fleet in by_model.items():
+            for worker in fleet.workers:
                 family.add_metric([model, worker.replica], getattr(worker, field))
         yield family

@@ -25,6 +25,7 @@ from mercury_serve.protocol.errors import shutting_down
 from mercury_serve.protocol.parsing import parse_json
 from mercury_serve.protocol.requests import ROUTES, GenerationRequest
 from mercury_serve.protocol.tokenizing import DetokenizeRequest, TokenizeRequest
+from mercury_serve.protocol.trail import current_trail
 
 _LARGE_BODY = 32_768
 
@@ -39,7 +40,6 @@ class TextRoutes:
     ledger: Ledger
     traffic: Traffic
     metrics: Metrics
-    max_body_bytes: int
     # Large bodies queue for threads of their own, where a flood of schemas delays no small one.
     _heavy: ThreadPoolExecutor = field(
         default_factory=lambda: ThreadPoolExecutor(2, "large-bodies")
@@ -68,12 +68,14 @@ class TextRoutes:
     async def _answer(self, request: Request) -> Response:
         arrived, started = time.time(), time.monotonic()
         key, kind = self.keyring.caller(request), ROUTES[request.scope["route"].path]
+        facts = current_trail().facts
 
         def lay_out(body: GenerationRequest) -> tuple[bool, Served, Plan]:
             model, header = (
                 self.catalogue.require(body.model, key),
                 request.headers.get("x-deadline-ms"),
             )
+            facts["model"] = model.settings.name
             return body.stream, model, plan_for(body, model, key, arrived, header)
 
         stream, model, plan = await self._with_body(request, kind, lay_out)
@@ -93,6 +95,7 @@ class TextRoutes:
             raise spent
 
         async def account(outcome: str) -> None:
+            current_trail().facts.update(plan.reply.summary(), outcome=outcome)
             used = self.metrics.ended(plan.reply, outcome, rates.key)
             if rates.tokens:
                 await self.ledger.settle(rates, used - plan.stated_tokens)
@@ -101,7 +104,7 @@ class TextRoutes:
 
     async def _with_body(self, request: Request, kind: type[B], use: Callable[[B], T]) -> T:
         """Parses the body and uses it, both off the event loop."""
-        data = await read_body(request, self.max_body_bytes)
+        data = await read_body(request, self.catalogue.settings.max_body_bytes)
         threads = self._heavy if len(data) > _LARGE_BODY else None
         return await asyncio.get_running_loop().run_in_executor(
             threads, lambda: use(kind.parse(parse_json(data)))

@@ -9,15 +9,13 @@ from typer import Argument
 
 from mercury_serve.cli import options
 from mercury_serve.cli.output import note
-from mercury_serve.protocol.access import Key
+from mercury_serve.protocol.access import Key, digest
 
 
 def key(
     name: Annotated[str, Argument(help="Its name in the metrics.")], as_json: options.Json = False
 ) -> None:
     """Make an API key, and the entry that a config file needs for it."""
-    from mercury_serve.api.keys import digest
-
     secret = f"msk-{secrets.token_urlsafe(32)}"
     entry = Key.parse({"name": name, "sha256": digest(secret.encode())}).model_dump(
         exclude_unset=True

@@ -1,17 +1,35 @@
 """`mercury serve`"""
 
+import logging
 import socket
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
-from typing import Annotated
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
 
 from typer import Option
 
+from mercury_engines import MercuryError
 from mercury_serve.cli import options
 from mercury_serve.cli.output import note, progress_display
 from mercury_serve.cli.preparing import note_ladder, prepared_here
 from mercury_serve.config import Settings, check_keys, load_settings
 from mercury_serve.deploy.host import base_url, bind
+from mercury_serve.logs import configure_logs
 from mercury_serve.protocol.replies import DUMMY_WARNING
+from mercury_serve.reloading import (
+    Apply,
+    Follow,
+    keeping_the_old,
+    live_values,
+    needing_restart,
+    require_keys_stay,
+    watch,
+    with_live,
+)
+
+logger = logging.getLogger(__name__)
 
 
 def serve(
@@ -58,17 +76,61 @@ def serve(
 ) -> None:
     """Serve a model over OpenAI's API."""
     flags = dict(locals())
-    settings = load_settings(flags, flags.pop("config"))
-    models = settings.each_model()
-    check_keys(models)
-    if settings.lite:
-        with bind(settings.host, settings.port) as listener:
-            _serve_lite(models, listener)
+    del flags["config"]
+    models = _read(flags, config)
+    configure_logs(models[0])
+    _check_here(models)
+    follow = partial(_follow_file, flags, config, models)
+    if models[0].lite:
+        with bind(models[0].host, models[0].port) as listener:
+            _serve_lite(models, listener, follow)
     else:
-        _serve_on_ray(models)
+        _serve_on_ray(models, follow)
 
 
-def _serve_lite(models: list[Settings], listener: socket.socket) -> None:
+def _read(flags: Mapping[str, Any], config: Path | None) -> list[Settings]:
+    models = load_settings(flags, config).each_model()
+    check_keys(models)
+    return models
+
+
+async def _follow_file(
+    flags: Mapping[str, Any],
+    config: Path | None,
+    first: Sequence[Settings],
+    served: Sequence[Settings],
+    apply: Apply,
+) -> None:
+    """`first` is as the file was first read, and `served` the same with its paths resolved."""
+
+    async def changed() -> None:
+        nonlocal served
+        with keeping_the_old(str(config)):
+            models = _read(flags, config)
+            if stale := needing_restart(first, models):
+                raise MercuryError(f"changing {', '.join(stale)} takes a restart")
+            if (values := live_values(models)) != live_values(served):
+                require_keys_stay(served[0], models[0])
+                _check_here(models)
+                await apply(updated := with_live(served, values))
+                served = updated
+                logger.warning("The new settings in %s apply", config)
+
+    await watch(config if config and config.is_file() else None, changed)
+
+
+def _check_here(models: Sequence[Settings]) -> None:
+    """What a gateway would refuse. With `address`, its files are on other machines."""
+    from mercury_serve.api.keys import Keyring
+    from mercury_serve.text.content_filter import ContentFilter
+
+    if models[0].address is None:
+        Keyring(models[0])
+        for rules in filter(None, (settings.content_filter for settings in models)):
+            ContentFilter(rules)
+
+
+def _serve_lite(models: list[Settings], listener: socket.socket, follow: Follow) -> None:
     from mercury_serve.answers.served import Served
     from mercury_serve.api.app import Api
     from mercury_serve.batch.service.store import Store
@@ -76,7 +138,8 @@ def _serve_lite(models: list[Settings], listener: socket.socket) -> None:
     from mercury_serve.text.model_text import ModelText
     from mercury_serve.worker.load import load_engine, start_worker
 
-    Store(models[0].batch_store_url).check()
+    if models[0].batch_api:
+        Store(models[0].batch_store_url).check()
     with ExitStack() as cleanup:
         served = []
         for settings in models:
@@ -87,19 +150,20 @@ def _serve_lite(models: list[Settings], listener: socket.socket) -> None:
             note(engine.choice.announcement(engine.method))
             note_ladder(engine.method, worker.controller.forecast.profile.ladder.calibrated)
             served.append(Served(settings, text, worker))
-        serve_lite(Api(served), listener, models[0].drain_seconds, lambda: _announce(models))
+        serve_lite(Api(served), models, listener, lambda: _announce(models), follow)
 
 
-def _serve_on_ray(models: list[Settings]) -> None:
+def _serve_on_ray(models: list[Settings], follow: Follow) -> None:
     from mercury_serve.batch.service.store import Store
     from mercury_serve.deploy.driver import serve_on_ray
 
     if models[0].address is None:
-        Store(models[0].batch_store_url).check()
+        if models[0].batch_api:
+            Store(models[0].batch_store_url).check()
         bind(models[0].host, models[0].port).close()  # HAProxy would quietly share a busy port.
         models = list(map(prepared_here, models))
     note("Starting Ray Serve")
-    serve_on_ray(models, lambda: _announce(models))
+    serve_on_ray(models, lambda: _announce(models), follow)
 
 
 def _announce(models: list[Settings]) -> None:

@@ -59,7 +59,8 @@ class Controller:
                 ticket.deadline - now,
             )
             # An idle replica has nothing to lose, and only running can correct a forecast that is too dark.
-            if prospect.misses(left if self.tickets else _IDLE_ALLOWANCE * left):
+            is_hopeless = prospect.misses(left if self.tickets else _IDLE_ALLOWANCE * left)
+            if is_hopeless and not ticket.has_begun:
                 return min(prospect.end - left, self.backlog_seconds())
         else:
             self._untimed[ticket.id] = ticket
@@ -123,7 +124,8 @@ class Controller:
     def expired(self) -> list[str]:
         """Requests whose time ran out before they started."""
         now = self._clock()
-        return [t.id for t in self._unread.values() if t.last_step is None and t.deadline < now]
+        unstarted = (t for t in self._unread.values() if t.last_step is None and not t.has_begun)
+        return [t.id for t in unstarted if t.deadline < now]
 
     def starving(self) -> str | None:
         """A request to put first. One at a time, so that a backlog cannot undo the priorities."""

@@ -26,6 +26,8 @@ class Ticket:
     max_tokens: int
     fills_limit: bool = False
     """Its length is known, since nothing but `max_tokens` will end it."""
+    has_begun: bool = False
+    """On a replica that was lost. It is finished, however late."""
 
     # The rest is the controller's own record. Rungs are indices into its ladder.
     best: int = 0

@@ -1,7 +1,7 @@
 """Builds the Ray Serve application from settings."""
 
+import hashlib
 import re
-import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from typing import Any
@@ -14,49 +14,66 @@ from mercury_serve.deploy.gateway import Gateway
 from mercury_serve.deploy.ledger import Ledger
 from mercury_serve.deploy.placement import place
 from mercury_serve.deploy.replica import Replica
+from mercury_serve.reloading import live_values
 
 _LOGGING = {"enable_access_log": False, "log_level": "WARNING"}
 _REPORT_SECONDS = 1.0
-_SPARE_SLOTS = (
-    16  # Above the worker's own bound, so that it is the one to refuse, and probes get in.
-)
+# Above the worker's own bound, so that it is the one to refuse, and probes and moved requests get in.
+_SPARE_SLOTS = 16
+_GATEWAY_SLOTS = 2**15  # The replicas' queues are the bound that counts.
 
 
 def build_application(
-    models: Sequence[Settings], nodes: Sequence[Mapping[str, float]]
+    models: Sequence[Settings],
+    nodes: Sequence[Mapping[str, float]],
+    *,
+    version: str | None = None,
+    is_declared: bool = False,
+    on_gateway_nodes: bool = False,
+    surge_percent: int = 0,
 ) -> serve.Application:
-    """`nodes` holds the Ray resources of each node in the cluster. Each model is a deployment of its own."""
+    """Each model is a deployment of its own. `nodes` holds the Ray resources of the cluster's nodes.
+
+    Running it again with one `version` restarts nothing, and gives the gateways its live settings.
+    A Serve config, which `is_declared`, does that itself, and may add gateways at any time.
+    """
     placed = [place(each, nodes, [m for m in models if m is not each]) for each in models]
     models = [settings for settings, _ in placed]
+    common: dict[str, Any] = {
+        "graceful_shutdown_timeout_s": max(1.0, models[0].drain_seconds),
+        "max_surge_percent": surge_percent,
+        "logging_config": _LOGGING,
+        # Serve has no public way to say that the code is unchanged.
+        **({"version": version, "_internal": True} if version else {}),
+    }
+
+    def without_cpu(resource: str, amount: float) -> dict[str, Any]:
+        return {"num_cpus": 0} | ({"resources": {resource: amount}} if on_gateway_nodes else {})
+
     gateway = serve.deployment(serve.ingress()(Gateway)).options(
         num_replicas=models[0].gateways,
-        max_ongoing_requests=sum((each.most_replicas + 1) * _slots(each) for each in models),
-        graceful_shutdown_timeout_s=max(1.0, models[0].drain_seconds),
-        ray_actor_options={"num_cpus": 0},
-        logging_config=_LOGGING,
+        max_ongoing_requests=_GATEWAY_SLOTS,
+        ray_actor_options=without_cpu("gateway", 1),
+        user_config=None if is_declared else live_values(models),
+        **common,
+    )
+    ledger = serve.deployment(Ledger).options(
+        max_ongoing_requests=1024, ray_actor_options=without_cpu("ledger", 0.25), **common
     )
     replicas = [
         _replicas(
-            "Replica" if len(models) == 1 else f"Replica-{_plain(each.name)}", each, resources
+            "Replica" if len(models) == 1 else f"Replica-{_plain(each.name)}",
+            each,
+            common | resources,
         )
         for each, resources in placed
     ]
-    application: serve.Application = gateway.bind(models, _ledger(models[0]), *replicas)
+    shared = ledger.bind() if is_declared or models[0].gateways > 1 else None
+    application: serve.Application = gateway.bind(models, is_declared, shared, *replicas)
     return application
 
 
-def _ledger(settings: Settings) -> serve.Application | None:
-    has_rates = any(key.requests_per_minute or key.tokens_per_minute for key in settings.keys or ())
-    if settings.gateways == 1 or not has_rates:
-        return None
-    deployment = serve.deployment(Ledger).options(
-        max_ongoing_requests=1024, ray_actor_options={"num_cpus": 0}, logging_config=_LOGGING
-    )
-    ledger: serve.Application = deployment.bind()
-    return ledger
-
-
-def _replicas(name: str, settings: Settings, resources: Mapping[str, Any]) -> serve.Application:
+def _replicas(name: str, settings: Settings, options: Mapping[str, Any]) -> serve.Application:
     rules = settings.model_dump(include={field.name for field in fields(ScalingRules)})
     scaling = {
         "min_replicas": settings.min_replicas,
@@ -83,11 +100,9 @@ def _replicas(name: str, settings: Settings, resources: Mapping[str, Any]) -> se
         request_router_config=routing,
         max_ongoing_requests=_slots(settings),
         max_queued_requests=settings.max_queue,
-        graceful_shutdown_timeout_s=max(1.0, settings.drain_seconds),
         health_check_period_s=2,
         health_check_timeout_s=10,
-        logging_config=_LOGGING,
-        **resources,
+        **options,
     )
     replicas: serve.Application = deployment.bind(
         settings.model_copy(
@@ -103,5 +118,9 @@ def _slots(settings: Settings) -> int:
 
 
 def _plain(name: str) -> str:
-    """Serve puts a deployment's name into file names. The checksum keeps similar names apart."""
-    return f"{re.sub(r'[^A-Za-z0-9]+', '-', name)[-32:].strip('-')}-{zlib.crc32(name.encode()):08x}"
+    """Serve puts a deployment's name into file names. The checksum keeps similar names apart.
+
+    The chart makes the same names.
+    """
+    checksum = hashlib.sha256(name.encode()).hexdigest()[:8]
+    return f"{re.sub(r'[^A-Za-z0-9]+', '-', name)[-32:].strip('-')}-{checksum}"

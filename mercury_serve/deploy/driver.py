@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import signal
+import uuid
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from typing import Any, NoReturn
@@ -11,6 +12,7 @@ from mercury_engines import MercuryError
 from mercury_serve.config import Settings
 from mercury_serve.deploy.cluster import ray_for
 from mercury_serve.deploy.signals import STOP_SIGNALS, drain_on_signal
+from mercury_serve.reloading import Follow
 
 _APPLICATION = "mercury"
 _CUT_SECONDS = 10.0
@@ -20,7 +22,7 @@ class _Stop(BaseException):
     """Raised in the main thread by a signal that arrives during start-up."""
 
 
-def serve_on_ray(models: Sequence[Settings], on_ready: Callable[[], None]) -> None:
+def serve_on_ray(models: Sequence[Settings], on_ready: Callable[[], None], follow: Follow) -> None:
     settings = models[0]  # For what they all share.
     with suppress(_Stop), ExitStack() as cleanup:
         _on_signals(_stop)
@@ -29,7 +31,17 @@ def serve_on_ray(models: Sequence[Settings], on_ready: Callable[[], None]) -> No
             if settings.address:
                 cleanup.callback(_remove_application)
             _on_signals(_stop)  # Ray installs a SIGTERM handler of its own.
-            asyncio.run(_serve_until_signal(_deploy(models), settings.drain_seconds, on_ready))
+            deploy = _start_serve(settings)
+            gateway = deploy(models)
+
+            async def serve() -> None:
+                following = asyncio.ensure_future(
+                    follow(models, lambda new: asyncio.to_thread(deploy, new))
+                )
+                await _serve_until_signal(gateway, settings.drain_seconds, on_ready)
+                following.cancel()
+
+            asyncio.run(serve())
         finally:
             _on_signals(signal.SIG_IGN)  # Cleaning up must not be interrupted.
 
@@ -43,7 +55,8 @@ def _on_signals(handler: Callable[[int, Any], None] | signal.Handlers) -> None:
         signal.signal(number, handler)
 
 
-def _deploy(models: Sequence[Settings]) -> Any:
+def _start_serve(settings: Settings) -> Callable[[Sequence[Settings]], Any]:
+    """Returns what deploys models, and on later calls gives the gateways new live settings."""
     import ray
     from ray import serve
 
@@ -52,13 +65,19 @@ def _deploy(models: Sequence[Settings]) -> Any:
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     quiet = {"log_level": "WARNING"}
     logging.getLogger("ray.serve").setLevel(logging.WARNING)
-    serve.start(http_options={"host": models[0].host, "port": models[0].port}, logging_config=quiet)
-    try:
-        return serve.run(build_application(models, nodes), name=_APPLICATION, logging_config=quiet)
-    except RuntimeError as error:
-        raise MercuryError(
-            f"the service did not start: {str(error).strip().splitlines()[-1]}"
-        ) from error
+    serve.start(http_options={"host": settings.host, "port": settings.port}, logging_config=quiet)
+    version = uuid.uuid4().hex
+
+    def deploy(models: Sequence[Settings]) -> Any:
+        application = build_application(models, nodes, version=version)
+        try:
+            return serve.run(application, name=_APPLICATION, logging_config=quiet)
+        except RuntimeError as error:
+            raise MercuryError(
+                f"the service did not start: {str(error).strip().splitlines()[-1]}"
+            ) from error
+
+    return deploy
 
 
 async def _serve_until_signal(

@@ -9,6 +9,11 @@ from mercury_serve.deploy.host import free_port
 _ALWAYS = {
     "RAY_SERVE_ENABLE_HA_PROXY": "1",
     "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1",
+    # HAProxy reloads when a gateway comes or goes, and by default cuts streams two minutes later.
+    "RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S": "3600",
+    # The workers' log lines reach the terminal as they were written.
+    "RAY_DISABLE_WORKER_LOG_PREFIX": "1",
+    "RAY_DEDUP_LOGS": "0",
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "off",  # Not a URL, so not even the opt-out notice is sent.
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # Or every worker would rebuild the environment.

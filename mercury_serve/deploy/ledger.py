@@ -4,6 +4,7 @@ import asyncio
 import logging
 from typing import Any
 
+from grpc import RpcError
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
@@ -11,7 +12,7 @@ from ray.serve.handle import DeploymentHandle
 from mercury_serve.api.ledger import LocalLedger, Rates
 from mercury_serve.protocol.errors import ApiError
 
-logger = logging.getLogger("ray.serve")
+logger = logging.getLogger(__name__)
 
 _PATIENCE_SECONDS = 2.0
 
@@ -37,6 +38,6 @@ class SharedLedger:
         try:
             async with asyncio.timeout(_PATIENCE_SECONDS):
                 return await getattr(self._shared, method).remote(rates, tokens)
-        except (RayError, RayServeException, TimeoutError):
+        except (RayError, RayServeException, RpcError, TimeoutError):
             logger.warning("The ledger did not answer; this gateway counts on its own")
             return await getattr(self._own, method)(rates, tokens)

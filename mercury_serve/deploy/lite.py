@@ -2,14 +2,16 @@
 
 import asyncio
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import uvicorn
 
 from mercury_serve.api.app import Api
+from mercury_serve.config import Settings
 from mercury_serve.deploy.host import listen
 from mercury_serve.deploy.signals import drain_on_signal
+from mercury_serve.reloading import Follow
 
 
 class _Server(uvicorn.Server):
@@ -20,10 +22,15 @@ class _Server(uvicorn.Server):
 
 
 def serve_lite(
-    api: Api, listener: socket.socket, drain_seconds: float, on_ready: Callable[[], None]
+    api: Api,
+    models: Sequence[Settings],
+    listener: socket.socket,
+    on_ready: Callable[[], None],
+    follow: Follow,
 ) -> None:
     config = uvicorn.Config(
         api.app,
+        log_config=None,
         log_level="warning",
         access_log=False,
         timeout_keep_alive=90,
@@ -32,8 +39,13 @@ def serve_lite(
     listen(listener)
     server = _Server(config)
 
+    async def reconfigure(changed: Sequence[Settings]) -> None:
+        api.reconfigure(changed)
+
     async def stop_on_signal() -> None:
-        await drain_on_signal(api.drain, drain_seconds, on_ready)
+        following = asyncio.ensure_future(follow(models, reconfigure))
+        await drain_on_signal(api.drain, models[0].drain_seconds, on_ready)
+        following.cancel()
         server.should_exit = True
 
     async def run() -> None:

@@ -2,10 +2,12 @@
 
 import math
 import time
+from dataclasses import fields
 from typing import Any
 
 from ray.serve.config import AutoscalingContext
 
+from mercury_serve.config import Settings
 from mercury_serve.control.scaling import Autoscaler, Load, ScalingRules, Sighting
 
 _STALE_SECONDS = 10.0
@@ -13,7 +15,9 @@ _STALE_SECONDS = 10.0
 
 class FullQualityPolicy:
     def __init__(self, **rules: Any) -> None:
-        self._autoscaler = Autoscaler(ScalingRules(**rules))
+        """Rules that a Serve config leaves out have the settings' defaults."""
+        usual = {f.name: Settings.model_fields[f.name].default for f in fields(ScalingRules)}
+        self._autoscaler = Autoscaler(ScalingRules(**usual | rules))
 
     def __call__(self, context: AutoscalingContext) -> tuple[int, dict[str, Any]]:
         now, metrics = context.current_time or time.time(), context.raw_metrics or {}

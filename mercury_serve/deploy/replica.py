@@ -7,13 +7,16 @@ from contextlib import aclosing
 from ray import serve
 
 from mercury_serve.config import Settings
-from mercury_serve.protocol.errors import ApiError
+from mercury_serve.logs import configure_logs
+from mercury_serve.protocol.errors import ApiError, not_ready
 from mercury_serve.protocol.generation import Delta, Job, WorkerStats
 from mercury_serve.text.model_text import ModelText
 
-_SLICE_SECONDS = (
-    0.05  # Ray spends about a millisecond of CPU on each chunk, so text is sent in slices.
-)
+logger = logging.getLogger(__name__)
+
+PULSE_SECONDS = 5.0
+# Ray spends about a millisecond of CPU on each chunk, so text is sent in slices.
+_SLICE_SECONDS = 0.05
 
 
 class Replica:
@@ -21,31 +24,45 @@ class Replica:
         # Imported here so that the controller and the gateway, which import this class, stay free of torch.
         from mercury_serve.worker.load import load_engine, start_worker
 
+        configure_logs(settings)
         text = ModelText.load(settings)
         name = serve.get_replica_context().replica_id.unique_id
         engine = load_engine(settings, text)
         if engine.choice.gpus:  # Only a replica knows how its GPU's back ends fared.
-            logging.getLogger("ray.serve").warning(engine.choice.announcement(engine.method))
+            logger.warning(engine.choice.announcement(engine.method))
         pool = engine.loop.backend.pool
         # Running requests take the other half. A masked model shares nothing.
         self._cache_tokens = (
             0 if engine.method == "masked" else pool.num_pages * pool.page_size // 2
+        )
+        self._vocabulary, self._fingerprint = (
+            text.tokenizer.fingerprint,
+            engine.loop.model_fingerprint,
         )
         self._worker = start_worker(engine, settings, text, name)
 
     async def generate(self, job: Job) -> AsyncGenerator[Delta | ApiError | None, None]:
         """A refusal is yielded rather than raised, because Ray would log it as a crash.
 
-        A job with a deadline first gets None, which tells the gateway that a replica has it.
+        None tells the gateway that this replica has the job: at first, and in every long silence.
         """
-        if job.deadline_seconds:
-            yield None
         try:
-            async with aclosing(self._worker.generate(job, _SLICE_SECONDS)) as deltas:
+            self._worker.require_healthy()
+            self._require_same_model(job)
+            yield None
+            async with aclosing(
+                self._worker.with_pulse(job, _SLICE_SECONDS, PULSE_SECONDS)
+            ) as deltas:
                 async for delta in deltas:
                     yield delta
         except ApiError as error:
             yield error
+
+    def _require_same_model(self, job: Job) -> None:
+        """During an update, the gateway or the job's last replica may have had another."""
+        resumed = job.resume.model_fingerprint if job.resume else self._fingerprint
+        if (job.vocabulary, resumed) != (self._vocabulary, self._fingerprint):
+            raise not_ready()
 
     async def stats(self) -> list[WorkerStats]:
         return await self._worker.stats()

@@ -1,5 +1,7 @@
 """The settings that say who may call, and what may be said."""
 
+import hashlib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -42,6 +44,18 @@ class Key(_Section):
 
     def may_use(self, model: str) -> bool:
         return self.models is None or model in self.models
+
+
+def digest(secret: bytes) -> str:
+    """Keys are long and random, so a fast hash gives nothing away."""
+    return hashlib.sha256(secret).hexdigest()
+
+
+def require_distinct(keys: Sequence[Key]) -> None:
+    if len({key.name for key in keys}) < len(keys):
+        raise ValueError("two keys have one name; api_key counts as the key `default`")
+    if len({key.sha256 for key in keys}) < len(keys):
+        raise ValueError("two keys have one sha256")
 
 
 class FilterSettings(_Section):

@@ -64,5 +64,13 @@ def shutting_down() -> ApiError:
     return ApiError(503, "the server is shutting down", "shutting_down")
 
 
+def replica_lost() -> ApiError:
+    return ApiError(503, "the replica that held this request is gone; retry", "replica_lost")
+
+
+def not_ready() -> ApiError:
+    return ApiError(503, "no replica is ready", "not_ready")
+
+
 def internal_error() -> ApiError:
     return ApiError(500, "the server failed on this request; its log has the cause", "server_error")

@@ -71,6 +71,12 @@ class Job:
     background: Share | None = None
     """Set for a batch job's row, which yields to all other requests."""
     resume: ResumeRecord | None = None
+    losses: int = 0
+    """Replicas that died while they held it."""
+    vocabulary: str | None = None
+    """Names the tokenizer that made the prompt. During an update, replicas may have another."""
+    request_id: str | None = None
+    """For the log."""
 
 
 class Tally(NamedTuple):
@@ -105,6 +111,10 @@ class Delta:
     unsettled: str = ""
     """A guess at what follows, for display."""
     code: CodeReport | None = None
+    tokens: tuple[int, ...] = ()
+    """One for each piece."""
+    start: ResumeRecord | None = None
+    """In a job's first delta: the record to which the tokens add."""
 
     @property
     def text(self) -> str:
@@ -112,7 +122,11 @@ class Delta:
 
     def followed_by(self, later: "Delta") -> "Delta":
         return replace(
-            later, pieces=self.pieces + later.pieces, logprobs=self.logprobs + later.logprobs
+            later,
+            pieces=self.pieces + later.pieces,
+            logprobs=self.logprobs + later.logprobs,
+            tokens=self.tokens + later.tokens,
+            start=self.start,
         )
 
 
@@ -150,4 +164,8 @@ class Fleet(Protocol):
 
     async def is_ready(self) -> bool: ...
 
-    async def stats(self) -> list[WorkerStats]: ...
+    async def stats(self) -> list[WorkerStats]:
+        """Of the workers that answer now."""
+
+    async def num_wanted(self) -> int:
+        """Workers that run, or have been asked for."""

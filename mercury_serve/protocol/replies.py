@@ -94,6 +94,13 @@ class Reply:
             "prompt_tokens_details": {"cached_tokens": sum(c.tally.cached_tokens for c in firsts)},
         } | ({"completion_tokens_details": {"reasoning_tokens": reasoning}} if reasoning else {})
 
+    def summary(self) -> Json:
+        """For the log. It holds none of the text."""
+        usage = self.usage()
+        counts = {name: usage[name] for name in ("prompt_tokens", "completion_tokens")}
+        denoising = self._denoising(list(self.choices.values())) if self.choices else {}
+        return {"completion_id": self.id, **counts, **usage["prompt_tokens_details"], **denoising}
+
     @property
     def _chunk_kind(self) -> str:
         return self.kind if self.kind == "text_completion" else f"{self.kind}.chunk"

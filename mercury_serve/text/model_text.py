@@ -19,8 +19,10 @@ class ModelText:
     """Its masks see what stands to their right, so it can be given a suffix there."""
 
     @classmethod
-    def load(cls, settings: Settings) -> "ModelText":
-        source = locate(settings.model, settings.revision, load_format=settings.load_format)
+    def load(cls, settings: Settings, weights: bool = True) -> "ModelText":
+        source = locate(
+            settings.model, settings.revision, load_format=settings.load_format, weights=weights
+        )
         limits = read_limits(
             source,
             max_model_len=settings.max_model_len,

@@ -1,5 +1,6 @@
 """Text to token ids and back. Only the chat template can produce a control token: users' text cannot."""
 
+import hashlib
 import json
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -61,6 +62,12 @@ class Tokenizer:
     def longest_token(self) -> int:
         """In characters, so a text of n characters has at least n / this many tokens."""
         return max(map(len, self._trusting.get_vocab()))
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Equal where each id spells the same."""
+        names = map(self._trusting.id_to_token, range(self._trusting.get_vocab_size()))
+        return hashlib.sha256("\0".join(name or "" for name in names).encode()).hexdigest()[:16]
 
     @cached_property
     def _literal(self) -> tokenizers.Tokenizer:

@@ -78,10 +78,14 @@ class EngineThread:
             for update in self._loop.step():
                 self._advance(update, started)
         except Exception:
-            logger.exception("A step failed; the requests in it are ended")
             running = [sequence.request.id for sequence in self._loop.scheduler.running]
             lost = [job_id for job_id in self._active if not self._loop.scheduler.find(job_id)]
-            for job_id in running + lost or list(self._active):
+            failed = running + lost or list(self._active)
+            ids = [w.order.job.request_id for job_id, w in self._active.items() if job_id in failed]
+            logger.exception(
+                "A step failed; the requests in it are ended", extra={"facts": {"request_ids": ids}}
+            )
+            for job_id in failed:
                 self._drop(job_id, internal_error())
         self.step_started = None
         self._steps += 1
@@ -115,7 +119,9 @@ class EngineThread:
             order.deliver(ApiError.of(error))
             return
         except Exception:  # One request must not be able to end the thread.
-            logger.exception("Request %s could not start", job.id)
+            logger.exception(
+                "Request %s could not start", job.id, extra={"request_id": job.request_id}
+            )
             refusal = internal_error()
         self._drop(job.id)
         order.deliver(refusal)
@@ -148,6 +154,7 @@ class EngineThread:
             deadline=arrived + (job.deadline_seconds or math.inf),
             quality=job.sampling.quality or HIGH,
             min_quality=job.min_quality,
+            has_begun=job.resume is not None,
             priority=job.priority,
             prompt_tokens=len(job.prompt),
             max_tokens=job.sampling.max_new_tokens
@@ -167,11 +174,12 @@ class EngineThread:
         if isinstance(update.error, RequestError):  # Not logged: it may quote the request.
             self._drop(update.request_id, ApiError.of(update.error))
             return
+        writing = self._active[update.request_id]
         if update.error:
-            logger.error("Request %s failed: %s", update.request_id, update.error)
+            about = {"request_id": writing.order.job.request_id}
+            logger.error("Request %s failed: %s", update.request_id, update.error, extra=about)
             self._drop(update.request_id, internal_error())
             return
-        writing = self._active[update.request_id]
         writing.take(update, step_started, self._name)
         if writing.review and writing.review.must_restart:
             self._reopen(writing, update)

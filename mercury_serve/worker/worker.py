@@ -1,11 +1,12 @@
 """An engine thread as seen from asyncio: a fleet of one, which Ray replicas and `--lite` both wrap."""
 
 import asyncio
+import math
 import time
 from collections import Counter
 from collections.abc import AsyncGenerator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -61,11 +62,21 @@ class Worker:
 
     async def generate(self, job: Job, slice_seconds: float = 0.0) -> AsyncGenerator[Delta, None]:
         """After the first text, deltas come `slice_seconds` apart. Any that pile up are joined."""
-        self._require_healthy()
+        async with aclosing(self.with_pulse(job, slice_seconds, math.inf)) as deltas:
+            async for delta in deltas:
+                if delta:
+                    yield delta
+
+    async def with_pulse(
+        self, job: Job, slice_seconds: float, pulse_seconds: float
+    ) -> AsyncGenerator[Delta | None, None]:
+        """`generate`, with None after each `pulse_seconds` of silence."""
+        self.require_healthy()
         is_background = job.background is not None
         if is_background and self._num_requests[True] >= self._max_background:
             raise overloaded()
-        if not is_background and self._num_requests[False] >= self._max_requests:
+        # One that a lost replica had taken is owed an answer.
+        if not (is_background or job.losses) and self._num_requests[False] >= self._max_requests:
             self._thread.count_refused(job)
             raise overloaded()
         events = asyncio.get_running_loop()
@@ -85,14 +96,22 @@ class Worker:
         try:
             arrived, guide = time.monotonic(), None
             if job.grammar or job.owed or job.sampling.logprobs is not None:
-                guide = await events.run_in_executor(self._compiling, self._prepare, job)
+                preparing = events.run_in_executor(self._compiling, self._prepare, job)
+                try:
+                    while not (await asyncio.wait([preparing], timeout=min(pulse_seconds, 3600)))[
+                        0
+                    ]:
+                        yield None
+                finally:
+                    preparing.cancel()
+                guide = preparing.result()
             self._thread.submit(Order(job, deliver, slice_seconds, arrived, guide))
             while True:
-                delta = await self._next(arrivals)
-                while not arrivals.empty():
-                    delta = delta.followed_by(await self._next(arrivals))
+                delta = await self._next(arrivals, pulse_seconds)
+                while delta and not arrivals.empty():
+                    delta = delta.followed_by(_delta_of(arrivals.get_nowait()))
                 yield delta
-                if delta.finish_reason:
+                if delta and delta.finish_reason:
                     return
         finally:
             self._num_requests[is_background] -= 1
@@ -103,6 +122,9 @@ class Worker:
 
     async def stats(self) -> list[WorkerStats]:
         return [replace(self._thread.stats, demand=self.controller.load().demand)]
+
+    async def num_wanted(self) -> int:
+        return 1
 
     def close(self) -> None:
         self._thread.stop(_STOP_SECONDS)
@@ -123,18 +145,24 @@ class Worker:
         except RequestError as error:
             raise ApiError.of(error) from None
 
-    async def _next(self, arrivals: asyncio.Queue[Delta | ApiError]) -> Delta:
-        while True:
+    async def _next(
+        self, arrivals: asyncio.Queue[Delta | ApiError], seconds: float
+    ) -> Delta | None:
+        until = time.monotonic() + seconds
+        while time.monotonic() < until:
             try:
                 async with asyncio.timeout(_HEALTH_POLL_SECONDS):
-                    item = await arrivals.get()
+                    return _delta_of(await arrivals.get())
             except TimeoutError:
-                self._require_healthy()
-                continue
-            if isinstance(item, ApiError):
-                raise item
-            return item
+                self.require_healthy()
+        return None
 
-    def _require_healthy(self) -> None:
+    def require_healthy(self) -> None:
         if not self.is_healthy:
             raise ApiError(503, "the model has stopped making progress", "engine_stalled")
+
+
+def _delta_of(item: Delta | ApiError) -> Delta:
+    if isinstance(item, ApiError):
+        raise item
+    return item

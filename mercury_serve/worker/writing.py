@@ -1,8 +1,8 @@
 """A job that the engine has taken: its tokens become text, which is delivered in slices."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 from mercury_engines.hooks import HIGH
 from mercury_engines.runtime.request import Limits, ResumeRecord, Update
@@ -13,6 +13,8 @@ from mercury_serve.text.answer import Answer, Detokenizer, EndRules
 from mercury_serve.text.code.review import Review
 from mercury_serve.worker.constraints import Guide
 from mercury_serve.worker.token_table import TokenTable
+
+_CHECKPOINT_SECONDS = 2.0
 
 
 @dataclass(frozen=True)
@@ -51,12 +53,19 @@ class Writing:
             Detokenizer(table.decode, job.prompt if job.continues_prompt else (), len(job.owed)),
             rules,
         )
-        self.review = Review(job.code, self._answer, has_time) if job.code else None
+        resumed = job.resume.tokens if job.resume else ()
+        self.review = Review(job.code, self._answer, has_time, len(resumed)) if job.code else None
         self._table = table
-        self._pieces = self._replay(job.resume) if job.resume else []
+        self._start: ResumeRecord | None = replace(sequence.record(), tokens=())
+        self._pieces: list[str] = []
+        self._tokens: list[int] = []
+        self._num_final, self._num_resumed = 0, len(resumed)
+        self._characters_sent = job.resume.characters_sent if job.resume else 0
+        self._unsent = ""  # Of the resumed tokens' text.
+        self._push(resumed)
         self._logprobs: list[TokenLogprob] = []
         self._tally: Tally | None = None
-        self._next_delivery = order.arrived if job.stream else math.inf
+        self._next_delivery = order.arrived + (0.0 if job.stream else self._pause)
 
     @property
     def answer(self) -> Answer:
@@ -66,18 +75,11 @@ class Writing:
         queue_ms = 1000 * (step_started - self.order.arrived)
         first = self._tally or Tally({}, update.cached_prompt_tokens, queue_ms, replica)
         self._tally = first._replace(steps_by_quality=update.steps_by_quality)
-        if self.review:
-            self._pieces += self.review.push(
-                update.tokens, bool(update.steps_by_quality.keys() - {HIGH})
-            )
-            return
-        pieces, spell = self._answer.push(update.tokens), self._table.spell
-        self._pieces += pieces
+        count = self._push(update.tokens, bool(update.steps_by_quality.keys() - {HIGH}))
+        spell = self._table.spell
         self._logprobs += (
             TokenLogprob(spell(token), value, tuple((spell(other), odds) for other, odds in top))
-            for token, (value, top) in zip(
-                update.tokens[: len(pieces)], update.logprobs, strict=False
-            )
+            for token, (value, top) in zip(update.tokens[:count], update.logprobs, strict=False)
         )
 
     def due(self, update: Update, now: float) -> Delta | None:
@@ -95,16 +97,40 @@ class Writing:
             reason = "length"
         report = self.review.report() if self.review and reason else None
         delta = Delta(
-            tuple(self._pieces), self._tally, reason, tuple(self._logprobs), draft, report
+            tuple(self._pieces),
+            self._tally,
+            reason,
+            tuple(self._logprobs),
+            draft,
+            report,
+            tuple(self._tokens),
+            self._start,
         )
-        self._pieces, self._logprobs = [], []
-        self._next_delivery = now + (0.0 if job.realtime else self.order.slice_seconds)
+        self._pieces, self._logprobs, self._tokens, self._start = [], [], [], None
+        self._next_delivery = now + self._pause
         return delta
 
-    def _replay(self, record: ResumeRecord) -> list[str]:
-        """The resumed tokens' pieces, without the characters that were sent."""
-        pieces, skip = [], record.characters_sent
-        for piece in (self.review or self._answer).push(record.tokens):
-            pieces.append(piece[skip:])
-            skip = max(0, skip - len(piece))
-        return pieces
+    @property
+    def _pause(self) -> float:
+        """Between deliveries. An unstreamed answer has some too, if it may have to be resumed elsewhere."""
+        job, seconds = self.order.job, self.order.slice_seconds
+        if not job.stream:
+            return max(seconds, _CHECKPOINT_SECONDS) if seconds else math.inf
+        return 0.0 if job.realtime else seconds
+
+    def _push(self, tokens: Sequence[int], were_hasty: bool = False) -> int:
+        """Queue what becomes final, less what another replica sent. Returns how many tokens did."""
+        if self.review:
+            pieces = self.review.push(tokens, were_hasty)
+            tokens = self.review.tokens[self._num_final :]
+        else:
+            pieces = self._answer.push(tokens)
+        for token, piece in zip(tokens, pieces, strict=False):
+            self._unsent += piece[self._characters_sent :]
+            self._characters_sent = max(0, self._characters_sent - len(piece))
+            self._num_final += 1
+            if self._num_final > self._num_resumed:
+                self._tokens.append(token)
+                self._pieces.append(self._unsent)
+                self._unsent = ""
+        return len(pieces)

@@ -128,7 +128,7 @@ class Endpoint:
 
 
 @contextmanager
-def scripted_server(folder, loop, max_requests=256, **options):
+def scripted_server(folder, loop, max_requests=256, behind=None, **options):
     settings = Settings(model=str(folder), served_model_name="tiny", **options)
     text = ModelText.load(settings)
     worker = Worker(
@@ -139,7 +139,7 @@ def scripted_server(folder, loop, max_requests=256, **options):
         max_requests=max_requests,
         stall_seconds=settings.stall_seconds,
     )
-    with serving(settings, text, worker) as endpoint:
+    with serving(settings, text, worker, behind) as endpoint:
         try:
             yield endpoint
         finally:
@@ -147,10 +147,10 @@ def scripted_server(folder, loop, max_requests=256, **options):
 
 
 @contextmanager
-def serving(settings, text, worker):
-    server = uvicorn.Server(
-        uvicorn.Config(Api([Served(settings, text, worker)]).app, log_level="critical")
-    )
+def serving(settings, text, worker, behind=None):
+    """`behind` makes a fleet of the worker."""
+    api = Api([Served(settings, text, behind(worker) if behind else worker)])
+    server = uvicorn.Server(uvicorn.Config(api.app, log_level="critical"))
     with bind("127.0.0.1", 0) as listener:
         listen(listener)
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)

@@ -54,12 +54,13 @@ def locate(
     *,
     load_format: str = "auto",
     offline: bool = False,
+    weights: bool = True,
 ) -> ModelSource:
-    """Find `model`, downloading what the local cache lacks."""
+    """Find `model`, downloading what the local cache lacks. Only reading text needs no `weights`."""
     if load_format not in ("auto", "dummy"):
         raise MercuryError(f"load_format must be auto or dummy, not {load_format!r}")
     dummy = load_format == "dummy"
-    find = partial(_folder, weights=not dummy, offline=offline)
+    find = partial(_folder, weights=weights and not dummy, offline=offline)
     folder = _SHIPPED if model == DEFAULT_MODEL else find(model, revision)
     if not (folder / MANIFEST).exists():
         return ModelSource(folder, None, dummy)

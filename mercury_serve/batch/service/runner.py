@@ -38,7 +38,6 @@ class Runner:
         count_row: Callable[[str | None, str, Json], None],
     ) -> None:
         self._store, self._models, self._keys, self._count_row = store, models, keys, count_row
-        self._longest_row = next(iter(models.values())).settings.max_body_bytes
         self._woken = asyncio.Event()
         self._working: set[asyncio.Task[None]] = set()
         self._slots = 1
@@ -83,7 +82,8 @@ class Runner:
     async def _work_on(self, holding: Holding) -> None:
         try:
             if holding.job.status == "validating" and holding.job.expires > time.time():
-                await asyncio.to_thread(holding.stage, self._longest_row)
+                longest_row = next(iter(self._models.values())).settings.max_body_bytes
+                await asyncio.to_thread(holding.stage, longest_row)
             if holding.job.status == "in_progress":
                 await self._answer_rows(holding)
             if holding.job.status != "failed":
@@ -105,6 +105,7 @@ class Runner:
         finished: dict[int, Outcome] = {}
         try:
             while holding.job.status == "in_progress" and time.time() < holding.job.expires:
+                self._key_of(holding)
                 width = max(1, self._slots // max(1, len(self._working)))
                 if len(queue) < width and not is_exhausted:
                     part = await asyncio.to_thread(holding.missing, place, 2 * width)
@@ -129,8 +130,13 @@ class Runner:
                 task.cancel()
             await asyncio.to_thread(holding.record, finished)
 
+    def _key_of(self, holding: Holding) -> Key | None:
+        if holding.job.owner not in self._keys:
+            raise LookupError("its key was withdrawn")
+        return self._keys[holding.job.owner]
+
     async def _answer(self, holding: Holding, row: Request, width: int) -> Outcome:
-        job, key = holding.job, self._keys[holding.job.owner]
+        job, key = holding.job, self._key_of(holding)
         left = job.total - job.completed - job.failed
         due = job.expires - _AHEAD * (job.expires - job.created)
 

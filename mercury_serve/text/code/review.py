@@ -32,8 +32,14 @@ class _Attempt(NamedTuple):
 class Review:
     """Tokens are taken one by one, so the outcome does not depend on how steps grouped them."""
 
-    def __init__(self, task: CodeTask, answer: Answer, has_time: Callable[[int], bool]) -> None:
-        """`has_time` says whether the deadline leaves room to write so many tokens again."""
+    def __init__(
+        self, task: CodeTask, answer: Answer, has_time: Callable[[int], bool], num_sent: int = 0
+    ) -> None:
+        """`has_time` says whether the deadline leaves room to write so many tokens again.
+
+        The first `num_sent` tokens have reached the caller by another replica, and cannot be taken back.
+        """
+        self._num_sent = num_sent
         self.answer = answer
         self.tokens: list[int] = []
         self.bans: dict[tuple[int, ...], set[int]] = {}
@@ -148,7 +154,9 @@ class Review:
         """First a hasty span is written with care. Then its faulty tokens are forbidden one by one."""
         released, at = len(self.tokens) - len(self._held), self._token_at(fault)
         self._reading, self._read, self.must_restart = self._settled, 0, True
-        is_spent = self._tries == _TRIES or self._reopened == _TRIES_IN_ALL
+        is_spent = (
+            self._tries == _TRIES or self._reopened == _TRIES_IN_ALL or released < self._num_sent
+        )
         if is_spent or not self._held or not self._has_time(len(self._held)):
             self._give_up()
             return

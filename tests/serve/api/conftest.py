@@ -27,7 +27,7 @@ def with_tokenizer(family, folder):
 def serve(request, tmp_path):
     with ExitStack() as servers:
 
-        def start(name, **options):
+        def start(name, behind=None, **options):
             if name in ("gemma", "converted"):
                 folder = request.getfixturevalue(name)
                 folder = folder[0] if name == "gemma" else folder
@@ -43,7 +43,7 @@ def serve(request, tmp_path):
             text = ModelText.load(settings)
             engine = load_engine(settings, text)
             return servers.enter_context(
-                serving(settings, text, start_worker(engine, settings, text))
+                serving(settings, text, start_worker(engine, settings, text), behind)
             ), engine
 
         yield start

@@ -15,12 +15,12 @@ import pytest
 from openai.types import Batch, FileObject
 
 from mercury_engines import MercuryError
-from mercury_serve.api.keys import digest
 from mercury_serve.batch.rows import Outcome
 from mercury_serve.batch.service import holding
 from mercury_serve.batch.service.jobs import Jobs
 from mercury_serve.batch.service.shelf import Shelf
 from mercury_serve.batch.service.store import Store
+from mercury_serve.protocol.access import digest
 from tests.support.checkpoints import EOS
 from tests.support.scripted import scripted_loop
 from tests.support.servers import eventually, json_lines, refusal, scripted_server, write_rows

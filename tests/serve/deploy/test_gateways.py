@@ -7,10 +7,11 @@ from collections import Counter
 import httpx
 import pytest
 
-from mercury_serve.api.keys import digest
+from mercury_serve.protocol.access import digest
 from tests.support.servers import (
     HELLO,
     choice_of,
+    descendants_titled,
     eventually,
     json_lines,
     loopback_only,
@@ -27,11 +28,17 @@ KEYS = [
 
 
 @pytest.fixture(scope="module")
-def server(converted):
-    settings = {"MERCURY_GATEWAYS": "2", "MERCURY_KEYS": json.dumps(KEYS)}
+def config(tmp_path_factory):
+    file = tmp_path_factory.mktemp("gateways") / "c.yaml"
+    file.write_text(json.dumps({"gateways": 2, "keys": KEYS}))
+    return file
+
+
+@pytest.fixture(scope="module")
+def server(converted, config):
     with (
         loopback_only(),
-        mercury_serve(converted, "--precision", "fp32", **settings) as (endpoint, _),
+        mercury_serve(converted, "--precision", "fp32", "--config", config) as (endpoint, _),
     ):
         yield endpoint
 
@@ -80,3 +87,11 @@ def test_a_batch_job_runs_on_the_replicas_beside_live_requests(server, tmp_path)
         f"r{i}" for i in range(150)
     ]
     assert server.metric("mercury_batch_rows_total", outcome="completed") == 150
+
+
+def test_a_new_key_reaches_both_gateways_and_restarts_nothing(server, config):
+    before = set(descendants_titled("ServeReplica"))
+    config.write_text(json.dumps({"gateways": 2, "keys": [{"name": "n", "sha256": digest(b"n")}]}))
+    eventually(lambda: all(ask(server, "n").status_code == 200 for _ in range(8)))
+    assert {ask(server, "many").status_code for _ in range(8)} == {401}
+    assert (set(descendants_titled("ServeReplica")), len(before)) == (before, 4)

@@ -15,7 +15,7 @@ import pytest
 from mercury_serve.protocol.messages import Message
 from mercury_serve.text.tokenizer import Tokenizer
 from tests.support.checkpoints import greedy_answer, oracle
-from tests.support.servers import HELLO, events_of, eventually, loopback_only, mercury_serve
+from tests.support.servers import HELLO, events_of, eventually, joined, loopback_only, mercury_serve
 
 pytestmark = pytest.mark.ray
 
@@ -117,15 +117,18 @@ def test_after_a_burst_with_refusals_and_disconnects_all_returns_to_the_minimum(
     assert server.metric("mercury_requests_total", outcome="cancelled") >= 4
 
 
-def test_a_hung_replica_is_replaced_and_its_stream_ends_with_an_error(service):
+def test_the_only_replica_hangs_and_its_replacement_finishes_the_stream(service):
     server, process = service
-    before = server.chat(max_tokens=1).json()["denoising"]["replica"]
+    ask = {"max_tokens": 1500, "seed": 3, **ENDLESS}
+    calm = server.events(**ask)
     (replica,) = eventually(lambda: len(found := named(process, "mercury:Replica")) == 1 and found)
-    with server.stream(**ENDLESS) as response:
+    with server.stream(**ask) as response:
         replica.suspend()
-        assert events_of(response)[-1]["error"]["code"] == "replica_lost"
-    eventually(lambda: time.sleep(1) or server.health() == 200, 180)
-    assert server.chat(max_tokens=1).json()["denoising"]["replica"] != before
+        moved = events_of(response)
+    assert joined(moved) == joined(calm)
+    assert moved[-1]["denoising"]["replica"] != calm[-1]["denoising"]["replica"]
+    assert server.metric("mercury_failovers_total", outcome="moved") == 1
+    assert len(response.headers.get_list("x-request-id")) == 1
 
 
 def test_sigterm_drains_a_stream_and_leaves_no_process(service):

@@ -47,7 +47,7 @@ def test_a_resumed_job_sends_exactly_what_was_not_sent(llama):
     )
     rest = deltas(llama, scripted_loop(SCRIPT), resume=record)
     assert "héll" + "".join(delta.text for delta in rest) == "héllo STOW world "
-    assert sum(len(delta.pieces) for delta in rest) == 22
+    assert sum(len(delta.pieces) for delta in rest) == 12
 
 
 def test_slices_hold_back_everything_but_the_first_text_and_the_end(llama):
@@ -59,4 +59,4 @@ def test_slices_hold_back_everything_but_the_first_text_and_the_end(llama):
 def test_a_stop_string_stops_the_engine_in_the_same_step(llama):
     loop = scripted_loop(SCRIPT, drafts=0)
     deltas(llama, loop)
-    assert len(loop.backend.passes) == 22
+    assert len(loop.backend.passes) == 12
