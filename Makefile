@@ -1,8 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+K8S := $(CURDIR)/.venv/k8s
+CONDA ?= $(firstword $(foreach name,micromamba mamba conda,$(shell command -v $(name))))
 
-.PHONY: install serve test test-gpu lint format
+.PHONY: install serve test test-gpu test-k8s lint format
 
 ## Set up .venv.
 install: .venv/.installed
@@ -19,6 +21,10 @@ test: .venv/.installed-dev
 test-gpu: .venv/.installed-dev
 	$(BIN)/python -m pytest --confcutdir tests/gpu tests/gpu $(ARGS)
 
+## Test the chart, the alerts, and failover on four local Ray nodes. Needs micromamba, mamba or conda.
+test-k8s: .venv/.installed-dev $(K8S)/bin/promtool
+	PATH="$(K8S)/bin:$$PATH" $(BIN)/python -m pytest tests/k8s $(ARGS)
+
 ## Check style, types and the direction of imports.
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
@@ -29,6 +35,7 @@ lint: .venv/.installed-dev
 format: .venv/.installed-dev
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
+	$(BIN)/python k8s/schema.py > k8s/values.schema.json
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.12")'
@@ -42,3 +49,13 @@ $(BIN)/pip:
 .venv/.installed-dev: .venv/.installed
 	$(PIP) --editable '.[dev]'
 	@touch $@
+
+$(K8S)/bin/helm: | $(BIN)/pip
+	$(if $(CONDA),,$(error micromamba, mamba or conda is needed to install helm and Kubernetes))
+	$(CONDA) create --yes --quiet --prefix $(K8S) --override-channels --channel conda-forge \
+		kubernetes-helm=4 kubernetes-server=1.34 kubernetes-client=1.34 etcd openssl
+
+# conda-forge's Prometheus has no promtool, so unless there is one already it comes from Debian's.
+$(K8S)/bin/promtool: | $(K8S)/bin/helm
+	cd $(K8S) && if found=$$(command -v promtool); then ln -s "$$found" $@; else \
+		apt-get download --quiet=2 prometheus && dpkg-deb --extract prometheus_*.deb debian && cp debian/usr/bin/promtool $@; fi

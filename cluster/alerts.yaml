@@ -1,0 +1,1 @@
+../k8s/files/alerts.yaml

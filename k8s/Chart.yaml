@@ -1,0 +1,8 @@
+apiVersion: v2
+name: mercury-serve
+description: A self-hosted inference service for diffusion language models, as a KubeRay RayService
+type: application
+version: 0.1.0
+appVersion: 0.1.0
+annotations:
+  rayVersion: 2.61.0

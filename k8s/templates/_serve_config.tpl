@@ -1,0 +1,56 @@
+{{/*
+A change to `args` restarts every replica. What can change without that goes under `deployments`:
+mercury_serve.reloading lists those settings, and mercury_serve.deploy.application names the deployments.
+*/}}
+{{- define "mercury.serveConfig" -}}
+{{- $models := (include "mercury.models" . | fromJson).models }}
+{{- $fixed := omit .Values.settings "keys" "gateways" "max_body_bytes" "max_file_bytes" "deadline_ms" "content_filter" "min_replicas" "max_replicas" }}
+{{- $_ := set $fixed "batch_api" (dig "batch_api" (not (not .Values.secrets.batchStore)) $fixed) }}
+{{- $entries := list }}
+{{- $live := list }}
+{{- range $index, $model := $models }}
+  {{- $threads := ternary dict (dict "threads" $model.cpus) (not (not $model.gpus)) }}
+  {{- if $.Values.settings.models }}
+    {{- $entry := omit (index $.Values.settings.models $index) "deadline_ms" "content_filter" "min_replicas" "max_replicas" }}
+    {{- $entries = append $entries (merge $threads $entry) }}
+  {{- else }}
+    {{- $fixed = merge $fixed $threads }}
+  {{- end }}
+  {{- $live = append $live (merge (dict "min_replicas" $model.min "max_replicas" $model.max) (pick $model.settings "deadline_ms" "content_filter")) }}
+{{- end }}
+{{- if $entries }}{{ $_ := set $fixed "models" $entries }}{{ end -}}
+proxy_location: EveryNode
+http_options: {host: 0.0.0.0, port: 8000}
+applications:
+  - name: mercury
+    import_path: mercury_serve.deploy.serve_config:build
+    args:
+      settings:
+        {{- toYaml $fixed | nindent 8 }}
+      gateway_nodes: true
+      nodes:
+        {{- range .Values.workers }}
+        - {CPU: {{ .cpus }}, GPU: {{ .gpus | default 0 }}}
+        {{- end }}
+    deployments:
+      - name: Gateway
+        num_replicas: {{ .Values.settings.gateways | default 1 }}
+        user_config:
+          {{- toYaml (set (pick .Values.settings "max_body_bytes" "max_file_bytes") "models" $live) | nindent 10 }}
+      {{- range $models }}
+      {{- $plain := regexReplaceAll "[^A-Za-z0-9]+" .name "-" | trunc -32 | trimAll "-" }}
+      - name: Replica{{ if gt (len $models) 1 }}-{{ $plain }}-{{ sha256sum .name | trunc 8 }}{{ end }}
+        max_surge_percent: {{ $.Values.upgrade.surgePercent }}
+        autoscaling_config:
+          min_replicas: {{ .min }}
+          max_replicas: {{ .max }}
+          initial_replicas: {{ max 1 .min }}
+          policy:
+            policy_function: mercury_serve.deploy.policy:FullQualityPolicy
+            policy_kwargs: {{ pick .settings "startup_seconds" "scale_down_seconds" "target_utilization" "max_sequences" | toJson }}
+          upscale_delay_s: 0
+          downscale_delay_s: 0
+          metrics_interval_s: 1
+          look_back_period_s: 3
+      {{- end }}
+{{- end }}

@@ -1,0 +1,203 @@
+"""What the chart renders, and what it refuses."""
+
+import base64
+import json
+from dataclasses import fields
+
+import pytest
+import yaml
+
+from mercury_serve.config import Settings, load_settings, read_keys
+from mercury_serve.control.scaling import ScalingRules
+from mercury_serve.protocol.access import digest
+from mercury_serve.reloading import BOUNDS, LIVE, with_live
+from tests.support.chart import (
+    CHART,
+    container,
+    helm_template,
+    render,
+    serve_config,
+    service_groups,
+    variables,
+)
+
+KEY = {"name": "bot", "sha256": digest(b"bot")}
+TWO_GPUS = {"workers": {"main": {"gpus": 2}}}
+TWO_MODELS = [{"model": "org/Big_one", "min_replicas": 0, "deadline_ms": 5}, {"model": "é" * 40}]
+
+
+@pytest.mark.parametrize(
+    ("values", "cause"),
+    [
+        ({"worker": {}}, "'worker' not allowed"),
+        ({"workers": {"main": {"maxpods": 2}}}, "'maxpods' not allowed"),
+        ({"settings": {"max_replica": 2}}, "'max_replica' not allowed"),
+        ({"settings": {"models": [{"model": "a", "chunksize": 2}]}}, "'chunksize' not allowed"),
+        ({"settings": {"precision": "fp64"}}, "/settings/precision"),
+        ({"head": {"memory": "4GB"}}, "/head/memory"),
+        ({"workers": {"main": {"minPods": 5}}}, "minPods (5) is above maxPods (4)"),
+        ({"settings": {"min_replicas": 3, "max_replicas": 2}}, "(3) is above max_replicas (2)"),
+        ({"settings": {"max_replicas": 9}} | TWO_GPUS, "room for 8"),
+        ({"settings": {"tensor_parallel_size": 4}} | TWO_GPUS, "has more than 2 gpus"),
+        ({"settings": {"backend": "tensorrt"}}, "needs workers with gpus"),
+        ({"settings": {"models": [{"model": m, "min_replicas": 5} for m in "ab"]}}, "together"),
+        ({"settings": {"models": [{"model": "a"}] * 2}}, "two models are called a"),
+        ({"settings": {"api_key": "hush"}}, "settings.api_key has no place"),
+        ({"settings": {"keys": [KEY, KEY]}}, "repeats a name"),
+        ({"settings": {"keys": [KEY | {"models": ["x"]}]}}, "x, which is not served"),
+        ({"settings": {"batch_api": True}}, "needs secrets.batchStore"),
+        ({"ingress": {"enabled": True}}, "needs ingress.host"),
+        ({"upgrade": {"strategy": "Incremental"}}, "needs upgrade.gatewayClassName"),
+        ({"batch": {"input": "a.csv"}}, "both batch.input and batch.output"),
+    ],
+)
+def test_bad_values_fail_with_the_cause(values, cause):
+    result = helm_template(values)
+    assert result.returncode != 0
+    assert cause in result.stderr
+
+
+def built(objects):
+    """The deployments that the service makes of the chart's arguments, and the chart's overrides."""
+    from ray.serve._private.build_app import build_app
+    from ray.serve.schema import ServeDeploySchema
+
+    from mercury_serve.deploy.serve_config import build
+
+    config = serve_config(objects)
+    ServeDeploySchema.model_validate(config)
+    (application,) = config["applications"]
+    deployments = build_app(build(application["args"]), name="mercury").deployments
+    return {d.name: d for d in deployments}, {d["name"]: d for d in application["deployments"]}
+
+
+@pytest.mark.parametrize(
+    ("values", "file", "bounds", "cpus_and_gpus"),
+    [
+        ({}, "values-cpu.yaml", [(1, 1)], (2, 0)),
+        ({}, "values-gpu.yaml", [(1, 1)], (1, 1)),
+        ({}, "values-8gpu.yaml", [(4, 16)], (1, 2)),
+        ({"settings": {"models": TWO_MODELS}}, "values.yaml", [(0, 4), (1, 4)], (1, 0)),
+    ],
+)
+def test_the_chart_and_the_service_agree_on_the_replicas(values, file, bounds, cpus_and_gpus):
+    deployments, overrides = built(render(values, [CHART / file]))
+    assert overrides.keys() == deployments.keys() - {"Ledger"}
+    gateway = overrides.pop("Gateway")
+    models = with_live(deployments["Gateway"].init_args[0], gateway["user_config"])
+    assert [(model.min_replicas, model.max_replicas) for model in models] == bounds
+    for (name, override), model in zip(overrides.items(), models, strict=True):
+        scaling, own = override["autoscaling_config"], deployments[name]._deployment_config
+        assert (scaling["min_replicas"], scaling["max_replicas"]) == (
+            model.min_replicas,
+            model.max_replicas,
+        )
+        policy = scaling.pop("policy")
+        rules = {f.name: getattr(Settings(), f.name) for f in fields(ScalingRules)}
+        assert rules | policy["policy_kwargs"] == own.autoscaling_config.policy.policy_kwargs
+        timing = {k: v for k, v in scaling.items() if not k.endswith("_replicas")}
+        assert timing == {k: getattr(own.autoscaling_config, k) for k in timing}
+        options = deployments[name].ray_actor_options
+        assert (options["num_cpus"], options["num_gpus"]) == cpus_and_gpus
+
+
+def test_live_settings_change_neither_the_pods_nor_the_applications_arguments():
+    live = {
+        "keys": [KEY],
+        "max_body_bytes": 2000000,
+        "max_file_bytes": 5,
+        "deadline_ms": 9,
+        "content_filter": {"words": ["{{ .Release.Name }}", "a: b\n#"]},
+        "min_replicas": 0,
+        "max_replicas": 3,
+    }
+    assert live.keys() == (LIVE | BOUNDS) - {"api_key"}
+    before, after = render(), render({"settings": live})
+    assert service_groups(before) == service_groups(after)
+    old, new = (serve_config(each)["applications"][0] for each in (before, after))
+    assert old["args"] == new["args"]
+    (taken,) = with_live([Settings()], new["deployments"][0]["user_config"])
+    assert taken == Settings(**live | {"keys": None}, api_key=None)
+
+
+def test_other_weights_make_a_new_cluster():
+    other = render({"settings": {"revision": "v2"}})
+    assert service_groups(other)["head"] != service_groups(render())["head"]
+
+
+def test_rays_node_autoscaler_reads_the_groups_as_meant():
+    from ray.autoscaler._private.kuberay import autoscaling_config
+
+    cluster = render(files=[CHART / "values-8gpu.yaml"])["RayService", "m"]["spec"]
+    kinds = autoscaling_config._derive_autoscaling_config_from_ray_cr(
+        {"metadata": {"name": "m", "namespace": "team"}, "spec": cluster["rayClusterConfig"]}
+    )["available_node_types"]
+    found = {
+        name: (
+            {k: v for k, v in kind["resources"].items() if v and k != "memory"},
+            kind["max_workers"],
+        )
+        for name, kind in kinds.items()
+    }
+    assert found == {
+        "headgroup": ({}, 0),
+        "gateway": ({"gateway": 1, "ledger": 1}, 6),
+        "main": ({"CPU": 64, "GPU": 8}, 5),
+    }
+
+
+def test_keys_reach_only_the_gateways_and_only_as_hashes(tmp_path):
+    objects = render({"settings": {"keys": [KEY]}, "secrets": {"batchStore": "db"}})
+    (tmp_path / "k").write_bytes(
+        base64.b64decode(objects.pop(("Secret", "m-keys"))["data"]["keys.yaml"])
+    )
+    assert [key.name for key in read_keys(tmp_path / "k")] == ["bot"]
+    assert KEY["sha256"] not in json.dumps(list(objects.values()))
+    for name, group in service_groups(objects).items():
+        assert ("m-keys" in str(group)) == ("MERCURY_BATCH_STORE" in str(group))
+        assert ("m-keys" in str(group)) == (name == "gateway")
+
+
+def test_a_pod_has_longer_to_stop_than_its_node_has_to_drain():
+    groups = service_groups(render({"settings": {"drain_seconds": 1000.5}}))
+    for group in (groups["gateway"], groups["main"]):
+        drain = int(variables(group)["RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"])
+        assert group["template"]["spec"]["terminationGracePeriodSeconds"] > drain > 1000 + 180
+
+
+def test_the_ingress_offers_the_api_alone_and_the_service_only_gateways():
+    objects = render({"ingress": {"enabled": True, "host": "llm.example.com"}})
+    (rule,) = objects["Ingress", "m"]["spec"]["rules"]
+    assert {path["path"] for path in rule["http"]["paths"]} == {"/v1", "/tokenize", "/detokenize"}
+    service = objects["RayService", "m"]["spec"]["serveService"]
+    assert rule["http"]["paths"][0]["backend"]["service"]["name"] == service["metadata"]["name"]
+    (port,) = service["spec"]["ports"]
+    assert [
+        name
+        for name, group in service_groups(objects).items()
+        if port["targetPort"] in [each["name"] for each in container(group).get("ports", ())]
+    ] == ["gateway"]
+
+
+def test_the_build_job_gets_each_models_settings_and_one_replicas_share(monkeypatch):
+    settings = {"model": None, "models": [{"model": "a$(HOME)", "max_model_len": 1000000}]}
+    job = render({"settings": settings}, [CHART / "values-8gpu.yaml"])["Job", "m-build-0"]["spec"]
+    assert container(job)["resources"]["limits"] == {"memory": "128Gi", "nvidia.com/gpu": 2}
+    for name, value in variables(job).items():
+        monkeypatch.setenv(name, value)
+    read = load_settings({})
+    assert (read.model, read.max_model_len, read.tensor_parallel_size) == ("a$(HOME)", 10**6, 2)
+
+
+def test_the_chart_names_the_versions_that_the_image_holds():
+    import ray
+
+    from mercury_serve import __version__
+
+    chart = yaml.safe_load((CHART / "Chart.yaml").read_text())
+    assert (chart["appVersion"], chart["annotations"]["rayVersion"]) == (
+        __version__,
+        ray.__version__,
+    )
+    for file in ("values-gpu.yaml", "values-8gpu.yaml"):
+        assert yaml.safe_load((CHART / file).read_text())["image"]["tag"] == f"{__version__}-cuda"
