@@ -2,6 +2,7 @@
 rule_files: [alerts.yaml]
 tests:
   - name: a healthy or sleeping service raises nothing, and two scrapes of one fleet count once
+    interval: 1m
     input_series:
       - {series: 'up{job="mercury", instance="a"}', values: 1x60}
       - {series: 'up{job="mercury", instance="b"}', values: 0x60}
@@ -22,6 +23,7 @@ tests:
         exp_samples: [{labels: "{}", value: 11}]
 
   - name: gateways fail, and then are gone
+    interval: 1m
     input_series:
       - {series: 'up{job="mercury"}', values: 1x4 0x4 stale}
     alert_rule_test:
@@ -34,6 +36,7 @@ tests:
         exp_alerts: [{exp_labels: {severity: critical}, exp_annotations: {summary: No gateway answers.}}]
 
   - name: replicas never arrive
+    interval: 1m
     input_series:
       - {series: 'mercury_replicas{job="mercury", model="m"}', values: 0x30}
       - {series: 'mercury_replicas_wanted{job="mercury", model="m"}', values: 2x30}
@@ -49,6 +52,7 @@ tests:
             exp_annotations: {summary: m has fewer replicas than it wants.}
 
   - name: an overload
+    interval: 1m
     input_series:
       - {series: 'mercury_requests_total{job="mercury", model="m", outcome="stop"}', values: 0+420x30}
       - {series: 'mercury_requests_total{job="mercury", model="m", outcome="overloaded"}', values: 0+120x30}
@@ -75,6 +79,7 @@ tests:
         exp_alerts: [{exp_labels: *warning, exp_annotations: {summary: m restarts sequences for lack of cache pages.}}]
 
   - name: replicas keep dying, and one request is given up
+    interval: 1m
     input_series:
       - {series: 'mercury_failovers_total{job="mercury", model="m", outcome="moved"}', values: 0+1x40}
       - {series: 'mercury_failovers_total{job="mercury", model="m", outcome="given_up"}', values: 0x5 1x35}
@@ -88,6 +93,7 @@ tests:
         exp_alerts: [{exp_labels: *warning, exp_annotations: {summary: m keeps losing replicas.}}]
 
   - name: a bad keys file
+    interval: 1m
     input_series:
       - {series: 'mercury_settings_rejected{job="mercury", source="keys_file"}', values: 0 1x5 0x5}
     alert_rule_test:

@@ -142,6 +142,7 @@ def values_schema() -> str:
     schema = _rules_only(Values.model_json_schema())
     kinds = schema["$defs"]
     settings = kinds["Settings"]["properties"]
+    settings["model"] = {"type": ["string", "null"]}  # Null undoes another file's.
     settings["models"]["items"] = {
         "type": "object",
         "required": ["model"],

@@ -27,6 +27,7 @@ object-store-memory: "268435456"
 - {name: RAY_SERVE_ENABLE_HA_PROXY, value: "1"}
 - {name: RAY_SERVE_THROUGHPUT_OPTIMIZED, value: "1"}
 - {name: RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S, value: "3600"}
+- {name: RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS, value: "1"}
 - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
 - {name: RAY_USAGE_STATS_REPORT_URL, value: "off"}
 {{- end }}

@@ -6,6 +6,7 @@ mercury_serve.reloading lists those settings, and mercury_serve.deploy.applicati
 {{- $models := (include "mercury.models" . | fromJson).models }}
 {{- $fixed := omit .Values.settings "keys" "gateways" "max_body_bytes" "max_file_bytes" "deadline_ms" "content_filter" "min_replicas" "max_replicas" }}
 {{- $_ := set $fixed "batch_api" (dig "batch_api" (not (not .Values.secrets.batchStore)) $fixed) }}
+{{- if not $fixed.model }}{{ $_ := unset $fixed "model" }}{{ end }}
 {{- $entries := list }}
 {{- $live := list }}
 {{- range $index, $model := $models }}
@@ -44,7 +45,6 @@ applications:
         autoscaling_config:
           min_replicas: {{ .min }}
           max_replicas: {{ .max }}
-          initial_replicas: {{ max 1 .min }}
           policy:
             policy_function: mercury_serve.deploy.policy:FullQualityPolicy
             policy_kwargs: {{ pick .settings "startup_seconds" "scale_down_seconds" "target_utilization" "max_sequences" | toJson }}

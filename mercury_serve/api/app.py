@@ -51,6 +51,8 @@ class Api:
         ledger: Ledger | None = None,
         peers: Peers | None = None,
         metrics: Metrics | None = None,
+        *,
+        host_echoes_id: bool = False,
     ) -> None:
         """One of several gateways shares its `ledger`, and asks its `peers` for their counts."""
         self._catalogue = Catalogue(models)
@@ -93,7 +95,7 @@ class Api:
                 allow_headers=["*"],
                 expose_headers=["Retry-After", "X-Request-Id"],
             )
-        app.add_middleware(Witness, tracing=self._tracing)
+        app.add_middleware(Witness, tracing=self._tracing, host_echoes_id=host_echoes_id)
 
     def reconfigure(self, models: Sequence[Settings]) -> None:
         """Take all of their live settings, or raise `MercuryError` and take none."""

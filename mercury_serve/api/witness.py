@@ -17,8 +17,9 @@ _POLLED = ("/health", "/metrics")
 
 
 class Witness:
-    def __init__(self, app: ASGIApp, tracing: Tracing | None) -> None:
-        self._app, self._tracing = app, tracing
+    def __init__(self, app: ASGIApp, tracing: Tracing | None, host_echoes_id: bool) -> None:
+        """Ray Serve gives each request an id if it has none, and puts that on the reply itself."""
+        self._app, self._tracing, self._host_echoes_id = app, tracing, host_echoes_id
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -35,7 +36,10 @@ class Witness:
             if message["type"] == "http.response.start":
                 trail.facts["status"] = message["status"]
                 message["headers"] = list(message.get("headers", ()))
-                MutableHeaders(scope=message)["x-request-id"] = request_id
+                sent = MutableHeaders(scope=message)
+                sent["x-request-id"] = request_id
+                if self._host_echoes_id and request_id == given:
+                    del sent["x-request-id"]
             await send(message)
 
         token = TRAIL.set(trail)

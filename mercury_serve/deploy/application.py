@@ -65,6 +65,7 @@ def build_application(
             "Replica" if len(models) == 1 else f"Replica-{_plain(each.name)}",
             each,
             common | resources,
+            is_declared,
         )
         for each, resources in placed
     ]
@@ -73,14 +74,15 @@ def build_application(
     return application
 
 
-def _replicas(name: str, settings: Settings, options: Mapping[str, Any]) -> serve.Application:
+def _replicas(
+    name: str, settings: Settings, options: Mapping[str, Any], is_declared: bool
+) -> serve.Application:
     rules = settings.model_dump(include={field.name for field in fields(ScalingRules)})
     scaling = {
         "min_replicas": settings.min_replicas,
         "max_replicas": settings.most_replicas,
-        "initial_replicas": max(
-            1, settings.min_replicas
-        ),  # A model that cannot load fails at once.
+        # So a model that cannot load fails at once. But Serve goes back to it at each update.
+        "initial_replicas": None if is_declared else max(1, settings.min_replicas),
         "policy": {
             "policy_function": "mercury_serve.deploy.policy:FullQualityPolicy",
             "policy_kwargs": rules,

@@ -11,6 +11,8 @@ _ALWAYS = {
     "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1",
     # HAProxy reloads when a gateway comes or goes, and by default cuts streams two minutes later.
     "RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S": "3600",
+    # A hung replica has no answers left to drain, and its successor needs its GPU.
+    "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",
     # The workers' log lines reach the terminal as they were written.
     "RAY_DISABLE_WORKER_LOG_PREFIX": "1",
     "RAY_DEDUP_LOGS": "0",

@@ -43,6 +43,7 @@ class Gateway:
             SharedLedger(ledger) if ledger else None,
             self._counts_of_all if ledger else None,
             self._metrics,
+            host_echoes_id=True,
         )
 
     def __serve_build_asgi_app__(self) -> FastAPI:

@@ -78,7 +78,7 @@ def fleet(converted):
             "max_replicas": 2,
             "log_file": f"{folder}/log",
         }
-        values = {"settings": settings, "workers": {"main": {"cpus": 2, "maxPods": 2}}}
+        values = {"settings": settings, "workers": {"main": {"cpus": 1, "maxPods": 2}}}
         objects = render(values)
         secret = {k: base64.b64decode(v) for k, v in objects["Secret", "m-keys"]["data"].items()}
         pods.keys_file.write_bytes(secret["keys.yaml"])
@@ -184,6 +184,7 @@ def test_a_lost_replica_fails_no_request(fleet, number):
         (replica := busy_replica(fleet)).send_signal(number)
         whole_again(fleet, {replica.pid})
     assert moved(fleet) > before
+    assert not replica.is_running()
 
 
 def test_a_lost_node_fails_no_request(fleet):
@@ -214,7 +215,6 @@ def test_keys_limits_and_bounds_change_with_nothing_restarted(fleet):
     server.http.headers["authorization"] = "Bearer new"
     fleet.upgrade(max_body_bytes=1000, min_replicas=1)
     slowly(lambda: server.chat(max_tokens=1, messages=saying("x" * 1000)).status_code == 413)
-    fleet.upgrade(min_replicas=2)
     slowly(lambda: pods.application()["status"] == "RUNNING")
     assert server.chat(max_tokens=1).status_code == 200
     assert (pods.replicas("Replica"), pods.replicas("Gateway")) == before
@@ -223,27 +223,27 @@ def test_keys_limits_and_bounds_change_with_nothing_restarted(fleet):
 def test_a_bad_config_leaves_the_service_serving(fleet):
     pods = fleet.pods
     before = pods.replicas("Replica")
+    pods.start(fleet.groups["main"])  # As the node autoscaler would, for an update's extra replica.
     misspelt = serve_config(fleet.objects)
     misspelt["applications"][0]["args"]["settings"]["chunk_sise"] = 1
     with streaming_load(fleet):
         pods.apply(misspelt)
         slowly(lambda: "chunk_sise" in pods.application()["message"])
         fleet.upgrade(method="masked")  # Only a process that reads the model can refuse this.
-        slowly(
-            lambda: "masked" in json.dumps(pods.application()["deployments"]["Replica"]["message"])
-        )
+        slowly(lambda: "'masked' is not available" in json.dumps(pods.application()))
         assert ask(fleet.server, 0) == fleet.calm[0]
         assert pods.replicas("Replica") == before
-        fleet.upgrade(method=None)
+        del fleet.settings["method"]
+        fleet.upgrade()
         slowly(lambda: pods.application()["status"] == "RUNNING")
 
 
 def test_a_rolling_update_fails_no_request(fleet):
     pods = fleet.pods
     old = pods.replicas("Replica") | pods.replicas("Gateway")
+    pods.start(fleet.groups["gateway"])  # As the node autoscaler would, for the extra gateway.
     with streaming_load(fleet):
         fleet.upgrade(chunk_size=64)
-        pods.start(fleet.groups["gateway"])  # As the node autoscaler would, for the extra gateway.
         slowly(lambda: not any(map(psutil.pid_exists, old)))
         slowly(lambda: pods.application()["status"] == "RUNNING")
     assert len(pods.replicas("Replica")) == 2

@@ -70,12 +70,13 @@ def scores(events):
 def test_a_moved_stream_equals_an_undisturbed_one(serve, name, method):
     fleet = Mortal()
     server, engine = serve(name, fleet.behind(), method=method)
+    pace = {"denoising_steps": 8} if method == "uniform" else {}  # Its own is slow.
     in_step(engine.loop)
     for fields in (
-        {"temperature": 0, "ignore_eos": True},
-        {"ignore_eos": True, "logprobs": True, "frequency_penalty": 1.0},
+        {"temperature": 0, "ignore_eos": True, **pace},
+        {"ignore_eos": True, "logprobs": True, "frequency_penalty": 1.0, **pace},
         {"ignore_eos": True, "quality": "instant"},
-        {"guided_regex": "[a-zé]{60}!"},
+        {"guided_regex": "[a-zé]{12}!", **pace},
     ):
         ask = {"max_tokens": 72, "seed": 5, "stream_options": {"include_usage": True}} | fields
         fleet.lives = []

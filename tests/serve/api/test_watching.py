@@ -67,6 +67,7 @@ def test_each_request_has_one_json_line_without_its_text_or_key(serve_script, lo
     refused = server.chat()
     server.http.headers["authorization"] = "Bearer hush"
     answered = server.chat(messages=saying("private"))
+    eventually(lambda: len(log()) == 2)
     server.health()
     server.http.get("/private")
     lines = eventually(lambda: len(found := log()) == 3 and found)

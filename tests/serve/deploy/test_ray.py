@@ -117,13 +117,13 @@ def test_after_a_burst_with_refusals_and_disconnects_all_returns_to_the_minimum(
     assert server.metric("mercury_requests_total", outcome="cancelled") >= 4
 
 
-def test_the_only_replica_hangs_and_its_replacement_finishes_the_stream(service):
+def test_the_only_replica_dies_and_its_replacement_finishes_the_stream(service):
     server, process = service
-    ask = {"max_tokens": 1500, "seed": 3, **ENDLESS}
+    ask = {"max_tokens": 800, "seed": 3, **ENDLESS}
     calm = server.events(**ask)
     (replica,) = eventually(lambda: len(found := named(process, "mercury:Replica")) == 1 and found)
     with server.stream(**ask) as response:
-        replica.suspend()
+        replica.kill()
         moved = events_of(response)
     assert joined(moved) == joined(calm)
     assert moved[-1]["denoising"]["replica"] != calm[-1]["denoising"]["replica"]

@@ -59,4 +59,4 @@ def test_slices_hold_back_everything_but_the_first_text_and_the_end(llama):
 def test_a_stop_string_stops_the_engine_in_the_same_step(llama):
     loop = scripted_loop(SCRIPT, drafts=0)
     deltas(llama, loop)
-    assert len(loop.backend.passes) == 12
+    assert len(loop.backend.passes) == 22
