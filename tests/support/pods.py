@@ -4,14 +4,16 @@ import os
 import shlex
 import signal
 import sys
+import time
 from contextlib import suppress
 from unittest import mock
 
 import httpx
 import psutil
 
+from mercury_engines import MercuryError
 from mercury_serve.deploy.environment import configure_private_ray
-from mercury_serve.deploy.host import free_port
+from mercury_serve.deploy.host import bind
 from tests.support.chart import variables
 from tests.support.servers import eventually
 
@@ -28,19 +30,29 @@ _LEFT_TO_THE_CHART = (
     "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS",
     "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S",
 )
+_PORTS = iter(range(21000, 22000))
 _TOKEN = "the-operators-token"
+
+
+def _spare_port():
+    """From below the range that the kernel hands out, where a starting Ray could take it first."""
+    for port in _PORTS:
+        with suppress(MercuryError), bind("127.0.0.1", port):
+            return port
+    raise AssertionError("no port is free")
 
 
 class Pods:
     def __init__(self, folder):
-        self.keys_file, self.port = folder / "keys.yaml", free_port()
-        self._folder, self._running, self._address = folder, [], f"127.0.0.1:{free_port()}"
+        self.keys_file, self.port = folder / "keys.yaml", _spare_port()
+        self._folder, self._running, self._address = folder, [], f"127.0.0.1:{_spare_port()}"
         with mock.patch.dict(os.environ):
             configure_private_ray(folder)
             self._variables = {k: v for k, v in os.environ.items() if k not in _LEFT_TO_THE_CHART}
         self._variables |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": _TOKEN}
+        self._kubelet = httpx.Client(trust_env=False)
         self.dashboard = httpx.Client(
-            base_url=f"http://127.0.0.1:{free_port()}",
+            base_url=f"http://127.0.0.1:{_spare_port()}",
             headers={"authorization": f"Bearer {_TOKEN}"},
             timeout=120,
             trust_env=False,
@@ -52,7 +64,7 @@ class Pods:
 
     def start(self, group):
         """Returns the pod's first process, once its readiness probe would pass."""
-        agent, port = free_port(), self._address.rpartition(":")[2]
+        agent, port = _spare_port(), self._address.rpartition(":")[2]
         flags = [f"--dashboard-agent-listen-port={agent}", "--block"]
         if "groupName" in group:
             flags += [f"--address={self._address}"]
@@ -74,13 +86,13 @@ class Pods:
         self._running.append(pod)
 
         def is_ready():
+            time.sleep(0.5)
             assert pod.poll() is None, "the node ended while starting"
             with suppress(httpx.TransportError):
-                return httpx.get(
-                    f"http://127.0.0.1:{agent}/api/healthz", trust_env=False
-                ).is_success
+                probe = self._kubelet.get(f"http://127.0.0.1:{agent}/api/healthz")
+                return probe.is_success or print(probe.text)
 
-        eventually(is_ready, 240)
+        eventually(is_ready, 120)
         return pod
 
     def kill(self, pod):
