@@ -7,7 +7,7 @@ import torch
 from hypothesis import settings
 
 from mercury_engines.convert.job import Recipe, convert
-from tests.support.checkpoints import random_prompts, write_checkpoint
+from tests.support.checkpoints import random_prompts, write_adapter, write_checkpoint
 from tests.support.gemma import write_gemma
 from tests.support.pretend_gpu import pretend_gpu
 from tests.support.scripted import scripted_loop
@@ -53,6 +53,7 @@ def llama_copy(llama, tmp_path):
 @pytest.fixture(scope="session")
 def converted(tmp_path_factory):
     """A tiny Qwen3 with a really trained denoiser, whose drafts are sometimes right and often wrong."""
+    torch.set_num_threads(1)  # It is made before `one_thread` applies.
     base = write_checkpoint(
         tmp_path_factory.mktemp("qwen3"),
         "qwen3",
@@ -64,6 +65,17 @@ def converted(tmp_path_factory):
     recipe = Recipe(steps=1, block_size=3, answer_tokens=24, epochs=3)
     convert(base, random_prompts([6] * 120, seed=99), output, recipe, precision="fp32")
     return output
+
+
+@pytest.fixture(scope="session")
+def adapters(llama, tmp_path_factory):
+    """A folder with two adapters for `llama`, and peft's model of each."""
+    folder = tmp_path_factory.mktemp("adapters")
+    uneven = {"rank_pattern": {"v_proj": 2}, "alpha_pattern": {"down_proj": 3}, "use_rslora": True}
+    return folder, {
+        "all": write_adapter(llama, folder / "all", target_modules="all-linear", **uneven),
+        "qv": write_adapter(llama, folder / "qv", seed=1, target_modules=["q_proj", "v_proj"]),
+    }
 
 
 @pytest.fixture

@@ -2,7 +2,7 @@
 
 import os
 import uuid
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,10 +11,12 @@ from mercury_engines.backends.opening import open_backend
 from mercury_engines.backends.setup import Choice, Setup
 from mercury_engines.denoise.catalogue import make_method
 from mercury_engines.errors import MercuryError, RequestError
+from mercury_engines.models.adapter_places import AdapterPlaces
 from mercury_engines.models.methods import choose_method
 from mercury_engines.models.model import Model
 from mercury_engines.models.source import ModelSource, locate
 from mercury_engines.progress import Progress, silent
+from mercury_engines.runtime.adapters import AdapterShelf
 from mercury_engines.runtime.limits import read_limits
 from mercury_engines.runtime.loop import StepLoop
 from mercury_engines.runtime.request import FinishReason, Logprob, Request
@@ -37,10 +39,11 @@ class Result:
 class Engine:
     """A loaded model. Make one with `load`, and use it from one thread at a time.
 
-    All but `loop` and `choice`, which are for the service, is public.
+    All but `loop`, `choice` and `model`, which are for the service, is public.
     """
 
-    def __init__(self, loop: StepLoop, choice: Choice, method: str) -> None:
+    def __init__(self, loop: StepLoop, choice: Choice, method: str, model: Model) -> None:
+        self.model = model
         self.loop = loop
         self.choice = choice
         self.backend = choice.backend
@@ -70,6 +73,11 @@ class Engine:
         tensor_parallel_size: int = 1,
         gpu_memory_utilization: float = 0.9,
         plans: str | Path | None = None,
+        kv_cache_dtype: str = "auto",
+        adapters: Mapping[str, str | Path] | None = None,
+        adapter_dir: str | Path | None = None,
+        max_adapters: int = 8,
+        merge_adapter: str | Path | None = None,
         self_check: bool | None = None,
         progress: Progress = silent,
     ) -> "Engine":
@@ -81,6 +89,7 @@ class Engine:
             "chunk_size": chunk_size,
             "threads": threads,
             "tensor_parallel_size": tensor_parallel_size,
+            "max_adapters": max_adapters,
         }
         for name, size in sizes.items():
             if size is not None and size < 1:
@@ -88,7 +97,7 @@ class Engine:
         if not 0 < gpu_memory_utilization <= 1:
             raise MercuryError("gpu_memory_utilization must be above 0 and at most 1")
         if isinstance(model, str | os.PathLike):
-            model = locate(model, revision, load_format=load_format)
+            model = locate(model, revision, load_format=load_format, merged=_path(merge_adapter))
         weights = model if isinstance(model, Model) else Model(model)
         method = choose_method(method, weights.source)
         limits = read_limits(
@@ -98,6 +107,9 @@ class Engine:
             mask_token_id=mask_token_id,
             stop_token_ids=stop_token_ids,
         )
+        named = {name: Path(folder) for name, folder in (adapters or {}).items()}
+        places = AdapterPlaces(named, _path(adapter_dir))
+        shelf = AdapterShelf(weights, places, max_adapters) if places else None
         setup = Setup(
             backend=backend,
             precision=precision,
@@ -111,7 +123,9 @@ class Engine:
             chunk_size=chunk_size,
             threads=threads,
             cache_dir=cache_dir,
-            plans=None if plans is None else Path(plans),
+            plans=_path(plans),
+            kv_cache_dtype=kv_cache_dtype,
+            has_adapters=bool(places),
         )
         opened = open_backend(weights, setup, self_check, progress)
         runner, on_gpu = opened.backend, bool(opened.choice.gpus)
@@ -126,8 +140,10 @@ class Engine:
             resident_pages=None if on_gpu or kv_cache_tokens else runner.pool.num_pages // 2,
             max_positions=PASS_POSITIONS if on_gpu else None,
             max_span=opened.max_span,
+            adapters=shelf,
+            holds_scores=not on_gpu or opened.choice.kernels == "plain",
         )
-        return cls(loop, opened.choice, method)
+        return cls(loop, opened.choice, method, weights)
 
     def close(self) -> None:
         """End the workers of a tensor-parallel engine now, rather than when it is collected."""
@@ -173,3 +189,7 @@ class Engine:
             for request_id in tokens.keys() - results.keys():
                 self.loop.abort(request_id)
         return [results[request.id] for request in requests]
+
+
+def _path(given: str | Path | None) -> Path | None:
+    return None if given is None else Path(given)

@@ -59,6 +59,7 @@ class Sampling:
     repetition_penalty: float = 1.0
     logit_bias: Mapping[int, float] | None = field(default=None, hash=False)
     logprobs: int | None = None
+    adapter: str | None = None
 
     quality: Quality | None = None
     preset: Preset | None = None

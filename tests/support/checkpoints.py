@@ -53,6 +53,17 @@ def write_checkpoint(folder, model_type, *, seed=0, max_shard_size="1GB", **over
     return folder
 
 
+def write_adapter(base, folder, seed=0, **options):
+    """Returns peft's model."""
+    from peft import LoraConfig, get_peft_model
+
+    torch.manual_seed(seed)
+    config = LoraConfig(r=4, lora_alpha=8, init_lora_weights=False, **options)
+    model = get_peft_model(oracle(base), config).eval()
+    model.save_pretrained(folder)
+    return model
+
+
 def oracle(folder):
     from transformers import AutoModelForCausalLM
 
@@ -62,7 +73,10 @@ def oracle(folder):
 def greedy_answer(model, prompt, max_new_tokens):
     ids = torch.tensor([prompt])
     output = model.generate(
-        ids, attention_mask=torch.ones_like(ids), max_new_tokens=max_new_tokens, do_sample=False
+        input_ids=ids,
+        attention_mask=torch.ones_like(ids),
+        max_new_tokens=max_new_tokens,
+        do_sample=False,
     )
     return output[0, len(prompt) :].tolist()
 

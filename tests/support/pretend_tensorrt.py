@@ -20,6 +20,7 @@ Severity = Enum("Severity", "ERROR WARNING INFO")
 Mode = Enum("Mode", "INPUT OUTPUT")
 SCRATCH_BYTES = 4096
 TYPES = {"tensor(float)": np.float32, "tensor(int64)": np.int64, "tensor(bool)": np.bool_}
+TYPES |= {"tensor(int8)": np.int8, "tensor(float16)": np.float16}
 
 
 def pretend_tensorrt(patch):

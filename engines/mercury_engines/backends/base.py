@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 from mercury_engines.backends.pool import KVPool
+from mercury_engines.models.adapters import Adapter
 from mercury_engines.models.denoiser import Block, Slot
 
 
@@ -25,6 +26,7 @@ class Span:
     num_cached: int
     added: Tensor | None = None
     """`[rows, hidden]` of self-conditioning. It marks the span's last rows as a canvas."""
+    adapter: Adapter | None = None
 
     @classmethod
     def causal(cls, tokens: Sequence[int], pages: Sequence[int], num_cached: int) -> "Span":

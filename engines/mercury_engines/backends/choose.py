@@ -12,13 +12,15 @@ from mercury_engines.backends.tensorrt.plans import Recipe
 from mercury_engines.backends.tensorrt.ranges import Ranges, require_compilable
 from mercury_engines.errors import MercuryError
 from mercury_engines.models.model import Model
+from mercury_engines.models.source import ModelSource
 
 PRECISIONS = {
-    "onnxruntime": ("int8", "fp32"),
-    "torch": ("fp32", "bf16"),
-    "tensorrt": ("bf16", "fp32"),
+    "onnxruntime": ("int8", "fp32", "int4"),
+    "torch": ("fp32", "bf16", "int8", "fp8", "int4"),
+    "tensorrt": ("bf16", "fp32", "int8", "fp8", "int4"),
 }
 """What each back end can run. Anything else is refused at load."""
+_FIRST_WITH_FP8 = 89
 KERNELS = ("flash-attn", "triton", "plain")
 _ASKED = "it was asked for"
 
@@ -28,7 +30,7 @@ def candidates(setup: Setup, model: Model | None) -> list[Choice]:
     gpus = tuple(devices.visible_gpus())
     backend, reason = _named_backend(setup, gpus)
     if backend == "onnxruntime":
-        return [Choice(backend, precision_for(backend, setup.precision), reason)]
+        return [Choice(backend, precision_for(backend, setup.precision, model=model), reason)]
     if backend == "tensorrt":
         return [_tensorrt(setup, model, gpus, reason)]
     if backend == "torch":
@@ -48,25 +50,53 @@ def candidates(setup: Setup, model: Model | None) -> list[Choice]:
     return [first, *_torch(setup, model, gpus, reason)]
 
 
-def precision_for(backend: str, asked: str, gpus: tuple[Gpu, ...] = ()) -> str:
-    offered = PRECISIONS[backend]
-    if asked == "auto":
+def needs_calibration(source: ModelSource, precision: str) -> bool:
+    return precision in ("int4", "fp8") and not (source.quantised or source.dummy)
+
+
+def precision_for(
+    backend: str, asked: str, gpus: tuple[Gpu, ...] = (), model: Model | None = None
+) -> str:
+    offered, stored = PRECISIONS[backend], model.source.quantised if model else None
+    if stored and asked not in ("auto", stored.precision):
+        raise MercuryError(
+            f"this model's weights are already {stored.precision}; for {asked}, use {stored.original.model}"
+        )
+    if asked == "auto" and not stored:
         return offered[0] if not gpus else "bf16" if gpus[0].capability >= AMPERE else "fp32"
-    if asked not in offered:
+    if "fp8" in (stored.kinds if stored else [asked]) and "fp8" not in offered:
+        raise MercuryError(
+            f"{backend} cannot run precision 'fp8', which needs a GPU of sm{_FIRST_WITH_FP8} or later; "
+            "use int8 or int4, or back end torch to try its accuracy slowly"
+        )
+    if not stored and asked not in offered:
         raise MercuryError(f"{backend} cannot run precision {asked!r}; use {' or '.join(offered)}")
-    return asked
+    return stored.precision if stored else asked
 
 
 def recipe_for(setup: Setup, model: Model, gpu: Gpu | None, target: str | None = None) -> Recipe:
     """The plans for `target`, which defaults to `gpu`."""
     require_compilable(model.config)
     library = find_library(target, gpu)
-    precision = precision_for("tensorrt", setup.precision)
+    precision, stored = (
+        precision_for("tensorrt", setup.precision, model=model),
+        model.source.quantised,
+    )
+    if (
+        "fp8" in (stored.kinds if stored else [precision])
+        and int(library.target[2:]) < _FIRST_WITH_FP8
+    ):
+        raise MercuryError(
+            f"fp8 needs sm{_FIRST_WITH_FP8} or later, not {library.target}; use int8 or int4"
+        )
+    if setup.has_adapters:
+        raise MercuryError("TensorRT cannot mix adapters; use merge_adapter, or back end torch")
     return Recipe(
         model,
         library,
         precision,
         Ranges.of(model.config, setup.method, setup.context, setup.chunk_size),
+        setup.variant,
     )
 
 
@@ -76,6 +106,8 @@ def _named_backend(setup: Setup, gpus: tuple[Gpu, ...]) -> tuple[str, str]:
         raise MercuryError(f"there is no back end {setup.backend!r}; use {' or '.join(PRECISIONS)}")
     if setup.kernels not in ("auto", *KERNELS):
         raise MercuryError(f"kernels must be auto, {' or '.join(KERNELS)}, not {setup.kernels!r}")
+    if setup.kv_cache_dtype not in ("auto", "int8"):
+        raise MercuryError(f"kv_cache_dtype must be auto or int8, not {setup.kv_cache_dtype!r}")
     backend, reason = setup.backend, _ASKED
     implied = (
         (setup.tensor_parallel_size > 1, "torch", "tensor_parallel_size above 1"),
@@ -91,11 +123,10 @@ def _named_backend(setup: Setup, gpus: tuple[Gpu, ...]) -> tuple[str, str]:
         return backend, reason
     if gpus and setup.precision != "int8":
         return "auto", "a CUDA device is present"
-    if setup.precision in ("bf16", "int8"):
-        return (
-            "torch" if setup.precision == "bf16" else "onnxruntime",
-            f"it alone runs {setup.precision} here",
-        )
+    if setup.precision == "bf16":
+        return "torch", "it alone runs bf16 here"
+    if setup.precision == "int8":
+        return "onnxruntime", "it alone multiplies in int8"
     return "onnxruntime", "there is no CUDA device, and it is the fastest on a CPU"
 
 
@@ -115,10 +146,16 @@ def _torch(setup: Setup, model: Model | None, gpus: tuple[Gpu, ...], reason: str
         raise MercuryError(
             f"tensor_parallel_size is {size}, but this process sees {len(gpus)} of the GPUs"
         )
-    choice = Choice("torch", precision_for("torch", setup.precision, gpus), reason, gpus)
+    choice = Choice("torch", precision_for("torch", setup.precision, gpus, model), reason, gpus)
+    if size > 1 and choice.precision not in ("fp32", "bf16"):
+        raise MercuryError(
+            f"tensor_parallel_size above 1 needs bf16 or fp32, not {choice.precision}"
+        )
+    if size > 1 and setup.has_adapters:
+        raise MercuryError("tensor_parallel_size above 1 cannot mix adapters; use merge_adapter")
     found = []
     for kernels in KERNELS if setup.kernels == "auto" else [setup.kernels]:
-        fault = _kernels_fault(kernels, choice, model)
+        fault = _kernels_fault(kernels, choice, setup, model)
         if fault and setup.kernels != "auto":
             raise MercuryError(f"cannot use {kernels} kernels, because {fault}")
         if fault and gpus:
@@ -130,7 +167,7 @@ def _torch(setup: Setup, model: Model | None, gpus: tuple[Gpu, ...], reason: str
     return found
 
 
-def _kernels_fault(kernels: str, choice: Choice, model: Model | None) -> str | None:
+def _kernels_fault(kernels: str, choice: Choice, setup: Setup, model: Model | None) -> str | None:
     if kernels == "plain":
         return None
     if not choice.gpus or choice.gpus[0].capability < AMPERE:
@@ -140,8 +177,10 @@ def _kernels_fault(kernels: str, choice: Choice, model: Model | None) -> str | N
             return f"{package} is not installed"
     if kernels == "triton":
         return None
-    if choice.precision != "bf16":
-        return f"it does not run {choice.precision}"
+    if choice.precision == "fp32":
+        return "it does not run fp32"
+    if setup.variant.int8_cache:
+        return "it does not read an int8 cache"
     if model and any(
         a.window or a.head_size % 8 or a.head_size > 256 for a in model.config.attention
     ):

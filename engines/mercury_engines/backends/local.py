@@ -1,5 +1,7 @@
 """Opens the torch back end in this process, for a whole model or one shard of it."""
 
+from typing import Any
+
 from mercury_engines.backends import memory
 from mercury_engines.backends.cuda.devices import Gpu
 from mercury_engines.backends.pool import CPU
@@ -18,12 +20,22 @@ def affordable_pages(model: Model, choice: Choice, setup: Setup, gpu: Gpu | None
 
 
 def open_torch(
-    model: Model, choice: Choice, num_pages: int, gpu: Gpu | None, wrap: Wrap | None = None
+    model: Model,
+    choice: Choice,
+    setup: Setup,
+    num_pages: int,
+    gpu: Gpu | None,
+    wrap: Wrap | None = None,
 ) -> TorchBackend:
-    sizes = (num_pages, memory.page_size(choice), memory.DTYPES[choice.precision])
+    sizes = (num_pages, memory.page_size(choice), memory.dtype_of(choice))
+    options: dict[str, Any] = {
+        "wrap": wrap,
+        "precision": choice.precision,
+        "int8_cache": setup.variant.int8_cache,
+    }
     if gpu is None or choice.kernels == "plain":
         devices = [gpu.device if gpu else CPU] * model.config.num_layers
-        return TorchBackend(model, *sizes, devices, wrap=wrap)
+        return TorchBackend(model, *sizes, devices, **options)
     from mercury_engines.backends.cuda.backend import CudaBackend  # Needs Triton.
 
-    return CudaBackend(model, *sizes, gpu, flash=choice.kernels == "flash-attn", wrap=wrap)
+    return CudaBackend(model, *sizes, gpu, flash=choice.kernels == "flash-attn", **options)

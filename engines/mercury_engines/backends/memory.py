@@ -2,14 +2,13 @@
 
 import torch
 
+from mercury_engines.backends.cuda.devices import AMPERE
 from mercury_engines.backends.cuda.packing import bucket
 from mercury_engines.backends.setup import Choice, Setup
 from mercury_engines.errors import MercuryError
 from mercury_engines.machine import usable_memory
 from mercury_engines.models.model import Model
 
-DTYPES = {"fp32": torch.float32, "int8": torch.float32, "bf16": torch.bfloat16}
-"""Of activations, keys and values, by precision."""
 PAGE_SIZE = 16
 _FLASH_PAGE_SIZE = 256  # flash-attn takes no smaller one.
 LOGIT_ROWS = 64
@@ -23,12 +22,23 @@ _KV_COPIES = 3  # Of a pass's new keys: the fixed buffer, the caller's copy and 
 _LAYER_COPIES = 6  # Of a layer's widest activation.
 
 
+def float_type(precision: str, on_gpu: bool) -> torch.dtype:
+    """Of activations, keys and values. Packed weights leave it to the device."""
+    return (
+        torch.bfloat16 if precision == "bf16" or (on_gpu and precision != "fp32") else torch.float32
+    )
+
+
+def dtype_of(choice: Choice) -> torch.dtype:
+    return float_type(choice.precision, any(gpu.capability >= AMPERE for gpu in choice.gpus[:1]))
+
+
 def page_size(choice: Choice) -> int:
     return _FLASH_PAGE_SIZE if choice.kernels == "flash-attn" else PAGE_SIZE
 
 
 def weight_bytes(model: Model, choice: Choice) -> int:
-    return model.count() * (1 if choice.precision == "int8" else DTYPES[choice.precision].itemsize)
+    return model.nbytes(choice.precision, dtype_of(choice).itemsize)
 
 
 def step_bytes(model: Model, choice: Choice, setup: Setup) -> int:
@@ -39,9 +49,7 @@ def step_bytes(model: Model, choice: Choice, setup: Setup) -> int:
         2 * config.mlp_size, moe.top_k * max(config.hidden_size, 2 * moe.expert_size) if moe else 0
     )
     per_position = _KV_COPIES * config.cache_width + _LAYER_COPIES * widest
-    activations = (
-        bucket(positions + setup.chunk_size) * per_position * DTYPES[choice.precision].itemsize
-    )
+    activations = bucket(positions + setup.chunk_size) * per_position * dtype_of(choice).itemsize
     return activations + _LOGIT_COPIES * DEVICE_LOGIT_ROWS * config.vocab_size * 4
 
 
@@ -50,13 +58,13 @@ def cpu_cache_tokens(model: Model, choice: Choice, setup: Setup) -> int:
 
     A model that does not fit is refused here, rather than killed while it loads.
     """
-    affordable = _CPU_CACHE_BYTES // _token_bytes(model, choice)
+    affordable = _CPU_CACHE_BYTES // token_bytes(model, choice, setup)
     tokens = setup.kv_cache_tokens or max(
         setup.context, min(affordable, setup.context * setup.max_sequences)
     )
-    weights, cache = weight_bytes(model, choice), tokens * _token_bytes(model, choice)
+    weights, cache = weight_bytes(model, choice), tokens * token_bytes(model, choice, setup)
     if not choice.gpus and weights + cache > (memory := usable_memory()):
-        smaller = "a smaller model" if choice.precision == "int8" else "precision int8"
+        smaller = "precision int8" if choice.precision in ("fp32", "bf16") else "a smaller model"
         way_out = (
             "lower max_model_len or kv_cache_tokens"
             if weights < memory
@@ -72,7 +80,7 @@ def cpu_cache_tokens(model: Model, choice: Choice, setup: Setup) -> int:
 def gpu_cache_tokens(model: Model, choice: Choice, setup: Setup, free: int, taken: int = 0) -> int:
     """What is left of `free` bytes. `taken` is the weights' real size, if they are loaded already."""
     weights, step = taken or weight_bytes(model, choice), step_bytes(model, choice, setup)
-    usable, per_token = int(free * setup.gpu_memory_utilization), _token_bytes(model, choice)
+    usable, per_token = int(free * setup.gpu_memory_utilization), token_bytes(model, choice, setup)
     affordable, least = (
         (usable - weights - step) // per_token,
         setup.kv_cache_tokens or setup.context,
@@ -98,5 +106,8 @@ def pages_for(tokens: int, choice: Choice) -> int:
     return 1 + -(-tokens // page_size(choice))
 
 
-def _token_bytes(model: Model, choice: Choice) -> int:
-    return model.config.cache_width * DTYPES[choice.precision].itemsize
+def token_bytes(model: Model, choice: Choice, setup: Setup) -> int:
+    """In the cache."""
+    if setup.variant.int8_cache:
+        return 2 * sum(heads * (size + 2) for heads, size in model.config.layer_heads)
+    return model.config.cache_width * dtype_of(choice).itemsize

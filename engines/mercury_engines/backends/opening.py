@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from mercury_engines.backends import memory
 from mercury_engines.backends.base import Backend
-from mercury_engines.backends.choose import candidates, recipe_for
+from mercury_engines.backends.choose import candidates, needs_calibration, recipe_for
 from mercury_engines.backends.local import affordable_pages, open_torch
 from mercury_engines.backends.onnx import cache
 from mercury_engines.backends.parallel.leader import ShardedBackend
@@ -53,10 +53,15 @@ def open_backend(model: Model, setup: Setup, self_check: bool | None, progress: 
 
 def make_ready(model: Model, choice: Choice, setup: Setup, progress: Progress) -> None:
     """What can be refused or built without a GPU, whose memory is left to whoever will use it."""
+    if needs_calibration(model.source, choice.precision):
+        raise MercuryError(
+            f"{choice.precision} needs calibration; load the folder that "
+            f"`mercury optimize --precision {choice.precision}` writes"
+        )
     if not choice.gpus:
         memory.cpu_cache_tokens(model, choice, setup)
     if choice.backend == "onnxruntime":
-        cache.build(model, choice.precision, setup.cache_dir, progress)
+        cache.build(model, choice.precision, setup.cache_dir, progress, setup.variant)
 
 
 def _checked(
@@ -85,12 +90,13 @@ def _open(model: Model, choice: Choice, setup: Setup, progress: Progress) -> Ope
             raise
         return Opened(_spread_by_layer(model, choice, setup), choice)
     if choice.backend == "torch":
-        return Opened(open_torch(model, choice, num_pages, gpu), choice)
+        return Opened(open_torch(model, choice, setup, num_pages, gpu), choice)
     from mercury_engines.backends.onnx.backend import OnnxRuntimeBackend  # Optional beside torch.
 
-    folder = cache.build(model, choice.precision, setup.cache_dir, progress)
+    folder = cache.build(model, choice.precision, setup.cache_dir, progress, setup.variant)
     threads = setup.threads or usable_cores()
-    return Opened(OnnxRuntimeBackend(model, num_pages, memory.PAGE_SIZE, folder, threads), choice)
+    backend = OnnxRuntimeBackend(model, num_pages, memory.PAGE_SIZE, folder, threads, setup.variant)
+    return Opened(backend, choice)
 
 
 def _open_tensorrt(model: Model, choice: Choice, setup: Setup, progress: Progress) -> Opened:
@@ -114,8 +120,16 @@ def _open_tensorrt(model: Model, choice: Choice, setup: Setup, progress: Progres
 
 
 def _spread_by_layer(model: Model, choice: Choice, setup: Setup) -> Backend:
-    dtype = memory.DTYPES[choice.precision]
+    dtype = memory.dtype_of(choice)
     num_pages = memory.pages_for(memory.cpu_cache_tokens(model, choice, setup), choice)
     free = [gpu.free_bytes() for gpu in choice.gpus]
     devices = place_layers(model, dtype, num_pages * memory.PAGE_SIZE, free)
-    return TorchBackend(model, num_pages, memory.PAGE_SIZE, dtype, devices)
+    return TorchBackend(
+        model,
+        num_pages,
+        memory.PAGE_SIZE,
+        dtype,
+        devices,
+        precision=choice.precision,
+        int8_cache=setup.variant.int8_cache,
+    )

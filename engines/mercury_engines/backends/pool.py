@@ -12,6 +12,7 @@ from mercury_engines.tensors import beside
 
 CPU = torch.device("cpu")
 ALIGNMENT = 256  # Bytes. TensorRT refuses other addresses.
+_SCALES = (6e-8, 6e4)  # What fp16 holds.
 
 
 class KVPool:
@@ -28,18 +29,39 @@ class KVPool:
         page_size: int,
         dtype: torch.dtype = torch.float32,
         devices: Sequence[torch.device] | None = None,
+        int8: bool = False,
     ) -> None:
-        """`layer_heads` gives each layer's number of key-value heads and their size."""
+        """`layer_heads` gives each layer's number of key-value heads and their size.
+
+        With `int8`, each head of each token has a scale of its own.
+        """
+        self._dtype = dtype
         self.num_pages = num_pages
         self.page_size = page_size
         # Neighbouring layers that are alike share a tensor, so a commit is one copy, not sixty.
         self._runs: list[Tensor] = []
+        self._scale_runs: list[Tensor] = []
         placed = zip(layer_heads, devices or [CPU] * len(layer_heads), strict=True)
         for ((heads, size), device), run in groupby(placed):
             shape = (2 * len(list(run)), num_pages, heads, page_size, size)
-            self._runs.append(aligned_zeros(shape, dtype, device))
-        planes = [plane for run in self._runs for plane in run]
-        self.layers = list(zip(planes[::2], planes[1::2], strict=True))
+            self._runs.append(aligned_zeros(shape, torch.int8 if int8 else dtype, device))
+            if int8:
+                self._scale_runs.append(_aligned_scales(shape[:-1], device))
+        self.layers, self.scales = _by_layer(self._runs), _by_layer(self._scale_runs)
+
+    @property
+    def page_bytes(self) -> int:
+        return sum(run[:, 0].nbytes for run in (*self._runs, *self._scale_runs))
+
+    def gather(self, layer: int, page_table: Tensor) -> list[Tensor]:
+        """The keys and the values, as `gather_pages` shapes them."""
+        if not self.scales:
+            return [gather_pages(plane, page_table) for plane in self.layers[layer]]
+        pages = page_table.to(self.layers[layer][0].device)
+        return [
+            _by_token(plane[pages].to(self._dtype).mul_(scales[pages]))
+            for plane, scales in zip(self.layers[layer], self.scales[layer], strict=True)
+        ]
 
     def commit(self, kv: Tensor, slots: Sequence[int], rows: Sequence[int] | None = None) -> None:
         """Write `rows` of the last pass's `Activations.kv`; a slot is `page * page_size + offset`."""
@@ -48,27 +70,50 @@ class KVPool:
         pages, offsets = index // self.page_size, index % self.page_size
         shapes = [(len(run), run.shape[2], run.shape[4]) for run in self._runs]
         parts = kv.split([math.prod(shape) for shape in shapes], dim=1)
-        for run, shape, part in zip(self._runs, shapes, parts, strict=True):
-            run[:, beside(run, pages), :, beside(run, offsets)] = part.to(run.device).unflatten(
-                1, shape
-            )
+        for number, (run, shape, part) in enumerate(zip(self._runs, shapes, parts, strict=True)):
+            place = (slice(None), beside(run, pages), slice(None), beside(run, offsets))
+            heads = part.to(run.device).unflatten(1, shape)
+            if self._scale_runs:
+                scales = (
+                    (heads.abs().amax(dim=-1, keepdim=True).float() / 127).clamp(*_SCALES).half()
+                )
+                self._scale_runs[number][place] = scales
+                heads = (heads.float() / scales).round_().clamp_(-127, 127).to(torch.int8)
+            run[place] = heads
 
     def clear(self, pages: Sequence[int]) -> None:
-        for run in self._runs:
+        for run in (*self._runs, *self._scale_runs):
             run[:, beside(run, pages)] = 0
 
     def by_graph_input(self) -> dict[str, Tensor]:
         """As the ONNX graphs name and shape them: `[pages * kv_heads, page_size, head_size]`."""
         return {
-            f"{name}.{index}": plane.flatten(0, 1)
-            for index, layer in enumerate(self.layers)
+            f"{name}{suffix}.{index}": plane.flatten(0, 1)
+            for suffix, layers in (("", self.layers), ("_scale", self.scales))
+            for index, layer in enumerate(layers)
             for name, plane in zip(("keys", "values"), layer, strict=True)
         }
 
 
 def gather_pages(plane: Tensor, page_table: Tensor) -> Tensor:
     """One layer's keys or values for `[..., pages]`, as `[..., tokens, kv_heads * head_size]`."""
-    return plane[page_table.to(plane.device)].transpose(-3, -2).flatten(-2).flatten(-3, -2)
+    return _by_token(plane[page_table.to(plane.device)])
+
+
+def _by_token(pages: Tensor) -> Tensor:
+    return pages.transpose(-3, -2).flatten(-2).flatten(-3, -2)
+
+
+def _by_layer(runs: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:
+    planes = [plane for run in runs for plane in run]
+    return list(zip(planes[::2], planes[1::2], strict=True))
+
+
+def _aligned_scales(shape: Sequence[int], device: torch.device) -> Tensor:
+    """`[*shape, 1]`. A page's scales are few, so each plane is padded to start at an aligned address."""
+    size = math.prod(shape[1:])
+    padded = aligned_zeros((shape[0], size + -size % ALIGNMENT), torch.float16, device)
+    return padded[:, :size].view(*shape, 1)
 
 
 def aligned_zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -18,9 +18,9 @@ from mercury_engines.backends.torch_backend import TorchBackend, read_weight
 from mercury_engines.errors import MercuryError
 from mercury_engines.models.denoiser import Block, Slot
 from mercury_engines.models.model import Model
-from mercury_engines.progress import Progress
+from mercury_engines.progress import Progress, silent
 
-TOLERANCES = {"fp32": 0.01, "bf16": 0.25, "int8": 0.45}
+TOLERANCES = {"fp32": 0.01, "bf16": 0.25, "int8": 0.45, "fp8": 0.45, "int4": 0.45, "mixed": 0.45}
 """Of the median row's error in its logits, relative to their spread."""
 _PREFIX, _BLOCK = 11, 5  # Together they fit one page, which is the smallest pool.
 _PAGES = [1]
@@ -38,7 +38,7 @@ class Reference:
             chance.choices(range(model.config.vocab_size // 2), k=6), k=_PREFIX + _BLOCK
         )
         device = choice.gpus[0].device if choice.gpus else CPU
-        weights = _StreamedWeights(model, device, progress)
+        weights = StreamedWeights(model, device, progress)
         devices = [device] * model.config.num_layers
         eager = TorchBackend(model, 2, PAGE_SIZE, torch.float32, devices, weights=weights)
         self._expected = self._outputs(eager, through_cache=False)
@@ -50,15 +50,16 @@ class Reference:
     @torch.inference_mode()
     def compare(self, backend: Backend, choice: Choice) -> None:
         """Raises if they differ. The page that it wrote is cleared again."""
+        allowed = TOLERANCES["int8" if backend.pool.scales else choice.precision]
         for part, got in self._outputs(backend, through_cache=True).items():
             wanted = self._expected[part]
             spread = (wanted - wanted.mean(dim=1, keepdim=True)).norm(dim=1).clamp(min=1e-6)
             # The median, since rounding may send a row to another expert.
             error = float(((got - wanted).norm(dim=1) / spread).median())
-            if not error <= TOLERANCES[choice.precision]:
+            if not error <= allowed:
                 raise MercuryError(
                     f"{choice} in {choice.precision} failed its self-check: the logits of {part} are "
-                    f"{error:.1%} off the reference, and {TOLERANCES[choice.precision]:.0%} is allowed"
+                    f"{error:.1%} off the reference, and {allowed:.0%} is allowed"
                 )
 
     def _outputs(self, backend: Backend, through_cache: bool) -> dict[str, Tensor]:
@@ -99,10 +100,10 @@ class Reference:
         return backend.read_out(Slot(states, ids, ids, zeros))[0].cpu()
 
 
-class _StreamedWeights(Mapping[str, Tensor]):
+class StreamedWeights(Mapping[str, Tensor]):
     """Holds only the last two weights, which is what a loop over experts goes back to."""
 
-    def __init__(self, model: Model, device: torch.device, progress: Progress) -> None:
+    def __init__(self, model: Model, device: torch.device, progress: Progress = silent) -> None:
         self._names = model.shapes
         done: set[str] = set()
 
@@ -118,6 +119,9 @@ class _StreamedWeights(Mapping[str, Tensor]):
         if name not in self._names:
             raise KeyError(name)
         return self._read(name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._names)

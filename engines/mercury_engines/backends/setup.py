@@ -2,8 +2,19 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from mercury_engines.backends.cuda.devices import Gpu
+
+
+class Variant(NamedTuple):
+    """What a back end is built to do besides the usual."""
+
+    int8_cache: bool = False
+    adapters: bool = False
+
+
+USUAL = Variant()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,6 +34,12 @@ class Setup:
     threads: int | None = None
     cache_dir: Path | None = None
     plans: Path | None = None
+    kv_cache_dtype: str = "auto"
+    has_adapters: bool = False
+
+    @property
+    def variant(self) -> Variant:
+        return Variant(self.kv_cache_dtype == "int8", self.has_adapters)
 
 
 @dataclass(frozen=True)

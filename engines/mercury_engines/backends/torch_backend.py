@@ -1,18 +1,23 @@
 """The reference back end: eager torch, on the CPU or spread over several devices by layer."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
+from mercury_engines.backends.adapted import Adapted, adapters_of
 from mercury_engines.backends.base import Activations, Backend, Span
 from mercury_engines.backends.layout import conditioning_of, lay_out, run_grouped
-from mercury_engines.backends.pool import KVPool, gather_pages
-from mercury_engines.backends.torch_ops import Attend, TorchOps, attention, rotate
+from mercury_engines.backends.pool import KVPool
+from mercury_engines.backends.torch_ops import Attend, TorchOps, Weights, attention, rotate
+from mercury_engines.models.adapters import Adapter, Factors
 from mercury_engines.models.decoder import decode, head
 from mercury_engines.models.denoiser import Block, Slot, denoise, read_out
 from mercury_engines.models.model import Model
 from mercury_engines.models.ops import Ops
+from mercury_engines.models.packed import Packed, mixed
 
 Wrap = Callable[[Ops[Tensor]], Ops[Tensor]]
 
@@ -33,15 +38,26 @@ class TorchBackend(Backend):
         dtype: torch.dtype,
         layer_devices: Sequence[torch.device],
         *,
-        weights: Mapping[str, Tensor] | None = None,
+        weights: Weights | None = None,
         wrap: Wrap | None = None,
+        precision: str = "",
+        int8_cache: bool = False,
     ) -> None:
-        """`weights` replaces loading them all. `wrap` adds to the operations, as sharding must."""
+        """`weights` replaces loading them all. `wrap` adds to the operations, as sharding must.
+
+        Weights that `precision` packs stay so, and each is widened to `dtype` only while it is used.
+        """
         self._config = model.config
         self._denoiser = model.denoiser
         self._wrap = wrap
-        self._weights = _load(model, dtype, layer_devices) if weights is None else weights
-        self.pool = KVPool(model.config.layer_heads, num_pages, page_size, dtype, layer_devices)
+        self._dtype, self._devices = dtype, layer_devices
+        self._weights = (
+            _load(model, precision, dtype, layer_devices) if weights is None else weights
+        )
+        self._placed: WeakKeyDictionary[Adapter, Mapping[str, Factors]] = WeakKeyDictionary()
+        self.pool = KVPool(
+            model.config.layer_heads, num_pages, page_size, dtype, layer_devices, int8_cache
+        )
 
     def forward(self, spans: Sequence[Span]) -> Activations:
         return Activations(*run_grouped(spans, self._forward))
@@ -51,6 +67,8 @@ class TorchBackend(Backend):
 
     def expected_embedding(self, probabilities: Tensor) -> Tensor:
         table = self._weights["embed.weight"]
+        if isinstance(table, Packed):
+            return mixed(probabilities.to(table.scales) @ table.widened())
         return (probabilities.to(table) @ table).float()
 
     def denoise(self, spans: Sequence[Span], block: Block[Tensor]) -> Tensor:
@@ -89,28 +107,42 @@ class TorchBackend(Backend):
                 q = q * torch.from_numpy(view.query_gain).to(q)
             kv.extend((k, v))
             keys, values = (
-                torch.cat([gather_pages(plane, pages).to(q.device), new[pad]], dim=1)
-                for plane, new in zip(self.pool.layers[cache_layer], (k, v), strict=True)
+                torch.cat([cached.to(q.device), new[pad]], dim=1)
+                for cached, new in zip(self.pool.gather(cache_layer, pages), (k, v), strict=True)
             )
             return attention(q[pad], keys, values, mask, shape).flatten(0, 1)[unpad]
 
-        return self._ops_with(attend)
+        adapters, owners = adapters_of(spans)
+        return self._ops_with(attend, Adapted(owners, self._factors(adapters)))
 
-    def _ops_with(self, attend: Attend) -> Ops[Tensor]:
-        ops = self._operations(self._weights, self._config.norm_eps, attend)
+    def _ops_with(self, attend: Attend, adapted: Adapted | None = None) -> Ops[Tensor]:
+        ops = self._operations(self._weights, self._config.norm_eps, attend, adapted)
         return self._wrap(ops) if self._wrap else ops
+
+    def _factors(self, adapters: Sequence[Adapter]) -> list[Mapping[str, Factors]]:
+        """On their layers' devices, for as long as each adapter is loaded."""
+        for adapter in set(adapters) - set(self._placed):
+            self._placed[adapter] = {
+                module: Factors(*(f.to(_device(module, self._devices), self._dtype) for f in pair))
+                for module, pair in adapter.factors.items()
+            }
+        return [self._placed[adapter] for adapter in adapters]
+
+
+def _device(name: str, layer_devices: Sequence[torch.device]) -> torch.device:
+    return layer_devices[int(name.split(".")[1]) if name.startswith("layers.") else 0]
 
 
 def _load(
-    model: Model, dtype: torch.dtype, layer_devices: Sequence[torch.device]
-) -> dict[str, Tensor]:
-    weights: dict[str, Tensor] = {}
+    model: Model, precision: str, dtype: torch.dtype, layer_devices: Sequence[torch.device]
+) -> Weights:
+    weights: dict[str, Tensor | Packed] = {}
     for name in model.shapes:
-        layer = int(name.split(".")[1]) if name.startswith("layers.") else 0
-        is_twin = name == "head.weight" and model.config.tied_head
-        weights[name] = (
-            weights["embed.weight"]
-            if is_twin
-            else read_weight(model, name, dtype, layer_devices[layer])
-        )
+        device = _device(name, layer_devices)
+        if name == "head.weight" and model.config.tied_head:
+            weights[name] = weights["embed.weight"]
+        elif packed := model.packed(name, precision):
+            weights[name] = packed.map(partial(Tensor.to, device=device, copy=True))
+        else:
+            weights[name] = read_weight(model, name, dtype, device)
     return weights

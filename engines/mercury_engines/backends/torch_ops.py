@@ -7,33 +7,55 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from mercury_engines.backends.adapted import Adapted
 from mercury_engines.models.config import AttentionConfig, MoeConfig
 from mercury_engines.models.ops import Ops
+from mercury_engines.models.packed import Packed, mixed
 from mercury_engines.tensors import beside
 
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
+Weights = Mapping[str, Tensor | Packed]
+
+_WIDENED_ELEMENTS = 2**22  # Of a packed weight at a time.
 
 
 class TorchOps:
     """Each operation runs where its weight lies, which is all that sharding by layer needs."""
 
-    def __init__(self, weights: Mapping[str, Tensor], norm_eps: float, attend: Attend) -> None:
+    def __init__(
+        self,
+        weights: Weights,
+        norm_eps: float,
+        attend: Attend,
+        adapted: Adapted | None = None,
+    ) -> None:
         self._weights = weights
         self._norm_eps = norm_eps
         self._attend = attend
+        self._adapted = adapted
         self._expert: int | None = None
 
     def embed(self, module: str, ids: Tensor) -> Tensor:
         table = self._weights[f"{module}.weight"]
+        if isinstance(table, Packed):
+            rows = mixed(table[beside(table.values, ids)].widened())
+            return rows.to(self._dense("norm.weight").dtype)
         return functional.embedding(beside(table, ids), table)
 
     def linear(self, module: str, x: Tensor) -> Tensor:
-        weight = self._weights[f"{module}.weight"]
-        weight = weight if self._expert is None else weight[self._expert]
-        return functional.linear(x.to(weight), weight, self._weights.get(f"{module}.bias"))
+        y = self._product(module, x)
+        if f"{module}.bias" in self._weights:
+            y = y + self._dense(f"{module}.bias")
+        owners, adapters = self._adapted or (x, ())
+        for index, factors in enumerate(adapters):
+            if module in factors:
+                down, up = factors[module]
+                is_own = (beside(y, owners) == index)[:, None]
+                y = y + functional.linear(functional.linear(x.to(down), down).where(is_own, 0), up)
+        return y
 
     def norm(self, module: str, x: Tensor) -> Tensor:
-        weight = self._weights[f"{module}.weight"]
+        weight = self._dense(f"{module}.weight")
         return (
             self._normed_runs(x.to(weight.device), len(weight)).to(weight.dtype) * weight
         ).flatten(-2)
@@ -75,9 +97,10 @@ class TorchOps:
         return self._attend(cache_layer, q, k, v)
 
     def route(self, module: str, x: Tensor, moe: MoeConfig) -> tuple[Tensor, Tensor]:
-        logits = functional.linear(x.float(), self._weights[f"{module}.weight"])
+        logits = functional.linear(x.float(), self._dense(f"{module}.weight"))
         scores = logits.sigmoid() if moe.sigmoid else logits.softmax(dim=-1)
-        ranking = scores + self._weights.get(f"{module}.bias", 0.0)
+        has_bias = f"{module}.bias" in self._weights
+        ranking = scores + self._dense(f"{module}.bias") if has_bias else scores
         if moe.top_groups < moe.num_groups:
             grouped = ranking.unflatten(-1, (moe.num_groups, -1))
             best = grouped.topk(2).values.sum(dim=-1).topk(moe.top_groups).indices
@@ -88,7 +111,7 @@ class TorchOps:
         if moe.normalise:
             weights = weights / weights.sum(dim=-1, keepdim=True)
         if f"{module}.scale" in self._weights:
-            weights = weights * self._weights[f"{module}.scale"][experts]
+            weights = weights * self._dense(f"{module}.scale")[experts]
         return experts, weights * moe.scale
 
     def mix(
@@ -103,6 +126,22 @@ class TorchOps:
             rows, ranks = (experts == one._expert).nonzero(as_tuple=True)
             total.index_add_(0, rows, run(one, x[rows]) * weights[rows, ranks, None])
         return total.to(x.dtype)
+
+    def _product(self, module: str, x: Tensor) -> Tensor:
+        weight = self._weights[f"{module}.weight"]
+        weight = weight if self._expert is None else weight[self._expert]
+        if not isinstance(weight, Packed):
+            return functional.linear(x.to(weight), weight)
+        x = weight.operand(x.to(weight.values.device, self._dense("norm.weight").dtype))
+        step = max(1, _WIDENED_ELEMENTS // x.shape[-1])
+        starts = range(0, len(weight.values), step)
+        parts = [functional.linear(x, weight[at : at + step].widened(x.dtype)) for at in starts]
+        return parts[0] if len(parts) == 1 else torch.cat(parts, dim=-1)
+
+    def _dense(self, name: str) -> Tensor:
+        weight = self._weights[name]
+        assert not isinstance(weight, Packed)
+        return weight
 
     def _normed_runs(self, x: Tensor, size: int) -> Tensor:
         runs: Tensor = x.float().unflatten(-1, (-1, size))

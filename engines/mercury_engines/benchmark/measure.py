@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from mercury_engines.backends.memory import DTYPES, weight_bytes
+from mercury_engines.backends.memory import dtype_of, weight_bytes
 from mercury_engines.engine import Engine
 from mercury_engines.errors import MercuryError
 from mercury_engines.models.model import Model
@@ -69,7 +69,7 @@ def least_bytes(model: Model, engine: Engine, batch: int, width: int, context: i
     if config.moe:
         in_experts = sum(model.count(f"layers.{i}.experts.") for i in range(config.num_layers))
         unread += in_experts * (1 - config.moe.top_k / config.moe.num_experts) ** (batch * width)
-    cache = batch * context * config.cache_width * DTYPES[engine.precision].itemsize
+    cache = batch * context * config.cache_width * dtype_of(engine.choice).itemsize
     return weight_bytes(model, engine.choice) * (1 - unread / total) + cache
 
 

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from mercury_engines.backends.cuda import devices
-from mercury_engines.backends.memory import DTYPES
+from mercury_engines.backends.memory import float_type
 from mercury_engines.backends.pool import CPU
 from mercury_engines.benchmark import measure
 from mercury_engines.benchmark.shapes import SHAPES, ResidentDummy
@@ -61,7 +61,9 @@ def run(shape: str, cases: Cases, note: Callable[[str], None]) -> Row:
     gc.collect()
     torch.cuda.empty_cache()
     peer = (
-        measure.load_peer(SHAPES[shape], DTYPES[report["precision"]], device)
+        measure.load_peer(
+            SHAPES[shape], float_type(report["precision"], device.type == "cuda"), device
+        )
         if cases.with_peer
         else None
     )

@@ -105,4 +105,5 @@ def context_span(
         sequence.pages,
         start,
         added,
+        sequence.request.adapter,
     )

@@ -36,11 +36,11 @@ def _absorb(q, k, v, seen, scale, peak, total, mixed):
 
 @triton.jit
 def _attend(
-    q, k, v, pool_k, pool_v, out, log_totals,
+    q, k, v, pool_k, pool_v, scales_k, scales_v, out, log_totals,
     firsts, lengths, cached, page_table, untils, block_starts,
     q_stride, k_stride, v_stride, table_stride, num_tokens, scale,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr,
-    WINDOW: tl.constexpr, SPLITS: tl.constexpr,
+    WINDOW: tl.constexpr, SPLITS: tl.constexpr, SCALED: tl.constexpr,
     TILE_ROWS: tl.constexpr, TILE_KEYS: tl.constexpr, TILE_SIZE: tl.constexpr,
 ):  # fmt: skip
     span, kv_head = tl.program_id(1) // KV_HEADS, tl.program_id(1) % KV_HEADS
@@ -75,11 +75,15 @@ def _attend(
         keys = start + tl.arange(0, TILE_KEYS)
         there = keys < cached_end
         pages = tl.load(page_table + span * table_stride + keys // PAGE, there, other=0)
-        slots = (((pages * KV_HEADS + kv_head) * PAGE + keys % PAGE) * SIZE)[:, None] + features
+        held = (pages * KV_HEADS + kv_head) * PAGE + keys % PAGE
+        slots = (held * SIZE)[:, None] + features
+        old_k = tl.load(pool_k + slots, there[:, None] & in_head, other=0)
+        old_v = tl.load(pool_v + slots, there[:, None] & in_head, other=0)
+        if SCALED:
+            old_k = old_k.to(tl.float32) * tl.load(scales_k + held, there, other=0.0)[:, None]
+            old_v = old_v.to(tl.float32) * tl.load(scales_v + held, there, other=0.0)[:, None]
         peak, total, mixed = _absorb(
-            queries,
-            tl.load(pool_k + slots, there[:, None] & in_head, other=0.0),
-            tl.load(pool_v + slots, there[:, None] & in_head, other=0.0),
+            queries, old_k.to(queries.dtype), old_v.to(queries.dtype),
             there[None, :] & (keys[None, :] < until[:, None]) & (keys[None, :] >= since[:, None]),
             scale, peak, total, mixed,
         )  # fmt: skip
@@ -135,6 +139,7 @@ def paged_attention(
     packed: Mapping[str, Tensor],
     config: AttentionConfig,
     processors: int,
+    scales: tuple[Tensor, Tensor] | None = None,
 ) -> Tensor:
     """Rotated `[tokens, heads * head_size]`, laid out by `packing.pack`. Rows of padding are undefined."""
     spans, queries = packed["pad"].shape
@@ -151,10 +156,10 @@ def paged_attention(
         parts = q.new_empty((splits, rows, size), dtype=torch.float32)
         log_totals = q.new_empty((splits, rows), dtype=torch.float32)
     _attend[*grid, splits](
-        q, k, v, *pool, parts, log_totals,
+        q, k, v, *pool, *(scales or pool), parts, log_totals,
         *(packed[name] for name in ("first", "length", "cached", "page_table", "until", "block_start")),
         q.stride(0), k.stride(0), v.stride(0), packed["page_table"].stride(0), len(q), config.scale,
-        config.num_kv_heads, group, size, pool[0].shape[2], config.window or 0, splits,
+        config.num_kv_heads, group, size, pool[0].shape[2], config.window or 0, splits, scales is not None,
         tile_rows, tile_keys, tile_size, num_stages=2,
     )  # fmt: skip
     if splits > 1:

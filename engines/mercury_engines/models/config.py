@@ -8,7 +8,7 @@ from typing import Any
 from mercury_engines.errors import MercuryError
 from mercury_engines.files import read_json
 from mercury_engines.models.families import FAMILIES, Decoding, Family
-from mercury_engines.models.rope import Rope, read_rope
+from mercury_engines.models.rope import Rope, read_rope, scaled_length
 
 _ALWAYS_REQUIRED = {
     "quantization_config": None,
@@ -69,9 +69,11 @@ class DecoderConfig:
     tied_head: bool = False
     moe: MoeConfig | None = None
     logit_cap: float | None = None
-    # These two change no graph, so they stay out of the model's fingerprint.
+    # These change no graph, so they stay out of the model's fingerprint.
     decoding: Decoding = field(repr=False)
     eos_token_ids: frozenset[int] = field(repr=False)
+    scaled_positions: int = field(default=0, repr=False)
+    """The longest context that may be asked for, where rotary scaling reaches past `max_positions`."""
 
     @property
     def family(self) -> Family:
@@ -115,7 +117,7 @@ def context_length(
 ) -> int:
     """The longest sequence to accept. One sequence must always fit the cache on its own."""
     for limit, holder in (
-        (config.max_positions, "the model was trained for"),
+        (max(config.max_positions, config.scaled_positions), "the model was trained for"),
         (kv_cache_tokens, "kv_cache_tokens is"),
     ):
         if max_model_len and limit and max_model_len > limit:
@@ -144,6 +146,7 @@ def parse_config(stored: Mapping[str, Any]) -> DecoderConfig:
         if family.gemma
         else (_attention(raw),) * num_layers,
         max_positions=_size(raw, "max_position_embeddings"),
+        scaled_positions=scaled_length(raw),
         norm_eps=float(raw.get("rms_norm_eps", 1e-6)),
         qkv_bias=bool(raw.get("qkv_bias") or raw.get("attention_bias")),
         out_bias=bool(raw.get("attention_bias")),

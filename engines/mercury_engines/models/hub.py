@@ -6,6 +6,7 @@ from pathlib import Path
 from mercury_engines.errors import MercuryError
 from mercury_engines.files import read_json, require_writable
 
+QUANTISATION, QUANTISED_WEIGHTS = "quantisation.json", "quantised.safetensors"
 _DESCRIPTIONS = ["*.json", "*.jinja", "merges.txt"]
 _UNWANTED = ["*/*"]  # Subfolders hold copies for other runtimes.
 
@@ -56,6 +57,8 @@ def hub_snapshot(folder: Path) -> tuple[str, str] | None:
 
 def weight_files(folder: Path) -> list[Path]:
     """The safetensors files that a checkpoint should have, whether or not they exist."""
+    if (folder / QUANTISATION).exists():
+        return [folder / QUANTISED_WEIGHTS]
     index = folder / "model.safetensors.index.json"
     if not index.exists():
         return [folder / "model.safetensors"]
@@ -69,7 +72,8 @@ def _is_complete(folder: Path, weights: bool) -> bool:
         return all((folder / name).exists() for name in names)
 
     if has("mercury.json"):
-        return has("denoiser.safetensors") or not weights
+        needed = ["denoiser.safetensors", *[QUANTISED_WEIGHTS] * has(QUANTISATION)]
+        return has(*needed) or not weights
     has_tokenizer = has("tokenizer_config.json") and (
         has("tokenizer.json") or has("vocab.json", "merges.txt")
     )

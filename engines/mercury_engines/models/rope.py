@@ -33,7 +33,7 @@ def read_rope(config: Mapping[str, Any], head_size: int) -> Rope:
         )
     size = int(head_size * share)
     plain = [theta ** (-2 * pair / size) for pair in range(size // 2)]
-    if kind == "default":
+    if kind in ("default", "dynamic"):  # The latter scales only past the trained length.
         return Rope(tuple(plain))
 
     factor = float(declared["factor"])
@@ -49,11 +49,23 @@ def read_rope(config: Mapping[str, Any], head_size: int) -> Rope:
         kept = [1 - _ramp(pair, first, last) for pair in range(len(plain))]
         gain = _yarn_gain(declared, factor)
     else:
-        raise ValueError(f"rope type {kind!r} is not supported; use linear, llama3 or yarn")
+        raise ValueError(
+            f"rope type {kind!r} is not supported; use linear, llama3, yarn or dynamic"
+        )
     # Each pair blends its trained frequency, with weight `kept`, and a slowed one.
     blended = tuple(f * (k + (1 - k) / factor) for f, k in zip(plain, kept, strict=True))
     beta = declared.get("llama_4_scaling_beta")
     return Rope(blended, gain, (beta, trained) if beta else None)
+
+
+def scaled_length(config: Mapping[str, Any]) -> int:
+    """How far the declared scaling reaches. Some configs leave `max_position_embeddings` as it was."""
+    declared = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    trained = declared.get("original_max_position_embeddings", config["max_position_embeddings"])
+    stretches = (declared.get("rope_type") or declared.get("type")) in ("linear", "yarn")
+    return max(
+        config["max_position_embeddings"], int(trained * declared["factor"]) if stretches else 0
+    )
 
 
 def _ramp(value: float, low: float, high: float) -> float:

@@ -8,12 +8,13 @@ from typing import Any
 from mercury_engines.errors import MercuryError
 from mercury_engines.files import read_json, require_version, write_json
 from mercury_engines.models.denoiser import DenoiserConfig
-from mercury_engines.models.hub import download, hub_snapshot
+from mercury_engines.models.hub import QUANTISATION, download, hub_snapshot
 
 DEFAULT_MODEL = "mercury-mini"
 MANIFEST = "mercury.json"
 DENOISER_WEIGHTS = "denoiser.safetensors"
 FORMAT_VERSION = 1
+QUANTISATION_VERSION = 1
 _SHIPPED = Path(__file__).parent / "mercury_mini"
 
 
@@ -34,16 +35,34 @@ class Conversion:
 
 
 @dataclass(frozen=True)
+class Quantisation:
+    name: str
+    """The original's, which may say how it was trained."""
+    precision: str
+    """`int8`, `fp8`, `int4`, or `mixed` if a budget chose."""
+    kinds: tuple[str, ...]
+    """The precisions that its products have."""
+    original: BaseReference
+    merged: str | None = None
+    """The adapter that was merged into the original first."""
+
+
+@dataclass(frozen=True)
 class ModelSource:
     folder: Path
     """Holds the decoder's config, weights and tokenizer."""
     conversion: Conversion | None = None
     dummy: bool = False
     """The weights are random, and only the config is read."""
+    quantised: Quantisation | None = None
+    merged: Path | None = None
+    """An adapter to add to the weights as they are read."""
 
     @property
     def name(self) -> str:
         """Some variants of a family differ in nothing else."""
+        if self.quantised:
+            return self.quantised.name
         snapshot = hub_snapshot(self.folder)
         return snapshot[0] if snapshot else self.folder.name
 
@@ -55,6 +74,7 @@ def locate(
     load_format: str = "auto",
     offline: bool = False,
     weights: bool = True,
+    merged: Path | None = None,
 ) -> ModelSource:
     """Find `model`, downloading what the local cache lacks. Only reading text needs no `weights`."""
     if load_format not in ("auto", "dummy"):
@@ -62,15 +82,15 @@ def locate(
     dummy = load_format == "dummy"
     find = partial(_folder, weights=weights and not dummy, offline=offline)
     folder = _SHIPPED if model == DEFAULT_MODEL else find(model, revision)
-    if not (folder / MANIFEST).exists():
-        return ModelSource(folder, None, dummy)
-    conversion = read_manifest(folder)
-    beside = folder / conversion.base.model
-    try:
-        base = beside if beside.is_dir() else find(conversion.base.model, conversion.base.revision)
-    except MercuryError as error:
-        raise type(error)(f"the base model of {model}: {error}") from error
-    return ModelSource(base, conversion, dummy)
+    conversion = read_manifest(folder) if (folder / MANIFEST).exists() else None
+    if conversion:
+        base, beside = conversion.base, folder / conversion.base.model
+        try:
+            folder = beside if beside.is_dir() else find(base.model, base.revision)
+        except MercuryError as error:
+            raise type(error)(f"the base model of {model}: {error}") from error
+    quantised = None if dummy else _read_quantisation(folder / QUANTISATION)
+    return ModelSource(folder, conversion, dummy, quantised, merged and merged.expanduser())
 
 
 def _folder(model: str | Path, revision: str | None, *, weights: bool, offline: bool) -> Path:
@@ -104,4 +124,27 @@ def write_manifest(conversion: Conversion, training: dict[str, Any]) -> None:
             "denoiser": asdict(conversion.denoiser),
             "training": training,
         },
+    )
+
+
+def _read_quantisation(path: Path) -> Quantisation | None:
+    if not path.exists():
+        return None
+    raw = read_json(path)
+    require_version(raw, QUANTISATION_VERSION, path)
+    try:
+        original = BaseReference(**raw["original"])
+        found = Quantisation(
+            raw["name"], raw["precision"], tuple(raw["kinds"]), original, raw["merged"]
+        )
+        if unknown := {found.precision, *found.kinds} - {"mixed", "bf16", "int8", "fp8", "int4"}:
+            raise TypeError(f"no precision is called {unknown.pop()}")
+    except (KeyError, TypeError) as error:
+        raise MercuryError(f"{path} is damaged ({error}); optimize the model again") from error
+    return found
+
+
+def write_quantisation(folder: Path, quantisation: Quantisation) -> None:
+    write_json(
+        folder / QUANTISATION, {"format_version": QUANTISATION_VERSION, **asdict(quantisation)}
     )

@@ -10,6 +10,8 @@ class Grid:
     """A block starts here, and at every multiple of `size` before and after."""
     causal: bool = True
     """A finished token sees nothing after it. Otherwise it sees the rest of its block."""
+    adapter: str = ""
+    """The digest of the adapter under which keys are made."""
 
     def block_start(self, index: int) -> int:
         """Negative within a short first block."""
@@ -21,7 +23,8 @@ class Grid:
     @property
     def salt(self) -> bytes:
         """Equal for two grids only if equal tokens get equal keys under both."""
-        return b"" if self.causal else f"{self.size} {self.origin % self.size}".encode()
+        blocks = "" if self.causal else f"{self.size} {self.origin % self.size}"
+        return f"{blocks};{self.adapter}".encode()
 
 
 CAUSAL = Grid()

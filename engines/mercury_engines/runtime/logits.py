@@ -19,10 +19,10 @@ Head = Callable[[Tensor], Tensor]
 class LogitReader:
     """Chunks ignore where one sequence's rows end, so small sequences share a read of the head."""
 
-    def __init__(self, head: Head, hidden: Tensor) -> None:
+    def __init__(self, head: Head, hidden: Tensor, cpu_rows: int = LOGIT_ROWS) -> None:
         self._head = head
         self._hidden = hidden
-        self._size = LOGIT_ROWS if hidden.is_cpu else DEVICE_LOGIT_ROWS
+        self._size = cpu_rows if hidden.is_cpu else DEVICE_LOGIT_ROWS
         self._first = 0
         self._chunk = hidden[:0]
 
@@ -43,7 +43,7 @@ def first_rows(batch: Sequence[Work]) -> list[int]:
 
 
 def read_pass(
-    head: Head, batch: Sequence[Work], activations: Activations
+    head: Head, batch: Sequence[Work], activations: Activations, cpu_rows: int
 ) -> Iterator[tuple[Tensor, Picks] | None]:
     """For each work, the hidden states that it reads and its picks; None if its pass was not finite.
 
@@ -60,7 +60,7 @@ def read_pass(
     width = len(Pick._fields)
     ready = [copied[at : at + width] for at in range(len(finite), len(copied), width)]
 
-    reader, end = LogitReader(head, hidden), 0
+    reader, end = LogitReader(head, hidden, cpu_rows), 0
     for work, first in zip(batch, firsts, strict=True):
         start, end = end, end + len(work.read)
         picks = Picks(work.ask, partial(reader.rows, start), ready[start:end] if tables else None)

@@ -1,23 +1,31 @@
 """The step loop: continuous batching over any back end and any method."""
 
+import logging
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import count
 
 import torch
 from torch import Tensor
 
-from mercury_engines.backends.base import Backend
+from mercury_engines.backends.base import Backend, Span
+from mercury_engines.backends.memory import LOGIT_ROWS
 from mercury_engines.denoise.method import Advance, Method, Work, context_span
 from mercury_engines.denoise.picks import NOT_FINITE, Picks
 from mercury_engines.errors import MercuryError, RequestError
 from mercury_engines.hooks import FullWidth, SequenceStep, SequenceView, StepPolicy, StepReport
+from mercury_engines.models.adapters import Adapter
+from mercury_engines.runtime.adapters import AdapterShelf
 from mercury_engines.runtime.logits import first_rows, read_pass
 from mercury_engines.runtime.pages import PageAllocator
 from mercury_engines.runtime.request import Limits, Request, ResumeRecord, Update
 from mercury_engines.runtime.scheduler import Scheduler
 from mercury_engines.runtime.sequence import SequenceState
+from mercury_engines.runtime.shortage import in_halves, is_out_of_memory
+
+logger = logging.getLogger(__name__)
 
 Outcome = Advance | MercuryError
 
@@ -37,8 +45,14 @@ class StepLoop:
         resident_pages: int | None = None,
         max_positions: int | None = None,
         max_span: int | None = None,
+        adapters: AdapterShelf | None = None,
+        holds_scores: bool = False,
     ) -> None:
-        """A pass holds at most `max_positions` besides prefill, and `max_span` of one sequence."""
+        """A pass holds at most `max_positions` besides prefill, and `max_span` of one sequence.
+
+        A back end that `holds_scores` needs memory for every pair of a query and a key.
+        """
+        self._adapters = adapters
         self._max_span = max_span
         self.backend = backend
         self.method = method
@@ -47,8 +61,15 @@ class StepLoop:
         self.policy: StepPolicy = FullWidth()
         allocator = PageAllocator(backend.pool.num_pages, backend.pool.page_size, resident_pages)
         self.scheduler = Scheduler(
-            allocator, method.needs, max_sequences, chunk_size, max_positions
+            allocator,
+            method.needs,
+            max_sequences,
+            chunk_size,
+            max_positions,
+            holds_scores,
+            adapters.capacity if adapters else 0,
         )
+        self._logit_rows = min(LOGIT_ROWS, chunk_size)
         self._arrivals = count()
 
     @property
@@ -58,10 +79,20 @@ class StepLoop:
     def add(self, request: Request) -> SequenceState:
         if self.scheduler.find(request.id):
             raise RequestError(f"request id {request.id!r} is in use", "id")
+        if request.sampling.adapter is not None and request.adapter is None:
+            request = replace(request, adapter=self.adapter(request.sampling.adapter))
         sequence = SequenceState(request, self.limits, self.model_fingerprint, next(self._arrivals))
         self.method.start(sequence)
+        if request.adapter:
+            sequence.grid = replace(sequence.grid, adapter=request.adapter.digest)
         self.scheduler.add(sequence)
         return sequence
+
+    def adapter(self, name: str) -> Adapter:
+        """It may have to be read. Unlike the rest, this is safe to call from any thread."""
+        if self._adapters is None:
+            raise RequestError("this model was loaded without adapters", "adapter")
+        return self._adapters.get(name)
 
     def abort(self, request_id: str) -> ResumeRecord | None:
         """Drop a request and free its pages. Returns where it stood, or None if it had ended."""
@@ -78,19 +109,38 @@ class StepLoop:
         if not (ready or chunks):
             return []
         started = time.perf_counter()
-        batch = self._open_blocks(ready) + [_prefill(sequence, size) for sequence, size in chunks]
-        batch, refused = self._refuse_oversize(batch)
-        if not batch:
-            return refused
-        planned, before = time.perf_counter(), [work.sequence.progress for work in batch]
-        activations = self.backend.forward([work.span for work in batch])
-        outcomes = list(map(self._update, batch, read_pass(self.backend.head, batch, activations)))
+        refused: list[Update] = []
+        try:
+            batch = self._open_blocks(ready) + [_prefill(*chunk) for chunk in chunks]
+            batch, refused = self._refuse_oversize(batch)
+            if not batch:
+                return refused
+            planned, before = time.perf_counter(), [work.sequence.progress for work in batch]
+            activations = self.backend.forward([_span_of(work) for work in batch])
+        except Exception as error:
+            return refused + self._retreat(error, [*ready, *(sequence for sequence, _ in chunks)])
+        head = partial(in_halves, self.backend.head)
+        outcomes = list(
+            map(self._update, batch, read_pass(head, batch, activations, self._logit_rows))
+        )
         self._commit(batch, outcomes, activations.kv)
         updates = [self._emit(work, outcome) for work, outcome in zip(batch, outcomes, strict=True)]
         self.policy.observe(
             _report(batch, updates, before, planned - started, time.perf_counter() - planned)
         )
         return refused + updates
+
+    def _retreat(self, error: Exception, sequences: Sequence[SequenceState]) -> list[Update]:
+        """Nothing was committed, so the next step does the same work in a smaller pass."""
+        if not is_out_of_memory(error) or not self.backend.is_alive:
+            raise error
+        if self.scheduler.shrink():
+            logger.warning("A step ran out of memory, and is tried again smaller")
+            return []
+        failure = MercuryError("there is not enough memory for this request, even alone in a step")
+        for sequence in sequences:
+            self.scheduler.remove(sequence)
+        return [sequence.update([], error=failure) for sequence in sequences]
 
     def _open_blocks(self, ready: Sequence[SequenceState]) -> list[Work]:
         widest = self.method.max_width
@@ -160,6 +210,11 @@ class StepLoop:
         if sequence.finish_reason:
             self.scheduler.remove(sequence)
         return sequence.update(tokens, outcome.unsettled)
+
+
+def _span_of(work: Work) -> Span:
+    adapter = work.sequence.request.adapter
+    return replace(work.span, adapter=adapter) if adapter else work.span
 
 
 def _prefill(sequence: SequenceState, size: int) -> Work:

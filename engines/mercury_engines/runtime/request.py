@@ -2,11 +2,14 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from mercury_engines.errors import MercuryError, RequestError
 from mercury_engines.hooks import Constraint
 from mercury_engines.sampling import Sampling
+
+if TYPE_CHECKING:
+    from mercury_engines.models.adapters import Adapter
 
 FinishReason = Literal["stop", "length"]
 _RESUME_VERSION = 1
@@ -52,6 +55,8 @@ class Request:
     """Orders requests of one priority, lower first. Equal ones go in order of arrival."""
     background: bool = False
     """It gets only what all others leave: of slots, of pages, and of each step."""
+    adapter: "Adapter | None" = None
+    """The one that `sampling` names, if it is loaded already."""
 
 
 class Logprob(NamedTuple):

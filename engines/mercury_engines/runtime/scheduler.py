@@ -11,6 +11,11 @@ from mercury_engines.runtime.pages import PageAllocator
 from mercury_engines.runtime.sequence import SequenceState
 
 _RANK = attrgetter("rank")
+_FULL_CHUNK_KEYS = (
+    4096  # After more cached keys than this, a chunk narrows to keep its scores as few.
+)
+_PAGES_WORTH_A_WAIT = 2
+_CALM_STEPS = 256  # After so many with enough memory, a step that was halved doubles again.
 
 
 @dataclass
@@ -21,6 +26,8 @@ class _Step:
     """Prefill tokens that it can still take."""
     room: float
     """And other positions."""
+    scores: float = math.inf
+    """The most pairs of a query and a cached key in one sequence's chunk."""
     is_narrow: bool = False
     """Prefill then counts against `room` too."""
     positions: int = 0
@@ -41,6 +48,7 @@ class _Step:
         self.room -= needs.width
         share = self.room if self.positions else max(self.room, needs.width)
         budget = int(min(self.budget, share)) if self.is_narrow else self.budget
+        budget = int(min(budget, max(1, self.scores / max(1, sequence.num_cached))))
         if needs.backlog <= budget:
             self.ready.append(sequence)
         elif budget:
@@ -62,7 +70,14 @@ class Scheduler:
         max_sequences: int,
         chunk_size: int,
         max_positions: int | None = None,
+        holds_scores: bool = False,
+        max_adapters: int = 0,
     ) -> None:
+        self._keys = _FULL_CHUNK_KEYS if holds_scores else math.inf
+        self._max_adapters = max_adapters
+        self._limit = math.inf
+        """On a step's prefill, and on its other positions, since memory ran out."""
+        self._last_positions = self._calm_steps = 0
         self._needs = needs
         self.allocator = allocator
         self._max_sequences = max_sequences
@@ -106,6 +121,8 @@ class Scheduler:
                 self._preempt(self.running[-1])
         # Admitting only what can start now lets later arrivals find this step's pages in the cache.
         while self.waiting and not self.waiting[0].request.background and self._has_room():
+            if self._is_being_read(self.waiting[0]):
+                break
             if len(self.running) < self._max_sequences and self._admit(self.waiting[0]):
                 insort(self.running, self.waiting.pop(0), key=_RANK)
             elif self.running and self.running[-1].request.background:
@@ -113,12 +130,26 @@ class Scheduler:
             else:
                 break
 
-        step = _Step(self._chunk_size, self._max_positions)
+        self._calm_steps += 1
+        if self._calm_steps % _CALM_STEPS == 0:
+            self._limit *= 2
+        chunk = int(min(self._chunk_size, self._limit))
+        step = _Step(chunk, min(self._max_positions, self._limit), chunk * self._keys)
         live = [s for s in self.running if not s.request.background]
         has_others = len(live) < len(self.running) + len(self.waiting)
         if all(step.take(s, self._needs(s)) for s in live) and has_others:
             self._add_background(step)
+        self._last_positions = step.positions
         return step.ready, step.chunks
+
+    def shrink(self) -> bool:
+        """Halve the last step. False if it was the smallest there is, which then lifts the limit."""
+        can_shrink = self._limit > 1
+        self._limit = (
+            max(1, min(self._limit, self._last_positions) // 2) if can_shrink else math.inf
+        )
+        self._calm_steps = 0
+        return can_shrink
 
     def _add_background(self, step: _Step) -> None:
         """Only as many are admitted as take part, so that no idle one holds pages."""
@@ -149,6 +180,10 @@ class Scheduler:
 
     def _admit(self, sequence: SequenceState) -> bool:
         _, reserve, reusable, _ = self._needs(sequence)
+        if adapter := sequence.request.adapter:
+            in_use = {s.request.adapter for s in self.running} - {None}
+            if adapter not in in_use and len(in_use) >= self._max_adapters:
+                return False
         pages = self.allocator.take_prefix(sequence.tokens, reusable, sequence.grid)
         num_cached = len(pages) * self.allocator.page_size
         # A spare page for each running sequence, or the newcomer would soon be preempted again.
@@ -161,6 +196,21 @@ class Scheduler:
         if sequence.cached_prompt_tokens is None:
             sequence.cached_prompt_tokens = min(num_cached, sequence.prompt_length)
         return True
+
+    def _is_being_read(self, sequence: SequenceState) -> bool:
+        """Whether a running sequence is about to cache the next pages of this one's prompt."""
+        readers = [
+            s for s in self.running if s.num_cached < s.prompt_length and not s.request.background
+        ]
+        if not readers:
+            return False
+        end = self.num_reusable(sequence) + _PAGES_WORTH_A_WAIT * self.allocator.page_size
+        return end <= self._needs(sequence).reusable and any(
+            other.num_cached < end <= self._needs(other).reusable
+            and other.grid.salt == sequence.grid.salt
+            and other.tokens[:end] == sequence.tokens[:end]
+            for other in readers
+        )
 
     def _preempt(self, sequence: SequenceState) -> None:
         self.remove(sequence)

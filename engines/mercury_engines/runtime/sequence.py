@@ -49,6 +49,8 @@ class SequenceState:
             [*request.prompt, *(self.sampling.suffix or ())], self.sampling.max_new_tokens
         )
         limits.check_ids(self.sampling.logit_bias or (), "logit_bias")
+        self._model_fingerprint = model_fingerprint
+        model_fingerprint += request.adapter.digest if request.adapter else ""
         self._start = request.resume or ResumeRecord(
             model_fingerprint=model_fingerprint,
             prompt_length=self.prompt_length,
@@ -153,7 +155,7 @@ class SequenceState:
     def restarted(self) -> "SequenceState":
         """This sequence as it would be resumed from its record, holding no memory on the device."""
         request = replace(self.request, resume=self.record())
-        fresh = SequenceState(request, self._limits, self._start.model_fingerprint, self.rank[2])
+        fresh = SequenceState(request, self._limits, self._model_fingerprint, self.rank[2])
         fresh.cached_prompt_tokens = self.cached_prompt_tokens
         fresh.grid, fresh.rung, fresh.rank = self.grid, self.rung, self.rank
         return fresh

@@ -8,7 +8,6 @@ from mercury_engines import Engine, MercuryError
 from mercury_engines.backends.base import Span
 from mercury_engines.backends.onnx import cache
 from mercury_engines.backends.onnx.export import export
-from mercury_engines.backends.onnx.quantise import ZERO_POINT, hadamard, quantise
 from mercury_engines.models.model import Model
 from mercury_engines.models.source import locate
 from tests.support.checkpoints import random_prompts
@@ -17,15 +16,6 @@ from tests.support.checkpoints import random_prompts
 @pytest.fixture
 def model(llama):
     return Model(locate(llama))
-
-
-@pytest.mark.parametrize("features", [64, 96, 7])
-def test_quantised_weights_rotate_back_to_the_originals(features):
-    weight = torch.randn(5, features, generator=torch.Generator().manual_seed(0))
-    integers, scale = quantise(weight)
-    mix = hadamard(features)
-    restored = ((integers.T.float() - ZERO_POINT) * scale[:, None]).reshape(-1, len(mix)) @ mix.T
-    torch.testing.assert_close(restored.view(5, -1), weight, atol=0.03, rtol=0)
 
 
 def test_int8_is_accurate_despite_an_outlier_channel_and_ignores_the_other_rows(llama):

@@ -14,7 +14,7 @@ from mercury_engines.backends.tensorrt.compiler import compile_graph
 from mercury_engines.models.model import Model
 from mercury_engines.models.source import locate
 from mercury_serve.cli.main import app
-from tests.support.checkpoints import write_checkpoint
+from tests.support.checkpoints import edit_json, write_checkpoint
 from tests.support.goldens import DENSE, GOLDENS
 
 tensorrt_rtx = pytest.importorskip("tensorrt_rtx", reason="NVIDIA has no wheel for this platform")
@@ -69,6 +69,24 @@ def test_fp32_compiles_without_a_fused_kernel_and_the_bound_notices(tmp_path):
     )
 
 
+@pytest.mark.parametrize(("precision", "most_bytes"), [("fp8", 1.7), ("int4", 1.3)])
+def test_packed_weights_and_an_int8_cache_compile_and_stay_packed(
+    llama_copy, precision, most_bytes
+):
+    """The tables are int8 in both. A plan's kernels take about half a byte for each of these weights."""
+    sizes = {
+        "hidden_size": 1024,
+        "intermediate_size": 2048,
+        "head_dim": 256,
+        "num_hidden_layers": 2,
+    }
+    edit_json(llama_copy / "config.json", **sizes)
+    flags = ["--target", "sm89", "--load-format", "dummy", "--precision", precision]
+    flags += ["--kv-cache-dtype", "int8", "--max-model-len", "64"]
+    plan = build(llama_copy, llama_copy / "plans", *flags)["plans"]["decoder"]
+    assert plan["bytes"] / Model(locate(llama_copy, load_format="dummy")).count() < most_bytes
+
+
 def test_a_graph_whose_input_the_compiler_drops_is_refused(llama, tmp_path):
     with (tmp_path / "weights.bin").open("wb") as file:
         graph = GraphWriter(TensorStore(file))
@@ -89,7 +107,8 @@ def test_a_graph_whose_input_the_compiler_drops_is_refused(llama, tmp_path):
         ("sdar", "--target h100", "such as sm89, not 'h100'"),
         ("sdar", "", "needs a CUDA device|--target sm89"),
         ("sdar", "--target sm75", "needs sm80 or later"),
-        ("sdar", "--target sm89 --precision int4", "cannot run precision 'int4'; use bf16 or fp32"),
+        ("sdar", "--target sm86 --precision fp8", "fp8 needs sm89 or later, not sm86"),
+        ("sdar", "--target sm89 --adapter-dir .", "cannot mix adapters; use merge_adapter"),
         ("llada2_moe", "--target sm89", "cannot run a mixture of experts; use back end torch"),
         ("gemma", "--target sm89", "cannot run DiffusionGemma"),
         ("odd heads", "--target sm89", "multiple of 8 up to 256, and this model's is 20"),

@@ -20,6 +20,7 @@ from mercury_engines.models.config import AttentionConfig
 from mercury_engines.models.rope import Rope
 
 TYPES = {torch.bfloat16: "*bf16", torch.float32: "*fp32", torch.int64: "*i64", torch.int32: "*i32"}
+TYPES |= {torch.int8: "*i8", torch.float16: "*fp16"}
 empty = partial(torch.empty, dtype=torch.bfloat16, device="meta")
 compiled = []
 
@@ -49,7 +50,7 @@ def compile_instead(kernel, *arguments, grid, warmup, **options):
     )
 
 
-def attend(batch, heads, kv_heads, size, window=None):
+def attend(batch, heads, kv_heads, size, window=None, int8=False):
     config = AttentionConfig(
         num_heads=heads,
         num_kv_heads=kv_heads,
@@ -62,13 +63,16 @@ def attend(batch, heads, kv_heads, size, window=None):
     shape = PassShape.of(spans, 16)
     packed = {name: torch.from_numpy(array) for name, array in pack(spans, shape, 16).items()}
     q, k = empty(shape.tokens, config.query_width), empty(shape.tokens, config.kv_width)
-    attention.paged_attention(q, k, k, (empty(9, kv_heads, 16, size),) * 2, packed, config, 132)
+    plane = empty(9, kv_heads, 16, size, dtype=torch.int8 if int8 else torch.bfloat16)
+    scales = (empty(9, kv_heads, 16, 1, dtype=torch.float16),) * 2 if int8 else None
+    attention.paged_attention(q, k, k, (plane, plane), packed, config, 132, scales)
 
 
 if __name__ == "__main__":
     JITFunction.run = compile_instead
     attend(1, 32, 8, 128)  # SDAR-8B, split and whole.
     attend(32, 32, 8, 128)
+    attend(32, 32, 8, 128, int8=True)
     attend(32, 16, 8, 256, window=1024)  # DiffusionGemma's two kinds.
     attend(32, 16, 2, 512)
     for size in (128, 4096):

@@ -1,17 +1,20 @@
 """The torch back end on one GPU: paged attention in place, fused operations and CUDA graphs."""
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from mercury_engines.backends.adapted import Adapted, adapters_of
 from mercury_engines.backends.base import Activations, Span
 from mercury_engines.backends.cuda.devices import Gpu
 from mercury_engines.backends.cuda.fused_ops import FusedOps
 from mercury_engines.backends.cuda.lane import Call, Lane, Launch
 from mercury_engines.backends.cuda.packing import PassShape, Rotation, bucket, pack
 from mercury_engines.backends.layout import conditioning_of
-from mercury_engines.backends.torch_backend import TorchBackend, Wrap
+from mercury_engines.backends.torch_backend import TorchBackend
+from mercury_engines.backends.torch_ops import Attend
 from mercury_engines.kernels.attention import paged_attention
 from mercury_engines.kernels.rows import rotate
 from mercury_engines.models.decoder import decode
@@ -37,10 +40,10 @@ class CudaBackend(TorchBackend):
         gpu: Gpu,
         *,
         flash: bool = False,
-        wrap: Wrap | None = None,
+        **options: Any,
     ) -> None:
         devices = [gpu.device] * model.config.num_layers
-        super().__init__(model, num_pages, page_size, dtype, devices, wrap=wrap)
+        super().__init__(model, num_pages, page_size, dtype, devices, **options)
         self._gpu = gpu
         self._flash = flash
         self.lane = Lane(gpu.device, dtype)
@@ -81,10 +84,15 @@ class CudaBackend(TorchBackend):
             s.visible_until[0] == s.visible_until[-1] for s in spans
         )
 
+        adapters, owners = adapters_of(spans)
+        factors = self._factors(adapters)  # A captured launch keeps them alive.
+
         def prepare(bound: dict[str, Tensor], keep: bool) -> Launch:
             def launch() -> None:
                 kv: list[Tensor] = []
-                bound["result"].copy_(network(self._paged_ops(bound, single_blocks, kv), bound))
+                attend = self._paged_attention(bound, single_blocks, kv)
+                adapted = Adapted(bound["owners"], factors) if factors else None
+                bound["result"].copy_(network(self._ops_with(attend, adapted), bound))
                 if "kv" in outputs:
                     torch.cat(kv, dim=1, out=bound["kv"])
 
@@ -92,17 +100,17 @@ class CudaBackend(TorchBackend):
 
         call = Call(
             graph,
-            (shape, single_blocks),
+            (shape, single_blocks, *(adapter.digest for adapter in adapters)),
             shape.tokens,
             pack(spans, shape, page_size),
-            given,
+            {**given, "owners": owners} if adapters else given,
             outputs,
         )
         return self.lane.run(call, exact.tokens, prepare)
 
-    def _paged_ops(
+    def _paged_attention(
         self, packed: Mapping[str, Tensor], single_blocks: bool, kv: list[Tensor]
-    ) -> Ops[Tensor]:
+    ) -> Attend:
         kinds = self._config.attention_kinds
         rotations = [Rotation.at(packed["positions"], kind.rope) for kind in kinds]
 
@@ -117,6 +125,7 @@ class CudaBackend(TorchBackend):
                 from mercury_engines.backends.cuda.flash import flash_attention
 
                 return flash_attention(q, k, v, pool, packed, shape, single_blocks)
-            return paged_attention(q, k, v, pool, packed, shape, self._gpu.processors)
+            scales = self.pool.scales[cache_layer] if self.pool.scales else None
+            return paged_attention(q, k, v, pool, packed, shape, self._gpu.processors, scales)
 
-        return self._ops_with(attend)
+        return attend

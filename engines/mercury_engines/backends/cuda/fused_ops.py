@@ -11,19 +11,23 @@ from mercury_engines.kernels.experts import Tiles, grouped_linear, tile_by_exper
 from mercury_engines.kernels.rows import rms_norm
 from mercury_engines.models.config import MoeConfig
 from mercury_engines.models.ops import Ops
+from mercury_engines.models.packed import Packed
 
 
 class FusedOps(TorchOps):
     _tiles: Tiles | None = None
     _num_experts = 0
 
-    def linear(self, module: str, x: Tensor) -> Tensor:
+    def _product(self, module: str, x: Tensor) -> Tensor:
         if self._tiles is None:
-            return super().linear(module, x)
-        return grouped_linear(x, self._weights[f"{module}.weight"], self._tiles)
+            return super()._product(module, x)
+        weight = self._weights[f"{module}.weight"]
+        if isinstance(weight, Packed):
+            x, weight = weight.operand(x), weight.widened(x.dtype)
+        return grouped_linear(x, weight, self._tiles)
 
     def norm(self, module: str, x: Tensor) -> Tensor:
-        weight = self._weights[f"{module}.weight"]
+        weight = self._dense(f"{module}.weight")
         return rms_norm(x, len(weight), weight, self._norm_eps)
 
     def unit_norm(self, x: Tensor, size: int) -> Tensor:

@@ -6,7 +6,7 @@ heads to the front. The index arithmetic is the same in each layer, and is recor
 
 import torch
 
-from mercury_engines.backends.onnx.writer import GraphWriter
+from mercury_engines.backends.onnx.writer import ELEMENT_TYPES, GraphWriter
 from mercury_engines.models.config import AttentionConfig
 
 
@@ -14,8 +14,14 @@ class PagedAttention:
     """Joins cached and new keys, and calls the standard Attention operator."""
 
     def __init__(
-        self, graph: GraphWriter, config: AttentionConfig, kind: int, dtype: torch.dtype
+        self,
+        graph: GraphWriter,
+        config: AttentionConfig,
+        kind: int,
+        dtype: torch.dtype,
+        int8_cache: bool,
     ) -> None:
+        self._int8_cache = int8_cache
         self._kind = kind
         self._graph = graph
         self._config = config
@@ -45,11 +51,22 @@ class PagedAttention:
                 "Mul", q, graph.input(f"query_gain.{self._kind}", self._dtype, ("tokens", 1))
             )
 
+        def gathered(name: str, dtype: torch.dtype, size: int) -> str:
+            shape = (f"pool_rows.{self._kind}", "page_size", size)
+            pool = graph.input(f"{name}.{cache_layer}", dtype, shape)
+            held = graph.node("Gather", pool, self._per_head(pages, config.num_kv_heads))
+            rows = graph.reshape(held, 0, 0, -1, size)
+            return (
+                rows
+                if dtype == self._dtype
+                else graph.node("Cast", rows, to=ELEMENT_TYPES[self._dtype])
+            )
+
         def cached(name: str) -> str:  # [spans, kv_heads, pages * page_size, head_size]
-            shape = (f"pool_rows.{self._kind}", "page_size", config.head_size)
-            pool = graph.input(f"{name}.{cache_layer}", self._dtype, shape)
-            gathered = graph.node("Gather", pool, self._per_head(pages, config.num_kv_heads))
-            return graph.reshape(gathered, 0, 0, -1, config.head_size)
+            if not self._int8_cache:
+                return gathered(name, self._dtype, config.head_size)
+            scales = gathered(f"{name}_scale", torch.float16, 1)
+            return graph.node("Mul", gathered(name, torch.int8, config.head_size), scales)
 
         def new(x: str) -> str:  # [spans, kv_heads, queries, head_size]
             return self._take(x, self._per_head(pad, config.num_kv_heads))

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from functools import cache
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -12,24 +12,38 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from mercury_engines.backends.adapted import adapters_of
 from mercury_engines.backends.base import Activations, Backend, Span
 from mercury_engines.backends.layout import conditioning_of, lay_out, run_grouped
 from mercury_engines.backends.pool import KVPool
+from mercury_engines.backends.setup import USUAL, Variant
+from mercury_engines.models.adapters import Adapter, Factors, adaptable
 from mercury_engines.models.denoiser import Block, Slot
 from mercury_engines.models.gemma import Conditioning
 from mercury_engines.models.model import Model
 
 Arrays = Mapping[str, NDArray[Any]]
 
+_STACKS = 4  # The passes of one step may each have other adapters.
+
 
 class OnnxRuntimeBackend(Backend):
     def __init__(
-        self, model: Model, num_pages: int, page_size: int, folder: Path, threads: int
+        self,
+        model: Model,
+        num_pages: int,
+        page_size: int,
+        folder: Path,
+        threads: int,
+        variant: Variant = USUAL,
     ) -> None:
         config = model.config
         self._config = config
         self._kinds = config.attention_kinds
-        self.pool = KVPool(config.layer_heads, num_pages, page_size)
+        self.pool = KVPool(config.layer_heads, num_pages, page_size, int8=variant.int8_cache)
+        self._adaptable = adaptable(config) if variant.adapters else {}
+        self._stacked = lru_cache(_STACKS)(partial(_stacked, self._adaptable))
+        self._bound: tuple[Adapter, ...] | None = None
         planes = {name: plane.numpy() for name, plane in self.pool.by_graph_input().items()}
         self._graphs = {path.stem: _Graph(path, threads, planes) for path in folder.glob("*.onnx")}
 
@@ -54,6 +68,12 @@ class OnnxRuntimeBackend(Backend):
         inputs = self._layout(spans) | {"tokens": tokens}
         if self._config.family.gemma:
             inputs |= _arrays(conditioning_of(spans, self._config.hidden_size))
+        if self._adaptable:
+            adapters, owners = adapters_of(spans)
+            inputs["owners"] = owners.numpy()
+            if adapters != self._bound:
+                self._graphs["decoder"].keep(self._stacked(adapters))
+                self._bound = adapters
         return self._graphs["decoder"].run(inputs)
 
     def _layout(self, spans: Sequence[Span]) -> dict[str, NDArray[Any]]:
@@ -69,6 +89,22 @@ class OnnxRuntimeBackend(Backend):
 
 def _arrays(inputs: Block[Tensor] | Slot[Tensor] | Conditioning[Tensor]) -> dict[str, NDArray[Any]]:
     return {name: tensor.numpy() for name, tensor in inputs._asdict().items()}
+
+
+def _stacked(shapes: Mapping[str, tuple[int, ...]], adapters: Sequence[Adapter]) -> Arrays:
+    """The graph's inputs for these adapters. A module that none has gets one rank of zeros."""
+    arrays: dict[str, Tensor] = {}
+    for module, (outputs, inputs) in shapes.items():
+        held = {i: a.factors[module] for i, a in enumerate(adapters) if module in a.factors}
+        held = held or {0: Factors(torch.zeros(1, inputs), torch.zeros(outputs, 1))}
+        arrays |= {
+            f"{module}.adapter_down": torch.cat([f.down.T for f in held.values()], dim=1),
+            f"{module}.adapter_up": torch.cat([f.up.T for f in held.values()]),
+            f"{module}.adapter_owners": torch.tensor(
+                [i for i, f in held.items() for _ in range(len(f.down))]
+            ),
+        }
+    return {name: tensor.contiguous().numpy() for name, tensor in arrays.items()}
 
 
 @cache
@@ -99,8 +135,14 @@ class _Graph:
         )
         self._outputs = [output.name for output in self._session.get_outputs()]
         self._binding = self._session.io_binding()
-        for name in planes.keys() & {value.name for value in self._session.get_inputs()}:
-            self._binding.bind_cpu_input(name, planes[name])
+        self._kept: dict[str, NDArray[Any]] = {}
+        self.keep({v.name: planes[v.name] for v in self._session.get_inputs() if v.name in planes})
+
+    def keep(self, inputs: Arrays) -> None:
+        """Bind inputs for all the runs to come."""
+        self._kept |= inputs
+        for name, array in inputs.items():
+            self._binding.bind_cpu_input(name, array)
 
     def run(self, inputs: Arrays) -> list[Tensor]:
         held = {name: np.ascontiguousarray(array) for name, array in inputs.items()}

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from mercury_engines.backends.setup import USUAL, Variant
 from mercury_engines.errors import MercuryError
 from mercury_engines.files import read_json, require_writable, write_json
 from mercury_engines.models.model import Model
@@ -23,8 +24,11 @@ def default_cache_dir() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mercury-serve"
 
 
-def build_folder(model: Model, precision: str, cache_dir: Path | None) -> Path:
-    name = f"{model.fingerprint}-{precision}-v{GRAPH_VERSION}"
+def build_folder(
+    model: Model, precision: str, cache_dir: Path | None, variant: Variant = USUAL
+) -> Path:
+    extras = "".join(f"-{name}" for name, is_set in variant._asdict().items() if is_set)
+    name = f"{model.fingerprint}-{precision}{extras}-v{GRAPH_VERSION}"
     return (cache_dir or default_cache_dir()).expanduser() / "onnx" / name
 
 
@@ -41,10 +45,14 @@ def is_built(folder: Path) -> bool:
 
 
 def build(
-    model: Model, precision: str, cache_dir: Path | None, progress: Progress = silent
+    model: Model,
+    precision: str,
+    cache_dir: Path | None,
+    progress: Progress = silent,
+    variant: Variant = USUAL,
 ) -> Path:
     """The folder of the model's graphs. A filled cache may be read-only."""
-    folder = build_folder(model, precision, cache_dir)
+    folder = build_folder(model, precision, cache_dir, variant)
     if is_built(folder):
         return folder
     from mercury_engines.backends.onnx.export import export  # Serving does not need `onnx` loaded.
@@ -58,7 +66,7 @@ def build(
             shutil.rmtree(stale, ignore_errors=True)
         try:
             scratch.mkdir()
-            export(model, precision, scratch, progress)
+            export(model, precision, scratch, progress, variant=variant)
             sizes = {path.name: path.stat().st_size for path in scratch.iterdir()}
             write_json(scratch / _MANIFEST, {"format_version": GRAPH_VERSION, "sizes": sizes})
             scratch.rename(folder)

@@ -3,12 +3,13 @@
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
-from mercury_engines.backends.memory import DTYPES
+from mercury_engines.backends.memory import float_type
 from mercury_engines.backends.onnx.attention import PagedAttention, SplitAttention
-from mercury_engines.backends.onnx.ops import Int8Ops, OnnxOps
+from mercury_engines.backends.onnx.ops import OnnxOps
+from mercury_engines.backends.onnx.packed_ops import IntegerOps, PackedOps
 from mercury_engines.backends.onnx.writer import GraphWriter, TensorStore
+from mercury_engines.backends.setup import USUAL, Variant
 from mercury_engines.models.decoder import decode, head
 from mercury_engines.models.denoiser import Block, Slot, denoise, read_out
 from mercury_engines.models.gemma import Conditioning
@@ -23,37 +24,39 @@ def export(
     progress: Progress = silent,
     *,
     fused_attention: bool = False,
+    variant: Variant = USUAL,
+    dtype: torch.dtype | None = None,
 ) -> None:
-    """`fused_attention` uses ONNX's Attention operator, which a GPU compiler turns into one kernel."""
-    operations = Int8Ops if precision == "int8" else OnnxOps
+    """`fused_attention` is for a GPU compiler: it gets ONNX's Attention operator, and Q/DQ nodes."""
+    is_float = precision in ("fp32", "bf16")
+    operations = OnnxOps if is_float else PackedOps if fused_attention else IntegerOps
     attention = PagedAttention if fused_attention else SplitAttention
-    config, dtype = model.config, DTYPES[precision]
+    config, floats = model.config, dtype or float_type(precision, on_gpu=fused_attention)
     rows = ("tokens", config.hidden_size)
     done: set[str] = set()
 
-    def read(name: str) -> Tensor:
+    def note(name: str) -> None:
         done.add(name)
         progress(f"Building {precision} graphs", len(done), len(model.shapes))
-        return model.read(name)
 
     with (folder / "weights.bin").open("wb") as file:
         store = TensorStore(file)
 
         def begin() -> tuple[GraphWriter, OnnxOps]:
             graph = GraphWriter(store)
-            return graph, operations(graph, model, dtype, read, attention)
+            return graph, operations(graph, model, precision, floats, note, attention, variant)
 
         def save(graph: GraphWriter, name: str, **outputs: tuple[str, int]) -> None:
             """Each output is a value and its width."""
             typed = {
-                key: (value, dtype, ("tokens", width)) for key, (value, width) in outputs.items()
+                key: (value, floats, ("tokens", width)) for key, (value, width) in outputs.items()
             }
             graph.save(folder / f"{name}.onnx", typed)
 
         def inputs(graph: GraphWriter, names: tuple[str, ...]) -> list[str]:
             """A matrix of hidden states, and then vectors of ids."""
             ids = [graph.input(name, torch.int64, ("tokens",)) for name in names[1:]]
-            return [graph.input(names[0], dtype, rows), *ids]
+            return [graph.input(names[0], floats, rows), *ids]
 
         graph, ops = begin()
         conditioning = (
@@ -71,12 +74,12 @@ def export(
         save(
             graph,
             "head",
-            logits=(head(ops, config, graph.input("hidden", dtype, rows)), config.vocab_size),
+            logits=(head(ops, config, graph.input("hidden", floats, rows)), config.vocab_size),
         )
 
         if conditioning:
             graph, ops = begin()
-            probabilities = graph.input("probabilities", dtype, ("tokens", config.vocab_size))
+            probabilities = graph.input("probabilities", floats, ("tokens", config.vocab_size))
             save(
                 graph,
                 "embedding",

@@ -6,18 +6,19 @@ the subset that TensorRT also compiles.
 
 import copy
 from collections.abc import Callable, Sequence
-from functools import cache
 
 import torch
 from torch import Tensor
 
 from mercury_engines.backends.onnx import experts as moe_nodes
 from mercury_engines.backends.onnx.attention import PagedAttention
-from mercury_engines.backends.onnx.quantise import LEVELS, ZERO_POINT, hadamard, quantise
-from mercury_engines.backends.onnx.writer import ELEMENT_TYPES, ORT_DOMAIN, GraphWriter
+from mercury_engines.backends.onnx.writer import ELEMENT_TYPES, GraphWriter
+from mercury_engines.backends.setup import Variant
+from mercury_engines.models.adapters import adaptable
 from mercury_engines.models.config import MoeConfig
 from mercury_engines.models.model import Model
 from mercury_engines.models.ops import Ops
+from mercury_engines.models.packed import Packed
 
 
 class OnnxOps:
@@ -25,15 +26,21 @@ class OnnxOps:
         self,
         graph: GraphWriter,
         model: Model,
+        precision: str,
         dtype: torch.dtype,
-        read: Callable[[str], Tensor],
+        note: Callable[[str], None],
         attention: type[PagedAttention],
+        variant: Variant,
     ) -> None:
+        """`note` is told of each weight that is read."""
         self._graph = graph
+        self._model, self._precision, self._note = model, precision, note
         self._shapes = model.shapes
         self._config = model.config
+        self._is_quantised = model.source.quantised is not None
         self._dtype = dtype
-        self._read = read
+        self._int8_cache = variant.int8_cache
+        self._adaptable = adaptable(model.config) if variant.adapters else {}
         self._attention = attention
         self._expert: str | None = None
         self.kv: list[str] = []
@@ -51,6 +58,8 @@ class OnnxOps:
     def linear(self, module: str, x: str) -> str:
         name = f"{module}.weight"
         y = self._product(name, lambda: self._read(name), self._shapes[name][-1], x)
+        if module in self._adaptable:
+            y = self.add(y, self._adaptation(module, x))
         if f"{module}.bias" in self._shapes:
             return self.add(y, self._weight(f"{module}.bias", self._dtype))
         return y
@@ -113,7 +122,11 @@ class OnnxOps:
     def attend(self, cache_layer: int, q: str, k: str, v: str) -> str:
         shape = self._config.attention[cache_layer]
         attention = self._attention(
-            self._graph, shape, self._config.attention_kinds.index(shape), self._dtype
+            self._graph,
+            shape,
+            self._config.attention_kinds.index(shape),
+            self._dtype,
+            self._int8_cache,
         )
         k = attention.rotate(k, shape.num_kv_heads)
         self.kv += [k, v]
@@ -138,6 +151,27 @@ class OnnxOps:
 
         return moe_nodes.mix(self._graph, x, experts, weights, self._dtype, in_body)
 
+    def _read(self, name: str) -> Tensor:
+        self._note(name)
+        return self._model.read(name)
+
+    def _packed(self, name: str) -> Packed | None:
+        self._note(name)
+        return self._model.packed(name, self._precision)
+
+    def _adaptation(self, module: str, x: str) -> str:
+        """The factors of all the pass's adapters lie side by side, and each row keeps its own's ranks."""
+        graph, (outputs, inputs), ranks = self._graph, self._adaptable[module], f"{module}.ranks"
+        down = graph.input(f"{module}.adapter_down", self._dtype, (inputs, ranks))
+        up = graph.input(f"{module}.adapter_up", self._dtype, (ranks, outputs))
+        is_own = graph.node(
+            "Equal",
+            graph.reshape(graph.input("owners", torch.int64, ("tokens",)), -1, 1),
+            graph.input(f"{module}.adapter_owners", torch.int64, (ranks,)),
+        )
+        own = graph.node("Where", is_own, graph.node("MatMul", x, down), graph.scalar(0.0))
+        return graph.node("MatMul", own, up)
+
     def _product(self, name: str, read: Callable[[], Tensor], features: int, x: str) -> str:
         return self._graph.node("MatMul", x, self._matrix(name, lambda: read().to(self._dtype).mT))
 
@@ -153,27 +187,3 @@ class OnnxOps:
         runs = self._graph.reshape(x, 0, -1, run) if run else x
         y = self._graph.node("RMSNormalization", runs, weight, epsilon=self._config.norm_eps)
         return self._graph.reshape(y, 0, -1) if run else y
-
-
-class Int8Ops(OnnxOps):
-    """Integer products with a scale per row, so that no row depends on the rest of its batch."""
-
-    def _product(self, name: str, read: Callable[[], Tensor], features: int, x: str) -> str:
-        graph, mix = self._graph, hadamard(features)
-        blocks = graph.reshape(x, -1, len(mix))
-        mixed = graph.node("MatMul", blocks, graph.constant(f"hadamard{len(mix)}", lambda: mix))
-        x = graph.reshape(mixed, -1, features)
-
-        # A row of zeros divides to NaN, which quantises to some integer and is scaled back by zero.
-        peak = graph.node("ReduceMax", graph.node("Abs", x), graph.integers(1))
-        zero = graph.scalar(ZERO_POINT, torch.uint8)
-        integers = graph.node(
-            "QuantizeLinear", graph.node("Div", x, peak), graph.scalar(1 / LEVELS), zero
-        )
-
-        quantised = cache(lambda: quantise(read()))
-        weight = self._matrix(name, lambda: quantised()[0])
-        scale = self._matrix(f"{name}_scale", lambda: quantised()[1] / LEVELS)
-        return graph.node(
-            "MatMulIntegerToFloat", integers, weight, peak, scale, zero, zero, domain=ORT_DOMAIN
-        )

@@ -15,6 +15,8 @@ ELEMENT_TYPES = {
     torch.float32: TensorProto.FLOAT,
     torch.float16: TensorProto.FLOAT16,
     torch.bfloat16: TensorProto.BFLOAT16,
+    torch.float8_e4m3fn: TensorProto.FLOAT8E4M3FN,
+    torch.int8: TensorProto.INT8,
     torch.uint8: TensorProto.UINT8,
     torch.int64: TensorProto.INT64,
     torch.bool: TensorProto.BOOL,
@@ -33,13 +35,17 @@ class TensorStore:
         self._file = file
         self._stored: dict[str, TensorProto] = {}
 
-    def get(self, name: str, make: Callable[[], Tensor]) -> TensorProto:
+    def get(self, name: str, make: Callable[[], Tensor], nibbles: int | None = None) -> TensorProto:
+        """`nibbles` is a 4-bit element type, of which each of the tensor's bytes holds two."""
         if name not in self._stored:
-            self._stored[name] = self._write(name, make())
+            self._stored[name] = self._write(name, make(), nibbles)
         return self._stored[name]
 
-    def _write(self, name: str, tensor: Tensor) -> TensorProto:
-        proto = TensorProto(name=name, data_type=ELEMENT_TYPES[tensor.dtype], dims=tensor.shape)
+    def _write(self, name: str, tensor: Tensor, nibbles: int | None) -> TensorProto:
+        kind = nibbles or ELEMENT_TYPES[tensor.dtype]
+        proto = TensorProto(name=name, data_type=kind, dims=tensor.shape)
+        if nibbles:
+            proto.dims[-1] *= 2
         data = tensor.contiguous().flatten().view(torch.uint8).numpy()
         if len(data) < _ALIGNMENT:
             proto.raw_data = data.tobytes()
@@ -59,6 +65,7 @@ class GraphWriter:
     def __init__(self, store: TensorStore, parent: "GraphWriter | None" = None) -> None:
         self._store = store
         self._parent = parent
+        self._uses_ort = False
         self.prefix: str = f"body{len(parent._nodes)}/" if parent else ""
         self._nodes: list[onnx.NodeProto] = []
         self._made: dict[str, list[str]] = {}
@@ -69,8 +76,8 @@ class GraphWriter:
         self._inputs[name] = helper.make_tensor_value_info(name, ELEMENT_TYPES[dtype], shape)
         return name
 
-    def constant(self, name: str, make: Callable[[], Tensor]) -> str:
-        (self._parent or self)._constants[name] = self._store.get(name, make)
+    def constant(self, name: str, make: Callable[[], Tensor], nibbles: int | None = None) -> str:
+        (self._parent or self)._constants[name] = self._store.get(name, make, nibbles)
         return name
 
     def integers(self, *values: int) -> str:
@@ -91,6 +98,7 @@ class GraphWriter:
 
     def nodes(self, op: str, inputs: Sequence[str], count: int, **attributes: Any) -> list[str]:
         """Add a node with `count` outputs. One that repeats an earlier node reuses its outputs."""
+        (self._parent or self)._uses_ort |= attributes.get("domain") == ORT_DOMAIN
         key = repr((op, list(inputs), attributes))
         if key not in self._made:
             name = f"{self.prefix}{op}.{len(self._nodes)}"
@@ -108,7 +116,7 @@ class GraphWriter:
 
     def save(self, path: Path, outputs: Outputs) -> None:
         opsets = [helper.make_opsetid("", OPSET)]
-        if any(node.domain == ORT_DOMAIN for node in self._nodes):
+        if self._uses_ort:
             opsets.append(helper.make_opsetid(ORT_DOMAIN, 1))
         model = helper.make_model(self.finish(outputs), opset_imports=opsets, ir_version=12)
         path.write_bytes(model.SerializeToString())

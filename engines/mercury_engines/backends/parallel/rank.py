@@ -21,6 +21,7 @@ class Rank:
 
     def __init__(self, model: Model, choice: Choice, setup: Setup, index: int) -> None:
         self._choice, self._index, self._size = choice, index, setup.tensor_parallel_size
+        self._setup = setup
         self._shard = Shard(model, index, self._size)
         self._gpu = choice.gpus[index] if choice.gpus else None
         self.affordable_pages = affordable_pages(
@@ -28,7 +29,9 @@ class Rank:
         )
 
     def load(self, num_pages: int) -> None:
-        self.backend = open_torch(self._shard, self._choice, num_pages, self._gpu, self._summing)
+        self.backend = open_torch(
+            self._shard, self._choice, self._setup, num_pages, self._gpu, self._summing
+        )
 
     def join(self, rendezvous: str) -> None:
         self.group = Group(

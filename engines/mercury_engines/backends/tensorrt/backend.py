@@ -12,7 +12,7 @@ from mercury_engines.backends.base import Activations, Backend, Span
 from mercury_engines.backends.cuda.devices import Gpu
 from mercury_engines.backends.cuda.lane import Call, Lane, Launch
 from mercury_engines.backends.cuda.packing import PassShape, Rotation, bucket, pack
-from mercury_engines.backends.memory import DEVICE_LOGIT_ROWS, DTYPES, PAGE_SIZE
+from mercury_engines.backends.memory import DEVICE_LOGIT_ROWS, PAGE_SIZE, float_type
 from mercury_engines.backends.pool import KVPool
 from mercury_engines.backends.tensorrt.plans import Recipe
 from mercury_engines.backends.tensorrt.ranges import assign
@@ -29,13 +29,20 @@ class TensorRtBackend(Backend):
         """`count_pages` is called once the plans and their scratch have taken their memory."""
         self._config = config = recipe.model.config
         self._denoiser = recipe.model.denoiser
-        self._dtype = DTYPES[recipe.precision]
+        self._dtype = float_type(recipe.precision, on_gpu=True)
         self._profiles = {graph: recipe.ranges.profiles(graph) for graph in recipe.graphs}
         self.lane = Lane(gpu.device, self._dtype)
         self._runner = Runner(recipe.library, folder, recipe.graphs, self.lane)
         num_pages = min(count_pages(), recipe.ranges.pool_rows // config.attention[0].num_kv_heads)
         devices = [gpu.device] * config.num_layers
-        self.pool = KVPool(config.layer_heads, num_pages, PAGE_SIZE, self._dtype, devices)
+        self.pool = KVPool(
+            config.layer_heads,
+            num_pages,
+            PAGE_SIZE,
+            self._dtype,
+            devices,
+            recipe.variant.int8_cache,
+        )
         self._planes = self.pool.by_graph_input()
 
     def forward(self, spans: Sequence[Span]) -> Activations:

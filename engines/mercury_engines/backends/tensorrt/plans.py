@@ -13,6 +13,7 @@ from typing import Any
 from filelock import FileLock
 
 from mercury_engines.backends.onnx.cache import GRAPH_VERSION, default_cache_dir
+from mercury_engines.backends.setup import USUAL, Variant
 from mercury_engines.backends.tensorrt.library import Library
 from mercury_engines.backends.tensorrt.ranges import Ranges
 from mercury_engines.errors import MercuryError
@@ -42,6 +43,7 @@ class Recipe:
     library: Library
     precision: str
     ranges: Ranges
+    variant: Variant = USUAL
 
     @property
     def graphs(self) -> list[str]:
@@ -56,7 +58,7 @@ class Recipe:
             "gpu": self.library.gpu_name,
             "model": self.model.fingerprint,
             "weights": self.model.digest,
-            "precision": self.precision,
+            "precision": self.precision + " with an int8 cache" * self.variant.int8_cache,
             "graph_version": f"{GRAPH_VERSION}.{_COMPILER_VERSION}",
             "ranges": asdict(self.ranges),
             "profiles": {g: [list(p) for p in self.ranges.profiles(g)] for g in self.graphs},
@@ -133,7 +135,14 @@ def _compile_all(scratch: Path, recipe: Recipe, progress: Progress) -> dict[str,
     from mercury_engines.backends.onnx.export import export
     from mercury_engines.backends.tensorrt.compiler import compile_graph
 
-    export(recipe.model, recipe.precision, scratch, progress, fused_attention=True)
+    export(
+        recipe.model,
+        recipe.precision,
+        scratch,
+        progress,
+        fused_attention=True,
+        variant=recipe.variant,
+    )
     task, entries = f"Compiling for {recipe.library.target}", {}
     for done, graph in enumerate(recipe.graphs):
         progress(task, done, len(recipe.graphs))

@@ -1,0 +1,120 @@
+"""Products with packed weights: as ONNX Runtime's own kernels, or as Q/DQ nodes for TensorRT."""
+
+from collections.abc import Callable
+
+import torch
+from onnx import TensorProto
+from torch import Tensor
+
+from mercury_engines.backends.onnx.ops import OnnxOps
+from mercury_engines.backends.onnx.writer import ORT_DOMAIN
+from mercury_engines.models.packed import GROUP, LEVELS, Packed, hadamard, nearest, paired
+
+_ZERO_POINT = (
+    128  # Both operands are unsigned: on AVX2 the signed kernel saturates its 16-bit sums.
+)
+_INT8_ACTIVATIONS = 4  # MatMulNBits' accuracy level: a scale for each group of each row.
+
+
+class PackedOps(OnnxOps):
+    def embed(self, module: str, ids: str) -> str:
+        module = "embed" if module == "head" and self._config.tied_head else module
+        packed = self._table(f"{module}.weight")
+        if packed is None:
+            return super().embed(module, ids)
+        values = self._graph.constant(f"{module}.table", lambda: packed.values)
+        scales = self._graph.constant(
+            f"{module}.steps", lambda: packed.scales[:, 0].to(self._dtype)
+        )
+        return self._mixed(self._rows(values, scales, ids), self._config.hidden_size)
+
+    def _rows(self, values: str, scales: str, ids: str) -> str:
+        """TensorRT lets nothing but DequantizeLinear read an int8 constant."""
+        table = self._graph.node("DequantizeLinear", values, scales, axis=0)
+        return self._graph.node("Gather", table, ids)
+
+    def _table(self, name: str) -> Packed | None:
+        return self._packed(name)
+
+    def _product(self, name: str, read: Callable[[], Tensor], features: int, x: str) -> str:
+        packed = self._packed(name) if name in self._shapes else nearest(read(), "int8")
+        if packed is None:
+            return super()._product(name, read, features, x)
+        x = self._mixed(x, features)
+        y = self._packed_product(name, packed, x)
+        if packed.down is None or packed.up is None:
+            return y
+        for side, factor in (("down", packed.down), ("up", packed.up)):
+            x = super()._product(f"{name}_{side}", factor.clone, features, x)
+        return self.add(y, x)
+
+    def _packed_product(self, name: str, packed: Packed, x: str) -> str:
+        """The standard nodes, from which a compiler makes one kernel that reads the packed weight."""
+        graph, levels = self._graph, packed.levels().T
+        if packed.precision == "int4":
+            values = graph.constant(
+                name, lambda: paired(levels.contiguous().view(torch.uint8) & 15), TensorProto.INT4
+            )
+            scales = graph.constant(f"{name}_scale", lambda: packed.scales.T.to(self._dtype))
+            weight = graph.node("DequantizeLinear", values, scales, axis=0, block_size=GROUP)
+        else:
+            values = graph.constant(name, lambda: levels)
+            scales = graph.constant(f"{name}_scale", lambda: packed.scales[:, 0].to(self._dtype))
+            weight = graph.node("DequantizeLinear", values, scales, axis=1)
+        if packed.input_scale is not None:
+            step = graph.scalar(float(packed.input_scale), self._dtype)
+            zero = graph.scalar(0.0, torch.float8_e4m3fn)
+            x = graph.node(
+                "DequantizeLinear", graph.node("QuantizeLinear", x, step, zero), step, zero
+            )
+        return graph.node("MatMul", x, weight)
+
+    def _mixed(self, x: str, features: int) -> str:
+        graph, matrix = self._graph, hadamard(features)
+        constant = graph.constant(f"hadamard{len(matrix)}", lambda: matrix.to(self._dtype))
+        blocks = graph.node("MatMul", graph.reshape(x, -1, len(matrix)), constant)
+        return graph.reshape(blocks, -1, features)
+
+
+class IntegerOps(PackedOps):
+    """Activations are scaled within their row, so that no row depends on the rest of its batch."""
+
+    def _table(self, name: str) -> Packed | None:
+        """A table is mapped, and costs memory only for the rows that are used. So it need not be rounded."""
+        return self._packed(name) if self._is_quantised else None
+
+    def _rows(self, values: str, scales: str, ids: str) -> str:
+        rows, steps = (self._graph.node("Gather", table, ids) for table in (values, scales))
+        return self._graph.node("DequantizeLinear", rows, steps, axis=0)
+
+    def _packed_product(self, name: str, packed: Packed, x: str) -> str:
+        return (self._int4 if packed.precision == "int4" else self._int8)(name, packed, x)
+
+    def _int8(self, name: str, packed: Packed, x: str) -> str:
+        graph, most = self._graph, LEVELS["int8"]
+        # A row of zeros divides to NaN, which quantises to some integer and is scaled back by zero.
+        peak = graph.node("ReduceMax", graph.node("Abs", x), graph.integers(1))
+        zero = graph.scalar(_ZERO_POINT, torch.uint8)
+        integers = graph.node(
+            "QuantizeLinear", graph.node("Div", x, peak), graph.scalar(1 / most), zero
+        )
+        weight = self._matrix(name, lambda: (packed.values.view(torch.uint8) ^ _ZERO_POINT).mT)
+        scale = self._matrix(f"{name}_scale", lambda: packed.scales[..., 0] / most)
+        return graph.node(
+            "MatMulIntegerToFloat", integers, weight, peak, scale, zero, zero, domain=ORT_DOMAIN
+        )
+
+    def _int4(self, name: str, packed: Packed, x: str) -> str:
+        outputs, groups = packed.scales.shape[-2:]
+        return self._graph.node(
+            "MatMulNBits",
+            x,
+            self._matrix(name, lambda: packed.values.unflatten(-1, (groups, -1))),
+            self._matrix(f"{name}_scale", packed.scales.float),
+            domain=ORT_DOMAIN,
+            K=groups * GROUP,
+            N=outputs,
+            bits=4,
+            block_size=GROUP,
+            accuracy_level=_INT8_ACTIVATIONS,
+        )

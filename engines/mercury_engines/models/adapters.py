@@ -1,0 +1,166 @@
+"""Reads a LoRA adapter in PEFT's format, as factors of the decoder's own weights."""
+
+import hashlib
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from mercury_engines.errors import MercuryError
+from mercury_engines.files import read_json
+from mercury_engines.models.adapter_places import ADAPTER_CONFIG
+from mercury_engines.models.checkpoint import Checkpoint, TensorFiles, stored_names
+from mercury_engines.models.config import DecoderConfig, read_config
+from mercury_engines.models.decoder import decoder_shapes
+from mercury_engines.models.packed import is_product
+from mercury_engines.models.source import BaseReference, locate
+
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+# Each of these computes something else than `B @ A`, though the tensors may look the same.
+_UNSUPPORTED = (
+    "use_dora", "use_qalora", "lora_bias", "fan_in_fan_out", "layer_replication",
+    "alora_invocation_tokens", "target_parameters", "arrow_config",
+)  # fmt: skip
+_REWRITES_THE_BASE = ("pissa", "olora", "corda", "loftq")
+
+
+class Factors(NamedTuple):
+    """`up @ down` is added to a weight."""
+
+    down: Tensor
+    up: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Adapter:
+    digest: str
+    """Changes with anything that it computes."""
+    factors: Mapping[str, Factors]
+    """By module, in fp32."""
+
+
+class _Piece(NamedTuple):
+    module: str
+    rows: slice
+    shape: tuple[int, ...]
+    """Of the module's whole weight."""
+
+
+def adaptable(config: DecoderConfig) -> dict[str, tuple[int, ...]]:
+    """The layers' dense products."""
+    return {
+        name.removesuffix(".weight"): shape
+        for name, shape in decoder_shapes(config).items()
+        if name.startswith("layers.") and len(shape) == 2 and is_product(name, shape)
+    }
+
+
+class AdapterFiles:
+    """Checked against the model when opened, which reads no tensor."""
+
+    def __init__(self, folder: Path, config: DecoderConfig, base: BaseReference) -> None:
+        settings = read_json(folder / ADAPTER_CONFIG)
+        _require_plain_lora(settings)
+        _require_same_base(settings.get("base_model_name_or_path"), base)
+        if not (folder / ADAPTER_WEIGHTS).exists():
+            raise MercuryError(f"it has no {ADAPTER_WEIGHTS}; pickled weights are never loaded")
+        self._files = TensorFiles([folder / ADAPTER_WEIGHTS])
+        self._pieces: dict[str, tuple[_Piece, float]] = {}
+        targets, shapes = _targets(config), self._files.shapes
+        for tensor in sorted(shapes):
+            stem = re.sub(r"\.lora_[AB]\.weight$", "", tensor)
+            stored = stem.removeprefix("base_model.model.")
+            if stored not in targets:
+                raise MercuryError(
+                    f"{tensor} is not a LoRA factor of one of this model's attention or MLP "
+                    "projections; it is for another base, or adapts a part that cannot be"
+                )
+            piece = targets[stored]
+            down, up = (shapes.get(f"{stem}.lora_{side}.weight", ()) for side in "AB")
+            outputs, rank = piece.rows.stop - piece.rows.start, down[0] if down else 0
+            if (down, up) != ((rank, piece.shape[1]), (outputs, rank)) or not rank:
+                raise MercuryError(
+                    f"it is for another base: its factors of {stored} are shaped {up} and {down}, "
+                    f"and this model's weight {(outputs, piece.shape[1])}"
+                )
+            self._pieces[stem] = (piece, _gain(settings, stored, rank))
+        if not self._pieces:
+            raise MercuryError(f"its {ADAPTER_WEIGHTS} holds no tensor")
+
+    def read(self) -> Adapter:
+        """Projections that the decoder joins get their factors side by side."""
+        digest = hashlib.sha256()
+        parts: dict[str, list[Factors]] = {}
+        for stem, (piece, gain) in self._pieces.items():
+            down, own = (self._files.read(f"{stem}.lora_{s}.weight").float() for s in "AB")
+            up = torch.zeros(piece.shape[0], len(down))
+            up[piece.rows] = own * gain
+            if not (down.sum() + up.sum()).isfinite():
+                raise MercuryError(f"its factors of {piece.module} are not finite")
+            parts.setdefault(piece.module, []).append(Factors(down, up))
+            digest.update(piece.module.encode() + down.numpy().tobytes() + up.numpy().tobytes())
+        factors = {
+            module: Factors(torch.cat([f.down for f in each]), torch.cat([f.up for f in each], 1))
+            for module, each in parts.items()
+        }
+        return Adapter(digest.hexdigest()[:32], factors)
+
+
+def _targets(config: DecoderConfig) -> dict[str, _Piece]:
+    """By the checkpoint's name for each projection."""
+    targets = {}
+    for module, shape in adaptable(config).items():
+        stored = stored_names(config, f"{module}.weight")
+        sizes = [shape[0] // len(stored)] * len(stored)
+        if module.endswith((".qkv", ".qk")) and len(stored) > 1:
+            layer = config.attention[int(module.split(".")[1])]
+            sizes = [layer.query_width, *[layer.kv_width] * (len(stored) - 1)]
+        for index, name in enumerate(stored):
+            rows = slice(sum(sizes[:index]), sum(sizes[: index + 1]))
+            targets[name.removesuffix(".weight")] = _Piece(module, rows, shape)
+    return targets
+
+
+def _gain(settings: Mapping[str, Any], stored: str, rank: int) -> float:
+    try:
+        patterns = (settings.get("alpha_pattern") or {}).items()
+        own = (alpha for key, alpha in patterns if re.fullmatch(rf"(.*\.)?({key})", stored))
+        alpha = float(next(own, settings.get("lora_alpha", 8)))
+    except (AttributeError, TypeError, ValueError, re.error):
+        raise MercuryError("its lora_alpha or alpha_pattern is not valid") from None
+    return alpha / (math.sqrt(rank) if settings.get("use_rslora") else rank)
+
+
+def _require_plain_lora(settings: Mapping[str, Any]) -> None:
+    if settings.get("peft_type") != "LORA":
+        raise MercuryError(f"its peft_type is {settings.get('peft_type')!r:.40}, and not LORA")
+    for name in filter(settings.get, _UNSUPPORTED):
+        raise MercuryError(f"it sets {name}, which is not supported; merge it with peft instead")
+    if str(settings.get("init_lora_weights")).lower().startswith(_REWRITES_THE_BASE):
+        raise MercuryError("it was trained on rewritten base weights; let peft convert it to LoRA")
+
+
+def _require_same_base(declared: Any, base: BaseReference) -> None:
+    """By the weights if the declared base is on this machine, and else by hub name."""
+    if not isinstance(declared, str) or declared == base.model or base.fingerprint == "dummy":
+        return
+    try:
+        source = locate(declared, offline=True)
+        is_same = base.fingerprint == (
+            source.quantised.original.fingerprint
+            if source.quantised
+            else Checkpoint(source.folder, read_config(source.folder)).fingerprint()
+        )
+    except (MercuryError, OSError):
+        names = [re.fullmatch(r"\w[\w.-]*/([\w.-]+)", name) for name in (declared, base.model)]
+        is_same = not all(names) or len({found[1].lower() for found in names if found}) == 1
+    if not is_same:
+        raise MercuryError(
+            f"it is for another base, {declared}; to use it anyway, "
+            f"remove base_model_name_or_path from its {ADAPTER_CONFIG}"
+        )

@@ -1,0 +1,60 @@
+"""The weights of a folder that `mercury optimize` wrote. docs/memory.md describes the format."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from safetensors.torch import save
+from torch import Tensor
+
+from mercury_engines.errors import MercuryError
+from mercury_engines.models.checkpoint import Checkpoint, TensorFiles
+from mercury_engines.models.config import DecoderConfig
+from mercury_engines.models.decoder import decoder_shapes
+from mercury_engines.models.hub import QUANTISED_WEIGHTS
+from mercury_engines.models.packed import GROUP, PARTS, Packed, mixed
+
+
+class QuantisedCheckpoint(Checkpoint):
+    """Its tensors have the decoder's own names. A packed one has its parts beside it."""
+
+    def __init__(self, folder: Path, config: DecoderConfig) -> None:
+        path = folder / QUANTISED_WEIGHTS
+        self._files = TensorFiles([path])
+        self._shapes = decoder_shapes(config)
+        if config.tied_head:
+            del self._shapes["head.weight"]
+        found = self._files.shapes
+        self._parts = {
+            name: [name, *(f"{name}.{part}" for part in PARTS if f"{name}.{part}" in found)]
+            for name in self._shapes
+        }
+        for name, shape in self._shapes.items():
+            *rows, inputs = shape
+            layouts = [
+                (shape, None),
+                (shape, (*rows, 1)),
+                ((*rows, inputs // 2), (*rows, inputs // GROUP)),
+            ]
+            if (found.get(name), found.get(f"{name}.scales")) not in layouts:
+                raise MercuryError(
+                    f"{path} lacks the tensor {name} of shape {shape}; optimize the model again"
+                )
+
+    def packed(self, name: str) -> Packed | None:
+        values, *others = self._parts[name]
+        parts = {part.rpartition(".")[2]: self._files.read(part) for part in others}
+        return Packed(self._files.read(values), **parts) if parts else None
+
+    def parts(self, name: str) -> list[Tensor]:
+        packed = self.packed(name)
+        return [mixed(packed.widened()) if packed else self._files.read(name)]
+
+
+def save_weights(folder: Path, weights: Mapping[str, Tensor | Packed]) -> None:
+    tensors: dict[str, Tensor] = {}
+    for name, weight in weights.items():
+        parts = {"values": weight} if isinstance(weight, torch.Tensor) else weight.tensors
+        for part, tensor in parts.items():
+            tensors[name if part == "values" else f"{name}.{part}"] = tensor.cpu().contiguous()
+    (folder / QUANTISED_WEIGHTS).write_bytes(save(tensors))

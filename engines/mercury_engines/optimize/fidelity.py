@@ -1,0 +1,108 @@
+"""How far a model's predictions are from a reference's, on the same samples."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from mercury_engines.backends.base import Span
+from mercury_engines.backends.memory import LOGIT_ROWS
+from mercury_engines.engine import Engine
+from mercury_engines.models.decoder import head
+from mercury_engines.models.model import Model
+from mercury_engines.optimize import passes
+from mercury_engines.optimize.samples import Sample, is_causal
+
+_TOP = 64  # The divergence takes all other tokens as one.
+_PROMPT_CHUNK, _ANSWER_CHUNK = 256, 8
+
+
+class Predictions(NamedTuple):
+    """One row for each scored token."""
+
+    loss: Tensor
+    best: Tensor
+    ids: Tensor
+    """`[rows, top]`: the reference's likeliest tokens."""
+    logprobs: Tensor
+
+
+def predictions(
+    logits: Iterable[Tensor], samples: Sequence[Sample], reference: Predictions | None = None
+) -> Predictions:
+    targets = torch.tensor([target for sample in samples for target in sample.targets])
+    parts, end = [], 0
+    for chunk in logits:
+        rows, logprobs = slice(end, end := end + len(chunk)), chunk.cpu().log_softmax(dim=1)
+        ids = reference.ids[rows] if reference else logprobs.topk(min(_TOP, chunk.shape[1])).indices
+        loss = -logprobs.gather(1, targets[rows, None])[:, 0]
+        parts.append((loss, logprobs.argmax(dim=1), ids, logprobs.gather(1, ids)))
+    return Predictions(*map(torch.cat, zip(*parts, strict=True)))
+
+
+@torch.inference_mode()
+def exact_logits(model: Model, samples: Sequence[Sample], device: torch.device) -> Iterator[Tensor]:
+    for batch in passes.in_batches(samples):
+        ops, hidden = passes.run(model, batch, device)
+        yield from (head(ops, model.config, rows) for rows in hidden.split(LOGIT_ROWS))
+
+
+@torch.inference_mode()
+def served_logits(engine: Engine, samples: Sequence[Sample]) -> Iterator[Tensor]:
+    """Through the engine's cache, so that its rounding counts too."""
+    backend, allocator = engine.loop.backend, engine.loop.scheduler.allocator
+    size, shares = allocator.page_size, is_causal(engine.method)
+    for span, rows, _ in samples:
+        pages = allocator.take_prefix(span.tokens, rows[0]) if shares else []
+        states, start, length = [], len(pages) * size, len(span.tokens)
+        allocator.grow(pages, length)
+        try:
+            while start < length:
+                # Keys of the same pass are never rounded, so an answer must go in small steps.
+                reach = max(start + _ANSWER_CHUNK, rows[0]) if backend.pool.scales else length
+                end = span.visible_until[min(reach, start + _PROMPT_CHUNK, length) - 1]
+                hidden, kv = backend.forward([_piece(span, start, end, pages)])
+                slots = [pages[at // size] * size + at % size for at in range(start, end)]
+                backend.pool.commit(kv, slots)
+                if shares:
+                    allocator.publish(pages, span.tokens, start, end)
+                states.append(hidden[[row - start for row in rows if start <= row < end]])
+                start = end
+        finally:
+            allocator.release(pages)
+        yield from map(backend.head, torch.cat(states).split(LOGIT_ROWS))
+
+
+def _piece(span: Span, start: int, end: int, pages: Sequence[int]) -> Span:
+    added = span.added
+    if added is not None:
+        added = added[: max(0, end - max(start, len(span.tokens) - len(added)))]
+    until = span.visible_until[start:end]
+    return Span(span.tokens[start:end], range(start, end), until, pages, start, added)
+
+
+def compare(reference: Predictions, own: Predictions, samples: Sequence[Sample]) -> dict[str, Any]:
+    """The interval is 95%, and takes each answer as one draw."""
+    counts = torch.tensor([len(sample.rows) for sample in samples])
+    excess = (own.loss - reference.loss).double()
+    mean = float(excess.mean())
+    sums = torch.stack([part.sum() for part in excess.split(counts.tolist())])
+    spread = float((sums - mean * counts).norm() / counts.sum())
+    margin = 1.96 * spread * math.sqrt(len(samples) / max(1, len(samples) - 1))
+
+    def with_rest(logprobs: Tensor) -> Tensor:
+        rest = (1 - logprobs.exp().sum(dim=1, keepdim=True)).clamp(min=1e-7)
+        return torch.cat([logprobs, rest.log()], dim=1)
+
+    p, q = with_rest(reference.logprobs), with_rest(own.logprobs)
+    return {
+        "perplexity_ratio": round(math.exp(mean), 5),
+        "perplexity_ratio_interval": [round(math.exp(mean + m), 5) for m in (-margin, margin)]
+        if len(samples) > 1
+        else None,
+        "top_token_agreement": round(float((own.best == reference.best).float().mean()), 4),
+        "kl_divergence": round(float((p.exp() * (p - q)).sum(dim=1).mean()), 5),
+        "scored_tokens": len(excess),
+    }

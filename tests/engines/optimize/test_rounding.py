@@ -1,0 +1,79 @@
+"""Packing, second-order rounding, and the choice of precisions."""
+
+import math
+
+import pytest
+import torch
+
+from mercury_engines.models.packed import mixed, nearest, packed_bytes
+from mercury_engines.optimize.budget import Option, choose
+from mercury_engines.optimize.rounding import Curvature, rounded, with_residual
+
+
+def randn(*shape, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def correlated(tokens, seed):
+    return randn(tokens, 128, seed=seed) @ (randn(128, 128, seed=9) * 0.95 ** torch.arange(128)).T
+
+
+@pytest.mark.parametrize(
+    ("precision", "features", "error"),
+    [("int8", 96, 0.008), ("int8", 7, 0.008), ("fp8", 64, 0.03), ("int4", 96, 0.1)],
+)
+def test_a_packed_weight_has_its_size_and_comes_back(precision, features, error):
+    weight = randn(3, 50, features)
+    packed = nearest(weight, precision)
+    assert packed.nbytes == packed_bytes(precision, weight.shape)
+    assert error / 3 < (mixed(packed.widened()) - weight).norm() / weight.norm() < error
+
+
+@pytest.mark.parametrize("precision", ["int4", "int8", "fp8"])
+def test_passing_errors_on_beats_plain_rounding_on_new_inputs_by_as_much_as_expected(precision):
+    weight, unseen = randn(64, 128), mixed(correlated(2000, 2))
+    curvature = Curvature(mixed(correlated(2000, 1)), torch.ones(2000))
+    plain, careful = (
+        (unseen @ (packed.widened() - mixed(weight)).T).square().sum()
+        for packed in (nearest(weight, precision), rounded(mixed(weight), precision, curvature))
+    )
+    assert careful / plain < 0.3
+    assert careful / plain == pytest.approx(curvature.cost(True) / curvature.cost(False), rel=0.6)
+
+
+def test_a_weight_is_corrected_for_what_earlier_layers_did_to_its_inputs():
+    weight, exact = randn(64, 128), randn(4000, 128, seed=1)
+    shrunk = 0.8 * exact
+    corrected = Curvature(shrunk, torch.ones(4000)).corrected(weight, exact - shrunk)
+    assert (0.8 * corrected - weight).norm() < 0.55 * (0.8 * weight - weight).norm()
+
+
+def test_a_residual_is_added_only_where_it_pays_and_fits():
+    weight, curvature = randn(512, 256), Curvature(randn(2000, 256, seed=1), torch.ones(2000))
+    packed, even = rounded(weight, "int4", curvature), torch.ones(512)
+    uneven = torch.cat([torch.full((4,), 1e4), even[4:]])
+    assert with_residual(packed, weight, curvature, even, math.inf) is packed
+    assert with_residual(packed, weight, curvature, uneven, 100) is packed
+    better = with_residual(packed, weight, curvature, uneven, math.inf)
+    before, after = ((each.widened() - weight)[:4].norm() for each in (packed, better))
+    assert (len(better.down), after < 0.2 * before) == (4, True)
+
+
+def test_bytes_go_where_they_remove_most_loss():
+    def options(size, loss):
+        return [
+            Option("int4", size, loss),
+            Option("int8", 2 * size, loss / 99),
+            Option("bf16", 4 * size, 0),
+        ]
+
+    def chosen(most_bytes, most_loss):
+        menu = {"frail": options(10, 5.0), "large": options(100, 9.0), "hardy": options(10, 0.1)}
+        return [
+            o.precision for o in choose(menu, most_bytes, lambda loss: loss <= most_loss).values()
+        ]
+
+    assert chosen(120, 0) == ["int4"] * 3
+    assert chosen(130, 0) == chosen(math.inf, 9.2) == ["int8", "int4", "int4"]
+    assert chosen(math.inf, 1) == ["int8", "int8", "int4"]
+    assert chosen(math.inf, 0) == ["bf16"] * 3
