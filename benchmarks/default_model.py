@@ -1,11 +1,10 @@
 """Measures mercury-mini for docs/performance.md. Run it with nothing else on the machine.
 
-python -m benchmarks.default_model {exact,perplexity,yield,speed} support.jsonl mixed.jsonl
+python -m benchmarks.default_model {exact,yield,speed} support.jsonl mixed.jsonl
 """
 
 import argparse
 import json
-import math
 import signal
 import statistics
 import subprocess
@@ -24,7 +23,6 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from mercury_engines import Engine, Sampling
-from mercury_engines.backends.base import Span
 from mercury_serve.bench.load import Sample
 from mercury_serve.bench.report import tokens_per_step
 from mercury_serve.config import Settings
@@ -87,35 +85,6 @@ class Benchmark:
                 "cached tokens": sum(result.cached_tokens for result in warm),
                 "small cache": equal(engine.generate(prompts, self.greedy)),
                 "preemptions": engine.loop.scheduler.num_preemptions,
-            }
-        return report
-
-    def perplexity(self) -> Report:
-        """int8 against fp32, on fp32's own greedy answers."""
-        exact, rounded = (Engine.load("mercury-mini", precision=p) for p in ("fp32", "int8"))
-
-        def logprobs(engine: Engine, prompt: list[int], answer: list[int]) -> torch.Tensor:
-            backend = engine.loop.backend
-            hidden = backend.forward([Span.causal(prompt + answer[:-1], [], 0)]).hidden
-            return backend.head(hidden[-len(answer) :]).log_softmax(dim=1)
-
-        report = {}
-        for path in self.files:
-            prompts, rows = self.prompts(path), []
-            for prompt, result in zip(prompts, exact.generate(prompts, self.greedy), strict=True):
-                p, q = (logprobs(engine, prompt, result.token_ids) for engine in (exact, rounded))
-                loss = (p - q).gather(1, torch.tensor(result.token_ids)[:, None])[:, 0]
-                rows.append(
-                    torch.stack(
-                        [loss, p.argmax(1) == q.argmax(1), (p.exp() * (p - q)).sum(1)], dim=1
-                    )
-                )
-            loss, same, divergence = torch.cat(rows).mean(dim=0).tolist()
-            report[path.name] = {
-                "tokens": sum(map(len, rows)),
-                "perplexity ratio": math.exp(loss),
-                "same top token": same,
-                "KL": divergence,
             }
         return report
 
@@ -237,7 +206,6 @@ def peak_memory(pid: int) -> int:
 def main() -> None:
     parts = {
         "exact": Benchmark.exact,
-        "perplexity": Benchmark.perplexity,
         "yield": Benchmark.yields,
         "speed": Benchmark.speed,
     }

@@ -17,17 +17,19 @@ from pydantic_settings import (
 )
 
 from mercury_engines import MercuryError
+from mercury_engines.models.adapter_places import AdapterPlaces
 from mercury_engines.models.source import DEFAULT_MODEL
 from mercury_serve.protocol.access import FilterSettings, Key, digest, require_distinct
 
 Backend = Literal["auto", "onnxruntime", "torch", "tensorrt"]
 Kernels = Literal["auto", "flash-attn", "triton", "plain"]
+KvCacheDtype = Literal["auto", "int8"]
 LoadFormat = Literal["auto", "dummy"]
 Precision = Literal["auto", "fp32", "bf16", "fp8", "int8", "int4"]
 
 _BACKEND_OPTIONS = {
     "backend", "precision", "kernels", "tensor_parallel_size", "kv_cache_tokens", "max_sequences",
-    "gpu_memory_utilization", "chunk_size", "threads", "cache_dir", "plans",
+    "gpu_memory_utilization", "chunk_size", "threads", "cache_dir", "plans", "kv_cache_dtype",
 }  # fmt: skip
 
 _SECRETS = ("api_key", "keys", "keys_file")
@@ -78,6 +80,11 @@ class Settings(BaseSettings):
     plans: Path | None = None
     kernels: Kernels = "auto"
     self_check: bool = True
+    kv_cache_dtype: KvCacheDtype = "auto"
+    adapters: dict[Annotated[str, Field(min_length=1)], Path] = {}
+    adapter_dir: Path | None = None
+    max_adapters: PositiveInt = 8
+    merge_adapter: Path | None = None
 
     models: tuple[dict[str, Any], ...] = ()
 
@@ -150,6 +157,10 @@ class Settings(BaseSettings):
     def most_replicas(self) -> int:
         return self.max_replicas or max(1, self.min_replicas)
 
+    @property
+    def adapter_places(self) -> AdapterPlaces:
+        return AdapterPlaces(self.adapters, self.adapter_dir)
+
     def each_model(self) -> "list[Settings]":
         """These settings under each entry of `models`. If `model` is given too, it picks one of them."""
         if not self.models:
@@ -160,6 +171,11 @@ class Settings(BaseSettings):
         if len(set(names)) < len(names):
             raise MercuryError(
                 "two of the models have one name; give each its own served_model_name"
+            )
+        adapters = [*names, *(name for settings in each for name in settings.adapters)]
+        if len(set(adapters)) < len(adapters):
+            raise MercuryError(
+                "an adapter has another's name, or a model's; list each under one model"
             )
         if "model" not in self.model_fields_set:
             return each
@@ -192,6 +208,8 @@ class Settings(BaseSettings):
             raise ValueError(
                 "lite runs one replica without Ray, so it takes no address, gateways or replica counts"
             )
+        if self.name in self.adapters:
+            raise ValueError(f"the adapter {self.name} has the model's own name")
         if self.keys_file is not None and not self.keys_file.name:
             raise ValueError("keys_file is empty")
         require_distinct(self.listed_keys())
@@ -243,7 +261,9 @@ def read_keys(path: Path) -> list[Key]:
 
 
 def check_keys(models: Sequence[Settings]) -> None:
-    names = {settings.name for settings in models}
+    if any(settings.adapter_dir for settings in models):  # An adapter may arrive there later.
+        return
+    names = {name for settings in models for name in (settings.name, *settings.adapters)}
     for key in models[0].keys or ():
         if unknown := sorted(set(key.models or ()) - names):
             raise MercuryError(

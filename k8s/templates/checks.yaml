@@ -43,12 +43,16 @@
   {{- end }}
 {{- end }}
 {{- $names := list }}
-{{- range (include "mercury.models" . | fromJson).models }}{{ $names = append $names .name }}{{ end }}
+{{- $isOpen := false }}
+{{- range (include "mercury.models" . | fromJson).models }}
+  {{- $names = concat $names (list .name) (keys (.settings.adapters | default dict)) }}
+  {{- $isOpen = or $isOpen .settings.adapter_dir }}
+{{- end }}
 {{- $seen := list }}
 {{- range $key := .Values.settings.keys }}
   {{- if or (has $key.name $seen) (has (lower $key.sha256) $seen) }}{{ fail (printf "settings.keys: %s repeats a name or a sha256" $key.name) }}{{ end }}
   {{- $seen = concat $seen (list $key.name (lower $key.sha256)) }}
   {{- range $key.models }}
-    {{- if not (has . $names) }}{{ fail (printf "settings.keys: %s names the model %s, which is not served" $key.name .) }}{{ end }}
+    {{- if not (or $isOpen (has . $names)) }}{{ fail (printf "settings.keys: %s names the model %s, which is not served" $key.name .) }}{{ end }}
   {{- end }}
 {{- end }}

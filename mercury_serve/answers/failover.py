@@ -119,7 +119,7 @@ class Failover:
 
 
 def _identity(job: Job) -> int:
-    return hash((tuple(job.prompt), job.grammar))
+    return hash((tuple(job.prompt), job.grammar, job.sampling.adapter))
 
 
 def _quarantined() -> ApiError:

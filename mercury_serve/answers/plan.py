@@ -52,7 +52,7 @@ def plan_for(
 ) -> Plan:
     """It may take a while, so call it off the event loop. `arrived` is by the wall clock."""
     chat = request if isinstance(request, ChatRequest) else None
-    sampling, form = request.sampling(), request.format()
+    sampling, form = replace(request.sampling(), adapter=model.adapter), request.format()
     _refuse_conflicts(request, chat, form)
     model.text.limits.check_ids(sampling.logit_bias or (), "logit_bias")
     model.text.limits.check_ids(request.stop_token_ids, "stop_token_ids")

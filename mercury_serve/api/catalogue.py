@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from mercury_serve.answers.served import Served
+from mercury_serve.answers.served import Models, Served
 from mercury_serve.config import Settings
 from mercury_serve.protocol.access import Key
 from mercury_serve.protocol.errors import unknown_model
@@ -20,7 +20,7 @@ _SAMPLING = (
 
 class Catalogue:
     def __init__(self, models: Sequence[Served]) -> None:
-        self.models = {model.settings.name: model for model in models}
+        self.models = Models(models)
         self._created = int(time.time())
 
     @property
@@ -29,14 +29,14 @@ class Catalogue:
         return next(iter(self.models.values())).settings
 
     def visible(self, key: Key | None) -> list[str]:
-        return [name for name in self.models if key is None or key.may_use(name)]
+        return [name for name in self.models.names() if key is None or key.may_use(name)]
 
     def require(self, name: str | None, key: Key | None) -> Served:
         """With no name, the first. A model that a key may not use does not exist for it."""
-        names = self.visible(key)
-        if not names or (name is not None and name not in names):
-            raise unknown_model(name or "", names)
-        return self.models[names[0] if name is None else name]
+        name = next(iter(self.visible(key)), "") if name is None else name
+        if (key is None or key.may_use(name)) and (model := self.models.find(name)):
+            return model
+        raise unknown_model(name, self.visible(key))
 
     async def listing(self, key: Key | None, route: str | None) -> dict[str, Any]:
         """With `route`, only those that answer on it."""
@@ -58,6 +58,7 @@ class Catalogue:
             "name": name,
             "created": self._created,
             "owned_by": "mercury-serve",
+            "parent": model.settings.name if model.adapter else None,
             "max_model_len": context,
             "context_length": context,
             "max_output_length": context - 1,

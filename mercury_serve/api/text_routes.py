@@ -75,7 +75,7 @@ class TextRoutes:
                 self.catalogue.require(body.model, key),
                 request.headers.get("x-deadline-ms"),
             )
-            facts["model"] = model.settings.name
+            facts["model"] = body.model
             return body.stream, model, plan_for(body, model, key, arrived, header)
 
         stream, model, plan = await self._with_body(request, kind, lay_out)

@@ -1,4 +1,4 @@
-"""The plots of `mercury eval` and `mercury simulate`."""
+"""The plots of `mercury eval`, `mercury optimize` and `mercury simulate`."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -36,6 +36,28 @@ def plot_ladder(path: Path, title: str, task: str, rungs: Mapping[str, Mapping[s
     axes.set(xlabel="Tokens a second", ylabel=f"{score}, with 95% intervals", xlim=0, ylim=0)
     axes.set_title(title, parse_math=False)
     axes.legend()
+    _save(figure, path)
+
+
+def plot_precisions(path: Path, report: Mapping[str, Any]) -> None:
+    figure = Figure((9, 4.2), layout="constrained")
+    axes, layers = figure.subplots(), report["layers"]
+    for colour, precision in enumerate(("int4", "int8", "fp8", "bf16")):
+        points = {
+            at: max(1e-9, *layer["sensitivity"].values())
+            for at, layer in enumerate(layers.values())
+            if layer["precision"] == precision
+        }
+        if points:
+            axes.bar(list(points), list(points.values()), color=f"C{colour}", label=precision)
+    marked = dict(list(enumerate(layers))[:: max(1, len(layers) // 8)])
+    axes.set_xticks(list(marked), [name.removeprefix("layers.") for name in marked.values()])
+    axes.set(
+        xlabel="Product", ylabel="Estimated KL divergence at its lowest precision", yscale="log"
+    )
+    title = "{bits_per_weight:.2f} bits a weight, perplexity {perplexity_ratio:.3f} times fp32's"
+    axes.set_title(title.format_map(report))
+    axes.legend(title="Chosen")
     _save(figure, path)
 
 

@@ -44,6 +44,8 @@ def batch(
     max_model_len: options.MaxModelLen = None,
     tensor_parallel_size: options.TensorParallelSize = None,
     cache_dir: options.CacheDir = None,
+    kv_cache_dtype: options.KvCacheDtype = None,
+    merge_adapter: options.MergeAdapter = None,
     max_tokens: Annotated[int | None, Option(min=1, help="For rows that have none.")] = None,
     temperature: Annotated[
         float | None, Option(min=0, max=2, help="For rows that have none. Default: 1.")

@@ -21,6 +21,9 @@ def build(
     cache_dir: options.CacheDir = None,
     max_model_len: options.MaxModelLen = None,
     chunk_size: options.ChunkSize = None,
+    kv_cache_dtype: options.KvCacheDtype = None,
+    adapter_dir: options.AdapterDir = None,
+    merge_adapter: options.MergeAdapter = None,
     target: Annotated[
         str | None,
         Option(help="For TensorRT: the GPU's architecture, such as sm89. Default: this one's."),

@@ -1,8 +1,7 @@
 """`mercury convert`"""
 
-from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Option
 
@@ -11,11 +10,6 @@ from mercury_serve.cli import options
 from mercury_serve.cli.output import note, progress_display, show
 from mercury_serve.config import load_settings
 from mercury_serve.text.datasets import Row, read_rows, starter_prompts
-
-if TYPE_CHECKING:
-    from mercury_serve.text.tokenizer import Tokenizer
-
-_TEXT_WINDOW = 192  # Tokens. A long text is cut into pieces, and the model continues each.
 
 
 def convert(
@@ -68,7 +62,7 @@ def convert(
         raise MercuryError(
             f"--max-tokens must be below the model's context of {text.limits.max_model_len}"
         )
-    prompts = _encode(rows[:limit], text.tokenizer, min(_TEXT_WINDOW, room))
+    prompts = [prompt for row in rows[:limit] for prompt in row.prompts(text.tokenizer, room)]
     fitting = [prompt for prompt in prompts if 0 < len(prompt) <= room]
     if len(fitting) < len(prompts):
         note(f"Leaving out {len(prompts) - len(fitting)} prompts that do not fit in {room} tokens")
@@ -92,18 +86,3 @@ def convert(
             progress=progress,
         )
     show({"output": str(output)} | record, as_json)
-
-
-def _encode(rows: Iterable[Row], tokenizer: "Tokenizer", window: int) -> list[list[int]]:
-    prompts = []
-    for row in rows:
-        if not row.messages:
-            ids = tokenizer.encode_text(row.text)
-            prompts += [ids[start : start + window] for start in range(0, len(ids), window)]
-        elif tokenizer.has_template:
-            prompts.append(tokenizer.encode_chat(row.messages))
-        else:
-            prompts.append(
-                tokenizer.encode_text("\n\n".join(message.content for message in row.messages))
-            )
-    return prompts

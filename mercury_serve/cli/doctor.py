@@ -67,6 +67,7 @@ def _examine_model(settings: Settings, report: dict[str, Any]) -> None:
     from mercury_engines.models.hub import NotDownloadedError
     from mercury_engines.models.model import Model
     from mercury_engines.models.source import locate
+    from mercury_serve.worker.calibrated import calibrated_folder
     from mercury_serve.worker.prepare import setup_for
     from mercury_serve.worker.profile import read_calibration
 
@@ -76,9 +77,15 @@ def _examine_model(settings: Settings, report: dict[str, Any]) -> None:
     with suppress(NotDownloadedError):
         model = Model(
             locate(
-                settings.model, settings.revision, load_format=settings.load_format, offline=True
+                settings.model,
+                settings.revision,
+                load_format=settings.load_format,
+                offline=True,
+                merged=settings.merge_adapter,
             )
         )
+    if model and (rounded := calibrated_folder(settings, model)) and rounded.exists():
+        model = Model(locate(rounded))
     setup = setup_for(settings, model)
     report.update(downloaded=model is not None, method=setup.method or None)
     if model:
@@ -96,7 +103,7 @@ def _examine_model(settings: Settings, report: dict[str, Any]) -> None:
             recipe.cache_folder(cache_dir), recipe
         )
     elif model:
-        folder = cache.build_folder(model, choice.precision, cache_dir)
+        folder = cache.build_folder(model, choice.precision, cache_dir, setup.variant)
         report["built"] = choice.backend == "torch" or cache.is_built(folder)
     if choice.backend != "torch" and not report["built"]:
         cache.require_writable_cache(cache_dir)

@@ -8,7 +8,18 @@ import typer
 
 from mercury_engines import MercuryError
 from mercury_serve import __version__
-from mercury_serve.cli import batch, bench, build, chat, convert, doctor, key, serve, simulate
+from mercury_serve.cli import (
+    batch,
+    bench,
+    build,
+    chat,
+    convert,
+    doctor,
+    key,
+    optimize,
+    serve,
+    simulate,
+)
 from mercury_serve.cli.eval import evaluate
 from mercury_serve.cli.output import note
 from mercury_serve.protocol.errors import ApiError
@@ -24,6 +35,7 @@ for command in (
     chat.chat,
     convert.convert,
     build.build,
+    optimize.optimize,
     batch.batch,
     bench.bench,
     simulate.simulate,
@@ -53,12 +65,22 @@ def _mercury(
 
 
 def main() -> None:
+    _run(app, "mercury")
+
+
+def optimize_main() -> None:
+    alone = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+    alone.command()(optimize.optimize)
+    _run(alone, "mercury-opt")
+
+
+def _run(commands: typer.Typer, name: str) -> None:
     if isinstance(
         sys.stdout, io.TextIOWrapper
     ):  # An answer may hold any character, whatever the locale.
         sys.stdout.reconfigure(errors="replace")
     try:
-        app(prog_name="mercury")
+        commands(prog_name=name)
     except (MercuryError, ApiError) as error:
         note(f"error: {error}")
         sys.exit(1)

@@ -40,6 +40,16 @@ TensorParallelSize = Annotated[
     int | None,
     Option(help="GPUs that share each replica's model, on the torch back end. Default: 1."),
 ]
+KvCacheDtype = Annotated[
+    config.KvCacheDtype | None,
+    Option(help="int8 halves a 16-bit cache. Default: as the activations."),
+]
+MergeAdapter = Annotated[
+    Path | None, Option(help="A LoRA adapter to add to the weights as they load.")
+]
+AdapterDir = Annotated[
+    Path | None, Option(help="A folder of LoRA adapters, each served by its name.")
+]
 Plans = Annotated[Path | None, Option(help="A folder from `mercury build --output`.")]
 Calibration = Annotated[
     Path | None, Option(help="The ladder's file. Default: this model's, in the cache.")

@@ -32,6 +32,9 @@ def prepared_here(settings: Settings) -> Settings:
         update=paths
         | {
             "model": model,
+            "adapters": {
+                name: path.expanduser().resolve() for name, path in settings.adapters.items()
+            },
             "served_model_name": settings.name,
             "batch_store": SecretStr(settings.batch_store_url),
         }

@@ -11,6 +11,8 @@ Replica = TypeVar("Replica", bound=Hashable)
 _STRETCH_TOKENS = 64  # Prefixes are remembered in stretches of this length.
 _MOST_STRETCHES = 4096  # For each replica.
 _SHORTLIST = 16
+# An estimate for reading an adapter, and for the one that it pushes out being read again.
+_ADAPTER_SECONDS = 0.5
 
 
 class Outlook(NamedTuple):
@@ -25,6 +27,7 @@ class Outlook(NamedTuple):
     answer_tokens: float = 100.0
     cache_tokens: float = 0.0
     """How much of recent prompts it keeps for reuse."""
+    max_adapters: float = 0.0
 
 
 class Errand(NamedTuple):
@@ -33,13 +36,16 @@ class Errand(NamedTuple):
     prompt_tokens: int
     max_tokens: float
     prefixes: Sequence[int] = ()
+    adapter: str | None = None
 
     @classmethod
-    def of(cls, prompt: Sequence[int], max_tokens: int | None) -> "Errand":
-        prefixes = [0]
+    def of(
+        cls, prompt: Sequence[int], max_tokens: int | None, adapter: str | None = None
+    ) -> "Errand":
+        prefixes = [hash(adapter) if adapter else 0]  # No cache is shared between adapters.
         for end in range(_STRETCH_TOKENS, len(prompt), _STRETCH_TOKENS):
             prefixes.append(hash((prefixes[-1], *prompt[end - _STRETCH_TOKENS : end])))
-        return cls(len(prompt), max_tokens or float("inf"), prefixes[1:])
+        return cls(len(prompt), max_tokens or float("inf"), prefixes[1:], adapter)
 
 
 @dataclass
@@ -51,6 +57,12 @@ class _Known:
     others_requests: float = 0.0
     reading_until: float = 0.0
     prefixes: OrderedDict[int, None] = field(default_factory=OrderedDict)
+    adapters: OrderedDict[str, None] = field(default_factory=OrderedDict)
+
+    def has_part_of(self, errand: Errand) -> bool:
+        return errand.adapter in self.adapters or any(
+            p in self.prefixes for p in errand.prefixes[:1]
+        )
 
     def uncached(self, errand: Errand) -> int:
         held = next(
@@ -78,12 +90,11 @@ class Router(Generic[Replica]):
             known.reading_until = max(known.reading_until, now + reading)
 
     def rank(self, errand: Errand, now: float) -> list[Replica]:
-        """Earliest finish first. Of a large fleet it ranks a sample, and some that hold the prefix."""
+        """Earliest finish first. Of a large fleet it ranks a sample, and holders of the prefix or adapter."""
         replicas = list(self._known)
         if len(replicas) > _SHORTLIST:
             self._chance.shuffle(replicas)
-            first = errand.prefixes[0] if errand.prefixes else None
-            holders = [r for r in replicas[_SHORTLIST:] if first in self._known[r].prefixes]
+            holders = [r for r in replicas[_SHORTLIST:] if self._known[r].has_part_of(errand)]
             replicas = replicas[:_SHORTLIST] + holders[:_SHORTLIST]
         return sorted(replicas, key=lambda replica: self._finish(self._known[replica], errand, now))
 
@@ -101,6 +112,11 @@ class Router(Generic[Replica]):
             known.prefixes.move_to_end(prefix)
         while len(known.prefixes) > min(_MOST_STRETCHES, outlook.cache_tokens / _STRETCH_TOKENS):
             known.prefixes.popitem(last=False)
+        if errand.adapter:
+            known.adapters[errand.adapter] = None
+            known.adapters.move_to_end(errand.adapter)
+        while len(known.adapters) > max(1, outlook.max_adapters):
+            known.adapters.popitem(last=False)
 
     def ended(self, replica: Replica) -> None:
         if known := self._known.get(replica):
@@ -118,4 +134,5 @@ class Router(Generic[Replica]):
             max(0.0, known.reading_until - now)
             + known.uncached(errand) * outlook.prompt_token_seconds
         )
-        return reading + length * per_token
+        is_cold = errand.adapter is not None and errand.adapter not in known.adapters
+        return reading + length * per_token + is_cold * _ADAPTER_SECONDS

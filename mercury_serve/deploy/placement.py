@@ -15,7 +15,10 @@ def place(
     `nodes` holds the Ray resources of each node, which it shares with the `others` that are served.
     """
     size = settings.tensor_parallel_size
-    on_cpu = settings.backend == "onnxruntime" or settings.precision == "int8"
+    on_cpu = settings.backend == "onnxruntime" or (settings.backend, settings.precision) == (
+        "auto",
+        "int8",
+    )
     gpus = [0 if on_cpu else int(node.get("GPU", 0)) for node in nodes]
     if any(gpus):
         if max(gpus) < size:

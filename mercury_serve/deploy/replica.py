@@ -39,6 +39,7 @@ class Replica:
             text.tokenizer.fingerprint,
             engine.loop.model_fingerprint,
         )
+        self._max_adapters = settings.max_adapters
         self._worker = start_worker(engine, settings, text, name)
 
     async def generate(self, job: Job) -> AsyncGenerator[Delta | ApiError | None, None]:
@@ -61,7 +62,8 @@ class Replica:
     def _require_same_model(self, job: Job) -> None:
         """During an update, the gateway or the job's last replica may have had another."""
         resumed = job.resume.model_fingerprint if job.resume else self._fingerprint
-        if (job.vocabulary, resumed) != (self._vocabulary, self._fingerprint):
+        # An adapter's digest follows the model's.
+        if job.vocabulary != self._vocabulary or not resumed.startswith(self._fingerprint):
             raise not_ready()
 
     async def stats(self) -> list[WorkerStats]:
@@ -74,7 +76,11 @@ class Replica:
         return self._worker.controller.load()._asdict()
 
     async def record_routing_stats(self) -> dict[str, float]:
-        return self._worker.controller.outlook()._replace(cache_tokens=self._cache_tokens)._asdict()
+        return (
+            self._worker.controller.outlook()
+            ._replace(cache_tokens=self._cache_tokens, max_adapters=self._max_adapters)
+            ._asdict()
+        )
 
     async def check_health(self) -> None:
         if not self._worker.is_healthy:

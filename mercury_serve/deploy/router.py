@@ -45,7 +45,10 @@ class EarliestFinishRouter(RequestRouter):
         )
         if not isinstance(job, Job):
             return [candidate_replicas]
-        errand, now = Errand.of(job.prompt, job.sampling.max_new_tokens), time.monotonic()
+        errand, now = (
+            Errand.of(job.prompt, job.sampling.max_new_tokens, job.sampling.adapter),
+            time.monotonic(),
+        )
         self._forget(request_id)  # An earlier try that found no room.
         if len(candidate_replicas) != len(self._by_id):  # Serve drops a dead one without an update.
             self._keep(candidate_replicas)

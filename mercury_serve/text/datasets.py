@@ -14,6 +14,7 @@ from mercury_serve.protocol.errors import ApiError
 from mercury_serve.protocol.messages import Message
 from mercury_serve.text.tokenizer import Tokenizer
 
+_TEXT_WINDOW = 192  # Tokens.
 _SHAPES = 'each line must be a JSON object with "messages", "prompt" or "text"'
 
 
@@ -36,6 +37,15 @@ class Row:
             if self.messages
             else tokenizer.encode_text(self.text)
         )
+
+    def prompts(self, tokenizer: Tokenizer, room: int) -> list[list[int]]:
+        """For a model to learn from. A long text is cut into pieces, and the model continues each."""
+        if not self.messages:
+            ids, window = tokenizer.encode_text(self.text), min(_TEXT_WINDOW, room)
+            return [ids[start : start + window] for start in range(0, len(ids), window)]
+        if tokenizer.has_template:
+            return [tokenizer.encode_chat(self.messages)]
+        return [tokenizer.encode_text("\n\n".join(message.content for message in self.messages))]
 
 
 def read_rows(path: Path) -> list[Row]:

@@ -21,7 +21,11 @@ class ModelText:
     @classmethod
     def load(cls, settings: Settings, weights: bool = True) -> "ModelText":
         source = locate(
-            settings.model, settings.revision, load_format=settings.load_format, weights=weights
+            settings.model,
+            settings.revision,
+            load_format=settings.load_format,
+            weights=weights,
+            merged=settings.merge_adapter,
         )
         limits = read_limits(
             source,

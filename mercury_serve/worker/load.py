@@ -7,19 +7,22 @@ from mercury_engines.machine import usable_cores
 from mercury_engines.progress import Progress, silent
 from mercury_serve.config import Settings
 from mercury_serve.text.model_text import ModelText
-from mercury_serve.worker.prepare import request_defaults
+from mercury_serve.worker.prepare import model_for, request_defaults
 from mercury_serve.worker.profile import profile_of
 from mercury_serve.worker.worker import Worker
 
 
 def load_engine(settings: Settings, text: ModelText, progress: Progress = silent) -> Engine:
     engine = Engine.load(
-        text.source,
+        model_for(settings, text.source, progress),
         method=settings.method,
         mask_token_id=text.limits.mask_token_id,
         stop_token_ids=text.limits.stop_token_ids,
         max_model_len=text.limits.max_model_len,
         self_check=settings.self_check,
+        adapters=settings.adapters,
+        adapter_dir=settings.adapter_dir,
+        max_adapters=settings.max_adapters,
         progress=progress,
         **settings.backend_options(),
     )

@@ -1,6 +1,6 @@
 """Checks and builds a model ahead of its replicas, so that faults show early and once."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +14,11 @@ from mercury_engines.backends.tensorrt import plans
 from mercury_engines.models.config import context_length
 from mercury_engines.models.methods import choose_method
 from mercury_engines.models.model import Model
-from mercury_engines.models.source import locate
+from mercury_engines.models.source import ModelSource, locate
 from mercury_engines.progress import Progress
+from mercury_engines.runtime.adapters import AdapterShelf
 from mercury_serve.config import Settings
+from mercury_serve.worker.calibrated import calibrated, calibrated_folder
 from mercury_serve.worker.profile import read_calibration
 
 _GROWING_CANVAS = 128  # Positions, from the start of the open block.
@@ -33,17 +35,30 @@ class Prepared:
 
 
 def setup_for(settings: Settings, model: Model | None) -> Setup:
+    options: dict[str, Any] = settings.backend_options() | {
+        "has_adapters": bool(settings.adapter_places)
+    }
     if model is None:
-        return Setup(**settings.backend_options())
+        return Setup(**options)
     method = choose_method(settings.method, model.source)
     request_defaults(settings, method)
     context = context_length(model.config, settings.max_model_len, settings.kv_cache_tokens)
-    return Setup(method=method, context=context, **settings.backend_options())
+    return Setup(method=method, context=context, **options)
+
+
+def model_for(settings: Settings, source: ModelSource, progress: Progress) -> Model:
+    """Calibrated, if its precision needs that. What this machine cannot run is refused before."""
+    model = Model(source)
+    if calibrated_folder(settings, model):
+        candidates(setup_for(settings, model), model)
+    return calibrated(settings, model, progress)
 
 
 def prepare_to_serve(settings: Settings, progress: Progress) -> Prepared:
     """Plans are left to the replicas: compiling here would hold a part of the first GPU for good."""
-    model, setup = _read(settings)
+    model = model_for(settings, _source(settings), progress)
+    setup = setup_for(settings, model)
+    AdapterShelf(model, settings.adapter_places, settings.max_adapters)
     choice = candidates(setup, model)[0]
     stored = read_calibration(settings, model.fingerprint, setup.method)
     make_ready(model, choice, setup, progress)
@@ -56,17 +71,19 @@ def build_ahead(
     settings: Settings, progress: Progress, target: str | None, output: Path | None
 ) -> Prepared:
     """The build may be for another machine, so it need not fit this one."""
-    model, setup = _read(settings)
+    model = Model(_source(settings))
+    setup = setup_for(settings, model)
     for_tensorrt = target is not None or output is not None
     if for_tensorrt and setup.backend not in ("auto", "tensorrt"):
         raise MercuryError(f"--target and --output are for back end tensorrt, not {setup.backend}")
     if not for_tensorrt and (choice := candidates(setup, model)[0]).backend != "tensorrt":
+        model = calibrated(settings, model, progress)
         if choice.backend == "torch":
             return Prepared(choice, setup.method)
-        return Prepared(
-            choice, setup.method, cache.build(model, choice.precision, setup.cache_dir, progress)
-        )
+        built = cache.build(model, choice.precision, setup.cache_dir, progress, setup.variant)
+        return Prepared(choice, setup.method, built)
     recipe = recipe_for(setup, model, next(iter(devices.visible_gpus()), None), target)
+    recipe = replace(recipe, model=calibrated(settings, model, progress))
     folder = (output or setup.plans or recipe.cache_folder(setup.cache_dir)).expanduser()
     choice = Choice("tensorrt", recipe.precision, "it was asked for")
     return Prepared(
@@ -74,9 +91,13 @@ def build_ahead(
     )
 
 
-def _read(settings: Settings) -> tuple[Model, Setup]:
-    model = Model(locate(settings.model, settings.revision, load_format=settings.load_format))
-    return model, setup_for(settings, model)
+def _source(settings: Settings) -> ModelSource:
+    return locate(
+        settings.model,
+        settings.revision,
+        load_format=settings.load_format,
+        merged=settings.merge_adapter,
+    )
 
 
 def request_defaults(settings: Settings, method: str) -> dict[str, Any]:

@@ -105,6 +105,7 @@ class EngineThread:
                     job.resume,
                     due,
                     job.background is not None,
+                    order.adapter,
                 )
             )
             self._fill_in(ticket, sequence)

@@ -39,10 +39,10 @@ class Worker:
         defaults: Mapping[str, Any] | None = None,
     ) -> None:
         self._table = TokenTable(tokenizer, loop.limits)
-        self._compiling = ThreadPoolExecutor(2, "grammars")
+        self._compiling = ThreadPoolExecutor(2, "preparing")
         self._thread = EngineThread(loop, self._table, profile, name)
         self.controller = self._thread.controller
-        self._backend = loop.backend
+        self._backend, self._load_adapter = loop.backend, loop.adapter
         self._context = loop.limits.max_model_len
         self._defaults = defaults or {}
         self._max_requests = max_requests
@@ -94,9 +94,9 @@ class Worker:
         job = replace(job, sampling=replace(job.sampling, **unset))
         self._num_requests[is_background] += 1
         try:
-            arrived, guide = time.monotonic(), None
-            if job.grammar or job.owed or job.sampling.logprobs is not None:
-                preparing = events.run_in_executor(self._compiling, self._prepare, job)
+            order = Order(job, deliver, slice_seconds, time.monotonic())
+            if job.grammar or job.sampling.adapter or job.owed or job.sampling.logprobs is not None:
+                preparing = events.run_in_executor(self._compiling, self._prepared, order)
                 try:
                     while not (await asyncio.wait([preparing], timeout=min(pulse_seconds, 3600)))[
                         0
@@ -104,8 +104,8 @@ class Worker:
                         yield None
                 finally:
                     preparing.cancel()
-                guide = preparing.result()
-            self._thread.submit(Order(job, deliver, slice_seconds, arrived, guide))
+                order = preparing.result()
+            self._thread.submit(order)
             while True:
                 delta = await self._next(arrivals, pulse_seconds)
                 while delta and not arrivals.empty():
@@ -131,17 +131,16 @@ class Worker:
         self._compiling.shutdown(wait=False)
         self._backend.close()
 
-    def _prepare(self, job: Job) -> Guide | None:
+    def _prepared(self, order: Order) -> Order:
         """The slow parts, which the engine's thread must not wait for."""
+        job = order.job
         try:
             self._table.spell(0)
             limit = job.sampling.max_new_tokens or self._context - len(job.prompt)
             is_exact = job.sampling.quality in (None, HIGH)
-            return (
-                Guide(job.grammar, self._table, None if is_exact else limit)
-                if job.grammar
-                else None
-            )
+            guide = job.grammar and Guide(job.grammar, self._table, None if is_exact else limit)
+            adapter = self._load_adapter(job.sampling.adapter) if job.sampling.adapter else None
+            return replace(order, guide=guide, adapter=adapter)
         except RequestError as error:
             raise ApiError.of(error) from None
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from mercury_engines.hooks import HIGH
+from mercury_engines.models.adapters import Adapter
 from mercury_engines.runtime.request import Limits, ResumeRecord, Update
 from mercury_engines.runtime.sequence import SequenceState
 from mercury_serve.protocol.errors import ApiError
@@ -26,6 +27,7 @@ class Order:
     arrived: float
     """On the monotonic clock."""
     guide: Guide | None = None
+    adapter: Adapter | None = None
 
 
 class Writing:

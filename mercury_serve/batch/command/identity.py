@@ -9,7 +9,7 @@ from mercury_serve.config import Settings
 
 _SHAPE_ANSWERS = {
     "backend", "precision", "method", "load_format", "mask_token_id", "grow_canvas",
-    "approximate_cache", "max_model_len", "content_filter",
+    "approximate_cache", "max_model_len", "content_filter", "kv_cache_dtype",
 }  # fmt: skip
 _TEXT_FILES = (
     "token*.json",
@@ -22,7 +22,12 @@ _TEXT_FILES = (
 
 def identity_of(settings: Settings) -> Json:
     """Defaults are left out, so that a setting which a later release adds changes nothing."""
-    source = locate(settings.model, settings.revision, load_format=settings.load_format)
+    source = locate(
+        settings.model,
+        settings.revision,
+        load_format=settings.load_format,
+        merged=settings.merge_adapter,
+    )
     digest = hashlib.sha256()
     for path in sorted(path for pattern in _TEXT_FILES for path in source.folder.glob(pattern)):
         digest.update(path.read_bytes())

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 
-from mercury_serve.answers.served import Served
+from mercury_serve.answers.served import Models, Served
 from mercury_serve.batch.answering import answer, parsed
 from mercury_serve.batch.rows import Json, Outcome, Request
 from mercury_serve.batch.service.holding import Holding, Lost, take_jobs
@@ -33,7 +33,7 @@ class Runner:
     def __init__(
         self,
         store: Store,
-        models: Mapping[str, Served],
+        models: Models,
         keys: Mapping[str, Key | None],
         count_row: Callable[[str | None, str, Json], None],
     ) -> None:
@@ -54,7 +54,7 @@ class Runner:
                 try:
                     if self._store.exists:
                         for holding in await asyncio.to_thread(
-                            take_jobs, self._store, self._keys, self._models
+                            take_jobs, self._store, self._keys, self._models.names()
                         ):
                             self._working.add(task := asyncio.create_task(self._work_on(holding)))
                             task.add_done_callback(self._working.discard)
@@ -142,11 +142,10 @@ class Runner:
 
         def choose() -> tuple[GenerationRequest, Served]:
             request = parsed(row)
-            if request.model not in self._models or (key and not key.may_use(request.model)):
-                raise unknown_model(
-                    request.model, [name for name in job.models if name in self._models]
-                )
-            return request, self._models[request.model]
+            model = self._models.find(request.model)
+            if model is None or (key and not key.may_use(request.model)):
+                raise unknown_model(request.model, list(filter(self._models.find, job.models)))
+            return request, model
 
         def in_background(part: Job) -> Job:
             return replace(

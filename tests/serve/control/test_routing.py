@@ -67,3 +67,22 @@ def test_a_replica_that_has_not_reported_is_taken_for_idle_and_one_that_left_is_
     router.keep(["old", "new"])
     router.ended("gone")
     assert router.rank(SHORT, 0) == ["new", "old"]
+
+
+def test_a_replica_that_holds_the_adapter_is_preferred_until_it_is_busy_or_has_dropped_it():
+    router, prompt = Router(), list(range(200))
+    router.keep(["a", "b"])
+    for replica in "ab":
+        router.report(replica, Outlook(cache_tokens=4096, max_adapters=1), 0)
+    short = Errand.of([1], 100, "legal")
+    router.sent("b", short, 0)
+    assert router.rank(short, 9)[0] == "b"
+    assert router.rank(Errand.of([1], 100, "sales"), 9)[0] == "a"
+    for _ in range(8):
+        router.sent("b", short, 9)
+    assert router.rank(short, 99)[0] == "a"
+    for _ in range(9):
+        router.ended("b")
+    router.sent("b", Errand.of([1], 100, "sales"), 99)
+    assert router.rank(short, 999)[0] == "a"
+    assert not set(Errand.of(prompt, 1, "legal").prefixes) & set(Errand.of(prompt, 1).prefixes)

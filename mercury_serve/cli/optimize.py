@@ -1,0 +1,118 @@
+"""`mercury optimize`, which is also `mercury-opt`"""
+
+import re
+from pathlib import Path
+from typing import Annotated, Literal
+
+from typer import Option
+
+from mercury_engines import MercuryError
+from mercury_serve.cli import options
+from mercury_serve.cli.output import note, progress_display, show
+from mercury_serve.config import load_settings
+from mercury_serve.text.datasets import read_rows
+
+_USUAL_RISE = 0.01
+_UNITS = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12}
+_UNITS |= {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+_PLOT = "report.png"
+
+
+def optimize(
+    model: options.Model = None,
+    output: Annotated[
+        Path | None, Option(help="The folder to make. Default: the model's name, with -optimized.")
+    ] = None,
+    max_loss: Annotated[
+        str | None,
+        Option(
+            help="How far perplexity may rise, such as 2%. Default: 1%, unless a size or a precision is given."
+        ),
+    ] = None,
+    max_size: Annotated[
+        str | None, Option(help="The most that the weights may take, such as 120MB or 6GiB.")
+    ] = None,
+    precision: Annotated[
+        Literal["int4", "int8", "fp8"] | None,
+        Option(
+            help="Alone, the model's precision. With a budget, the lowest to use. Default: int4."
+        ),
+    ] = None,
+    data: Annotated[
+        list[Path] | None,
+        Option(
+            help="Prompts or text like your traffic; may be repeated. Default: built-in questions."
+        ),
+    ] = None,
+    limit: Annotated[
+        int | None,
+        Option(
+            min=2, help="How many prompts to draw. A quarter only check the result. Default: 128."
+        ),
+    ] = None,
+    max_tokens: options.MaxTokens = 96,
+    merge_adapter: options.MergeAdapter = None,
+    config: options.Config = None,
+    revision: options.Revision = None,
+    method: options.Method = None,
+    as_json: options.Json = False,
+) -> None:
+    """Choose each layer's precision under a quality or a memory budget, and write a servable folder."""
+    max_bytes = None if max_size is None else _bytes(max_size)
+    usual = None if max_size or precision else _USUAL_RISE
+    max_rise = usual if max_loss is None else _share(max_loss)
+    rows = [row for path in data for row in read_rows(path)] if data else None
+
+    from mercury_engines.models.model import Model
+    from mercury_engines.optimize import job
+    from mercury_serve.bench.plots import plot_precisions
+    from mercury_serve.text.calibration_prompts import USUAL_PROMPTS, calibration_prompts
+    from mercury_serve.text.model_text import ModelText
+    from mercury_serve.worker.calibrated import engine_options
+
+    flags = {"model": model, "revision": revision, "method": method, "merge_adapter": merge_adapter}
+    settings = load_settings(flags, config).only_model()
+    text = ModelText.load(settings)
+    prompts = calibration_prompts(rows, text, limit or USUAL_PROMPTS, max_tokens)
+    if rows is None:
+        note(
+            "No --data was given, so built-in questions are used. Prompts like your own traffic lose less."
+        )
+    folder = (output or Path(f"{Path(settings.model).resolve().name}-optimized")).expanduser()
+    goal = job.Goal(
+        precision=precision or "int4",
+        max_rise=max_rise,
+        max_bytes=max_bytes,
+        answer_tokens=max_tokens,
+    )
+    with progress_display() as progress:
+        report = job.optimize(
+            Model(text.source),
+            prompts,
+            folder,
+            goal,
+            options=engine_options(settings, text),
+            finish=lambda place, report: plot_precisions(place / _PLOT, report),
+            progress=progress,
+        )
+    files = {"output": str(folder), "report": str(folder / job.REPORT), "plot": str(folder / _PLOT)}
+    details = () if as_json else ("tries", "layers")
+    show(files | {name: value for name, value in report.items() if name not in details}, as_json)
+
+
+def _bytes(text: str) -> int:
+    found = re.fullmatch(r"(\d+(?:\.\d+)?)\s*((?:[kmgt]i?)?)b?", text.strip().lower())
+    if not found:
+        raise MercuryError(f"--max-size must be a size such as 120MB or 6GiB, not {text!r}")
+    return int(float(found[1]) * _UNITS[found[2]])
+
+
+def _share(text: str) -> float:
+    """A bare number is a fraction, and one of 1 or more is surely a slip."""
+    found = re.fullmatch(r"(\d*\.?\d+)\s*(%?)", text.strip())
+    share = float(found[1]) / (100 if found[2] else 1) if found else 0
+    if not 0 < share < 1:
+        raise MercuryError(
+            f"--max-loss must be above 0% and below 100%, written as 1% or 0.01, not {text!r}"
+        )
+    return share
