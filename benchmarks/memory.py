@@ -142,7 +142,8 @@ def small(path: Path) -> None:
                     tokens = sum(reply.json()["usage"]["completion_tokens"] for reply in replies)
                 report += f"; {tokens / (time.perf_counter() - ready):.0f} tokens a second"
             if turn:
-                print(f"{report}; peak {megabytes('VmHWM', process.pid):.0f} MB", flush=True)
+                peak, own = (megabytes(field, process.pid) for field in ("VmHWM", "RssAnon"))
+                print(f"{report}; peak {peak:.0f} MB; {own:.0f} MB is not mapped files", flush=True)
 
 
 def main() -> None:

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fastapi import FastAPI, Request
 from prometheus_client import CONTENT_TYPE_LATEST
@@ -18,10 +18,8 @@ from starlette.responses import JSONResponse, Response
 from mercury_engines import RequestError
 from mercury_serve.answers.served import Served
 from mercury_serve.api import playground
-from mercury_serve.api.batches import Batches, NewBatch
 from mercury_serve.api.catalogue import Catalogue
 from mercury_serve.api.exchange import Traffic, error_response
-from mercury_serve.api.files import Files
 from mercury_serve.api.keys import Keyring
 from mercury_serve.api.ledger import Ledger, LocalLedger
 from mercury_serve.api.metrics import FleetState, Metrics
@@ -29,15 +27,17 @@ from mercury_serve.api.openapi import describe
 from mercury_serve.api.text_routes import TextRoutes
 from mercury_serve.api.tracing import Tracing
 from mercury_serve.api.witness import Witness
-from mercury_serve.batch.service.runner import Runner
-from mercury_serve.batch.service.store import Store
 from mercury_serve.config import Settings
+from mercury_serve.protocol.body import Body
 from mercury_serve.protocol.errors import ApiError, internal_error, not_ready, shutting_down
 from mercury_serve.protocol.generation import Fleet
 from mercury_serve.protocol.requests import ROUTES
 from mercury_serve.protocol.tokenizing import DetokenizeRequest, TokenizeRequest
 from mercury_serve.protocol.trail import Trail
 from mercury_serve.reloading import keeping_the_old, watch
+
+if TYPE_CHECKING:
+    from mercury_serve.batch.service.runner import Runner
 
 _LISTED = ("/v1/chat/completions", "/v1/fim/completions", "/v1/edit/completions")
 
@@ -62,10 +62,11 @@ class Api:
         self.metrics = metrics or Metrics(list(self._catalogue.models))
         self.traffic = Traffic()
         self._tracing = Tracing.configured(settings.otlp_endpoint)
-        self._store = Store(settings.batch_store_url)
-        self._runner = Runner(
-            self._store, self._catalogue.models, self._keyring.by_name, self.metrics.charged
-        )
+        self._bodies: dict[str, type[Body]] = {
+            **ROUTES,
+            "/tokenize": TokenizeRequest,
+            "/detokenize": DetokenizeRequest,
+        }
         self._jobs: asyncio.Task[None] | None = None
 
         # No documentation pages: FastAPI's load their scripts from another site.
@@ -79,11 +80,7 @@ class Api:
         TextRoutes(
             self._catalogue, self._keyring, ledger or LocalLedger(), self.traffic, self.metrics
         ).add_to(app)
-        if settings.batch_api:
-            Files(self._store, self._keyring.caller, self._catalogue).add_to(app)
-            Batches(self._store, self._keyring.caller, self._catalogue, self._runner.wake).add_to(
-                app
-            )
+        self._runner = self._add_batch_routes() if settings.batch_api else None
         playground.add_to(app)
         for kind in (ApiError, RequestError, HTTPException, ClientDisconnect, Exception):
             app.add_exception_handler(kind, self._refuse)
@@ -97,6 +94,21 @@ class Api:
             )
         app.add_middleware(Witness, tracing=self._tracing, host_echoes_id=host_echoes_id)
 
+    def _add_batch_routes(self) -> "Runner":
+        # Imported here: a small device that has them off is spared the database's library.
+        from mercury_serve.api.batches import Batches, NewBatch
+        from mercury_serve.api.files import Files
+        from mercury_serve.batch.service.runner import Runner
+        from mercury_serve.batch.service.store import Store
+
+        catalogue, keyring = self._catalogue, self._keyring
+        store = Store(catalogue.settings.batch_store_url)
+        runner = Runner(store, catalogue.models, keyring.by_name, self.metrics.charged)
+        Files(store, keyring.caller, catalogue).add_to(self.app)
+        Batches(store, keyring.caller, catalogue, runner.wake).add_to(self.app)
+        self._bodies["/v1/batches"] = NewBatch
+        return runner
+
     def reconfigure(self, models: Sequence[Settings]) -> None:
         """Take all of their live settings, or raise `MercuryError` and take none."""
         served = list(self._catalogue.models.values())
@@ -107,7 +119,7 @@ class Api:
     @asynccontextmanager
     async def _running(self, app: FastAPI) -> AsyncIterator[None]:
         settings = self._catalogue.settings
-        if settings.batch_api:
+        if self._runner:
             self._jobs = asyncio.create_task(self._runner.run())
         watching = asyncio.create_task(watch(settings.keys_file, self._reread_keys))
         yield
@@ -149,15 +161,7 @@ class Api:
 
     @cached_property
     def _description(self) -> dict[str, Any]:
-        return describe(
-            self.app,
-            {
-                **ROUTES,
-                "/tokenize": TokenizeRequest,
-                "/detokenize": DetokenizeRequest,
-                "/v1/batches": NewBatch,
-            },
-        )
+        return describe(self.app, self._bodies)
 
     async def _models(self, request: Request) -> dict[str, Any]:
         route = request.scope["path"].removesuffix("/models")

@@ -15,6 +15,7 @@ from mercury_serve.cli import options
 from mercury_serve.cli.output import note, progress_display
 from mercury_serve.cli.preparing import note_ladder, prepared_here
 from mercury_serve.config import Settings, check_keys, load_settings
+from mercury_serve.deploy.footprint import lean_start
 from mercury_serve.deploy.host import base_url, bind
 from mercury_serve.logs import configure_logs
 from mercury_serve.protocol.replies import DUMMY_WARNING
@@ -134,35 +135,39 @@ def _check_here(models: Sequence[Settings]) -> None:
 
 
 def _serve_lite(models: list[Settings], listener: socket.socket, follow: Follow) -> None:
-    from mercury_serve.answers.served import Served
-    from mercury_serve.api.app import Api
-    from mercury_serve.batch.service.store import Store
-    from mercury_serve.deploy.lite import serve_lite
-    from mercury_serve.text.model_text import ModelText
-    from mercury_serve.worker.load import load_engine, start_worker
-
-    if models[0].batch_api:
-        Store(models[0].batch_store_url).check()
     with ExitStack() as cleanup:
-        served = []
-        for settings in models:
-            text = ModelText.load(settings)
-            with progress_display() as progress:
-                engine = load_engine(settings, text, progress)
-            worker = cleanup.enter_context(closing(start_worker(engine, settings, text)))
-            note(engine.choice.announcement(engine.method))
-            note_ladder(engine.method, worker.controller.forecast.profile.ladder.calibrated)
-            served.append(Served(settings, text, worker))
+        with lean_start():
+            from mercury_serve.answers.served import Served
+            from mercury_serve.api.app import Api
+            from mercury_serve.deploy.lite import serve_lite
+            from mercury_serve.text.model_text import ModelText
+            from mercury_serve.worker.load import load_engine, start_worker
+
+            _check_store(models[0])
+            served = []
+            for settings in models:
+                text = ModelText.load(settings)
+                with progress_display() as progress:
+                    engine = load_engine(settings, text, progress)
+                worker = cleanup.enter_context(closing(start_worker(engine, settings, text)))
+                note(engine.choice.announcement(engine.method))
+                note_ladder(engine.method, worker.controller.forecast.profile.ladder.calibrated)
+                served.append(Served(settings, text, worker))
         serve_lite(Api(served), models, listener, lambda: _announce(models), follow)
 
 
+def _check_store(settings: Settings) -> None:
+    if settings.batch_api:
+        from mercury_serve.batch.service.store import Store
+
+        Store(settings.batch_store_url).check()
+
+
 def _serve_on_ray(models: list[Settings], follow: Follow) -> None:
-    from mercury_serve.batch.service.store import Store
     from mercury_serve.deploy.driver import serve_on_ray
 
     if models[0].address is None:
-        if models[0].batch_api:
-            Store(models[0].batch_store_url).check()
+        _check_store(models[0])
         bind(models[0].host, models[0].port).close()  # HAProxy would quietly share a busy port.
         models = list(map(prepared_here, models))
     note("Starting Ray Serve")

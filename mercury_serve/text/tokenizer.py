@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -61,13 +61,19 @@ class Tokenizer:
     @cached_property
     def longest_token(self) -> int:
         """In characters, so a text of n characters has at least n / this many tokens."""
-        return max(map(len, self._trusting.get_vocab()))
+        return max(map(len, self._spellings()))
 
     @cached_property
     def fingerprint(self) -> str:
         """Equal where each id spells the same."""
-        names = map(self._trusting.id_to_token, range(self._trusting.get_vocab_size()))
-        return hashlib.sha256("\0".join(name or "" for name in names).encode()).hexdigest()[:16]
+        return hashlib.sha256("\0".join(self._spellings()).encode()).hexdigest()[:16]
+
+    def _spellings(self) -> Iterator[str]:
+        """One at a time: the whole vocabulary as a dictionary takes ten megabytes."""
+        yield from (
+            self._trusting.id_to_token(i) or "" for i in range(self._trusting.get_vocab_size())
+        )
+        yield from self.added_ids
 
     @cached_property
     def _literal(self) -> tokenizers.Tokenizer:
@@ -101,6 +107,14 @@ class Tokenizer:
         return [self._trusting.id_to_token(token) for token in ids]
 
     def encode_text(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        """The literal tokenizer is a second copy, so it is made only for text that spells a control token."""
+        ids = _encode(self._trusting, text, add_special_tokens)
+        control, own = (
+            set(self._control_ids.values()),
+            _encode(self._trusting, "", add_special_tokens),
+        )
+        if sum(token in control for token in ids) == sum(token in control for token in own):
+            return ids
         return _encode(self._literal, text, add_special_tokens)
 
     def encode_chat(

@@ -7,6 +7,7 @@ from pathlib import Path
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from mercury_engines import MercuryError
+from mercury_engines.files import read_text
 from mercury_engines.models.tokens import read_added_tokens
 
 # How Qwen2's tokenizer, which Dream's copies, cuts text into words.
@@ -25,7 +26,13 @@ def read_vocabulary(folder: Path, control_ids: Collection[int]) -> Tokenizer:
     path = folder / "tokenizer.json"
     try:
         from_parts = not path.exists() and (folder / "vocab.json").exists()
-        described = json.loads(_from_merges(folder).to_str() if from_parts else path.read_bytes())
+        tokenizer: Tokenizer = (
+            _from_merges(folder) if from_parts else Tokenizer.from_str(read_text(path))
+        )
+        added = tokenizer.get_added_tokens_decoder()
+        if all(added[token].special for token in control_ids if token in added):
+            return tokenizer
+        described = json.loads(tokenizer.to_str())
         for token in described.get("added_tokens", []):
             token["special"] |= token["id"] in control_ids
         return Tokenizer.from_str(json.dumps(described))

@@ -17,7 +17,7 @@ from mercury_serve.control.ladder import Ladder
 
 _WIDTHS = (1, 4, 16, 48, 128, 512, 2048)
 _LONG_PASS_SECONDS = 0.06  # No wider pass is timed than the first that takes this long.
-_SPAN, _ROWS, _KEYS = 32, 48, 512
+_SPAN, _ROWS, _FEW_ROWS, _KEYS = 32, 48, 16, 512
 _REPEATS = 3
 _SECONDS_PER_SEQUENCE = 1e-4  # The loop's own work: a guess, which the first steps correct.
 
@@ -28,7 +28,8 @@ def profile_of(engine: Engine, settings: Settings, calibrated: bool = True) -> P
         read_calibration(settings, loop.model_fingerprint, engine.method) if calibrated else None
     )
     ladder = stored.ladder if stored else Ladder.assumed(engine.method, loop.method.block_size)
-    cost = measure_cost(loop.backend, loop.limits.max_model_len)
+    largest = settings.max_sequences * loop.method.block_size
+    cost = measure_cost(loop.backend, loop.limits.max_model_len, largest)
     return Profile(cost, ladder, settings.max_sequences, settings.chunk_size)
 
 
@@ -55,9 +56,9 @@ def read_calibration(settings: Settings, fingerprint: str, method: str) -> Calib
 
 
 @torch.inference_mode()
-def measure_cost(backend: Backend, context: int) -> CostModel:
+def measure_cost(backend: Backend, context: int, most_rows: int) -> CostModel:
     """Nothing is committed, so the pool stays as it was. It also warms the back end up."""
-    keys = min(_KEYS, context)
+    keys, many = min(_KEYS, context), _FEW_ROWS if most_rows <= _FEW_ROWS else _ROWS
     pages = [0] * -(-keys // backend.pool.page_size)
 
     def seconds(width: int, cached: int = 0, rows: int = 1) -> float:
@@ -72,14 +73,14 @@ def measure_cost(backend: Backend, context: int) -> CostModel:
     widths = []
     for width in _WIDTHS:
         widths.append(width)
-        if min(seconds(width), seconds(width)) > _LONG_PASS_SECONDS and width >= _ROWS:
+        if min(seconds(width), seconds(width)) > _LONG_PASS_SECONDS and width >= many:
             break
-    cases = [*((width, 0, 1) for width in widths), (1, keys, 1), (_ROWS, 0, _ROWS)]
+    cases = [*((width, 0, 1) for width in widths), (1, keys, 1), (many, 0, many)]
     # In turns, keeping each case's best time: other processes start up beside this one.
     rounds = [[seconds(*case) for case in cases] for _ in range(_REPEATS)]
     *bare, with_keys, with_rows = (min(times) for times in zip(*rounds, strict=True))
     # A term that starts at zero could never be corrected.
     per_key = max(with_keys - bare[0], bare[0] / 100) / keys
-    per_row = max(with_rows - bare[widths.index(_ROWS)], bare[0] / 100) / (_ROWS - 1)
+    per_row = max(with_rows - bare[widths.index(many)], bare[0] / 100) / (many - 1)
     rising = tuple(accumulate(bare, lambda earlier, later: max(1.001 * earlier, later)))
     return CostModel(tuple(widths), rising, per_key, per_row, _SECONDS_PER_SEQUENCE)

@@ -79,7 +79,7 @@ def kuberay(run):
         pytest.skip("KubeRay's CRDs are absent; KUBERAY_CRDS names a folder of them")
     for name in ("rayservices", "rayjobs"):
         run(f"kubectl create --filename {CRDS}/ray.io_{name}.yaml")
-    run("kubectl wait --for condition=Established --timeout 200s crd --all")
+    eventually(lambda: run("kubectl get rayservices,rayjobs", check=False).returncode == 0)
 
 
 def pods_of(objects):

@@ -97,9 +97,10 @@ def test_every_method_is_calibrated_and_served(request, tmp_path, family):
     folder, options = folder[0] if family == "gemma" else folder, {}
     if family == "llada2_moe":
         options = {"mask_token_id": MASK}
-    report = optimized(folder, tmp_path / "out", options, PROMPTS[:4])
+    report = optimized(folder, tmp_path / "out", options, PROMPTS[: 4 if family == "gemma" else 16])
     assert "int4" in {layer["precision"] for layer in report["layers"].values()}
-    assert 0 < report["kl_divergence"] < 2
+    assert report["kl_divergence"] > 0
+    assert report["top_token_agreement"] > 0.4  # Chance is below 0.01.
     engine = Engine.load(
         shutil.move(tmp_path / "out", tmp_path / "moved"), self_check=True, **options
     )
