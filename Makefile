@@ -1,10 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 K8S := $(CURDIR)/.venv/k8s
 CONDA ?= $(firstword $(foreach name,micromamba mamba conda,$(shell command -v $(name))))
 
-.PHONY: install serve test test-gpu test-k8s lint format
+.PHONY: install serve test test-slow test-gpu test-k8s lint format
 
 ## Set up .venv.
 install: .venv/.installed
@@ -15,7 +16,11 @@ serve: .venv/.installed
 
 ## Run the tests. A part of them: make test ARGS="-m 'not ray'"
 test: .venv/.installed-dev
-	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(PYTEST) -m 'not slow' $(ARGS)
+
+## Run those that grow, shrink and break whole Ray clusters.
+test-slow: .venv/.installed-dev
+	$(PYTEST) -m slow $(ARGS)
 
 ## Run the tests that need a CUDA device.
 test-gpu: .venv/.installed-dev

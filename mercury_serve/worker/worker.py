@@ -97,11 +97,12 @@ class Worker:
             order = Order(job, deliver, slice_seconds, time.monotonic())
             if job.grammar or job.sampling.adapter or job.owed or job.sampling.logprobs is not None:
                 preparing = events.run_in_executor(self._compiling, self._prepared, order)
+                pause = min(pulse_seconds, 3600)
                 try:
-                    while not (await asyncio.wait([preparing], timeout=min(pulse_seconds, 3600)))[
-                        0
-                    ]:
+                    await asyncio.wait([preparing], timeout=pause)
+                    while not preparing.done():
                         yield None
+                        await asyncio.wait([preparing], timeout=pause)
                 finally:
                     preparing.cancel()
                 order = preparing.result()

@@ -3,20 +3,18 @@
 import gc
 import math
 import shutil
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from filelock import FileLock, Timeout
 
 from mercury_engines.backends.cuda import devices
 from mercury_engines.backends.pool import CPU
 from mercury_engines.engine import Engine
 from mercury_engines.errors import MercuryError
-from mercury_engines.files import read_json, require_writable, write_json
+from mercury_engines.files import read_json, write_json
 from mercury_engines.models.model import Model
 from mercury_engines.models.packed import Packed, can_hold, is_product, packed_bytes
 from mercury_engines.models.quantised import save_weights
@@ -30,6 +28,7 @@ from mercury_engines.models.source import (
 from mercury_engines.optimize import budget, fidelity, sweep
 from mercury_engines.optimize.budget import Menu, Option
 from mercury_engines.optimize.gradients import measure_stakes
+from mercury_engines.optimize.output import appearing
 from mercury_engines.optimize.samples import BATCH, Sample, answered
 from mercury_engines.progress import Progress, silent
 from mercury_engines.sampling import Sampling
@@ -77,7 +76,7 @@ def optimize(
     if model.denoiser:  # It is copied as it is, and its drafts change no answer.
         options["method"] = "autoregressive"
     job = _Job(model, goal, options, progress)
-    with _appearing(output) as folder:
+    with appearing(output) as folder:
         for path in {path for pattern in _COPIED for path in model.source.folder.glob(pattern)}:
             if path.name not in (MANIFEST, REPORT) and not path.name.endswith(".index.json"):
                 shutil.copyfile(path, folder / path.name)
@@ -245,26 +244,3 @@ def _layers(
             },
         }
     return layers
-
-
-@contextmanager
-def _appearing(output: Path) -> Iterator[Path]:
-    """A hidden folder, which takes the output's name if the block finishes."""
-    output = output.resolve()
-    scratch = output.with_name(f".{output.name}.partial")
-    require_writable(output.parent, "choose another output folder")
-    try:
-        with FileLock(output.with_name(f".{output.name}.lock"), timeout=0):
-            if output.exists() and (not output.is_dir() or any(output.iterdir())):
-                raise MercuryError(f"{output} is not empty; choose a new output folder")
-            shutil.rmtree(scratch, ignore_errors=True)
-            try:
-                scratch.mkdir()
-                yield scratch
-                scratch.replace(output)
-            finally:
-                shutil.rmtree(scratch, ignore_errors=True)
-    except Timeout:
-        raise MercuryError(f"another run is writing to {output}") from None
-    except OSError as error:
-        raise MercuryError(f"cannot write to {output}: {error.strerror}") from error

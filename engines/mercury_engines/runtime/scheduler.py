@@ -132,7 +132,7 @@ class Scheduler:
 
         self._calm_steps += 1
         if self._calm_steps % _CALM_STEPS == 0:
-            self._limit *= 2
+            self._limit *= 2.0  # A float, so that it ends at infinity.
         chunk = int(min(self._chunk_size, self._limit))
         step = _Step(chunk, min(self._max_positions, self._limit), chunk * self._keys)
         live = [s for s in self.running if not s.request.background]

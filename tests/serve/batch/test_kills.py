@@ -24,6 +24,7 @@ def assert_each_once_and_none_again(output, rows, before):
 
 
 @pytest.mark.ray
+@pytest.mark.slow
 def test_on_ray_the_pool_grows_and_a_lost_worker_node_and_driver_lose_no_row(llama, tmp_path):
     source, output = write_rows(tmp_path / "in.jsonl", 1500, **ENDLESS), tmp_path / "out.jsonl"
     with loopback_only():

@@ -39,6 +39,7 @@ def test_what_no_node_can_hold_is_refused():
 
 
 @pytest.mark.ray
+@pytest.mark.slow
 def test_on_two_nodes_replicas_take_a_gpu_each_and_a_group_is_packed_and_restarts_whole(llama):
     with loopback_only():
         command = [sys.executable, "-m", "tests.support.two_nodes", llama]

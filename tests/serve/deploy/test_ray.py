@@ -142,6 +142,7 @@ def test_sigterm_drains_a_stream_and_leaves_no_process(service):
     assert none_survive(family)
 
 
+@pytest.mark.slow
 def test_one_of_two_models_goes_1_3_0_1_losing_nothing_and_ctrl_c_leaves_no_process(
     network, converted, llama, tmp_path
 ):
