@@ -168,7 +168,7 @@ def test_a_setting_out_of_range_is_named(setting):
         ({"method": "verify"}, "mercury convert"),
         ({"method": "guess"}, "'guess' is not available"),
         ({"backend": "tensorrt"}, "tensorrt needs a CUDA device"),
-        ({"backend": "torch", "precision": "int8"}, "torch cannot run precision 'int8'"),
+        ({"backend": "onnxruntime", "precision": "bf16"}, "cannot run precision 'bf16'"),
         ({"max_model_len": 513}, "trained for 512"),
         ({"max_model_len": 100, "kv_cache_tokens": 64}, "kv_cache_tokens is 64"),
         ({"chunk_size": 0}, "chunk_size must be 1 or more"),

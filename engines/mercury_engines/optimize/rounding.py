@@ -22,15 +22,15 @@ _RANKS = (4, 8, 16, 32)
 class Curvature:
     """How an error in a weight's row turns into loss: `error @ hessian @ error`."""
 
-    def __init__(self, inputs: Tensor, by_token: Tensor) -> None:
-        """`inputs` is `[tokens, inputs]`, and may be empty, as for an expert that was never chosen."""
+    def __init__(self, inputs: Tensor, by_token: Tensor, is_expert: bool = False) -> None:
+        """`inputs` is `[tokens, inputs]`. An expert may have had few, and the fewer, the less they count."""
         size, norms = inputs.shape[1], inputs.square().sum(dim=1).clamp(min=1e-20)
         energy = (by_token + _FLOOR * by_token.mean()) * norms
-        if len(inputs):
-            energy = energy.clamp(max=_CEILING * float(energy.quantile(0.9)))
+        energy = energy.clamp(max=_CEILING * float(energy.quantile(0.9)))
         self._weighted = inputs * (energy / norms)[:, None]
         hessian = (self._weighted.T @ inputs).double()
-        hessian.diagonal().add_(_DAMPING * float(hessian.trace()) / size + 1e-30)
+        damping = max(_DAMPING, is_expert * size / len(inputs))
+        hessian.diagonal().add_(damping * float(hessian.trace()) / size + 1e-30)
         # Upper triangular, with `root @ root.T == hessian`.
         root = torch.linalg.cholesky(hessian.flip(0, 1)).flip(0, 1)
         self._unit = float(root.diagonal().mean())

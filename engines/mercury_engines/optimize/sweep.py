@@ -60,7 +60,7 @@ def _curvature(stakes: Stakes | None, expert: int | None, inputs: Tensor) -> Cur
     by_token = torch.cat(stakes.by_token) if stakes else torch.ones(1)
     if expert is not None or stakes is None:
         by_token = by_token.mean().expand(len(inputs))
-    return Curvature(inputs, by_token[: len(inputs)].to(inputs.device))
+    return Curvature(inputs, by_token[: len(inputs)].to(inputs.device), expert is not None)
 
 
 @torch.no_grad()

@@ -28,7 +28,7 @@ def choices(family="sdar", **options):
         ({"gpus": 0}, {}, ["onnxruntime"], "int8", "no CUDA device"),
         ({"gpus": 0}, {"precision": "bf16"}, ["torch"], "bf16", "alone runs bf16"),
         ({"gpus": 0}, {"backend": "torch"}, ["torch"], "fp32", "asked for"),
-        ({}, {"precision": "int8"}, ["onnxruntime"], "int8", "alone runs int8"),
+        ({}, {"precision": "int8"}, ["onnxruntime"], "int8", "alone multiplies in int8"),
         ({}, {}, ["tensorrt", TRITON, PLAIN], "bf16", "TensorRT can take the model"),
         ({}, {"backend": "tensorrt"}, ["tensorrt"], "bf16", "asked for"),
         ({}, {"family": "llada2_moe"}, [TRITON, PLAIN], "bf16", "cannot run a mixture of experts"),

@@ -60,7 +60,10 @@ def test_a_missing_folder(tmp_path):
         ({"hidden_size": "64"}, "hidden_size must be a positive integer"),
         ({"hidden_act": "gelu"}, "'gelu' is not supported"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
-        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2}}, "'dynamic' is not supported"),
+        (
+            {"rope_parameters": {"rope_type": "longrope", "factor": 2}},
+            "'longrope' is not supported",
+        ),
     ],
 )
 def test_a_config_that_cannot_be_served(llama_copy, change, cause):

@@ -77,3 +77,13 @@ def test_bytes_go_where_they_remove_most_loss():
     assert chosen(130, 0) == chosen(math.inf, 9.2) == ["int8", "int4", "int4"]
     assert chosen(math.inf, 1) == ["int8", "int8", "int4"]
     assert chosen(math.inf, 0) == ["bf16"] * 3
+
+
+def test_an_expert_that_saw_few_tokens_is_not_fitted_to_them():
+    weight, few = randn(64, 128), randn(16, 128, seed=1)
+    plain = (nearest(weight, "int4").widened() - mixed(weight)).norm()
+    trusting, wary = (
+        (rounded(mixed(weight), "int4", curvature).widened() - mixed(weight)).norm()
+        for curvature in (Curvature(few, torch.ones(16), is_expert) for is_expert in (False, True))
+    )
+    assert wary < 1.02 * plain < trusting

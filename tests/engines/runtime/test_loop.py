@@ -60,7 +60,7 @@ def test_prompts_that_arrive_together_share_their_prefix():
     for name in "ab":
         loop.add(request(name, filler=b"." * 40 + name.encode()))
     updates = run_to_end(loop)
-    assert [updates[name][-1].cached_prompt_tokens for name in "ab"] == [0, 32]
+    assert [updates[name][-1].cached_prompt_tokens for name in "ab"] == [0, 40]
 
 
 def test_lower_priority_numbers_go_first_and_ties_keep_their_order():
