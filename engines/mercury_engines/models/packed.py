@@ -95,7 +95,7 @@ class Packed:
 
     def widened(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """The mixed weight."""
-        groups = self.levels().to(dtype).unflatten(-1, (self.scales.shape[-1], -1))
+        groups: Tensor = self.levels().to(dtype).unflatten(-1, (self.scales.shape[-1], -1))
         weight = groups.mul_(self.scales.to(dtype)[..., None]).flatten(-2)
         if self.up is not None and self.down is not None:
             weight.addmm_(self.up.to(dtype), self.down.to(dtype))
