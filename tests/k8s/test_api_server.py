@@ -55,10 +55,9 @@ def run(tmp_path_factory):
         variables = {"PATH": os.environ["PATH"], "HOME": folder, "KUBECONFIG": folder / "config"}
 
         def run(command, objects=(), check=True):
-            listed = {"apiVersion": "v1", "kind": "List", "items": list(objects)}
             result = subprocess.run(
                 command.split(),
-                input=json.dumps(listed),
+                input="\n".join(map(json.dumps, objects)),  # kubectl would check a List itself.
                 env=variables,
                 cwd=ROOT,
                 capture_output=True,
