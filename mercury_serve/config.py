@@ -18,7 +18,7 @@ from pydantic_settings import (
 
 from mercury_engines import MercuryError
 from mercury_engines.models.adapter_places import AdapterPlaces
-from mercury_engines.models.source import DEFAULT_MODEL
+from mercury_engines.models.source import DEFAULT_MODEL, ModelSource, locate
 from mercury_serve.protocol.access import FilterSettings, Key, digest, require_distinct
 
 Backend = Literal["auto", "onnxruntime", "torch", "tensorrt"]
@@ -160,6 +160,17 @@ class Settings(BaseSettings):
     @property
     def adapter_places(self) -> AdapterPlaces:
         return AdapterPlaces(self.adapters, self.adapter_dir)
+
+    def source(self, *, weights: bool = True, offline: bool = False) -> ModelSource:
+        """The model's files, which may have to be downloaded."""
+        return locate(
+            self.model,
+            self.revision,
+            load_format=self.load_format,
+            offline=offline,
+            weights=weights,
+            merged=self.merge_adapter,
+        )
 
     def each_model(self) -> "list[Settings]":
         """These settings under each entry of `models`. If `model` is given too, it picks one of them."""

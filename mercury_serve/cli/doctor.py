@@ -71,19 +71,11 @@ def _examine_model(settings: Settings, report: dict[str, Any]) -> None:
     from mercury_serve.worker.prepare import setup_for
     from mercury_serve.worker.profile import read_calibration
 
-    cache_dir = (settings.cache_dir or cache.default_cache_dir()).expanduser()
+    cache_dir = cache.cache_root(settings.cache_dir)
     report.update(cache_dir=str(cache_dir), model=settings.model, downloaded=False, built=False)
     model = None
     with suppress(NotDownloadedError):
-        model = Model(
-            locate(
-                settings.model,
-                settings.revision,
-                load_format=settings.load_format,
-                offline=True,
-                merged=settings.merge_adapter,
-            )
-        )
+        model = Model(settings.source(offline=True))
     if model and (rounded := calibrated_folder(settings, model)) and rounded.exists():
         model = Model(locate(rounded))
     setup = setup_for(settings, model)

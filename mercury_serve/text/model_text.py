@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from mercury_engines.models.methods import choose_method
-from mercury_engines.models.source import ModelSource, locate
+from mercury_engines.models.source import ModelSource
 from mercury_engines.runtime.limits import read_limits
 from mercury_engines.runtime.request import Limits
 from mercury_serve.config import Settings
@@ -20,13 +20,7 @@ class ModelText:
 
     @classmethod
     def load(cls, settings: Settings, weights: bool = True) -> "ModelText":
-        source = locate(
-            settings.model,
-            settings.revision,
-            load_format=settings.load_format,
-            weights=weights,
-            merged=settings.merge_adapter,
-        )
+        source = settings.source(weights=weights)
         limits = read_limits(
             source,
             max_model_len=settings.max_model_len,

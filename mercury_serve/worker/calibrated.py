@@ -5,7 +5,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from mercury_engines.backends.choose import needs_calibration
-from mercury_engines.backends.onnx.cache import default_cache_dir, require_writable_cache
+from mercury_engines.backends.onnx.cache import cache_root, require_writable_cache
 from mercury_engines.models.model import Model
 from mercury_engines.models.source import QUANTISATION_VERSION, locate
 from mercury_engines.progress import Progress
@@ -21,7 +21,7 @@ def calibrated_folder(settings: Settings, model: Model) -> Path | None:
     if not needs_calibration(model.source, settings.precision):
         return None
     name = f"{model.fingerprint}-{settings.precision}-v{QUANTISATION_VERSION}"
-    return (settings.cache_dir or default_cache_dir()).expanduser() / "quantised" / name
+    return cache_root(settings.cache_dir) / "quantised" / name
 
 
 def calibrated(settings: Settings, model: Model, progress: Progress) -> Model:

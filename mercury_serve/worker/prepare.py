@@ -14,7 +14,7 @@ from mercury_engines.backends.tensorrt import plans
 from mercury_engines.models.config import context_length
 from mercury_engines.models.methods import choose_method
 from mercury_engines.models.model import Model
-from mercury_engines.models.source import ModelSource, locate
+from mercury_engines.models.source import ModelSource
 from mercury_engines.progress import Progress
 from mercury_engines.runtime.adapters import AdapterShelf
 from mercury_serve.config import Settings
@@ -56,7 +56,7 @@ def model_for(settings: Settings, source: ModelSource, progress: Progress) -> Mo
 
 def prepare_to_serve(settings: Settings, progress: Progress) -> Prepared:
     """Plans are left to the replicas: compiling here would hold a part of the first GPU for good."""
-    model = model_for(settings, _source(settings), progress)
+    model = model_for(settings, settings.source(), progress)
     setup = setup_for(settings, model)
     AdapterShelf(model, settings.adapter_places, settings.max_adapters)
     choice = candidates(setup, model)[0]
@@ -71,7 +71,7 @@ def build_ahead(
     settings: Settings, progress: Progress, target: str | None, output: Path | None
 ) -> Prepared:
     """The build may be for another machine, so it need not fit this one."""
-    model = Model(_source(settings))
+    model = Model(settings.source())
     setup = setup_for(settings, model)
     for_tensorrt = target is not None or output is not None
     if for_tensorrt and setup.backend not in ("auto", "tensorrt"):
@@ -88,15 +88,6 @@ def build_ahead(
     choice = Choice("tensorrt", recipe.precision, "it was asked for")
     return Prepared(
         choice, setup.method, plans.build(folder, recipe, progress), recipe.library.target
-    )
-
-
-def _source(settings: Settings) -> ModelSource:
-    return locate(
-        settings.model,
-        settings.revision,
-        load_format=settings.load_format,
-        merged=settings.merge_adapter,
     )
 
 

@@ -8,7 +8,7 @@ import torch
 
 from mercury_engines import Engine, MercuryError
 from mercury_engines.backends.base import Backend, Span
-from mercury_engines.backends.onnx.cache import default_cache_dir
+from mercury_engines.backends.onnx.cache import cache_root
 from mercury_serve.config import Settings
 from mercury_serve.control.calibration import Calibration
 from mercury_serve.control.cost import CostModel
@@ -34,11 +34,7 @@ def profile_of(engine: Engine, settings: Settings, calibrated: bool = True) -> P
 
 
 def calibration_path(settings: Settings, fingerprint: str, method: str) -> Path:
-    usual = (
-        (settings.cache_dir or default_cache_dir())
-        / "calibrations"
-        / f"{fingerprint}-{method}.json"
-    )
+    usual = cache_root(settings.cache_dir) / "calibrations" / f"{fingerprint}-{method}.json"
     return (settings.calibration or usual).expanduser()
 
 

@@ -3,7 +3,6 @@
 import hashlib
 
 from mercury_engines.models.model import Model
-from mercury_engines.models.source import locate
 from mercury_serve.batch.rows import Json
 from mercury_serve.config import Settings
 
@@ -22,12 +21,7 @@ _TEXT_FILES = (
 
 def identity_of(settings: Settings) -> Json:
     """Defaults are left out, so that a setting which a later release adds changes nothing."""
-    source = locate(
-        settings.model,
-        settings.revision,
-        load_format=settings.load_format,
-        merged=settings.merge_adapter,
-    )
+    source = settings.source()
     digest = hashlib.sha256()
     for path in sorted(path for pattern in _TEXT_FILES for path in source.folder.glob(pattern)):
         digest.update(path.read_bytes())

@@ -24,12 +24,16 @@ def default_cache_dir() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mercury-serve"
 
 
+def cache_root(cache_dir: Path | None) -> Path:
+    return (cache_dir or default_cache_dir()).expanduser()
+
+
 def build_folder(
     model: Model, precision: str, cache_dir: Path | None, variant: Variant = USUAL
 ) -> Path:
     extras = "".join(f"-{name}" for name, is_set in variant._asdict().items() if is_set)
     name = f"{model.fingerprint}-{precision}{extras}-v{GRAPH_VERSION}"
-    return (cache_dir or default_cache_dir()).expanduser() / "onnx" / name
+    return cache_root(cache_dir) / "onnx" / name
 
 
 def require_writable_cache(folder: Path) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 
 from filelock import FileLock
 
-from mercury_engines.backends.onnx.cache import GRAPH_VERSION, default_cache_dir
+from mercury_engines.backends.onnx.cache import GRAPH_VERSION, cache_root
 from mercury_engines.backends.setup import USUAL, Variant
 from mercury_engines.backends.tensorrt.library import Library
 from mercury_engines.backends.tensorrt.ranges import Ranges
@@ -67,7 +67,7 @@ class Recipe:
     def cache_folder(self, cache_dir: Path | None) -> Path:
         digest = hashlib.sha256(json.dumps(self.key(), sort_keys=True).encode()).hexdigest()
         name = f"{self.library.target}-{self.precision}-{digest[:32]}"
-        return (cache_dir or default_cache_dir()).expanduser() / "tensorrt" / name
+        return cache_root(cache_dir) / "tensorrt" / name
 
 
 def verify(folder: Path, recipe: Recipe) -> None:
