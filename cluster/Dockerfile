@@ -5,8 +5,9 @@
 
 FROM python:3.11-slim-bookworm AS base
 # KubeRay's own probes use bash and wget, and Ray's cluster launcher rsync.
+# The native back end compiles its kernels for the node's processor, and Triton its launchers.
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends rsync wget \
+    && apt-get install --yes --no-install-recommends gcc libc6-dev rsync wget \
     && rm -rf /var/lib/apt/lists/* \
     && pip install --no-cache-dir uv \
     && useradd --create-home --uid 10001 --user-group mercury \
@@ -31,10 +32,6 @@ EXPOSE 8000
 CMD ["mercury", "serve", "--host", "0.0.0.0"]
 
 FROM base AS cuda
-# Triton compiles a small C launcher for each kernel.
-RUN apt-get update \
-    && apt-get install --yes --no-install-recommends gcc libc6-dev \
-    && rm -rf /var/lib/apt/lists/*
 RUN --mount=target=/source uv pip install '/source[postgres,tensorrt]'
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility \
     TRITON_CACHE_DIR=/cache/triton

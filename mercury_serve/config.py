@@ -21,7 +21,7 @@ from mercury_engines.models.adapter_places import AdapterPlaces
 from mercury_engines.models.source import DEFAULT_MODEL, ModelSource, locate
 from mercury_serve.protocol.access import FilterSettings, Key, digest, require_distinct
 
-Backend = Literal["auto", "onnxruntime", "torch", "tensorrt"]
+Backend = Literal["auto", "native", "onnxruntime", "torch", "tensorrt"]
 Kernels = Literal["auto", "flash-attn", "triton", "plain"]
 KvCacheDtype = Literal["auto", "int8"]
 LoadFormat = Literal["auto", "dummy"]

@@ -141,7 +141,7 @@ class Engine:
             max_positions=PASS_POSITIONS if on_gpu else None,
             max_span=opened.max_span,
             adapters=shelf,
-            holds_scores=not on_gpu or opened.choice.kernels == "plain",
+            holds_scores=opened.choice.backend == "onnxruntime" or opened.choice.kernels == "plain",
         )
         return cls(loop, opened.choice, method, weights)
 

@@ -23,7 +23,7 @@ replica, and its `min` and `max` replicas. It follows mercury_serve.deploy.place
 
   {{- $backend := $settings.backend | default "auto" }}
   {{- $size := $settings.tensor_parallel_size | default 1 | int64 }}
-  {{- $onGpus := and $mostGpus (ne $backend "onnxruntime") (or (ne $backend "auto") (ne ($settings.precision | default "") "int8")) }}
+  {{- $onGpus := and $mostGpus (not (has $backend (list "native" "onnxruntime"))) (or (ne $backend "auto") (ne ($settings.precision | default "") "int8")) }}
   {{- if and (gt $size 1) (gt $size $mostGpus) }}
     {{- fail (printf "%s: tensor_parallel_size is %d, but no pod of workers has more than %d gpus, and a replica does not span pods" $name $size $mostGpus) }}
   {{- else if and (gt $size 1) (not (has $backend (list "auto" "torch"))) }}

@@ -61,8 +61,8 @@ def doctor(
 
 def _examine_model(settings: Settings, report: dict[str, Any]) -> None:
     """Add to `report` as far as the first fault."""
+    from mercury_engines.backends import builds
     from mercury_engines.backends.choose import candidates, recipe_for
-    from mercury_engines.backends.onnx import cache
     from mercury_engines.backends.tensorrt import plans
     from mercury_engines.models.hub import NotDownloadedError
     from mercury_engines.models.model import Model
@@ -71,7 +71,7 @@ def _examine_model(settings: Settings, report: dict[str, Any]) -> None:
     from mercury_serve.worker.prepare import setup_for
     from mercury_serve.worker.profile import read_calibration
 
-    cache_dir = cache.cache_root(settings.cache_dir)
+    cache_dir = builds.cache_root(settings.cache_dir)
     report.update(cache_dir=str(cache_dir), model=settings.model, downloaded=False, built=False)
     model = None
     with suppress(NotDownloadedError):
@@ -95,10 +95,11 @@ def _examine_model(settings: Settings, report: dict[str, Any]) -> None:
             recipe.cache_folder(cache_dir), recipe
         )
     elif model:
-        folder = cache.build_folder(model, choice.precision, cache_dir, setup.variant)
-        report["built"] = choice.backend == "torch" or cache.is_built(folder)
+        report["built"] = choice.backend == "torch" or builds.is_built(
+            builds.build_folder(model, choice, cache_dir, setup.variant)
+        )
     if choice.backend != "torch" and not report["built"]:
-        cache.require_writable_cache(cache_dir)
+        builds.require_writable_cache(cache_dir)
 
 
 def _version(package: str) -> str | None:

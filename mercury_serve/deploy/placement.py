@@ -15,7 +15,10 @@ def place(
     `nodes` holds the Ray resources of each node, which it shares with the `others` that are served.
     """
     size = settings.tensor_parallel_size
-    on_cpu = settings.backend == "onnxruntime" or (settings.backend, settings.precision) == (
+    on_cpu = settings.backend in ("native", "onnxruntime") or (
+        settings.backend,
+        settings.precision,
+    ) == (
         "auto",
         "int8",
     )

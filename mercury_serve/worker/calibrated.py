@@ -4,8 +4,8 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from mercury_engines.backends.builds import cache_root, require_writable_cache
 from mercury_engines.backends.choose import needs_calibration
-from mercury_engines.backends.onnx.cache import cache_root, require_writable_cache
 from mercury_engines.models.model import Model
 from mercury_engines.models.source import QUANTISATION_VERSION, locate
 from mercury_engines.progress import Progress

@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from mercury_engines import MercuryError
+from mercury_engines.backends import builds
 from mercury_engines.backends.choose import candidates, recipe_for
 from mercury_engines.backends.cuda import devices
-from mercury_engines.backends.onnx import cache
+from mercury_engines.backends.native.library import compile_all
 from mercury_engines.backends.opening import make_ready
 from mercury_engines.backends.setup import Choice, Setup
 from mercury_engines.backends.tensorrt import plans
@@ -80,7 +81,9 @@ def build_ahead(
         model = calibrated(settings, model, progress)
         if choice.backend == "torch":
             return Prepared(choice, setup.method)
-        built = cache.build(model, choice.precision, setup.cache_dir, progress, setup.variant)
+        if choice.backend == "native":
+            compile_all(setup.cache_dir)
+        built = builds.build(model, choice, setup.cache_dir, progress, setup.variant)
         return Prepared(choice, setup.method, built)
     recipe = recipe_for(setup, model, next(iter(devices.visible_gpus()), None), target)
     recipe = replace(recipe, model=calibrated(settings, model, progress))

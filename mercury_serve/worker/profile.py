@@ -8,7 +8,7 @@ import torch
 
 from mercury_engines import Engine, MercuryError
 from mercury_engines.backends.base import Backend, Span
-from mercury_engines.backends.onnx.cache import cache_root
+from mercury_engines.backends.builds import cache_root
 from mercury_serve.config import Settings
 from mercury_serve.control.calibration import Calibration
 from mercury_serve.control.cost import CostModel

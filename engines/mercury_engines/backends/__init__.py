@@ -1,1 +1,1 @@
-"""Where the decoder runs: one interface over torch and ONNX Runtime."""
+"""Where the decoder runs: one interface over our own kernels, ONNX Runtime, torch and TensorRT."""

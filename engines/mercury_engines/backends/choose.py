@@ -5,6 +5,7 @@ from importlib import util
 
 from mercury_engines.backends.cuda import devices
 from mercury_engines.backends.cuda.devices import AMPERE, Gpu
+from mercury_engines.backends.native.support import obstacle
 from mercury_engines.backends.parallel.shard import shard_config
 from mercury_engines.backends.setup import Choice, Setup
 from mercury_engines.backends.tensorrt.library import find_library
@@ -15,6 +16,7 @@ from mercury_engines.models.model import Model
 from mercury_engines.models.source import ModelSource
 
 PRECISIONS = {
+    "native": ("int8",),
     "onnxruntime": ("int8", "fp32", "int4"),
     "torch": ("fp32", "bf16", "int8", "fp8", "int4"),
     "tensorrt": ("bf16", "fp32", "int8", "fp8", "int4"),
@@ -29,7 +31,11 @@ def candidates(setup: Setup, model: Model | None) -> list[Choice]:
     """The first is the choice, and the rest are its fallbacks. Without a model, only the machine counts."""
     gpus = tuple(devices.visible_gpus())
     backend, reason = _named_backend(setup, gpus)
-    if backend == "onnxruntime":
+    if backend == "cpu":
+        return _on_cpu(setup, model, reason)
+    if backend == "native" and (fault := obstacle(setup, model)):
+        raise MercuryError(f"cannot use back end native, because {fault}")
+    if backend in ("native", "onnxruntime"):
         return [Choice(backend, precision_for(backend, setup.precision, model=model), reason)]
     if backend == "tensorrt":
         return [_tensorrt(setup, model, gpus, reason)]
@@ -101,7 +107,7 @@ def recipe_for(setup: Setup, model: Model, gpu: Gpu | None, target: str | None =
 
 
 def _named_backend(setup: Setup, gpus: tuple[Gpu, ...]) -> tuple[str, str]:
-    """`auto` remains only where TensorRT and torch are both in the running."""
+    """`auto` remains where TensorRT and torch are in the running, and `cpu` where the other two are."""
     if setup.backend not in ("auto", *PRECISIONS):
         raise MercuryError(f"there is no back end {setup.backend!r}; use {' or '.join(PRECISIONS)}")
     if setup.kernels not in ("auto", *KERNELS):
@@ -125,9 +131,18 @@ def _named_backend(setup: Setup, gpus: tuple[Gpu, ...]) -> tuple[str, str]:
         return "auto", "a CUDA device is present"
     if setup.precision == "bf16":
         return "torch", "it alone runs bf16 here"
-    if setup.precision == "int8":
-        return "onnxruntime", "it alone multiplies in int8"
-    return "onnxruntime", "there is no CUDA device, and it is the fastest on a CPU"
+    return "cpu", "only a CPU multiplies in int8" if gpus else "there is no CUDA device"
+
+
+def _on_cpu(setup: Setup, model: Model | None, reason: str) -> list[Choice]:
+    general = Choice(
+        "onnxruntime", precision_for("onnxruntime", setup.precision, model=model), reason
+    )
+    if general.precision != "int8":
+        return [general]
+    if fault := obstacle(setup, model):
+        return [replace(general, reason=f"{reason}; not native, because {fault}")]
+    return [Choice("native", "int8", f"{reason}, and it is the fastest on a CPU"), general]
 
 
 def _tensorrt(setup: Setup, model: Model | None, gpus: tuple[Gpu, ...], reason: str) -> Choice:

@@ -81,7 +81,7 @@ def lay_out(spans: Sequence[Span], page_size: int, kinds: Sequence[AttentionConf
                 s.num_cached + np.searchsorted(s.visible_until, s.visible_until) for s in spans
             )
             mask = seen & (keys > by_query(starts) - kind.window)
-        views.append(View(*rotation(positions, kind.rope), mask, _query_gain(positions, kind.rope)))
+        views.append(View(*rotation(positions, kind.rope), mask, query_gain(positions, kind.rope)))
     return Layout(pad, np.flatnonzero(queries < lengths[:, None]), page_table, views)
 
 
@@ -97,7 +97,7 @@ def conditioning_of(spans: Sequence[Span], hidden_size: int) -> Conditioning[Ten
     return Conditioning(torch.cat(added), torch.tensor(on_canvas))
 
 
-def _query_gain(positions: NDArray[np.int64], rope: Rope) -> NDArray[np.float32] | None:
+def query_gain(positions: NDArray[np.int64], rope: Rope) -> NDArray[np.float32] | None:
     if rope.query_growth is None:
         return None
     beta, length = rope.query_growth

@@ -30,6 +30,8 @@ def float_type(precision: str, on_gpu: bool) -> torch.dtype:
 
 
 def dtype_of(choice: Choice) -> torch.dtype:
+    if choice.backend == "native":
+        return torch.float16  # Of its cache.
     return float_type(choice.precision, any(gpu.capability >= AMPERE for gpu in choice.gpus[:1]))
 
 

@@ -4,11 +4,12 @@ import gc
 import logging
 from dataclasses import dataclass, replace
 
-from mercury_engines.backends import memory
+from mercury_engines.backends import builds, memory
 from mercury_engines.backends.base import Backend
 from mercury_engines.backends.choose import candidates, needs_calibration, recipe_for
 from mercury_engines.backends.local import affordable_pages, open_torch
-from mercury_engines.backends.onnx import cache
+from mercury_engines.backends.native.backend import NativeBackend
+from mercury_engines.backends.native.library import load_kernels
 from mercury_engines.backends.parallel.leader import ShardedBackend
 from mercury_engines.backends.placement import place_layers
 from mercury_engines.backends.reference import Reference
@@ -34,8 +35,8 @@ class Opened:
 
 def open_backend(model: Model, setup: Setup, self_check: bool | None, progress: Progress) -> Opened:
     """`self_check` defaults to true on a GPU."""
-    *hopefuls, last = candidates(setup, model)
-    make_ready(model, last, setup, progress)
+    *hopefuls, last = choices = candidates(setup, model)
+    make_ready(model, choices[0], setup, progress)
     checks = bool(last.gpus) if self_check is None else self_check
     reference = Reference(model, last, progress) if checks else None
     failures = ""
@@ -60,8 +61,8 @@ def make_ready(model: Model, choice: Choice, setup: Setup, progress: Progress) -
         )
     if not choice.gpus:
         memory.cpu_cache_tokens(model, choice, setup)
-    if choice.backend == "onnxruntime":
-        cache.build(model, choice.precision, setup.cache_dir, progress, setup.variant)
+    if choice.backend in ("native", "onnxruntime"):
+        builds.build(model, choice, setup.cache_dir, progress, setup.variant)
 
 
 def _checked(
@@ -91,10 +92,13 @@ def _open(model: Model, choice: Choice, setup: Setup, progress: Progress) -> Ope
         return Opened(_spread_by_layer(model, choice, setup), choice)
     if choice.backend == "torch":
         return Opened(open_torch(model, choice, setup, num_pages, gpu), choice)
+    folder = builds.build(model, choice, setup.cache_dir, progress, setup.variant)
+    threads = setup.threads or usable_cores()
+    if choice.backend == "native":
+        kernels = load_kernels(setup.cache_dir)
+        return Opened(NativeBackend(model, num_pages, folder, threads, kernels), choice)
     from mercury_engines.backends.onnx.backend import OnnxRuntimeBackend  # Optional beside torch.
 
-    folder = cache.build(model, choice.precision, setup.cache_dir, progress, setup.variant)
-    threads = setup.threads or usable_cores()
     backend = OnnxRuntimeBackend(model, num_pages, memory.PAGE_SIZE, folder, threads, setup.variant)
     return Opened(backend, choice)
 

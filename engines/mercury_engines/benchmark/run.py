@@ -43,7 +43,7 @@ class Cases:
 
 def run(shape: str, cases: Cases, note: Callable[[str], None]) -> Row:
     gpu = next(iter(devices.visible_gpus()), None)
-    device = gpu.device if gpu and cases.backend != "onnxruntime" else CPU
+    device = gpu.device if gpu and cases.backend not in ("native", "onnxruntime") else CPU
     report: Row = {
         "shape": shape,
         "weights": "dummy",

@@ -12,7 +12,7 @@ from typing import Any
 
 from filelock import FileLock
 
-from mercury_engines.backends.onnx.cache import GRAPH_VERSION, cache_root
+from mercury_engines.backends.builds import GRAPH_VERSION, cache_root
 from mercury_engines.backends.setup import USUAL, Variant
 from mercury_engines.backends.tensorrt.library import Library
 from mercury_engines.backends.tensorrt.ranges import Ranges

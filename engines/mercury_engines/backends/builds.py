@@ -1,4 +1,4 @@
-"""The cache of exported graphs. A build appears whole or not at all, and is made only once."""
+"""The cache of models as the CPU back ends read them. A build appears whole or not at all, and only once."""
 
 import os
 import shutil
@@ -6,7 +6,9 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from mercury_engines.backends.setup import USUAL, Variant
+from mercury_engines.backends.native import export as native
+from mercury_engines.backends.native.program import PROGRAM_VERSION
+from mercury_engines.backends.setup import USUAL, Choice, Variant
 from mercury_engines.errors import MercuryError
 from mercury_engines.files import read_json, require_writable, write_json
 from mercury_engines.models.model import Model
@@ -14,6 +16,7 @@ from mercury_engines.progress import Progress, silent
 
 GRAPH_VERSION = 2
 """Raise this when the exported graphs change: older builds are then passed over."""
+_KINDS = {"onnxruntime": ("onnx", GRAPH_VERSION), "native": ("native", PROGRAM_VERSION)}
 _MANIFEST = "build.json"
 _ADVICE = "set MERCURY_CACHE_DIR to a writable folder"
 
@@ -29,11 +32,13 @@ def cache_root(cache_dir: Path | None) -> Path:
 
 
 def build_folder(
-    model: Model, precision: str, cache_dir: Path | None, variant: Variant = USUAL
+    model: Model, choice: Choice, cache_dir: Path | None, variant: Variant = USUAL
 ) -> Path:
+    kind, version = _KINDS[choice.backend]
     extras = "".join(f"-{name}" for name, is_set in variant._asdict().items() if is_set)
-    name = f"{model.fingerprint}-{precision}{extras}-v{GRAPH_VERSION}"
-    return cache_root(cache_dir) / "onnx" / name
+    return (
+        cache_root(cache_dir) / kind / f"{model.fingerprint}-{choice.precision}{extras}-v{version}"
+    )
 
 
 def require_writable_cache(folder: Path) -> None:
@@ -50,17 +55,15 @@ def is_built(folder: Path) -> bool:
 
 def build(
     model: Model,
-    precision: str,
+    choice: Choice,
     cache_dir: Path | None,
     progress: Progress = silent,
     variant: Variant = USUAL,
 ) -> Path:
-    """The folder of the model's graphs. A filled cache may be read-only."""
-    folder = build_folder(model, precision, cache_dir, variant)
+    """The folder of the model's graphs or programs. A filled cache may be read-only."""
+    folder = build_folder(model, choice, cache_dir, variant)
     if is_built(folder):
         return folder
-    from mercury_engines.backends.onnx.export import export  # Serving does not need `onnx` loaded.
-
     require_writable_cache(folder.parent)
     scratch = folder.with_suffix(".partial")
     with FileLock(folder.with_suffix(".lock")):
@@ -70,9 +73,11 @@ def build(
             shutil.rmtree(stale, ignore_errors=True)
         try:
             scratch.mkdir()
-            export(model, precision, scratch, progress, variant=variant)
+            _export(model, choice, scratch, progress, variant)
             sizes = {path.name: path.stat().st_size for path in scratch.iterdir()}
-            write_json(scratch / _MANIFEST, {"format_version": GRAPH_VERSION, "sizes": sizes})
+            write_json(
+                scratch / _MANIFEST, {"format_version": _KINDS[choice.backend][1], "sizes": sizes}
+            )
             scratch.rename(folder)
         except OSError as error:
             raise MercuryError(
@@ -81,3 +86,16 @@ def build(
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
     return folder
+
+
+def _export(
+    model: Model, choice: Choice, folder: Path, progress: Progress, variant: Variant
+) -> None:
+    if choice.backend == "native":
+        native.export(model, folder, progress)
+    else:
+        from mercury_engines.backends.onnx.export import (
+            export,
+        )  # Serving does not need `onnx` loaded.
+
+        export(model, choice.precision, folder, progress, variant=variant)

@@ -1,0 +1,237 @@
+// Attention that reads the cache's pages where they lie.
+//
+// A span's new keys and values are first staged as pages too, after a copy of its last, partly
+// filled page. So a key is rounded and summed alike whether it is new or cached, and neither the
+// width of a pass nor the size of a prefill chunk changes a bit of the result.
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "kernels.h"
+
+enum { TILE_ROWS = 6 };                    // Query heads that share each read of a key.
+enum { VECTORS = LANES == 16 ? 4 : 2 };    // A tile's width.
+enum { STRIDE = VECTORS * LANES };
+enum { WIDEST_HEAD = 256 };
+
+typedef struct { const Span *span; int64_t index, first_staged; } Item;
+
+struct Attention {
+    const Layout *layout;
+    Item *staged, *tiles;  // `index` counts a span's staged pages, or its tiles of query heads.
+    int64_t num_staged, num_tiles, pitch;
+    Half *pages;    // [num_staged][keys, values][kv_heads][PAGE * head_size]
+    float *scores;  // [threads][TILE_ROWS][pitch]
+};
+
+static int64_t head_halves(const Pool *pool) { return PAGE * pool->head_size; }
+
+static Half *pooled(const Pool *pool, int64_t plane, int64_t page) {
+    return pool->planes + (plane * pool->pages + page) * pool->kv_heads * head_halves(pool);
+}
+
+// One layer's keys, or values, of the span's page `number`.
+static Half *page_of(const Pass *pass, const Item *item, int is_value, int64_t number) {
+    const Layout *layout = pass->attention->layout;
+    const Pool *pool = layout->pool;
+    int64_t past = number - item->span->cached / PAGE, plane = 2 * pass->now->size + is_value;
+    if (past < 0) return pooled(pool, plane, layout->pages[item->span->first_page + number]);
+    int64_t staged = 2 * (item->first_staged + past) + is_value;
+    return pass->attention->pages + staged * pool->kv_heads * head_halves(pool);
+}
+
+static void write_token(const Pool *pool, Half *page, int is_value, int64_t slot, const float *x) {
+    int64_t size = pool->head_size;
+    for (int64_t head = 0; head < pool->kv_heads; head++, page += PAGE * size, x += size) {
+        if (is_value) for (int64_t i = 0; i < size; i++) page[slot * size + i] = halved(x[i]);
+        else for (int64_t i = 0; i < size; i++) page[i * PAGE + slot] = halved(x[i]);
+    }
+}
+
+static void rotate(const Layout *layout, int64_t row, float *restrict out, const float *x) {
+    int64_t pairs = layout->pairs;
+    const float *cos = layout->cos + row * pairs, *sin = layout->sin + row * pairs;
+    for (int64_t i = 0; i < pairs; i++) {
+        out[i] = x[i] * cos[i] - x[pairs + i] * sin[i];
+        out[pairs + i] = x[pairs + i] * cos[i] + x[i] * sin[i];
+    }
+    for (int64_t i = 2 * pairs; i < layout->pool->head_size; i++) out[i] = x[i];
+}
+
+static void stage_page(const Pass *pass, int64_t index, int thread) {
+    (void)thread;
+    const Layout *layout = pass->attention->layout;
+    const Pool *pool = layout->pool;
+    const Item *item = &pass->attention->staged[index];
+    const Span *span = item->span;
+    int64_t number = span->cached / PAGE + item->index, width = pool->kv_heads * pool->head_size;
+    Half *pages[] = {page_of(pass, item, 0, number), page_of(pass, item, 1, number)};
+    for (int is_value = 0; is_value < 2 && number * PAGE < span->cached; is_value++) {
+        int64_t plane = 2 * pass->now->size + is_value, page = layout->pages[span->first_page + number];
+        memcpy(pages[is_value], pooled(pool, plane, page), PAGE * width * sizeof(Half));
+    }
+    int64_t end = MIN((number + 1) * PAGE, span->cached + span->rows);
+    for (int64_t key = MAX(number * PAGE, span->cached); key < end; key++) {
+        int64_t row = span->first_row + key - span->cached;
+        float *kv = at(pass, pass->now->d, row);
+        const float *k = at(pass, pass->now->b, row);
+        for (int64_t i = 0; i < width; i += pool->head_size) rotate(layout, row, kv + i, k + i);
+        memcpy(kv + width, at(pass, pass->now->c, row), width * sizeof(float));
+        write_token(pool, pages[0], 0, key % PAGE, kv);
+        write_token(pool, pages[1], 1, key % PAGE, kv + width);
+    }
+}
+
+// sums[r][v] += factors[r][i] * halves[v][i], for each i. `later` is fetched meanwhile.
+INLINE void accumulate(Floats sums[TILE_ROWS][VECTORS], const int rows, const float *factors,
+                       int64_t pitch, const Half *halves[VECTORS], const Half *later[VECTORS],
+                       int64_t stride, int64_t count) {
+    for (int64_t i = 0; i < count; i++) {
+        Floats x[VECTORS];
+        UNROLLED for (int v = 0; v < VECTORS; v++) {
+            x[v] = load_halves(halves[v] + i * stride);
+            __builtin_prefetch(later[v] + i * stride, 0, 2);
+        }
+        UNROLLED for (int r = 0; r < rows; r++) {
+            Floats factor = splat(factors[r * pitch + i]);
+            UNROLLED for (int v = 0; v < VECTORS; v++) sums[r][v] = multiply_add(factor, x[v], sums[r][v]);
+        }
+    }
+}
+
+// Turns the first `visible` scores into weights, and the rest into zeros. Returns their sum.
+static float soften(float *scores, int64_t visible, int64_t keys) {
+    int64_t end = CEILING(keys, LANES) * LANES;
+    for (int64_t i = visible; i < end; i++) scores[i] = -INFINITY;
+    Floats peaks = splat(-INFINITY), sums = splat(0);
+    for (int64_t i = 0; i < end; i += LANES) peaks = larger(peaks, load(scores + i));
+    float peak = largest_of(peaks);
+    for (int64_t i = 0; i < end; i += LANES) {
+        Floats below = load(scores + i) - peak;
+        // Weights so small count for nothing, and their products could be slow subnormal numbers.
+        Floats weights = (Floats)((Words)exponential(below) & ~(below < -50));
+        store(scores + i, weights);
+        sums += weights;
+    }
+    return total_of(sums);
+}
+
+#define EACH_SUM(rows) \
+    UNROLLED for (int r = 0; r < rows; r++) UNROLLED for (int v = 0; v < VECTORS; v++)
+
+INLINE void attend(const Pass *pass, const Item *item, int64_t kv_head, float *scores, const int rows) {
+    const Layout *layout = pass->attention->layout;
+    const int64_t size = layout->pool->head_size, group = layout->heads / layout->pool->kv_heads;
+    const int64_t pitch = pass->attention->pitch, within = kv_head * PAGE * size;
+    float queries[TILE_ROWS][WIDEST_HEAD], *outs[TILE_ROWS], shares[TILE_ROWS];
+    int64_t visible[TILE_ROWS], keys = 1;
+    for (int r = 0; r < rows; r++) {
+        int64_t index = item->index * TILE_ROWS + r, row = item->span->first_row + index / group;
+        int64_t column = (kv_head * group + index % group) * size;
+        rotate(layout, row, queries[r], (const float *)at(pass, pass->now->a, row) + column);
+        for (int64_t i = 0; i < size; i++) queries[r][i] *= layout->query_gain[row];
+        outs[r] = (float *)at(pass, pass->now->out, row) + column;
+        visible[r] = MAX(1, MIN(layout->visible_until[row], item->span->cached + item->span->rows));
+        keys = MAX(keys, visible[r]);
+    }
+    const int64_t last = (keys - 1) / PAGE;
+    const Half *halves[VECTORS], *later[VECTORS];
+    Floats sums[TILE_ROWS][VECTORS];
+
+    for (int64_t first = 0; first < keys; first += STRIDE) {
+        UNROLLED for (int v = 0; v < VECTORS; v++) {  // Past the end, the last page is read again.
+            int64_t key = first + v * LANES, next = (key + STRIDE) / PAGE;
+            halves[v] = page_of(pass, item, 0, MIN(key / PAGE, last)) + within + key % PAGE;
+            later[v] = page_of(pass, item, next > last, next > last ? MIN(v, last) : next) + within;
+        }
+        EACH_SUM(rows) sums[r][v] = splat(0);
+        accumulate(sums, rows, queries[0], WIDEST_HEAD, halves, later, PAGE, size);
+        EACH_SUM(rows) store(scores + r * pitch + first + v * LANES, sums[r][v]);
+    }
+    for (int r = 0; r < rows; r++) shares[r] = 1 / soften(scores + r * pitch, visible[r], keys);
+
+    for (int64_t first = 0; first < size; first += STRIDE) {
+        int64_t columns[VECTORS];
+        UNROLLED for (int v = 0; v < VECTORS; v++) columns[v] = MIN(first + v * LANES, size - LANES);
+        EACH_SUM(rows) sums[r][v] = splat(0);
+        for (int64_t number = 0; number <= last; number++) {
+            const Half *page = page_of(pass, item, 1, number) + within;
+            const Half *next = page_of(pass, item, 1, MIN(number + 3, last)) + within;
+            UNROLLED for (int v = 0; v < VECTORS; v++)
+                halves[v] = page + columns[v], later[v] = next + columns[v];
+            int64_t count = MIN(PAGE, keys - number * PAGE);
+            accumulate(sums, rows, scores + number * PAGE, pitch, halves, later, size, count);
+        }
+        EACH_SUM(rows) store(outs[r] + columns[v], sums[r][v] * shares[r]);
+    }
+}
+
+static void run_tile(const Pass *pass, int64_t index, int thread) {
+    const Attention *plan = pass->attention;
+    const Item *item = &plan->tiles[index % plan->num_tiles];
+    int64_t kv_head = index / plan->num_tiles, group = plan->layout->heads / plan->layout->pool->kv_heads;
+    float *scores = plan->scores + thread * TILE_ROWS * plan->pitch;
+#define ROWS(n) case n: attend(pass, item, kv_head, scores, n); break;
+    switch (MIN(TILE_ROWS, item->span->rows * group - item->index * TILE_ROWS)) {
+        ROWS(1) ROWS(2) ROWS(3) ROWS(4) ROWS(5) ROWS(6)
+    }
+}
+
+void run_attention(const Pass *pass) {
+    const Attention *plan = pass->attention;
+    team_share(pass, stage_page, plan->num_staged);
+    team_share(pass, run_tile, plan->num_tiles * plan->layout->pool->kv_heads);
+}
+
+// Lists the items where there is room for them, and in any case counts them.
+static void list_items(Attention *plan) {
+    const Layout *layout = plan->layout;
+    plan->num_staged = plan->num_tiles = 0;
+    for (const Span *span = layout->spans; span < layout->spans + layout->num_spans; span++) {
+        int64_t keys = span->cached + span->rows, first = plan->num_staged;
+        int64_t pages = CEILING(keys, PAGE) - span->cached / PAGE;
+        int64_t tiles = CEILING(span->rows * (layout->heads / layout->pool->kv_heads), TILE_ROWS);
+        for (int64_t i = 0; plan->staged && i < pages; i++)
+            plan->staged[first + i] = (Item){span, i, first};
+        for (int64_t i = 0; plan->tiles && i < tiles; i++)
+            plan->tiles[plan->num_tiles + i] = (Item){span, i, first};
+        plan->num_staged += pages, plan->num_tiles += tiles;
+        plan->pitch = MAX(plan->pitch, CEILING(keys, STRIDE) * STRIDE + 16);
+    }
+}
+
+Attention *plan_attention(const Layout *layout, int threads) {
+    Attention *plan = calloc(1, sizeof(Attention));
+    if (!plan) return NULL;
+    plan->layout = layout;
+    list_items(plan);
+    size_t staged = plan->num_staged * 2 * layout->pool->kv_heads * head_halves(layout->pool);
+    plan->staged = malloc(plan->num_staged * sizeof(Item));
+    plan->tiles = malloc(plan->num_tiles * sizeof(Item));
+    plan->pages = aligned_alloc(64, staged * sizeof(Half));
+    plan->scores = aligned_alloc(64, threads * TILE_ROWS * plan->pitch * sizeof(float));
+    if (!(plan->staged && plan->tiles && plan->pages && plan->scores)) {
+        free_attention(plan);
+        return NULL;
+    }
+    memset(plan->pages, 0, staged * sizeof(Half));
+    list_items(plan);
+    return plan;
+}
+
+void free_attention(Attention *plan) {
+    if (!plan) return;
+    free(plan->staged), free(plan->tiles), free(plan->pages), free(plan->scores), free(plan);
+}
+
+// Writes the `rows` of a pass's keys and values into the pool's `slots`.
+EXPORTED void mercury_commit(const Pool *pool, const float *kv, const int64_t *rows,
+                             const int64_t *slots, int64_t count) {
+    int64_t width = pool->kv_heads * pool->head_size, planes = 2 * pool->layers;
+    for (int64_t plane = 0; plane < planes; plane++) {
+        for (int64_t i = 0; i < count; i++) {
+            write_token(pool, pooled(pool, plane, slots[i] / PAGE), plane % 2, slots[i] % PAGE,
+                        kv + (rows[i] * planes + plane) * width);
+        }
+    }
+}

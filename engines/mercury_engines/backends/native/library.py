@@ -1,0 +1,131 @@
+"""Compiles the kernels for the processor at hand, once, and loads them."""
+
+import ctypes
+import hashlib
+import os
+import shlex
+import shutil
+import subprocess
+from collections.abc import Sequence
+from contextlib import suppress
+from ctypes import c_double, c_int, c_int64, c_void_p
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+from filelock import FileLock
+
+from mercury_engines.backends.builds import cache_root, require_writable_cache
+from mercury_engines.errors import MercuryError
+from mercury_engines.files import replacing
+
+_SOURCES = Path(__file__).with_name("kernels")
+# No contraction: a sum must round alike in every copy that the compiler makes of a loop.
+_FLAGS = (
+    "-O3 -std=gnu11 -shared -fPIC -pthread -fvisibility=hidden -fno-math-errno -ffp-contract=off"
+)
+_AVX2 = ("avx2", "fma", "f16c")
+_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
+INSTRUCTION_SETS = {
+    "avx512-vnni": (*_AVX512, "avx512_vnni"),
+    "avx512": _AVX512,
+    "avx2-vnni": (*_AVX2, "avx_vnni"),
+    "avx2": _AVX2,
+}
+"""Best first, with the features that each needs as Linux names them."""
+
+
+class Kernels(NamedTuple):
+    instruction_set: str
+    functions: ctypes.CDLL
+
+
+@cache
+def usable_sets() -> list[str]:
+    try:
+        features = set(Path("/proc/cpuinfo").read_text().split())
+    except OSError:
+        return []
+    return [name for name, needed in INSTRUCTION_SETS.items() if features.issuperset(needed)]
+
+
+def find_compiler() -> list[str] | None:
+    commands = (
+        [shlex.split(os.environ["CC"])] if os.environ.get("CC") else [["cc"], ["gcc"], ["clang"]]
+    )
+    return next((command for command in commands if command and shutil.which(command[0])), None)
+
+
+def load_kernels(cache_dir: Path | None) -> Kernels:
+    """The best that this processor runs, and that is cached or can be compiled."""
+    failure = MercuryError("the processor lacks AVX2")
+    for name in usable_sets():
+        try:
+            return load_set(name, cache_dir)
+        except MercuryError as error:
+            failure = error
+    raise failure
+
+
+def load_set(name: str, cache_dir: Path | None) -> Kernels:
+    path = _compiled(name, cache_dir)
+    try:
+        functions = ctypes.CDLL(str(path))
+    except OSError as error:
+        raise MercuryError(f"its kernels cannot be loaded: {error}") from error
+    for function, result, arguments in (
+        (functions.mercury_open, c_void_p, [c_int64]),
+        (functions.mercury_close, None, [c_void_p]),
+        (functions.mercury_commit, None, [c_void_p] * 4 + [c_int64]),
+        (
+            functions.mercury_run,
+            c_int,
+            [c_void_p, c_void_p, c_int64, c_void_p, c_int64, c_double, c_void_p],
+        ),
+    ):
+        function.restype, function.argtypes = result, arguments
+    return Kernels(name, functions)
+
+
+def compile_all(cache_dir: Path | None) -> None:
+    """For a cache that goes to other machines. An old compiler may not know every set."""
+    for name in INSTRUCTION_SETS:
+        with suppress(MercuryError):
+            _compiled(name, cache_dir)
+
+
+def _compiled(name: str, cache_dir: Path | None) -> Path:
+    path = cache_root(cache_dir) / "native" / f"kernels-{name}-{_source_digest()}.so"
+    if os.access(path, os.R_OK):
+        return path
+    if (compiler := find_compiler()) is None:
+        raise MercuryError("there is no C compiler; install gcc or clang, or set CC")
+    require_writable_cache(path.parent)
+    with FileLock(path.with_suffix(".lock")):
+        if not path.exists():
+            with replacing(path) as scratch:
+                _compile(compiler, INSTRUCTION_SETS[name], scratch)
+    return path
+
+
+def _compile(compiler: list[str], features: Sequence[str], output: Path) -> None:
+    switches = [*_FLAGS.split(), *(f"-m{feature.replace('_', '')}" for feature in features)]
+    command = [
+        *compiler,
+        *switches,
+        *map(str, sorted(_SOURCES.glob("*.c"))),
+        "-lm",
+        "-o",
+        str(output),
+    ]
+    done = subprocess.run(command, capture_output=True, errors="replace")
+    if done.returncode:
+        lines = done.stderr.splitlines() or [f"status {done.returncode}"]
+        cause = next((line for line in lines if "error" in line), lines[-1])
+        raise MercuryError(f"{compiler[0]} could not compile its kernels: {cause}")
+
+
+@cache
+def _source_digest() -> str:
+    texts = [path.read_bytes() for path in sorted(_SOURCES.glob("*.[ch]"))]
+    return hashlib.sha256(b"".join([_FLAGS.encode(), *texts])).hexdigest()[:16]
