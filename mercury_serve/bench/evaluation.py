@@ -5,13 +5,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from mercury_engines.hooks import HIGH
-from mercury_serve.bench.scores import Estimate, agreement, final_number, proportion, ratio
+from mercury_engines.sampling import RUNGS
+from mercury_serve.bench.scores import Estimate, agreement, proportion, ratio
+from mercury_serve.bench.tasks.task import Task
 from mercury_serve.control.calibration import RungRecord, rungs_worth_keeping
 from mercury_serve.protocol.generation import Trial
-from mercury_serve.text.datasets import Row
 
 Trials = Mapping[str, Sequence[Trial]]
-"""For each rung, one for each row."""
+"""For each rung or preset, one for each row."""
+_NEXT_TO_NOTHING = 0.02  # A score that lucky guesses reach even where there are no choices.
 
 
 @dataclass(frozen=True)
@@ -24,41 +26,39 @@ class RungResult:
     accuracy: Estimate | None
 
     @classmethod
-    def of(
-        cls, trials: Sequence[Trial], at_high: Sequence[Trial], rows: Sequence[Row]
-    ) -> "RungResult":
+    def of(cls, trials: Sequence[Trial], at_high: Sequence[Trial], task: Task) -> "RungResult":
         tokens, pairs = [t.tokens for t in trials], list(zip(trials, at_high, strict=True))
-        wanted = [None if row.answer is None else final_number(row.answer) for row in rows]
         return cls(
             trials,
             ratio(tokens, [t.seconds for t in trials]),
             ratio(tokens, [t.steps for t in trials]),
             ratio([agreement(own.text, best.text) for own, best in pairs], [1] * len(pairs)),
             proportion([own.text == best.text for own, best in pairs]),
-            None
-            if None in wanted
-            else proportion(
-                [final_number(t.text) == n for t, n in zip(trials, wanted, strict=True)]
-            ),
+            task.score([trial.text for trial in trials]) if task.score else None,
         )
 
 
 class Evaluation:
-    def __init__(self, trials: Trials, rows: Sequence[Row]) -> None:
-        self._rows = rows
+    def __init__(self, trials: Trials, task: Task) -> None:
+        self.task = task
         self.rungs = {
-            rung: RungResult.of(each, trials[HIGH], rows) for rung, each in trials.items()
+            rung: RungResult.of(each, trials[HIGH], task) for rung, each in trials.items()
         }
-        self.task = "agreement" if self.rungs[HIGH].accuracy is None else "gsm8k"
         self._kept = rungs_worth_keeping(
-            {n: r.tokens_per_step.value for n, r in self.rungs.items()}
+            {n: r.tokens_per_step.value for n, r in self.rungs.items() if n in RUNGS}
         )
+
+    @property
+    def is_above_chance(self) -> bool | None:
+        """If not, the model is too weak for the task, and its scores say nothing of the rungs."""
+        accuracy = self.rungs[HIGH].accuracy
+        return None if accuracy is None else accuracy.low > max(self.task.chance, _NEXT_TO_NOTHING)
 
     @property
     def measure(self) -> str:
         """What `quality` is. Accuracy counts only where it is known well enough to divide by."""
         accuracy = self.rungs[HIGH].accuracy
-        is_firm = accuracy is not None and accuracy.low > 0.75 * accuracy.value > 0
+        is_firm = self.is_above_chance and accuracy and accuracy.low > 0.75 * accuracy.value
         return "accuracy relative to high" if is_firm else "agreement with high"
 
     def quality(self, rung: str) -> float:
@@ -78,7 +78,7 @@ class Evaluation:
                 "agreement": result.agreement.to_json(),
                 "identical": result.identical.to_json(),
                 "quality": round(self.quality(rung), 4),
-                "kept": rung in self._kept,
+                "kept": rung in self._kept if rung in RUNGS else None,
             }
             for rung, result in self.rungs.items()
         }
@@ -86,9 +86,9 @@ class Evaluation:
     def examples(self, count: int) -> list[dict[str, str]]:
         """The first rows, not the best or the worst."""
         return [
-            {"prompt": row.messages[-1].content if row.messages else row.text}
+            {"prompt": row.question}
             | {rung: result.trials[index].text for rung, result in self.rungs.items()}
-            for index, row in enumerate(self._rows[:count])
+            for index, row in enumerate(self.task.rows[:count])
         ]
 
     def records(self) -> dict[str, RungRecord]:
@@ -104,4 +104,5 @@ class Evaluation:
                 kept=rung in self._kept,
             )
             for rung, result in self.rungs.items()
+            if rung in RUNGS
         }

@@ -22,7 +22,7 @@ def require_plottable(path: Path) -> None:
     require_writable(path.parent, "choose another --plot")
 
 
-def plot_ladder(path: Path, title: str, task: str, rungs: Mapping[str, Mapping[str, Any]]) -> None:
+def plot_ladder(path: Path, title: str, score: str, rungs: Mapping[str, Mapping[str, Any]]) -> None:
     figure = Figure((6.4, 4.2), layout="constrained")
     axes = figure.subplots()
     for rung, figures in rungs.items():
@@ -30,9 +30,8 @@ def plot_ladder(path: Path, title: str, task: str, rungs: Mapping[str, Mapping[s
         across, up = (
             [[max(0, e["value"] - e["low"])], [max(0, e["high"] - e["value"])]] for e in (x, y)
         )
-        label = rung if figures["kept"] else f"{rung} (saves nothing)"
+        label = f"{rung} (saves nothing)" if figures["kept"] is False else rung
         axes.errorbar(x["value"], y["value"], up, across, "o", capsize=3, label=label)
-    score = "GSM8K accuracy" if task == "gsm8k" else "Agreement with high"
     axes.set(xlabel="Tokens a second", ylabel=f"{score}, with 95% intervals", xlim=0, ylim=0)
     axes.set_title(title, parse_math=False)
     axes.legend()

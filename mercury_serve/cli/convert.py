@@ -31,6 +31,9 @@ def convert(
     seed: Annotated[
         int, Option(min=0, max=2**32, help="Fixes the starting weights and the order of the data.")
     ] = 0,
+    start_from: Annotated[
+        str | None, Option(help="A converted model of the same base, whose denoiser trains on.")
+    ] = None,
     revision: options.Revision = None,
     backend: options.Backend = None,
     precision: options.Precision = None,
@@ -79,6 +82,7 @@ def convert(
                 epochs=epochs,
                 seed=seed,
             ),
+            start_from=start_from,
             revision=settings.revision,
             backend=settings.backend,
             precision=settings.precision,

@@ -1,33 +1,34 @@
 """`mercury eval`"""
 
-from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, cast
+from typing import Annotated, Any
 
 from typer import Option
 
 from mercury_engines import MercuryError, RequestError, Sampling
-from mercury_engines.files import require_writable
-from mercury_engines.progress import Progress
-from mercury_engines.sampling import Quality
+from mercury_serve.bench.tasks.catalogue import Kind, make_task
 from mercury_serve.cli import options
 from mercury_serve.cli.output import note, progress_display, show, show_table
 from mercury_serve.config import Settings, load_settings
-from mercury_serve.text.datasets import Row, read_rows, starter_prompts
-
-if TYPE_CHECKING:
-    from mercury_engines import Engine
-    from mercury_serve.text.model_text import ModelText
-
-_EXAMPLES = 3
+from mercury_serve.text.datasets import read_rows
 
 
 def evaluate(
     model: options.Model = None,
     data: Annotated[
         Path | None,
-        Option(help='Prompts. With a numeric "answer" in each, GSM8K style. Default: built-in.'),
+        Option(help="Prompts, or GSM8K, MMLU, IFEval, HumanEval or MBPP rows. Default: built-in."),
     ] = None,
+    task: Annotated[
+        Kind, Option(help="How answers are marked. Default: by the rows' fields.")
+    ] = "auto",
+    run_code: Annotated[
+        bool,
+        Option("--run-code", help="Run generated code against its tests, in a confined process."),
+    ] = False,
+    presets: Annotated[
+        bool, Option("--presets", help="Measure chat, code and long too, after the rungs.")
+    ] = False,
     limit: Annotated[int, Option(min=1, help="How many of the first rows to use.")] = 32,
     max_tokens: options.MaxTokens = 256,
     ignore_eos: options.IgnoreEos = False,
@@ -59,6 +60,7 @@ def evaluate(
     from mercury_engines.backends.choose import candidates
     from mercury_engines.models.model import Model
     from mercury_serve.bench.plots import require_plottable
+    from mercury_serve.cli.eval_ladder import Climb
     from mercury_serve.text.model_text import ModelText
     from mercury_serve.worker.accuracy import FIGURES, Baseline, sizes
     from mercury_serve.worker.load import load_engine
@@ -69,9 +71,14 @@ def evaluate(
         raise MercuryError("--calibrate stores the ladder, which --no-ladder leaves out")
     if ladder:
         require_plottable(plot)
-    rows = (read_rows(data) if data else list(map(Row.asking, starter_prompts())))[:limit]
+    rows = read_rows(data) if data else None
     text = ModelText.load(settings)
-    prompts = [row.token_ids(text.tokenizer) for row in rows]
+    test = make_task(
+        rows, task, limit=limit, run_code=run_code, can_chat=text.tokenizer.has_template
+    )
+    for remark in test.notes:
+        note(remark)
+    prompts = [row.token_ids(text.tokenizer) for row in test.rows]
     for number, prompt in enumerate(prompts, 1):
         try:
             text.limits.check(prompt, max_tokens)
@@ -96,72 +103,18 @@ def evaluate(
             "model": settings.name,
             "backend": engine.backend,
             "precision": engine.precision,
-            "rows": len(rows),
+            "rows": len(prompts),
             **sizes(engine),
             **(baseline.compare(engine) if baseline else dict.fromkeys(FIGURES)),
         }
         if ladder:
             source = data.name if data else "the built-in prompts"
-            trial = _Ladder(
-                rows, prompts, sampling, concurrency, source if calibrate else None, plot
+            climb = Climb(
+                test, prompts, sampling, presets, concurrency, source if calibrate else None, plot
             )
-            result |= _climb(trial, engine, settings, text, progress)
+            result |= climb.run(engine, settings, text, progress)
     details = () if as_json else ("rungs", "examples")
     show({name: value for name, value in result.items() if name not in details}, as_json)
     if ladder and not as_json:
         columns = ("tokens_per_second", "tokens_per_step", "score", "quality", "kept")
         show_table("rung", result["rungs"], columns)
-
-
-class _Ladder(NamedTuple):
-    rows: list[Row]
-    prompts: list[list[int]]
-    sampling: Sampling
-    concurrency: int
-    source: str | None
-    """If the result is to be stored, what the rows are called."""
-    plot: Path
-
-
-def _climb(
-    trial: _Ladder, engine: "Engine", settings: Settings, text: "ModelText", progress: Progress
-) -> dict[str, Any]:
-    from mercury_serve.bench.evaluation import Evaluation
-    from mercury_serve.bench.plots import plot_ladder
-    from mercury_serve.control.calibration import Calibration
-    from mercury_serve.worker.prepare import request_defaults
-    from mercury_serve.worker.profile import calibration_path, profile_of
-    from mercury_serve.worker.trials import TrialRunner
-
-    rows, prompts, sampling, concurrency, source, plot = trial
-    stored = calibration_path(settings, engine.loop.model_fingerprint, engine.method)
-    if source:
-        require_writable(stored.parent, "choose another calibration or cache_dir")
-    profile = profile_of(engine, settings, calibrated=False)
-    sampling = replace(sampling, **request_defaults(settings, engine.method))
-    runner = TrialRunner(engine, profile, text.tokenizer.decode)
-    rungs = cast("list[Quality]", list(profile.ladder.paces))
-    evaluation = Evaluation(runner.run(prompts, rungs, sampling, concurrency, progress), rows)
-    if source:
-        Calibration(
-            model=settings.name,
-            fingerprint=engine.loop.model_fingerprint,
-            method=engine.method,
-            measure=f"{evaluation.measure}, on {len(rows)} rows of {source}",
-            rungs=evaluation.records(),
-            backend=f"{engine.choice} in {engine.precision}",
-            cost=runner.costs.model,
-            max_sequences=settings.max_sequences,
-            chunk_size=settings.chunk_size,
-        ).save(stored)
-    table = evaluation.table()
-    plot_ladder(plot, f"{settings.name}, {len(rows)} prompts", evaluation.task, table)
-    return {
-        "task": evaluation.task,
-        "quality": evaluation.measure,
-        "calibrated": stored.exists(),
-        "calibration": str(stored) if stored.exists() else None,
-        "plot": str(plot),
-        "rungs": table,
-        "examples": evaluation.examples(_EXAMPLES),
-    }

@@ -2,7 +2,8 @@
 
 import json
 import re
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -26,10 +27,21 @@ class Row:
     text: str = ""
     answer: str | None = None
     """The right one, if the row gives it."""
+    fields: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
+    """The whole row, as the file has it."""
 
     @classmethod
     def asking(cls, question: str) -> "Row":
         return cls((Message(role="user", content=question),))
+
+    @property
+    def question(self) -> str:
+        return self.messages[-1].content if self.messages else self.text
+
+    def rephrased(self, question: str) -> "Row":
+        if not self.messages:
+            return replace(self, text=question)
+        return replace(self, messages=(*self.messages[:-1], *Row.asking(question).messages))
 
     def token_ids(self, tokenizer: Tokenizer) -> list[int]:
         return (
@@ -91,9 +103,9 @@ def _row(raw: Any) -> Row:
         while messages and messages[-1].role == "assistant":  # The model gives its own answer.
             messages.pop()
         if messages:
-            return Row(tuple(messages), answer=answer)
+            return Row(tuple(messages), answer=answer, fields=fields)
     for key in ("prompt", "question", "text"):
         if isinstance(fields.get(key), str) and fields[key].strip():
             row = Row(text=fields[key]) if key == "text" else Row.asking(fields[key])
-            return replace(row, answer=answer)
+            return replace(row, answer=answer, fields=fields)
     raise ValueError(_SHAPES)

@@ -2,13 +2,12 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from mercury_engines import Engine, Sampling
-from mercury_engines.hooks import Decision, SequenceStep, SequenceView, StepReport
+from mercury_engines.hooks import HIGH, Decision, SequenceStep, SequenceView, StepReport
 from mercury_engines.progress import Progress
-from mercury_engines.sampling import Quality
 from mercury_serve.control.cost import Batch, CostTracker
 from mercury_serve.control.forecast import Profile
 from mercury_serve.control.width import WidthController
@@ -38,20 +37,19 @@ class TrialRunner:
     def run(
         self,
         prompts: Sequence[Sequence[int]],
-        rungs: Sequence[Quality],
-        sampling: Sampling,
+        paces: Mapping[str, Sampling],
         concurrency: int,
         progress: Progress,
     ) -> dict[str, list[Trial]]:
-        """Rungs take turns on each batch of prompts, so that a change in the machine's speed hits all."""
+        """The paces take turns on each batch of prompts, so that a change in the machine's speed hits all."""
         trials: defaultdict[str, list[Trial]] = defaultdict(list)
         for start in range(0, len(prompts), concurrency):
             progress("Prompts", start, len(prompts))
             batch = prompts[start : start + concurrency]
             # Or the first rung alone would pay for the prompts, which the others find cached.
-            self._engine.generate(batch, replace(sampling, max_new_tokens=1, quality=rungs[-1]))
-            for rung in rungs:
-                trials[rung] += self._timed(batch, replace(sampling, quality=rung))
+            self._engine.generate(batch, replace(paces[HIGH], max_new_tokens=1, min_tokens=0))
+            for name, sampling in paces.items():
+                trials[name] += self._timed(batch, sampling)
         progress("Prompts", len(prompts), len(prompts))
         return dict(trials)
 

@@ -45,3 +45,24 @@ rewrites:
   - "{text}\n\nRewrite this in simpler words."
   - "Read the passage and list its main facts.\n\n{text}"
   - "{text}\n\nWhat is this text about?"
+
+# For broaden.py: how the model's own questions and passages begin, and what is asked of a passage.
+openings: [
+  Who, Who was, Who wrote, When did, When was, Where is, Where did, What is, What are, What does, Which,
+  Why do, Why is, How do, How many, How can I, How does, Is it, Can you, Could you, Explain, Describe,
+  Compare, List, Suggest, Write a, Write an email, Write a short story, Write a Python function,
+  Draft a, Imagine, Pretend that you are, Act as, I am, I need, Give me, Tell me about, Solve, If a,
+  Given, Create a, Edit this, Translate, Discuss, Help me,
+]
+leads: [
+  Police said on, The government announced, A new study, The club confirmed, The company said, Researchers at,
+  A woman who, A man has been, The film was, The song was, The city of, The war began, The series is,
+  In the final, Born in, The river, The minister told, Doctors have warned, The court heard, The first,
+]
+readings:
+  - "Sum up this article: {text}"
+  - "{text}\n\nWhat are the main points of the text above?"
+  - "{text}\n\nWho or what is this about?"
+  - "Use the passage to answer.\n\n{text}\n\nQuestion: when and where did this happen?"
+  - "Put this into plain English: {text}"
+  - "Write a short summary of the following.\n\n{text}"

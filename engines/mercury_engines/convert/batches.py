@@ -17,6 +17,9 @@ from mercury_engines.denoise.ngrams import NgramIndex
 from mercury_engines.models.config import DecoderConfig
 from mercury_engines.models.denoiser import Block, DenoiserConfig
 
+Picks = Sequence[tuple[Example, Sequence[int]]]
+"""Each example with the rising indices of answer tokens after which to draft."""
+
 _LATER_SLOT_WEIGHT = 0.75  # A draft counts only if those before it are kept.
 
 
@@ -72,14 +75,13 @@ class BlockAttention:
 
 
 def make_batch(
-    picks: Sequence[tuple[Example, Sequence[int]]],
+    picks: Picks,
     base: DecoderConfig,
     config: DenoiserConfig,
     reveal_share: float,
     rng: random.Random,
     device: torch.device,
 ) -> Batch:
-    """`picks` pairs an example with the rising indices of answer tokens after which to draft."""
     parts = [_part(example, anchors, config, reveal_share, rng) for example, anchors in picks]
 
     def joined(tensors: Sequence[Tensor]) -> Tensor:

@@ -46,9 +46,16 @@ def load_shard(path: Path) -> list[Example]:
     ]
 
 
-def common_tokens(examples: Sequence[Example], vocab_size: int, count: int) -> Tensor:
-    """The ids that the base most often ranks near the top. Ties go to low ids, which BPE made first."""
+def common_tokens(
+    examples: Sequence[Example], vocab_size: int, count: int, known: Tensor | None = None
+) -> Tensor:
+    """The ids that the base most often ranks near the top. Ties go to low ids, which BPE made first.
+
+    Each of the `known` counts as seen once more.
+    """
     weights = torch.zeros(vocab_size, dtype=torch.float64)
+    if known is not None:
+        weights[known] = 1
     for example in examples:
         weights.index_add_(
             0, example.top_ids.flatten(), example.top_logits.double().softmax(-1).flatten()

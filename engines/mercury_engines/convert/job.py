@@ -3,7 +3,7 @@
 import hashlib
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -69,6 +69,7 @@ def convert(
     output: Path,
     recipe: Recipe,
     *,
+    start_from: str | Path | None = None,
     revision: str | None = None,
     backend: str = "auto",
     precision: str = "auto",
@@ -86,7 +87,8 @@ def convert(
         raise MercuryError(f"{model} is already a diffusion model; serve it as it is")
     config = recipe.denoiser_config(base.config)
     answers = _digest(base.fingerprint, [list(prompt) for prompt in prompts], recipe.answer_tokens)
-    job = _digest(answers, recipe)
+    earlier = _earlier(start_from, base, config) if start_from else None
+    job = _digest(answers, recipe, *([earlier.fingerprint] if earlier else []))
     workspace = Workspace(output)
     if workspace.is_finished(job):
         return dict(read_json(output / MANIFEST)["training"])
@@ -108,7 +110,7 @@ def convert(
         examples = _record(
             partial(load, folder), prompts[:split], config, recipe, workspace, progress
         )
-        _train(base, config, examples, recipe, workspace, progress)
+        _train(base, earlier, config, examples, recipe, workspace, progress)
         conversion = Conversion(output, _reference(folder, base, workspace), config)
         engine = load(ModelSource(folder, conversion))
         progress("Measuring the yield", 0, 1)
@@ -119,6 +121,7 @@ def convert(
         record = {
             "job": job,
             "recipe": asdict(recipe),
+            **({"started_from": earlier.fingerprint} if earlier else {}),
             "prompts": split,
             "answer_tokens": sum(len(example.hidden) for example in examples),
             "held_out_prompts": len(results),
@@ -129,6 +132,17 @@ def convert(
         del examples  # They map files that are about to be deleted.
         write_manifest(conversion, record)
     return record
+
+
+def _earlier(name: str | Path, base: Model, config: DenoiserConfig) -> Model:
+    earlier = Model(locate(name))
+    if earlier.denoiser is None:
+        raise MercuryError(f"{name} has no denoiser to start from; give a converted model")
+    if earlier.original.fingerprint != base.base_fingerprint:
+        raise MercuryError(f"the denoiser of {name} was trained for another base model")
+    if replace(earlier.denoiser, block_size=config.block_size, steps=config.steps) != config:
+        raise MercuryError(f"the denoiser of {name} has other sizes than this release trains")
+    return earlier
 
 
 def _record(
@@ -144,7 +158,7 @@ def _record(
     for index, start in enumerate(range(0, len(prompts), _PROMPTS_PER_SHARD)):
         progress("Answering prompts", start, len(prompts))
         if not workspace.shard(index).exists():
-            if engine().backend == "onnxruntime":
+            if engine().backend != "torch":
                 torch.set_num_threads(
                     1
                 )  # Its idle threads would spin on the cores that do the work.
@@ -164,6 +178,7 @@ def _record(
 
 def _train(
     base: Model,
+    earlier: Model | None,
     config: DenoiserConfig,
     examples: Sequence[Example],
     recipe: Recipe,
@@ -173,9 +188,17 @@ def _train(
     torch.set_num_threads(usable_cores())
     torch.cuda.empty_cache()  # The base model is gone from the GPU by now.
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    vocabulary = common_tokens(examples, base.config.vocab_size, config.vocab_size)
+    known = earlier.draft_vocabulary if earlier else None
+    vocabulary = common_tokens(examples, base.config.vocab_size, config.vocab_size, known)
     trainer = Trainer(
-        base, config, vocabulary, examples, epochs=recipe.epochs, seed=recipe.seed, device=device
+        base,
+        config,
+        vocabulary,
+        examples,
+        epochs=recipe.epochs,
+        seed=recipe.seed,
+        device=device,
+        earlier=earlier,
     )
     if workspace.training_state.exists():
         trainer.restore(workspace.training_state)

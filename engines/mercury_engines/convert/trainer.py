@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from mercury_engines.backends.torch_ops import TorchOps
-from mercury_engines.convert.batches import Batch, make_batch
+from mercury_engines.convert.batches import Batch, Picks, make_batch
 from mercury_engines.convert.examples import Example
 from mercury_engines.convert.muon import Muon
 from mercury_engines.denoise.drafter import corrected, drop_twins
@@ -19,6 +19,7 @@ from mercury_engines.models.denoiser import DenoiserConfig, Slot, denoise, denoi
 from mercury_engines.models.model import Model
 
 _LEARNING_RATE = 6e-3
+_GENTLER = 0.3
 _WEIGHT_DECAY = 0.05
 _TEACHER_TEMPERATURE = 0.5
 _CONFIDENCE_WEIGHT = 0.2
@@ -43,7 +44,10 @@ class Trainer:
         epochs: float,
         seed: int,
         device: torch.device,
+        earlier: Model | None = None,
     ) -> None:
+        """Training goes on from the denoiser of `earlier`, if there is one, and more gently."""
+        self._rate = _LEARNING_RATE * (_GENTLER if earlier else 1)
         self._base, self._config, self._examples = base.config, config, examples
         self._seed, self._device = seed, device
         self._vocabulary = vocabulary.to(device)
@@ -55,7 +59,11 @@ class Trainer:
 
         generator = torch.Generator().manual_seed(seed)
         self.weights = {
-            name: _initial(name, shape, base, generator).to(device).requires_grad_()
+            name: (
+                _taken(name, shape, earlier) if earlier else _initial(name, shape, base, generator)
+            )
+            .to(device)
+            .requires_grad_()
             for name, shape in denoiser_shapes(base.config, config).items()
         }
         embed = base.read("embed.weight").to(device, torch.float32)
@@ -80,16 +88,14 @@ class Trainer:
         """Take the next step, and return its loss."""
         picks = [(self._examples[index], anchors) for index, anchors in self._plan[self.steps_done]]
         rng = random.Random(f"{self._seed} {self.steps_done}")
-        loss = self._loss(
-            make_batch(picks, self._base, self._config, _REVEAL_SHARE, rng, self._device)
-        )
+        loss = self._loss(self._batch(picks, rng))
         torch.autograd.backward(loss)
         torch.nn.utils.clip_grad_norm_(self.weights.values(), 1.0)
         self.steps_done += 1
         # A short warm-up, a plateau, and a linear fall over the last 60%.
         progress = self.steps_done / (self.num_steps + 1)
         for optimiser in self._optimisers:
-            optimiser.param_groups[0]["lr"] = _LEARNING_RATE * min(
+            optimiser.param_groups[0]["lr"] = self._rate * min(
                 progress / 0.02, 1, (1 - progress) / 0.6
             )
             optimiser.step()
@@ -113,9 +119,15 @@ class Trainer:
         for optimiser, saved in zip(self._optimisers, state["optimisers"], strict=True):
             optimiser.load_state_dict(saved)
 
-    def _loss(self, batch: Batch) -> Tensor:
+    def _batch(self, picks: Picks, rng: random.Random) -> Batch:
+        return make_batch(picks, self._base, self._config, _REVEAL_SHARE, rng, self._device)
+
+    def _denoise(self, batch: Batch) -> tuple[TorchOps, Tensor]:
         ops = TorchOps(self._frozen | self.weights, self._base.norm_eps, batch.attend)
-        states = denoise(ops, self._base, self._config, batch.block)
+        return ops, denoise(ops, self._base, self._config, batch.block)
+
+    def _loss(self, batch: Batch) -> Tensor:
+        ops, states = self._denoise(batch)
         slot = Slot(states[batch.scored], *batch.guides.T)
         logits, correction = read_out(ops, self._config, slot)
         logprobs = drop_twins(logits, self._vocabulary, slot).log_softmax(dim=1)
@@ -133,6 +145,12 @@ class Trainer:
         return (
             (imitation + _CONFIDENCE_WEIGHT * confidence) * batch.weights
         ).sum() / batch.weights.sum()
+
+
+def _taken(name: str, shape: tuple[int, ...], earlier: Model) -> Tensor:
+    """Slots that a longer block adds start as copies of the last."""
+    weight = earlier.read(name).float()
+    return weight[torch.arange(shape[0]).clamp(max=len(weight) - 1)]
 
 
 def _initial(name: str, shape: tuple[int, ...], base: Model, generator: torch.Generator) -> Tensor:

@@ -25,10 +25,11 @@ def choices(family="sdar", **options):
 @pytest.mark.parametrize(
     ("machine", "options", "order", "precision", "reason"),
     [
-        ({"gpus": 0}, {}, ["onnxruntime"], "int8", "no CUDA device"),
+        ({"gpus": 0}, {}, ["native", "onnxruntime"], "int8", "no CUDA device"),
+        ({"gpus": 0}, {"precision": "fp32"}, ["onnxruntime"], "fp32", "no CUDA device"),
         ({"gpus": 0}, {"precision": "bf16"}, ["torch"], "bf16", "alone runs bf16"),
         ({"gpus": 0}, {"backend": "torch"}, ["torch"], "fp32", "asked for"),
-        ({}, {"precision": "int8"}, ["onnxruntime"], "int8", "alone multiplies in int8"),
+        ({}, {"precision": "int8"}, ["native", "onnxruntime"], "int8", "multiplies in int8"),
         ({}, {}, ["tensorrt", TRITON, PLAIN], "bf16", "TensorRT can take the model"),
         ({}, {"backend": "tensorrt"}, ["tensorrt"], "bf16", "asked for"),
         ({}, {"family": "llada2_moe"}, [TRITON, PLAIN], "bf16", "cannot run a mixture of experts"),
@@ -96,7 +97,7 @@ def test_a_back_end_that_is_wrong_anywhere_fails_the_self_check(
     right = getattr(OnnxRuntimeBackend, call)
     monkeypatch.setattr(OnnxRuntimeBackend, call, lambda *arguments: spoil(right(*arguments)))
     with pytest.raises(MercuryError, match=f"failed its self-check: the logits of {part}"):
-        Engine.load(converted, precision="int8", self_check=True)
+        Engine.load(converted, backend="onnxruntime", precision="int8", self_check=True)
 
 
 def test_weights_that_are_not_finite_fail_the_self_check(llama_copy):

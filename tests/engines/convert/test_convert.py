@@ -145,3 +145,18 @@ def test_a_folder_with_the_users_files_is_left_alone(llama, tmp_path, name):
     with pytest.raises(MercuryError, match="not empty"):
         job.convert(llama, PROMPTS, tmp_path, RECIPE)
     assert (tmp_path / name).read_text() == "mine"
+
+
+def test_training_can_go_on_from_a_denoiser_with_a_longer_block(converted, llama, tmp_path):
+    trained = json.loads((converted / "mercury.json").read_text())["training"]
+    barely = job.Recipe(**trained["recipe"] | {"epochs": 0.01, "block_size": 5})
+    prompts = random_prompts([6] * 120, seed=99)
+    record = job.convert(converted, prompts, tmp_path / "out", barely, start_from=converted)
+    assert record["started_from"] == Model(locate(converted)).fingerprint
+    assert record["held_out_tokens_per_step"] > 0.95 * trained["held_out_tokens_per_step"]
+    for base, earlier, cause in (
+        (llama, converted, "another base"),
+        (converted, llama, "no denoiser"),
+    ):
+        with pytest.raises(MercuryError, match=cause):
+            job.convert(base, PROMPTS, tmp_path / "other", RECIPE, start_from=earlier)

@@ -9,6 +9,7 @@ from mercury_engines import MercuryError
 from mercury_engines.benchmark.shapes import SHAPES
 from mercury_serve.bench.evaluation import Evaluation
 from mercury_serve.bench.scores import agreement, final_number, proportion, ratio
+from mercury_serve.bench.tasks.catalogue import make_task
 from mercury_serve.cli.main import app
 from mercury_serve.config import Settings
 from mercury_serve.control.calibration import Calibration
@@ -52,9 +53,9 @@ def test_accuracy_stands_for_quality_only_where_it_is_firm(right_at_high, measur
 
     rows = [Row(text="?", answer="so #### 1")] * 100
     evaluation = Evaluation(
-        {"high": trials(right_at_high), "low": trials(right_at_high // 2)}, rows
+        {"high": trials(right_at_high), "low": trials(right_at_high // 2)}, make_task(rows)
     )
-    assert evaluation.task == "gsm8k"
+    assert (evaluation.task.name, evaluation.is_above_chance) == ("gsm8k", right_at_high == 80)
     assert evaluation.table()["high"]["score"]["value"] == right_at_high / 100
     assert (evaluation.measure.split()[0], evaluation.quality("low")) == (
         measure,
@@ -72,15 +73,15 @@ def test_calibrating_drops_a_rung_that_saves_nothing_and_the_controller_reads_it
     assert not profile_of(engine, settings).ladder.calibrated
 
     flags = f"--data {tmp_path}/d.jsonl --limit 2 --max-tokens 64 --ignore-eos --plot {tmp_path}/p.svg --json"
-    command = (
-        f"eval {tmp_path} --load-format dummy --cache-dir {tmp_path}/cache --calibrate {flags}"
-    )
+    command = f"eval {tmp_path} --load-format dummy --cache-dir {tmp_path}/cache --calibrate --presets {flags}"
     report = json.loads(CliRunner().invoke(app, command, catch_exceptions=False).stdout)
     assert (report["rows"], report["task"], report["rungs"]["high"]["score"]["value"]) == (
         2,
         "agreement",
         1,
     )
+    paces = {n: report["rungs"][n]["tokens_per_step"]["value"] for n in ("chat", "code", "long")}
+    assert paces == pytest.approx({"chat": 32 / 8, "code": 32 / 12, "long": 32 / 15}, rel=0.1)
     assert "medium (saves nothing)" in (tmp_path / "p.svg").read_text()
     ladder = profile_of(engine, settings).ladder
     assert ladder.calibrated

@@ -30,12 +30,12 @@ def test_build_fills_the_cache_that_doctor_and_serve_read(llama, tmp_path):
 
     assert (doctor()["built"], doctor()["backend"], doctor()["problems"]) == (
         False,
-        "onnxruntime",
+        "native",
         [],
     )
     result = mercury("build", llama, "--cache-dir", tmp_path, "--json")
-    assert "Building int8 graphs" in result.stderr
-    assert (Path(json.loads(result.stdout)["folder"]) / "decoder.onnx").exists()
+    assert "Packing int8 weights" in result.stderr
+    assert (Path(json.loads(result.stdout)["folder"]) / "weights.bin").exists()
     assert doctor()["built"]
     Engine.load(llama, cache_dir=tmp_path, progress=lambda *_: pytest.fail("built again"))
 

@@ -1,0 +1,1 @@
+"""What `mercury eval` asks of a model, and how it marks the answers. docs/quality.md has the formats."""

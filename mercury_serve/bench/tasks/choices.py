@@ -1,0 +1,66 @@
+"""Multiple choice, as in MMLU. The model writes its answer, so that every method is marked alike."""
+
+import re
+import statistics
+from collections.abc import Sequence
+from string import ascii_uppercase
+from typing import NamedTuple
+
+from mercury_serve.bench.scores import Estimate, proportion
+from mercury_serve.bench.tasks.task import Task, each_of, texts_in
+from mercury_serve.text.datasets import Row
+
+# "A" and "I" are also words, so a letter counts only where no word follows it.
+_LETTERS = (
+    re.compile(r"(?i:answer|option|choice)(?: is)?\W{0,5}\b([A-Z])\b(?! [a-z]|')"),
+    re.compile(r"(?i:answer|option|choice)(?: is)?\W{0,5}\b([B-HJ-Z])\b"),
+    re.compile(r"(?m)^\W*([A-Z])(?:[.):*]|\s*$)"),
+)
+
+
+class _Question(NamedTuple):
+    asked: Row
+    options: Sequence[str]
+    right: int
+
+
+def task(rows: Sequence[Row]) -> Task:
+    questions = each_of(rows, _read)
+
+    def score(texts: Sequence[str]) -> Estimate:
+        pairs = zip(texts, questions, strict=True)
+        return proportion([chosen(text, each.options) == each.right for text, each in pairs])
+
+    chance = statistics.mean(1 / len(each.options) for each in questions)
+    return Task("choices", "Right choices", [each.asked for each in questions], score, chance)
+
+
+def chosen(text: str, options: Sequence[str]) -> int | None:
+    """The option that an answer names by its letter, or else the only one that it quotes."""
+    for pattern in _LETTERS:
+        named = {ascii_uppercase.index(letter) for letter in pattern.findall(text)}
+        if len(named) == 1 and max(named) < len(options):
+            return named.pop()
+    quoted = [
+        index
+        for index, option in enumerate(options)
+        if option and re.search(rf"(?<!\w){re.escape(option)}(?!\w)", text, re.IGNORECASE)
+    ]
+    return quoted[0] if len(quoted) == 1 else None
+
+
+def _read(row: Row) -> _Question:
+    options = texts_in(row, "choices")
+    if not 2 <= len(options) <= len(ascii_uppercase):
+        raise ValueError('"choices" must list 2 to 26 texts')
+    letters, answer = ascii_uppercase[: len(options)], (row.answer or "").strip().upper()
+    places = {name: at for at, letter in enumerate(letters) for name in (letter, str(at))}
+    if answer not in places:
+        raise ValueError(f'"answer" must be a letter up to {letters[-1]}, or an index from 0')
+    listed = "\n".join(
+        f"{letter}. {option}" for letter, option in zip(letters, options, strict=True)
+    )
+    asked = row.rephrased(
+        f"{row.question}\n\n{listed}\n\nAnswer with the letter of the right choice."
+    )
+    return _Question(asked, options, places[answer])

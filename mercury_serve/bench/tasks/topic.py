@@ -1,0 +1,58 @@
+"""Whether a long answer stays on its topic, judged by its words alone."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Sequence
+
+from mercury_engines import MercuryError
+from mercury_serve.bench.scores import Estimate, ratio
+from mercury_serve.bench.tasks.task import Task
+from mercury_serve.text.datasets import Row
+
+_PASSAGE_WORDS = 40
+_STEM = 6  # Letters.
+_RUN = 4
+_FEWEST_ROWS = 4
+
+
+def task(rows: Sequence[Row]) -> Task:
+    if len(rows) < _FEWEST_ROWS:
+        raise MercuryError(f"task on-topic tells rows apart, so it needs {_FEWEST_ROWS} or more")
+    topics = _Topics([row.question for row in rows])
+
+    def score(texts: Sequence[str]) -> Estimate:
+        shares = [topics.share_on(index, _stems(text)) for index, text in enumerate(texts)]
+        return ratio(shares, [1] * len(shares))
+
+    return Task("on-topic", "Passages on topic", rows, score, 1 / len(rows), is_long=True)
+
+
+class _Topics:
+    def __init__(self, questions: Sequence[str]) -> None:
+        sets = [set(_stems(question)) for question in questions]
+        counts = Counter(stem for stems in sets for stem in stems)
+        self._weights = [{s: math.log(len(sets) / counts[s]) ** 2 for s in stems} for stems in sets]
+
+    def share_on(self, own: int, stems: Sequence[str]) -> float:
+        """Of the answer's passages: those nearest to its own question, and not mostly said before."""
+        seen: set[tuple[str, ...]] = set()
+        passed = []
+        for start in range(0, max(1, len(stems) - _PASSAGE_WORDS // 2), _PASSAGE_WORDS):
+            passage = stems[start : start + _PASSAGE_WORDS]
+            runs = [tuple(passage[at : at + _RUN]) for at in range(len(passage) - _RUN + 1)]
+            nearness = [_nearness(weights, set(passage)) for weights in self._weights]
+            is_new = 2 * len(set(runs) - seen) > len(runs)
+            passed.append(is_new and nearness[own] == max(nearness) > 0)
+            seen.update(runs)
+        return sum(passed) / len(passed)
+
+
+def _nearness(weights: dict[str, float], stems: set[str]) -> float:
+    """In proportion to the cosine of the two, with words weighed by how few questions have them."""
+    shared = math.fsum(weights[stem] for stem in weights.keys() & stems)
+    return shared and shared / math.sqrt(math.fsum(weights.values()))
+
+
+def _stems(text: str) -> list[str]:
+    return [word[:_STEM] for word in re.findall(r"\w+", text.lower())]

@@ -1,0 +1,86 @@
+"""The part of `mercury eval` that answers at each rung, and plots and stores the result."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, cast, get_args
+
+from mercury_engines import Engine, Sampling
+from mercury_engines.files import require_writable
+from mercury_engines.progress import Progress
+from mercury_engines.sampling import Preset, Quality
+from mercury_serve.bench.evaluation import Evaluation
+from mercury_serve.bench.plots import plot_ladder
+from mercury_serve.bench.tasks.task import Task
+from mercury_serve.cli.output import note
+from mercury_serve.config import Settings
+from mercury_serve.control.calibration import Calibration
+from mercury_serve.text.model_text import ModelText
+from mercury_serve.worker.prepare import request_defaults
+from mercury_serve.worker.profile import calibration_path, profile_of
+from mercury_serve.worker.trials import TrialRunner
+
+_EXAMPLES = 3
+
+
+@dataclass(frozen=True)
+class Climb:
+    task: Task
+    prompts: list[list[int]]
+    sampling: Sampling
+    with_presets: bool
+    concurrency: int
+    source: str | None
+    """If the result is to be stored, what the rows are called."""
+    plot: Path
+
+    def run(
+        self, engine: Engine, settings: Settings, text: ModelText, progress: Progress
+    ) -> dict[str, Any]:
+        stored = calibration_path(settings, engine.loop.model_fingerprint, engine.method)
+        if self.source:
+            require_writable(stored.parent, "choose another calibration or cache_dir")
+        profile = profile_of(engine, settings, calibrated=False)
+        runner = TrialRunner(engine, profile, text.tokenizer.decode)
+        paces = self._paces(
+            cast("list[Quality]", list(profile.ladder.paces)), settings, engine.method
+        )
+        evaluation = Evaluation(
+            runner.run(self.prompts, paces, self.concurrency, progress), self.task
+        )
+        if self.source:
+            Calibration(
+                model=settings.name,
+                fingerprint=engine.loop.model_fingerprint,
+                method=engine.method,
+                measure=f"{evaluation.measure}, on {len(self.prompts)} rows of {self.source}",
+                rungs=evaluation.records(),
+                backend=f"{engine.choice} in {engine.precision}",
+                cost=runner.costs.model,
+                max_sequences=settings.max_sequences,
+                chunk_size=settings.chunk_size,
+            ).save(stored)
+        table = evaluation.table()
+        plot_ladder(
+            self.plot, f"{settings.name}, {len(self.prompts)} prompts", self.task.label, table
+        )
+        if evaluation.is_above_chance is False:
+            note("The score at high is not clearly above chance, so it says nothing of the rungs")
+        return {
+            "task": self.task.name,
+            "above_chance": evaluation.is_above_chance,
+            "quality": evaluation.measure,
+            "calibrated": stored.exists(),
+            "calibration": str(stored) if stored.exists() else None,
+            "plot": str(self.plot),
+            "rungs": table,
+            "examples": evaluation.examples(_EXAMPLES),
+        }
+
+    def _paces(self, rungs: list[Quality], settings: Settings, method: str) -> dict[str, Sampling]:
+        """Presets are greedy too, so that only their steps differ from the rungs'."""
+        usual = replace(self.sampling, **request_defaults(settings, method))
+        if self.task.is_long:
+            usual = replace(usual, min_tokens=usual.max_new_tokens or 0)
+        presets = get_args(Preset) if self.with_presets else ()
+        paces: dict[str, Sampling] = {rung: replace(usual, quality=rung) for rung in rungs}
+        return paces | {preset: replace(usual, preset=preset) for preset in presets}

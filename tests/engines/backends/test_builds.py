@@ -1,0 +1,61 @@
+import threading
+
+import pytest
+
+from mercury_engines import MercuryError
+from mercury_engines.backends import builds
+from mercury_engines.backends.setup import Choice
+from mercury_engines.models.model import Model
+from mercury_engines.models.source import locate
+
+
+@pytest.fixture
+def model(llama):
+    return Model(locate(llama))
+
+
+@pytest.fixture(params=["onnxruntime", "native"])
+def choice(request):
+    return Choice(request.param, "int8", "it is tested")
+
+
+def test_replicas_that_start_together_build_once(model, choice, tmp_path):
+    finished = []
+
+    def progress(task, done, total):
+        finished.append(done == total)
+
+    threads = [
+        threading.Thread(target=builds.build, args=(model, choice, tmp_path, progress))
+        for _ in range(3)
+    ]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert sum(finished) == 1
+    assert builds.is_built(builds.build_folder(model, choice, tmp_path))
+
+
+def test_an_interrupted_build_leaves_nothing_that_looks_finished(model, choice, tmp_path):
+    def interrupt(task, done, total):
+        if done == total:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        builds.build(model, choice, tmp_path, interrupt)
+    assert not list(tmp_path.rglob("*.bin"))
+
+
+def test_a_damaged_build_is_made_again(model, choice, tmp_path):
+    file = builds.build(model, choice, tmp_path) / "weights.bin"
+    whole = file.read_bytes()
+    file.write_bytes(whole + b"more")
+    builds.build(model, choice, tmp_path)
+    assert file.read_bytes() == whole
+
+
+def test_an_unwritable_cache_names_the_way_out(model, choice, tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(MercuryError, match=r"cannot write to .*MERCURY_CACHE_DIR"):
+        builds.build(model, choice, tmp_path / "file" / "cache")

@@ -1,0 +1,208 @@
+"""The native kernels, in every instruction set that this processor has."""
+
+import os
+import threading
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from mercury_engines import Engine, MercuryError, Sampling
+from mercury_engines.backends import opening
+from mercury_engines.backends.base import Span
+from mercury_engines.backends.native import library
+from mercury_engines.backends.native.backend import NativeBackend
+from mercury_engines.models.denoiser import Block, Slot
+from mercury_engines.models.packed import mixed
+from tests.support.checkpoints import random_prompts, write_checkpoint
+from tests.support.goldens import DENSE, load_golden, median_error
+from tests.support.servers import eventually
+
+pytestmark = pytest.mark.skipif(
+    not (library.usable_sets() and library.find_compiler()), reason="needs AVX2 and a C compiler"
+)
+
+
+@pytest.fixture(params=library.usable_sets())
+def each_set(request, monkeypatch):
+    monkeypatch.setattr(
+        opening, "load_kernels", lambda cache: library.load_set(request.param, cache)
+    )
+
+
+def backend_of(folder, backend="native", threads=3):
+    return Engine.load(folder, backend=backend, precision="int8", threads=threads).loop.backend
+
+
+def error(found, expected):
+    return float(((found - expected).norm(dim=1) / expected.norm(dim=1)).max())
+
+
+def in_chunks(backend, tokens, sizes, pages):
+    hidden, done = [], 0
+    for size in sizes:
+        rows, kv = backend.forward([Span.causal(tokens[done : done + size], pages, done)])
+        backend.pool.commit(kv, [pages[at // 16] * 16 + at % 16 for at in range(done, done + size)])
+        hidden.append(rows)
+        done += size
+    return torch.cat(hidden)
+
+
+@pytest.mark.parametrize("family", DENSE)
+def test_every_dense_family_stays_close_to_its_reference(family, each_set):
+    assert 0 < median_error(load_golden(family, "native", precision="int8"), family) < 0.1
+
+
+@pytest.mark.parametrize(
+    ("kind", "sizes"),
+    [
+        ("qwen2", {"hidden_size": 96, "num_attention_heads": 2, "intermediate_size": 200}),
+        (
+            "qwen3",
+            {"hidden_size": 40, "head_dim": 80, "num_attention_heads": 7, "num_key_value_heads": 1},
+        ),
+        (
+            "llama",
+            {"hidden_size": 192, "head_dim": 256, "intermediate_size": 77, "vocab_size": 277},
+        ),
+    ],
+)
+def test_sizes_that_fill_no_vector_agree_with_torch(tmp_path, kind, sizes, each_set):
+    folder = write_checkpoint(tmp_path, kind, initializer_range=0.05, **sizes)
+    (tokens,), pages = random_prompts([150]), [9, 2, 7, 1, 3, 4, 12, 5, 6, 8]
+    ours, eager = backend_of(folder), backend_of(folder, "torch")
+    found, expected = (b.head(in_chunks(b, tokens, [37, 1, 112], pages)) for b in (ours, eager))
+    assert 0 < error(found, expected) < 0.05
+    for planes in zip(
+        ours.pool.gather(2, torch.tensor(pages)),
+        eager.pool.gather(2, torch.tensor(pages)),
+        strict=True,
+    ):
+        assert error(planes[0][:150].float(), planes[1][:150]) < 0.05
+
+
+def test_no_bit_depends_on_the_chunks_the_batch_or_the_threads(llama, each_set):
+    tokens, other = random_prompts([100, 45])
+    alone, backend = backend_of(llama, threads=1), backend_of(llama, threads=5)
+    expected = alone.forward([Span.causal(tokens, [], 0)]).hidden
+    assert torch.equal(
+        in_chunks(backend, tokens, [1, 15, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 19], range(1, 8)),
+        expected,
+    )
+    spans = [Span.causal(other, [], 0), Span.causal(tokens[70:], range(1, 8), 70)]
+    assert torch.equal(backend.forward(spans).hidden[45:], expected[70:])
+
+
+def test_drafting_changes_no_token_even_in_int8(converted):
+    prompts, sampling = (
+        random_prompts([5, 40, 18]),
+        Sampling(max_new_tokens=40, temperature=0.3, seed=1),
+    )
+    drafted, plain = (
+        Engine.load(converted, backend="native", method=method).generate(prompts, sampling)
+        for method in ("verify", "autoregressive")
+    )
+    assert [r.token_ids for r in drafted] == [r.token_ids for r in plain]
+    assert sum(r.steps for r in drafted) < sum(r.steps for r in plain)
+
+
+def test_the_denoiser_agrees_with_torch(converted, each_set):
+    (tokens,), results = random_prompts([21]), []
+    ids, slots = torch.tensor([4, 9, 200]), torch.arange(3)
+    for backend in (backend_of(converted), backend_of(converted, "torch")):
+        hidden = in_chunks(backend, tokens, [21], [3, 1])[-1].repeat(3, 1)
+        span = Span([4, 9, 200], range(21, 24), [24] * 3, [3, 1], 21)
+        states = backend.denoise([span], Block(hidden, ids, ids.flip(0), slots, slots))
+        results.append(
+            (states, torch.cat(backend.read_out(Slot(states, ids, ids.flip(0), slots)), dim=1))
+        )
+    assert max(map(error, *results)) < 0.05
+
+
+def test_the_largest_weights_and_inputs_do_not_saturate(tmp_path, each_set):
+    def flatten(
+        name, weight
+    ):  # Once mixed, every weight of the head is the largest that a byte holds.
+        return mixed(torch.ones_like(weight)) if name == "lm_head.weight" else weight
+
+    file = write_checkpoint(tmp_path, "llama") / "model.safetensors"
+    save_file(
+        {name: flatten(name, weight.clone()) for name, weight in load_file(file).items()}, file
+    )
+    logits = backend_of(tmp_path).head(mixed(torch.tensor([[1.0], [-1.0], [0.0]]).repeat(1, 64)))
+    assert logits[:, 5].tolist() == pytest.approx([64, -64, 0], rel=0.01)
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_a_row_that_is_not_finite_shows_and_spares_the_others(llama, bad, each_set):
+    hidden = torch.ones(3, 64)
+    hidden[1, 7] = bad
+    backend = backend_of(llama)
+    assert backend.head(hidden).isfinite().all(dim=1).tolist() == [True, False, True]
+    spans = [Span.causal([1], [], 0), Span.causal([10**9], [], 0)]
+    assert backend.forward(spans).hidden.isfinite().all(dim=1).tolist() == [True, False]
+
+
+def test_no_index_from_outside_reaches_the_kernels(llama):
+    backend = backend_of(llama)
+    kv = backend.forward([Span.causal([1], [], 0)]).kv
+    for call in (
+        lambda: backend.forward([Span.causal([1], [10**6], 3)]),
+        lambda: backend.forward([Span.causal([1], [1], 17)]),
+        lambda: backend.pool.commit(kv, [10**8]),
+        lambda: backend.pool.commit(kv, [16], [1]),
+        lambda: backend.head(torch.ones(2, 63)),
+    ):
+        with pytest.raises((IndexError, ValueError)):
+            call()
+
+
+def test_the_helper_threads_end_with_the_back_end(llama):
+    def threads():
+        return set(os.listdir("/proc/self/task")) - {
+            str(t.native_id) for t in threading.enumerate()
+        }
+
+    backend_of(llama, threads=1)
+    before, backend = threads(), backend_of(llama, threads=4)
+    helpers = threads() - before
+    del backend
+    assert len(helpers) == 3
+    eventually(lambda: not helpers & threads())
+
+
+@pytest.mark.parametrize(
+    ("compiler", "cause"), [("no-such-compiler", "no C compiler"), ("false", "could not compile")]
+)
+def test_without_a_compiler_onnx_runtime_serves_and_says_why(
+    llama, tmp_path, monkeypatch, compiler, cause
+):
+    monkeypatch.setenv("CC", compiler)
+    engine = Engine.load(llama, cache_dir=tmp_path)
+    assert (engine.backend, cause in engine.reason) == ("onnxruntime", True)
+    with pytest.raises(MercuryError, match=cause):
+        Engine.load(llama, backend="native", cache_dir=tmp_path)
+
+
+def test_a_filled_cache_needs_no_compiler_on_any_processor(llama, monkeypatch):
+    library.compile_all(None)
+    monkeypatch.setenv("CC", "no-such-compiler")
+    for name in ("avx2", "avx512-vnni"):
+        assert library.load_set(name, None).instruction_set == name
+    assert Engine.load(llama).backend == "native"
+
+
+def test_what_it_cannot_run_goes_to_onnx_runtime(llama, gemma, adapters):
+    for model, options, cause in (
+        (gemma[0], {}, "Gemma"),
+        (llama, {"kv_cache_dtype": "int8"}, "int8 cache"),
+        (llama, {"adapter_dir": adapters[0]}, "adapters"),
+    ):
+        engine = Engine.load(model, **options)
+        assert (engine.backend, cause in engine.reason) == ("onnxruntime", True)
+
+
+def test_kernels_that_fail_the_self_check_give_way_to_onnx_runtime(llama, monkeypatch):
+    monkeypatch.setattr(NativeBackend, "head", lambda self, hidden: torch.ones(len(hidden), 264))
+    engine = Engine.load(llama, self_check=True)
+    assert (engine.backend, "failed its self-check" in engine.reason) == ("onnxruntime", True)
