@@ -63,6 +63,7 @@ def _examine_model(settings: Settings, report: dict[str, Any]) -> None:
     """Add to `report` as far as the first fault."""
     from mercury_engines.backends import builds
     from mercury_engines.backends.choose import candidates, recipe_for
+    from mercury_engines.backends.native.library import load_kernels
     from mercury_engines.backends.tensorrt import plans
     from mercury_engines.models.hub import NotDownloadedError
     from mercury_engines.models.model import Model
@@ -86,6 +87,8 @@ def _examine_model(settings: Settings, report: dict[str, Any]) -> None:
         )
     choice, *fallbacks = candidates(setup, model)
     report.update(backend=choice.backend, precision=choice.precision, kernels=choice.kernels)
+    if choice.backend == "native":
+        report["kernels"] = load_kernels(cache_dir).instruction_set
     report.update(reason=choice.reason, fallbacks=list(map(str, fallbacks)))
     if model and choice.backend == "tensorrt":
         recipe = recipe_for(setup, model, choice.gpus[0])

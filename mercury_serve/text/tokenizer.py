@@ -109,13 +109,17 @@ class Tokenizer:
     def encode_text(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """The literal tokenizer is a second copy, so it is made only for text that spells a control token."""
         ids = _encode(self._trusting, text, add_special_tokens)
-        control, own = (
-            set(self._control_ids.values()),
-            _encode(self._trusting, "", add_special_tokens),
-        )
-        if sum(token in control for token in ids) == sum(token in control for token in own):
+        if self._num_control(ids) == (self._num_added if add_special_tokens else 0):
             return ids
         return _encode(self._literal, text, add_special_tokens)
+
+    def _num_control(self, ids: Sequence[int]) -> int:
+        return sum(map(set(self._control_ids.values()).__contains__, ids))
+
+    @cached_property
+    def _num_added(self) -> int:
+        """Control tokens that are put around any text."""
+        return self._num_control(_encode(self._trusting, "", True))
 
     def encode_chat(
         self,

@@ -29,10 +29,22 @@ class Span:
     adapter: Adapter | None = None
 
     @classmethod
-    def causal(cls, tokens: Sequence[int], pages: Sequence[int], num_cached: int) -> "Span":
+    def causal(
+        cls,
+        tokens: Sequence[int],
+        pages: Sequence[int],
+        num_cached: int,
+        adapter: Adapter | None = None,
+    ) -> "Span":
         end = num_cached + len(tokens)
         return cls(
-            tokens, range(num_cached, end), range(num_cached + 1, end + 1), pages, num_cached
+            tokens,
+            range(num_cached, end),
+            range(num_cached + 1, end + 1),
+            pages,
+            num_cached,
+            None,
+            adapter,
         )
 
 

@@ -127,7 +127,7 @@ def _spread_by_layer(model: Model, choice: Choice, setup: Setup) -> Backend:
     dtype = memory.dtype_of(choice)
     num_pages = memory.pages_for(memory.cpu_cache_tokens(model, choice, setup), choice)
     free = [gpu.free_bytes() for gpu in choice.gpus]
-    devices = place_layers(model, dtype, num_pages * memory.PAGE_SIZE, free)
+    devices = place_layers(model, dtype, num_pages * memory.PAGE_SIZE, free, choice.precision)
     return TorchBackend(
         model,
         num_pages,

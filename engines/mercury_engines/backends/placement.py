@@ -1,6 +1,7 @@
 """Spreads a decoder's layers over as few GPUs as will hold them."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 
@@ -12,17 +13,22 @@ _USABLE = 0.85  # The rest of a device is left for activations and logits.
 
 
 def place_layers(
-    model: Model, dtype: torch.dtype, cache_tokens: int, free_bytes: Sequence[int]
+    model: Model,
+    dtype: torch.dtype,
+    cache_tokens: int,
+    free_bytes: Sequence[int],
+    precision: str = "bf16",
 ) -> list[torch.device]:
     """A device for each layer and its cache. Whatever is not in a layer goes with the first."""
     config = model.config
     if not free_bytes:
         return [CPU] * config.num_layers
+    weights = partial(model.nbytes, precision, dtype.itemsize)
     sizes = [
-        dtype.itemsize * (model.count(f"layers.{index}.") + 2 * layer.kv_width * cache_tokens)
+        weights(f"layers.{index}.") + dtype.itemsize * 2 * layer.kv_width * cache_tokens
         for index, layer in enumerate(config.attention)
     ]
-    sizes[0] += dtype.itemsize * (model.count() - model.count("layers."))
+    sizes[0] += weights() - weights("layers.")
 
     devices: list[torch.device] = []
     for index, free in enumerate(free_bytes):

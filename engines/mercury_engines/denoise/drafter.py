@@ -1,8 +1,10 @@
 """Runs a converted model's denoiser to fill the blocks that `verify` checks."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,6 +17,8 @@ from mercury_engines.runtime.sequence import SequenceState
 from mercury_engines.tensors import beside
 
 _REFUSED = 1e4
+_SUREST = 1e-4  # How near to 0 or 1 a probability may come.
+_STEEPEST = 50.0
 
 
 def slot_inputs(
@@ -36,7 +40,7 @@ def drop_twins(logits: Tensor, vocabulary: Tensor, slot: Slot[Tensor]) -> Tensor
 
 def corrected(probability: Tensor, correction: Tensor) -> Tensor:
     """Log-odds that a draft is kept, from its probability and the denoiser's learnt correction."""
-    return torch.logit(probability, eps=1e-4) + correction[:, 0]
+    return torch.logit(probability, eps=_SUREST) + correction[:, 0]
 
 
 @dataclass
@@ -50,6 +54,11 @@ class _Draft:
     closed: bool = False
     quota: int = 0
     """How many more drafts this pass reveals."""
+
+    @property
+    def is_plain(self) -> bool:
+        sequence = self.sequence
+        return not (sequence.sampling.temperature or sequence.constraint or sequence.undraftable)
 
     def add_forced(self) -> None:
         if self.sequence.constraint and not self.closed:
@@ -68,6 +77,8 @@ class DenoiserDrafter:
         self._backend = backend
         self._config = config
         self._vocabulary = vocabulary
+        self._tokens: list[int] = vocabulary.tolist()
+        self._columns = {token: column for column, token in enumerate(self._tokens)}
         self.block_size = config.block_size
 
     def draft(
@@ -114,7 +125,9 @@ class DenoiserDrafter:
             spans.append(
                 Span(tokens, positions, [seen + size] * size, sequence.pages[skipped:], seen)
             )
-        return self._backend.denoise(spans, Block(torch.stack(hidden), *torch.tensor(ids).T))
+        return self._backend.denoise(
+            spans, Block(torch.stack(hidden), *map(torch.from_numpy, np.array(ids).T))
+        )
 
     def _reveal(self, blocks: Sequence[_Draft], states: Tensor) -> None:
         """Fill each block's next slot, or close the block if that draft is not worth checking."""
@@ -122,28 +135,18 @@ class DenoiserDrafter:
             ((block.drafts or block.sequence.tokens)[-1], *block.sequence.ngrams.hint(block.drafts))
             for block in blocks
         ]
-        slot = Slot(states, *torch.tensor(ids).T)
+        slot = Slot(states, *map(torch.from_numpy, np.array(ids).T))
         logits, correction = self._backend.read_out(slot)
-        token_ids = torch.cat([self._vocabulary.expand(len(blocks), -1), slot.hint[:, None]], dim=1)
-        rules = [_rule(block) for block in blocks]
-        logits = drop_twins(logits, self._vocabulary, slot)
-        for row, block in enumerate(blocks):
-            for token in block.sequence.undraftable:
-                logits[row, token_ids[row] == token] = -torch.inf
-            constraint = block.sequence.constraint
-            if constraint and (allowed := constraint.mask_after(block.drafts)) is not None:
-                # Finite, so that a row with no token left still has a softmax.
-                logits[row] -= _REFUSED * beside(logits, ~allowed[token_ids[row]], logits.dtype)
-        drawn = draw(logits, rules, token_ids=token_ids)
-        odds = corrected(drawn.confidence, correction).sigmoid()
-        copied = torch.stack([drawn.columns.float(), odds], dim=1).tolist()
+        if logits.is_cpu and all(block.is_plain for block in blocks):
+            drawn = self._likeliest(logits, correction, ids)
+        else:
+            drawn = self._drawn(blocks, logits, correction, slot)
 
-        for row, (block, (column, confidence)) in enumerate(zip(blocks, copied, strict=True)):
+        for block, (token, confidence) in zip(blocks, drawn, strict=True):
             block.survival *= confidence
             if not block.survival >= block.decision.min_confidence:  # Also true for NaN.
                 block.closed = True
                 continue
-            token = int(token_ids[row, int(column)])
             block.drafts.append(token)
             block.closed = len(block.drafts) == block.decision.width or block.sequence.stops_at(
                 token
@@ -152,6 +155,43 @@ class DenoiserDrafter:
             threshold = block.sequence.sampling.threshold
             if threshold is None or confidence < threshold:
                 block.quota -= 1
+
+    def _drawn(
+        self, blocks: Sequence[_Draft], logits: Tensor, correction: Tensor, slot: Slot[Tensor]
+    ) -> list[tuple[int, float]]:
+        """Each block's next draft, and the chance that it is kept."""
+        token_ids = torch.cat([self._vocabulary.expand(len(blocks), -1), slot.hint[:, None]], dim=1)
+        logits = drop_twins(logits, self._vocabulary, slot)
+        for row, block in enumerate(blocks):
+            for token in block.sequence.undraftable:
+                logits[row, token_ids[row] == token] = -torch.inf
+            constraint = block.sequence.constraint
+            if constraint and (allowed := constraint.mask_after(block.drafts)) is not None:
+                # Finite, so that a row with no token left still has a softmax.
+                logits[row] -= _REFUSED * beside(logits, ~allowed[token_ids[row]], logits.dtype)
+        drawn = draw(logits, [_rule(block) for block in blocks], token_ids=token_ids)
+        odds = corrected(drawn.confidence, correction).sigmoid()
+        copied = torch.stack([drawn.columns.float(), odds], dim=1).tolist()
+        return [
+            (int(ids[int(column)]), kept)
+            for ids, (column, kept) in zip(token_ids, copied, strict=True)
+        ]
+
+    def _likeliest(
+        self, logits: Tensor, correction: Tensor, ids: Sequence[tuple[int, int, int]]
+    ) -> list[tuple[int, float]]:
+        """`_drawn` for greedy blocks on a CPU, where torch's overhead would exceed the read-out's time."""
+        drawn = []
+        for row, (shift,), (_, hint, match) in zip(
+            logits.numpy(), correction.tolist(), ids, strict=True
+        ):
+            if (twin := self._columns.get(hint) if match else -1) is not None:
+                row[twin] = -np.inf
+            best = int(row.argmax())
+            rest = min(max(float(np.exp(row - row[best]).sum()) - 1, _SUREST), 1 / _SUREST)
+            token = self._tokens[best] if best < len(self._tokens) else hint
+            drawn.append((token, 1 / (1 + rest * math.exp(min(-shift, _STEEPEST)))))
+        return drawn
 
 
 def _rule(block: _Draft) -> Rule:

@@ -65,7 +65,14 @@ class MaskedDiffusion(FixedWidth):
         if cache and block.step > 0 and not (self._shifted and offsets[0] == 0):
             positions = range(block.start, block.end if cache == "dual" else length)
         tokens = canvas[positions.start : positions.stop]
-        span = Span(tokens, positions, [length] * len(tokens), sequence.pages, length - len(tokens))
+        span = Span(
+            tokens,
+            positions,
+            [length] * len(tokens),
+            sequence.pages,
+            length - len(tokens),
+            adapter=sequence.request.adapter,
+        )
         first_row = block.start - positions.start - self._shifted
         rows = [first_row + offset for offset in offsets]
         return Work(sequence, span, rows, block.plan.rung, ask=self._filler.ask(sequence, block))

@@ -82,6 +82,16 @@ def reduce(logits: Tensor, ask: Ask) -> Tensor:
     return torch.stack([fields.get(name, best) for name in Pick._fields], dim=1)
 
 
+def _reduced_here(logits: Tensor, ask: Ask) -> list[list[float]]:
+    """`reduce`, copied to the host. A greedy row on a CPU needs only numpy's argmax."""
+    wants_more = ask.measures or ask.drafts or ask.stops or ask.banned is not None
+    if wants_more or not logits.is_cpu or any(rule.temperature for rule in ask.rules):
+        return reduce(logits, ask).tolist()
+    rows = logits.numpy()
+    best = zip(rows, rows.argmax(axis=1).tolist(), strict=True)
+    return [[token, *[float(row[token])] * (len(Pick._fields) - 1)] for row, token in best]
+
+
 class Picks:
     """One sequence's rows, taken in order."""
 
@@ -123,7 +133,7 @@ class Picks:
         for chunk in self.logits(start, end):
             first = start + len(rows)
             ask, scores = self._ask.rows(first, first + len(chunk)), masked(chunk, allowed)
-            drawn = reduce(steer(scores, first - origin) if steer else scores, ask).tolist()
+            drawn = _reduced_here(steer(scores, first - origin) if steer else scores, ask)
             if ask.logprobs is not None:
                 candidates = [
                     (int(row[0]), *ask.drafts[at : at + 1], *ask.stops)

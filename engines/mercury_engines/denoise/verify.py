@@ -122,7 +122,8 @@ class Verify:
             # Recover the state that the next block is drafted from, so that it is the same block.
             span = context_span(sequence, end - 1)
             return Work(sequence, span, [known - 1], ask=Ask([GREEDY], self._banned))
-        span = Span.causal(sequence.uncached + drafts, sequence.pages, sequence.num_cached)
+        tokens, adapter = sequence.uncached + drafts, sequence.request.adapter
+        span = Span.causal(tokens, sequence.pages, sequence.num_cached, adapter)
         rules = [Rule.at(sequence.sampling, sequence.seed, end + i) for i in range(len(drafts) + 1)]
         tried, rung = decision.width > 0, pace.LADDER.get(decision.rung)
         stops = sequence.stops if rung and rung.stop_tolerance else ()

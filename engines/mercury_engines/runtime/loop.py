@@ -10,7 +10,7 @@ from itertools import count
 import torch
 from torch import Tensor
 
-from mercury_engines.backends.base import Backend, Span
+from mercury_engines.backends.base import Backend
 from mercury_engines.backends.memory import LOGIT_ROWS
 from mercury_engines.denoise.method import Advance, Method, Work, context_span
 from mercury_engines.denoise.picks import NOT_FINITE, Picks
@@ -116,7 +116,7 @@ class StepLoop:
             if not batch:
                 return refused
             planned, before = time.perf_counter(), [work.sequence.progress for work in batch]
-            activations = self.backend.forward([_span_of(work) for work in batch])
+            activations = self.backend.forward([work.span for work in batch])
         except Exception as error:
             return refused + self._retreat(error, [*ready, *(sequence for sequence, _ in chunks)])
         head = partial(in_halves, self.backend.head)
@@ -210,11 +210,6 @@ class StepLoop:
         if sequence.finish_reason:
             self.scheduler.remove(sequence)
         return sequence.update(tokens, outcome.unsettled)
-
-
-def _span_of(work: Work) -> Span:
-    adapter = work.sequence.request.adapter
-    return replace(work.span, adapter=adapter) if adapter else work.span
 
 
 def _prefill(sequence: SequenceState, size: int) -> Work:

@@ -1,8 +1,8 @@
 """What goes into the step loop and what comes out: plain data, free of torch."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from mercury_engines.errors import MercuryError, RequestError
 from mercury_engines.hooks import Constraint
@@ -12,7 +12,6 @@ if TYPE_CHECKING:
     from mercury_engines.models.adapters import Adapter
 
 FinishReason = Literal["stop", "length"]
-_RESUME_VERSION = 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,17 +27,6 @@ class ResumeRecord:
     characters_sent: int = 0
     """Kept for the service, like `seconds_left`: the engine knows neither text nor time."""
     seconds_left: float | None = None
-
-    def to_dict(self) -> dict[str, Any]:
-        return {"format_version": _RESUME_VERSION, **asdict(self)}
-
-    @classmethod
-    def from_dict(cls, raw: Mapping[str, Any]) -> "ResumeRecord":
-        fields = dict(raw)
-        if (version := fields.pop("format_version", None)) != _RESUME_VERSION:
-            raise MercuryError(f"cannot read a resume record of version {version!r}")
-        fields["tokens"] = tuple(fields["tokens"])
-        return cls(**fields)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,10 @@
+import torch
+
 from mercury_engines import Engine, Sampling
+from mercury_engines.denoise.drafter import DenoiserDrafter, _Draft
 from mercury_engines.denoise.ngrams import Hint, NgramIndex
 from mercury_engines.hooks import Decision
+from mercury_engines.models.denoiser import Slot
 from tests.support.checkpoints import random_prompts
 
 
@@ -60,3 +64,20 @@ def test_a_block_takes_as_many_denoising_passes_as_asked(converted):
 
     assert [passes_per_step(steps_per_block=steps) for steps in (None, 2, 3, 9)] == [1, 2, 3, 3]
     assert passes_per_step(steps_per_block=3, threshold=0) == 1
+
+
+def test_the_greedy_shortcut_drafts_what_the_sampler_would(converted, monkeypatch):
+    engine, compared = Engine.load(converted, backend="torch"), []
+    shortcut = DenoiserDrafter._likeliest
+
+    def both(self, logits, correction, ids):
+        blocks = [_Draft(engine.loop.scheduler.running[0], Decision(1), 1)] * len(ids)
+        expected = self._drawn(blocks, logits, correction, Slot(None, *torch.tensor(ids).T))
+        found = shortcut(self, logits, correction, ids)
+        torch.testing.assert_close(torch.tensor(found), torch.tensor(expected), atol=1e-4, rtol=0)
+        compared.extend(match > 0 for _, _, match in ids)
+        return found
+
+    monkeypatch.setattr(DenoiserDrafter, "_likeliest", both)
+    engine.generate(random_prompts([6, 30]), Sampling(max_new_tokens=30, temperature=0))
+    assert set(compared) == {True, False}

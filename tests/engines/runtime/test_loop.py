@@ -1,4 +1,4 @@
-import json
+import pickle
 from dataclasses import replace
 
 import pytest
@@ -6,7 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mercury_engines import MercuryError, RequestError, Sampling
+from mercury_engines import RequestError, Sampling
 from mercury_engines.hooks import Constraint, Decision
 from mercury_engines.runtime.logits import LOGIT_ROWS
 from mercury_engines.runtime.request import Request, ResumeRecord
@@ -212,7 +212,7 @@ def test_a_resume_record_continues_elsewhere_with_its_seed_and_its_constraint():
     first = scripted_loop(ALPHABET)
     first.add(hot)
     before = tokens_of(first.step() + first.step() + first.step())
-    record = ResumeRecord.from_dict(json.loads(json.dumps(first.abort("r").to_dict())))
+    record = pickle.loads(pickle.dumps(first.abort("r")))
     assert list(record.tokens) == before
 
     after = answer(scripted_loop(ALPHABET), replace(hot, resume=record))
@@ -246,11 +246,6 @@ def test_a_record_that_does_not_fit_is_refused(change, cause):
     record = ResumeRecord(model_fingerprint="scripted", prompt_length=len(START), tokens=(), seed=0)
     with pytest.raises(RequestError, match=cause):
         scripted_loop(ALPHABET).add(request(resume=replace(record, **change)))
-
-
-def test_a_record_of_an_unknown_version_is_refused():
-    with pytest.raises(MercuryError, match="version 2"):
-        ResumeRecord.from_dict({"format_version": 2})
 
 
 @pytest.mark.parametrize(

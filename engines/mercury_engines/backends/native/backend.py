@@ -133,7 +133,7 @@ class NativeBackend(Backend):
         if (growth := query_gain(places, attention.rope)) is not None:
             gain *= growth
         integers = [np.array(values, np.int64) for values in (sizes, pages, visible_until)]
-        arrays = [*integers, *rotation(places, attention.rope), gain]
+        arrays: list[NDArray[Any]] = [*integers, *rotation(places, attention.rope), gain]
         counts = len(spans), attention.num_heads, len(attention.rope.frequencies)
         addresses = [self.pool.address, *(array.ctypes.data for array in arrays)]
         return _Layout(np.array([*addresses, *counts], np.int64), arrays)

@@ -7,7 +7,7 @@ import shlex
 import shutil
 import subprocess
 from collections.abc import Sequence
-from contextlib import suppress
+from concurrent.futures import ThreadPoolExecutor
 from ctypes import c_double, c_int, c_int64, c_void_p
 from functools import cache
 from pathlib import Path
@@ -18,11 +18,13 @@ from filelock import FileLock
 from mercury_engines.backends.builds import cache_root, require_writable_cache
 from mercury_engines.errors import MercuryError
 from mercury_engines.files import replacing
+from mercury_engines.machine import usable_cores
 
 _SOURCES = Path(__file__).with_name("kernels")
 # No contraction: a sum must round alike in every copy that the compiler makes of a loop.
 _FLAGS = (
-    "-O3 -std=gnu11 -shared -fPIC -pthread -fvisibility=hidden -fno-math-errno -ffp-contract=off"
+    "-O2 -ftree-vectorize -fno-math-errno -ffp-contract=off "
+    "-std=gnu11 -shared -fPIC -pthread -fvisibility=hidden"
 )
 _AVX2 = ("avx2", "fma", "f16c")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
@@ -33,6 +35,12 @@ INSTRUCTION_SETS = {
     "avx2": _AVX2,
 }
 """Best first, with the features that each needs as Linux names them."""
+_SIGNATURES = {
+    "open": (c_void_p, c_int64),
+    "close": (None, c_void_p),
+    "commit": (None, c_void_p, c_void_p, c_void_p, c_void_p, c_int64),
+    "run": (c_int, c_void_p, c_void_p, c_int64, c_void_p, c_int64, c_double, c_void_p),
+}
 
 
 class Kernels(NamedTuple):
@@ -73,25 +81,17 @@ def load_set(name: str, cache_dir: Path | None) -> Kernels:
         functions = ctypes.CDLL(str(path))
     except OSError as error:
         raise MercuryError(f"its kernels cannot be loaded: {error}") from error
-    for function, result, arguments in (
-        (functions.mercury_open, c_void_p, [c_int64]),
-        (functions.mercury_close, None, [c_void_p]),
-        (functions.mercury_commit, None, [c_void_p] * 4 + [c_int64]),
-        (
-            functions.mercury_run,
-            c_int,
-            [c_void_p, c_void_p, c_int64, c_void_p, c_int64, c_double, c_void_p],
-        ),
-    ):
-        function.restype, function.argtypes = result, arguments
+    for function, (result, *arguments) in _SIGNATURES.items():
+        found = getattr(functions, f"mercury_{function}")
+        found.restype, found.argtypes = result, arguments
     return Kernels(name, functions)
 
 
 def compile_all(cache_dir: Path | None) -> None:
-    """For a cache that goes to other machines. An old compiler may not know every set."""
-    for name in INSTRUCTION_SETS:
-        with suppress(MercuryError):
-            _compiled(name, cache_dir)
+    """For a cache that goes to other machines. A set that the compiler does not know is left out."""
+    with ThreadPoolExecutor(usable_cores()) as pool:
+        for name in INSTRUCTION_SETS:
+            pool.submit(_compiled, name, cache_dir)
 
 
 def _compiled(name: str, cache_dir: Path | None) -> Path:

@@ -1,19 +1,15 @@
-"""The service's settings: flags, then `MERCURY_*` variables, then a YAML file."""
+"""The service's settings, and the rules that they must keep to."""
 
 import os
-import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-import yaml
 from pydantic import Field, PositiveFloat, PositiveInt, SecretStr, ValidationError, model_validator
 from pydantic_settings import (
     BaseSettings,
-    EnvSettingsSource,
     PydanticBaseSettingsSource,
     SettingsConfigDict,
-    SettingsError,
 )
 
 from mercury_engines import MercuryError
@@ -32,7 +28,6 @@ _BACKEND_OPTIONS = {
     "gpu_memory_utilization", "chunk_size", "threads", "cache_dir", "plans", "kv_cache_dtype",
 }  # fmt: skip
 
-_SECRETS = ("api_key", "keys", "keys_file")
 WHOLE_SERVICE = {
     "models",
     "host",
@@ -231,46 +226,6 @@ class Settings(BaseSettings):
         return self
 
 
-def load_settings(flags: Mapping[str, Any], file: Path | None = None) -> Settings:
-    """`flags` may hold None for those that were not given."""
-    given = {name: value for name, value in flags.items() if value is not None}
-    settings = validated((read_yaml(file) if file else {}) | _environment() | given)
-    settings.each_model()
-    return settings
-
-
-def with_secrets_of_this_node(settings: Settings) -> Settings:
-    """A Serve config is no place for secrets, so those that it leaves out come from the environment."""
-    secrets = {
-        name: value for name, value in _environment().items() if name in (*_SECRETS, "batch_store")
-    }
-    return validated(secrets | settings.model_dump(exclude_unset=True))
-
-
-def _environment() -> dict[str, Any]:
-    try:
-        variables = EnvSettingsSource(Settings, env_ignore_empty=True)()
-    except SettingsError as error:
-        name = re.search(r'field "(\w+)"', str(error))
-        raise MercuryError(
-            f"MERCURY_{name[1].upper() if name else '*'} must be a JSON list or object"
-        ) from None
-    # An empty variable is unset, except a key: a missing secret must not leave the service open.
-    secrets = {name: os.environ.get(f"MERCURY_{name.upper()}") for name in _SECRETS}
-    environment = {name: value for name, value in secrets.items() if value is not None} | variables
-    # Kubernetes sets MERCURY_PORT=tcp://... in every pod beside a Service named "mercury".
-    if str(environment.get("port")).startswith("tcp://"):
-        del environment["port"]
-    return environment
-
-
-def read_keys(path: Path) -> list[Key]:
-    values = read_yaml(path.expanduser())
-    if values.keys() != {"keys"}:
-        raise MercuryError(f"{path} must hold `keys`, as `mercury key` prints it, and nothing else")
-    return validated(values, f"{path}: ").listed_keys()
-
-
 def check_keys(models: Sequence[Settings]) -> None:
     if any(settings.adapter_dir for settings in models):  # An adapter may arrive there later.
         return
@@ -300,34 +255,3 @@ def validated(values: Mapping[str, Any], place: str = "") -> Settings:
         name = ".".join(map(str, fault["loc"]))
         reason = fault["msg"].removeprefix("Value error, ")
         raise MercuryError(place + (f"setting {name}: {reason}" if name else reason)) from None
-
-
-def read_yaml(path: Path) -> dict[str, Any]:
-    try:
-        source = path.read_bytes()
-        values = yaml.safe_load(source) or {}
-    except OSError as error:
-        raise MercuryError(f"cannot read {path}: {error.strerror}") from error
-    except yaml.YAMLError as error:
-        # Only the place is shown: the text around it may hold the API key.
-        mark = getattr(error, "problem_mark", None)
-        raise MercuryError(
-            f"{path} is not valid YAML" + (f" at line {mark.line + 1}" if mark else "")
-        ) from None
-    if not isinstance(values, dict):
-        raise MercuryError(f"{path} must hold `setting: value` lines")
-    # Read from the syntax tree, where a repeated key has not yet replaced the earlier one.
-    tree = yaml.compose(source, yaml.SafeLoader)
-    names = [str(key.value).replace("-", "_") for key, _ in tree.value] if tree and values else []
-    for name in names:
-        if name not in Settings.model_fields:
-            raise MercuryError(f"unknown setting {name!r} in {path}")
-        if names.count(name) > 1:
-            raise MercuryError(f"{path} sets {name!r} twice")
-    settings = dict(zip(names, values.values(), strict=True))
-    for name in _SECRETS:
-        if name in settings and settings[name] is None:
-            raise MercuryError(
-                f"{name} is empty in {path}; give a key, or remove the line to serve without one"
-            )
-    return settings

@@ -1,0 +1,27 @@
+"""The service's settings."""
+
+from mercury_serve.config.settings import (
+    WHOLE_SERVICE,
+    Backend,
+    KvCacheDtype,
+    LoadFormat,
+    Precision,
+    Settings,
+    check_keys,
+    validated,
+)
+from mercury_serve.config.sources import load_settings, read_keys, with_secrets_of_this_node
+
+__all__ = [
+    "WHOLE_SERVICE",
+    "Backend",
+    "KvCacheDtype",
+    "LoadFormat",
+    "Precision",
+    "Settings",
+    "check_keys",
+    "load_settings",
+    "read_keys",
+    "validated",
+    "with_secrets_of_this_node",
+]
