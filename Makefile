@@ -3,9 +3,12 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 K8S := $(CURDIR)/.venv/k8s
+PEERS := $(CURDIR)/.venv/peers
 CONDA ?= $(firstword $(foreach name,micromamba mamba conda,$(shell command -v $(name))))
+DATA ?= support.jsonl mixed.jsonl
+LLAMA_SERVER ?= $(if $(CONDA),$(PEERS)/conda/bin/llama-server)
 
-.PHONY: install serve test test-slow test-gpu test-k8s lint format
+.PHONY: install serve test test-slow test-gpu test-k8s bench lint format
 
 ## Set up .venv.
 install: .venv/.installed
@@ -29,6 +32,11 @@ test-gpu: .venv/.installed-dev
 ## Test the chart, the alerts, and failover on four local Ray nodes. Needs micromamba, mamba or conda.
 test-k8s: .venv/.installed-dev $(K8S)/bin/promtool
 	PATH="$(K8S)/bin:$$PATH" $(BIN)/python -m pytest tests/k8s $(ARGS)
+
+## Race llama.cpp: make bench DATA="a.jsonl b.jsonl" LLAMA_SERVER=/your/llama-server ARGS="--clients 1"
+bench: $(DATA) $(LLAMA_SERVER) .venv/.installed-dev $(PEERS)/.installed
+	$(BIN)/python -m benchmarks.peers $(DATA) --python $(PEERS)/pip/bin/python \
+		$(addprefix --llama-server ,$(LLAMA_SERVER)) $(ARGS)
 
 ## Check style, types and the direction of imports.
 lint: .venv/.installed-dev
@@ -64,3 +72,15 @@ $(K8S)/bin/helm: | $(BIN)/pip
 $(K8S)/bin/promtool: | $(K8S)/bin/helm
 	cd $(K8S) && if found=$$(command -v promtool); then ln -s "$$found" $@; else \
 		apt-get download --quiet=2 prometheus && dpkg-deb --extract prometheus_*.deb debian && cp debian/usr/bin/promtool $@; fi
+
+%.jsonl:
+	$(error There is no $@. DATA names the prompt files; docs/performance.md says where ours are from)
+
+$(PEERS)/.installed: | $(BIN)/pip
+	@echo "Installing llama-cpp-python, which takes about ten minutes to compile."
+	$(PYTHON) -m venv $(PEERS)/pip
+	$(PEERS)/pip/bin/python -m pip install --quiet 'llama-cpp-python[server]==0.3.38'
+	@touch $@
+
+$(PEERS)/conda/bin/llama-server: | $(BIN)/pip
+	$(CONDA) create --yes --quiet --prefix $(PEERS)/conda --override-channels --channel conda-forge 'llama.cpp=*=cpu*'

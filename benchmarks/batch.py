@@ -21,7 +21,7 @@ import psutil
 import torch
 from openai import OpenAI
 
-from benchmarks.default_model import MERCURY, peak_memory, serving
+from benchmarks.servers import MERCURY, peak_memory, serving
 from mercury_engines import Engine, Sampling
 from mercury_serve.config import Settings
 from mercury_serve.text.datasets import read_rows

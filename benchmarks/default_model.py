@@ -1,24 +1,17 @@
 """Measures mercury-mini for docs/performance.md. Run it with nothing else on the machine.
 
-python -m benchmarks.default_model {exact,yield,speed} support.jsonl mixed.jsonl
+python -m benchmarks.default_model {exact,yield,profile} support.jsonl mixed.jsonl
 """
 
 import argparse
 import json
-import signal
-import statistics
-import subprocess
-import sys
 import time
-from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections import Counter
+from functools import partial
+from itertools import product
 from pathlib import Path
-from tempfile import NamedTemporaryFile
 from typing import Any
 
-import httpx
-import psutil
 import torch
 from transformers import AutoModelForCausalLM
 
@@ -26,22 +19,24 @@ from mercury_engines import Engine, Sampling
 from mercury_serve.bench.load import Sample
 from mercury_serve.bench.report import tokens_per_step
 from mercury_serve.config import Settings
-from mercury_serve.deploy.host import free_port
 from mercury_serve.text.datasets import read_rows
 from mercury_serve.text.model_text import ModelText
+from mercury_serve.worker.load import load_engine
+from mercury_serve.worker.profile import profile_of
+from mercury_serve.worker.trials import TrialRunner
 
-MERCURY = [sys.executable, "-m", "mercury_serve"]
 Report = dict[str, Any]
 
 
 class Benchmark:
-    def __init__(self, files: list[Path], rows: int, max_tokens: int, rounds: int) -> None:
-        self.files, self.rows, self.max_tokens, self.rounds = files, rows, max_tokens, rounds
+    def __init__(self, files: list[Path], rows: int, max_tokens: int) -> None:
+        self.files, self.rows, self.max_tokens = files, rows, max_tokens
         self.text = ModelText.load(Settings())
         self.greedy = Sampling(max_new_tokens=max_tokens, temperature=0)
 
-    def prompts(self, path: Path, start: int = 0) -> list[list[int]]:
-        rows = read_rows(path)[start : start + self.rows]
+    def prompts(self, path: Path) -> list[list[int]]:
+        every = read_rows(path)
+        rows = [every[at * len(every) // self.rows] for at in range(self.rows)]
         return [self.text.tokenizer.encode_chat(row.messages) for row in rows]
 
     def transformers(self) -> Any:
@@ -89,7 +84,7 @@ class Benchmark:
         return report
 
     def yields(self) -> Report:
-        """Tokens a pass with all three drafts checked in every pass."""
+        """Tokens a pass with all drafts checked in every pass."""
         engine, report = Engine.load("mercury-mini", max_sequences=8), {}
         torch.set_num_threads(1)
         for path in self.files:
@@ -105,118 +100,54 @@ class Benchmark:
             report[path.name] = {"answers": len(samples), **(tokens_per_step(samples) or {})}
         return report
 
-    def speed(self) -> Report:
-        """Tokens a second over HTTP, prefill included, in turns. Every turn has fresh prompts."""
-        model, rates = self.transformers(), defaultdict(list)
-        report: Report = {}
-        with ExitStack() as stack:
-            servers = {
-                m: stack.enter_context(serving("--method", m)) for m in ("verify", "autoregressive")
+    def profile(self) -> Report:
+        """Where an engine's time goes, with one prompt at a time and with eight."""
+        report = {}
+        for path, batch in product(self.files, (1, 8)):
+            engine, prompts = load_engine(Settings(), self.text), self.prompts(path)
+            TrialRunner(engine, profile_of(engine, Settings()), self.text.tokenizer.decode)
+            engine.generate(prompts[:1], Sampling(max_new_tokens=1))  # Any shared prefix is cached.
+            spent = timed_calls(engine.loop.backend)
+            began, results = time.perf_counter(), []
+            for start in range(0, len(prompts), batch):
+                results += engine.generate(prompts[start : start + batch], self.greedy)
+            seconds = time.perf_counter() - began
+            spent["Python"] = seconds - spent.total()
+            report[f"{path.stem}, {batch} at once"] = {
+                "tokens a second": round(sum(len(r.token_ids) for r in results) / seconds),
+                **{part: f"{each / seconds:.0%}" for part, each in spent.items()},
             }
-            for url, _, _ in servers.values():  # Untimed, on rows that no round uses.
-                for path in self.files:
-                    self.bench(url, path, len(read_rows(path)) - 4, 4, 4)
-            self.generate(model, [1])
-            start = 0
-            for _ in range(self.rounds):
-                for clients in (1, 8):
-                    for path in self.files:
-                        count = self.rows * (1 if clients == 1 else 4)
-                        for method, (url, _, _) in servers.items():
-                            rates[f"{path.name}, {clients} clients, {method}"].append(
-                                self.bench(url, path, start, count, clients)
-                            )
-                        if clients == 1:
-                            began = time.perf_counter()
-                            tokens = sum(
-                                len(self.generate(model, prompt))
-                                for prompt in self.prompts(path, start)
-                            )
-                            rates[f"{path.name}, transformers"].append(
-                                round(tokens / (time.perf_counter() - began), 1)
-                            )
-                    start += count
-            for method, (_, seconds, process) in servers.items():
-                (replica,) = [
-                    c
-                    for c in process.children(recursive=True)
-                    if "mercury:Replica" in " ".join(c.cmdline())
-                ]
-                report[method] = {
-                    "start seconds": round(seconds, 1),
-                    "replica peak GB": peak_memory(replica.pid) / 1e9,
-                }
-        return report | {
-            name: {"median": statistics.median(r), "rounds": r} for name, r in rates.items()
-        }
-
-    def bench(self, url: str, path: Path, start: int, count: int, clients: int) -> float:
-        with NamedTemporaryFile(suffix=".jsonl") as part:
-            part.write(b"\n".join(path.read_bytes().splitlines()[start : start + count]))
-            part.flush()
-            flags = {
-                "data": part.name,
-                "requests": count,
-                "concurrency": clients,
-                "max-tokens": self.max_tokens,
-                "warmup": 0,
-            }
-            command = [
-                *MERCURY,
-                "bench",
-                url,
-                "--json",
-                *(f"--{name}={value}" for name, value in flags.items()),
-            ]
-            result = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
-        if result["failed"]:
-            raise RuntimeError(f"requests failed: {result['failed']}")
-        return float(result["tokens_per_second"])
+        return report
 
 
-@contextmanager
-def serving(*flags: str) -> Iterator[tuple[str, float, psutil.Process]]:
-    """The URL of a new `mercury serve`, the seconds until it was healthy, and its process."""
-    port, began = free_port(), time.perf_counter()
-    url = f"http://127.0.0.1:{port}"
-    with psutil.Popen([*MERCURY, "serve", "--port", str(port), *flags]) as process:
-        try:
-            while not is_healthy(url):
-                if process.poll() is not None:
-                    raise RuntimeError("the server ended while starting")
-                time.sleep(0.5)
-            yield url, time.perf_counter() - began, process
-        finally:
-            if process.poll() is None:
-                process.send_signal(signal.SIGINT)
+def timed_calls(backend: Any) -> Counter[str]:
+    """The seconds that its calls take from now on. A pass with a long span counts as prefill."""
+    spent: Counter[str] = Counter()
 
+    def timed(name: str, call: Any, *arguments: Any) -> Any:
+        is_prefill = name == "forward" and any(len(span.tokens) > 8 for span in arguments[0])
+        began, result = time.perf_counter(), call(*arguments)
+        spent["prefill" if is_prefill else name] += time.perf_counter() - began
+        return result
 
-def is_healthy(url: str) -> bool:
-    try:
-        return httpx.get(f"{url}/health").is_success
-    except httpx.TransportError:
-        return False
-
-
-def peak_memory(pid: int) -> int:
-    """The most resident bytes that a Linux process has had."""
-    return 1024 * int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0])
+    for name in ("forward", "head", "denoise", "read_out"):
+        setattr(backend, name, partial(timed, name, getattr(backend, name)))
+    return spent
 
 
 def main() -> None:
     parts = {
         "exact": Benchmark.exact,
         "yield": Benchmark.yields,
-        "speed": Benchmark.speed,
+        "profile": Benchmark.profile,
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("files", nargs="+", type=Path)
     parser.add_argument("--rows", type=int, default=8, help="prompts from each file")
     parser.add_argument("--max-tokens", type=int, default=64)
-    parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
-    benchmark = Benchmark(options.files, options.rows, options.max_tokens, options.rounds)
+    benchmark = Benchmark(options.files, options.rows, options.max_tokens)
     print(json.dumps(parts[options.part](benchmark), indent=2))
 
 

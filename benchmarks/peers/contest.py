@@ -1,0 +1,166 @@
+"""Gives servers the same prompts in turns, and records each turn."""
+
+import asyncio
+import statistics
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from benchmarks.peers.entrants import Entrant
+from benchmarks.servers import Server, running
+from mercury_serve.bench.client import connect
+from mercury_serve.bench.load import Call, Sample, at_concurrency, timed_request
+from mercury_serve.bench.report import is_looping
+from mercury_serve.text.datasets import Row, read_rows
+from mercury_serve.text.model_text import ModelText
+
+SHORT, LONG = 64, 576
+_PATIENCE_SECONDS = 30.0
+_OUT_OF_THE_RACE = 0.6  # Of the fastest peer's rate. A slower one takes no further turn.
+_STRIDE = 37  # Through a file that is sorted by kind, so that each turn gets some of every kind.
+
+
+class Workload(NamedTuple):
+    file: Path
+    clients: int
+    answer_tokens: int
+
+    @property
+    def requests(self) -> int:
+        return max(self.clients, 6 if self.answer_tokens == SHORT else 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Turn:
+    contest: str
+    data: str
+    clients: int
+    answer_tokens: int
+    round: int
+    entrant: str
+    is_peer: bool
+    seconds: float
+    tokens_per_second: float | None = None
+    """None if it was stopped, having taken longer than another peer."""
+    first_token_ms: float | None = None
+    looping: float | None = None
+    megabytes: float | None = None
+
+
+class Contest:
+    def __init__(self, name: str, entrants: Sequence[Entrant], text: ModelText, logs: Path) -> None:
+        self._name, self._entrants, self._text, self._logs = name, entrants, text, logs
+        self._used: dict[Path, int] = {}
+
+    def run(self, workloads: Sequence[Workload], rounds: int) -> Iterator[Turn]:
+        with ExitStack() as stack:
+            servers = {}
+            for entrant in self._entrants:
+                if any(workload.clients <= entrant.most_clients for workload in workloads):
+                    log = stack.enter_context((self._logs / f"{entrant.name}.log").open("w"))
+                    servers[entrant.name] = stack.enter_context(running(entrant.command, log))
+            for workload in workloads:
+                yield from self._rounds(workload, rounds, servers)
+
+    def _rounds(
+        self, workload: Workload, rounds: int, servers: dict[str, Server]
+    ) -> Iterator[Turn]:
+        racing = [e for e in self._entrants if workload.clients <= e.most_clients]
+        for number in range(rounds):
+            rows, turns = self._fresh_rows(workload), []
+            for entrant in racing:
+                server, peers = servers[entrant.name], [t.seconds for t in turns if t.is_peer]
+                limit = max(_PATIENCE_SECONDS, min(peers)) if entrant.is_peer and peers else None
+                if number == 0:
+                    self._warm_up(entrant, server, workload, rows[0])
+                turns.append(self._turn(entrant, server, workload, number, rows, limit))
+                yield turns[-1]
+            best = max((t.tokens_per_second or 0 for t in turns if t.is_peer), default=0)
+            behind = {
+                t.entrant
+                for t in turns
+                if t.is_peer and (t.tokens_per_second or 0) < _OUT_OF_THE_RACE * best
+            }
+            racing = [entrant for entrant in racing if entrant.name not in behind]
+
+    def _fresh_rows(self, workload: Workload) -> list[Row]:
+        """No server has them in its cache, unless the file has been gone through."""
+        rows, start = read_rows(workload.file), self._used.get(workload.file, 0)
+        order = sorted(range(len(rows)), key=lambda index: index % _STRIDE)
+        self._used[workload.file] = start + workload.requests
+        return [rows[order[at % len(rows)]] for at in range(start, start + workload.requests)]
+
+    def _warm_up(self, entrant: Entrant, server: Server, workload: Workload, row: Row) -> None:
+        """Puts the system prompt, if there is one, in the cache of each slot that will be used."""
+        rows = [row.rephrased(f"Hello {n}") for n in range(workload.clients)]
+        asyncio.run(self._ask(entrant, server, rows, workload.clients, 2))
+
+    def _turn(
+        self,
+        entrant: Entrant,
+        server: Server,
+        workload: Workload,
+        number: int,
+        rows: Sequence[Row],
+        limit: float | None,
+    ) -> Turn:
+        file, clients, length = workload
+        turn = partial(
+            Turn,
+            contest=self._name,
+            data=file.stem,
+            clients=clients,
+            answer_tokens=length,
+            round=number,
+            entrant=entrant.name,
+            is_peer=entrant.is_peer,
+        )
+        started = time.perf_counter()
+        try:
+            samples = asyncio.run(
+                asyncio.wait_for(self._ask(entrant, server, rows, clients, length), limit)
+            )
+        except TimeoutError:
+            seconds = time.perf_counter() - started
+            while server.process.cpu_percent(1.0) > 10:  # It must not go on in another's turn.
+                pass
+            return turn(seconds=seconds)
+        seconds = time.perf_counter() - started
+        # Counted from the text, the same way for all: not every server reports its usage.
+        tokens = sum(len(self._text.tokenizer.encode_text(sample.text)) for sample in samples)
+        return turn(
+            seconds=seconds,
+            tokens_per_second=tokens / seconds,
+            first_token_ms=1000 * statistics.median(s.first_token or s.whole for s in samples),
+            looping=statistics.mean(is_looping(sample.text) for sample in samples),
+            megabytes=_held_bytes(server.process) / 1e6,
+        )
+
+    async def _ask(
+        self, entrant: Entrant, server: Server, rows: Sequence[Row], clients: int, length: int
+    ) -> list[Sample]:
+        async with connect(server.url, None, timeout=86400) as client:
+            fields = {"model": await client.first_model(), "max_tokens": length, "temperature": 0}
+            if length > SHORT:  # The model would seldom write so much of its own accord.
+                stops = self._text.tokenizer.added_ids.values()
+                fields["logit_bias"] = dict.fromkeys(map(str, stops), -100)
+            calls = [Call(row, fields | dict(entrant.fields)) for row in rows]
+            samples = await at_concurrency(partial(timed_request, client), calls, clients)
+        if errors := [sample.error for sample in samples if sample.error]:
+            raise RuntimeError(f"{entrant.name} failed {len(errors)} requests: {errors[0]}")
+        return samples
+
+
+def _held_bytes(process: psutil.Process) -> int:
+    """Proportional set size, so that what a server's processes share is counted once."""
+    total = 0
+    for member in (process, *process.children(recursive=True)):
+        with suppress(psutil.NoSuchProcess):
+            total += member.memory_full_info().pss
+    return total
