@@ -1,9 +1,10 @@
 """Starts the servers that benchmarks load, on loopback."""
 
+import signal
 import sys
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -13,6 +14,7 @@ import psutil
 from mercury_serve.deploy.host import free_port
 
 MERCURY = [sys.executable, "-m", "mercury_serve"]
+_SETTLING_SECONDS = 0.5  # For a server that was paused until now to catch up on its timers.
 
 
 class Server(NamedTuple):
@@ -39,6 +41,28 @@ def running(command: Sequence[str], log: IO[str] | None = None) -> Iterator[Serv
         finally:
             if process.poll() is None:
                 process.terminate()
+
+
+@contextmanager
+def paused(servers: Iterable[Server]) -> Iterator[None]:
+    """Even an idle Ray takes a share of the cores."""
+    members = [member for server in servers for member in family(server.process)]
+
+    def tell(number: signal.Signals) -> None:
+        for member in members:
+            with suppress(psutil.NoSuchProcess):
+                member.send_signal(number)
+
+    try:
+        tell(signal.SIGSTOP)
+        time.sleep(_SETTLING_SECONDS)
+        yield
+    finally:
+        tell(signal.SIGCONT)
+
+
+def family(process: psutil.Process) -> list[psutil.Process]:
+    return [process, *process.children(recursive=True)]
 
 
 def peak_memory(pid: int) -> int:

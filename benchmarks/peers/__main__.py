@@ -17,7 +17,7 @@ from mercury_serve.config import Settings
 from mercury_serve.text.datasets import read_rows
 from mercury_serve.text.model_text import ModelText
 
-_DRAFTING = "--spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 4"
+_DRAFTING = "--spec-type ngram-mod"
 
 
 def parse() -> argparse.Namespace:
@@ -29,6 +29,13 @@ def parse() -> argparse.Namespace:
     add("--drafting", default=_DRAFTING, help="llama-server's flags for n-gram drafting")
     add("--clients", type=int, nargs="+", choices=range(1, 33), metavar="N", default=[1, 8, 32])
     add("--tokens", type=int, nargs="+", choices=[SHORT, LONG], default=[SHORT, LONG])
+    add(
+        "--without",
+        nargs="+",
+        default=[],
+        metavar="NAME",
+        help="leave out entrants whose names hold this",
+    )
     add("--rounds", type=int, default=3)
     add("--threads", type=int, default=usable_cores())
     add(
@@ -66,7 +73,7 @@ def main() -> None:
             options.llama_server, gguf, threads, shlex.split(options.drafting)
         )
     baseline = entrants.transformers(text.source.folder, threads)
-    # Ray has a contest of its own, since its idle processes would slow the peers.
+    # Ray has a contest of its own, since its health checks would not outlast the peers' turns.
     fields = {
         report.PEERS: [ours[entrants.LITE], ours[entrants.PLAIN], *peers, baseline],
         report.WITH_RAY: [ours[entrants.LITE], ours[entrants.RAY]],
@@ -84,7 +91,8 @@ def main() -> None:
     }
     turns = [t for t in turns if (t.contest, t.data, t.clients, t.answer_tokens) not in again]
     for name in options.contests:
-        for turn in Contest(name, fields[name], text, folder).run(workloads, options.rounds):
+        racing = [e for e in fields[name] if not any(part in e.name for part in options.without)]
+        for turn in Contest(name, racing, text, folder).run(workloads, options.rounds):
             turns.append(turn)
             record.write_text(json.dumps(list(map(asdict, turns)), indent=1))
             rate = (

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import psutil
 
-from benchmarks.peers.entrants import Entrant
-from benchmarks.servers import Server, running
+from benchmarks.peers.entrants import OURS, Entrant
+from benchmarks.servers import Server, family, paused, running
 from mercury_serve.bench.client import connect
 from mercury_serve.bench.load import Call, Sample, at_concurrency, timed_request
 from mercury_serve.bench.report import is_looping
@@ -77,16 +77,14 @@ class Contest:
             for entrant in racing:
                 server, peers = servers[entrant.name], [t.seconds for t in turns if t.is_peer]
                 limit = max(_PATIENCE_SECONDS, min(peers)) if entrant.is_peer and peers else None
-                if number == 0:
-                    self._warm_up(entrant, server, workload, rows[0])
-                turns.append(self._turn(entrant, server, workload, number, rows, limit))
+                with paused(other for name, other in servers.items() if name != entrant.name):
+                    if number == 0:
+                        self._warm_up(entrant, server, workload, rows[0])
+                    turns.append(self._turn(entrant, server, workload, number, rows, limit))
                 yield turns[-1]
             best = max((t.tokens_per_second or 0 for t in turns if t.is_peer), default=0)
-            behind = {
-                t.entrant
-                for t in turns
-                if t.is_peer and (t.tokens_per_second or 0) < _OUT_OF_THE_RACE * best
-            }
+            rates = {t.entrant: t.tokens_per_second or 0 for t in turns if t.entrant not in OURS}
+            behind = {name for name, rate in rates.items() if rate < _OUT_OF_THE_RACE * best}
             racing = [entrant for entrant in racing if entrant.name not in behind]
 
     def _fresh_rows(self, workload: Workload) -> list[Row]:
@@ -160,7 +158,7 @@ class Contest:
 def _held_bytes(process: psutil.Process) -> int:
     """Proportional set size, so that what a server's processes share is counted once."""
     total = 0
-    for member in (process, *process.children(recursive=True)):
+    for member in family(process):
         with suppress(psutil.NoSuchProcess):
             total += member.memory_full_info().pss
     return total

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-LITE, RAY, PLAIN = "Mercury --lite", "Mercury on Ray", "Mercury autoregressive"
+OURS = LITE, RAY, PLAIN = "Mercury --lite", "Mercury on Ray", "Mercury autoregressive"
 TRANSFORMERS = "transformers"
 CONTEXT = 2560  # The longest prompt of `mixed`, and a long answer.
 _MOST_CLIENTS = 32
@@ -20,6 +20,7 @@ class Entrant:
     """It is given `--port`."""
     is_peer: bool = False
     most_clients: int = _MOST_CLIENTS
+    """Drafting is raced where it gains most: with one client."""
     fields: Mapping[str, Any] = field(default_factory=dict)
 
 
@@ -47,7 +48,6 @@ def llama_cpp_python(python: Path, gguf: Path, threads: int) -> list[Entrant]:
     greedy = {"repeat_penalty": 1.0}
     return [
         Entrant("llama-cpp-python", command, True, fields=greedy),
-        # It answers one request at a time, so more clients would tell nothing new of drafting.
         Entrant("llama-cpp-python, n-grams", [*command, *drafting], True, 1, greedy),
     ]
 
@@ -57,7 +57,7 @@ def llama_server(program: Path, gguf: Path, threads: int, drafting: Sequence[str
     command += ["--parallel", str(_MOST_CLIENTS), "--ctx-size", str(_MOST_CLIENTS * CONTEXT)]
     return [
         Entrant("llama-server", command, True),
-        Entrant("llama-server, n-grams", [*command, *drafting], True),
+        Entrant("llama-server, n-grams", [*command, *drafting], True, 1),
     ]
 
 

@@ -99,7 +99,8 @@ def plot(turns: Sequence[Turn], path: Path) -> None:
     axes.set_xticks(range(len(workloads)), list(labels), fontsize=9)
     axes.set_ylabel("Output tokens a second, prefill included")
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False)
+    if workloads:
+        axes.legend(frameon=False)
     figure.savefig(path, dpi=100)
 
 

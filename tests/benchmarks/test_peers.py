@@ -1,6 +1,7 @@
 """The arithmetic and the rules of `make bench`. Its timings are no test's business."""
 
 import json
+from contextlib import nullcontext
 
 import gguf
 import psutil
@@ -49,6 +50,7 @@ def test_all_get_the_same_fresh_rows_and_a_slow_peer_drops_out(workload, monkeyp
 
     monkeypatch.setattr(Contest, "_turn", take_turn)
     monkeypatch.setattr(Contest, "_warm_up", lambda *_: None)
+    monkeypatch.setattr("benchmarks.peers.contest.paused", lambda _: nullcontext())
     contest = Contest("", [Entrant(name, [], name != LITE) for name in rates], None, None)
     assert len(list(contest._rounds(workload, 3, dict.fromkeys(rates)))) == 7
     assert asked[LITE] == asked["fast"]

@@ -77,8 +77,11 @@ INLINE void multiply(const Pass *pass, Tile tile, const int rows) {
         const int8_t *levels = x->levels + slot * BLOCK, *end = levels + BLOCK;
         _Pragma("GCC unroll 2") for (; levels < end; levels += 4, tile.weights += 4 * PANEL) {
             Integers left = load_bytes(tile.weights), right = load_bytes(tile.weights + 4 * LANES);
-            __builtin_prefetch(tile.ahead += tile.advance, 0, 2);
-            __builtin_prefetch(tile.ahead += tile.advance, 0, 2);
+            UNROLLED for (int line = 0; line < 2; line++) {
+                tile.ahead += tile.advance;
+                if (STRIPS == 1 && rows <= TILE_ROWS / 2) __builtin_prefetch(tile.ahead, 0, 3);
+                else __builtin_prefetch(tile.ahead, 0, 2);  // A whole panel ahead would not fit L1.
+            }
             UNROLLED for (int r = 0; r < rows; r++) {
                 int32_t four;
                 memcpy(&four, levels + r * BLOCK, sizeof four);

@@ -19,7 +19,7 @@
 
 enum { SPINS_PER_YIELD = 128 };
 // Python's work between the passes of a step is shorter than this, and waking a core is slow.
-static const double LINGER_SECONDS = 0.0005;
+static const double LINGER_SECONDS = 0.002;
 
 typedef struct {
     _Alignas(64) _Atomic uint64_t items;  // The next in the low half, and the end in the high.
