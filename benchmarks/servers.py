@@ -72,7 +72,8 @@ def peak_memory(pid: int) -> int:
 
 def _is_ready(url: str) -> bool:
     try:
-        health = httpx.get(f"{url}/health")
-        return health.is_success or health.status_code == 404  # Not every peer has the route.
+        # Not every peer has a route for its health.
+        health, models = (httpx.get(url + route).status_code for route in ("/health", "/v1/models"))
+        return health in (200, 404) and models == 200
     except httpx.TransportError:
         return False

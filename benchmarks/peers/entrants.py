@@ -42,12 +42,16 @@ def transformers(folder: Path, threads: int) -> Entrant:
 def llama_cpp_python(python: Path, gguf: Path, threads: int) -> list[Entrant]:
     command = [str(python), "-m", "llama_cpp.server", "--model", str(gguf), "--host", "127.0.0.1"]
     command += ["--n_threads", str(threads), "--n_threads_batch", str(threads)]
-    command += ["--n_ctx", str(CONTEXT), "--logits_all", "false", "--verbose", "false"]
+    command += ["--n_ctx", str(CONTEXT), "--verbose", "false"]
     command += ["--interrupt_requests", "false", "--flash_attn", "true"]
     drafting = ["--draft_model", "prompt-lookup-decoding", "--draft_model_num_pred_tokens", "2"]
+    drafting += [
+        "--logits_all",
+        "true",
+    ]  # It computes them anyway, and otherwise fails on long prompts.
     greedy = {"repeat_penalty": 1.0}
     return [
-        Entrant("llama-cpp-python", command, True, fields=greedy),
+        Entrant("llama-cpp-python", [*command, "--logits_all", "false"], True, fields=greedy),
         Entrant("llama-cpp-python, n-grams", [*command, *drafting], True, 1, greedy),
     ]
 

@@ -1,5 +1,6 @@
 """One table and one plot from the recorded turns."""
 
+import math
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -61,7 +62,7 @@ def table(turns: Sequence[Turn]) -> str:
             [
                 name,
                 str(len(ours)),
-                *(_rate(cell.get(entrant, [])) for entrant in names),
+                *(_rate(cell.get(entrant, []), fastest) for entrant in names),
                 _spread(ratios(ours, peers)),
                 _spread(ratios(ray.get(RAY, []), ray.get(LITE, []))),
                 " / ".join(waits),
@@ -104,8 +105,12 @@ def plot(turns: Sequence[Turn], path: Path) -> None:
     figure.savefig(path, dpi=100)
 
 
-def _rate(turns: Sequence[Turn]) -> str:
-    return f"{median(turns):.0f}" if median(turns) else "stopped" if turns else ""
+def _rate(turns: Sequence[Turn], finished: Sequence[Turn]) -> str:
+    """One that was stopped is bounded by the tokens that the peer who finished wrote in that round."""
+    if not turns or median(turns):
+        return f"{median(turns):.0f}" if turns else ""
+    tokens = (finished[0].tokens_per_second or 0) * finished[0].seconds
+    return f"under {math.ceil(tokens / turns[0].seconds)}"
 
 
 def _spread(values: Sequence[float]) -> str:

@@ -81,7 +81,7 @@ class Client:
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         url = f"{self._url}/{route}"
         try:
-            async with self._session.request(method, url, json=body, headers=headers) as response:
+            async with await self._send(method, url, json=body, headers=headers) as response:
                 if response.status != 200:
                     reason = _message(await response.text(errors="replace"))
                     raise ServerError(
@@ -95,12 +95,31 @@ class Client:
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise ServerError("stream", f"{url} did not answer in OpenAI's format") from error
 
+    async def _send(self, method: str, url: str, **options: Any) -> aiohttp.ClientResponse:
+        """Some servers close a kept connection unannounced, as llama.cpp's does after a stream."""
+        while True:
+            attempt = {"reused": False}
+            try:
+                return await self._session.request(
+                    method, url, trace_request_ctx=attempt, **options
+                )
+            except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError):
+                if not attempt["reused"]:
+                    raise
+
+
+async def _note_reuse(session: aiohttp.ClientSession, context: Any, event: object) -> None:
+    context.trace_request_ctx["reused"] = True
+
 
 @asynccontextmanager
 async def connect(url: str, api_key: str | None, timeout: float) -> AsyncIterator[Client]:
     if not url.startswith(("http://", "https://")):
         raise MercuryError(f"the URL must start with http:// or https://, unlike {url!r}")
+    tracing = aiohttp.TraceConfig()
+    tracing.on_connection_reuseconn.append(_note_reuse)
     async with aiohttp.ClientSession(
+        trace_configs=[tracing],
         headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
         connector=aiohttp.TCPConnector(
             limit=0

@@ -30,6 +30,11 @@ _LOCAL = {
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
     "RAY_enable_metrics_collection": "0",
     "RAY_task_events_report_interval_ms": "0",
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "10000",
+    "RAY_raylet_report_resources_period_milliseconds": "1000",
+    "REPORTER_UPDATE_INTERVAL_MS": "60000",
+    "LOG_NAME_UPDATE_INTERVAL_S": "2",
+    "PYTHONWARNINGS": "ignore:This API is deprecated",  # Serve warns of its own use of Ray.
     # The gateway drains itself before Serve is shut down.
     "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "0",
 }

@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 
 PULSE_SECONDS = 5.0
 # Ray spends about a millisecond of CPU on each chunk, so text is sent in slices.
-_SLICE_SECONDS = 0.05
+_SLICE_SECONDS = 0.1
 
 
 class Replica:

@@ -29,7 +29,9 @@ def turn(entrant, number, rate, seconds=1.0):
 def test_each_round_is_compared_with_its_fastest_peer(tmp_path):
     rates = {LITE: [90, 100, 40], "a": [30, 20, 10], "b": [10, 50, None], "c": [None]}
     turns = [turn(name, *each) for name, rounds in rates.items() for each in enumerate(rounds)]
-    assert "| d, 1, 64 | 3 | 90 | 20 | 30 | stopped | **3.00** (2.00-4.00) |" in report.table(turns)
+    assert "| d, 1, 64 | 3 | 90 | 20 | 30 | under 10 | **3.00** (2.00-4.00) |" in report.table(
+        turns
+    )
     report.plot(turns, tmp_path / "plot.png")
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 

@@ -4,10 +4,19 @@ import json
 import pytest
 from typer.testing import CliRunner
 
-from mercury_serve.bench.client import ServerError
-from mercury_serve.bench.load import Burst, Sample, arrival_times, at_concurrency, on_schedule
+from mercury_serve.bench.client import ServerError, connect
+from mercury_serve.bench.load import (
+    Burst,
+    Call,
+    Sample,
+    arrival_times,
+    at_concurrency,
+    on_schedule,
+    timed_request,
+)
 from mercury_serve.bench.report import is_looping, summarise
 from mercury_serve.cli.main import app
+from mercury_serve.text.datasets import Row
 from tests.support.checkpoints import EOS
 
 
@@ -105,3 +114,23 @@ def test_looping_answers_and_failures_are_kept_apart():
 
 def test_no_speed_is_claimed_for_a_server_that_reports_no_usage():
     assert summarise([Sample(0.1, 1, "text")], seconds=1)["tokens_per_second"] is None
+
+
+@pytest.mark.parametrize(("answers", "failed"), [(True, []), (False, ["connection"] * 3)])
+def test_only_a_kept_connection_that_was_closed_is_tried_again(answers, failed):
+    event = b'data: {"choices": [{"text": "a", "finish_reason": "stop"}]}\n\n'
+
+    async def once(reader, writer):
+        await reader.readuntil(b"}}")
+        if answers:
+            writer.write(b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n%b" % (len(event), event))
+            await reader.read(1)
+        writer.close()
+
+    async def run():
+        async with await asyncio.start_server(once, "127.0.0.1", 0) as server:
+            url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
+            async with connect(url, None, 30) as client:
+                return [await timed_request(client, Call(Row(text="?"), {}), 0) for _ in range(3)]
+
+    assert [sample.error.kind for sample in asyncio.run(run()) if sample.error] == failed
