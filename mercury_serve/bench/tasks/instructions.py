@@ -159,10 +159,16 @@ def _read(row: Row) -> list[Check]:
     for name, given in zip(names, arguments, strict=True):
         try:
             # A copy that went through a table has every other instruction's keys too, as nulls.
-            checks.append(
-                partial(CHECKS[name], **{k: v for k, v in given.items() if v is not None})
-            )
+            named = {key: _whole(value) for key, value in given.items() if value is not None}
+            checks.append(partial(CHECKS[name], **named))
             checks[-1]("A trial answer.")
         except (TypeError, KeyError, AttributeError):
             raise ValueError(f'the "kwargs" of {name} do not fit it') from None
     return checks
+
+
+def _whole(value: object) -> object:
+    """Such a copy also writes 3 as 3.0."""
+    if isinstance(value, float) and not value.is_integer():
+        raise TypeError
+    return int(value) if isinstance(value, float) else value

@@ -83,7 +83,7 @@ CASES = [
     ("length_constraints:number_paragraphs", {"num_paragraphs": 2}, "a\n***\nb", "a\n\nb"),
     (
         "length_constraints:nth_paragraph_first_word",
-        {"num_paragraphs": 2, "nth_paragraph": 2, "first_word": "so"},
+        {"num_paragraphs": 2, "nth_paragraph": 2.0, "first_word": "so"},
         "a\n\nSo, b",
         "so\n\nsome",
     ),
