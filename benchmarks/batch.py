@@ -125,7 +125,7 @@ def latency(folder: Path, data: Path) -> Json:
     bodies, pauses, seconds, rows = chats(data), random.Random(0), defaultdict(list), 0
     source = write_batch(folder / "in.jsonl", bodies[100:] * 20)
     (folder / "settings.yaml").write_text(f"batch_store: {folder}/jobs.db")
-    with serving("--config", str(folder / "settings.yaml")) as (url, _, _):
+    with serving("--config", str(folder / "settings.yaml")) as (url, _):
         client = OpenAI(base_url=f"{url}/v1", api_key="unused")
         file = client.files.create(file=source, purpose="batch")
         for spell in range(4):

@@ -19,7 +19,6 @@ _SETTLING_SECONDS = 0.5  # For a server that was paused until now to catch up on
 
 class Server(NamedTuple):
     url: str
-    start_seconds: float
     process: psutil.Process
 
 
@@ -29,7 +28,7 @@ def serving(*flags: str) -> AbstractContextManager[Server]:
 
 @contextmanager
 def running(command: Sequence[str], log: IO[str] | None = None) -> Iterator[Server]:
-    port, began = free_port(), time.perf_counter()
+    port = free_port()
     url = f"http://127.0.0.1:{port}"
     with psutil.Popen([*command, "--port", str(port)], stdout=log, stderr=log) as process:
         try:
@@ -37,7 +36,7 @@ def running(command: Sequence[str], log: IO[str] | None = None) -> Iterator[Serv
                 if process.poll() is not None:
                     raise RuntimeError(f"this ended while starting: {' '.join(command)}")
                 time.sleep(0.5)
-            yield Server(url, time.perf_counter() - began, process)
+            yield Server(url, process)
         finally:
             if process.poll() is None:
                 process.terminate()

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from mercury_engines.backends.memory import PASS_POSITIONS
+from mercury_engines.backends.memory import PASS_POSITIONS, holds_scores
 from mercury_engines.backends.opening import open_backend
 from mercury_engines.backends.setup import Choice, Setup
 from mercury_engines.denoise.catalogue import make_method
@@ -141,7 +141,7 @@ class Engine:
             max_positions=PASS_POSITIONS if on_gpu else None,
             max_span=opened.max_span,
             adapters=shelf,
-            holds_scores=opened.choice.backend == "onnxruntime" or opened.choice.kernels == "plain",
+            holds_scores=holds_scores(opened.choice),
         )
         return cls(loop, opened.choice, method, weights)
 

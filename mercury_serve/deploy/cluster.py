@@ -4,16 +4,14 @@ import logging
 import signal
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-
-import psutil
 
 from mercury_engines import MercuryError
 from mercury_engines.machine import usable_cores
 from mercury_serve.config import Settings
 from mercury_serve.deploy.environment import configure_for_cluster, configure_private_ray
-from mercury_serve.deploy.janitor import start_janitor
+from mercury_serve.deploy.janitor import janitor
 from mercury_serve.deploy.signals import STOP_SIGNALS
 
 _OBJECT_STORE_BYTES = 80 * 2**20  # Only token ids and text pass through it.
@@ -21,19 +19,6 @@ _OBJECT_STORE_BYTES = 80 * 2**20  # Only token ids and text pass through it.
 
 def ray_for(models: Sequence[Settings]) -> AbstractContextManager[None]:
     return _joined_cluster(models[0].address) if models[0].address else _private_ray(models)
-
-
-def stop_ray() -> list[psutil.Process]:
-    """Shut Ray down and kill all that this process started, which is returned to be waited for."""
-    import ray
-
-    # Listed first: HAProxy and the workers outlive their parents, and could not be found later.
-    descendants: list[psutil.Process] = psutil.Process().children(recursive=True)
-    ray.shutdown()
-    for process in descendants:
-        with suppress(psutil.NoSuchProcess):
-            process.kill()
-    return descendants
 
 
 @contextmanager
@@ -56,13 +41,11 @@ def _joined_cluster(address: str) -> Iterator[None]:
 @contextmanager
 def _private_ray(models: Sequence[Settings]) -> Iterator[None]:
     # Under /tmp whatever TMPDIR says: Ray's socket paths must stay within 107 bytes.
-    with tempfile.TemporaryDirectory(
-        prefix="mercury-", dir="/tmp", ignore_cleanup_errors=True
-    ) as folder:
+    private = tempfile.TemporaryDirectory(prefix="mercury-", dir="/tmp", ignore_cleanup_errors=True)
+    with private as folder, janitor(folder):
         configure_private_ray(Path(folder))
         import ray
 
-        janitor = start_janitor(folder)
         try:
             with _stop_signals_blocked():
                 ray.init(
@@ -77,9 +60,7 @@ def _private_ray(models: Sequence[Settings]) -> Iterator[None]:
                 )
             yield
         finally:
-            descendants = stop_ray()
-            janitor.communicate()
-            psutil.wait_procs(descendants, timeout=3)
+            ray.shutdown()
 
 
 @contextmanager

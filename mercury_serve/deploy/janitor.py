@@ -1,41 +1,52 @@
-"""Clears up after a private Ray whose driver was killed outright.
+"""Ends whatever is left of a private Ray, even if its driver was killed outright.
 
-Ray's own processes die with the driver, but HAProxy does not, and would keep the port.
+Ray's workers would hold their memory for another minute, and HAProxy would keep the port for good.
 """
 
 import os
 import shutil
 import subprocess
 import sys
-from contextlib import suppress
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 import psutil
 
-_FOLDER = "RAY_JANITOR_FOLDER"
+_MARK = "RAY_JANITOR_FOLDER"
+_PATIENCE_SECONDS = 3.0
 
 
-def start_janitor(folder: str) -> "subprocess.Popen[bytes]":
-    """It waits for its standard input to close, which happens however this process ends."""
-    return subprocess.Popen(
-        [sys.executable, "-m", __name__],
-        stdin=subprocess.PIPE,
-        env=os.environ | {_FOLDER: folder},
-        start_new_session=True,
-    )
+@contextmanager
+def janitor(folder: str) -> Iterator[None]:
+    """Marks the processes that start meanwhile. They are ended, and `folder` removed, however this one ends."""
+    command = [sys.executable, "-m", __name__, folder]
+    # It waits for its standard input to close.
+    with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True):
+        # Unless told not to, a worker writes its title over its variables.
+        os.environ.update({_MARK: folder, "SPT_NOENV": "1"})
+        try:
+            yield
+        finally:
+            del os.environ[_MARK]
+
+
+def _marked(folder: str) -> list[psutil.Process]:
+    everyone = psutil.process_iter(["environ"])
+    return [each for each in everyone if (each.info["environ"] or {}).get(_MARK) == folder]
 
 
 def _clear_up(folder: str) -> None:
-    """Ends only a HAProxy whose configuration lies in this run's own folder."""
-    for process in psutil.process_iter(["cmdline"]):
-        program, *arguments = process.info["cmdline"] or [""]
-        if program.endswith("haproxy") and any(
-            argument.startswith(f"{folder}/") for argument in arguments
-        ):
+    """It looks again, since a process may start another just before it is ended."""
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while (left := _marked(folder)) and time.monotonic() < deadline:
+        for process in left:
             with suppress(psutil.Error):
                 process.kill()
+        time.sleep(0.05)
     shutil.rmtree(folder, ignore_errors=True)
 
 
 if __name__ == "__main__":
     sys.stdin.read()
-    _clear_up(os.environ[_FOLDER])
+    _clear_up(sys.argv[1])

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mercury_engines import MercuryError
+from mercury_engines.backends.names import stays_on_cpu
 from mercury_serve.config import Settings
 
 
@@ -15,13 +16,7 @@ def place(
     `nodes` holds the Ray resources of each node, which it shares with the `others` that are served.
     """
     size = settings.tensor_parallel_size
-    on_cpu = settings.backend in ("native", "onnxruntime") or (
-        settings.backend,
-        settings.precision,
-    ) == (
-        "auto",
-        "int8",
-    )
+    on_cpu = stays_on_cpu(settings.backend, settings.precision)
     gpus = [0 if on_cpu else int(node.get("GPU", 0)) for node in nodes]
     if any(gpus):
         if max(gpus) < size:

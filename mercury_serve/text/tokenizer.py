@@ -44,7 +44,8 @@ class Tokenizer:
         self.tag_ids = {
             tag: self.added_ids[tag] for tag in (*CALL, *THOUGHT) if tag in self.added_ids
         }
-        self._unshown = frozenset(self._control_ids.values()) - set(self.tag_ids.values())
+        self._controls = frozenset(self._control_ids.values())
+        self._unshown = self._controls - set(self.tag_ids.values())
         longest_first = sorted(self._control_ids, key=len, reverse=True)
         self._control = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
@@ -114,7 +115,7 @@ class Tokenizer:
         return _encode(self._literal, text, add_special_tokens)
 
     def _num_control(self, ids: Sequence[int]) -> int:
-        return sum(map(set(self._control_ids.values()).__contains__, ids))
+        return sum(token in self._controls for token in ids)
 
     @cached_property
     def _num_added(self) -> int:

@@ -60,9 +60,8 @@ def prepare_to_serve(settings: Settings, progress: Progress) -> Prepared:
     model = model_for(settings, settings.source(), progress)
     setup = setup_for(settings, model)
     AdapterShelf(model, settings.adapter_places, settings.max_adapters)
-    choice = candidates(setup, model)[0]
     stored = read_calibration(settings, model.fingerprint, setup.method)
-    make_ready(model, choice, setup, progress)
+    choice = make_ready(model, setup, progress)
     if settings.plans:
         plans.adopt(settings.plans.expanduser(), recipe_for(setup, model, choice.gpus[0]))
     return Prepared(choice, setup.method, calibrated=stored is not None)

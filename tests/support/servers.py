@@ -194,6 +194,16 @@ def descendants_titled(title):
     return found
 
 
+def none_survive(processes):
+    def is_gone(process):
+        try:
+            return process.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    return all(map(is_gone, processes))
+
+
 def write_rows(path, count, **fields):
     """An OpenAI batch file, whose row `i` has the id `r{i}`."""
     rows = (

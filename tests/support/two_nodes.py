@@ -13,9 +13,9 @@ from pathlib import Path
 import psutil
 
 from mercury_serve.config import Settings
-from mercury_serve.deploy.cluster import stop_ray
 from mercury_serve.deploy.environment import configure_private_ray
 from mercury_serve.deploy.host import free_port
+from mercury_serve.deploy.janitor import janitor
 from tests.support.servers import Endpoint, descendants_titled, eventually
 
 
@@ -87,9 +87,8 @@ def observe(model):
 
 
 def main():
-    with tempfile.TemporaryDirectory(
-        prefix="mercury-", dir="/tmp", ignore_cleanup_errors=True
-    ) as folder:
+    private = tempfile.TemporaryDirectory(prefix="mercury-", dir="/tmp", ignore_cleanup_errors=True)
+    with private as folder, janitor(folder):
         configure_private_ray(Path(folder))
         os.environ.pop(
             "CUDA_VISIBLE_DEVICES", None
@@ -109,7 +108,7 @@ def main():
             ray.init(cluster.address)
             seen = observe(sys.argv[1])
         finally:
-            stop_ray()
+            ray.shutdown()
     print(json.dumps(seen))
 
 

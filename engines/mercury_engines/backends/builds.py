@@ -94,8 +94,7 @@ def _export(
     if choice.backend == "native":
         native.export(model, folder, progress)
     else:
-        from mercury_engines.backends.onnx.export import (
-            export,
-        )  # Serving does not need `onnx` loaded.
+        # Not at the top: serving from a filled cache does not need `onnx` loaded.
+        from mercury_engines.backends.onnx.export import export
 
         export(model, choice.precision, folder, progress, variant=variant)

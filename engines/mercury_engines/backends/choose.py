@@ -5,6 +5,7 @@ from importlib import util
 
 from mercury_engines.backends.cuda import devices
 from mercury_engines.backends.cuda.devices import AMPERE, Gpu
+from mercury_engines.backends.names import CPU_BACKENDS, PRECISIONS, stays_on_cpu
 from mercury_engines.backends.native.support import obstacle
 from mercury_engines.backends.parallel.shard import shard_config
 from mercury_engines.backends.setup import Choice, Setup
@@ -15,13 +16,6 @@ from mercury_engines.errors import MercuryError
 from mercury_engines.models.model import Model
 from mercury_engines.models.source import ModelSource
 
-PRECISIONS = {
-    "native": ("int8",),
-    "onnxruntime": ("int8", "fp32", "int4"),
-    "torch": ("fp32", "bf16", "int8", "fp8", "int4"),
-    "tensorrt": ("bf16", "fp32", "int8", "fp8", "int4"),
-}
-"""What each back end can run. Anything else is refused at load."""
 _FIRST_WITH_FP8 = 89
 KERNELS = ("flash-attn", "triton", "plain")
 _ASKED = "it was asked for"
@@ -30,30 +24,21 @@ _ASKED = "it was asked for"
 def candidates(setup: Setup, model: Model | None) -> list[Choice]:
     """The first is the choice, and the rest are its fallbacks. Without a model, only the machine counts."""
     gpus = tuple(devices.visible_gpus())
-    backend, reason = _named_backend(setup, gpus)
-    if backend == "cpu":
-        return _on_cpu(setup, model, reason)
+    backend, reason = _named_backend(setup)
     if backend == "native" and (fault := obstacle(setup, model)):
         raise MercuryError(f"cannot use back end native, because {fault}")
-    if backend in ("native", "onnxruntime"):
+    if backend in CPU_BACKENDS:
         return [Choice(backend, precision_for(backend, setup.precision, model=model), reason)]
     if backend == "tensorrt":
         return [_tensorrt(setup, model, gpus, reason)]
     if backend == "torch":
         return _torch(setup, model, gpus, reason)
-    try:
-        first = _tensorrt(
-            setup, model, gpus, "a CUDA device is present, and TensorRT can take the model"
-        )
-        if (
-            model
-            and setup.method == "masked"
-            and recipe_for(setup, model, gpus[0]).ranges.widest < setup.context
-        ):
-            raise MercuryError("its plans would not hold a canvas as long as max_model_len")
-    except MercuryError as error:
-        return _torch(setup, model, gpus, f"{reason}; not tensorrt, because {error}")
-    return [first, *_torch(setup, model, gpus, reason)]
+    if gpus and not stays_on_cpu(backend, setup.precision):
+        return _on_gpu(setup, model, gpus, "a CUDA device is present")
+    if setup.precision == "bf16":
+        return _torch(setup, model, gpus, "it alone runs bf16 here")
+    reason = "only a CPU multiplies in int8" if gpus else "there is no CUDA device"
+    return _on_cpu(setup, model, reason)
 
 
 def needs_calibration(source: ModelSource, precision: str) -> bool:
@@ -70,7 +55,7 @@ def precision_for(
         )
     if asked == "auto" and not stored:
         return offered[0] if not gpus else "bf16" if gpus[0].capability >= AMPERE else "fp32"
-    if "fp8" in (stored.kinds if stored else [asked]) and "fp8" not in offered:
+    if _has_fp8(model, asked) and "fp8" not in offered:
         raise MercuryError(
             f"{backend} cannot run precision 'fp8', which needs a GPU of sm{_FIRST_WITH_FP8} or later; "
             "use int8 or int4, or back end torch to try its accuracy slowly"
@@ -84,14 +69,8 @@ def recipe_for(setup: Setup, model: Model, gpu: Gpu | None, target: str | None =
     """The plans for `target`, which defaults to `gpu`."""
     require_compilable(model.config)
     library = find_library(target, gpu)
-    precision, stored = (
-        precision_for("tensorrt", setup.precision, model=model),
-        model.source.quantised,
-    )
-    if (
-        "fp8" in (stored.kinds if stored else [precision])
-        and int(library.target[2:]) < _FIRST_WITH_FP8
-    ):
+    precision = precision_for("tensorrt", setup.precision, model=model)
+    if _has_fp8(model, precision) and int(library.target[2:]) < _FIRST_WITH_FP8:
         raise MercuryError(
             f"fp8 needs sm{_FIRST_WITH_FP8} or later, not {library.target}; use int8 or int4"
         )
@@ -106,8 +85,13 @@ def recipe_for(setup: Setup, model: Model, gpu: Gpu | None, target: str | None =
     )
 
 
-def _named_backend(setup: Setup, gpus: tuple[Gpu, ...]) -> tuple[str, str]:
-    """`auto` remains where TensorRT and torch are in the running, and `cpu` where the other two are."""
+def _has_fp8(model: Model | None, precision: str) -> bool:
+    stored = model and model.source.quantised
+    return "fp8" in (stored.kinds if stored else [precision])
+
+
+def _named_backend(setup: Setup) -> tuple[str, str]:
+    """The one that the settings ask for or imply, or else `auto`."""
     if setup.backend not in ("auto", *PRECISIONS):
         raise MercuryError(f"there is no back end {setup.backend!r}; use {' or '.join(PRECISIONS)}")
     if setup.kernels not in ("auto", *KERNELS):
@@ -125,13 +109,21 @@ def _named_backend(setup: Setup, gpus: tuple[Gpu, ...]) -> tuple[str, str]:
             raise MercuryError(f"{cause} needs back end {needed}, not {backend}")
         if is_set and backend == "auto":
             backend, reason = needed, f"{cause} needs it"
-    if backend != "auto":
-        return backend, reason
-    if gpus and setup.precision != "int8":
-        return "auto", "a CUDA device is present"
-    if setup.precision == "bf16":
-        return "torch", "it alone runs bf16 here"
-    return "cpu", "only a CPU multiplies in int8" if gpus else "there is no CUDA device"
+    return backend, reason
+
+
+def _on_gpu(setup: Setup, model: Model | None, gpus: tuple[Gpu, ...], reason: str) -> list[Choice]:
+    try:
+        first = _tensorrt(setup, model, gpus, f"{reason}, and TensorRT can take the model")
+        if (
+            model
+            and setup.method == "masked"
+            and recipe_for(setup, model, gpus[0]).ranges.widest < setup.context
+        ):
+            raise MercuryError("its plans would not hold a canvas as long as max_model_len")
+    except MercuryError as error:
+        return _torch(setup, model, gpus, f"{reason}; not tensorrt, because {error}")
+    return [first, *_torch(setup, model, gpus, reason)]
 
 
 def _on_cpu(setup: Setup, model: Model | None, reason: str) -> list[Choice]:

@@ -39,6 +39,11 @@ def page_size(choice: Choice) -> int:
     return _FLASH_PAGE_SIZE if choice.kernels == "flash-attn" else PAGE_SIZE
 
 
+def holds_scores(choice: Choice) -> bool:
+    """Whether its attention needs memory for every pair of a query and a key."""
+    return choice.backend == "onnxruntime" or choice.kernels == "plain"
+
+
 def weight_bytes(model: Model, choice: Choice) -> int:
     return model.nbytes(choice.precision, dtype_of(choice).itemsize)
 

@@ -2,12 +2,15 @@
 
 import gc
 import logging
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 from mercury_engines.backends import builds, memory
 from mercury_engines.backends.base import Backend
 from mercury_engines.backends.choose import candidates, needs_calibration, recipe_for
 from mercury_engines.backends.local import affordable_pages, open_torch
+from mercury_engines.backends.names import CPU_BACKENDS
 from mercury_engines.backends.native.backend import NativeBackend
 from mercury_engines.backends.native.library import load_kernels
 from mercury_engines.backends.parallel.leader import ShardedBackend
@@ -23,6 +26,7 @@ from mercury_engines.models.model import Model
 from mercury_engines.progress import Progress
 
 logger = logging.getLogger(__name__)
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -35,34 +39,47 @@ class Opened:
 
 def open_backend(model: Model, setup: Setup, self_check: bool | None, progress: Progress) -> Opened:
     """`self_check` defaults to true on a GPU."""
-    *hopefuls, last = choices = candidates(setup, model)
-    make_ready(model, choices[0], setup, progress)
-    checks = bool(last.gpus) if self_check is None else self_check
-    reference = Reference(model, last, progress) if checks else None
+    choices = _possible(model, setup)
+    checks = bool(choices[-1].gpus) if self_check is None else self_check
+    reference = Reference(model, choices[-1], progress) if checks else None
+    return _first_success(choices, lambda each: _checked(model, each, setup, reference, progress))
+
+
+def make_ready(model: Model, setup: Setup, progress: Progress) -> Choice:
+    """Refuses or builds what can be without a GPU, whose memory is left to whoever will use it."""
+
+    def built(choice: Choice) -> Choice:
+        if choice.backend in CPU_BACKENDS:
+            builds.build(model, choice, setup.cache_dir, progress, setup.variant)
+        return choice
+
+    return _first_success(_possible(model, setup), built)
+
+
+def _possible(model: Model, setup: Setup) -> list[Choice]:
+    """The candidates, unless the model is at fault in a way that no fallback would mend."""
+    first, *fallbacks = candidates(setup, model)
+    if needs_calibration(model.source, first.precision):
+        raise MercuryError(
+            f"{first.precision} needs calibration; load the folder that "
+            f"`mercury optimize --precision {first.precision}` writes"
+        )
+    if not first.gpus:
+        memory.cpu_cache_tokens(model, first, setup)
+    return [first, *fallbacks]
+
+
+def _first_success(choices: Sequence[Choice], attempt: Callable[[Choice], T]) -> T:
+    *hopefuls, last = choices
     failures = ""
     for choice in hopefuls:
         try:
-            return _checked(
-                model, replace(choice, reason=choice.reason + failures), setup, reference, progress
-            )
+            return attempt(replace(choice, reason=choice.reason + failures))
         except Exception as error:  # A compiler, a driver or a kernel may raise anything.
             logger.warning("Falling back from %s: %s", choice, error)
             failures += f"; not {choice}, because {error}"
         gc.collect()  # The next needs its memory.
-    return _checked(model, replace(last, reason=last.reason + failures), setup, reference, progress)
-
-
-def make_ready(model: Model, choice: Choice, setup: Setup, progress: Progress) -> None:
-    """What can be refused or built without a GPU, whose memory is left to whoever will use it."""
-    if needs_calibration(model.source, choice.precision):
-        raise MercuryError(
-            f"{choice.precision} needs calibration; load the folder that "
-            f"`mercury optimize --precision {choice.precision}` writes"
-        )
-    if not choice.gpus:
-        memory.cpu_cache_tokens(model, choice, setup)
-    if choice.backend in ("native", "onnxruntime"):
-        builds.build(model, choice, setup.cache_dir, progress, setup.variant)
+    return attempt(replace(last, reason=last.reason + failures))
 
 
 def _checked(

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from mercury_engines.backends.choose import KERNELS, PRECISIONS
+from mercury_engines.backends.choose import KERNELS
+from mercury_engines.backends.names import PRECISIONS
 from mercury_engines.benchmark.run import Cases, run
 from mercury_engines.benchmark.shapes import SHAPES
 from mercury_engines.errors import MercuryError

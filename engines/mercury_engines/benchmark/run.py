@@ -15,6 +15,7 @@ import torch
 
 from mercury_engines.backends.cuda import devices
 from mercury_engines.backends.memory import float_type
+from mercury_engines.backends.names import CPU_BACKENDS
 from mercury_engines.backends.pool import CPU
 from mercury_engines.benchmark import measure
 from mercury_engines.benchmark.shapes import SHAPES, ResidentDummy
@@ -43,7 +44,7 @@ class Cases:
 
 def run(shape: str, cases: Cases, note: Callable[[str], None]) -> Row:
     gpu = next(iter(devices.visible_gpus()), None)
-    device = gpu.device if gpu and cases.backend not in ("native", "onnxruntime") else CPU
+    device = gpu.device if gpu and cases.backend not in CPU_BACKENDS else CPU
     report: Row = {
         "shape": shape,
         "weights": "dummy",

@@ -24,9 +24,8 @@ _WEIGHT_DECAY = 0.05
 _TEACHER_TEMPERATURE = 0.5
 _CONFIDENCE_WEIGHT = 0.2
 _REVEAL_SHARE = 0.15  # Of blocks that start partly revealed, as they do in later denoising passes.
-_STRIDE = (
-    4  # A visit to an example drafts after every fourth token: neighbouring blocks teach alike.
-)
+# A visit to an example drafts after every fourth token: neighbouring blocks teach alike.
+_STRIDE = 4
 _BLOCKS_PER_STEP = 1024
 _FEWEST_STEPS_PER_EPOCH = 32
 

@@ -35,7 +35,7 @@ class Model:
         self.config = read_config(source.folder)
         self.denoiser = source.conversion.denoiser if source.conversion else None
         self.shapes = decoder_shapes(self.config)
-        self.own_names = [name for name in self.shapes if name == self._own(name)]
+        self.own_names = [name for name in self.shapes if name == self.own_name(name)]
         """The decoder's weights, of which a tied head is not one."""
         kind = QuantisedCheckpoint if source.quantised else Checkpoint
         self._checkpoint = None if source.dummy else kind(source.folder, self.config)
@@ -65,7 +65,7 @@ class Model:
 
     def read(self, name: str) -> Tensor:
         """One of the weights in `shapes`, in floating point: as it is stored, if it is stored so."""
-        name = self._own(name)
+        name = self.own_name(name)
         if name == "denoiser.head.weight":
             return self.read("head.weight")[self.draft_vocabulary]
         if self._checkpoint is None:
@@ -86,7 +86,7 @@ class Model:
     def packed(self, name: str, precision: str) -> Packed | None:
         """The weight as it is held at `precision`, unless that is in floating point."""
         if (stored := self._stored_packed(name)) is not None:
-            return stored.packed(self._own(name))
+            return stored.packed(self.own_name(name))
         kind = self._rounding(name, precision)
         packed = nearest(self.read(name), kind) if kind else None
         # Only dummy weights get here in fp8, and they are to be timed as real ones would run.
@@ -101,7 +101,7 @@ class Model:
         """
         total = 0
         for name, shape in self.shapes.items():
-            if name.startswith(prefix) and name == self._own(name):
+            if name.startswith(prefix) and name == self.own_name(name):
                 stored = self._stored_packed(name)
                 if packed := stored and stored.packed(name):
                     total += packed.nbytes
@@ -128,10 +128,11 @@ class Model:
         return sum(
             math.prod(s)
             for name, s in shapes
-            if name.startswith(prefix) and name == self._own(name)
+            if name.startswith(prefix) and name == self.own_name(name)
         )
 
-    def _own(self, name: str) -> str:
+    def own_name(self, name: str) -> str:
+        """A tied head is stored as the embedding."""
         return "embed.weight" if name == "head.weight" and self.config.tied_head else name
 
     def _stored_packed(self, name: str) -> QuantisedCheckpoint | None:

@@ -12,11 +12,8 @@ import sys
 
 SECONDS = 10
 _MEMORY_BYTES = 2**30
-_PASSED, _FAILED, _UNCONFINED = (
-    71,
-    72,
-    73,
-)  # No exit that the code makes in passing gives the first.
+# No exit that the code makes in passing gives the first.
+_PASSED, _FAILED, _UNCONFINED = 71, 72, 73
 _ALLOW, _REFUSE, _MASKED_EQUAL = 0x7FFF0000, 0x00050000 | errno.EPERM, 7  # As in seccomp.h.
 # Every other system call is refused: sockets, new processes and threads, signals, and changing files.
 _HARMLESS = (

@@ -1,5 +1,6 @@
 """The native kernels, in every instruction set that this processor has."""
 
+import json
 import os
 import threading
 
@@ -8,12 +9,14 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from mercury_engines import Engine, MercuryError, Sampling
-from mercury_engines.backends import opening
+from mercury_engines.backends import builds, opening
 from mercury_engines.backends.base import Span
 from mercury_engines.backends.native import library
 from mercury_engines.backends.native.backend import NativeBackend
+from mercury_engines.backends.setup import Setup
 from mercury_engines.models.denoiser import Block, Slot
 from mercury_engines.models.packed import mixed
+from mercury_engines.progress import silent
 from tests.support.checkpoints import random_prompts, write_checkpoint
 from tests.support.goldens import DENSE, load_golden, median_error
 from tests.support.servers import eventually
@@ -190,6 +193,22 @@ def test_a_filled_cache_needs_no_compiler_on_any_processor(llama, monkeypatch):
     for name in ("avx2", "avx512-vnni"):
         assert library.load_set(name, None).instruction_set == name
     assert Engine.load(llama).backend == "native"
+
+
+def test_a_read_only_cache_without_its_weights_serves_the_graphs_that_it_has(
+    llama_copy, monkeypatch
+):
+    def refuse(folder):
+        raise MercuryError("the cache is read-only")
+
+    config = llama_copy / "config.json"  # So that no other test has built this model.
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"rms_norm_eps": 3e-6}))
+    library.load_kernels(None)
+    Engine.load(llama_copy, backend="onnxruntime")
+    monkeypatch.setattr(builds, "require_writable_cache", refuse)
+    engine = Engine.load(llama_copy)
+    for choice in (engine.choice, opening.make_ready(engine.model, Setup(), silent)):
+        assert (choice.backend, "read-only" in choice.reason) == ("onnxruntime", True)
 
 
 def test_what_it_cannot_run_goes_to_onnx_runtime(llama, gemma, adapters):

@@ -15,7 +15,15 @@ import pytest
 from mercury_serve.protocol.messages import Message
 from mercury_serve.text.tokenizer import Tokenizer
 from tests.support.checkpoints import greedy_answer, oracle
-from tests.support.servers import HELLO, events_of, eventually, joined, loopback_only, mercury_serve
+from tests.support.servers import (
+    HELLO,
+    events_of,
+    eventually,
+    joined,
+    loopback_only,
+    mercury_serve,
+    none_survive,
+)
 
 pytestmark = pytest.mark.ray
 
@@ -43,16 +51,6 @@ def named(process, name):
         with suppress(psutil.NoSuchProcess):
             titles[child] = "".join(child.cmdline()[:1])
     return [child for child, title in titles.items() if name in title]
-
-
-def none_survive(processes):
-    def is_gone(process):
-        try:
-            return process.status() == psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return True
-
-    return all(map(is_gone, processes))
 
 
 def test_answers_pass_through_haproxy_and_equal_transformers(service, converted):
@@ -204,6 +202,7 @@ def test_one_of_two_models_goes_1_3_0_1_losing_nothing_and_ctrl_c_leaves_no_proc
         assert none_survive(family)
 
 
+@pytest.mark.slow
 def test_a_driver_that_is_killed_outright_frees_its_port(network, converted):
     with mercury_serve(converted) as (server, process):
         family = process.children(recursive=True)

@@ -16,7 +16,7 @@ _BLOCK, _PANEL = 64, 32  # As in `kernels.h`.
 
 
 class WeightFiles:
-    """Writes each weight once, however many programs use it, and holds none in memory."""
+    """Writes the weights as the programs come to them, and holds none in memory."""
 
     def __init__(
         self, model: Model, weights: BinaryIO, tables: BinaryIO, note: Callable[[str], None]
@@ -66,13 +66,13 @@ class NativeOps:
     def __init__(self, program: Program, files: WeightFiles, kv_width: int = 0) -> None:
         self._emit = program.emit
         self._files = files
-        self._shapes, self._config = files.model.shapes, files.model.config
+        self._shapes = files.model.shapes
         self.kv = Value.new(kv_width)
         """Each attention's new keys and values, packed."""
         self._kv_used = 0
 
     def embed(self, module: str, ids: Value) -> Value:
-        name = "embed.weight" if module == "head" and self._config.tied_head else f"{module}.weight"
+        name = self._files.model.own_name(f"{module}.weight")
         (code, table), (rows, width) = self._files.table(name), self._shapes[name]
         return self._emit(code, Value.new(width), ids, table, size=rows)
 

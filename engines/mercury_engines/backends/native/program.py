@@ -1,6 +1,6 @@
 """A network as instructions over the columns of a few matrices. `kernels.h` has the same codes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, NamedTuple
@@ -62,28 +62,27 @@ class Instruction(NamedTuple):
 @dataclass
 class Program:
     instructions: list[Instruction] = field(default_factory=list)
-    inputs: list[str] = field(default_factory=list)
+    num_inputs: int = 0
 
-    def input(self, name: str, width: int = 0) -> Value:
+    def input(self, width: int = 0) -> Value:
         """Floats, or with no width an id for each row."""
-        self.inputs.append(name)
-        return Value.new(width, TABLES + len(self.inputs))
+        self.num_inputs += 1
+        return Value.new(width, TABLES + self.num_inputs)
 
     def emit(self, code: Code, *operands: Value, width: int | None = None, size: int = 0) -> Value:
         self.instructions.append(Instruction(code, width or operands[0].width, size, operands))
         return operands[0]
 
-    def finish(self, outputs: Mapping[str, Value]) -> dict[str, Any]:
+    def finish(self, *outputs: Value) -> dict[str, Any]:
         """As plain data. An output that is a whole value is written in its place from the start."""
-        for space, value in enumerate(outputs.values(), TABLES + len(self.inputs) + 1):
+        for space, value in enumerate(outputs, TABLES + self.num_inputs + 1):
             if 4 * value.width == value.storage.size:
                 value.storage.space = space
             else:
                 self.emit(Code.COPY, Value.new(value.width, space), value)
         scratch = self._lay_out()
         return {
-            "inputs": self.inputs,
-            "outputs": [value.width for value in outputs.values()],
+            "outputs": [value.width for value in outputs],
             # An odd number of lines, or a column of the rows would crowd one set of the cache.
             "scratch_bytes": LINE * (scratch // LINE | 1),
             "instructions": [_encoded(instruction) for instruction in self.instructions],

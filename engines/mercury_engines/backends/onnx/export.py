@@ -14,7 +14,7 @@ from mercury_engines.models.decoder import decode, head
 from mercury_engines.models.denoiser import Block, Slot, denoise, read_out
 from mercury_engines.models.gemma import Conditioning
 from mercury_engines.models.model import Model
-from mercury_engines.progress import Progress, silent
+from mercury_engines.progress import Progress, by_name, silent
 
 
 def export(
@@ -33,11 +33,7 @@ def export(
     attention = PagedAttention if fused_attention else SplitAttention
     config, floats = model.config, dtype or float_type(precision, on_gpu=fused_attention)
     rows = ("tokens", config.hidden_size)
-    done: set[str] = set()
-
-    def note(name: str) -> None:
-        done.add(name)
-        progress(f"Building {precision} graphs", len(done), len(model.shapes))
+    note = by_name(progress, f"Building {precision} graphs", len(model.shapes))
 
     with (folder / "weights.bin").open("wb") as file:
         store = TensorStore(file)
