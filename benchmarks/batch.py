@@ -74,10 +74,8 @@ def run_batch(source: Path, *flags: str) -> Json:
 
 def throughput(folder: Path, data: Path) -> Json:
     """Completion tokens a second after start-up, in turns, on the same 128 rows."""
-    source, tokenizer = (
-        write_batch(folder / "in.jsonl", chats(data)[:128]),
-        ModelText.load(Settings()).tokenizer,
-    )
+    source = write_batch(folder / "in.jsonl", chats(data)[:128])
+    tokenizer = ModelText.load(Settings()).tokenizer
     prompts = [tokenizer.encode_chat(row.messages) for row in read_rows(data)[:128]]
     rates = defaultdict(list)
     for _ in range(2):

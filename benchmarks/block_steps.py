@@ -69,10 +69,8 @@ def main() -> None:
             )
             in_model.seconds, started = 0.0, time.perf_counter()
             engine.generate([PROMPT], sampling)
-            case, elapsed = (
-                f"{steps} steps, temperature {temperature}",
-                time.perf_counter() - started,
-            )
+            case = f"{steps} steps, temperature {temperature}"
+            elapsed = time.perf_counter() - started
             seconds[case].append(elapsed)
             outside[case].append(1 - in_model.seconds / elapsed)
     for case, times in seconds.items():

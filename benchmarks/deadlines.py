@@ -74,11 +74,9 @@ def tight(server: Endpoint, path: Path, rows: int, max_tokens: int) -> None:
 def burst(folder: Path, flags: list[str]) -> None:
     """Poisson arrivals at twice the capacity. The simulator sees only `eval`'s file and the trace."""
     (folder / "config.json").write_text(json.dumps(BLOCK_MODEL))
-    model, profile, trace = (
-        ["--load-format", "dummy", "--method", "block"],
-        folder / "p.json",
-        folder / "t.csv",
-    )
+    model = ["--load-format", "dummy", "--method", "block"]
+    profile = folder / "p.json"
+    trace = folder / "t.csv"
     plot, same = ["--plot", folder / "plot.png"], ["--max-tokens", ANSWER_TOKENS, "--ignore-eos"]
     one_core = {"MERCURY_THREADS": "1"}  # The gateway and the client have the other.
     stored = ["--calibrate", "--calibration", profile, "--limit", 24, "--concurrency", 8]

@@ -223,10 +223,8 @@ def main() -> None:
         parser.add_argument(f"--{name}", type=Path, required=True, help=f"prompts {meaning}")
     options = parser.parse_args()
     options.folder.mkdir(exist_ok=True)
-    model, tokenizer = (
-        Model(locate(options.model)),
-        ModelText.load(Settings(model=options.model)).tokenizer,
-    )
+    model = Model(locate(options.model))
+    tokenizer = ModelText.load(Settings(model=options.model)).tokenizer
     engine = cache(lambda: Engine.load(model))
 
     def answers(path: Path) -> list[Example]:

@@ -149,9 +149,8 @@ class Benchmark:
                     }
                     turns += [*self.question(-1), shown]
                 usual = {"messages": turns + self.question(number), "temperature": 0}
-                await self.ask(
-                    ChatRequest, **usual, max_tokens=1, guided_regex="."
-                )  # Warms the caches.
+                # Warms the caches.
+                await self.ask(ChatRequest, **usual, max_tokens=1, guided_regex=".")
                 fields = {"guided_json": schema, "max_tokens": 64}
                 for name in ("schema", "free"):
                     reply, seconds = await self.ask(ChatRequest, **usual, **fields)
@@ -195,10 +194,8 @@ class Benchmark:
                         if "text" in choice
                         else fenced(choice["message"]["content"])
                     )
-                    is_cut, is_broken = (
-                        choice["finish_reason"] == "length",
-                        code is not None and not parses(code),
-                    )
+                    is_cut = choice["finish_reason"] == "length"
+                    is_broken = code is not None and not parses(code)
                     totals[f"{way}, {'checked' if checks else 'unchecked'}"].update(
                         {
                             "answers": 1,

@@ -45,10 +45,8 @@ def llama_cpp_python(python: Path, gguf: Path, threads: int) -> list[Entrant]:
     command += ["--n_ctx", str(CONTEXT), "--verbose", "false"]
     command += ["--interrupt_requests", "false", "--flash_attn", "true"]
     drafting = ["--draft_model", "prompt-lookup-decoding", "--draft_model_num_pred_tokens", "2"]
-    drafting += [
-        "--logits_all",
-        "true",
-    ]  # It computes them anyway, and otherwise fails on long prompts.
+    # It computes all logits anyway, and without this flag fails on long prompts.
+    drafting += ["--logits_all", "true"]
     greedy = {"repeat_penalty": 1.0}
     return [
         Entrant("llama-cpp-python", [*command, "--logits_all", "false"], True, fields=greedy),

@@ -78,11 +78,9 @@ class Choice:
     def _preview(self, draft: str) -> str:
         """The content that `draft` would add, as far as the filter allows."""
         twin, change = copy(self), Change(self.index)
-        twin._splitter, twin._rewriter, twin._sieve = (
-            copy(self._splitter),
-            copy(self._rewriter),
-            copy(self._sieve),
-        )
+        twin._splitter = copy(self._splitter)
+        twin._rewriter = copy(self._rewriter)
+        twin._sieve = copy(self._sieve)
         twin._push(draft, change, place="draft")
         return change.content
 

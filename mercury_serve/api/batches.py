@@ -53,10 +53,8 @@ class Batches:
 
     async def _create_batch(self, request: Request) -> Json:
         key = self._caller(request)
-        new, owner = (
-            NewBatch.parse(parse_json(await read_body(request, _BODY_BYTES))),
-            owner_of(key),
-        )
+        new = NewBatch.parse(parse_json(await read_body(request, _BODY_BYTES)))
+        owner = owner_of(key)
         if new.endpoint not in ROUTES:
             raise ApiError(
                 400, f"endpoint must be {' or '.join(ROUTES)}", "invalid_value", "endpoint"

@@ -107,10 +107,8 @@ class Files:
         owner, query = owner_of(self._caller(request)), request.query_params
         if (order := query.get("order", "desc")) not in ("asc", "desc"):
             raise ApiError(400, "order must be asc or desc", "invalid_value", "order")
-        limit, purpose = (
-            whole_number(query.get("limit"), "limit", 10_000, 10_000),
-            query.get("purpose"),
-        )
+        limit = whole_number(query.get("limit"), "limit", 10_000, 10_000)
+        purpose = query.get("purpose")
         return self._shelf.list(
             owner,
             purpose and purpose.replace("\0", "?"),

@@ -71,10 +71,8 @@ class TextRoutes:
         facts = current_trail().facts
 
         def lay_out(body: GenerationRequest) -> tuple[bool, Served, Plan]:
-            model, header = (
-                self.catalogue.require(body.model, key),
-                request.headers.get("x-deadline-ms"),
-            )
+            model = self.catalogue.require(body.model, key)
+            header = request.headers.get("x-deadline-ms")
             facts["model"] = body.model
             return body.stream, model, plan_for(body, model, key, arrived, header)
 

@@ -78,9 +78,9 @@ def openai_row(line: int, raw: dict[str, Any] | ApiError, endpoint: str | None =
     if not (
         isinstance(custom_id, str) and 0 < len(custom_id) <= _LONGEST_ID and "\0" not in custom_id
     ):
-        custom_id, request = (
-            None,
-            bad_row(f"custom_id must be a string of 1 to {_LONGEST_ID} characters", "custom_id"),
+        custom_id = None
+        request = bad_row(
+            f"custom_id must be a string of 1 to {_LONGEST_ID} characters", "custom_id"
         )
     elif str(fields.get("method", "POST")).upper() != "POST":
         request = bad_row("method must be POST", "method")

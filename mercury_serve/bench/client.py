@@ -121,9 +121,8 @@ async def connect(url: str, api_key: str | None, timeout: float) -> AsyncIterato
     async with aiohttp.ClientSession(
         trace_configs=[tracing],
         headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
-        connector=aiohttp.TCPConnector(
-            limit=0
-        ),  # A pool limit would quietly throttle an arrival rate.
+        # A pool limit would quietly throttle an arrival rate.
+        connector=aiohttp.TCPConnector(limit=0),
         timeout=aiohttp.ClientTimeout(total=timeout),
     ) as session:
         yield Client(session, url)

@@ -75,9 +75,8 @@ def optimize_main() -> None:
 
 
 def _run(commands: typer.Typer, name: str) -> None:
-    if isinstance(
-        sys.stdout, io.TextIOWrapper
-    ):  # An answer may hold any character, whatever the locale.
+    # An answer may hold any character, whatever the locale.
+    if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     try:
         commands(prog_name=name)

@@ -28,11 +28,9 @@ class Prospect(NamedTuple):
 
 
 def prospect_of(ticket: Ticket, forecast: Forecast, crowd: Crowd) -> Prospect:
-    rank, slots, running = (
-        ticket.rank,
-        forecast.profile.max_sequences,
-        crowd.size - len(crowd.unread),
-    )
+    rank = ticket.rank
+    slots = forecast.profile.max_sequences
+    running = crowd.size - len(crowd.unread)
     ahead = [other for other in crowd.unread if other.last_step is not None or other.rank <= rank]
     length = usual = float(ticket.max_tokens)
     if not ticket.fills_limit:

@@ -54,10 +54,8 @@ class Controller:
         self.count(ticket)
         self.background.last_live = now
         if ticket.deadline < math.inf:
-            prospect, left = (
-                prospect_of(ticket, self.forecast, self._crowd()),
-                ticket.deadline - now,
-            )
+            prospect = prospect_of(ticket, self.forecast, self._crowd())
+            left = ticket.deadline - now
             # An idle replica has nothing to lose, and only running can correct a forecast that is too dark.
             is_hopeless = prospect.misses(left if self.tickets else _IDLE_ALLOWANCE * left)
             if is_hopeless and not ticket.has_begun:

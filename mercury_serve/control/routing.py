@@ -105,9 +105,8 @@ class Router(Generic[Replica]):
         known.requests += 1
         reading = known.uncached(errand) * outlook.prompt_token_seconds
         known.reading_until = max(now, known.reading_until) + reading
-        for prefix in reversed(
-            errand.prefixes
-        ):  # As in the replica, a prefix is dropped from its end.
+        # As in the replica, a prefix is dropped from its end.
+        for prefix in reversed(errand.prefixes):
             known.prefixes[prefix] = None
             known.prefixes.move_to_end(prefix)
         while len(known.prefixes) > min(_MOST_STRETCHES, outlook.cache_tokens / _STRETCH_TOKENS):
@@ -123,9 +122,8 @@ class Router(Generic[Replica]):
             known.requests = max(0, known.requests - 1)
 
     def _finish(self, known: _Known, errand: Errand, now: float) -> float:
-        outlook = (
-            known.outlook or self._typical
-        )  # One that has just started is like the others, and idle.
+        # One that has just started is like the others, and idle.
+        outlook = known.outlook or self._typical
         beside = known.requests + known.others_requests
         per_token = outlook.token_seconds + beside * outlook.token_seconds_per_request
         # The same length for every replica, or one that has seen short answers would look fast.

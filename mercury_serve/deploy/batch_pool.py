@@ -73,9 +73,8 @@ def on_ray(assignment: Assignment, brief: Brief, watch: Watch) -> Status:
                 f"the workers failed: {cause}. The same command goes on from the finished rows"
             ) from error
         finally:
-            logging.getLogger("ray.data").setLevel(
-                logging.CRITICAL
-            )  # It would report being stopped.
+            # It would report being stopped.
+            logging.getLogger("ray.data").setLevel(logging.CRITICAL)
 
 
 def _placed(settings: Settings, nodes: list[dict[str, float]]) -> tuple[Settings, dict[str, Any]]:

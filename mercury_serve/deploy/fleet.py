@@ -63,9 +63,8 @@ class RayFleet:
         return self.settings.min_replicas == 0 or await self._census.num_serving() > 0
 
     async def stats(self) -> list[WorkerStats]:
-        if (
-            not await self._census.num_serving()
-        ):  # Asking would wake a fleet that has scaled to zero.
+        # Asking would wake a fleet that has scaled to zero.
+        if not await self._census.num_serving():
             return []
         if self._polling is None or self._polling.done():
             self._polling = asyncio.create_task(ask_all(self._replicas, "stats"), context=Context())

@@ -35,10 +35,8 @@ class Replica:
         self._cache_tokens = (
             0 if engine.method == "masked" else pool.num_pages * pool.page_size // 2
         )
-        self._vocabulary, self._fingerprint = (
-            text.tokenizer.fingerprint,
-            engine.loop.model_fingerprint,
-        )
+        self._vocabulary = text.tokenizer.fingerprint
+        self._fingerprint = engine.loop.model_fingerprint
         self._max_adapters = settings.max_adapters
         self._worker = start_worker(engine, settings, text, name)
 

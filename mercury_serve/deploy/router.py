@@ -39,16 +39,12 @@ class EarliestFinishRouter(RequestRouter):
         pending_request.routing_context.should_backoff = (
             True  # Or a full fleet is asked without pause.
         )
-        job, request_id = (
-            next(iter(pending_request.args), None),
-            pending_request.metadata.internal_request_id,
-        )
+        job = next(iter(pending_request.args), None)
+        request_id = pending_request.metadata.internal_request_id
         if not isinstance(job, Job):
             return [candidate_replicas]
-        errand, now = (
-            Errand.of(job.prompt, job.sampling.max_new_tokens, job.sampling.adapter),
-            time.monotonic(),
-        )
+        errand = Errand.of(job.prompt, job.sampling.max_new_tokens, job.sampling.adapter)
+        now = time.monotonic()
         self._forget(request_id)  # An earlier try that found no room.
         if len(candidate_replicas) != len(self._by_id):  # Serve drops a dead one without an update.
             self._keep(candidate_replicas)

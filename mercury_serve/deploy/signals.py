@@ -21,10 +21,8 @@ async def drain_on_signal(
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
     on_ready()
     if await signals.get() == signal.SIGTERM:
-        drained, impatient = (
-            asyncio.ensure_future(drain(seconds)),
-            asyncio.ensure_future(signals.get()),
-        )
+        drained = asyncio.ensure_future(drain(seconds))
+        impatient = asyncio.ensure_future(signals.get())
         await asyncio.wait([drained, impatient], return_when=asyncio.FIRST_COMPLETED)
         if drained.done():
             return

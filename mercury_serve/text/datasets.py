@@ -67,9 +67,8 @@ def read_rows(path: Path) -> list[Row]:
         rows = [Row(text=part.strip()) for part in re.split(r"\n\s*\n", content) if part.strip()]
     else:
         rows = []
-        for number, line in enumerate(
-            content.split("\n"), 1
-        ):  # JSON strings may hold other breaks.
+        # JSON strings may hold other breaks.
+        for number, line in enumerate(content.split("\n"), 1):
             try:
                 if line.strip():
                     rows.append(_row(json.loads(line)))

@@ -12,9 +12,8 @@ from mercury_engines import RequestError
 
 Schema = dict[str, Any]
 
-_OPTIONS = {
-    "whitespace_pattern": r" |\n[ \t]{0,24}"
-}  # Unbounded, a model can fill its answer with it.
+# Unbounded, a model can fill its answer with it.
+_OPTIONS = {"whitespace_pattern": r" |\n[ \t]{0,24}"}
 # The check names a fault more exactly than llguidance does, but holds the interpreter for too long beyond this.
 _CHECKED_BYTES = 8192
 # `multipleOf` costs a state for each remainder: 10 s of compiling for a million.

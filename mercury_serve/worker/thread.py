@@ -200,9 +200,8 @@ class EngineThread:
         )
         bans = partial(CodeConstraint, self._table, writing.order.job.owed, review.bans)
         self._loop.add(replace(first.request, resume=record, make_constraint=bans))
-        careful_until = (
-            0 if first.rung == CUSTOM else review.careful_until
-        )  # It has set its own pace.
+        # It has set its own pace.
+        careful_until = 0 if first.rung == CUSTOM else review.careful_until
         self.controller.rewind(update.request_id, len(review.tokens), careful_until)
 
     def _drop(self, job_id: str, last: Delta | ApiError | None = None) -> None:

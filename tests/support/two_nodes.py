@@ -90,9 +90,8 @@ def main():
     private = tempfile.TemporaryDirectory(prefix="mercury-", dir="/tmp", ignore_cleanup_errors=True)
     with private as folder, janitor(folder):
         configure_private_ray(Path(folder))
-        os.environ.pop(
-            "CUDA_VISIBLE_DEVICES", None
-        )  # Ray would refuse to declare more than it lists.
+        # Ray would refuse to declare more than it lists.
+        os.environ.pop("CUDA_VISIBLE_DEVICES", None)
         import ray
         from ray.cluster_utils import Cluster
 

@@ -74,9 +74,8 @@ def lay_out(spans: Sequence[Span], page_size: int, kinds: Sequence[AttentionConf
     views = []
     for kind in kinds:
         mask = seen
-        if (
-            kind.window
-        ):  # Counted back from the start of the query's block: the rows that see as far as it does.
+        # Counted back from the start of the query's block: the rows that see as far as it does.
+        if kind.window:
             starts = (
                 s.num_cached + np.searchsorted(s.visible_until, s.visible_until) for s in spans
             )

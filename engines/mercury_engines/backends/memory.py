@@ -88,10 +88,8 @@ def gpu_cache_tokens(model: Model, choice: Choice, setup: Setup, free: int, take
     """What is left of `free` bytes. `taken` is the weights' real size, if they are loaded already."""
     weights, step = taken or weight_bytes(model, choice), step_bytes(model, choice, setup)
     usable, per_token = int(free * setup.gpu_memory_utilization), token_bytes(model, choice, setup)
-    affordable, least = (
-        (usable - weights - step) // per_token,
-        setup.kv_cache_tokens or setup.context,
-    )
+    affordable = (usable - weights - step) // per_token
+    least = setup.kv_cache_tokens or setup.context
     if affordable < least:
         way_out = (
             "lower max_model_len or kv_cache_tokens"

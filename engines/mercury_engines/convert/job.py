@@ -159,9 +159,8 @@ def _record(
         progress("Answering prompts", start, len(prompts))
         if not workspace.shard(index).exists():
             if engine().backend != "torch":
-                torch.set_num_threads(
-                    1
-                )  # Its idle threads would spin on the cores that do the work.
+                # Its idle threads would spin on the cores that do the work.
+                torch.set_num_threads(1)
             shard = prompts[start : start + _PROMPTS_PER_SHARD]
             save_shard(
                 workspace.shard(index),

@@ -154,9 +154,8 @@ def _taken(name: str, shape: tuple[int, ...], earlier: Model) -> Tensor:
 
 def _initial(name: str, shape: tuple[int, ...], base: Model, generator: torch.Generator) -> Tensor:
     module = name.split(".")[-2]
-    if (
-        name == "denoiser.norm.weight"
-    ):  # Sized so that the frozen head starts with logits of about 1.
+    # Sized so that the frozen head starts with logits of about 1.
+    if name == "denoiser.norm.weight":
         return torch.ones(shape) / float(base.read("head.weight")[:4096].float().norm(dim=1).mean())
     if len(shape) == 1:
         return torch.ones(shape)

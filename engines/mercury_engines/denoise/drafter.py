@@ -198,6 +198,5 @@ def _rule(block: _Draft) -> Rule:
     """The noise that the model itself will use at this position, so that the two draws often agree."""
     sequence = block.sequence
     rule = Rule.at(sequence.sampling, sequence.seed, len(sequence.tokens) + len(block.drafts))
-    return replace(
-        rule, top_p=1.0
-    )  # The denoiser is less sure than the model: its nucleus differs.
+    # The denoiser is less sure than the model: its nucleus differs.
+    return replace(rule, top_p=1.0)

@@ -89,11 +89,9 @@ class UniformDiffusion(FixedWidth):
             self._note_logprobs(sequence, tokens, hidden)
             return Advance(tokens, sequence.num_uncached)
 
-        canvas.best, canvas.added, canvas.tokens = (
-            best,
-            torch.cat(added),
-            self._noise(sequence, canvas.step),
-        )
+        canvas.best = best
+        canvas.added = torch.cat(added)
+        canvas.tokens = self._noise(sequence, canvas.step)
         surest = sorted(range(len(best)), key=entropies.__getitem__)
         for offset, before in zip(
             surest, accumulate((entropies[i] for i in surest), initial=0.0), strict=False

@@ -18,9 +18,8 @@ _MOST_SPLITS = 8
 _TILE_BYTES = (
     16384  # Of queries, keys or values. Several fit in the shared memory of any Ampere GPU.
 )
-_FLOOR = tl.constexpr(
-    -1e30
-)  # Stands for minus infinity, which would make NaN of a row with no keys.
+# Stands for minus infinity, which would make NaN of a row with no keys.
+_FLOOR = tl.constexpr(-1e30)
 
 
 @triton.jit

@@ -126,10 +126,8 @@ def _tables(
 ) -> Iterator[Any]:
     if source.kind == "parquet":  # Its own columns go through as they are.
         for batch in parquet_batches(source.path):
-            own, new = (
-                pyarrow.Table.from_batches([batch]),
-                _table(list(islice(records, len(batch))), added),
-            )
+            own = pyarrow.Table.from_batches([batch])
+            new = _table(list(islice(records, len(batch))), added)
             yield pyarrow.Table.from_arrays(
                 own.columns + new.columns, schema=pyarrow.schema([*own.schema, *added])
             )

@@ -171,10 +171,8 @@ class Holding:
         while part := list(islice(staged, _PAGE)):
             with self._held() as connection:
                 connection.execute(rows.insert(), part)
-            total, failed = (
-                total + len(part),
-                failed + sum(row["outcome"] is not None for row in part),
-            )
+            total += len(part)
+            failed += sum(row["outcome"] is not None for row in part)
         return total, failed
 
     def _stored(self, row: Row) -> Json:

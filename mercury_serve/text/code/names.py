@@ -70,10 +70,8 @@ def _imports(node: Node) -> Iterator[tuple[Node, str, str, str]]:
         return
     origin = node.child_by_field_name("module_name")
     for item in node.children_by_field_name("name"):
-        name, alias = (
-            _text(item.child_by_field_name("name") or item),
-            item.child_by_field_name("alias"),
-        )
+        name = _text(item.child_by_field_name("name") or item)
+        alias = item.child_by_field_name("alias")
         path = f"{_text(origin)}.{name}" if origin else name
         bound = _text(alias) if alias else name.partition(".")[0]
         yield item, bound, path if alias or origin else bound, path

@@ -97,10 +97,8 @@ def test_no_bit_depends_on_the_chunks_the_batch_or_the_threads(llama, each_set):
 
 
 def test_drafting_changes_no_token_even_in_int8(converted):
-    prompts, sampling = (
-        random_prompts([5, 40, 18]),
-        Sampling(max_new_tokens=40, temperature=0.3, seed=1),
-    )
+    prompts = random_prompts([5, 40, 18])
+    sampling = Sampling(max_new_tokens=40, temperature=0.3, seed=1)
     drafted, plain = (
         Engine.load(converted, backend="native", method=method).generate(prompts, sampling)
         for method in ("verify", "autoregressive")
@@ -123,9 +121,8 @@ def test_the_denoiser_agrees_with_torch(converted, each_set):
 
 
 def test_the_largest_weights_and_inputs_do_not_saturate(tmp_path, each_set):
-    def flatten(
-        name, weight
-    ):  # Once mixed, every weight of the head is the largest that a byte holds.
+    # Once mixed, every weight of the head is the largest that a byte holds.
+    def flatten(name, weight):
         return mixed(torch.ones_like(weight)) if name == "lm_head.weight" else weight
 
     file = write_checkpoint(tmp_path, "llama") / "model.safetensors"

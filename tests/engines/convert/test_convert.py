@@ -58,10 +58,8 @@ def test_training_sees_what_drafting_will_see(converted):
     ops = TorchOps(
         {name: model.read(name) for name in model.shapes}, model.config.norm_eps, batch.attend
     )
-    trained_on, drafted_with = (
-        denoise(ops, model.config, model.denoiser, batch.block),
-        torch.cat([*seen.values()]),
-    )
+    trained_on = denoise(ops, model.config, model.denoiser, batch.block)
+    drafted_with = torch.cat([*seen.values()])
     assert (
         trained_on - drafted_with
     ).norm() < 0.01 * drafted_with.norm()  # Examples are kept in bf16.

@@ -193,9 +193,8 @@ def test_a_block_cache_is_shared_only_where_the_keys_are_the_same(load):
 
     check([*shared, 1, 2, 3], cached=0)
     check([*shared, 1, 2, 3, *range(8)], cached=32)
-    check(
-        [*shared, 1, 2, 4], cached=16
-    )  # The second page's last block reaches the token that differs.
+    # The second page's last block reaches the token that differs.
+    check([*shared, 1, 2, 4], cached=16)
     check([*shared, 1, 2], cached=0)  # Its blocks lie elsewhere.
     check([*shared, 1, 2, 3], cached=0, block_size=4)
 

@@ -35,9 +35,8 @@ def compile_instead(kernel, *arguments, grid, warmup, **options):
         signature[parameter.name] = (
             TYPES[value.dtype] if is_tensor else {int: "i32", float: "fp32"}[type(value)]
         )
-        if is_tensor or (
-            isinstance(value, int) and value % 16 == 0
-        ):  # As a real launch would find.
+        # As a real launch would find.
+        if is_tensor or (isinstance(value, int) and value % 16 == 0):
             aligned[(index,)] = [["tt.divisibility", 16]]
     target = GPUTarget("cuda", int(sys.argv[1]), 32)
     binary = triton.compile(ASTSource(kernel, signature, constants, aligned), target, options)

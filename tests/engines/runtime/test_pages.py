@@ -21,9 +21,8 @@ class Allocation(RuleBasedStateMachine):
         for position in range(start, len(text)):
             page = pages[position // SIZE]
             assert sum(page in other for _, other in self.live) == 1, "wrote to a shared page"
-            self.memory[page, position % SIZE] = text[
-                : position + 1
-            ]  # A key depends on all before it.
+            # A key depends on all before it.
+            self.memory[page, position % SIZE] = text[: position + 1]
         self.allocator.publish(pages, text, start, len(text))
 
     @rule(text=tokens)

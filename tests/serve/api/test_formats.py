@@ -118,9 +118,8 @@ def test_a_call_that_the_limit_cuts_reports_length(serve_script):
 def test_below_high_a_value_that_runs_away_is_closed(serve_script, endless, value, reason):
     server, _ = serve_script(f'{{"a": {endless}'.encode())
     schema = {"type": "object", "properties": {"a": {}, "b": {"const": 1}}, "required": ["a", "b"]}
-    terse = {
-        str(ord(mark)): 5 for mark in '",:}'
-    }  # Off its script, the model likes all tokens alike.
+    # Off its script, the model likes all tokens alike.
+    terse = {str(ord(mark)): 5 for mark in '",:}'}
     ask = {"guided_json": schema, "max_tokens": 180, "temperature": 0, "logit_bias": terse}
     closed = choice_of(server.chat(**ask, quality="low"))
     assert (json.loads(closed["message"]["content"]), closed["finish_reason"]) == (

@@ -91,10 +91,8 @@ def test_a_trace_is_replayed_with_its_lengths_and_deadlines_are_counted(serve_sc
 
 
 def test_looping_answers_and_failures_are_kept_apart():
-    loop, prose = (
-        "I am sorry for that. " * 5,
-        "Open the app, then open the card and choose to freeze it.",
-    )
+    loop = "I am sorry for that. " * 5
+    prose = "Open the app, then open the card and choose to freeze it."
     assert (is_looping(loop), is_looping(prose), is_looping("")) == (True, False, False)
     samples = [
         Sample(0.1, 1, loop, 40, 10),

@@ -51,9 +51,8 @@ def mix(
     total = body.input(f"{body.prefix}total", dtype, None)
 
     expert = body.node("Gather", chosen, turn)
-    places = body.node(
-        "Transpose", body.node("NonZero", body.node("Equal", experts, expert))
-    )  # [n, 2]
+    # Its shape is [n, 2].
+    places = body.node("Transpose", body.node("NonZero", body.node("Equal", experts, expert)))
     rows = body.node("Gather", places, body.integers(0), axis=1)
     share = body.node("CastLike", body.reshape(body.node("GatherND", weights, places), -1, 1), x)
     made = body.node("Mul", run(body, expert, body.node("GatherND", x, rows)), share)

@@ -8,9 +8,8 @@ import torch
 import torch.distributed
 from torch import Tensor
 
-_TIMEOUT = timedelta(
-    minutes=10
-)  # A rank may be compiling kernels. A dead one is noticed by its pipe.
+# A rank may be compiling kernels. A dead one is noticed by its pipe.
+_TIMEOUT = timedelta(minutes=10)
 
 
 class Group:
@@ -26,10 +25,8 @@ class Group:
         else:
             gloo = distributed.ProcessGroupGloo
             options = gloo._Options()  # The only way to keep it on loopback.
-            options._devices, options._timeout = (
-                [gloo.create_device(hostname="127.0.0.1")],
-                _TIMEOUT,
-            )
+            options._devices = [gloo.create_device(hostname="127.0.0.1")]
+            options._timeout = _TIMEOUT
             self._group = gloo(store, rank, size, options)
 
     def sum(self, tensor: Tensor) -> Tensor:

@@ -27,9 +27,8 @@ def compile_graph(library: Library, path: Path, ranges: Ranges, precision: str) 
     strongly_typed = 1 << int(api.NetworkDefinitionCreationFlag.STRONGLY_TYPED)
     network = library.check(builder.create_network(strongly_typed), "make a network")
     parser = api.OnnxParser(network, log)
-    library.check(
-        parser.parse_from_file(str(path)), f"parse the {path.stem}"
-    )  # It finds weights.bin.
+    # It finds weights.bin.
+    library.check(parser.parse_from_file(str(path)), f"parse the {path.stem}")
 
     config = library.check(builder.create_builder_config(), "make a configuration")
     if precision == "fp32":
