@@ -4,7 +4,11 @@
 #include <stdint.h>
 
 #define INLINE static inline __attribute__((always_inline))
+#ifdef __clang__  // Given a count, it unrolls before the bounds are known, and sums stay in memory.
+#define UNROLLED _Pragma("clang loop unroll(full)")
+#else
 #define UNROLLED _Pragma("GCC unroll 16")
+#endif
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define CEILING(a, b) (((a) + (b) - 1) / (b))
@@ -76,16 +80,16 @@ INLINE float largest_of(Floats x) {
 // Adds to each lane the inner product of four unsigned and four signed bytes. Without VNNI, pairs
 // of products are summed in 16 bits: `quantise` sees to it that they fit.
 INLINE Integers add_products(Integers sums, Integers weights, Integers levels) {
-#if defined(__AVX512VNNI__)
-    return _mm512_dpbusd_epi32(sums, weights, levels);
+#if defined(__AVX512VNNI__)  // Around the intrinsic, gcc 12 copies every sum, and spills many.
+    __asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(levels));
 #elif defined(__AVXVNNI__)
-    return _mm256_dpbusd_avx_epi32(sums, weights, levels);
+    __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(weights), "x"(levels));
 #else
     Integers pairs = OP(maddubs_epi16)(weights, levels);
     sums = OP(add_epi32)(sums, OP(madd_epi16)(pairs, OP(set1_epi16)(1)));
     __asm__("" : "+v"(sums));  // Or the compiler regroups the sums, and runs out of registers.
-    return sums;
 #endif
+    return sums;
 }
 
 // e to the x, within 3 parts in a million. It is exactly 0 below -87, and NaN stays NaN.
