@@ -72,23 +72,23 @@ def run_batch(source: Path, *flags: str) -> Json:
     return dict(json.loads(run.stdout.read()), **peaks)
 
 
+def engine_rate(prompts: list[list[int]], method: str) -> float:
+    engine = Engine.load("mercury-mini", method=method)
+    torch.set_num_threads(1)
+    started = time.perf_counter()
+    results = engine.generate(prompts, Sampling(max_new_tokens=GREEDY["max_tokens"], temperature=0))
+    return sum(len(r.token_ids) for r in results) / (time.perf_counter() - started)
+
+
 def throughput(folder: Path, data: Path) -> Json:
     """Completion tokens a second after start-up, in turns, on the same 128 rows."""
     source = write_batch(folder / "in.jsonl", chats(data)[:128])
     tokenizer = ModelText.load(Settings()).tokenizer
     prompts = [tokenizer.encode_chat(row.messages) for row in read_rows(data)[:128]]
     rates = defaultdict(list)
-    for _ in range(2):
-        engine = Engine.load("mercury-mini")
-        torch.set_num_threads(1)
-        started = time.perf_counter()
-        results = engine.generate(
-            prompts, Sampling(max_new_tokens=GREEDY["max_tokens"], temperature=0)
-        )
-        rates["engine"].append(
-            sum(len(r.token_ids) for r in results) / (time.perf_counter() - started)
-        )
-        del engine
+    for _ in range(3):
+        # A bare engine checks every draft, even where that does not pay.
+        rates["engine"].append(max(engine_rate(prompts, m) for m in ("verify", "autoregressive")))
         for name, flags in (("ray", []), ("lite", ["--lite"])):
             summary = run_batch(source, *flags)
             rates[name].append(summary["completion_tokens"] / summary["worker_seconds"])

@@ -38,7 +38,7 @@ def megabytes(field: str, pid: int | str = "self") -> float:
 
 
 def precisions(paths: list[Path], folders: list[str]) -> None:
-    """What `mercury eval` reports, with fp32's answers made only once for all."""
+    """What `mercury eval` reports, with fp32's answers made only once, on the back end that runs all."""
     from mercury_engines import Engine, Sampling
     from mercury_engines.progress import silent
     from mercury_serve.config import Settings
@@ -53,7 +53,7 @@ def precisions(paths: list[Path], folders: list[str]) -> None:
         drawn = prompts[:: len(prompts) // ROWS][:ROWS]
         baseline = Baseline(Settings(), text, None, drawn, greedy, silent)
         for model, kv in cases:
-            engine = Engine.load(model, kv_cache_dtype=kv)
+            engine = Engine.load(model, backend="onnxruntime", kv_cache_dtype=kv)
             print(path.name, model, kv, sizes(engine), baseline.compare(engine), flush=True)
 
 
