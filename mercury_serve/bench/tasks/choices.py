@@ -53,7 +53,8 @@ def _read(row: Row) -> _Question:
     options = texts_in(row, "choices")
     if not 2 <= len(options) <= len(ascii_uppercase):
         raise ValueError('"choices" must list 2 to 26 texts')
-    letters, answer = ascii_uppercase[: len(options)], (row.answer or "").strip().upper()
+    letters = ascii_uppercase[: len(options)]
+    answer = (row.answer or "").strip().upper().removesuffix(".0")  # As a data frame writes it.
     places = {name: at for at, letter in enumerate(letters) for name in (letter, str(at))}
     if answer not in places:
         raise ValueError(f'"answer" must be a letter up to {letters[-1]}, or an index from 0')

@@ -52,10 +52,10 @@ def test_a_choice_is_read_from_its_letter_or_its_words(text, index):
 
 def test_choices_are_listed_and_marked_by_index_or_letter(task_of):
     row = {"question": "Which?", "choices": ["p", "q", "r", "s"]}
-    task = task_of(row | {"answer": 0}, row | {"answer": "c"}, row | {"answer": "3"})
+    task = task_of(row | {"answer": 0}, *(row | {"answer": each} for each in ("c", "3", 1.0)))
     assert (task.name, task.chance) == ("choices", 0.25)
     assert task.rows[0].question.startswith("Which?\n\nA. p\nB. q\nC. r\nD. s\n")
-    assert task.score(["A", "C", "A"]).value == pytest.approx(2 / 3)
+    assert task.score(["A", "C", "A", "B"]).value == pytest.approx(3 / 4)
 
 
 CASES = [
