@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from benchmarks.peers.contest import Turn
@@ -79,10 +80,19 @@ def table(turns: Sequence[Turn]) -> str:
 
 
 def plot(turns: Sequence[Turn], path: Path) -> None:
-    """Each bar is a median, and its line spans the rounds."""
-    workloads = cells(turns, PEERS)
-    figure = Figure((10, 4.2), layout="constrained")
-    axes = figure.subplots()
+    """A panel for each length of answer. Each bar is a median, and its line spans the rounds."""
+    lengths = sorted({turn.answer_tokens for turn in turns if turn.contest == PEERS})
+    figure = Figure((10, 3.6 * max(len(lengths), 1)), layout="constrained")
+    for place, length in enumerate(lengths, 1):
+        axes = figure.add_subplot(len(lengths), 1, place)
+        _draw_bars(axes, cells((turn for turn in turns if turn.answer_tokens == length), PEERS))
+        axes.set_title(f"Answers of up to {length} tokens", loc="left")
+        if place == 1:
+            axes.legend(frameon=False)
+    figure.savefig(path, dpi=100)
+
+
+def _draw_bars(axes: Axes, workloads: dict[str, Cell]) -> None:
     series = {
         "Mercury Serve": lambda each: each[0].entrant == LITE,
         "The same without drafting": lambda each: "autoregressive" in each[0].entrant,
@@ -96,13 +106,10 @@ def plot(turns: Sequence[Turn], path: Path) -> None:
                 reach = [[middle - min(rates)], [max(rates) - middle]]
                 bars = axes.bar(place + 0.28 * (index - 1), middle, 0.28, yerr=reach, color=colour)
                 bars.set_label(None if place else label)
-    labels = ("{}\n{} at once\n{} tokens".format(*name.split(", ")) for name in workloads)
-    axes.set_xticks(range(len(workloads)), list(labels), fontsize=9)
+    labels = ("{}\n{} at once".format(*name.split(", ")) for name in workloads)
+    axes.set_xticks(range(len(workloads)), list(labels))
     axes.set_ylabel("Output tokens a second, prefill included")
     axes.spines[["top", "right"]].set_visible(False)
-    if workloads:
-        axes.legend(frameon=False)
-    figure.savefig(path, dpi=100)
 
 
 def _rate(turns: Sequence[Turn], finished: Sequence[Turn]) -> str:

@@ -62,7 +62,7 @@ def test_all_get_the_same_fresh_rows_and_a_slow_peer_drops_out(workload, monkeyp
 def test_a_turn_counts_the_tokens_of_the_text(llama, serve_script, workload):
     endpoint, _ = serve_script([*b"four", EOS])
     contest = Contest("", [], ModelText.load(Settings(model=str(llama))), None)
-    server = Server(f"http://127.0.0.1:{endpoint.port}", 0, psutil.Process())
+    server = Server(f"http://127.0.0.1:{endpoint.port}", psutil.Process())
     done = contest._turn(
         Entrant(LITE, []), server, workload, 0, contest._fresh_rows(workload), None
     )
