@@ -67,6 +67,9 @@ def configure_private_ray(folder: Path) -> None:
         "RAY_SERVE_HAPROXY_SERVER_STATE_FILE": folder / "server-state",
         "RAY_SERVE_HAPROXY_METRICS_PORT": free_port(),
         "RAY_SERVE_HAPROXY_STATS_PORT": free_port(),
+        # Two servers would share the default ports, and answer each other's requests.
+        "RAY_SERVE_FALLBACK_PROXY_HTTP_PORT": free_port(),
+        "RAY_SERVE_FALLBACK_PROXY_GRPC_PORT": free_port(),
     }
     for name, value in (_LOCAL | private).items():
         os.environ.setdefault(name, str(value))

@@ -76,6 +76,13 @@ def test_answers_pass_through_haproxy_and_equal_transformers(service, converted)
     ]
 
 
+def test_the_fallback_proxy_is_not_on_the_port_that_a_second_server_would_share(service):
+    (proxy,) = named(service[1], "ProxyActor")
+    ports = {each.laddr.port for each in proxy.net_connections() if each.status == "LISTEN"}
+    assert ports
+    assert ports.isdisjoint({8500, 9500})
+
+
 def test_the_gateway_does_not_load_torch(service):
     (gateway,) = named(service[1], "Gateway")
     assert not any("libtorch" in region.path for region in gateway.memory_maps())
