@@ -75,8 +75,9 @@ class EngineThread:
         self.step_started = started = time.monotonic()
         try:
             self._tend_queue()
+            num_streams = sum(writing.order.job.stream for writing in self._active.values())
             for update in self._loop.step():
-                self._advance(update, started)
+                self._advance(update, started, num_streams)
         except Exception:
             running = [sequence.request.id for sequence in self._loop.scheduler.running]
             lost = [job_id for job_id in self._active if not self._loop.scheduler.find(job_id)]
@@ -171,7 +172,7 @@ class EngineThread:
         ):
             self._loop.scheduler.promote(sequence)
 
-    def _advance(self, update: Update, step_started: float) -> None:
+    def _advance(self, update: Update, step_started: float, num_streams: int) -> None:
         if isinstance(update.error, RequestError):  # Not logged: it may quote the request.
             self._drop(update.request_id, ApiError.of(update.error))
             return
@@ -184,7 +185,7 @@ class EngineThread:
         writing.take(update, step_started, self._name)
         if writing.review and writing.review.must_restart:
             self._reopen(writing, update)
-        delta = writing.due(update, time.monotonic())
+        delta = writing.due(update, time.monotonic(), num_streams)
         if delta and delta.finish_reason:
             self._drop(update.request_id, delta)
         elif delta:

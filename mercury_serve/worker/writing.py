@@ -16,6 +16,9 @@ from mercury_serve.worker.constraints import Guide
 from mercury_serve.worker.token_table import TokenTable
 
 _CHECKPOINT_SECONDS = 2.0
+# Each delivery costs CPU time, so beyond this many streams the slices lengthen in proportion.
+_FEW_STREAMS = 12
+_MOST_SLICES = 2.5
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,16 @@ class Order:
     """On the monotonic clock."""
     guide: Guide | None = None
     adapter: Adapter | None = None
+
+
+def pause(order: Order, num_streams: int) -> float:
+    """Between deliveries. An unstreamed answer has some too, if it may have to be resumed elsewhere."""
+    job, seconds = order.job, order.slice_seconds
+    if not job.stream:
+        return max(seconds, _CHECKPOINT_SECONDS) if seconds else math.inf
+    if job.realtime:
+        return 0.0
+    return seconds * min(max(num_streams / _FEW_STREAMS, 1), _MOST_SLICES)
 
 
 class Writing:
@@ -67,7 +80,7 @@ class Writing:
         self._push(resumed)
         self._logprobs: list[TokenLogprob] = []
         self._tally: Tally | None = None
-        self._next_delivery = order.arrived + (0.0 if job.stream else self._pause)
+        self._next_delivery = order.arrived + (0.0 if job.stream else pause(order, 0))
 
     @property
     def answer(self) -> Answer:
@@ -84,7 +97,7 @@ class Writing:
             for token, (value, top) in zip(update.tokens[:count], update.logprobs, strict=False)
         )
 
-    def due(self, update: Update, now: float) -> Delta | None:
+    def due(self, update: Update, now: float, num_streams: int) -> Delta | None:
         """What is to be delivered after this update, if anything."""
         assert self._tally is not None
         job, reason, draft = self.order.job, self.answer.finish_reason, ""
@@ -109,16 +122,8 @@ class Writing:
             self._start,
         )
         self._pieces, self._logprobs, self._tokens, self._start = [], [], [], None
-        self._next_delivery = now + self._pause
+        self._next_delivery = now + pause(self.order, num_streams)
         return delta
-
-    @property
-    def _pause(self) -> float:
-        """Between deliveries. An unstreamed answer has some too, if it may have to be resumed elsewhere."""
-        job, seconds = self.order.job, self.order.slice_seconds
-        if not job.stream:
-            return max(seconds, _CHECKPOINT_SECONDS) if seconds else math.inf
-        return 0.0 if job.realtime else seconds
 
     def _push(self, tokens: Sequence[int], were_hasty: bool = False) -> int:
         """Queue what becomes final, less what another replica sent. Returns how many tokens did."""

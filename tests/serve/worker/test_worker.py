@@ -1,10 +1,13 @@
 import asyncio
 
+import pytest
+
 from mercury_engines import Sampling
 from mercury_engines.runtime.request import ResumeRecord
 from mercury_serve.protocol.generation import Job
 from mercury_serve.text.tokenizer import Tokenizer
 from mercury_serve.worker.worker import Worker
+from mercury_serve.worker.writing import Order, pause
 from tests.support.scripted import START, scripted_loop, scripted_profile
 
 SCRIPT = "héllo STOW world STOP more".encode()
@@ -54,6 +57,22 @@ def test_slices_hold_back_everything_but_the_first_text_and_the_end(llama):
     sliced = deltas(llama, scripted_loop(SCRIPT, drafts=0), slice_seconds=3600)
     assert len(sliced) <= 2
     assert "".join(delta.text for delta in sliced) == "héllo STOW world "
+
+
+@pytest.mark.parametrize(
+    ("fields", "num_streams", "seconds"),
+    [
+        ({"stream": True}, 1, 0.1),
+        ({"stream": True}, 12, 0.1),
+        ({"stream": True}, 24, 0.2),
+        ({"stream": True}, 256, 0.25),
+        ({"stream": True, "realtime": True}, 256, 0),
+        ({"stream": False}, 256, 2),
+    ],
+)
+def test_slices_lengthen_with_many_streams_up_to_a_limit(fields, num_streams, seconds):
+    job = Job(id="j", prompt=START, sampling=Sampling(), **fields)
+    assert pause(Order(job, print, 0.1, 0), num_streams) == pytest.approx(seconds)
 
 
 def test_a_stop_string_stops_the_engine_in_the_same_step(llama):
