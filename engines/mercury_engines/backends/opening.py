@@ -39,7 +39,7 @@ class Opened:
 
 def open_backend(model: Model, setup: Setup, self_check: bool | None, progress: Progress) -> Opened:
     """`self_check` defaults to true on a GPU."""
-    choices = _possible(model, setup)
+    choices = _ready(model, setup, progress)  # So a refusal comes before the slow reference.
     checks = bool(choices[-1].gpus) if self_check is None else self_check
     reference = Reference(model, choices[-1], progress) if checks else None
     return _first_success(choices, lambda each: _checked(model, each, setup, reference, progress))
@@ -47,13 +47,22 @@ def open_backend(model: Model, setup: Setup, self_check: bool | None, progress: 
 
 def make_ready(model: Model, setup: Setup, progress: Progress) -> Choice:
     """Refuses or builds what can be without a GPU, whose memory is left to whoever will use it."""
+    return _ready(model, setup, progress)[0]
+
+
+def _ready(model: Model, setup: Setup, progress: Progress) -> list[Choice]:
+    """The first candidate whose build succeeds, and its fallbacks."""
+    choices = _possible(model, setup)
+    untried = list(choices)
 
     def built(choice: Choice) -> Choice:
+        untried.pop(0)
         if choice.backend in CPU_BACKENDS:
             builds.build(model, choice, setup.cache_dir, progress, setup.variant)
         return choice
 
-    return _first_success(_possible(model, setup), built)
+    first = _first_success(choices, built)
+    return [first, *untried]
 
 
 def _possible(model: Model, setup: Setup) -> list[Choice]:
