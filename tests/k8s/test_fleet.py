@@ -137,6 +137,12 @@ def busy_replica(fleet):
     return psutil.Process(eventually(lambda: next(filter(running, replicas), None))["pid"])
 
 
+def known_to_their_nodes(fleet):
+    """Ray can end a frozen process only over a connection that its stats poll opens, every 15 seconds."""
+    started = max(psutil.Process(pid).create_time() for pid in fleet.pods.replicas("Replica"))
+    return time.time() - started > 40
+
+
 def node_of(fleet, process):
     (node,) = set(fleet.nodes) & set(process.parents())
     return next(each for each in fleet.nodes if each == node)
@@ -179,6 +185,7 @@ def test_the_dashboard_and_the_alerts_use_only_what_the_service_exposes(fleet):
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "hung"])
 def test_a_lost_replica_fails_no_request(fleet, number):
+    slowly(lambda: number == signal.SIGKILL or known_to_their_nodes(fleet))
     before = moved(fleet)
     with streaming_load(fleet):
         (replica := busy_replica(fleet)).send_signal(number)
