@@ -67,7 +67,10 @@ def test_calibrating_drops_a_rung_that_saves_nothing_and_the_controller_reads_it
     (tmp_path / "config.json").write_text(
         json.dumps(SHAPES["tiny"] | {"block_size": 32, "mask_token_id": 255})
     )
-    (tmp_path / "d.jsonl").write_text('{"text": "a"}\n{"question": "b"}\n{"text": "unused"}')
+    # Each prompt fills one block. An answer that ended inside a block would also pay for some
+    # positions past its end, and rounding would decide how many.
+    rows = [{"text": "a" * 32}, {"question": "b" * 15}, {"text": "unused"}]
+    (tmp_path / "d.jsonl").write_text("\n".join(map(json.dumps, rows)))
     settings = Settings(model=str(tmp_path), load_format="dummy", cache_dir=tmp_path / "cache")
     engine = load_engine(settings, ModelText.load(settings))
     assert not profile_of(engine, settings).ladder.calibrated
@@ -81,12 +84,12 @@ def test_calibrating_drops_a_rung_that_saves_nothing_and_the_controller_reads_it
         1,
     )
     paces = {n: report["rungs"][n]["tokens_per_step"]["value"] for n in ("chat", "code", "long")}
-    assert paces == pytest.approx({"chat": 32 / 8, "code": 32 / 12, "long": 32 / 15}, rel=0.1)
+    assert paces == pytest.approx({"chat": 32 / 8, "code": 32 / 12, "long": 32 / 15}, abs=0.01)
     assert "medium (saves nothing)" in (tmp_path / "p.svg").read_text()
     ladder = profile_of(engine, settings).ladder
     assert ladder.calibrated
     found = {rung: pace.tokens for rung, pace in ladder.paces.items()}
-    assert found == pytest.approx({"high": 1, "low": 2, "instant": 4}, rel=0.15)
+    assert found == {"high": 1, "low": 2, "instant": 4}
 
     with pytest.raises(MercuryError, match="measured on other weights"):
         profile_of(engine, settings.model_copy(update={"calibration": VERSION_1}))
