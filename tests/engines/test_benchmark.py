@@ -5,8 +5,9 @@ import sys
 import pytest
 import torch
 
+from mercury_engines import Engine
 from mercury_engines.benchmark.measure import load_peer
-from mercury_engines.benchmark.shapes import SHAPES
+from mercury_engines.benchmark.shapes import SHAPES, ResidentDummy
 from mercury_engines.models.model import Model
 from mercury_engines.models.source import locate
 
@@ -45,3 +46,24 @@ def test_the_baseline_has_the_same_parameters(tmp_path, shape):
     (tmp_path / "config.json").write_text(json.dumps(SHAPES[shape]))
     peer = load_peer(SHAPES[shape], torch.bfloat16, torch.device("meta"))
     assert peer.num_parameters() == Model(locate(tmp_path, load_format="dummy")).count()
+
+
+def test_a_tied_head_is_the_embedding_and_passes_the_self_check(tmp_path):
+    (tmp_path / "config.json").write_text(
+        json.dumps(SHAPES["tiny"] | {"tie_word_embeddings": True})
+    )
+    model = ResidentDummy(locate(tmp_path, load_format="dummy"), torch.device("cpu"))
+    assert model.read("head.weight").equal(model.read("embed.weight"))
+    Engine.load(model, backend="torch", self_check=True)
+
+
+def test_rows_are_printed_before_a_later_case_fails():
+    flags = "--shape tiny --batch 1 --width 4 --new-tokens 40 --steps 1 --prompt-tokens 20"
+    program = "from mercury_engines.benchmark import measure; measure.generation = None;"
+    done = subprocess.run(
+        [sys.executable, "-c", program + WITHOUT_THE_SERVICE, *flags.split()],
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode
+    assert "batch 1  width 4  ms " in done.stdout

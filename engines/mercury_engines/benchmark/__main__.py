@@ -3,15 +3,15 @@
 import argparse
 import json
 import sys
-from typing import Any
 
 import torch
 
 from mercury_engines.backends.choose import KERNELS
 from mercury_engines.backends.names import PRECISIONS
-from mercury_engines.benchmark.run import Cases, run
+from mercury_engines.benchmark.run import Cases, Row, run
 from mercury_engines.benchmark.shapes import SHAPES
 from mercury_engines.errors import MercuryError
+from mercury_engines.sampling import Sampling
 
 
 def positive(text: str) -> int:
@@ -32,7 +32,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--backend", choices=PRECISIONS, default="torch", help="what runs the model")
     add(
         "--precision",
-        choices=("auto", "fp32", "bf16", "int8"),
+        choices=("auto", *PRECISIONS["torch"]),
         default="auto",
         help="bf16 on a GPU",
     )
@@ -45,46 +45,47 @@ def _parser() -> argparse.ArgumentParser:
         default=[4, 16, 32, 64],
         help="positions a sequence, a step",
     )
-    add("--new-tokens", nargs="+", type=positive, default=[512, 2048], help="answer lengths")
+    add(
+        "--new-tokens", nargs="*", type=positive, default=[512, 2048], help="answer lengths, if any"
+    )
     add("--steps", nargs="+", type=positive, default=[8], help="steps for each block of 32 tokens")
     add("--prompt-tokens", type=positive, default=256, help="prompt length")
-    add("--temperature", type=float, default=0.0, help="for the generation table")
+    add("--temperature", type=float, default=0.0, help="0 is greedy")
+    add("--top-p", type=float, default=1.0, help="with a temperature")
+    add("--frequency-penalty", type=float, default=0.0, help="for every sequence")
+    add("--logprobs", type=int, help="how many of the likeliest tokens to report")
     add("--no-transformers", action="store_true", help="leave out the autoregressive baseline")
-    add("--json", action="store_true", help="print the result as JSON")
+    add("--json", action="store_true", help="print the result as JSON, and its rows to stderr")
     return parser
-
-
-def _print(report: dict[str, Any]) -> None:
-    for name, value in report.items():
-        if not isinstance(value, list):
-            print(f"{name.replace('_', ' ')}: {value}")
-    for rows in filter(None, (report["steps"], report["generation"])):
-        print("\n" + "  ".join(f"{name:>8}" for name in rows[0]))
-        for row in rows:
-            print("  ".join(f"{value:>{max(8, len(name))}}" for name, value in row.items()))
-    print()
 
 
 def main() -> None:
     given = _parser().parse_args()
-    cases = Cases(
-        backend=given.backend,
-        precision=given.precision,
-        kernels=given.kernels,
-        batches=given.batch,
-        widths=given.width,
-        new_tokens=given.new_tokens,
-        steps=given.steps,
-        prompt_tokens=given.prompt_tokens,
-        temperature=given.temperature,
-        with_peer=not given.no_transformers,
-    )
-    reports = []
+
+    def show(row: Row) -> None:
+        line = "  ".join(f"{name} {value}" for name, value in row.items())
+        print(line, file=sys.stderr if given.json else sys.stdout, flush=True)
+
     try:
-        for shape in given.shape:
-            reports.append(run(shape, cases, lambda line: print(line, file=sys.stderr, flush=True)))
-            if not given.json:
-                _print(reports[-1])
+        cases = Cases(
+            backend=given.backend,
+            precision=given.precision,
+            kernels=given.kernels,
+            batches=given.batch,
+            widths=given.width,
+            new_tokens=given.new_tokens,
+            steps=given.steps,
+            prompt_tokens=given.prompt_tokens,
+            sampling=Sampling(
+                temperature=given.temperature,
+                top_p=given.top_p,
+                frequency_penalty=given.frequency_penalty,
+                logprobs=given.logprobs,
+                ignore_eos=True,
+            ),
+            with_peer=not given.no_transformers,
+        )
+        reports = [run(shape, cases, show) for shape in given.shape]
     except MercuryError as error:
         sys.exit(f"error: {error}")
     if given.json:

@@ -43,11 +43,10 @@ def prompts(batch: int, length: int, vocab_size: int) -> list[list[int]]:
 
 
 def step_seconds(
-    engine: Engine, given: Sequence[list[int]], width: int, device: torch.device
+    engine: Engine, given: Sequence[list[int]], sampling: Sampling, device: torch.device
 ) -> float:
     """The median whole step, sampling and Python included, once every prompt has been read."""
     loop = engine.loop
-    sampling = Sampling(temperature=0, ignore_eos=True, block_size=width)
     for index, prompt in enumerate(given):
         loop.add(Request(str(index), prompt, sampling))
     stepping: set[str] = set()

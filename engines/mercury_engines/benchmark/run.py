@@ -3,8 +3,9 @@
 import gc
 import json
 import resource
+import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from importlib import metadata
 from itertools import product
 from pathlib import Path
@@ -26,6 +27,8 @@ from mercury_engines.models.source import ModelSource
 from mercury_engines.sampling import STEP_WINDOW, Sampling
 
 Row = dict[str, Any]
+Show = Callable[[Row], None]
+"""Called with each figure as it is measured, so that an error or a timeout loses none."""
 
 
 @dataclass(frozen=True)
@@ -38,11 +41,11 @@ class Cases:
     new_tokens: Sequence[int]
     steps: Sequence[int]
     prompt_tokens: int
-    temperature: float
+    sampling: Sampling
     with_peer: bool
 
 
-def run(shape: str, cases: Cases, note: Callable[[str], None]) -> Row:
+def run(shape: str, cases: Cases, show: Show) -> Row:
     gpu = next(iter(devices.visible_gpus()), None)
     device = gpu.device if gpu and cases.backend not in CPU_BACKENDS else CPU
     report: Row = {
@@ -53,12 +56,13 @@ def run(shape: str, cases: Cases, note: Callable[[str], None]) -> Row:
         "prompt_tokens": cases.prompt_tokens,
         "bandwidth_gb_per_s": round(measure.bandwidth(device) / 1e9, 1),
     }
+    show(report)
     with TemporaryDirectory() as folder:
         (Path(folder) / "config.json").write_text(json.dumps(SHAPES[shape]))
         source = ModelSource(Path(folder), dummy=True)
         is_resident = device != CPU and cases.backend == "torch"  # Exports are made on the host.
         model = ResidentDummy(source, device) if is_resident else Model(source)
-        _ours(model, device, cases, report, note)
+        _ours(model, device, cases, report, show)
     gc.collect()
     torch.cuda.empty_cache()
     peer = (
@@ -69,11 +73,11 @@ def run(shape: str, cases: Cases, note: Callable[[str], None]) -> Row:
         else None
     )
     if peer is None:
-        report["transformers"] = "not installed" if cases.with_peer else "not run"
+        _note(report, show, transformers="not installed" if cases.with_peer else "not run")
         return report
-    report["transformers"] = f"{metadata.version('transformers')}, greedy generate in {peer.dtype}"
+    version = metadata.version("transformers")
+    _note(report, show, transformers=f"{version}, greedy generate in {peer.dtype}")
     for batch, length in product(cases.batches, cases.new_tokens):
-        note(f"{shape}: transformers, batch {batch}, {length} new tokens")
         given = measure.prompts(batch, cases.prompt_tokens, SHAPES[shape]["vocab_size"])
         measure.peer_generation(peer, given, 2)
         rate = measure.peer_generation(peer, given, length)
@@ -83,17 +87,22 @@ def run(shape: str, cases: Cases, note: Callable[[str], None]) -> Row:
                     transformers_tokens_per_s=round(rate, 1),
                     ratio=round(row["tokens_per_s"] / rate, 2),
                 )
+                show(row)
     return report
 
 
-def _ours(
-    model: Model, device: torch.device, cases: Cases, report: Row, note: Callable[[str], None]
-) -> None:
-    most, vocab, shape = max(cases.batches), model.config.vocab_size, report["shape"]
+def _note(report: Row, show: Show, **facts: Any) -> None:
+    report.update(facts)
+    show(facts)
+
+
+def _ours(model: Model, device: torch.device, cases: Cases, report: Row, show: Show) -> None:
+    most, vocab = max(cases.batches), model.config.vocab_size
     # The first sequences take steps while the later prompts are still being read.
-    context = cases.prompt_tokens + max(*cases.new_tokens, 2 * max(cases.widths) + 64 + 4 * most)
+    context = cases.prompt_tokens + max([*cases.new_tokens, 2 * max(cases.widths) + 64 + 4 * most])
     if device != CPU:
         torch.cuda.reset_peak_memory_stats(device)
+    started = time.perf_counter()
     engine = Engine.load(
         model,
         backend=cases.backend,
@@ -106,46 +115,42 @@ def _ours(
         chunk_size=max(256, cases.prompt_tokens),
         self_check=device != CPU,
     )
-    report.update(backend=str(engine.choice), precision=engine.precision, reason=engine.reason)
+    _note(
+        report,
+        show,
+        backend=str(engine.choice),
+        precision=engine.precision,
+        load_seconds=round(time.perf_counter() - started, 1),
+        reason=engine.reason,
+    )
     report.update(steps=[], generation=[])
+
+    def add(table: str, **row: Any) -> None:
+        if lane := getattr(engine.loop.backend, "lane", None):
+            row |= {f"graph_{name}": count for name, count in asdict(lane.counts).items()}
+        report[table].append(row)
+        show(row)
+
     for batch, width in product(cases.batches, cases.widths):
-        note(f"{shape}: steps of batch {batch}, width {width}")
-        seconds = measure.step_seconds(
-            engine, measure.prompts(batch, cases.prompt_tokens, vocab), width, device
-        )
+        given = measure.prompts(batch, cases.prompt_tokens, vocab)
+        sampling = replace(cases.sampling, block_size=width)
+        seconds = measure.step_seconds(engine, given, sampling, device)
         least = measure.least_bytes(model, engine, batch, width, cases.prompt_tokens)
         share = least / seconds / (report["bandwidth_gb_per_s"] * 1e9)
-        report["steps"].append(
-            {
-                "batch": batch,
-                "width": width,
-                "ms": round(1000 * seconds, 2),
-                "bandwidth_share": round(share, 3),
-            }
-        )
+        ms = round(1000 * seconds, 2)
+        add("steps", batch=batch, width=width, ms=ms, bandwidth_share=round(share, 3))
     for batch, length, steps in product(cases.batches, cases.new_tokens, cases.steps):
-        note(f"{shape}: batch {batch}, {length} new tokens, {steps} steps a block")
-        sampling = Sampling(
-            max_new_tokens=length,
-            temperature=cases.temperature,
-            ignore_eos=True,
-            block_size=STEP_WINDOW,
-            denoising_steps=steps,
+        sampling = replace(
+            cases.sampling, max_new_tokens=length, block_size=STEP_WINDOW, denoising_steps=steps
         )
         warm = replace(sampling, max_new_tokens=min(length, 3 * STEP_WINDOW))
         engine.generate(measure.prompts(batch, cases.prompt_tokens, vocab), warm)
         rate = measure.generation(
             engine, measure.prompts(batch, cases.prompt_tokens, vocab), sampling, device
         )
-        report["generation"].append(
-            {
-                "batch": batch,
-                "new_tokens": length,
-                "steps_per_32_tokens": steps,
-                "tokens_per_s": round(rate, 1),
-            }
-        )
-    report["peak_memory_gb"] = round(_peak_bytes(device) / 1e9, 2)
+        case = {"batch": batch, "new_tokens": length, "steps_per_32_tokens": steps}
+        add("generation", **case, tokens_per_s=round(rate, 1))
+    _note(report, show, peak_memory_gb=round(_peak_bytes(device) / 1e9, 2))
 
 
 def _peak_bytes(device: torch.device) -> int:

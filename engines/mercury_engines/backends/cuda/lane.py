@@ -5,6 +5,7 @@ import math
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -42,6 +43,13 @@ Prepare = Callable[[dict[str, Tensor], bool], Launch]
 """Given all inputs and outputs by name, and whether the launch will be captured and so kept."""
 
 
+@dataclass
+class GraphCounts:
+    captures: int = 0
+    replays: int = 0
+    failures: int = 0
+
+
 class Lane:
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
@@ -53,6 +61,7 @@ class Lane:
         self._graph_memory = torch.cuda.graph_pool_handle()
         self._sightings: Counter[Hashable] = Counter()
         self.captures = True
+        self.counts = GraphCounts()
 
     @torch.inference_mode()
     def run(self, call: Call, real_rows: int, prepare: Prepare) -> list[Tensor]:
@@ -112,6 +121,7 @@ class Lane:
         if key in self._graphs:
             self._graphs.move_to_end(key)
             self._graphs[key][0].replay()
+            self.counts.replays += 1
             return
         self._sightings[key] += 1
         keep = (
@@ -135,9 +145,11 @@ class Lane:
         except Exception as error:
             logger.warning("CUDA graphs are off, since a capture failed: %s", error)
             self.captures = False
+            self.counts.failures += 1
             self.stream.synchronize()  # The plain run may still need what `launch` owns.
             return
         self._graphs[key] = (graph, launch)
+        self.counts.captures += 1
         if len(self._graphs) > _MOST_GRAPHS:
             del self._sightings[self._graphs.popitem(last=False)[0]]
 
