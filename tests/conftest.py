@@ -1,17 +1,14 @@
 import os
-import shutil
 from contextlib import ExitStack
 
 import pytest
 import torch
 from hypothesis import settings
 
-from mercury_engines.convert.job import Recipe, convert
-from tests.support.checkpoints import random_prompts, write_adapter, write_checkpoint
-from tests.support.gemma import write_gemma
 from tests.support.pretend_gpu import pretend_gpu
 from tests.support.scripted import scripted_loop
 from tests.support.servers import scripted_server
+from tests.support.tiny_models import adapters, converted, gemma, llama, llama_copy  # noqa: F401
 
 os.environ["TRITON_INTERPRET"] = (
     "1"  # Read when Triton is first imported, which none of the above does.
@@ -40,46 +37,8 @@ def one_thread():
     torch.set_num_threads(1)
 
 
-@pytest.fixture(scope="session")
-def llama(tmp_path_factory):
-    return write_checkpoint(tmp_path_factory.mktemp("llama"), "llama", tie_word_embeddings=True)
-
-
 @pytest.fixture
-def llama_copy(llama, tmp_path):
-    return shutil.copytree(llama, tmp_path / "copy")
-
-
-@pytest.fixture(scope="session")
-def converted(tmp_path_factory):
-    """A tiny Qwen3 with a really trained denoiser, whose drafts are sometimes right and often wrong."""
-    torch.set_num_threads(1)  # It is made before `one_thread` applies.
-    base = write_checkpoint(
-        tmp_path_factory.mktemp("qwen3"),
-        "qwen3",
-        head_dim=32,
-        initializer_range=0.05,
-        max_position_embeddings=8192,
-    )
-    output = tmp_path_factory.mktemp("converted") / "model"
-    recipe = Recipe(steps=1, block_size=3, answer_tokens=24, epochs=3)
-    convert(base, random_prompts([6] * 120, seed=99), output, recipe, precision="fp32")
-    return output
-
-
-@pytest.fixture(scope="session")
-def adapters(llama, tmp_path_factory):
-    """A folder with two adapters for `llama`, and peft's model of each."""
-    folder = tmp_path_factory.mktemp("adapters")
-    uneven = {"rank_pattern": {"v_proj": 2}, "alpha_pattern": {"down_proj": 3}, "use_rslora": True}
-    return folder, {
-        "all": write_adapter(llama, folder / "all", target_modules="all-linear", **uneven),
-        "qv": write_adapter(llama, folder / "qv", seed=1, target_modules=["q_proj", "v_proj"]),
-    }
-
-
-@pytest.fixture
-def serve_script(llama):
+def serve_script(llama):  # noqa: F811
     """Starts a server whose model says `script`; returns its endpoint and its step loop."""
     with ExitStack() as servers:
 
@@ -88,13 +47,6 @@ def serve_script(llama):
             return servers.enter_context(scripted_server(llama, loop, **options)), loop
 
         yield start
-
-
-@pytest.fixture(scope="session")
-def gemma(tmp_path_factory):
-    """A folder, and transformers' model of the same weights."""
-    folder = tmp_path_factory.mktemp("gemma")
-    return folder, write_gemma(folder)
 
 
 @pytest.fixture

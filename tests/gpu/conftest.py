@@ -1,11 +1,16 @@
-"""Needs only the engine and pytest: python -m pytest --confcutdir tests/gpu tests/gpu"""
+"""Needs no Ray or pydantic: python -m pytest --confcutdir tests/gpu tests/gpu"""
 
 import pytest
 import torch
 
+from tests.support.tiny_models import adapters, converted, gemma, llama  # noqa: F401
 
-@pytest.fixture(autouse=True)
-def real_gpu(monkeypatch, tmp_path):
+
+@pytest.fixture(scope="session", autouse=True)
+def real_gpu(tmp_path_factory):
     if not torch.cuda.is_available():
         pytest.skip("there is no CUDA device")
-    monkeypatch.setenv("MERCURY_CACHE_DIR", str(tmp_path))
+    torch.set_num_threads(1)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MERCURY_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
