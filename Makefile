@@ -8,7 +8,7 @@ CONDA ?= $(firstword $(foreach name,micromamba mamba conda,$(shell command -v $(
 DATA ?= support.jsonl mixed.jsonl
 LLAMA_SERVER ?= $(if $(CONDA),$(PEERS)/conda/bin/llama-server)
 
-.PHONY: install serve test test-slow test-gpu test-k8s bench lint format
+.PHONY: install serve test test-slow test-gpu gpu-check test-k8s bench lint format
 
 ## Set up .venv.
 install: .venv/.installed
@@ -28,6 +28,10 @@ test-slow: .venv/.installed-dev
 ## Run the tests that need a CUDA device.
 test-gpu: .venv/.installed-dev
 	$(BIN)/python -m pytest --confcutdir tests/gpu tests/gpu $(ARGS)
+
+## Test and time a GPU within 20 minutes, with no download, and write gpu-report.txt.
+gpu-check: .venv/.installed-dev
+	$(BIN)/python -m benchmarks.gpu_check $(ARGS)
 
 ## Test the chart, the alerts, and failover on four local Ray nodes. Needs micromamba, mamba or conda.
 test-k8s: .venv/.installed-dev $(K8S)/bin/promtool

@@ -79,7 +79,7 @@ class Plain(Trainer):
         first, second = self._config.cache_layers
         x = denoise(ops, self._base, replace(self._config, cache_layers=(first,)), batch.block)
         sizes = self._config.layer_config(self._base)
-        return ops, layer(ops, sizes, "denoiser.layers.1", second, self.between(x))
+        return ops, ops.add(*layer(ops, sizes, "denoiser.layers.1", second, self.between(x)))
 
     @torch.no_grad()
     def passes(self, example: Example, steps: int, plan_first: bool = False) -> int:

@@ -20,6 +20,7 @@ from mercury_engines.runtime.adapters import AdapterShelf
 from mercury_engines.runtime.limits import read_limits
 from mercury_engines.runtime.loop import StepLoop
 from mercury_engines.runtime.request import FinishReason, Logprob, Request
+from mercury_engines.runtime.warm_up import warm_up
 from mercury_engines.sampling import Sampling
 
 
@@ -66,7 +67,7 @@ class Engine:
         max_model_len: int | None = None,
         kv_cache_tokens: int | None = None,
         max_sequences: int = 64,
-        chunk_size: int = 256,
+        chunk_size: int | None = None,
         threads: int | None = None,
         cache_dir: Path | None = None,
         kernels: str = "auto",
@@ -135,14 +136,17 @@ class Engine:
             limits,
             weights.fingerprint,
             max_sequences=max_sequences,
-            chunk_size=chunk_size,
+            chunk_size=setup.prefill_tokens(opened.choice.kernels),
             # On a CPU, finished prompts may keep only half of the default cache in memory.
             resident_pages=None if on_gpu or kv_cache_tokens else runner.pool.num_pages // 2,
             max_positions=PASS_POSITIONS if on_gpu else None,
             max_span=opened.max_span,
             adapters=shelf,
             holds_scores=holds_scores(opened.choice),
+            gpus=opened.choice.gpus,
         )
+        if opened.choice.kernels == "triton" and opened.choice.gpus[0].device.type == "cuda":
+            warm_up(runner, max_sequences * limits.max_model_len, progress)
         return cls(loop, opened.choice, method, weights)
 
     def close(self) -> None:

@@ -57,7 +57,7 @@ class Climb:
                 backend=f"{engine.choice} in {engine.precision}",
                 cost=runner.costs.model,
                 max_sequences=settings.max_sequences,
-                chunk_size=settings.chunk_size,
+                chunk_size=engine.loop.scheduler.chunk_size,
             ).save(stored)
         table = evaluation.table()
         plot_ladder(

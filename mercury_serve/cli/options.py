@@ -35,7 +35,10 @@ Temperature = Annotated[float, Option(min=0, max=2, help="0 always takes the lik
 MaxModelLen = Annotated[
     int | None, Option(help="Prompt plus answer, in tokens. Default: the model's.")
 ]
-ChunkSize = Annotated[int | None, Option(help="Prompt tokens read in one step. Default: 256.")]
+ChunkSize = Annotated[
+    int | None,
+    Option(help="Prompt tokens read in one step. Default: 256, or 2048 with GPU kernels."),
+]
 TensorParallelSize = Annotated[
     int | None,
     Option(help="GPUs that share each replica's model, on the torch back end. Default: 1."),

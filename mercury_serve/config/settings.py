@@ -87,7 +87,7 @@ class Settings(BaseSettings):
     calibration: Path | None = None
     max_model_len: PositiveInt | None = None
     kv_cache_tokens: PositiveInt | None = None
-    chunk_size: PositiveInt = 256
+    chunk_size: PositiveInt | None = None
     max_sequences: PositiveInt = 64
     max_queue: PositiveInt = 512
     threads: PositiveInt | None = None

@@ -30,7 +30,7 @@ def profile_of(engine: Engine, settings: Settings, calibrated: bool = True) -> P
     ladder = stored.ladder if stored else Ladder.assumed(engine.method, loop.method.block_size)
     largest = settings.max_sequences * loop.method.block_size
     cost = measure_cost(loop.backend, loop.limits.max_model_len, largest)
-    return Profile(cost, ladder, settings.max_sequences, settings.chunk_size)
+    return Profile(cost, ladder, settings.max_sequences, loop.scheduler.chunk_size)
 
 
 def calibration_path(settings: Settings, fingerprint: str, method: str) -> Path:

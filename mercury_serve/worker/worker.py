@@ -42,7 +42,7 @@ class Worker:
         self._compiling = ThreadPoolExecutor(2, "preparing")
         self._thread = EngineThread(loop, self._table, profile, name)
         self.controller = self._thread.controller
-        self._backend, self._load_adapter = loop.backend, loop.adapter
+        self._loop = loop
         self._context = loop.limits.max_model_len
         self._defaults = defaults or {}
         self._max_requests = max_requests
@@ -56,7 +56,7 @@ class Worker:
         started = self._thread.step_started
         return (
             self._thread.is_alive
-            and self._backend.is_alive
+            and self._loop.is_alive
             and (started is None or time.monotonic() - started < self._stall_seconds)
         )
 
@@ -130,7 +130,7 @@ class Worker:
     def close(self) -> None:
         self._thread.stop(_STOP_SECONDS)
         self._compiling.shutdown(wait=False)
-        self._backend.close()
+        self._loop.backend.close()
 
     def _prepared(self, order: Order) -> Order:
         """The slow parts, which the engine's thread must not wait for."""
@@ -140,7 +140,7 @@ class Worker:
             limit = job.sampling.max_new_tokens or self._context - len(job.prompt)
             is_exact = job.sampling.quality in (None, HIGH)
             guide = job.grammar and Guide(job.grammar, self._table, None if is_exact else limit)
-            adapter = self._load_adapter(job.sampling.adapter) if job.sampling.adapter else None
+            adapter = self._loop.adapter(job.sampling.adapter) if job.sampling.adapter else None
             return replace(order, guide=guide, adapter=adapter)
         except RequestError as error:
             raise ApiError.of(error) from None

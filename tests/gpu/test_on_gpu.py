@@ -9,10 +9,9 @@ import pytest
 import torch
 
 from mercury_engines.backends.tensorrt.library import installed
-from tests.support import goldens, kernels
+from tests.support import goldens
 
 pytestmark = pytest.mark.gpu
-DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 NEEDS_TENSORRT = pytest.mark.skipif(not installed(), reason="TensorRT is not installed")
 BACKENDS = [
     *(
@@ -28,33 +27,13 @@ BACKENDS = [
 load = partial(goldens.load_golden, kv_cache_tokens=2048)
 
 
-@DTYPES
-@pytest.mark.parametrize("name", kernels.ATTENTIONS)
-@pytest.mark.parametrize("processors", [1, 132])
-def test_paged_attention(name, dtype, processors):
-    from mercury_engines.kernels.attention import paged_attention
-
-    attend = partial(paged_attention, processors=processors)
-    kernels.check_attention(
-        attend, kernels.mixed_spans(16), kernels.ATTENTIONS[name], 16, dtype, "cuda"
-    )
-
-
-@DTYPES
-def test_the_other_kernels(dtype):
-    kernels.check_rows(dtype, "cuda")
-    kernels.check_experts(dtype, "cuda")
-    kernels.check_sampling("cuda")
-
-
 @pytest.mark.parametrize(("family", "options"), BACKENDS)
 def test_fp32_gives_the_goldens_and_bf16_stays_close(family, options):
     engine = load(family, **options)
     goldens.check_logits(engine, family)
     goldens.check_generations(engine, family)
     if lane := getattr(engine.loop.backend, "lane", None):
-        assert lane.captures
-        assert lane._graphs
+        assert lane.counts.replays > lane.counts.failures == 0
     assert goldens.median_error(load(family, precision="bf16", **options), family) < 0.15
 
 

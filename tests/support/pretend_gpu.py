@@ -30,6 +30,7 @@ class Machine:
     capability: int = 89
     free_bytes: int = 8 * 10**9
     capture_fails: bool = False
+    has_faulted: bool = False
     captures: int = 0
     replays: int = 0
     stream: "Stream | None" = None
@@ -51,6 +52,8 @@ class Stream:
 
     def synchronize(self):
         assert machine.recording is None, "a stream cannot be synchronised during capture"
+        if machine.has_faulted:
+            raise RuntimeError("CUDA error: an illegal memory access was encountered")
 
 
 DEFAULT_STREAM = Stream()

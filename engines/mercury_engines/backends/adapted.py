@@ -3,7 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from torch import Tensor, tensor
+import numpy as np
+from torch import Tensor, from_numpy
 
 from mercury_engines.backends.base import Span
 from mercury_engines.models.adapters import Adapter, Factors
@@ -19,4 +20,4 @@ def adapters_of(spans: Sequence[Span]) -> tuple[tuple[Adapter, ...], Tensor]:
     """The pass's adapters, in an order that does not depend on the spans', and each row's owner."""
     present = tuple(sorted({s.adapter for s in spans if s.adapter}, key=lambda a: a.digest))
     each = [present.index(span.adapter) if span.adapter else -1 for span in spans]
-    return present, tensor([own for own, s in zip(each, spans, strict=True) for _ in s.tokens])
+    return present, from_numpy(np.repeat(each, [len(span.tokens) for span in spans]))

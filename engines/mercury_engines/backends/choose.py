@@ -4,7 +4,7 @@ from dataclasses import replace
 from importlib import util
 
 from mercury_engines.backends.cuda import devices
-from mercury_engines.backends.cuda.devices import AMPERE, Gpu
+from mercury_engines.backends.cuda.devices import AMPERE, FIRST_WITH_FP8, Gpu
 from mercury_engines.backends.names import CPU_BACKENDS, PRECISIONS, stays_on_cpu
 from mercury_engines.backends.native.support import obstacle
 from mercury_engines.backends.parallel.shard import shard_config
@@ -16,29 +16,29 @@ from mercury_engines.errors import MercuryError
 from mercury_engines.models.model import Model
 from mercury_engines.models.source import ModelSource
 
-_FIRST_WITH_FP8 = 89
-KERNELS = ("flash-attn", "triton", "plain")
+KERNELS = ("triton", "flash-attn", "plain")
 _ASKED = "it was asked for"
 
 
 def candidates(setup: Setup, model: Model | None) -> list[Choice]:
     """The first is the choice, and the rest are its fallbacks. Without a model, only the machine counts."""
-    gpus = tuple(devices.visible_gpus())
     backend, reason = _named_backend(setup)
     if backend == "native" and (fault := obstacle(setup, model)):
         raise MercuryError(f"cannot use back end native, because {fault}")
     if backend in CPU_BACKENDS:
         return [Choice(backend, precision_for(backend, setup.precision, model=model), reason)]
+    if stays_on_cpu(backend, setup.precision):
+        return _on_cpu(setup, model, "only a CPU multiplies in int8")
+    gpus = tuple(devices.visible_gpus())  # Not sooner, since an old driver makes it fail.
     if backend == "tensorrt":
         return [_tensorrt(setup, model, gpus, reason)]
     if backend == "torch":
         return _torch(setup, model, gpus, reason)
-    if gpus and not stays_on_cpu(backend, setup.precision):
+    if gpus:
         return _on_gpu(setup, model, gpus, "a CUDA device is present")
     if setup.precision == "bf16":
         return _torch(setup, model, gpus, "it alone runs bf16 here")
-    reason = "only a CPU multiplies in int8" if gpus else "there is no CUDA device"
-    return _on_cpu(setup, model, reason)
+    return _on_cpu(setup, model, "there is no CUDA device")
 
 
 def needs_calibration(source: ModelSource, precision: str) -> bool:
@@ -57,7 +57,7 @@ def precision_for(
         return offered[0] if not gpus else "bf16" if gpus[0].capability >= AMPERE else "fp32"
     if _has_fp8(model, asked) and "fp8" not in offered:
         raise MercuryError(
-            f"{backend} cannot run precision 'fp8', which needs a GPU of sm{_FIRST_WITH_FP8} or later; "
+            f"{backend} cannot run precision 'fp8', which needs a GPU of sm{FIRST_WITH_FP8} or later; "
             "use int8 or int4, or back end torch to try its accuracy slowly"
         )
     if not stored and asked not in offered:
@@ -70,9 +70,9 @@ def recipe_for(setup: Setup, model: Model, gpu: Gpu | None, target: str | None =
     require_compilable(model.config)
     library = find_library(target, gpu)
     precision = precision_for("tensorrt", setup.precision, model=model)
-    if _has_fp8(model, precision) and int(library.target[2:]) < _FIRST_WITH_FP8:
+    if _has_fp8(model, precision) and int(library.target[2:]) < FIRST_WITH_FP8:
         raise MercuryError(
-            f"fp8 needs sm{_FIRST_WITH_FP8} or later, not {library.target}; use int8 or int4"
+            f"fp8 needs sm{FIRST_WITH_FP8} or later, not {library.target}; use int8 or int4"
         )
     if setup.has_adapters:
         raise MercuryError("TensorRT cannot mix adapters; use merge_adapter, or back end torch")
@@ -80,7 +80,7 @@ def recipe_for(setup: Setup, model: Model, gpu: Gpu | None, target: str | None =
         model,
         library,
         precision,
-        Ranges.of(model.config, setup.method, setup.context, setup.chunk_size),
+        Ranges.of(model.config, setup.method, setup.context, setup.prefill_tokens()),
         setup.variant,
     )
 
@@ -113,8 +113,10 @@ def _named_backend(setup: Setup) -> tuple[str, str]:
 
 
 def _on_gpu(setup: Setup, model: Model | None, gpus: tuple[Gpu, ...], reason: str) -> list[Choice]:
+    """Paged kernels come before TensorRT, which copies the cache out of its pages in every layer."""
+    *paged, plain = _torch(setup, model, gpus, reason)
     try:
-        first = _tensorrt(setup, model, gpus, f"{reason}, and TensorRT can take the model")
+        compiled = _tensorrt(setup, model, gpus, f"{plain.reason}; TensorRT can take the model")
         if (
             model
             and setup.method == "masked"
@@ -122,8 +124,8 @@ def _on_gpu(setup: Setup, model: Model | None, gpus: tuple[Gpu, ...], reason: st
         ):
             raise MercuryError("its plans would not hold a canvas as long as max_model_len")
     except MercuryError as error:
-        return _torch(setup, model, gpus, f"{reason}; not tensorrt, because {error}")
-    return [first, *_torch(setup, model, gpus, reason)]
+        return [*paged, replace(plain, reason=f"{plain.reason}; not tensorrt, because {error}")]
+    return [*paged, compiled, plain]
 
 
 def _on_cpu(setup: Setup, model: Model | None, reason: str) -> list[Choice]:

@@ -3,7 +3,7 @@
 import torch
 
 from mercury_engines.backends.cuda.devices import AMPERE
-from mercury_engines.backends.cuda.packing import bucket
+from mercury_engines.backends.cuda.packing import MOST_CAPTURED_ROWS, bucket
 from mercury_engines.backends.setup import Choice, Setup
 from mercury_engines.errors import MercuryError
 from mercury_engines.machine import usable_memory
@@ -56,7 +56,9 @@ def step_bytes(model: Model, choice: Choice, setup: Setup) -> int:
         2 * config.mlp_size, moe.top_k * max(config.hidden_size, 2 * moe.expert_size) if moe else 0
     )
     per_position = _KV_COPIES * config.cache_width + _LAYER_COPIES * widest
-    activations = bucket(positions + setup.chunk_size) * per_position * dtype_of(choice).itemsize
+    # CUDA graphs keep the activations of their largest pass in a pool of their own.
+    rows = bucket(positions + setup.prefill_tokens(choice.kernels)) + MOST_CAPTURED_ROWS
+    activations = rows * per_position * dtype_of(choice).itemsize
     return activations + _LOGIT_COPIES * DEVICE_LOGIT_ROWS * config.vocab_size * 4
 
 

@@ -65,9 +65,9 @@ class KVPool:
 
     def commit(self, kv: Tensor, slots: Sequence[int], rows: Sequence[int] | None = None) -> None:
         """Write `rows` of the last pass's `Activations.kv`; a slot is `page * page_size + offset`."""
-        kv = kv if rows is None else kv[beside(kv, rows)]
-        index = torch.tensor(slots)
-        pages, offsets = index // self.page_size, index % self.page_size
+        places = np.divmod(np.array(slots, np.int64), self.page_size)
+        pages, offsets, *chosen = beside(kv, np.array(places if rows is None else (*places, rows)))
+        kv = kv.index_select(0, *chosen) if chosen else kv
         shapes = [(len(run), run.shape[2], run.shape[4]) for run in self._runs]
         parts = kv.split([math.prod(shape) for shape in shapes], dim=1)
         for number, (run, shape, part) in enumerate(zip(self._runs, shapes, parts, strict=True)):

@@ -30,7 +30,7 @@ class Setup:
     kv_cache_tokens: int | None = None
     gpu_memory_utilization: float = 0.9
     max_sequences: int = 64
-    chunk_size: int = 256
+    chunk_size: int | None = None
     threads: int | None = None
     cache_dir: Path | None = None
     plans: Path | None = None
@@ -40,6 +40,10 @@ class Setup:
     @property
     def variant(self) -> Variant:
         return Variant(self.kv_cache_dtype == "int8", self.has_adapters)
+
+    def prefill_tokens(self, kernels: str | None = None) -> int:
+        """A step's budget. Paged kernels need no memory for scores, and a GPU fills only with many rows."""
+        return self.chunk_size or (2048 if kernels in ("triton", "flash-attn") else 256)
 
 
 @dataclass(frozen=True)

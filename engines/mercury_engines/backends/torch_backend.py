@@ -24,11 +24,11 @@ Wrap = Callable[[Ops[Tensor]], Ops[Tensor]]
 
 def read_weight(model: Model, name: str, dtype: torch.dtype, device: torch.device) -> Tensor:
     # In bf16 a router's scores would tie, and pick other experts than it was trained to.
-    return model.read(name).to(device, torch.float32 if ".router." in name else dtype)
+    return model.read(name).to(device, torch.float32 if ".router." in name else dtype).contiguous()
 
 
 class TorchBackend(Backend):
-    _operations = TorchOps
+    _operations: Callable[[Weights, float, Attend, Adapted | None], Ops[Tensor]] = TorchOps
 
     def __init__(
         self,

@@ -19,7 +19,7 @@ Weights = Mapping[str, Tensor | Packed]
 _WIDENED_ELEMENTS = 2**22  # Of a packed weight at a time.
 
 
-class TorchOps:
+class TorchOps(Ops[Tensor]):
     """Each operation runs where its weight lies, which is all that sharding by layer needs."""
 
     def __init__(

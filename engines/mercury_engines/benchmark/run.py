@@ -112,7 +112,7 @@ def _ours(model: Model, device: torch.device, cases: Cases, report: Row, show: S
         max_model_len=context,
         kv_cache_tokens=most * (context + 512),
         max_sequences=most,
-        chunk_size=max(256, cases.prompt_tokens),
+        chunk_size=max(256, cases.prompt_tokens),  # So that no sequence is far ahead of the last.
         self_check=device != CPU,
     )
     _note(

@@ -50,8 +50,7 @@ class BlockDiffusion(FixedWidth):
             advance = self._filler.fill(work, picks)
             return advance._replace(num_committed=block.start - sequence.num_cached)
         end = len(sequence.tokens)
-        steer = steering(sequence, end, (), [end])
-        seed = [pick.token for pick in picks.take(1, allowed_next(sequence), steer)]
+        seed = [pick.token for pick in picks.take(1, allowed_next(sequence))]
         if picks.odds:
             sequence.logprobs[end] = picks.odds[0].of(seed[0])
         # Without a seed the pass is repeated, so its last row must stay uncached.
@@ -77,6 +76,7 @@ class BlockDiffusion(FixedWidth):
             [GREEDY if greedy else Rule.at(sequence.sampling, sequence.seed, end)],
             self._filler.mask_id,
             logprobs=sequence.sampling.logprobs,
+            steering=steering(sequence, end, (), [end]),
         )
         return Work(
             sequence, context_span(sequence, end), [sequence.num_uncached - 1], rung, ask=ask

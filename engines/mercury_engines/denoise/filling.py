@@ -87,13 +87,17 @@ class MaskFiller:
             if sampling.temperature or block.plan.order == "random"
             else [GREEDY] * len(offsets)
         )
-        return Ask(
+        ask = Ask(
             rules,
             self.mask_id,
             self.decoding.tempered_confidence,
             measures_for(block.plan.order),
             logprobs=sampling.logprobs,
         )
+        if not sampling.steers:
+            return ask
+        start, positions = block.start + block.num_fixed, [block.start + at for at in offsets]
+        return ask._replace(steering=steering(sequence, start, block.written, positions))
 
     def fill(self, work: Work, picks: Picks, always: int | None = None) -> Advance:
         """Take one step. A finished block is closed.
@@ -131,13 +135,7 @@ class MaskFiller:
         sequence, offsets = work.sequence, block.to_predict()
         # Only the leftmost open position's mask is known yet.
         allowed = allowed_next(sequence) if offsets[0] == block.num_checked else None
-        steer = steering(
-            sequence,
-            block.start + block.num_fixed,
-            block.written,
-            [block.start + offset for offset in offsets],
-        )
-        rows = zip(offsets, picks.take(len(offsets), allowed, steer), work.ask.rules, strict=True)
+        rows = zip(offsets, picks.take(len(offsets), allowed), work.ask.rules, strict=True)
         offers = {offset: propose(block.plan.order, pick, rule) for offset, pick, rule in rows}
         # Rounding must not unsay what a restart replays.
         for offset in offers.keys() & range(len(sequence.tokens) - block.start):

@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from mercury_engines.runtime.request import Logprob
-from mercury_engines.tensors import beside
 
 
 class Odds(NamedTuple):
@@ -15,17 +15,18 @@ class Odds(NamedTuple):
     top: tuple[tuple[int, float], ...]
     candidates: Mapping[int, float]
 
+    @classmethod
+    def read(cls, row: Sequence[float], num_candidates: int, top: int) -> "Odds":
+        """From a row of `odds_table`, which may list more than `top` tokens."""
+        pairs = list(zip(map(int, row[::2]), row[1::2], strict=True))
+        return cls(tuple(pairs[num_candidates:][:top]), dict(pairs[:num_candidates]))
+
     def of(self, token: int) -> Logprob:
         return Logprob(self.candidates[token], self.top)
 
 
-def odds_of(logits: Tensor, top: int, candidates: Sequence[Sequence[int]]) -> list[Odds]:
-    """`candidates` holds, for each row, the tokens that may come to be written there."""
+def odds_table(logits: Tensor, top: int, candidates: Tensor) -> Tensor:
+    """Ids and their logprobs in turn: each row's `candidates`, and then its likeliest tokens."""
     logprobs = logits.float().log_softmax(dim=1)
-    best = logprobs.topk(min(top, logits.shape[1]))
-    own = logprobs.gather(1, beside(logits, candidates)).tolist()
-    rows = zip(best.indices.tolist(), best.values.tolist(), candidates, own, strict=True)
-    return [
-        Odds(tuple(zip(ids, values, strict=True)), dict(zip(tokens, scores, strict=True)))
-        for ids, values, tokens, scores in rows
-    ]
+    ids = torch.cat([candidates, logprobs.topk(min(top, logits.shape[1])).indices], dim=1)
+    return torch.stack([ids.float(), logprobs.gather(1, ids)], dim=2).flatten(1)

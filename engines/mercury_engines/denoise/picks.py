@@ -10,13 +10,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mercury_engines.denoise.odds import Odds, odds_of
-from mercury_engines.denoise.sampler import Rule, are_candidates, draw, masked
-from mercury_engines.denoise.steering import Steer
+from mercury_engines import kernels
+from mercury_engines.denoise.odds import Odds, odds_table
+from mercury_engines.denoise.sampler import Rule, are_candidates, draw, draw_fused, masked
+from mercury_engines.denoise.steering import Steering, steered
 from mercury_engines.errors import MercuryError
 from mercury_engines.tensors import beside
 
 NOT_FINITE = "the model produced values that are not finite"
+_CANDIDATES = (
+    3  # The tokens that may come to be written at a row: its draw, its draft and its stop.
+)
 
 
 class Ask(NamedTuple):
@@ -32,14 +36,21 @@ class Ask(NamedTuple):
     """If the likeliest of them is wanted: the ids that end an answer."""
     logprobs: int | None = None
     """If `Picks.odds` is wanted: how many of the likeliest tokens it lists."""
+    steering: Sequence[Steering | None] = ()
+    """If any row's logits are to be altered: how each one's are."""
 
     def rows(self, start: int, end: int) -> "Ask":
-        return self._replace(rules=self.rules[start:end], drafts=self.drafts[start:end])
+        return self._replace(
+            rules=self.rules[start:end],
+            drafts=self.drafts[start:end],
+            steering=self.steering[start:end],
+        )
 
     @classmethod
     def joined(cls, asks: Sequence["Ask"]) -> "Ask":
         """One method has one banned token, and only rows that measure can tell `tempered`."""
         drafts = [token for ask in asks for token in ask.drafts or [0] * len(ask.rules)]
+        steering = [row for ask in asks for row in ask.steering or [None] * len(ask.rules)]
         return cls(
             [rule for ask in asks for rule in ask.rules],
             asks[0].banned,
@@ -47,6 +58,8 @@ class Ask(NamedTuple):
             {name for ask in asks for name in ask.measures},
             drafts if any(ask.drafts for ask in asks) else (),
             max((ask.stops for ask in asks), key=len),
+            max((ask.logprobs for ask in asks if ask.logprobs is not None), default=None),
+            steering,
         )
 
 
@@ -66,30 +79,44 @@ class Pick(NamedTuple):
     stop_gap: float
 
 
-def reduce(logits: Tensor, ask: Ask) -> Tensor:
-    """`[rows, vocab]` to the fields of `Pick`, in fp32, which holds any token id exactly."""
-    drawn = draw(logits, ask.rules, banned=ask.banned, tempered=ask.tempered)
-    best = logits.amax(dim=1)
-    fields = {"token": drawn.columns.float()} | {n: getattr(drawn, n) for n in ask.measures}
+_WIDTH = len(Pick._fields)
+
+
+def reduce(logits: Tensor, ask: Ask, allowed: Tensor | None = None) -> Tensor:
+    """`[rows, vocab]` to the fields of `Pick`, and then any odds. fp32 holds any token id exactly."""
+    scores = steered(masked(logits, allowed), ask.steering)
+    if kernels.are_available(logits.device):
+        fields = draw_fused(scores, ask.rules, ask.banned, ask.tempered)
+    else:
+        drawn = draw(scores, ask.rules, banned=ask.banned, tempered=ask.tempered)
+        fields = {"token": drawn.columns.float(), "best_logit": scores.amax(dim=1)}
+        fields |= {name: getattr(drawn, name) for name in ask.measures}
+    best, candidates = fields["best_logit"], [fields["token"]] * _CANDIDATES
     if ask.drafts:
-        drafts = beside(logits, ask.drafts)
-        fields["draft_gap"] = logits.gather(1, drafts[:, None])[:, 0] - best
-        fields["draft_is_candidate"] = are_candidates(logits, ask.rules, drafts).float()
+        candidates[1] = drafts = beside(scores, ask.drafts)
+        fields["draft_gap"] = scores.gather(1, drafts[:, None])[:, 0] - best
+        fields["draft_is_candidate"] = are_candidates(scores, ask.rules, drafts).float()
     if ask.stops:
-        stops = beside(logits, ask.stops)
-        likeliest = logits[:, stops].max(dim=1)
-        fields.update(stop=stops[likeliest.indices].float(), stop_gap=likeliest.values - best)
-    return torch.stack([fields.get(name, best) for name in Pick._fields], dim=1)
+        stops = beside(scores, ask.stops)
+        likeliest = scores[:, stops].max(dim=1)
+        candidates[2] = stops[likeliest.indices]
+        fields.update(stop=candidates[2].float(), stop_gap=likeliest.values - best)
+    table = torch.stack([fields.get(name, best) for name in Pick._fields], dim=1)
+    if ask.logprobs is None:
+        return table
+    ids = torch.stack([each.long() for each in candidates], dim=1)
+    return torch.cat([table, odds_table(logits, ask.logprobs, ids)], dim=1)
 
 
-def _reduced_here(logits: Tensor, ask: Ask) -> list[list[float]]:
+def _reduced_here(logits: Tensor, ask: Ask, allowed: Tensor | None) -> list[list[float]]:
     """`reduce`, copied to the host. A greedy row on a CPU needs only numpy's argmax."""
-    wants_more = ask.measures or ask.drafts or ask.stops or ask.banned is not None
-    if wants_more or not logits.is_cpu or any(rule.temperature for rule in ask.rules):
-        return reduce(logits, ask).tolist()
-    rows = logits.numpy()
+    wants_more = ask.measures or ask.drafts or ask.stops or ask.steering
+    is_plain = not wants_more and ask.banned is None and ask.logprobs is None
+    if not (is_plain and logits.is_cpu) or any(rule.temperature for rule in ask.rules):
+        return reduce(logits, ask, allowed).tolist()
+    rows = masked(logits, allowed).numpy()
     best = zip(rows, rows.argmax(axis=1).tolist(), strict=True)
-    return [[token, *[float(row[token])] * (len(Pick._fields) - 1)] for row, token in best]
+    return [[token, *[float(row[token])] * (_WIDTH - 1)] for row, token in best]
 
 
 class Picks:
@@ -110,35 +137,25 @@ class Picks:
         self.odds: list[Odds] = []
         """Of the rows taken so far, if they were asked for."""
 
-    def take(
-        self, count: int, allowed: Tensor | None = None, steer: Steer | None = None
-    ) -> list[Pick]:
-        """`allowed` masks the first of the rows, and `steer` alters all. Those are drawn again."""
+    def take(self, count: int, allowed: Tensor | None = None) -> list[Pick]:
+        """`allowed` masks the first of the rows, which is then drawn again."""
         assert self._ask is not None
         start, self._next = self._next, self._next + count
-        rows = [] if allowed is None else self._drawn(start, start + 1, start, allowed, steer)
-        if self._ready is None or steer or self._ask.logprobs is not None:
-            rows += self._drawn(start + len(rows), self._next, start, None, steer)
+        rows = [] if allowed is None else self._drawn(start, start + 1, allowed)
+        if self._ready is None:
+            rows += self._drawn(start + len(rows), self._next, None)
         else:
             rows += self._ready[start + len(rows) : self._next]
         if not all(math.isfinite(row[1]) for row in rows):
             raise MercuryError(NOT_FINITE)
-        return [Pick(int(token), *rest) for token, *rest in rows]
+        if (top := self._ask.logprobs) is not None:
+            self.odds += (Odds.read(row[_WIDTH:], _CANDIDATES, top) for row in rows)
+        return [Pick(int(row[0]), *row[1:_WIDTH]) for row in rows]
 
-    def _drawn(
-        self, start: int, end: int, origin: int, allowed: Tensor | None, steer: Steer | None
-    ) -> list[Sequence[float]]:
+    def _drawn(self, start: int, end: int, allowed: Tensor | None) -> list[Sequence[float]]:
         assert self._ask is not None
         rows: list[Sequence[float]] = []
         for chunk in self.logits(start, end):
             first = start + len(rows)
-            ask, scores = self._ask.rows(first, first + len(chunk)), masked(chunk, allowed)
-            drawn = _reduced_here(steer(scores, first - origin) if steer else scores, ask)
-            if ask.logprobs is not None:
-                candidates = [
-                    (int(row[0]), *ask.drafts[at : at + 1], *ask.stops)
-                    for at, row in enumerate(drawn)
-                ]
-                self.odds += odds_of(chunk, ask.logprobs, candidates)
-            rows += drawn
+            rows += _reduced_here(chunk, self._ask.rows(first, first + len(chunk)), allowed)
         return rows

@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -39,6 +40,10 @@ class Rule:
         digest = hashlib.blake2b(f"{seed} {position} {step}".encode(), digest_size=8).digest()
         key = int.from_bytes(digest, "little", signed=True)
         return cls(sampling.temperature, sampling.top_p, sampling.top_k, key)
+
+    def cuts(self, size: int) -> bool:
+        """Whether top-k or top-p may drop any of `size` columns."""
+        return 0 < self.top_k < size or self.top_p < 1
 
 
 GREEDY = Rule(temperature=0, top_p=1, top_k=0, key=0)
@@ -98,7 +103,10 @@ def draw(
 def are_candidates(logits: Tensor, rules: Sequence[Rule], columns: Tensor) -> Tensor:
     """Whether top-k and top-p leave each row's column in play."""
     if not logits.is_cpu:
-        return _shape_together(logits, rules).gather(1, columns[:, None])[:, 0] > -torch.inf
+        own = logits.gather(1, columns[:, None])[:, 0]
+        if not any(rule.cuts(logits.shape[1]) for rule in rules):
+            return own > -torch.inf
+        return own >= _floors(logits, rules, _settings(logits, rules))
     kept = (
         _candidates(_scaled(row, rule, row.max()), rule)
         for row, rule in zip(logits, rules, strict=True)
@@ -169,6 +177,19 @@ def _candidates(scaled: Tensor, rule: Rule) -> Tensor | slice:
     return columns[: int((mass < rule.top_p).sum()) + 1]
 
 
+def draw_fused(
+    logits: Tensor, rules: Sequence[Rule], banned: int | None, tempered: bool
+) -> dict[str, Tensor]:
+    """`draw` and all its reductions by name, where there are Triton kernels."""
+    from mercury_engines.kernels import sampling
+
+    settings, size = _settings(logits, rules), logits.shape[1]
+    is_cut = any(rule.temperature and rule.cuts(size) for rule in rules)
+    floors = sampling.floors(logits, settings, banned) if is_cut else None
+    table = sampling.draw(logits, settings, _keys(logits, rules), floors, banned, tempered)
+    return dict(zip(sampling.MEASURES, table.unbind(dim=1), strict=True))
+
+
 def _draw_together(
     logits: Tensor,
     rules: Sequence[Rule],
@@ -182,36 +203,52 @@ def _draw_together(
     if not any(rule.temperature for rule in rules):
         return Draw(scores.argmax(dim=1), logits)
     scaled = _shape_together(scores, rules)
-    keys = beside(logits, [(*noise.halves(r.key), r.temperature > 0) for r in rules], torch.int32)
-    high, low, is_hot = keys.split(1, dim=1)
-    ids = (
-        noise.spread_vocabulary(logits.shape[1], logits.device)
-        if token_ids is None
-        else noise.spread(beside(logits, token_ids))
-    )
+    high, low, is_hot = _keys(logits, rules).split(1, dim=1)
     if token_ids is None and kernels.are_available(logits.device):
-        from mercury_engines.kernels.sampling import noisy_argmax
-
-        columns = noisy_argmax(scaled, ids, keys)
+        columns = draw_fused(logits, rules, banned, tempered)["token"].long()
     else:
+        ids = (
+            noise.spread_vocabulary(logits.shape[1], logits.device)
+            if token_ids is None
+            else noise.spread(beside(logits, token_ids))
+        )
         columns = (scaled + noise.gumbel(ids, high, low) * is_hot).argmax(dim=1)
     return Draw(columns, scaled.where(is_hot.bool(), logits) if tempered else logits)
 
 
 def _shape_together(logits: Tensor, rules: Sequence[Rule]) -> Tensor:
     """The logits after temperature, and minus infinity where top-k and then top-p drop them."""
-    size = logits.shape[1]
-    rows = [
-        (max(r.temperature, _TINY), min(r.top_k or size, size), max(r.top_p, _TINY)) for r in rules
-    ]
-    temperature, top_k, top_p = beside(logits, rows, torch.float32).split(1, dim=1)
-    scaled: Tensor = (logits - logits.amax(dim=1, keepdim=True)) / temperature
-    widest = max((k for _, k, p in rows if k < size or p < 1), default=0)
-    if not widest:
+    settings = _settings(logits, rules)
+    scaled: Tensor = (logits - logits.amax(dim=1, keepdim=True)) / settings[:, :1]
+    if not any(rule.cuts(logits.shape[1]) for rule in rules):
         return scaled
-    values, columns = scaled.topk(widest)
+    return scaled.where(logits >= _floors(logits, rules, settings)[:, None], -torch.inf)
+
+
+def _floors(logits: Tensor, rules: Sequence[Rule], settings: Tensor) -> Tensor:
+    """The least logit of each row that top-k and then top-p keep."""
+    if kernels.are_available(logits.device):
+        from mercury_engines.kernels.sampling import floors
+
+        return floors(logits, settings, None)
+    size, (temperature, top_k, top_p) = logits.shape[1], settings.split(1, dim=1)
+    widest = max(min(rule.top_k or size, size) for rule in rules if rule.cuts(size))
+    values = logits.topk(widest).values
     within = torch.arange(widest, device=logits.device) < top_k
-    shares = values.where(within, -torch.inf).softmax(dim=1)
+    shares = ((values - values[:, :1]) / temperature).where(within, -torch.inf).softmax(dim=1)
     within &= (shares.cumsum(dim=1) - shares < top_p) | (top_p == 1)
-    kept = torch.zeros_like(scaled, dtype=torch.bool).scatter(1, columns, within)
-    return scaled.where(kept | ((top_k == size) & (top_p == 1)), -torch.inf)
+    least = values.where(within, torch.inf).amin(dim=1)
+    return least.where(((top_k < size) | (top_p < 1))[:, 0], -torch.inf)
+
+
+def _settings(logits: Tensor, rules: Sequence[Rule]) -> Tensor:
+    """`[rows, 3]`: temperature, top-k and top-p."""
+    size = logits.shape[1]
+    rows = [(r.temperature, min(r.top_k or size, size), r.top_p) for r in rules]
+    return beside(logits, np.array(rows, np.float32).clip(min=_TINY), torch.float32)
+
+
+def _keys(logits: Tensor, rules: Sequence[Rule]) -> Tensor:
+    """`[rows, 3]`: the halves of each key, and 1 if the row takes noise."""
+    rows = [(*noise.halves(rule.key), rule.temperature > 0) for rule in rules]
+    return beside(logits, np.array(rows, np.int32), torch.int32)

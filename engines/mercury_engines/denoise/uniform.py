@@ -13,14 +13,15 @@ from mercury_engines.denoise import pace
 from mercury_engines.denoise.block import block_needs
 from mercury_engines.denoise.constraints import allowed_next, num_passing
 from mercury_engines.denoise.method import Advance, FixedWidth, Needs, Work, context_span
-from mercury_engines.denoise.odds import odds_of
+from mercury_engines.denoise.odds import Odds, odds_table
 from mercury_engines.denoise.picks import Picks
 from mercury_engines.denoise.sampler import GREEDY, Rule, draw, masked
-from mercury_engines.denoise.steering import steering
+from mercury_engines.denoise.steering import steered, steering
 from mercury_engines.models.config import DecoderConfig
 from mercury_engines.runtime.grid import Grid
 from mercury_engines.runtime.sequence import SequenceState
 from mercury_engines.sampling import STEP_WINDOW
+from mercury_engines.tensors import beside
 
 # The reference sampler's settings.
 _STEPS, _ENTROPY_BOUND = 48, 0.1
@@ -161,16 +162,14 @@ class UniformDiffusion(FixedWidth):
         for first in range(0, len(tokens), LOGIT_ROWS):
             part = tokens[first : first + LOGIT_ROWS]
             logits = self._backend.head(hidden[first : first + len(part)])
-            for at, odds in enumerate(odds_of(logits, top, [[token] for token in part]), first):
-                sequence.logprobs[len(sequence.tokens) + at] = odds.of(tokens[at])
+            table = odds_table(logits, top, beside(logits, part)[:, None]).tolist()
+            for at, row in enumerate(table, first):
+                sequence.logprobs[len(sequence.tokens) + at] = Odds.read(row, 1, top).of(tokens[at])
 
 
 def _steered(sequence: SequenceState, logits: Tensor, guesses: list[int], first: int) -> Tensor:
     """Each row, from offset `first` of the canvas, counts the `guesses` to its left as written."""
     start = len(sequence.tokens)
-    rows = [
-        steer(logits[at - first : at - first + 1], 0)
-        for at in range(first, first + len(logits))
-        if (steer := steering(sequence, start, guesses[:at], [start + at]))
-    ]
-    return torch.cat(rows) if rows else logits
+    offsets = range(first, first + len(logits))
+    rows = [row for at in offsets for row in steering(sequence, start, guesses[:at], [start + at])]
+    return steered(logits, rows)

@@ -97,8 +97,7 @@ class Verify:
         tokens: list[int] = []
         for draft in [*drafts, None]:
             position = len(sequence.tokens) + len(tokens)
-            steer = steering(sequence, len(sequence.tokens), tokens, [position])
-            (pick,) = picks.take(1, allowed_next(sequence), steer)
+            (pick,) = picks.take(1, allowed_next(sequence))
             if (tokens or sequence.num_generated) and _may_stop(sequence, pick, rung):
                 tokens.append(int(pick.stop))
             else:
@@ -140,6 +139,12 @@ class Verify:
                 drafts=() if decision.rung == HIGH else [*drafts, 0],
                 stops=stops,
                 logprobs=sequence.sampling.logprobs,
+                # A row is read only if all the drafts before it were kept.
+                steering=[
+                    row
+                    for i in range(len(rules))
+                    for row in steering(sequence, end, drafts[:i], [end + i])
+                ],
             ),
         )
 

@@ -11,9 +11,10 @@ def are_available(device: torch.device) -> bool:
     if device.type != "cuda":
         return False
     try:
-        from mercury_engines.kernels.rows import rms_norm
+        from mercury_engines.kernels.launch import Target
+        from mercury_engines.kernels.rows import gate
 
-        rms_norm(torch.ones(1, 16, device=device), 16, None, 1e-6)
+        gate(torch.ones(1, 32, device=device), 16, False, Target.of(device, 1, 0))
     except Exception:
         return False
     return True

@@ -2,7 +2,8 @@
 
 A program takes a tile of one span's queries, with all the query heads that share a key head, so each
 key is read once. When that leaves the GPU mostly idle, the keys are split among several programs,
-whose results are then merged.
+and the last to finish merges their results. Programs find their work from the spans' lengths, so
+the launch depends only on the number of tokens, and one CUDA graph serves any batch of that size.
 """
 
 from collections.abc import Mapping
@@ -12,12 +13,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from mercury_engines.kernels.launch import Target, arrives_last, await_inputs
 from mercury_engines.models.config import AttentionConfig
 
-_MOST_SPLITS = 8
-_TILE_BYTES = (
-    16384  # Of queries, keys or values. Several fit in the shared memory of any Ampere GPU.
-)
+_MOST_SPLITS = tl.constexpr(16)
+_PROGRAMS_PER_PROCESSOR = 4  # Keys are split until there are this many.
+_FEW_TOKENS = 64  # Up to here, tiles are as short as a tensor core allows, to make more of them.
+# Of queries, keys or values. Several fit in the shared memory of any Ampere GPU.
+_TILE_BYTES = 16384
+_STAGES = 3
 # Stands for minus infinity, which would make NaN of a row with no keys.
 _FLOOR = tl.constexpr(-1e30)
 
@@ -34,38 +38,66 @@ def _absorb(q, k, v, seen, scale, peak, total, mixed):
 
 
 @triton.jit
-def _attend(
-    q, k, v, pool_k, pool_v, scales_k, scales_v, out, log_totals,
-    firsts, lengths, cached, page_table, untils, block_starts,
-    q_stride, k_stride, v_stride, table_stride, num_tokens, scale,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr,
-    WINDOW: tl.constexpr, SPLITS: tl.constexpr, SCALED: tl.constexpr,
-    TILE_ROWS: tl.constexpr, TILE_KEYS: tl.constexpr, TILE_SIZE: tl.constexpr,
-):  # fmt: skip
-    span, kv_head = tl.program_id(1) // KV_HEADS, tl.program_id(1) % KV_HEADS
-    split = tl.program_id(2)
-    first, length = tl.load(firsts + span), tl.load(lengths + span)
-    if tl.program_id(0) * TILE_ROWS >= length * GROUP:
-        return
-    num_cached = tl.load(cached + span).to(tl.int32)
+def _merged(parts, log_totals, splits, real, TILE_ROWS: tl.constexpr, TILE_SIZE: tl.constexpr):
+    """The splits' results, each weighted by its share of the softmax. They lie one after another."""
+    rows, each = tl.arange(0, TILE_ROWS), tl.arange(0, _MOST_SPLITS)[:, None]
+    logs = tl.load(log_totals + each * TILE_ROWS + rows[None, :], each < splits, other=_FLOOR)
+    peak = tl.max(logs, axis=0)
+    total = tl.sum(tl.exp(logs - peak[None, :]), axis=0)
+    mixed = tl.zeros([TILE_ROWS, TILE_SIZE], tl.float32)
+    for base in range(0, splits, 64 // TILE_ROWS):
+        for offset in tl.static_range(64 // TILE_ROWS):  # Unrolled, so that the loads overlap.
+            places = (base + offset) * TILE_ROWS + rows
+            there = real & (places < splits * TILE_ROWS)
+            weight = tl.exp(tl.load(log_totals + places, there, other=_FLOOR) - peak)
+            part = parts + places[:, None] * TILE_SIZE + tl.arange(0, TILE_SIZE)[None, :]
+            mixed += tl.load(part, there[:, None], other=0.0) * weight[:, None]
+    return mixed / total[:, None]
 
-    rows = tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS)
+
+@triton.jit(do_not_specialize=["wanted"])
+def _attend(
+    q, k, v, pool_k, pool_v, scales_k, scales_v, out, parts, log_totals, counters,
+    lengths, cached, page_table, untils, block_starts,
+    q_stride, k_stride, v_stride, wanted, scale,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr,
+    WINDOW: tl.constexpr, SPANS: tl.constexpr,
+    TILE_ROWS: tl.constexpr, TILE_KEYS: tl.constexpr, TILE_SIZE: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    """`wanted` is how many programs of one key head would fill the GPU."""
+    kv_head, spans = tl.program_id(0), tl.arange(0, SPANS)
+    all_lengths = tl.load(lengths + spans).to(tl.int32)
+    all_cached = tl.load(cached + spans).to(tl.int32)
+    all_tiles = tl.cdiv(all_lengths * GROUP, TILE_ROWS)
+    num_tiles = tl.sum(all_tiles, axis=0)
+    splits = tl.minimum(tl.maximum(wanted // num_tiles, 1), _MOST_SPLITS)
+    tile, split = tl.program_id(1) // splits, tl.program_id(1) % splits
+    if tile >= num_tiles:
+        return
+    earlier = (tl.cumsum(all_tiles, axis=0) <= tile).to(tl.int32)
+    span, first = tl.sum(earlier, axis=0), tl.sum(earlier * all_lengths, axis=0).to(tl.int64)
+    length, num_cached = tl.load(lengths + span).to(tl.int32), tl.load(cached + span).to(tl.int32)
+    page_table += tl.sum(earlier * tl.cdiv(all_cached, PAGE), axis=0)
+
+    rows = (tile - tl.sum(earlier * all_tiles, axis=0)) * TILE_ROWS + tl.arange(0, TILE_ROWS)
     real = rows < length * GROUP
     tokens, heads = first + rows // GROUP, kv_head * GROUP + rows % GROUP
-    features = tl.arange(0, TILE_SIZE)[None, :]
-    in_head = features < SIZE
-    places = (tokens * q_stride + heads * SIZE)[:, None] + features
-    queries = tl.load(q + places, real[:, None] & in_head, other=0.0)
-
     until = tl.load(untils + tokens, real, other=0).to(tl.int32)
     since = tl.zeros([TILE_ROWS], tl.int32)
     if WINDOW > 0:
         since = tl.load(block_starts + tokens, real, other=2**30).to(tl.int32) - (WINDOW - 1)
     low, high = tl.maximum(tl.min(since, axis=0), 0), tl.max(until, axis=0)
-    share = tl.cdiv(high - low, SPLITS * TILE_KEYS) * TILE_KEYS
+    share = tl.cdiv(high - low, splits * TILE_KEYS) * TILE_KEYS
     begin = low + split * share
+    if begin >= high:
+        return
     end = tl.minimum(begin + share, high)
 
+    features = tl.arange(0, TILE_SIZE)[None, :]
+    in_head = features < SIZE
+    await_inputs(PDL)
+    places = (tokens * q_stride + heads * SIZE)[:, None] + features
+    queries = tl.load(q + places, real[:, None] & in_head, other=0.0)
     peak = tl.full([TILE_ROWS], _FLOOR, tl.float32)
     total = tl.zeros([TILE_ROWS], tl.float32)
     mixed = tl.zeros([TILE_ROWS, TILE_SIZE], tl.float32)
@@ -73,12 +105,12 @@ def _attend(
     for start in range(begin, cached_end, TILE_KEYS):
         keys = start + tl.arange(0, TILE_KEYS)
         there = keys < cached_end
-        pages = tl.load(page_table + span * table_stride + keys // PAGE, there, other=0)
+        pages = tl.load(page_table + keys // PAGE, there, other=0)
         held = (pages * KV_HEADS + kv_head) * PAGE + keys % PAGE
         slots = (held * SIZE)[:, None] + features
         old_k = tl.load(pool_k + slots, there[:, None] & in_head, other=0)
         old_v = tl.load(pool_v + slots, there[:, None] & in_head, other=0)
-        if SCALED:
+        if scales_k is not None:
             old_k = old_k.to(tl.float32) * tl.load(scales_k + held, there, other=0.0)[:, None]
             old_v = old_v.to(tl.float32) * tl.load(scales_v + held, there, other=0.0)[:, None]
         peak, total, mixed = _absorb(
@@ -86,7 +118,7 @@ def _attend(
             there[None, :] & (keys[None, :] < until[:, None]) & (keys[None, :] >= since[:, None]),
             scale, peak, total, mixed,
         )  # fmt: skip
-    for start in range(tl.maximum(begin, num_cached), end, TILE_KEYS):
+    for start in tl.range(tl.maximum(begin, num_cached), end, TILE_KEYS, num_stages=2):
         keys = start + tl.arange(0, TILE_KEYS)
         there = keys < end
         own, columns = (first + keys - num_cached)[:, None], kv_head * SIZE + features
@@ -99,35 +131,19 @@ def _attend(
         )  # fmt: skip
 
     total = tl.where(total == 0, 1.0, total)  # This split held no key that the row sees.
-    targets = (split * num_tokens + tokens) * (KV_HEADS * GROUP) + heads
-    result = (mixed / total[:, None]).to(out.dtype.element_ty)
-    tl.store(out + targets[:, None] * SIZE + features, result, real[:, None] & in_head)
-    if SPLITS > 1:
-        tl.store(log_totals + targets, peak + tl.log(total), real)
-
-
-@triton.jit
-def _merge(
-    parts, log_totals, out, num_rows,
-    SPLITS: tl.constexpr, SIZE: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_SIZE: tl.constexpr,
-):  # fmt: skip
-    rows = tl.program_id(0).to(tl.int64) * TILE_ROWS + tl.arange(0, TILE_ROWS)
-    features = tl.arange(0, TILE_SIZE)[None, :]
-    real = rows < num_rows
-    inside = real[:, None] & (features < SIZE)
-    peak = tl.full([TILE_ROWS], _FLOOR, tl.float32)
-    total = tl.zeros([TILE_ROWS], tl.float32)
-    mixed = tl.zeros([TILE_ROWS, TILE_SIZE], tl.float32)
-    for split in tl.static_range(SPLITS):
-        sources = split * num_rows + rows
-        log_total = tl.load(log_totals + sources, real, other=0.0)
-        new_peak = tl.maximum(peak, log_total)
-        fade, weight = tl.exp(peak - new_peak), tl.exp(log_total - new_peak)
-        part = tl.load(parts + sources[:, None] * SIZE + features, inside, other=0.0)
-        mixed = mixed * fade[:, None] + part * weight[:, None]
-        peak, total = new_peak, total * fade + weight
-    result = (mixed / total[:, None]).to(out.dtype.element_ty)
-    tl.store(out + rows[:, None] * SIZE + features, result, inside)
+    mixed /= total[:, None]
+    targets = out + ((tokens * (KV_HEADS * GROUP) + heads) * SIZE)[:, None] + features
+    if high - low <= share:
+        tl.store(targets, mixed.to(out.dtype.element_ty), real[:, None] & in_head)
+    else:
+        used, slot = tl.cdiv(high - low, share), kv_head * wanted + tile * splits
+        parts, log_totals = parts + slot * (TILE_ROWS * TILE_SIZE), log_totals + slot * TILE_ROWS
+        mine = split * TILE_ROWS + tl.arange(0, TILE_ROWS)
+        tl.store(parts + mine[:, None] * TILE_SIZE + features, mixed, real[:, None])
+        tl.store(log_totals + mine, peak + tl.log(total))
+        if arrives_last(counters + slot, used):
+            merged = _merged(parts, log_totals, used, real, TILE_ROWS, TILE_SIZE)
+            tl.store(targets, merged.to(out.dtype.element_ty), real[:, None] & in_head)
 
 
 def paged_attention(
@@ -137,30 +153,28 @@ def paged_attention(
     pool: tuple[Tensor, Tensor],
     packed: Mapping[str, Tensor],
     config: AttentionConfig,
-    processors: int,
+    target: Target,
     scales: tuple[Tensor, Tensor] | None = None,
 ) -> Tensor:
-    """Rotated `[tokens, heads * head_size]`, laid out by `packing.pack`. Rows of padding are undefined."""
-    spans, queries = packed["pad"].shape
-    size, group = config.head_size, config.num_heads // config.num_kv_heads
+    """Rotated `[tokens, heads * head_size]`, laid out by `pack_ragged`. Rows of padding are undefined."""
+    spans, kv_heads = len(packed["length"]), config.num_kv_heads
+    size, group = config.head_size, config.num_heads // kv_heads
     tile_size = max(16, triton.next_power_of_2(size))
     tile_keys = max(16, min(64, _TILE_BYTES // (tile_size * q.element_size())))
-    tile_rows = max(16, min(tile_keys, triton.next_power_of_2(queries * group)))
-    grid = (triton.cdiv(queries * group, tile_rows), spans * config.num_kv_heads)
-    splits = min(_MOST_SPLITS, triton.next_power_of_2(triton.cdiv(processors, grid[0] * grid[1])))
+    tile_rows = 16 if len(q) <= _FEW_TOKENS else tile_keys
+    most_tiles = len(q) * group // tile_rows + min(spans, len(q))
+    wanted = triton.cdiv(_PROGRAMS_PER_PROCESSOR * target.processors, kv_heads)
+    wanted = min(wanted, most_tiles * _MOST_SPLITS.value)
 
-    out = parts = log_totals = torch.empty(q.shape, dtype=q.dtype, device=q.device)
-    rows = len(q) * config.num_heads
-    if splits > 1:
-        parts = q.new_empty((splits, rows, size), dtype=torch.float32)
-        log_totals = q.new_empty((splits, rows), dtype=torch.float32)
-    _attend[*grid, splits](
-        q, k, v, *pool, *(scales or pool), parts, log_totals,
-        *(packed[name] for name in ("first", "length", "cached", "page_table", "until", "block_start")),
-        q.stride(0), k.stride(0), v.stride(0), packed["page_table"].stride(0), len(q), config.scale,
-        config.num_kv_heads, group, size, pool[0].shape[2], config.window or 0, splits, scales is not None,
-        tile_rows, tile_keys, tile_size, num_stages=2,
+    out = q.new_empty(q.shape)
+    parts = q.new_empty((kv_heads, wanted, tile_rows, tile_size), dtype=torch.float32)
+    log_totals = q.new_empty((kv_heads, wanted, tile_rows), dtype=torch.float32)
+    _attend[kv_heads, max(most_tiles, wanted)](
+        q, k, v, *pool, *(scales or (None, None)), out, parts, log_totals, target.counters,
+        packed["length"], packed["cached"], packed["page_table"], packed["until"],
+        packed["block_start"] if config.window else None,
+        q.stride(0), k.stride(0), v.stride(0), wanted, config.scale,
+        kv_heads, group, size, pool[0].shape[2], config.window or 0, spans,
+        tile_rows, tile_keys, tile_size, num_stages=_STAGES, **target.options,
     )  # fmt: skip
-    if splits > 1:
-        _merge[(triton.cdiv(rows, 16),)](parts, log_totals, out, rows, splits, size, 16, tile_size)
     return out

@@ -1,4 +1,4 @@
-"""Every chosen expert's product in one launch, with shapes that do not depend on the routing."""
+"""Routes rows to experts and back, with shapes that do not depend on the routing."""
 
 from typing import NamedTuple
 
@@ -7,62 +7,150 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-_TILE_OUTPUTS, _TILE_INPUTS = 64, 64
+from mercury_engines.kernels.launch import Target, await_inputs
+from mercury_engines.models.config import MoeConfig
+
+_TILE = 512
+
+
+@triton.jit
+def _route(
+    logits, bias, gains, experts, weights, scale,
+    EXPERTS: tl.constexpr, TOP_K: tl.constexpr, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr,
+    SIGMOID: tl.constexpr, NORMALISE: tl.constexpr, TILE: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    row, ids = tl.program_id(0), tl.arange(0, TILE)
+    real = ids < EXPERTS
+    await_inputs(PDL)
+    scores = tl.load(logits + row * EXPERTS + ids, real, other=float("-inf"))
+    scores = tl.sigmoid(scores) if SIGMOID else tl.softmax(scores)
+    ranking = scores
+    if bias is not None:
+        ranking += tl.load(bias + ids, real, other=0.0)
+    # Rows of padding may hold NaN, and must still name experts that exist.
+    ranking = tl.where(real & (ranking == ranking), ranking, float("-inf"))
+    if TOP_GROUPS < GROUPS:  # A group is as good as its two best experts.
+        groups, merits = ids // (EXPERTS // GROUPS), tl.full([TILE], float("-inf"), tl.float32)
+        for group in range(GROUPS):
+            members = tl.where(groups == group, ranking, float("-inf"))
+            best, at = tl.max(members, axis=0, return_indices=True)
+            second = tl.max(tl.where(ids == at, float("-inf"), members), axis=0)
+            merits = tl.where(groups == group, best + second, merits)
+        kept = ids < 0
+        for _ in range(TOP_GROUPS):
+            kept |= groups == tl.argmax(tl.where(kept, float("-inf"), merits), axis=0) // (
+                EXPERTS // GROUPS
+            )
+        ranking = tl.where(kept, ranking, float("-inf"))
+    ranks = tl.full([TILE], TOP_K, tl.int32)
+    for rank in range(TOP_K):
+        best = tl.max(ranking, axis=0)
+        at = tl.min(tl.where((ranking == best) & (ranks == TOP_K), ids, TILE), axis=0)
+        ranks = tl.where(ids == at, rank, ranks)
+        ranking = tl.where(ids == at, float("-inf"), ranking)
+    chosen = ranks < TOP_K
+    if NORMALISE:
+        scores /= tl.sum(tl.where(chosen, scores, 0.0), axis=0)
+    if gains is not None:
+        scores *= tl.load(gains + ids, real, other=0.0)
+    tl.store(experts + row * TOP_K + ranks, ids, chosen)
+    tl.store(weights + row * TOP_K + ranks, scores * scale, chosen)
+
+
+def route(
+    logits: Tensor, bias: Tensor | None, gains: Tensor | None, moe: MoeConfig, target: Target
+) -> tuple[Tensor, Tensor]:
+    """As `TorchOps.route`, from the router's fp32 logits."""
+    weights = logits.new_empty((len(logits), moe.top_k))
+    experts = torch.empty_like(weights, dtype=torch.int32)
+    _route[(len(logits),)](
+        logits, bias, gains, experts, weights, moe.scale,
+        moe.num_experts, moe.top_k, moe.num_groups, moe.top_groups, moe.sigmoid, moe.normalise,
+        triton.next_power_of_2(moe.num_experts), num_warps=1, **target.options,
+    )  # fmt: skip
+    return experts, weights
 
 
 class Tiles(NamedTuple):
-    """Rows sorted by expert, cut into tiles of one expert each. Spare tiles are empty."""
+    """The choices sorted by expert, cut into tiles of one expert each. Spare tiles are empty."""
 
-    order: Tensor
-    """For each sorted row, its place among the flattened choices."""
+    sources: Tensor
+    """For each sorted choice, the row that made it."""
+    places: Tensor
+    """`[rows, top_k]`: where each choice lies once sorted."""
     experts: Tensor
     begins: Tensor
     ends: Tensor
     size: int
 
 
-def tile_by_expert(choices: Tensor, num_experts: int) -> Tiles:
-    ranked, order = choices.flatten().sort(stable=True)
-    size = 16 if len(ranked) <= 16 * num_experts else 64
-    edges = torch.searchsorted(ranked, torch.arange(num_experts + 1, device=ranked.device))
-    counts = (edges.diff() + size - 1) // size
-    tiles_until = counts.cumsum(dim=0)
-    tiles = torch.arange(len(ranked) // size + min(num_experts, len(ranked)), device=ranked.device)
-    experts = torch.searchsorted(tiles_until, tiles, right=True).clamp(max=num_experts - 1)
-    begins = edges[experts] + (tiles - (tiles_until - counts)[experts]) * size
-    return Tiles(order, experts, begins, edges[experts + 1], size)
+@triton.jit(do_not_specialize=["count", "num_tiles"])
+def _tile_by_expert(
+    choices, sources, places, experts, begins, ends, count, num_tiles,
+    TOP_K: tl.constexpr, SIZE: tl.constexpr, BINS: tl.constexpr, TILE: tl.constexpr,
+    PDL: tl.constexpr,
+):  # fmt: skip
+    """A counting sort, with a program for each expert."""
+    expert, bins, along = tl.program_id(0), tl.arange(0, BINS), tl.arange(0, TILE)
+    await_inputs(PDL)
+    counts = tl.zeros([BINS], tl.int32)
+    for start in range(0, count, TILE):
+        counts += tl.histogram(
+            tl.load(choices + start + along, start + along < count, other=0), BINS
+        )
+    counts -= tl.where(bins == 0, tl.cdiv(count, TILE) * TILE - count, 0)
+    begin = tl.sum(tl.where(bins < expert, counts, 0), axis=0)
+    end = begin + tl.sum(tl.where(bins == expert, counts, 0), axis=0)
+    first = tl.sum(tl.where(bins < expert, tl.cdiv(counts, SIZE), 0), axis=0)
+    last = tl.where(expert == tl.num_programs(0) - 1, num_tiles, first + tl.cdiv(end - begin, SIZE))
+    for start in range(first, last, TILE):
+        tiles = start + along
+        tl.store(experts + tiles, expert, tiles < last)
+        tl.store(begins + tiles, begin + (tiles - first) * SIZE, tiles < last)
+        tl.store(ends + tiles, end, tiles < last)
+    for start in range(0, count, TILE):
+        own = tl.load(choices + start + along, start + along < count, other=-1) == expert
+        sorted_at = begin + tl.cumsum(own.to(tl.int32), axis=0) - 1
+        tl.store(places + start + along, sorted_at, own)
+        tl.store(sources + sorted_at, (start + along) // TOP_K, own)
+        begin += tl.sum(own.to(tl.int32), axis=0)
+
+
+def tile_by_expert(choices: Tensor, num_experts: int, target: Target) -> Tiles:
+    """`choices` is int32 `[rows, top_k]`."""
+    count = choices.numel()
+    size = 16 if count <= 16 * num_experts else 64
+    num_tiles = count // size + min(num_experts, count)
+    shapes = ((count,), choices.shape, *[(num_tiles,)] * 3)
+    sources, places, experts, begins, ends = map(choices.new_empty, shapes)
+    _tile_by_expert[(num_experts,)](
+        choices, sources, places, experts, begins, ends, count, num_tiles,
+        choices.shape[1], size, max(32, triton.next_power_of_2(num_experts)), _TILE,
+        num_warps=8, **target.options,
+    )  # fmt: skip
+    return Tiles(sources, places, experts, begins, ends, size)
 
 
 @triton.jit
-def _grouped_linear(
-    x, weights, out, experts, begins, ends, row_stride,
-    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
-    TILE_ROWS: tl.constexpr, TILE_OUTPUTS: tl.constexpr, TILE_INPUTS: tl.constexpr,
+def _combine(
+    made, places, weights, out,
+    TOP_K: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    tile = tl.program_id(0)
-    begin, end = tl.load(begins + tile), tl.load(ends + tile)
-    if begin >= end:
-        return
-    rows = (begin + tl.arange(0, TILE_ROWS))[:, None]
-    outputs = (tl.program_id(1) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS))[None, :]
-    matrix = weights + (tl.load(experts + tile) * OUTPUTS + outputs) * INPUTS
-    total = tl.zeros([TILE_ROWS, TILE_OUTPUTS], tl.float32)
-    for start in range(0, INPUTS, TILE_INPUTS):
-        inputs = start + tl.arange(0, TILE_INPUTS)
-        across, down = inputs[None, :], inputs[:, None]
-        left = tl.load(x + rows * row_stride + across, (rows < end) & (across < INPUTS), other=0.0)
-        right = tl.load(matrix + down, (outputs < OUTPUTS) & (down < INPUTS), other=0.0)
-        total += tl.dot(left, right, input_precision="ieee")
-    inside = (rows < end) & (outputs < OUTPUTS)
-    tl.store(out + rows * OUTPUTS + outputs, total.to(out.dtype.element_ty), inside)
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
+    await_inputs(PDL)
+    total = tl.zeros([TILE], tl.float32)
+    for rank in tl.static_range(TOP_K):
+        source = made + tl.load(places + row * TOP_K + rank).to(tl.int64) * WIDTH + columns
+        part = tl.load(source, columns < WIDTH, other=0.0).to(tl.float32)
+        total += part * tl.load(weights + row * TOP_K + rank)
+    tl.store(out + row * WIDTH + columns, total.to(out.dtype.element_ty), columns < WIDTH)
 
 
-def grouped_linear(x: Tensor, weights: Tensor, tiles: Tiles) -> Tensor:
-    """Sorted `[rows, inputs]` times each row's own of `[experts, outputs, inputs]`."""
-    _, outputs, inputs = weights.shape
-    out = x.new_empty((len(x), outputs))
-    _grouped_linear[len(tiles.experts), triton.cdiv(outputs, _TILE_OUTPUTS)](
-        x, weights, out, tiles.experts, tiles.begins, tiles.ends, x.stride(0),
-        outputs, inputs, tiles.size, _TILE_OUTPUTS, _TILE_INPUTS,
-    )  # fmt: skip
+def combine(made: Tensor, tiles: Tiles, weights: Tensor, target: Target) -> Tensor:
+    """Each row's weighted sum of its experts, in a fixed order: atomic adds would round by chance."""
+    (rows, top_k), width = weights.shape, made.shape[1]
+    out = made.new_empty((rows, width))
+    _combine[rows, triton.cdiv(width, _TILE)](
+        made, tiles.places, weights, out, top_k, width, _TILE, **target.options
+    )
     return out

@@ -1,73 +1,156 @@
-"""Norms and rotations of packed rows, each in one launch. Inputs may be slices of wider rows."""
+"""Norms, gates and rotations of packed rows, each in one launch. Inputs may be slices of wider rows."""
 
-import torch
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
-_TILE = 4096  # Elements that one program holds, unless a single run is longer.
+from mercury_engines.kernels.launch import Target, await_inputs
+
+_NORM_TILE = 4096  # Elements that one program holds, unless a single run is longer.
+_GATE_TILE = 1024
 
 
 @triton.jit
 def _rms_norm(
-    x, weight, out, row_stride, eps,
+    x, update, weight, total, out, x_stride, update_stride, eps,
     RUNS: tl.constexpr, SIZE: tl.constexpr, TILE_RUNS: tl.constexpr, TILE_SIZE: tl.constexpr,
-    WEIGHTED: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     runs = tl.program_id(1) * TILE_RUNS + tl.arange(0, TILE_RUNS)
-    features = tl.arange(0, TILE_SIZE)
-    columns = runs[:, None] * SIZE + features[None, :]
-    inside = (runs < RUNS)[:, None] & (features < SIZE)[None, :]
-    values = tl.load(x + row * row_stride + columns, inside, other=0.0).to(tl.float32)
-    values /= tl.sqrt(tl.sum(values * values, axis=1) / SIZE + eps)[:, None]
-    if WEIGHTED:
-        values *= tl.load(weight + features, features < SIZE, other=0.0).to(tl.float32)[None, :]
+    features = tl.arange(0, TILE_SIZE)[None, :]
+    columns = runs[:, None] * SIZE + features
+    inside = (runs < RUNS)[:, None] & (features < SIZE)
+    gains = 1.0
+    if weight is not None:
+        gains = tl.load(weight + features, features < SIZE, other=0.0).to(tl.float32)
+    await_inputs(PDL)
+    values = tl.load(x + row * x_stride + columns, inside, other=0.0).to(tl.float32)
+    if update is not None:
+        values += tl.load(update + row * update_stride + columns, inside, other=0.0).to(tl.float32)
+        tl.store(total + row * (RUNS * SIZE) + columns, values.to(total.dtype.element_ty), inside)
+    values *= tl.rsqrt(tl.sum(values * values, axis=1) / SIZE + eps)[:, None] * gains
     tl.store(out + row * (RUNS * SIZE) + columns, values.to(out.dtype.element_ty), inside)
 
 
-def rms_norm(x: Tensor, size: int, weight: Tensor | None, eps: float) -> Tensor:
-    """Over each run of `size` features of `[rows, runs * size]`."""
-    out = torch.empty(x.shape, dtype=x.dtype, device=x.device)
+def rms_norm(
+    x: Tensor,
+    size: int,
+    weight: Tensor | None,
+    eps: float,
+    target: Target,
+    update: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`x + update`, and its norm over each run of `size` features of `[rows, runs * size]`."""
+    out, total = x.new_empty(x.shape), x if update is None else x.new_empty(x.shape)
     runs, tile_size = x.shape[1] // size, triton.next_power_of_2(size)
-    tile_runs = min(triton.next_power_of_2(runs), max(1, _TILE // tile_size))
+    tile_runs = min(triton.next_power_of_2(runs), max(1, _NORM_TILE // tile_size))
     _rms_norm[len(x), triton.cdiv(runs, tile_runs)](
-        x, x if weight is None else weight, out, x.stride(0), eps,
-        runs, size, tile_runs, tile_size, weight is not None,
+        x, update, weight, total, out, x.stride(0), 0 if update is None else update.stride(0), eps,
+        runs, size, tile_runs, tile_size, num_warps=8, **target.options,
     )  # fmt: skip
+    return total, out
+
+
+@triton.jit
+def _gate(
+    x, out, stride, SIZE: tl.constexpr, GELU: tl.constexpr, TILE: tl.constexpr, PDL: tl.constexpr
+):
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
+    await_inputs(PDL)
+    gate = tl.load(x + row * stride + columns, columns < SIZE, other=0.0).to(tl.float32)
+    up = tl.load(x + row * stride + SIZE + columns, columns < SIZE, other=0.0).to(tl.float32)
+    # GELU's tanh approximation, since (1 + tanh z) / 2 is the sigmoid of 2z.
+    slope = 1.5957691216 * (gate + 0.044715 * gate * gate * gate) if GELU else gate
+    gated = gate * tl.sigmoid(slope) * up
+    tl.store(out + row * SIZE + columns, gated.to(out.dtype.element_ty), columns < SIZE)
+
+
+def gate(gate_up: Tensor, size: int, gelu: bool, target: Target) -> Tensor:
+    """As `Ops.gate`."""
+    out = gate_up.new_empty((len(gate_up), size))
+    _gate[len(out), triton.cdiv(size, _GATE_TILE)](
+        gate_up, out, gate_up.stride(0), size, gelu, _GATE_TILE, **target.options
+    )
     return out
+
+
+class HeadNorms(NamedTuple):
+    query: Tensor
+    key: Tensor
+    eps: float
+
+
+@triton.jit
+def _rotated(
+    source, inside, weight, eps, cos, sin, SIZE: tl.constexpr, PAIRS: tl.constexpr, features
+):
+    """`source` points at the starts of heads, and `cos` and `sin` at the row's angles."""
+    turns, leads = features < 2 * PAIRS, features < PAIRS
+    partners = features + tl.where(leads, PAIRS, -PAIRS)
+    pairs = tl.where(leads, features, partners)
+    own = tl.load(source + features, inside, other=0.0).to(tl.float32)
+    other = tl.load(source + partners, inside & turns, other=0.0).to(tl.float32)
+    if weight is not None:
+        gain = tl.rsqrt(tl.sum(own * own, axis=1) / SIZE + eps)[:, None]
+        own *= gain * tl.load(weight + features, features < SIZE, other=0.0).to(tl.float32)
+        other *= gain * tl.load(weight + partners, turns, other=0.0).to(tl.float32)
+    other *= tl.load(sin + pairs, turns, other=0.0) * tl.where(leads, -1.0, 1.0)
+    return own * tl.load(cos + pairs, turns, other=1.0) + other
 
 
 @triton.jit
 def _rotate(
-    x, cos, sin, out, row_stride,
-    HEADS: tl.constexpr, SIZE: tl.constexpr, PAIRS: tl.constexpr,
-    TILE_HEADS: tl.constexpr, TILE_SIZE: tl.constexpr,
+    q, k, v, q_weight, k_weight, cos, sin, query_gain, out, kv,
+    q_stride, k_stride, v_stride, kv_stride, eps,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, PAIRS: tl.constexpr,
+    TILE_GROUP: tl.constexpr, TILE_SIZE: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    row = tl.program_id(0).to(tl.int64)
-    heads = tl.program_id(1) * TILE_HEADS + tl.arange(0, TILE_HEADS)
-    features = tl.arange(0, TILE_SIZE)
-    turns, leads = features < 2 * PAIRS, features < PAIRS
-    pair = row * PAIRS + tl.where(leads, features, features - PAIRS)
-    own_share = tl.load(cos + pair, turns, other=1.0)
-    other_share = tl.load(sin + pair, turns, other=0.0) * tl.where(leads, -1.0, 1.0)
-
-    columns = heads[:, None] * SIZE + features[None, :]
-    inside = (heads < HEADS)[:, None] & (features < SIZE)[None, :]
-    source = x + row * row_stride + columns
-    own = tl.load(source, inside, other=0.0).to(tl.float32)
-    partner = source + tl.where(leads, PAIRS, -PAIRS)[None, :]
-    other = tl.load(partner, inside & turns[None, :], other=0.0).to(tl.float32)
-    rotated = own * own_share[None, :] + other * other_share[None, :]
-    tl.store(out + row * (HEADS * SIZE) + columns, rotated.to(out.dtype.element_ty), inside)
-
-
-def rotate(x: Tensor, cos: Tensor, sin: Tensor, head_size: int) -> Tensor:
-    """As `torch_ops.rotate`, for `[rows, heads * head_size]` and fp32 angles `[rows, pairs]`."""
-    out = torch.empty(x.shape, dtype=x.dtype, device=x.device)
-    heads, tile_size = x.shape[1] // head_size, triton.next_power_of_2(head_size)
-    tile_heads = min(triton.next_power_of_2(heads), max(1, _TILE // 4 // tile_size))
-    _rotate[len(x), triton.cdiv(heads, tile_heads)](
-        x, cos, sin, out, x.stride(0), heads, head_size, cos.shape[1], tile_heads, tile_size
+    """A program takes one token's key head, and the query heads that share it."""
+    row, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    members, features = tl.arange(0, TILE_GROUP)[:, None], tl.arange(0, TILE_SIZE)[None, :]
+    starts, start = (kv_head * GROUP + members) * SIZE, kv_head * SIZE
+    in_head = features < SIZE
+    inside = (members < GROUP) & in_head
+    cos, sin = cos + row * PAIRS, sin + row * PAIRS
+    await_inputs(PDL)
+    values = tl.load(v + row * v_stride + start + features, in_head)
+    keys = _rotated(
+        k + row * k_stride + start, in_head, k_weight, eps, cos, sin, SIZE, PAIRS, features
     )
+    queries = _rotated(
+        q + row * q_stride + starts, inside, q_weight, eps, cos, sin, SIZE, PAIRS, features
+    )
+    if query_gain is not None:
+        queries *= tl.load(query_gain + row)
+    tl.store(
+        out + row * (KV_HEADS * GROUP * SIZE) + starts + features, queries.to(values.dtype), inside
+    )
+    tl.store(kv + row * kv_stride + start + features, keys.to(values.dtype), in_head)
+    tl.store(kv + row * kv_stride + KV_HEADS * SIZE + start + features, values, in_head)
+
+
+def rotate(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    kv: Tensor,
+    rotation: tuple[Tensor, Tensor, Tensor | None],
+    head_size: int,
+    norms: HeadNorms | None,
+    target: Target,
+) -> Tensor:
+    """Norms and rotates each head of q and k. Returns q, and writes k and v side by side into `kv`."""
+    out = q.new_empty(q.shape)
+    kv_heads, group = k.shape[1] // head_size, q.shape[1] // k.shape[1]
+    q_weight, k_weight, eps = norms or (None, None, 0.0)
+    _rotate[len(q), kv_heads](
+        q, k, v, q_weight, k_weight, *rotation, out, kv,
+        q.stride(0), k.stride(0), v.stride(0), kv.stride(0), eps,
+        kv_heads, group, head_size, rotation[0].shape[1],
+        triton.next_power_of_2(group), triton.next_power_of_2(head_size),
+        num_warps=2, **target.options,
+    )  # fmt: skip
     return out

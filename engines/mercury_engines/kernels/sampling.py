@@ -1,13 +1,16 @@
-"""The sampler's noise and argmax in one read of the logits, where torch would take twenty."""
+"""The sampler on a GPU: top-k and top-p without a sort, and a draw in one read of the logits."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from mercury_engines.denoise import noise
 
+MEASURES = ("token", "best_logit", "confidence", "entropy", "margin")
 _TILE = 4096
+_SEARCH_TILE = 8192
+_PARTS = tl.constexpr(9)
+_INF = tl.constexpr(float("inf"))
 _MIX_A, _MIX_B = tl.constexpr(noise.MIX_A), tl.constexpr(noise.MIX_B)
 
 
@@ -18,28 +21,171 @@ def _mixed(bits, MULTIPLIER: tl.constexpr):
 
 
 @triton.jit
-def _noisy_argmax(scaled, spread_ids, keys, peaks, winners, size, TILE: tl.constexpr):
-    row, tile = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    columns = tile * TILE + tl.arange(0, TILE)
-    high, low = tl.load(keys + 3 * row), tl.load(keys + 3 * row + 1)
-    bits = _mixed(tl.load(spread_ids + columns, columns < size, other=0) ^ high, _MIX_A)
-    bits = _mixed(bits + low, _MIX_B)
+def _gumbel(ids, high, low):
+    """As `noise.gumbel`."""
+    bits = _mixed(_mixed(_mixed(ids, _MIX_B) ^ high, _MIX_A) + low, _MIX_B)
     small = tl.abs(bits.to(tl.float32)) * 2.0**-31
     small = tl.minimum(tl.maximum(small, 2.0**-32), 1 - 2.0**-24)
     # -log(1 - small), by its series where the subtraction would lose the digits that matter.
     series = small * (1 + small * (1 / 2 + small * (1 / 3 + small * (1 / 4 + small / 5))))
-    gumbel = -tl.log(tl.where(small < 1 / 16, series, -tl.log(1 - small)))
-    scores = tl.load(scaled + row * size + columns, columns < size, other=float("-inf"))
-    scores += gumbel * tl.load(keys + 3 * row + 2)
-    place = row * tl.num_programs(1) + tile
-    tl.store(peaks + place, tl.max(scores, axis=0))
-    tl.store(winners + place, tl.minimum(tile * TILE + tl.argmax(scores, axis=0), size - 1))
+    return -tl.log(tl.where(small < 1 / 16, series, -tl.log(1 - small)))
 
 
-def noisy_argmax(scaled: Tensor, spread_ids: Tensor, keys: Tensor) -> Tensor:
-    """`keys` is int32 `[rows, 3]`: the halves of each row's key, and 1 if the row takes noise."""
-    rows, size = scaled.shape
-    grid = (rows, triton.cdiv(size, _TILE))
-    peaks, winners = scaled.new_empty(grid), scaled.new_empty(grid, dtype=torch.int64)
-    _noisy_argmax[grid](scaled.contiguous(), spread_ids, keys, peaks, winners, size, _TILE)
-    return winners.gather(1, peaks.argmax(dim=1, keepdim=True))[:, 0]
+@triton.jit
+def _around(logits, size, banned, pivot, peak, sharpness, TILE: tl.constexpr):
+    """The weight of the logits from `pivot` up, the least of those, and the greatest of the rest.
+
+    A logit's weight is `exp(sharpness * (logit - peak))`, so with a sharpness of 0 it counts them.
+    """
+    weight, above = tl.zeros([TILE], tl.float32), tl.full([TILE], _INF, tl.float32)
+    below = -above
+    for start in range(0, size, TILE):
+        ids = start + tl.arange(0, TILE)
+        values = tl.load(logits + ids, ids < size, other=-_INF)
+        values = tl.where((values > -_INF) & (ids != banned), values, -_INF)
+        is_above = (values >= pivot) & (values > -_INF)
+        weight += tl.where(is_above, tl.exp((values - peak) * sharpness), 0.0)
+        above = tl.minimum(above, tl.where(is_above, values, _INF))
+        below = tl.maximum(below, tl.where(is_above, -_INF, values))
+    return tl.sum(weight, axis=0), tl.min(above, axis=0), tl.max(below, axis=0)
+
+
+@triton.jit
+def _search(logits, size, banned, low, peak, sharpness, wanted, TILE: tl.constexpr):
+    """The greatest logit from which the weight is `wanted` or more, by bisection.
+
+    Both ends move to logits that occur, so it is done in few turns where those are sparse.
+    """
+    high = peak
+    while low < high:
+        middle = 0.5 * low + 0.5 * high
+        pivot = tl.where(middle > low, middle, high)
+        weight, above, below = _around(logits, size, banned, pivot, peak, sharpness, TILE)
+        low, high = tl.where(weight >= wanted, above, low), tl.where(weight >= wanted, high, below)
+    return low
+
+
+@triton.jit(do_not_specialize=["banned"])
+def _floors(logits, settings, out, size, banned, TILE: tl.constexpr):
+    row = tl.program_id(0).to(tl.int64)
+    logits += row * size
+    temperature, top_k = tl.load(settings + 3 * row), tl.load(settings + 3 * row + 1)
+    top_p = tl.load(settings + 3 * row + 2)
+    floor = tl.full([], -_INF, tl.float32)
+    if (top_k < size) | (top_p < 1):
+        _, _, peak = _around(logits, size, banned, _INF, 0.0, 0.0, TILE)
+        total, floor, _ = _around(logits, size, banned, -_INF, peak, 1 / temperature, TILE)
+        if top_k < size:
+            floor = _search(logits, size, banned, floor, peak, 0.0, top_k, TILE)
+            total, _, _ = _around(logits, size, banned, floor, peak, 1 / temperature, TILE)
+        if top_p < 1:
+            floor = _search(logits, size, banned, floor, peak, 1 / temperature, top_p * total, TILE)
+    tl.store(out + row, floor)
+
+
+def floors(logits: Tensor, settings: Tensor, banned: int | None) -> Tensor:
+    """The least logit of each row that top-k and then top-p keep.
+
+    `settings` is fp32 `[rows, 3]`: a temperature above 0, top-k and top-p.
+    """
+    out = logits.new_empty(len(logits))
+    _floors[(len(logits),)](
+        logits.contiguous(), settings, out, logits.shape[1], -1 if banned is None else banned,
+        min(_SEARCH_TILE, triton.next_power_of_2(logits.shape[1])), num_warps=32,
+    )  # fmt: skip
+    return out
+
+
+@triton.jit
+def _behind(values, peak, temperature):
+    """`(values - peak) / temperature`, and minus infinity where both are."""
+    return tl.where(values > -_INF, (values - peak) / temperature, -_INF)
+
+
+@triton.jit(do_not_specialize=["banned", "tempered"])
+def _draw_tiles(logits, settings, keys, floors, parts, size, banned, tempered, TILE: tl.constexpr):
+    row, tile = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    ids = tile * TILE + tl.arange(0, TILE)
+    values = tl.load(logits + row * size + ids, ids < size, other=-_INF)
+    temperature, is_hot = tl.load(settings + 3 * row), tl.load(keys + 3 * row + 2) > 0
+    kept = tl.where(ids == banned, -_INF, values)
+    if floors is not None:
+        kept = tl.where(kept >= tl.load(floors + row), kept, -_INF)
+    kept_peak = tl.max(kept, axis=0)
+    scores = _behind(kept, kept_peak, temperature)
+    if is_hot:
+        scores += _gumbel(ids, tl.load(keys + 3 * row), tl.load(keys + 3 * row + 1))
+    score, winner = tl.max(scores, axis=0, return_indices=True)
+    winner = tl.minimum(tile * TILE + winner, size - 1)
+
+    is_tempered = is_hot & (tempered > 0)
+    measured = tl.where(is_tempered, kept, values)
+    peak, at = tl.max(measured, axis=0, return_indices=True)
+    logs = _behind(measured, peak, tl.where(is_tempered, temperature, 1.0))
+    parts += (row * tl.num_programs(1) + tile) * _PARTS
+    tl.store(parts, tl.max(tl.where(values == values, values, _INF), axis=0))
+    tl.store(parts + 1, kept_peak)
+    tl.store(parts + 2, score)
+    tl.store(parts + 3, winner.to(tl.float32))
+    tl.store(parts + 4, tl.load(logits + row * size + winner))
+    tl.store(parts + 5, peak)
+    tl.store(parts + 6, tl.max(tl.where(ids == tile * TILE + at, -_INF, measured), axis=0))
+    tl.store(parts + 7, tl.sum(tl.exp(logs), axis=0))
+    tl.store(parts + 8, tl.sum(tl.where(logs > -_INF, tl.exp(logs) * logs, 0.0), axis=0))
+
+
+@triton.jit(do_not_specialize=["tempered"])
+def _draw_rows(parts, settings, keys, out, num_tiles, tempered, TILE: tl.constexpr):
+    row, tiles = tl.program_id(0), tl.arange(0, TILE)
+    parts += row * num_tiles * _PARTS
+    each, real = parts + tiles * _PARTS, tiles < num_tiles
+    temperature = tl.load(settings + 3 * row)
+    kept_peaks = tl.load(each + 1, real, other=-_INF)
+    scores = tl.load(each + 2, real, other=-_INF)
+    scores += _behind(kept_peaks, tl.max(kept_peaks, axis=0), temperature)
+    won = parts + tl.minimum(tl.argmax(scores, axis=0), num_tiles - 1) * _PARTS
+
+    temperature = tl.where((tl.load(keys + 3 * row + 2) > 0) & (tempered > 0), temperature, 1.0)
+    peaks = tl.load(each + 5, real, other=-_INF)
+    peak, at = tl.max(peaks, axis=0, return_indices=True)
+    second = tl.max(tl.where(tiles == at, tl.load(each + 6, real, other=-_INF), peaks), axis=0)
+    shifts, totals = _behind(peaks, peak, temperature), tl.load(each + 7, real, other=0.0)
+    total = tl.sum(totals * tl.exp(shifts), axis=0)
+    moments = (tl.load(each + 8, real, other=0.0) + totals * shifts) * tl.exp(shifts)
+    out += 5 * row
+    tl.store(out, tl.load(won + 3))
+    tl.store(out + 1, tl.max(tl.load(each, real, other=-_INF), axis=0))
+    tl.store(out + 2, tl.exp(_behind(tl.load(won + 4), peak, temperature)) / total)
+    tl.store(
+        out + 3, tl.log(total) - tl.sum(tl.where(shifts > -_INF, moments, 0.0), axis=0) / total
+    )
+    tl.store(out + 4, (1 - tl.exp(_behind(second, peak, temperature))) / total)
+
+
+def draw(
+    logits: Tensor,
+    settings: Tensor,
+    keys: Tensor,
+    floors: Tensor | None,
+    banned: int | None,
+    tempered: bool,
+) -> Tensor:
+    """`MEASURES` for each row, as `sampler.draw` defines them. With a NaN, the best logit is infinite.
+
+    `keys` is int32 `[rows, 3]`: the halves of each row's key, and 1 if the row takes noise.
+    """
+    rows, size = logits.shape
+    tile = min(_TILE, triton.next_power_of_2(size))
+    tiles = triton.cdiv(size, tile)
+    parts, out = (
+        logits.new_empty((rows, tiles, _PARTS.value)),
+        logits.new_empty((rows, len(MEASURES))),
+    )
+    _draw_tiles[rows, tiles](
+        logits.contiguous(), settings, keys, floors, parts, size, -1 if banned is None else banned,
+        int(tempered), tile,
+    )  # fmt: skip
+    _draw_rows[(rows,)](
+        parts, settings, keys, out, tiles, int(tempered), triton.next_power_of_2(tiles), num_warps=1
+    )
+    return out

@@ -15,12 +15,13 @@ def decode(
         if conditioning
         else ops.embed("embed", tokens)
     )
+    update = None
     for index in range(config.num_layers):
         if conditioning:
             x = gemma.layer(ops, config, f"layers.{index}", index, x, conditioning.on_canvas)
         else:
-            x = layers.layer(ops, config, f"layers.{index}", index, x)
-    return ops.norm("norm", x)
+            x, update = layers.layer(ops, config, f"layers.{index}", index, x, update)
+    return ops.add_norm("norm", x, update)[1]
 
 
 def head(ops: Ops[T], config: DecoderConfig, hidden: T) -> T:

@@ -78,7 +78,8 @@ def denoise(ops: Ops[T], base: DecoderConfig, config: DenoiserConfig, block: Blo
     x = ops.add(x, ops.embed("denoiser.state_embed", block.states))
     x = ops.add(x, ops.embed("denoiser.slot_embed", block.slots))
     for index, cache_layer in enumerate(config.cache_layers):
-        x = layer(ops, config.layer_config(base), f"denoiser.layers.{index}", cache_layer, x)
+        name = f"denoiser.layers.{index}"
+        x = ops.add(*layer(ops, config.layer_config(base), name, cache_layer, x))
     return x
 
 

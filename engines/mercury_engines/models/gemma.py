@@ -38,7 +38,7 @@ def layer(ops: Ops[T], config: DecoderConfig, name: str, index: int, x: T, on_ca
     def norm(which: str, rows: T) -> T:
         return ops.norm(f"{name}.{which}_norm", rows)
 
-    x = ops.add(x, norm("attended", attention(ops, config, name, index, x)))
+    x = ops.add(x, norm("attended", attention(ops, config, name, index, norm("attention", x))))
     dense = mlp(ops, name, config.mlp_size, norm("mlp", x), gelu=True)
     to_route = ops.scale(norm("router", x), config.hidden_size**-0.5)
     mixed = mixture(ops, name, config.moe, to_route, norm("experts", x), gelu=True)

@@ -4,21 +4,25 @@ from mercury_engines.models.config import DecoderConfig, MoeConfig
 from mercury_engines.models.ops import Ops, Shapes, T
 
 
-def layer(ops: Ops[T], config: DecoderConfig, name: str, index: int, x: T) -> T:
-    """`index` is the layer whose shape, and whose cached keys, this one has."""
-    x = ops.add(x, attention(ops, config, name, index, x))
-    normed = ops.norm(f"{name}.mlp_norm", x)
+def layer(
+    ops: Ops[T], config: DecoderConfig, name: str, index: int, x: T, update: T | None = None
+) -> tuple[T, T]:
+    """`index` is the layer whose shape, and whose cached keys, this one has.
+
+    Its input and its output are each a sum that is left to the next norm, which can fuse it.
+    """
+    x, normed = ops.add_norm(f"{name}.attention_norm", x, update)
+    x, normed = ops.add_norm(f"{name}.mlp_norm", x, attention(ops, config, name, index, normed))
     moe = _moe_of(config, index)
     if moe is None:
-        return ops.add(x, mlp(ops, name, config.mlp_size, normed))
+        return x, mlp(ops, name, config.mlp_size, normed)
     if moe.shared_size:
         x = ops.add(x, mlp(ops, f"{name}.shared", moe.shared_size, normed))
-    return ops.add(x, mixture(ops, name, moe, normed, normed))
+    return x, mixture(ops, name, moe, normed, normed)
 
 
-def attention(ops: Ops[T], config: DecoderConfig, name: str, index: int, x: T) -> T:
+def attention(ops: Ops[T], config: DecoderConfig, name: str, index: int, normed: T) -> T:
     shape = config.attention[index]
-    normed = ops.norm(f"{name}.attention_norm", x)
     if shape.values_from_keys:
         q, k = ops.split(ops.linear(f"{name}.qk", normed), (shape.query_width, shape.kv_width))
         v = k
@@ -26,16 +30,15 @@ def attention(ops: Ops[T], config: DecoderConfig, name: str, index: int, x: T) -
         q, k, v = ops.split(
             ops.linear(f"{name}.qkv", normed), (shape.query_width, shape.kv_width, shape.kv_width)
         )
-    if config.qk_norm:
-        q, k = ops.norm(f"{name}.q_norm", q), ops.norm(f"{name}.k_norm", k)
     if config.family.gemma:
         v = ops.unit_norm(v, shape.head_size)
+    if config.qk_norm:
+        return ops.linear(f"{name}.out", ops.attend_normed(name, index, q, k, v))
     return ops.linear(f"{name}.out", ops.attend(index, q, k, v))
 
 
 def mlp(ops: Ops[T], name: str, size: int, x: T, gelu: bool = False) -> T:
-    gate, up = ops.split(ops.linear(f"{name}.gate_up", x), (size, size))
-    return ops.linear(f"{name}.down", ops.multiply(ops.gelu(gate) if gelu else ops.silu(gate), up))
+    return ops.linear(f"{name}.down", ops.gate(ops.linear(f"{name}.gate_up", x), size, gelu))
 
 
 def mixture(ops: Ops[T], name: str, moe: MoeConfig, to_route: T, x: T, gelu: bool = False) -> T:

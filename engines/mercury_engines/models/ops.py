@@ -56,3 +56,20 @@ class Ops(Protocol[T]):
 
         `run` gets one expert's rows, and operations whose `linear` takes that expert's weights.
         """
+
+    # The rest are made of those above. A back end with a fused kernel overrides them.
+
+    def add_norm(self, module: str, x: T, update: T | None) -> tuple[T, T]:
+        """The residual stream with `update` added, and its norm."""
+        total = x if update is None else self.add(x, update)
+        return total, self.norm(module, total)
+
+    def gate(self, gate_up: T, size: int, gelu: bool) -> T:
+        """SwiGLU or GeGLU: the activation of the first `size` features, times the rest."""
+        gate, up = self.split(gate_up, (size, size))
+        return self.multiply(self.gelu(gate) if gelu else self.silu(gate), up)
+
+    def attend_normed(self, layer: str, cache_layer: int, q: T, k: T, v: T) -> T:
+        """`attend`, after the layer's norms of each query head and key head."""
+        q, k = self.norm(f"{layer}.q_norm", q), self.norm(f"{layer}.k_norm", k)
+        return self.attend(cache_layer, q, k, v)

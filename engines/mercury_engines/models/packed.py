@@ -20,7 +20,7 @@ LEVELS = {"int8": 127.0, "fp8": 448.0, "int4": 7.0}
 """The largest value of each precision. int4 also has -8."""
 STORED = {"int8": torch.int8, "fp8": torch.float8_e4m3fn, "int4": torch.uint8}
 PARTS = ("scales", "input_scale", "down", "up")
-_LARGEST_BLOCK = 64
+LARGEST_BLOCK = 64
 _INT4_REACHES = (6.5, 7.0, 7.25, 7.5, 7.75, 8.0, 8.5, 9.0)  # Of a group's largest weight, in steps.
 
 
@@ -29,7 +29,7 @@ def hadamard(features: int, device: torch.device | None = None) -> Tensor:
     """The matrix that mixes each block of `features`, `[block, block]`."""
     with torch.inference_mode(False):  # It is kept, and may later take part in a gradient.
         matrix = torch.ones(1, 1)
-        while len(matrix) < math.gcd(features, _LARGEST_BLOCK):
+        while len(matrix) < math.gcd(features, LARGEST_BLOCK):
             matrix = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), matrix)
         return (matrix / math.sqrt(len(matrix))).to(device)
 

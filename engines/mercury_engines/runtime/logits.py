@@ -10,7 +10,7 @@ from torch import Tensor
 from mercury_engines.backends.base import Activations
 from mercury_engines.backends.memory import DEVICE_LOGIT_ROWS, LOGIT_ROWS
 from mercury_engines.denoise.method import Work
-from mercury_engines.denoise.picks import Ask, Pick, Picks, reduce
+from mercury_engines.denoise.picks import Ask, Picks, reduce
 from mercury_engines.tensors import beside
 
 Head = Callable[[Tensor], Tensor]
@@ -57,7 +57,7 @@ def read_pass(
     # A sum is finite only if its terms are. One NaN in the pool would spread to other requests.
     finite = (activations.hidden.sum(dim=1) + activations.kv.sum(dim=1)).isfinite()
     copied = torch.cat([finite.float(), *(table.flatten() for table in tables)]).tolist()
-    width = len(Pick._fields)
+    width = tables[0].shape[1] if tables else 1
     ready = [copied[at : at + width] for at in range(len(finite), len(copied), width)]
 
     reader, end = LogitReader(head, hidden, cpu_rows), 0

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from mercury_engines.backends.base import Backend
+from mercury_engines.backends.cuda.devices import Gpu
 from mercury_engines.backends.memory import LOGIT_ROWS
 from mercury_engines.denoise.method import Advance, Method, Work, context_span
 from mercury_engines.denoise.picks import NOT_FINITE, Picks
@@ -47,12 +48,14 @@ class StepLoop:
         max_span: int | None = None,
         adapters: AdapterShelf | None = None,
         holds_scores: bool = False,
+        gpus: Sequence[Gpu] = (),
     ) -> None:
         """A pass holds at most `max_positions` besides prefill, and `max_span` of one sequence.
 
         A back end that `holds_scores` needs memory for every pair of a query and a key.
         """
         self._adapters = adapters
+        self._gpus, self._gpus_respond = gpus, True
         self._max_span = max_span
         self.backend = backend
         self.method = method
@@ -75,6 +78,11 @@ class StepLoop:
     @property
     def busy(self) -> bool:
         return bool(self.scheduler.running or self.scheduler.waiting)
+
+    @property
+    def is_alive(self) -> bool:
+        """False once no step can ever succeed again. Safe to ask from any thread."""
+        return self._gpus_respond and self.backend.is_alive
 
     def add(self, request: Request) -> SequenceState:
         if self.scheduler.find(request.id):
@@ -105,6 +113,13 @@ class StepLoop:
     @torch.inference_mode()
     def step(self) -> list[Update]:
         """One pass of the model, with an update for every request that took part."""
+        try:
+            return self._step()
+        except Exception:
+            self._gpus_respond = all(gpu.responds() for gpu in self._gpus)
+            raise
+
+    def _step(self) -> list[Update]:
         ready, chunks = self.scheduler.schedule()
         if not (ready or chunks):
             return []

@@ -81,7 +81,7 @@ class Scheduler:
         self._needs = needs
         self.allocator = allocator
         self._max_sequences = max_sequences
-        self._chunk_size = chunk_size
+        self.chunk_size = chunk_size
         self._max_positions = max_positions or math.inf
         self.waiting: list[SequenceState] = []
         self.running: list[SequenceState] = []
@@ -133,7 +133,7 @@ class Scheduler:
         self._calm_steps += 1
         if self._calm_steps % _CALM_STEPS == 0:
             self._limit *= 2.0  # A float, so that it ends at infinity.
-        chunk = int(min(self._chunk_size, self._limit))
+        chunk = int(min(self.chunk_size, self._limit))
         step = _Step(chunk, min(self._max_positions, self._limit), chunk * self._keys)
         live = [s for s in self.running if not s.request.background]
         has_others = len(live) < len(self.running) + len(self.waiting)
@@ -174,7 +174,7 @@ class Scheduler:
         ]
         return (
             len(running) < self._max_sequences
-            and sum(needs.backlog for needs in running) < self._chunk_size
+            and sum(needs.backlog for needs in running) < self.chunk_size
             and sum(needs.width for needs in running) < self._max_positions
         )
 

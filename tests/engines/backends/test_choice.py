@@ -30,7 +30,7 @@ def choices(family="sdar", **options):
         ({"gpus": 0}, {"precision": "bf16"}, ["torch"], "bf16", "alone runs bf16"),
         ({"gpus": 0}, {"backend": "torch"}, ["torch"], "fp32", "asked for"),
         ({}, {"precision": "int8"}, ["native", "onnxruntime"], "int8", "multiplies in int8"),
-        ({}, {}, ["tensorrt", TRITON, PLAIN], "bf16", "TensorRT can take the model"),
+        ({}, {}, [TRITON, "tensorrt", PLAIN], "bf16", "a CUDA device is present"),
         ({}, {"backend": "tensorrt"}, ["tensorrt"], "bf16", "asked for"),
         ({}, {"family": "llada2_moe"}, [TRITON, PLAIN], "bf16", "cannot run a mixture of experts"),
         ({"capability": 90}, {}, [TRITON, PLAIN], "bf16", "cannot compile for sm90"),
@@ -50,7 +50,19 @@ def test_auto_suits_the_machine_and_the_model(gpu, machine, options, order, prec
     vars(gpu).update(machine)
     found = choices(**options)
     assert (list(map(str, found)), found[0].precision) == (order, precision)
-    assert reason in found[0].reason
+    assert reason in found[-1].reason
+
+
+def test_an_old_driver_gets_advice_and_does_not_stop_the_cpus_back_ends(monkeypatch):
+    def too_old(index):
+        raise RuntimeError("The NVIDIA driver on your system is too old")
+
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", too_old)
+    assert choices(backend="onnxruntime")[0].backend == "onnxruntime"
+    assert not choices(precision="int8")[0].gpus
+    with pytest.raises(MercuryError, match=r"too old.* driver 580"):
+        choices()
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,20 @@
 """The torch back end's CUDA path, with its kernels interpreted and its graphs replayed by a stand-in."""
 
+import json
+from collections import Counter
+
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from mercury_engines import Engine, MercuryError, Sampling
 from mercury_engines.backends.base import Span
 from mercury_engines.backends.cuda import lane
-from mercury_engines.backends.cuda.packing import bucket
+from mercury_engines.backends.cuda.devices import Gpu
+from mercury_engines.backends.cuda.packing import bucket, padded_rows
+from mercury_engines.benchmark.shapes import SHAPES
+from mercury_engines.models.model import Model
+from mercury_engines.models.source import ModelSource
 from mercury_engines.runtime.request import Request
 from tests.support.checkpoints import random_prompts
 from tests.support.goldens import generations, load_golden
@@ -39,30 +47,98 @@ def test_it_passes_the_self_check(gemma, converted, name):
     assert not any(plane.any() for layer in engine.loop.backend.pool.layers for plane in layer)
 
 
-def test_graphs_are_bounded_and_do_not_outlive_their_buffers(llama, gpu, monkeypatch):
-    monkeypatch.setattr(lane, "_MOST_GRAPHS", 1)
-    found, expected = (
-        Engine.load(llama, kernels=kernels, precision="fp32", **SMALL).loop.backend
+def backends(folder):
+    return [
+        Engine.load(folder, kernels=kernels, precision="fp32", **SMALL).loop.backend
         for kernels in ("triton", "plain")
-    )
-    for tokens in random_prompts([1, 1, 1, 4, 1, 2, 2, 1, 1]):
-        spans = [Span.causal(tokens, [], 0)]
+    ]
+
+
+def assert_same_passes(found, expected, passes):
+    for lengths in passes:
+        spans = [Span.causal(tokens, [], 0) for tokens in random_prompts(lengths)]
         torch.testing.assert_close(found.forward(spans), expected.forward(spans), atol=1e-4, rtol=0)
-    assert len(found.lane._graphs) == 1 < gpu.captures
 
 
-def test_flash_attn_is_used_where_installed_and_left_where_it_is_wrong(monkeypatch):
+def test_graphs_are_bounded(llama, gpu, monkeypatch):
+    monkeypatch.setattr(lane, "_MOST_GRAPHS", 1)
+    assert_same_passes(*backends(llama), [[1], [1], [2], [2], [1], [1], [1]])
+    assert (gpu.captures, gpu.replays) == (3, 1)
+
+
+def test_a_graph_outlives_the_growth_of_buffers_and_serves_any_batch_of_its_size(llama, gpu):
+    assert_same_passes(*backends(llama), [[4], [3], [7], [2, 1, 1], [1, 3]])
+    assert (gpu.captures, gpu.replays) == (1, 2)
+
+
+def test_a_failed_capture_costs_only_its_own_shape(llama, gpu):
+    found, expected = backends(llama)
+    gpu.capture_fails = True
+    assert_same_passes(found, expected, [[1]] * 2)
+    gpu.capture_fails = False
+    assert_same_passes(found, expected, [[1], [2], [2], [2]])
+    assert found.lane.counts == lane.GraphCounts(captures=1, replays=1, failures=1)
+
+
+@pytest.mark.parametrize("has_faulted", [False, True])
+def test_a_failed_step_ends_the_engine_only_if_the_gpu_has_faulted(llama, gpu, has_faulted):
+    engine = Engine.load(llama, kernels="plain", **SMALL)
+
+    def fail(spans):
+        gpu.has_faulted = has_faulted
+        raise RuntimeError("a kernel failed")
+
+    engine.loop.backend.forward = fail
+    with pytest.raises(RuntimeError, match="a kernel failed"):
+        engine.generate([[1, 2, 3]])
+    assert engine.loop.is_alive != has_faulted
+
+
+def launches(folder, layers, precision, monkeypatch):
+    """The kernels of one pass at SDAR-8B's sizes, counted on tensors that hold nothing."""
+    from triton.runtime.interpreter import GridExecutor
+
+    from mercury_engines.backends.cuda.backend import CudaBackend
+
+    (folder / "config.json").write_text(
+        json.dumps(SHAPES["sdar-8b"] | {"num_hidden_layers": layers})
+    )
+    model, meta, names = Model(ModelSource(folder, dummy=True)), torch.device("meta"), []
+    model.read = lambda name: torch.empty(model.shapes[name], device=meta)
+    gpu = Gpu(meta, "H100", 90, 132)
+    backend = CudaBackend(model, 4, 16, torch.bfloat16, gpu, precision=precision)
+    monkeypatch.setattr(
+        GridExecutor, "__call__", lambda own, *_, **__: names.append(own.fn.__name__)
+    )
+
+    class Counting(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if not func.is_view and "empty" not in func.__name__:
+                names.append(func.__name__)
+            return func(*args, **kwargs or {})
+
+    with Counting():
+        backend.forward([Span.causal([1] * 4, [], 0)])
+    return Counter(names)
+
+
+@pytest.mark.parametrize(("precision", "expected"), [("bf16", 9), ("int4", 13)])
+def test_a_layer_takes_few_launches(tmp_path, monkeypatch, precision, expected):
+    one, two = (launches(tmp_path, layers, precision, monkeypatch) for layers in (1, 2))
+    assert (two - one).total() == expected
+
+
+def test_flash_attn_is_used_where_asked_for_and_refused_where_it_is_wrong(monkeypatch):
     def load(**options):
         return load_golden("sdar", precision="bf16", kv_cache_tokens=512, **options)
 
     pretend_flash(monkeypatch)
-    engine = load()
-    assert (engine.choice.kernels, engine.loop.backend.pool.page_size) == ("flash-attn", 256)
+    assert load(self_check=False).choice.kernels == "triton"
+    assert load(kernels="flash-attn").loop.backend.pool.page_size == 256
 
     pretend_flash(monkeypatch, lambda q, k, v, **o: flash_attn_with_kvcache(q, v, k, **o))
     with pytest.raises(MercuryError, match="flash-attn kernels in bf16 failed its self-check"):
         load(kernels="flash-attn")
-    assert "not torch with flash-attn kernels, because" in load().reason
 
 
 def test_the_pool_takes_what_is_free_after_the_weights_and_a_step(llama, gpu):
@@ -100,3 +176,16 @@ def test_positions_beyond_a_steps_budget_wait(monkeypatch):
 def test_buckets_are_few_and_waste_little():
     assert all(size <= bucket(size) < (1.5 if size > 32 else 2) * size for size in range(1, 5000))
     assert len(set(map(bucket, range(1, 4097)))) == 20
+
+
+def test_graphs_are_few_and_pad_little():
+    assert [padded_rows(size) for size in (3, 20, 33, 130, 320, 2000, 2100)] == [
+        4,
+        32,
+        48,
+        160,
+        320,
+        2048,
+        2100,
+    ]
+    assert len(set(map(padded_rows, range(1, 2049)))) == 44

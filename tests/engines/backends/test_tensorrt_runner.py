@@ -50,9 +50,14 @@ def test_a_converted_model_drafts_and_answers_as_on_torch(converted):
 
 def test_plain_calls_take_over_when_capture_fails(gpu, caplog):
     gpu.capture_fails = True
-    check_generations(load_golden("sdar", "tensorrt", **SMALL), "sdar")
+    engine = load_golden("sdar", "tensorrt", **SMALL)
+    check_generations(engine, "sdar")
     assert gpu.replays == 0
-    assert caplog.text.count("CUDA graphs are off") == 1
+    assert (
+        caplog.text.count("runs without a CUDA graph")
+        == engine.loop.backend.lane.counts.failures
+        > 0
+    )
 
 
 def test_a_batch_beyond_every_profile_runs_as_several_passes(llama, monkeypatch):
@@ -120,7 +125,7 @@ def test_each_pass_ends_in_one_small_copy_to_the_host(family, method, copies):
     settings = [
         GREEDY,
         replace(GREEDY, temperature=0.8, top_p=0.9, seed=1),
-        replace(GREEDY, quality="low"),
+        replace(GREEDY, quality="low", logprobs=2, frequency_penalty=0.5, repetition_penalty=1.2),
     ]
     expected = engine.generate(prompts, settings)
 
@@ -139,7 +144,7 @@ def test_each_pass_ends_in_one_small_copy_to_the_host(family, method, copies):
         r.token_ids for r in expected
     ]
     assert max(map(len, reads_by_step)) == copies
-    assert max(map(max, reads_by_step)) < 1000
+    assert max(map(max, reads_by_step)) < 1500
 
 
 @pytest.mark.parametrize(
@@ -160,13 +165,16 @@ def test_every_failed_call_is_an_error_with_tensorrts_cause(llama, trt, call):
         load(llama)
 
 
-def test_a_plan_that_is_silently_wrong_fails_if_asked_for_and_falls_back_if_not(llama, trt, caplog):
+def test_a_plan_that_is_silently_wrong_fails_if_asked_for_and_falls_back_if_not(
+    llama, trt, caplog, monkeypatch
+):
+    monkeypatch.setattr("mercury_engines.backends.choose.KERNELS", ["plain"])  # As with no Triton.
     assert load(llama, "auto").backend == "tensorrt"
     trt.skew = 0.05
     with pytest.raises(MercuryError, match="tensorrt in fp32 failed its self-check"):
         load(llama)
     with caplog.at_level(logging.WARNING):
         engine = load(llama, "auto")
-    assert (engine.backend, engine.choice.kernels) == ("torch", "triton")
+    assert (engine.backend, engine.choice.kernels) == ("torch", "plain")
     assert "not tensorrt, because tensorrt in fp32 failed its self-check" in engine.reason
     assert "Falling back from tensorrt" in caplog.text

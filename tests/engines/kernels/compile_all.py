@@ -6,80 +6,90 @@ A process of its own, because Triton cannot both interpret and compile in one.
 import json
 import sys
 from functools import partial
+from types import SimpleNamespace
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction
 
 from mercury_engines.backends.base import Span
-from mercury_engines.backends.cuda.packing import PassShape, pack
-from mercury_engines.kernels import attention, experts, rows, sampling
-from mercury_engines.models.config import AttentionConfig
+from mercury_engines.backends.cuda.packing import pack_ragged
+from mercury_engines.kernels import attention, experts, matmul, rows, sampling
+from mercury_engines.kernels.launch import Target
+from mercury_engines.models.config import AttentionConfig, MoeConfig
+from mercury_engines.models.packed import STORED, Packed
 from mercury_engines.models.rope import Rope
 
-TYPES = {torch.bfloat16: "*bf16", torch.float32: "*fp32", torch.int64: "*i64", torch.int32: "*i32"}
-TYPES |= {torch.int8: "*i8", torch.float16: "*fp16"}
+CAPABILITY = int(sys.argv[1])
+TARGET = Target.of(torch.device("meta"), 132, CAPABILITY)
 empty = partial(torch.empty, dtype=torch.bfloat16, device="meta")
-compiled = []
+floats, ints = partial(empty, dtype=torch.float32), partial(empty, dtype=torch.int32)
+compiled, launch = [], JITFunction.run
 
 
-def compile_instead(kernel, *arguments, grid, warmup, **options):
-    signature, constants, aligned = {}, {}, {}
-    for index, (parameter, value) in enumerate(zip(kernel.params, arguments, strict=True)):
-        is_tensor = isinstance(value, torch.Tensor)
-        if parameter.is_constexpr:
-            signature[parameter.name], constants[parameter.name] = "constexpr", value
-            continue
-        signature[parameter.name] = (
-            TYPES[value.dtype] if is_tensor else {int: "i32", float: "fp32"}[type(value)]
-        )
-        # As a real launch would find.
-        if is_tensor or (isinstance(value, int) and value % 16 == 0):
-            aligned[(index,)] = [["tt.divisibility", 16]]
-    target = GPUTarget("cuda", int(sys.argv[1]), 32)
-    binary = triton.compile(ASTSource(kernel, signature, constants, aligned), target, options)
-    compiled.append(
-        {
-            "name": kernel.__name__,
-            "shared": binary.metadata.shared,
-            "bytes": len(binary.asm["cubin"]),
-        }
-    )
+def compile_instead(kernel, *arguments, warmup, **options):
+    binary = launch(kernel, *arguments, warmup=True, **options)
+    facts = {"shared": binary.metadata.shared, "bytes": len(binary.asm["cubin"])}
+    compiled.append({"name": kernel.__name__, **facts})
 
 
 def attend(batch, heads, kv_heads, size, window=None, int8=False):
-    config = AttentionConfig(
-        num_heads=heads,
-        num_kv_heads=kv_heads,
-        head_size=size,
-        rope=Rope(()),
-        scale=0.1,
-        window=window,
+    sizes = {"num_heads": heads, "num_kv_heads": kv_heads, "head_size": size}
+    config = AttentionConfig(**sizes, rope=Rope(()), scale=0.1, window=window)
+    arrays = pack_ragged(
+        [Span([0] * 32, range(32), [32] * 32, [], 0)] * batch, 32 * batch, 16, True
     )
-    spans = [Span([0] * 32, range(32), [32] * 32, [], 0)] * batch
-    shape = PassShape.of(spans, 16)
-    packed = {name: torch.from_numpy(array) for name, array in pack(spans, shape, 16).items()}
-    q, k = empty(shape.tokens, config.query_width), empty(shape.tokens, config.kv_width)
+    packed = {name: torch.from_numpy(array) for name, array in arrays.items()}
+    q, k = empty(32 * batch, config.query_width), empty(32 * batch, config.kv_width)
     plane = empty(9, kv_heads, 16, size, dtype=torch.int8 if int8 else torch.bfloat16)
     scales = (empty(9, kv_heads, 16, 1, dtype=torch.float16),) * 2 if int8 else None
-    attention.paged_attention(q, k, k, (plane, plane), packed, config, 132, scales)
+    attention.paged_attention(q, k, k, (plane, plane), packed, config, TARGET, scales)
 
 
-if __name__ == "__main__":
-    JITFunction.run = compile_instead
-    attend(1, 32, 8, 128)  # SDAR-8B, split and whole.
+def weight(precision, *shape):
+    if precision == "dense":
+        return empty(*shape, 4096)
+    is_int4 = precision == "int4"
+    values = empty(*shape, 2048 if is_int4 else 4096, dtype=STORED[precision])
+    scales = empty(*shape, 128, dtype=torch.float16) if is_int4 else floats(*shape, 1)
+    return Packed(values, scales, floats(()) if precision == "fp8" else None)
+
+
+def compile_all():
+    attend(1, 32, 8, 128)  # SDAR-8B, in short and tall tiles.
     attend(32, 32, 8, 128)
     attend(32, 32, 8, 128, int8=True)
     attend(32, 16, 8, 256, window=1024)  # DiffusionGemma's two kinds.
     attend(32, 16, 2, 512)
-    for size in (128, 4096):
-        rows.rms_norm(empty(32, 4096), size, empty(size), 1e-6)
-    rows.rotate(empty(32, 4096), *[empty(32, 64, dtype=torch.float32)] * 2, 128)
-    for count in (256, 8192):
-        tiles = experts.tile_by_expert(torch.zeros(count, dtype=torch.int64), 128)
-        experts.grouped_linear(empty(count, 2048), empty(128, 1536, 2048), tiles)
-    ids, keys = empty(151936, dtype=torch.int32), empty(32, 3, dtype=torch.int32)
-    sampling.noisy_argmax(empty(32, 151936, dtype=torch.float32), ids, keys)
+    x, k = empty(32, 4096), empty(32, 1024)
+    rows.rms_norm(x, 4096, empty(4096), 1e-6, TARGET, x)
+    rows.gate(x, 2048, False, TARGET)
+    norms, angles = rows.HeadNorms(empty(128), empty(128), 1e-6), floats(32, 64)
+    rows.rotate(x, k, k, empty(32, 2048), (angles, angles, None), 128, norms, TARGET)
+
+    moe = MoeConfig(
+        num_experts=256, top_k=8, expert_size=512, sigmoid=True, num_groups=8, top_groups=4
+    )
+    choices, shares = experts.route(floats(4, 256), floats(256), None, moe, TARGET)
+    tiles = experts.tile_by_expert(choices, 256, TARGET)
+    experts.combine(x, tiles, shares, TARGET)
+    for precision in ("dense", "int8", "int4", "fp8")[: 4 if CAPABILITY >= 89 else 3]:
+        for count in (4, 16, 32, 64, 2048):
+            matmul.matmul(empty(count, 4096), weight(precision, 4096), TARGET)
+        matmul.matmul(x, weight(precision, 256, 1024), TARGET, tiles)
+
+    logits, settings = floats(32, 151936), floats(32, 3)
+    sampling.draw(logits, settings, ints(32, 3), sampling.floors(logits, settings, 0), 0, True)
+
+
+if __name__ == "__main__":
+    driver = SimpleNamespace(
+        get_current_device=lambda: 0,
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", CAPABILITY, 32),
+    )
+    triton.runtime.driver.set_active(driver)
+    JITFunction.run = compile_instead
+    compile_all()
     print(json.dumps(compiled))

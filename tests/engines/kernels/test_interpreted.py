@@ -12,17 +12,29 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # Rows of pad
 DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 
 
+@pytest.fixture(autouse=True)
+def exact_fp8(monkeypatch):
+    """The interpreter's own conversions to and from fp8 round wrongly."""
+    from triton.runtime import interpreter
+
+    def convert(values, source, target, rounding):
+        types = {"fp8e4nv": torch.float8_e4m3fn, "fp16": torch.float16, "fp32": torch.float32}
+        converted = torch.from_numpy(values.copy()).view(types[source.name]).to(types[target.name])
+        return converted.view(getattr(torch, f"uint{target.primitive_bitwidth}")).numpy()
+
+    monkeypatch.setattr(interpreter, "_convert_float", convert)
+
+
 @pytest.mark.parametrize("name", kernels.ATTENTIONS)
 @pytest.mark.parametrize(
     ("dtype", "processors"), [(torch.float32, 1), (torch.float32, 132), (torch.float16, 132)]
 )
 def test_paged_attention_equals_the_reference_whole_or_split(name, dtype, processors):
-    from mercury_engines.kernels.attention import paged_attention
+    kernels.check_paged_attention(name, dtype, "cpu", processors)
 
-    attend = partial(paged_attention, processors=processors)
-    kernels.check_attention(
-        attend, kernels.mixed_spans(16), kernels.ATTENTIONS[name], 16, dtype, "cpu"
-    )
+
+def test_paged_attention_equals_the_reference_in_tall_tiles():
+    kernels.check_paged_attention("grouped", torch.float32, "cpu", 132, prompt=90)
 
 
 @pytest.mark.parametrize("single_blocks", [False, True])
@@ -33,19 +45,34 @@ def test_two_flash_attn_calls_merge_into_the_reference(monkeypatch, single_block
     spans = kernels.mixed_spans(256)[:: 2 if single_blocks else 1]
     attend = partial(flash_attention, single_blocks=single_blocks)
     kernels.check_attention(
-        attend, spans, kernels.ATTENTIONS["grouped"], 256, torch.bfloat16, "cpu"
+        attend, kernels.padded, spans, kernels.ATTENTIONS["grouped"], 256, torch.bfloat16, "cpu"
     )
 
 
 @DTYPES
 def test_norms_and_rotations_equal_the_reference(dtype):
     kernels.check_rows(dtype, "cpu")
+    kernels.check_rotation(dtype, "cpu")
 
 
-@DTYPES
-def test_grouped_experts_equal_the_reference(dtype):
-    kernels.check_experts(dtype, "cpu")
+@pytest.mark.parametrize("precision", kernels.PRECISIONS)
+@pytest.mark.parametrize(
+    ("rows", "outputs", "inputs"), [(3, 70, 2048), (40, 64, 96), (130, 33, 608)]
+)
+def test_matmuls_equal_the_widened_weights(precision, rows, outputs, inputs):
+    kernels.check_matmul(precision, rows, outputs, inputs, torch.float32, "cpu")
 
 
-def test_the_fused_draw_equals_the_reference():
-    kernels.check_sampling("cpu")
+@pytest.mark.parametrize("name", kernels.ROUTERS)
+def test_routing_equals_the_reference(name):
+    kernels.check_routing(name, "cpu")
+
+
+@pytest.mark.parametrize("precision", kernels.PRECISIONS)
+def test_grouped_experts_equal_the_reference(precision):
+    kernels.check_experts(precision, torch.float32, "cpu")
+
+
+@pytest.mark.parametrize("tempered", [False, True])
+def test_the_fused_draw_equals_the_cpus(tempered):
+    kernels.check_sampling(tempered, "cpu")

@@ -5,37 +5,64 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from mercury_engines.backends.torch_ops import TorchOps
-from mercury_engines.kernels.experts import Tiles, grouped_linear, tile_by_expert
-from mercury_engines.kernels.rows import rms_norm
+from mercury_engines.backends.adapted import Adapted
+from mercury_engines.backends.cuda.attention import PassAttention
+from mercury_engines.backends.torch_ops import Attend, TorchOps, Weights
+from mercury_engines.kernels import experts as routing
+from mercury_engines.kernels import matmul, rows
+from mercury_engines.kernels.launch import Target
 from mercury_engines.models.config import MoeConfig
 from mercury_engines.models.ops import Ops
 from mercury_engines.models.packed import Packed
 
+_CUBLAS_ROWS = 17  # From so many rows on, cuBLAS multiplies dense weights faster.
+
 
 class FusedOps(TorchOps):
-    _tiles: Tiles | None = None
+    _tiles: routing.Tiles | None = None
     _num_experts = 0
 
-    def _product(self, module: str, x: Tensor) -> Tensor:
-        if self._tiles is None:
-            return super()._product(module, x)
-        weight = self._weights[f"{module}.weight"]
-        if isinstance(weight, Packed):
-            x, weight = weight.operand(x), weight.widened(x.dtype)
-        return grouped_linear(x, weight, self._tiles)
+    def __init__(
+        self,
+        target: Target,
+        weights: Weights,
+        norm_eps: float,
+        attend: Attend,
+        adapted: Adapted | None,
+    ) -> None:
+        super().__init__(weights, norm_eps, attend, adapted)
+        self._target = target
 
     def norm(self, module: str, x: Tensor) -> Tensor:
+        return self.add_norm(module, x, None)[1]
+
+    def add_norm(self, module: str, x: Tensor, update: Tensor | None) -> tuple[Tensor, Tensor]:
         weight = self._dense(f"{module}.weight")
-        return rms_norm(x, len(weight), weight, self._norm_eps)
+        return rows.rms_norm(x, len(weight), weight, self._norm_eps, self._target, update)
 
     def unit_norm(self, x: Tensor, size: int) -> Tensor:
-        return rms_norm(x, size, None, self._norm_eps)
+        return rows.rms_norm(x, size, None, self._norm_eps, self._target)[1]
+
+    def gate(self, gate_up: Tensor, size: int, gelu: bool) -> Tensor:
+        return rows.gate(gate_up, size, gelu, self._target)
+
+    def attend_normed(
+        self, layer: str, cache_layer: int, q: Tensor, k: Tensor, v: Tensor
+    ) -> Tensor:
+        assert isinstance(self._attend, PassAttention)
+        query, key = (self._dense(f"{layer}.{name}_norm.weight") for name in "qk")
+        return self._attend(cache_layer, q, k, v, rows.HeadNorms(query, key, self._norm_eps))
 
     def route(self, module: str, x: Tensor, moe: MoeConfig) -> tuple[Tensor, Tensor]:
         self._num_experts = moe.num_experts
-        return super().route(module, x, moe)
+        logits = functional.linear(x.float(), self._dense(f"{module}.weight"))
+        bias, gains = (
+            self._dense(name) if name in self._weights else None
+            for name in (f"{module}.bias", f"{module}.scale")
+        )
+        return routing.route(logits, bias, gains, moe, self._target)
 
     def mix(
         self,
@@ -45,8 +72,24 @@ class FusedOps(TorchOps):
         run: Callable[[Ops[Tensor], Tensor], Tensor],
     ) -> Tensor:
         grouped = copy.copy(self)
-        grouped._tiles = tiles = tile_by_expert(experts, self._num_experts)
-        made = run(grouped, x[tiles.order // experts.shape[1]])
-        # Put back in order and summed, since atomic adds would round differently on each run.
-        by_choice = torch.empty_like(made).index_copy_(0, tiles.order, made)
-        return (by_choice.view(*experts.shape, -1) * weights[..., None]).sum(dim=1).to(x.dtype)
+        grouped._tiles = tiles = routing.tile_by_expert(experts, self._num_experts, self._target)
+        made = run(grouped, x.index_select(0, tiles.sources))
+        return routing.combine(made, tiles, weights, self._target)
+
+    def _product(self, module: str, x: Tensor) -> Tensor:
+        weight, target, tiles = self._weights[f"{module}.weight"], self._target, self._tiles
+        dtype = torch.float32 if module == "head" else x.dtype  # In bf16 the best logits would tie.
+        if not isinstance(weight, Packed):
+            is_ours = target.is_compiled and (len(x) < _CUBLAS_ROWS or dtype != x.dtype)
+            if tiles or is_ours:
+                return matmul.matmul(x, weight, target, tiles, dtype)
+            return functional.linear(x, weight)
+        if not matmul.takes(weight, target):
+            if tiles:
+                return matmul.matmul(weight.operand(x), weight.widened(x.dtype), target, tiles)
+            return super()._product(module, x)
+        y = matmul.matmul(x, weight, target, tiles, dtype)
+        if weight.up is not None and weight.down is not None:
+            narrow = functional.linear(weight.operand(x), weight.down.to(x.dtype))
+            y.addmm_(narrow.to(dtype), weight.up.to(dtype).T)
+        return y

@@ -4,7 +4,7 @@ import logging
 import math
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
@@ -14,13 +14,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from mercury_engines.backends.cuda.packing import MOST_CAPTURED_ROWS
 from mercury_engines.backends.pool import ALIGNMENT, aligned_zeros
 
 logger = logging.getLogger(__name__)
 
-_MOST_CAPTURED_ROWS = 2048  # Beyond this, launching is a small share of a pass.
-_MOST_GRAPHS = 128
-_SIGHTINGS = 2  # A shape is captured when it has run this often.
+_MOST_GRAPHS = 256
+SIGHTINGS = 2
+"""A shape is captured when it has run this often."""
 
 Launch = Callable[[], None]
 
@@ -37,6 +38,8 @@ class Call(NamedTuple):
     """Inputs with a row for each real token."""
     outputs: Mapping[str, int]
     """The width of each."""
+    room: int = 0
+    """If the last array's length varies under one key: the most that it may be."""
 
 
 Prepare = Callable[[dict[str, Tensor], bool], Launch]
@@ -50,39 +53,65 @@ class GraphCounts:
     failures: int = 0
 
 
+class _Binding(NamedTuple):
+    """Where a call's inputs and outputs lie on the device."""
+
+    by_name: dict[str, Tensor]
+    arrays: Tensor
+    starts: list[int]
+    """Of each array within `arrays`."""
+
+
+class _Captured(NamedTuple):
+    """A graph keeps alive all that it points at, so no later call can spoil it."""
+
+    graph: torch.cuda.CUDAGraph
+    binding: _Binding
+    launch: Launch
+
+
 class Lane:
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
         self._dtype = dtype
         self.stream = torch.cuda.Stream(device)
         self._buffers: dict[str, Tensor] = {}
-        # A graph is kept with its launch, which may own what the graph points at.
-        self._graphs: OrderedDict[Hashable, tuple[torch.cuda.CUDAGraph, Launch]] = OrderedDict()
+        self._graphs: OrderedDict[Hashable, _Captured] = OrderedDict()
         self._graph_memory = torch.cuda.graph_pool_handle()
         self._sightings: Counter[Hashable] = Counter()
-        self.captures = True
+        self._failed: set[Hashable] = set()
         self.counts = GraphCounts()
 
     @torch.inference_mode()
     def run(self, call: Call, real_rows: int, prepare: Prepare) -> list[Tensor]:
         """The outputs' real rows, as copies that the next call leaves alone."""
-        with self._active():
-            bound = self._upload(call.arrays) | {
-                name: self._stage(f"{call.graph}.{name}", tensor, call.rows)
-                for name, tensor in call.tensors.items()
-            }
-            for name, width in call.outputs.items():
-                bound[name] = self.buffer(f"{call.graph}.{name}", (call.rows, width), self._dtype)
-            self._launch(call, lambda keep: prepare(bound, keep))
-        return [bound[name][:real_rows].clone() for name in call.outputs]
+        key = (call.graph, call.key)
+        if captured := self._graphs.get(key):
+            _fill(binding := captured.binding, call)
+            captured.graph.replay()
+            self._graphs.move_to_end(key)
+            self.counts.replays += 1
+        else:
+            self._sightings[key] += 1
+            is_common = self._sightings[key] >= SIGHTINGS
+            keep = is_common and call.rows <= MOST_CAPTURED_ROWS and key not in self._failed
+            with self._active():
+                _fill(binding := self._bind(call), call)
+                launch = prepare(binding.by_name, keep)
+                launch()  # Capturing runs nothing, and needs the compiling and allocating done.
+                if keep:
+                    self._capture(key, binding, launch)
+        return [binding.by_name[name][:real_rows].clone() for name in call.outputs]
 
     def buffer(self, name: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        """Aligned, and at the same address until a larger one is asked for by this name."""
-        size = math.prod(shape) * dtype.itemsize
-        if name not in self._buffers or len(self._buffers[name]) < size:
-            if self._buffers.pop(name, None) is not None:
-                self._forget_graphs()
-            self._buffers[name] = aligned_zeros((size,), torch.uint8, self.device)
+        """Aligned, and shared by all who ask for this name, until one needs it larger."""
+        size, held = math.prod(shape) * dtype.itemsize, len(self._buffers.get(name, ()))
+        if held < size or not held:
+            # Graphs keep the smaller ones, which growing by half bounds to twice the largest.
+            self._buffers.pop(name, None)
+            self._buffers[name] = aligned_zeros(
+                (max(size, held * 3 // 2),), torch.uint8, self.device
+            )
         return self._buffers[name][:size].view(dtype).view(*shape)
 
     @contextmanager
@@ -96,45 +125,27 @@ class Lane:
         finally:
             outer.wait_stream(self.stream)
 
-    def _upload(self, arrays: Mapping[str, NDArray[np.int64]]) -> dict[str, Tensor]:
-        if not arrays:
-            return {}
+    def _bind(self, call: Call) -> _Binding:
         step = ALIGNMENT // 8
-        *starts, end = accumulate((-(-a.size // step) * step for a in arrays.values()), initial=0)
-        host, staged = np.zeros(end, np.int64), self.buffer("arrays", (end,), torch.int64)
-        views = {}
-        for start, (name, array) in zip(starts, arrays.items(), strict=True):
-            host[start : start + array.size] = array.ravel()
-            views[name] = staged[start : start + array.size].view(array.shape)
-        staged.copy_(torch.from_numpy(host), non_blocking=True)
-        return views
+        sizes = (-(-array.size // step) * step for array in call.arrays.values())
+        *starts, end = accumulate(sizes, initial=0)
+        size = max(end, starts[-1] + call.room) if starts else 0
+        arrays = self.buffer("arrays", (size,), torch.int64)
+        by_name = {
+            name: arrays[start : start + array.size].view(array.shape)
+            for start, (name, array) in zip(starts, call.arrays.items(), strict=True)
+        }
+        for name, tensor in call.tensors.items():
+            dtype = self._dtype if tensor.is_floating_point() else tensor.dtype
+            by_name[name] = self.buffer(
+                f"{call.graph}.{name}", (call.rows, *tensor.shape[1:]), dtype
+            )
+        for name, width in call.outputs.items():
+            by_name[name] = self.buffer(f"{call.graph}.{name}", (call.rows, width), self._dtype)
+        return _Binding(by_name, arrays, starts)
 
-    def _stage(self, name: str, tensor: Tensor, rows: int) -> Tensor:
-        """Padding keeps earlier calls' values, so an id there is always in range."""
-        dtype = self._dtype if tensor.is_floating_point() else tensor.dtype
-        staged = self.buffer(name, (rows, *tensor.shape[1:]), dtype)
-        staged[: len(tensor)].copy_(tensor, non_blocking=True)
-        return staged
-
-    def _launch(self, call: Call, prepare: Callable[[bool], Launch]) -> None:
-        key = (call.graph, call.key)
-        if key in self._graphs:
-            self._graphs.move_to_end(key)
-            self._graphs[key][0].replay()
-            self.counts.replays += 1
-            return
-        self._sightings[key] += 1
-        keep = (
-            self.captures
-            and self._sightings[key] >= _SIGHTINGS
-            and call.rows <= _MOST_CAPTURED_ROWS
-        )
-        launch = prepare(keep)
-        launch()  # Capturing runs nothing, and needs the first run's compiling and allocating done.
-        if keep:
-            self._capture(key, launch)
-
-    def _capture(self, key: Hashable, launch: Launch) -> None:
+    def _capture(self, key: Hashable, binding: _Binding, launch: Launch) -> None:
+        """A shape whose capture fails goes on without a graph."""
         graph = torch.cuda.CUDAGraph()
         try:
             graph.capture_begin(self._graph_memory, capture_error_mode="thread_local")
@@ -143,17 +154,27 @@ class Lane:
             finally:
                 graph.capture_end()
         except Exception as error:
-            logger.warning("CUDA graphs are off, since a capture failed: %s", error)
-            self.captures = False
+            logger.warning("%s runs without a CUDA graph, since its capture failed: %s", key, error)
+            self._failed.add(key)
             self.counts.failures += 1
+            # torch's allocator may still believe that the capture is open (pytorch#180395).
+            with suppress(RuntimeError, AttributeError):
+                torch._C._cuda_endAllocateToPool(self.device.index or 0, self._graph_memory)
+            self._graph_memory = torch.cuda.graph_pool_handle()
             self.stream.synchronize()  # The plain run may still need what `launch` owns.
             return
-        self._graphs[key] = (graph, launch)
+        self._graphs[key] = _Captured(graph, binding, launch)
         self.counts.captures += 1
         if len(self._graphs) > _MOST_GRAPHS:
             del self._sightings[self._graphs.popitem(last=False)[0]]
 
-    def _forget_graphs(self) -> None:
-        self.stream.synchronize()
-        self._graphs.clear()
-        self._graph_memory = torch.cuda.graph_pool_handle()
+
+def _fill(binding: _Binding, call: Call) -> None:
+    """A tensor's padding keeps earlier calls' values, so an id there is always in range."""
+    if arrays := list(call.arrays.values()):
+        host = np.zeros(binding.starts[-1] + arrays[-1].size, np.int64)
+        for start, array in zip(binding.starts, arrays, strict=True):
+            host[start : start + array.size] = array.ravel()
+        binding.arrays[: len(host)].copy_(torch.from_numpy(host), non_blocking=True)
+    for name, tensor in call.tensors.items():
+        binding.by_name[name][: len(tensor)].copy_(tensor, non_blocking=True)

@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from mercury_engines.backends.native.program import LINE, TABLES, WEIGHTS, Code, Program, Value
 from mercury_engines.models.model import Model
+from mercury_engines.models.ops import Ops
 from mercury_engines.models.packed import hadamard
 
 _BLOCK, _PANEL = 64, 32  # As in `kernels.h`.
@@ -60,7 +61,7 @@ class WeightFiles:
         return Value.new(tensor.shape[-1], space, offset)
 
 
-class NativeOps:
+class NativeOps(Ops[Value]):
     """For dense models other than Gemma: `support.py` keeps the rest away."""
 
     def __init__(self, program: Program, files: WeightFiles, kv_width: int = 0) -> None:

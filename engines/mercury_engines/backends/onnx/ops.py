@@ -21,7 +21,7 @@ from mercury_engines.models.ops import Ops
 from mercury_engines.models.packed import Packed
 
 
-class OnnxOps:
+class OnnxOps(Ops[str]):
     def __init__(
         self,
         graph: GraphWriter,

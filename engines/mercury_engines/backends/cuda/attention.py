@@ -1,0 +1,45 @@
+"""The attention of one pass on a GPU: each layer's rotation, new keys and values, and kernel."""
+
+from collections.abc import Mapping
+
+from torch import Tensor
+
+from mercury_engines.backends.cuda.packing import Rotation
+from mercury_engines.backends.pool import KVPool
+from mercury_engines.kernels.attention import paged_attention
+from mercury_engines.kernels.launch import Target
+from mercury_engines.kernels.rows import HeadNorms, rotate
+from mercury_engines.models.config import DecoderConfig
+
+
+class PassAttention:
+    def __init__(
+        self,
+        config: DecoderConfig,
+        pool: KVPool,
+        target: Target,
+        packed: Mapping[str, Tensor],
+        single_blocks: bool | None,
+    ) -> None:
+        """`packed` has the spans, and `kv` if the new rows are kept. `single_blocks` is for flash-attn."""
+        self._config, self._pool, self._target = config, pool, target
+        self._packed, self._single_blocks = packed, single_blocks
+        self._rotations = {
+            kind: Rotation.at(packed["positions"], kind.rope) for kind in config.attention_kinds
+        }
+        widths = [2 * shape.kv_width for shape in config.attention]
+        self._kv = packed["kv"].split(widths, dim=1) if "kv" in packed else None
+
+    def __call__(
+        self, cache_layer: int, q: Tensor, k: Tensor, v: Tensor, norms: HeadNorms | None = None
+    ) -> Tensor:
+        shape, planes = self._config.attention[cache_layer], self._pool.layers[cache_layer]
+        kv = self._kv[cache_layer] if self._kv else k.new_empty((len(k), 2 * shape.kv_width))
+        q = rotate(q, k, v, kv, self._rotations[shape], shape.head_size, norms, self._target)
+        k, v = kv.chunk(2, dim=1)
+        if self._single_blocks is not None:
+            from mercury_engines.backends.cuda.flash import flash_attention
+
+            return flash_attention(q, k, v, planes, self._packed, shape, self._single_blocks)
+        scales = self._pool.scales[cache_layer] if self._pool.scales else None
+        return paged_attention(q, k, v, planes, self._packed, shape, self._target, scales)

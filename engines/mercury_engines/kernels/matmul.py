@@ -1,0 +1,184 @@
+"""Rows times a weight, or times each row's own expert. Packed weights are dequantised in the tile loop.
+
+The weight is the left operand of each `tl.dot`, since a tensor core takes that one from registers
+and wants it at least 64 rows tall. When the tiles are too few to fill the GPU, the inputs are split
+among several programs, and the last to finish sums their results in a fixed order.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from mercury_engines.backends.cuda.devices import FIRST_WITH_FP8
+from mercury_engines.kernels.experts import Tiles
+from mercury_engines.kernels.hadamard import PLANES, operand
+from mercury_engines.kernels.launch import Target, arrives_last, await_inputs
+from mercury_engines.kernels.tiling import MOST_SPLITS, Tiling, choose_tiling
+from mercury_engines.models import packed
+from mercury_engines.models.packed import Packed
+
+_MOST_SPLITS = tl.constexpr(MOST_SPLITS)
+_GROUP_WORDS = tl.constexpr(packed.GROUP // 4)
+
+
+@triton.jit
+def _levels(
+    words, SHIFT: tl.constexpr, KIND: tl.constexpr, dtype: tl.constexpr, ASSEMBLY: tl.constexpr
+):
+    """The integer that starts at bit `SHIFT` of each word.
+
+    A GPU converts integers to floats slowly. But under the exponent 0x43 a number n below 128
+    reads as the bf16 128 + n, so two at a time take a mask and a subtraction.
+    """
+    if ASSEMBLY and KIND == "int4":
+        return tl.inline_asm_elementwise(
+            """{ .reg .b32 low, one, offset; mov.b32 one, 0x3F803F80; mov.b32 offset, 0xC308C308;
+            shr.b32 low, $1, $2; lop3.b32 low, low, 0x000F000F, 0x43004300, 0xEA;
+            fma.rn.bf16x2 $0, low, one, offset; }""",
+            "=r,r,r,r", [words, SHIFT], tl.bfloat16, is_pure=True, pack=2,
+        )  # fmt: skip
+    if ASSEMBLY:
+        return tl.inline_asm_elementwise(
+            """{ .reg .b32 low, one, offset; mov.b32 one, 0x3F803F80;
+            shr.b32 low, $1, $2; lop3.b32 offset, low, 0x00800080, 0xC300C300, 0xEA;
+            lop3.b32 low, low, 0x007F007F, 0x43004300, 0xEA; fma.rn.bf16x2 $0, low, one, offset; }""",
+            "=r,r,r,r", [words, SHIFT], tl.bfloat16, is_pure=True, pack=2,
+        )  # fmt: skip
+    if KIND == "int4":
+        return (((words >> SHIFT) & 15) - 8).to(dtype)
+    return (words >> SHIFT).to(tl.int8).to(dtype)
+
+
+@triton.jit(do_not_specialize=["num_rows", "splits", "prefetch"])
+def _matmul(
+    x, weights, scales, input_scale, out, parts, counters, experts, begins, ends,
+    num_rows, num_outputs, width, row_stride, splits, prefetch,
+    KIND: tl.constexpr, GROUPED: tl.constexpr, SPLIT: tl.constexpr, WHOLE: tl.constexpr,
+    ASSEMBLY: tl.constexpr, STAGES: tl.constexpr, PLANES: tl.constexpr,
+    TILE_ROWS: tl.constexpr, TILE_OUTPUTS: tl.constexpr, TILE_WIDTH: tl.constexpr,
+    PDL: tl.constexpr,
+):  # fmt: skip
+    """`width` counts the stored elements of one output's weights."""
+    share = tl.cdiv(tl.cdiv(width, TILE_WIDTH), splits) * TILE_WIDTH
+    first = tl.program_id(2) * share
+    last = tl.minimum(first + share, width)
+    outputs = tl.program_id(1) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)
+    # Spare rows and outputs repeat the last real one, so that the loop needs no mask for them.
+    lines = tl.minimum(outputs, num_outputs - 1).to(tl.int64)
+    if PDL and not GROUPED:
+        size = tl.minimum(
+            prefetch, (last - first) * (weights.dtype.element_ty.primitive_bitwidth // 8)
+        )
+        if size > 0:
+            tl.inline_asm_elementwise(
+                "cp.async.bulk.prefetch.L2.global [$1], $2; mov.b32 $0, 0;",
+                "=r,l,r", [weights + lines * width + first, size], tl.int32, is_pure=False, pack=1,
+            )  # fmt: skip
+    await_inputs(PDL)
+    begin, end = tl.program_id(0) * TILE_ROWS, num_rows
+    if GROUPED:
+        begin = tl.load(begins + tl.program_id(0)).to(tl.int32)
+        end = tl.load(ends + tl.program_id(0)).to(tl.int32)
+        if begin >= end:
+            return
+        lines += tl.load(experts + tl.program_id(0)) * num_outputs
+    rows = begin + tl.arange(0, TILE_ROWS)
+    along = tl.arange(0, TILE_WIDTH)
+    left = weights + lines[:, None] * width + along[None, :]
+    right = x + rows.to(tl.int64)[None, :] * row_stride + along[:, None]
+
+    total = tl.zeros([TILE_OUTPUTS, TILE_ROWS], tl.float32)
+    for start in tl.range(first, last, TILE_WIDTH, num_stages=STAGES):
+        start = tl.multiple_of(start, TILE_WIDTH)
+        left_over = TILE_WIDTH if WHOLE else width - start
+        inside = along < left_over
+        tile = tl.load(left + start, inside[None, :], other=0.0)
+        if KIND == "int4":
+            count: tl.constexpr = TILE_WIDTH // _GROUP_WORDS
+            per_line = tl.multiple_of(width // _GROUP_WORDS, count if WHOLE else 1)
+            groups = tl.multiple_of(start // _GROUP_WORDS, count) + tl.arange(0, count)[None, :]
+            steps = tl.load(
+                scales + lines[:, None] * per_line + groups,
+                tl.arange(0, count)[None, :] < left_over // _GROUP_WORDS,
+                other=0.0,
+            )
+            steps = steps.to(x.dtype.element_ty)[:, :, None]
+            steps = steps.broadcast_to(TILE_OUTPUTS, count, _GROUP_WORDS).reshape(tile.shape)
+        for plane in tl.static_range(PLANES):
+            inputs = tl.load(
+                right + plane * width + start, inside[:, None] & (rows < end)[None, :], other=0.0
+            )
+            levels = tile
+            if PLANES > 1:
+                levels = _levels(tile, plane * 16 // PLANES, KIND, inputs.dtype, ASSEMBLY)
+            if KIND == "int4":
+                levels *= steps
+            if KIND == "fp8":  # Hopper sums fp8 products in too few bits to carry a long total.
+                total = tl.dot(levels, inputs, total, max_num_imprecise_acc=TILE_WIDTH)
+            else:
+                total = tl.dot(levels, inputs, total, input_precision="ieee")
+
+    if KIND == "int8" or KIND == "fp8":
+        total *= tl.load(scales + lines).to(tl.float32)[:, None]
+    if KIND == "fp8":
+        total *= tl.load(input_scale)
+    places = rows.to(tl.int64)[None, :] * num_outputs + outputs[:, None]
+    real = (rows < end)[None, :] & (outputs < num_outputs)[:, None]
+    if SPLIT:
+        tl.store(parts + tl.program_id(2) * num_rows * num_outputs + places, total, real)
+        counter = counters + tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
+        if arrives_last(counter, splits):
+            total = tl.zeros_like(total)
+            for split in tl.static_range(_MOST_SPLITS):
+                part = parts + split * num_rows * num_outputs + places
+                filled = real & (rows < tl.where(split < splits, end, 0))[None, :]
+                total += tl.load(part, filled, other=0.0, cache_modifier=".cg")
+            tl.store(out + places, total.to(out.dtype.element_ty), real)
+    else:
+        tl.store(out + places, total.to(out.dtype.element_ty), real)
+
+
+def takes(weight: Packed, target: Target) -> bool:
+    has_type = weight.precision != "fp8" or target.capability >= FIRST_WITH_FP8
+    return has_type and weight.values.shape[-1] % 16 == 0
+
+
+def matmul(
+    x: Tensor,
+    weight: Tensor | Packed,
+    target: Target,
+    tiles: Tiles | None = None,
+    dtype: torch.dtype | None = None,
+    tiling: Tiling | None = None,
+) -> Tensor:
+    """`[rows, inputs]` to `[rows, outputs]`. With `tiles`, rows are sorted by expert.
+
+    A packed weight's low-rank part is left out.
+    """
+    out_dtype, kind = dtype or x.dtype, "dense"
+    if isinstance(weight, Packed):
+        kind, scales, input_scale = weight.precision, weight.scales, weight.input_scale
+        values = weight.values.view(torch.int16) if kind != "fp8" else weight.values
+        x = operand(x, weight, target)
+    else:
+        values, scales, input_scale = weight, None, None
+    outputs, width = values.shape[-2:]
+    tiling = tiling or choose_tiling(
+        kind, len(x), outputs, width * values.element_size(), target, tiles and tiles.size
+    )
+    tile_width = tiling.row_bytes // values.element_size()
+    out = parts = x.new_empty((len(x), outputs), dtype=out_dtype)
+    if tiling.splits > 1:
+        parts = x.new_empty((tiling.splits, len(x), outputs), dtype=torch.float32)
+    row_tiles = len(tiles.experts) if tiles else triton.cdiv(len(x), tiling.rows)
+    _matmul[row_tiles, triton.cdiv(outputs, tiling.outputs), tiling.splits](
+        x, values, scales, input_scale, out, parts, target.counters,
+        *((tiles.experts, tiles.begins, tiles.ends) if tiles else (None,) * 3),
+        len(x), outputs, width, x.stride(0), tiling.splits, tiling.prefetch,
+        kind, tiles is not None, tiling.splits > 1, width % tile_width == 0,
+        target.is_compiled and x.dtype == torch.bfloat16, tiling.stages, PLANES[kind],
+        tiling.rows, tiling.outputs, tile_width,
+        num_warps=tiling.warps, num_stages=tiling.stages, **target.options,
+    )  # fmt: skip
+    return out

@@ -1,0 +1,28 @@
+"""Compiles kernels and captures CUDA graphs at load, so that no request waits for them."""
+
+import torch
+
+from mercury_engines.backends.base import Backend, Span
+from mercury_engines.backends.cuda.lane import SIGHTINGS
+from mercury_engines.backends.cuda.packing import MOST_CAPTURED_ROWS, padded_rows
+from mercury_engines.backends.memory import DEVICE_LOGIT_ROWS
+from mercury_engines.denoise.picks import Ask, reduce
+from mercury_engines.denoise.sampler import GREEDY, Rule
+from mercury_engines.progress import Progress
+
+_NUCLEUS = Rule(temperature=1, top_p=0.9, top_k=0, key=0)
+
+
+@torch.inference_mode()
+def warm_up(backend: Backend, most_tokens: int, progress: Progress) -> None:
+    """Largest first, so that the smaller graphs fit in its buffers and its scratch memory."""
+    tokens = range(1, min(most_tokens, MOST_CAPTURED_ROWS) + 1)
+    sizes = sorted(set(map(padded_rows, tokens)), reverse=True)
+    for done, size in enumerate(sizes, 1):
+        for _ in range(SIGHTINGS):
+            hidden = backend.forward([Span.causal([0] * size, [], 0)]).hidden
+        if size <= DEVICE_LOGIT_ROWS:
+            logits = backend.head(hidden)
+            for rule in (GREEDY, _NUCLEUS):
+                reduce(logits, Ask([rule] * size, logprobs=1))
+        progress("Capturing CUDA graphs", done, len(sizes))
