@@ -1,0 +1,66 @@
+"""What users stored with a release opens whole."""
+
+import csv
+import shutil
+import sqlite3
+import time
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from mercury_engines import Engine, Sampling
+from mercury_serve.config import Settings
+from mercury_serve.worker.profile import profile_of
+from tests.support.checkpoints import EOS
+from tests.support.servers import eventually, json_lines, run_mercury
+
+FIRST = Path(__file__).with_name("0.1.0")
+
+
+@pytest.mark.parametrize(
+    ("folder", "options"),
+    [("converted", {"precision": "fp32"}), ("quantised", {"backend": "torch"}), ("quantised", {})],
+)
+def test_a_model_gives_the_answer_that_it_gave(folder, options):
+    sampling = Sampling(max_new_tokens=12, temperature=0, ignore_eos=True)
+    (result,) = Engine.load(FIRST / folder, **options).generate([[72, 105, 33]], sampling)
+    assert result.token_ids == [33, 33, *[149] * 10]
+    assert result.steps < 12
+
+
+def test_a_calibration_is_taken_up():
+    engine = Engine.load(FIRST / "converted", precision="fp32")
+    assert profile_of(engine, Settings(calibration=FIRST / "calibration.json")).ladder.calibrated
+
+
+def test_an_unfinished_batch_ends_as_it_began(tmp_path):
+    folder = shutil.copytree(FIRST / "batch", tmp_path / "batch")
+    files, model = (folder / "in.csv", folder / "out.csv"), FIRST / "converted"
+    done = run_mercury("batch", *files, "--model", model, "--precision", "fp32", "--lite")
+    assert done.returncode == 0, done.stderr
+    assert "3 of 6 rows to do" in done.stderr
+    with files[1].open(newline="") as file:
+        answers = [row["response"] for row in csv.DictReader(file)]
+    # The last three repeat the prompts of the first, and their column `temperature` makes them greedy.
+    assert all(long.startswith(short) for short, long in zip(answers[:3], answers[3:], strict=True))
+
+
+def test_a_store_keeps_its_files_and_finishes_its_job(serve_script, tmp_path):
+    path = shutil.copy(FIRST / "batches.sqlite", tmp_path)
+    with closing(sqlite3.connect(path)) as database, database:  # As if it were written today.
+        (written,) = database.execute("SELECT min(created) FROM mercury_files").fetchone()
+        for table in ("mercury_files", "mercury_jobs"):
+            database.execute(f"UPDATE {table} SET expires = expires + ?", [time.time() - written])
+    options = {"batch_store": str(path), "api_key": "unused"}
+    client = serve_script([*b"new", EOS], {"max_model_len": 4096, "num_pages": 2048}, **options)[0].openai
+
+    def answers(batch):
+        return json_lines(client.files.content(batch.output_file_id).text)
+
+    eventually(lambda: {batch.status for batch in client.batches.list()} == {"completed"})
+    half, whole = client.batches.list()
+    assert len(answers(whole)) == 1
+    texts = [line["response"]["body"]["choices"][0]["message"]["content"] for line in answers(half)]
+    assert [text == "new" for text in texts] == [False, False, True, True]
+    assert {"done.jsonl", "half.jsonl"} < {file.filename for file in client.files.list()}
