@@ -21,7 +21,7 @@ serve: .venv/.installed
 test: .venv/.installed-dev
 	$(PYTEST) -m 'not slow' $(ARGS)
 
-## Run those that grow, shrink and break whole Ray clusters.
+## Run those that take minutes: whole Ray clusters, and the GPU kernels with no GPU.
 test-slow: .venv/.installed-dev
 	$(PYTEST) -m slow $(ARGS)
 

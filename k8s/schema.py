@@ -27,6 +27,7 @@ class Image(Section):
 
 class Secrets(Section):
     keys: str
+    metrics_key: str
     hub_token: str
     batch_store: str
     ray_token: str

@@ -17,6 +17,7 @@ settings:
 # Names of Secrets in the release's namespace.
 secrets:
   keys: ""        # Holds `keys.yaml`. Without it or `settings.keys`, the chart makes one key.
+  metricsKey: ""  # Holds `key`, with which Prometheus reads every tenant's metrics. Without it, the chart makes one.
   hubToken: ""    # Holds `token`.
   batchStore: ""  # Holds `url`, of a PostgreSQL database. Without it, /v1/batches is off.
   rayToken: ""    # Holds `auth_token`. Without it, the operator makes one for each cluster.

@@ -18,6 +18,7 @@ os.environ["CUDA_VISIBLE_DEVICES"] = (
 )
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.register_profile("long", deadline=None, database=None, max_examples=5000)
 settings.load_profile("seeded")
 
 
@@ -38,15 +39,20 @@ def one_thread():
 
 
 @pytest.fixture
-def serve_script(llama):  # noqa: F811
+def servers():
+    with ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def serve_script(llama, servers):  # noqa: F811
     """Starts a server whose model says `script`; returns its endpoint and its step loop."""
-    with ExitStack() as servers:
 
-        def start(script, loop_options=None, **options):
-            loop = scripted_loop(script, **loop_options or {})
-            return servers.enter_context(scripted_server(llama, loop, **options)), loop
+    def start(script, loop_options=None, **options):
+        loop = scripted_loop(script, **loop_options or {})
+        return servers.enter_context(scripted_server(llama, loop, **options)), loop
 
-        yield start
+    return start
 
 
 @pytest.fixture

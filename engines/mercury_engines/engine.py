@@ -2,7 +2,7 @@
 
 import os
 import uuid
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -69,7 +69,7 @@ class Engine:
         max_sequences: int = 64,
         chunk_size: int | None = None,
         threads: int | None = None,
-        cache_dir: Path | None = None,
+        cache_dir: str | Path | None = None,
         kernels: str = "auto",
         tensor_parallel_size: int = 1,
         gpu_memory_utilization: float = 0.9,
@@ -123,7 +123,7 @@ class Engine:
             max_sequences=max_sequences,
             chunk_size=chunk_size,
             threads=threads,
-            cache_dir=cache_dir,
+            cache_dir=_path(cache_dir),
             plans=_path(plans),
             kv_cache_dtype=kv_cache_dtype,
             has_adapters=bool(places),
@@ -157,8 +157,13 @@ class Engine:
         self,
         prompts: Sequence[Sequence[int]],
         sampling: Sampling | Sequence[Sampling] | None = None,
+        *,
+        is_strict: Callable[[Sequence[int], int], bool] | None = None,
     ) -> list[Result]:
-        """Answer every prompt in one batch, with one `Sampling` for all or one for each."""
+        """Answer every prompt in one batch, with one `Sampling` for all or one for each.
+
+        `is_strict`, given an answer's tokens and one more, says whether only `high` may write that one.
+        """
         settings = (
             sampling if isinstance(sampling, Sequence) else [sampling or Sampling()] * len(prompts)
         )
@@ -166,7 +171,10 @@ class Engine:
             raise RequestError(
                 f"{len(prompts)} prompts came with {len(settings)} settings", "sampling"
             )
-        requests = [Request(uuid.uuid4().hex, p, s) for p, s in zip(prompts, settings, strict=True)]
+        requests = [
+            Request(uuid.uuid4().hex, p, s, is_strict=is_strict)
+            for p, s in zip(prompts, settings, strict=True)
+        ]
         tokens: dict[str, list[int]] = {request.id: [] for request in requests}
         logprobs: dict[str, tuple[Logprob, ...]] = dict.fromkeys(tokens, ())
         results: dict[str, Result] = {}

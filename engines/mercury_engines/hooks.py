@@ -110,10 +110,6 @@ class Constraint(Protocol):
         """Advice for a drafter: what `mask` would be after `drafts`, if that is cheap to tell."""
         return None
 
-    def insists(self, token: int) -> bool:
-        """Whether the model alone decides on this token: no lower rung may add or replace it."""
-        return False
-
     def reopen(self) -> int:
         """After a step: how many of its last tokens to roll back and draw again, or 0.
 

@@ -29,6 +29,10 @@ labels:
 {{- .Values.cache.existingClaim | default (and .Values.cache.size (print .Release.Name "-cache")) }}
 {{- end }}
 
+{{- define "mercury.metricsSecret" -}}
+{{- .Values.secrets.metricsKey | default (print .Release.Name "-metrics") }}
+{{- end }}
+
 {{/* Prometheus' label for this release's scrapes. */}}
 {{- define "mercury.job" -}}
 mercury/{{ .Release.Namespace }}/{{ .Release.Name }}

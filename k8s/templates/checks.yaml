@@ -3,6 +3,7 @@
 {{- $elsewhere := dict
   "api_key" "put its hash in settings.keys, or name a Secret in secrets.keys"
   "keys_file" "name a Secret in secrets.keys"
+  "metrics_key" "name a Secret in secrets.metricsKey"
   "batch_store" "name a Secret in secrets.batchStore"
   "host" "the Service decides it" "port" "the Service decides it"
   "lite" "the chart runs Ray" "address" "the chart runs its own Ray" }}

@@ -13,3 +13,14 @@ data:
   {{- end }}
   keys.yaml: {{ toJson (dict "keys" $keys) | b64enc }}
 {{- end }}
+
+{{- if and .Values.serve (not .Values.secrets.metricsKey) }}
+---
+apiVersion: v1
+kind: Secret
+metadata:
+  {{- include "mercury.metadata" (list . "-metrics") | nindent 2 }}
+data:
+  {{- $made := dig "data" "key" "" (lookup "v1" "Secret" .Release.Namespace (print .Release.Name "-metrics")) }}
+  key: {{ $made | default (randAlphaNum 43 | b64enc) }}
+{{- end }}

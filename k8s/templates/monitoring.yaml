@@ -18,6 +18,8 @@ spec:
       {{- include "mercury.selector" (list . "gateway") | nindent 6 }}
   podMetricsEndpoints:
     - port: api
+      authorization:
+        credentials: {name: {{ include "mercury.metricsSecret" . | quote }}, key: key}
       relabelings: [{action: replace, targetLabel: job, replacement: {{ include "mercury.job" . }}}]
 ---
 apiVersion: monitoring.coreos.com/v1

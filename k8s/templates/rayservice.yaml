@@ -14,6 +14,7 @@ ports: [{name: api, containerPort: 8000}]
 {{- define "mercury.gatewayEnv" -}}
 {{ include "mercury.servingEnv" . }}
 - {name: MERCURY_KEYS_FILE, value: /etc/mercury/keys.yaml}
+{{ include "mercury.secretEnv" (list "MERCURY_METRICS_KEY" (include "mercury.metricsSecret" .) "key") }}
 {{- with .Values.secrets.batchStore }}
 {{ include "mercury.secretEnv" (list "MERCURY_BATCH_STORE" . "url") }}
 {{- end }}

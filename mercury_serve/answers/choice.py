@@ -7,6 +7,7 @@ from mercury_serve.protocol.changes import CallPart, Change
 from mercury_serve.protocol.generation import Delta, TokenLogprob
 from mercury_serve.text.content_filter import ContentFilter, Place, Sieve
 from mercury_serve.text.glossary import Rewriter
+from mercury_serve.text.json_glossary import JsonRewriter
 from mercury_serve.text.parts import Channel, Part, Splitter
 
 
@@ -17,7 +18,7 @@ class Choice:
         self,
         index: int,
         splitter: Splitter,
-        rewriter: Rewriter | None,
+        rewriter: Rewriter | JsonRewriter | None,
         rules: ContentFilter | None,
         around: tuple[str, str],
     ) -> None:

@@ -3,8 +3,9 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing
+from collections import Counter
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from contextlib import aclosing, asynccontextmanager
 from dataclasses import replace
 
 from mercury_engines.runtime.request import ResumeRecord
@@ -54,8 +55,9 @@ class _Progress:
 class Failover:
     """A fleet whose jobs outlive `retries` replicas each.
 
-    A job that has outlived two may be what kills them. It then waits until a replica can be spared, and
-    once it has used up its retries its prompt is refused for a while, since clients send a failed one again.
+    A job that has outlived two may be what kills them, but so may any that ran beside it. It waits until
+    a replica can be spared, and has its last try with no other suspect. If that fails too, its prompt is
+    refused for a while, since clients send a failed one again.
     """
 
     def __init__(
@@ -65,25 +67,25 @@ class Failover:
         self._fleet, self._retries, self._count = fleet, retries, count
         self._patience_seconds = patience_seconds
         self._quarantined: dict[int, float] = {}
+        self._suspects: Counter[int] = Counter()
+        self._trial, self._verdicts = asyncio.Lock(), 0
 
     async def generate(self, job: Job) -> AsyncGenerator[Delta, None]:
-        if self._quarantined and self._quarantined.get(_identity(job), 0) > time.monotonic():
-            raise _quarantined()
         progress = _Progress()
         while True:
-            try:
-                async with aclosing(self._fleet.generate(job)) as deltas:
+            async with self._turn(job) as is_alone, aclosing(self._fleet.generate(job)) as deltas:
+                try:
                     async for delta in deltas:
                         yield progress.add(delta)
-                return
-            except ApiError as error:
-                if error.code not in _LOSSES:
-                    raise
-                job = replace(job, resume=progress.record(job), losses=job.losses + 1)
-                self._judge(job, error)
-                current_trail().moves.append(Move(time.time_ns(), error.code, len(progress.tokens)))
-            if job.losses > 1:
-                await self._until_one_can_be_spared()
+                    return
+                except ApiError as error:
+                    if error.code not in _LOSSES:
+                        raise
+                    job = replace(job, resume=progress.record(job), losses=job.losses + 1)
+                    self._judge(job, error, is_alone)
+                    current_trail().moves.append(
+                        Move(time.time_ns(), error.code, len(progress.tokens))
+                    )
 
     async def is_ready(self) -> bool:
         return await self._fleet.is_ready()
@@ -94,19 +96,48 @@ class Failover:
     async def num_wanted(self) -> int:
         return await self._fleet.num_wanted()
 
-    def _judge(self, job: Job, loss: ApiError) -> None:
+    @asynccontextmanager
+    async def _turn(self, job: Job) -> AsyncIterator[bool]:
+        """Waits until the job may run, and yields whether it runs with no other suspect."""
+        self._refuse_quarantined(job)
+        is_last_try = job.losses >= max(2, self._retries)
+        if not (is_last_try or (self._suspects and _identity(job) in self._suspects)):
+            if job.losses > 1:
+                await self._until_one_can_be_spared()
+            yield False
+            return
+        self._suspects[identity := _identity(job)] += 1
+        try:
+            verdicts = self._verdicts
+            async with self._trial:
+                self._refuse_quarantined(job)
+                await self._until_one_can_be_spared()
+                if self._verdicts == verdicts:
+                    yield True
+                    return
+        finally:
+            self._suspects -= Counter([identity])
+        yield False  # Another was found to be the cause meanwhile.
+
+    def _refuse_quarantined(self, job: Job) -> None:
+        if self._quarantined and self._quarantined.get(_identity(job), 0) > time.monotonic():
+            raise _quarantined()
+
+    def _judge(self, job: Job, loss: ApiError, was_alone: bool) -> None:
         """Raises if the job is not to be moved."""
-        if job.losses <= self._retries:
+        is_unproven = self._retries >= 2 and not (was_alone and job.losses > self._retries)
+        if job.losses <= self._retries or is_unproven:
             self._count("moved")
             logger.warning("Request %s is moved to another replica: %s", job.id, loss.code)
             return
         self._count("given_up")
         logger.error("Request %s is given up; replicas lost under it: %d", job.id, job.losses)
-        if job.losses == 1:
+        if not was_alone:
             raise loss
         now = time.monotonic()
         self._quarantined = {key: until for key, until in self._quarantined.items() if until > now}
         self._quarantined[_identity(job)] = now + _QUARANTINE_SECONDS
+        self._verdicts += 1
         raise _quarantined()
 
     async def _until_one_can_be_spared(self) -> None:
@@ -119,7 +150,7 @@ class Failover:
 
 
 def _identity(job: Job) -> int:
-    return hash((tuple(job.prompt), job.grammar, job.sampling.adapter))
+    return hash((tuple(job.prompt), job.grammar, job.sampling.adapter, job.cache_salt))
 
 
 def _quarantined() -> ApiError:

@@ -1,5 +1,6 @@
 """Checks a request as a whole, and lays out the jobs that answer it."""
 
+import json
 import uuid
 from dataclasses import dataclass, replace
 from itertools import product
@@ -8,21 +9,24 @@ from typing import Any
 from mercury_engines import RequestError
 from mercury_serve.answers.choice import Choice
 from mercury_serve.answers.served import Served
-from mercury_serve.protocol.access import Key
+from mercury_serve.protocol.access import Key, digest, tenant_of
 from mercury_serve.protocol.formats import Format
-from mercury_serve.protocol.generation import Job
+from mercury_serve.protocol.generation import Job, Thinking
 from mercury_serve.protocol.replies import Kind, Reply
 from mercury_serve.protocol.requests import (
     MOST_CHOICES,
     ChatRequest,
     CompletionRequest,
     EditRequest,
+    FimRequest,
     GenerationRequest,
 )
 from mercury_serve.text.code.context import code_task
+from mercury_serve.text.defaults import for_masked_model
 from mercury_serve.text.glossary import Rewriter, Spellings
 from mercury_serve.text.grammar import grammar_for
 from mercury_serve.text.infill import FENCE
+from mercury_serve.text.json_glossary import JsonRewriter
 from mercury_serve.text.parts import Splitter
 from mercury_serve.text.prompts import Prompt, prompts_of
 
@@ -51,6 +55,7 @@ def plan_for(
     deadline_header: str | None = None,
 ) -> Plan:
     """It may take a while, so call it off the event loop. `arrived` is by the wall clock."""
+    request = request.with_defaults(model.text.sampling_defaults, model.settings.max_output_tokens)
     chat = request if isinstance(request, ChatRequest) else None
     sampling, form = replace(request.sampling(), adapter=model.adapter), request.format()
     _refuse_conflicts(request, chat, form)
@@ -58,24 +63,36 @@ def plan_for(
     model.text.limits.check_ids(request.stop_token_ids, "stop_token_ids")
     prompts = prompts_of(request, model.text)
     reply = _reply(request, model, prompts)
-    spellings = {} if form or not (key and key.glossary) else key.glossary.spellings()
+    spellings = key.glossary.spellings() if key and key.glossary else {}
     spellings |= request.glossary.spellings() if request.glossary else {}
     glossary = Spellings(spellings) if spellings else None
     priority = request.priority
     if key and key.priority is not None:
         asked = request.priority if "priority" in request.model_fields_set else key.priority
         priority = max(asked, key.priority)
+    salt = digest(f"{tenant_of(key)}/{request.cache_salt}".encode())
+    grammar = grammar_for(form, chat, prompts[0].thinking, model.text.tokenizer.tag_ids, salt)
+    floor = request.min_quality
+    if grammar or _writes_code(request):  # A value or a program that is nearly right is wrong.
+        floor = "high"
+        sampling = replace(
+            sampling, quality=floor, preset=None, denoising_steps=None, threshold=None
+        )
+    if model.text.fills_in_place:
+        sampling = for_masked_model(sampling, model.settings, request.token_limit is not None)
     usual = Job(
         id=reply.id,
         prompt=[],
         sampling=sampling,
         keeps_stop=request.include_stop_str_in_output,
-        grammar=grammar_for(form, chat, prompts[0].thinking, model.text.tokenizer.tag_ids),
+        grammar=grammar,
+        thinking=_thinking(chat, prompts[0]),
+        cache_salt=salt,
         priority=priority,
         deadline_seconds=request.deadline_seconds(
             deadline_header, (key and key.deadline_ms) or model.settings.deadline_ms
         ),
-        min_quality=request.floor(),
+        min_quality=floor,
         arrived=arrived,
         # The filter must be able to end an answer, and a key pays for one that it abandons.
         stream=bool(request.stream or model.content_filter or (key and key.tokens_per_minute)),
@@ -87,13 +104,13 @@ def plan_for(
         Choice(
             index,
             splitter=_splitter(chat, form, prompt),
-            rewriter=Rewriter(glossary) if glossary else None,
+            rewriter=_rewriter(glossary, form),
             rules=model.content_filter,
             around=_around(request, prompt),
         )
         for index, prompt in enumerate(each)
     ]
-    per_prompt = [_job(request, usual, prompt) for prompt in prompts]
+    per_prompt = [_job(request, usual, prompt, model) for prompt in prompts]
     jobs = [
         _drawn(job, index, draw)
         for index, (job, draw) in enumerate(product(per_prompt, range(request.n)))
@@ -110,7 +127,7 @@ def _refuse_conflicts(
     shaping = form.param if form else "tools" if chat and chat.offered_tools else None
     conflicts = {
         "ignore_eos": request.ignore_eos and shaping,
-        "glossary": request.glossary and form and form.param,
+        "glossary": request.glossary and form and form.kind != "json" and form.param,
         "code_language": request.code_language
         and (shaping or (request.num_logprobs is not None and "logprobs")),
     }
@@ -147,11 +164,44 @@ def _reply(request: GenerationRequest, model: Served, prompts: list[Prompt]) -> 
         options=request.stream_options,
         with_logprobs=request.num_logprobs is not None,
         diffusing=isinstance(request, ChatRequest) and request.diffusing,
+        has_functions=isinstance(request, ChatRequest) and bool(request.functions),
         marks=marks,
     )
 
 
-def _job(request: GenerationRequest, usual: Job, prompt: Prompt) -> Job:
+def _writes_code(request: GenerationRequest) -> bool:
+    has_suffix = isinstance(request, CompletionRequest) and request.suffix
+    return bool(
+        request.code_language or has_suffix or isinstance(request, FimRequest | EditRequest)
+    )
+
+
+def _thinking(chat: ChatRequest | None, prompt: Prompt) -> Thinking | None:
+    if chat is None or chat.thinking_tokens is None or prompt.thinking == "never":
+        return None
+    return Thinking(chat.thinking_tokens, prompt.thinking == "begun")
+
+
+def _rewriter(glossary: Spellings | None, form: Format | None) -> Rewriter | JsonRewriter | None:
+    """A pattern or a choice leaves no text free."""
+    if glossary is None or form is None:
+        return Rewriter(glossary) if glossary else None
+    if form.kind != "json":
+        return None
+    return JsonRewriter(
+        glossary, json.loads(form.value) if isinstance(form.value, str) else form.value
+    )
+
+
+def _usual_limit(request: GenerationRequest, prompt: Prompt, model: Served) -> int | None:
+    """For a request that names none."""
+    default = prompt.max_tokens or model.text.sampling_defaults.get("max_tokens")
+    limits = (default and max(int(default), request.min_tokens), model.settings.max_output_tokens)
+    room = model.text.limits.max_model_len - len(prompt.ids) - len(prompt.suffix_ids)
+    return min(room, *map(int, filter(None, limits))) if any(limits) else None
+
+
+def _job(request: GenerationRequest, usual: Job, prompt: Prompt, model: Served) -> Job:
     sampling, code, stop = usual.sampling, None, (*request.stop, *prompt.stop)
     if request.code_language:
         code = code_task(request.code_language, prompt.before, prompt.after)
@@ -162,7 +212,7 @@ def _job(request: GenerationRequest, usual: Job, prompt: Prompt) -> Job:
         prompt=prompt.ids,
         sampling=replace(
             sampling,
-            max_new_tokens=sampling.max_new_tokens or prompt.max_tokens,
+            max_new_tokens=sampling.max_new_tokens or _usual_limit(request, prompt, model),
             suffix=prompt.suffix_ids or None,
         ),
         stop=stop,

@@ -1,7 +1,7 @@
 """The HTTP application. The same one serves under Ray Serve and under `--lite`."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from functools import cached_property
@@ -16,18 +16,19 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse, Response
 
 from mercury_engines import RequestError
+from mercury_serve.answers.ledger import Ledger, LocalLedger
 from mercury_serve.answers.served import Served
 from mercury_serve.api import playground
 from mercury_serve.api.catalogue import Catalogue
 from mercury_serve.api.exchange import Traffic, error_response
 from mercury_serve.api.keys import Keyring
-from mercury_serve.api.ledger import Ledger, LocalLedger
 from mercury_serve.api.metrics import FleetState, Metrics
 from mercury_serve.api.openapi import describe
 from mercury_serve.api.text_routes import TextRoutes
 from mercury_serve.api.tracing import Tracing
 from mercury_serve.api.witness import Witness
 from mercury_serve.config import Settings
+from mercury_serve.protocol.access import tenant_of
 from mercury_serve.protocol.body import Body
 from mercury_serve.protocol.errors import ApiError, internal_error, not_ready, shutting_down
 from mercury_serve.protocol.generation import Fleet
@@ -77,10 +78,9 @@ class Api:
         for path in ("/v1/models", *(f"{route}/models" for route in _LISTED)):
             app.get(path)(self._models)
         app.get("/v1/models/{name:path}")(self._model)
-        TextRoutes(
-            self._catalogue, self._keyring, ledger or LocalLedger(), self.traffic, self.metrics
-        ).add_to(app)
-        self._runner = self._add_batch_routes() if settings.batch_api else None
+        ledger = ledger or LocalLedger()
+        TextRoutes(self._catalogue, self._keyring, ledger, self.traffic, self.metrics).add_to(app)
+        self._runner = self._add_batch_routes(ledger) if settings.batch_api else None
         playground.add_to(app)
         for kind in (ApiError, RequestError, HTTPException, ClientDisconnect, Exception):
             app.add_exception_handler(kind, self._refuse)
@@ -90,22 +90,25 @@ class Api:
                 allow_origins=settings.cors_origins,
                 allow_methods=["GET", "POST", "DELETE"],
                 allow_headers=["*"],
-                expose_headers=["Retry-After", "X-Request-Id"],
+                expose_headers=["Retry-After", "X-Request-Id", "X-Should-Retry"],
             )
         app.add_middleware(Witness, tracing=self._tracing, host_echoes_id=host_echoes_id)
 
-    def _add_batch_routes(self) -> "Runner":
+    def _add_batch_routes(self, ledger: Ledger) -> "Runner":
         # Imported here: a small device that has them off is spared the database's library.
         from mercury_serve.api.batches import Batches, NewBatch
         from mercury_serve.api.files import Files
+        from mercury_serve.batch.service.owners import Owners
         from mercury_serve.batch.service.runner import Runner
         from mercury_serve.batch.service.store import Store
 
         catalogue, keyring = self._catalogue, self._keyring
-        store = Store(catalogue.settings.batch_store_url)
-        runner = Runner(store, catalogue.models, keyring.by_name, self.metrics.charged)
-        Files(store, keyring.caller, catalogue).add_to(self.app)
-        Batches(store, keyring.caller, catalogue, runner.wake).add_to(self.app)
+        settings = catalogue.settings
+        store = Store(settings.batch_store_url)
+        owners = Owners(store, f"{settings.host}:{settings.port}", lambda: keyring.tenants)
+        runner = Runner(store, catalogue.models, owners, ledger, self.metrics.charged)
+        Files(store, keyring.caller, owners, catalogue).add_to(self.app)
+        Batches(store, keyring.caller, owners, catalogue, runner.wake).add_to(self.app)
         self._bodies["/v1/batches"] = NewBatch
         return runner
 
@@ -149,12 +152,22 @@ class Api:
             raise not_ready()
         return JSONResponse({"status": "ok"})
 
-    async def _scrape(self) -> Response:
-        models = self._catalogue.models
+    async def _scrape(self, request: Request) -> Response:
+        models, shows = self._catalogue.models, self._metrics_for(request)
         states = asyncio.gather(*(_state_of(model.fleet) for model in models.values()))
         counts = await self._peers() if self._peers else ()
-        body = self.metrics.render(dict(zip(models, await states, strict=True)), counts)
+        body = self.metrics.render(dict(zip(models, await states, strict=True)), counts, shows)
         return Response(body, media_type=CONTENT_TYPE_LATEST)
+
+    def _metrics_for(self, request: Request) -> Callable[[Mapping[str, str]], bool]:
+        """Anyone sees the service's own, a key also its tenant's, and the operator all."""
+        if self._keyring.is_operator(request):
+            return lambda labels: True
+        key = self._keyring.find(request)
+        # An adapter's name may be a tenant's.
+        models = {"", *(self._catalogue.visible(key) if key else self._catalogue.models)}
+        tenants = {None, tenant_of(key)}
+        return lambda labels: labels.get("tenant") in tenants and labels.get("model", "") in models
 
     async def _openapi(self) -> Response:
         return JSONResponse(self._description)
@@ -195,7 +208,10 @@ class Api:
         trail: Trail = request.scope["trail"]
         trail.facts["outcome"] = refusal.code
         if request.method == "POST" and not is_batch:
-            self.metrics.count(refusal.code, trail.facts.get("key"), trail.facts.get("model", ""))
+            facts = trail.facts
+            self.metrics.count(
+                refusal.code, facts.get("model", ""), facts.get("tenant"), facts.get("key")
+            )
         response = error_response(refusal)
         response.headers["x-request-id"] = trail.id or ""  # A crash's reply passes no middleware.
         return response

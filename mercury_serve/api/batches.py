@@ -9,9 +9,10 @@ from pydantic import Field
 
 from mercury_serve.api.body import read_body
 from mercury_serve.api.catalogue import Catalogue
-from mercury_serve.api.files import KEPT_SECONDS, Caller, owner_of, whole_number
+from mercury_serve.api.files import KEPT_SECONDS, Caller, whole_number
 from mercury_serve.batch.rows import Json
 from mercury_serve.batch.service.jobs import Jobs
+from mercury_serve.batch.service.owners import Owners
 from mercury_serve.batch.service.shelf import Shelf
 from mercury_serve.batch.service.store import Store
 from mercury_serve.protocol.body import Body
@@ -40,9 +41,14 @@ class NewBatch(Body):
 
 class Batches:
     def __init__(
-        self, store: Store, caller: Caller, catalogue: Catalogue, wake_runner: Callable[[], None]
+        self,
+        store: Store,
+        caller: Caller,
+        owners: Owners,
+        catalogue: Catalogue,
+        wake_runner: Callable[[], None],
     ) -> None:
-        self._jobs, self._shelf = Jobs(store), Shelf(store)
+        self._jobs, self._shelf, self._owners = Jobs(store), Shelf(store), owners
         self._caller, self._catalogue, self._wake_runner = caller, catalogue, wake_runner
 
     def add_to(self, app: FastAPI) -> None:
@@ -54,7 +60,7 @@ class Batches:
     async def _create_batch(self, request: Request) -> Json:
         key = self._caller(request)
         new = NewBatch.parse(parse_json(await read_body(request, _BODY_BYTES)))
-        owner = owner_of(key)
+        owner = await asyncio.to_thread(self._owners.of, key)
         if new.endpoint not in ROUTES:
             raise ApiError(
                 400, f"endpoint must be {' or '.join(ROUTES)}", "invalid_value", "endpoint"
@@ -71,6 +77,7 @@ class Batches:
         batch = await asyncio.to_thread(
             self._jobs.create,
             owner,
+            key.name if key else None,
             self._catalogue.visible(key),
             fields,
             seconds,
@@ -80,13 +87,13 @@ class Batches:
         return batch
 
     def _list_batches(self, request: Request) -> Json:
-        owner, query = owner_of(self._caller(request)), request.query_params
+        owner, query = self._owners.of(self._caller(request)), request.query_params
         return self._jobs.list(
             owner, query.get("after"), whole_number(query.get("limit"), "limit", 20, 100)
         )
 
     def _batch(self, batch_id: str, request: Request) -> Json:
-        return self._jobs.get(owner_of(self._caller(request)), batch_id)
+        return self._jobs.get(self._owners.of(self._caller(request)), batch_id)
 
     def _cancel_batch(self, batch_id: str, request: Request) -> Json:
-        return self._jobs.cancel(owner_of(self._caller(request)), batch_id)
+        return self._jobs.cancel(self._owners.of(self._caller(request)), batch_id)

@@ -5,11 +5,13 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+from mercury_engines import RequestError
 from mercury_serve.answers.served import Models, Served
 from mercury_serve.config import Settings
 from mercury_serve.protocol.access import Key
 from mercury_serve.protocol.errors import unknown_model
 from mercury_serve.protocol.tokenizing import DetokenizeRequest, TokenizeRequest
+from mercury_serve.text.model_text import ModelText
 
 _FEATURES = ("tools", "json_mode", "structured_outputs", "logprobs", "diffusing", "code_checks")
 _SAMPLING = (
@@ -61,7 +63,7 @@ class Catalogue:
             "parent": model.settings.name if model.adapter else None,
             "max_model_len": context,
             "context_length": context,
-            "max_output_length": context - 1,
+            "max_output_length": min(context - 1, model.settings.max_output_tokens or context),
             "input_modalities": ["text"],
             "output_modalities": ["text"],
             "pricing": {"prompt": "0", "completion": "0"},
@@ -74,9 +76,18 @@ class Catalogue:
 
     def tokenize(self, request: TokenizeRequest, key: Key | None) -> dict[str, Any]:
         text = self.require(request.model, key).text
+        written = [part for message in request.messages or () for part in message.texts]
+        written += [request.prompt or "", *map(str, request.chat_template_kwargs.values())]
+        written += [tool.model_dump_json() for tool in request.tools]
+        if text.tokenizer.exceeds(written, text.most_tokens):
+            raise _too_long(text, "messages" if request.messages else "prompt")
         if request.messages:
             ids = text.tokenizer.encode_chat(
-                request.messages, request.tools, request.chat_template_kwargs
+                request.messages,
+                request.tools,
+                request.chat_template_kwargs,
+                add_generation_prompt=request.add_generation_prompt,
+                continue_final_message=request.continue_final_message,
             )
         else:
             ids = text.tokenizer.encode_text(request.prompt or "", request.add_special_tokens)
@@ -89,5 +100,14 @@ class Catalogue:
 
     def detokenize(self, request: DetokenizeRequest, key: Key | None) -> dict[str, Any]:
         text = self.require(request.model, key).text
+        if len(request.tokens) > text.most_tokens:
+            raise _too_long(text, "tokens")
         text.limits.check_ids(request.tokens, "tokens")
         return {"prompt": text.tokenizer.decode(request.tokens, with_control=True)}
+
+
+def _too_long(text: ModelText, param: str) -> RequestError:
+    message = (
+        f"this model takes at most {text.most_tokens} tokens in one call; send the text in parts"
+    )
+    return RequestError(message, param, "context_length_exceeded")

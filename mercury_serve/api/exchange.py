@@ -3,6 +3,7 @@
 import asyncio
 import json
 import logging
+import math
 import time
 import traceback
 from collections.abc import AsyncGenerator, Awaitable, Callable
@@ -24,6 +25,8 @@ _STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
+KEEP_ALIVE_SECONDS = 10.0
+"""Proxies end a connection that is silent for a minute."""
 _LAST_WORDS_SECONDS = 2.0  # A client that has stopped reading must not hold up a shutdown.
 
 
@@ -50,7 +53,7 @@ class Traffic:
 
 
 class Exchange(Response):
-    """Headers wait for the first text, so that a refusal still gets its own status."""
+    """Headers wait for the first text or keep-alive, so that a quick refusal gets its own status."""
 
     def __init__(
         self,
@@ -73,7 +76,9 @@ class Exchange(Response):
         self._deadline_seconds = deadline_seconds
         self._traffic = traffic
         self._metrics = metrics
-        self._started = False
+        self._started = self._has_text = False
+        self._last_sent = arrived
+        self._sending = asyncio.Lock()
         self._outcome = "cancelled"
         self._settling: asyncio.Future[None] | None = None
 
@@ -90,7 +95,18 @@ class Exchange(Response):
         finally:
             self._traffic.exchanges.discard(self)
             self._metrics.in_flight.dec()
+            if not self._reply.is_finished:
+                self._count_unanswered()
             await self._settle()
+
+    def _count_unanswered(self) -> None:
+        """Callers who give up are the worst served, so they must show in the figures."""
+        elapsed, model = time.monotonic() - self._arrived, self._reply.model
+        is_late = self._deadline_seconds and elapsed > self._deadline_seconds
+        if is_late and self._outcome not in ("overloaded", "deadline_unreachable"):
+            self._metrics.missed_deadline(model)
+        if self._stream and not self._has_text and self._outcome == "cancelled":
+            self._metrics.first_token.labels(model).observe(elapsed)
 
     async def _settle(self) -> None:
         """Once. It comes before an answer's last byte, so that the caller's next request sees it."""
@@ -106,6 +122,7 @@ class Exchange(Response):
             answering,
             asyncio.create_task(_disconnect(receive)),
             asyncio.create_task(self._traffic.cut.wait()),
+            *([asyncio.create_task(self._keep_alive(send))] if self._stream else []),
         ]
         try:
             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -140,35 +157,45 @@ class Exchange(Response):
                     await self._settle()
                 if not self._stream:
                     continue
-                if not self._started:
-                    self._started = True
+                if not self._has_text:
+                    self._has_text = True
                     self._metrics.first_token.labels(reply.model).observe(elapsed)
-                    await send(
-                        {"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS}
-                    )
                 if chunks:
-                    await _send_events(send, chunks, last=is_last)
+                    await self._send(send, _events(chunks), is_last)
         if not self._stream:
             await JSONResponse(reply.whole())(scope, receive, send)
 
+    async def _keep_alive(self, send: Send) -> None:
+        while True:
+            due = self._last_sent + KEEP_ALIVE_SECONDS - time.monotonic()
+            await asyncio.sleep(min(due, KEEP_ALIVE_SECONDS))
+            if time.monotonic() >= self._last_sent + KEEP_ALIVE_SECONDS:
+                await self._send(send, b": keep-alive\n\n")
+
+    async def _send(self, send: Send, body: bytes, last: bool = False) -> None:
+        async with self._sending:
+            if self._last_sent == math.inf:
+                return
+            self._last_sent = math.inf if last else time.monotonic()
+            if not self._started:
+                self._started = True
+                await send(
+                    {"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS}
+                )
+            body += b"data: [DONE]\n\n" * last
+            await send({"type": "http.response.body", "body": body, "more_body": not last})
+
     async def _fail(self, error: ApiError, scope: Scope, receive: Receive, send: Send) -> None:
         if self._started:
-            await _send_events(send, [error.body()], last=True)
+            await self._send(send, _events([error.body()]), last=True)
         else:
             await error_response(error)(scope, receive, send)
 
 
-async def _send_events(send: Send, events: list[dict[str, Any]], last: bool) -> None:
+def _events(events: list[dict[str, Any]]) -> bytes:
     # ASCII only: some clients split lines at Unicode separators, which an answer may contain.
-    body = b"".join(
+    return b"".join(
         b"data: " + json.dumps(event, separators=(",", ":")).encode() + b"\n\n" for event in events
-    )
-    await send(
-        {
-            "type": "http.response.body",
-            "body": body + b"data: [DONE]\n\n" * last,
-            "more_body": not last,
-        }
     )
 
 

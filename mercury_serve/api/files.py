@@ -12,6 +12,7 @@ from starlette.responses import Response, StreamingResponse
 
 from mercury_serve.api.catalogue import Catalogue
 from mercury_serve.batch.rows import Json
+from mercury_serve.batch.service.owners import Owners
 from mercury_serve.batch.service.shelf import CHUNK_BYTES, Shelf
 from mercury_serve.batch.service.store import Store
 from mercury_serve.protocol.access import Key
@@ -22,10 +23,6 @@ Caller = Callable[[Request], Key | None]
 KEPT_SECONDS = 30 * 86_400
 _FORM_BYTES = 16_384  # Beside the file.
 _EXPIRY = "expires_after[seconds]"
-
-
-def owner_of(key: Key | None) -> str:
-    return key.name if key else ""
 
 
 def whole_number(text: object, name: str, default: int, most: int) -> int:
@@ -45,8 +42,9 @@ def whole_number(text: object, name: str, default: int, most: int) -> int:
 
 
 class Files:
-    def __init__(self, store: Store, caller: Caller, catalogue: Catalogue) -> None:
+    def __init__(self, store: Store, caller: Caller, owners: Owners, catalogue: Catalogue) -> None:
         self._shelf, self._caller, self._catalogue = Shelf(store), caller, catalogue
+        self._owners = owners
 
     @property
     def _max_bytes(self) -> int:
@@ -60,7 +58,7 @@ class Files:
         app.get("/v1/files/{file_id}/content")(self._content)
 
     async def _upload(self, request: Request) -> Json:
-        owner, form = owner_of(self._caller(request)), await self._form(request)
+        key, form = self._caller(request), await self._form(request)
         try:
             file = form.get("file")
             if not isinstance(file, UploadFile):
@@ -74,6 +72,7 @@ class Files:
             seconds = whole_number(form.get(_EXPIRY), _EXPIRY, KEPT_SECONDS, KEPT_SECONDS)
             label = "".join(filter(str.isprintable, file.filename or ""))[-255:] or "upload"
             content = iter(partial(file.file.read, CHUNK_BYTES), b"")
+            owner = await asyncio.to_thread(self._owners.of, key, will_write=True)
             return await asyncio.to_thread(self._shelf.add, owner, label, "batch", content, seconds)
         finally:
             await form.close()
@@ -104,7 +103,7 @@ class Files:
 
     # The rest block on the store, so they are plain functions, which FastAPI runs on threads.
     def _list_files(self, request: Request) -> Json:
-        owner, query = owner_of(self._caller(request)), request.query_params
+        owner, query = self._owners.of(self._caller(request)), request.query_params
         if (order := query.get("order", "desc")) not in ("asc", "desc"):
             raise ApiError(400, "order must be asc or desc", "invalid_value", "order")
         limit = whole_number(query.get("limit"), "limit", 10_000, 10_000)
@@ -118,7 +117,7 @@ class Files:
         )
 
     def _file(self, file_id: str, request: Request) -> Json:
-        return self._shelf.get(owner_of(self._caller(request)), file_id)
+        return self._shelf.get(self._owners.of(self._caller(request)), file_id)
 
     def _delete_file(self, file_id: str, request: Request) -> Json:
         self._shelf.discard(self._file(file_id, request)["id"])

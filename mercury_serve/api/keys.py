@@ -1,12 +1,13 @@
 """Who is calling."""
 
-from collections.abc import Sequence
+import hmac
+from collections.abc import Mapping, Sequence
 
 from starlette.requests import Request
 
 from mercury_engines import MercuryError
 from mercury_serve.config import Settings, read_keys
-from mercury_serve.protocol.access import Key, digest, require_distinct
+from mercury_serve.protocol.access import Key, by_tenant, digest, require_distinct, tenant_of
 from mercury_serve.protocol.errors import ApiError
 from mercury_serve.protocol.trail import current_trail
 from mercury_serve.reloading import require_keys_stay
@@ -14,8 +15,8 @@ from mercury_serve.reloading import require_keys_stay
 
 class Keyring:
     def __init__(self, settings: Settings) -> None:
-        self.by_name: dict[str, Key | None] = {}
-        """Those who can own files and jobs. Where the service is open, that is nobody in particular."""
+        self.tenants: Mapping[str, Sequence[Key]] = {}
+        """Each one's keys. It is replaced whole, and is empty where the service is open."""
         self._settings = settings
         self.reread_file()
 
@@ -31,14 +32,23 @@ class Keyring:
         """None where the service is open."""
         if not self._by_digest:
             return None
-        scheme, _, given = request.headers.get("authorization", "").partition(" ")
-        key = self._by_digest.get(digest(given.strip().encode("latin-1")))
-        if key is None or scheme.lower() != "bearer":
+        if (key := self.find(request)) is None:
             raise ApiError(
                 401, "the API key is missing or wrong; send it as a Bearer token", "invalid_api_key"
             )
-        current_trail().facts["key"] = key.name
+        current_trail().facts.update(key=key.name, tenant=tenant_of(key))
         return key
+
+    def find(self, request: Request) -> Key | None:
+        return self._by_digest.get(_presented(request))
+
+    def is_operator(self, request: Request) -> bool:
+        """Whether it may read every tenant's metrics."""
+        secret = self._settings.metrics_key
+        wanted = secret and digest(secret.get_secret_value().encode())
+        return not self._by_digest or bool(
+            wanted and hmac.compare_digest(wanted, _presented(request))
+        )
 
     def _take(self, settings: Settings, from_file: Sequence[Key]) -> None:
         keys = [*settings.listed_keys(), *from_file]
@@ -47,9 +57,11 @@ class Keyring:
         except ValueError as error:
             raise MercuryError(f"with those of {settings.keys_file}, {error}") from None
         self._settings, self._from_file = settings, from_file
-        self._by_digest = {key.sha256: key for key in keys}
-        # The batch runner holds this dictionary, and must never find it empty.
-        owners: dict[str, Key | None] = {key.name: key for key in keys} or {"": None}
-        self.by_name.update(owners)
-        for name in self.by_name.keys() - owners.keys():
-            del self.by_name[name]
+        self.tenants = by_tenant(keys)
+        self._by_digest = {key.sha256: key for own in self.tenants.values() for key in own}
+
+
+def _presented(request: Request) -> str:
+    """The digest of its Bearer token."""
+    scheme, _, given = request.headers.get("authorization", "").partition(" ")
+    return digest(given.strip().encode("latin-1")) if scheme.lower() == "bearer" else ""

@@ -1,6 +1,6 @@
 """Prometheus metrics: requests as this gateway saw them, and each worker's state."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import product
 from typing import NamedTuple
 
@@ -8,6 +8,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, gene
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from mercury_engines.sampling import RUNGS
+from mercury_serve.protocol.access import Key, tenant_of
 from mercury_serve.protocol.generation import WorkerStats
 from mercury_serve.protocol.replies import Reply
 
@@ -91,7 +92,7 @@ class Metrics:
         )
         self._deadlines = counter(
             "mercury_deadlines",
-            "Finished requests that had a deadline",
+            "Requests that had a deadline, those abandoned after it included",
             "outcome",
             ("met", "missed"),
         )
@@ -110,22 +111,29 @@ class Metrics:
             "mercury_batch_rows", "Rows of batch jobs", ["outcome"], registry=registry
         )
         self._key_requests = Counter(
-            "mercury_key_requests", "Requests of each key", ["key", "outcome"], registry=registry
+            "mercury_key_requests",
+            "Requests of each key",
+            ["tenant", "key", "outcome"],
+            registry=registry,
         )
         self._key_tokens = Counter(
             "mercury_key_tokens",
             "Tokens of each key, unfinished requests included",
-            ["key", "kind"],
+            ["tenant", "key", "kind"],
             registry=registry,
         )
 
     def rejected(self, source: str, is_rejected: bool) -> None:
         self._rejected.labels(source).set(is_rejected)
 
-    def count(self, outcome: str, key: str | None, model: str) -> None:
+    def count(self, outcome: str, model: str, tenant: str | None, key: str | None) -> None:
         self._requests.labels(model, outcome).inc()
         if key:
-            self._key_requests.labels(key, outcome).inc()
+            self._key_requests.labels(tenant, key, outcome).inc()
+
+    def missed_deadline(self, model: str) -> None:
+        """For a request that ended late with no answer."""
+        self._deadlines.labels(model, "missed").inc()
 
     def answered(self, reply: Reply, seconds: float) -> None:
         model = reply.model
@@ -139,21 +147,24 @@ class Metrics:
             for quality, steps in choice.tally.steps_by_quality.items():
                 self._steps.labels(model, quality).inc(steps)
 
-    def ended(self, reply: Reply, outcome: str, key: str | None) -> int:
+    def ended(self, reply: Reply, outcome: str, key: Key | None) -> int:
         """Returns the tokens to charge: none for a request that the service refused or failed at once."""
-        self.count(outcome, key, reply.model)
+        self.count(outcome, reply.model, tenant_of(key), key.name if key else None)
         if not reply.choices and outcome != "cancelled":
             return 0
         tokens = _tokens(reply)
-        for kind, count in tokens.items() if key else ():
-            self._key_tokens.labels(key, kind).inc(count)
+        self._count_tokens(key, tokens)
         return tokens["prompt"] + tokens["completion"]
 
-    def charged(self, key: str | None, outcome: str, usage: Mapping[str, int]) -> None:
+    def charged(self, key: Key | None, outcome: str, usage: Mapping[str, int]) -> None:
         """For a row of a batch job."""
         self._rows.labels(outcome).inc()
-        for kind in ("prompt", "completion") if key else ():
-            self._key_tokens.labels(key, kind).inc(usage.get(f"{kind}_tokens", 0))
+        self._count_tokens(key, {k: usage.get(f"{k}_tokens", 0) for k in ("prompt", "completion")})
+
+    def _count_tokens(self, key: Key | None, tokens: Mapping[str, int]) -> None:
+        if key:
+            for kind, count in tokens.items():
+                self._key_tokens.labels(tenant_of(key), key.name, kind).inc(count)
 
     def counts(self) -> list[Metric]:
         families = list(self._registry.collect())
@@ -162,14 +173,23 @@ class Metrics:
         return families
 
     def render(
-        self, fleets: Mapping[str, FleetState], gateways: Sequence[Sequence[Metric]]
+        self,
+        fleets: Mapping[str, FleetState],
+        gateways: Sequence[Sequence[Metric]],
+        shows: Callable[[Mapping[str, str]], bool],
     ) -> bytes:
-        """`fleets` is by model, and `gateways` holds the `counts` of all, if there are several."""
+        """`fleets` is by model, and `gateways` holds the `counts` of all, if there are several.
+
+        `shows` says of a sample's labels whether the reader may see it.
+        """
         first, *others = gateways or [self.counts()]
         for families in others:
             for family, other in zip(first, families, strict=True):
                 family.samples += other.samples
-        return generate_latest(_Collected([*first, *_of_fleets(fleets)]))
+        families = [*first, *_of_fleets(fleets)]
+        for family in families:
+            family.samples = [sample for sample in family.samples if shows(sample.labels)]
+        return generate_latest(_Collected(families))
 
 
 class _Collected(NamedTuple):

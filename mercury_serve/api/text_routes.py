@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import TypeVar
@@ -10,6 +10,7 @@ from typing import TypeVar
 from fastapi import FastAPI, Request
 from starlette.responses import JSONResponse, Response
 
+from mercury_serve.answers.ledger import Account, Ledger, Rates
 from mercury_serve.answers.plan import Plan, plan_for
 from mercury_serve.answers.run import changes_of
 from mercury_serve.answers.served import Served
@@ -17,9 +18,7 @@ from mercury_serve.api.body import read_body
 from mercury_serve.api.catalogue import Catalogue
 from mercury_serve.api.exchange import Exchange, Traffic
 from mercury_serve.api.keys import Keyring
-from mercury_serve.api.ledger import Ledger, Rates
 from mercury_serve.api.metrics import Metrics
-from mercury_serve.protocol.access import Key
 from mercury_serve.protocol.body import Body
 from mercury_serve.protocol.errors import shutting_down
 from mercury_serve.protocol.parsing import parse_json
@@ -79,26 +78,19 @@ class TextRoutes:
         stream, model, plan = await self._with_body(request, kind, lay_out)
         if not self.traffic.accepting:
             raise shutting_down()
-        account, deadline = await self._charge(plan, key), plan.jobs[0].deadline_seconds
-        changes = changes_of(plan, model.fleet)
+        account, reply = Account(self.ledger, Rates.of(key)), plan.reply
+        if refusal := await account.open(plan.stated_tokens):
+            raise refusal
+
+        async def ended(outcome: str) -> None:
+            facts.update(reply.summary(), outcome=outcome)
+            await account.settle(self.metrics.ended(reply, outcome, key))
+
+        changes = account.following(changes_of(plan, model.fleet), reply)
+        deadline = plan.jobs[0].deadline_seconds
         return Exchange(
-            changes, plan.reply, stream, started, deadline, self.traffic, self.metrics, account
+            changes, reply, stream, started, deadline, self.traffic, self.metrics, ended
         )
-
-    async def _charge(self, plan: Plan, key: Key | None) -> Callable[[str], Awaitable[None]]:
-        """Takes the request from its key's rates, and returns what settles up, given the outcome."""
-        rates = Rates(key.name, key.requests_per_minute, key.tokens_per_minute) if key else Rates()
-        is_limited = rates.requests or rates.tokens
-        if is_limited and (spent := await self.ledger.take(rates, plan.stated_tokens)):
-            raise spent
-
-        async def account(outcome: str) -> None:
-            current_trail().facts.update(plan.reply.summary(), outcome=outcome)
-            used = self.metrics.ended(plan.reply, outcome, rates.key)
-            if rates.tokens:
-                await self.ledger.settle(rates, used - plan.stated_tokens)
-
-        return account
 
     async def _with_body(self, request: Request, kind: type[B], use: Callable[[B], T]) -> T:
         """Parses the body and uses it, both off the event loop."""

@@ -5,8 +5,10 @@ import logging
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from typing import NamedTuple
 
 from mercury_engines import RequestError
+from mercury_serve.answers.ledger import Account
 from mercury_serve.answers.plan import Plan, plan_for
 from mercury_serve.answers.run import changes_of
 from mercury_serve.answers.served import Served
@@ -23,6 +25,19 @@ _TRIES = 3
 _FIRST_PAUSE_SECONDS = 0.5
 
 
+class Allowance(NamedTuple):
+    """A tenant's rates, for which its rows wait in turn."""
+
+    account: Account
+    turn: asyncio.Lock
+
+    async def wait_for(self, tokens: int) -> None:
+        async with self.turn:
+            while refusal := await self.account.open(tokens):
+                # Not longer, since other rows give back what they did not use.
+                await asyncio.sleep(min(refusal.retry_seconds, 1.0))
+
+
 def parsed(request: Request) -> GenerationRequest:
     """A row is answered whole, so what it says of streams does not matter."""
     body = {name: value for name, value in request.body.items() if name not in _ABOUT_STREAMS}
@@ -33,6 +48,7 @@ async def answer(
     choose: Callable[[], tuple[GenerationRequest, Served]],
     key: Key | None = None,
     adjust: Callable[[Job], Job] = lambda job: job,
+    allowance: Allowance | None = None,
 ) -> Outcome:
     """`adjust` is given each of the row's jobs. A full queue is waited for."""
 
@@ -50,7 +66,7 @@ async def answer(
     tries = 0
     while True:
         try:
-            return await _once(*await asyncio.to_thread(lay_out), adjust)
+            return await _once(*await asyncio.to_thread(lay_out), adjust, allowance)
         except RequestError as error:
             return Outcome.of(ApiError.of(error))
         except ApiError as error:
@@ -63,11 +79,23 @@ async def answer(
         await asyncio.sleep(_FIRST_PAUSE_SECONDS * 2**tries)
 
 
-async def _once(plan: Plan, model: Served, adjust: Callable[[Job], Job]) -> Outcome:
+async def _once(
+    plan: Plan, model: Served, adjust: Callable[[Job], Job], allowance: Allowance | None
+) -> Outcome:
     plan = replace(plan, jobs=list(map(adjust, plan.jobs)))
+    changes = changes_of(plan, model.fleet, waits_for_room=True)
+    if allowance:
+        await allowance.wait_for(plan.stated_tokens)
+        changes = allowance.account.following(changes, plan.reply)
     started, deadline = time.monotonic(), plan.jobs[0].deadline_seconds
-    async for change in changes_of(plan, model.fleet, waits_for_room=True):
-        plan.reply.add(change)
+    try:
+        async for change in changes:
+            plan.reply.add(change)
+    finally:
+        if allowance:
+            await allowance.account.settle(
+                plan.reply.usage()["total_tokens"] * bool(plan.reply.choices)
+            )
     if deadline:
         plan.reply.deadline_met = time.monotonic() - started <= deadline
     return Outcome(200, plan.reply.whole())

@@ -16,20 +16,24 @@ _LONGEST_ID = 512
 _PACKED = (b"PK\x03\x04", b"\x1f\x8b")
 
 
-def lines_of(file: "io.BufferedReader[Any]", longest: int) -> Iterator[str | ApiError]:
-    """With their endings. Bytes that are not UTF-8 come as lone surrogates; `readable` finds them."""
+def lines_of(
+    file: "io.BufferedReader[Any]", longest: int, encoding: str | None = None
+) -> Iterator[str | ApiError]:
+    """With their endings. Bytes that are not in the encoding come as lone surrogates; `readable` finds them."""
     head = file.peek(4)[:4]
     is_wide = head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    if (b"\0" in head and not is_wide) or head.startswith(_PACKED):
+    if (b"\0" in head and not (is_wide or encoding)) or head.startswith(_PACKED):
         raise MercuryError(
             "the file is compressed, a workbook, or UTF-16 without a byte-order mark; save it as UTF-8"
         )
-    encoding, errors = ("utf-16", "surrogatepass") if is_wide else ("utf-8-sig", "surrogateescape")
+    if encoding is None or head.startswith(codecs.BOM_UTF8):
+        encoding = "utf-16" if is_wide else "utf-8-sig"
+    errors = "surrogatepass" if is_wide else "surrogateescape"
     try:
         with io.TextIOWrapper(file, encoding, errors, newline="") as text:
             yield from _bounded(text, longest)
-    except UnicodeDecodeError:
-        raise MercuryError("the file ends in the middle of a UTF-16 character") from None
+    except UnicodeError as error:
+        raise MercuryError(f"the file cannot be read as {encoding}: {error}") from None
 
 
 def _bounded(text: IO[str], longest: int) -> Iterator[str | ApiError]:

@@ -52,6 +52,11 @@ class Outcome(NamedTuple):
         return self.status != 200
 
     @property
+    def may_be_retried(self) -> bool:
+        """It failed through no fault of the row's."""
+        return self.status >= 500 or self.status == 429
+
+    @property
     def usage(self) -> Json:
         usage: Json = self.body.get("usage", {})
         return usage

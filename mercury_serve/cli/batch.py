@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import dateutil.parser
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
 from mercury_engines import MercuryError
 from mercury_engines.sampling import RUNGS, Quality
@@ -19,18 +19,23 @@ from mercury_serve.cli.output import note, show
 from mercury_serve.cli.preparing import prepared_here
 from mercury_serve.config import Settings, load_settings
 from mercury_serve.protocol.durations import seconds_in
-from mercury_serve.protocol.requests import usual_floor
 
 if TYPE_CHECKING:
     from mercury_serve.batch.command.desk import Assignment, Status
+
+_ROWS_FAILED = 3  # The exit status. 1 is for an error, and 2 for wrong usage.
 
 
 def batch(
     source: Annotated[
         str,
-        Argument(metavar="IN", help="JSON Lines, CSV or Parquet: a path or a URL such as s3://."),
+        Argument(
+            metavar="IN", help="JSON Lines, CSV, .xlsx or Parquet: a path or a URL such as s3://."
+        ),
     ],
-    output: Annotated[str, Argument(metavar="OUT", help="Ends in .jsonl, .csv or .parquet.")],
+    output: Annotated[
+        str, Argument(metavar="OUT", help="Ends in .jsonl, .csv, .xlsx or .parquet.")
+    ],
     model: Annotated[
         str | None, Option(help="A hub id, a folder, or mercury-mini (the default).")
     ] = None,
@@ -48,12 +53,14 @@ def batch(
     merge_adapter: options.MergeAdapter = None,
     max_tokens: Annotated[int | None, Option(min=1, help="For rows that have none.")] = None,
     temperature: Annotated[
-        float | None, Option(min=0, max=2, help="For rows that have none. Default: 1.")
+        float | None,
+        Option(min=0, max=2, help="For rows that have none. Default: the model's, or 1."),
     ] = None,
     seed: Annotated[int | None, Option(min=0, max=2**63, help="For rows that have none.")] = None,
     quality: Annotated[Quality, Option(help="For rows that have none.")] = "high",
     min_quality: Annotated[
-        Quality | None, Option(help="The lowest rung that --finish-by may force. Default: low.")
+        Quality | None,
+        Option(help="The lowest rung that --finish-by may force. Default: by the calibration."),
     ] = None,
     finish_by: Annotated[
         str | None,
@@ -63,6 +70,18 @@ def batch(
     keep_column: Annotated[
         list[str] | None,
         Option(help="A column that is only data, though named like a request field or id."),
+    ] = None,
+    field_column: Annotated[
+        list[str] | None,
+        Option(
+            help="A column that is a request field, though named by a word such as temperature."
+        ),
+    ] = None,
+    encoding: Annotated[
+        str | None, Option(help="Of a text file, such as cp1252. Default: UTF-8.")
+    ] = None,
+    sheet: Annotated[
+        str | None, Option(help="Of a workbook. Default: the one with prompts.")
     ] = None,
     system: Annotated[str | None, Option(help="A system prompt for plain rows.")] = None,
     raw: Annotated[
@@ -85,7 +104,9 @@ def batch(
     lite: Annotated[
         bool | None, Option("--lite/--no-lite", help="One process, without Ray.")
     ] = None,
-    price: Annotated[float, Option(min=0, help="For one worker-hour, in any currency.")] = 2.5,
+    price: Annotated[
+        float | None, Option(min=0, help="For one worker-hour, in any currency.")
+    ] = None,
     overwrite: Annotated[
         bool, Option("--overwrite", help="Replace an output that another job wrote or began.")
     ] = False,
@@ -104,7 +125,7 @@ def batch(
     settings = load_settings(
         {name: given[name] for name in given.keys() & Settings.model_fields.keys()}, config
     ).only_model()
-    floor = min_quality or usual_floor(quality)
+    floor = min_quality or RUNGS[-1]  # Workers offer only the rungs that their calibration allows.
     if RUNGS.index(floor) < RUNGS.index(quality):
         raise MercuryError(f"--min-quality is above --quality, which is {quality}")
     if raw and system:
@@ -121,7 +142,7 @@ def batch(
         for name in ("max_tokens", "temperature", "seed")
         if given[name] is not None
     }
-    identity = identity_of(settings) | defaults | {"quality": quality, "min_quality": floor}
+    identity = identity_of(settings) | defaults | {"quality": quality}
     names = (settings.name, settings.model, Path(settings.model).name)
 
     def work(assignment: "Assignment", check: Callable[[], None]) -> "Status":
@@ -133,7 +154,9 @@ def batch(
         with watching(assignment, check) as watch:
             pool = in_this_process if settings.lite else on_ray
             return pool(
-                assignment, Brief(ready, names, identity["model"], defaults, quality), watch
+                assignment,
+                Brief(ready, names, identity["model"], defaults, quality, min_quality),
+                watch,
             )
 
     job = BatchJob(
@@ -142,6 +165,9 @@ def batch(
         layout=Layout(
             prompt_column=prompt_column,
             keep_columns=tuple(keep_column or ()),
+            field_columns=tuple(field_column or ()),
+            encoding=encoding,
+            sheet=sheet,
             system=system,
             raw=raw,
         ),
@@ -160,10 +186,16 @@ def batch(
         _summary(counts, status, price, started, goal.finish_by) | {"output": str(places[1])},
         as_json,
     )
+    if counts["rows_failed"]:
+        raise Exit(_ROWS_FAILED)
 
 
 def _summary(
-    counts: dict[str, Any], status: "Status | None", price: float, started: float, finish_by: float
+    counts: dict[str, Any],
+    status: "Status | None",
+    price: float | None,
+    started: float,
+    finish_by: float,
 ) -> dict[str, Any]:
     worker_seconds = status.worker_seconds if status else 0.0
     return counts | {
@@ -172,7 +204,7 @@ def _summary(
         "most_workers": status.most_workers if status else 0,
         "worker_seconds": round(worker_seconds, 2),
         "price_per_worker_hour": price,
-        "cost": round(worker_seconds / 3600 * price, 6),
+        "cost": None if price is None else round(worker_seconds / 3600 * price, 6),
         "in_time": None if finish_by == math.inf else time.time() <= finish_by,
     }
 

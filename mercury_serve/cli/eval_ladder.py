@@ -14,8 +14,8 @@ from mercury_serve.bench.tasks.task import Task
 from mercury_serve.cli.output import note
 from mercury_serve.config import Settings
 from mercury_serve.control.calibration import Calibration
+from mercury_serve.text.defaults import for_masked_model
 from mercury_serve.text.model_text import ModelText
-from mercury_serve.worker.prepare import request_defaults
 from mercury_serve.worker.profile import calibration_path, profile_of
 from mercury_serve.worker.trials import TrialRunner
 
@@ -78,9 +78,14 @@ class Climb:
 
     def _paces(self, rungs: list[Quality], settings: Settings, method: str) -> dict[str, Sampling]:
         """Presets are greedy too, so that only their steps differ from the rungs'."""
-        usual = replace(self.sampling, **request_defaults(settings, method))
+        usual = self.sampling
         if self.task.is_long:
             usual = replace(usual, min_tokens=usual.max_new_tokens or 0)
         presets = get_args(Preset) if self.with_presets else ()
         paces: dict[str, Sampling] = {rung: replace(usual, quality=rung) for rung in rungs}
-        return paces | {preset: replace(usual, preset=preset) for preset in presets}
+        paces |= {preset: replace(usual, preset=preset) for preset in presets}
+        if method != "masked":
+            return paces
+        return {
+            name: for_masked_model(each, settings, has_limit=True) for name, each in paces.items()
+        }

@@ -2,9 +2,11 @@
 
 import io
 import sys
-from typing import Annotated
+from itertools import pairwise
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from mercury_engines import MercuryError
 from mercury_serve import __version__
@@ -24,6 +26,26 @@ from mercury_serve.cli.eval import evaluate
 from mercury_serve.cli.output import note
 from mercury_serve.protocol.errors import ApiError
 
+
+class _Command(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """An option that takes one value is refused if it gets two, where the last would silently win."""
+        for option in self.params:
+            is_single = not (option.multiple or getattr(option, "is_flag", True))
+            if is_single and len(_values(option.opts, args)) > 1:
+                raise typer.BadParameter(
+                    "it is given twice, and takes one value", ctx, param_hint=option.opts[0]
+                )
+        return super().parse_args(ctx, args)
+
+
+def _values(names: list[str], args: list[str]) -> set[str]:
+    apart = {value for name, value in pairwise(args) if name in names}
+    return apart | {
+        arg.partition("=")[2] for arg in args if "=" in arg and arg.partition("=")[0] in names
+    }
+
+
 app = typer.Typer(
     no_args_is_help=True,
     add_completion=False,
@@ -42,8 +64,8 @@ for command in (
     doctor.doctor,
     key.key,
 ):
-    app.command()(command)
-app.command("eval")(evaluate)
+    app.command(cls=_Command)(command)
+app.command("eval", cls=_Command)(evaluate)
 
 
 def _print_version(asked: bool) -> None:
@@ -70,7 +92,7 @@ def main() -> None:
 
 def optimize_main() -> None:
     alone = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-    alone.command()(optimize.optimize)
+    alone.command(cls=_Command)(optimize.optimize)
     _run(alone, "mercury-opt")
 
 

@@ -1,5 +1,6 @@
 """Gets a model ready on this machine, before Ray's processes need it."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 from pydantic import SecretStr
@@ -15,7 +16,7 @@ def prepared_here(settings: Settings) -> Settings:
     from mercury_serve.text.model_text import ModelText
     from mercury_serve.worker.prepare import prepare_to_serve
 
-    ModelText.load(settings)
+    note_defaults(ModelText.load(settings).sampling_defaults)
     if settings.content_filter:
         ContentFilter(settings.content_filter)  # A hook that cannot be loaded shows here.
     with progress_display() as progress:
@@ -39,6 +40,12 @@ def prepared_here(settings: Settings) -> Settings:
             "batch_store": SecretStr(settings.batch_store_url),
         }
     )
+
+
+def note_defaults(defaults: Mapping[str, float]) -> None:
+    if defaults:
+        listed = ", ".join(f"{name} {value:g}" for name, value in defaults.items())
+        note(f"Sampling defaults, from generation_config.json and sampling_defaults: {listed}")
 
 
 def note_ladder(method: str, calibrated: bool) -> None:

@@ -13,7 +13,7 @@ from typer import Option
 from mercury_engines import MercuryError
 from mercury_serve.cli import options
 from mercury_serve.cli.output import note, progress_display
-from mercury_serve.cli.preparing import note_ladder, prepared_here
+from mercury_serve.cli.preparing import note_defaults, note_ladder, prepared_here
 from mercury_serve.config import Settings, check_keys, load_settings
 from mercury_serve.deploy.footprint import lean_start
 from mercury_serve.deploy.host import base_url, bind
@@ -49,7 +49,10 @@ def serve(
     ] = None,
     grow_canvas: Annotated[
         bool | None,
-        Option("--grow-canvas/--no-grow-canvas", help="For masked models. Default: grow."),
+        Option(
+            "--grow-canvas/--no-grow-canvas",
+            help="For masked models, with no token limit or below high. Default: grow.",
+        ),
     ] = None,
     min_replicas: Annotated[
         int | None, Option(help="Default: 1, or one for each GPU. With 0, an idle service sleeps.")
@@ -151,6 +154,7 @@ def _serve_lite(models: list[Settings], listener: socket.socket, follow: Follow)
                     engine = load_engine(settings, text, progress)
                 worker = cleanup.enter_context(closing(start_worker(engine, settings, text)))
                 note(engine.choice.announcement(engine.method))
+                note_defaults(text.sampling_defaults)
                 note_ladder(engine.method, worker.controller.forecast.profile.ladder.calibrated)
                 served.append(Served(settings, text, worker))
         serve_lite(Api(served), models, listener, lambda: _announce(models), follow)

@@ -15,7 +15,13 @@ from pydantic_settings import (
 from mercury_engines import MercuryError
 from mercury_engines.models.adapter_places import AdapterPlaces
 from mercury_engines.models.source import DEFAULT_MODEL, ModelSource, locate
-from mercury_serve.protocol.access import FilterSettings, Key, digest, require_distinct
+from mercury_serve.protocol.access import (
+    FilterSettings,
+    Key,
+    SamplingDefaults,
+    digest,
+    require_distinct,
+)
 
 Backend = Literal["auto", "native", "onnxruntime", "torch", "tensorrt"]
 Kernels = Literal["auto", "flash-attn", "triton", "plain"]
@@ -35,6 +41,7 @@ WHOLE_SERVICE = {
     "api_key",
     "keys",
     "keys_file",
+    "metrics_key",
     "batch_api",
     "log_format",
     "log_file",
@@ -69,6 +76,9 @@ class Settings(BaseSettings):
     method: str | None = None
     load_format: LoadFormat = "auto"
     mask_token_id: int | None = None
+    generation_config: Literal["auto", "none"] = "auto"
+    sampling_defaults: SamplingDefaults = SamplingDefaults()
+    max_output_tokens: PositiveInt | None = None
     grow_canvas: bool = True
     approximate_cache: Literal["prefix", "dual"] | None = None
     cache_dir: Path | None = None
@@ -99,6 +109,7 @@ class Settings(BaseSettings):
     api_key: SecretStr | None = Field(None, min_length=1)
     keys: list[Key] | None = Field(None, min_length=1)
     keys_file: Path | None = None
+    metrics_key: SecretStr | None = Field(None, min_length=1)
     cors_origins: list[Annotated[str, Field(pattern=r"^(\*|[\w+.-]+://[^/\s]+)$")]] = []
     content_filter: FilterSettings | None = None
     max_body_bytes: PositiveInt = 4 * 2**20

@@ -30,7 +30,9 @@ def load_settings(flags: Mapping[str, Any], file: Path | None = None) -> Setting
 def with_secrets_of_this_node(settings: Settings) -> Settings:
     """A Serve config is no place for secrets, so those that it leaves out come from the environment."""
     secrets = {
-        name: value for name, value in _environment().items() if name in (*_SECRETS, "batch_store")
+        name: value
+        for name, value in _environment().items()
+        if name in (*_SECRETS, "batch_store", "metrics_key")
     }
     return validated(secrets | settings.model_dump(exclude_unset=True))
 

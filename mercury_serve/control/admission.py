@@ -31,7 +31,12 @@ def prospect_of(ticket: Ticket, forecast: Forecast, crowd: Crowd) -> Prospect:
     rank = ticket.rank
     slots = forecast.profile.max_sequences
     running = crowd.size - len(crowd.unread)
-    ahead = [other for other in crowd.unread if other.last_step is not None or other.rank <= rank]
+    ahead = [
+        other
+        for other in crowd.unread
+        if other.last_step is not None or other.rank <= rank
+        if not other.gives_way or other.priority < ticket.priority
+    ]
     length = usual = float(ticket.max_tokens)
     if not ticket.fills_limit:
         length = min(length, float(forecast.lengths.quantile(0.0, _LENGTH_QUANTILE)))

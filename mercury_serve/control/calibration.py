@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,8 @@ from mercury_serve.control.ladder import Ladder, Pace
 FORMAT_VERSION = 1
 LEAST_SAVING = 1.05
 """A rung is kept if its steps yield this much more than those of the last rung kept."""
+LEAST_QUALITY = 0.97
+"""Unasked, quality is lowered only as far as keeps this much of the score."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,7 +56,8 @@ class Calibration:
             for rung, record in records
             if record.kept or rung == HIGH
         }
-        return Ladder(paces, calibrated=True)
+        harmless = takewhile(lambda rung: self.rungs[rung].quality >= LEAST_QUALITY, paces)
+        return Ladder(paces, calibrated=True, floor=[HIGH, *harmless][-1])
 
     @property
     def profile(self) -> Profile:

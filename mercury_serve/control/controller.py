@@ -4,6 +4,8 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
+import numpy as np
+
 from mercury_engines.hooks import HIGH, Decision, SequenceStep, SequenceView, StepReport
 from mercury_engines.sampling import RUNGS
 from mercury_serve.control.admission import prospect_of
@@ -20,6 +22,8 @@ _PREFILL_MEMORY_SECONDS = 2.0
 _MOST_PREFILL_SHARE = 0.8
 _IDLE_ALLOWANCE = 2.0
 _ANY_WIDTH = 2**20
+_WARY, _SLACK_MARGIN = 0.9, 1.3  # Slack is what a long answer would leave, with this to spare.
+_QUERIES_A_KEY_READ = 3  # An estimate: scoring a key so often costs as much as reading it.
 _PAUSED = Decision(0, paused=True)
 _IN_BACKGROUND = Ticket(id="", arrived=0, prompt_tokens=0, max_tokens=0)  # Never paused or lowered.
 
@@ -38,7 +42,6 @@ class Controller:
         self.tickets: dict[str, Ticket] = {}
         self._unread: dict[str, Ticket] = {}
         self._untimed: dict[str, Ticket] = {}
-        self._careful_until: dict[str, int] = {}
         self.background = Background()
         self._keys = 0.0
         self._keys_a_position = 0.0
@@ -73,9 +76,22 @@ class Controller:
         self.background.work[ticket.id] = rows * self._work_left(ticket), due
 
     def spare_positions(self, taken: int) -> int:
-        return self.background.spare_positions(
-            self.forecast.costs.model, taken, self._keys_a_position, self._clock()
+        cost, slack = (
+            self.forecast.costs.model,
+            self._slack(math.inf) if self.background.work else 0.0,
         )
+        return self.background.spare_positions(
+            cost, taken, self._keys_a_position, self._clock(), slack
+        )
+
+    def prefill_limit(self, request_id: str) -> float:
+        """A long prompt with no deadline is read only as fast as the others' deadlines allow."""
+        ticket, cost = self.tickets.get(request_id), self.forecast.costs.model
+        if ticket is None or not ticket.gives_way:
+            return math.inf
+        keys = (ticket.prompt_tokens - ticket.unread) / _QUERIES_A_KEY_READ
+        slack = self._slack(ticket.priority)
+        return max(1.0, slack / (cost.seconds_per_position + keys * cost.seconds_per_key))
 
     def count(self, ticket: Ticket) -> None:
         """Add a request to the demand, whether or not it is taken."""
@@ -87,6 +103,8 @@ class Controller:
         ticket.best = ticket.rung = sum(index <= asked for index in usable) - 1
         ticket.floor = max(ticket.best, sum(index <= lowest for index in usable) - 1)
         ticket.unread = ticket.prompt_tokens - ticket.cached_tokens
+        is_long = ticket.unread > self.forecast.profile.chunk_size
+        ticket.gives_way = is_long and ticket.deadline == math.inf
         self._demand.add(self._clock(), self._work_left(ticket))
 
     def finish(self, request_id: str, ended: bool = False) -> None:
@@ -94,7 +112,6 @@ class Controller:
         self._unread.pop(request_id, None)
         self._untimed.pop(request_id, None)
         self.background.work.pop(request_id, None)
-        self._careful_until.pop(request_id, None)
         ticket = self.tickets.pop(request_id, None)
         if ticket and ticket.generated and not ticket.fills_limit:
             self.forecast.lengths.observe(ticket.generated, ended)
@@ -112,12 +129,11 @@ class Controller:
         )
         return self._clock() + again + rest < ticket.deadline
 
-    def rewind(self, request_id: str, generated: int, careful_until: int) -> None:
-        """A request has gone back to `generated` tokens, and writes at `high` up to `careful_until`."""
+    def rewind(self, request_id: str, generated: int) -> None:
+        """A request has gone back to `generated` tokens."""
         if ticket := self.tickets.get(request_id):
             ticket.expected += generated - ticket.generated
             ticket.generated = generated
-        self._careful_until[request_id] = careful_until
 
     def expired(self) -> list[str]:
         """Requests whose time ran out before they started."""
@@ -144,12 +160,9 @@ class Controller:
             (width, rung): Decision(width if drafts else 0, min_confidence, rung)
             for width, rung in {(view.max_width, view.rung) for view in sequences}
         }
-        careful = self._careful_until
         return [
             _PAUSED
             if ticket in paused
-            else self._lowered[0]
-            if careful and view.num_generated < careful.get(view.request_id, 0)
             else self._lowered[ticket.rung]
             if ticket.rung > ticket.best
             else usual[view.max_width, view.rung]
@@ -157,7 +170,9 @@ class Controller:
         ]
 
     def observe(self, report: StepReport) -> None:
-        self.forecast.costs.observe(Batch.of(report), self._clock() - self._last_step)
+        now = self._clock()
+        self.forecast.costs.observe(Batch.of(report), now - self._last_step)
+        self.background.observe(report, self.forecast.costs.model, now - self._last_step, now)
         self._width.observe(report)
         self._keys_a_position = report.keys / max(1, report.positions)
         self.advance(report.sequences)
@@ -175,7 +190,7 @@ class Controller:
             if request_id in self._unread:
                 read = ticket.unread if rung else min(ticket.unread, positions)
                 ticket.unread -= read
-                prefill += read
+                prefill += 0 if ticket.gives_way else read
                 # A first step also reads the end of the prompt, so it is no measure of its rung.
                 if rung:
                     ticket.expected += tokens
@@ -213,6 +228,30 @@ class Controller:
             token_seconds_per_request=(full - alone) / (slots - 1) if slots > 1 else alone,
             answer_tokens=float(forecast.lengths.quantile(0.0, 0.5)),
         )
+
+    def _slack(self, priority: float) -> float:
+        """Seconds that each step may gain, with no deadline of that priority or a sooner one missed."""
+        now, forecast = self._clock(), self.forecast
+        timed = [
+            t
+            for t in self.tickets.values()
+            if now < t.deadline < math.inf and t.priority <= priority
+        ]
+        if not timed:
+            return math.inf
+        deadline, generated, limit, unread = np.array(
+            [(t.deadline, t.generated, t.max_tokens, t.unread) for t in timed]
+        ).T
+        guess = np.where(
+            [t.fills_limit for t in timed], limit, forecast.lengths.quantile(generated, _WARY)
+        )
+        pace = max(1.0, forecast.rungs.paces[HIGH].tokens)
+        steps = 1 + np.maximum(0, np.minimum(limit, guess) - generated) / pace
+        size = min(len(self.tickets), forecast.profile.max_sequences)
+        needed = steps * forecast.step_seconds(
+            HIGH, size, self._keys
+        ) + unread * forecast.prefill_seconds(1)
+        return max(0.0, float(((deadline - now - _SLACK_MARGIN * needed) / steps).min()))
 
     def _crowd(self) -> Crowd:
         stretch = 1 / (1 - self._prefill_share)

@@ -26,6 +26,8 @@ class Ladder:
     paces: Mapping[str, Pace]
     """The rungs that the controller may use, best first. It always has `high`."""
     calibrated: bool = False
+    floor: str = HIGH
+    """The lowest rung that time may force on a request that names none."""
 
     @classmethod
     def assumed(cls, method: str, block_size: int) -> "Ladder":

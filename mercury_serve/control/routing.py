@@ -40,9 +40,13 @@ class Errand(NamedTuple):
 
     @classmethod
     def of(
-        cls, prompt: Sequence[int], max_tokens: int | None, adapter: str | None = None
+        cls,
+        prompt: Sequence[int],
+        max_tokens: int | None,
+        adapter: str | None = None,
+        salt: str = "",
     ) -> "Errand":
-        prefixes = [hash(adapter) if adapter else 0]  # No cache is shared between adapters.
+        prefixes = [hash((adapter or 0, salt))]  # No cache is shared between adapters or tenants.
         for end in range(_STRETCH_TOKENS, len(prompt), _STRETCH_TOKENS):
             prefixes.append(hash((prefixes[-1], *prompt[end - _STRETCH_TOKENS : end])))
         return cls(len(prompt), max_tokens or float("inf"), prefixes[1:], adapter)

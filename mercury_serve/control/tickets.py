@@ -35,6 +35,8 @@ class Ticket:
     rung: int = 0
     steps_at_rung: float = 0.0
     unread: float = 0.0
+    gives_way: bool = False
+    """Its prompt is long and it has no deadline, so it is read in the time that deadlines leave."""
     generated: float = 0.0
     expected: float = 0.0
     """What an average text would have yielded in the same steps."""

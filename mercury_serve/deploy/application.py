@@ -108,7 +108,9 @@ def _replicas(
     )
     replicas: serve.Application = deployment.bind(
         settings.model_copy(
-            update={"api_key": None, "keys": None, "batch_store": None, "content_filter": None}
+            update=dict.fromkeys(
+                ["api_key", "keys", "metrics_key", "batch_store", "content_filter"]
+            )
         )
     )
     return replicas

@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 from mercury_engines import MercuryError
 from mercury_serve.config import Settings
 from mercury_serve.deploy.cluster import ray_for
+from mercury_serve.deploy.environment import configure_for_serving
 from mercury_serve.deploy.signals import STOP_SIGNALS, drain_on_signal
 from mercury_serve.reloading import Follow
 
@@ -24,6 +25,7 @@ class _Stop(BaseException):
 
 def serve_on_ray(models: Sequence[Settings], on_ready: Callable[[], None], follow: Follow) -> None:
     settings = models[0]  # For what they all share.
+    configure_for_serving()
     with suppress(_Stop), ExitStack() as cleanup:
         _on_signals(_stop)
         try:

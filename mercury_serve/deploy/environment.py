@@ -40,6 +40,11 @@ _LOCAL = {
 }
 
 
+def configure_for_serving() -> None:
+    """Ray's workers inherit it, the proxies among them. The image sets it for a cluster's nodes."""
+    os.environ["__RAY_WORKER_PROCESS_SETUP_HOOK_ENV_VAR"] = "mercury_serve.deploy.ray_setup.adjust"
+
+
 def configure_for_cluster() -> None:
     for name, value in _ALWAYS.items():
         os.environ.setdefault(name, value)

@@ -1,5 +1,6 @@
 """The Gateway deployment: the HTTP application, with Ray Serve's replicas as its fleet."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -21,6 +22,8 @@ from mercury_serve.logs import configure_logs
 from mercury_serve.reloading import keeping_the_old, with_live
 from mercury_serve.text.model_text import ModelText
 
+logger = logging.getLogger(__name__)
+
 
 class Gateway:
     def __init__(
@@ -33,6 +36,7 @@ class Gateway:
         """With a `ledger`, there may be several gateways. A declared one was built from a Serve config."""
         configure_logs(models[0])
         self._models = list(map(with_secrets_of_this_node, models)) if is_declared else models
+        self._is_declared = is_declared
         self._context = serve.get_replica_context()
         name = self._context.replica_id.unique_id if ledger else None
         self._metrics = Metrics([settings.name for settings in models], name)
@@ -75,6 +79,8 @@ class Gateway:
             self._metrics.failovers.labels(settings.name, outcome).inc()
 
         text = ModelText.load(settings, weights=False)
+        if text.sampling_defaults and self._is_declared:  # Otherwise the command has said so.
+            logger.warning("Sampling defaults of %s: %s", settings.name, text.sampling_defaults)
         self._fleets.append(fleet := RayFleet(replicas, settings, text.tokenizer.fingerprint))
         failover = Failover(fleet, settings.failover_retries, settings.failover_seconds, count)
         return Served(settings, text, failover)

@@ -43,7 +43,9 @@ class EarliestFinishRouter(RequestRouter):
         request_id = pending_request.metadata.internal_request_id
         if not isinstance(job, Job):
             return [candidate_replicas]
-        errand = Errand.of(job.prompt, job.sampling.max_new_tokens, job.sampling.adapter)
+        errand = Errand.of(
+            job.prompt, job.sampling.max_new_tokens, job.sampling.adapter, job.cache_salt
+        )
         now = time.monotonic()
         self._forget(request_id)  # An earlier try that found no room.
         if len(candidate_replicas) != len(self._by_id):  # Serve drops a dead one without an update.

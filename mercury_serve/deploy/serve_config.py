@@ -23,6 +23,8 @@ def build(args: dict[str, Any]) -> serve.Application:
         raise MercuryError(f"{wrong[0]} has no place in a Serve config; see its http_options")
     if "api_key" in values:  # Ray's dashboard shows the config to whoever may look.
         raise MercuryError("a Serve config is no place for api_key; use keys or keys_file")
+    if "metrics_key" in values:
+        raise MercuryError("a Serve config is no place for metrics_key; set MERCURY_METRICS_KEY")
     models = validated(values).each_model()
     check_keys(models)
     nodes = args.get("nodes") or [node["Resources"] for node in ray.nodes() if node["Alive"]]

@@ -1,4 +1,4 @@
-"""The settings that say who may call, and what may be said."""
+"""The settings that say who may call, what may be said, and what a request gets unasked."""
 
 import hashlib
 from collections.abc import Sequence
@@ -32,18 +32,46 @@ class _Section(Body):
         )
 
 
+Name = Annotated[str, Field(pattern=r"^[\w.@:-]+$", max_length=64)]
+_RATES = (
+    "requests_per_minute", "tokens_per_minute", "batch_requests_per_minute", "batch_tokens_per_minute",
+)  # fmt: skip
+
+
 class Key(_Section):
-    name: str = Field(pattern=r"^[\w.@:-]+$", max_length=64)
+    name: Name
+    tenant: Name | None = None
     sha256: Annotated[str, StringConstraints(pattern=r"^[0-9a-fA-F]{64}$", to_lower=True)]
     models: list[str] | None = Field(default=None, min_length=1)
     deadline_ms: float | None = Field(default=None, gt=0)
     priority: int | None = None
     requests_per_minute: PositiveInt | None = None
     tokens_per_minute: PositiveInt | None = None
+    batch_requests_per_minute: PositiveInt | None = None
+    batch_tokens_per_minute: PositiveInt | None = None
     glossary: Glossary | None = None
 
     def may_use(self, model: str) -> bool:
         return self.models is None or model in self.models
+
+
+def tenant_of(key: Key | None) -> str:
+    """Who owns a caller's files, jobs, cached prefixes, rates and metrics. An open service is one tenant."""
+    return (key.tenant or key.name) if key else ""
+
+
+def by_tenant(keys: Sequence[Key]) -> dict[str, list[Key]]:
+    """A tenant has one allowance, so a rate that any of its keys states is given to them all."""
+    tenants: dict[str, list[Key]] = {}
+    for key in keys:
+        tenants.setdefault(tenant_of(key), []).append(key)
+    for tenant, own in tenants.items():
+        stated = {rate: {getattr(key, rate) for key in own} - {None} for rate in _RATES}
+        if differing := [rate for rate, values in stated.items() if len(values) > 1]:
+            raise ValueError(f"the keys of the tenant {tenant} differ in {differing[0]}")
+        shared = {rate: values.pop() for rate, values in stated.items() if values}
+        own[:] = [key.model_copy(update=shared) for key in own]
+    return tenants
 
 
 def digest(secret: bytes) -> str:
@@ -56,6 +84,21 @@ def require_distinct(keys: Sequence[Key]) -> None:
         raise ValueError("two keys have one name; api_key counts as the key `default`")
     if len({key.sha256 for key in keys}) < len(keys):
         raise ValueError("two keys have one sha256")
+    by_tenant(keys)
+
+
+class SamplingDefaults(_Section):
+    temperature: float | None = Field(default=None, ge=0)
+    top_p: float | None = Field(default=None, ge=0, le=1)
+    top_k: int | None = Field(default=None, ge=-1)
+    min_p: float | None = Field(default=None, ge=0, le=1)
+    presence_penalty: float | None = Field(default=None, ge=-2, le=2)
+    frequency_penalty: float | None = Field(default=None, ge=-2, le=2)
+    repetition_penalty: float | None = Field(default=None, ge=0.01, le=100)
+    max_tokens: PositiveInt | None = None
+
+    def given(self) -> dict[str, float]:
+        return self.model_dump(exclude_none=True)
 
 
 class FilterSettings(_Section):

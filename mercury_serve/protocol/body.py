@@ -65,5 +65,21 @@ class Body(BaseModel):
             ) from None
 
 
+class Echoed(Body):
+    """A part of a chat's history. Clients, SDKs and proxies add keys of their own, which no model reads."""
+
+    model_config = ConfigDict(extra="ignore")
+
+    refused: ClassVar[tuple[str, ...]] = ()
+    """Keys that would change the answer where they are honoured."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_what_matters(cls, raw: Any) -> Any:
+        for name in filter(raw.get, cls.refused) if isinstance(raw, dict) else ():
+            raise invalid(f"{name} is not supported")
+        return raw
+
+
 def invalid(reason: str) -> PydanticCustomError:
     return PydanticCustomError("invalid_value", "{reason}", {"reason": reason})

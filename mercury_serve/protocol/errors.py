@@ -35,13 +35,11 @@ class ApiError(Exception):
         }
 
     def headers(self) -> dict[str, str]:
-        if self.status == 401:
-            return {"WWW-Authenticate": "Bearer"}
-        return (
-            {"Retry-After": str(max(1, math.ceil(self.retry_seconds)))}
-            if self.status in (429, 503)
-            else {}
-        )
+        if self.status in (429, 503):
+            return {"Retry-After": str(max(1, math.ceil(self.retry_seconds)))}
+        challenge = {"WWW-Authenticate": "Bearer"} if self.status == 401 else {}
+        # OpenAI's clients would retry a 409 and every 5xx.
+        return challenge | ({} if self.code == "server_error" else {"x-should-retry": "false"})
 
 
 def unknown_model(name: str, known: Sequence[str]) -> ApiError:

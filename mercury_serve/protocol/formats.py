@@ -19,12 +19,15 @@ class Format(NamedTuple):
     value: Any
     param: str
     """The field that asked for it."""
+    is_strict: bool = True
+    """Otherwise, what a grammar cannot enforce is left to the model."""
 
 
 class NamedSchema(Body):
-    neutral = {"name": (ANY,), "description": (ANY,), "strict": (ANY,)}
+    neutral = {"name": (ANY,), "description": (ANY,)}
 
-    value: dict[str, Any] = Field(alias="schema")
+    value: dict[str, Any] = Field({"type": "object"}, alias="schema")
+    strict: bool = False
 
 
 class ResponseFormat(Body):
@@ -39,7 +42,8 @@ class ResponseFormat(Body):
 
     def formats(self) -> list[Format]:
         if self.json_schema:
-            return [Format("json", self.json_schema.value, "response_format.json_schema.schema")]
+            param = "response_format.json_schema.schema"
+            return [Format("json", self.json_schema.value, param, self.json_schema.strict)]
         return [Format("json", {"type": "object"}, "response_format")] * (self.type != "text")
 
 

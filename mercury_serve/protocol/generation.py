@@ -23,12 +23,14 @@ class Grammar(NamedTuple):
     """In llguidance's dialect."""
     param: str
     """The field to blame if it cannot be followed."""
-    has_format: bool
-    is_json: bool
-    """Its format is."""
-    has_calls: bool
-    in_reasoning: bool
-    """The prompt has opened the reasoning."""
+
+
+class Thinking(NamedTuple):
+    """A limit on an answer's reasoning."""
+
+    tokens: int
+    has_begun: bool
+    """The prompt has opened it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +57,7 @@ class Job:
     """Besides the model's."""
     keeps_stop: bool = False
     grammar: Grammar | None = None
+    thinking: Thinking | None = None
     code: CodeTask | None = None
     continues_prompt: bool = False
     """The answer goes on from the prompt's text, so a leading space matters."""
@@ -62,7 +65,8 @@ class Job:
     """White space cut from the prompt's end, since tokens start with theirs. The answer writes it unseen."""
     priority: int = 0
     deadline_seconds: float | None = None
-    min_quality: str = "high"
+    min_quality: str | None = None
+    """None leaves it to the replica's calibration."""
     arrived: float = field(default_factory=time.time)
     """By the wall clock, which is the only one that machines share."""
     stream: bool = False
@@ -75,6 +79,8 @@ class Job:
     """Replicas that died while they held it."""
     vocabulary: str | None = None
     """Names the tokenizer that made the prompt. During an update, replicas may have another."""
+    cache_salt: str = ""
+    """Of its tenant and its own `cache_salt`. Nothing that is remembered of it serves a job with another."""
     request_id: str | None = None
     """For the log."""
 

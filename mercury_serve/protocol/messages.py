@@ -5,31 +5,38 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from mercury_serve.protocol.body import ANY, Body, invalid
+from mercury_serve.protocol.body import Body, Echoed, invalid
 
 MOST_TOOLS = 128
+MOST_MESSAGES = 16_384
+_TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+_THOUGHT_PARTS = ("thinking", "redacted_thinking", "reasoning")  # Of an earlier turn.
 
 ToolName = Annotated[str, Field(pattern=r"^[\w.:-]+$", max_length=128)]
 
 
-class Function(Body):
-    neutral = {"strict": (ANY,)}  # Arguments always follow their schema.
-
+class Function(Echoed):
     name: ToolName
     description: str | None = None
     parameters: dict[str, Any] | None = None
+    strict: bool = Field(default=False, exclude=True)
 
 
-class Tool(Body):
+class Tool(Echoed):
     type: Literal["function"]
     function: Function
 
 
-class FunctionCall(Body):
-    neutral = {"parsed_arguments": (ANY,)}
-
+class FunctionCall(Echoed):
     name: str
     arguments: str = ""
+
+    @field_validator("arguments", mode="before")
+    @classmethod
+    def _as_text(cls, arguments: Any) -> Any:
+        return (
+            json.dumps(arguments, ensure_ascii=False) if isinstance(arguments, dict) else arguments
+        )
 
     def for_template(self) -> dict[str, Any]:
         """Templates want the arguments parsed. Those of a call that was cut stay a string."""
@@ -41,17 +48,14 @@ class FunctionCall(Body):
         return {"name": self.name, "arguments": arguments}
 
 
-class ToolCall(Body):
-    neutral = {"index": (ANY,)}
-
-    id: str
+class ToolCall(Echoed):
+    id: str = ""
     type: Literal["function"] = "function"
     function: FunctionCall
 
 
-class Message(Body):
-    # The last two come along when a client sends back the message that it parsed.
-    neutral = {"annotations": ([],), "parsed": (ANY,), "reasoning": (ANY,)}
+class Message(Echoed):
+    refused = ("audio", "images", "prefix", "partial")
 
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: str = ""
@@ -60,26 +64,41 @@ class Message(Body):
     tool_calls: list[ToolCall] = Field(default=[], fail_fast=True)
     tool_call_id: str | None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _in_todays_form(cls, raw: Any) -> Any:
+        if not isinstance(raw, dict):
+            return raw
+        if raw.get("function_call") and not raw.get("tool_calls"):
+            raw = raw | {"tool_calls": [{"function": raw["function_call"]}]}
+        if raw.get("refusal") and not raw.get("content"):
+            raw = raw | {"content": raw["refusal"]}
+        return raw
+
     @field_validator("content", mode="before", json_schema_input_type=str | list[dict[str, str]])
     @classmethod
     def _join_text_parts(cls, content: Any) -> Any:
         if not isinstance(content, list):
             return content
+        texts = []
         for part in content:
-            kind = part.get("type") if isinstance(part, dict) else None
-            if kind != "text":
+            kind = str(part.get("type")) if isinstance(part, dict) else None
+            if kind in _THOUGHT_PARTS:
+                continue
+            if kind not in _TEXT_PARTS:
                 raise invalid(
                     f"parts of type {kind!r:.40} are not supported; this model reads only text"
                 )
-            if not isinstance(part.get("text"), str):
-                raise invalid("a text part needs a string named text")
-        return "\n".join(part["text"] for part in content)
+            texts.append(part.get(_TEXT_PARTS[kind]))
+            if not isinstance(texts[-1], str):
+                raise invalid(f"a {kind} part needs a string named {_TEXT_PARTS[kind]}")
+        return "\n".join(texts)
 
     @model_validator(mode="after")
     def _suits_its_role(self) -> Self:
         if self.role != "assistant" and self.tool_calls:
             raise invalid("only an assistant's message can have tool_calls")
-        if self.role != "assistant" and "content" not in self.model_fields_set:
+        if self.role in ("system", "developer", "user") and "content" not in self.model_fields_set:
             raise invalid("content is required")
         return self
 
@@ -104,18 +123,44 @@ class Message(Body):
         return fields
 
 
-class FunctionName(Body):
+class FunctionName(Echoed):
     name: str
 
 
+class NamedTool(Echoed):
+    type: Literal["function"] = "function"
+    function: FunctionName
+
+
+class AllowedTools(Body):
+    mode: Literal["auto", "required"] = "auto"
+    tools: list[NamedTool] = Field(max_length=MOST_TOOLS, fail_fast=True)
+
+
 class ToolChoice(Body):
-    type: Literal["none", "auto", "required", "function"]
+    type: Literal["none", "auto", "required", "function", "allowed_tools"]
     function: FunctionName | None = None
+    allowed_tools: AllowedTools | None = None
 
     @model_validator(mode="after")
-    def _names_its_function(self) -> Self:
-        if (self.type == "function") != (self.function is not None):
+    def _names_its_functions(self) -> Self:
+        has = (self.function is not None, self.allowed_tools is not None)
+        if has != (self.type == "function", self.type == "allowed_tools"):
             raise invalid(
-                'give "none", "auto", "required", or type "function" with a function\'s name'
+                'give "none", "auto", "required", or type "function" or "allowed_tools" '
+                "with the object of that name"
             )
         return self
+
+    @property
+    def mode(self) -> str:
+        if self.allowed_tools:
+            return self.allowed_tools.mode
+        return "required" if self.function else self.type
+
+    @property
+    def names(self) -> list[str] | None:
+        """Of the functions that may be called, unless all may."""
+        if self.allowed_tools:
+            return [tool.function.name for tool in self.allowed_tools.tools]
+        return [self.function.name] if self.function else None

@@ -28,6 +28,8 @@ class Reply:
     options: StreamOptions = field(default_factory=StreamOptions)
     with_logprobs: bool = False
     diffusing: bool = False
+    has_functions: bool = False
+    """The request is in OpenAI's older form, and so is its one call."""
     marks: Json = field(default_factory=dict)
     """Top-level fields for every object."""
     created: int = field(default_factory=lambda: int(time.time()))
@@ -47,7 +49,9 @@ class Reply:
     def whole(self) -> Json:
         answers = [self.choices[index] for index in sorted(self.choices)]
         choices = [
-            self._choice(answer, self._body(answer)) | self._logprobs(answer, 0) | _ending(answer)
+            self._choice(answer, self._body(answer))
+            | self._logprobs(answer, 0)
+            | self._ending(answer)
             for answer in answers
         ]
         return self._envelope(self.kind, choices) | {
@@ -67,7 +71,9 @@ class Reply:
             chunks += self._frame(answer)
         elif change.content:
             delta["content"] = change.content
-        if change.calls:
+        if change.calls and self.has_functions:
+            delta["function_call"] = _call(change.calls[0])["function"]
+        elif change.calls:
             delta["tool_calls"] = [{"index": part.number, **_call(part)} for part in change.calls]
         if delta or change.logprobs:
             scores = self._logprobs(change, self._offsets[change.choice])
@@ -76,7 +82,7 @@ class Reply:
             )
             chunks.append(self._chunk(change, delta, scores))
         if change.finish_reason:
-            last = self._chunk(change, {}, _ending(change))
+            last = self._chunk(change, {}, self._ending(change))
             chunks.append(last | {"denoising": self._denoising([answer])})
         if change.finish_reason and self.options.include_usage and self.is_finished:
             chunks.append(self._envelope(self._chunk_kind, []) | {"usage": self.usage()})
@@ -109,8 +115,21 @@ class Reply:
         if self.kind == "text_completion":
             return {"text": answer.content}
         message = {"role": "assistant", "content": answer.content, "refusal": None}
-        calls = {"content": answer.content or None, "tool_calls": list(map(_call, answer.calls))}
+        calls: Json = {
+            "content": answer.content or None,
+            "tool_calls": list(map(_call, answer.calls)),
+        }
+        if answer.calls and self.has_functions:
+            calls = {
+                "content": calls["content"],
+                "function_call": _call(answer.calls[0])["function"],
+            }
         return {"message": message | _reasoning(answer) | (calls if answer.calls else {})}
+
+    def _ending(self, change: Change) -> Json:
+        checks = {"code_checks": change.code._asdict()} if change.code else {}
+        is_function = self.has_functions and change.finish_reason == "tool_calls"
+        return {"finish_reason": "function_call" if is_function else change.finish_reason, **checks}
 
     def _frame(self, answer: Change) -> list[Json]:
         """The whole content so far with its draft, if that is news. The last one is always sent."""
@@ -175,8 +194,3 @@ def _call(part: CallPart) -> Json:
         return {"function": {"arguments": part.arguments}}
     function = {"name": part.name, "arguments": part.arguments}
     return {"id": part.id, "type": "function", "function": function}
-
-
-def _ending(change: Change) -> Json:
-    checks = {"code_checks": change.code._asdict()} if change.code else {}
-    return {"finish_reason": change.finish_reason, **checks}

@@ -1,6 +1,7 @@
 """The bodies of the completion routes."""
 
 import math
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PositiveInt, ValidationInfo, field_validator, model_validator
@@ -17,7 +18,15 @@ from mercury_serve.protocol.formats import (
     Schema,
     StructuredOutputs,
 )
-from mercury_serve.protocol.messages import MOST_TOOLS, Message, Tool, ToolChoice
+from mercury_serve.protocol.messages import (
+    MOST_MESSAGES,
+    MOST_TOOLS,
+    Function,
+    FunctionName,
+    Message,
+    Tool,
+    ToolChoice,
+)
 
 MOST_STOP_STRINGS = 16
 LONGEST_STOP_STRING = 256
@@ -29,7 +38,7 @@ _SAME_IN_SAMPLING = {
     "denoising_steps", "threshold", "schedule", "order", "refine_steps", "cache",
 }  # fmt: skip
 _OTHER_NAMES = {
-    "reasoning_effort": {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"},
+    "reasoning_effort": {"xhigh": "high", "max": "high"},
     "code_language": {
         "py": "python",
         "js": "javascript",
@@ -38,19 +47,15 @@ _OTHER_NAMES = {
         "c++": "cpp",
     },
 }
+_THINKING_TOKENS = {"none": 0, "minimal": 0, "instant": 0, "low": 1024, "medium": 4096}
 Int64 = Annotated[int, Field(ge=-(2**63), lt=2**64)]
 TokenId = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
 TopLogprobs = Annotated[int, Field(ge=0, le=20)]
 TemplateOptions = dict[Annotated[str, Field(max_length=64)], Any]
 
 
-def usual_floor(quality: str) -> str:
-    """The lowest rung that time may force, where none is named."""
-    return max("low", quality, key=RUNGS.index)
-
-
 class StreamOptions(Body):
-    neutral = {"include_obfuscation": (False,)}
+    neutral = {"include_obfuscation": (ANY,)}
 
     include_usage: bool = False
     continuous_usage_stats: bool = False
@@ -68,7 +73,7 @@ class GenerationRequest(Body):
         "tools": ([],),
         "tool_choice": ("none", "auto"),
         "modalities": (["text"],),
-        "store": (False,),
+        "store": (ANY,),
         "skip_special_tokens": (True,),
         "diffusing": (False,),
         "parallel_tool_calls": (ANY,),
@@ -79,10 +84,27 @@ class GenerationRequest(Body):
         "prompt_cache_key": (ANY,),
         "prediction": (ANY,),
         "request_id": (ANY,),
+        "prompt_cache_retention": (ANY,),
+        "prompt_cache_options": (ANY,),
         "verbosity": ("medium",),
         "add_generation_prompt": (True,),
         "continue_final_message": (False,),
         "use_beam_search": (False,),
+        "length_penalty": (ANY,),  # It acts only on a beam search.
+        "early_stopping": (ANY,),
+        "spaces_between_special_tokens": (ANY,),
+        "guided_decoding_backend": (ANY,),
+        "mm_processor_kwargs": (ANY,),
+        "media_io_kwargs": (ANY,),
+        "return_token_ids": (False,),
+        "return_tokens_as_token_ids": (False,),
+        "include_reasoning": (True,),
+        "bad_words": ([],),
+        "logits_processors": ([],),
+        "documents": ([],),
+        "functions": ([],),
+        "kv_transfer_params": ({},),
+        "vllm_xargs": ({},),
     }
 
     model: str
@@ -90,7 +112,7 @@ class GenerationRequest(Body):
     max_tokens: PositiveInt | None = None
     max_completion_tokens: PositiveInt | None = None
     temperature: float | None = Field(None, ge=0, le=2)
-    top_p: float = Field(1.0, gt=0, le=1)
+    top_p: float = Field(1.0, ge=0, le=1)
     top_k: int = Field(0, ge=-1)
     seed: Int64 | None = None
     stop: list[Annotated[str, Field(min_length=1, max_length=LONGEST_STOP_STRING)]] = Field(
@@ -107,6 +129,7 @@ class GenerationRequest(Body):
     logit_bias: dict[TokenId, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=1024)
     truncate_prompt_tokens: int | None = Field(None, ge=-1)
     priority: Int64 = 0
+    cache_salt: str = Field("", max_length=1024)
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     realtime: bool = False
@@ -120,7 +143,7 @@ class GenerationRequest(Body):
     glossary: Glossary | None = None
 
     quality: Quality | None = None
-    reasoning_effort: Quality | None = None
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "instant"] | None = None
     min_quality: Quality | None = None
     deadline_ms: float | None = Field(None, gt=0)
     preset: Preset | None = None
@@ -134,7 +157,15 @@ class GenerationRequest(Body):
     @field_validator("stop", mode="before", json_schema_input_type=str | list[str])
     @classmethod
     def _one_or_many(cls, stop: Any) -> Any:
-        return [stop] if isinstance(stop, str) else stop
+        strings = [stop] if isinstance(stop, str) else stop
+        return [each for each in strings if each != ""] if isinstance(strings, list) else strings
+
+    @model_validator(mode="before")
+    @classmethod
+    def _all_are_the_best(cls, raw: Any) -> Any:
+        if isinstance(raw, dict) and "best_of" in raw and raw["best_of"] == raw.get("n"):
+            return raw | {"best_of": None}
+        return raw
 
     @field_validator(*_OTHER_NAMES, mode="before")
     @classmethod
@@ -167,8 +198,25 @@ class GenerationRequest(Body):
             )
         return first
 
-    def floor(self) -> str:
-        return self.min_quality or usual_floor(self.sampling().quality or "high")
+    @property
+    def asked_quality(self) -> Quality | None:
+        """Of the efforts, only Inception's `instant` names a rung."""
+        if self.reasoning_effort != "instant":
+            return self.quality
+        if self.quality not in (None, "instant"):
+            raise RequestError(
+                "reasoning_effort instant is a quality, and quality names another",
+                "reasoning_effort",
+            )
+        return "instant"
+
+    def with_defaults(self, defaults: Mapping[str, float], most_tokens: int | None) -> Self:
+        """A default token limit is left out, since it must bend to the room that each prompt leaves."""
+        taken = {*self.model_fields_set, "max_tokens", *["temperature"] * bool(self.preset)}
+        update = {name: value for name, value in defaults.items() if name not in taken}
+        if self.token_limit and most_tokens:
+            update["max_completion_tokens"] = min(self.token_limit, most_tokens)
+        return self.model_copy(update=update) if update else self
 
     def deadline_seconds(self, header: str | None, default_ms: float | None) -> float | None:
         """From the body, else the header `x-deadline-ms`, else the model's default."""
@@ -182,12 +230,7 @@ class GenerationRequest(Body):
         return None if milliseconds is None else max(milliseconds, 1e-3) / 1000
 
     def sampling(self) -> Sampling:
-        quality = self.quality or self.reasoning_effort or "high"
-        if self.reasoning_effort not in (None, quality):
-            raise RequestError(
-                "reasoning_effort is another name for quality, and the two differ",
-                "reasoning_effort",
-            )
+        quality = self.asked_quality or "high"
         if self.min_quality and RUNGS.index(self.min_quality) < RUNGS.index(quality):
             raise RequestError(f"min_quality is above quality, which is {quality}", "min_quality")
         if self.refine_steps and self.denoising_steps and self.refine_steps >= self.denoising_steps:
@@ -202,6 +245,8 @@ class GenerationRequest(Body):
             logit_bias={int(token): bias for token, bias in self.logit_bias.items()} or None,
             logprobs=self.num_logprobs,
         )
+        if self.top_p == 0:
+            settings.update(top_p=1.0, temperature=0.0)
         return (
             Sampling.from_preset(self.preset, **settings) if self.preset else Sampling(**settings)
         )
@@ -211,13 +256,25 @@ class ChatRequest(GenerationRequest):
     neutral = {
         name: values
         for name, values in GenerationRequest.neutral.items()
-        if name not in ("tool_choice", "parallel_tool_calls")
+        if name
+        not in (
+            "tool_choice",
+            "parallel_tool_calls",
+            "add_generation_prompt",
+            "continue_final_message",
+        )
     } | {"reasoning_summary_wait": (ANY,), "add_special_tokens": (False,)}
 
-    messages: list[Message] = Field(min_length=1, fail_fast=True)
+    messages: list[Message] = Field(min_length=1, max_length=MOST_MESSAGES, fail_fast=True)
     tools: list[Tool] = Field([], max_length=MOST_TOOLS, fail_fast=True)
     tool_choice: ToolChoice = ToolChoice(type="auto")
     parallel_tool_calls: bool = True
+    functions: list[Function] = Field([], max_length=MOST_TOOLS, fail_fast=True)
+    function_call: Literal["none", "auto"] | FunctionName = "auto"
+    verbosity: Literal["low", "high"] | None = None
+    thinking_token_budget: int | None = Field(None, ge=0)
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
     chat_template_kwargs: TemplateOptions = {}
     truncation: Literal["auto", "disabled"] = "disabled"
     logprobs: bool = False
@@ -233,6 +290,37 @@ class ChatRequest(GenerationRequest):
     @classmethod
     def _spelled_out(cls, choice: Any) -> Any:
         return {"type": choice} if isinstance(choice, str) else choice
+
+    @model_validator(mode="after")
+    def _functions_as_tools(self) -> Self:
+        """OpenAI's older form, which has one call at most."""
+        if self.functions and self.tools:
+            raise invalid("give either tools or functions")
+        if self.functions:
+            self.tools = [Tool(type="function", function=each) for each in self.functions]
+            self.parallel_tool_calls, call = False, self.function_call
+            self.tool_choice = (
+                ToolChoice(type=call)
+                if isinstance(call, str)
+                else ToolChoice(type="function", function=call)
+            )
+        return self
+
+    @property
+    def thinking_tokens(self) -> int | None:
+        """The most that a thinking model may reason for."""
+        budget = self.thinking_token_budget
+        return _THINKING_TOKENS.get(self.reasoning_effort or "") if budget is None else budget
+
+    @property
+    def template_options(self) -> dict[str, Any]:
+        effort = (
+            {"reasoning_effort": self.reasoning_effort}
+            if self.reasoning_effort in ("low", "medium", "high")
+            else {}
+        )
+        switch = {"enable_thinking": False} if self.thinking_tokens == 0 else {}
+        return {**effort, **switch, **self.chat_template_kwargs}
 
     @property
     def num_logprobs(self) -> int | None:

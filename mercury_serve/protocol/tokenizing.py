@@ -5,18 +5,20 @@ from typing import Self
 from pydantic import Field, model_validator
 
 from mercury_serve.protocol.body import Body, invalid
-from mercury_serve.protocol.messages import MOST_TOOLS, Message, Tool
+from mercury_serve.protocol.messages import MOST_MESSAGES, MOST_TOOLS, Message, Tool
 from mercury_serve.protocol.requests import TemplateOptions
 
 
 class TokenizeRequest(Body):
-    neutral = {"add_generation_prompt": (True,), "continue_final_message": (False,)}
-
     model: str | None = None
     prompt: str | None = None
-    messages: list[Message] | None = Field(None, min_length=1, fail_fast=True)
+    messages: list[Message] | None = Field(
+        None, min_length=1, max_length=MOST_MESSAGES, fail_fast=True
+    )
     tools: list[Tool] = Field([], max_length=MOST_TOOLS, fail_fast=True)
     chat_template_kwargs: TemplateOptions = {}
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
     add_special_tokens: bool = True
     return_token_strs: bool = False
 

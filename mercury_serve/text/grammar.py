@@ -2,35 +2,42 @@
 
 import json
 import re
+import time
 from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any, Literal
 
-from llguidance import LLMatcher, LLParserLimits, regex_to_lark
+from llguidance import regex_to_lark
 
 from mercury_engines import RequestError
 from mercury_serve.protocol.formats import Format
 from mercury_serve.protocol.generation import Grammar
 from mercury_serve.protocol.requests import ChatRequest
+from mercury_serve.text.compiling import SECONDS, TOO_COMPLEX, fault_in
 from mercury_serve.text.markers import CALL, THOUGHT
-from mercury_serve.text.schemas import place_of, prepared
+from mercury_serve.text.schemas import loosened, place_of, prepared
 
 Thinking = Literal["never", "optional", "begun"]
 
 MOST_CHARACTERS = 100_000
 MOST_CALLS = 16
-# The fuel also bounds the text that one mask may force: at the default, that can take seconds.
-LIMITS = LLParserLimits(initial_lexer_fuel=150_000, verbose_errors=False)
 
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
 _ANY_TEXT = "/(?s:.*)/"
 
 
 def grammar_for(
-    form: Format | None, chat: ChatRequest | None, thinking: Thinking, tag_ids: Mapping[str, int]
+    form: Format | None,
+    chat: ChatRequest | None,
+    thinking: Thinking,
+    tag_ids: Mapping[str, int],
+    salt: str = "",
 ) -> Grammar | None:
-    """`tag_ids` has the tags that are single tokens, which llguidance does not read as text."""
-    functions = _functions(chat) if chat else {}
+    """`tag_ids` has the tags that are single tokens, which llguidance does not read as text.
+
+    What was compiled under one `salt` is not reused under another, where its speed would tell of it.
+    """
+    functions = _functions(chat, salt) if chat else {}
     if not form and not functions:
         return None
 
@@ -43,8 +50,8 @@ def grammar_for(
         return f"{name}[lazy]: {_ANY_TEXT} {tag(text)}"
 
     rules, answers = [], []
-    is_free = chat is None or not functions or chat.tool_choice.type == "auto"
-    if form and (shaped := _rule(form)) and is_free:
+    is_free = chat is None or not functions or chat.tool_choice.mode == "auto"
+    if form and (shaped := _rule(form, salt)) and is_free:
         rules.append(f"shaped: {shaped}")
         answers.append("shaped")
     if chat and functions:
@@ -71,14 +78,7 @@ def grammar_for(
     if thinking != "never":
         rules.append(up_to("thought", THOUGHT.close))
     start = f"start: {lead[thinking]} ({' | '.join(answers)})"
-    return Grammar(
-        "\n".join([start, *rules]),
-        form.param if form else "tools",
-        has_format=form is not None,
-        is_json=form is not None and form.kind == "json",
-        has_calls=bool(functions),
-        in_reasoning=thinking == "begun",
-    )
+    return Grammar("\n".join([start, *rules]), form.param if form else "tools")
 
 
 def first_line(error: str) -> str:
@@ -89,15 +89,16 @@ def first_line(error: str) -> str:
     return f"{summary:.300}"
 
 
-def _functions(chat: ChatRequest) -> dict[str, str]:
+def _functions(chat: ChatRequest, salt: str) -> dict[str, str]:
     """The rule for the arguments of each function that may be called."""
     names, choice = [tool.function.name for tool in chat.tools], chat.tool_choice
-    if choice.function and choice.function.name not in names:
+    callable_names = names if choice.names is None else choice.names
+    if not set(callable_names) <= set(names):
         raise RequestError("tool_choice names a function that is not in tools", "tool_choice")
-    if choice.type == "required" and not names:
+    if choice.mode == "required" and not callable_names:
         raise RequestError("tool_choice is required, but there are no tools", "tool_choice")
     _limit_size([tool.function.parameters for tool in chat.offered_tools], "tools")
-    functions = {}
+    functions, give_up = {}, time.monotonic() + SECONDS
     for index, tool in enumerate(chat.offered_tools):
         name, param = tool.function.name, f"tools[{index}].function"
         if name in names[:index]:
@@ -107,29 +108,49 @@ def _functions(chat: ChatRequest) -> dict[str, str]:
             raise RequestError(f"{param}.parameters must describe an object", f"{param}.parameters")
         if not tool.function.parameters or schema == {"type": "object", "properties": {}}:
             schema = _NO_ARGUMENTS
-        functions[name] = _rule(Format("json", schema, f"{param}.parameters"))
-    return {choice.function.name: functions[choice.function.name]} if choice.function else functions
+        if time.monotonic() > give_up:
+            raise RequestError(f"tools cannot be used: {TOO_COMPLEX}", "tools")
+        if name in callable_names:
+            form = Format("json", schema, f"{param}.parameters", tool.function.strict)
+            functions[name] = _rule(form, salt)
+    return functions
 
 
-def _rule(form: Format) -> str:
-    return _checked_rule(form.kind, _limit_size(form.value, form.param), form.param)
+def _rule(form: Format, salt: str) -> str:
+    return _checked_rule(form._replace(value=_limit_size(form.value, form.param)), salt)
 
 
-@lru_cache(256)
-def _checked_rule(kind: str, encoded: str, param: str) -> str:
-    value = json.loads(encoded)
-    if kind == "json":
-        rule = "%json " + json.dumps(prepared(value, param), ensure_ascii=False)
-    elif kind == "regex":
+@lru_cache(1024)
+def _checked_rule(form: Format, salt: str) -> str:
+    """`form` has its value as JSON."""
+    value, param = json.loads(form.value), form.param
+    if form.kind == "json":
+        return _json_rule(prepared(value, param, form.is_strict), form)
+    if form.kind == "regex":
         if (len(value) - len(value.rstrip("\\"))) % 2:
             raise RequestError(f"{param} ends in the middle of an escape", param)
         rule = f"/{regex_to_lark(value, 'd')}/" if value else '""'
     else:
         rule = "/" + "|".join(map(_literally, value)) + "/"
-    if error := LLMatcher.validate_grammar(f"start: {rule}", limits=LIMITS):
-        place = place_of(json.loads(rule.removeprefix("%json")), error) if kind == "json" else ""
-        raise RequestError(f"{param} cannot be used{place:.200}: {first_line(error)}", param)
+    if error := fault_in(f"start: {rule}"):
+        raise RequestError(f"{param} cannot be used: {first_line(error)}", param)
     return rule
+
+
+def _json_rule(schema: dict[str, Any], form: Format) -> str:
+    def rule_of(schema: dict[str, Any]) -> str:
+        return "%json " + json.dumps(schema, ensure_ascii=False)
+
+    def compiles(schema: dict[str, Any]) -> bool:
+        return time.monotonic() < give_up and not fault_in(f"start: {rule_of(schema)}")
+
+    give_up = time.monotonic() + SECONDS
+    if not (error := fault_in(f"start: {rule_of(schema)}")):
+        return rule_of(schema)
+    if not form.is_strict and (looser := next(filter(compiles, loosened(schema, compiles)), None)):
+        return rule_of(looser)
+    message = f"{form.param} cannot be used{place_of(schema, error):.200}: {first_line(error)}"
+    raise RequestError(message, form.param)
 
 
 def _limit_size(value: Any, param: str) -> str:

@@ -1,5 +1,6 @@
 """What a gateway and a worker both know about a model without loading its weights."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from mercury_engines.models.methods import choose_method
@@ -7,7 +8,10 @@ from mercury_engines.models.source import ModelSource
 from mercury_engines.runtime.limits import read_limits
 from mercury_engines.runtime.request import Limits
 from mercury_serve.config import Settings
+from mercury_serve.text.defaults import require_suitable_cache, sampling_defaults
 from mercury_serve.text.tokenizer import Tokenizer
+
+_CONTEXTS_TOKENISED, _FEWEST_TOKENISED = 4, 65_536
 
 
 @dataclass(frozen=True)
@@ -17,6 +21,7 @@ class ModelText:
     limits: Limits
     fills_in_place: bool
     """Its masks see what stands to their right, so it can be given a suffix there."""
+    sampling_defaults: Mapping[str, float]
 
     @classmethod
     def load(cls, settings: Settings, weights: bool = True) -> "ModelText":
@@ -38,4 +43,12 @@ class ModelText:
             limits = replace(
                 limits, stop_token_ids=limits.stop_token_ids | {tokenizer.eos_token_id}
             )
-        return cls(source, tokenizer, limits, choose_method(settings.method, source) == "masked")
+        method = choose_method(settings.method, source)
+        require_suitable_cache(settings, method)
+        defaults = sampling_defaults(source.folder, settings)
+        return cls(source, tokenizer, limits, method == "masked", defaults)
+
+    @property
+    def most_tokens(self) -> int:
+        """Of a text that is only tokenised or will be truncated, and so need not fit the context."""
+        return max(_FEWEST_TOKENISED, _CONTEXTS_TOKENISED * self.limits.max_model_len)

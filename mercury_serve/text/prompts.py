@@ -21,6 +21,7 @@ from mercury_serve.text.model_text import ModelText
 
 _ROOM_TO_ANSWER = 256  # What truncation leaves for an answer that has no limit.
 _MOST_OWED = 64
+_VERBOSITY = {"low": "Answer briefly.", "high": "Answer in full detail."}
 _USUAL_GAP = 64  # Masks between a prompt and its suffix, for a request that has no limit.
 
 
@@ -75,12 +76,22 @@ def _chat(request: ChatRequest, model: ModelText) -> Prompt:
     about_tools = [json.dumps(tool.model_dump(), ensure_ascii=False) for tool in tools]
 
     def texts_of(messages: Sequence[Message]) -> list[str]:
-        return [*about_tools, *(text for message in messages for text in message.texts)]
+        return [
+            *about_tools,
+            *map(str, request.chat_template_kwargs.values()),
+            *(text for message in messages for text in message.texts),
+        ]
 
     def encode(messages: Sequence[Message]) -> list[int]:
-        return tokenizer.encode_chat(messages, tools, request.chat_template_kwargs)
+        return tokenizer.encode_chat(
+            messages,
+            tools,
+            request.template_options,
+            add_generation_prompt=request.add_generation_prompt,
+            continue_final_message=request.continue_final_message,
+        )
 
-    messages = request.messages
+    messages = _with_verbosity(request)
     if request.truncation == "auto" or request.truncate_prompt_tokens is not None:
         # Cuts come before a user's turn, so that no tool result loses its call.
         cuts = sorted({0, *(at for at, message in enumerate(messages) if message.role == "user")})
@@ -92,10 +103,15 @@ def _chat(request: ChatRequest, model: ModelText) -> Prompt:
             ]
 
         def fits(cut: int) -> bool:
-            return not _is_hopeless(model, texts_of(kept(cut))) and len(encode(kept(cut))) <= budget
+            return (
+                not tokenizer.exceeds(texts_of(kept(cut)), budget)
+                and len(encode(kept(cut))) <= budget
+            )
 
         messages = kept(0 if fits(0) else cuts[bisect_left(cuts, True, hi=len(cuts) - 1, key=fits)])
-    _refuse_hopeless(model, texts_of(messages), "messages")
+    _refuse_hopeless(
+        model, texts_of(messages), "messages", request.truncate_prompt_tokens is not None
+    )
     ids = encode(messages)
     end = tokenizer.decode(ids[-16:]).rstrip()
     may_think = THOUGHT.open in tokenizer.tag_ids and not end.endswith(THOUGHT.close)
@@ -104,20 +120,30 @@ def _chat(request: ChatRequest, model: ModelText) -> Prompt:
     )
     return Prompt(
         ids,
-        [*texts_of(messages), *map(str, request.chat_template_kwargs.values())],
+        texts_of(messages),
         thinking="begun" if has_begun else "optional" if may_think else "never",
         dropped_messages=len(request.messages) - len(messages),
     )
+
+
+def _with_verbosity(request: ChatRequest) -> list[Message]:
+    """The wish follows the last question, where every template shows it and no cached prefix is lost."""
+    messages = list(request.messages)
+    asked = [at for at, message in enumerate(messages) if message.role == "user"]
+    if request.verbosity and asked:
+        content = f"{messages[asked[-1]].content}\n\n{_VERBOSITY[request.verbosity]}"
+        messages[asked[-1]] = messages[asked[-1]].model_copy(update={"content": content})
+    return messages
 
 
 def _completion(request: CompletionRequest, model: ModelText, given: str | list[int]) -> Prompt:
     tokenizer, suffix = model.tokenizer, request.suffix
     if isinstance(given, list):
         model.limits.check_ids(given, "prompt")
+        if len(given) > model.most_tokens:
+            model.limits.check(given, None)
     text = given if isinstance(given, str) else tokenizer.decode(given)
-    _refuse_hopeless(
-        model, [suffix] if request.truncate_prompt_tokens else [text, suffix], "prompt"
-    )
+    _refuse_hopeless(model, [text, suffix], "prompt", request.truncate_prompt_tokens is not None)
 
     fim = FimTokens.among(tokenizer.added_ids) if suffix and not model.fills_in_place else None
     is_code = suffix or request.code_language or isinstance(request, FimRequest)
@@ -158,15 +184,19 @@ def _edit(request: EditRequest, model: ModelText) -> Prompt:
     return Prompt(ids, [message.content], before=edit.before, after=after, stop=(f"\n{FENCE}",))
 
 
-def _is_hopeless(model: ModelText, texts: Sequence[str]) -> bool:
-    return sum(map(len, texts)) > model.limits.max_model_len * model.tokenizer.longest_token
-
-
-def _refuse_hopeless(model: ModelText, texts: Sequence[str], param: str) -> None:
+def _refuse_hopeless(
+    model: ModelText, texts: Sequence[str], param: str, truncates: bool = False
+) -> None:
     """Spares tokenising megabytes that could never fit."""
-    if _is_hopeless(model, texts):
+    context = model.limits.max_model_len
+    if model.tokenizer.exceeds(texts, model.most_tokens if truncates else context):
+        cause = (
+            f"one to truncate may have {model.most_tokens}"
+            if truncates
+            else "the prompt is far longer"
+        )
         raise RequestError(
-            f"this model's context holds {model.limits.max_model_len} tokens, but the prompt is far longer",
+            f"this model's context holds {context} tokens, and {cause}",
             param,
             "context_length_exceeded",
         )

@@ -43,10 +43,18 @@ class ChatTemplate:
             raise MercuryError(f"the model's chat template is not valid: {error}") from error
 
     def render(
-        self, messages: Messages, tools: Messages = (), options: Mapping[str, Any] | None = None
+        self,
+        messages: Messages,
+        tools: Messages = (),
+        options: Mapping[str, Any] | None = None,
+        opens_answer: bool = True,
     ) -> str:
         """`options` are the template's own switches, such as `enable_thinking`."""
-        given = {"messages": messages, "add_generation_prompt": True, "tools": tools or None}
+        given = {
+            "messages": messages,
+            "add_generation_prompt": opens_answer,
+            "tools": tools or None,
+        }
         if taken := sorted((options or {}).keys() & {*given, *self._template.globals}):
             raise RequestError(
                 f"chat_template_kwargs cannot set {taken[0]}", "chat_template_kwargs"

@@ -3,8 +3,10 @@
 import hashlib
 import json
 import re
+import uuid
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cached_property
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +22,8 @@ from mercury_serve.text.tool_turns import in_plain_turns
 from mercury_serve.text.vocabulary import has_tokenizer, read_vocabulary, stand_in_vocabulary
 
 _PLAIN_TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
+_BYTES_A_CHARACTER = 4
+_SLICE, _SEAM = 16_384, 16  # Characters that are counted at a time, and tokens that a cut may add.
 
 
 class Tokenizer:
@@ -57,12 +61,6 @@ class Tokenizer:
         eos = config.get("eos_token")
         eos = eos["content"] if isinstance(eos, dict) else eos
         self.eos_token_id: int | None = self._trusting.token_to_id(eos) if eos else None
-
-    # These two are made on first use: a replica only decodes, and they take tens of megabytes.
-    @cached_property
-    def longest_token(self) -> int:
-        """In characters, so a text of n characters has at least n / this many tokens."""
-        return max(map(len, self._spellings()))
 
     @cached_property
     def fingerprint(self) -> str:
@@ -107,6 +105,15 @@ class Tokenizer:
     def names(self, ids: Sequence[int]) -> list[str | None]:
         return [self._trusting.id_to_token(token) for token in ids]
 
+    def exceeds(self, texts: Sequence[str], most_tokens: int) -> bool:
+        """True only if they surely do. It costs no more than tokenising about that many."""
+        text = "".join(texts)
+        if len(text) <= max(most_tokens // _BYTES_A_CHARACTER, _SLICE):
+            return False
+        starts = range(0, len(text), _SLICE)
+        counts = (len(_encode(self._trusting, text[at : at + _SLICE])) - _SEAM for at in starts)
+        return any(total > most_tokens for total in accumulate(counts))
+
     def encode_text(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """The literal tokenizer is a second copy, so it is made only for text that spells a control token."""
         ids = _encode(self._trusting, text, add_special_tokens)
@@ -127,6 +134,9 @@ class Tokenizer:
         messages: Sequence[Message],
         tools: Sequence[Tool] = (),
         options: Mapping[str, Any] | None = None,
+        *,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
     ) -> list[int]:
         template = self._template
         if template is None:
@@ -138,7 +148,15 @@ class Tokenizer:
         offered = disguise.hide([tool.model_dump(exclude_none=True) for tool in tools])
         if uses_tools and not template.has_tools:
             turns, offered = in_plain_turns(turns, offered, template.has_system), []
-        rendered = template.render(turns, offered, disguise.hide(options))
+        if continue_final_message:  # All that the template writes after it is cut off.
+            turns[-1] = {**turns[-1], "content": turns[-1]["content"] + (end := uuid.uuid4().hex)}
+            rendered = template.render(turns, offered, disguise.hide(options), False).partition(
+                end
+            )[0]
+        else:
+            rendered = template.render(
+                turns, offered, disguise.hide(options), add_generation_prompt
+            )
         if not disguise.is_in(rendered):
             return _encode(self._trusting, rendered)
         ids: list[int] = []

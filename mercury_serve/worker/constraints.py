@@ -1,6 +1,5 @@
-"""The constraints that a worker plugs into the engine: for a grammar, and for code."""
+"""The constraints that a worker plugs into the engine: for a grammar, for reasoning, and for code."""
 
-import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
@@ -10,33 +9,29 @@ from torch import Tensor
 
 from mercury_engines import RequestError
 from mercury_engines.hooks import Constraint
-from mercury_serve.protocol.generation import Grammar
-from mercury_serve.text.grammar import LIMITS, first_line
-from mercury_serve.text.runaways import Runaways
+from mercury_serve.protocol.generation import Grammar, Thinking
+from mercury_serve.text.compiling import LIMITS
+from mercury_serve.text.grammar import first_line
 from mercury_serve.worker.token_table import TokenTable
 
 _MOST_FORCED_BYTES = 8192  # Every mask goes through all the text that is forced.
-_PUNCTUATION = re.compile(rb"[\n!-/:-@\[-^`{-~]")
+_BLANKS_BEFORE_THOUGHT = 4
+
+Bans = Mapping[tuple[int, ...], Collection[int]]
 
 
 class Guide:
     """A compiled grammar. Making one releases the interpreter lock, so the engine can step meanwhile."""
 
-    def __init__(self, grammar: Grammar, table: TokenTable, max_tokens: int | None) -> None:
-        """With `max_tokens`, values that run away are closed."""
+    def __init__(self, grammar: Grammar, table: TokenTable) -> None:
         if not table.stop_ids:
             message = (
                 f"{grammar.param} needs a model with an end-of-text token, and this one names none"
             )
             raise RequestError(message, grammar.param, "unsupported_parameter")
-        self.grammar, self.table, self.max_tokens = grammar, table, max_tokens
+        self.grammar, self.table = grammar, table
         self.matcher = LLMatcher(table.guidance, grammar.lark, log_level=0, limits=LIMITS)
-        self.has_cut = False
-        """The answer was closed early, to fit its limit."""
         GrammarConstraint(self).mask()
-
-    def make_constraint(self) -> Constraint:
-        return GrammarConstraint(self) if self.max_tokens is None else ClosingConstraint(self)
 
 
 class GrammarConstraint(Constraint):
@@ -69,10 +64,6 @@ class GrammarConstraint(Constraint):
         with self._supposing(drafts) as fit:
             return self._table.mask_of(self._matcher) if fit else None
 
-    def insists(self, token: int) -> bool:
-        """Values end at punctuation. If drafts overruled the model there, they would run on for ever."""
-        return _PUNCTUATION.search(self._table.guidance.decode_bytes([token])) is not None
-
     def accept(self, token: int) -> None:
         self._matcher.consume_token(token)
         self._check()
@@ -93,52 +84,52 @@ class GrammarConstraint(Constraint):
             raise RequestError(f"{self._param} cannot be followed: {reason}", self._param)
 
 
-class ClosingConstraint(GrammarConstraint):
-    def __init__(self, guide: Guide) -> None:
-        super().__init__(guide)
-        self._guide = guide
-        self._follow([])
+class ThinkingBudget(Constraint):
+    """Ends the reasoning after so many tokens. All else is left to `inner`."""
 
-    def mask(self) -> Tensor:
-        allowed = super().mask()
-        guidance = self._table.guidance
-        wanted = [guidance.greedy_tokenize(text)[0] for text in self._runaways.closers]
-        for closer in wanted + (guidance.eos_tokens[:1] if self._runaways.is_out_of_room else []):
-            if allowed[closer]:
-                return torch.arange(self._table.size) == closer
-        if self._runaways.is_out_of_room and (terse := allowed & ~self._table.blanks).any():
-            return terse
+    def __init__(self, budget: Thinking, table: TokenTable, inner: Constraint | None) -> None:
+        self._budget, self._inner, self._size = budget, inner, table.size
+        self._open, self._close = table.thought_ids
+        self._tokens: list[int] = []
+
+    def mask(self) -> Tensor | None:
+        allowed = self._inner.mask() if self._inner else None
+        if (
+            self._close is not None
+            and self._is_spent()
+            and (allowed is None or allowed[self._close])
+        ):
+            return torch.arange(self._size) == self._close
         return allowed
 
     def allows(self, token: int) -> bool:
-        return bool(self.mask()[token]) if self._runaways.closers else super().allows(token)
+        if self._is_spent():
+            return super().allows(token)
+        return self._inner is None or self._inner.allows(token)
 
     def accept(self, token: int) -> None:
-        super().accept(token)
-        self._note(token)
+        self._tokens.append(token)
+        if self._inner:
+            self._inner.accept(token)
 
     def rollback(self, count: int) -> None:
-        super().rollback(count)
-        self._follow(self._tokens[:-count])
+        del self._tokens[-count:]
+        if self._inner:
+            self._inner.rollback(count)
 
-    def _follow(self, tokens: Sequence[int]) -> None:
-        self._runaways = Runaways(self._guide.grammar, self._guide.max_tokens or 0)
-        self._tokens: list[int] = []
-        for token in tokens:
-            self._note(token)
-
-    def _note(self, token: int) -> None:
-        self._tokens.append(token)
-        self._runaways.push(token, self._table.spell(token).decode(errors="replace"))
-        self._guide.has_cut = self._runaways.is_out_of_room
+    def _is_spent(self) -> bool:
+        has_begun = self._budget.has_begun or self._open in self._tokens[:_BLANKS_BEFORE_THOUGHT]
+        return (
+            has_begun
+            and len(self._tokens) >= self._budget.tokens
+            and self._close not in self._tokens
+        )
 
 
 class CodeConstraint(Constraint):
     """Makes an answer start with the text that it owes, and forbids some tokens after exactly some others."""
 
-    def __init__(
-        self, table: TokenTable, owed: str, bans: Mapping[tuple[int, ...], Collection[int]]
-    ) -> None:
+    def __init__(self, table: TokenTable, owed: str, bans: Bans) -> None:
         self._table, self._bans = table, dict(bans)
         self._lengths = set(map(len, bans))
         self._tokens: list[int] = []

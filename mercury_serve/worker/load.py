@@ -7,7 +7,7 @@ from mercury_engines.machine import usable_cores
 from mercury_engines.progress import Progress, silent
 from mercury_serve.config import Settings
 from mercury_serve.text.model_text import ModelText
-from mercury_serve.worker.prepare import model_for, request_defaults
+from mercury_serve.worker.prepare import model_for
 from mercury_serve.worker.profile import profile_of
 from mercury_serve.worker.worker import Worker
 
@@ -39,7 +39,6 @@ def start_worker(
         engine.loop,
         text.tokenizer,
         profile_of(engine, settings),
-        defaults=request_defaults(settings, engine.method),
         name=name,
         max_requests=settings.max_sequences + settings.max_queue,
         stall_seconds=settings.stall_seconds,

@@ -19,10 +19,9 @@ from mercury_engines.models.source import ModelSource
 from mercury_engines.progress import Progress
 from mercury_engines.runtime.adapters import AdapterShelf
 from mercury_serve.config import Settings
+from mercury_serve.text.defaults import require_suitable_cache
 from mercury_serve.worker.calibrated import calibrated, calibrated_folder
 from mercury_serve.worker.profile import read_calibration
-
-_GROWING_CANVAS = 128  # Positions, from the start of the open block.
 
 
 @dataclass(frozen=True)
@@ -42,7 +41,7 @@ def setup_for(settings: Settings, model: Model | None) -> Setup:
     if model is None:
         return Setup(**options)
     method = choose_method(settings.method, model.source)
-    request_defaults(settings, method)
+    require_suitable_cache(settings, method)
     context = context_length(model.config, settings.max_model_len, settings.kv_cache_tokens)
     return Setup(method=method, context=context, **options)
 
@@ -91,17 +90,3 @@ def build_ahead(
     return Prepared(
         choice, setup.method, plans.build(folder, recipe, progress), recipe.library.target
     )
-
-
-def request_defaults(settings: Settings, method: str) -> dict[str, Any]:
-    """`Sampling` fields that the service sets where a request does not."""
-    if method == "masked":
-        return {
-            "canvas": _GROWING_CANVAS if settings.grow_canvas else None,
-            "cache": settings.approximate_cache,
-        }
-    if settings.approximate_cache:
-        raise MercuryError(
-            f"approximate_cache is only for method masked; the cache of {method} is exact"
-        )
-    return {}

@@ -20,7 +20,7 @@ from mercury_serve.control.forecast import Profile
 from mercury_serve.control.tickets import Ticket
 from mercury_serve.protocol.errors import ApiError, internal_error, shutting_down, too_late
 from mercury_serve.protocol.generation import Delta, Job, WorkerStats
-from mercury_serve.worker.constraints import CodeConstraint
+from mercury_serve.worker.constraints import Bans, CodeConstraint, GrammarConstraint, ThinkingBudget
 from mercury_serve.worker.token_table import TokenTable
 from mercury_serve.worker.writing import Order, Writing
 
@@ -32,6 +32,7 @@ class EngineThread:
         self._loop = loop
         self.controller = loop.policy = Controller(profile, time.monotonic)
         loop.scheduler.spare_positions = self.controller.spare_positions
+        loop.scheduler.prefill_limit = self.controller.prefill_limit
         self._table = table
         self._name = name
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
@@ -102,11 +103,13 @@ class EngineThread:
                     job.prompt,
                     job.sampling,
                     job.priority,
-                    self._constraint_for(order),
+                    partial(self._constraint_for, order, {}),
                     job.resume,
                     due,
                     job.background is not None,
                     order.adapter,
+                    job.cache_salt,
+                    self._table.strict.after(job.prompt if job.continues_prompt else ()),
                 )
             )
             self._fill_in(ticket, sequence)
@@ -135,10 +138,14 @@ class EngineThread:
         self.controller.admit_background(ticket, job.background.rows, due)
         return None
 
-    def _constraint_for(self, order: Order) -> Callable[[], Constraint] | None:
+    def _constraint_for(self, order: Order, bans: Bans) -> Constraint | None:
+        job = order.job
+        inner: Constraint | None = None
         if order.guide:
-            return order.guide.make_constraint
-        return partial(CodeConstraint, self._table, order.job.owed, {}) if order.job.owed else None
+            inner = GrammarConstraint(order.guide)
+        elif job.owed or bans:
+            inner = CodeConstraint(self._table, job.owed, bans)
+        return ThinkingBudget(job.thinking, self._table, inner) if job.thinking else inner
 
     def _fill_in(self, ticket: Ticket, sequence: SequenceState) -> None:
         """What only the engine knows."""
@@ -155,7 +162,7 @@ class EngineThread:
             arrived=arrived,
             deadline=arrived + (job.deadline_seconds or math.inf),
             quality=job.sampling.quality or HIGH,
-            min_quality=job.min_quality,
+            min_quality=job.min_quality or self.controller.forecast.profile.ladder.floor,
             has_begun=job.resume is not None,
             priority=job.priority,
             prompt_tokens=len(job.prompt),
@@ -199,11 +206,9 @@ class EngineThread:
         record = replace(
             first.record(), tokens=tuple(review.tokens), steps_by_quality=update.steps_by_quality
         )
-        bans = partial(CodeConstraint, self._table, writing.order.job.owed, review.bans)
+        bans = partial(self._constraint_for, writing.order, review.bans)
         self._loop.add(replace(first.request, resume=record, make_constraint=bans))
-        # It has set its own pace.
-        careful_until = 0 if first.rung == CUSTOM else review.careful_until
-        self.controller.rewind(update.request_id, len(review.tokens), careful_until)
+        self.controller.rewind(update.request_id, len(review.tokens))
 
     def _drop(self, job_id: str, last: Delta | ApiError | None = None) -> None:
         self._loop.abort(job_id)

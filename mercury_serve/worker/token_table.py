@@ -10,6 +10,8 @@ from torch import Tensor
 
 from mercury_engines import RequestError
 from mercury_engines.runtime.request import Limits
+from mercury_serve.text.markers import THOUGHT
+from mercury_serve.text.strict import StrictText
 from mercury_serve.text.tokenizer import Tokenizer
 
 
@@ -18,6 +20,8 @@ class TokenTable:
 
     def __init__(self, tokenizer: Tokenizer, limits: Limits) -> None:
         self.decode = tokenizer.decode
+        self.strict = StrictText(tokenizer.decode)
+        self.thought_ids = [tokenizer.tag_ids.get(tag) for tag in THOUGHT]
         self.size = limits.vocab_size
         self._tokenizer, self.stop_ids = tokenizer, sorted(limits.stop_token_ids)
 
@@ -33,10 +37,6 @@ class TokenTable:
                 f"this model's tokenizer cannot be used for formats, tools or logprobs: {error}"
             )
             raise RequestError(message, code="unsupported_parameter") from None
-
-    @cached_property
-    def blanks(self) -> Tensor:
-        return self.mask_of(LLMatcher(self.guidance, r"start: /[ \t\n]+/", log_level=0))
 
     def spell(self, token: int) -> bytes:
         """Control tokens have no text."""

@@ -13,6 +13,7 @@ from mercury_serve.control.forecast import Profile
 from mercury_serve.control.width import WidthController
 from mercury_serve.protocol.generation import Trial
 from mercury_serve.text.answer import Decode
+from mercury_serve.text.strict import StrictText
 
 
 class TrialRunner:
@@ -20,6 +21,7 @@ class TrialRunner:
 
     def __init__(self, engine: Engine, profile: Profile, decode: Decode) -> None:
         self._engine, self._decode = engine, decode
+        self._is_strict = StrictText(decode).after(())
         self._width = WidthController(profile.cost)
         self.costs = CostTracker(profile.cost)
         self._steps: list[SequenceStep] = []
@@ -56,7 +58,7 @@ class TrialRunner:
     def _timed(self, prompts: Sequence[Sequence[int]], sampling: Sampling) -> list[Trial]:
         self._steps.clear()
         started = time.perf_counter()
-        results = self._engine.generate(prompts, sampling)
+        results = self._engine.generate(prompts, sampling, is_strict=self._is_strict)
         per_step = (time.perf_counter() - started) / sum(result.steps for result in results)
         positions = sum(step.positions for step in self._steps) / len(self._steps)
         rows = sum(step.rows for step in self._steps) / len(self._steps)

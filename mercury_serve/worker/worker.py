@@ -4,14 +4,12 @@ import asyncio
 import math
 import time
 from collections import Counter
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, suppress
 from dataclasses import replace
-from typing import Any
 
 from mercury_engines import RequestError
-from mercury_engines.hooks import HIGH
 from mercury_engines.runtime.loop import StepLoop
 from mercury_serve.control.forecast import Profile
 from mercury_serve.protocol.errors import ApiError, overloaded
@@ -36,15 +34,12 @@ class Worker:
         name: str,
         max_requests: int,
         stall_seconds: float,
-        defaults: Mapping[str, Any] | None = None,
     ) -> None:
         self._table = TokenTable(tokenizer, loop.limits)
         self._compiling = ThreadPoolExecutor(2, "preparing")
         self._thread = EngineThread(loop, self._table, profile, name)
         self.controller = self._thread.controller
         self._loop = loop
-        self._context = loop.limits.max_model_len
-        self._defaults = defaults or {}
         self._max_requests = max_requests
         self._stall_seconds = stall_seconds
         self._num_requests: Counter[bool] = Counter()  # By whether they are background work.
@@ -86,12 +81,6 @@ class Worker:
             with suppress(RuntimeError):  # The reader's event loop has closed.
                 events.call_soon_threadsafe(arrivals.put_nowait, item)
 
-        unset = {
-            name: value
-            for name, value in self._defaults.items()
-            if getattr(job.sampling, name) is None
-        }
-        job = replace(job, sampling=replace(job.sampling, **unset))
         self._num_requests[is_background] += 1
         try:
             order = Order(job, deliver, slice_seconds, time.monotonic())
@@ -137,9 +126,7 @@ class Worker:
         job = order.job
         try:
             self._table.spell(0)
-            limit = job.sampling.max_new_tokens or self._context - len(job.prompt)
-            is_exact = job.sampling.quality in (None, HIGH)
-            guide = job.grammar and Guide(job.grammar, self._table, None if is_exact else limit)
+            guide = job.grammar and Guide(job.grammar, self._table)
             adapter = self._loop.adapter(job.sampling.adapter) if job.sampling.adapter else None
             return replace(order, guide=guide, adapter=adapter)
         except RequestError as error:

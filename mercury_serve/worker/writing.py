@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from mercury_engines.hooks import HIGH
 from mercury_engines.models.adapters import Adapter
 from mercury_engines.runtime.request import Limits, ResumeRecord, Update
 from mercury_engines.runtime.sequence import SequenceState
@@ -90,7 +89,7 @@ class Writing:
         queue_ms = 1000 * (step_started - self.order.arrived)
         first = self._tally or Tally({}, update.cached_prompt_tokens, queue_ms, replica)
         self._tally = first._replace(steps_by_quality=update.steps_by_quality)
-        count = self._push(update.tokens, bool(update.steps_by_quality.keys() - {HIGH}))
+        count = self._push(update.tokens)
         spell = self._table.spell
         self._logprobs += (
             TokenLogprob(spell(token), value, tuple((spell(other), odds) for other, odds in top))
@@ -108,8 +107,6 @@ class Writing:
             draft = (self.review.unsettled if self.review else "") + self.answer.preview(guesses)
         if not (reason or draft or any(self._pieces)):
             return None
-        if reason and self.order.guide and self.order.guide.has_cut:
-            reason = "length"
         report = self.review.report() if self.review and reason else None
         delta = Delta(
             tuple(self._pieces),
@@ -125,10 +122,10 @@ class Writing:
         self._next_delivery = now + pause(self.order, num_streams)
         return delta
 
-    def _push(self, tokens: Sequence[int], were_hasty: bool = False) -> int:
+    def _push(self, tokens: Sequence[int]) -> int:
         """Queue what becomes final, less what another replica sent. Returns how many tokens did."""
         if self.review:
-            pieces = self.review.push(tokens, were_hasty)
+            pieces = self.review.push(tokens)
             tokens = self.review.tokens[self._num_final :]
         else:
             pieces = self._answer.push(tokens)

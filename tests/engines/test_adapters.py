@@ -1,6 +1,7 @@
 """LoRA adapters, against peft."""
 
 import shutil
+import threading
 
 import pytest
 import torch
@@ -130,3 +131,18 @@ def test_an_adapter_that_does_not_fit_is_refused_at_the_start(
     for options in ({"adapters": {"a": tmp_path / "a"}}, {"merge_adapter": tmp_path / "a"}):
         with pytest.raises(MercuryError, match=cause):
             Engine.load(llama, backend="torch", **options)
+
+
+def test_an_adapter_is_read_only_once_its_copy_is_whole(llama, adapters, tmp_path):
+    folder, models = adapters
+    whole = (folder / "qv" / "adapter_model.safetensors").read_bytes()
+    engine = Engine.load(llama, backend="torch", adapter_dir=tmp_path)
+    weights = shutil.copytree(folder / "qv", tmp_path / "new") / "adapter_model.safetensors"
+    weights.write_bytes(whole[:-400] + bytes(400))  # As a copy that reserves its size first.
+    threading.Timer(0.3, weights.write_bytes, [whole]).start()
+    (result,) = engine.generate([PROMPT], greedy("new"))
+    assert result.token_ids == greedy_answer(models["qv"], PROMPT, len(result.token_ids))
+    assert (
+        engine.loop.adapter("new").digest
+        == Engine.load(llama, backend="torch", adapter_dir=folder).loop.adapter("qv").digest
+    )

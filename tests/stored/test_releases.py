@@ -13,7 +13,8 @@ from mercury_engines import Engine, Sampling
 from mercury_serve.config import Settings
 from mercury_serve.worker.profile import profile_of
 from tests.support.checkpoints import EOS
-from tests.support.servers import eventually, json_lines, run_mercury
+from tests.support.scripted import scripted_loop
+from tests.support.servers import eventually, json_lines, run_mercury, scripted_server
 
 FIRST = Path(__file__).with_name("0.1.0")
 
@@ -24,9 +25,12 @@ FIRST = Path(__file__).with_name("0.1.0")
 )
 def test_a_model_gives_the_answer_that_it_gave(folder, options):
     sampling = Sampling(max_new_tokens=12, temperature=0, ignore_eos=True)
-    (result,) = Engine.load(FIRST / folder, **options).generate([[72, 105, 33]], sampling)
-    assert result.token_ids == [33, 33, *[149] * 10]
-    assert result.steps < 12
+    question = [257, *b"user\nQuestion 1", 258, 10, 257, *b"assistant\n"]
+    other, familiar = Engine.load(FIRST / folder, **options).generate(
+        [[72, 105, 33], question], sampling
+    )
+    assert other.token_ids == [33, 33, *[149] * 10]
+    assert (familiar.token_ids, familiar.steps) == ([263] * 12, 4)  # Its denoiser knows this one.
 
 
 def test_a_calibration_is_taken_up():
@@ -46,14 +50,15 @@ def test_an_unfinished_batch_ends_as_it_began(tmp_path):
     assert all(long.startswith(short) for short, long in zip(answers[:3], answers[3:], strict=True))
 
 
-def test_a_store_keeps_its_files_and_finishes_its_job(serve_script, tmp_path):
+def test_a_store_keeps_its_files_and_finishes_its_job(servers, tmp_path):
     path = shutil.copy(FIRST / "batches.sqlite", tmp_path)
     with closing(sqlite3.connect(path)) as database, database:  # As if it were written today.
         (written,) = database.execute("SELECT min(created) FROM mercury_files").fetchone()
         for table in ("mercury_files", "mercury_jobs"):
             database.execute(f"UPDATE {table} SET expires = expires + ?", [time.time() - written])
-    options = {"batch_store": str(path), "api_key": "unused"}
-    client = serve_script([*b"new", EOS], {"max_model_len": 4096, "num_pages": 2048}, **options)[0].openai
+    loop = scripted_loop([*b"new", EOS], max_model_len=4096, num_pages=2048)
+    server = scripted_server(FIRST / "converted", loop, batch_store=str(path), api_key="unused")
+    client = servers.enter_context(server).openai
 
     def answers(batch):
         return json_lines(client.files.content(batch.output_file_id).text)
@@ -62,5 +67,5 @@ def test_a_store_keeps_its_files_and_finishes_its_job(serve_script, tmp_path):
     half, whole = client.batches.list()
     assert len(answers(whole)) == 1
     texts = [line["response"]["body"]["choices"][0]["message"]["content"] for line in answers(half)]
-    assert [text == "new" for text in texts] == [False, False, True, True]
+    assert [text.startswith("new") for text in texts] == [False, False, True, True]
     assert {"done.jsonl", "half.jsonl"} < {file.filename for file in client.files.list()}

@@ -29,6 +29,7 @@ from mercury_serve.worker.worker import Worker
 from tests.support.scripted import scripted_profile
 
 MERCURY = [sys.executable, "-m", "mercury_serve"]
+OPERATOR = "the operator's key"
 HELLO = [{"role": "user", "content": "Hello"}]
 
 
@@ -43,7 +44,9 @@ def eventually(condition, seconds=60):
 
 def events_of(response):
     """The JSON events of a stream, checking that it ends as it should."""
-    *events, done = [line.removeprefix("data: ") for line in response.iter_lines() if line]
+    *events, done = [
+        line.removeprefix("data: ") for line in response.iter_lines() if line.startswith("data: ")
+    ]
     assert done == "[DONE]"
     return [json.loads(event) for event in events]
 
@@ -111,11 +114,12 @@ class Endpoint:
         except httpx.TransportError:
             return None
 
+    def metrics(self):
+        return self.http.get("/metrics", headers={"authorization": f"Bearer {OPERATOR}"}).text
+
     def metric(self, name, **labels):
         samples = [
-            s
-            for family in text_string_to_metric_families(self.http.get("/metrics").text)
-            for s in family.samples
+            s for family in text_string_to_metric_families(self.metrics()) for s in family.samples
         ]
         assert labels or any(s.name == name for s in samples), f"no metric {name}"
         return sum(
@@ -129,7 +133,9 @@ class Endpoint:
 
 @contextmanager
 def scripted_server(folder, loop, max_requests=256, behind=None, **options):
-    settings = Settings(model=str(folder), served_model_name="tiny", **options)
+    settings = Settings(
+        model=str(folder), served_model_name="tiny", **{"metrics_key": OPERATOR} | options
+    )
     text = ModelText.load(settings)
     worker = Worker(
         loop,
@@ -172,7 +178,11 @@ def mercury_serve(folder, *flags, **variables):
     endpoint = Endpoint(free_port())
     model = [folder, "--served-model-name", "tiny"] if folder else []
     command = [*MERCURY, "serve", *map(str, [*model, "--port", endpoint.port, *flags])]
-    process = psutil.Popen(command, env=os.environ | variables, start_new_session=True)
+    process = psutil.Popen(
+        command,
+        env=os.environ | {"MERCURY_METRICS_KEY": OPERATOR} | variables,
+        start_new_session=True,
+    )
     try:
         eventually(lambda: process.poll() is not None or endpoint.health() == 200, 240)
         assert process.poll() is None, "the server ended while starting"

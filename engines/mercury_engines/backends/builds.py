@@ -9,8 +9,9 @@ from filelock import FileLock
 from mercury_engines.backends.native import export as native
 from mercury_engines.backends.native.program import PROGRAM_VERSION
 from mercury_engines.backends.setup import USUAL, Choice, Variant
+from mercury_engines.checksums import is_intact, note_rebuild, write_checksums
 from mercury_engines.errors import MercuryError
-from mercury_engines.files import read_json, require_writable, write_json
+from mercury_engines.files import require_writable
 from mercury_engines.models.model import Model
 from mercury_engines.progress import Progress, silent
 
@@ -46,11 +47,7 @@ def require_writable_cache(folder: Path) -> None:
 
 
 def is_built(folder: Path) -> bool:
-    try:
-        sizes = read_json(folder / _MANIFEST)["sizes"]
-        return all((folder / name).stat().st_size == size for name, size in sizes.items())
-    except (MercuryError, KeyError, OSError):
-        return False
+    return is_intact(folder / _MANIFEST)
 
 
 def build(
@@ -69,15 +66,13 @@ def build(
     with FileLock(folder.with_suffix(".lock")):
         if is_built(folder):
             return folder
+        note_rebuild(folder)
         for stale in (scratch, folder):
             shutil.rmtree(stale, ignore_errors=True)
         try:
             scratch.mkdir()
             _export(model, choice, scratch, progress, variant)
-            sizes = {path.name: path.stat().st_size for path in scratch.iterdir()}
-            write_json(
-                scratch / _MANIFEST, {"format_version": _KINDS[choice.backend][1], "sizes": sizes}
-            )
+            write_checksums(scratch / _MANIFEST, list(scratch.iterdir()))
             scratch.rename(folder)
         except OSError as error:
             raise MercuryError(

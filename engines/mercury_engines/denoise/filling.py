@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from mercury_engines.denoise import pace
 from mercury_engines.denoise.constraints import allowed_next, num_passing
@@ -110,7 +111,8 @@ class MaskFiller:
         num_sent = len(sequence.tokens) - block.start
         offers, before = self._offers(work, block, picks), list(block.tokens)
         odds = dict(zip(offers, picks.odds, strict=False))
-        block.advance(offers, always if always in offers else None)
+        must_wait = partial(self._must_wait, sequence, block, offers)
+        block.advance(offers, always if always in offers else None, must_wait)
         for offset in odds.keys() - block.masked:
             if offset >= num_sent and block.tokens[offset] != before[offset]:
                 sequence.logprobs[block.start + offset] = odds[offset].of(block.tokens[offset])
@@ -129,6 +131,18 @@ class MaskFiller:
         held = sequence.constraint and sequence.block
         tokens = [] if held else block.tokens[num_sent : block.num_checked]
         return Advance(tokens, unsettled=block.guesses(offers)[num_sent + len(tokens) :])
+
+    def _must_wait(
+        self, sequence: SequenceState, block: OpenBlock, offers: dict[int, Proposal], offset: int
+    ) -> bool:
+        """Whether `high` would leave this position for later, and no lower rung may overrule it."""
+        if block.plan.rung == HIGH or sequence.request.is_strict is None:
+            return False
+        token, confidence, _ = offers[offset]
+        if self.decoding.threshold is not None and confidence > self.decoding.threshold:
+            return False
+        num_sent = len(sequence.tokens) - block.start
+        return sequence.is_strict(block.guesses(offers)[num_sent:offset], token)
 
     def _offers(self, work: Work, block: OpenBlock, picks: Picks) -> dict[int, Proposal]:
         assert work.ask is not None
@@ -152,6 +166,10 @@ class MaskFiller:
         if rung in pace.LADDER:
             threshold, cap = pace.LADDER[rung].threshold, pace.LADDER[rung].step_cap
         elif rung == HIGH and sampling.quality:  # With no quality named, a step fills one token.
+            threshold = decoding.threshold
+        elif (
+            sampling.preset and threshold is None
+        ):  # Or it would be slower than `high` on easy text.
             threshold = decoding.threshold
         if editing is None and self._edits_by_default and sampling.quality:
             editing = _EDITING_THRESHOLD
@@ -186,6 +204,7 @@ class MaskFiller:
             threshold_inclusive=decoding.threshold_inclusive,
             sub_block_size=sampling.sub_block_size or decoding.sub_block_size,
             refine_steps=refine,
+            refines_from_savings=sampling.refine_steps is None,
             editing_threshold=editing,
             max_post_steps=_MAX_POST_STEPS
             if sampling.max_post_steps is None

@@ -1,7 +1,7 @@
 """A block of masks being filled: the state that `masked` and `block` share. No tensors."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 
 from mercury_engines.denoise.orders import Proposal, choose
 
@@ -20,6 +20,8 @@ class Plan:
     threshold_inclusive: bool = False
     sub_block_size: int | None = None
     refine_steps: int = 0
+    refines_from_savings: bool = False
+    """It refines only if it is then still faster than `high`."""
     editing_threshold: float | None = None
     max_post_steps: int = 0
     max_steps: int | None = None
@@ -51,6 +53,8 @@ class OpenBlock:
     """Leading tokens that are final and have passed the sequence's constraint."""
     _confidence: dict[int, float] = field(default_factory=dict)
     _refined: int = 0
+    _saved: int = 0
+    """Unsure tokens that were written beside another. Each would have had a step of its own."""
     _post_steps: int = 0
     _edited: bool = True
 
@@ -96,8 +100,16 @@ class OpenBlock:
             return list(range(self.num_checked, len(self.tokens)))
         return self._candidates()
 
-    def advance(self, offers: Mapping[int, Proposal], always: int | None = None) -> None:
-        """Take one step. `always` is an offset to fill whatever its rank."""
+    def advance(
+        self,
+        offers: Mapping[int, Proposal],
+        always: int | None = None,
+        must_wait: Callable[[int], bool] = lambda offset: False,
+    ) -> None:
+        """Take one step. `always` is an offset to fill whatever its rank.
+
+        An offset that `must_wait` is filled only as a step's first choice.
+        """
         edit_above = self.plan.editing_threshold
         edits = [
             offset
@@ -111,6 +123,11 @@ class OpenBlock:
         self._edited = bool(edits or self.masked)
         open_offers = {offset: offers[offset] for offset in self._candidates()}
         fills = choose(self.plan.order, open_offers, self.masked, self._quota(), self.plan.is_sure)
+        fills[1:] = [offset for offset in fills[1:] if not must_wait(offset)]
+        self._saved += sum(not self.plan.is_sure(offers[at].confidence) for at in fills[1:])
+        if not (self.masked - {*fills}) and self.plan.refines_from_savings and not self._refined:
+            is_affordable = self._saved > self.plan.refine_steps
+            self.plan = self.plan if is_affordable else replace(self.plan, refine_steps=0)
         for offset in fills + edits + ([] if always is None else [always]):
             self.tokens[offset], self._confidence[offset], _ = offers[offset]
             self.masked.discard(offset)

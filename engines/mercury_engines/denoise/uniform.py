@@ -17,6 +17,7 @@ from mercury_engines.denoise.odds import Odds, odds_table
 from mercury_engines.denoise.picks import Picks
 from mercury_engines.denoise.sampler import GREEDY, Rule, draw, masked
 from mercury_engines.denoise.steering import steered, steering
+from mercury_engines.hooks import HIGH
 from mercury_engines.models.config import DecoderConfig
 from mercury_engines.runtime.grid import Grid
 from mercury_engines.runtime.sequence import SequenceState
@@ -39,6 +40,8 @@ class _Canvas:
     step: int = 0
     best: list[int] = field(default_factory=list)
     """The last step's likeliest tokens."""
+    is_strict: bool = False
+    """It holds a token that only `high` may write."""
     num_pending: float = 0.0
     """No token is settled until all are, so each step counts for an equal share of what is left."""
 
@@ -84,6 +87,15 @@ class UniformDiffusion(FixedWidth):
         canvas.num_pending += (len(best) - canvas.num_pending) / (canvas.num_steps - canvas.step)
         canvas.step += 1
         settled = best == canvas.best and sum(entropies) < _CONFIDENT_ENTROPY * len(best)
+        if canvas.rung != HIGH and sequence.request.is_strict:
+            kept = sequence.until_end(best, start)
+            if any(sequence.is_strict(kept[:at], token) for at, token in enumerate(kept)):
+                full = self._open(sequence, HIGH)
+                canvas.num_steps, canvas.entropy_bound = (
+                    max(canvas.step, full.num_steps),
+                    full.entropy_bound,
+                )
+                canvas.rung, canvas.is_strict = HIGH, True
         if settled or canvas.step == canvas.num_steps:
             sequence.block = None
             tokens = self._constrained(sequence, best, hidden)
@@ -105,6 +117,8 @@ class UniformDiffusion(FixedWidth):
         if not isinstance(sequence.block, _Canvas):
             sequence.block = self._open(sequence, rung)
         canvas = sequence.block
+        if canvas.is_strict:
+            rung = HIGH
         if rung != canvas.rung:  # The part that is left gets that rung's share of steps.
             wanted, left = self._open(sequence, rung), 1 - canvas.step / canvas.num_steps
             canvas.num_steps = canvas.step + max(1, round(left * wanted.num_steps))
@@ -115,7 +129,7 @@ class UniformDiffusion(FixedWidth):
     def _open(self, sequence: SequenceState, rung: str) -> _Canvas:
         lower = pace.LADDER.get(rung)
         steps = lower.canvas_steps if lower else sequence.sampling.steps_per_block or _STEPS
-        if cap := pace.step_cap(sequence.sampling, self._fewest_steps):
+        if rung != HIGH and (cap := pace.step_cap(sequence.sampling, self._fewest_steps)):
             done = sequence.num_generated
             steps = min(
                 steps,

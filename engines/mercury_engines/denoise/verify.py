@@ -50,7 +50,10 @@ class Verify:
             else ("autoregressive", ["block_size"])
         )
         pace.check_settings(sequence.sampling, name, settings, self._fewest_steps(sequence))
-        sequence.rung = pace.rung_of(sequence.sampling) if self._drafter else HIGH
+        # A preset's cap could be kept only by forcing drafts through, so it has none here.
+        sequence.rung = (
+            pace.rung_of(replace(sequence.sampling, preset=None)) if self._drafter else HIGH
+        )
 
     def needs(self, sequence: SequenceState) -> Needs:
         kept_back = 2 if self._is_resuming(sequence) else 1
@@ -98,11 +101,11 @@ class Verify:
         for draft in [*drafts, None]:
             position = len(sequence.tokens) + len(tokens)
             (pick,) = picks.take(1, allowed_next(sequence))
-            if (tokens or sequence.num_generated) and _may_stop(sequence, pick, rung):
+            if (tokens or sequence.num_generated) and _may_stop(sequence, tokens, pick, rung):
                 tokens.append(int(pick.stop))
             else:
                 leniency = 0.0 if len(tokens) < forced else rung.tolerance if rung else None
-                tokens.append(_next(sequence, pick, draft, leniency))
+                tokens.append(_next(sequence, tokens, pick, draft, leniency))
             if picks.odds:
                 sequence.logprobs[position] = picks.odds[-1].of(tokens[-1])
             if sequence.constraint:
@@ -177,23 +180,28 @@ class Verify:
         return min(-(-(due - done) // max(1, rounds)) - 1, self._block_size(sequence) + 1)
 
 
-def _next(sequence: SequenceState, pick: Pick, draft: int | None, leniency: float | None) -> int:
+def _next(
+    sequence: SequenceState,
+    written: Sequence[int],
+    pick: Pick,
+    draft: int | None,
+    leniency: float | None,
+) -> int:
     """The model's own draw, or the draft if it is at least `leniency` times as likely as the best."""
-    if leniency is None or draft is None:
+    if leniency is None or draft is None or draft == pick.token:
         return pick.token
     # No draft may end an answer, and none overrules the model when it does.
-    if any(sequence.stops_at(token) or _insists(sequence, token) for token in (pick.token, draft)):
+    if any(sequence.stops_at(t) or sequence.is_strict(written, t) for t in (pick.token, draft)):
         return pick.token
     is_possible = pick.draft_gap > (_STEERED_AWAY if sequence.sampling.steers else -math.inf)
     is_likely = math.exp(pick.draft_gap) >= leniency and pick.draft_is_candidate
     return draft if is_possible and (leniency == 0 or is_likely) else pick.token
 
 
-def _may_stop(sequence: SequenceState, pick: Pick, rung: pace.Rung | None) -> bool:
+def _may_stop(
+    sequence: SequenceState, written: Sequence[int], pick: Pick, rung: pace.Rung | None
+) -> bool:
     if rung is None or rung.stop_tolerance is None or not sequence.stops:
         return False
-    return math.exp(pick.stop_gap) >= rung.stop_tolerance and not _insists(sequence, int(pick.stop))
-
-
-def _insists(sequence: SequenceState, token: int) -> bool:
-    return sequence.constraint is not None and sequence.constraint.insists(token)
+    is_likely = math.exp(pick.stop_gap) >= rung.stop_tolerance
+    return is_likely and not sequence.is_strict(written, pick.token)

@@ -102,6 +102,10 @@ class AdapterFiles:
             up[piece.rows] = own * gain
             if not (down.sum() + up.sum()).isfinite():
                 raise MercuryError(f"its factors of {piece.module} are not finite")
+            if not down.any():
+                raise MercuryError(
+                    f"its factors of {piece.module} are all zero, as in an unfinished copy"
+                )
             parts.setdefault(piece.module, []).append(Factors(down, up))
             digest.update(piece.module.encode() + down.numpy().tobytes() + up.numpy().tobytes())
         factors = {

@@ -12,6 +12,7 @@ class Grid:
     """A finished token sees nothing after it. Otherwise it sees the rest of its block."""
     adapter: str = ""
     """The digest of the adapter under which keys are made."""
+    cache_salt: str = ""
 
     def block_start(self, index: int) -> int:
         """Negative within a short first block."""
@@ -22,9 +23,9 @@ class Grid:
 
     @property
     def salt(self) -> bytes:
-        """Equal for two grids only if equal tokens get equal keys under both."""
+        """Equal for two grids only if equal tokens get equal keys under both, and may share them."""
         blocks = "" if self.causal else f"{self.size} {self.origin % self.size}"
-        return f"{blocks};{self.adapter}".encode()
+        return f"{blocks};{self.adapter};{self.cache_salt}".encode()
 
 
 CAUSAL = Grid()

@@ -91,8 +91,8 @@ class StepLoop:
             request = replace(request, adapter=self.adapter(request.sampling.adapter))
         sequence = SequenceState(request, self.limits, self.model_fingerprint, next(self._arrivals))
         self.method.start(sequence)
-        if request.adapter:
-            sequence.grid = replace(sequence.grid, adapter=request.adapter.digest)
+        digest = request.adapter.digest if request.adapter else ""
+        sequence.grid = replace(sequence.grid, adapter=digest, cache_salt=request.cache_salt)
         self.scheduler.add(sequence)
         return sequence
 

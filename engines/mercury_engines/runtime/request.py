@@ -36,7 +36,7 @@ class Request:
     sampling: Sampling
     priority: int = 0
     """Lower is sooner."""
-    make_constraint: Callable[[], Constraint] | None = None
+    make_constraint: Callable[[], Constraint | None] | None = None
     """Called on every start, so that a resumed sequence can replay its tokens into a fresh one."""
     resume: ResumeRecord | None = None
     due: float = 0.0
@@ -45,6 +45,10 @@ class Request:
     """It gets only what all others leave: of slots, of pages, and of each step."""
     adapter: "Adapter | None" = None
     """The one that `sampling` names, if it is loaded already."""
+    cache_salt: str = ""
+    """Cached prefixes are shared only among requests that have the same."""
+    is_strict: Callable[[Sequence[int], int], bool] | None = None
+    """Given an answer's tokens and one more: whether no rule looser than `high` may write that one."""
 
 
 class Logprob(NamedTuple):

@@ -2,7 +2,7 @@
 
 import math
 from bisect import insort
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from operator import attrgetter
 
@@ -31,6 +31,9 @@ class _Step:
     is_narrow: bool = False
     """Prefill then counts against `room` too."""
     positions: int = 0
+    prefilled: int = 0
+    reserved: dict[SequenceState, int] = field(default_factory=dict)
+    """Prefill tokens that are kept out of the budget, for a short prompt's turn."""
     ready: list[SequenceState] = field(default_factory=list)
     chunks: list[tuple[SequenceState, int]] = field(default_factory=list)
 
@@ -41,20 +44,26 @@ class _Step:
     def narrow(self, positions: float) -> None:
         self.room, self.is_narrow = min(self.room, positions), True
 
-    def take(self, sequence: SequenceState, needs: Needs) -> bool:
-        """False once it is full, as when canvases have grown. The first sequence always fits."""
+    def take(self, sequence: SequenceState, needs: Needs, limit: float = math.inf) -> bool:
+        """False once it is full, as when canvases have grown. The first sequence always fits.
+
+        The sequence may take the step's prefill up to `limit` tokens.
+        """
+        self.budget += self.reserved.pop(sequence, 0)
         if self.positions and needs.width > self.room:
             return False
         self.room -= needs.width
         share = self.room if self.positions else max(self.room, needs.width)
         budget = int(min(self.budget, share)) if self.is_narrow else self.budget
         budget = int(min(budget, max(1, self.scores / max(1, sequence.num_cached))))
+        budget = int(min(budget, max(0, limit - self.prefilled)))
         if needs.backlog <= budget:
             self.ready.append(sequence)
         elif budget:
             self.chunks.append((sequence, budget))
         read = min(needs.backlog, budget)
         self.budget -= read
+        self.prefilled += read
         self.room -= read * self.is_narrow
         self.positions += needs.width + read
         return True
@@ -88,6 +97,8 @@ class Scheduler:
         self.num_preemptions = 0
         self.spare_positions: Callable[[int], float] = lambda taken: math.inf
         """How many positions background work may add to a step in which the others have `taken` so many."""
+        self.prefill_limit: Callable[[str], float] = lambda request_id: math.inf
+        """How many tokens a step may prefill if this request, whose prompt is long, is to have a part."""
 
     def add(self, sequence: SequenceState) -> None:
         insort(self.waiting, sequence, key=_RANK)
@@ -120,14 +131,11 @@ class Scheduler:
             ):
                 self._preempt(self.running[-1])
         # Admitting only what can start now lets later arrivals find this step's pages in the cache.
-        while self.waiting and not self.waiting[0].request.background and self._has_room():
-            if self._is_being_read(self.waiting[0]):
+        while self.waiting and not (first := self.waiting[0]).request.background:
+            ahead = (s for s in self.running if s.rank < first.rank)
+            if self._backlog(ahead) >= self.chunk_size or self._is_being_read(first):
                 break
-            if len(self.running) < self._max_sequences and self._admit(self.waiting[0]):
-                insort(self.running, self.waiting.pop(0), key=_RANK)
-            elif self.running and self.running[-1].request.background:
-                self._preempt(self.running[-1])
-            else:
+            if not self._start(first):
                 break
 
         self._calm_steps += 1
@@ -135,9 +143,11 @@ class Scheduler:
             self._limit *= 2.0  # A float, so that it ends at infinity.
         chunk = int(min(self.chunk_size, self._limit))
         step = _Step(chunk, min(self._max_positions, self._limit), chunk * self._keys)
+        step.reserved = self._share_with_short_prompts(chunk // 2)
+        step.budget -= sum(step.reserved.values())
         live = [s for s in self.running if not s.request.background]
         has_others = len(live) < len(self.running) + len(self.waiting)
-        if all(step.take(s, self._needs(s)) for s in live) and has_others:
+        if all(self._take(step, s) for s in live) and has_others:
             self._add_background(step)
         self._last_positions = step.positions
         return step.ready, step.chunks
@@ -150,6 +160,39 @@ class Scheduler:
         )
         self._calm_steps = 0
         return can_shrink
+
+    def _take(self, step: _Step, sequence: SequenceState) -> bool:
+        needs = self._needs(sequence)
+        is_long = needs.backlog and len(sequence.tokens) > self.chunk_size
+        limit = self.prefill_limit(sequence.request.id) if is_long else math.inf
+        return step.take(sequence, needs, limit)
+
+    def _share_with_short_prompts(self, budget: int) -> dict[SequenceState, int]:
+        """While a long prompt is read, much shorter ones of its priority get `budget`, shortest first."""
+        backlogs = {
+            s: backlog
+            for s in self.running
+            if s.num_cached < s.prompt_length and not s.request.background
+            if (backlog := self._needs(s).backlog)
+        }
+        long = next((s for s, backlog in backlogs.items() if backlog > self.chunk_size), None)
+        if long is None:
+            return {}
+        for sequence in self.waiting:
+            if not sequence.request.background:
+                if sequence.expected_backlog is None:
+                    sequence.expected_backlog = len(sequence.tokens) - self.num_reusable(sequence)
+                backlogs[sequence] = sequence.expected_backlog
+        shares, most = {}, min(backlogs[long] - 1, len(long.tokens) // 2)
+        for sequence in sorted(backlogs, key=backlogs.__getitem__):
+            if not budget or backlogs[sequence] > most:
+                break
+            if sequence.request.priority <= long.request.priority:
+                if sequence not in self.running and not self._start(sequence):
+                    break
+                shares[sequence] = min(budget, backlogs[sequence])
+                budget -= shares[sequence]
+        return shares
 
     def _add_background(self, step: _Step) -> None:
         """Only as many are admitted as take part, so that no idle one holds pages."""
@@ -168,15 +211,21 @@ class Scheduler:
         self.allocator.grow(sequence.pages, len(sequence.tokens) + width)
         return min(width, len(sequence.pages) * self.allocator.page_size - len(sequence.tokens))
 
-    def _has_room(self) -> bool:
-        running = [
-            self._needs(sequence) for sequence in self.running if not sequence.request.background
-        ]
-        return (
-            len(running) < self._max_sequences
-            and sum(needs.backlog for needs in running) < self.chunk_size
-            and sum(needs.width for needs in running) < self._max_positions
-        )
+    def _backlog(self, sequences: Iterable[SequenceState]) -> int:
+        return sum(self._needs(sequence).backlog for sequence in sequences)
+
+    def _start(self, sequence: SequenceState) -> bool:
+        """Move a live request into the batch, if there is room or background work can make it."""
+        live = [self._needs(s).width for s in self.running if not s.request.background]
+        if len(live) >= self._max_sequences or sum(live) >= self._max_positions:
+            return False
+        while not (len(self.running) < self._max_sequences and self._admit(sequence)):
+            if not (self.running and self.running[-1].request.background):
+                return False
+            self._preempt(self.running[-1])
+        self.waiting.remove(sequence)
+        insort(self.running, sequence, key=_RANK)
+        return True
 
     def _admit(self, sequence: SequenceState) -> bool:
         _, reserve, reusable, _ = self._needs(sequence)

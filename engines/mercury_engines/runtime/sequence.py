@@ -23,13 +23,20 @@ from mercury_engines.runtime.request import (
     ResumeRecord,
     Update,
 )
-from mercury_engines.sampling import CUSTOM
+from mercury_engines.sampling import CUSTOM, Sampling
 
 
 class Unfinished(Protocol):
     @property
     def num_pending(self) -> float:
         """How much of the block is settled but not yet final."""
+
+
+def _seed_for(sampling: Sampling) -> int:
+    """A greedy answer is always the same, also where a method starts from noise or fills at random."""
+    if sampling.seed is not None:
+        return sampling.seed
+    return 0 if sampling.temperature == 0 or sampling.top_k == 1 else secrets.randbits(63)
 
 
 class SequenceState:
@@ -55,7 +62,7 @@ class SequenceState:
             model_fingerprint=model_fingerprint,
             prompt_length=self.prompt_length,
             tokens=(),
-            seed=secrets.randbits(63) if self.sampling.seed is None else self.sampling.seed,
+            seed=_seed_for(self.sampling),
         )
         self.seed = self._start.seed
         self.tokens = [*request.prompt, *self._start.tokens]
@@ -72,6 +79,8 @@ class SequenceState:
         self.num_cached = 0
         self.cached_prompt_tokens: int | None = None
         """How much of the prompt the prefix cache supplied when the request first ran."""
+        self.expected_backlog: int | None = None
+        """What it would have to prefill, as the scheduler found when it first looked."""
         self.last_hidden: Tensor | None = None
         """The hidden state from which the newest token was drawn."""
         self.logprobs: dict[int, Logprob] = {}
@@ -118,6 +127,11 @@ class SequenceState:
     def undraftable(self) -> list[int]:
         """A step cap may force drafts through unchecked, and a forced one must not end the answer."""
         return self.stops if self.rung == CUSTOM else []
+
+    def is_strict(self, written: Sequence[int], token: int) -> bool:
+        """Whether only `high` may write `token`, after the answer so far and then `written`."""
+        rule = self.request.is_strict
+        return rule is not None and rule([*self.tokens[self.prompt_length :], *written], token)
 
     def ends_with(self, token: int, position: int) -> bool:
         return self.stops_at(token) or position + 1 >= self.max_length

@@ -59,6 +59,7 @@ async function* events(response) {
     const blocks = (unread + value).split("\n\n");
     unread = blocks.pop();
     for (const block of blocks) {
+      if (block.startsWith(":")) continue;  // A keep-alive.
       const data = block.replace(/^data: /, "");
       if (data === "[DONE]") return;
       const event = JSON.parse(data);

@@ -36,6 +36,8 @@ class Brief:
     defaults: Json
     """Request fields, for the rows that lack them."""
     quality: str
+    min_quality: str | None = None
+    """None leaves it to the calibration."""
 
 
 class Hand:
@@ -99,14 +101,15 @@ class Hand:
                 f"the row asks for {request.model[:200]!r}, and this job runs {brief.names[0]!r}"
             )
             raise ApiError(404, message, "model_not_found", "model")
-        asked = request.quality or request.reasoning_effort
+        asked = request.asked_quality
         request.sampling()  # Refuses a floor above the quality, before either is replaced.
         # The job's own rung is a default. Only a lower one, which time has forced, overrules a row.
         wanted = asked or rung
         if rung != brief.quality:
             wanted = max(wanted, rung, key=RUNGS.index)
         chosen = min(wanted, request.min_quality or RUNGS[-1], key=RUNGS.index)
-        paced = {"quality": chosen, "reasoning_effort": None}
+        effort = request.reasoning_effort
+        paced = {"quality": chosen, "reasoning_effort": "none" if effort == "instant" else effort}
         return request.model_copy(update=paced), self._model
 
     async def _hand_in(self) -> None:
@@ -118,5 +121,8 @@ class Hand:
     def _speeds(self) -> dict[str, float]:
         forecast, totals = self._worker.controller.forecast, self._totals
         prompt, length = totals["prompts"] / totals["rows"], totals["answers"] / totals["rows"]
-        work = {rung: forecast.work(prompt, prompt, length, rung) for rung in forecast.rungs.paces}
+        floor = self._brief.min_quality or forecast.profile.ladder.floor
+        lowest = max(map(RUNGS.index, (floor, self._brief.quality)))
+        usable = (rung for rung in forecast.rungs.paces if RUNGS.index(rung) <= lowest)
+        work = {rung: forecast.work(prompt, prompt, length, rung) for rung in usable}
         return {rung: work[HIGH] / seconds for rung, seconds in work.items()}

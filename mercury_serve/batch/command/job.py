@@ -20,6 +20,7 @@ from mercury_serve.batch.command.sinks import SUFFIXES, write_answers
 from mercury_serve.batch.command.source import Layout, Source
 from mercury_serve.batch.command.state import Journal, Manifest
 from mercury_serve.batch.command.tally import Tally
+from mercury_serve.batch.command.workbooks import MOST_ROWS
 from mercury_serve.batch.rows import Json
 from mercury_serve.control.finishing import Goal
 from mercury_serve.protocol.errors import ApiError
@@ -49,9 +50,11 @@ class BatchJob:
                 source, digest = self._fetch(scratch)
                 layout = {name: value for name, value in asdict(self.layout).items() if value}
                 manifest = self._manifest({"input": digest, **self.identity, **_listed(layout)})
-                if manifest.summary is not None:
+                if manifest.summary is not None and not manifest.may_retry:
                     self.note(f"{self.output} is already complete")
                     return manifest.summary, None
+                manifest.summary = manifest.output_bytes = None
+                source.is_from_version_1 = manifest.is_from_version_1
                 with closing(Index(scratch / "index.sqlite")) as index:
                     return self._complete(source, index, scratch, manifest, work, check)
 
@@ -62,7 +65,7 @@ class BatchJob:
     def _check_places(self) -> None:
         if self.output.suffix not in SUFFIXES or self.output.is_folder:
             raise MercuryError(
-                f"the output must be a file that ends in .jsonl, .csv or .parquet, unlike {self.output}"
+                f"the output must be a file that ends in .jsonl, .csv, .xlsx or .parquet, unlike {self.output}"
             )
         if Path(self.input.path).resolve() == Path(self.output.path).resolve():
             raise MercuryError("the output cannot be the input")
@@ -149,8 +152,12 @@ class BatchJob:
         if tally.first_error:
             self.note(f"Rows that failed: {tally.rows_failed}. The first: {tally.first_error}")
         manifest.summary, manifest.output_bytes = tally.afterwards().counts(), self.output.size
+        manifest.may_retry = tally.may_retry
         manifest.write(self._folder)
-        journal.remove()
+        if tally.may_retry:
+            self.note("Some failed through no fault of theirs; the same command tries those again")
+        else:
+            journal.remove()
         return tally.counts(), status
 
     def _stage(self, source: Source, index: Index) -> int:
@@ -165,12 +172,21 @@ class BatchJob:
                 )
                 raise MercuryError(f"no row can be used{cause}")
             index.refuse_repeated_ids()
+            if self.output.suffix == ".xlsx" and total >= MOST_ROWS:
+                raise MercuryError(
+                    f"it has {total} rows, and a worksheet holds {MOST_ROWS}; write .csv"
+                )
         except MercuryError as error:
             raise MercuryError(f"{self.input}: {error}") from None
         if source.fields_used:
             names = ", ".join(sorted(source.fields_used))
             self.note(
                 f"These columns are read as request fields: {names}. --keep-column leaves one as data"
+            )
+        if source.fields_left:
+            names = ", ".join(sorted(source.fields_left))
+            self.note(
+                f"These columns are data: {names}. --field-column reads one as a request field"
             )
         return total
 

@@ -1,4 +1,4 @@
-"""Writes the answers, in the input's order, as JSON Lines, CSV or Parquet."""
+"""Writes the answers, in the input's order, as JSON Lines, CSV, Excel or Parquet."""
 
 import base64
 import csv
@@ -14,9 +14,10 @@ from pyarrow import parquet
 
 from mercury_serve.batch.command.source import Source
 from mercury_serve.batch.command.tables import PARQUET_ROWS, parquet_batches
+from mercury_serve.batch.command.workbooks import holds, write_workbook
 from mercury_serve.batch.rows import Json, Outcome
 
-SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".xlsx", ".parquet")
 
 _ADDED = {
     "response": pyarrow.string(),
@@ -33,7 +34,7 @@ _NUMBER = re.compile(r"[+-]?\d+([.,]\d+)?([eE][+-]?\d+)?")
 
 def write_answers(file: Any, suffix: str, source: Source, outcomes: Iterator[Outcome]) -> None:
     answered = zip(source.rows(), outcomes, strict=True)
-    is_table = suffix in (".csv", ".tsv", ".parquet")
+    is_table = suffix in (".csv", ".tsv", ".xlsx", ".parquet")
     if source.kind == "openai" and not is_table:
         return _write_lines(
             file, (outcome.as_openai(row.id, row.line) for row, outcome in answered)
@@ -46,10 +47,14 @@ def write_answers(file: Any, suffix: str, source: Source, outcomes: Iterator[Out
     )
     if not is_table:
         return _write_lines(file, records)
-    if suffix != ".parquet":
-        return _write_csv(
-            file, [*columns, *names.values()], records, "\t" if suffix == ".tsv" else ","
+    header = [*columns, *names.values()]
+    if suffix == ".xlsx":
+        values = (map(record.get, header) for record in records)
+        return write_workbook(
+            file, header, ([v if holds(v) else _text(v) for v in row] for row in values)
         )
+    if suffix != ".parquet":
+        return _write_csv(file, header, records, "\t" if suffix == ".tsv" else ",")
     added = pyarrow.schema([(names[name], kind) for name, kind in _ADDED.items()])
     return _write_parquet(file, _tables(source, columns, added, records))
 
@@ -76,7 +81,7 @@ def _added(outcome: Outcome, line: int) -> Json:
     choices = outcome.body["choices"]
     message = choices[0].get("message", {})
     has_more = (
-        message.keys() & {"tool_calls", "reasoning"}
+        message.keys() & {"tool_calls", "function_call", "reasoning"}
         or choices[0]["logprobs"]
         or "code_checks" in choices[0]
     )

@@ -1,8 +1,10 @@
 """An input file as rows: OpenAI's batch lines, or plain prompts with columns of their own."""
 
+import ast
 import json
 import math
 import re
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -10,7 +12,9 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from mercury_engines import MercuryError
 from mercury_serve.batch.command.tables import Record, csv_records, parquet_records
+from mercury_serve.batch.command.workbooks import workbook_records
 from mercury_serve.batch.lines import lines_of, objects_of, openai_row
 from mercury_serve.batch.rows import Json, Request, Row, bad_row
 from mercury_serve.protocol.errors import ApiError
@@ -30,9 +34,13 @@ _NOT_FIELDS = {
     "messages",
 }
 _FIELDS = (ChatRequest.model_fields.keys() | CompletionRequest.model_fields.keys()) - _NOT_FIELDS
+# The others, such as `temperature`, `order` and `model`, are everyday words, and so data unless flagged.
+_SURELY_FIELDS = {name for name in _FIELDS if "_" in name} | {"logprobs"}
+_TURNS = re.compile(r"""\s*\[\s*\{\s*['"](role|content)['"]\s*:""")
 _THOUSANDS = re.compile(r"[1-9][0-9]{0,2}\.[0-9]{3}")  # 1.000 may be one, or a thousand.
+_UNDECODED = re.compile("[\ud800-\udfff]")
 _DECIMAL_COMMA = re.compile(r"-?[0-9]+,[0-9]{1,2}")
-_TEXT_FIELDS = {"model", "suffix", "guided_regex"}
+_TEXT_FIELDS = {"model", "suffix", "guided_regex", "cache_salt"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,8 +49,22 @@ class Layout:
 
     prompt_column: str | None = None
     keep_columns: tuple[str, ...] = ()
+    field_columns: tuple[str, ...] = ()
     system: str | None = None
     raw: bool = False
+    encoding: str | None = None
+    sheet: str | None = None
+
+    def __post_init__(self) -> None:
+        for name in self.field_columns:
+            if _plain(name) not in _FIELDS:
+                raise MercuryError(f"--field-column {name}: a row's request has no such field")
+            if _plain(name) in map(_plain, self.keep_columns):
+                raise MercuryError(f"{name} cannot be both a --field-column and a --keep-column")
+        try:
+            "a".encode(self.encoding or "utf-8")
+        except LookupError:
+            raise MercuryError(f"--encoding: there is no text encoding {self.encoding!r}") from None
 
 
 @dataclass
@@ -53,12 +75,18 @@ class Source:
     longest: int
     fields_used: set[str] = field(default_factory=set)
     """The columns that were read as request fields."""
+    fields_left: set[str] = field(default_factory=set)
+    """Those that could have been."""
+    is_from_version_1: bool = False
+    """Every column named like a field is one, and a line that is not UTF-8 fails alone."""
 
     @cached_property
     def kind(self) -> str:
         with self.path.open("rb") as file:
             if file.read(4) == b"PAR1" or self.suffix == ".parquet":
                 return "parquet"
+        if self.suffix in (".xlsx", ".xlsm"):
+            return "xlsx"
         if self.suffix in (".csv", ".tsv"):
             return "csv"
         top = (raw for _, raw in islice(objects_of(self._lines()), 100) if isinstance(raw, dict))
@@ -82,15 +110,29 @@ class Source:
 
     @cached_property
     def _fields(self) -> set[str]:
-        return _FIELDS - {_plain(name) for name in (*self.layout.keep_columns, *self._wanted)}
+        flagged = set(map(_plain, self.layout.field_columns))
+        fields = _FIELDS if self.is_from_version_1 else _SURELY_FIELDS | flagged
+        return fields - {_plain(name) for name in (*self.layout.keep_columns, *self._wanted)}
+
+    @cached_property
+    def _unflagged(self) -> set[str]:
+        return _FIELDS - self._fields - set(map(_plain, (*self.layout.keep_columns, *self._wanted)))
 
     def _lines(self) -> Iterator[str | ApiError]:
         with self.path.open("rb") as file:
-            yield from lines_of(file, self.longest)
+            for number, line in enumerate(lines_of(file, self.longest, self.layout.encoding), 1):
+                if isinstance(line, str) and not self.is_from_version_1 and _UNDECODED.search(line):
+                    raise MercuryError(
+                        f"line {number} is not {self.layout.encoding or 'UTF-8'}; name the file's "
+                        "encoding, as with --encoding cp1252 for Excel's plain CSV"
+                    )
+                yield line
 
     def _records(self) -> Iterator[Record]:
         if self.kind == "parquet":
             return parquet_records(self.path)
+        if self.kind == "xlsx":
+            return workbook_records(self.path, self._wanted, self.layout.sheet)
         if self.kind == "csv":
             return csv_records(self._lines(), self._wanted, self.longest)
         objects = objects_of(self._lines())
@@ -119,8 +161,9 @@ class Source:
             raise bad_row(f"the row has no {' or '.join(self._wanted)}", "prompt")
         names = given.keys() & self._fields
         self.fields_used |= names
-        body = {name: self._value(name, given[name]) for name in names}
-        prompt = self._value(column, given[column]) if column == "messages" else given[column]
+        self.fields_left |= given.keys() & self._unflagged
+        body = {name: _value(name, given[name]) for name in names}
+        prompt = given[column] if self.layout.raw else _turns_or_text(column, given[column])
         if self.layout.raw or "suffix" in body:
             url, body["prompt"] = "/v1/completions", prompt
         else:
@@ -135,15 +178,30 @@ class Source:
             raise bad_row(f"a request's field must be text, a number or JSON: {error}") from None
         return Request(url, body)
 
-    def _value(self, name: str, value: Any) -> Any:
-        """A table has lists, objects and, in CSV, numbers as text. It may also turn integers into floats."""
-        if self.kind != "jsonl" and isinstance(value, str) and name not in _TEXT_FIELDS:
-            parsed = _from_cell(value.strip())
-            if _THOUSANDS.fullmatch(value.strip()):  # It stays a float, which no count may be.
-                return value if name == "stop" else parsed
-            if parsed is not None and (name != "stop" or isinstance(parsed, list)):
-                value = parsed
-        return int(value) if isinstance(value, float) and value.is_integer() else value
+
+def _value(name: str, value: Any) -> Any:
+    """Exports write numbers, lists and objects as text. They may also turn integers into floats."""
+    if isinstance(value, str) and name not in _TEXT_FIELDS:
+        parsed = _from_cell(value.strip())
+        if _THOUSANDS.fullmatch(value.strip()):  # It stays a float, which no count may be.
+            return value if name == "stop" else parsed
+        if parsed is not None and (name != "stop" or isinstance(parsed, list)):
+            value = parsed
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _turns_or_text(column: str, value: Any) -> Any:
+    """A list of turns that a table holds as text must not be sent as a question."""
+    if not isinstance(value, str):
+        return value
+    is_messages = column == "messages" and re.match(r"\s*\[\s*(\{|\]\s*$)", value)
+    if not (is_messages or _TURNS.match(value)):
+        return value
+    if isinstance(turns := _from_cell(value.strip()), list):
+        return turns
+    if not is_messages and not value.rstrip().endswith("]"):
+        return value  # A question that starts by quoting one.
+    raise bad_row(f"{column} looks like a list of messages, but is neither JSON nor Python", column)
 
 
 def _plain(name: str) -> str:
@@ -152,12 +210,18 @@ def _plain(name: str) -> str:
 
 
 def _from_cell(text: str) -> Any:
-    """None unless it is JSON, a spreadsheet's TRUE or FALSE, or a number with a decimal comma."""
+    """None unless it is JSON, a list or dict as pandas writes it, TRUE, FALSE, or has a decimal comma."""
     if text.lower() in ("true", "false") or _DECIMAL_COMMA.fullmatch(text):
         text = text.lower().replace(",", ".")
     try:
         return parse_json(text.encode())
     except ApiError:
+        if not text.startswith(("[", "{")):
+            return None
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return parse_json(json.dumps(ast.literal_eval(text)).encode())
+    except (ApiError, SyntaxError, ValueError, TypeError, MemoryError, RecursionError):
         return None
 
 

@@ -10,8 +10,9 @@ from typing import Any
 from mercury_engines import MercuryError
 from mercury_engines.files import require_version
 from mercury_serve.batch.command.places import Place
+from mercury_serve.batch.rows import Outcome
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _SEGMENT_BYTES = 256 * 1024
 
 
@@ -23,6 +24,10 @@ class Manifest:
     summary: dict[str, Any] | None = None
     """Set once the output is in place, like its size."""
     output_bytes: int | None = None
+    may_retry: bool = False
+    """Some rows failed through no fault of theirs, so the journal is kept."""
+    is_from_version_1: bool = False
+    """Such a job reads its input to the end as it began to."""
 
     @classmethod
     def new(cls, identity: dict[str, Any]) -> "Manifest":
@@ -35,10 +40,13 @@ class Manifest:
             return None
         try:
             fields = json.loads(data)
+            if fields.get("format_version") == 1:
+                fields["identity"].pop("min_quality", None)  # It may now change between runs.
+                fields.update(format_version=FORMAT_VERSION, is_from_version_1=True)
             require_version(fields, FORMAT_VERSION, Path(place.path))
             del fields["format_version"]
             return cls(**fields)
-        except (ValueError, TypeError, AttributeError):
+        except (ValueError, TypeError, AttributeError, KeyError):
             raise MercuryError(f"{place} is damaged") from None
 
     def write(self, folder: Place) -> None:
@@ -68,11 +76,12 @@ class Journal:
             self._segments, self._newest = self._segments + 1, b""
 
     def read(self) -> Iterator[tuple[int, str]]:
-        """A line that was damaged is passed over, so its row is done again."""
+        """A line that was damaged, or whose row may be retried, is passed over, so that row is done again."""
         for segment in self._folder.children():
             for line in (segment.read() or b"").splitlines() if segment.suffix == ".jsonl" else ():
                 try:
-                    number, (status, body) = json.loads(line)
+                    number, fields = json.loads(line)
+                    if not (outcome := Outcome(*fields)).may_be_retried:
+                        yield number, outcome.encode()
                 except (ValueError, TypeError):
                     continue
-                yield number, json.dumps([status, body], separators=(",", ":"))

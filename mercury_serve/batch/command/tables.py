@@ -21,7 +21,7 @@ Record = tuple[int, dict[str, Any], ApiError | None]
 PARQUET_ROWS = 512
 _SEPARATORS = ",;\t|"
 _NONE = "\x1f"  # For a file of one column, whose commas are text.
-_TITLE_LINES = 50
+TITLE_LINES = 50
 _OPEN_QUOTE = bad_row("a quote is not closed, or text follows its end")
 
 
@@ -43,7 +43,7 @@ def csv_records(
 ) -> Iterator[Record]:
     """The header is the first line with one of the `wanted` names, and shows the separator."""
     csv.field_size_limit(max(longest, csv.field_size_limit()))
-    top = list(islice(lines, _TITLE_LINES))
+    top = list(islice(lines, TITLE_LINES))
     at, separator, header = _find_header(top, wanted)
     feed = _Feed(enumerate(chain(top[at + 1 :], lines), at + 2))
     reader = csv.reader(

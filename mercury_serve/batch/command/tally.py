@@ -18,12 +18,14 @@ class Tally:
     completion_tokens: int = 0
     steps_by_quality: Counter[str] = field(default_factory=Counter)
     first_error: str | None = None
+    may_retry: bool = False
 
     def counting(self, outcomes: Iterable[tuple[Outcome, bool]]) -> Iterator[Outcome]:
         """Each comes with whether it is new."""
         for outcome, is_new in outcomes:
             if outcome.failed:
                 self.rows_failed += 1
+                self.may_retry |= outcome.may_be_retried
                 self.first_error = self.first_error or outcome.body["error"]["message"]
             elif is_new:
                 self.rows_generated += 1
@@ -39,5 +41,9 @@ class Tally:
         return Tally(self.rows_reused + self.rows_generated, rows_failed=self.rows_failed)
 
     def counts(self) -> Json:
-        own = {name: value for name, value in vars(self).items() if name != "first_error"}
+        own = {
+            name: value
+            for name, value in vars(self).items()
+            if name not in ("first_error", "may_retry")
+        }
         return {"rows": self.rows_reused + self.rows_generated + self.rows_failed, **own}

@@ -43,10 +43,10 @@ def take_jobs(store: Store, owners: Collection[str], models: Collection[str]) ->
             holder = uuid.uuid4().hex
             with store.transaction() as connection:
                 claim = jobs.update().where(jobs.c.id == job.id, *free)
-                if connection.execute(
-                    claim.values(holder=holder, held_until=time.time() + HOLD_SECONDS)
-                ).rowcount:
-                    taken.append(Holding(store, job, holder))
+                hold = {"holder": holder, "held_until": time.time() + HOLD_SECONDS}
+                losses = job.losses + (job.holder is not None)
+                if connection.execute(claim.values(**hold, losses=losses)).rowcount:
+                    taken.append(Holding(store, locked(connection, job.id), holder))
     return taken
 
 
@@ -92,8 +92,8 @@ class Holding:
             found = connection.execute(query.order_by(rows.c.place).limit(limit))
             return [(row.place, row.line, Request(*json.loads(row.request))) for row in found]
 
-    def record(self, outcomes: Mapping[int, Outcome]) -> None:
-        """By line. It also renews the hold, and reads the job again."""
+    def record(self, outcomes: Mapping[int, Outcome], losses: int = 0) -> None:
+        """By line. Progress resets the job's `losses`. It also renews the hold, and reads the job again."""
         with self._held() as connection:
             counts: Counter[str] = Counter()
             for line, outcome in outcomes.items():
@@ -106,7 +106,9 @@ class Holding:
                     counts.update(_counts(outcome))
             if counts:
                 sums = {name: jobs.c[name] + count for name, count in counts.items()}
-                connection.execute(jobs.update().where(jobs.c.id == self.job.id).values(sums))
+                connection.execute(
+                    jobs.update().where(jobs.c.id == self.job.id).values(**sums, losses=losses)
+                )
 
     def finish(self) -> None:
         """Write the output and error files. They appear together with the final status, or not at all."""
@@ -144,10 +146,14 @@ class Holding:
                 )
             connection.execute(rows.delete().where(self._own))
 
-    def release(self) -> None:
+    def release(self, pause_seconds: float = 0.0) -> None:
         with self._store.transaction() as connection:
             ours = jobs.c.id == self.job.id, jobs.c.holder == self._holder
-            connection.execute(jobs.update().where(*ours).values(holder=None, held_until=0.0))
+            connection.execute(
+                jobs.update()
+                .where(*ours)
+                .values(holder=None, held_until=time.time() + pause_seconds)
+            )
 
     @contextmanager
     def _held(self) -> Iterator[Connection]:

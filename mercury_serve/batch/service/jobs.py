@@ -23,6 +23,7 @@ class Jobs:
     def create(
         self,
         owner: str,
+        key_name: str | None,
         models: Sequence[str],
         fields: Json,
         seconds: float,
@@ -34,6 +35,7 @@ class Jobs:
                 jobs.insert().values(
                     id=job_id,
                     owner=owner,
+                    key_name=key_name,
                     created=now,
                     expires=now + seconds,
                     status="validating",
@@ -52,7 +54,7 @@ class Jobs:
 
     def list(self, owner: str, after: str | None, limit: int) -> Json:
         found, has_more = page(
-            self._store, jobs, select(jobs).where(jobs.c.owner == owner), after, limit, True
+            self._store, jobs, owner, select(jobs).where(jobs.c.owner == owner), after, limit, True
         )
         return listing([_described(job) for job in found], has_more)
 

@@ -3,15 +3,17 @@
 import asyncio
 import logging
 import time
-from collections import deque
-from collections.abc import Callable, Mapping
+from collections import defaultdict, deque
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
+from mercury_serve.answers.ledger import Account, Ledger, Rates
 from mercury_serve.answers.served import Models, Served
-from mercury_serve.batch.answering import answer, parsed
+from mercury_serve.batch.answering import Allowance, answer, parsed
 from mercury_serve.batch.rows import Json, Outcome, Request
-from mercury_serve.batch.service.holding import Holding, Lost, take_jobs
+from mercury_serve.batch.service.holding import HOLD_SECONDS, Holding, Lost, take_jobs
+from mercury_serve.batch.service.owners import Owners
 from mercury_serve.batch.service.shelf import Shelf
 from mercury_serve.batch.service.store import Store
 from mercury_serve.protocol.access import Key
@@ -27,6 +29,10 @@ _IDLE_RECORD_SECONDS = 1.0
 # So many times a row waits for the fleet to come back. It may be what kills it.
 _LOST_REPLICAS = 10
 _AHEAD = 0.2  # Of its window: how early a job aims to be done.
+_SUSPECT_LOSSES = 2
+_FATAL = Outcome.of(
+    ApiError(500, "the server stopped several times while it held this row", "request_quarantined")
+)
 
 
 class Runner:
@@ -34,10 +40,15 @@ class Runner:
         self,
         store: Store,
         models: Models,
-        keys: Mapping[str, Key | None],
-        count_row: Callable[[str | None, str, Json], None],
+        owners: Owners,
+        ledger: Ledger,
+        count_row: Callable[[Key | None, str, Json], None],
     ) -> None:
-        self._store, self._models, self._keys, self._count_row = store, models, keys, count_row
+        self._store, self._models, self._owners = store, models, owners
+        self._ledger, self._count_row = ledger, count_row
+        self._keys: Mapping[str, Sequence[Key | None]] = {}
+        """By owner."""
+        self._turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._woken = asyncio.Event()
         self._working: set[asyncio.Task[None]] = set()
         self._slots = 1
@@ -53,6 +64,7 @@ class Runner:
                 self._woken.clear()
                 try:
                     if self._store.exists:
+                        self._keys = await asyncio.to_thread(self._owners.served)
                         for holding in await asyncio.to_thread(
                             take_jobs, self._store, self._keys, self._models.names()
                         ):
@@ -85,6 +97,8 @@ class Runner:
                 longest_row = next(iter(self._models.values())).settings.max_body_bytes
                 await asyncio.to_thread(holding.stage, longest_row)
             if holding.job.status == "in_progress":
+                if holding.job.losses >= _SUSPECT_LOSSES:
+                    await self._answer_alone(holding)
                 await self._answer_rows(holding)
             if holding.job.status != "failed":
                 await asyncio.to_thread(holding.finish)
@@ -95,8 +109,30 @@ class Runner:
                 await asyncio.to_thread(holding.release)
             raise
         except Exception as error:
-            # As on a full disk. When the hold runs out, the job is taken up again.
+            # As on a full disk. The job is taken up again after a pause.
             logger.warning("Batch %s is put off: %s", holding.job.id, error)
+            with suppress(ApiError):
+                await asyncio.to_thread(holding.release, HOLD_SECONDS)
+
+    async def _answer_alone(self, holding: Holding) -> None:
+        """Gateways keep dying with this job. Its rows in flight go one by one, so that one can be blamed."""
+        is_to_blame = holding.job.losses > _SUSPECT_LOSSES
+        for _, line, request in await asyncio.to_thread(holding.missing, "", self._slots):
+            if not _is_open(holding):
+                return
+            outcome = _FATAL
+            if not is_to_blame:
+                task = asyncio.create_task(self._answer(holding, request, 1))
+                try:
+                    while not (await asyncio.wait([task], timeout=_IDLE_RECORD_SECONDS))[0]:
+                        await asyncio.to_thread(holding.record, {})
+                        if not _is_open(holding):
+                            return
+                    outcome = task.result()
+                finally:
+                    task.cancel()
+            await asyncio.to_thread(holding.record, {line: outcome}, _SUSPECT_LOSSES)
+            is_to_blame = False
 
     async def _answer_rows(self, holding: Holding) -> None:
         running: dict[asyncio.Task[Outcome], int] = {}
@@ -104,7 +140,7 @@ class Runner:
         place, is_exhausted, recorded = "", False, time.monotonic()
         finished: dict[int, Outcome] = {}
         try:
-            while holding.job.status == "in_progress" and time.time() < holding.job.expires:
+            while _is_open(holding):
                 self._key_of(holding)
                 width = max(1, self._slots // max(1, len(self._working)))
                 if len(queue) < width and not is_exhausted:
@@ -131,9 +167,10 @@ class Runner:
             await asyncio.to_thread(holding.record, finished)
 
     def _key_of(self, holding: Holding) -> Key | None:
-        if holding.job.owner not in self._keys:
+        """The key that made the job or, if that is gone, another of its tenant's."""
+        if not (keys := self._keys.get(holding.job.owner)):
             raise LookupError("its key was withdrawn")
-        return self._keys[holding.job.owner]
+        return next((key for key in keys if key and key.name == holding.job.key_name), keys[0])
 
     async def _answer(self, holding: Holding, row: Request, width: int) -> Outcome:
         job, key = holding.job, self._key_of(holding)
@@ -143,7 +180,12 @@ class Runner:
         def choose() -> tuple[GenerationRequest, Served]:
             request = parsed(row)
             model = self._models.find(request.model)
-            if model is None or (key and not key.may_use(request.model)):
+            is_inherited = key and key.name != job.key_name
+            if (
+                model is None
+                or (key and not key.may_use(request.model))
+                or (is_inherited and request.model not in job.models)
+            ):
                 raise unknown_model(request.model, list(filter(self._models.find, job.models)))
             return request, model
 
@@ -152,14 +194,18 @@ class Runner:
                 part, background=Share(max(1.0, left / width), due), deadline_seconds=None
             )
 
+        account = Account(self._ledger, Rates.of(key, for_batches=True))
+        allowance = Allowance(account, self._turns[job.owner])
         for _ in range(_LOST_REPLICAS):
-            if (outcome := await answer(choose, key, in_background)).status != 503:
+            if (outcome := await answer(choose, key, in_background, allowance)).status != 503:
                 break
             await asyncio.sleep(_COUNT_SECONDS)
-        self._count_row(
-            key.name if key else None, "failed" if outcome.failed else "completed", outcome.usage
-        )
+        self._count_row(key, "failed" if outcome.failed else "completed", outcome.usage)
         return outcome
+
+
+def _is_open(holding: Holding) -> bool:
+    return bool(holding.job.status == "in_progress" and time.time() < holding.job.expires)
 
 
 async def _slots_of(model: Served) -> int:

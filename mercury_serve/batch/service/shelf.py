@@ -15,6 +15,7 @@ from mercury_serve.protocol.errors import ApiError
 
 CHUNK_BYTES = 2**20
 _ABANDONED_SECONDS = 6 * 3600
+_CURSOR_SECONDS = 24 * 3600
 
 
 class Shelf:
@@ -77,7 +78,7 @@ class Shelf:
         self, owner: str, purpose: str | None, after: str | None, limit: int, newest_first: bool
     ) -> Json:
         query = _visible(owner).where(*([files.c.purpose == purpose] if purpose else []))
-        found, has_more = page(self._store, files, query, after, limit, newest_first)
+        found, has_more = page(self._store, files, owner, query, after, limit, newest_first)
         return listing([_described(each) for each in found], has_more)
 
     def content(self, file_id: str, size: int) -> Iterator[bytes]:
@@ -98,15 +99,17 @@ class Shelf:
         return io.BufferedReader(_Reader(self.content(file_id, size)))
 
     def discard(self, file_id: str) -> None:
+        """Its place in the order is kept for a while, since a listing's cursor may name it."""
         with self._store.transaction() as connection:
             connection.execute(chunks.delete().where(chunks.c.file == file_id))
-            connection.execute(files.delete().where(files.c.id == file_id))
+            gone = {"bytes": None, "filename": "", "expires": time.time() + _CURSOR_SECONDS}
+            connection.execute(files.update().where(files.c.id == file_id).values(gone))
 
     def sweep(self) -> None:
-        with self._store.transaction(writes=False) as connection:
-            expired = connection.scalars(
-                select(files.c.id).where(files.c.expires < time.time())
-            ).all()
+        is_over = files.c.expires < time.time()
+        with self._store.transaction() as connection:
+            connection.execute(files.delete().where(is_over, files.c.filename == ""))
+            expired = connection.scalars(select(files.c.id).where(is_over)).all()
         for file_id in expired:
             self.discard(file_id)
 
@@ -114,20 +117,20 @@ class Shelf:
 def page(
     store: Store,
     table: Table,
+    owner: str,
     query: "Select[Any]",
     after: str | None,
     limit: int,
     newest_first: bool,
 ) -> tuple[list[Any], bool]:
-    """`query` has what the caller may see, so `after` cannot tell of another's ids."""
+    """`after` must be the owner's, or it would tell of another's ids."""
     if not store.exists:
         return [], False
     order = table.c.created, table.c.id
     with store.transaction(writes=False) as connection:
         if after:
-            if not after.isprintable() or not (
-                last := connection.execute(query.where(table.c.id == after)).first()
-            ):
+            named = select(*order).where(table.c.owner == owner, table.c.id == after)
+            if not after.isprintable() or not (last := connection.execute(named).first()):
                 raise ApiError(
                     400, "after must be the id of an item of this list", "invalid_value", "after"
                 )

@@ -30,15 +30,24 @@ from sqlalchemy import (
 )
 from sqlalchemy.exc import ArgumentError, DatabaseError, OperationalError
 from sqlalchemy.exc import TimeoutError as PoolTimeout
+from sqlalchemy.schema import CreateColumn
 
 from mercury_engines import MercuryError
 from mercury_serve.protocol.errors import ApiError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _CREATION_LOCK = 0x6D657263
 
 _tables = MetaData()
 versions = Table("mercury_version", _tables, Column("format_version", Integer, nullable=False))
+owners = Table(
+    "mercury_owners",
+    _tables,
+    Column("id", String(64), primary_key=True),
+    Column("tenant", String(64), nullable=False, index=True),
+    Column("address", Text, nullable=False),  # Of the server that last had this tenant.
+    Column("digests", JSON, nullable=False),  # Of its keys there.
+)
 files = Table(
     "mercury_files",
     _tables,
@@ -48,7 +57,9 @@ files = Table(
     Column("expires", Double, index=True),
     Column("filename", Text, nullable=False),
     Column("purpose", String(32), nullable=False),
-    Column("bytes", BigInteger),  # Null until the file is whole, and nobody sees it till then.
+    Column(
+        "bytes", BigInteger
+    ),  # Null, and so unseen, until the file is whole and once it is deleted.
 )
 chunks = Table(
     "mercury_chunks",
@@ -83,6 +94,8 @@ jobs = Table(
     ),
     Column("holder", String(64)),
     Column("held_until", Double, nullable=False, default=0.0),
+    Column("key_name", String(64)),  # Of the key that made it.
+    Column("losses", Integer, nullable=False, server_default="0"),  # Holders that died in a row.
 )
 rows = Table(
     "mercury_rows",
@@ -195,6 +208,12 @@ class Store:
             if found is None:
                 _tables.create_all(connection)
                 connection.execute(versions.insert().values(format_version=FORMAT_VERSION))
+            elif found == 1:
+                owners.create(connection)
+                for column in (jobs.c.key_name, jobs.c.losses):
+                    definition = CreateColumn(column).compile(connection)
+                    connection.exec_driver_sql(f"ALTER TABLE {jobs.name} ADD COLUMN {definition}")
+                connection.execute(versions.update().values(format_version=FORMAT_VERSION))
             elif found != FORMAT_VERSION:
                 raise MercuryError(
                     f"batch_store has format version {found}, "

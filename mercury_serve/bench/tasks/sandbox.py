@@ -1,4 +1,4 @@
-"""Runs a model's code in a process that can only compute and read files.
+"""Runs a model's code in a process that can only compute, and read the standard library.
 
 This file is also that process's script, so it imports nothing of ours at its top.
 """
@@ -7,14 +7,30 @@ import ctypes
 import errno
 import os
 import resource
+import struct
 import subprocess
 import sys
+import tempfile
+from contextlib import suppress
 
 SECONDS = 10
 _MEMORY_BYTES = 2**30
 # No exit that the code makes in passing gives the first.
 _PASSED, _FAILED, _UNCONFINED = 71, 72, 73
 _ALLOW, _REFUSE, _MASKED_EQUAL = 0x7FFF0000, 0x00050000 | errno.EPERM, 7  # As in seccomp.h.
+_NEW_RULES, _ADD_RULE, _RESTRICT = 444, 445, 446  # Landlock's calls, on every architecture.
+_BENEATH, _READ_FILE, _LIST_FOLDER, _NO_NEW_PRIVILEGES = 1, 1 << 2, 1 << 3, 38
+_LINKED = (
+    "_hashlib",
+    "zlib",
+    "binascii",
+    "_bz2",
+    "_lzma",
+    "_decimal",
+    "_sqlite3",
+    "_uuid",
+    "pyexpat",
+)
 # Every other system call is refused: sockets, new processes and threads, signals, and changing files.
 _HARMLESS = (
     "read pread64 write close lseek fstat stat lstat newfstatat statx getdents64 readlink readlinkat "
@@ -33,21 +49,23 @@ def require_working() -> None:
 
     if not passes(""):
         raise MercuryError(
-            "generated code cannot be confined here, so none is run; --run-code needs Linux with libseccomp"
+            "generated code cannot be confined here, so none is run; --run-code "
+            "needs libseccomp, and Linux 5.13 or later with Landlock"
         )
 
 
 def _status(program: str) -> int | None:
     try:
-        return subprocess.run(
-            [sys.executable, "-I", "-S", "-B", __file__],
-            input=program.encode(errors="replace"),
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            cwd="/",
-            env={name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ},
-            timeout=SECONDS,
-        ).returncode
+        with tempfile.TemporaryDirectory() as empty:
+            return subprocess.run(
+                [sys.executable, "-I", "-S", "-B", __file__],
+                input=program.encode(errors="replace"),
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                cwd=empty,
+                env={name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ},
+                timeout=SECONDS,
+            ).returncode
     except subprocess.TimeoutExpired:
         return None
 
@@ -61,11 +79,40 @@ class _Condition(ctypes.Structure):
     )
 
 
+def _hide_files() -> None:
+    """Landlock leaves it the standard library and its own folder."""
+    folders = list(
+        filter(os.path.isdir, sys.path)
+    )  # Isolated and without `site`, it has no others.
+    places = [os.path.join(folder, name) for folder in folders for name in os.listdir(folder)]
+    # An extension may link to a library elsewhere, which cannot be opened later.
+    for name in _LINKED:
+        with suppress(ImportError):
+            __import__(name)
+    libc = ctypes.CDLL(None)
+    rules = libc.syscall(_NEW_RULES, struct.pack("Q", _READ_FILE | _LIST_FOLDER), 8, 0)
+
+    def allow(path: str, rights: int) -> None:
+        handle = os.open(path, os.O_PATH)
+        libc.syscall(_ADD_RULE, rules, _BENEATH, struct.pack("=Qi", rights, handle), 0)
+        os.close(handle)
+
+    for folder in (".", *folders):
+        allow(folder, _LIST_FOLDER)
+    for place in places:
+        if os.path.exists(place) and not place.endswith("-packages"):
+            allow(place, _READ_FILE)
+    if libc.prctl(_NO_NEW_PRIVILEGES, 1, 0, 0, 0) or libc.syscall(_RESTRICT, rules, 0):
+        raise OSError("Landlock is not there")
+    os.close(rules)
+
+
 def _confine() -> None:
+    seccomp = ctypes.CDLL("libseccomp.so.2")
+    _hide_files()
     limits = {"CPU": SECONDS, "AS": _MEMORY_BYTES, "FSIZE": 0, "CORE": 0, "NOFILE": 32}
     for name, most in limits.items():
         resource.setrlimit(getattr(resource, f"RLIMIT_{name}"), (most, most))
-    seccomp = ctypes.CDLL("libseccomp.so.2")
     seccomp.seccomp_init.restype = ctypes.c_void_p
     rules = ctypes.c_void_p(seccomp.seccomp_init(_REFUSE))
 

@@ -14,7 +14,6 @@ from mercury_serve.text.code.reading import Reading, is_valid
 
 _TRIES, _TRIES_IN_ALL = 4, 16  # For one span, and for an answer.
 _MOST_HELD_LINES = 24
-_CARE_TOKENS = 8  # A span written again may come out longer.
 
 
 class _Held(NamedTuple):
@@ -44,8 +43,6 @@ class Review:
         self.tokens: list[int] = []
         self.bans: dict[tuple[int, ...], set[int]] = {}
         """The tokens that broke the code, by those that came before."""
-        self.careful_until = 0
-        """Up to this many tokens, the answer is to be written at full quality."""
         self.must_restart = False
         """Set by `push` when the model has to go on from `tokens`, and not from what it wrote."""
         self._task, self._has_time = task, has_time
@@ -61,8 +58,8 @@ class Review:
     def unsettled(self) -> str:
         return self._lead + "".join(held.text for held in self._held)
 
-    def push(self, tokens: Sequence[int], were_hasty: bool = False) -> list[str]:
-        """The text of each token that is now final. `were_hasty` if a lower rung has had a part."""
+    def push(self, tokens: Sequence[int]) -> list[str]:
+        """The text of each token that is now final."""
         self.must_restart, pieces = False, list[str]()
         for token in tokens:
             if self.answer.finish_reason or self.must_restart:
@@ -71,7 +68,7 @@ class Review:
             self.tokens.append(token)
             self._held.append(_Held("".join(self.answer.push([token])), before))
             while (fault := self._read_on(pieces)) is not None:
-                self._reopen(fault, were_hasty)
+                self._reopen(fault)
         self.must_restart &= not self.answer.finish_reason
         return pieces
 
@@ -96,13 +93,13 @@ class Review:
         line, self._read = text[self._read :], len(text)
         last = self._continued().with_last(line, self._goes_on)
         if self.answer.finish_reason == "length":
-            last = replace(self._without_loose_end(last), is_checked=False)
+            last = replace(last, is_checked=False)
         if last.fault is None:
             last = last.ended(must_be_whole=not self._goes_on)
         if last.fault is not None:
             self._reading = last
             return self._offset(last.fault, line)
-        self._reading = last.with_fence_closed()
+        self._reading = last if self.answer.finish_reason == "length" else last.with_fence_closed()
         self._release(pieces)
         return None
 
@@ -121,23 +118,6 @@ class Review:
         unread = 0 if self._reading.code.endswith(line.lstrip()) else len(line)
         return max(0, self._read - unread - fault)
 
-    def _without_loose_end(self, last: Reading) -> Reading:
-        """The token limit cut a statement, which is dropped if some whole ones remain."""
-        if (
-            last.place != "code"
-            or not last.is_checked
-            or last.ended(must_be_whole=True).fault is None
-        ):
-            return last
-        for earlier in (self._reading, self._settled):
-            if (
-                earlier.place == "code"
-                and earlier.is_at_rest
-                and earlier.code[earlier.start :].strip()
-            ):
-                return earlier
-        return last
-
     def _release(self, pieces: list[str]) -> None:
         text, start, count = self.unsettled, len(self._lead), 0
         while count < len(self._held) and (start < self._read or self.answer.finish_reason):
@@ -150,8 +130,8 @@ class Review:
         self._settled = self._reading = replace(self._reading, text="")
         self._first, self._tries, self._has_given_up = None, 0, False
 
-    def _reopen(self, fault: int, were_hasty: bool) -> None:
-        """First a hasty span is written with care. Then its faulty tokens are forbidden one by one."""
+    def _reopen(self, fault: int) -> None:
+        """The span's faulty tokens are forbidden one by one."""
         released, at = len(self.tokens) - len(self._held), self._token_at(fault)
         self._reading, self._read, self.must_restart = self._settled, 0, True
         is_spent = (
@@ -163,13 +143,9 @@ class Review:
         self._first = self._first or _Attempt(list(self.tokens), list(self._held), self.answer)
         self._tries += 1
         self._reopened += 1
-        if were_hasty and released + at >= self.careful_until:
-            at = 0
-        else:
-            self.bans.setdefault(tuple(self.tokens[: released + at]), set()).add(
-                self.tokens[released + at]
-            )
-        self.careful_until = max(self.careful_until, len(self.tokens) + _CARE_TOKENS)
+        self.bans.setdefault(tuple(self.tokens[: released + at]), set()).add(
+            self.tokens[released + at]
+        )
         self.answer = self._held[at].answer.copy()
         del self._held[at:], self.tokens[released + at :]
 

@@ -1,9 +1,14 @@
+import os
+import shutil
+import subprocess
+import sys
 import threading
 
 import pytest
 
-from mercury_engines import MercuryError
+from mercury_engines import Engine, MercuryError
 from mercury_engines.backends import builds
+from mercury_engines.backends.native.library import usable_sets
 from mercury_engines.backends.setup import Choice
 from mercury_engines.models.model import Model
 from mercury_engines.models.source import locate
@@ -47,12 +52,34 @@ def test_an_interrupted_build_leaves_nothing_that_looks_finished(model, choice, 
     assert not list(tmp_path.rglob("*.bin"))
 
 
-def test_a_damaged_build_is_made_again(model, choice, tmp_path):
-    file = builds.build(model, choice, tmp_path) / "weights.bin"
-    whole = file.read_bytes()
-    file.write_bytes(whole + b"more")
-    builds.build(model, choice, tmp_path)
-    assert file.read_bytes() == whole
+def test_a_damaged_build_is_made_again(model, choice, tmp_path, caplog):
+    for file in sorted(builds.build(model, choice, tmp_path).glob("*.bin")):
+        whole = file.read_bytes()
+        file.write_bytes(bytes(len(whole) // 2) + whole[len(whole) // 2 :])
+        caplog.clear()
+        builds.build(model, choice, tmp_path)
+        assert (file.read_bytes() == whole, "made again" in caplog.text) == (True, True)
+
+
+def test_a_cut_kernel_library_is_made_again(llama, tmp_path):
+    if not usable_sets():
+        pytest.skip("the processor lacks AVX2")
+    code = "import sys, mercury_engines as m; print(m.Engine.load(sys.argv[1]).backend)"
+    Engine.load(llama, cache_dir=tmp_path / "first")
+    (library,) = shutil.copytree(tmp_path / "first" / "native", tmp_path / "native").glob("*.so")
+    library.write_bytes(library.read_bytes()[:9000])
+    done = subprocess.run(
+        [sys.executable, "-c", code, llama],
+        env=os.environ | {"MERCURY_CACHE_DIR": str(tmp_path)},
+        capture_output=True,
+        text=True,
+    )
+    assert (done.stdout, "made again" in done.stderr) == ("native\n", True)
+
+
+def test_a_cache_folder_may_be_a_string(llama, tmp_path):
+    Engine.load(llama, cache_dir=str(tmp_path))
+    assert list(tmp_path.rglob("weights.bin"))
 
 
 def test_an_unwritable_cache_names_the_way_out(model, choice, tmp_path):

@@ -28,7 +28,7 @@ pytestmark = [
 SMALL = {"kv_cache_tokens": 512, "self_check": False}
 
 
-@pytest.mark.parametrize("family", ["sdar", "llada2_moe"])
+@pytest.mark.parametrize("family", ["sdar", pytest.param("llada2_moe", marks=pytest.mark.slow)])
 def test_replayed_graphs_give_the_goldens_tokens(family, gpu):
     engine, (prompts, settings, expected) = load_golden(family, **SMALL), generations(family)
     assert engine.choice.kernels == "triton"

@@ -68,6 +68,7 @@ def test_routing_equals_the_reference(name):
     kernels.check_routing(name, "cpu")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", kernels.PRECISIONS)
 def test_grouped_experts_equal_the_reference(precision):
     kernels.check_experts(precision, torch.float32, "cpu")

@@ -6,7 +6,7 @@ import logging
 
 import pytest
 
-from mercury_serve.api.ledger import LocalLedger, Rates
+from mercury_serve.answers.ledger import LocalLedger, Rates
 from mercury_serve.protocol.access import digest
 from tests.support.checkpoints import EOS
 from tests.support.servers import choice_of, eventually, joined, refusal, run_mercury, saying

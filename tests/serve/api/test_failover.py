@@ -1,5 +1,6 @@
 """Replicas that die under a request, played by workers whose answers break off."""
 
+import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
@@ -165,3 +166,28 @@ def test_with_no_retries_or_no_replica_to_spare_the_loss_is_told(serve_script, r
     assert len(fleet.jobs) == tries
     fleet.lives = []
     assert server.chat().status_code == 200
+
+
+def test_those_that_ran_beside_a_fatal_prompt_are_not_blamed_with_it(serve_script):
+    class Shared(Mortal):
+        """One replica, which dies with all that it holds if one of them is fatal."""
+
+        held = set()  # noqa: RUF012
+
+        async def generate(self, job):
+            self.held.add(entry := (job.id, ord("!") in job.prompt))
+            while job.losses < 2 and len(self.held) < 4 and entry in self.held:
+                await asyncio.sleep(0.01)  # They all get onto the first two replicas.
+            await asyncio.sleep(0.05)
+            if any(is_fatal for _, is_fatal in self.held):
+                self.held.clear()
+            if entry not in self.held:
+                raise replica_lost()
+            self.held.remove(entry)
+            async for delta in self.worker.generate(job):
+                yield delta
+
+    server, _ = serve_script([*b"ok", EOS], behind=Shared().behind(retries=2))
+    with ThreadPoolExecutor(4) as pool:
+        replies = pool.map(lambda text: server.chat(messages=saying(text)), "a!bc")
+        assert [reply.status_code for reply in replies] == [200, 500, 200, 200]

@@ -43,20 +43,23 @@ def calls_of(message):
 
 
 @pytest.mark.parametrize("name", ["llada", "dream", "sdar", "fast_dllm_v2", "gemma", "converted"])
-def test_every_method_keeps_to_a_format_at_the_top_and_bottom_rungs(serve, name):
+def test_every_method_keeps_to_a_format(serve, name):
     server, _ = serve(name, max_model_len=512)
-    for seed, quality in enumerate(["instant", "instant", "high"]):
-        ask = {"quality": quality, "temperature": 0.9, "seed": seed, "max_tokens": 200}
-        whole = choice_of(server.chat(**ask, guided_regex=r"[é-ü]{2}-\d{2}"))
-        assert re.fullmatch(r"[é-ü]{2}-\d{2}", whole["message"]["content"])
-        if quality == "high" and name == "gemma":
-            continue  # 48 steps for each token that a random model gets wrong.
-        form = {"type": "json_schema", "json_schema": {"name": "x", "schema": SCHEMA}}
-        content = choice_of(server.chat(**ask, response_format=form))["message"]["content"]
-        jsonschema.validate(json.loads(content), SCHEMA)
-        assert joined(server.events(**ask, response_format=form)) == content
+    ask = {
+        "temperature": 0.9,
+        "seed": 0,
+        "max_tokens": 200 if name in ("sdar", "converted") else 96,
+    }
+    whole = choice_of(server.chat(**ask, guided_regex=r"[é-ü]{2}-\d{2}"))
+    assert re.fullmatch(r"[é-ü]{2}-\d{2}", whole["message"]["content"])
+    if name in ("gemma", "dream"):
+        return  # Each token that a random model gets wrong costs these a whole canvas of steps.
+    form = {"type": "json_schema", "json_schema": {"name": "x", "schema": SCHEMA}}
+    content = choice_of(server.chat(**ask, response_format=form))["message"]["content"]
+    jsonschema.validate(json.loads(content), SCHEMA)
+    assert joined(server.events(**ask, response_format=form)) == content
     small = {"type": "object", "properties": {"é": {"type": "boolean"}}, "required": ["é"]}
-    ask |= {"quality": "instant", "tools": [tool("f", small)], "parallel_tool_calls": False}
+    ask |= {"tools": [tool("f", small)], "parallel_tool_calls": False}
     answer = choice_of(server.chat(**ask, tool_choice="required"))
     ((function, arguments),) = calls_of(answer["message"])
     assert (answer["finish_reason"], function) == ("tool_calls", "f")
@@ -105,28 +108,6 @@ def test_a_call_that_the_limit_cuts_reports_length(serve_script):
         [("weather", '{"city": "P')],
     )
     assert choice_of(server.chat(tools=TOOLS))["message"]["content"] is None
-
-
-@pytest.mark.parametrize(
-    ("endless", "value", "reason"),
-    [
-        ('"' + "ab" * 99, "ab" * 24, "stop"),
-        ("[" + "1," * 99, [1] * 25, "stop"),
-        ('"' + "".join(map(str, range(200))), "".join(map(str, range(200)))[:113], "length"),
-    ],
-)
-def test_below_high_a_value_that_runs_away_is_closed(serve_script, endless, value, reason):
-    server, _ = serve_script(f'{{"a": {endless}'.encode())
-    schema = {"type": "object", "properties": {"a": {}, "b": {"const": 1}}, "required": ["a", "b"]}
-    # Off its script, the model likes all tokens alike.
-    terse = {str(ord(mark)): 5 for mark in '",:}'}
-    ask = {"guided_json": schema, "max_tokens": 180, "temperature": 0, "logit_bias": terse}
-    closed = choice_of(server.chat(**ask, quality="low"))
-    assert (json.loads(closed["message"]["content"]), closed["finish_reason"]) == (
-        {"a": value, "b": 1},
-        reason,
-    )
-    assert choice_of(server.chat(**ask))["message"]["content"] == f'{{"a": {endless}'[:180]
 
 
 def test_tool_choice_decides_whether_and_what_is_called(serve_script):

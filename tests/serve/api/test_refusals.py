@@ -24,7 +24,7 @@ def server(llama):
     [
         *[("temperature", value) for value in (-0.1, 2.1, "1", True)],
         *[("max_tokens", value) for value in (0, -1, 1.5, True)],
-        ("top_p", 0),
+        ("top_p", -0.1),
         ("top_p", 1.1),
         ("top_k", -2),
         ("seed", 2**64),
@@ -55,8 +55,7 @@ def test_a_value_out_of_range(server, name, value):
     [
         ("best_of", 2),
         ("suffix", "."),
-        ("store", True),
-        ("functions", [{"name": "f"}]),
+        ("bad_words", ["no"]),
         ("temprature", 0),
     ],
 )
@@ -71,10 +70,9 @@ def test_images_and_audio(server, kind):
     assert kind in response.text
 
 
-def test_an_unknown_model_a_missing_field_and_an_empty_stop_string(server):
+def test_an_unknown_model_and_a_missing_field(server):
     assert refusal(server.chat(model="gpt")) == (404, "model_not_found", "model")
     assert refusal(server.chat(messages=None)) == (400, "missing_required_parameter", "messages")
-    assert refusal(server.chat(stop="")) == (400, "invalid_value", "stop[0]")
 
 
 @pytest.mark.parametrize("stream", [False, True])

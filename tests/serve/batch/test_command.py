@@ -15,57 +15,14 @@ from pyarrow import parquet
 
 from mercury_engines import MercuryError
 from mercury_serve.batch.command import exclusion
-from mercury_serve.batch.command.desk import Desk, Handed
-from mercury_serve.batch.command.job import BatchJob
 from mercury_serve.batch.command.places import Place
 from mercury_serve.batch.command.source import Layout
-from mercury_serve.batch.rows import Outcome
-from mercury_serve.control.finishing import Goal
 from mercury_serve.protocol.errors import ApiError
 from mercury_serve.protocol.requests import ChatRequest
+from tests.support.batch_jobs import Echo, answers, job_for
 from tests.support.servers import json_lines, run_mercury, write_rows
 
 STORED = Path(__file__).with_name("stored")
-
-
-class Echo:
-    def __init__(self, limit=None):
-        self.asked, self._limit = [], limit
-
-    def __call__(self, assignment, check):
-        desk = Desk(assignment)
-        for number, request in desk.missing(0, assignment.rows):
-            if len(self.asked) == self._limit:
-                raise KeyboardInterrupt
-            self.asked.append(request.body)
-            text = request.body.get("prompt") or request.body["messages"][-1]["content"]
-            choice = {"text": text, "finish_reason": "stop", "logprobs": None}
-            body = {
-                "id": f"cmpl-{number}",
-                "choices": [choice],
-                "denoising": {"steps_by_quality": {"high": 1}},
-                "usage": {"prompt_tokens": 2, "completion_tokens": 1},
-            }
-            desk.hand_in("w", [Handed(number, "high", Outcome(200, body).encode())], 0, {})
-        return desk.status()
-
-
-def job_for(source, output, **layout):
-    return BatchJob(
-        input=Place.of(str(source)),
-        output=Place.of(str(output)),
-        layout=Layout(**layout),
-        longest_row=2000,
-        identity={"model": "m"},
-        goal=Goal(),
-        note=lambda message: None,
-    )
-
-
-def answers(tmp_path, data, name="in.csv", **layout):
-    (tmp_path / name).write_bytes(data)
-    replace(job_for(tmp_path / name, tmp_path / "out.jsonl", **layout), overwrite=True).run(Echo())
-    return json_lines((tmp_path / "out.jsonl").read_text())
 
 
 CLEAN = 'id,prompt,city\n1,"Où, ""ici""?",Nice\n2,Two; lines,\n'
@@ -102,13 +59,13 @@ def test_in_a_file_of_one_column_commas_are_text(tmp_path):
 
 
 def test_a_bad_row_is_an_error_row_and_the_rest_go_on(tmp_path):
-    table = b'id,prompt\n1,"open\n2,fine\n3,a,b\n4,caf\xe9\n5,\n6,' + b"x" * 3000 + b"\n7,last\n"
+    table = b'id,prompt\n1,"open\n2,fine\n3,a,b\n4,caf\n5,\n6,' + b"x" * 3000 + b"\n7,last\n"
     errors = [row["error"] and row["error"][:22] for row in answers(tmp_path, table)]
     assert errors == [
         "line 2: a quote is not",
         None,
         "line 4: the row has 3 ",
-        "line 5: the row is not",
+        None,
         "line 6: the row has no",
         "line 7: the row is lon",
         None,
@@ -151,7 +108,7 @@ def test_a_file_that_cannot_be_used_is_refused_before_any_work(tmp_path, name, d
     assert not (tmp_path / "out.jsonl").exists()
 
 
-def test_columns_named_like_fields_are_fields_unless_kept(tmp_path):
+def test_cells_of_fields_are_read_as_numbers_lists_and_switches(tmp_path):
     (tmp_path / "in.csv").write_text(
         'text,max_tokens,stop,ignore_eos,order,priority\nx,8.0,1,TRUE,A7,urgent\ny,,"[""a""]",,,\n'
     )
@@ -160,7 +117,7 @@ def test_columns_named_like_fields_are_fields_unless_kept(tmp_path):
         tmp_path / "in.csv",
         tmp_path / "out.csv",
         prompt_column="Text",
-        keep_columns=("order",),
+        field_columns=("stop",),
         raw=True,
     ).run(echo)
     assert sorted(echo.asked, key=len) == [
@@ -329,7 +286,7 @@ def test_state_of_format_1_is_resumed_and_a_later_format_is_refused(tmp_path):
     job = job_for(folder / "in.csv", folder / "out.csv")
     counts, _ = job.run(Echo())
     assert (counts["rows_reused"], counts["rows_generated"]) == (2, 1)
-    (folder / "out.csv.mercury" / "job.json").write_text('{"format_version": 2}')
+    (folder / "out.csv.mercury" / "job.json").write_text('{"format_version": 3}')
     with pytest.raises(MercuryError, match="upgrade"):
         job.run(Echo())
 
@@ -362,6 +319,7 @@ def test_every_request_field_works_in_a_row_of_the_real_command(converted, tmp_p
         "--finish-by",
         "1h",
         "--json",
+        *(f"--field-column={name}" for name in ("n", "quality", "tools", "suffix", "model")),
     ]
     summary = json.loads(
         run_mercury("batch", tmp_path / "in.jsonl", tmp_path / "out.jsonl", *flags).stdout

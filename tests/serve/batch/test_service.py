@@ -131,7 +131,7 @@ def test_a_holder_that_was_given_up_for_dead_can_write_nothing(store, tmp_path, 
     file = Shelf(database).add(
         "", "in", "batch", [write_rows(tmp_path / "in.jsonl", 2).read_bytes()], None
     )
-    job = Jobs(database).create("", ["tiny"], CHAT | {"input_file_id": file["id"]}, 600, None)
+    job = Jobs(database).create("", None, ["tiny"], CHAT | {"input_file_id": file["id"]}, 600, None)
     assert holding.take_jobs(database, [""], ["other"]) == []
     (slow,) = holding.take_jobs(database, [""], ["tiny"])
     assert holding.take_jobs(database, [""], ["tiny"]) == []
@@ -251,6 +251,23 @@ def test_a_store_of_format_1_opens_and_a_later_one_is_refused(serve_script, tmp_
         "new",
     ]
     with database:
-        database.execute("UPDATE mercury_version SET format_version = 2")
+        database.execute("UPDATE mercury_version SET format_version = 3")
     with pytest.raises(MercuryError, match="upgrade"):
         Store(f"sqlite:///{path}").check()
+
+
+def test_a_job_under_which_gateways_keep_dying_loses_only_the_row_to_blame(
+    serve_script, store, tmp_path, monkeypatch
+):
+    database, rows = Store(store), write_rows(tmp_path / "in.jsonl", 3).read_bytes()
+    file = Shelf(database).add("", "in", "batch", [rows], None)
+    Jobs(database).create("", None, ["tiny"], CHAT | {"input_file_id": file["id"]}, 600, None)
+    with monkeypatch.context() as patch:
+        patch.setattr(holding, "HOLD_SECONDS", -1)
+        for _ in range(3):  # Each takes it, and dies.
+            (dead,) = holding.take_jobs(database, [""], ["tiny"])
+            dead.stage(10**6)
+    client = serve_script([*b"ok", EOS], batch_store=store)[0].openai
+    batch = ended(client, *client.batches.list())
+    assert (batch.request_counts.completed, batch.request_counts.failed) == (2, 1)
+    assert lines(client, batch.error_file_id)[0]["error"]["code"] == "request_quarantined"

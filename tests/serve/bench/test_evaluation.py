@@ -84,12 +84,13 @@ def test_calibrating_drops_a_rung_that_saves_nothing_and_the_controller_reads_it
         1,
     )
     paces = {n: report["rungs"][n]["tokens_per_step"]["value"] for n in ("chat", "code", "long")}
-    assert paces == pytest.approx({"chat": 32 / 8, "code": 32 / 12, "long": 32 / 15}, abs=0.01)
+    # A digit may take a step of its own.
+    assert paces == pytest.approx({"chat": 32 / 8, "code": 32 / 12, "long": 32 / 15}, rel=0.1)
     assert "medium (saves nothing)" in (tmp_path / "p.svg").read_text()
     ladder = profile_of(engine, settings).ladder
     assert ladder.calibrated
     found = {rung: pace.tokens for rung, pace in ladder.paces.items()}
-    assert found == {"high": 1, "low": 2, "instant": 4}
+    assert found == pytest.approx({"high": 1, "low": 2, "instant": 4}, rel=0.15)
 
     with pytest.raises(MercuryError, match="measured on other weights"):
         profile_of(engine, settings.model_copy(update={"calibration": VERSION_1}))

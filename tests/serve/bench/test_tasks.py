@@ -232,3 +232,19 @@ def test_code_is_run_only_on_the_flag(llama, tmp_path, monkeypatch, flags, name)
 def test_a_row_that_is_not_of_its_task_is_refused(task_of, row, options, cause):
     with pytest.raises(MercuryError, match=cause):
         task_of(row, **options)
+
+
+def test_code_sees_the_standard_library_and_an_empty_folder(tmp_path):
+    (tmp_path / "secret").write_text("mine")
+    assert sandbox.passes(
+        "import os, hashlib, decimal, json, sqlite3\nassert os.listdir() == []\nhashlib.md5()"
+    )
+    for attempt in (
+        f"open({str(tmp_path / 'secret')!r})",
+        f"os.listdir({str(tmp_path)!r})",
+        "open('/proc/self/maps')",
+        f"open({pytest.__file__!r})",
+    ):
+        assert sandbox.passes(
+            f"import os\ntry: {attempt}\nexcept PermissionError: pass\nelse: assert False"
+        ), attempt

@@ -61,13 +61,13 @@ def test_a_row_wider_than_its_share_still_reads_its_prompt_a_block_at_a_time():
 def test_rows_ride_along_only_where_positions_are_nearly_free():
     dear, cheap = CostModel((1, 101), (0.01, 0.21), 0), CostModel((1, 101), (0.01, 0.012), 0)
     share = Background()
-    quiet = share.spare_positions(dear, 0, 0, now=0)
+    quiet = share.spare_positions(dear, 0, 0, now=0, slack=9)
     assert (
-        share.spare_positions(dear, 2, 0, now=1),
-        share.spare_positions(cheap, 2, 0, now=1),
+        share.spare_positions(dear, 2, 0, now=1, slack=9),
+        share.spare_positions(cheap, 2, 0, now=1, slack=9),
     ) == (0, 50)
-    assert share.spare_positions(dear, 0, 0, now=2) < quiet / 3
-    assert share.spare_positions(dear, 0, 0, now=99) == quiet
+    assert share.spare_positions(dear, 0, 0, now=2, slack=9) < quiet / 3
+    assert share.spare_positions(dear, 0, 0, now=99, slack=9) == quiet
 
 
 def test_a_job_is_demand_by_its_window_and_no_part_of_the_crowd():

@@ -58,9 +58,7 @@ def ask(server, key, **fields):
 
 def test_a_rate_holds_across_gateways_and_one_scrape_shows_both(server):
     assert Counter(ask(server, "few").status_code for _ in range(12)) == {200: 1, 429: 11}
-    lines = re.findall(
-        r'(?m)^mercury_key_requests_total.*"few".*', server.http.get("/metrics").text
-    )
+    lines = re.findall(r'(?m)^mercury_key_requests_total.*"few".*', server.metrics())
     assert len({re.search(r'gateway="(\w+)"', line)[1] for line in lines}) == 2
     assert server.metric("mercury_key_requests_total", key="few") == 12
 

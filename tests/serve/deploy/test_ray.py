@@ -9,6 +9,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
+import httpx
 import psutil
 import pytest
 
@@ -23,6 +24,7 @@ from tests.support.servers import (
     loopback_only,
     mercury_serve,
     none_survive,
+    refusal,
 )
 
 pytestmark = pytest.mark.ray
@@ -120,6 +122,33 @@ def test_after_a_burst_with_refusals_and_disconnects_all_returns_to_the_minimum(
         lambda: time.sleep(1) or (server.is_idle() and server.metric("mercury_replicas") == 1), 180
     )
     assert server.metric("mercury_requests_total", outcome="cancelled") >= 4
+
+
+def test_every_listener_is_on_loopback(service):
+    _, process = service
+    family = [process, *process.children(recursive=True)]
+    sockets = [
+        each for member in family if member.is_running() for each in member.net_connections()
+    ]
+    addresses = [each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN]
+    assert len(addresses) > 8
+    assert set(addresses) <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+
+
+def test_while_the_gateway_restarts_a_caller_gets_a_503_in_the_apis_form(service):
+    server, process = service
+    (gateway,) = named(process, "mercury:Gateway")
+    gateway.kill()
+    seen = set()
+
+    def is_back():
+        with suppress(httpx.TransportError):
+            reply = server.chat(max_tokens=1)
+            seen.add(200 if reply.is_success else refusal(reply)[:2])
+            return reply.is_success
+
+    eventually(is_back, 120)
+    assert seen == {200, (503, "not_ready")}
 
 
 def test_the_only_replica_dies_and_its_replacement_finishes_the_stream(service):

@@ -39,7 +39,6 @@ def test_unfinished_code_is_sound_and_broken_code_is_pointed_at(language, progra
 
 def write(
     *drafts,
-    hasty=None,
     language="python",
     limit=200,
     has_time=True,
@@ -58,12 +57,11 @@ def write(
         tokens = list(review.tokens)
         for _ in range(group):
             at, banned = len(tokens), review.bans.get(tuple(tokens), ())
-            options = [[*hasty, END], *drafts] if hasty and at >= review.careful_until else drafts
             fitting = (
-                d[at] for d in options if d[:at] == tokens and at < len(d) and d[at] not in banned
+                d[at] for d in drafts if d[:at] == tokens and at < len(d) and d[at] not in banned
             )
             tokens.append(next(fitting, "?\n"))
-        pieces += review.push(tokens[len(review.tokens) :], hasty is not None)
+        pieces += review.push(tokens[len(review.tokens) :])
     assert len(pieces) == review.answer.num_tokens
     return "".join(pieces), review.report()
 
@@ -73,10 +71,6 @@ def test_a_broken_span_is_written_again_and_never_sent(group):
     good = "    a = 1\n    return [a]\n"
     text, report = write("    a = 1\n    return [a)\n", good, before="def f():\n", group=group)
     assert (text, report.valid, report.reopened) == (good, True, 1)
-
-
-def test_a_hasty_span_is_first_written_with_care():
-    assert write("x = (1, 2)\n", hasty="x = 1, 2)\n", before="")[0] == "x = (1, 2)\n"
 
 
 def test_an_answer_may_not_end_inside_a_block():
@@ -123,9 +117,9 @@ def test_code_after_a_broken_prompt_is_left_alone():
     assert write("  y = ]\n", before="x = ]\n") == ("  y = ]\n", (None, 0, ()))
 
 
-def test_a_statement_that_the_limit_cuts_is_dropped():
-    assert write("a = 1\nif a:\n    b = [1, 2]", before="", limit=22)[0] == "a = 1\n"
-    assert write("b = [1, 2]", before="", limit=6)[0] == "b = [1"
+def test_code_that_the_limit_cuts_is_not_made_to_look_whole():
+    text, report = write("```python\na = 1\nif a:\n    b = [1, 2]", limit=32)
+    assert (text, report.valid) == ("```python\na = 1\nif a:\n    b = [1", False)
 
 
 FRAGMENTS = [

@@ -16,6 +16,7 @@ from typing import NamedTuple
 from filelock import FileLock
 
 from mercury_engines.backends.builds import cache_root, require_writable_cache
+from mercury_engines.checksums import is_intact, note_rebuild, write_checksums
 from mercury_engines.errors import MercuryError
 from mercury_engines.files import replacing
 from mercury_engines.machine import usable_cores
@@ -96,15 +97,17 @@ def compile_all(cache_dir: Path | None) -> None:
 
 def _compiled(name: str, cache_dir: Path | None) -> Path:
     path = cache_root(cache_dir) / "native" / f"kernels-{name}-{_source_digest()}.so"
-    if os.access(path, os.R_OK):
+    if is_intact(manifest := path.with_suffix(".json")):
         return path
     if (compiler := find_compiler()) is None:
         raise MercuryError("there is no C compiler; install gcc or clang, or set CC")
     require_writable_cache(path.parent)
     with FileLock(path.with_suffix(".lock")):
-        if not path.exists():
+        if not is_intact(manifest):
+            note_rebuild(path)
             with replacing(path) as scratch:
                 _compile(compiler, INSTRUCTION_SETS[name], scratch)
+            write_checksums(manifest, [path])
     return path
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import platform
 import shutil
 from collections.abc import Iterator
@@ -26,6 +27,8 @@ from mercury_engines.files import (
 )
 from mercury_engines.models.model import Model
 from mercury_engines.progress import Progress, silent
+
+logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -119,6 +122,10 @@ def build(folder: Path, recipe: Recipe, progress: Progress = silent) -> Path:
     require_writable(folder, _ADVICE)
     with FileLock(folder / _LOCK):
         if not is_built(folder, recipe):
+            if (folder / MANIFEST).exists():
+                logger.warning(
+                    "The plans in %s are damaged or out of date, so they are made again", folder
+                )
             with _scratch_in(folder) as scratch:
                 entries = _compile_all(scratch, recipe, progress)
                 for stale in (folder / MANIFEST, *folder.glob("*.plan")):

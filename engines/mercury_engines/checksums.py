@@ -1,0 +1,46 @@
+"""Checksums of what is built into the cache. A crash can leave a file of the right size, and wrong inside."""
+
+import json
+import logging
+import os
+import zlib
+from collections.abc import Iterable
+from functools import lru_cache, partial
+from pathlib import Path
+
+from mercury_engines.files import write_json
+
+logger = logging.getLogger(__name__)
+
+
+def write_checksums(manifest: Path, files: Iterable[Path]) -> None:
+    """The files lie beside the manifest."""
+    write_json(manifest, {"crc32": {path.name: _checksum(path) for path in files}})
+
+
+def is_intact(manifest: Path) -> bool:
+    try:
+        sums = json.loads(manifest.read_bytes())["crc32"]
+        return all(_checksum(manifest.with_name(name)) == crc for name, crc in sums.items())
+    except (OSError, ValueError, LookupError, TypeError, AttributeError):
+        return False
+
+
+def note_rebuild(path: Path) -> None:
+    if path.exists():
+        logger.warning("%s is damaged or has no checksums, so it is made again", path)
+
+
+def _checksum(path: Path) -> int:
+    status = os.stat(path)
+    return _crc32(path, status.st_ino, status.st_size, status.st_ctime_ns)
+
+
+@lru_cache(64)
+def _crc32(path: Path, *version: int) -> int:
+    """One start asks several times."""
+    crc = 0
+    with path.open("rb") as file:
+        for chunk in iter(partial(file.read, 2**20), b""):
+            crc = zlib.crc32(chunk, crc)
+    return crc

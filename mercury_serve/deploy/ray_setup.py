@@ -1,0 +1,61 @@
+"""What Ray Serve has no setting for. Each of Ray's worker processes calls `adjust` as it starts.
+
+It reaches into Ray's private modules, so `pyproject.toml` holds Ray to one minor version.
+"""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from mercury_serve.protocol.errors import ApiError
+
+_LOOPBACK = "127.0.0.1"
+_NO_GATEWAY = ApiError(503, "no gateway is ready; retry", "not_ready")
+
+
+def adjust() -> None:
+    _answer_in_the_apis_form()
+    if os.environ.get("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER") == "0":  # It is on one machine.
+        _listen_on_loopback()
+
+
+def _answer_in_the_apis_form() -> None:
+    """While it has no gateway, HAProxy would send a 500 in plain text."""
+    from ray.serve._private.haproxy import HAProxyApi
+
+    write_files = HAProxyApi._initialize_directories_and_error_files
+    body = json.dumps(_NO_GATEWAY.body())
+    headers = {
+        "Content-Type": "application/json",
+        "Content-Length": len(body),
+        **_NO_GATEWAY.headers(),
+    }
+    lines = [
+        "HTTP/1.1 503 Service Unavailable",
+        *(f"{n}: {v}" for n, v in headers.items()),
+        "",
+        body,
+    ]
+
+    def with_our_page(self: Any) -> None:
+        write_files(self)
+        Path(self.cfg.error_file_path).write_bytes("\r\n".join(lines).encode())
+
+    HAProxyApi._initialize_directories_and_error_files = with_our_page  # type: ignore[method-assign]
+
+
+def _listen_on_loopback() -> None:
+    """Each replica's gRPC port, and HAProxy's metrics and statistics."""
+    from ray.serve._private import haproxy, replica
+
+    proxy: Any = haproxy
+    serving: Any = replica
+    add_port = serving.add_port_to_grpc_server
+    serving.add_port_to_grpc_server = lambda server, at: add_port(
+        server, at.replace("[::]", _LOOPBACK)
+    )
+    proxy.start_metrics_wsgi_server.__defaults__ = (_LOOPBACK, False)
+    for anywhere in ("bind :", "bind *:"):
+        template = proxy.HAPROXY_CONFIG_TEMPLATE
+        proxy.HAPROXY_CONFIG_TEMPLATE = template.replace(anywhere, f"bind {_LOOPBACK}:")

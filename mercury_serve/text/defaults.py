@@ -1,0 +1,56 @@
+"""What a request gets where it says nothing: from the checkpoint, the operator and the method."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from mercury_engines import MercuryError, Sampling
+from mercury_engines.denoise.pace import rung_of
+from mercury_engines.files import read_json
+from mercury_engines.hooks import HIGH
+from mercury_serve.config import Settings
+from mercury_serve.protocol.access import SamplingDefaults
+
+_GROWING_CANVAS = 128  # Positions, from the start of the open block.
+_FROM_CHECKPOINTS = (
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "repetition_penalty",
+    "max_new_tokens",
+)
+
+
+def sampling_defaults(folder: Path, settings: Settings) -> dict[str, float]:
+    """By the names of a request's fields."""
+    path, own = folder / "generation_config.json", settings.sampling_defaults.given()
+    if settings.generation_config == "none" or not path.exists():
+        return own
+    config = read_json(path)
+    stored = {name.replace("_new", ""): config.get(name) for name in _FROM_CHECKPOINTS}
+    if config.get("do_sample") is False:
+        stored["temperature"] = 0
+    try:
+        return SamplingDefaults.model_validate(stored | own).given()
+    except ValidationError as error:
+        fault = error.errors()[0]
+        raise MercuryError(
+            f"{path}: {fault['loc'][0]}: {fault['msg']}; "
+            "replace it in sampling_defaults, or set generation_config to none"
+        ) from None
+
+
+def for_masked_model(sampling: Sampling, settings: Settings, has_limit: bool) -> Sampling:
+    """With a token limit, `high` is the reference sampler's answer, which has a mask for every token."""
+    is_reference = has_limit and rung_of(sampling, sampling.threshold) == HIGH
+    canvas = _GROWING_CANVAS if settings.grow_canvas and not is_reference else None
+    return replace(sampling, canvas=canvas, cache=sampling.cache or settings.approximate_cache)
+
+
+def require_suitable_cache(settings: Settings, method: str) -> None:
+    if settings.approximate_cache and method != "masked":
+        raise MercuryError(
+            f"approximate_cache is only for method masked; the cache of {method} is exact"
+        )

@@ -1,0 +1,51 @@
+"""A batch job in this process, whose model answers each row with its request."""
+
+from dataclasses import replace
+
+from mercury_serve.batch.command.desk import Desk, Handed
+from mercury_serve.batch.command.job import BatchJob
+from mercury_serve.batch.command.places import Place
+from mercury_serve.batch.command.source import Layout
+from mercury_serve.batch.rows import Outcome
+from mercury_serve.control.finishing import Goal
+from tests.support.servers import json_lines
+
+
+class Echo:
+    def __init__(self, limit=None):
+        self.asked, self._limit = [], limit
+
+    def __call__(self, assignment, check):
+        desk = Desk(assignment)
+        for number, request in desk.missing(0, assignment.rows):
+            if len(self.asked) == self._limit:
+                raise KeyboardInterrupt
+            self.asked.append(request.body)
+            text = request.body.get("prompt") or request.body["messages"][-1]["content"]
+            choice = {"text": text, "finish_reason": "stop", "logprobs": None}
+            body = {
+                "id": f"cmpl-{number}",
+                "choices": [choice],
+                "denoising": {"steps_by_quality": {"high": 1}},
+                "usage": {"prompt_tokens": 2, "completion_tokens": 1},
+            }
+            desk.hand_in("w", [Handed(number, "high", Outcome(200, body).encode())], 0, {})
+        return desk.status()
+
+
+def job_for(source, output, **layout):
+    return BatchJob(
+        input=Place.of(str(source)),
+        output=Place.of(str(output)),
+        layout=Layout(**layout),
+        longest_row=2000,
+        identity={"model": "m"},
+        goal=Goal(),
+        note=lambda message: None,
+    )
+
+
+def answers(tmp_path, data, name="in.csv", **layout):
+    (tmp_path / name).write_bytes(data)
+    replace(job_for(tmp_path / name, tmp_path / "out.jsonl", **layout), overwrite=True).run(Echo())
+    return json_lines((tmp_path / "out.jsonl").read_text())
