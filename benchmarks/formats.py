@@ -104,7 +104,6 @@ class Benchmark:
             reply, _ = await self.ask(
                 ChatRequest,
                 messages=self.question(number),
-                quality="instant",
                 temperature=0.9,
                 seed=number,
                 max_tokens=512,
@@ -186,7 +185,7 @@ class Benchmark:
                 await self.ask(kind, **fields, max_tokens=1)  # Neither pays for the prompt.
                 for checks in ({}, {"code_language": "python"}):
                     reply, seconds = await self.ask(
-                        kind, **fields, **checks, quality="instant", temperature=0, max_tokens=256
+                        kind, **fields, **checks, temperature=0, max_tokens=256
                     )
                     (choice,) = reply["choices"]
                     code = (

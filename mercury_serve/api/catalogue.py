@@ -5,13 +5,12 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from mercury_engines import RequestError
 from mercury_serve.answers.served import Models, Served
 from mercury_serve.config import Settings
 from mercury_serve.protocol.access import Key
 from mercury_serve.protocol.errors import unknown_model
 from mercury_serve.protocol.tokenizing import DetokenizeRequest, TokenizeRequest
-from mercury_serve.text.model_text import ModelText
+from mercury_serve.text.tokenizer import too_long
 
 _FEATURES = ("tools", "json_mode", "structured_outputs", "logprobs", "diffusing", "code_checks")
 _SAMPLING = (
@@ -76,11 +75,6 @@ class Catalogue:
 
     def tokenize(self, request: TokenizeRequest, key: Key | None) -> dict[str, Any]:
         text = self.require(request.model, key).text
-        written = [part for message in request.messages or () for part in message.texts]
-        written += [request.prompt or "", *map(str, request.chat_template_kwargs.values())]
-        written += [tool.model_dump_json() for tool in request.tools]
-        if text.tokenizer.exceeds(written, text.most_tokens):
-            raise _too_long(text, "messages" if request.messages else "prompt")
         if request.messages:
             ids = text.tokenizer.encode_chat(
                 request.messages,
@@ -88,8 +82,10 @@ class Catalogue:
                 request.chat_template_kwargs,
                 add_generation_prompt=request.add_generation_prompt,
                 continue_final_message=request.continue_final_message,
+                most_tokens=text.most_tokens,
             )
         else:
+            text.tokenizer.require_within(request.prompt or "", text.most_tokens, "prompt")
             ids = text.tokenizer.encode_text(request.prompt or "", request.add_special_tokens)
         return {
             "count": len(ids),
@@ -101,13 +97,6 @@ class Catalogue:
     def detokenize(self, request: DetokenizeRequest, key: Key | None) -> dict[str, Any]:
         text = self.require(request.model, key).text
         if len(request.tokens) > text.most_tokens:
-            raise _too_long(text, "tokens")
+            raise too_long(text.most_tokens, "tokens")
         text.limits.check_ids(request.tokens, "tokens")
         return {"prompt": text.tokenizer.decode(request.tokens, with_control=True)}
-
-
-def _too_long(text: ModelText, param: str) -> RequestError:
-    message = (
-        f"this model takes at most {text.most_tokens} tokens in one call; send the text in parts"
-    )
-    return RequestError(message, param, "context_length_exceeded")

@@ -39,9 +39,14 @@ class TextRoutes:
     ledger: Ledger
     traffic: Traffic
     metrics: Metrics
-    # Large bodies queue for threads of their own, where a flood of schemas delays no small one.
+    # Large bodies queue for threads of their own, where a flood of them delays no small one.
     _heavy: ThreadPoolExecutor = field(
         default_factory=lambda: ThreadPoolExecutor(2, "large-bodies")
+    )
+
+    # Likewise those with a grammar, which may take seconds to compile however small it is.
+    _compiling: ThreadPoolExecutor = field(
+        default_factory=lambda: ThreadPoolExecutor(4, "grammars")
     )
 
     def add_to(self, app: FastAPI) -> None:
@@ -94,8 +99,9 @@ class TextRoutes:
 
     async def _with_body(self, request: Request, kind: type[B], use: Callable[[B], T]) -> T:
         """Parses the body and uses it, both off the event loop."""
+        run = asyncio.get_running_loop().run_in_executor
         data = await read_body(request, self.catalogue.settings.max_body_bytes)
         threads = self._heavy if len(data) > _LARGE_BODY else None
-        return await asyncio.get_running_loop().run_in_executor(
-            threads, lambda: use(kind.parse(parse_json(data)))
-        )
+        body = await run(threads, lambda: kind.parse(parse_json(data)))
+        is_shaped = isinstance(body, GenerationRequest) and body.has_grammar
+        return await run(threads or (self._compiling if is_shaped else None), use, body)

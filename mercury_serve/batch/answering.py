@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -21,6 +22,9 @@ from mercury_serve.protocol.requests import ROUTES, GenerationRequest
 logger = logging.getLogger(__name__)
 
 _ABOUT_STREAMS = ("stream", "stream_options", "diffusing")
+_PLANNING = ThreadPoolExecutor(
+    2, "batch-rows"
+)  # Their own, so that no live request waits for rows.
 _TRIES = 3
 _FIRST_PAUSE_SECONDS = 0.5
 
@@ -66,7 +70,11 @@ async def answer(
     tries = 0
     while True:
         try:
-            return await _once(*await asyncio.to_thread(lay_out), adjust, allowance)
+            return await _once(
+                *await asyncio.get_running_loop().run_in_executor(_PLANNING, lay_out),
+                adjust,
+                allowance,
+            )
         except RequestError as error:
             return Outcome.of(ApiError.of(error))
         except ApiError as error:

@@ -22,6 +22,7 @@ _PREFILL_MEMORY_SECONDS = 2.0
 _MOST_PREFILL_SHARE = 0.8
 _IDLE_ALLOWANCE = 2.0
 _ANY_WIDTH = 2**20
+_TOKENS_FOR_PATIENCE = 4
 _WARY, _SLACK_MARGIN = 0.9, 1.3  # Slack is what a long answer would leave, with this to spare.
 _QUERIES_A_KEY_READ = 3  # An estimate: scoring a key so often costs as much as reading it.
 _PAUSED = Decision(0, paused=True)
@@ -91,7 +92,9 @@ class Controller:
             return math.inf
         keys = (ticket.prompt_tokens - ticket.unread) / _QUERIES_A_KEY_READ
         slack = self._slack(ticket.priority)
-        return max(1.0, slack / (cost.seconds_per_position + keys * cost.seconds_per_key))
+        # So that it ends, however long deadlines leave nothing.
+        least = 1 + _TOKENS_FOR_PATIENCE * (self._clock() - ticket.arrived) / PATIENCE_SECONDS
+        return max(least, slack / (cost.seconds_per_position + keys * cost.seconds_per_key))
 
     def count(self, ticket: Ticket) -> None:
         """Add a request to the demand, whether or not it is taken."""

@@ -21,7 +21,7 @@ def adjust() -> None:
 
 
 def _answer_in_the_apis_form() -> None:
-    """While it has no gateway, HAProxy would send a 500 in plain text."""
+    """When it loses a gateway, HAProxy would send a 500 in plain text."""
     from ray.serve._private.haproxy import HAProxyApi
 
     write_files = HAProxyApi._initialize_directories_and_error_files

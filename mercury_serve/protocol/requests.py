@@ -183,6 +183,10 @@ class GenerationRequest(Body):
     def token_limit(self) -> int | None:
         return self.max_completion_tokens or self.max_tokens
 
+    @property
+    def has_grammar(self) -> bool:
+        return self.format() is not None or (isinstance(self, ChatRequest) and bool(self.tools))
+
     def format(self) -> Format | None:
         given = [
             *(self.response_format.formats() if self.response_format else ()),

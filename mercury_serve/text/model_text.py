@@ -50,5 +50,5 @@ class ModelText:
 
     @property
     def most_tokens(self) -> int:
-        """Of a text that is only tokenised or will be truncated, and so need not fit the context."""
+        """Of any text that is tokenised. One that is only counted, or truncated, need not fit the context."""
         return max(_FEWEST_TOKENISED, _CONTEXTS_TOKENISED * self.limits.max_model_len)

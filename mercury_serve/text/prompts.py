@@ -89,6 +89,7 @@ def _chat(request: ChatRequest, model: ModelText) -> Prompt:
             request.template_options,
             add_generation_prompt=request.add_generation_prompt,
             continue_final_message=request.continue_final_message,
+            most_tokens=model.most_tokens,
         )
 
     messages = _with_verbosity(request)
@@ -103,15 +104,14 @@ def _chat(request: ChatRequest, model: ModelText) -> Prompt:
             ]
 
         def fits(cut: int) -> bool:
-            return (
-                not tokenizer.exceeds(texts_of(kept(cut)), budget)
-                and len(encode(kept(cut))) <= budget
-            )
+            try:
+                return len(encode(kept(cut))) <= budget
+            except RequestError as error:
+                if error.code != "context_length_exceeded":
+                    raise
+                return False
 
         messages = kept(0 if fits(0) else cuts[bisect_left(cuts, True, hi=len(cuts) - 1, key=fits)])
-    _refuse_hopeless(
-        model, texts_of(messages), "messages", request.truncate_prompt_tokens is not None
-    )
     ids = encode(messages)
     end = tokenizer.decode(ids[-16:]).rstrip()
     may_think = THOUGHT.open in tokenizer.tag_ids and not end.endswith(THOUGHT.close)
@@ -143,7 +143,7 @@ def _completion(request: CompletionRequest, model: ModelText, given: str | list[
         if len(given) > model.most_tokens:
             model.limits.check(given, None)
     text = given if isinstance(given, str) else tokenizer.decode(given)
-    _refuse_hopeless(model, [text, suffix], "prompt", request.truncate_prompt_tokens is not None)
+    tokenizer.require_within(text + suffix, model.most_tokens, "prompt")
 
     fim = FimTokens.among(tokenizer.added_ids) if suffix and not model.fills_in_place else None
     is_code = suffix or request.code_language or isinstance(request, FimRequest)
@@ -172,7 +172,7 @@ def _completion(request: CompletionRequest, model: ModelText, given: str | list[
 def _edit(request: EditRequest, model: ModelText) -> Prompt:
     """The answer's opening fence is written for the model, which then has only code to give."""
     (message,), tokenizer = request.messages, model.tokenizer
-    _refuse_hopeless(model, [message.content], "messages")
+    tokenizer.require_within(message.content, model.most_tokens, "messages")
     edit = Edit.parse(message)
     if tokenizer.has_template:
         asking = [Message(role="user", content=edit.instruction())]
@@ -182,21 +182,3 @@ def _edit(request: EditRequest, model: ModelText) -> Prompt:
     ids += tokenizer.encode_text(f"{FENCE}\n", False)
     after = f"\n{edit.after}" if edit.after else ""
     return Prompt(ids, [message.content], before=edit.before, after=after, stop=(f"\n{FENCE}",))
-
-
-def _refuse_hopeless(
-    model: ModelText, texts: Sequence[str], param: str, truncates: bool = False
-) -> None:
-    """Spares tokenising megabytes that could never fit."""
-    context = model.limits.max_model_len
-    if model.tokenizer.exceeds(texts, model.most_tokens if truncates else context):
-        cause = (
-            f"one to truncate may have {model.most_tokens}"
-            if truncates
-            else "the prompt is far longer"
-        )
-        raise RequestError(
-            f"this model's context holds {context} tokens, and {cause}",
-            param,
-            "context_length_exceeded",
-        )

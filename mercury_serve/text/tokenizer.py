@@ -105,14 +105,14 @@ class Tokenizer:
     def names(self, ids: Sequence[int]) -> list[str | None]:
         return [self._trusting.id_to_token(token) for token in ids]
 
-    def exceeds(self, texts: Sequence[str], most_tokens: int) -> bool:
-        """True only if they surely do. It costs no more than tokenising about that many."""
-        text = "".join(texts)
+    def require_within(self, text: str, most_tokens: int, param: str) -> None:
+        """Refuses text that surely has more tokens, at the cost of tokenising only about that many."""
         if len(text) <= max(most_tokens // _BYTES_A_CHARACTER, _SLICE):
-            return False
+            return
         starts = range(0, len(text), _SLICE)
         counts = (len(_encode(self._trusting, text[at : at + _SLICE])) - _SEAM for at in starts)
-        return any(total > most_tokens for total in accumulate(counts))
+        if any(total > most_tokens for total in accumulate(counts)):
+            raise too_long(most_tokens, param)
 
     def encode_text(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """The literal tokenizer is a second copy, so it is made only for text that spells a control token."""
@@ -137,6 +137,7 @@ class Tokenizer:
         *,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
+        most_tokens: int | None = None,
     ) -> list[int]:
         template = self._template
         if template is None:
@@ -148,15 +149,14 @@ class Tokenizer:
         offered = disguise.hide([tool.model_dump(exclude_none=True) for tool in tools])
         if uses_tools and not template.has_tools:
             turns, offered = in_plain_turns(turns, offered, template.has_system), []
-        if continue_final_message:  # All that the template writes after it is cut off.
-            turns[-1] = {**turns[-1], "content": turns[-1]["content"] + (end := uuid.uuid4().hex)}
-            rendered = template.render(turns, offered, disguise.hide(options), False).partition(
-                end
-            )[0]
-        else:
-            rendered = template.render(
-                turns, offered, disguise.hide(options), add_generation_prompt
-            )
+        end = uuid.uuid4().hex if continue_final_message else ""
+        if end:  # All that the template writes after it is cut off.
+            turns[-1] = {**turns[-1], "content": turns[-1]["content"] + end}
+        opens_answer = add_generation_prompt and not end
+        rendered = template.render(turns, offered, disguise.hide(options), opens_answer)
+        rendered = rendered.partition(end)[0] if end else rendered
+        if most_tokens:
+            self.require_within(rendered, most_tokens, "messages")
         if not disguise.is_in(rendered):
             return _encode(self._trusting, rendered)
         ids: list[int] = []
@@ -173,6 +173,11 @@ class Tokenizer:
         shown = [token for token in ids if with_control or token not in self._unshown]
         text: str = self._trusting.decode(shown, skip_special_tokens=False)
         return text
+
+
+def too_long(most_tokens: int, param: str) -> RequestError:
+    message = f"{param} is far longer than this model's context; a text may have {most_tokens} tokens at most"
+    return RequestError(message, param, "context_length_exceeded")
 
 
 def _encode(

@@ -44,9 +44,10 @@ def stand_in_vocabulary(vocab_size: int, control_ids: Collection[int]) -> Tokeni
     """For dummy weights that come with only a config: a token for each byte, and filler words."""
     free = [index for index in range(vocab_size) if index not in control_ids]
     symbols = sorted(pre_tokenizers.ByteLevel.alphabet())
-    vocabulary = dict(
-        zip([*symbols, *(f"Ġt{index}" for index in free[len(symbols) :])], free, strict=False)
-    )
+    # The words have no digits: numbers are always decoded exactly, so no rung would be faster.
+    letters = str.maketrans("0123456789", "abcdefghij")
+    words = (f"Ġt{index}".translate(letters) for index in free[len(symbols) :])
+    vocabulary = dict(zip([*symbols, *words], free, strict=False))
     return _byte_level(models.BPE(vocabulary, []))
 
 

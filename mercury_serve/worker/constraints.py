@@ -107,6 +107,12 @@ class ThinkingBudget(Constraint):
             return super().allows(token)
         return self._inner is None or self._inner.allows(token)
 
+    def forced(self, drafts: Sequence[int] = ()) -> Sequence[int]:
+        return self._inner.forced(drafts) if self._inner else ()
+
+    def mask_after(self, drafts: Sequence[int]) -> Tensor | None:
+        return self._inner.mask_after(drafts) if self._inner else None
+
     def accept(self, token: int) -> None:
         self._tokens.append(token)
         if self._inner:

@@ -183,13 +183,13 @@ class Scheduler:
                 if sequence.expected_backlog is None:
                     sequence.expected_backlog = len(sequence.tokens) - self.num_reusable(sequence)
                 backlogs[sequence] = sequence.expected_backlog
-        shares, most = {}, min(backlogs[long] - 1, len(long.tokens) // 2)
+        has_room, shares, most = True, {}, min(backlogs[long] - 1, len(long.tokens) // 2)
         for sequence in sorted(backlogs, key=backlogs.__getitem__):
             if not budget or backlogs[sequence] > most:
                 break
-            if sequence.request.priority <= long.request.priority:
-                if sequence not in self.running and not self._start(sequence):
-                    break
+            if sequence.request.priority > long.request.priority:
+                continue
+            if sequence in self.running or (has_room := has_room and self._start(sequence)):
                 shares[sequence] = min(budget, backlogs[sequence])
                 budget -= shares[sequence]
         return shares

@@ -58,7 +58,8 @@ def test_the_body_comes_before_the_header_and_that_before_the_default(serve_scri
 @pytest.mark.parametrize(
     ("fields", "lowest"),
     [
-        ({}, "low"),
+        ({}, "high"),
+        ({"min_quality": "low"}, "low"),
         ({"min_quality": "instant"}, "instant"),
         ({"min_quality": "high"}, "high"),
         ({"quality": "instant"}, "instant"),

@@ -135,20 +135,16 @@ def test_every_listener_is_on_loopback(service):
     assert set(addresses) <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
 
 
-def test_while_the_gateway_restarts_a_caller_gets_a_503_in_the_apis_form(service):
+def test_a_caller_whose_gateway_dies_gets_a_503_in_the_apis_form_and_its_retry_is_answered(service):
     server, process = service
     (gateway,) = named(process, "mercury:Gateway")
-    gateway.kill()
-    seen = set()
-
-    def is_back():
-        with suppress(httpx.TransportError):
-            reply = server.chat(max_tokens=1)
-            seen.add(200 if reply.is_success else refusal(reply)[:2])
-            return reply.is_success
-
-    eventually(is_back, 120)
-    assert seen == {200, (503, "not_ready")}
+    with ThreadPoolExecutor(1) as pool:
+        in_flight = pool.submit(server.chat, max_tokens=2500, **ENDLESS)
+        eventually(lambda: server.metric("mercury_sequences_running") == 1)
+        gateway.kill()
+        assert refusal(in_flight.result())[:2] == (503, "not_ready")
+    eventually(lambda: server.chat(max_tokens=1).is_success, 120)
+    eventually(server.is_idle)
 
 
 def test_the_only_replica_dies_and_its_replacement_finishes_the_stream(service):
