@@ -13,7 +13,9 @@ from mercury_serve.bench.client import Client, ServerError
 from mercury_serve.bench.traces import Arrival
 from mercury_serve.text.datasets import Row
 
-_PLAIN_IDS = range(32, 127)  # In the vocabularies that we know, none is a control token.
+# In the vocabularies that we know, none is a control token. Nor is one a digit or a backtick, after
+# which an answer would be taken for a number or code, and held at `high`.
+_PLAIN_IDS = range(100, 127)
 
 
 @dataclass

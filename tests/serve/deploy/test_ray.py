@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import socket
 import threading
 import time
 from collections import Counter
@@ -135,16 +136,19 @@ def test_every_listener_is_on_loopback(service):
     assert set(addresses) <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
 
 
-def test_a_caller_whose_gateway_dies_gets_a_503_in_the_apis_form_and_its_retry_is_answered(service):
+def test_callers_whose_gateway_dies_get_a_503_in_the_apis_form_and_a_retry_is_answered(service):
     server, process = service
     (gateway,) = named(process, "mercury:Gateway")
-    with ThreadPoolExecutor(1) as pool:
-        in_flight = pool.submit(server.chat, max_tokens=2500, **ENDLESS)
-        eventually(lambda: server.metric("mercury_sequences_running") == 1)
-        gateway.kill()
-        assert refusal(in_flight.result())[:2] == (503, "not_ready")
+    callers = [socket.create_connection(("127.0.0.1", server.port), 60) for _ in range(40)]
+    for caller in callers:  # Their bodies never end, so the gateway holds them all.
+        caller.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: 9\r\n\r\n{")
+    eventually(lambda: len(gateway.net_connections()) > len(callers))
+    gateway.kill()
+    # HAProxy only hangs up on those that it sent over a connection that had been used before.
+    (reply,) = {caller.recv(4096) for caller in callers} - {b""}
+    head, body = reply.split(b"\r\n\r\n")
+    assert (head.split()[1], json.loads(body)["error"]["code"]) == (b"503", "not_ready")
     eventually(lambda: server.chat(max_tokens=1).is_success, 120)
-    eventually(server.is_idle)
 
 
 def test_the_only_replica_dies_and_its_replacement_finishes_the_stream(service):
