@@ -94,9 +94,6 @@ class Constraint(Protocol):
 
     def accept(self, token: int) -> None: ...
 
-    def rollback(self, count: int) -> None:
-        """Forget the last `count` tokens accepted."""
-
     def allows(self, token: int) -> bool:
         """For a token that was written before its mask was known. It may be laxer than the mask."""
         allowed = self.mask()
@@ -109,10 +106,3 @@ class Constraint(Protocol):
     def mask_after(self, drafts: Sequence[int]) -> "Tensor | None":
         """Advice for a drafter: what `mask` would be after `drafts`, if that is cheap to tell."""
         return None
-
-    def reopen(self) -> int:
-        """After a step: how many of its last tokens to roll back and draw again, or 0.
-
-        Draws are keyed by position, so the mask must change for the outcome to change.
-        """
-        return 0

@@ -40,7 +40,7 @@ class _Progress:
         )
         return replace(delta, tally=self._tally)
 
-    def record(self, job: Job) -> ResumeRecord | None:
+    def record(self) -> ResumeRecord | None:
         if self._start is None or self._tally is None:
             return None
         return replace(
@@ -48,7 +48,6 @@ class _Progress:
             tokens=tuple(self.tokens),
             steps_by_quality=self._tally.steps_by_quality,
             characters_sent=self._characters,
-            seconds_left=job.deadline_seconds and job.arrived + job.deadline_seconds - time.time(),
         )
 
 
@@ -81,7 +80,7 @@ class Failover:
                 except ApiError as error:
                     if error.code not in _LOSSES:
                         raise
-                    job = replace(job, resume=progress.record(job), losses=job.losses + 1)
+                    job = replace(job, resume=progress.record(), losses=job.losses + 1)
                     self._judge(job, error, is_alone)
                     current_trail().moves.append(
                         Move(time.time_ns(), error.code, len(progress.tokens))

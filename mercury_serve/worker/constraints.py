@@ -68,9 +68,6 @@ class GrammarConstraint(Constraint):
         self._matcher.consume_token(token)
         self._check()
 
-    def rollback(self, count: int) -> None:
-        self._matcher.rollback(count)
-
     @contextmanager
     def _supposing(self, drafts: Sequence[int]) -> Iterator[bool]:
         taken = self._matcher.try_consume_tokens(list(drafts))
@@ -118,11 +115,6 @@ class ThinkingBudget(Constraint):
         if self._inner:
             self._inner.accept(token)
 
-    def rollback(self, count: int) -> None:
-        del self._tokens[-count:]
-        if self._inner:
-            self._inner.rollback(count)
-
     def _is_spent(self) -> bool:
         has_begun = self._budget.has_begun or self._open in self._tokens[:_BLANKS_BEFORE_THOUGHT]
         return (
@@ -139,10 +131,10 @@ class CodeConstraint(Constraint):
         self._table, self._bans = table, dict(bans)
         self._lengths = set(map(len, bans))
         self._tokens: list[int] = []
-        self._owed = [owed.encode()]  # What is left of it after each token.
+        self._owed = owed.encode()  # What is left of it.
 
     def mask(self) -> Tensor | None:
-        allowed = self._table.starting(self._owed[-1]) if self._owed[-1] else None
+        allowed = self._table.starting(self._owed) if self._owed else None
         if len(self._tokens) not in self._lengths:
             return allowed
         rest = (
@@ -153,8 +145,4 @@ class CodeConstraint(Constraint):
 
     def accept(self, token: int) -> None:
         self._tokens.append(token)
-        owed = self._owed[-1]
-        self._owed.append(owed and owed[len(self._table.spell(token)) :])
-
-    def rollback(self, count: int) -> None:
-        del self._tokens[-count:], self._owed[-count:]
+        self._owed = self._owed and self._owed[len(self._table.spell(token)) :]

@@ -15,20 +15,12 @@ def allowed_next(sequence: SequenceState) -> Tensor | None:
     return allowed
 
 
-def num_standing(sequence: SequenceState, num_accepted: int) -> int:
-    """How many of the tokens just accepted remain once the constraint has reopened what it regrets."""
-    reopened = min(sequence.constraint.reopen(), num_accepted) if sequence.constraint else 0
-    if sequence.constraint and reopened:
-        sequence.constraint.rollback(reopened)
-    return num_accepted - reopened
-
-
 def num_passing(sequence: SequenceState, tokens: Sequence[int]) -> int:
     """Feed the constraint tokens that were written in parallel, up to the first that it forbids."""
     if sequence.constraint is None:
         return len(tokens)
     for count, token in enumerate(tokens):
         if not sequence.constraint.allows(token):
-            return num_standing(sequence, count)
+            return count
         sequence.constraint.accept(token)
-    return num_standing(sequence, len(tokens))
+    return len(tokens)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mercury_engines.backends.base import Span
 from mercury_engines.denoise import pace
-from mercury_engines.denoise.constraints import allowed_next, num_standing
+from mercury_engines.denoise.constraints import allowed_next
 from mercury_engines.denoise.method import Advance, Needs, Work, context_span
 from mercury_engines.denoise.picks import Ask, Pick, Picks
 from mercury_engines.denoise.sampler import GREEDY, Rule
@@ -112,9 +112,7 @@ class Verify:
                 sequence.constraint.accept(tokens[-1])
             if tokens[-1] != draft or sequence.stops_at(tokens[-1]):
                 break
-        del tokens[num_standing(sequence, len(tokens)) :]
-        if tokens:
-            sequence.last_hidden = hidden[len(tokens) - 1].clone()
+        sequence.last_hidden = hidden[len(tokens) - 1].clone()
         # The newest token has not been through the model yet: it leads the next span.
         return Advance(tokens, known + len(tokens), drafts[len(tokens) :])
 

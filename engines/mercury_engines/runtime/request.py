@@ -25,8 +25,7 @@ class ResumeRecord:
     seed: int
     steps_by_quality: Mapping[str, int] = field(default_factory=dict)
     characters_sent: int = 0
-    """Kept for the service, like `seconds_left`: the engine knows neither text nor time."""
-    seconds_left: float | None = None
+    """Kept for the service, since the engine knows no text."""
 
 
 @dataclass(frozen=True)

@@ -209,9 +209,6 @@ class EvenThenOdd(Constraint):
     def accept(self, token):
         self.count += 1
 
-    def rollback(self, count):
-        self.count -= count
-
 
 @pytest.mark.parametrize("name", MODELS)
 def test_a_constraint_holds_although_tokens_are_filled_in_parallel(load, name):

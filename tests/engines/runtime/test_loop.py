@@ -158,9 +158,6 @@ class Following(Constraint):
     def accept(self, token):
         self.tokens.append(token)
 
-    def rollback(self, count):
-        del self.tokens[-count:]
-
 
 class NoVowelsAfterTen(Following):
     def mask(self):
@@ -174,24 +171,6 @@ class NoVowelsAfterTen(Following):
 def test_a_constraint_masks_each_position_of_a_block():
     updates = answer(scripted_loop(ALPHABET), request(make_constraint=NoVowelsAfterTen))
     assert bytes(tokens_of(updates)) == b"abcdefghijklmn?pqrst?vwxyz"
-
-
-@pytest.mark.parametrize("letter", b"abd")
-def test_a_reopened_span_is_drawn_again_before_anyone_sees_it(letter):
-    class Regretful(Following):
-        banned = False
-
-        def mask(self):
-            return torch.arange(VOCAB_SIZE) != letter if self.banned else None
-
-        def reopen(self):
-            if letter not in self.tokens:
-                return 0
-            self.banned = True
-            return len(self.tokens) - self.tokens.index(letter)
-
-    updates = answer(scripted_loop(ALPHABET), request(make_constraint=Regretful))
-    assert bytes(tokens_of(updates)) == ALPHABET.replace(bytes([letter]), b"?")
 
 
 def test_a_constraint_that_allows_nothing_fails_its_request():

@@ -10,7 +10,6 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
-import httpx
 import psutil
 import pytest
 
@@ -25,7 +24,6 @@ from tests.support.servers import (
     loopback_only,
     mercury_serve,
     none_survive,
-    refusal,
 )
 
 pytestmark = pytest.mark.ray
