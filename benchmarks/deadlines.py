@@ -20,7 +20,7 @@ from mercury_serve.bench.load import arrival_times
 from mercury_serve.bench.scores import agreement
 from mercury_serve.bench.simulation.scenario import ASSUMED_PROFILE
 from mercury_serve.control.controller import Controller
-from mercury_serve.control.tickets import Ticket
+from mercury_serve.control.deadline_state import Ticket
 from mercury_serve.text.datasets import read_rows
 from tests.support.servers import Endpoint, loopback_only, mercury_serve, run_mercury
 

@@ -19,11 +19,11 @@ from mercury_engines import Engine, Sampling
 from mercury_serve.bench.load import Sample
 from mercury_serve.bench.report import tokens_per_step
 from mercury_serve.config import Settings
+from mercury_serve.replica.evaluation import TrialRunner
+from mercury_serve.replica.loading import load_engine
+from mercury_serve.replica.profile import profile_of
 from mercury_serve.text.datasets import read_rows
 from mercury_serve.text.model_text import ModelText
-from mercury_serve.worker.load import load_engine
-from mercury_serve.worker.profile import profile_of
-from mercury_serve.worker.trials import TrialRunner
 
 Report = dict[str, Any]
 

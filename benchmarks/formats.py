@@ -20,14 +20,13 @@ from typing import Any
 
 import jsonschema
 
-from mercury_serve.answers.plan import plan_for
-from mercury_serve.answers.run import changes_of
-from mercury_serve.answers.served import Served
 from mercury_serve.config import Settings
+from mercury_serve.gateway.models import Served
+from mercury_serve.gateway.request_group import changes_of, plan_for
 from mercury_serve.protocol.requests import ChatRequest, FimRequest, GenerationRequest
+from mercury_serve.replica.loading import load_engine, start_worker
 from mercury_serve.text.code.syntax import parse
 from mercury_serve.text.model_text import ModelText
-from mercury_serve.worker.load import load_engine, start_worker
 
 Json = dict[str, Any]
 

@@ -42,8 +42,8 @@ def precisions(paths: list[Path], folders: list[str]) -> None:
     from mercury_engines import Engine, Sampling
     from mercury_engines.progress import silent
     from mercury_serve.config import Settings
+    from mercury_serve.replica.evaluation import Baseline, sizes
     from mercury_serve.text.model_text import ModelText
-    from mercury_serve.worker.accuracy import Baseline, sizes
 
     text, greedy = ModelText.load(Settings()), Sampling(max_new_tokens=64, temperature=0)
     cases = [("mercury-mini", "auto"), ("mercury-mini", "int8"), *((f, "auto") for f in folders)]
@@ -60,7 +60,7 @@ def precisions(paths: list[Path], folders: list[str]) -> None:
 def cache(path: Path) -> None:
     """The most pages in use, against the most that each request's own 16-bit pages would be."""
     from mercury_engines import Engine, Sampling
-    from mercury_engines.runtime.request import Request
+    from mercury_engines.state.request import Request
     from mercury_serve.config import Settings
     from mercury_serve.text.model_text import ModelText
 

@@ -11,7 +11,7 @@ from typing import IO, NamedTuple
 import httpx
 import psutil
 
-from mercury_serve.deploy.host import free_port
+from mercury_serve.deploy.process import free_port
 
 MERCURY = [sys.executable, "-m", "mercury_serve"]
 _SETTLING_SECONDS = 0.5  # For a server that was paused until now to catch up on its timers.

@@ -6,7 +6,7 @@ import sys
 from datetime import UTC, datetime
 
 from mercury_serve.config import Settings
-from mercury_serve.protocol.trail import current_trail
+from mercury_serve.protocol.context import current_trail
 
 REQUESTS = logging.getLogger("mercury_serve.requests")
 """A line for each request, with its facts in the record's `facts`."""

@@ -6,22 +6,22 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from mercury_engines.backends.loading import open_backend
 from mercury_engines.backends.memory import PASS_POSITIONS, holds_scores
-from mercury_engines.backends.opening import open_backend
-from mercury_engines.backends.setup import Choice, Setup
-from mercury_engines.denoise.catalogue import make_method
+from mercury_engines.denoise.factory import make_method
 from mercury_engines.errors import MercuryError, RequestError
-from mercury_engines.models.adapter_places import AdapterPlaces
+from mercury_engines.models.adapter_paths import AdapterPlaces
 from mercury_engines.models.methods import choose_method
 from mercury_engines.models.model import Model
 from mercury_engines.models.source import ModelSource, locate
+from mercury_engines.options import Choice, Setup
 from mercury_engines.progress import Progress, silent
-from mercury_engines.runtime.adapters import AdapterShelf
+from mercury_engines.runtime.adapter_cache import AdapterShelf
 from mercury_engines.runtime.limits import read_limits
 from mercury_engines.runtime.loop import StepLoop
-from mercury_engines.runtime.request import FinishReason, Logprob, Request
 from mercury_engines.runtime.warm_up import warm_up
 from mercury_engines.sampling import Sampling
+from mercury_engines.state.request import FinishReason, Logprob, Request
 
 
 @dataclass(frozen=True)

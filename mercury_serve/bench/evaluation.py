@@ -9,7 +9,7 @@ from mercury_engines.sampling import RUNGS
 from mercury_serve.bench.scores import Estimate, agreement, proportion, ratio
 from mercury_serve.bench.tasks.task import Task
 from mercury_serve.control.calibration import RungRecord, rungs_worth_keeping
-from mercury_serve.protocol.generation import Trial
+from mercury_serve.protocol.replica import Trial
 
 Trials = Mapping[str, Sequence[Trial]]
 """For each rung or preset, one for each row."""

@@ -18,10 +18,10 @@ from mercury_serve.cli import options
 from mercury_serve.cli.output import note, show
 from mercury_serve.cli.preparing import prepared_here
 from mercury_serve.config import Settings, load_settings
-from mercury_serve.protocol.durations import seconds_in
+from mercury_serve.protocol.body import seconds_in
 
 if TYPE_CHECKING:
-    from mercury_serve.batch.command.desk import Assignment, Status
+    from mercury_serve.batch.command.coordinator import Assignment, Status
 
 _ROWS_FAILED = 3  # The exit status. 1 is for an error, and 2 for wrong usage.
 
@@ -115,11 +115,11 @@ def batch(
     """Answer a file of prompts. After any interruption, the same command does only the missing rows."""
     given, started = dict(locals()), time.time()
     options.require_finite(given)
-    from mercury_serve.batch.command.hand import Brief
+    from mercury_serve.batch.command.files import Place
     from mercury_serve.batch.command.identity import identity_of
     from mercury_serve.batch.command.job import BatchJob
-    from mercury_serve.batch.command.places import Place
     from mercury_serve.batch.command.source import Layout
+    from mercury_serve.batch.command.worker import Brief
     from mercury_serve.control.finishing import Goal
 
     settings = load_settings(
@@ -146,7 +146,7 @@ def batch(
     names = (settings.name, settings.model, Path(settings.model).name)
 
     def work(assignment: "Assignment", check: Callable[[], None]) -> "Status":
-        from mercury_serve.batch.command.pools import in_this_process
+        from mercury_serve.batch.command.worker import in_this_process
         from mercury_serve.cli.batch_progress import watching
         from mercury_serve.deploy.batch_pool import on_ray
 

@@ -9,8 +9,8 @@ from datetime import timedelta
 from rich import progress as bars
 from rich.console import Console
 
-from mercury_serve.batch.command.desk import Assignment, Status
-from mercury_serve.batch.command.pools import Watch
+from mercury_serve.batch.command.coordinator import Assignment, Status
+from mercury_serve.batch.command.worker import Watch
 from mercury_serve.cli.output import note
 
 _LOG_EVERY_SECONDS = 10.0

@@ -36,7 +36,7 @@ def build(
 ) -> None:
     """Download, export and compile a model ahead of time, into the cache that `serve` reads."""
     flags = {name: value for name, value in locals().items() if name in Settings.model_fields}
-    from mercury_serve.worker.prepare import build_ahead
+    from mercury_serve.replica.loading import build_ahead
 
     settings = load_settings(flags, config).only_model()
     with progress_display() as progress:

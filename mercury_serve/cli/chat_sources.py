@@ -29,11 +29,10 @@ Source = Callable[[Sequence[Message]], AsyncIterator[Frame]]
 
 @contextmanager
 def in_process(settings: Settings, fields: dict[str, Any]) -> Iterator[Source]:
-    from mercury_serve.answers.plan import plan_for
-    from mercury_serve.answers.run import changes_of
-    from mercury_serve.answers.served import Served
+    from mercury_serve.gateway.models import Served
+    from mercury_serve.gateway.request_group import changes_of, plan_for
+    from mercury_serve.replica.loading import load_engine, start_worker
     from mercury_serve.text.model_text import ModelText
-    from mercury_serve.worker.load import load_engine, start_worker
 
     text = ModelText.load(settings)
     with progress_display() as progress:

@@ -62,15 +62,14 @@ def doctor(
 def _examine_model(settings: Settings, report: dict[str, Any]) -> None:
     """Add to `report` as far as the first fault."""
     from mercury_engines.backends import builds
-    from mercury_engines.backends.choose import candidates, recipe_for
     from mercury_engines.backends.native.library import load_kernels
+    from mercury_engines.backends.selection import candidates, recipe_for
     from mercury_engines.backends.tensorrt import plans
     from mercury_engines.models.hub import NotDownloadedError
     from mercury_engines.models.model import Model
     from mercury_engines.models.source import locate
-    from mercury_serve.worker.calibrated import calibrated_folder
-    from mercury_serve.worker.prepare import setup_for
-    from mercury_serve.worker.profile import read_calibration
+    from mercury_serve.replica.loading import calibrated_folder, setup_for
+    from mercury_serve.replica.profile import read_calibration
 
     cache_dir = builds.cache_root(settings.cache_dir)
     report.update(cache_dir=str(cache_dir), model=settings.model, downloaded=False, built=False)

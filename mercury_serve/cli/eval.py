@@ -57,14 +57,13 @@ def evaluate(
 ) -> None:
     """Measure what each rung of the quality ladder saves and loses, and what a precision does."""
     flags = {name: value for name, value in locals().items() if name in Settings.model_fields}
-    from mercury_engines.backends.choose import candidates
+    from mercury_engines.backends.selection import candidates
     from mercury_engines.models.model import Model
     from mercury_serve.bench.plots import require_plottable
     from mercury_serve.cli.eval_ladder import Climb
+    from mercury_serve.replica.evaluation import FIGURES, Baseline, sizes
+    from mercury_serve.replica.loading import load_engine, setup_for
     from mercury_serve.text.model_text import ModelText
-    from mercury_serve.worker.accuracy import FIGURES, Baseline, sizes
-    from mercury_serve.worker.load import load_engine
-    from mercury_serve.worker.prepare import setup_for
 
     settings = load_settings(flags, config).only_model()
     if calibrate and not ladder:

@@ -14,10 +14,10 @@ from mercury_serve.bench.tasks.task import Task
 from mercury_serve.cli.output import note
 from mercury_serve.config import Settings
 from mercury_serve.control.calibration import Calibration
+from mercury_serve.replica.evaluation import TrialRunner
+from mercury_serve.replica.profile import calibration_path, profile_of
 from mercury_serve.text.defaults import for_masked_model
 from mercury_serve.text.model_text import ModelText
-from mercury_serve.worker.profile import calibration_path, profile_of
-from mercury_serve.worker.trials import TrialRunner
 
 _EXAMPLES = 3
 

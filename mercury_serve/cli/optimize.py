@@ -66,9 +66,9 @@ def optimize(
     from mercury_engines.models.model import Model
     from mercury_engines.optimize import job
     from mercury_serve.bench.plots import plot_precisions
-    from mercury_serve.text.calibration_prompts import USUAL_PROMPTS, calibration_prompts
+    from mercury_serve.replica.loading import engine_options
+    from mercury_serve.text.datasets import USUAL_PROMPTS, calibration_prompts
     from mercury_serve.text.model_text import ModelText
-    from mercury_serve.worker.calibrated import engine_options
 
     flags = {"model": model, "revision": revision, "method": method, "merge_adapter": merge_adapter}
     settings = load_settings(flags, config).only_model()

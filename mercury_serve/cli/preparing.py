@@ -12,9 +12,9 @@ from mercury_serve.config import Settings
 
 def prepared_here(settings: Settings) -> Settings:
     """Download and build with progress shown, and make paths mean the same in Ray's processes."""
+    from mercury_serve.replica.loading import prepare_to_serve
     from mercury_serve.text.content_filter import ContentFilter
     from mercury_serve.text.model_text import ModelText
-    from mercury_serve.worker.prepare import prepare_to_serve
 
     note_defaults(ModelText.load(settings).sampling_defaults)
     if settings.content_filter:

@@ -15,10 +15,9 @@ from mercury_serve.cli import options
 from mercury_serve.cli.output import note, progress_display
 from mercury_serve.cli.preparing import note_defaults, note_ladder, prepared_here
 from mercury_serve.config import Settings, check_keys, load_settings
-from mercury_serve.deploy.footprint import lean_start
-from mercury_serve.deploy.host import base_url, bind
+from mercury_serve.deploy.process import base_url, bind, lean_start
 from mercury_serve.logs import configure_logs
-from mercury_serve.protocol.replies import DUMMY_WARNING
+from mercury_serve.protocol.responses import DUMMY_WARNING
 from mercury_serve.reloading import (
     Apply,
     Follow,
@@ -128,7 +127,7 @@ async def _follow_file(
 
 def _check_here(models: Sequence[Settings]) -> None:
     """What a gateway would refuse. With `address`, its files are on other machines."""
-    from mercury_serve.api.keys import Keyring
+    from mercury_serve.gateway.auth import Keyring
     from mercury_serve.text.content_filter import ContentFilter
 
     if models[0].address is None:
@@ -140,11 +139,11 @@ def _check_here(models: Sequence[Settings]) -> None:
 def _serve_lite(models: list[Settings], listener: socket.socket, follow: Follow) -> None:
     with ExitStack() as cleanup:
         with lean_start():
-            from mercury_serve.answers.served import Served
-            from mercury_serve.api.app import Api
             from mercury_serve.deploy.lite import serve_lite
+            from mercury_serve.gateway.app import Api
+            from mercury_serve.gateway.models import Served
+            from mercury_serve.replica.loading import load_engine, start_worker
             from mercury_serve.text.model_text import ModelText
-            from mercury_serve.worker.load import load_engine, start_worker
 
             _check_store(models[0])
             served = []

@@ -13,7 +13,7 @@ from pydantic_settings import (
 )
 
 from mercury_engines import MercuryError
-from mercury_engines.models.adapter_places import AdapterPlaces
+from mercury_engines.models.adapter_paths import AdapterPlaces
 from mercury_engines.models.source import DEFAULT_MODEL, ModelSource, locate
 from mercury_serve.protocol.access import (
     FilterSettings,

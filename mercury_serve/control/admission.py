@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
+from mercury_serve.control.deadline_state import Crowd, Ticket
 from mercury_serve.control.forecast import Forecast
 from mercury_serve.control.rungs import saved_by_pausing
-from mercury_serve.control.tickets import Crowd, Ticket
 
 _LENGTH_QUANTILE = 0.3  # Refused are only those that would be late even with a rather short answer.
 _WAIT_MARGIN = 1.0  # Of its wait: arrivals with nearer deadlines will go ahead of it.

@@ -11,11 +11,11 @@ from mercury_engines.sampling import RUNGS
 from mercury_serve.control.admission import prospect_of
 from mercury_serve.control.background import Background
 from mercury_serve.control.cost import Batch
+from mercury_serve.control.deadline_state import PATIENCE_SECONDS, Crowd, Ticket
 from mercury_serve.control.forecast import Forecast, Profile
 from mercury_serve.control.routing import Outlook
 from mercury_serve.control.rungs import RungPlanner
 from mercury_serve.control.scaling import DemandMeter, Load
-from mercury_serve.control.tickets import PATIENCE_SECONDS, Crowd, Ticket
 from mercury_serve.control.width import WidthController
 
 _PREFILL_MEMORY_SECONDS = 2.0

@@ -11,9 +11,9 @@ from operator import attrgetter
 import numpy as np
 from numpy.typing import NDArray
 
+from mercury_serve.control.deadline_state import Crowd, Ticket
 from mercury_serve.control.forecast import Forecast
 from mercury_serve.control.lengths import Floats
-from mercury_serve.control.tickets import Crowd, Ticket
 
 PAUSED_STEPS = 7
 """Paused work still takes one step after this many."""

@@ -11,8 +11,8 @@ from ray import serve
 from mercury_serve.config import Settings
 from mercury_serve.control.scaling import ScalingRules
 from mercury_serve.deploy.gateway import Gateway
-from mercury_serve.deploy.ledger import Ledger
 from mercury_serve.deploy.placement import place
+from mercury_serve.deploy.rate_limiter import Ledger
 from mercury_serve.deploy.replica import Replica
 from mercury_serve.reloading import live_values
 

@@ -12,9 +12,15 @@ from dataclasses import replace
 from typing import Any
 
 from mercury_engines import MercuryError
-from mercury_serve.batch.command.desk import Assignment, Desk, Status
-from mercury_serve.batch.command.hand import STRETCHES_AT_ONCE, Brief, Hand
-from mercury_serve.batch.command.pools import WATCH_SECONDS, Watch, stretches
+from mercury_serve.batch.command.coordinator import Assignment, Desk, Status
+from mercury_serve.batch.command.worker import (
+    STRETCHES_AT_ONCE,
+    WATCH_SECONDS,
+    Brief,
+    Hand,
+    Watch,
+    stretches,
+)
 from mercury_serve.config import Settings
 from mercury_serve.deploy.cluster import ray_for
 from mercury_serve.deploy.placement import place

@@ -11,8 +11,8 @@ from mercury_engines import MercuryError
 from mercury_engines.machine import usable_cores
 from mercury_serve.config import Settings
 from mercury_serve.deploy.environment import configure_for_cluster, configure_private_ray
-from mercury_serve.deploy.janitor import janitor
-from mercury_serve.deploy.signals import STOP_SIGNALS
+from mercury_serve.deploy.process import STOP_SIGNALS
+from mercury_serve.deploy.reaper import janitor
 
 _OBJECT_STORE_BYTES = 80 * 2**20  # Only token ids and text pass through it.
 

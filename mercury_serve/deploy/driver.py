@@ -12,7 +12,7 @@ from mercury_engines import MercuryError
 from mercury_serve.config import Settings
 from mercury_serve.deploy.cluster import ray_for
 from mercury_serve.deploy.environment import configure_for_serving
-from mercury_serve.deploy.signals import STOP_SIGNALS, drain_on_signal
+from mercury_serve.deploy.process import STOP_SIGNALS, drain_on_signal
 from mercury_serve.reloading import Follow
 
 _APPLICATION = "mercury"

@@ -4,7 +4,7 @@ import os
 import site
 from pathlib import Path
 
-from mercury_serve.deploy.host import free_port
+from mercury_serve.deploy.process import free_port
 
 _ALWAYS = {
     "RAY_SERVE_ENABLE_HA_PROXY": "1",
@@ -42,7 +42,7 @@ _LOCAL = {
 
 def configure_for_serving() -> None:
     """Ray's workers inherit it, the proxies among them. The image sets it for a cluster's nodes."""
-    os.environ["__RAY_WORKER_PROCESS_SETUP_HOOK_ENV_VAR"] = "mercury_serve.deploy.ray_setup.adjust"
+    os.environ["__RAY_WORKER_PROCESS_SETUP_HOOK_ENV_VAR"] = "mercury_serve.deploy.ray_compat.adjust"
 
 
 def configure_for_cluster() -> None:

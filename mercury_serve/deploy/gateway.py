@@ -10,14 +10,13 @@ from prometheus_client.core import Metric
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
-from mercury_serve.answers.failover import Failover
-from mercury_serve.answers.served import Served
-from mercury_serve.api.app import Api
-from mercury_serve.api.metrics import Metrics
 from mercury_serve.config import Settings, with_secrets_of_this_node
-from mercury_serve.deploy.census import ask_all
-from mercury_serve.deploy.fleet import RayFleet
-from mercury_serve.deploy.ledger import SharedLedger
+from mercury_serve.deploy.client import RayFleet, ask_all
+from mercury_serve.deploy.rate_limiter import SharedLedger
+from mercury_serve.gateway.app import Api
+from mercury_serve.gateway.failover import Failover
+from mercury_serve.gateway.metrics import Metrics
+from mercury_serve.gateway.models import Served
 from mercury_serve.logs import configure_logs
 from mercury_serve.reloading import keeping_the_old, with_live
 from mercury_serve.text.model_text import ModelText

@@ -7,10 +7,9 @@ from contextlib import contextmanager
 
 import uvicorn
 
-from mercury_serve.api.app import Api
 from mercury_serve.config import Settings
-from mercury_serve.deploy.host import listen
-from mercury_serve.deploy.signals import drain_on_signal
+from mercury_serve.deploy.process import drain_on_signal, listen
+from mercury_serve.gateway.app import Api
 from mercury_serve.reloading import Follow
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mercury_engines import MercuryError
-from mercury_engines.backends.names import stays_on_cpu
+from mercury_engines.backends.registry import stays_on_cpu
 from mercury_serve.config import Settings
 
 

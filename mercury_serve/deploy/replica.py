@@ -9,7 +9,7 @@ from ray import serve
 from mercury_serve.config import Settings
 from mercury_serve.logs import configure_logs
 from mercury_serve.protocol.errors import ApiError, not_ready
-from mercury_serve.protocol.generation import Delta, Job, WorkerStats
+from mercury_serve.protocol.replica import Delta, Job, WorkerStats
 from mercury_serve.text.model_text import ModelText
 
 logger = logging.getLogger(__name__)
@@ -22,7 +22,7 @@ _SLICE_SECONDS = 0.1
 class Replica:
     def __init__(self, settings: Settings) -> None:
         # Imported here so that the controller and the gateway, which import this class, stay free of torch.
-        from mercury_serve.worker.load import load_engine, start_worker
+        from mercury_serve.replica.loading import load_engine, start_worker
 
         configure_logs(settings)
         text = ModelText.load(settings)

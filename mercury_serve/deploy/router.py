@@ -8,7 +8,7 @@ from typing import Any
 from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, RunningReplica
 
 from mercury_serve.control.routing import Errand, Outlook, Router
-from mercury_serve.protocol.generation import Job
+from mercury_serve.protocol.replica import Job
 
 
 class EarliestFinishRouter(RequestRouter):

@@ -1,9 +1,10 @@
 """What every request body shares: a field is honoured, harmless or refused, never ignored."""
 
+import re
 from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
-from pydantic_core import PydanticCustomError
+from pydantic_core import PydanticCustomError, from_json
 
 from mercury_serve.protocol.errors import ApiError
 
@@ -83,3 +84,45 @@ class Echoed(Body):
 
 def invalid(reason: str) -> PydanticCustomError:
     return PydanticCustomError("invalid_value", "{reason}", {"reason": reason})
+
+
+MAX_DEPTH = 32
+
+
+def parse_json(body: bytes | bytearray, name: str = "the body", allow_nan: bool = False) -> Any:
+    too_deep = ApiError(
+        400, f"{name} is nested more than {MAX_DEPTH} levels deep", "request_too_deep"
+    )
+    try:
+        value = from_json(body.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=allow_nan)
+    except ValueError as error:
+        if "recursion limit" in str(error):
+            raise too_deep from None
+        raise ApiError(400, f"{name} is not valid JSON: {error}", "invalid_json") from None
+    if _is_deeper(value, MAX_DEPTH):
+        raise too_deep
+    return value
+
+
+def _is_deeper(value: Any, depth: int) -> bool:
+    level = [value]
+    for _ in range(depth):
+        level = [
+            child
+            for parent in level
+            if isinstance(parent, dict | list)
+            for child in (parent.values() if isinstance(parent, dict) else parent)
+            if isinstance(child, dict | list)
+        ]
+    return bool(level)
+
+
+_UNITS = {"d": 86_400, "h": 3_600, "m": 60, "s": 1}
+_PART = r"([0-9]{1,9}(?:\.[0-9]{1,9})?) ?([dhms]) ?"
+
+
+def seconds_in(text: str) -> float | None:
+    """For a text such as `24h` or `1h30m`; None for any other."""
+    if not re.fullmatch(f"(?:{_PART})+", text):
+        return None
+    return sum(float(amount) * _UNITS[unit] for amount, unit in re.findall(_PART, text))

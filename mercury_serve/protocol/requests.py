@@ -1,4 +1,4 @@
-"""The bodies of the completion routes."""
+"""The bodies of the completion and tokenising routes."""
 
 import math
 from collections.abc import Mapping
@@ -392,3 +392,28 @@ ROUTES: dict[str, type[GenerationRequest]] = {
     "/v1/fim/completions": FimRequest,
     "/v1/edit/completions": EditRequest,
 }
+
+
+class TokenizeRequest(Body):
+    model: str | None = None
+    prompt: str | None = None
+    messages: list[Message] | None = Field(
+        None, min_length=1, max_length=MOST_MESSAGES, fail_fast=True
+    )
+    tools: list[Tool] = Field([], max_length=MOST_TOOLS, fail_fast=True)
+    chat_template_kwargs: TemplateOptions = {}
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    add_special_tokens: bool = True
+    return_token_strs: bool = False
+
+    @model_validator(mode="after")
+    def _has_one_text(self) -> Self:
+        if (self.prompt is None) == (self.messages is None):
+            raise invalid("give either prompt or messages")
+        return self
+
+
+class DetokenizeRequest(Body):
+    model: str | None = None
+    tokens: list[int] = Field(fail_fast=True)

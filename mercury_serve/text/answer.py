@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 from copy import copy
 from dataclasses import dataclass
 
-from mercury_engines.runtime.request import FinishReason
+from mercury_engines.state.request import FinishReason
 
 Decode = Callable[[Sequence[int]], str]
 

@@ -1,8 +1,9 @@
-"""Reads the prompt files that `convert`, `bench` and `eval` take."""
+"""Reads the prompt files that `convert`, `optimize`, `bench` and `eval` take."""
 
 import json
+import random
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from mercury_engines import MercuryError
 from mercury_engines.files import read_text
 from mercury_serve.protocol.errors import ApiError
 from mercury_serve.protocol.messages import Message
+from mercury_serve.text.model_text import ModelText
 from mercury_serve.text.tokenizer import Tokenizer
 
 _TEXT_WINDOW = 192  # Tokens.
@@ -108,3 +110,31 @@ def _row(raw: Any) -> Row:
             row = Row(text=fields[key]) if key == "text" else Row.asking(fields[key])
             return replace(row, answer=answer, fields=fields)
     raise ValueError(_SHAPES)
+
+
+USUAL_PROMPTS = 128
+
+
+def calibration_prompts(
+    rows: Sequence[Row] | None, text: ModelText, count: int, answer_tokens: int
+) -> list[list[int]]:
+    """Drawn evenly, since files are often sorted by topic. With no rows, from the built-in ones."""
+    room = text.limits.max_model_len - answer_tokens
+    if room < 1:
+        raise MercuryError(
+            f"answers of {answer_tokens} tokens leave no room in a context of {text.limits.max_model_len}"
+        )
+    shuffled = list(map(Row.asking, starter_prompts()) if rows is None else rows)
+    random.Random(0).shuffle(shuffled)
+    prompts: list[list[int]] = []
+    for row in shuffled:
+        if len(prompts) >= count:
+            break
+        prompts += (
+            prompt for prompt in row.prompts(text.tokenizer, room) if 0 < len(prompt) <= room
+        )
+    if len(prompts) < 2:
+        raise MercuryError(
+            f"calibration needs at least two prompts that fit in {room} tokens, and has {len(prompts)}"
+        )
+    return prompts[:count]

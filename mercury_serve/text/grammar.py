@@ -11,11 +11,11 @@ from llguidance import regex_to_lark
 
 from mercury_engines import RequestError
 from mercury_serve.protocol.formats import Format
-from mercury_serve.protocol.generation import Grammar
+from mercury_serve.protocol.replica import Grammar
 from mercury_serve.protocol.requests import ChatRequest
 from mercury_serve.text.compiling import SECONDS, TOO_COMPLEX, fault_in
-from mercury_serve.text.markers import CALL, THOUGHT
 from mercury_serve.text.schemas import loosened, place_of, prepared
+from mercury_serve.text.special_tokens import CALL, THOUGHT
 
 Thinking = Literal["never", "optional", "begun"]
 

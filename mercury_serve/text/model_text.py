@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from mercury_engines.models.methods import choose_method
 from mercury_engines.models.source import ModelSource
 from mercury_engines.runtime.limits import read_limits
-from mercury_engines.runtime.request import Limits
+from mercury_engines.state.request import Limits
 from mercury_serve.config import Settings
 from mercury_serve.text.defaults import require_suitable_cache, sampling_defaults
 from mercury_serve.text.tokenizer import Tokenizer

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from mercury_serve.text.answer import safe_length
-from mercury_serve.text.markers import CALL, THOUGHT
+from mercury_serve.text.special_tokens import CALL, THOUGHT
 
 Channel = Literal["reasoning", "content", "name", "arguments"]
 

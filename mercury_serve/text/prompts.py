@@ -16,8 +16,8 @@ from mercury_serve.protocol.requests import (
 )
 from mercury_serve.text.grammar import Thinking
 from mercury_serve.text.infill import FENCE, Edit, FimTokens, echo_of
-from mercury_serve.text.markers import THOUGHT
 from mercury_serve.text.model_text import ModelText
+from mercury_serve.text.special_tokens import THOUGHT
 
 _ROOM_TO_ANSWER = 256  # What truncation leaves for an answer that has no limit.
 _MOST_OWED = 64

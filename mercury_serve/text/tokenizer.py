@@ -15,8 +15,7 @@ import tokenizers
 from mercury_engines import RequestError
 from mercury_engines.files import read_json
 from mercury_serve.protocol.messages import Message, Tool
-from mercury_serve.text.disguise import Disguise
-from mercury_serve.text.markers import CALL, RESULT, THOUGHT
+from mercury_serve.text.special_tokens import CALL, RESULT, THOUGHT, Disguise
 from mercury_serve.text.template import ChatTemplate, read_template
 from mercury_serve.text.tool_turns import in_plain_turns
 from mercury_serve.text.vocabulary import has_tokenizer, read_vocabulary, stand_in_vocabulary

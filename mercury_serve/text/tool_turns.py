@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
-from mercury_serve.text.markers import CALL
+from mercury_serve.text.special_tokens import CALL
 
 Turn = dict[str, Any]
 

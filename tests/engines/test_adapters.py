@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from mercury_engines import Engine, MercuryError, RequestError, Sampling
-from mercury_engines.runtime.request import Request
+from mercury_engines.state.request import Request
 from tests.support.checkpoints import (
     edit_json,
     greedy_answer,

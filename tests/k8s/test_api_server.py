@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from mercury_serve.deploy.host import free_port
+from mercury_serve.deploy.process import free_port
 from tests.support.chart import CHART, ROOT, groups_of, render
 from tests.support.servers import eventually, loopback_only
 

@@ -11,7 +11,7 @@ import pytest
 
 from mercury_engines import Engine, Sampling
 from mercury_serve.config import Settings
-from mercury_serve.worker.profile import profile_of
+from mercury_serve.replica.profile import profile_of
 from tests.support.checkpoints import EOS
 from tests.support.scripted import scripted_loop
 from tests.support.servers import eventually, json_lines, run_mercury, scripted_server

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from mercury_serve.batch.command.desk import Desk, Handed
+from mercury_serve.batch.command.coordinator import Desk, Handed
+from mercury_serve.batch.command.files import Place
 from mercury_serve.batch.command.job import BatchJob
-from mercury_serve.batch.command.places import Place
 from mercury_serve.batch.command.source import Layout
 from mercury_serve.batch.rows import Outcome
 from mercury_serve.control.finishing import Goal

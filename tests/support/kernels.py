@@ -5,11 +5,11 @@ from functools import partial
 
 import torch
 
-from mercury_engines.backends import torch_ops
 from mercury_engines.backends.base import Span
 from mercury_engines.backends.cuda.packing import PassShape, pack, pack_ragged, padded_rows
+from mercury_engines.backends.eager import ops
+from mercury_engines.backends.kv_cache import gather_pages
 from mercury_engines.backends.layout import lay_out
-from mercury_engines.backends.pool import gather_pages
 from mercury_engines.denoise import sampler
 from mercury_engines.models.config import AttentionConfig, MoeConfig
 from mercury_engines.models.packed import Packed, nearest
@@ -100,7 +100,7 @@ def check_attention(attend, packing, spans, config, page_size, dtype, device):
         )
         for plane, new in zip(pool, (k, v), strict=True)
     )
-    expected = torch_ops.attention(q, keys, values, torch.from_numpy(layout.views[0].mask), config)
+    expected = ops.attention(q, keys, values, torch.from_numpy(layout.views[0].mask), config)
     assert_close(found[: len(layout.unpad)], expected.flatten(0, 1)[layout.unpad])
 
 
@@ -116,7 +116,7 @@ def both_ops(weights, device):
     wide = moved(lambda w: w.cpu().float() if w.dtype in TOLERANCES else w.cpu())
     wide["norm.weight"] = torch.ones(1)
     fused = FusedOps(target_of(device), moved(lambda w: w.to(device)), 1e-5, None, None)
-    return fused, torch_ops.TorchOps(wide, 1e-5, None)
+    return fused, ops.TorchOps(wide, 1e-5, None)
 
 
 def check_rows(dtype, device):
@@ -153,7 +153,7 @@ def check_rotation(dtype, device):
         q, k, v = (x.float().cpu() for x in given)
         if norms:
             q, k = eager.norm("q", q), eager.norm("k", k)
-        q, k = (torch_ops.rotate(x, angles.cos(), angles.sin(), 96) for x in (q, k))
+        q, k = (ops.rotate(x, angles.cos(), angles.sin(), 96) for x in (q, k))
         assert_close(found, q if gain is None else q * gain)
         assert_close(kv, torch.cat([torch.zeros(3, 16), k, v], dim=1))
 

@@ -7,9 +7,9 @@ from mercury_engines.hooks import SequenceStep, SequenceView, StepReport
 from mercury_engines.sampling import RUNGS
 from mercury_serve.control.controller import Controller
 from mercury_serve.control.cost import Batch, CostModel
+from mercury_serve.control.deadline_state import Ticket
 from mercury_serve.control.forecast import Profile
 from mercury_serve.control.ladder import Ladder, Pace
-from mercury_serve.control.tickets import Ticket
 
 # A step takes 10 ms for each sequence in it, and yields 1, 2, 4 or 8 tokens.
 COST = CostModel((1, 101), (1e-4, 1.01e-2), 1e-12, 1e-12, 0.01 - 1e-4)

@@ -13,7 +13,7 @@ import psutil
 
 from mercury_engines import MercuryError
 from mercury_serve.deploy.environment import configure_private_ray
-from mercury_serve.deploy.host import bind
+from mercury_serve.deploy.process import bind
 from tests.support.chart import variables
 from tests.support.servers import eventually
 

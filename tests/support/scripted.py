@@ -6,10 +6,10 @@ import time
 import torch
 
 from mercury_engines.backends.base import Activations, Backend
-from mercury_engines.backends.pool import KVPool, gather_pages
-from mercury_engines.denoise.verify import Verify
+from mercury_engines.backends.kv_cache import KVPool, gather_pages
+from mercury_engines.denoise.speculative import Verify
 from mercury_engines.runtime.loop import StepLoop
-from mercury_engines.runtime.request import Limits
+from mercury_engines.state.request import Limits
 from mercury_serve.control.cost import CostModel
 from mercury_serve.control.forecast import Profile
 from mercury_serve.control.ladder import Ladder

@@ -20,12 +20,12 @@ import psutil
 import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
-from mercury_serve.answers.served import Served
-from mercury_serve.api.app import Api
 from mercury_serve.config import Settings
-from mercury_serve.deploy.host import bind, free_port, listen
+from mercury_serve.deploy.process import bind, free_port, listen
+from mercury_serve.gateway.app import Api
+from mercury_serve.gateway.models import Served
+from mercury_serve.replica.async_engine import Worker
 from mercury_serve.text.model_text import ModelText
-from mercury_serve.worker.worker import Worker
 from tests.support.scripted import scripted_profile
 
 MERCURY = [sys.executable, "-m", "mercury_serve"]

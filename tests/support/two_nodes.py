@@ -14,8 +14,8 @@ import psutil
 
 from mercury_serve.config import Settings
 from mercury_serve.deploy.environment import configure_private_ray
-from mercury_serve.deploy.host import free_port
-from mercury_serve.deploy.janitor import janitor
+from mercury_serve.deploy.process import free_port
+from mercury_serve.deploy.reaper import janitor
 from tests.support.servers import Endpoint, descendants_titled, eventually
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from mercury_engines.backends.pool import KVPool
+from mercury_engines.backends.kv_cache import KVPool
 from mercury_engines.models.adapters import Adapter
 from mercury_engines.models.denoiser import Block, Slot
 

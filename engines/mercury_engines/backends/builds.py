@@ -8,11 +8,11 @@ from filelock import FileLock
 
 from mercury_engines.backends.native import export as native
 from mercury_engines.backends.native.program import PROGRAM_VERSION
-from mercury_engines.backends.setup import USUAL, Choice, Variant
 from mercury_engines.checksums import is_intact, note_rebuild, write_checksums
 from mercury_engines.errors import MercuryError
 from mercury_engines.files import require_writable
 from mercury_engines.models.model import Model
+from mercury_engines.options import USUAL, Choice, Variant
 from mercury_engines.progress import Progress, silent
 
 GRAPH_VERSION = 2

@@ -4,10 +4,10 @@ import torch
 
 from mercury_engines.backends.cuda.devices import AMPERE
 from mercury_engines.backends.cuda.packing import MOST_CAPTURED_ROWS, bucket
-from mercury_engines.backends.setup import Choice, Setup
 from mercury_engines.errors import MercuryError
 from mercury_engines.machine import usable_memory
 from mercury_engines.models.model import Model
+from mercury_engines.options import Choice, Setup
 
 PAGE_SIZE = 16
 _FLASH_PAGE_SIZE = 256  # flash-attn takes no smaller one.

@@ -6,8 +6,8 @@ import sys
 
 import torch
 
-from mercury_engines.backends.choose import KERNELS
-from mercury_engines.backends.names import PRECISIONS
+from mercury_engines.backends.registry import PRECISIONS
+from mercury_engines.backends.selection import KERNELS
 from mercury_engines.benchmark.run import Cases, Row, run
 from mercury_engines.benchmark.shapes import SHAPES
 from mercury_engines.errors import MercuryError

@@ -11,8 +11,8 @@ from mercury_engines.backends.memory import dtype_of, weight_bytes
 from mercury_engines.engine import Engine
 from mercury_engines.errors import MercuryError
 from mercury_engines.models.model import Model
-from mercury_engines.runtime.request import Request
 from mercury_engines.sampling import Sampling
+from mercury_engines.state.request import Request
 
 _WARM_STEPS, _TIMED_STEPS = 4, 12
 _COPY_BYTES = {"cuda": 2**30, "cpu": 2**28}  # Far beyond any cache.

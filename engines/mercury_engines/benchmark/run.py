@@ -15,9 +15,9 @@ from typing import Any
 import torch
 
 from mercury_engines.backends.cuda import devices
+from mercury_engines.backends.kv_cache import CPU
 from mercury_engines.backends.memory import float_type
-from mercury_engines.backends.names import CPU_BACKENDS
-from mercury_engines.backends.pool import CPU
+from mercury_engines.backends.registry import CPU_BACKENDS
 from mercury_engines.benchmark import measure
 from mercury_engines.benchmark.shapes import SHAPES, ResidentDummy
 from mercury_engines.engine import Engine

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from mercury_engines.backends.pool import KVPool, gather_pages
+from mercury_engines.backends.kv_cache import KVPool, gather_pages
 from mercury_engines.convert.examples import Example
 from mercury_engines.denoise.method import Advance, Work
-from mercury_engines.denoise.picks import Picks
-from mercury_engines.denoise.verify import Verify
+from mercury_engines.denoise.sampler_output import Picks
+from mercury_engines.denoise.speculative import Verify
 from mercury_engines.engine import Engine
 from mercury_engines.sampling import Sampling
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from mercury_engines.backends.torch_ops import TorchOps
+from mercury_engines.backends.eager.ops import TorchOps
 from mercury_engines.convert.batches import Batch, Picks, make_batch
 from mercury_engines.convert.examples import Example
 from mercury_engines.convert.muon import Muon

@@ -3,15 +3,15 @@
 from torch import Tensor
 
 from mercury_engines.denoise.constraints import allowed_next, num_passing
-from mercury_engines.denoise.filling import MaskFiller
+from mercury_engines.denoise.logits_processors import steering
+from mercury_engines.denoise.mask_filler import MaskFiller
 from mercury_engines.denoise.method import Advance, FixedWidth, Needs, Work, context_span
 from mercury_engines.denoise.open_block import OpenBlock
-from mercury_engines.denoise.picks import Ask, Picks
 from mercury_engines.denoise.sampler import GREEDY, Rule
-from mercury_engines.denoise.steering import steering
+from mercury_engines.denoise.sampler_output import Ask, Picks
 from mercury_engines.errors import RequestError
-from mercury_engines.runtime.grid import Grid
-from mercury_engines.runtime.sequence import SequenceState
+from mercury_engines.state.grid import Grid
+from mercury_engines.state.sequence import SequenceState
 
 
 def block_needs(sequence: SequenceState) -> Needs:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from mercury_engines.errors import RequestError
-from mercury_engines.runtime.sequence import SequenceState
+from mercury_engines.state.sequence import SequenceState
 
 
 def allowed_next(sequence: SequenceState) -> Tensor | None:

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from mercury_engines.backends.base import Backend, Span
-from mercury_engines.denoise.ngrams import NgramIndex
 from mercury_engines.denoise.sampler import Rule, draw
 from mercury_engines.hooks import Decision
 from mercury_engines.models.denoiser import REVEALED, Block, DenoiserConfig, Slot
-from mercury_engines.runtime.sequence import SequenceState
+from mercury_engines.state.ngrams import NgramIndex
+from mercury_engines.state.sequence import SequenceState
 from mercury_engines.tensors import beside
 
 _REFUSED = 1e4

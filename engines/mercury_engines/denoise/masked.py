@@ -3,12 +3,12 @@
 from torch import Tensor
 
 from mercury_engines.backends.base import Span
-from mercury_engines.denoise.filling import MaskFiller
+from mercury_engines.denoise.mask_filler import MaskFiller
 from mercury_engines.denoise.method import Advance, FixedWidth, Needs, Work
 from mercury_engines.denoise.open_block import OpenBlock
-from mercury_engines.denoise.picks import Picks
-from mercury_engines.runtime.grid import Grid
-from mercury_engines.runtime.sequence import SequenceState
+from mercury_engines.denoise.sampler_output import Picks
+from mercury_engines.state.grid import Grid
+from mercury_engines.state.sequence import SequenceState
 
 _GROWING_BLOCK = 32  # For a family that has no blocks, when its canvas must grow.
 

@@ -7,9 +7,9 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 from mercury_engines.backends.base import Span
-from mercury_engines.denoise.picks import Ask, Picks
+from mercury_engines.denoise.sampler_output import Ask, Picks
 from mercury_engines.hooks import Decision
-from mercury_engines.runtime.sequence import SequenceState
+from mercury_engines.state.sequence import SequenceState
 
 
 class Needs(NamedTuple):

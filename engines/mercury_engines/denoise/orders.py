@@ -5,8 +5,8 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import takewhile
 from typing import NamedTuple
 
-from mercury_engines.denoise.picks import Pick
 from mercury_engines.denoise.sampler import Rule
+from mercury_engines.denoise.sampler_output import Pick
 
 _OUTLINE_STRIDE = 4
 

@@ -17,8 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mercury_engines import kernels
-from mercury_engines.denoise import noise
+from mercury_engines import kernels, noise
 from mercury_engines.sampling import Sampling
 from mercury_engines.tensors import beside
 

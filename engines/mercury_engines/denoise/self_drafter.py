@@ -9,10 +9,10 @@ from torch import Tensor
 
 from mercury_engines.backends.base import Backend
 from mercury_engines.denoise.method import context_span
-from mercury_engines.denoise.picks import Ask, Pick, reduce
 from mercury_engines.denoise.sampler import Rule
+from mercury_engines.denoise.sampler_output import Ask, Pick, reduce
 from mercury_engines.hooks import Decision
-from mercury_engines.runtime.sequence import SequenceState
+from mercury_engines.state.sequence import SequenceState
 from mercury_engines.tensors import beside
 
 

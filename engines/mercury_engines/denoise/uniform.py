@@ -12,16 +12,16 @@ from mercury_engines.backends.memory import LOGIT_ROWS
 from mercury_engines.denoise import pace
 from mercury_engines.denoise.block import block_needs
 from mercury_engines.denoise.constraints import allowed_next, num_passing
+from mercury_engines.denoise.logits_processors import steered, steering
+from mercury_engines.denoise.logprobs import Odds, odds_table
 from mercury_engines.denoise.method import Advance, FixedWidth, Needs, Work, context_span
-from mercury_engines.denoise.odds import Odds, odds_table
-from mercury_engines.denoise.picks import Picks
 from mercury_engines.denoise.sampler import GREEDY, Rule, draw, masked
-from mercury_engines.denoise.steering import steered, steering
+from mercury_engines.denoise.sampler_output import Picks
 from mercury_engines.hooks import HIGH
 from mercury_engines.models.config import DecoderConfig
-from mercury_engines.runtime.grid import Grid
-from mercury_engines.runtime.sequence import SequenceState
 from mercury_engines.sampling import STEP_WINDOW
+from mercury_engines.state.grid import Grid
+from mercury_engines.state.sequence import SequenceState
 from mercury_engines.tensors import beside
 
 # The reference sampler's settings.

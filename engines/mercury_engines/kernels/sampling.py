@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mercury_engines.denoise import noise
+from mercury_engines import noise
 
 MEASURES = ("token", "best_logit", "confidence", "entropy", "margin")
 _TILE = 4096

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from mercury_engines.errors import MercuryError
 from mercury_engines.files import read_json
-from mercury_engines.models.adapter_places import ADAPTER_CONFIG
+from mercury_engines.models.adapter_paths import ADAPTER_CONFIG
 from mercury_engines.models.checkpoint import Checkpoint, TensorFiles, stored_names
 from mercury_engines.models.config import DecoderConfig, read_config
 from mercury_engines.models.decoder import decoder_shapes

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from mercury_engines.backends.torch_ops import TorchOps
+from mercury_engines.backends.eager.ops import TorchOps
 from mercury_engines.models.decoder import head
 from mercury_engines.models.model import Model
 from mercury_engines.models.packed import LEVELS, mixed

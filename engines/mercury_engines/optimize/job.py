@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from mercury_engines.backends.cuda import devices
-from mercury_engines.backends.pool import CPU
+from mercury_engines.backends.kv_cache import CPU
 from mercury_engines.engine import Engine
 from mercury_engines.errors import MercuryError
 from mercury_engines.files import read_json, write_json

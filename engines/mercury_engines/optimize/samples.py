@@ -11,8 +11,8 @@ from mercury_engines.backends.base import Span
 from mercury_engines.engine import Engine
 from mercury_engines.models.config import DecoderConfig
 from mercury_engines.progress import Progress
-from mercury_engines.runtime.grid import Grid
 from mercury_engines.sampling import Sampling
+from mercury_engines.state.grid import Grid
 
 BATCH = 128
 _LEAST_HIDDEN = 0.1

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mercury_engines.backends.torch_ops import TorchOps
+from mercury_engines.backends.eager.ops import TorchOps
 from mercury_engines.models.model import Model
 from mercury_engines.models.ops import Ops
 from mercury_engines.models.packed import LEVELS, Packed, can_hold, mixed, nearest

@@ -6,7 +6,7 @@ from mercury_engines.errors import MercuryError
 from mercury_engines.models.config import context_length, read_config
 from mercury_engines.models.source import ModelSource
 from mercury_engines.models.tokens import has_mask, read_mask_token_id, read_stop_token_ids
-from mercury_engines.runtime.request import Limits
+from mercury_engines.state.request import Limits
 
 
 def read_limits(

@@ -10,7 +10,7 @@ from torch import Tensor
 from mercury_engines.backends.base import Activations
 from mercury_engines.backends.memory import DEVICE_LOGIT_ROWS, LOGIT_ROWS
 from mercury_engines.denoise.method import Work
-from mercury_engines.denoise.picks import Ask, Picks, reduce
+from mercury_engines.denoise.sampler_output import Ask, Picks, reduce
 from mercury_engines.tensors import beside
 
 Head = Callable[[Tensor], Tensor]

@@ -14,17 +14,17 @@ from mercury_engines.backends.base import Backend
 from mercury_engines.backends.cuda.devices import Gpu
 from mercury_engines.backends.memory import LOGIT_ROWS
 from mercury_engines.denoise.method import Advance, Method, Work, context_span
-from mercury_engines.denoise.picks import NOT_FINITE, Picks
+from mercury_engines.denoise.sampler_output import NOT_FINITE, Picks
 from mercury_engines.errors import MercuryError, RequestError
 from mercury_engines.hooks import FullWidth, SequenceStep, SequenceView, StepPolicy, StepReport
 from mercury_engines.models.adapters import Adapter
-from mercury_engines.runtime.adapters import AdapterShelf
+from mercury_engines.runtime.adapter_cache import AdapterShelf
 from mercury_engines.runtime.logits import first_rows, read_pass
+from mercury_engines.runtime.out_of_memory import in_halves, is_out_of_memory
 from mercury_engines.runtime.pages import PageAllocator
-from mercury_engines.runtime.request import Limits, Request, ResumeRecord, Update
 from mercury_engines.runtime.scheduler import Scheduler
-from mercury_engines.runtime.sequence import SequenceState
-from mercury_engines.runtime.shortage import in_halves, is_out_of_memory
+from mercury_engines.state.request import Limits, Request, ResumeRecord, Update
+from mercury_engines.state.sequence import SequenceState
 
 logger = logging.getLogger(__name__)
 

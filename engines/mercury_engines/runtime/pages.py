@@ -5,7 +5,7 @@ from array import array
 from collections import Counter, OrderedDict
 from collections.abc import Sequence
 
-from mercury_engines.runtime.grid import CAUSAL, Grid
+from mercury_engines.state.grid import CAUSAL, Grid
 
 
 class PageAllocator:

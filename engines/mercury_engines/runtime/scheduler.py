@@ -8,7 +8,7 @@ from operator import attrgetter
 
 from mercury_engines.denoise.method import Needs
 from mercury_engines.runtime.pages import PageAllocator
-from mercury_engines.runtime.sequence import SequenceState
+from mercury_engines.state.sequence import SequenceState
 
 _RANK = attrgetter("rank")
 _FULL_CHUNK_KEYS = (

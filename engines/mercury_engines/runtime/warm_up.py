@@ -3,11 +3,11 @@
 import torch
 
 from mercury_engines.backends.base import Backend, Span
-from mercury_engines.backends.cuda.lane import SIGHTINGS
+from mercury_engines.backends.cuda.graph_runner import SIGHTINGS
 from mercury_engines.backends.cuda.packing import MOST_CAPTURED_ROWS, padded_rows
 from mercury_engines.backends.memory import DEVICE_LOGIT_ROWS
-from mercury_engines.denoise.picks import Ask, reduce
 from mercury_engines.denoise.sampler import GREEDY, Rule
+from mercury_engines.denoise.sampler_output import Ask, reduce
 from mercury_engines.progress import Progress
 
 _NUCLEUS = Rule(temperature=1, top_p=0.9, top_k=0, key=0)

@@ -12,14 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from mercury_engines import MercuryError
-from mercury_serve.batch.command.desk import Assignment, Status
-from mercury_serve.batch.command.exclusion import excluding
-from mercury_serve.batch.command.index import Index
-from mercury_serve.batch.command.places import Place
+from mercury_serve.batch.command.coordinator import Assignment, Status, Tally
+from mercury_serve.batch.command.files import Place, excluding
 from mercury_serve.batch.command.sinks import SUFFIXES, write_answers
 from mercury_serve.batch.command.source import Layout, Source
-from mercury_serve.batch.command.state import Journal, Manifest
-from mercury_serve.batch.command.tally import Tally
+from mercury_serve.batch.command.store import Index, Journal, Manifest
 from mercury_serve.batch.command.workbooks import MOST_ROWS
 from mercury_serve.batch.rows import Json
 from mercury_serve.control.finishing import Goal

@@ -15,11 +15,11 @@ from typing import Any
 from mercury_engines import MercuryError
 from mercury_serve.batch.command.tables import Record, csv_records, parquet_records
 from mercury_serve.batch.command.workbooks import workbook_records
-from mercury_serve.batch.lines import lines_of, objects_of, openai_row
 from mercury_serve.batch.rows import Json, Request, Row, bad_row
+from mercury_serve.protocol.body import parse_json
 from mercury_serve.protocol.errors import ApiError
-from mercury_serve.protocol.parsing import parse_json
 from mercury_serve.protocol.requests import ChatRequest, CompletionRequest
+from mercury_serve.readers import lines_of, objects_of, openai_row
 
 _PROMPTS = ("messages", "prompt")
 _IDS = ("custom_id", "id")

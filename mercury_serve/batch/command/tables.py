@@ -11,9 +11,9 @@ import pyarrow
 from pyarrow import parquet
 
 from mercury_engines import MercuryError
-from mercury_serve.batch.lines import readable
 from mercury_serve.batch.rows import bad_row
 from mercury_serve.protocol.errors import ApiError
+from mercury_serve.readers import readable
 
 Record = tuple[int, dict[str, Any], ApiError | None]
 """Its line, as many of its columns as could be read, and its fault."""

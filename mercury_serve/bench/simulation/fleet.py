@@ -19,9 +19,9 @@ from mercury_engines.hooks import HIGH
 from mercury_serve.bench.simulation.replica import Flight, SimulatedReplica
 from mercury_serve.bench.simulation.scenario import SPREAD_SECONDS, Scenario
 from mercury_serve.bench.simulation.stock import StockAutoscaler, StockTuning
+from mercury_serve.control.deadline_state import Ticket
 from mercury_serve.control.routing import Errand, Router
 from mercury_serve.control.scaling import Autoscaler, DemandMeter, Load, ScalingRules, Sighting
-from mercury_serve.control.tickets import Ticket
 
 _REPORT_SECONDS = 1.0
 _MOMENTS = 180  # In a timeline.

@@ -8,7 +8,7 @@ from mercury_engines.hooks import HIGH, SequenceStep, SequenceView
 from mercury_serve.bench.simulation.scenario import Scenario
 from mercury_serve.control.controller import Controller
 from mercury_serve.control.cost import Batch
-from mercury_serve.control.tickets import Ticket
+from mercury_serve.control.deadline_state import Ticket
 
 
 @dataclass(slots=True, eq=False)

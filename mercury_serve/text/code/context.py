@@ -3,7 +3,7 @@
 import re
 
 from mercury_serve.protocol.formats import Language
-from mercury_serve.protocol.generation import CodeTask
+from mercury_serve.protocol.replica import CodeTask
 from mercury_serve.text.code.syntax import judge
 
 _TOP_LEVEL = re.compile(r"(?m)^(?!else|elif|except|finally)[A-Za-z@#]")

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
-from mercury_serve.protocol.generation import CodeTask
+from mercury_serve.protocol.replica import CodeTask
 from mercury_serve.text.code.syntax import Verdict, judge
 
 _FENCE = re.compile(r"\s*(`{3,})\s*([^\s`]*)[^`]*$")

@@ -7,7 +7,7 @@ from dataclasses import replace
 from itertools import accumulate
 from typing import NamedTuple
 
-from mercury_serve.protocol.generation import CodeReport, CodeTask
+from mercury_serve.protocol.replica import CodeReport, CodeTask
 from mercury_serve.text.answer import Answer
 from mercury_serve.text.code.names import unknown_names
 from mercury_serve.text.code.reading import Reading, is_valid

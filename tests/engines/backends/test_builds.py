@@ -9,9 +9,9 @@ import pytest
 from mercury_engines import Engine, MercuryError
 from mercury_engines.backends import builds
 from mercury_engines.backends.native.library import usable_sets
-from mercury_engines.backends.setup import Choice
 from mercury_engines.models.model import Model
 from mercury_engines.models.source import locate
+from mercury_engines.options import Choice
 
 
 @pytest.fixture

@@ -5,12 +5,12 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from mercury_engines import Engine, MercuryError
-from mercury_engines.backends.choose import candidates
 from mercury_engines.backends.onnx.backend import OnnxRuntimeBackend
-from mercury_engines.backends.setup import Setup
+from mercury_engines.backends.selection import candidates
 from mercury_engines.backends.tensorrt import library
 from mercury_engines.models.model import Model
 from mercury_engines.models.source import locate
+from mercury_engines.options import Setup
 from tests.support.goldens import BACKENDS, FAMILIES, GOLDENS, load_golden
 
 TRITON, PLAIN = "torch with triton kernels", "torch with plain kernels"

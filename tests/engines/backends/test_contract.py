@@ -7,10 +7,10 @@ import torch
 
 from mercury_engines import Engine
 from mercury_engines.backends.base import Span
+from mercury_engines.backends.kv_cache import KVPool, gather_pages
 from mercury_engines.backends.layout import group_spans
 from mercury_engines.backends.onnx.backend import OnnxRuntimeBackend
 from mercury_engines.backends.onnx.export import export
-from mercury_engines.backends.pool import KVPool, gather_pages
 from mercury_engines.models.denoiser import Block, Slot
 from mercury_engines.models.model import Model
 from mercury_engines.models.source import locate

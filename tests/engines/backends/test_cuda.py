@@ -9,13 +9,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from mercury_engines import Engine, MercuryError, Sampling
 from mercury_engines.backends.base import Span
-from mercury_engines.backends.cuda import lane
+from mercury_engines.backends.cuda import graph_runner
 from mercury_engines.backends.cuda.devices import Gpu
 from mercury_engines.backends.cuda.packing import bucket, padded_rows
 from mercury_engines.benchmark.shapes import SHAPES
 from mercury_engines.models.model import Model
 from mercury_engines.models.source import ModelSource
-from mercury_engines.runtime.request import Request
+from mercury_engines.state.request import Request
 from tests.support.checkpoints import random_prompts
 from tests.support.goldens import generations, load_golden
 from tests.support.pretend_flash import flash_attn_with_kvcache, pretend_flash
@@ -61,7 +61,7 @@ def assert_same_passes(found, expected, passes):
 
 
 def test_graphs_are_bounded(llama, gpu, monkeypatch):
-    monkeypatch.setattr(lane, "_MOST_GRAPHS", 1)
+    monkeypatch.setattr(graph_runner, "_MOST_GRAPHS", 1)
     assert_same_passes(*backends(llama), [[1], [1], [2], [2], [1], [1], [1]])
     assert (gpu.captures, gpu.replays) == (3, 1)
 
@@ -77,7 +77,7 @@ def test_a_failed_capture_costs_only_its_own_shape(llama, gpu):
     assert_same_passes(found, expected, [[1]] * 2)
     gpu.capture_fails = False
     assert_same_passes(found, expected, [[1], [2], [2], [2]])
-    assert found.lane.counts == lane.GraphCounts(captures=1, replays=1, failures=1)
+    assert found.lane.counts == graph_runner.GraphCounts(captures=1, replays=1, failures=1)
 
 
 @pytest.mark.parametrize("has_faulted", [False, True])

@@ -9,13 +9,13 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from mercury_engines import Engine, MercuryError, Sampling
-from mercury_engines.backends import builds, opening
+from mercury_engines.backends import builds, loading
 from mercury_engines.backends.base import Span
 from mercury_engines.backends.native import library
 from mercury_engines.backends.native.backend import NativeBackend
-from mercury_engines.backends.setup import Setup
 from mercury_engines.models.denoiser import Block, Slot
 from mercury_engines.models.packed import mixed
+from mercury_engines.options import Setup
 from mercury_engines.progress import silent
 from tests.support.checkpoints import random_prompts, write_checkpoint
 from tests.support.goldens import DENSE, load_golden, median_error
@@ -29,7 +29,7 @@ pytestmark = pytest.mark.skipif(
 @pytest.fixture(params=library.usable_sets())
 def each_set(request, monkeypatch):
     monkeypatch.setattr(
-        opening, "load_kernels", lambda cache: library.load_set(request.param, cache)
+        loading, "load_kernels", lambda cache: library.load_set(request.param, cache)
     )
 
 
@@ -204,7 +204,7 @@ def test_a_read_only_cache_without_its_weights_serves_the_graphs_that_it_has(
     Engine.load(llama_copy, backend="onnxruntime")
     monkeypatch.setattr(builds, "require_writable_cache", refuse)
     engine = Engine.load(llama_copy)
-    for choice in (engine.choice, opening.make_ready(engine.model, Setup(), silent)):
+    for choice in (engine.choice, loading.make_ready(engine.model, Setup(), silent)):
         assert (choice.backend, "read-only" in choice.reason) == ("onnxruntime", True)
 
 

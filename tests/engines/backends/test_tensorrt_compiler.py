@@ -7,12 +7,12 @@ import torch
 from typer.testing import CliRunner
 
 from mercury_engines import MercuryError
-from mercury_engines.backends.choose import recipe_for
 from mercury_engines.backends.onnx.writer import GraphWriter, TensorStore
-from mercury_engines.backends.setup import Setup
+from mercury_engines.backends.selection import recipe_for
 from mercury_engines.backends.tensorrt.compiler import compile_graph
 from mercury_engines.models.model import Model
 from mercury_engines.models.source import locate
+from mercury_engines.options import Setup
 from mercury_serve.cli.main import app
 from tests.support.checkpoints import edit_json, write_checkpoint
 from tests.support.goldens import DENSE, GOLDENS

@@ -8,12 +8,12 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from mercury_engines import Engine, MercuryError
-from mercury_engines.backends.choose import recipe_for
 from mercury_engines.backends.cuda import devices
-from mercury_engines.backends.setup import Setup
+from mercury_engines.backends.selection import recipe_for
 from mercury_engines.backends.tensorrt import plans
 from mercury_engines.models.model import Model
 from mercury_engines.models.source import locate
+from mercury_engines.options import Setup
 from tests.support.checkpoints import edit_json
 from tests.support.pretend_tensorrt import pretend_tensorrt
 

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from mercury_engines import Engine, MercuryError, RequestError, Sampling
 from mercury_engines.backends.base import Span
 from mercury_engines.backends.tensorrt import ranges
-from mercury_engines.runtime.request import Request
+from mercury_engines.state.request import Request
 from tests.support.checkpoints import edit_json, random_prompts
 from tests.support.goldens import DENSE, check_generations, check_logits, generations, load_golden
 from tests.support.pretend_gpu import OnDevice
@@ -168,7 +168,9 @@ def test_every_failed_call_is_an_error_with_tensorrts_cause(llama, trt, call):
 def test_a_plan_that_is_silently_wrong_fails_if_asked_for_and_falls_back_if_not(
     llama, trt, caplog, monkeypatch
 ):
-    monkeypatch.setattr("mercury_engines.backends.choose.KERNELS", ["plain"])  # As with no Triton.
+    monkeypatch.setattr(
+        "mercury_engines.backends.selection.KERNELS", ["plain"]
+    )  # As with no Triton.
     assert load(llama, "auto").backend == "tensorrt"
     trt.skew = 0.05
     with pytest.raises(MercuryError, match="tensorrt in fp32 failed its self-check"):

@@ -7,7 +7,7 @@ import torch
 from filelock import FileLock
 
 from mercury_engines import Engine, MercuryError, Sampling
-from mercury_engines.backends.torch_ops import TorchOps
+from mercury_engines.backends.eager.ops import TorchOps
 from mercury_engines.convert import job
 from mercury_engines.convert.batches import make_batch
 from mercury_engines.convert.collect import collect

@@ -2,9 +2,9 @@ import torch
 
 from mercury_engines import Engine, Sampling
 from mercury_engines.denoise.drafter import DenoiserDrafter, _Draft
-from mercury_engines.denoise.ngrams import Hint, NgramIndex
 from mercury_engines.hooks import Decision
 from mercury_engines.models.denoiser import Slot
+from mercury_engines.state.ngrams import Hint, NgramIndex
 from tests.support.checkpoints import random_prompts
 
 

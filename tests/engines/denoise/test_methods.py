@@ -7,8 +7,8 @@ import torch
 
 from mercury_engines import Engine, RequestError, Sampling
 from mercury_engines.hooks import Constraint, Decision, FullWidth
-from mercury_engines.runtime.request import Request
 from mercury_engines.sampling import RUNGS
+from mercury_engines.state.request import Request
 from tests.support.checkpoints import random_prompts
 from tests.support.goldens import FAMILIES, MASK, load_golden
 from tests.support.scripted import all_pages_are_back, run_to_end, tokens_of

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from mercury_engines import Sampling
-from mercury_engines.denoise.picks import Ask, reduce
 from mercury_engines.denoise.sampler import Rule, draw
+from mercury_engines.denoise.sampler_output import Ask, reduce
 from tests.support.pretend_gpu import OnDevice
 
 LOGITS = torch.tensor([0.1, 0.5, 0.25, 0.15]).log()

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from mercury_engines import Engine, MercuryError, Sampling
 from mercury_engines.backends.base import Span
-from mercury_engines.backends.torch_ops import TorchOps
+from mercury_engines.backends.eager.ops import TorchOps
 from mercury_engines.models.model import Model
 from mercury_engines.models.source import locate
 from tests.support.checkpoints import edit_json, oracle, random_prompts, write_checkpoint

@@ -7,8 +7,8 @@ import torch
 
 from mercury_engines import Engine, MercuryError
 from mercury_engines.backends.base import Span
-from mercury_engines.backends.torch_backend import TorchBackend
-from mercury_engines.backends.torch_ops import TorchOps
+from mercury_engines.backends.eager.backend import TorchBackend
+from mercury_engines.backends.eager.ops import TorchOps
 from mercury_engines.models.checkpoint import stored_names
 from mercury_engines.models.model import Model
 from mercury_engines.models.source import locate

@@ -8,9 +8,9 @@ import torch
 
 from mercury_engines import Engine, MercuryError, Sampling
 from mercury_engines.backends.base import Span
+from mercury_engines.backends.kv_cache import CPU
 from mercury_engines.backends.onnx.backend import OnnxRuntimeBackend
 from mercury_engines.backends.onnx.export import export
-from mercury_engines.backends.pool import CPU
 from mercury_engines.models.config import read_config
 from mercury_engines.models.model import Model
 from mercury_engines.models.packed import Packed

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from mercury_engines import RequestError, Sampling
 from mercury_engines.hooks import Constraint, Decision
 from mercury_engines.runtime.logits import LOGIT_ROWS
-from mercury_engines.runtime.request import Request, ResumeRecord
+from mercury_engines.state.request import Request, ResumeRecord
 from tests.support.checkpoints import EOS, VOCAB_SIZE
 from tests.support.scripted import (
     POISON,

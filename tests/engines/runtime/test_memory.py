@@ -5,7 +5,7 @@ import torch
 
 from mercury_engines import Engine, MercuryError, Sampling
 from mercury_engines.backends.base import Span
-from mercury_engines.runtime.request import Request
+from mercury_engines.state.request import Request
 from tests.support.checkpoints import greedy_answer, oracle, random_prompts, write_checkpoint
 from tests.support.goldens import GOLDENS
 from tests.support.pretend_tensorrt import pretend_tensorrt

@@ -3,7 +3,7 @@
 import pytest
 
 from mercury_engines import Sampling
-from mercury_engines.runtime.request import Request
+from mercury_engines.state.request import Request
 from tests.support.scripted import START, all_pages_are_back, run_to_end, scripted_loop, tokens_of
 
 ROOMY = {"num_pages": 4096, "page_size": 16, "max_model_len": 8192}

@@ -14,8 +14,8 @@ import pytest
 from pyarrow import parquet
 
 from mercury_engines import MercuryError
-from mercury_serve.batch.command import exclusion
-from mercury_serve.batch.command.places import Place
+from mercury_serve.batch.command import files
+from mercury_serve.batch.command.files import Place
 from mercury_serve.batch.command.source import Layout
 from mercury_serve.protocol.errors import ApiError
 from mercury_serve.protocol.requests import ChatRequest
@@ -181,7 +181,7 @@ def test_rows_with_a_shared_prefix_run_together(tmp_path):
 
 @pytest.fixture(params=["disk", "store"])
 def output(request, tmp_path, monkeypatch):
-    monkeypatch.setattr(exclusion, "RENEW_SECONDS", 0.1)
+    monkeypatch.setattr(files, "RENEW_SECONDS", 0.1)
     return (
         tmp_path / "out.jsonl" if request.param == "disk" else f"memory://{tmp_path.name}/out.jsonl"
     )
@@ -222,7 +222,7 @@ def test_a_second_run_on_one_output_is_refused(tmp_path, output):
 
 
 def test_the_lease_of_a_killed_run_is_taken_over(tmp_path, monkeypatch):
-    monkeypatch.setattr(exclusion, "RENEW_SECONDS", 0.01)
+    monkeypatch.setattr(files, "RENEW_SECONDS", 0.01)
     Place.of("memory://lease/out.csv.mercury/lock").write(b"gone 7")
     assert (
         job_for(write_rows(tmp_path / "in.jsonl", 1), "memory://lease/out.csv").run(Echo())[0][

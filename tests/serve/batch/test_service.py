@@ -16,10 +16,10 @@ from openai.types import Batch, FileObject
 
 from mercury_engines import MercuryError
 from mercury_serve.batch.rows import Outcome
-from mercury_serve.batch.service import holding
+from mercury_serve.batch.service import lease
 from mercury_serve.batch.service.jobs import Jobs
-from mercury_serve.batch.service.shelf import Shelf
 from mercury_serve.batch.service.store import Store
+from mercury_serve.batch.service.uploads import Shelf
 from mercury_serve.protocol.access import digest
 from tests.support.checkpoints import EOS
 from tests.support.scripted import scripted_loop
@@ -132,14 +132,14 @@ def test_a_holder_that_was_given_up_for_dead_can_write_nothing(store, tmp_path, 
         "", "in", "batch", [write_rows(tmp_path / "in.jsonl", 2).read_bytes()], None
     )
     job = Jobs(database).create("", None, ["tiny"], CHAT | {"input_file_id": file["id"]}, 600, None)
-    assert holding.take_jobs(database, [""], ["other"]) == []
-    (slow,) = holding.take_jobs(database, [""], ["tiny"])
-    assert holding.take_jobs(database, [""], ["tiny"]) == []
-    monkeypatch.setattr(holding, "HOLD_SECONDS", -1)
+    assert lease.take_jobs(database, [""], ["other"]) == []
+    (slow,) = lease.take_jobs(database, [""], ["tiny"])
+    assert lease.take_jobs(database, [""], ["tiny"]) == []
+    monkeypatch.setattr(lease, "HOLD_SECONDS", -1)
     slow.stage(1000)
-    (heir,) = holding.take_jobs(database, [""], ["tiny"])
+    (heir,) = lease.take_jobs(database, [""], ["tiny"])
     outcome = {1: Outcome(400, {})}
-    with pytest.raises(holding.Lost):
+    with pytest.raises(lease.Lost):
         slow.record(outcome)
     heir.record(outcome), heir.record(outcome)
     assert Jobs(database).get("", job["id"])["request_counts"]["failed"] == 1
@@ -263,9 +263,9 @@ def test_a_job_under_which_gateways_keep_dying_loses_only_the_row_to_blame(
     file = Shelf(database).add("", "in", "batch", [rows], None)
     Jobs(database).create("", None, ["tiny"], CHAT | {"input_file_id": file["id"]}, 600, None)
     with monkeypatch.context() as patch:
-        patch.setattr(holding, "HOLD_SECONDS", -1)
+        patch.setattr(lease, "HOLD_SECONDS", -1)
         for _ in range(3):  # Each takes it, and dies.
-            (dead,) = holding.take_jobs(database, [""], ["tiny"])
+            (dead,) = lease.take_jobs(database, [""], ["tiny"])
             dead.stage(10**6)
     client = serve_script([*b"ok", EOS], batch_store=store)[0].openai
     batch = ended(client, *client.batches.list())

@@ -13,11 +13,11 @@ from mercury_serve.bench.tasks.catalogue import make_task
 from mercury_serve.cli.main import app
 from mercury_serve.config import Settings
 from mercury_serve.control.calibration import Calibration
-from mercury_serve.protocol.generation import Trial
+from mercury_serve.protocol.replica import Trial
+from mercury_serve.replica.loading import load_engine
+from mercury_serve.replica.profile import profile_of
 from mercury_serve.text.datasets import Row
 from mercury_serve.text.model_text import ModelText
-from mercury_serve.worker.load import load_engine
-from mercury_serve.worker.profile import profile_of
 from tests.support.checkpoints import edit_json
 
 VERSION_1 = Path(__file__).with_name("calibration_v1.json")

@@ -3,12 +3,12 @@
 import pytest
 
 from mercury_engines import Sampling
-from mercury_engines.runtime.request import Request
+from mercury_engines.state.request import Request
 from mercury_serve.control.background import Background
 from mercury_serve.control.controller import Controller
 from mercury_serve.control.cost import CostModel
+from mercury_serve.control.deadline_state import Ticket
 from mercury_serve.control.finishing import Finisher, Goal
-from mercury_serve.control.tickets import Ticket
 from tests.support.scripted import (
     START,
     all_pages_are_back,

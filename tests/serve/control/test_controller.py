@@ -6,9 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mercury_engines.sampling import RUNGS
+from mercury_serve.control.deadline_state import PATIENCE_SECONDS
 from mercury_serve.control.ladder import Ladder
 from mercury_serve.control.rungs import PAUSED_STEPS, STEPS_BEFORE_RISING
-from mercury_serve.control.tickets import PATIENCE_SECONDS
 from tests.support.paced import LADDER, PacedReplica
 
 

@@ -5,12 +5,12 @@ import math
 import pytest
 
 from mercury_engines import Sampling
-from mercury_engines.runtime.request import Request
+from mercury_engines.state.request import Request
 from mercury_serve.control.controller import Controller
 from mercury_serve.control.cost import CostModel
+from mercury_serve.control.deadline_state import Ticket
 from mercury_serve.control.forecast import Profile
 from mercury_serve.control.ladder import Ladder
-from mercury_serve.control.tickets import Ticket
 from tests.support.scripted import START, scripted_loop
 
 COST = CostModel((1, 257), (0.01, 0.522), 1e-12)  # As on a CPU: 2 ms for each further position.

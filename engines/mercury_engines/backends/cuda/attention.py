@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from torch import Tensor
 
 from mercury_engines.backends.cuda.packing import Rotation
-from mercury_engines.backends.pool import KVPool
+from mercury_engines.backends.kv_cache import KVPool
 from mercury_engines.kernels.attention import paged_attention
 from mercury_engines.kernels.launch import Target
 from mercury_engines.kernels.rows import HeadNorms, rotate

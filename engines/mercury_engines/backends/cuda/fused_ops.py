@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from mercury_engines.backends.adapted import Adapted
 from mercury_engines.backends.cuda.attention import PassAttention
-from mercury_engines.backends.torch_ops import Attend, TorchOps, Weights
+from mercury_engines.backends.eager.ops import Attend, TorchOps, Weights
 from mercury_engines.kernels import experts as routing
 from mercury_engines.kernels import matmul, rows
 from mercury_engines.kernels.launch import Target

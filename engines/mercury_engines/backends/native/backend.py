@@ -14,8 +14,8 @@ from mercury_engines.backends.base import Activations, Backend, Span
 from mercury_engines.backends.layout import query_gain, rotation
 from mercury_engines.backends.memory import PAGE_SIZE
 from mercury_engines.backends.native.export import PROGRAMS_FILE, TABLES_FILE, WEIGHTS_FILE
+from mercury_engines.backends.native.kv_cache import NativePool, require_within
 from mercury_engines.backends.native.library import Kernels
-from mercury_engines.backends.native.pool import NativePool, require_within
 from mercury_engines.backends.native.program import LINE
 from mercury_engines.files import read_json
 from mercury_engines.models.denoiser import Block, Slot

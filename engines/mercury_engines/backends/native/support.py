@@ -1,9 +1,9 @@
 """Which models and settings the native kernels can run."""
 
 from mercury_engines.backends.native.library import load_kernels
-from mercury_engines.backends.setup import Setup
 from mercury_engines.errors import MercuryError
 from mercury_engines.models.model import Model
+from mercury_engines.options import Setup
 
 _HEAD_SIZES = range(16, 257, 16)
 

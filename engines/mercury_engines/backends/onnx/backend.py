@@ -14,13 +14,13 @@ from torch import Tensor
 
 from mercury_engines.backends.adapted import adapters_of
 from mercury_engines.backends.base import Activations, Backend, Span
+from mercury_engines.backends.kv_cache import KVPool
 from mercury_engines.backends.layout import conditioning_of, lay_out, run_grouped
-from mercury_engines.backends.pool import KVPool
-from mercury_engines.backends.setup import USUAL, Variant
 from mercury_engines.models.adapters import Adapter, Factors, adaptable
 from mercury_engines.models.denoiser import Block, Slot
 from mercury_engines.models.gemma import Conditioning
 from mercury_engines.models.model import Model
+from mercury_engines.options import USUAL, Variant
 
 Arrays = Mapping[str, NDArray[Any]]
 

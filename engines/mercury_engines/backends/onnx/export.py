@@ -9,11 +9,11 @@ from mercury_engines.backends.onnx.attention import PagedAttention, SplitAttenti
 from mercury_engines.backends.onnx.ops import OnnxOps
 from mercury_engines.backends.onnx.packed_ops import IntegerOps, PackedOps
 from mercury_engines.backends.onnx.writer import GraphWriter, TensorStore
-from mercury_engines.backends.setup import USUAL, Variant
 from mercury_engines.models.decoder import decode, head
 from mercury_engines.models.denoiser import Block, Slot, denoise, read_out
 from mercury_engines.models.gemma import Conditioning
 from mercury_engines.models.model import Model
+from mercury_engines.options import USUAL, Variant
 from mercury_engines.progress import Progress, by_name, silent
 
 

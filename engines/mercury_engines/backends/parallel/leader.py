@@ -15,14 +15,14 @@ import torch
 from torch import Tensor
 
 from mercury_engines.backends.base import Activations, Backend, Span
+from mercury_engines.backends.kv_cache import KVPool
 from mercury_engines.backends.parallel.messages import send_call
 from mercury_engines.backends.parallel.rank import Rank
-from mercury_engines.backends.pool import KVPool
-from mercury_engines.backends.setup import Choice, Setup
 from mercury_engines.errors import MercuryError
 from mercury_engines.machine import usable_cores
 from mercury_engines.models.denoiser import Block, Slot
 from mercury_engines.models.model import Model
+from mercury_engines.options import Choice, Setup
 
 _FOLLOWER = "mercury_engines.backends.parallel.follower"
 _BROKEN = "a tensor-parallel worker has stopped, so the whole replica must restart"

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from mercury_engines.backends.base import Activations, Span
-from mercury_engines.backends.local import affordable_pages, open_torch
+from mercury_engines.backends.eager.loader import affordable_pages, open_torch
+from mercury_engines.backends.kv_cache import CPU
 from mercury_engines.backends.parallel.group import Group
 from mercury_engines.backends.parallel.shard import BY_TOKEN, SUMMED, Shard
-from mercury_engines.backends.pool import CPU
-from mercury_engines.backends.setup import Choice, Setup
 from mercury_engines.models.model import Model
 from mercury_engines.models.ops import Ops
+from mercury_engines.options import Choice, Setup
 
 
 class Rank:

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from mercury_engines.backends.base import Activations, Backend, Span
 from mercury_engines.backends.cuda.devices import Gpu
-from mercury_engines.backends.cuda.lane import Call, Lane, Launch
+from mercury_engines.backends.cuda.graph_runner import Call, Lane, Launch
 from mercury_engines.backends.cuda.packing import PassShape, Rotation, bucket, pack
+from mercury_engines.backends.kv_cache import KVPool
 from mercury_engines.backends.memory import DEVICE_LOGIT_ROWS, PAGE_SIZE, float_type
-from mercury_engines.backends.pool import KVPool
 from mercury_engines.backends.tensorrt.plans import Recipe
 from mercury_engines.backends.tensorrt.ranges import assign
 from mercury_engines.backends.tensorrt.runner import Runner

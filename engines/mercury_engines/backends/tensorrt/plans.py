@@ -14,7 +14,6 @@ from typing import Any
 from filelock import FileLock
 
 from mercury_engines.backends.builds import GRAPH_VERSION, cache_root
-from mercury_engines.backends.setup import USUAL, Variant
 from mercury_engines.backends.tensorrt.library import Library
 from mercury_engines.backends.tensorrt.ranges import Ranges
 from mercury_engines.errors import MercuryError
@@ -26,6 +25,7 @@ from mercury_engines.files import (
     write_json,
 )
 from mercury_engines.models.model import Model
+from mercury_engines.options import USUAL, Variant
 from mercury_engines.progress import Progress, silent
 
 logger = logging.getLogger(__name__)

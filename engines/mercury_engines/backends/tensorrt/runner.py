@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mercury_engines.backends.cuda.lane import Lane, Launch
+from mercury_engines.backends.cuda.graph_runner import Lane, Launch
 from mercury_engines.backends.tensorrt.library import Library
 
 

@@ -1,0 +1,148 @@
+"""The reference back end: eager torch, on the CPU or spread over several devices by layer."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from mercury_engines.backends.adapted import Adapted, adapters_of
+from mercury_engines.backends.base import Activations, Backend, Span
+from mercury_engines.backends.eager.ops import Attend, TorchOps, Weights, attention, rotate
+from mercury_engines.backends.kv_cache import KVPool
+from mercury_engines.backends.layout import conditioning_of, lay_out, run_grouped
+from mercury_engines.models.adapters import Adapter, Factors
+from mercury_engines.models.decoder import decode, head
+from mercury_engines.models.denoiser import Block, Slot, denoise, read_out
+from mercury_engines.models.model import Model
+from mercury_engines.models.ops import Ops
+from mercury_engines.models.packed import Packed, mixed
+
+Wrap = Callable[[Ops[Tensor]], Ops[Tensor]]
+
+
+def read_weight(model: Model, name: str, dtype: torch.dtype, device: torch.device) -> Tensor:
+    # In bf16 a router's scores would tie, and pick other experts than it was trained to.
+    return model.read(name).to(device, torch.float32 if ".router." in name else dtype).contiguous()
+
+
+class TorchBackend(Backend):
+    _operations: Callable[[Weights, float, Attend, Adapted | None], Ops[Tensor]] = TorchOps
+
+    def __init__(
+        self,
+        model: Model,
+        num_pages: int,
+        page_size: int,
+        dtype: torch.dtype,
+        layer_devices: Sequence[torch.device],
+        *,
+        weights: Weights | None = None,
+        wrap: Wrap | None = None,
+        precision: str = "",
+        int8_cache: bool = False,
+    ) -> None:
+        """`weights` replaces loading them all. `wrap` adds to the operations, as sharding must.
+
+        Weights that `precision` packs stay so, and each is widened to `dtype` only while it is used.
+        """
+        self._config = model.config
+        self._denoiser = model.denoiser
+        self._wrap = wrap
+        self._dtype, self._devices = dtype, layer_devices
+        self._weights = (
+            _load(model, precision, dtype, layer_devices) if weights is None else weights
+        )
+        self._placed: WeakKeyDictionary[Adapter, Mapping[str, Factors]] = WeakKeyDictionary()
+        self.pool = KVPool(
+            model.config.layer_heads, num_pages, page_size, dtype, layer_devices, int8_cache
+        )
+
+    def forward(self, spans: Sequence[Span]) -> Activations:
+        return Activations(*run_grouped(spans, self._forward))
+
+    def head(self, hidden: Tensor) -> Tensor:
+        return head(self._ops([], []), self._config, hidden).float()
+
+    def expected_embedding(self, probabilities: Tensor) -> Tensor:
+        table = self._weights["embed.weight"]
+        if isinstance(table, Packed):
+            return mixed(probabilities.to(table.scales) @ table.widened())
+        return (probabilities.to(table) @ table).float()
+
+    def denoise(self, spans: Sequence[Span], block: Block[Tensor]) -> Tensor:
+        assert self._denoiser is not None
+        return denoise(self._ops(spans, []), self._config, self._denoiser, block)
+
+    def read_out(self, slot: Slot[Tensor]) -> tuple[Tensor, Tensor]:
+        assert self._denoiser is not None
+        logits, correction = read_out(self._ops([], []), self._denoiser, slot)
+        return logits.float(), correction.float()
+
+    def _forward(self, spans: Sequence[Span]) -> Activations:
+        kv: list[Tensor] = []
+        tokens = torch.tensor([token for span in spans for token in span.tokens])
+        conditioning = (
+            conditioning_of(spans, self._config.hidden_size) if self._config.family.gemma else None
+        )
+        hidden = decode(self._ops(spans, kv), self._config, tokens, conditioning)
+        return Activations(hidden, torch.cat([part.to(hidden.device) for part in kv], dim=1))
+
+    def _ops(self, spans: Sequence[Span], kv: list[Tensor]) -> Ops[Tensor]:
+        """Operations whose attention serves `spans` and adds each layer's new rows to `kv`."""
+        config, kinds = self._config, self._config.attention_kinds
+        layout = lay_out(spans, self.pool.page_size, kinds) if spans else None
+
+        def attend(cache_layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            assert layout is not None
+            shape = config.attention[cache_layer]
+            view = layout.views[kinds.index(shape)]
+            arrays = (layout.pad, layout.unpad, layout.page_table, view.cos, view.sin, view.mask)
+            pad, unpad, pages, cos, sin, mask = (
+                torch.from_numpy(array).to(q.device) for array in arrays
+            )
+            q, k = (rotate(x, cos, sin, shape.head_size) for x in (q, k))
+            if view.query_gain is not None:
+                q = q * torch.from_numpy(view.query_gain).to(q)
+            kv.extend((k, v))
+            keys, values = (
+                torch.cat([cached.to(q.device), new[pad]], dim=1)
+                for cached, new in zip(self.pool.gather(cache_layer, pages), (k, v), strict=True)
+            )
+            return attention(q[pad], keys, values, mask, shape).flatten(0, 1)[unpad]
+
+        adapters, owners = adapters_of(spans)
+        return self._ops_with(attend, Adapted(owners, self._factors(adapters)))
+
+    def _ops_with(self, attend: Attend, adapted: Adapted | None = None) -> Ops[Tensor]:
+        ops = self._operations(self._weights, self._config.norm_eps, attend, adapted)
+        return self._wrap(ops) if self._wrap else ops
+
+    def _factors(self, adapters: Sequence[Adapter]) -> list[Mapping[str, Factors]]:
+        """On their layers' devices, for as long as each adapter is loaded."""
+        for adapter in set(adapters) - set(self._placed):
+            self._placed[adapter] = {
+                module: Factors(*(f.to(_device(module, self._devices), self._dtype) for f in pair))
+                for module, pair in adapter.factors.items()
+            }
+        return [self._placed[adapter] for adapter in adapters]
+
+
+def _device(name: str, layer_devices: Sequence[torch.device]) -> torch.device:
+    return layer_devices[int(name.split(".")[1]) if name.startswith("layers.") else 0]
+
+
+def _load(
+    model: Model, precision: str, dtype: torch.dtype, layer_devices: Sequence[torch.device]
+) -> Weights:
+    weights: dict[str, Tensor | Packed] = {}
+    for name in model.shapes:
+        device = _device(name, layer_devices)
+        if name == "head.weight" and model.config.tied_head:
+            weights[name] = weights["embed.weight"]
+        elif packed := model.packed(name, precision):
+            weights[name] = packed.map(partial(Tensor.to, device=device, copy=True))
+        else:
+            weights[name] = read_weight(model, name, dtype, device)
+    return weights

@@ -1,0 +1,85 @@
+"""What a request adds to the logits before a draw: penalties, biases, `min_tokens` and `min_p`."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from mercury_engines.state.sequence import SequenceState
+from mercury_engines.tensors import beside
+
+_SHUNNED = 1e4  # Finite, so that a constraint which allows nothing else still prevails.
+
+
+@dataclass(frozen=True, eq=False)
+class Steering:
+    """For a row that follows the tokens before `start`, and those `written` since."""
+
+    sequence: SequenceState
+    start: int
+    written: Sequence[int]
+    may_stop: bool
+
+    def changes(self) -> NDArray[np.float32]:
+        """`[3, tokens]`: distinct ids, what each one's logit is scaled by, and what is then added."""
+        sequence, sampling = self.sequence, self.sequence.sampling
+        answer = Counter([*sequence.tokens[sequence.prompt_length : self.start], *self.written])
+        shifts: dict[int, float] = {}
+        if sampling.repetition_penalty != 1:
+            shifts = dict.fromkeys(sequence.prompt_ids | answer.keys(), 0.0)
+        num_repeated = len(shifts)
+        shifts.update(sampling.logit_bias or {})
+        if sampling.presence_penalty or sampling.frequency_penalty:
+            for token, count in answer.items():
+                penalty = sampling.presence_penalty + count * sampling.frequency_penalty
+                shifts[token] = shifts.get(token, 0.0) - penalty
+        for token in () if self.may_stop else sequence.stops:
+            shifts[token] = shifts.get(token, 0.0) - _SHUNNED
+        ratios = [sampling.repetition_penalty] * num_repeated + [1] * (len(shifts) - num_repeated)
+        return np.array([list(shifts), ratios, list(shifts.values())], np.float32)
+
+    @property
+    def least_gap(self) -> float:
+        """How far below the best logit `min_p` lets one be."""
+        sampling = self.sequence.sampling
+        is_set = sampling.min_p and sampling.temperature
+        return sampling.temperature * math.log(sampling.min_p) if is_set else -math.inf
+
+
+def steering(
+    sequence: SequenceState, start: int, written: Sequence[int], positions: Sequence[int]
+) -> list[Steering]:
+    """One for each of the rows at `positions`, or none if the request leaves its logits alone."""
+    if not sequence.sampling.steers:
+        return []
+    early, late = (Steering(sequence, start, written, may_stop) for may_stop in (False, True))
+    first_stop = sequence.prompt_length + sequence.sampling.min_tokens
+    return [early if position < first_stop else late for position in positions]
+
+
+def steered(logits: Tensor, rows: Sequence[Steering | None]) -> Tensor:
+    """A whole batch in a few operations, whatever its rows ask for."""
+    if not any(rows):
+        return logits
+    distinct = {each: index for index, each in enumerate(dict.fromkeys(rows))}
+    nothing = np.array([[0], [1], [0]], np.float32)
+    changes = [each.changes() if each else nothing for each in distinct]
+    table = np.empty((len(changes), 3, max(1, *(own.shape[1] for own in changes))), np.float32)
+    for padded, own in zip(table, changes, strict=True):
+        padded[:] = own[:, :1] if own.size else nothing  # To write a logit twice does no harm.
+        padded[:, : own.shape[1]] = own
+    by_row = beside(logits, table, logits.dtype)[beside(logits, [distinct[row] for row in rows])]
+    ids, ratios, shifts = by_row.unbind(dim=1)
+    scores = logits.gather(1, ids.long())
+    scores = torch.where(scores > 0, scores / ratios, scores * ratios) + shifts
+    logits = logits.scatter(1, ids.long(), scores)
+    gaps = [row.least_gap if row else -math.inf for row in rows]
+    if max(gaps) > -math.inf:
+        floors = logits.amax(dim=1) + beside(logits, gaps, logits.dtype)
+        logits -= _SHUNNED * (logits < floors[:, None])
+    return logits

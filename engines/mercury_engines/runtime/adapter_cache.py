@@ -1,0 +1,95 @@
+"""Loads adapters when they are first asked for, and keeps those used last."""
+
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from weakref import WeakValueDictionary
+
+from mercury_engines.errors import MercuryError, RequestError
+from mercury_engines.models.adapter_paths import ADAPTER_CONFIG, AdapterPlaces
+from mercury_engines.models.adapters import ADAPTER_WEIGHTS, Adapter, AdapterFiles
+from mercury_engines.models.model import Model
+
+QUIET_SECONDS = 1.0
+_PATIENCE_SECONDS = 5.0
+
+_Version = tuple[Path, tuple[tuple[int, ...] | None, ...]]
+
+
+class AdapterShelf:
+    """Safe to use from any thread. An adapter whose files have changed is read again."""
+
+    def __init__(self, model: Model, places: AdapterPlaces, capacity: int) -> None:
+        self._model, self._places, self.capacity = model, places, capacity
+        self._recent: OrderedDict[Adapter, None] = OrderedDict()
+        # Requests keep theirs alive, so one that left `_recent` is not read a second time.
+        self._alive: WeakValueDictionary[object, Adapter] = WeakValueDictionary()
+        self._lock = threading.Lock()
+        if places.folder and not places.folder.expanduser().is_dir():
+            raise MercuryError(f"adapter_dir {places.folder} is not a folder")
+        for name, folder in places.named.items():
+            with _blaming(name):
+                self._open(folder.expanduser())
+
+    def get(self, name: str) -> Adapter:
+        folder = self._places.find(name)
+        if folder is None:
+            raise RequestError(f"there is no adapter {name[:200]!r}", "model", "model_not_found")
+        version = _version(folder)
+        if (adapter := self._alive.get(version)) is None:
+            with _blaming(name, folder):
+                version, adapter = self._read_whole(folder)
+        with self._lock:
+            adapter = self._alive.setdefault(version, adapter)
+            self._recent[adapter] = None
+            self._recent.move_to_end(adapter)
+            if len(self._recent) > self.capacity:
+                self._recent.popitem(last=False)
+        return adapter
+
+    def _read_whole(self, folder: Path) -> tuple[_Version, Adapter]:
+        """Files that changed a moment ago, or do so while they are read, may be half of a copy."""
+        give_up = time.monotonic() + _PATIENCE_SECONDS
+        while time.monotonic() < give_up:
+            version = _, stamps = _version(folder)
+            age = time.time() - max((stamp[-1] for stamp in stamps if stamp), default=0) / 1e9
+            time.sleep(min(max(0.0, QUIET_SECONDS - age), QUIET_SECONDS))
+            if _version(folder) == version:
+                adapter = self._open(folder).read()
+                if _version(folder) == version:
+                    return version, adapter
+        raise MercuryError("its files are still being written")
+
+    def _open(self, folder: Path) -> AdapterFiles:
+        return AdapterFiles(folder, self._model.config, self._model.original)
+
+
+def _version(folder: Path) -> _Version:
+    return folder, tuple(_stamp(folder / file) for file in (ADAPTER_CONFIG, ADAPTER_WEIGHTS))
+
+
+def _stamp(path: Path) -> tuple[int, ...] | None:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return (
+        status.st_ino,
+        status.st_size,
+        status.st_ctime_ns,
+    )  # A copy may keep the time of modification.
+
+
+@contextmanager
+def _blaming(name: str, hidden: Path | None = None) -> Iterator[None]:
+    """A caller is not told where the files are."""
+    try:
+        yield
+    except MercuryError as error:
+        cause = str(error).replace(f"{hidden}/", "") if hidden else error
+        raise RequestError(
+            f"the adapter {name} cannot be used: {cause}", "model", "invalid_adapter"
+        ) from error

@@ -1,0 +1,186 @@
+"""One request's state while the loop holds it."""
+
+import math
+import secrets
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from itertools import takewhile
+from typing import Protocol
+
+from torch import Tensor
+
+from mercury_engines.errors import MercuryError, RequestError
+from mercury_engines.hooks import HIGH
+from mercury_engines.sampling import CUSTOM, Sampling
+from mercury_engines.state.grid import CAUSAL
+from mercury_engines.state.ngrams import NgramIndex
+from mercury_engines.state.request import (
+    FinishReason,
+    Limits,
+    Logprob,
+    Request,
+    ResumeRecord,
+    Update,
+)
+
+
+class Unfinished(Protocol):
+    @property
+    def num_pending(self) -> float:
+        """How much of the block is settled but not yet final."""
+
+
+def _seed_for(sampling: Sampling) -> int:
+    """A greedy answer is always the same, also where a method starts from noise or fills at random."""
+    if sampling.seed is not None:
+        return sampling.seed
+    return 0 if sampling.temperature == 0 or sampling.top_k == 1 else secrets.randbits(63)
+
+
+class SequenceState:
+    """Invariant: `pages` hold the final keys and values of `tokens[:num_cached]`."""
+
+    def __init__(
+        self, request: Request, limits: Limits, model_fingerprint: str, arrival: int
+    ) -> None:
+        self.request = request
+        self.sampling = request.sampling
+        self.prompt_length = len(request.prompt)
+        priority = math.inf if request.background else request.priority
+        self.rank: tuple[float, float, int] = (priority, request.due, arrival)
+        """Lower ranks are admitted first and preempted last."""
+        self._limits = limits
+        self.max_length = self.prompt_length + limits.check(
+            [*request.prompt, *(self.sampling.suffix or ())], self.sampling.max_new_tokens
+        )
+        limits.check_ids(self.sampling.logit_bias or (), "logit_bias")
+        self._model_fingerprint = model_fingerprint
+        model_fingerprint += request.adapter.digest if request.adapter else ""
+        self._start = request.resume or ResumeRecord(
+            model_fingerprint=model_fingerprint,
+            prompt_length=self.prompt_length,
+            tokens=(),
+            seed=_seed_for(self.sampling),
+        )
+        self.seed = self._start.seed
+        self.tokens = [*request.prompt, *self._start.tokens]
+        self.steps_by_quality = Counter(self._start.steps_by_quality)
+        self.finish_reason: FinishReason | None = None
+        self._check_resume(model_fingerprint)
+
+        self.grid = CAUSAL
+        self.rung = HIGH
+        """Set, like the grid, by the method."""
+        self.block: Unfinished | None = None
+        """The method's own state for the open block. A restart rebuilds it."""
+        self.pages: list[int] = []
+        self.num_cached = 0
+        self.cached_prompt_tokens: int | None = None
+        """How much of the prompt the prefix cache supplied when the request first ran."""
+        self.expected_backlog: int | None = None
+        """What it would have to prefill, as the scheduler found when it first looked."""
+        self.last_hidden: Tensor | None = None
+        """The hidden state from which the newest token was drawn."""
+        self.logprobs: dict[int, Logprob] = {}
+        """By position, of the tokens that are written and not yet sent."""
+        self.ngrams = NgramIndex()
+        self.constraint = request.make_constraint() if request.make_constraint else None
+        if self.constraint:
+            for token in self._start.tokens:
+                self.constraint.accept(token)
+
+    @cached_property
+    def prompt_ids(self) -> frozenset[int]:
+        return frozenset(self.request.prompt)
+
+    @property
+    def uncached(self) -> list[int]:
+        return self.tokens[self.num_cached :]
+
+    @property
+    def num_uncached(self) -> int:
+        return len(self.tokens) - self.num_cached
+
+    @property
+    def num_generated(self) -> int:
+        return len(self.tokens) - self.prompt_length
+
+    @property
+    def progress(self) -> float:
+        """Tokens generated, and those settled in the open block."""
+        return self.num_generated + (self.block.num_pending if self.block else 0)
+
+    @property
+    def num_remaining(self) -> int:
+        return self.max_length - len(self.tokens)
+
+    def stops_at(self, token: int) -> bool:
+        return token in self._limits.stop_token_ids and not self.sampling.ignore_eos
+
+    @property
+    def stops(self) -> list[int]:
+        return sorted(filter(self.stops_at, self._limits.stop_token_ids))
+
+    @property
+    def undraftable(self) -> list[int]:
+        """A step cap may force drafts through unchecked, and a forced one must not end the answer."""
+        return self.stops if self.rung == CUSTOM else []
+
+    def is_strict(self, written: Sequence[int], token: int) -> bool:
+        """Whether only `high` may write `token`, after the answer so far and then `written`."""
+        rule = self.request.is_strict
+        return rule is not None and rule([*self.tokens[self.prompt_length :], *written], token)
+
+    def ends_with(self, token: int, position: int) -> bool:
+        return self.stops_at(token) or position + 1 >= self.max_length
+
+    def until_end(self, tokens: list[int], position: int) -> list[int]:
+        """`tokens`, which start at `position`, up to a stop id or the length limit."""
+        for index, token in enumerate(tokens):
+            if self.ends_with(token, position + index):
+                return tokens[: index + 1]
+        return tokens
+
+    def append(self, tokens: list[int]) -> list[int]:
+        """Add final tokens as far as the answer's end, and return those that were added."""
+        tokens = self.until_end(tokens, len(self.tokens))
+        self.tokens += tokens
+        if tokens and self.ends_with(tokens[-1], len(self.tokens) - 1):
+            self.finish_reason = "stop" if self.stops_at(tokens[-1]) else "length"
+        return tokens
+
+    def update(
+        self, tokens: list[int], unsettled: Sequence[int] = (), error: MercuryError | None = None
+    ) -> Update:
+        steps, cached = dict(self.steps_by_quality), self.cached_prompt_tokens or 0
+        asked, end = self.sampling.logprobs is not None, len(self.tokens)
+        logprobs = [self.logprobs.pop(at) for at in range(end - len(tokens), end)] if asked else ()
+        guesses = list(takewhile(lambda token: not self.stops_at(token), unsettled))
+        return Update(
+            self.request.id, tokens, self.finish_reason, steps, cached, guesses, error, logprobs
+        )
+
+    def record(self) -> ResumeRecord:
+        answer = tuple(self.tokens[self.prompt_length :])
+        return replace(self._start, tokens=answer, steps_by_quality=dict(self.steps_by_quality))
+
+    def restarted(self) -> "SequenceState":
+        """This sequence as it would be resumed from its record, holding no memory on the device."""
+        request = replace(self.request, resume=self.record())
+        fresh = SequenceState(request, self._limits, self._model_fingerprint, self.rank[2])
+        fresh.cached_prompt_tokens = self.cached_prompt_tokens
+        fresh.grid, fresh.rung, fresh.rank = self.grid, self.rung, self.rank
+        return fresh
+
+    def _check_resume(self, model_fingerprint: str) -> None:
+        record = self._start
+        if record.model_fingerprint != model_fingerprint:
+            raise RequestError("the resume record was made by another model", "resume")
+        if record.prompt_length != self.prompt_length:
+            raise RequestError("the resume record was made for another prompt", "resume")
+        if self.num_remaining < 1 or any(map(self.stops_at, record.tokens)):
+            raise RequestError("the resume record's answer has already ended", "resume")
+        if record.tokens:
+            self._limits.check(self.tokens, None, "resume")

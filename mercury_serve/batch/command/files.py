@@ -1,0 +1,181 @@
+"""Files on a disk or in an object store, and the lock that keeps two runs off one output."""
+
+import os
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import fsspec
+import pyarrow
+from filelock import FileLock, Timeout
+from pyarrow import fs
+
+from mercury_engines import MercuryError
+
+_OF_ARROW = ("s3", "gs", "gcs", "abfs", "abfss", "hdfs", "file")
+
+
+@dataclass(frozen=True)
+class Place:
+    system: Any
+    path: str
+
+    @classmethod
+    def of(cls, name: str) -> "Place":
+        """Arrow has the large clouds built in. Other schemes go to fsspec."""
+        scheme, is_uri, _ = name.partition("://")
+        if not is_uri:
+            return cls(fs.LocalFileSystem(), os.path.abspath(os.path.expanduser(name)))
+        try:
+            if scheme in _OF_ARROW:
+                return cls(*fs.FileSystem.from_uri(name))
+            system, path = fsspec.url_to_fs(name)
+        except (ValueError, ImportError, OSError, pyarrow.ArrowException) as error:
+            raise MercuryError(f"cannot use a path that starts with {scheme}://: {error}") from None
+        return cls(fs.PyFileSystem(fs.FSSpecHandler(system)), path)
+
+    def __str__(self) -> str:
+        return self.path
+
+    def __truediv__(self, name: str) -> "Place":
+        return Place(self.system, f"{self.path}/{name}")
+
+    @property
+    def is_local(self) -> bool:
+        return isinstance(self.system, fs.LocalFileSystem)
+
+    @property
+    def suffix(self) -> str:
+        return Path(self.path).suffix.lower()
+
+    @property
+    def size(self) -> int | None:
+        """None where there is no file."""
+        size: int | None = self.system.get_file_info(self.path).size
+        return size
+
+    @property
+    def is_folder(self) -> bool:
+        return bool(self.system.get_file_info(self.path).type == fs.FileType.Directory)
+
+    def open(self) -> Any:
+        if self.is_local:  # Python's own can also read a pipe.
+            return open(self.path, "rb")
+        return self.system.open_input_stream(self.path, compression=None)
+
+    def read(self) -> bytes | None:
+        try:
+            with self.open() as file:
+                return bytes(file.read())
+        except FileNotFoundError:
+            return None
+
+    def write(self, data: bytes) -> None:
+        """Whole or not at all."""
+        with self.writing(self.path, is_small=True) as file:
+            file.write(data)
+
+    @contextmanager
+    def writing(self, near: str, is_small: bool = False) -> Iterator[Any]:
+        """A file that takes this one's place only if the block finishes. Its name starts with `near`."""
+        if is_small and not self.is_local:  # One request, which a store takes whole or not at all.
+            with self.system.open_output_stream(self.path, compression=None) as file:
+                yield file
+            return
+        draft = f"{near}.{uuid.uuid4().hex[:8]}.partial"
+        try:
+            with (
+                open(draft, "wb")
+                if self.is_local
+                else self.system.open_output_stream(draft, compression=None) as file
+            ):
+                yield file
+                if self.is_local:
+                    file.flush()
+                    os.fsync(file.fileno())
+            self.system.move(draft, self.path)
+        except BaseException:
+            Place(self.system, draft).remove()
+            raise
+
+    def make_folder(self) -> None:
+        self.system.create_dir(self.path)
+
+    def children(self) -> list["Place"]:
+        found = self.system.get_file_info(fs.FileSelector(self.path, allow_not_found=True))
+        return [Place(self.system, path) for path in sorted(info.path for info in found)]
+
+    def remove(self) -> None:
+        with suppress(OSError):
+            (self.system.delete_dir if self.is_folder else self.system.delete_file)(self.path)
+
+
+RENEW_SECONDS = 5.0
+_SILENT_RENEWALS = 4
+
+
+@contextmanager
+def excluding(folder: Place, output: Place) -> Iterator[Callable[[], None]]:
+    """Yields a check that raises if the output has since been taken by another run."""
+    taken = MercuryError(f"another run is writing {output}; wait for it, or stop it first")
+    if not folder.is_local:
+        with _leased(folder / "lock", taken) as check:
+            yield check
+        return
+    lock = FileLock((folder / "lock").path, blocking=False)  # The system frees it however we end.
+    try:
+        lock.acquire()
+    except Timeout:
+        raise taken from None
+    try:
+        yield lambda: None
+    finally:
+        lock.release()
+
+
+@contextmanager
+def _leased(lease: Place, taken: MercuryError) -> Iterator[Callable[[], None]]:
+    """An object store has no locks. A holder keeps changing the file, so no clocks need agree."""
+    name, stopped, lost = uuid.uuid4().hex.encode(), threading.Event(), threading.Event()
+    if seen := lease.read():
+        for _ in range(_SILENT_RENEWALS):
+            time.sleep(RENEW_SECONDS)
+            if lease.read() not in (seen, None):
+                raise taken
+    lease.write(name)
+    time.sleep(RENEW_SECONDS / 3)  # Of two that start together, the later writer wins.
+
+    def check() -> None:
+        if lost.is_set():
+            raise taken
+
+    def is_ours() -> bool:
+        return (lease.read() or b"").startswith(name)
+
+    def renew() -> None:
+        for beat in count():
+            if stopped.wait(RENEW_SECONDS):
+                return
+            with suppress(OSError):
+                if not is_ours():
+                    lost.set()
+                    return
+                lease.write(b"%s %d" % (name, beat))
+
+    if not is_ours():
+        raise taken
+    (renewing := threading.Thread(target=renew, daemon=True)).start()
+    try:
+        yield check
+    finally:
+        stopped.set()
+        renewing.join()
+        with suppress(OSError):
+            if is_ours():
+                lease.remove()

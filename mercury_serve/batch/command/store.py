@@ -1,0 +1,177 @@
+"""A batch job's state: its manifest and journal in `OUT.mercury/`, and each run's scratch index."""
+
+import json
+import sqlite3
+import uuid
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from mercury_engines import MercuryError
+from mercury_engines.files import require_version
+from mercury_serve.batch.command.files import Place
+from mercury_serve.batch.rows import Outcome, Request, Row
+
+FORMAT_VERSION = 2
+_SEGMENT_BYTES = 256 * 1024
+
+
+@dataclass(kw_only=True)
+class Manifest:
+    id: str
+    identity: dict[str, Any]
+    """All that the answers depend on."""
+    summary: dict[str, Any] | None = None
+    """Set once the output is in place, like its size."""
+    output_bytes: int | None = None
+    may_retry: bool = False
+    """Some rows failed through no fault of theirs, so the journal is kept."""
+    is_from_version_1: bool = False
+    """Such a job reads its input to the end as it began to."""
+
+    @classmethod
+    def new(cls, identity: dict[str, Any]) -> "Manifest":
+        return cls(id=uuid.uuid4().hex, identity=identity)
+
+    @classmethod
+    def read(cls, folder: Place) -> "Manifest | None":
+        place = folder / "job.json"
+        if (data := place.read()) is None:
+            return None
+        try:
+            fields = json.loads(data)
+            if fields.get("format_version") == 1:
+                fields["identity"].pop("min_quality", None)  # It may now change between runs.
+                fields.update(format_version=FORMAT_VERSION, is_from_version_1=True)
+            require_version(fields, FORMAT_VERSION, Path(place.path))
+            del fields["format_version"]
+            return cls(**fields)
+        except (ValueError, TypeError, AttributeError, KeyError):
+            raise MercuryError(f"{place} is damaged") from None
+
+    def write(self, folder: Place) -> None:
+        fields = {"format_version": FORMAT_VERSION, **asdict(self)}
+        (folder / "job.json").write(json.dumps(fields, indent=2).encode())
+
+    def differences(self, identity: dict[str, Any]) -> list[str]:
+        """A setting that an earlier release did not have counts as unset."""
+        names = self.identity.keys() | identity.keys()
+        return sorted(name for name in names if self.identity.get(name) != identity.get(name))
+
+
+class Journal:
+    """Finished rows. The newest segment is written anew each time, since a store cannot append."""
+
+    def __init__(self, folder: Place) -> None:
+        self._folder = folder
+        self._run, self._segments = uuid.uuid4().hex[:8], 0
+        self._newest = b""
+
+    def add(self, outcomes: Iterable[tuple[int, str]]) -> None:
+        """Each is a row's number and its encoded outcome."""
+        lines = b"".join(b"[%d,%s]\n" % (number, text.encode()) for number, text in outcomes)
+        (self._folder / f"{self._run}-{self._segments:06}.jsonl").write(self._newest + lines)
+        self._newest += lines
+        if len(self._newest) > _SEGMENT_BYTES:
+            self._segments, self._newest = self._segments + 1, b""
+
+    def read(self) -> Iterator[tuple[int, str]]:
+        """A line that was damaged, or whose row may be retried, is passed over, so that row is done again."""
+        for segment in self._folder.children():
+            for line in (segment.read() or b"").splitlines() if segment.suffix == ".jsonl" else ():
+                try:
+                    number, fields = json.loads(line)
+                    if not (outcome := Outcome(*fields)).may_be_retried:
+                        yield number, outcome.encode()
+                except (ValueError, TypeError):
+                    continue
+
+
+_SHOWN_REPEATS = 5
+
+
+class Index:
+    """It is rebuilt by every run, so nothing here needs to survive a crash."""
+
+    def __init__(self, path: Path) -> None:
+        self._db = sqlite3.connect(path, check_same_thread=False, isolation_level=None)
+        self._db.executescript("""
+            PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF;
+            CREATE TABLE IF NOT EXISTS rows (number INTEGER PRIMARY KEY, line, id, prefix, request);
+            CREATE TABLE IF NOT EXISTS outcomes (number INTEGER PRIMARY KEY, outcome);
+            CREATE TABLE IF NOT EXISTS queue (place INTEGER PRIMARY KEY, number INTEGER);
+        """)
+
+    def close(self) -> None:
+        self._db.close()
+
+    def add_rows(self, rows: Iterable[Row]) -> tuple[int, int]:
+        """Returns how many there are, and how many of them can be asked."""
+        total = usable = 0
+        self._db.execute("BEGIN")
+        for total, (line, row_id, request, _) in enumerate(rows, 1):
+            if isinstance(request, Request):
+                usable += 1
+                work = request.prefix_key(), json.dumps(request)
+                self._db.execute(
+                    "INSERT INTO rows VALUES (?, ?, ?, ?, ?)", (total, line, row_id, *work)
+                )
+            else:
+                self._db.execute(
+                    "INSERT INTO rows VALUES (?, ?, ?, NULL, NULL)", (total, line, row_id)
+                )
+                self._db.execute(
+                    "INSERT INTO outcomes VALUES (?, ?)", (total, Outcome.of(request).encode())
+                )
+        self._db.execute("COMMIT")
+        return total, usable
+
+    def refuse_repeated_ids(self) -> None:
+        repeats = self._db.execute(
+            "SELECT id, min(line), max(line) FROM rows WHERE id IS NOT NULL "
+            "GROUP BY id HAVING count(*) > 1 ORDER BY 2 LIMIT ?",
+            (_SHOWN_REPEATS,),
+        ).fetchall()
+        if repeats:
+            listed = "; ".join(
+                f"{name!r:.60} on lines {first} and {last}" for name, first, last in repeats
+            )
+            raise MercuryError(f"ids are repeated: {listed}")
+
+    def add_outcomes(self, outcomes: Iterable[tuple[int, str]]) -> None:
+        """A row's first outcome stands."""
+        self._db.execute("BEGIN")
+        self._db.executemany("INSERT OR IGNORE INTO outcomes VALUES (?, ?)", outcomes)
+        self._db.execute("COMMIT")
+
+    def line_up(self) -> int:
+        """Queue the rows that have no outcome, with shared prefixes together. Returns their number."""
+        return self._db.execute(
+            "INSERT INTO queue (number) SELECT number FROM rows "
+            "WHERE number NOT IN (SELECT number FROM outcomes) ORDER BY prefix, number"
+        ).rowcount
+
+    def missing(self, start: int, end: int) -> list[tuple[int, Request]]:
+        """Those of a stretch of the queue."""
+        found = self._db.execute(
+            "SELECT number, request FROM queue JOIN rows USING (number) WHERE place > ? AND place <= ? "
+            "AND number NOT IN (SELECT number FROM outcomes) ORDER BY place",
+            (start, end),
+        )
+        return [(number, Request(*json.loads(request))) for number, request in found]
+
+    def has_outcome(self, number: int) -> bool:
+        return (
+            self._db.execute("SELECT 1 FROM outcomes WHERE number = ?", (number,)).fetchone()
+            is not None
+        )
+
+    def outcomes(self) -> Iterator[tuple[Outcome, bool]]:
+        """In the input's order, each with whether it was in this run's queue."""
+        self._db.execute("CREATE INDEX IF NOT EXISTS queued ON queue (number)")
+        found = self._db.execute(
+            "SELECT outcome, EXISTS (SELECT 1 FROM queue WHERE queue.number = outcomes.number) "
+            "FROM outcomes ORDER BY number"
+        )
+        return ((Outcome.decode(text), bool(is_new)) for text, is_new in found)

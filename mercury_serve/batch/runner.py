@@ -1,0 +1,108 @@
+"""Answers one row, as its route would."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import NamedTuple
+
+from mercury_engines import RequestError
+from mercury_serve.batch.rows import Outcome, Request
+from mercury_serve.gateway.models import Served
+from mercury_serve.gateway.rate_limiter import Account
+from mercury_serve.gateway.request_group import Plan, changes_of, plan_for
+from mercury_serve.protocol.access import Key
+from mercury_serve.protocol.errors import ApiError, internal_error
+from mercury_serve.protocol.replica import Job
+from mercury_serve.protocol.requests import ROUTES, GenerationRequest
+
+logger = logging.getLogger(__name__)
+
+_ABOUT_STREAMS = ("stream", "stream_options", "diffusing")
+_PLANNING = ThreadPoolExecutor(
+    2, "batch-rows"
+)  # Their own, so that no live request waits for rows.
+_TRIES = 3
+_FIRST_PAUSE_SECONDS = 0.5
+
+
+class Allowance(NamedTuple):
+    """A tenant's rates, for which its rows wait in turn."""
+
+    account: Account
+    turn: asyncio.Lock
+
+    async def wait_for(self, tokens: int) -> None:
+        async with self.turn:
+            while refusal := await self.account.open(tokens):
+                # Not longer, since other rows give back what they did not use.
+                await asyncio.sleep(min(refusal.retry_seconds, 1.0))
+
+
+def parsed(request: Request) -> GenerationRequest:
+    """A row is answered whole, so what it says of streams does not matter."""
+    body = {name: value for name, value in request.body.items() if name not in _ABOUT_STREAMS}
+    return ROUTES[request.url].parse(body)
+
+
+async def answer(
+    choose: Callable[[], tuple[GenerationRequest, Served]],
+    key: Key | None = None,
+    adjust: Callable[[Job], Job] = lambda job: job,
+    allowance: Allowance | None = None,
+) -> Outcome:
+    """`adjust` is given each of the row's jobs. A full queue is waited for."""
+
+    def lay_out() -> tuple[Plan, Served]:
+        request, model = choose()
+        plan = plan_for(request, model, key, time.time())
+        # A default deadline is for callers who wait.
+        jobs = (
+            plan.jobs
+            if request.deadline_ms
+            else [replace(j, deadline_seconds=None) for j in plan.jobs]
+        )
+        return replace(plan, jobs=jobs), model
+
+    tries = 0
+    while True:
+        try:
+            return await _once(
+                *await asyncio.get_running_loop().run_in_executor(_PLANNING, lay_out),
+                adjust,
+                allowance,
+            )
+        except RequestError as error:
+            return Outcome.of(ApiError.of(error))
+        except ApiError as error:
+            tries += 1
+            if (error.status < 500 and error.status != 429) or tries == _TRIES:
+                return Outcome.of(error)
+        except Exception as error:  # As from a filter's hook. Its message may quote the row.
+            logger.error("A row failed with %s", type(error).__name__)
+            return Outcome.of(internal_error())
+        await asyncio.sleep(_FIRST_PAUSE_SECONDS * 2**tries)
+
+
+async def _once(
+    plan: Plan, model: Served, adjust: Callable[[Job], Job], allowance: Allowance | None
+) -> Outcome:
+    plan = replace(plan, jobs=list(map(adjust, plan.jobs)))
+    changes = changes_of(plan, model.fleet, waits_for_room=True)
+    if allowance:
+        await allowance.wait_for(plan.stated_tokens)
+        changes = allowance.account.following(changes, plan.reply)
+    started, deadline = time.monotonic(), plan.jobs[0].deadline_seconds
+    try:
+        async for change in changes:
+            plan.reply.add(change)
+    finally:
+        if allowance:
+            await allowance.account.settle(
+                plan.reply.usage()["total_tokens"] * bool(plan.reply.choices)
+            )
+    if deadline:
+        plan.reply.deadline_met = time.monotonic() - started <= deadline
+    return Outcome(200, plan.reply.whole())

@@ -1,0 +1,221 @@
+"""`/v1/files` and `/v1/batches`."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Callable
+from functools import partial
+from typing import Annotated, Literal
+
+from fastapi import FastAPI, Request
+from pydantic import Field
+from python_multipart.exceptions import FormParserError
+from starlette.datastructures import FormData, UploadFile
+from starlette.formparsers import MultiPartException, MultiPartParser
+from starlette.responses import Response, StreamingResponse
+
+from mercury_serve.batch.rows import Json
+from mercury_serve.batch.service.jobs import Jobs
+from mercury_serve.batch.service.owners import Owners
+from mercury_serve.batch.service.store import Store
+from mercury_serve.batch.service.uploads import CHUNK_BYTES, Shelf
+from mercury_serve.gateway.models import Catalogue
+from mercury_serve.gateway.routes import read_body
+from mercury_serve.protocol.access import Key
+from mercury_serve.protocol.body import Body, parse_json, seconds_in
+from mercury_serve.protocol.errors import ApiError
+from mercury_serve.protocol.requests import ROUTES
+
+Caller = Callable[[Request], Key | None]
+
+KEPT_SECONDS = 30 * 86_400
+_FORM_BYTES = 16_384  # Beside the file.
+_EXPIRY = "expires_after[seconds]"
+
+
+def whole_number(text: object, name: str, default: int, most: int) -> int:
+    if text is None:
+        return default
+    if not (
+        isinstance(text, str)
+        and text.isascii()
+        and text.isdecimal()
+        and len(text) < 12
+        and 1 <= int(text) <= most
+    ):
+        raise ApiError(
+            400, f"{name} must be a whole number from 1 to {most}", "invalid_value", name
+        )
+    return int(text)
+
+
+class Files:
+    def __init__(self, store: Store, caller: Caller, owners: Owners, catalogue: Catalogue) -> None:
+        self._shelf, self._caller, self._catalogue = Shelf(store), caller, catalogue
+        self._owners = owners
+
+    @property
+    def _max_bytes(self) -> int:
+        return self._catalogue.settings.max_file_bytes
+
+    def add_to(self, app: FastAPI) -> None:
+        app.post("/v1/files")(self._upload)
+        app.get("/v1/files")(self._list_files)
+        app.get("/v1/files/{file_id}")(self._file)
+        app.delete("/v1/files/{file_id}")(self._delete_file)
+        app.get("/v1/files/{file_id}/content")(self._content)
+
+    async def _upload(self, request: Request) -> Json:
+        key, form = self._caller(request), await self._form(request)
+        try:
+            file = form.get("file")
+            if not isinstance(file, UploadFile):
+                raise ApiError(
+                    400, "file is required, as a file", "missing_required_parameter", "file"
+                )
+            if (file.size or 0) > self._max_bytes:
+                raise self._too_large()
+            if form.get("purpose") != "batch":
+                raise ApiError(400, 'purpose must be "batch"', "invalid_value", "purpose")
+            seconds = whole_number(form.get(_EXPIRY), _EXPIRY, KEPT_SECONDS, KEPT_SECONDS)
+            label = "".join(filter(str.isprintable, file.filename or ""))[-255:] or "upload"
+            content = iter(partial(file.file.read, CHUNK_BYTES), b"")
+            owner = await asyncio.to_thread(self._owners.of, key, will_write=True)
+            return await asyncio.to_thread(self._shelf.add, owner, label, "batch", content, seconds)
+        finally:
+            await form.close()
+
+    async def _form(self, request: Request) -> FormData:
+        async def limited() -> AsyncGenerator[bytes, None]:
+            size = 0
+            async for chunk in request.stream():
+                if (size := size + len(chunk)) > self._max_bytes + _FORM_BYTES:
+                    raise self._too_large()
+                yield chunk
+
+        if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
+            raise ApiError(400, "the body must be multipart/form-data", "invalid_value")
+        try:
+            return await MultiPartParser(
+                request.headers, limited(), max_files=1, max_fields=16
+            ).parse()
+        except (MultiPartException, FormParserError) as error:
+            raise ApiError(400, f"the form cannot be read: {error}", "invalid_value") from None
+        except OSError:
+            raise ApiError(507, "there is no room for the upload", "storage_full") from None
+
+    def _too_large(self) -> ApiError:
+        return ApiError(
+            413, f"a file may have {self._max_bytes} bytes at most", "file_too_large", "file"
+        )
+
+    # The rest block on the store, so they are plain functions, which FastAPI runs on threads.
+    def _list_files(self, request: Request) -> Json:
+        owner, query = self._owners.of(self._caller(request)), request.query_params
+        if (order := query.get("order", "desc")) not in ("asc", "desc"):
+            raise ApiError(400, "order must be asc or desc", "invalid_value", "order")
+        limit = whole_number(query.get("limit"), "limit", 10_000, 10_000)
+        purpose = query.get("purpose")
+        return self._shelf.list(
+            owner,
+            purpose and purpose.replace("\0", "?"),
+            query.get("after"),
+            limit,
+            order == "desc",
+        )
+
+    def _file(self, file_id: str, request: Request) -> Json:
+        return self._shelf.get(self._owners.of(self._caller(request)), file_id)
+
+    def _delete_file(self, file_id: str, request: Request) -> Json:
+        self._shelf.discard(self._file(file_id, request)["id"])
+        return {"id": file_id, "object": "file", "deleted": True}
+
+    def _content(self, file_id: str, request: Request) -> Response:
+        size = self._file(file_id, request)["bytes"]
+        headers = {
+            "Content-Length": str(size),
+            "Content-Disposition": f'attachment; filename="{file_id}.jsonl"',
+            "X-Content-Type-Options": "nosniff",
+        }
+        return StreamingResponse(
+            self._shelf.content(file_id, size),
+            headers=headers,
+            media_type="application/octet-stream",
+        )
+
+
+_BODY_BYTES = 65_536
+
+
+class Expiry(Body):
+    anchor: Literal["created_at"] = "created_at"
+    seconds: int = Field(ge=1, le=KEPT_SECONDS)
+
+
+class NewBatch(Body):
+    input_file_id: str
+    endpoint: str
+    completion_window: str = Field(max_length=32)
+    metadata: (
+        dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]] | None
+    ) = Field(None, max_length=16)
+    output_expires_after: Expiry = Expiry(seconds=KEPT_SECONDS)
+
+
+class Batches:
+    def __init__(
+        self,
+        store: Store,
+        caller: Caller,
+        owners: Owners,
+        catalogue: Catalogue,
+        wake_runner: Callable[[], None],
+    ) -> None:
+        self._jobs, self._shelf, self._owners = Jobs(store), Shelf(store), owners
+        self._caller, self._catalogue, self._wake_runner = caller, catalogue, wake_runner
+
+    def add_to(self, app: FastAPI) -> None:
+        app.post("/v1/batches")(self._create_batch)
+        app.get("/v1/batches")(self._list_batches)
+        app.get("/v1/batches/{batch_id}")(self._batch)
+        app.post("/v1/batches/{batch_id}/cancel")(self._cancel_batch)
+
+    async def _create_batch(self, request: Request) -> Json:
+        key = self._caller(request)
+        new = NewBatch.parse(parse_json(await read_body(request, _BODY_BYTES)))
+        owner = await asyncio.to_thread(self._owners.of, key)
+        if new.endpoint not in ROUTES:
+            raise ApiError(
+                400, f"endpoint must be {' or '.join(ROUTES)}", "invalid_value", "endpoint"
+            )
+        if not 1 <= (seconds := seconds_in(new.completion_window) or 0) <= KEPT_SECONDS:
+            message = "completion_window must be a duration such as 24h, from 1s to 30d"
+            raise ApiError(400, message, "invalid_value", "completion_window")
+        file = await asyncio.to_thread(self._shelf.get, owner, new.input_file_id, "input_file_id")
+        if file["purpose"] != "batch":
+            raise ApiError(
+                400, 'the input file\'s purpose must be "batch"', "invalid_value", "input_file_id"
+            )
+        fields = new.model_dump(exclude={"output_expires_after"})
+        batch = await asyncio.to_thread(
+            self._jobs.create,
+            owner,
+            key.name if key else None,
+            self._catalogue.visible(key),
+            fields,
+            seconds,
+            new.output_expires_after.seconds,
+        )
+        self._wake_runner()
+        return batch
+
+    def _list_batches(self, request: Request) -> Json:
+        owner, query = self._owners.of(self._caller(request)), request.query_params
+        return self._jobs.list(
+            owner, query.get("after"), whole_number(query.get("limit"), "limit", 20, 100)
+        )
+
+    def _batch(self, batch_id: str, request: Request) -> Json:
+        return self._jobs.get(self._owners.of(self._caller(request)), batch_id)
+
+    def _cancel_batch(self, batch_id: str, request: Request) -> Json:
+        return self._jobs.cancel(self._owners.of(self._caller(request)), batch_id)

@@ -1,0 +1,213 @@
+"""Runs the store's jobs on the serving replicas, in the gaps between live requests."""
+
+import asyncio
+import logging
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from mercury_serve.batch.rows import Json, Outcome, Request
+from mercury_serve.batch.runner import Allowance, answer, parsed
+from mercury_serve.batch.service.lease import HOLD_SECONDS, Holding, Lost, take_jobs
+from mercury_serve.batch.service.owners import Owners
+from mercury_serve.batch.service.store import Store
+from mercury_serve.batch.service.uploads import Shelf
+from mercury_serve.gateway.models import Models, Served
+from mercury_serve.gateway.rate_limiter import Account, Ledger, Rates
+from mercury_serve.protocol.access import Key
+from mercury_serve.protocol.errors import ApiError, unknown_model
+from mercury_serve.protocol.replica import Job, Share
+from mercury_serve.protocol.requests import GenerationRequest
+
+logger = logging.getLogger(__name__)
+
+_LOOK_SECONDS, _SWEEP_SECONDS, _COUNT_SECONDS = 2.0, 600.0, 10.0
+_RECORD_SECONDS = 0.25
+_IDLE_RECORD_SECONDS = 1.0
+# So many times a row waits for the fleet to come back. It may be what kills it.
+_LOST_REPLICAS = 10
+_AHEAD = 0.2  # Of its window: how early a job aims to be done.
+_SUSPECT_LOSSES = 2
+_FATAL = Outcome.of(
+    ApiError(500, "the server stopped several times while it held this row", "request_quarantined")
+)
+
+
+class Runner:
+    def __init__(
+        self,
+        store: Store,
+        models: Models,
+        owners: Owners,
+        ledger: Ledger,
+        count_row: Callable[[Key | None, str, Json], None],
+    ) -> None:
+        self._store, self._models, self._owners = store, models, owners
+        self._ledger, self._count_row = ledger, count_row
+        self._keys: Mapping[str, Sequence[Key | None]] = {}
+        """By owner."""
+        self._turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._woken = asyncio.Event()
+        self._working: set[asyncio.Task[None]] = set()
+        self._slots = 1
+
+    def wake(self) -> None:
+        self._woken.set()
+
+    async def run(self) -> None:
+        """Until it is cancelled, which lets go of its jobs."""
+        counting, swept = asyncio.create_task(self._count_slots()), -_SWEEP_SECONDS
+        try:
+            while True:
+                self._woken.clear()
+                try:
+                    if self._store.exists:
+                        self._keys = await asyncio.to_thread(self._owners.served)
+                        for holding in await asyncio.to_thread(
+                            take_jobs, self._store, self._keys, self._models.names()
+                        ):
+                            self._working.add(task := asyncio.create_task(self._work_on(holding)))
+                            task.add_done_callback(self._working.discard)
+                        if time.monotonic() - swept > _SWEEP_SECONDS:
+                            swept = time.monotonic()
+                            await asyncio.to_thread(Shelf(self._store).sweep)
+                except Exception as error:
+                    logger.warning("Batch jobs are waiting: %s", error)
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(_LOOK_SECONDS):
+                        await self._woken.wait()
+        finally:
+            for task in (tasks := [counting, *self._working]):
+                task.cancel()
+            await asyncio.wait(tasks)
+
+    async def _count_slots(self) -> None:
+        self._slots = max(model.settings.max_sequences for model in self._models.values())
+        while True:
+            await asyncio.sleep(_COUNT_SECONDS)
+            if self._working:
+                with suppress(Exception):  # The last count will do.
+                    self._slots = max([await _slots_of(model) for model in self._models.values()])
+
+    async def _work_on(self, holding: Holding) -> None:
+        try:
+            if holding.job.status == "validating" and holding.job.expires > time.time():
+                longest_row = next(iter(self._models.values())).settings.max_body_bytes
+                await asyncio.to_thread(holding.stage, longest_row)
+            if holding.job.status == "in_progress":
+                if holding.job.losses >= _SUSPECT_LOSSES:
+                    await self._answer_alone(holding)
+                await self._answer_rows(holding)
+            if holding.job.status != "failed":
+                await asyncio.to_thread(holding.finish)
+        except Lost:
+            pass
+        except asyncio.CancelledError:
+            with suppress(ApiError):
+                await asyncio.to_thread(holding.release)
+            raise
+        except Exception as error:
+            # As on a full disk. The job is taken up again after a pause.
+            logger.warning("Batch %s is put off: %s", holding.job.id, error)
+            with suppress(ApiError):
+                await asyncio.to_thread(holding.release, HOLD_SECONDS)
+
+    async def _answer_alone(self, holding: Holding) -> None:
+        """Gateways keep dying with this job. Its rows in flight go one by one, so that one can be blamed."""
+        is_to_blame = holding.job.losses > _SUSPECT_LOSSES
+        for _, line, request in await asyncio.to_thread(holding.missing, "", self._slots):
+            if not _is_open(holding):
+                return
+            outcome = _FATAL
+            if not is_to_blame:
+                task = asyncio.create_task(self._answer(holding, request, 1))
+                try:
+                    while not (await asyncio.wait([task], timeout=_IDLE_RECORD_SECONDS))[0]:
+                        await asyncio.to_thread(holding.record, {})
+                        if not _is_open(holding):
+                            return
+                    outcome = task.result()
+                finally:
+                    task.cancel()
+            await asyncio.to_thread(holding.record, {line: outcome}, _SUSPECT_LOSSES)
+            is_to_blame = False
+
+    async def _answer_rows(self, holding: Holding) -> None:
+        running: dict[asyncio.Task[Outcome], int] = {}
+        queue: deque[tuple[str, int, Request]] = deque()
+        place, is_exhausted, recorded = "", False, time.monotonic()
+        finished: dict[int, Outcome] = {}
+        try:
+            while _is_open(holding):
+                self._key_of(holding)
+                width = max(1, self._slots // max(1, len(self._working)))
+                if len(queue) < width and not is_exhausted:
+                    part = await asyncio.to_thread(holding.missing, place, 2 * width)
+                    queue += part
+                    place, is_exhausted = part[-1][0] if part else place, not part
+                while queue and len(running) < width:
+                    _, line, request = queue.popleft()
+                    running[asyncio.create_task(self._answer(holding, request, width))] = line
+                if not running:
+                    break
+                done, _ = await asyncio.wait(
+                    running, timeout=_RECORD_SECONDS, return_when=asyncio.FIRST_COMPLETED
+                )
+                finished |= {running.pop(task): task.result() for task in done}
+                if time.monotonic() - recorded >= (
+                    _RECORD_SECONDS if finished else _IDLE_RECORD_SECONDS
+                ):
+                    await asyncio.to_thread(holding.record, dict(finished))
+                    finished, recorded = {}, time.monotonic()
+        finally:
+            for task in running:
+                task.cancel()
+            await asyncio.to_thread(holding.record, finished)
+
+    def _key_of(self, holding: Holding) -> Key | None:
+        """The key that made the job or, if that is gone, another of its tenant's."""
+        if not (keys := self._keys.get(holding.job.owner)):
+            raise LookupError("its key was withdrawn")
+        return next((key for key in keys if key and key.name == holding.job.key_name), keys[0])
+
+    async def _answer(self, holding: Holding, row: Request, width: int) -> Outcome:
+        job, key = holding.job, self._key_of(holding)
+        left = job.total - job.completed - job.failed
+        due = job.expires - _AHEAD * (job.expires - job.created)
+
+        def choose() -> tuple[GenerationRequest, Served]:
+            request = parsed(row)
+            model = self._models.find(request.model)
+            is_inherited = key and key.name != job.key_name
+            if (
+                model is None
+                or (key and not key.may_use(request.model))
+                or (is_inherited and request.model not in job.models)
+            ):
+                raise unknown_model(request.model, list(filter(self._models.find, job.models)))
+            return request, model
+
+        def in_background(part: Job) -> Job:
+            return replace(
+                part, background=Share(max(1.0, left / width), due), deadline_seconds=None
+            )
+
+        account = Account(self._ledger, Rates.of(key, for_batches=True))
+        allowance = Allowance(account, self._turns[job.owner])
+        for _ in range(_LOST_REPLICAS):
+            if (outcome := await answer(choose, key, in_background, allowance)).status != 503:
+                break
+            await asyncio.sleep(_COUNT_SECONDS)
+        self._count_row(key, "failed" if outcome.failed else "completed", outcome.usage)
+        return outcome
+
+
+def _is_open(holding: Holding) -> bool:
+    return bool(holding.job.status == "in_progress" and time.time() < holding.job.expires)
+
+
+async def _slots_of(model: Served) -> int:
+    """A batch's worth of rows for each replica."""
+    return model.settings.max_sequences * max(1, len(await model.fleet.stats()))

@@ -1,0 +1,43 @@
+"""The Ledger deployment, through which several gateways share each key's rates."""
+
+import asyncio
+import logging
+from typing import Any
+
+from grpc import RpcError
+from ray.exceptions import RayError
+from ray.serve.exceptions import RayServeException
+from ray.serve.handle import DeploymentHandle
+
+from mercury_serve.gateway.rate_limiter import LocalLedger, Rates
+from mercury_serve.protocol.errors import ApiError
+
+logger = logging.getLogger(__name__)
+
+_PATIENCE_SECONDS = 2.0
+
+
+class Ledger(LocalLedger):
+    """Its counts are in memory: a restart gives every key a fresh minute."""
+
+
+class SharedLedger:
+    """While the deployment is away, each gateway applies the rates on its own."""
+
+    def __init__(self, ledger: DeploymentHandle[Any]) -> None:
+        self._shared, self._own = ledger, LocalLedger()
+
+    async def take(self, rates: Rates, tokens: int) -> ApiError | None:
+        refusal: ApiError | None = await self._call("take", rates, tokens)
+        return refusal
+
+    async def settle(self, rates: Rates, tokens: int) -> None:
+        await self._call("settle", rates, tokens)
+
+    async def _call(self, method: str, rates: Rates, tokens: int) -> Any:
+        try:
+            async with asyncio.timeout(_PATIENCE_SECONDS):
+                return await getattr(self._shared, method).remote(rates, tokens)
+        except (RayError, RayServeException, RpcError, TimeoutError):
+            logger.warning("The ledger did not answer; this gateway counts on its own")
+            return await getattr(self._own, method)(rates, tokens)

@@ -1,0 +1,64 @@
+"""Gives each request an id, and when it is over a log line and a trace."""
+
+import logging
+import re
+import time
+import uuid
+
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from mercury_serve.gateway.tracing import Tracing
+from mercury_serve.logs import REQUESTS
+from mercury_serve.protocol.context import TRAIL, Trail
+
+_USABLE_ID = re.compile(r"[\w.:/+=-]{1,128}", re.ASCII)
+_POLLED = ("/health", "/metrics")
+
+
+class Witness:
+    def __init__(self, app: ASGIApp, tracing: Tracing | None, host_echoes_id: bool) -> None:
+        """Ray Serve gives each request an id if it has none, and puts that on the reply itself."""
+        self._app, self._tracing, self._host_echoes_id = app, tracing, host_echoes_id
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await self._app(scope, receive, send)
+            return
+        headers, started = Headers(scope=scope), time.monotonic()
+        given = headers.get("x-request-id", "")
+        request_id = given if _USABLE_ID.fullmatch(given) else uuid.uuid4().hex
+        scope["trail"] = trail = Trail(request_id)
+        is_polled = scope["path"] in _POLLED
+        span = self._tracing.begin(headers, trail) if self._tracing and not is_polled else None
+
+        async def send_with_id(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                trail.facts["status"] = message["status"]
+                message["headers"] = list(message.get("headers", ()))
+                sent = MutableHeaders(scope=message)
+                sent["x-request-id"] = request_id
+                if self._host_echoes_id and request_id == given:
+                    del sent["x-request-id"]
+            await send(message)
+
+        token = TRAIL.set(trail)
+        try:
+            await self._app(scope, receive, send_with_id)
+        except Exception:
+            trail.facts = {"status": 500} | trail.facts | {"outcome": "server_error"}
+            raise
+        finally:
+            # The route's pattern, since a path is a caller's text.
+            route = getattr(scope.get("route"), "path", None)
+            trail.facts |= {
+                "method": scope["method"],
+                "route": route,
+                "failovers": len(trail.moves),
+            }
+            if self._tracing and span:
+                self._tracing.end(span, trail)
+            if not is_polled and REQUESTS.isEnabledFor(logging.INFO):
+                seconds = round(time.monotonic() - started, 4)
+                REQUESTS.info("request", extra={"facts": trail.facts | {"seconds": seconds}})
+            TRAIL.reset(token)

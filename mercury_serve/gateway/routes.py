@@ -1,0 +1,120 @@
+"""The routes that take text: completions of every kind, and tokenising."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from fastapi import FastAPI, Request
+from starlette.responses import JSONResponse, Response
+
+from mercury_serve.gateway.auth import Keyring
+from mercury_serve.gateway.http_response import Exchange, Traffic
+from mercury_serve.gateway.metrics import Metrics
+from mercury_serve.gateway.models import Catalogue, Served
+from mercury_serve.gateway.rate_limiter import Account, Ledger, Rates
+from mercury_serve.gateway.request_group import Plan, changes_of, plan_for
+from mercury_serve.protocol.body import Body, parse_json
+from mercury_serve.protocol.context import current_trail
+from mercury_serve.protocol.errors import ApiError, shutting_down
+from mercury_serve.protocol.requests import (
+    ROUTES,
+    DetokenizeRequest,
+    GenerationRequest,
+    TokenizeRequest,
+)
+
+_LARGE_BODY = 32_768
+
+B = TypeVar("B", bound=Body)
+T = TypeVar("T")
+
+
+@dataclass(eq=False)
+class TextRoutes:
+    catalogue: Catalogue
+    keyring: Keyring
+    ledger: Ledger
+    traffic: Traffic
+    metrics: Metrics
+    # Large bodies queue for threads of their own, where a flood of them delays no small one.
+    _heavy: ThreadPoolExecutor = field(
+        default_factory=lambda: ThreadPoolExecutor(2, "large-bodies")
+    )
+
+    # Likewise those with a grammar, which may take seconds to compile however small it is.
+    _compiling: ThreadPoolExecutor = field(
+        default_factory=lambda: ThreadPoolExecutor(4, "grammars")
+    )
+
+    def add_to(self, app: FastAPI) -> None:
+        for path in ROUTES:
+            app.post(path)(self._answer)
+        app.post("/tokenize")(self._tokenize)
+        app.post("/detokenize")(self._detokenize)
+
+    async def _tokenize(self, request: Request) -> Response:
+        key = self.keyring.caller(request)
+        return await self._with_body(
+            request, TokenizeRequest, lambda body: JSONResponse(self.catalogue.tokenize(body, key))
+        )
+
+    async def _detokenize(self, request: Request) -> Response:
+        key = self.keyring.caller(request)
+        return await self._with_body(
+            request,
+            DetokenizeRequest,
+            lambda body: JSONResponse(self.catalogue.detokenize(body, key)),
+        )
+
+    async def _answer(self, request: Request) -> Response:
+        arrived, started = time.time(), time.monotonic()
+        key, kind = self.keyring.caller(request), ROUTES[request.scope["route"].path]
+        facts = current_trail().facts
+
+        def lay_out(body: GenerationRequest) -> tuple[bool, Served, Plan]:
+            model = self.catalogue.require(body.model, key)
+            header = request.headers.get("x-deadline-ms")
+            facts["model"] = body.model
+            return body.stream, model, plan_for(body, model, key, arrived, header)
+
+        stream, model, plan = await self._with_body(request, kind, lay_out)
+        if not self.traffic.accepting:
+            raise shutting_down()
+        account, reply = Account(self.ledger, Rates.of(key)), plan.reply
+        if refusal := await account.open(plan.stated_tokens):
+            raise refusal
+
+        async def ended(outcome: str) -> None:
+            facts.update(reply.summary(), outcome=outcome)
+            await account.settle(self.metrics.ended(reply, outcome, key))
+
+        changes = account.following(changes_of(plan, model.fleet), reply)
+        deadline = plan.jobs[0].deadline_seconds
+        return Exchange(
+            changes, reply, stream, started, deadline, self.traffic, self.metrics, ended
+        )
+
+    async def _with_body(self, request: Request, kind: type[B], use: Callable[[B], T]) -> T:
+        """Parses the body and uses it, both off the event loop."""
+        run = asyncio.get_running_loop().run_in_executor
+        data = await read_body(request, self.catalogue.settings.max_body_bytes)
+        threads = self._heavy if len(data) > _LARGE_BODY else None
+        body = await run(threads, lambda: kind.parse(parse_json(data)))
+        is_shaped = isinstance(body, GenerationRequest) and body.has_grammar
+        return await run(threads or (self._compiling if is_shaped else None), use, body)
+
+
+async def read_body(request: Request, max_bytes: int) -> bytearray:
+    too_large = ApiError(413, f"the body is larger than {max_bytes} bytes", "request_too_large")
+    declared = request.headers.get("content-length", "")
+    if declared.isdecimal() and int(declared) > max_bytes:
+        raise too_large
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > max_bytes:
+            raise too_large
+    return body

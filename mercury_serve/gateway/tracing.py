@@ -1,0 +1,89 @@
+"""OpenTelemetry traces, made from a request's trail when it is over."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from opentelemetry.trace import Span, SpanKind, StatusCode, format_trace_id, set_span_in_context
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+from mercury_serve import __version__
+from mercury_serve.protocol.context import Run, Trail
+
+_VARIABLES = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
+_CONVENTIONAL = {
+    "method": "http.request.method",
+    "route": "http.route",
+    "status": "http.response.status_code",
+    "model": "gen_ai.request.model",
+    "completion_id": "gen_ai.response.id",
+    "prompt_tokens": "gen_ai.usage.input_tokens",
+    "completion_tokens": "gen_ai.usage.output_tokens",
+}
+_FAILURES = ("server_error", "replica_lost", "engine_stalled", "not_ready", "request_quarantined")
+
+
+class Tracing:
+    def __init__(self, endpoint: str | None) -> None:
+        # Imported here: they take tens of megabytes, which a service without traces is spared.
+        from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+        from opentelemetry.sdk.resources import Resource
+        from opentelemetry.sdk.trace import TracerProvider
+        from opentelemetry.sdk.trace.export import BatchSpanProcessor
+
+        name = os.environ.get("OTEL_SERVICE_NAME") or "mercury-serve"
+        resource = Resource.create({"service.name": name, "service.version": __version__})
+        url = endpoint and endpoint.rstrip("/").removesuffix("/v1/traces") + "/v1/traces"
+        self._provider = TracerProvider(resource=resource)
+        self._provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(url)))
+        self._tracer = self._provider.get_tracer("mercury_serve")
+
+    @classmethod
+    def configured(cls, endpoint: str | None) -> "Tracing | None":
+        return cls(endpoint) if endpoint or any(map(os.environ.get, _VARIABLES)) else None
+
+    def begin(self, headers: Mapping[str, str], trail: Trail) -> Span:
+        parent = TraceContextTextMapPropagator().extract(headers)
+        span = self._tracer.start_span("request", parent, SpanKind.SERVER)
+        if span.is_recording():
+            trail.trace_id = format_trace_id(span.get_span_context().trace_id)
+        return span
+
+    def end(self, span: Span, trail: Trail) -> None:
+        facts = trail.facts
+        if span.is_recording():
+            if facts["route"]:
+                span.update_name(f"{facts['method']} {facts['route']}")
+            span.set_attributes(_attributes(facts | {"request_id": trail.id}))
+            # A stream that fails has already sent its 200.
+            if facts.get("status", 0) >= 500 or facts.get("outcome") in _FAILURES:
+                span.set_status(StatusCode.ERROR, facts.get("outcome"))
+            for at, cause, tokens in trail.moves:
+                span.add_event("failover", _attributes({"cause": cause, "tokens_kept": tokens}), at)
+            for run in trail.runs:
+                self._record(run, span)
+        span.end()
+
+    def close(self) -> None:
+        self._provider.shutdown()
+
+    def _record(self, run: Run, parent: Span) -> None:
+        facts = {"choice": run.choice, "completion_tokens": run.tokens}
+        span = self._tracer.start_span(
+            "generate",
+            set_span_in_context(parent),
+            attributes=_attributes(facts | (run.tally._asdict() if run.tally else {})),
+            start_time=run.started,
+        )
+        if run.first:
+            span.add_event("first_text", timestamp=run.first)
+        span.end(run.ended)
+
+
+def _attributes(facts: Mapping[str, Any]) -> dict[str, Any]:
+    steps = {f"steps.{rung}": count for rung, count in facts.get("steps_by_quality", {}).items()}
+    return {
+        _CONVENTIONAL.get(name, f"mercury.{name}"): value
+        for name, value in {**facts, **steps}.items()
+        if value is not None and name != "steps_by_quality"
+    }

@@ -1,0 +1,154 @@
+"""An engine thread as seen from asyncio: a fleet of one, which Ray replicas and `--lite` both wrap."""
+
+import asyncio
+import math
+import time
+from collections import Counter
+from collections.abc import AsyncGenerator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import aclosing, suppress
+from dataclasses import replace
+
+from mercury_engines import RequestError
+from mercury_engines.runtime.loop import StepLoop
+from mercury_serve.control.forecast import Profile
+from mercury_serve.protocol.errors import ApiError, overloaded
+from mercury_serve.protocol.replica import Delta, Job, WorkerStats
+from mercury_serve.replica.engine_thread import EngineThread
+from mercury_serve.replica.request_state import Order
+from mercury_serve.replica.structured_output import Guide, TokenTable
+from mercury_serve.text.tokenizer import Tokenizer
+
+_HEALTH_POLL_SECONDS = 1.0
+_STOP_SECONDS = 10.0
+
+
+class Worker:
+    def __init__(
+        self,
+        loop: StepLoop,
+        tokenizer: Tokenizer,
+        profile: Profile,
+        *,
+        name: str,
+        max_requests: int,
+        stall_seconds: float,
+    ) -> None:
+        self._table = TokenTable(tokenizer, loop.limits)
+        self._compiling = ThreadPoolExecutor(2, "preparing")
+        self._thread = EngineThread(loop, self._table, profile, name)
+        self.controller = self._thread.controller
+        self._loop = loop
+        self._max_requests = max_requests
+        self._stall_seconds = stall_seconds
+        self._num_requests: Counter[bool] = Counter()  # By whether they are background work.
+        self._max_background = profile.max_sequences
+
+    @property
+    def is_healthy(self) -> bool:
+        """Judged by step progress: a hung model leaves the process answering but useless."""
+        started = self._thread.step_started
+        return (
+            self._thread.is_alive
+            and self._loop.is_alive
+            and (started is None or time.monotonic() - started < self._stall_seconds)
+        )
+
+    async def generate(self, job: Job, slice_seconds: float = 0.0) -> AsyncGenerator[Delta, None]:
+        """After the first text, deltas come `slice_seconds` apart. Any that pile up are joined."""
+        async with aclosing(self.with_pulse(job, slice_seconds, math.inf)) as deltas:
+            async for delta in deltas:
+                if delta:
+                    yield delta
+
+    async def with_pulse(
+        self, job: Job, slice_seconds: float, pulse_seconds: float
+    ) -> AsyncGenerator[Delta | None, None]:
+        """`generate`, with None after each `pulse_seconds` of silence."""
+        self.require_healthy()
+        is_background = job.background is not None
+        if is_background and self._num_requests[True] >= self._max_background:
+            raise overloaded()
+        # One that a lost replica had taken is owed an answer.
+        if not (is_background or job.losses) and self._num_requests[False] >= self._max_requests:
+            self._thread.count_refused(job)
+            raise overloaded()
+        events = asyncio.get_running_loop()
+        arrivals: asyncio.Queue[Delta | ApiError] = asyncio.Queue()
+
+        def deliver(item: Delta | ApiError) -> None:
+            with suppress(RuntimeError):  # The reader's event loop has closed.
+                events.call_soon_threadsafe(arrivals.put_nowait, item)
+
+        self._num_requests[is_background] += 1
+        try:
+            order = Order(job, deliver, slice_seconds, time.monotonic())
+            if job.grammar or job.sampling.adapter or job.owed or job.sampling.logprobs is not None:
+                preparing = events.run_in_executor(self._compiling, self._prepared, order)
+                pause = min(pulse_seconds, 3600)
+                try:
+                    await asyncio.wait([preparing], timeout=pause)
+                    while not preparing.done():
+                        yield None
+                        await asyncio.wait([preparing], timeout=pause)
+                finally:
+                    preparing.cancel()
+                order = preparing.result()
+            self._thread.submit(order)
+            while True:
+                delta = await self._next(arrivals, pulse_seconds)
+                while delta and not arrivals.empty():
+                    delta = delta.followed_by(_delta_of(arrivals.get_nowait()))
+                yield delta
+                if delta and delta.finish_reason:
+                    return
+        finally:
+            self._num_requests[is_background] -= 1
+            self._thread.cancel(job.id)
+
+    async def is_ready(self) -> bool:
+        return self.is_healthy
+
+    async def stats(self) -> list[WorkerStats]:
+        return [replace(self._thread.stats, demand=self.controller.load().demand)]
+
+    async def num_wanted(self) -> int:
+        return 1
+
+    def close(self) -> None:
+        self._thread.stop(_STOP_SECONDS)
+        self._compiling.shutdown(wait=False)
+        self._loop.backend.close()
+
+    def _prepared(self, order: Order) -> Order:
+        """The slow parts, which the engine's thread must not wait for."""
+        job = order.job
+        try:
+            self._table.spell(0)
+            guide = job.grammar and Guide(job.grammar, self._table)
+            adapter = self._loop.adapter(job.sampling.adapter) if job.sampling.adapter else None
+            return replace(order, guide=guide, adapter=adapter)
+        except RequestError as error:
+            raise ApiError.of(error) from None
+
+    async def _next(
+        self, arrivals: asyncio.Queue[Delta | ApiError], seconds: float
+    ) -> Delta | None:
+        until = time.monotonic() + seconds
+        while time.monotonic() < until:
+            try:
+                async with asyncio.timeout(_HEALTH_POLL_SECONDS):
+                    return _delta_of(await arrivals.get())
+            except TimeoutError:
+                self.require_healthy()
+        return None
+
+    def require_healthy(self) -> None:
+        if not self.is_healthy:
+            raise ApiError(503, "the model has stopped making progress", "engine_stalled")
+
+
+def _delta_of(item: Delta | ApiError) -> Delta:
+    if isinstance(item, ApiError):
+        raise item
+    return item

@@ -1,0 +1,157 @@
+"""Measures an engine for `mercury eval`: each rung's speed, and a precision's accuracy against fp32."""
+
+import gc
+import time
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from mercury_engines import Engine, MercuryError, Sampling
+from mercury_engines.backends import memory
+from mercury_engines.hooks import HIGH, Decision, SequenceStep, SequenceView, StepReport
+from mercury_engines.models.model import Model
+from mercury_engines.models.source import locate
+from mercury_engines.optimize import fidelity
+from mercury_engines.optimize.samples import answered
+from mercury_engines.progress import Progress
+from mercury_serve.config import Settings
+from mercury_serve.control.cost import Batch, CostTracker
+from mercury_serve.control.forecast import Profile
+from mercury_serve.control.width import WidthController
+from mercury_serve.protocol.replica import Trial
+from mercury_serve.replica.loading import engine_options
+from mercury_serve.text.answer import Decode
+from mercury_serve.text.model_text import ModelText
+from mercury_serve.text.strict import StrictText
+
+
+class TrialRunner:
+    """It is the loop's `StepPolicy`: widths as in the service, and rungs as asked."""
+
+    def __init__(self, engine: Engine, profile: Profile, decode: Decode) -> None:
+        self._engine, self._decode = engine, decode
+        self._is_strict = StrictText(decode).after(())
+        self._width = WidthController(profile.cost)
+        self.costs = CostTracker(profile.cost)
+        self._steps: list[SequenceStep] = []
+        engine.loop.policy = self
+
+    def decide(self, sequences: Sequence[SequenceView]) -> Sequence[Decision]:
+        drafts, bar = self._width.plan(len(sequences), sum(s.num_cached for s in sequences))
+        return [Decision(s.max_width * drafts, bar, s.rung) for s in sequences]
+
+    def observe(self, report: StepReport) -> None:
+        self._width.observe(report)
+        self.costs.observe(Batch.of(report), report.draft_seconds + report.pass_seconds)
+        self._steps += (step for step in report.sequences if step.rung)
+
+    def run(
+        self,
+        prompts: Sequence[Sequence[int]],
+        paces: Mapping[str, Sampling],
+        concurrency: int,
+        progress: Progress,
+    ) -> dict[str, list[Trial]]:
+        """The paces take turns on each batch of prompts, so that a change in the machine's speed hits all."""
+        trials: defaultdict[str, list[Trial]] = defaultdict(list)
+        for start in range(0, len(prompts), concurrency):
+            progress("Prompts", start, len(prompts))
+            batch = prompts[start : start + concurrency]
+            # Or the first rung alone would pay for the prompts, which the others find cached.
+            self._engine.generate(batch, replace(paces[HIGH], max_new_tokens=1, min_tokens=0))
+            for name, sampling in paces.items():
+                trials[name] += self._timed(batch, sampling)
+        progress("Prompts", len(prompts), len(prompts))
+        return dict(trials)
+
+    def _timed(self, prompts: Sequence[Sequence[int]], sampling: Sampling) -> list[Trial]:
+        self._steps.clear()
+        started = time.perf_counter()
+        results = self._engine.generate(prompts, sampling, is_strict=self._is_strict)
+        per_step = (time.perf_counter() - started) / sum(result.steps for result in results)
+        positions = sum(step.positions for step in self._steps) / len(self._steps)
+        rows = sum(step.rows for step in self._steps) / len(self._steps)
+        return [
+            Trial(
+                self._decode(r.token_ids),
+                len(r.token_ids),
+                r.steps,
+                r.steps * per_step,
+                r.steps * positions,
+                r.steps * rows,
+            )
+            for r in results
+        ]
+
+
+FIGURES = ("perplexity_ratio", "top_token_agreement")
+
+
+class Baseline:
+    """Made before the engine under test is loaded, so that the two never need their memory at once."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        text: ModelText,
+        original: str | None,
+        prompts: Sequence[Sequence[int]],
+        sampling: Sampling,
+        progress: Progress,
+    ) -> None:
+        model = _original_of(text, original)
+        options: dict[str, Any] = engine_options(settings, text)
+        if text.source.conversion:
+            options["method"] = "autoregressive"
+        context = max(map(len, prompts)) + (sampling.max_new_tokens or 0)
+        engine = Engine.load(
+            model,
+            backend="torch",
+            precision="fp32",
+            max_model_len=context,
+            progress=progress,
+            **options,
+        )
+        self._samples = answered(
+            engine, model.config, prompts, [sampling] * len(prompts), progress, "Answering in fp32"
+        )
+        logits = fidelity.served_logits(engine, self._samples)
+        self._expected = fidelity.predictions(logits, self._samples)
+        del engine
+        gc.collect()
+
+    def compare(self, engine: Engine) -> dict[str, Any]:
+        logits = fidelity.served_logits(engine, self._samples)
+        own = fidelity.predictions(logits, self._samples, self._expected)
+        return fidelity.compare(self._expected, own, self._samples)
+
+
+def sizes(engine: Engine) -> dict[str, Any]:
+    """`bytes` is of the weights as they are stored, and `memory_bytes` as this back end holds them."""
+    model, choice = engine.model, engine.choice
+    float_bytes = None if model.source.quantised else 4 if choice.precision == "fp32" else 2
+    stored = model.nbytes(choice.precision, float_bytes)
+    return {
+        "bytes": stored,
+        "bits_per_weight": round(8 * stored / model.count(), 3),
+        "memory_bytes": memory.weight_bytes(model, choice),
+        "kv_bytes_per_token": engine.loop.backend.pool.page_bytes
+        // engine.loop.backend.pool.page_size,
+    }
+
+
+def _original_of(text: ModelText, place: str | None) -> Model:
+    stored = text.source.quantised
+    if stored is None:
+        return Model(replace(text.source, conversion=None))
+    known, merged = stored.original, Path(stored.merged) if stored.merged else None
+    try:
+        source = locate(place or known.model, None if place else known.revision, merged=merged)
+    except MercuryError as error:
+        raise MercuryError(f"{error}; --original says where the unquantised model is") from error
+    model = Model(replace(source, conversion=None))
+    if model.base_fingerprint != known.fingerprint:
+        raise MercuryError(f"{place or known.model} does not hold the weights that were quantised")
+    return model

@@ -1,0 +1,49 @@
+import json
+import shutil
+from contextlib import ExitStack
+
+import pytest
+
+from mercury_serve.config import Settings
+from mercury_serve.replica.loading import load_engine, start_worker
+from mercury_serve.text.model_text import ModelText
+from mercury_serve.text.vocabulary import stand_in_vocabulary
+from tests.support.goldens import GOLDENS, MASK
+from tests.support.servers import serving
+
+
+def with_tokenizer(family, folder):
+    """Bytes for the ids below the goldens' mask, and its text for the mask, not marked special."""
+    shutil.copytree(GOLDENS / family, folder)
+    described = json.loads(stand_in_vocabulary(MASK, ()).to_str())
+    flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized", "special"], False)
+    described["added_tokens"] = [{"id": MASK, "content": "<mask>", **flags}]
+    (folder / "tokenizer.json").write_text(json.dumps(described))
+    (folder / "chat_template.jinja").write_text("{{ messages[-1].content }}")
+    return folder
+
+
+@pytest.fixture
+def serve(request, tmp_path):
+    with ExitStack() as servers:
+
+        def start(name, behind=None, **options):
+            if name in ("gemma", "converted"):
+                folder = request.getfixturevalue(name)
+                folder = folder[0] if name == "gemma" else folder
+            else:
+                folder = (
+                    name if not isinstance(name, str) else with_tokenizer(name, tmp_path / name)
+                )
+            if name in ("fast_dllm_v2", "llada2_moe"):  # Their files do not say.
+                options["mask_token_id"] = MASK
+            settings = Settings(
+                model=str(folder), served_model_name="tiny", precision="fp32", **options
+            )
+            text = ModelText.load(settings)
+            engine = load_engine(settings, text)
+            return servers.enter_context(
+                serving(settings, text, start_worker(engine, settings, text), behind)
+            ), engine
+
+        yield start

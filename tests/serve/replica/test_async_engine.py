@@ -1,0 +1,81 @@
+import asyncio
+
+import pytest
+
+from mercury_engines import Sampling
+from mercury_engines.state.request import ResumeRecord
+from mercury_serve.protocol.replica import Job
+from mercury_serve.replica.async_engine import Worker
+from mercury_serve.replica.request_state import Order, pause
+from mercury_serve.text.tokenizer import Tokenizer
+from tests.support.scripted import START, scripted_loop, scripted_profile
+
+SCRIPT = "héllo STOW world STOP more".encode()
+
+
+def deltas(llama, loop, slice_seconds=0.0, **fields):
+    worker = Worker(
+        loop,
+        Tokenizer(llama),
+        scripted_profile(loop),
+        name="w",
+        max_requests=4,
+        stall_seconds=60,
+    )
+    job = Job(
+        id="j",
+        prompt=START,
+        sampling=Sampling(temperature=0),
+        stop=("STOP",),
+        stream=True,
+        **fields,
+    )
+
+    async def collect():
+        return [delta async for delta in worker.generate(job, slice_seconds)]
+
+    try:
+        return asyncio.run(collect())
+    finally:
+        worker.close()
+
+
+def test_a_resumed_job_sends_exactly_what_was_not_sent(llama):
+    record = ResumeRecord(
+        model_fingerprint="scripted",
+        prompt_length=len(START),
+        tokens=tuple(SCRIPT[:10]),
+        seed=0,
+        characters_sent=4,
+    )
+    rest = deltas(llama, scripted_loop(SCRIPT), resume=record)
+    assert "héll" + "".join(delta.text for delta in rest) == "héllo STOW world "
+    assert sum(len(delta.pieces) for delta in rest) == 12
+
+
+def test_slices_hold_back_everything_but_the_first_text_and_the_end(llama):
+    sliced = deltas(llama, scripted_loop(SCRIPT, drafts=0), slice_seconds=3600)
+    assert len(sliced) <= 2
+    assert "".join(delta.text for delta in sliced) == "héllo STOW world "
+
+
+@pytest.mark.parametrize(
+    ("fields", "num_streams", "seconds"),
+    [
+        ({"stream": True}, 1, 0.1),
+        ({"stream": True}, 12, 0.1),
+        ({"stream": True}, 24, 0.2),
+        ({"stream": True}, 256, 0.25),
+        ({"stream": True, "realtime": True}, 256, 0),
+        ({"stream": False}, 256, 2),
+    ],
+)
+def test_slices_lengthen_with_many_streams_up_to_a_limit(fields, num_streams, seconds):
+    job = Job(id="j", prompt=START, sampling=Sampling(), **fields)
+    assert pause(Order(job, print, 0.1, 0), num_streams) == pytest.approx(seconds)
+
+
+def test_a_stop_string_stops_the_engine_in_the_same_step(llama):
+    loop = scripted_loop(SCRIPT, drafts=0)
+    deltas(llama, loop)
+    assert len(loop.backend.passes) == 22
