@@ -68,7 +68,7 @@ def cache(path: Path) -> None:
     prompts = [row.token_ids(tokenizer) for row in read_rows(path)[:CLIENTS]]
     for answer_tokens in (16, 32, 64):
         engine = Engine.load("mercury-mini", kv_cache_dtype="int8")
-        loop, pool, held, private = engine.loop, engine.loop.backend.pool, 0, 0
+        loop, pool, held, private = engine.loop, engine.loop.backend.kv_cache, 0, 0
         for number, prompt in enumerate(prompts):
             loop.add(
                 Request(str(number), prompt, Sampling(max_new_tokens=answer_tokens, temperature=0))
@@ -109,7 +109,7 @@ def one_prompt(folder: str, backend: str, chunk: int, length: int) -> None:
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
     before, started = megabytes("VmRSS"), time.perf_counter()
     (result,) = engine.generate([[7 * at % 512 for at in range(length)]], sampling)
-    pool = engine.loop.backend.pool
+    pool = engine.loop.backend.kv_cache
     kv = length / pool.page_size * pool.page_bytes / 1e6
     print(
         f"{backend}, chunks of {chunk}, {length} tokens: {megabytes('VmHWM') - before - kv:.0f} MB "

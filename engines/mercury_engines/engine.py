@@ -10,13 +10,13 @@ from mercury_engines.backends.loading import open_backend
 from mercury_engines.backends.memory import PASS_POSITIONS, holds_scores
 from mercury_engines.denoise.factory import make_method
 from mercury_engines.errors import MercuryError, RequestError
-from mercury_engines.models.adapter_paths import AdapterPlaces
+from mercury_engines.models.adapter_paths import AdapterPaths
 from mercury_engines.models.methods import choose_method
 from mercury_engines.models.model import Model
 from mercury_engines.models.source import ModelSource, locate
-from mercury_engines.options import Choice, Setup
+from mercury_engines.options import BackendChoice, EngineOptions
 from mercury_engines.progress import Progress, silent
-from mercury_engines.runtime.adapter_cache import AdapterShelf
+from mercury_engines.runtime.adapter_cache import AdapterCache
 from mercury_engines.runtime.limits import read_limits
 from mercury_engines.runtime.loop import StepLoop
 from mercury_engines.runtime.warm_up import warm_up
@@ -43,7 +43,7 @@ class Engine:
     All but `loop`, `choice` and `model`, which are for the service, is public.
     """
 
-    def __init__(self, loop: StepLoop, choice: Choice, method: str, model: Model) -> None:
+    def __init__(self, loop: StepLoop, choice: BackendChoice, method: str, model: Model) -> None:
         self.model = model
         self.loop = loop
         self.choice = choice
@@ -109,9 +109,9 @@ class Engine:
             stop_token_ids=stop_token_ids,
         )
         named = {name: Path(folder) for name, folder in (adapters or {}).items()}
-        places = AdapterPlaces(named, _path(adapter_dir))
-        shelf = AdapterShelf(weights, places, max_adapters) if places else None
-        setup = Setup(
+        paths = AdapterPaths(named, _path(adapter_dir))
+        adapter_cache = AdapterCache(weights, paths, max_adapters) if paths else None
+        setup = EngineOptions(
             backend=backend,
             precision=precision,
             kernels=kernels,
@@ -126,7 +126,7 @@ class Engine:
             cache_dir=_path(cache_dir),
             plans=_path(plans),
             kv_cache_dtype=kv_cache_dtype,
-            has_adapters=bool(places),
+            has_adapters=bool(paths),
         )
         opened = open_backend(weights, setup, self_check, progress)
         runner, on_gpu = opened.backend, bool(opened.choice.gpus)
@@ -138,10 +138,10 @@ class Engine:
             max_sequences=max_sequences,
             chunk_size=setup.prefill_tokens(opened.choice.kernels),
             # On a CPU, finished prompts may keep only half of the default cache in memory.
-            resident_pages=None if on_gpu or kv_cache_tokens else runner.pool.num_pages // 2,
+            resident_pages=None if on_gpu or kv_cache_tokens else runner.kv_cache.num_pages // 2,
             max_positions=PASS_POSITIONS if on_gpu else None,
             max_span=opened.max_span,
-            adapters=shelf,
+            adapters=adapter_cache,
             holds_scores=holds_scores(opened.choice),
             gpus=opened.choice.gpus,
         )

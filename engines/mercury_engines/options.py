@@ -18,7 +18,7 @@ USUAL = Variant()
 
 
 @dataclass(frozen=True, kw_only=True)
-class Setup:
+class EngineOptions:
     """The fields are `Engine.load`'s, with the method and the context resolved."""
 
     backend: str = "auto"
@@ -47,7 +47,7 @@ class Setup:
 
 
 @dataclass(frozen=True)
-class Choice:
+class BackendChoice:
     backend: str
     precision: str
     reason: str

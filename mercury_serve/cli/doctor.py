@@ -63,12 +63,12 @@ def _examine_model(settings: Settings, report: dict[str, Any]) -> None:
     """Add to `report` as far as the first fault."""
     from mercury_engines.backends import builds
     from mercury_engines.backends.native.library import load_kernels
-    from mercury_engines.backends.selection import candidates, recipe_for
+    from mercury_engines.backends.selection import candidates, plan_spec_for
     from mercury_engines.backends.tensorrt import plans
     from mercury_engines.models.hub import NotDownloadedError
     from mercury_engines.models.model import Model
     from mercury_engines.models.source import locate
-    from mercury_serve.replica.loading import calibrated_folder, setup_for
+    from mercury_serve.replica.loading import calibrated_folder, options_for
     from mercury_serve.replica.profile import read_calibration
 
     cache_dir = builds.cache_root(settings.cache_dir)
@@ -78,7 +78,7 @@ def _examine_model(settings: Settings, report: dict[str, Any]) -> None:
         model = Model(settings.source(offline=True))
     if model and (rounded := calibrated_folder(settings, model)) and rounded.exists():
         model = Model(locate(rounded))
-    setup = setup_for(settings, model)
+    setup = options_for(settings, model)
     report.update(downloaded=model is not None, method=setup.method or None)
     if model:
         report["calibrated"] = (
@@ -90,12 +90,10 @@ def _examine_model(settings: Settings, report: dict[str, Any]) -> None:
         report["kernels"] = load_kernels(cache_dir).instruction_set
     report.update(reason=choice.reason, fallbacks=list(map(str, fallbacks)))
     if model and choice.backend == "tensorrt":
-        recipe = recipe_for(setup, model, choice.gpus[0])
+        spec = plan_spec_for(setup, model, choice.gpus[0])
         if settings.plans:
-            plans.adopt(settings.plans.expanduser(), recipe)
-        report["built"] = bool(settings.plans) or plans.is_built(
-            recipe.cache_folder(cache_dir), recipe
-        )
+            plans.adopt(settings.plans.expanduser(), spec)
+        report["built"] = bool(settings.plans) or plans.is_built(spec.cache_folder(cache_dir), spec)
     elif model:
         report["built"] = choice.backend == "torch" or builds.is_built(
             builds.build_folder(model, choice, cache_dir, setup.variant)

@@ -62,7 +62,7 @@ def evaluate(
     from mercury_serve.bench.plots import require_plottable
     from mercury_serve.cli.eval_ladder import Climb
     from mercury_serve.replica.evaluation import FIGURES, Baseline, sizes
-    from mercury_serve.replica.loading import load_engine, setup_for
+    from mercury_serve.replica.loading import load_engine, options_for
     from mercury_serve.text.model_text import ModelText
 
     settings = load_settings(flags, config).only_model()
@@ -85,7 +85,7 @@ def evaluate(
             raise MercuryError(f"row {number}: {error}") from None
 
     model_now = Model(text.source)
-    candidates(setup_for(settings, model_now), model_now)  # A refusal comes before the long work.
+    candidates(options_for(settings, model_now), model_now)  # A refusal comes before the long work.
     sampling = Sampling(max_new_tokens=max_tokens, temperature=0, seed=0, ignore_eos=ignore_eos)
     is_rounded = text.source.quantised or {settings.precision, settings.kv_cache_dtype} != {"auto"}
     with progress_display() as progress:

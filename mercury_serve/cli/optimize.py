@@ -79,7 +79,7 @@ def optimize(
             "No --data was given, so built-in questions are used. Prompts like your own traffic lose less."
         )
     folder = (output or Path(f"{Path(settings.model).resolve().name}-optimized")).expanduser()
-    goal = job.Goal(
+    goal = job.QuantTarget(
         precision=precision or "int4",
         max_rise=max_rise,
         max_bytes=max_bytes,

@@ -13,7 +13,7 @@ from pydantic_settings import (
 )
 
 from mercury_engines import MercuryError
-from mercury_engines.models.adapter_paths import AdapterPlaces
+from mercury_engines.models.adapter_paths import AdapterPaths
 from mercury_engines.models.source import DEFAULT_MODEL, ModelSource, locate
 from mercury_serve.protocol.access import (
     FilterSettings,
@@ -164,8 +164,8 @@ class Settings(BaseSettings):
         return self.max_replicas or max(1, self.min_replicas)
 
     @property
-    def adapter_places(self) -> AdapterPlaces:
-        return AdapterPlaces(self.adapters, self.adapter_dir)
+    def adapter_paths(self) -> AdapterPaths:
+        return AdapterPaths(self.adapters, self.adapter_dir)
 
     def source(self, *, weights: bool = True, offline: bool = False) -> ModelSource:
         """The model's files, which may have to be downloaded."""

@@ -30,10 +30,10 @@ class Replica:
         engine = load_engine(settings, text)
         if engine.choice.gpus:  # Only a replica knows how its GPU's back ends fared.
             logger.warning(engine.choice.announcement(engine.method))
-        pool = engine.loop.backend.pool
+        kv_cache = engine.loop.backend.kv_cache
         # Running requests take the other half. A masked model shares nothing.
         self._cache_tokens = (
-            0 if engine.method == "masked" else pool.num_pages * pool.page_size // 2
+            0 if engine.method == "masked" else kv_cache.num_pages * kv_cache.page_size // 2
         )
         self._vocabulary = text.tokenizer.fingerprint
         self._fingerprint = engine.loop.model_fingerprint

@@ -43,7 +43,7 @@ class Models(dict[str, Served]):
 
     def names(self) -> list[str]:
         adapters = (
-            name for model in self.values() for name in model.settings.adapter_places.names()
+            name for model in self.values() for name in model.settings.adapter_paths.names()
         )
         return list(dict.fromkeys([*self, *adapters]))
 
@@ -51,7 +51,7 @@ class Models(dict[str, Served]):
         if name in self:
             return self[name]
         for model in self.values():
-            if model.settings.adapter_places.find(name):
+            if model.settings.adapter_paths.find(name):
                 adapted = copy.copy(model)
                 adapted.adapter = name
                 return adapted

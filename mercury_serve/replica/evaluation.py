@@ -137,8 +137,8 @@ def sizes(engine: Engine) -> dict[str, Any]:
         "bytes": stored,
         "bits_per_weight": round(8 * stored / model.count(), 3),
         "memory_bytes": memory.weight_bytes(model, choice),
-        "kv_bytes_per_token": engine.loop.backend.pool.page_bytes
-        // engine.loop.backend.pool.page_size,
+        "kv_bytes_per_token": engine.loop.backend.kv_cache.page_bytes
+        // engine.loop.backend.kv_cache.page_size,
     }
 
 

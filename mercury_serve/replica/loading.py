@@ -14,7 +14,7 @@ from mercury_engines.backends.builds import cache_root, require_writable_cache
 from mercury_engines.backends.cuda import devices
 from mercury_engines.backends.loading import make_ready
 from mercury_engines.backends.native.library import compile_all
-from mercury_engines.backends.selection import candidates, needs_calibration, recipe_for
+from mercury_engines.backends.selection import candidates, needs_calibration, plan_spec_for
 from mercury_engines.backends.tensorrt import plans
 from mercury_engines.checksums import is_intact, note_rebuild, write_checksums
 from mercury_engines.machine import usable_cores
@@ -22,9 +22,9 @@ from mercury_engines.models.config import context_length
 from mercury_engines.models.methods import choose_method
 from mercury_engines.models.model import Model
 from mercury_engines.models.source import QUANTISATION_VERSION, ModelSource, locate
-from mercury_engines.options import Choice, Setup
+from mercury_engines.options import BackendChoice, EngineOptions
 from mercury_engines.progress import Progress, silent
-from mercury_engines.runtime.adapter_cache import AdapterShelf
+from mercury_engines.runtime.adapter_cache import AdapterCache
 from mercury_serve.config import Settings
 from mercury_serve.replica.async_engine import Worker
 from mercury_serve.replica.profile import profile_of, read_calibration
@@ -49,9 +49,9 @@ def calibrated(settings: Settings, model: Model, progress: Progress) -> Model:
     if folder is None:
         return model
     if not _is_usable(folder):
-        from mercury_engines.optimize.job import Goal, optimize
+        from mercury_engines.optimize.job import QuantTarget, optimize
 
-        text, goal = ModelText.load(settings), Goal(precision=settings.precision)
+        text, goal = ModelText.load(settings), QuantTarget(precision=settings.precision)
         prompts = calibration_prompts(None, text, USUAL_PROMPTS, goal.answer_tokens)
         require_writable_cache(folder.parent)
         with FileLock(folder.with_suffix(".lock")):
@@ -77,7 +77,7 @@ def engine_options(settings: Settings, text: ModelText) -> dict[str, object]:
 
 @dataclass(frozen=True)
 class Prepared:
-    choice: Choice
+    choice: BackendChoice
     method: str
     folder: Path | None = None
     """The built graphs; None for a back end that needs none."""
@@ -85,35 +85,35 @@ class Prepared:
     calibrated: bool = False
 
 
-def setup_for(settings: Settings, model: Model | None) -> Setup:
+def options_for(settings: Settings, model: Model | None) -> EngineOptions:
     options: dict[str, Any] = settings.backend_options() | {
-        "has_adapters": bool(settings.adapter_places)
+        "has_adapters": bool(settings.adapter_paths)
     }
     if model is None:
-        return Setup(**options)
+        return EngineOptions(**options)
     method = choose_method(settings.method, model.source)
     require_suitable_cache(settings, method)
     context = context_length(model.config, settings.max_model_len, settings.kv_cache_tokens)
-    return Setup(method=method, context=context, **options)
+    return EngineOptions(method=method, context=context, **options)
 
 
 def model_for(settings: Settings, source: ModelSource, progress: Progress) -> Model:
     """Calibrated, if its precision needs that. What this machine cannot run is refused before."""
     model = Model(source)
     if calibrated_folder(settings, model):
-        candidates(setup_for(settings, model), model)
+        candidates(options_for(settings, model), model)
     return calibrated(settings, model, progress)
 
 
 def prepare_to_serve(settings: Settings, progress: Progress) -> Prepared:
     """Plans are left to the replicas: compiling here would hold a part of the first GPU for good."""
     model = model_for(settings, settings.source(), progress)
-    setup = setup_for(settings, model)
-    AdapterShelf(model, settings.adapter_places, settings.max_adapters)
+    setup = options_for(settings, model)
+    AdapterCache(model, settings.adapter_paths, settings.max_adapters)
     stored = read_calibration(settings, model.fingerprint, setup.method)
     choice = make_ready(model, setup, progress)
     if settings.plans:
-        plans.adopt(settings.plans.expanduser(), recipe_for(setup, model, choice.gpus[0]))
+        plans.adopt(settings.plans.expanduser(), plan_spec_for(setup, model, choice.gpus[0]))
     return Prepared(choice, setup.method, calibrated=stored is not None)
 
 
@@ -122,7 +122,7 @@ def build_ahead(
 ) -> Prepared:
     """The build may be for another machine, so it need not fit this one."""
     model = Model(settings.source())
-    setup = setup_for(settings, model)
+    setup = options_for(settings, model)
     for_tensorrt = target is not None or output is not None
     if for_tensorrt and setup.backend not in ("auto", "tensorrt"):
         raise MercuryError(f"--target and --output are for back end tensorrt, not {setup.backend}")
@@ -134,13 +134,11 @@ def build_ahead(
             compile_all(setup.cache_dir)
         built = builds.build(model, choice, setup.cache_dir, progress, setup.variant)
         return Prepared(choice, setup.method, built)
-    recipe = recipe_for(setup, model, next(iter(devices.visible_gpus()), None), target)
-    recipe = replace(recipe, model=calibrated(settings, model, progress))
-    folder = (output or setup.plans or recipe.cache_folder(setup.cache_dir)).expanduser()
-    choice = Choice("tensorrt", recipe.precision, "it was asked for")
-    return Prepared(
-        choice, setup.method, plans.build(folder, recipe, progress), recipe.library.target
-    )
+    spec = plan_spec_for(setup, model, next(iter(devices.visible_gpus()), None), target)
+    spec = replace(spec, model=calibrated(settings, model, progress))
+    folder = (output or setup.plans or spec.cache_folder(setup.cache_dir)).expanduser()
+    choice = BackendChoice("tensorrt", spec.precision, "it was asked for")
+    return Prepared(choice, setup.method, plans.build(folder, spec, progress), spec.library.target)
 
 
 def load_engine(settings: Settings, text: ModelText, progress: Progress = silent) -> Engine:

@@ -55,7 +55,7 @@ def read_calibration(settings: Settings, fingerprint: str, method: str) -> Calib
 def measure_cost(backend: Backend, context: int, most_rows: int) -> CostModel:
     """Nothing is committed, so the pool stays as it was. It also warms the back end up."""
     keys, many = min(_KEYS, context), _FEW_ROWS if most_rows <= _FEW_ROWS else _ROWS
-    pages = [0] * -(-keys // backend.pool.page_size)
+    pages = [0] * -(-keys // backend.kv_cache.page_size)
 
     def seconds(width: int, cached: int = 0, rows: int = 1) -> float:
         spans = [

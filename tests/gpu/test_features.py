@@ -26,7 +26,7 @@ def answers(engine, sampling=GREEDY):
 
 
 def assert_replayed(engine):
-    counts = engine.loop.backend.lane.counts
+    counts = engine.loop.backend.graph_runner.counts
     assert counts.replays > 0
     assert counts.failures == 0
 
@@ -80,7 +80,7 @@ def test_two_layers_of_real_size_equal_eager_torch(tmp_path, shape, precision):
 
     def logits(engine):
         backend = engine.loop.backend
-        backend.pool.commit(
+        backend.kv_cache.commit(
             backend.forward([Span.causal(prompt[:1500], pages, 0)]).kv, range(16, 1516)
         )
         block = Span(prompt[1500:], range(1500, 1504), [1504] * 4, pages, 1500)

@@ -32,8 +32,8 @@ def test_fp32_gives_the_goldens_and_bf16_stays_close(family, options):
     engine = load(family, **options)
     goldens.check_logits(engine, family)
     goldens.check_generations(engine, family)
-    if lane := getattr(engine.loop.backend, "lane", None):
-        assert lane.counts.replays > lane.counts.failures == 0
+    if graph_runner := getattr(engine.loop.backend, "graph_runner", None):
+        assert graph_runner.counts.replays > graph_runner.counts.failures == 0
     assert goldens.median_error(load(family, precision="bf16", **options), family) < 0.15
 
 

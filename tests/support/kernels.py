@@ -89,8 +89,8 @@ def check_attention(attend, packing, spans, config, page_size, dtype, device):
         widths, dim=1
     )
     size = (16, config.num_kv_heads, page_size, config.head_size)
-    pool = tuple(random(*size, dtype=dtype, device=device) for _ in range(2))
-    found = attend(q, k, v, pool, packed, config)
+    kv_cache = tuple(random(*size, dtype=dtype, device=device) for _ in range(2))
+    found = attend(q, k, v, kv_cache, packed, config)
 
     layout = lay_out(spans, page_size, [config])
     q, k, v = (x.float().cpu()[layout.pad] for x in (q, k, v))
@@ -98,7 +98,7 @@ def check_attention(attend, packing, spans, config, page_size, dtype, device):
         torch.cat(
             [gather_pages(plane.float().cpu(), torch.from_numpy(layout.page_table)), new], dim=1
         )
-        for plane, new in zip(pool, (k, v), strict=True)
+        for plane, new in zip(kv_cache, (k, v), strict=True)
     )
     expected = ops.attention(q, keys, values, torch.from_numpy(layout.views[0].mask), config)
     assert_close(found[: len(layout.unpad)], expected.flatten(0, 1)[layout.unpad])

@@ -6,7 +6,7 @@ import time
 import torch
 
 from mercury_engines.backends.base import Activations, Backend
-from mercury_engines.backends.kv_cache import KVPool, gather_pages
+from mercury_engines.backends.kv_cache import KVCache, gather_pages
 from mercury_engines.denoise.speculative import Verify
 from mercury_engines.runtime.loop import StepLoop
 from mercury_engines.state.request import Limits
@@ -26,7 +26,7 @@ class ScriptedBackend(Backend):
     """Each token is its own key, so the context is read back from the paged pool."""
 
     def __init__(self, script, num_pages, page_size):
-        self.pool = KVPool([(1, 1)], num_pages, page_size)
+        self.kv_cache = KVCache([(1, 1)], num_pages, page_size)
         self.script = list(script)
         self.passes = []
         self.head_rows = []
@@ -55,7 +55,7 @@ class ScriptedBackend(Backend):
         self.passes.append([len(span.tokens) for span in spans])
         hidden, kv = [], []
         for span in spans:
-            cached = gather_pages(self.pool.layers[0][0], torch.tensor(span.pages))
+            cached = gather_pages(self.kv_cache.layers[0][0], torch.tensor(span.pages))
             keys = cached[: span.num_cached, 0].long().tolist() + list(span.tokens)
             hidden += [[self.next_token(keys[:until])] for until in span.visible_until]
             kv += [[torch.nan if token == POISON else token] * 2 for token in span.tokens]

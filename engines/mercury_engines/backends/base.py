@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from mercury_engines.backends.kv_cache import KVPool
+from mercury_engines.backends.kv_cache import KVCache
 from mercury_engines.models.adapters import Adapter
 from mercury_engines.models.denoiser import Block, Slot
 
@@ -58,7 +58,7 @@ class Activations(NamedTuple):
 
 
 class Backend(Protocol):
-    pool: KVPool
+    kv_cache: KVCache
 
     @property
     def is_alive(self) -> bool:

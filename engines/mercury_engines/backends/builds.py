@@ -12,7 +12,7 @@ from mercury_engines.checksums import is_intact, note_rebuild, write_checksums
 from mercury_engines.errors import MercuryError
 from mercury_engines.files import require_writable
 from mercury_engines.models.model import Model
-from mercury_engines.options import USUAL, Choice, Variant
+from mercury_engines.options import USUAL, BackendChoice, Variant
 from mercury_engines.progress import Progress, silent
 
 GRAPH_VERSION = 2
@@ -33,7 +33,7 @@ def cache_root(cache_dir: Path | None) -> Path:
 
 
 def build_folder(
-    model: Model, choice: Choice, cache_dir: Path | None, variant: Variant = USUAL
+    model: Model, choice: BackendChoice, cache_dir: Path | None, variant: Variant = USUAL
 ) -> Path:
     kind, version = _KINDS[choice.backend]
     extras = "".join(f"-{name}" for name, is_set in variant._asdict().items() if is_set)
@@ -52,7 +52,7 @@ def is_built(folder: Path) -> bool:
 
 def build(
     model: Model,
-    choice: Choice,
+    choice: BackendChoice,
     cache_dir: Path | None,
     progress: Progress = silent,
     variant: Variant = USUAL,
@@ -84,7 +84,7 @@ def build(
 
 
 def _export(
-    model: Model, choice: Choice, folder: Path, progress: Progress, variant: Variant
+    model: Model, choice: BackendChoice, folder: Path, progress: Progress, variant: Variant
 ) -> None:
     if choice.backend == "native":
         native.export(model, folder, progress)

@@ -15,7 +15,7 @@ ALIGNMENT = 256  # Bytes. TensorRT refuses other addresses.
 _SCALES = (6e-8, 6e4)  # What fp16 holds.
 
 
-class KVPool:
+class KVCache:
     """Per layer, keys and values shaped `[pages, kv_heads, page_size, head_size]`.
 
     Page 0 is never handed out: it pads page tables. Unwritten memory is zero, because a masked

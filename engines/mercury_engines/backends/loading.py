@@ -14,14 +14,14 @@ from mercury_engines.backends.native.backend import NativeBackend
 from mercury_engines.backends.native.library import load_kernels
 from mercury_engines.backends.parallel.leader import ShardedBackend
 from mercury_engines.backends.registry import CPU_BACKENDS
-from mercury_engines.backends.selection import candidates, needs_calibration, recipe_for
+from mercury_engines.backends.selection import candidates, needs_calibration, plan_spec_for
 from mercury_engines.backends.self_check import Reference
 from mercury_engines.backends.tensorrt import plans
 from mercury_engines.backends.tensorrt.backend import TensorRtBackend
 from mercury_engines.errors import MercuryError
 from mercury_engines.machine import usable_cores
 from mercury_engines.models.model import Model
-from mercury_engines.options import Choice, Setup
+from mercury_engines.options import BackendChoice, EngineOptions
 from mercury_engines.progress import Progress
 
 logger = logging.getLogger(__name__)
@@ -31,12 +31,14 @@ T = TypeVar("T")
 @dataclass(frozen=True)
 class Opened:
     backend: Backend
-    choice: Choice
+    choice: BackendChoice
     max_span: int | None = None
     """The most positions of one sequence that a pass can take."""
 
 
-def open_backend(model: Model, setup: Setup, self_check: bool | None, progress: Progress) -> Opened:
+def open_backend(
+    model: Model, setup: EngineOptions, self_check: bool | None, progress: Progress
+) -> Opened:
     """`self_check` defaults to true on a GPU."""
     choices = _ready(model, setup, progress)  # So a refusal comes before the slow reference.
     checks = bool(choices[-1].gpus) if self_check is None else self_check
@@ -44,17 +46,17 @@ def open_backend(model: Model, setup: Setup, self_check: bool | None, progress: 
     return _first_success(choices, lambda each: _checked(model, each, setup, reference, progress))
 
 
-def make_ready(model: Model, setup: Setup, progress: Progress) -> Choice:
+def make_ready(model: Model, setup: EngineOptions, progress: Progress) -> BackendChoice:
     """Refuses or builds what can be without a GPU, whose memory is left to whoever will use it."""
     return _ready(model, setup, progress)[0]
 
 
-def _ready(model: Model, setup: Setup, progress: Progress) -> list[Choice]:
+def _ready(model: Model, setup: EngineOptions, progress: Progress) -> list[BackendChoice]:
     """The first candidate whose build succeeds, and its fallbacks."""
     choices = _possible(model, setup)
     untried = list(choices)
 
-    def built(choice: Choice) -> Choice:
+    def built(choice: BackendChoice) -> BackendChoice:
         untried.pop(0)
         if choice.backend in CPU_BACKENDS:
             builds.build(model, choice, setup.cache_dir, progress, setup.variant)
@@ -64,7 +66,7 @@ def _ready(model: Model, setup: Setup, progress: Progress) -> list[Choice]:
     return [first, *untried]
 
 
-def _possible(model: Model, setup: Setup) -> list[Choice]:
+def _possible(model: Model, setup: EngineOptions) -> list[BackendChoice]:
     """The candidates, unless the model is at fault in a way that no fallback would mend."""
     first, *fallbacks = candidates(setup, model)
     if needs_calibration(model.source, first.precision):
@@ -77,7 +79,7 @@ def _possible(model: Model, setup: Setup) -> list[Choice]:
     return [first, *fallbacks]
 
 
-def _first_success(choices: Sequence[Choice], attempt: Callable[[Choice], T]) -> T:
+def _first_success(choices: Sequence[BackendChoice], attempt: Callable[[BackendChoice], T]) -> T:
     *hopefuls, last = choices
     failures = ""
     for choice in hopefuls:
@@ -91,7 +93,11 @@ def _first_success(choices: Sequence[Choice], attempt: Callable[[Choice], T]) ->
 
 
 def _checked(
-    model: Model, choice: Choice, setup: Setup, reference: Reference | None, progress: Progress
+    model: Model,
+    choice: BackendChoice,
+    setup: EngineOptions,
+    reference: Reference | None,
+    progress: Progress,
 ) -> Opened:
     opened = _open(model, choice, setup, progress)
     try:
@@ -103,7 +109,7 @@ def _checked(
     return opened
 
 
-def _open(model: Model, choice: Choice, setup: Setup, progress: Progress) -> Opened:
+def _open(model: Model, choice: BackendChoice, setup: EngineOptions, progress: Progress) -> Opened:
     if choice.backend == "tensorrt":
         return _open_tensorrt(model, choice, setup, progress)
     if setup.tensor_parallel_size > 1:
@@ -128,15 +134,17 @@ def _open(model: Model, choice: Choice, setup: Setup, progress: Progress) -> Ope
     return Opened(backend, choice)
 
 
-def _open_tensorrt(model: Model, choice: Choice, setup: Setup, progress: Progress) -> Opened:
+def _open_tensorrt(
+    model: Model, choice: BackendChoice, setup: EngineOptions, progress: Progress
+) -> Opened:
     (gpu,) = choice.gpus
     affordable_pages(model, choice, setup, gpu)  # Fails before the long build, not after it.
-    recipe = recipe_for(setup, model, gpu)
+    spec = plan_spec_for(setup, model, gpu)
     if setup.plans:
         folder = setup.plans.expanduser()
-        recipe = plans.adopt(folder, recipe)
+        spec = plans.adopt(folder, spec)
     else:
-        folder = plans.build(recipe.cache_folder(setup.cache_dir), recipe, progress)
+        folder = plans.build(spec.cache_folder(setup.cache_dir), spec, progress)
     free = gpu.free_bytes()
 
     def count_pages() -> int:
@@ -145,10 +153,10 @@ def _open_tensorrt(model: Model, choice: Choice, setup: Setup, progress: Progres
         )
         return memory.pages_for(tokens, choice)
 
-    return Opened(TensorRtBackend(recipe, folder, gpu, count_pages), choice, recipe.ranges.widest)
+    return Opened(TensorRtBackend(spec, folder, gpu, count_pages), choice, spec.ranges.widest)
 
 
-def _spread_by_layer(model: Model, choice: Choice, setup: Setup) -> Backend:
+def _spread_by_layer(model: Model, choice: BackendChoice, setup: EngineOptions) -> Backend:
     dtype = memory.dtype_of(choice)
     num_pages = memory.pages_for(memory.cpu_cache_tokens(model, choice, setup), choice)
     free = [gpu.free_bytes() for gpu in choice.gpus]

@@ -7,7 +7,7 @@ from mercury_engines.backends.cuda.packing import MOST_CAPTURED_ROWS, bucket
 from mercury_engines.errors import MercuryError
 from mercury_engines.machine import usable_memory
 from mercury_engines.models.model import Model
-from mercury_engines.options import Choice, Setup
+from mercury_engines.options import BackendChoice, EngineOptions
 
 PAGE_SIZE = 16
 _FLASH_PAGE_SIZE = 256  # flash-attn takes no smaller one.
@@ -29,26 +29,26 @@ def float_type(precision: str, on_gpu: bool) -> torch.dtype:
     )
 
 
-def dtype_of(choice: Choice) -> torch.dtype:
+def dtype_of(choice: BackendChoice) -> torch.dtype:
     if choice.backend == "native":
         return torch.float16  # Of its cache.
     return float_type(choice.precision, any(gpu.capability >= AMPERE for gpu in choice.gpus[:1]))
 
 
-def page_size(choice: Choice) -> int:
+def page_size(choice: BackendChoice) -> int:
     return _FLASH_PAGE_SIZE if choice.kernels == "flash-attn" else PAGE_SIZE
 
 
-def holds_scores(choice: Choice) -> bool:
+def holds_scores(choice: BackendChoice) -> bool:
     """Whether its attention needs memory for every pair of a query and a key."""
     return choice.backend == "onnxruntime" or choice.kernels == "plain"
 
 
-def weight_bytes(model: Model, choice: Choice) -> int:
+def weight_bytes(model: Model, choice: BackendChoice) -> int:
     return model.nbytes(choice.precision, dtype_of(choice).itemsize)
 
 
-def step_bytes(model: Model, choice: Choice, setup: Setup) -> int:
+def step_bytes(model: Model, choice: BackendChoice, setup: EngineOptions) -> int:
     """An estimate of what the largest step needs besides the weights and the cache."""
     config, moe = model.config, model.config.moe
     positions = max(PASS_POSITIONS, setup.context if setup.method == "masked" else 0)
@@ -62,7 +62,7 @@ def step_bytes(model: Model, choice: Choice, setup: Setup) -> int:
     return activations + _LOGIT_COPIES * DEVICE_LOGIT_ROWS * config.vocab_size * 4
 
 
-def cpu_cache_tokens(model: Model, choice: Choice, setup: Setup) -> int:
+def cpu_cache_tokens(model: Model, choice: BackendChoice, setup: EngineOptions) -> int:
     """One whole context at least, and never more than the batch could use.
 
     A model that does not fit is refused here, rather than killed while it loads.
@@ -86,7 +86,9 @@ def cpu_cache_tokens(model: Model, choice: Choice, setup: Setup) -> int:
     return tokens
 
 
-def gpu_cache_tokens(model: Model, choice: Choice, setup: Setup, free: int, taken: int = 0) -> int:
+def gpu_cache_tokens(
+    model: Model, choice: BackendChoice, setup: EngineOptions, free: int, taken: int = 0
+) -> int:
     """What is left of `free` bytes. `taken` is the weights' real size, if they are loaded already."""
     weights, step = taken or weight_bytes(model, choice), step_bytes(model, choice, setup)
     usable, per_token = int(free * setup.gpu_memory_utilization), token_bytes(model, choice, setup)
@@ -108,12 +110,12 @@ def gpu_cache_tokens(model: Model, choice: Choice, setup: Setup, free: int, take
     )
 
 
-def pages_for(tokens: int, choice: Choice) -> int:
+def pages_for(tokens: int, choice: BackendChoice) -> int:
     """With page 0, which is never handed out."""
     return 1 + -(-tokens // page_size(choice))
 
 
-def token_bytes(model: Model, choice: Choice, setup: Setup) -> int:
+def token_bytes(model: Model, choice: BackendChoice, setup: EngineOptions) -> int:
     """In the cache."""
     if setup.variant.int8_cache:
         return 2 * sum(heads * (size + 2) for heads, size in model.config.layer_heads)

@@ -9,24 +9,26 @@ from mercury_engines.backends.native.support import obstacle
 from mercury_engines.backends.parallel.shard import shard_config
 from mercury_engines.backends.registry import CPU_BACKENDS, PRECISIONS, stays_on_cpu
 from mercury_engines.backends.tensorrt.library import find_library
-from mercury_engines.backends.tensorrt.plans import Recipe
+from mercury_engines.backends.tensorrt.plans import PlanSpec
 from mercury_engines.backends.tensorrt.ranges import Ranges, require_compilable
 from mercury_engines.errors import MercuryError
 from mercury_engines.models.model import Model
 from mercury_engines.models.source import ModelSource
-from mercury_engines.options import Choice, Setup
+from mercury_engines.options import BackendChoice, EngineOptions
 
 KERNELS = ("triton", "flash-attn", "plain")
 _ASKED = "it was asked for"
 
 
-def candidates(setup: Setup, model: Model | None) -> list[Choice]:
+def candidates(setup: EngineOptions, model: Model | None) -> list[BackendChoice]:
     """The first is the choice, and the rest are its fallbacks. Without a model, only the machine counts."""
     backend, reason = _named_backend(setup)
     if backend == "native" and (fault := obstacle(setup, model)):
         raise MercuryError(f"cannot use back end native, because {fault}")
     if backend in CPU_BACKENDS:
-        return [Choice(backend, precision_for(backend, setup.precision, model=model), reason)]
+        return [
+            BackendChoice(backend, precision_for(backend, setup.precision, model=model), reason)
+        ]
     if stays_on_cpu(backend, setup.precision):
         return _on_cpu(setup, model, "only a CPU multiplies in int8")
     gpus = tuple(devices.visible_gpus())  # Not sooner, since an old driver makes it fail.
@@ -65,7 +67,9 @@ def precision_for(
     return stored.precision if stored else asked
 
 
-def recipe_for(setup: Setup, model: Model, gpu: Gpu | None, target: str | None = None) -> Recipe:
+def plan_spec_for(
+    setup: EngineOptions, model: Model, gpu: Gpu | None, target: str | None = None
+) -> PlanSpec:
     """The plans for `target`, which defaults to `gpu`."""
     require_compilable(model.config)
     library = find_library(target, gpu)
@@ -76,7 +80,7 @@ def recipe_for(setup: Setup, model: Model, gpu: Gpu | None, target: str | None =
         )
     if setup.has_adapters:
         raise MercuryError("TensorRT cannot mix adapters; use merge_adapter, or back end torch")
-    return Recipe(
+    return PlanSpec(
         model,
         library,
         precision,
@@ -90,7 +94,7 @@ def _has_fp8(model: Model | None, precision: str) -> bool:
     return "fp8" in (stored.kinds if stored else [precision])
 
 
-def _named_backend(setup: Setup) -> tuple[str, str]:
+def _named_backend(setup: EngineOptions) -> tuple[str, str]:
     """The one that the settings ask for or imply, or else `auto`."""
     if setup.backend not in ("auto", *PRECISIONS):
         raise MercuryError(f"there is no back end {setup.backend!r}; use {' or '.join(PRECISIONS)}")
@@ -112,7 +116,9 @@ def _named_backend(setup: Setup) -> tuple[str, str]:
     return backend, reason
 
 
-def _on_gpu(setup: Setup, model: Model | None, gpus: tuple[Gpu, ...], reason: str) -> list[Choice]:
+def _on_gpu(
+    setup: EngineOptions, model: Model | None, gpus: tuple[Gpu, ...], reason: str
+) -> list[BackendChoice]:
     """Paged kernels come before TensorRT, which copies the cache out of its pages in every layer."""
     *paged, plain = _torch(setup, model, gpus, reason)
     try:
@@ -120,7 +126,7 @@ def _on_gpu(setup: Setup, model: Model | None, gpus: tuple[Gpu, ...], reason: st
         if (
             model
             and setup.method == "masked"
-            and recipe_for(setup, model, gpus[0]).ranges.widest < setup.context
+            and plan_spec_for(setup, model, gpus[0]).ranges.widest < setup.context
         ):
             raise MercuryError("its plans would not hold a canvas as long as max_model_len")
     except MercuryError as error:
@@ -128,26 +134,34 @@ def _on_gpu(setup: Setup, model: Model | None, gpus: tuple[Gpu, ...], reason: st
     return [*paged, compiled, plain]
 
 
-def _on_cpu(setup: Setup, model: Model | None, reason: str) -> list[Choice]:
-    general = Choice(
+def _on_cpu(setup: EngineOptions, model: Model | None, reason: str) -> list[BackendChoice]:
+    general = BackendChoice(
         "onnxruntime", precision_for("onnxruntime", setup.precision, model=model), reason
     )
     if general.precision != "int8":
         return [general]
     if fault := obstacle(setup, model):
         return [replace(general, reason=f"{reason}; not native, because {fault}")]
-    return [Choice("native", "int8", f"{reason}, and it is the fastest on a CPU"), general]
+    return [BackendChoice("native", "int8", f"{reason}, and it is the fastest on a CPU"), general]
 
 
-def _tensorrt(setup: Setup, model: Model | None, gpus: tuple[Gpu, ...], reason: str) -> Choice:
+def _tensorrt(
+    setup: EngineOptions, model: Model | None, gpus: tuple[Gpu, ...], reason: str
+) -> BackendChoice:
     gpu = gpus[0] if gpus else None
     if model:
-        return Choice("tensorrt", recipe_for(setup, model, gpu).precision, reason, gpus[:1])
+        return BackendChoice(
+            "tensorrt", plan_spec_for(setup, model, gpu).precision, reason, gpus[:1]
+        )
     find_library(None, gpu)
-    return Choice("tensorrt", precision_for("tensorrt", setup.precision, gpus), reason, gpus[:1])
+    return BackendChoice(
+        "tensorrt", precision_for("tensorrt", setup.precision, gpus), reason, gpus[:1]
+    )
 
 
-def _torch(setup: Setup, model: Model | None, gpus: tuple[Gpu, ...], reason: str) -> list[Choice]:
+def _torch(
+    setup: EngineOptions, model: Model | None, gpus: tuple[Gpu, ...], reason: str
+) -> list[BackendChoice]:
     size = setup.tensor_parallel_size
     if size > 1 and model:
         shard_config(model, size)
@@ -155,7 +169,9 @@ def _torch(setup: Setup, model: Model | None, gpus: tuple[Gpu, ...], reason: str
         raise MercuryError(
             f"tensor_parallel_size is {size}, but this process sees {len(gpus)} of the GPUs"
         )
-    choice = Choice("torch", precision_for("torch", setup.precision, gpus, model), reason, gpus)
+    choice = BackendChoice(
+        "torch", precision_for("torch", setup.precision, gpus, model), reason, gpus
+    )
     if size > 1 and choice.precision not in ("fp32", "bf16"):
         raise MercuryError(
             f"tensor_parallel_size above 1 needs bf16 or fp32, not {choice.precision}"
@@ -176,7 +192,9 @@ def _torch(setup: Setup, model: Model | None, gpus: tuple[Gpu, ...], reason: str
     return found
 
 
-def _kernels_fault(kernels: str, choice: Choice, setup: Setup, model: Model | None) -> str | None:
+def _kernels_fault(
+    kernels: str, choice: BackendChoice, setup: EngineOptions, model: Model | None
+) -> str | None:
     if kernels == "plain":
         return None
     if not choice.gpus or choice.gpus[0].capability < AMPERE:

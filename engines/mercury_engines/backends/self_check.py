@@ -17,7 +17,7 @@ from mercury_engines.backends.memory import PAGE_SIZE
 from mercury_engines.errors import MercuryError
 from mercury_engines.models.denoiser import Block, Slot
 from mercury_engines.models.model import Model
-from mercury_engines.options import Choice
+from mercury_engines.options import BackendChoice
 from mercury_engines.progress import Progress, silent
 
 TOLERANCES = {"fp32": 0.01, "bf16": 0.25, "int8": 0.45, "fp8": 0.45, "int4": 0.45, "mixed": 0.45}
@@ -30,7 +30,7 @@ class Reference:
     """Made before any back end is opened, so that the two never need their memory at once."""
 
     @torch.inference_mode()
-    def __init__(self, model: Model, choice: Choice, progress: Progress) -> None:
+    def __init__(self, model: Model, choice: BackendChoice, progress: Progress) -> None:
         self._model = model
         # Few distinct ones: a token whose own weights are damaged should fail only its own requests.
         chance = random.Random(0)
@@ -48,9 +48,9 @@ class Reference:
             )
 
     @torch.inference_mode()
-    def compare(self, backend: Backend, choice: Choice) -> None:
+    def compare(self, backend: Backend, choice: BackendChoice) -> None:
         """Raises if they differ. The page that it wrote is cleared again."""
-        allowed = TOLERANCES["int8" if backend.pool.scales else choice.precision]
+        allowed = TOLERANCES["int8" if backend.kv_cache.scales else choice.precision]
         for part, got in self._outputs(backend, through_cache=True).items():
             wanted = self._expected[part]
             spread = (wanted - wanted.mean(dim=1, keepdim=True)).norm(dim=1).clamp(min=1e-6)
@@ -65,7 +65,7 @@ class Reference:
     def _outputs(self, backend: Backend, through_cache: bool) -> dict[str, Tensor]:
         """A causal prompt, and then a block that sees all of itself."""
         tokens, end = self._tokens, _PREFIX + _BLOCK
-        slots = range(backend.pool.page_size, backend.pool.page_size + _PREFIX)
+        slots = range(backend.kv_cache.page_size, backend.kv_cache.page_size + _PREFIX)
         until = [end] * _BLOCK
         first = (
             Span.causal(tokens[:_PREFIX], _PAGES, 0)
@@ -73,7 +73,7 @@ class Reference:
             else Span(tokens, range(end), [*range(1, _PREFIX + 1), *until], _PAGES, 0)
         )
         hidden, kv = backend.forward([first])
-        backend.pool.commit(kv, slots, range(_PREFIX))
+        backend.kv_cache.commit(kv, slots, range(_PREFIX))
         if through_cache:
             block = Span(tokens[_PREFIX:], range(_PREFIX, end), until, _PAGES, _PREFIX)
             for _ in range(3):  # The last is the replay of a CUDA graph, where there are any.
@@ -85,7 +85,7 @@ class Reference:
             outputs["the denoiser"] = self._drafts(
                 backend, hidden[_PREFIX - 1], self._model.denoiser.block_size
             )
-        backend.pool.clear(_PAGES)
+        backend.kv_cache.clear(_PAGES)
         return outputs
 
     def _drafts(self, backend: Backend, hidden: Tensor, size: int) -> Tensor:

@@ -126,8 +126,8 @@ def _ours(model: Model, device: torch.device, cases: Cases, report: Row, show: S
     report.update(steps=[], generation=[])
 
     def add(table: str, **row: Any) -> None:
-        if lane := getattr(engine.loop.backend, "lane", None):
-            row |= {f"graph_{name}": count for name, count in asdict(lane.counts).items()}
+        if graph_runner := getattr(engine.loop.backend, "graph_runner", None):
+            row |= {f"graph_{name}": count for name, count in asdict(graph_runner.counts).items()}
         report[table].append(row)
         show(row)
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from mercury_engines.backends.kv_cache import KVPool, gather_pages
+from mercury_engines.backends.kv_cache import KVCache, gather_pages
 from mercury_engines.convert.examples import Example
 from mercury_engines.denoise.method import Advance, Work
 from mercury_engines.denoise.sampler_output import Picks
@@ -20,9 +20,9 @@ _TOP_TOKENS = 8
 class _Recorder(Verify):
     """Autoregressive decoding that keeps its by-products, so no second pass is needed."""
 
-    def __init__(self, pool: KVPool, cache_layers: Sequence[int]) -> None:
+    def __init__(self, kv_cache: KVCache, cache_layers: Sequence[int]) -> None:
         super().__init__(drafter=None)
-        self._planes = [plane for layer in cache_layers for plane in pool.layers[layer]]
+        self._planes = [plane for layer in cache_layers for plane in kv_cache.layers[layer]]
         self._rows: defaultdict[str, list[tuple[Tensor, Tensor, Tensor]]] = defaultdict(list)
         self.examples: list[Example] = []
 
@@ -54,7 +54,7 @@ def collect(
     answer_tokens: int,
 ) -> list[Example]:
     """Greedy answers to `prompts`, in the order in which they end."""
-    recorder = _Recorder(engine.loop.backend.pool, cache_layers)
+    recorder = _Recorder(engine.loop.backend.kv_cache, cache_layers)
     engine.loop.method, usual = recorder, engine.loop.method
     try:
         engine.generate(prompts, Sampling(max_new_tokens=answer_tokens, temperature=0))

@@ -108,7 +108,7 @@ class DenoiserDrafter:
 
     def _denoise(self, blocks: Sequence[_Draft]) -> Tensor:
         """One pass over every slot of every block, `[blocks * block_size, hidden]`."""
-        size, page_size = self.block_size, self._backend.pool.page_size
+        size, page_size = self.block_size, self._backend.kv_cache.page_size
         spans, ids, hidden = [], [], []
         for block in blocks:
             sequence, chosen = block.sequence, block.sequence.tokens[-1]

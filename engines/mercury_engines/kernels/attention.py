@@ -57,7 +57,7 @@ def _merged(parts, log_totals, splits, real, TILE_ROWS: tl.constexpr, TILE_SIZE:
 
 @triton.jit(do_not_specialize=["wanted"])
 def _attend(
-    q, k, v, pool_k, pool_v, scales_k, scales_v, out, parts, log_totals, counters,
+    q, k, v, cache_k, cache_v, scales_k, scales_v, out, parts, log_totals, counters,
     lengths, cached, page_table, untils, block_starts,
     q_stride, k_stride, v_stride, wanted, scale,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr,
@@ -108,8 +108,8 @@ def _attend(
         pages = tl.load(page_table + keys // PAGE, there, other=0)
         held = (pages * KV_HEADS + kv_head) * PAGE + keys % PAGE
         slots = (held * SIZE)[:, None] + features
-        old_k = tl.load(pool_k + slots, there[:, None] & in_head, other=0)
-        old_v = tl.load(pool_v + slots, there[:, None] & in_head, other=0)
+        old_k = tl.load(cache_k + slots, there[:, None] & in_head, other=0)
+        old_v = tl.load(cache_v + slots, there[:, None] & in_head, other=0)
         if scales_k is not None:
             old_k = old_k.to(tl.float32) * tl.load(scales_k + held, there, other=0.0)[:, None]
             old_v = old_v.to(tl.float32) * tl.load(scales_v + held, there, other=0.0)[:, None]
@@ -150,7 +150,7 @@ def paged_attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    pool: tuple[Tensor, Tensor],
+    kv_cache: tuple[Tensor, Tensor],
     packed: Mapping[str, Tensor],
     config: AttentionConfig,
     target: Target,
@@ -170,11 +170,11 @@ def paged_attention(
     parts = q.new_empty((kv_heads, wanted, tile_rows, tile_size), dtype=torch.float32)
     log_totals = q.new_empty((kv_heads, wanted, tile_rows), dtype=torch.float32)
     _attend[kv_heads, max(most_tiles, wanted)](
-        q, k, v, *pool, *(scales or (None, None)), out, parts, log_totals, target.counters,
+        q, k, v, *kv_cache, *(scales or (None, None)), out, parts, log_totals, target.counters,
         packed["length"], packed["cached"], packed["page_table"], packed["until"],
         packed["block_start"] if config.window else None,
         q.stride(0), k.stride(0), v.stride(0), wanted, config.scale,
-        kv_heads, group, size, pool[0].shape[2], config.window or 0, spans,
+        kv_heads, group, size, kv_cache[0].shape[2], config.window or 0, spans,
         tile_rows, tile_keys, tile_size, num_stages=_STAGES, **target.options,
     )  # fmt: skip
     return out

@@ -11,7 +11,7 @@ _NAME = re.compile(r"\w[\w.@+-]{0,127}")
 
 
 @dataclass(frozen=True)
-class AdapterPlaces:
+class AdapterPaths:
     named: Mapping[str, Path] = field(default_factory=dict)
     folder: Path | None = None
     """Each of its subfolders is an adapter of that name, from the moment that it has a config."""

@@ -17,7 +17,7 @@ from mercury_engines.models.adapter_paths import ADAPTER_CONFIG
 from mercury_engines.models.checkpoint import Checkpoint, TensorFiles, stored_names
 from mercury_engines.models.config import DecoderConfig, read_config
 from mercury_engines.models.decoder import decoder_shapes
-from mercury_engines.models.packed import is_product
+from mercury_engines.models.packed import is_matmul
 from mercury_engines.models.source import BaseReference, locate
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
@@ -56,7 +56,7 @@ def adaptable(config: DecoderConfig) -> dict[str, tuple[int, ...]]:
     return {
         name.removesuffix(".weight"): shape
         for name, shape in decoder_shapes(config).items()
-        if name.startswith("layers.") and len(shape) == 2 and is_product(name, shape)
+        if name.startswith("layers.") and len(shape) == 2 and is_matmul(name, shape)
     }
 
 

@@ -144,7 +144,7 @@ def nearest(weight: Tensor, precision: str) -> Packed:
     )
 
 
-def is_product(name: str, shape: Sequence[int]) -> bool:
+def is_matmul(name: str, shape: Sequence[int]) -> bool:
     """Routers are left out, since rounding would send rows to other experts."""
     return len(shape) > 1 and not name.endswith(("embed.weight", "router.weight", "scalar.weight"))
 
@@ -152,8 +152,8 @@ def is_product(name: str, shape: Sequence[int]) -> bool:
 def can_hold(precision: str, name: str, shape: Sequence[int]) -> bool:
     """The embedding and the head are never below int8, and nor is a denoiser."""
     if precision == "int8":
-        return is_product(name, shape) or name == "embed.weight"
-    is_inner = is_product(name, shape) and not name.startswith(("head.", "denoiser."))
+        return is_matmul(name, shape) or name == "embed.weight"
+    is_inner = is_matmul(name, shape) and not name.startswith(("head.", "denoiser."))
     return is_inner and shape[-1] % GROUP == 0
 
 

@@ -61,11 +61,11 @@ def served_logits(engine: Engine, samples: Sequence[Sample]) -> Iterator[Tensor]
         try:
             while start < length:
                 # Keys of the same pass are never rounded, so an answer must go in small steps.
-                reach = max(start + _ANSWER_CHUNK, rows[0]) if backend.pool.scales else length
+                reach = max(start + _ANSWER_CHUNK, rows[0]) if backend.kv_cache.scales else length
                 end = span.visible_until[min(reach, start + _PROMPT_CHUNK, length) - 1]
                 hidden, kv = backend.forward([_piece(span, start, end, pages)])
                 slots = [pages[at // size] * size + at % size for at in range(start, end)]
-                backend.pool.commit(kv, slots)
+                backend.kv_cache.commit(kv, slots)
                 if shares:
                     allocator.publish(pages, span.tokens, start, end)
                 states.append(hidden[[row - start for row in rows if start <= row < end]])

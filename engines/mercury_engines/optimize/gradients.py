@@ -37,7 +37,7 @@ class Stakes:
     """The divergence that rounding its inputs adds."""
 
 
-class _Product(torch.autograd.Function):
+class _Matmul(torch.autograd.Function):
     """It reads its weight again on the way back, so that the model is never in memory whole."""
 
     @staticmethod
@@ -70,7 +70,7 @@ class _Watching(TorchOps):
     def embed(self, module: str, ids: Tensor) -> Tensor:
         return super().embed(module, ids).requires_grad_()
 
-    def _product(self, module: str, x: Tensor) -> Tensor:
+    def _matmul(self, module: str, x: Tensor) -> Tensor:
         stakes, expert = self._stakes[module], self._expert
 
         def read() -> Tensor:
@@ -79,7 +79,7 @@ class _Watching(TorchOps):
 
         stakes.by_token.append(torch.zeros(len(x)))
         x = x.to(read().device)
-        result: Tensor = _Product.apply(  # type: ignore[no-untyped-call]
+        result: Tensor = _Matmul.apply(  # type: ignore[no-untyped-call]
             x if x.requires_grad else x.requires_grad_(), read, stakes, len(stakes.by_token) - 1
         )
         return result

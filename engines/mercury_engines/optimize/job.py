@@ -16,7 +16,7 @@ from mercury_engines.engine import Engine
 from mercury_engines.errors import MercuryError
 from mercury_engines.files import read_json, write_json
 from mercury_engines.models.model import Model
-from mercury_engines.models.packed import Packed, can_hold, is_product, packed_bytes
+from mercury_engines.models.packed import Packed, can_hold, is_matmul, packed_bytes
 from mercury_engines.models.quantised import save_weights
 from mercury_engines.models.source import (
     DENOISER_WEIGHTS,
@@ -48,7 +48,7 @@ Report = dict[str, Any]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Goal:
+class QuantTarget:
     precision: str = "int4"
     """The lowest to use. With neither limit, it is the model's."""
     max_rise: float | None = None
@@ -61,7 +61,7 @@ def optimize(
     model: Model,
     prompts: Sequence[Sequence[int]],
     output: Path,
-    goal: Goal,
+    goal: QuantTarget,
     *,
     options: Mapping[str, Any] | None = None,
     finish: Callable[[Path, Report], None] = lambda folder, report: None,
@@ -94,7 +94,7 @@ def optimize(
 
 class _Job:
     def __init__(
-        self, model: Model, goal: Goal, options: Mapping[str, Any], progress: Progress
+        self, model: Model, goal: QuantTarget, options: Mapping[str, Any], progress: Progress
     ) -> None:
         self._model, self._goal, self._options, self._progress = model, goal, options, progress
         self._device = next((gpu.device for gpu in devices.visible_gpus()), CPU)
@@ -221,7 +221,7 @@ def _menu(model: Model, lowest: str) -> Menu:
     """The embedding goes with the head. A weight that cannot be in `lowest` starts at int8."""
     menu = {}
     for name, shape in model.shapes.items():
-        if is_product(name, shape) and not name.startswith("denoiser."):
+        if is_matmul(name, shape) and not name.startswith("denoiser."):
             ladder = _LADDERS[lowest if can_hold(lowest, name, shape) else "int8"]
             copies = 1 + (name == "head.weight" and not model.config.tied_head)
             menu[name.removesuffix(".weight")] = [

@@ -34,7 +34,7 @@ class _Visiting(TorchOps):
         super().__init__(*arguments)
         self._visit, self._is_paired, self._exact = visit, is_paired, TorchOps(*arguments)
 
-    def _product(self, module: str, x: Tensor) -> Tensor:
+    def _matmul(self, module: str, x: Tensor) -> Tensor:
         weight = self._dense(f"{module}.weight")
         weight, x = weight if self._expert is None else weight[self._expert], x.to(weight.device)
         if self._expert is not None or not self._is_paired:

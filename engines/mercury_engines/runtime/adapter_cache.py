@@ -9,7 +9,7 @@ from pathlib import Path
 from weakref import WeakValueDictionary
 
 from mercury_engines.errors import MercuryError, RequestError
-from mercury_engines.models.adapter_paths import ADAPTER_CONFIG, AdapterPlaces
+from mercury_engines.models.adapter_paths import ADAPTER_CONFIG, AdapterPaths
 from mercury_engines.models.adapters import ADAPTER_WEIGHTS, Adapter, AdapterFiles
 from mercury_engines.models.model import Model
 
@@ -19,23 +19,23 @@ _PATIENCE_SECONDS = 5.0
 _Version = tuple[Path, tuple[tuple[int, ...] | None, ...]]
 
 
-class AdapterShelf:
+class AdapterCache:
     """Safe to use from any thread. An adapter whose files have changed is read again."""
 
-    def __init__(self, model: Model, places: AdapterPlaces, capacity: int) -> None:
-        self._model, self._places, self.capacity = model, places, capacity
+    def __init__(self, model: Model, paths: AdapterPaths, capacity: int) -> None:
+        self._model, self._paths, self.capacity = model, paths, capacity
         self._recent: OrderedDict[Adapter, None] = OrderedDict()
         # Requests keep theirs alive, so one that left `_recent` is not read a second time.
         self._alive: WeakValueDictionary[object, Adapter] = WeakValueDictionary()
         self._lock = threading.Lock()
-        if places.folder and not places.folder.expanduser().is_dir():
-            raise MercuryError(f"adapter_dir {places.folder} is not a folder")
-        for name, folder in places.named.items():
+        if paths.folder and not paths.folder.expanduser().is_dir():
+            raise MercuryError(f"adapter_dir {paths.folder} is not a folder")
+        for name, folder in paths.named.items():
             with _blaming(name):
                 self._open(folder.expanduser())
 
     def get(self, name: str) -> Adapter:
-        folder = self._places.find(name)
+        folder = self._paths.find(name)
         if folder is None:
             raise RequestError(f"there is no adapter {name[:200]!r}", "model", "model_not_found")
         version = _version(folder)

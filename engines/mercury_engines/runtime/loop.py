@@ -18,7 +18,7 @@ from mercury_engines.denoise.sampler_output import NOT_FINITE, Picks
 from mercury_engines.errors import MercuryError, RequestError
 from mercury_engines.hooks import FullWidth, SequenceStep, SequenceView, StepPolicy, StepReport
 from mercury_engines.models.adapters import Adapter
-from mercury_engines.runtime.adapter_cache import AdapterShelf
+from mercury_engines.runtime.adapter_cache import AdapterCache
 from mercury_engines.runtime.logits import first_rows, read_pass
 from mercury_engines.runtime.out_of_memory import in_halves, is_out_of_memory
 from mercury_engines.runtime.pages import PageAllocator
@@ -46,7 +46,7 @@ class StepLoop:
         resident_pages: int | None = None,
         max_positions: int | None = None,
         max_span: int | None = None,
-        adapters: AdapterShelf | None = None,
+        adapters: AdapterCache | None = None,
         holds_scores: bool = False,
         gpus: Sequence[Gpu] = (),
     ) -> None:
@@ -62,7 +62,9 @@ class StepLoop:
         self.limits = limits
         self.model_fingerprint = model_fingerprint
         self.policy: StepPolicy = FullWidth()
-        allocator = PageAllocator(backend.pool.num_pages, backend.pool.page_size, resident_pages)
+        allocator = PageAllocator(
+            backend.kv_cache.num_pages, backend.kv_cache.page_size, resident_pages
+        )
         self.scheduler = Scheduler(
             allocator,
             method.needs,
@@ -199,7 +201,7 @@ class StepLoop:
         return advance
 
     def _commit(self, batch: Sequence[Work], outcomes: Sequence[Outcome], kv: Tensor) -> None:
-        size = self.backend.pool.page_size
+        size = self.backend.kv_cache.page_size
         rows: list[int] = []
         slots: list[int] = []
         for work, first, outcome in zip(batch, first_rows(batch), outcomes, strict=True):
@@ -209,7 +211,7 @@ class StepLoop:
                 keys = range(span.num_cached, span.num_cached + len(kept))
                 slots += (span.pages[key // size] * size + key % size for key in keys)
         if rows:
-            self.backend.pool.commit(kv, slots, rows)
+            self.backend.kv_cache.commit(kv, slots, rows)
 
     def _emit(self, work: Work, outcome: Outcome) -> Update:
         sequence = work.sequence

@@ -11,7 +11,7 @@ from mercury_engines.backends import builds
 from mercury_engines.backends.native.library import usable_sets
 from mercury_engines.models.model import Model
 from mercury_engines.models.source import locate
-from mercury_engines.options import Choice
+from mercury_engines.options import BackendChoice
 
 
 @pytest.fixture
@@ -21,7 +21,7 @@ def model(llama):
 
 @pytest.fixture(params=["onnxruntime", "native"])
 def choice(request):
-    return Choice(request.param, "int8", "it is tested")
+    return BackendChoice(request.param, "int8", "it is tested")
 
 
 def test_replicas_that_start_together_build_once(model, choice, tmp_path):

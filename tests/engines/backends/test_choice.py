@@ -10,7 +10,7 @@ from mercury_engines.backends.selection import candidates
 from mercury_engines.backends.tensorrt import library
 from mercury_engines.models.model import Model
 from mercury_engines.models.source import locate
-from mercury_engines.options import Setup
+from mercury_engines.options import EngineOptions
 from tests.support.goldens import BACKENDS, FAMILIES, GOLDENS, load_golden
 
 TRITON, PLAIN = "torch with triton kernels", "torch with plain kernels"
@@ -18,7 +18,8 @@ TRITON, PLAIN = "torch with triton kernels", "torch with plain kernels"
 
 def choices(family="sdar", **options):
     return candidates(
-        Setup(**{"method": "block", "context": 512} | options), Model(locate(GOLDENS / family))
+        EngineOptions(**{"method": "block", "context": 512} | options),
+        Model(locate(GOLDENS / family)),
     )
 
 
@@ -87,8 +88,10 @@ def test_an_explicit_choice_that_cannot_work_fails(gpu, monkeypatch, options, ca
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_rounding_passes_the_self_check_and_leaves_the_pool_clean(family, backend):
     precision = "bf16" if backend == "torch" else "int8"
-    pool = load_golden(family, backend, precision=precision, self_check=True).loop.backend.pool
-    assert not any(plane[:4].any() for layer in pool.layers for plane in layer)
+    kv_cache = load_golden(
+        family, backend, precision=precision, self_check=True
+    ).loop.backend.kv_cache
+    assert not any(plane[:4].any() for layer in kv_cache.layers for plane in layer)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import torch
 
 from mercury_engines import Engine
 from mercury_engines.backends.base import Span
-from mercury_engines.backends.kv_cache import KVPool, gather_pages
+from mercury_engines.backends.kv_cache import KVCache, gather_pages
 from mercury_engines.backends.layout import group_spans
 from mercury_engines.backends.onnx.backend import OnnxRuntimeBackend
 from mercury_engines.backends.onnx.export import export
@@ -28,7 +28,7 @@ def backend(request, converted, tmp_path: Path):
 
 def commit(backend, tokens, pages):
     kv = backend.forward([Span.causal(tokens, pages, 0)]).kv
-    backend.pool.commit(kv, [pages[i // 16] * 16 + i % 16 for i in range(len(tokens))])
+    backend.kv_cache.commit(kv, [pages[i // 16] * 16 + i % 16 for i in range(len(tokens))])
 
 
 def test_a_query_sees_exactly_the_keys_before_its_limit(backend, converted):
@@ -46,7 +46,7 @@ def test_a_query_sees_exactly_the_keys_before_its_limit(backend, converted):
 
 def test_a_pass_leaves_the_pool_alone(backend):
     backend.forward([Span.causal([1, 2, 3], [1], 0)])
-    assert not any(plane[:4].any() for layer in backend.pool.layers for plane in layer)
+    assert not any(plane[:4].any() for layer in backend.kv_cache.layers for plane in layer)
 
 
 def test_spans_of_very_different_sizes_come_back_in_order(backend):
@@ -75,8 +75,10 @@ def test_the_denoiser_agrees_with_the_reference(backend, converted):
 
 
 def test_layers_may_have_different_page_shapes():
-    pool = KVPool([(2, 4), (2, 4), (1, 6)], num_pages=3, page_size=2)
+    kv_cache = KVCache([(2, 4), (2, 4), (1, 6)], num_pages=3, page_size=2)
     rows = torch.arange(2 * 44.0).view(2, 44)
-    pool.commit(rows, [5, 2])
-    stored = [gather_pages(plane, torch.tensor([2, 1])) for layer in pool.layers for plane in layer]
+    kv_cache.commit(rows, [5, 2])
+    stored = [
+        gather_pages(plane, torch.tensor([2, 1])) for layer in kv_cache.layers for plane in layer
+    ]
     assert torch.equal(torch.cat(stored, dim=1)[1:3], rows)

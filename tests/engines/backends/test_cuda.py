@@ -44,7 +44,7 @@ def test_it_passes_the_self_check(gemma, converted, name):
         engine = Engine.load(folder, **options)
     else:
         engine = load_golden(name, **options)
-    assert not any(plane.any() for layer in engine.loop.backend.pool.layers for plane in layer)
+    assert not any(plane.any() for layer in engine.loop.backend.kv_cache.layers for plane in layer)
 
 
 def backends(folder):
@@ -77,7 +77,7 @@ def test_a_failed_capture_costs_only_its_own_shape(llama, gpu):
     assert_same_passes(found, expected, [[1]] * 2)
     gpu.capture_fails = False
     assert_same_passes(found, expected, [[1], [2], [2], [2]])
-    assert found.lane.counts == graph_runner.GraphCounts(captures=1, replays=1, failures=1)
+    assert found.graph_runner.counts == graph_runner.GraphCounts(captures=1, replays=1, failures=1)
 
 
 @pytest.mark.parametrize("has_faulted", [False, True])
@@ -134,7 +134,7 @@ def test_flash_attn_is_used_where_asked_for_and_refused_where_it_is_wrong(monkey
 
     pretend_flash(monkeypatch)
     assert load(self_check=False).choice.kernels == "triton"
-    assert load(kernels="flash-attn").loop.backend.pool.page_size == 256
+    assert load(kernels="flash-attn").loop.backend.kv_cache.page_size == 256
 
     pretend_flash(monkeypatch, lambda q, k, v, **o: flash_attn_with_kvcache(q, v, k, **o))
     with pytest.raises(MercuryError, match="flash-attn kernels in bf16 failed its self-check"):
@@ -147,7 +147,7 @@ def test_the_pool_takes_what_is_free_after_the_weights_and_a_step(llama, gpu):
         engine = Engine.load(
             llama, precision="fp32", self_check=False, max_sequences=4096, **options
         )
-        return sum(plane.nbytes for layer in engine.loop.backend.pool.layers for plane in layer)
+        return sum(plane.nbytes for layer in engine.loop.backend.kv_cache.layers for plane in layer)
 
     assert pool_bytes(200 * 10**6) - pool_bytes(100 * 10**6) == pytest.approx(90 * 10**6, rel=0.001)
     assert pool_bytes(200 * 10**6, gpu_memory_utilization=0.45) == pool_bytes(100 * 10**6)

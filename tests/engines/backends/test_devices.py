@@ -45,6 +45,6 @@ def test_a_sharded_pass_never_mixes_devices(llama):
     with FakeTensorMode(allow_non_fake_inputs=True):
         backend = TorchBackend(model, 4, 16, torch.bfloat16, [first, second, second])
         hidden, kv = backend.forward([Span.causal([1, 2, 3], [1], 5)])
-        backend.pool.commit(kv, [21, 22, 23])
+        backend.kv_cache.commit(kv, [21, 22, 23])
         assert backend.head(hidden).device == first
-    assert [keys.device for keys, _ in backend.pool.layers] == [first, second, second]
+    assert [keys.device for keys, _ in backend.kv_cache.layers] == [first, second, second]

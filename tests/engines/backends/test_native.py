@@ -15,7 +15,7 @@ from mercury_engines.backends.native import library
 from mercury_engines.backends.native.backend import NativeBackend
 from mercury_engines.models.denoiser import Block, Slot
 from mercury_engines.models.packed import mixed
-from mercury_engines.options import Setup
+from mercury_engines.options import EngineOptions
 from mercury_engines.progress import silent
 from tests.support.checkpoints import random_prompts, write_checkpoint
 from tests.support.goldens import DENSE, load_golden, median_error
@@ -45,7 +45,9 @@ def in_chunks(backend, tokens, sizes, pages):
     hidden, done = [], 0
     for size in sizes:
         rows, kv = backend.forward([Span.causal(tokens[done : done + size], pages, done)])
-        backend.pool.commit(kv, [pages[at // 16] * 16 + at % 16 for at in range(done, done + size)])
+        backend.kv_cache.commit(
+            kv, [pages[at // 16] * 16 + at % 16 for at in range(done, done + size)]
+        )
         hidden.append(rows)
         done += size
     return torch.cat(hidden)
@@ -77,8 +79,8 @@ def test_sizes_that_fill_no_vector_agree_with_torch(tmp_path, kind, sizes, each_
     found, expected = (b.head(in_chunks(b, tokens, [37, 1, 112], pages)) for b in (ours, eager))
     assert 0 < error(found, expected) < 0.05
     for planes in zip(
-        ours.pool.gather(2, torch.tensor(pages)),
-        eager.pool.gather(2, torch.tensor(pages)),
+        ours.kv_cache.gather(2, torch.tensor(pages)),
+        eager.kv_cache.gather(2, torch.tensor(pages)),
         strict=True,
     ):
         assert error(planes[0][:150].float(), planes[1][:150]) < 0.05
@@ -149,8 +151,8 @@ def test_no_index_from_outside_reaches_the_kernels(llama):
     for call in (
         lambda: backend.forward([Span.causal([1], [10**6], 3)]),
         lambda: backend.forward([Span.causal([1], [1], 17)]),
-        lambda: backend.pool.commit(kv, [10**8]),
-        lambda: backend.pool.commit(kv, [16], [1]),
+        lambda: backend.kv_cache.commit(kv, [10**8]),
+        lambda: backend.kv_cache.commit(kv, [16], [1]),
         lambda: backend.head(torch.ones(2, 63)),
     ):
         with pytest.raises((IndexError, ValueError)):
@@ -204,7 +206,7 @@ def test_a_read_only_cache_without_its_weights_serves_the_graphs_that_it_has(
     Engine.load(llama_copy, backend="onnxruntime")
     monkeypatch.setattr(builds, "require_writable_cache", refuse)
     engine = Engine.load(llama_copy)
-    for choice in (engine.choice, loading.make_ready(engine.model, Setup(), silent)):
+    for choice in (engine.choice, loading.make_ready(engine.model, EngineOptions(), silent)):
         assert (choice.backend, "read-only" in choice.reason) == ("onnxruntime", True)
 
 

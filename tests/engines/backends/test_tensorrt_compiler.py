@@ -8,11 +8,11 @@ from typer.testing import CliRunner
 
 from mercury_engines import MercuryError
 from mercury_engines.backends.onnx.writer import GraphWriter, TensorStore
-from mercury_engines.backends.selection import recipe_for
+from mercury_engines.backends.selection import plan_spec_for
 from mercury_engines.backends.tensorrt.compiler import compile_graph
 from mercury_engines.models.model import Model
 from mercury_engines.models.source import locate
-from mercury_engines.options import Setup
+from mercury_engines.options import EngineOptions
 from mercury_serve.cli.main import app
 from tests.support.checkpoints import edit_json, write_checkpoint
 from tests.support.goldens import DENSE, GOLDENS
@@ -93,11 +93,11 @@ def test_a_graph_whose_input_the_compiler_drops_is_refused(llama, tmp_path):
         graph.input("forgotten", torch.int64, ("tokens",))
         squashed = graph.node("Tanh", graph.input("hidden", torch.bfloat16, ("tokens", 8)))
         graph.save(tmp_path / "head.onnx", {"logits": (squashed, torch.bfloat16, ("tokens", 8))})
-    recipe = recipe_for(Setup(), Model(locate(llama)), None, "sm89")
+    spec = plan_spec_for(EngineOptions(), Model(locate(llama)), None, "sm89")
     with pytest.raises(
         MercuryError, match=r"dropped an input of the head: .*Unused Input: forgotten"
     ):
-        compile_graph(recipe.library, tmp_path / "head.onnx", recipe.ranges, "bf16")
+        compile_graph(spec.library, tmp_path / "head.onnx", spec.ranges, "bf16")
 
 
 @pytest.mark.parametrize(

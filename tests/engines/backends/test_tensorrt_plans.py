@@ -9,15 +9,15 @@ from safetensors.torch import load_file, save_file
 
 from mercury_engines import Engine, MercuryError
 from mercury_engines.backends.cuda import devices
-from mercury_engines.backends.selection import recipe_for
+from mercury_engines.backends.selection import plan_spec_for
 from mercury_engines.backends.tensorrt import plans
 from mercury_engines.models.model import Model
 from mercury_engines.models.source import locate
-from mercury_engines.options import Setup
+from mercury_engines.options import EngineOptions
 from tests.support.checkpoints import edit_json
 from tests.support.pretend_tensorrt import pretend_tensorrt
 
-SETUP = Setup(precision="fp32", method="autoregressive", context=512)
+SETUP = EngineOptions(precision="fp32", method="autoregressive", context=512)
 
 
 @pytest.fixture(autouse=True)
@@ -27,7 +27,7 @@ def trt(gpu, monkeypatch, tmp_path):
 
 
 def recipe_of(folder, setup=SETUP):
-    return recipe_for(setup, Model(locate(folder)), devices.visible_gpus()[0])
+    return plan_spec_for(setup, Model(locate(folder)), devices.visible_gpus()[0])
 
 
 def load(folder, **options):
@@ -104,9 +104,9 @@ def test_supplied_plans_may_be_longer_than_needed_but_not_shorter_or_foreign(
 
 
 def test_replicas_that_start_together_build_once(llama, trt, tmp_path):
-    recipe = recipe_of(llama)
+    spec = recipe_of(llama)
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda _: plans.build(tmp_path / "out", recipe), range(4)))
+        list(pool.map(lambda _: plans.build(tmp_path / "out", spec), range(4)))
     assert trt.builds == [["hidden", "kv"], ["logits"]]
 
 

@@ -55,7 +55,7 @@ def test_plain_calls_take_over_when_capture_fails(gpu, caplog):
     assert gpu.replays == 0
     assert (
         caplog.text.count("runs without a CUDA graph")
-        == engine.loop.backend.lane.counts.failures
+        == engine.loop.backend.graph_runner.counts.failures
         > 0
     )
 
@@ -68,7 +68,7 @@ def test_a_batch_beyond_every_profile_runs_as_several_passes(llama, monkeypatch)
     found, expected = (load(llama, name).loop.backend for name in ("tensorrt", "torch"))
     kv = torch.randn(128, found.forward(spans[:1]).kv.shape[1])
     for backend in (found, expected):
-        backend.pool.commit(kv, range(16, 144))
+        backend.kv_cache.commit(kv, range(16, 144))
     torch.testing.assert_close(found.forward(spans), expected.forward(spans), atol=1e-4, rtol=0)
 
 
@@ -129,9 +129,11 @@ def test_each_pass_ends_in_one_small_copy_to_the_host(family, method, copies):
     ]
     expected = engine.generate(prompts, settings)
 
-    lane, step, reads_by_step = engine.loop.backend.lane, engine.loop.step, []
-    run = lane.run
-    lane.run = lambda *arguments: [result.as_subclass(OnDevice) for result in run(*arguments)]
+    graph_runner, step, reads_by_step = engine.loop.backend.graph_runner, engine.loop.step, []
+    run = graph_runner.run
+    graph_runner.run = lambda *arguments: [
+        result.as_subclass(OnDevice) for result in run(*arguments)
+    ]
 
     def counted_step():
         OnDevice.reads.clear()

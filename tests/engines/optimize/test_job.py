@@ -17,7 +17,7 @@ from mercury_engines.models.packed import Packed
 from mercury_engines.models.quantised import save_weights
 from mercury_engines.models.source import locate
 from mercury_engines.optimize import fidelity
-from mercury_engines.optimize.job import Goal, optimize
+from mercury_engines.optimize.job import QuantTarget, optimize
 from mercury_engines.optimize.samples import sample_of
 from tests.support.checkpoints import edit_json, oracle, random_prompts
 from tests.support.goldens import GOLDENS, MASK
@@ -27,7 +27,7 @@ STORED = Path(__file__).with_name("stored") / "version-1"
 
 
 def optimized(folder, output, options=None, prompts=PROMPTS, **goal):
-    goal = Goal(**{"answer_tokens": 12} | goal)
+    goal = QuantTarget(**{"answer_tokens": 12} | goal)
     return optimize(Model(locate(folder)), prompts, output, goal, options=options)
 
 
@@ -136,7 +136,7 @@ def test_an_interrupted_run_leaves_nothing_that_loads(llama, tmp_path):
             Model(locate(llama)),
             PROMPTS[:2],
             tmp_path / "out",
-            Goal(answer_tokens=2),
+            QuantTarget(answer_tokens=2),
             finish=interrupt,
         )
     assert [path for path in tmp_path.iterdir() if path.suffix != ".lock"] == []

@@ -121,7 +121,7 @@ def test_a_nan_fails_its_own_request_and_never_reaches_the_pool():
     updates = run_to_end(loop)
     assert "not finite" in str(updates["bad"][-1].error)
     assert bytes(tokens_of(updates["good"])) == ALPHABET
-    assert loop.backend.pool.layers[0][0].isfinite().all()
+    assert loop.backend.kv_cache.layers[0][0].isfinite().all()
     assert all_pages_are_back(loop)
 
 

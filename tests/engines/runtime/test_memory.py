@@ -18,8 +18,10 @@ def after_a_cached_prompt(folder, **options):
     backend = Engine.load(folder, precision="fp32", max_model_len=64, **options).loop.backend
     (tokens,) = random_prompts([23])
     kv = backend.forward([Span.causal(tokens[:20], [2, 1], 0)]).kv
-    backend.pool.commit(kv, [*range(32, 48), *range(16, 20)])
-    return backend.forward([Span.causal(tokens[20:], [2, 1], 20)]).hidden, backend.pool.page_bytes
+    backend.kv_cache.commit(kv, [*range(32, 48), *range(16, 20)])
+    return backend.forward(
+        [Span.causal(tokens[20:], [2, 1], 20)]
+    ).hidden, backend.kv_cache.page_bytes
 
 
 def check_int8_cache(folder, **options):

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from torch import Tensor
 
 from mercury_engines.backends.cuda.packing import Rotation
-from mercury_engines.backends.kv_cache import KVPool
+from mercury_engines.backends.kv_cache import KVCache
 from mercury_engines.kernels.attention import paged_attention
 from mercury_engines.kernels.launch import Target
 from mercury_engines.kernels.rows import HeadNorms, rotate
@@ -16,13 +16,13 @@ class PassAttention:
     def __init__(
         self,
         config: DecoderConfig,
-        pool: KVPool,
+        kv_cache: KVCache,
         target: Target,
         packed: Mapping[str, Tensor],
         single_blocks: bool | None,
     ) -> None:
         """`packed` has the spans, and `kv` if the new rows are kept. `single_blocks` is for flash-attn."""
-        self._config, self._pool, self._target = config, pool, target
+        self._config, self._kv_cache, self._target = config, kv_cache, target
         self._packed, self._single_blocks = packed, single_blocks
         self._rotations = {
             kind: Rotation.at(packed["positions"], kind.rope) for kind in config.attention_kinds
@@ -33,7 +33,7 @@ class PassAttention:
     def __call__(
         self, cache_layer: int, q: Tensor, k: Tensor, v: Tensor, norms: HeadNorms | None = None
     ) -> Tensor:
-        shape, planes = self._config.attention[cache_layer], self._pool.layers[cache_layer]
+        shape, planes = self._config.attention[cache_layer], self._kv_cache.layers[cache_layer]
         kv = self._kv[cache_layer] if self._kv else k.new_empty((len(k), 2 * shape.kv_width))
         q = rotate(q, k, v, kv, self._rotations[shape], shape.head_size, norms, self._target)
         k, v = kv.chunk(2, dim=1)
@@ -41,5 +41,5 @@ class PassAttention:
             from mercury_engines.backends.cuda.flash import flash_attention
 
             return flash_attention(q, k, v, planes, self._packed, shape, self._single_blocks)
-        scales = self._pool.scales[cache_layer] if self._pool.scales else None
+        scales = self._kv_cache.scales[cache_layer] if self._kv_cache.scales else None
         return paged_attention(q, k, v, planes, self._packed, shape, self._target, scales)

@@ -12,7 +12,7 @@ from mercury_engines.backends.base import Activations, Span
 from mercury_engines.backends.cuda.attention import PassAttention
 from mercury_engines.backends.cuda.devices import Gpu
 from mercury_engines.backends.cuda.fused_ops import FusedOps
-from mercury_engines.backends.cuda.graph_runner import Call, Lane, Launch
+from mercury_engines.backends.cuda.graph_runner import GraphCall, GraphRunner, Launch
 from mercury_engines.backends.cuda.packing import PassShape, pack, pack_ragged, padded_rows
 from mercury_engines.backends.eager.backend import TorchBackend
 from mercury_engines.backends.layout import conditioning_of
@@ -46,7 +46,7 @@ class CudaBackend(TorchBackend):
         self._operations = partial(FusedOps, self._target)
         self._flash = flash
         self._has_windows = any(kind.window for kind in model.config.attention_kinds)
-        self.lane = Lane(gpu.device, dtype)
+        self.graph_runner = GraphRunner(gpu.device, dtype)
 
     def forward(self, spans: Sequence[Span]) -> Activations:
         config = self._config
@@ -77,7 +77,7 @@ class CudaBackend(TorchBackend):
         given: Mapping[str, Tensor],
         outputs: Mapping[str, int],
     ) -> list[Tensor]:
-        page_size, tokens = self.pool.page_size, sum(len(span.tokens) for span in spans)
+        page_size, tokens = self.kv_cache.page_size, sum(len(span.tokens) for span in spans)
         key: Hashable
         if self._flash:
             shape = PassShape.of(spans, page_size).bucketed()
@@ -95,7 +95,9 @@ class CudaBackend(TorchBackend):
 
         def prepare(bound: dict[str, Tensor], keep: bool) -> Launch:
             def launch() -> None:
-                attend = PassAttention(self._config, self.pool, self._target, bound, single_blocks)
+                attend = PassAttention(
+                    self._config, self.kv_cache, self._target, bound, single_blocks
+                )
                 adapted = Adapted(bound["owners"], factors) if factors else None
                 bound["result"].copy_(network(self._ops_with(attend, adapted), bound))
 
@@ -103,6 +105,6 @@ class CudaBackend(TorchBackend):
 
         tensors = {**given, "owners": owners} if adapters else given
         key = (key, *(adapter.digest for adapter in adapters))
-        return self.lane.run(
-            Call(graph, key, rows, arrays, tensors, outputs, room), tokens, prepare
+        return self.graph_runner.run(
+            GraphCall(graph, key, rows, arrays, tensors, outputs, room), tokens, prepare
         )

@@ -16,7 +16,7 @@ def flash_attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    pool: tuple[Tensor, Tensor],
+    kv_cache: tuple[Tensor, Tensor],
     packed: Mapping[str, Tensor],
     config: AttentionConfig,
     single_blocks: bool,
@@ -44,12 +44,14 @@ def flash_attention(
         return mixed.flatten(0, 1), log_totals.transpose(1, 2).flatten(0, 1)
 
     by_span, keys, values = q[pad], k[pad], v[pad]
-    pool_keys, pool_values = (plane.transpose(1, 2) for plane in pool)
+    cached_keys, cached_values = (plane.transpose(1, 2) for plane in kv_cache)
     # An empty prefix reads one key and is weighted zero, since an empty row's result is unspecified.
     lengths = packed["cached"].clamp(min=1)
     old, old_total = (
         x[unpad]
-        for x in attend(by_span, pool_keys, pool_values, lengths, block_table=packed["page_table"])
+        for x in attend(
+            by_span, cached_keys, cached_values, lengths, block_table=packed["page_table"]
+        )
     )
     if single_blocks:
         new, new_total = (x[unpad] for x in attend(by_span, keys, values, num_new[pad[:, 0]]))

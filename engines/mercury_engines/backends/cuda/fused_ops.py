@@ -76,7 +76,7 @@ class FusedOps(TorchOps):
         made = run(grouped, x.index_select(0, tiles.sources))
         return routing.combine(made, tiles, weights, self._target)
 
-    def _product(self, module: str, x: Tensor) -> Tensor:
+    def _matmul(self, module: str, x: Tensor) -> Tensor:
         weight, target, tiles = self._weights[f"{module}.weight"], self._target, self._tiles
         dtype = torch.float32 if module == "head" else x.dtype  # In bf16 the best logits would tie.
         if not isinstance(weight, Packed):
@@ -87,7 +87,7 @@ class FusedOps(TorchOps):
         if not matmul.takes(weight, target):
             if tiles:
                 return matmul.matmul(weight.operand(x), weight.widened(x.dtype), target, tiles)
-            return super()._product(module, x)
+            return super()._matmul(module, x)
         y = matmul.matmul(x, weight, target, tiles, dtype)
         if weight.up is not None and weight.down is not None:
             narrow = functional.linear(weight.operand(x), weight.down.to(x.dtype))

@@ -26,7 +26,7 @@ SIGHTINGS = 2
 Launch = Callable[[], None]
 
 
-class Call(NamedTuple):
+class GraphCall(NamedTuple):
     graph: str
     key: Hashable
     """Equal only for calls of one graph that launch the same work."""
@@ -70,7 +70,7 @@ class _Captured(NamedTuple):
     launch: Launch
 
 
-class Lane:
+class GraphRunner:
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
         self._dtype = dtype
@@ -83,7 +83,7 @@ class Lane:
         self.counts = GraphCounts()
 
     @torch.inference_mode()
-    def run(self, call: Call, real_rows: int, prepare: Prepare) -> list[Tensor]:
+    def run(self, call: GraphCall, real_rows: int, prepare: Prepare) -> list[Tensor]:
         """The outputs' real rows, as copies that the next call leaves alone."""
         key = (call.graph, call.key)
         if captured := self._graphs.get(key):
@@ -125,7 +125,7 @@ class Lane:
         finally:
             outer.wait_stream(self.stream)
 
-    def _bind(self, call: Call) -> _Binding:
+    def _bind(self, call: GraphCall) -> _Binding:
         step = ALIGNMENT // 8
         sizes = (-(-array.size // step) * step for array in call.arrays.values())
         *starts, end = accumulate(sizes, initial=0)
@@ -169,7 +169,7 @@ class Lane:
             del self._sightings[self._graphs.popitem(last=False)[0]]
 
 
-def _fill(binding: _Binding, call: Call) -> None:
+def _fill(binding: _Binding, call: GraphCall) -> None:
     """A tensor's padding keeps earlier calls' values, so an id there is always in range."""
     if arrays := list(call.arrays.values()):
         host = np.zeros(binding.starts[-1] + arrays[-1].size, np.int64)

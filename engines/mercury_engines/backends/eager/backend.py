@@ -10,7 +10,7 @@ from torch import Tensor
 from mercury_engines.backends.adapted import Adapted, adapters_of
 from mercury_engines.backends.base import Activations, Backend, Span
 from mercury_engines.backends.eager.ops import Attend, TorchOps, Weights, attention, rotate
-from mercury_engines.backends.kv_cache import KVPool
+from mercury_engines.backends.kv_cache import KVCache
 from mercury_engines.backends.layout import conditioning_of, lay_out, run_grouped
 from mercury_engines.models.adapters import Adapter, Factors
 from mercury_engines.models.decoder import decode, head
@@ -55,7 +55,7 @@ class TorchBackend(Backend):
             _load(model, precision, dtype, layer_devices) if weights is None else weights
         )
         self._placed: WeakKeyDictionary[Adapter, Mapping[str, Factors]] = WeakKeyDictionary()
-        self.pool = KVPool(
+        self.kv_cache = KVCache(
             model.config.layer_heads, num_pages, page_size, dtype, layer_devices, int8_cache
         )
 
@@ -92,7 +92,7 @@ class TorchBackend(Backend):
     def _ops(self, spans: Sequence[Span], kv: list[Tensor]) -> Ops[Tensor]:
         """Operations whose attention serves `spans` and adds each layer's new rows to `kv`."""
         config, kinds = self._config, self._config.attention_kinds
-        layout = lay_out(spans, self.pool.page_size, kinds) if spans else None
+        layout = lay_out(spans, self.kv_cache.page_size, kinds) if spans else None
 
         def attend(cache_layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             assert layout is not None
@@ -108,7 +108,9 @@ class TorchBackend(Backend):
             kv.extend((k, v))
             keys, values = (
                 torch.cat([cached.to(q.device), new[pad]], dim=1)
-                for cached, new in zip(self.pool.gather(cache_layer, pages), (k, v), strict=True)
+                for cached, new in zip(
+                    self.kv_cache.gather(cache_layer, pages), (k, v), strict=True
+                )
             )
             return attention(q[pad], keys, values, mask, shape).flatten(0, 1)[unpad]
 

@@ -12,7 +12,7 @@ from mercury_engines.backends.eager.backend import TorchBackend, Wrap
 from mercury_engines.backends.kv_cache import CPU
 from mercury_engines.errors import MercuryError
 from mercury_engines.models.model import Model
-from mercury_engines.options import Choice, Setup
+from mercury_engines.options import BackendChoice, EngineOptions
 
 _USABLE = 0.85  # The rest of a device is left for activations and logits.
 
@@ -48,7 +48,9 @@ def place_layers(
     return devices
 
 
-def affordable_pages(model: Model, choice: Choice, setup: Setup, gpu: Gpu | None) -> int:
+def affordable_pages(
+    model: Model, choice: BackendChoice, setup: EngineOptions, gpu: Gpu | None
+) -> int:
     tokens = (
         memory.gpu_cache_tokens(model, choice, setup, gpu.free_bytes())
         if gpu
@@ -59,8 +61,8 @@ def affordable_pages(model: Model, choice: Choice, setup: Setup, gpu: Gpu | None
 
 def open_torch(
     model: Model,
-    choice: Choice,
-    setup: Setup,
+    choice: BackendChoice,
+    setup: EngineOptions,
     num_pages: int,
     gpu: Gpu | None,
     wrap: Wrap | None = None,

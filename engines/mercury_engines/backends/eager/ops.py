@@ -43,7 +43,7 @@ class TorchOps(Ops[Tensor]):
         return functional.embedding(beside(table, ids), table)
 
     def linear(self, module: str, x: Tensor) -> Tensor:
-        y = self._product(module, x)
+        y = self._matmul(module, x)
         if f"{module}.bias" in self._weights:
             y = y + self._dense(f"{module}.bias")
         owners, adapters = self._adapted or (x, ())
@@ -127,7 +127,7 @@ class TorchOps(Ops[Tensor]):
             total.index_add_(0, rows, run(one, x[rows]) * weights[rows, ranks, None])
         return total.to(x.dtype)
 
-    def _product(self, module: str, x: Tensor) -> Tensor:
+    def _matmul(self, module: str, x: Tensor) -> Tensor:
         weight = self._weights[f"{module}.weight"]
         weight = weight if self._expert is None else weight[self._expert]
         if not isinstance(weight, Packed):

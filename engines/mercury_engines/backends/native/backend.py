@@ -14,7 +14,7 @@ from mercury_engines.backends.base import Activations, Backend, Span
 from mercury_engines.backends.layout import query_gain, rotation
 from mercury_engines.backends.memory import PAGE_SIZE
 from mercury_engines.backends.native.export import PROGRAMS_FILE, TABLES_FILE, WEIGHTS_FILE
-from mercury_engines.backends.native.kv_cache import NativePool, require_within
+from mercury_engines.backends.native.kv_cache import NativeKVCache, require_within
 from mercury_engines.backends.native.library import Kernels
 from mercury_engines.backends.native.program import LINE
 from mercury_engines.files import read_json
@@ -41,13 +41,13 @@ class _Layout(NamedTuple):
 
 
 class NativeBackend(Backend):
-    pool: NativePool
+    kv_cache: NativeKVCache
 
     def __init__(
         self, model: Model, num_pages: int, folder: Path, threads: int, kernels: Kernels
     ) -> None:
         self._config, self._attention = model.config, model.config.attention[0]
-        self.pool = NativePool(kernels, model.config.layer_heads, num_pages)
+        self.kv_cache = NativeKVCache(kernels, model.config.layer_heads, num_pages)
         self._programs = {
             name: _Program.of(stored) for name, stored in read_json(folder / PROGRAMS_FILE).items()
         }
@@ -55,11 +55,11 @@ class NativeBackend(Backend):
         self._tables = np.memmap(folder / TABLES_FILE, mode="r")
         self._constants = [self._weights.ctypes.data, 0, self._tables.ctypes.data, 0]
         self._functions = kernels.functions
-        self._team = kernels.functions.mercury_open(threads)
-        if not self._team:
+        self._thread_pool = kernels.functions.mercury_open(threads)
+        if not self._thread_pool:
             raise MemoryError
         # At exit, the engine's thread may be in the middle of a pass.
-        weakref.finalize(self, kernels.functions.mercury_close, self._team).atexit = False
+        weakref.finalize(self, kernels.functions.mercury_close, self._thread_pool).atexit = False
 
     def forward(self, spans: Sequence[Span]) -> Activations:
         tokens = np.array([token for span in spans for token in span.tokens], np.int64)
@@ -99,7 +99,7 @@ class NativeBackend(Backend):
             spaces += array.ctypes.data, array.strides[0]
         described = np.array(spaces, np.int64)
         if rows and not self._functions.mercury_run(
-            self._team,
+            self._thread_pool,
             program.instructions.ctypes.data,
             len(program.instructions),
             described.ctypes.data,
@@ -127,7 +127,7 @@ class NativeBackend(Backend):
                 and len(span.tokens) == len(span.positions) == len(span.visible_until)
             ):
                 raise ValueError("a span lacks pages or positions")
-        require_within(pages, self.pool.num_pages)
+        require_within(pages, self.kv_cache.num_pages)
         attention, places = self._attention, np.array(positions, np.int64)
         gain = np.full((len(places), 1), attention.scale, np.float32)
         if (growth := query_gain(places, attention.rope)) is not None:
@@ -135,7 +135,7 @@ class NativeBackend(Backend):
         integers = [np.array(values, np.int64) for values in (sizes, pages, visible_until)]
         arrays: list[NDArray[Any]] = [*integers, *rotation(places, attention.rope), gain]
         counts = len(spans), attention.num_heads, len(attention.rope.frequencies)
-        addresses = [self.pool.address, *(array.ctypes.data for array in arrays)]
+        addresses = [self.kv_cache.address, *(array.ctypes.data for array in arrays)]
         return _Layout(np.array([*addresses, *counts], np.int64), arrays)
 
 

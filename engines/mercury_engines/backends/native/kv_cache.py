@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mercury_engines.backends.kv_cache import KVPool
+from mercury_engines.backends.kv_cache import KVCache
 from mercury_engines.backends.memory import PAGE_SIZE
 from mercury_engines.backends.native.library import Kernels
 
 
-class NativePool(KVPool):
+class NativeKVCache(KVCache):
     def __init__(
         self, kernels: Kernels, layer_heads: Sequence[tuple[int, int]], num_pages: int
     ) -> None:

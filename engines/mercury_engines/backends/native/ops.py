@@ -42,8 +42,8 @@ class WeightFiles:
             self._tables[name] = code, self._write(TABLES, table if is_narrow else table.float())
         return self._tables[name]
 
-    def product(self, name: str) -> tuple[Value, Value]:
-        """The levels as `product.c` reads them, and each output's scale."""
+    def matmul_weights(self, name: str) -> tuple[Value, Value]:
+        """The levels as `matmul_weights.c` reads them, and each output's scale."""
         self._note(name)
         packed = self.model.packed(name, "int8")
         assert packed is not None
@@ -80,7 +80,9 @@ class NativeOps(Ops[Value]):
     def linear(self, module: str, x: Value) -> Value:
         outputs, inputs = self._shapes[name := f"{module}.weight"]
         self._emit(Code.QUANTISE, x, x, size=len(hadamard(inputs)))
-        y = self._emit(Code.PRODUCT, Value.new(outputs), *self._files.product(name), size=inputs)
+        y = self._emit(
+            Code.MATMUL, Value.new(outputs), *self._files.matmul_weights(name), size=inputs
+        )
         if f"{module}.bias" in self._shapes:
             return self.add(y, self._files.vector(f"{module}.bias"))
         return y

@@ -23,7 +23,7 @@ class Code(IntEnum):
     EMBED = 6
     EMBED_BF16 = 7
     QUANTISE = 8
-    PRODUCT = 9
+    MATMUL = 9
     ATTEND = 10
 
 

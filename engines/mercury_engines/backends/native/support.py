@@ -3,12 +3,12 @@
 from mercury_engines.backends.native.library import load_kernels
 from mercury_engines.errors import MercuryError
 from mercury_engines.models.model import Model
-from mercury_engines.options import Setup
+from mercury_engines.options import EngineOptions
 
 _HEAD_SIZES = range(16, 257, 16)
 
 
-def obstacle(setup: Setup, model: Model | None) -> str | None:
+def obstacle(setup: EngineOptions, model: Model | None) -> str | None:
     """Why they cannot, if so. The first call compiles them, since only that shows that it can be done."""
     if setup.has_adapters:
         return "it cannot mix adapters"

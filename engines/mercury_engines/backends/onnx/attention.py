@@ -53,8 +53,8 @@ class PagedAttention:
 
         def gathered(name: str, dtype: torch.dtype, size: int) -> str:
             shape = (f"pool_rows.{self._kind}", "page_size", size)
-            pool = graph.input(f"{name}.{cache_layer}", dtype, shape)
-            held = graph.node("Gather", pool, self._per_head(pages, config.num_kv_heads))
+            kv_cache = graph.input(f"{name}.{cache_layer}", dtype, shape)
+            held = graph.node("Gather", kv_cache, self._per_head(pages, config.num_kv_heads))
             rows = graph.reshape(held, 0, 0, -1, size)
             return (
                 rows

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from mercury_engines.backends.adapted import adapters_of
 from mercury_engines.backends.base import Activations, Backend, Span
-from mercury_engines.backends.kv_cache import KVPool
+from mercury_engines.backends.kv_cache import KVCache
 from mercury_engines.backends.layout import conditioning_of, lay_out, run_grouped
 from mercury_engines.models.adapters import Adapter, Factors, adaptable
 from mercury_engines.models.denoiser import Block, Slot
@@ -40,11 +40,11 @@ class OnnxRuntimeBackend(Backend):
         config = model.config
         self._config = config
         self._kinds = config.attention_kinds
-        self.pool = KVPool(config.layer_heads, num_pages, page_size, int8=variant.int8_cache)
+        self.kv_cache = KVCache(config.layer_heads, num_pages, page_size, int8=variant.int8_cache)
         self._adaptable = adaptable(config) if variant.adapters else {}
         self._stacked = lru_cache(_STACKS)(partial(_stacked, self._adaptable))
         self._bound: tuple[Adapter, ...] | None = None
-        planes = {name: plane.numpy() for name, plane in self.pool.by_graph_input().items()}
+        planes = {name: plane.numpy() for name, plane in self.kv_cache.by_graph_input().items()}
         self._graphs = {path.stem: _Graph(path, threads, planes) for path in folder.glob("*.onnx")}
 
     def forward(self, spans: Sequence[Span]) -> Activations:
@@ -77,7 +77,7 @@ class OnnxRuntimeBackend(Backend):
         return self._graphs["decoder"].run(inputs)
 
     def _layout(self, spans: Sequence[Span]) -> dict[str, NDArray[Any]]:
-        arrays = lay_out(spans, self.pool.page_size, self._kinds)._asdict()
+        arrays = lay_out(spans, self.kv_cache.page_size, self._kinds)._asdict()
         for kind, view in enumerate(arrays.pop("views")):
             arrays |= {
                 f"{name}.{kind}": array

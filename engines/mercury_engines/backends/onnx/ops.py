@@ -57,7 +57,7 @@ class OnnxOps(Ops[str]):
 
     def linear(self, module: str, x: str) -> str:
         name = f"{module}.weight"
-        y = self._product(name, lambda: self._read(name), self._shapes[name][-1], x)
+        y = self._matmul(name, lambda: self._read(name), self._shapes[name][-1], x)
         if module in self._adaptable:
             y = self.add(y, self._adaptation(module, x))
         if f"{module}.bias" in self._shapes:
@@ -65,7 +65,7 @@ class OnnxOps(Ops[str]):
         return y
 
     def expected_embedding(self, probabilities: str) -> str:
-        return self._product(
+        return self._matmul(
             "embed.transposed",
             lambda: self._read("embed.weight").T,
             self._config.vocab_size,
@@ -172,7 +172,7 @@ class OnnxOps(Ops[str]):
         own = graph.node("Where", is_own, graph.node("MatMul", x, down), graph.scalar(0.0))
         return graph.node("MatMul", own, up)
 
-    def _product(self, name: str, read: Callable[[], Tensor], features: int, x: str) -> str:
+    def _matmul(self, name: str, read: Callable[[], Tensor], features: int, x: str) -> str:
         return self._graph.node("MatMul", x, self._matrix(name, lambda: read().to(self._dtype).mT))
 
     def _matrix(self, name: str, make: Callable[[], Tensor]) -> str:

@@ -36,19 +36,19 @@ class PackedOps(OnnxOps):
     def _table(self, name: str) -> Packed | None:
         return self._packed(name)
 
-    def _product(self, name: str, read: Callable[[], Tensor], features: int, x: str) -> str:
+    def _matmul(self, name: str, read: Callable[[], Tensor], features: int, x: str) -> str:
         packed = self._packed(name) if name in self._shapes else nearest(read(), "int8")
         if packed is None:
-            return super()._product(name, read, features, x)
+            return super()._matmul(name, read, features, x)
         x = self._mixed(x, features)
-        y = self._packed_product(name, packed, x)
+        y = self._packed_matmul(name, packed, x)
         if packed.down is None or packed.up is None:
             return y
         for side, factor in (("down", packed.down), ("up", packed.up)):
-            x = super()._product(f"{name}_{side}", factor.clone, features, x)
+            x = super()._matmul(f"{name}_{side}", factor.clone, features, x)
         return self.add(y, x)
 
-    def _packed_product(self, name: str, packed: Packed, x: str) -> str:
+    def _packed_matmul(self, name: str, packed: Packed, x: str) -> str:
         """The standard nodes, from which a compiler makes one kernel that reads the packed weight."""
         graph, levels = self._graph, packed.levels().T
         if packed.precision == "int4":
@@ -87,7 +87,7 @@ class IntegerOps(PackedOps):
         rows, steps = (self._graph.node("Gather", table, ids) for table in (values, scales))
         return self._graph.node("DequantizeLinear", rows, steps, axis=0)
 
-    def _packed_product(self, name: str, packed: Packed, x: str) -> str:
+    def _packed_matmul(self, name: str, packed: Packed, x: str) -> str:
         return (self._int4 if packed.precision == "int4" else self._int8)(name, packed, x)
 
     def _int8(self, name: str, packed: Packed, x: str) -> str:

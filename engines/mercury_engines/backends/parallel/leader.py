@@ -15,21 +15,21 @@ import torch
 from torch import Tensor
 
 from mercury_engines.backends.base import Activations, Backend, Span
-from mercury_engines.backends.kv_cache import KVPool
+from mercury_engines.backends.kv_cache import KVCache
 from mercury_engines.backends.parallel.messages import send_call
 from mercury_engines.backends.parallel.rank import Rank
 from mercury_engines.errors import MercuryError
 from mercury_engines.machine import usable_cores
 from mercury_engines.models.denoiser import Block, Slot
 from mercury_engines.models.model import Model
-from mercury_engines.options import Choice, Setup
+from mercury_engines.options import BackendChoice, EngineOptions
 
 _FOLLOWER = "mercury_engines.backends.parallel.follower"
 _BROKEN = "a tensor-parallel worker has stopped, so the whole replica must restart"
 
 
 class ShardedBackend(Backend):
-    def __init__(self, model: Model, choice: Choice, setup: Setup) -> None:
+    def __init__(self, model: Model, choice: BackendChoice, setup: EngineOptions) -> None:
         size = setup.tensor_parallel_size
         self._pipes: list[Connection] = []
         self._followers: list[subprocess.Popen[bytes]] = []
@@ -49,7 +49,7 @@ class ShardedBackend(Backend):
         except BaseException:
             self.close()
             raise
-        self.pool = _MirroredPool(rank.backend.pool, weakref.proxy(self))
+        self.kv_cache = _MirroredKVCache(rank.backend.kv_cache, weakref.proxy(self))
 
     @property
     def is_alive(self) -> bool:
@@ -118,10 +118,10 @@ class ShardedBackend(Backend):
         return replies
 
 
-class _MirroredPool(KVPool):
+class _MirroredKVCache(KVCache):
     """The leader's pool. Each rank writes its own heads' part of the last pass."""
 
-    def __init__(self, own: KVPool, backend: ShardedBackend) -> None:
+    def __init__(self, own: KVCache, backend: ShardedBackend) -> None:
         vars(self).update(vars(own))
         self._backend = backend
 

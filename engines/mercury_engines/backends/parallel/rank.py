@@ -13,13 +13,15 @@ from mercury_engines.backends.parallel.group import Group
 from mercury_engines.backends.parallel.shard import BY_TOKEN, SUMMED, Shard
 from mercury_engines.models.model import Model
 from mercury_engines.models.ops import Ops
-from mercury_engines.options import Choice, Setup
+from mercury_engines.options import BackendChoice, EngineOptions
 
 
 class Rank:
     """Set up in three stages, between which the leader hears from every other rank."""
 
-    def __init__(self, model: Model, choice: Choice, setup: Setup, index: int) -> None:
+    def __init__(
+        self, model: Model, choice: BackendChoice, setup: EngineOptions, index: int
+    ) -> None:
         self._choice, self._index, self._size = choice, index, setup.tensor_parallel_size
         self._setup = setup
         self._shard = Shard(model, index, self._size)
@@ -44,10 +46,10 @@ class Rank:
         return activations
 
     def commit(self, slots: Sequence[int], rows: Sequence[int] | None) -> None:
-        self.backend.pool.commit(self._kv, slots, rows)
+        self.backend.kv_cache.commit(self._kv, slots, rows)
 
     def clear(self, pages: Sequence[int]) -> None:
-        self.backend.pool.clear(pages)
+        self.backend.kv_cache.clear(pages)
 
     def head(self, hidden: Tensor) -> Tensor:
         own = self._shard.vocabulary

@@ -10,13 +10,13 @@ from torch import Tensor
 
 from mercury_engines.backends.base import Activations, Backend, Span
 from mercury_engines.backends.cuda.devices import Gpu
-from mercury_engines.backends.cuda.graph_runner import Call, Lane, Launch
+from mercury_engines.backends.cuda.graph_runner import GraphCall, GraphRunner, Launch
 from mercury_engines.backends.cuda.packing import PassShape, Rotation, bucket, pack
-from mercury_engines.backends.kv_cache import KVPool
+from mercury_engines.backends.kv_cache import KVCache
 from mercury_engines.backends.memory import DEVICE_LOGIT_ROWS, PAGE_SIZE, float_type
-from mercury_engines.backends.tensorrt.plans import Recipe
+from mercury_engines.backends.tensorrt.plans import PlanSpec
 from mercury_engines.backends.tensorrt.ranges import assign
-from mercury_engines.backends.tensorrt.runner import Runner
+from mercury_engines.backends.tensorrt.runner import PlanRunner
 from mercury_engines.errors import MercuryError
 from mercury_engines.models.denoiser import Block, Slot
 from mercury_engines.tensors import beside
@@ -24,26 +24,26 @@ from mercury_engines.tensors import beside
 
 class TensorRtBackend(Backend):
     def __init__(
-        self, recipe: Recipe, folder: Path, gpu: Gpu, count_pages: Callable[[], int]
+        self, spec: PlanSpec, folder: Path, gpu: Gpu, count_pages: Callable[[], int]
     ) -> None:
         """`count_pages` is called once the plans and their scratch have taken their memory."""
-        self._config = config = recipe.model.config
-        self._denoiser = recipe.model.denoiser
-        self._dtype = float_type(recipe.precision, on_gpu=True)
-        self._profiles = {graph: recipe.ranges.profiles(graph) for graph in recipe.graphs}
-        self.lane = Lane(gpu.device, self._dtype)
-        self._runner = Runner(recipe.library, folder, recipe.graphs, self.lane)
-        num_pages = min(count_pages(), recipe.ranges.pool_rows // config.attention[0].num_kv_heads)
+        self._config = config = spec.model.config
+        self._denoiser = spec.model.denoiser
+        self._dtype = float_type(spec.precision, on_gpu=True)
+        self._profiles = {graph: spec.ranges.profiles(graph) for graph in spec.graphs}
+        self.graph_runner = GraphRunner(gpu.device, self._dtype)
+        self._runner = PlanRunner(spec.library, folder, spec.graphs, self.graph_runner)
+        num_pages = min(count_pages(), spec.ranges.pool_rows // config.attention[0].num_kv_heads)
         devices = [gpu.device] * config.num_layers
-        self.pool = KVPool(
+        self.kv_cache = KVCache(
             config.layer_heads,
             num_pages,
             PAGE_SIZE,
             self._dtype,
             devices,
-            recipe.variant.int8_cache,
+            spec.variant.int8_cache,
         )
-        self._planes = self.pool.by_graph_input()
+        self._planes = self.kv_cache.by_graph_input()
 
     def forward(self, spans: Sequence[Span]) -> Activations:
         outputs = {"hidden": self._config.hidden_size, "kv": self._config.cache_width}
@@ -74,8 +74,10 @@ class TensorRtBackend(Backend):
             *(tensor.split(DEVICE_LOGIT_ROWS) for tensor in given.values()), strict=True
         ):
             rows = bucket(len(parts[0]))
-            call = Call(graph, rows, rows, {}, dict(zip(given, parts, strict=True)), outputs)
-            results.append(self.lane.run(call, len(parts[0]), partial(self._runner.bind, graph, 0)))
+            call = GraphCall(graph, rows, rows, {}, dict(zip(given, parts, strict=True)), outputs)
+            results.append(
+                self.graph_runner.run(call, len(parts[0]), partial(self._runner.bind, graph, 0))
+            )
         return [joined.float() for joined in _joined(results)]
 
     def _over_spans(
@@ -91,9 +93,11 @@ class TensorRtBackend(Backend):
             rows = [row for index in indices for row in range(firsts[index], firsts[index + 1])]
             arrays = pack([spans[index] for index in indices], shape, PAGE_SIZE)
             tensors = {name: tensor[beside(tensor, rows)] for name, tensor in given.items()}
-            call = Call(graph, (profile, shape), shape.tokens, arrays, tensors, outputs)
+            call = GraphCall(graph, (profile, shape), shape.tokens, arrays, tensors, outputs)
             results.append(
-                self.lane.run(call, len(rows), partial(self._prepare, graph, profile, shape))
+                self.graph_runner.run(
+                    call, len(rows), partial(self._prepare, graph, profile, shape)
+                )
             )
             order += rows
         if len(results) == 1:
@@ -105,14 +109,14 @@ class TensorRtBackend(Backend):
         self, graph: str, profile: int, shape: PassShape, bound: dict[str, Tensor], keep: bool
     ) -> Launch:
         """The mask and the rotations are large, so the device makes them and the host sends only lengths."""
-        rope, lane = self._config.attention[0].rope, self.lane
+        rope, graph_runner = self._config.attention[0].rope, self.graph_runner
         num_slots = shape.pages * PAGE_SIZE
-        mask = lane.buffer(
+        mask = graph_runner.buffer(
             "mask", (shape.spans, 1, shape.queries, num_slots + shape.queries), torch.bool
         )
         widths = (len(rope.frequencies), len(rope.frequencies), 1)
         rotation = {
-            f"{name}.0": lane.buffer(name, (shape.tokens, width), self._dtype)
+            f"{name}.0": graph_runner.buffer(name, (shape.tokens, width), self._dtype)
             for name, width in zip(Rotation._fields, widths, strict=True)
         }
         enqueue = self._runner.bind(
@@ -126,7 +130,9 @@ class TensorRtBackend(Backend):
                 if values is not None:
                     buffer.copy_(values)
             cached, until = bound["cached"][:, None, None], bound["until"][bound["pad"]][..., None]
-            slots, own = (torch.arange(n, device=lane.device) for n in (num_slots, shape.queries))
+            slots, own = (
+                torch.arange(n, device=graph_runner.device) for n in (num_slots, shape.queries)
+            )
             mask[:, 0, :, :num_slots] = slots < torch.minimum(cached, until)
             mask[:, 0, :, num_slots:] = cached + own < until
             enqueue()

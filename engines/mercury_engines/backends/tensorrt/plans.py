@@ -39,7 +39,7 @@ _ADVICE = "choose another output folder or cache_dir"
 
 
 @dataclass(frozen=True)
-class Recipe:
+class PlanSpec:
     """Everything that plans depend on."""
 
     model: Model
@@ -73,88 +73,88 @@ class Recipe:
         return cache_root(cache_dir) / "tensorrt" / name
 
 
-def verify(folder: Path, recipe: Recipe) -> None:
+def verify(folder: Path, spec: PlanSpec) -> None:
     """Refuse plans that were made for anything else, or that have changed since."""
     manifest = _read_manifest(folder)
-    for name, wanted in recipe.key().items():
+    for name, wanted in spec.key().items():
         if (found := manifest["key"].get(name)) != wanted:
             raise MercuryError(
                 f"the plans in {folder} were built for {name.replace('_', ' ')} {found}, "
                 f"and this needs {wanted}"
             )
-    for graph in recipe.graphs:
+    for graph in spec.graphs:
         path = folder / f"{graph}.plan"
         if not path.is_file() or _sha256(path) != manifest["plans"].get(graph, {}).get("sha256"):
             raise MercuryError(f"{path} is missing, cut off or changed")
 
 
-def is_built(folder: Path, recipe: Recipe) -> bool:
+def is_built(folder: Path, spec: PlanSpec) -> bool:
     try:
-        verify(folder, recipe)
+        verify(folder, spec)
     except MercuryError:
         return False
     return True
 
 
-def adopt(folder: Path, recipe: Recipe) -> Recipe:
+def adopt(folder: Path, spec: PlanSpec) -> PlanSpec:
     """Check plans that the user supplied, which may be built for longer inputs than are needed."""
     try:
         built = Ranges(**_read_manifest(folder)["key"]["ranges"])
-        if built.context < recipe.ranges.context or built.widest < recipe.ranges.widest:
+        if built.context < spec.ranges.context or built.widest < spec.ranges.widest:
             raise MercuryError(
                 f"the plans in {folder} take a context of {built.context} and {built.widest} positions "
-                f"in a pass, and this needs {recipe.ranges.context} and {recipe.ranges.widest}"
+                f"in a pass, and this needs {spec.ranges.context} and {spec.ranges.widest}"
             )
-        recipe = replace(recipe, ranges=built)
-        verify(folder, recipe)
+        spec = replace(spec, ranges=built)
+        verify(folder, spec)
     except (KeyError, TypeError) as error:
         raise MercuryError(f"{folder / MANIFEST} is damaged; run `mercury build` again") from error
     except MercuryError as error:
         raise MercuryError(f"{error}; run `mercury build` again") from error
-    return recipe
+    return spec
 
 
-def build(folder: Path, recipe: Recipe, progress: Progress = silent) -> Path:
+def build(folder: Path, spec: PlanSpec, progress: Progress = silent) -> Path:
     """Bring `folder` up to date. Whoever comes second waits, and then finds it done."""
-    if is_built(folder, recipe):
+    if is_built(folder, spec):
         return folder
     _require_ours(folder)
     require_writable(folder, _ADVICE)
     with FileLock(folder / _LOCK):
-        if not is_built(folder, recipe):
+        if not is_built(folder, spec):
             if (folder / MANIFEST).exists():
                 logger.warning(
                     "The plans in %s are damaged or out of date, so they are made again", folder
                 )
             with _scratch_in(folder) as scratch:
-                entries = _compile_all(scratch, recipe, progress)
+                entries = _compile_all(scratch, spec, progress)
                 for stale in (folder / MANIFEST, *folder.glob("*.plan")):
                     stale.unlink(missing_ok=True)
                 for plan in scratch.glob("*.plan"):
                     plan.rename(folder / plan.name)
                 header = {"kind": _KIND, "format_version": FORMAT_VERSION}
-                write_json(folder / MANIFEST, header | {"key": recipe.key(), "plans": entries})
+                write_json(folder / MANIFEST, header | {"key": spec.key(), "plans": entries})
     return folder
 
 
-def _compile_all(scratch: Path, recipe: Recipe, progress: Progress) -> dict[str, Any]:
+def _compile_all(scratch: Path, spec: PlanSpec, progress: Progress) -> dict[str, Any]:
     # Running a plan does not need `onnx` loaded.
     from mercury_engines.backends.onnx.export import export
     from mercury_engines.backends.tensorrt.compiler import compile_graph
 
     export(
-        recipe.model,
-        recipe.precision,
+        spec.model,
+        spec.precision,
         scratch,
         progress,
         fused_attention=True,
-        variant=recipe.variant,
+        variant=spec.variant,
     )
-    task, entries = f"Compiling for {recipe.library.target}", {}
-    for done, graph in enumerate(recipe.graphs):
-        progress(task, done, len(recipe.graphs))
+    task, entries = f"Compiling for {spec.library.target}", {}
+    for done, graph in enumerate(spec.graphs):
+        progress(task, done, len(spec.graphs))
         compiled = compile_graph(
-            recipe.library, scratch / f"{graph}.onnx", recipe.ranges, recipe.precision
+            spec.library, scratch / f"{graph}.onnx", spec.ranges, spec.precision
         )
         path = scratch / f"{graph}.plan"
         with replacing(path) as partial:

@@ -8,20 +8,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mercury_engines.backends.cuda.graph_runner import Lane, Launch
+from mercury_engines.backends.cuda.graph_runner import GraphRunner, Launch
 from mercury_engines.backends.tensorrt.library import Library
 
 
-class Runner:
-    def __init__(self, library: Library, folder: Path, graphs: Sequence[str], lane: Lane) -> None:
+class PlanRunner:
+    def __init__(
+        self, library: Library, folder: Path, graphs: Sequence[str], graph_runner: GraphRunner
+    ) -> None:
         self._library = library
         self._check = library.check
-        self._stream = lane.stream.cuda_stream
+        self._stream = graph_runner.stream.cuda_stream
         self._runtime = self._check(library.api.Runtime(library.logger), "start")
         self._engines = {graph: self._load(folder / f"{graph}.plan") for graph in graphs}
         # The plans take turns on one stream, so they can share their scratch.
         size = max(1, *(engine.device_memory_size_v2 for engine in self._engines.values()))
-        self._scratch = lane.buffer("scratch", (size,), torch.uint8)
+        self._scratch = graph_runner.buffer("scratch", (size,), torch.uint8)
         self._shared: dict[tuple[str, int], Any] = {}
 
     def bind(self, graph: str, profile: int, tensors: Mapping[str, Tensor], keep: bool) -> Launch:

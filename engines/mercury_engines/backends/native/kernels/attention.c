@@ -24,25 +24,25 @@ struct Attention {
     float *scores;  // [threads][TILE_ROWS][pitch]
 };
 
-static int64_t head_halves(const Pool *pool) { return PAGE * pool->head_size; }
+static int64_t head_halves(const KVCache *cache) { return PAGE * cache->head_size; }
 
-static Half *pooled(const Pool *pool, int64_t plane, int64_t page) {
-    return pool->planes + (plane * pool->pages + page) * pool->kv_heads * head_halves(pool);
+static Half *pooled(const KVCache *cache, int64_t plane, int64_t page) {
+    return cache->planes + (plane * cache->pages + page) * cache->kv_heads * head_halves(cache);
 }
 
 // One layer's keys, or values, of the span's page `number`.
 static Half *page_of(const Pass *pass, const Item *item, int is_value, int64_t number) {
     const Layout *layout = pass->attention->layout;
-    const Pool *pool = layout->pool;
+    const KVCache *cache = layout->cache;
     int64_t past = number - item->span->cached / PAGE, plane = 2 * pass->now->size + is_value;
-    if (past < 0) return pooled(pool, plane, layout->pages[item->span->first_page + number]);
+    if (past < 0) return pooled(cache, plane, layout->pages[item->span->first_page + number]);
     int64_t staged = 2 * (item->first_staged + past) + is_value;
-    return pass->attention->pages + staged * pool->kv_heads * head_halves(pool);
+    return pass->attention->pages + staged * cache->kv_heads * head_halves(cache);
 }
 
-static void write_token(const Pool *pool, Half *page, int is_value, int64_t slot, const float *x) {
-    int64_t size = pool->head_size;
-    for (int64_t head = 0; head < pool->kv_heads; head++, page += PAGE * size, x += size) {
+static void write_token(const KVCache *cache, Half *page, int is_value, int64_t slot, const float *x) {
+    int64_t size = cache->head_size;
+    for (int64_t head = 0; head < cache->kv_heads; head++, page += PAGE * size, x += size) {
         if (is_value) for (int64_t i = 0; i < size; i++) page[slot * size + i] = halved(x[i]);
         else for (int64_t i = 0; i < size; i++) page[i * PAGE + slot] = halved(x[i]);
     }
@@ -55,30 +55,30 @@ static void rotate(const Layout *layout, int64_t row, float *restrict out, const
         out[i] = x[i] * cos[i] - x[pairs + i] * sin[i];
         out[pairs + i] = x[pairs + i] * cos[i] + x[i] * sin[i];
     }
-    for (int64_t i = 2 * pairs; i < layout->pool->head_size; i++) out[i] = x[i];
+    for (int64_t i = 2 * pairs; i < layout->cache->head_size; i++) out[i] = x[i];
 }
 
 static void stage_page(const Pass *pass, int64_t index, int thread) {
     (void)thread;
     const Layout *layout = pass->attention->layout;
-    const Pool *pool = layout->pool;
+    const KVCache *cache = layout->cache;
     const Item *item = &pass->attention->staged[index];
     const Span *span = item->span;
-    int64_t number = span->cached / PAGE + item->index, width = pool->kv_heads * pool->head_size;
+    int64_t number = span->cached / PAGE + item->index, width = cache->kv_heads * cache->head_size;
     Half *pages[] = {page_of(pass, item, 0, number), page_of(pass, item, 1, number)};
     for (int is_value = 0; is_value < 2 && number * PAGE < span->cached; is_value++) {
         int64_t plane = 2 * pass->now->size + is_value, page = layout->pages[span->first_page + number];
-        memcpy(pages[is_value], pooled(pool, plane, page), PAGE * width * sizeof(Half));
+        memcpy(pages[is_value], pooled(cache, plane, page), PAGE * width * sizeof(Half));
     }
     int64_t end = MIN((number + 1) * PAGE, span->cached + span->rows);
     for (int64_t key = MAX(number * PAGE, span->cached); key < end; key++) {
         int64_t row = span->first_row + key - span->cached;
         float *kv = at(pass, pass->now->d, row);
         const float *k = at(pass, pass->now->b, row);
-        for (int64_t i = 0; i < width; i += pool->head_size) rotate(layout, row, kv + i, k + i);
+        for (int64_t i = 0; i < width; i += cache->head_size) rotate(layout, row, kv + i, k + i);
         memcpy(kv + width, at(pass, pass->now->c, row), width * sizeof(float));
-        write_token(pool, pages[0], 0, key % PAGE, kv);
-        write_token(pool, pages[1], 1, key % PAGE, kv + width);
+        write_token(cache, pages[0], 0, key % PAGE, kv);
+        write_token(cache, pages[1], 1, key % PAGE, kv + width);
     }
 }
 
@@ -121,7 +121,7 @@ static float soften(float *scores, int64_t visible, int64_t keys) {
 
 INLINE void attend(const Pass *pass, const Item *item, int64_t kv_head, float *scores, const int rows) {
     const Layout *layout = pass->attention->layout;
-    const int64_t size = layout->pool->head_size, group = layout->heads / layout->pool->kv_heads;
+    const int64_t size = layout->cache->head_size, group = layout->heads / layout->cache->kv_heads;
     const int64_t pitch = pass->attention->pitch, within = kv_head * PAGE * size;
     float queries[TILE_ROWS][WIDEST_HEAD], *outs[TILE_ROWS], shares[TILE_ROWS];
     int64_t visible[TILE_ROWS], keys = 1;
@@ -169,7 +169,7 @@ INLINE void attend(const Pass *pass, const Item *item, int64_t kv_head, float *s
 static void run_tile(const Pass *pass, int64_t index, int thread) {
     const Attention *plan = pass->attention;
     const Item *item = &plan->tiles[index % plan->num_tiles];
-    int64_t kv_head = index / plan->num_tiles, group = plan->layout->heads / plan->layout->pool->kv_heads;
+    int64_t kv_head = index / plan->num_tiles, group = plan->layout->heads / plan->layout->cache->kv_heads;
     float *scores = plan->scores + thread * TILE_ROWS * plan->pitch;
 #define ROWS(n) case n: attend(pass, item, kv_head, scores, n); break;
     switch (MIN(TILE_ROWS, item->span->rows * group - item->index * TILE_ROWS)) {
@@ -179,8 +179,8 @@ static void run_tile(const Pass *pass, int64_t index, int thread) {
 
 void run_attention(const Pass *pass) {
     const Attention *plan = pass->attention;
-    team_share(pass, stage_page, plan->num_staged);
-    team_share(pass, run_tile, plan->num_tiles * plan->layout->pool->kv_heads);
+    pool_share(pass, stage_page, plan->num_staged);
+    pool_share(pass, run_tile, plan->num_tiles * plan->layout->cache->kv_heads);
 }
 
 // Lists the items where there is room for them, and in any case counts them.
@@ -190,7 +190,7 @@ static void list_items(Attention *plan) {
     for (const Span *span = layout->spans; span < layout->spans + layout->num_spans; span++) {
         int64_t keys = span->cached + span->rows, first = plan->num_staged;
         int64_t pages = CEILING(keys, PAGE) - span->cached / PAGE;
-        int64_t tiles = CEILING(span->rows * (layout->heads / layout->pool->kv_heads), TILE_ROWS);
+        int64_t tiles = CEILING(span->rows * (layout->heads / layout->cache->kv_heads), TILE_ROWS);
         for (int64_t i = 0; plan->staged && i < pages; i++)
             plan->staged[first + i] = (Item){span, i, first};
         for (int64_t i = 0; plan->tiles && i < tiles; i++)
@@ -205,7 +205,7 @@ Attention *plan_attention(const Layout *layout, int threads) {
     if (!plan) return NULL;
     plan->layout = layout;
     list_items(plan);
-    size_t staged = plan->num_staged * 2 * layout->pool->kv_heads * head_halves(layout->pool);
+    size_t staged = plan->num_staged * 2 * layout->cache->kv_heads * head_halves(layout->cache);
     plan->staged = malloc(plan->num_staged * sizeof(Item));
     plan->tiles = malloc(plan->num_tiles * sizeof(Item));
     plan->pages = aligned_alloc(64, staged * sizeof(Half));
@@ -224,13 +224,13 @@ void free_attention(Attention *plan) {
     free(plan->staged), free(plan->tiles), free(plan->pages), free(plan->scores), free(plan);
 }
 
-// Writes the `rows` of a pass's keys and values into the pool's `slots`.
-EXPORTED void mercury_commit(const Pool *pool, const float *kv, const int64_t *rows,
+// Writes the `rows` of a pass's keys and values into the cache's `slots`.
+EXPORTED void mercury_commit(const KVCache *cache, const float *kv, const int64_t *rows,
                              const int64_t *slots, int64_t count) {
-    int64_t width = pool->kv_heads * pool->head_size, planes = 2 * pool->layers;
+    int64_t width = cache->kv_heads * cache->head_size, planes = 2 * cache->layers;
     for (int64_t plane = 0; plane < planes; plane++) {
         for (int64_t i = 0; i < count; i++) {
-            write_token(pool, pooled(pool, plane, slots[i] / PAGE), plane % 2, slots[i] % PAGE,
+            write_token(cache, pooled(cache, plane, slots[i] / PAGE), plane % 2, slots[i] % PAGE,
                         kv + (rows[i] * planes + plane) * width);
         }
     }

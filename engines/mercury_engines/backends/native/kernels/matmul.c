@@ -133,6 +133,6 @@ static void run_panel(const Pass *pass, int64_t panel, int thread) {
     }
 }
 
-void run_product(const Pass *pass) {
-    team_share(pass, run_panel, CEILING(pass->now->width, PANEL));
+void run_matmul(const Pass *pass) {
+    pool_share(pass, run_panel, CEILING(pass->now->width, PANEL));
 }

@@ -63,4 +63,4 @@ static void run_row(const Pass *pass, int64_t row, int thread) {
     }
 }
 
-void run_rows(const Pass *pass) { team_share(pass, run_row, pass->rows); }
+void run_rows(const Pass *pass) { pool_share(pass, run_row, pass->rows); }

@@ -23,11 +23,11 @@ static const double LINGER_SECONDS = 0.002;
 
 typedef struct {
     _Alignas(64) _Atomic uint64_t items;  // The next in the low half, and the end in the high.
-    Team *team;
+    ThreadPool *pool;
     pthread_t thread;
 } Member;
 
-struct Team {
+struct ThreadPool {
     _Alignas(64) _Atomic uint32_t stage;
     _Atomic int is_needed, is_closed;
     const Pass *pass;
@@ -51,14 +51,14 @@ static int64_t claim(Member *member, int is_own) {
     return -1;
 }
 
-static void work(Team *team, int thread) {
+static void work(ThreadPool *pool, int thread) {
     int64_t done = 0, item;
-    for (int size = team->size, other = 0; other < size; other++) {
+    for (int size = pool->size, other = 0; other < size; other++) {
         // The task is read after the claim, since until then the stage may be an earlier one.
-        for (; (item = claim(&team->members[(thread + other) % size], !other)) >= 0; done++)
-            team->task(team->pass, item, thread);
+        for (; (item = claim(&pool->members[(thread + other) % size], !other)) >= 0; done++)
+            pool->task(pool->pass, item, thread);
     }
-    if (done) atomic_fetch_sub(&team->undone, done);
+    if (done) atomic_fetch_sub(&pool->undone, done);
 }
 
 static int idle(unsigned *spins) {
@@ -72,79 +72,79 @@ static double now(void) {
     return time.tv_sec + 1e-9 * time.tv_nsec;
 }
 
-static void doze(Team *team) {
-    uint32_t alarm = team->alarm;
-    team->sleepers++;
-    if (!team->is_needed) syscall(SYS_futex, &team->alarm, FUTEX_WAIT_PRIVATE, alarm, NULL);
-    team->sleepers--;
+static void doze(ThreadPool *pool) {
+    uint32_t alarm = pool->alarm;
+    pool->sleepers++;
+    if (!pool->is_needed) syscall(SYS_futex, &pool->alarm, FUTEX_WAIT_PRIVATE, alarm, NULL);
+    pool->sleepers--;
 }
 
 static void *help(void *argument) {
     Member *member = argument;
-    Team *team = member->team;
+    ThreadPool *pool = member->pool;
     double since = 0;
-    for (unsigned seen = 0, spins = 0; !team->is_closed;) {
-        if (team->stage != seen) {
-            seen = team->stage;
-            work(team, member - team->members);
+    for (unsigned seen = 0, spins = 0; !pool->is_closed;) {
+        if (pool->stage != seen) {
+            seen = pool->stage;
+            work(pool, member - pool->members);
             since = spins = 0;
-        } else if (idle(&spins) && !team->is_needed) {
+        } else if (idle(&spins) && !pool->is_needed) {
             if (!since) since = now();
-            if (now() - since > LINGER_SECONDS) doze(team), since = 0;
+            if (now() - since > LINGER_SECONDS) doze(pool), since = 0;
         }
     }
     return NULL;
 }
 
-int team_size(const Team *team) { return team->size; }
+int pool_size(const ThreadPool *pool) { return pool->size; }
 
-void team_wake(Team *team) {
-    team->is_needed = 1;
-    team->alarm++;
-    if (team->sleepers) syscall(SYS_futex, &team->alarm, FUTEX_WAKE_PRIVATE, INT_MAX);
+void pool_wake(ThreadPool *pool) {
+    pool->is_needed = 1;
+    pool->alarm++;
+    if (pool->sleepers) syscall(SYS_futex, &pool->alarm, FUTEX_WAKE_PRIVATE, INT_MAX);
 }
 
-void team_release(Team *team) { team->is_needed = 0; }
+void pool_release(ThreadPool *pool) { pool->is_needed = 0; }
 
-void team_share(const Pass *pass, Task *task, int64_t items) {
-    Team *team = pass->team;
-    uint64_t size = team->size;
+void pool_share(const Pass *pass, Task *task, int64_t items) {
+    ThreadPool *pool = pass->pool;
+    uint64_t size = pool->size;
     if (items == 1) {
         task(pass, 0, 0);
         return;
     }
-    team->pass = pass, team->task = task, team->undone = items;
+    pool->pass = pass, pool->task = task, pool->undone = items;
     for (uint64_t i = 0; i < size; i++)
-        team->members[i].items = items * i / size | items * (i + 1) / size << 32;
-    team->stage++;
-    work(team, 0);
-    for (unsigned spins = 0; team->undone;) idle(&spins);
+        pool->members[i].items = items * i / size | items * (i + 1) / size << 32;
+    pool->stage++;
+    work(pool, 0);
+    for (unsigned spins = 0; pool->undone;) idle(&spins);
 }
 
-// The caller's thread is one of the team. If the system refuses a helper, the team is smaller.
-EXPORTED Team *mercury_open(int64_t threads) {
-    size_t bytes = sizeof(Team) + threads * sizeof(Member);
-    Team *team = aligned_alloc(64, bytes);
-    if (!team) return NULL;
-    memset(team, 0, bytes);
-    team->process = getpid();
+// The caller's thread is one of the pool. If the system refuses a helper, the pool is smaller.
+EXPORTED ThreadPool *mercury_open(int64_t threads) {
+    size_t bytes = sizeof(ThreadPool) + threads * sizeof(Member);
+    ThreadPool *pool = aligned_alloc(64, bytes);
+    if (!pool) return NULL;
+    memset(pool, 0, bytes);
+    pool->process = getpid();
     sigset_t all, before;  // Signals are for Python's threads.
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
-    for (team->size = 1; team->size < threads; team->size++) {
-        Member *member = &team->members[team->size];
-        member->team = team;
+    for (pool->size = 1; pool->size < threads; pool->size++) {
+        Member *member = &pool->members[pool->size];
+        member->pool = pool;
         if (pthread_create(&member->thread, NULL, help, member)) break;
     }
     pthread_sigmask(SIG_SETMASK, &before, NULL);
-    return team;
+    return pool;
 }
 
-EXPORTED void mercury_close(Team *team) {
-    team->is_closed = 1;
-    team_wake(team);
+EXPORTED void mercury_close(ThreadPool *pool) {
+    pool->is_closed = 1;
+    pool_wake(pool);
     // A forked child has none of the helpers.
-    for (int i = 1; i < team->size && team->process == getpid(); i++)
-        pthread_join(team->members[i].thread, NULL);
-    free(team);
+    for (int i = 1; i < pool->size && pool->process == getpid(); i++)
+        pthread_join(pool->members[i].thread, NULL);
+    free(pool);
 }
