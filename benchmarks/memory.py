@@ -60,7 +60,7 @@ def precisions(paths: list[Path], folders: list[str]) -> None:
 def cache(path: Path) -> None:
     """The most pages in use, against the most that each request's own 16-bit pages would be."""
     from mercury_engines import Engine, Sampling
-    from mercury_engines.state.request import Request
+    from mercury_engines.state.request import EngineRequest
     from mercury_serve.config import Settings
     from mercury_serve.text.model_text import ModelText
 
@@ -71,7 +71,9 @@ def cache(path: Path) -> None:
         loop, pool, held, private = engine.loop, engine.loop.backend.kv_cache, 0, 0
         for number, prompt in enumerate(prompts):
             loop.add(
-                Request(str(number), prompt, Sampling(max_new_tokens=answer_tokens, temperature=0))
+                EngineRequest(
+                    str(number), prompt, Sampling(max_new_tokens=answer_tokens, temperature=0)
+                )
             )
         while loop.busy:
             loop.step()

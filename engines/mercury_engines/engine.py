@@ -21,7 +21,7 @@ from mercury_engines.runtime.limits import read_limits
 from mercury_engines.runtime.loop import StepLoop
 from mercury_engines.runtime.warm_up import warm_up
 from mercury_engines.sampling import Sampling
-from mercury_engines.state.request import FinishReason, Logprob, Request
+from mercury_engines.state.request import EngineRequest, FinishReason, Logprob
 
 
 @dataclass(frozen=True)
@@ -172,7 +172,7 @@ class Engine:
                 f"{len(prompts)} prompts came with {len(settings)} settings", "sampling"
             )
         requests = [
-            Request(uuid.uuid4().hex, p, s, is_strict=is_strict)
+            EngineRequest(uuid.uuid4().hex, p, s, is_strict=is_strict)
             for p, s in zip(prompts, settings, strict=True)
         ]
         tokens: dict[str, list[int]] = {request.id: [] for request in requests}

@@ -13,7 +13,7 @@ from mercury_engines import RequestError
 from mercury_engines.hooks import HIGH, Constraint
 from mercury_engines.runtime.loop import StepLoop
 from mercury_engines.sampling import CUSTOM
-from mercury_engines.state.request import Request, Update
+from mercury_engines.state.request import EngineRequest, StepOutput
 from mercury_engines.state.sequence import SequenceState
 from mercury_serve.control.controller import Controller
 from mercury_serve.control.deadline_state import Ticket
@@ -103,7 +103,7 @@ class EngineThread:
             ticket = self._ticket(job)
             due = ticket.arrived if job.realtime else ticket.rank[1]
             sequence = self._loop.add(
-                Request(
+                EngineRequest(
                     job.id,
                     job.prompt,
                     job.sampling,
@@ -184,7 +184,7 @@ class EngineThread:
         ):
             self._loop.scheduler.promote(sequence)
 
-    def _advance(self, update: Update, step_started: float, num_streams: int) -> None:
+    def _advance(self, update: StepOutput, step_started: float, num_streams: int) -> None:
         if isinstance(update.error, RequestError):  # Not logged: it may quote the request.
             self._drop(update.request_id, ApiError.of(update.error))
             return
@@ -203,7 +203,7 @@ class EngineThread:
         elif delta:
             writing.order.deliver(delta)
 
-    def _reopen(self, writing: Writing, update: Update) -> None:
+    def _reopen(self, writing: Writing, update: StepOutput) -> None:
         """Go on from the tokens that the code's review kept. The prefix cache holds most of them."""
         review, first = writing.review, writing.sequence
         assert review is not None

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from mercury_engines.models.adapters import Adapter
-from mercury_engines.state.request import Limits, ResumeRecord, Update
+from mercury_engines.state.request import Limits, ResumeRecord, StepOutput
 from mercury_engines.state.sequence import SequenceState
 from mercury_serve.protocol.errors import ApiError
 from mercury_serve.protocol.replica import Delta, Job, Tally, TokenLogprob
@@ -84,7 +84,7 @@ class Writing:
     def answer(self) -> Answer:
         return self.review.answer if self.review else self._answer
 
-    def take(self, update: Update, step_started: float, replica: str) -> None:
+    def take(self, update: StepOutput, step_started: float, replica: str) -> None:
         queue_ms = 1000 * (step_started - self.order.arrived)
         first = self._tally or Tally({}, update.cached_prompt_tokens, queue_ms, replica)
         self._tally = first._replace(steps_by_quality=update.steps_by_quality)
@@ -95,7 +95,7 @@ class Writing:
             for token, (value, top) in zip(update.tokens[:count], update.logprobs, strict=False)
         )
 
-    def due(self, update: Update, now: float, num_streams: int) -> Delta | None:
+    def due(self, update: StepOutput, now: float, num_streams: int) -> Delta | None:
         """What is to be delivered after this update, if anything."""
         assert self._tally is not None
         job, reason, draft = self.order.job, self.answer.finish_reason, ""

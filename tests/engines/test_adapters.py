@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from mercury_engines import Engine, MercuryError, RequestError, Sampling
-from mercury_engines.state.request import Request
+from mercury_engines.state.request import EngineRequest
 from tests.support.checkpoints import (
     edit_json,
     greedy_answer,
@@ -83,14 +83,14 @@ def test_an_adapter_that_is_replaced_is_read_again_and_resumes_nothing_of_the_ol
     engine = Engine.load(llama, backend="torch", adapter_dir=tmp_path)
     shutil.copytree(adapters[0] / "all", tmp_path / "live")
     assert engine.generate([PROMPT], greedy("live"))[0].token_ids == expected[0]
-    engine.loop.add(Request("r", PROMPT, greedy("live")))
+    engine.loop.add(EngineRequest("r", PROMPT, greedy("live")))
     engine.loop.step()
     record = engine.loop.abort("r")
     shutil.copytree(adapters[0] / "qv", tmp_path / "live", dirs_exist_ok=True)
     (result,) = engine.generate([PROMPT], greedy("live"))
     assert (result.token_ids, result.cached_tokens) == (expected[2], 0)
     with pytest.raises(RequestError, match="another model"):
-        engine.loop.add(Request("r", PROMPT, greedy("live"), resume=record))
+        engine.loop.add(EngineRequest("r", PROMPT, greedy("live"), resume=record))
 
 
 @pytest.mark.parametrize("family", ["dream", "sdar", "nemotron_labs_diffusion"])

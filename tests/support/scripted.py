@@ -7,7 +7,7 @@ import torch
 
 from mercury_engines.backends.base import Activations, Backend
 from mercury_engines.backends.kv_cache import KVCache, gather_pages
-from mercury_engines.denoise.speculative import Verify
+from mercury_engines.denoise.speculative import SpeculativeDecoding
 from mercury_engines.runtime.loop import StepLoop
 from mercury_engines.state.request import Limits
 from mercury_serve.control.cost import CostModel
@@ -95,7 +95,7 @@ def scripted_loop(
     chunk_size=256,
 ):
     backend = ScriptedBackend(script, num_pages, page_size)
-    method = Verify(PerfectDrafter(backend, drafts) if drafts else None)
+    method = SpeculativeDecoding(PerfectDrafter(backend, drafts) if drafts else None)
     limits = Limits(VOCAB_SIZE, max_model_len, frozenset([EOS]))
     return StepLoop(
         backend, method, limits, "scripted", max_sequences=max_sequences, chunk_size=chunk_size

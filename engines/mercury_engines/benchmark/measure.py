@@ -12,7 +12,7 @@ from mercury_engines.engine import Engine
 from mercury_engines.errors import MercuryError
 from mercury_engines.models.model import Model
 from mercury_engines.sampling import Sampling
-from mercury_engines.state.request import Request
+from mercury_engines.state.request import EngineRequest
 
 _WARM_STEPS, _TIMED_STEPS = 4, 12
 _COPY_BYTES = {"cuda": 2**30, "cpu": 2**28}  # Far beyond any cache.
@@ -48,7 +48,7 @@ def step_seconds(
     """The median whole step, sampling and Python included, once every prompt has been read."""
     loop = engine.loop
     for index, prompt in enumerate(given):
-        loop.add(Request(str(index), prompt, sampling))
+        loop.add(EngineRequest(str(index), prompt, sampling))
     stepping: set[str] = set()
     while loop.busy and len(stepping) < len(given):
         stepping |= {update.request_id for update in loop.step() if update.steps_by_quality}

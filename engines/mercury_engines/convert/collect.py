@@ -9,15 +9,15 @@ from torch import Tensor
 from mercury_engines.backends.kv_cache import KVCache, gather_pages
 from mercury_engines.convert.examples import Example
 from mercury_engines.denoise.method import Advance, Work
-from mercury_engines.denoise.sampler_output import Picks
-from mercury_engines.denoise.speculative import Verify
+from mercury_engines.denoise.sampler_output import SamplerOutput
+from mercury_engines.denoise.speculative import SpeculativeDecoding
 from mercury_engines.engine import Engine
 from mercury_engines.sampling import Sampling
 
 _TOP_TOKENS = 8
 
 
-class _Recorder(Verify):
+class _Recorder(SpeculativeDecoding):
     """Autoregressive decoding that keeps its by-products, so no second pass is needed."""
 
     def __init__(self, kv_cache: KVCache, cache_layers: Sequence[int]) -> None:
@@ -26,7 +26,7 @@ class _Recorder(Verify):
         self._rows: defaultdict[str, list[tuple[Tensor, Tensor, Tensor]]] = defaultdict(list)
         self.examples: list[Example] = []
 
-    def update(self, work: Work, hidden: Tensor, picks: Picks) -> Advance:
+    def update(self, work: Work, hidden: Tensor, picks: SamplerOutput) -> Advance:
         (row,) = picks.logits(0, 1)
         advance = super().update(work, hidden, picks)
         sequence, (token,) = work.sequence, advance.tokens

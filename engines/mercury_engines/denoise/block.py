@@ -3,12 +3,12 @@
 from torch import Tensor
 
 from mercury_engines.denoise.constraints import allowed_next, num_passing
-from mercury_engines.denoise.logits_processors import steering
+from mercury_engines.denoise.logits_processors import processor_for
 from mercury_engines.denoise.mask_filler import MaskFiller
 from mercury_engines.denoise.method import Advance, FixedWidth, Needs, Work, context_span
 from mercury_engines.denoise.open_block import OpenBlock
 from mercury_engines.denoise.sampler import GREEDY, Rule
-from mercury_engines.denoise.sampler_output import Ask, Picks
+from mercury_engines.denoise.sampler_output import SamplerInput, SamplerOutput
 from mercury_engines.errors import RequestError
 from mercury_engines.state.grid import Grid
 from mercury_engines.state.sequence import SequenceState
@@ -44,7 +44,7 @@ class BlockDiffusion(FixedWidth):
     def needs(self, sequence: SequenceState) -> Needs:
         return block_needs(sequence)
 
-    def update(self, work: Work, hidden: Tensor, picks: Picks) -> Advance:
+    def update(self, work: Work, hidden: Tensor, picks: SamplerOutput) -> Advance:
         sequence, block = work.sequence, work.sequence.block
         if isinstance(block, OpenBlock):
             advance = self._filler.fill(work, picks)
@@ -72,11 +72,11 @@ class BlockDiffusion(FixedWidth):
     def _seeding(self, sequence: SequenceState, rung: str) -> Work:
         end = len(sequence.tokens)
         greedy = self._decoding.seed == "greedy"
-        ask = Ask(
+        ask = SamplerInput(
             [GREEDY if greedy else Rule.at(sequence.sampling, sequence.seed, end)],
             self._filler.mask_id,
             logprobs=sequence.sampling.logprobs,
-            steering=steering(sequence, end, (), [end]),
+            processor_for=processor_for(sequence, end, (), [end]),
         )
         return Work(
             sequence, context_span(sequence, end), [sequence.num_uncached - 1], rung, ask=ask

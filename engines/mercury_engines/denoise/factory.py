@@ -7,7 +7,7 @@ from mercury_engines.denoise.mask_filler import MaskFiller
 from mercury_engines.denoise.masked import MaskedDiffusion
 from mercury_engines.denoise.method import Method
 from mercury_engines.denoise.self_drafter import SelfDrafter
-from mercury_engines.denoise.speculative import Verify
+from mercury_engines.denoise.speculative import SpeculativeDecoding
 from mercury_engines.denoise.uniform import UniformDiffusion
 from mercury_engines.models.model import Model
 from mercury_engines.state.request import Limits
@@ -18,12 +18,12 @@ def make_method(name: str, model: Model, backend: Backend, limits: Limits) -> Me
     if name == "uniform":
         return UniformDiffusion(backend, model.config)
     if name == "autoregressive":
-        return Verify(None, mask_id)
+        return SpeculativeDecoding(None, mask_id)
     if model.denoiser:
-        return Verify(DenoiserDrafter(backend, model.denoiser, model.draft_vocabulary))
+        return SpeculativeDecoding(DenoiserDrafter(backend, model.denoiser, model.draft_vocabulary))
     assert mask_id is not None
     if name == "verify":
-        return Verify(SelfDrafter(backend, decoding.block_size or 1, mask_id), mask_id)
+        return SpeculativeDecoding(SelfDrafter(backend, decoding.block_size or 1, mask_id), mask_id)
     edits = decoding.editing_in_name is not None and decoding.editing_in_name in model.name
     filler = MaskFiller(decoding, mask_id, edits, limits.max_model_len)
     return MaskedDiffusion(filler) if name == "masked" else BlockDiffusion(filler)

@@ -17,7 +17,7 @@ _SHUNNED = 1e4  # Finite, so that a constraint which allows nothing else still p
 
 
 @dataclass(frozen=True, eq=False)
-class Steering:
+class LogitsProcessor:
     """For a row that follows the tokens before `start`, and those `written` since."""
 
     sequence: SequenceState
@@ -51,18 +51,20 @@ class Steering:
         return sampling.temperature * math.log(sampling.min_p) if is_set else -math.inf
 
 
-def steering(
+def processor_for(
     sequence: SequenceState, start: int, written: Sequence[int], positions: Sequence[int]
-) -> list[Steering]:
+) -> list[LogitsProcessor]:
     """One for each of the rows at `positions`, or none if the request leaves its logits alone."""
     if not sequence.sampling.steers:
         return []
-    early, late = (Steering(sequence, start, written, may_stop) for may_stop in (False, True))
+    early, late = (
+        LogitsProcessor(sequence, start, written, may_stop) for may_stop in (False, True)
+    )
     first_stop = sequence.prompt_length + sequence.sampling.min_tokens
     return [early if position < first_stop else late for position in positions]
 
 
-def steered(logits: Tensor, rows: Sequence[Steering | None]) -> Tensor:
+def apply_processors(logits: Tensor, rows: Sequence[LogitsProcessor | None]) -> Tensor:
     """A whole batch in a few operations, whatever its rows ask for."""
     if not any(rows):
         return logits

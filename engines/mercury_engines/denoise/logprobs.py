@@ -9,15 +9,15 @@ from torch import Tensor
 from mercury_engines.state.request import Logprob
 
 
-class Odds(NamedTuple):
+class RowLogprobs(NamedTuple):
     """What is kept of one row's logits, as the model gave them."""
 
     top: tuple[tuple[int, float], ...]
     candidates: Mapping[int, float]
 
     @classmethod
-    def read(cls, row: Sequence[float], num_candidates: int, top: int) -> "Odds":
-        """From a row of `odds_table`, which may list more than `top` tokens."""
+    def read(cls, row: Sequence[float], num_candidates: int, top: int) -> "RowLogprobs":
+        """From a row of `logprob_table`, which may list more than `top` tokens."""
         pairs = list(zip(map(int, row[::2]), row[1::2], strict=True))
         return cls(tuple(pairs[num_candidates:][:top]), dict(pairs[:num_candidates]))
 
@@ -25,7 +25,7 @@ class Odds(NamedTuple):
         return Logprob(self.candidates[token], self.top)
 
 
-def odds_table(logits: Tensor, top: int, candidates: Tensor) -> Tensor:
+def logprob_table(logits: Tensor, top: int, candidates: Tensor) -> Tensor:
     """Ids and their logprobs in turn: each row's `candidates`, and then its likeliest tokens."""
     logprobs = logits.float().log_softmax(dim=1)
     ids = torch.cat([candidates, logprobs.topk(min(top, logits.shape[1])).indices], dim=1)

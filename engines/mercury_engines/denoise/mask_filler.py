@@ -6,12 +6,12 @@ from functools import partial
 
 from mercury_engines.denoise import pace
 from mercury_engines.denoise.constraints import allowed_next, num_passing
-from mercury_engines.denoise.logits_processors import steering
+from mercury_engines.denoise.logits_processors import processor_for
 from mercury_engines.denoise.method import Advance, Work
-from mercury_engines.denoise.open_block import OpenBlock, Plan
+from mercury_engines.denoise.open_block import BlockPlan, OpenBlock
 from mercury_engines.denoise.orders import Proposal, measures_for, propose
 from mercury_engines.denoise.sampler import GREEDY, Rule
-from mercury_engines.denoise.sampler_output import Ask, Picks
+from mercury_engines.denoise.sampler_output import SamplerInput, SamplerOutput
 from mercury_engines.denoise.schedules import DEFAULT_EPS, quotas
 from mercury_engines.errors import RequestError
 from mercury_engines.hooks import HIGH
@@ -77,7 +77,7 @@ class MaskFiller:
                 max_steps=plan.max_steps and block.step + plan.max_steps,
             )
 
-    def ask(self, sequence: SequenceState, block: OpenBlock) -> Ask:
+    def ask(self, sequence: SequenceState, block: OpenBlock) -> SamplerInput:
         """How to draw the positions that the block's next step predicts."""
         sampling, offsets = sequence.sampling, block.to_predict()
         rules = (
@@ -88,7 +88,7 @@ class MaskFiller:
             if sampling.temperature or block.plan.order == "random"
             else [GREEDY] * len(offsets)
         )
-        ask = Ask(
+        ask = SamplerInput(
             rules,
             self.mask_id,
             self.decoding.tempered_confidence,
@@ -98,9 +98,9 @@ class MaskFiller:
         if not sampling.steers:
             return ask
         start, positions = block.start + block.num_fixed, [block.start + at for at in offsets]
-        return ask._replace(steering=steering(sequence, start, block.written, positions))
+        return ask._replace(processor_for=processor_for(sequence, start, block.written, positions))
 
-    def fill(self, work: Work, picks: Picks, always: int | None = None) -> Advance:
+    def fill(self, work: Work, picks: SamplerOutput, always: int | None = None) -> Advance:
         """Take one step. A finished block is closed.
 
         So is one with a token that the constraint refuses: all to its right was written to follow
@@ -144,7 +144,7 @@ class MaskFiller:
         num_sent = len(sequence.tokens) - block.start
         return sequence.is_strict(block.guesses(offers)[num_sent:offset], token)
 
-    def _offers(self, work: Work, block: OpenBlock, picks: Picks) -> dict[int, Proposal]:
+    def _offers(self, work: Work, block: OpenBlock, picks: SamplerOutput) -> dict[int, Proposal]:
         assert work.ask is not None
         sequence, offsets = work.sequence, block.to_predict()
         # Only the leftmost open position's mask is known yet.
@@ -159,7 +159,9 @@ class MaskFiller:
     def _fewest_steps(self, sequence: SequenceState) -> int:
         return -(-STEP_WINDOW * (1 + self._seed_passes) // sequence.grid.size)
 
-    def _plan(self, sequence: SequenceState, start: int, end: int, masks: int, rung: str) -> Plan:
+    def _plan(
+        self, sequence: SequenceState, start: int, end: int, masks: int, rung: str
+    ) -> BlockPlan:
         sampling, decoding = sequence.sampling, self.decoding
         threshold, editing = sampling.threshold, sampling.editing_threshold
         cap = pace.step_cap(sampling, self._fewest_steps(sequence))
@@ -196,7 +198,7 @@ class MaskFiller:
         # The published samplers share `steps_per_block` over the whole block, fixed tokens included.
         width = end - start if sampling.steps_per_block else masks
         eps = DEFAULT_EPS if sampling.eps is None else sampling.eps
-        return Plan(
+        return BlockPlan(
             rung=rung,
             quotas=tuple(quotas(schedule, width, steps - refine if steps else masks, eps)),
             order=sampling.ranking or decoding.order,

@@ -6,7 +6,7 @@ from mercury_engines.backends.base import Span
 from mercury_engines.denoise.mask_filler import MaskFiller
 from mercury_engines.denoise.method import Advance, FixedWidth, Needs, Work
 from mercury_engines.denoise.open_block import OpenBlock
-from mercury_engines.denoise.sampler_output import Picks
+from mercury_engines.denoise.sampler_output import SamplerOutput
 from mercury_engines.state.grid import Grid
 from mercury_engines.state.sequence import SequenceState
 
@@ -38,7 +38,7 @@ class MaskedDiffusion(FixedWidth):
         canvas = _canvas_end(sequence) + len(sequence.sampling.suffix or ())
         return Needs(backlog=0, reserve=canvas, reusable=0, width=canvas)
 
-    def update(self, work: Work, hidden: Tensor, picks: Picks) -> Advance:
+    def update(self, work: Work, hidden: Tensor, picks: SamplerOutput) -> Advance:
         block, cache = work.sequence.block, work.sequence.sampling.cache
         assert isinstance(block, OpenBlock)
         if cache is None or block.step > 0:

@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 from mercury_engines.backends.base import Span
-from mercury_engines.denoise.sampler_output import Ask, Picks
+from mercury_engines.denoise.sampler_output import SamplerInput, SamplerOutput
 from mercury_engines.hooks import Decision
 from mercury_engines.state.sequence import SequenceState
 
@@ -38,7 +38,7 @@ class Work(NamedTuple):
     """Passes of the full model behind this step, drafting included."""
     drafts: int | None = None
     """How many positions were drafted, if drafting was tried."""
-    ask: Ask | None = None
+    ask: SamplerInput | None = None
     """How to draw the rows that it reads. None for a method that takes their logits whole."""
 
 
@@ -70,7 +70,7 @@ class Method(Protocol):
     ) -> list[Work]:
         """Lay out each sequence's uncached tokens and its open block."""
 
-    def update(self, work: Work, hidden: Tensor, picks: Picks) -> Advance:
+    def update(self, work: Work, hidden: Tensor, picks: SamplerOutput) -> Advance:
         """Settle a block, given the rows that it asked to read."""
 
 

@@ -9,7 +9,7 @@ _SETTLED = 0.9  # Refinement leaves a token alone if it was written with this co
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
+class BlockPlan:
     """How one block is filled."""
 
     rung: str
@@ -46,7 +46,7 @@ class OpenBlock:
     num_fixed: int
     """Leading tokens that were given: the end of the prompt, or a seed."""
     mask_id: int
-    plan: Plan
+    plan: BlockPlan
     step: int = 0
     masked: set[int] = field(init=False)
     num_checked: int = field(init=False)

@@ -6,7 +6,7 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from mercury_engines.denoise.sampler import Rule
-from mercury_engines.denoise.sampler_output import Pick
+from mercury_engines.denoise.sampler_output import SampledRow
 
 _OUTLINE_STRIDE = 4
 
@@ -22,7 +22,7 @@ def measures_for(order: str) -> tuple[str, ...]:
     return ("confidence", order) if order in ("entropy", "margin") else ("confidence",)
 
 
-def propose(order: str, pick: Pick, rule: Rule) -> Proposal:
+def propose(order: str, pick: SampledRow, rule: Rule) -> Proposal:
     match order:
         case "entropy":
             rank = -pick.entropy

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from mercury_engines import kernels
-from mercury_engines.denoise.logits_processors import Steering, steered
-from mercury_engines.denoise.logprobs import Odds, odds_table
+from mercury_engines.denoise.logits_processors import LogitsProcessor, apply_processors
+from mercury_engines.denoise.logprobs import RowLogprobs, logprob_table
 from mercury_engines.denoise.sampler import Rule, are_candidates, draw, draw_fused, masked
 from mercury_engines.errors import MercuryError
 from mercury_engines.tensors import beside
@@ -23,7 +23,7 @@ _CANDIDATES = (
 )
 
 
-class Ask(NamedTuple):
+class SamplerInput(NamedTuple):
     rules: Sequence[Rule]
     """One for each row that is read."""
     banned: int | None = None
@@ -35,11 +35,11 @@ class Ask(NamedTuple):
     stops: Sequence[int] = ()
     """If the likeliest of them is wanted: the ids that end an answer."""
     logprobs: int | None = None
-    """If `Picks.odds` is wanted: how many of the likeliest tokens it lists."""
-    steering: Sequence[Steering | None] = ()
+    """If `SamplerOutput.odds` is wanted: how many of the likeliest tokens it lists."""
+    steering: Sequence[LogitsProcessor | None] = ()
     """If any row's logits are to be altered: how each one's are."""
 
-    def rows(self, start: int, end: int) -> "Ask":
+    def rows(self, start: int, end: int) -> "SamplerInput":
         return self._replace(
             rules=self.rules[start:end],
             drafts=self.drafts[start:end],
@@ -47,7 +47,7 @@ class Ask(NamedTuple):
         )
 
     @classmethod
-    def joined(cls, asks: Sequence["Ask"]) -> "Ask":
+    def joined(cls, asks: Sequence["SamplerInput"]) -> "SamplerInput":
         """One method has one banned token, and only rows that measure can tell `tempered`."""
         drafts = [token for ask in asks for token in ask.drafts or [0] * len(ask.rules)]
         steering = [row for ask in asks for row in ask.steering or [None] * len(ask.rules)]
@@ -63,7 +63,7 @@ class Ask(NamedTuple):
         )
 
 
-class Pick(NamedTuple):
+class SampledRow(NamedTuple):
     """One row's draw. What was not asked for means nothing."""
 
     token: int
@@ -79,12 +79,12 @@ class Pick(NamedTuple):
     stop_gap: float
 
 
-_WIDTH = len(Pick._fields)
+_WIDTH = len(SampledRow._fields)
 
 
-def reduce(logits: Tensor, ask: Ask, allowed: Tensor | None = None) -> Tensor:
-    """`[rows, vocab]` to the fields of `Pick`, and then any odds. fp32 holds any token id exactly."""
-    scores = steered(masked(logits, allowed), ask.steering)
+def reduce(logits: Tensor, ask: SamplerInput, allowed: Tensor | None = None) -> Tensor:
+    """`[rows, vocab]` to the fields of `SampledRow`, and then any odds. fp32 holds any token id exactly."""
+    scores = apply_processors(masked(logits, allowed), ask.steering)
     if kernels.are_available(logits.device):
         fields = draw_fused(scores, ask.rules, ask.banned, ask.tempered)
     else:
@@ -101,14 +101,14 @@ def reduce(logits: Tensor, ask: Ask, allowed: Tensor | None = None) -> Tensor:
         likeliest = scores[:, stops].max(dim=1)
         candidates[2] = stops[likeliest.indices]
         fields.update(stop=candidates[2].float(), stop_gap=likeliest.values - best)
-    table = torch.stack([fields.get(name, best) for name in Pick._fields], dim=1)
+    table = torch.stack([fields.get(name, best) for name in SampledRow._fields], dim=1)
     if ask.logprobs is None:
         return table
     ids = torch.stack([each.long() for each in candidates], dim=1)
-    return torch.cat([table, odds_table(logits, ask.logprobs, ids)], dim=1)
+    return torch.cat([table, logprob_table(logits, ask.logprobs, ids)], dim=1)
 
 
-def _reduced_here(logits: Tensor, ask: Ask, allowed: Tensor | None) -> list[list[float]]:
+def _reduced_here(logits: Tensor, ask: SamplerInput, allowed: Tensor | None) -> list[list[float]]:
     """`reduce`, copied to the host. A greedy row on a CPU needs only numpy's argmax."""
     wants_more = ask.measures or ask.drafts or ask.stops or ask.steering
     is_plain = not wants_more and ask.banned is None and ask.logprobs is None
@@ -119,12 +119,12 @@ def _reduced_here(logits: Tensor, ask: Ask, allowed: Tensor | None) -> list[list
     return [[token, *[float(row[token])] * (_WIDTH - 1)] for row, token in best]
 
 
-class Picks:
+class SamplerOutput:
     """One sequence's rows, taken in order."""
 
     def __init__(
         self,
-        ask: Ask | None,
+        ask: SamplerInput | None,
         logits: Callable[[int, int], Iterable[Tensor]],
         ready: Sequence[Sequence[float]] | None,
     ) -> None:
@@ -134,10 +134,10 @@ class Picks:
         """The logits from one row up to another, in chunks, for a method that needs them whole."""
         self._ready = ready
         self._next = 0
-        self.odds: list[Odds] = []
+        self.odds: list[RowLogprobs] = []
         """Of the rows taken so far, if they were asked for."""
 
-    def take(self, count: int, allowed: Tensor | None = None) -> list[Pick]:
+    def take(self, count: int, allowed: Tensor | None = None) -> list[SampledRow]:
         """`allowed` masks the first of the rows, which is then drawn again."""
         assert self._ask is not None
         start, self._next = self._next, self._next + count
@@ -149,8 +149,8 @@ class Picks:
         if not all(math.isfinite(row[1]) for row in rows):
             raise MercuryError(NOT_FINITE)
         if (top := self._ask.logprobs) is not None:
-            self.odds += (Odds.read(row[_WIDTH:], _CANDIDATES, top) for row in rows)
-        return [Pick(int(row[0]), *row[1:_WIDTH]) for row in rows]
+            self.odds += (RowLogprobs.read(row[_WIDTH:], _CANDIDATES, top) for row in rows)
+        return [SampledRow(int(row[0]), *row[1:_WIDTH]) for row in rows]
 
     def _drawn(self, start: int, end: int, allowed: Tensor | None) -> list[Sequence[float]]:
         assert self._ask is not None

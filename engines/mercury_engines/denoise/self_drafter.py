@@ -10,7 +10,7 @@ from torch import Tensor
 from mercury_engines.backends.base import Backend
 from mercury_engines.denoise.method import context_span
 from mercury_engines.denoise.sampler import Rule
-from mercury_engines.denoise.sampler_output import Ask, Pick, reduce
+from mercury_engines.denoise.sampler_output import SampledRow, SamplerInput, reduce
 from mercury_engines.hooks import Decision
 from mercury_engines.state.sequence import SequenceState
 from mercury_engines.tensors import beside
@@ -38,7 +38,7 @@ class SelfDrafter:
         ]
         hidden = self._backend.forward(spans).hidden.split([len(span.tokens) for span in spans])
         tables = [self._reduce(s, rows[1:]) for (s, _, _), rows in zip(wanted, hidden, strict=True)]
-        picks = map(Pick._make, torch.cat(tables).tolist())
+        picks = map(SampledRow._make, torch.cat(tables).tolist())
         for _, decision, block in wanted:
             own = list(islice(picks, decision.width))
             survivals = accumulate((pick.confidence for pick in own), mul)
@@ -51,4 +51,4 @@ class SelfDrafter:
         logits.index_fill_(1, beside(logits, sequence.undraftable), -torch.inf)
         positions = range(len(sequence.tokens), len(sequence.tokens) + len(hidden))
         rules = [Rule.at(sequence.sampling, sequence.seed, position) for position in positions]
-        return reduce(logits, Ask(rules, self._mask_id, measures=["confidence"]))
+        return reduce(logits, SamplerInput(rules, self._mask_id, measures=["confidence"]))

@@ -10,10 +10,10 @@ from torch import Tensor
 from mercury_engines.backends.base import Span
 from mercury_engines.denoise import pace
 from mercury_engines.denoise.constraints import allowed_next
-from mercury_engines.denoise.logits_processors import steering
+from mercury_engines.denoise.logits_processors import processor_for
 from mercury_engines.denoise.method import Advance, Needs, Work, context_span
 from mercury_engines.denoise.sampler import GREEDY, Rule
-from mercury_engines.denoise.sampler_output import Ask, Pick, Picks
+from mercury_engines.denoise.sampler_output import SampledRow, SamplerInput, SamplerOutput
 from mercury_engines.hooks import HIGH, Decision
 from mercury_engines.sampling import CUSTOM, STEP_WINDOW
 from mercury_engines.state.sequence import SequenceState
@@ -34,7 +34,7 @@ class Drafter(Protocol):
         """Each sequence's drafts. At rung `custom` none is a stop token, since they may be forced."""
 
 
-class Verify:
+class SpeculativeDecoding:
     """Without a drafter every width is 0, and this is plain autoregressive decoding."""
 
     def __init__(self, drafter: Drafter | None, banned: int | None = None) -> None:
@@ -89,7 +89,7 @@ class Verify:
         blocks = self._drafter.draft(sequences, decisions)
         return [self._work(*parts) for parts in zip(sequences, blocks, decisions, strict=True)]
 
-    def update(self, work: Work, hidden: Tensor, picks: Picks) -> Advance:
+    def update(self, work: Work, hidden: Tensor, picks: SamplerOutput) -> Advance:
         sequence = work.sequence
         if work.rung is None:
             sequence.last_hidden = hidden[0].clone()
@@ -121,7 +121,7 @@ class Verify:
         if self._is_resuming(sequence) and known:
             # Recover the state that the next block is drafted from, so that it is the same block.
             span = context_span(sequence, end - 1)
-            return Work(sequence, span, [known - 1], ask=Ask([GREEDY], self._banned))
+            return Work(sequence, span, [known - 1], ask=SamplerInput([GREEDY], self._banned))
         tokens, adapter = sequence.uncached + drafts, sequence.request.adapter
         span = Span.causal(tokens, sequence.pages, sequence.num_cached, adapter)
         rules = [Rule.at(sequence.sampling, sequence.seed, end + i) for i in range(len(drafts) + 1)]
@@ -134,17 +134,17 @@ class Verify:
             decision.rung,
             self._passes if tried else 1,
             len(drafts) if tried else None,
-            Ask(
+            SamplerInput(
                 rules,
                 self._banned,
                 drafts=() if decision.rung == HIGH else [*drafts, 0],
                 stops=stops,
                 logprobs=sequence.sampling.logprobs,
                 # A row is read only if all the drafts before it were kept.
-                steering=[
+                processor_for=[
                     row
                     for i in range(len(rules))
-                    for row in steering(sequence, end, drafts[:i], [end + i])
+                    for row in processor_for(sequence, end, drafts[:i], [end + i])
                 ],
             ),
         )
@@ -181,7 +181,7 @@ class Verify:
 def _next(
     sequence: SequenceState,
     written: Sequence[int],
-    pick: Pick,
+    pick: SampledRow,
     draft: int | None,
     leniency: float | None,
 ) -> int:
@@ -197,7 +197,7 @@ def _next(
 
 
 def _may_stop(
-    sequence: SequenceState, written: Sequence[int], pick: Pick, rung: pace.Rung | None
+    sequence: SequenceState, written: Sequence[int], pick: SampledRow, rung: pace.Rung | None
 ) -> bool:
     if rung is None or rung.stop_tolerance is None or not sequence.stops:
         return False

@@ -12,11 +12,11 @@ from mercury_engines.backends.memory import LOGIT_ROWS
 from mercury_engines.denoise import pace
 from mercury_engines.denoise.block import block_needs
 from mercury_engines.denoise.constraints import allowed_next, num_passing
-from mercury_engines.denoise.logits_processors import steered, steering
-from mercury_engines.denoise.logprobs import Odds, odds_table
+from mercury_engines.denoise.logits_processors import apply_processors, processor_for
+from mercury_engines.denoise.logprobs import RowLogprobs, logprob_table
 from mercury_engines.denoise.method import Advance, FixedWidth, Needs, Work, context_span
 from mercury_engines.denoise.sampler import GREEDY, Rule, draw, masked
-from mercury_engines.denoise.sampler_output import Picks
+from mercury_engines.denoise.sampler_output import SamplerOutput
 from mercury_engines.hooks import HIGH
 from mercury_engines.models.config import DecoderConfig
 from mercury_engines.sampling import STEP_WINDOW
@@ -66,7 +66,7 @@ class UniformDiffusion(FixedWidth):
     def needs(self, sequence: SequenceState) -> Needs:
         return block_needs(sequence)
 
-    def update(self, work: Work, hidden: Tensor, picks: Picks) -> Advance:
+    def update(self, work: Work, hidden: Tensor, picks: SamplerOutput) -> Advance:
         sequence, canvas, start = work.sequence, work.sequence.block, len(work.sequence.tokens)
         assert isinstance(canvas, _Canvas)
         temperature = _COLDEST + (_HOTTEST - _COLDEST) * (1 - canvas.step / canvas.num_steps)
@@ -176,14 +176,18 @@ class UniformDiffusion(FixedWidth):
         for first in range(0, len(tokens), LOGIT_ROWS):
             part = tokens[first : first + LOGIT_ROWS]
             logits = self._backend.head(hidden[first : first + len(part)])
-            table = odds_table(logits, top, beside(logits, part)[:, None]).tolist()
+            table = logprob_table(logits, top, beside(logits, part)[:, None]).tolist()
             for at, row in enumerate(table, first):
-                sequence.logprobs[len(sequence.tokens) + at] = Odds.read(row, 1, top).of(tokens[at])
+                sequence.logprobs[len(sequence.tokens) + at] = RowLogprobs.read(row, 1, top).of(
+                    tokens[at]
+                )
 
 
 def _steered(sequence: SequenceState, logits: Tensor, guesses: list[int], first: int) -> Tensor:
     """Each row, from offset `first` of the canvas, counts the `guesses` to its left as written."""
     start = len(sequence.tokens)
     offsets = range(first, first + len(logits))
-    rows = [row for at in offsets for row in steering(sequence, start, guesses[:at], [start + at])]
-    return steered(logits, rows)
+    rows = [
+        row for at in offsets for row in processor_for(sequence, start, guesses[:at], [start + at])
+    ]
+    return apply_processors(logits, rows)

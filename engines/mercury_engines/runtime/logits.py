@@ -10,7 +10,7 @@ from torch import Tensor
 from mercury_engines.backends.base import Activations
 from mercury_engines.backends.memory import DEVICE_LOGIT_ROWS, LOGIT_ROWS
 from mercury_engines.denoise.method import Work
-from mercury_engines.denoise.sampler_output import Ask, Picks, reduce
+from mercury_engines.denoise.sampler_output import SamplerInput, SamplerOutput, reduce
 from mercury_engines.tensors import beside
 
 Head = Callable[[Tensor], Tensor]
@@ -44,7 +44,7 @@ def first_rows(batch: Sequence[Work]) -> list[int]:
 
 def read_pass(
     head: Head, batch: Sequence[Work], activations: Activations, cpu_rows: int
-) -> Iterator[tuple[Tensor, Picks] | None]:
+) -> Iterator[tuple[Tensor, SamplerOutput] | None]:
     """For each work, the hidden states that it reads and its picks; None if its pass was not finite.
 
     A CPU draws a row only when it is taken. A GPU draws them all, and is waited for once.
@@ -53,7 +53,9 @@ def read_pass(
     read = [first + row for work, first in zip(batch, firsts, strict=True) for row in work.read]
     hidden = activations.hidden[beside(activations.hidden, read)]
     asks = [work.ask for work in batch if work.ask]
-    tables = _reduce_all(head, hidden, Ask.joined(asks)) if asks and not hidden.is_cpu else []
+    tables = (
+        _reduce_all(head, hidden, SamplerInput.joined(asks)) if asks and not hidden.is_cpu else []
+    )
     # A sum is finite only if its terms are. One NaN in the pool would spread to other requests.
     finite = (activations.hidden.sum(dim=1) + activations.kv.sum(dim=1)).isfinite()
     copied = torch.cat([finite.float(), *(table.flatten() for table in tables)]).tolist()
@@ -63,12 +65,14 @@ def read_pass(
     reader, end = LogitReader(head, hidden, cpu_rows), 0
     for work, first in zip(batch, firsts, strict=True):
         start, end = end, end + len(work.read)
-        picks = Picks(work.ask, partial(reader.rows, start), ready[start:end] if tables else None)
+        picks = SamplerOutput(
+            work.ask, partial(reader.rows, start), ready[start:end] if tables else None
+        )
         is_finite = all(copied[first : first + len(work.span.tokens)])
         yield (hidden[start:end], picks) if is_finite else None
 
 
-def _reduce_all(head: Head, hidden: Tensor, ask: Ask) -> list[Tensor]:
+def _reduce_all(head: Head, hidden: Tensor, ask: SamplerInput) -> list[Tensor]:
     return [
         reduce(head(hidden[at : at + DEVICE_LOGIT_ROWS]), ask.rows(at, at + DEVICE_LOGIT_ROWS))
         for at in range(0, len(hidden), DEVICE_LOGIT_ROWS)

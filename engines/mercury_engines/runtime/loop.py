@@ -14,7 +14,7 @@ from mercury_engines.backends.base import Backend
 from mercury_engines.backends.cuda.devices import Gpu
 from mercury_engines.backends.memory import LOGIT_ROWS
 from mercury_engines.denoise.method import Advance, Method, Work, context_span
-from mercury_engines.denoise.sampler_output import NOT_FINITE, Picks
+from mercury_engines.denoise.sampler_output import NOT_FINITE, SamplerOutput
 from mercury_engines.errors import MercuryError, RequestError
 from mercury_engines.hooks import FullWidth, SequenceStep, SequenceView, StepPolicy, StepReport
 from mercury_engines.models.adapters import Adapter
@@ -23,7 +23,7 @@ from mercury_engines.runtime.logits import first_rows, read_pass
 from mercury_engines.runtime.out_of_memory import in_halves, is_out_of_memory
 from mercury_engines.runtime.pages import PageAllocator
 from mercury_engines.runtime.scheduler import Scheduler
-from mercury_engines.state.request import Limits, Request, ResumeRecord, Update
+from mercury_engines.state.request import EngineRequest, Limits, ResumeRecord, StepOutput
 from mercury_engines.state.sequence import SequenceState
 
 logger = logging.getLogger(__name__)
@@ -86,7 +86,7 @@ class StepLoop:
         """False once no step can ever succeed again. Safe to ask from any thread."""
         return self._gpus_respond and self.backend.is_alive
 
-    def add(self, request: Request) -> SequenceState:
+    def add(self, request: EngineRequest) -> SequenceState:
         if self.scheduler.find(request.id):
             raise RequestError(f"request id {request.id!r} is in use", "id")
         if request.sampling.adapter is not None and request.adapter is None:
@@ -113,7 +113,7 @@ class StepLoop:
         return sequence.record()
 
     @torch.inference_mode()
-    def step(self) -> list[Update]:
+    def step(self) -> list[StepOutput]:
         """One pass of the model, with an update for every request that took part."""
         try:
             return self._step()
@@ -121,12 +121,12 @@ class StepLoop:
             self._gpus_respond = all(gpu.responds() for gpu in self._gpus)
             raise
 
-    def _step(self) -> list[Update]:
+    def _step(self) -> list[StepOutput]:
         ready, chunks = self.scheduler.schedule()
         if not (ready or chunks):
             return []
         started = time.perf_counter()
-        refused: list[Update] = []
+        refused: list[StepOutput] = []
         try:
             batch = self._open_blocks(ready) + [_prefill(*chunk) for chunk in chunks]
             batch, refused = self._refuse_oversize(batch)
@@ -147,7 +147,7 @@ class StepLoop:
         )
         return refused + updates
 
-    def _retreat(self, error: Exception, sequences: Sequence[SequenceState]) -> list[Update]:
+    def _retreat(self, error: Exception, sequences: Sequence[SequenceState]) -> list[StepOutput]:
         """Nothing was committed, so the next step does the same work in a smaller pass."""
         if not is_out_of_memory(error) or not self.backend.is_alive:
             raise error
@@ -175,7 +175,7 @@ class StepLoop:
                 decisions.append(replace(wish, width=width))
         return self.method.open_blocks(stepping, decisions)
 
-    def _refuse_oversize(self, batch: list[Work]) -> tuple[list[Work], list[Update]]:
+    def _refuse_oversize(self, batch: list[Work]) -> tuple[list[Work], list[StepOutput]]:
         most = self._max_span
         if most is None:
             return batch, []
@@ -187,7 +187,7 @@ class StepLoop:
         refused = [self._emit(work, error) for work in batch if len(work.span.tokens) > most]
         return [work for work in batch if len(work.span.tokens) <= most], refused
 
-    def _update(self, work: Work, read: tuple[Tensor, Picks] | None) -> Outcome:
+    def _update(self, work: Work, read: tuple[Tensor, SamplerOutput] | None) -> Outcome:
         if read is None:
             return MercuryError(NOT_FINITE)
         if not work.read:
@@ -213,7 +213,7 @@ class StepLoop:
         if rows:
             self.backend.kv_cache.commit(kv, slots, rows)
 
-    def _emit(self, work: Work, outcome: Outcome) -> Update:
+    def _emit(self, work: Work, outcome: Outcome) -> StepOutput:
         sequence = work.sequence
         if isinstance(outcome, MercuryError):
             self.scheduler.remove(sequence)
@@ -239,7 +239,7 @@ def _prefill(sequence: SequenceState, size: int) -> Work:
 
 def _report(
     batch: Sequence[Work],
-    updates: Sequence[Update],
+    updates: Sequence[StepOutput],
     progress_before: Sequence[float],
     draft_seconds: float,
     pass_seconds: float,

@@ -7,7 +7,7 @@ from mercury_engines.backends.cuda.graph_runner import SIGHTINGS
 from mercury_engines.backends.cuda.packing import MOST_CAPTURED_ROWS, padded_rows
 from mercury_engines.backends.memory import DEVICE_LOGIT_ROWS
 from mercury_engines.denoise.sampler import GREEDY, Rule
-from mercury_engines.denoise.sampler_output import Ask, reduce
+from mercury_engines.denoise.sampler_output import SamplerInput, reduce
 from mercury_engines.progress import Progress
 
 _NUCLEUS = Rule(temperature=1, top_p=0.9, top_k=0, key=0)
@@ -24,5 +24,5 @@ def warm_up(backend: Backend, most_tokens: int, progress: Progress) -> None:
         if size <= DEVICE_LOGIT_ROWS:
             logits = backend.head(hidden)
             for rule in (GREEDY, _NUCLEUS):
-                reduce(logits, Ask([rule] * size, logprobs=1))
+                reduce(logits, SamplerInput([rule] * size, logprobs=1))
         progress("Capturing CUDA graphs", done, len(sizes))

@@ -29,7 +29,7 @@ class ResumeRecord:
 
 
 @dataclass(frozen=True)
-class Request:
+class EngineRequest:
     id: str
     prompt: Sequence[int]
     sampling: Sampling
@@ -59,7 +59,7 @@ class Logprob(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Update:
+class StepOutput:
     """What one step did for one request."""
 
     request_id: str

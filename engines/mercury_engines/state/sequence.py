@@ -17,12 +17,12 @@ from mercury_engines.sampling import CUSTOM, Sampling
 from mercury_engines.state.grid import CAUSAL
 from mercury_engines.state.ngrams import NgramIndex
 from mercury_engines.state.request import (
+    EngineRequest,
     FinishReason,
     Limits,
     Logprob,
-    Request,
     ResumeRecord,
-    Update,
+    StepOutput,
 )
 
 
@@ -43,7 +43,7 @@ class SequenceState:
     """Invariant: `pages` hold the final keys and values of `tokens[:num_cached]`."""
 
     def __init__(
-        self, request: Request, limits: Limits, model_fingerprint: str, arrival: int
+        self, request: EngineRequest, limits: Limits, model_fingerprint: str, arrival: int
     ) -> None:
         self.request = request
         self.sampling = request.sampling
@@ -153,12 +153,12 @@ class SequenceState:
 
     def update(
         self, tokens: list[int], unsettled: Sequence[int] = (), error: MercuryError | None = None
-    ) -> Update:
+    ) -> StepOutput:
         steps, cached = dict(self.steps_by_quality), self.cached_prompt_tokens or 0
         asked, end = self.sampling.logprobs is not None, len(self.tokens)
         logprobs = [self.logprobs.pop(at) for at in range(end - len(tokens), end)] if asked else ()
         guesses = list(takewhile(lambda token: not self.stops_at(token), unsettled))
-        return Update(
+        return StepOutput(
             self.request.id, tokens, self.finish_reason, steps, cached, guesses, error, logprobs
         )
 

@@ -15,7 +15,7 @@ from mercury_engines.backends.cuda.packing import bucket, padded_rows
 from mercury_engines.benchmark.shapes import SHAPES
 from mercury_engines.models.model import Model
 from mercury_engines.models.source import ModelSource
-from mercury_engines.state.request import Request
+from mercury_engines.state.request import EngineRequest
 from tests.support.checkpoints import random_prompts
 from tests.support.goldens import generations, load_golden
 from tests.support.pretend_flash import flash_attn_with_kvcache, pretend_flash
@@ -168,7 +168,7 @@ def test_positions_beyond_a_steps_budget_wait(monkeypatch):
         max_new_tokens=64, canvas=16, block_size=16, denoising_steps=4, ignore_eos=True
     )
     for index in range(6):
-        engine.loop.add(Request(str(index), [1, 2, index + 3], growing))
+        engine.loop.add(EngineRequest(str(index), [1, 2, index + 3], growing))
     assert [each[-1].finish_reason for each in run_to_end(engine.loop).values()] == ["length"] * 6
     assert 67 < max(sizes) <= 100
 

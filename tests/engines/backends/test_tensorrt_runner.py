@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from mercury_engines import Engine, MercuryError, RequestError, Sampling
 from mercury_engines.backends.base import Span
 from mercury_engines.backends.tensorrt import ranges
-from mercury_engines.state.request import Request
+from mercury_engines.state.request import EngineRequest
 from tests.support.checkpoints import edit_json, random_prompts
 from tests.support.goldens import DENSE, check_generations, check_logits, generations, load_golden
 from tests.support.pretend_gpu import OnDevice
@@ -77,8 +77,8 @@ def test_a_span_too_wide_for_the_plans_fails_alone():
         load_golden("sdar", "tensorrt", **SMALL),
         generations("sdar"),
     )
-    engine.loop.add(Request("wide", prompts[0], replace(GREEDY, block_size=512)))
-    engine.loop.add(Request("usual", prompts[0], settings[0]))
+    engine.loop.add(EngineRequest("wide", prompts[0], replace(GREEDY, block_size=512)))
+    engine.loop.add(EngineRequest("usual", prompts[0], settings[0]))
     updates = run_to_end(engine.loop)
     assert isinstance(updates["wide"][-1].error, RequestError)
     assert tokens_of(updates["usual"]) == expected[0]
@@ -102,7 +102,7 @@ def test_a_step_that_is_not_finite_fails_only_its_own_requests(llama_copy, backe
         "bad too": [1, 263],
         "other": [7],
     }.items():
-        engine.loop.add(Request(name, prompt, short))
+        engine.loop.add(EngineRequest(name, prompt, short))
     updates = run_to_end(engine.loop)
     assert [name for name, each in updates.items() if each[-1].error] == ["bad", "bad too"]
     assert tokens_of(updates["good"]) == expected.token_ids

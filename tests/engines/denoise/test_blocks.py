@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mercury_engines.denoise.open_block import OpenBlock, Plan
+from mercury_engines.denoise.open_block import BlockPlan, OpenBlock
 from mercury_engines.denoise.orders import Proposal, choose
 from mercury_engines.denoise.pace import steps_between
 from mercury_engines.denoise.schedules import quotas
@@ -57,7 +57,7 @@ def test_what_each_order_fills_first(order, quota, threshold, expected):
 
 
 def open_block(size, **plan):
-    return OpenBlock(0, [MASK] * size, 0, MASK, Plan(rung="high", order="confidence", **plan))
+    return OpenBlock(0, [MASK] * size, 0, MASK, BlockPlan(rung="high", order="confidence", **plan))
 
 
 def test_a_token_to_the_right_of_a_mask_is_not_final():

@@ -8,7 +8,7 @@ import torch
 from mercury_engines import Engine, RequestError, Sampling
 from mercury_engines.hooks import Constraint, Decision, FullWidth
 from mercury_engines.sampling import RUNGS
-from mercury_engines.state.request import Request
+from mercury_engines.state.request import EngineRequest
 from tests.support.checkpoints import random_prompts
 from tests.support.goldens import FAMILIES, MASK, load_golden
 from tests.support.scripted import all_pages_are_back, run_to_end, tokens_of
@@ -85,7 +85,9 @@ def test_lower_rungs_take_fewer_steps_and_are_reported(load, name):
     for rung in RUNGS:
         for index, prompt in enumerate(PROMPTS):
             loop.add(
-                Request(f"{rung} {index}", prompt, replace(GREEDY, quality=rung, max_new_tokens=24))
+                EngineRequest(
+                    f"{rung} {index}", prompt, replace(GREEDY, quality=rung, max_new_tokens=24)
+                )
             )
     updates = run_to_end(loop)
     steps = [
@@ -215,7 +217,9 @@ def test_a_constraint_holds_although_tokens_are_filled_in_parallel(load, name):
     loop = load(name).loop
     alternating = type("Alternating", (EvenThenOdd,), {"size": loop.limits.vocab_size})
     loop.add(
-        Request("r", PROMPTS[2], replace(GREEDY, quality="instant"), make_constraint=alternating)
+        EngineRequest(
+            "r", PROMPTS[2], replace(GREEDY, quality="instant"), make_constraint=alternating
+        )
     )
     assert [token % 2 for token in tokens_of(run_to_end(loop)["r"])] == [0, 1] * 16
 
@@ -266,7 +270,7 @@ def test_a_policy_can_lower_an_open_block_and_pause_a_sequence(load, name):
     unhurried = engine.generate(PROMPTS[:1], sampling)[0]
     engine.loop.policy = policy = Switching()
     for request_id in "ab":
-        engine.loop.add(Request(request_id, PROMPTS[0], sampling))
+        engine.loop.add(EngineRequest(request_id, PROMPTS[0], sampling))
     updates = run_to_end(engine.loop)
     steps = updates["a"][-1].steps_by_quality
     assert steps["high"] == 3

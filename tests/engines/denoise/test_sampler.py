@@ -6,7 +6,7 @@ import torch
 
 from mercury_engines import Sampling
 from mercury_engines.denoise.sampler import Rule, draw
-from mercury_engines.denoise.sampler_output import Ask, reduce
+from mercury_engines.denoise.sampler_output import SamplerInput, reduce
 from tests.support.pretend_gpu import OnDevice
 
 LOGITS = torch.tensor([0.1, 0.5, 0.25, 0.15]).log()
@@ -78,7 +78,7 @@ def test_a_device_draws_a_mixed_batch_as_the_cpu_draws_each_row(tempered):
     ] * 4
     logits = 2 * torch.randn(len(settings), 600, generator=generator)
     logits[::3, 9] = 20  # The banned token is often the best.
-    ask = Ask(
+    ask = SamplerInput(
         [Rule.at(sampling, 3, row) for row, sampling in enumerate(settings)],
         9,
         tempered,

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from mercury_engines import RequestError, Sampling
 from mercury_engines.hooks import Constraint, Decision
 from mercury_engines.runtime.logits import LOGIT_ROWS
-from mercury_engines.state.request import Request, ResumeRecord
+from mercury_engines.state.request import EngineRequest, ResumeRecord
 from tests.support.checkpoints import EOS, VOCAB_SIZE
 from tests.support.scripted import (
     POISON,
@@ -24,7 +24,7 @@ ALPHABET = b"abcdefghijklmnopqrstuvwxyz"
 
 
 def request(name="r", limit=26, filler=b"", **options):
-    return Request(
+    return EngineRequest(
         name, [*filler, *START], Sampling(max_new_tokens=limit, temperature=0), **options
     )
 
@@ -242,7 +242,9 @@ def test_only_instant_ends_an_answer_where_ending_is_merely_likely(quality, gap,
 
     loop.backend.head = wavering
     loop.add(
-        Request("r", START, Sampling(max_new_tokens=len(ALPHABET), temperature=0, quality=quality))
+        EngineRequest(
+            "r", START, Sampling(max_new_tokens=len(ALPHABET), temperature=0, quality=quality)
+        )
     )
     assert [token for token in tokens_of(run_to_end(loop)["r"]) if token != EOS] == list(
         ALPHABET[: len(answer)]

@@ -5,7 +5,7 @@ import torch
 
 from mercury_engines import Engine, MercuryError, Sampling
 from mercury_engines.backends.base import Span
-from mercury_engines.state.request import Request
+from mercury_engines.state.request import EngineRequest
 from tests.support.checkpoints import greedy_answer, oracle, random_prompts, write_checkpoint
 from tests.support.goldens import GOLDENS
 from tests.support.pretend_tensorrt import pretend_tensorrt
@@ -47,7 +47,7 @@ def test_requests_that_arrive_together_read_and_hold_their_prefix_once(llama, sh
     loop = Engine.load(llama, backend="torch").loop
     prefix, *endings = random_prompts([shared, *[3] * 8])
     for number, ending in enumerate(endings):
-        loop.add(Request(str(number), prefix + ending, GREEDY))
+        loop.add(EngineRequest(str(number), prefix + ending, GREEDY))
     allocator, most, cached = loop.scheduler.allocator, 0, {}
     while loop.busy:
         cached |= {update.request_id: update.cached_prompt_tokens for update in loop.step()}
@@ -139,7 +139,7 @@ def test_only_a_request_that_cannot_fit_alone_fails():
     engine = Engine.load(GOLDENS / "llada", backend="torch")
     short_of_memory(engine, 40, MemoryError())
     for name, length in (("large", 60), ("small", 9)):
-        engine.loop.add(Request(name, [7] * length, GREEDY))
+        engine.loop.add(EngineRequest(name, [7] * length, GREEDY))
     updates = run_to_end(engine.loop)
     assert "not enough memory" in str(updates["large"][-1].error)
     assert updates["small"][-1].finish_reason == "length"

@@ -3,7 +3,7 @@
 import pytest
 
 from mercury_engines import Sampling
-from mercury_engines.state.request import Request
+from mercury_engines.state.request import EngineRequest
 from tests.support.scripted import START, all_pages_are_back, run_to_end, scripted_loop, tokens_of
 
 ROOMY = {"num_pages": 4096, "page_size": 16, "max_model_len": 8192}
@@ -11,7 +11,7 @@ ROOMY = {"num_pages": 4096, "page_size": 16, "max_model_len": 8192}
 
 def request(name, length, **fields):
     prompt = [ord(name[0])] * (length - len(START)) + START
-    return Request(name, prompt, Sampling(max_new_tokens=3, temperature=0), **fields)
+    return EngineRequest(name, prompt, Sampling(max_new_tokens=3, temperature=0), **fields)
 
 
 def steps_to_first_token(loop, name):

@@ -3,7 +3,7 @@
 import pytest
 
 from mercury_engines import Sampling
-from mercury_engines.state.request import Request
+from mercury_engines.state.request import EngineRequest
 from mercury_serve.control.background import Background
 from mercury_serve.control.controller import Controller
 from mercury_serve.control.cost import CostModel
@@ -23,7 +23,7 @@ SPEEDS = {"high": 1.0, "medium": 1.5, "low": 2.0, "instant": 4.0}
 
 
 def request(name, prompt=START, **fields):
-    return Request(name, prompt, Sampling(max_new_tokens=26, temperature=0), **fields)
+    return EngineRequest(name, prompt, Sampling(max_new_tokens=26, temperature=0), **fields)
 
 
 @pytest.mark.parametrize("scarce", [{"max_sequences": 2}, {"num_pages": 13}])

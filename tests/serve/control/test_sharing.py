@@ -5,7 +5,7 @@ import math
 import pytest
 
 from mercury_engines import Sampling
-from mercury_engines.state.request import Request
+from mercury_engines.state.request import EngineRequest
 from mercury_serve.control.controller import Controller
 from mercury_serve.control.cost import CostModel
 from mercury_serve.control.deadline_state import Ticket
@@ -43,7 +43,9 @@ class Replica:
             assert self.controller.admit(ticket) is None, "it was refused"
         tokens = [ord(name[-1])] * (prompt - len(START)) + START
         sampling = Sampling(max_new_tokens=answer, temperature=0)
-        self.loop.add(Request(name, tokens, sampling, due=ticket.rank[1], background=bool(window)))
+        self.loop.add(
+            EngineRequest(name, tokens, sampling, due=ticket.rank[1], background=bool(window))
+        )
 
     def until(self, *names):
         while not self.ended.keys() >= set(names):
