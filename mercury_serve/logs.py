@@ -6,7 +6,7 @@ import sys
 from datetime import UTC, datetime
 
 from mercury_serve.config import Settings
-from mercury_serve.protocol.context import current_trail
+from mercury_serve.protocol.context import current_context
 
 REQUESTS = logging.getLogger("mercury_serve.requests")
 """A line for each request, with its facts in the record's `facts`."""
@@ -14,14 +14,14 @@ REQUESTS = logging.getLogger("mercury_serve.requests")
 
 class JsonFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        trail = current_trail()
+        context = current_context()
         line = {
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
             "level": record.levelname.lower(),
             "logger": record.name,
             "message": record.getMessage(),
-            "request_id": getattr(record, "request_id", trail.id),
-            "trace_id": trail.trace_id,
+            "request_id": getattr(record, "request_id", context.id),
+            "trace_id": context.trace_id,
             **getattr(record, "facts", {}),
             "exception": self.formatException(record.exc_info) if record.exc_info else None,
         }

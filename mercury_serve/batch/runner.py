@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 from mercury_engines import RequestError
 from mercury_serve.batch.rows import Outcome, Request
-from mercury_serve.gateway.models import Served
+from mercury_serve.gateway.models import ServedModel
 from mercury_serve.gateway.rate_limiter import Account
-from mercury_serve.gateway.request_group import Plan, changes_of, plan_for
+from mercury_serve.gateway.request_group import RequestGroup, changes_of, plan_for
 from mercury_serve.protocol.access import Key
 from mercury_serve.protocol.errors import ApiError, internal_error
-from mercury_serve.protocol.replica import Job
+from mercury_serve.protocol.replica import ReplicaRequest
 from mercury_serve.protocol.requests import ROUTES, GenerationRequest
 
 logger = logging.getLogger(__name__)
@@ -48,14 +48,14 @@ def parsed(request: Request) -> GenerationRequest:
 
 
 async def answer(
-    choose: Callable[[], tuple[GenerationRequest, Served]],
+    choose: Callable[[], tuple[GenerationRequest, ServedModel]],
     key: Key | None = None,
-    adjust: Callable[[Job], Job] = lambda job: job,
+    adjust: Callable[[ReplicaRequest], ReplicaRequest] = lambda job: job,
     allowance: Allowance | None = None,
 ) -> Outcome:
     """`adjust` is given each of the row's jobs. A full queue is waited for."""
 
-    def lay_out() -> tuple[Plan, Served]:
+    def lay_out() -> tuple[RequestGroup, ServedModel]:
         request, model = choose()
         plan = plan_for(request, model, key, time.time())
         # A default deadline is for callers who wait.
@@ -87,10 +87,13 @@ async def answer(
 
 
 async def _once(
-    plan: Plan, model: Served, adjust: Callable[[Job], Job], allowance: Allowance | None
+    plan: RequestGroup,
+    model: ServedModel,
+    adjust: Callable[[ReplicaRequest], ReplicaRequest],
+    allowance: Allowance | None,
 ) -> Outcome:
     plan = replace(plan, jobs=list(map(adjust, plan.jobs)))
-    changes = changes_of(plan, model.fleet, waits_for_room=True)
+    changes = changes_of(plan, model.client, waits_for_room=True)
     if allowance:
         await allowance.wait_for(plan.stated_tokens)
         changes = allowance.account.following(changes, plan.reply)

@@ -29,7 +29,7 @@ Source = Callable[[Sequence[Message]], AsyncIterator[Frame]]
 
 @contextmanager
 def in_process(settings: Settings, fields: dict[str, Any]) -> Iterator[Source]:
-    from mercury_serve.gateway.models import Served
+    from mercury_serve.gateway.models import ServedModel
     from mercury_serve.gateway.request_group import changes_of, plan_for
     from mercury_serve.replica.loading import load_engine, start_worker
     from mercury_serve.text.model_text import ModelText
@@ -37,13 +37,16 @@ def in_process(settings: Settings, fields: dict[str, Any]) -> Iterator[Source]:
     text = ModelText.load(settings)
     with progress_display() as progress:
         worker = start_worker(load_engine(settings, text, progress), settings, text)
-    served, fields = Served(settings, text, worker), fields | {"stream": True, "diffusing": True}
+    served, fields = (
+        ServedModel(settings, text, worker),
+        fields | {"stream": True, "diffusing": True},
+    )
 
     async def answer(messages: Sequence[Message]) -> AsyncIterator[Frame]:
         request = ChatRequest.parse(fields | {"model": settings.name, "messages": list(messages)})
         plan = plan_for(request, served, None, time.time())
         async for change in changes_of(plan, worker):
-            steps = sum(change.tally.steps_by_quality.values())
+            steps = sum(change.stats.steps_by_quality.values())
             yield Frame(
                 change.reasoning + change.content, change.draft, change.completion_tokens, steps
             )

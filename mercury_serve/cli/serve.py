@@ -127,11 +127,11 @@ async def _follow_file(
 
 def _check_here(models: Sequence[Settings]) -> None:
     """What a gateway would refuse. With `address`, its files are on other machines."""
-    from mercury_serve.gateway.auth import Keyring
+    from mercury_serve.gateway.auth import Authenticator
     from mercury_serve.text.content_filter import ContentFilter
 
     if models[0].address is None:
-        Keyring(models[0])
+        Authenticator(models[0])
         for rules in filter(None, (settings.content_filter for settings in models)):
             ContentFilter(rules)
 
@@ -141,7 +141,7 @@ def _serve_lite(models: list[Settings], listener: socket.socket, follow: Follow)
         with lean_start():
             from mercury_serve.deploy.lite import serve_lite
             from mercury_serve.gateway.app import Api
-            from mercury_serve.gateway.models import Served
+            from mercury_serve.gateway.models import ServedModel
             from mercury_serve.replica.loading import load_engine, start_worker
             from mercury_serve.text.model_text import ModelText
 
@@ -155,7 +155,7 @@ def _serve_lite(models: list[Settings], listener: socket.socket, follow: Follow)
                 note(engine.choice.announcement(engine.method))
                 note_defaults(text.sampling_defaults)
                 note_ladder(engine.method, worker.controller.forecast.profile.ladder.calibrated)
-                served.append(Served(settings, text, worker))
+                served.append(ServedModel(settings, text, worker))
         serve_lite(Api(served), models, listener, lambda: _announce(models), follow)
 
 

@@ -12,8 +12,8 @@ from mercury_serve.config import Settings
 from mercury_serve.control.scaling import ScalingRules
 from mercury_serve.deploy.gateway import Gateway
 from mercury_serve.deploy.placement import place
-from mercury_serve.deploy.rate_limiter import Ledger
 from mercury_serve.deploy.replica import Replica
+from mercury_serve.gateway.rate_limiter import LocalRateLimiter
 from mercury_serve.reloading import live_values
 
 _LOGGING = {"enable_access_log": False, "log_level": "WARNING"}
@@ -57,7 +57,8 @@ def build_application(
         user_config=None if is_declared else live_values(models),
         **common,
     )
-    ledger = serve.deployment(Ledger).options(
+    # Its counts are in memory, so a restart gives every key a fresh minute.
+    rate_limiter = serve.deployment(LocalRateLimiter, name="Ledger").options(
         max_ongoing_requests=1024, ray_actor_options=without_cpu("ledger", 0.25), **common
     )
     replicas = [
@@ -69,7 +70,7 @@ def build_application(
         )
         for each, resources in placed
     ]
-    shared = ledger.bind() if is_declared or models[0].gateways > 1 else None
+    shared = rate_limiter.bind() if is_declared or models[0].gateways > 1 else None
     application: serve.Application = gateway.bind(models, is_declared, shared, *replicas)
     return application
 

@@ -17,9 +17,9 @@ from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
 
 from mercury_serve.config import Settings
-from mercury_serve.deploy.replica import PULSE_SECONDS
+from mercury_serve.deploy.replica import HEARTBEAT_SECONDS
 from mercury_serve.protocol.errors import ApiError, not_ready, overloaded, replica_lost, too_late
-from mercury_serve.protocol.replica import Delta, Job, WorkerStats
+from mercury_serve.protocol.replica import ReplicaRequest, ReplicaStats, RequestOutput
 
 _ANSWER_SECONDS = 3.0
 _FRESH_SECONDS = 0.25
@@ -27,7 +27,7 @@ _SERVING = ("RUNNING", "UPDATING", "PENDING_MIGRATION")
 _COMING = ("STARTING", "RECOVERING")
 
 
-class Census:
+class ReplicaStatus:
     """One deployment's replicas. While the controller is away, its last count stands."""
 
     def __init__(self, deployment: DeploymentHandle[Any]) -> None:
@@ -70,25 +70,25 @@ async def ask_all(deployment: DeploymentHandle[Any], method: str) -> list[list[A
 
 
 # A node that loses power or its network closes no connection.
-_SILENCE_SECONDS = 4 * PULSE_SECONDS
+_SILENCE_SECONDS = 4 * HEARTBEAT_SECONDS
 _RETRY_SECONDS = 0.25
 _GONE = (RayActorError, RpcError, TaskCancelledError, TimeoutError, StopAsyncIteration)
 
 
-class RayFleet:
+class RayReplicaClient:
     def __init__(
         self, replicas: DeploymentHandle[Any], settings: Settings, vocabulary: str
     ) -> None:
         self.settings = settings
         self._replicas, self._vocabulary = replicas, vocabulary
         self._streaming = replicas.options(method_name="generate", stream=True)
-        self._census = Census(replicas)
-        self._polling: asyncio.Task[list[list[WorkerStats]]] | None = None
+        self._status = ReplicaStatus(replicas)
+        self._polling: asyncio.Task[list[list[ReplicaStats]]] | None = None
         self._awake_until = 0.0
         self._waking: asyncio.Task[None] | None = None
         self._waking_since = 0.0
 
-    async def generate(self, job: Job) -> AsyncGenerator[Delta, None]:
+    async def generate(self, job: ReplicaRequest) -> AsyncGenerator[RequestOutput, None]:
         """Raises `replica_lost` only if a replica had taken the job."""
         response, ended = await self._hand_over(job), False
         try:
@@ -108,20 +108,20 @@ class RayFleet:
                 response.cancel()
 
     async def is_ready(self) -> bool:
-        return self.settings.min_replicas == 0 or await self._census.num_serving() > 0
+        return self.settings.min_replicas == 0 or await self._status.num_serving() > 0
 
-    async def stats(self) -> list[WorkerStats]:
+    async def stats(self) -> list[ReplicaStats]:
         # Asking would wake a fleet that has scaled to zero.
-        if not await self._census.num_serving():
+        if not await self._status.num_serving():
             return []
         if self._polling is None or self._polling.done():
             self._polling = asyncio.create_task(ask_all(self._replicas, "stats"), context=Context())
         return [stats for reply in await asyncio.shield(self._polling) for stats in reply]
 
     async def num_wanted(self) -> int:
-        return await self._census.num_wanted()
+        return await self._status.num_wanted()
 
-    async def _hand_over(self, job: Job) -> Any:
+    async def _hand_over(self, job: ReplicaRequest) -> Any:
         """Offer the job until a replica takes it. One that is dead or hung may be routed to for a while."""
         due = math.inf
         if job.deadline_seconds and not job.resume:
@@ -154,7 +154,7 @@ class RayFleet:
             await asyncio.sleep(_RETRY_SECONDS)
         raise not_ready()
 
-    async def _offer(self, job: Job, seconds: float) -> Any:
+    async def _offer(self, job: ReplicaRequest, seconds: float) -> Any:
         # Serve's router knows a call by the HTTP request in whose context it is made. Two choices of one
         # request would be taken for each other, and one never routed.
         response: Any = Context().run(self._streaming.remote, job)
@@ -170,7 +170,7 @@ class RayFleet:
         return (
             self.settings.min_replicas == 0
             and time.monotonic() > self._awake_until
-            and not await self._census.num_serving()
+            and not await self._status.num_serving()
         )
 
     def _wake(self) -> float:

@@ -12,7 +12,7 @@ from mercury_engines.machine import usable_cores
 from mercury_serve.config import Settings
 from mercury_serve.deploy.environment import configure_for_cluster, configure_private_ray
 from mercury_serve.deploy.process import STOP_SIGNALS
-from mercury_serve.deploy.reaper import janitor
+from mercury_serve.deploy.reaper import reaper
 
 _OBJECT_STORE_BYTES = 80 * 2**20  # Only token ids and text pass through it.
 
@@ -42,7 +42,7 @@ def _joined_cluster(address: str) -> Iterator[None]:
 def _private_ray(models: Sequence[Settings]) -> Iterator[None]:
     # Under /tmp whatever TMPDIR says: Ray's socket paths must stay within 107 bytes.
     private = tempfile.TemporaryDirectory(prefix="mercury-", dir="/tmp", ignore_cleanup_errors=True)
-    with private as folder, janitor(folder):
+    with private as folder, reaper(folder):
         configure_private_ray(Path(folder))
         import ray
 

@@ -11,12 +11,12 @@ from ray import serve
 from ray.serve.handle import DeploymentHandle
 
 from mercury_serve.config import Settings, with_secrets_of_this_node
-from mercury_serve.deploy.client import RayFleet, ask_all
-from mercury_serve.deploy.rate_limiter import SharedLedger
+from mercury_serve.deploy.client import RayReplicaClient, ask_all
+from mercury_serve.deploy.rate_limiter import SharedRateLimiter
 from mercury_serve.gateway.app import Api
 from mercury_serve.gateway.failover import Failover
 from mercury_serve.gateway.metrics import Metrics
-from mercury_serve.gateway.models import Served
+from mercury_serve.gateway.models import ServedModel
 from mercury_serve.logs import configure_logs
 from mercury_serve.reloading import keeping_the_old, with_live
 from mercury_serve.text.model_text import ModelText
@@ -29,22 +29,22 @@ class Gateway:
         self,
         models: Sequence[Settings],
         is_declared: bool,
-        ledger: DeploymentHandle[Any] | None,
+        rate_limiter: DeploymentHandle[Any] | None,
         *replicas: DeploymentHandle[Any],
     ) -> None:
-        """With a `ledger`, there may be several gateways. A declared one was built from a Serve config."""
+        """With a `rate_limiter`, there may be several gateways. A declared one was built from a Serve config."""
         configure_logs(models[0])
         self._models = list(map(with_secrets_of_this_node, models)) if is_declared else models
         self._is_declared = is_declared
         self._context = serve.get_replica_context()
-        name = self._context.replica_id.unique_id if ledger else None
+        name = self._context.replica_id.unique_id if rate_limiter else None
         self._metrics = Metrics([settings.name for settings in models], name)
-        self._fleets: list[RayFleet] = []
+        self._clients: list[RayReplicaClient] = []
         self._is_configured = False
         self._api = Api(
             list(map(self._served, self._models, replicas)),
-            SharedLedger(ledger) if ledger else None,
-            self._counts_of_all if ledger else None,
+            SharedRateLimiter(rate_limiter) if rate_limiter else None,
+            self._counts_of_all if rate_limiter else None,
             self._metrics,
             host_echoes_id=True,
         )
@@ -69,20 +69,22 @@ class Gateway:
     def _take(self, values: Mapping[str, Any]) -> None:
         models = with_live(self._models, values)
         self._api.reconfigure(models)
-        for fleet, settings in zip(self._fleets, models, strict=True):
-            fleet.settings = settings
+        for client, settings in zip(self._clients, models, strict=True):
+            client.settings = settings
         self._is_configured = True
 
-    def _served(self, settings: Settings, replicas: DeploymentHandle[Any]) -> Served:
+    def _served(self, settings: Settings, replicas: DeploymentHandle[Any]) -> ServedModel:
         def count(outcome: str) -> None:
             self._metrics.failovers.labels(settings.name, outcome).inc()
 
         text = ModelText.load(settings, weights=False)
         if text.sampling_defaults and self._is_declared:  # Otherwise the command has said so.
             logger.warning("Sampling defaults of %s: %s", settings.name, text.sampling_defaults)
-        self._fleets.append(fleet := RayFleet(replicas, settings, text.tokenizer.fingerprint))
-        failover = Failover(fleet, settings.failover_retries, settings.failover_seconds, count)
-        return Served(settings, text, failover)
+        self._clients.append(
+            client := RayReplicaClient(replicas, settings, text.tokenizer.fingerprint)
+        )
+        failover = Failover(client, settings.failover_retries, settings.failover_seconds, count)
+        return ServedModel(settings, text, failover)
 
     async def _counts_of_all(self) -> list[list[Metric]]:
         return await ask_all(self._peers, "counts")

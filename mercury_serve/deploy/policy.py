@@ -33,11 +33,11 @@ class FullQualityPolicy:
             )
             if len(latest) == len(Load._fields) and is_sound:
                 loads.append(Load(*(point.value for point in latest)))
-        fleet = Sighting(
+        client = Sighting(
             now,
             context.current_num_replicas,
             context.target_num_replicas,
             loads,
             context.total_num_requests,
         )
-        return self._autoscaler.decide(fleet), {}
+        return self._autoscaler.decide(client), {}

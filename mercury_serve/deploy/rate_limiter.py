@@ -9,7 +9,7 @@ from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
-from mercury_serve.gateway.rate_limiter import LocalLedger, Rates
+from mercury_serve.gateway.rate_limiter import LocalRateLimiter, Rates
 from mercury_serve.protocol.errors import ApiError
 
 logger = logging.getLogger(__name__)
@@ -17,15 +17,11 @@ logger = logging.getLogger(__name__)
 _PATIENCE_SECONDS = 2.0
 
 
-class Ledger(LocalLedger):
-    """Its counts are in memory: a restart gives every key a fresh minute."""
-
-
-class SharedLedger:
+class SharedRateLimiter:
     """While the deployment is away, each gateway applies the rates on its own."""
 
-    def __init__(self, ledger: DeploymentHandle[Any]) -> None:
-        self._shared, self._own = ledger, LocalLedger()
+    def __init__(self, rate_limiter: DeploymentHandle[Any]) -> None:
+        self._shared, self._own = rate_limiter, LocalRateLimiter()
 
     async def take(self, rates: Rates, tokens: int) -> ApiError | None:
         refusal: ApiError | None = await self._call("take", rates, tokens)

@@ -18,7 +18,7 @@ _PATIENCE_SECONDS = 3.0
 
 
 @contextmanager
-def janitor(folder: str) -> Iterator[None]:
+def reaper(folder: str) -> Iterator[None]:
     """Marks the processes that start meanwhile. They are ended, and `folder` removed, however this one ends."""
     command = [sys.executable, "-m", __name__, folder]
     # It waits for its standard input to close.

@@ -9,12 +9,12 @@ from ray import serve
 from mercury_serve.config import Settings
 from mercury_serve.logs import configure_logs
 from mercury_serve.protocol.errors import ApiError, not_ready
-from mercury_serve.protocol.replica import Delta, Job, WorkerStats
+from mercury_serve.protocol.replica import ReplicaRequest, ReplicaStats, RequestOutput
 from mercury_serve.text.model_text import ModelText
 
 logger = logging.getLogger(__name__)
 
-PULSE_SECONDS = 5.0
+HEARTBEAT_SECONDS = 5.0
 # Ray spends about a millisecond of CPU on each chunk, so text is sent in slices.
 _SLICE_SECONDS = 0.1
 
@@ -40,7 +40,9 @@ class Replica:
         self._max_adapters = settings.max_adapters
         self._worker = start_worker(engine, settings, text, name)
 
-    async def generate(self, job: Job) -> AsyncGenerator[Delta | ApiError | None, None]:
+    async def generate(
+        self, job: ReplicaRequest
+    ) -> AsyncGenerator[RequestOutput | ApiError | None, None]:
         """A refusal is yielded rather than raised, because Ray would log it as a crash.
 
         None tells the gateway that this replica has the job: at first, and in every long silence.
@@ -50,21 +52,21 @@ class Replica:
             self._require_same_model(job)
             yield None
             async with aclosing(
-                self._worker.with_pulse(job, _SLICE_SECONDS, PULSE_SECONDS)
+                self._worker.with_heartbeats(job, _SLICE_SECONDS, HEARTBEAT_SECONDS)
             ) as deltas:
                 async for delta in deltas:
                     yield delta
         except ApiError as error:
             yield error
 
-    def _require_same_model(self, job: Job) -> None:
+    def _require_same_model(self, job: ReplicaRequest) -> None:
         """During an update, the gateway or the job's last replica may have had another."""
         resumed = job.resume.model_fingerprint if job.resume else self._fingerprint
         # An adapter's digest follows the model's.
         if job.vocabulary != self._vocabulary or not resumed.startswith(self._fingerprint):
             raise not_ready()
 
-    async def stats(self) -> list[WorkerStats]:
+    async def stats(self) -> list[ReplicaStats]:
         return await self._worker.stats()
 
     async def wake(self) -> None:

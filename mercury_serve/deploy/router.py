@@ -8,7 +8,7 @@ from typing import Any
 from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, RunningReplica
 
 from mercury_serve.control.routing import Errand, Outlook, Router
-from mercury_serve.protocol.replica import Job
+from mercury_serve.protocol.replica import ReplicaRequest
 
 
 class EarliestFinishRouter(RequestRouter):
@@ -41,7 +41,7 @@ class EarliestFinishRouter(RequestRouter):
         )
         job = next(iter(pending_request.args), None)
         request_id = pending_request.metadata.internal_request_id
-        if not isinstance(job, Job):
+        if not isinstance(job, ReplicaRequest):
             return [candidate_replicas]
         errand = Errand.of(
             job.prompt, job.sampling.max_new_tokens, job.sampling.adapter, job.cache_salt

@@ -20,19 +20,19 @@ from mercury_engines import RequestError
 from mercury_serve import __version__
 from mercury_serve.config import Settings
 from mercury_serve.gateway import playground
-from mercury_serve.gateway.auth import Keyring
-from mercury_serve.gateway.http_response import Traffic, error_response
-from mercury_serve.gateway.metrics import FleetState, Metrics
-from mercury_serve.gateway.middleware import Witness
-from mercury_serve.gateway.models import Catalogue, Served
-from mercury_serve.gateway.rate_limiter import Ledger, LocalLedger
+from mercury_serve.gateway.auth import Authenticator
+from mercury_serve.gateway.http_response import ActiveResponses, error_response
+from mercury_serve.gateway.metrics import Metrics, ModelState
+from mercury_serve.gateway.middleware import RequestMiddleware
+from mercury_serve.gateway.models import Catalogue, ServedModel
+from mercury_serve.gateway.rate_limiter import LocalRateLimiter, RateLimiter
 from mercury_serve.gateway.routes import TextRoutes
 from mercury_serve.gateway.tracing import Tracing
 from mercury_serve.protocol.access import tenant_of
 from mercury_serve.protocol.body import Body
-from mercury_serve.protocol.context import Trail
+from mercury_serve.protocol.context import RequestContext
 from mercury_serve.protocol.errors import ApiError, internal_error, not_ready, shutting_down
-from mercury_serve.protocol.replica import Fleet
+from mercury_serve.protocol.replica import ReplicaClient
 from mercury_serve.protocol.requests import ROUTES, DetokenizeRequest, TokenizeRequest
 from mercury_serve.reloading import keeping_the_old, watch
 
@@ -47,20 +47,20 @@ Peers = Callable[[], Awaitable[Sequence[Sequence[Metric]]]]
 class Api:
     def __init__(
         self,
-        models: Sequence[Served],
-        ledger: Ledger | None = None,
+        models: Sequence[ServedModel],
+        rate_limiter: RateLimiter | None = None,
         peers: Peers | None = None,
         metrics: Metrics | None = None,
         *,
         host_echoes_id: bool = False,
     ) -> None:
-        """One of several gateways shares its `ledger`, and asks its `peers` for their counts."""
+        """One of several gateways shares its `rate_limiter`, and asks its `peers` for their counts."""
         self._catalogue = Catalogue(models)
         settings = self._catalogue.settings
-        self._keyring = Keyring(settings)
+        self._auth = Authenticator(settings)
         self._peers = peers
         self.metrics = metrics or Metrics(list(self._catalogue.models))
-        self.traffic = Traffic()
+        self.traffic = ActiveResponses()
         self._tracing = Tracing.configured(settings.otlp_endpoint)
         self._bodies: dict[str, type[Body]] = {
             **ROUTES,
@@ -77,9 +77,11 @@ class Api:
         for path in ("/v1/models", *(f"{route}/models" for route in _LISTED)):
             app.get(path)(self._models)
         app.get("/v1/models/{name:path}")(self._model)
-        ledger = ledger or LocalLedger()
-        TextRoutes(self._catalogue, self._keyring, ledger, self.traffic, self.metrics).add_to(app)
-        self._runner = self._add_batch_routes(ledger) if settings.batch_api else None
+        rate_limiter = rate_limiter or LocalRateLimiter()
+        TextRoutes(self._catalogue, self._auth, rate_limiter, self.traffic, self.metrics).add_to(
+            app
+        )
+        self._runner = self._add_batch_routes(rate_limiter) if settings.batch_api else None
         playground.add_to(app)
         for kind in (ApiError, RequestError, HTTPException, ClientDisconnect, Exception):
             app.add_exception_handler(kind, self._refuse)
@@ -91,22 +93,22 @@ class Api:
                 allow_headers=["*"],
                 expose_headers=["Retry-After", "X-Request-Id", "X-Should-Retry"],
             )
-        app.add_middleware(Witness, tracing=self._tracing, host_echoes_id=host_echoes_id)
+        app.add_middleware(RequestMiddleware, tracing=self._tracing, host_echoes_id=host_echoes_id)
 
-    def _add_batch_routes(self, ledger: Ledger) -> "Runner":
+    def _add_batch_routes(self, rate_limiter: RateLimiter) -> "Runner":
         # Imported here: a small device that has them off is spared the database's library.
         from mercury_serve.batch.service.owners import Owners
         from mercury_serve.batch.service.routes import Batches, Files, NewBatch
         from mercury_serve.batch.service.scheduler import Runner
         from mercury_serve.batch.service.store import Store
 
-        catalogue, keyring = self._catalogue, self._keyring
+        catalogue, auth = self._catalogue, self._auth
         settings = catalogue.settings
         store = Store(settings.batch_store_url)
-        owners = Owners(store, f"{settings.host}:{settings.port}", lambda: keyring.tenants)
-        runner = Runner(store, catalogue.models, owners, ledger, self.metrics.charged)
-        Files(store, keyring.caller, owners, catalogue).add_to(self.app)
-        Batches(store, keyring.caller, owners, catalogue, runner.wake).add_to(self.app)
+        owners = Owners(store, f"{settings.host}:{settings.port}", lambda: auth.tenants)
+        runner = Runner(store, catalogue.models, owners, rate_limiter, self.metrics.charged)
+        Files(store, auth.caller, owners, catalogue).add_to(self.app)
+        Batches(store, auth.caller, owners, catalogue, runner.wake).add_to(self.app)
         self._bodies["/v1/batches"] = NewBatch
         return runner
 
@@ -114,7 +116,7 @@ class Api:
         """Take all of their live settings, or raise `MercuryError` and take none."""
         served = list(self._catalogue.models.values())
         fresh = [replace(old, settings=new) for old, new in zip(served, models, strict=True)]
-        self._keyring.load(models[0])
+        self._auth.load(models[0])
         self._catalogue.models.update({model.settings.name: model for model in fresh})
 
     @asynccontextmanager
@@ -131,7 +133,7 @@ class Api:
 
     async def _reread_keys(self) -> None:
         with keeping_the_old("keys_file", self.metrics.rejected):
-            await asyncio.to_thread(self._keyring.reread_file)
+            await asyncio.to_thread(self._auth.reread_file)
 
     async def drain(self, seconds: float) -> None:
         """Batch jobs are put down at once, for another gateway or the next start to take up."""
@@ -146,22 +148,22 @@ class Api:
     async def _health(self) -> Response:
         if not self.traffic.accepting:
             raise shutting_down()
-        if not all([await model.fleet.is_ready() for model in self._catalogue.models.values()]):
+        if not all([await model.client.is_ready() for model in self._catalogue.models.values()]):
             raise not_ready()
         return JSONResponse({"status": "ok"})
 
     async def _scrape(self, request: Request) -> Response:
         models, shows = self._catalogue.models, self._metrics_for(request)
-        states = asyncio.gather(*(_state_of(model.fleet) for model in models.values()))
+        states = asyncio.gather(*(_state_of(model.client) for model in models.values()))
         counts = await self._peers() if self._peers else ()
         body = self.metrics.render(dict(zip(models, await states, strict=True)), counts, shows)
         return Response(body, media_type=CONTENT_TYPE_LATEST)
 
     def _metrics_for(self, request: Request) -> Callable[[Mapping[str, str]], bool]:
         """Anyone sees the service's own, a key also its tenant's, and the operator all."""
-        if self._keyring.is_operator(request):
+        if self._auth.is_operator(request):
             return lambda labels: True
-        key = self._keyring.find(request)
+        key = self._auth.find(request)
         # An adapter's name may be a tenant's.
         models = {"", *(self._catalogue.visible(key) if key else self._catalogue.models)}
         tenants = {None, tenant_of(key)}
@@ -177,11 +179,11 @@ class Api:
     async def _models(self, request: Request) -> dict[str, Any]:
         route = request.scope["path"].removesuffix("/models")
         return await self._catalogue.listing(
-            self._keyring.caller(request), route if route in _LISTED else None
+            self._auth.caller(request), route if route in _LISTED else None
         )
 
     async def _model(self, name: str, request: Request) -> dict[str, Any]:
-        return await self._catalogue.card(name, self._keyring.caller(request))
+        return await self._catalogue.card(name, self._auth.caller(request))
 
     async def _refuse(self, request: Request, error: Exception) -> Response:
         is_batch = request.url.path.startswith(("/v1/files", "/v1/batches"))
@@ -203,20 +205,20 @@ class Api:
                 refusal = ApiError(400, "the body ended early", "cancelled")
             case _:
                 refusal = internal_error()
-        trail: Trail = request.scope["trail"]
-        trail.facts["outcome"] = refusal.code
+        context: RequestContext = request.scope["context"]
+        context.facts["outcome"] = refusal.code
         if request.method == "POST" and not is_batch:
-            facts = trail.facts
+            facts = context.facts
             self.metrics.count(
                 refusal.code, facts.get("model", ""), facts.get("tenant"), facts.get("key")
             )
         response = error_response(refusal)
-        response.headers["x-request-id"] = trail.id or ""  # A crash's reply passes no middleware.
+        response.headers["x-request-id"] = context.id or ""  # A crash's reply passes no middleware.
         return response
 
 
-async def _state_of(fleet: Fleet) -> FleetState:
-    return FleetState(await fleet.stats(), await fleet.num_wanted())
+async def _state_of(client: ReplicaClient) -> ModelState:
+    return ModelState(await client.stats(), await client.num_wanted())
 
 
 _ERROR = {"description": "`error`, with `message`, `type`, `param` and `code`"}

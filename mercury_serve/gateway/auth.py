@@ -8,12 +8,12 @@ from starlette.requests import Request
 from mercury_engines import MercuryError
 from mercury_serve.config import Settings, read_keys
 from mercury_serve.protocol.access import Key, by_tenant, digest, require_distinct, tenant_of
-from mercury_serve.protocol.context import current_trail
+from mercury_serve.protocol.context import current_context
 from mercury_serve.protocol.errors import ApiError
 from mercury_serve.reloading import require_keys_stay
 
 
-class Keyring:
+class Authenticator:
     def __init__(self, settings: Settings) -> None:
         self.tenants: Mapping[str, Sequence[Key]] = {}
         """Each one's keys. It is replaced whole, and is empty where the service is open."""
@@ -36,7 +36,7 @@ class Keyring:
             raise ApiError(
                 401, "the API key is missing or wrong; send it as a Bearer token", "invalid_api_key"
             )
-        current_trail().facts.update(key=key.name, tenant=tenant_of(key))
+        current_context().facts.update(key=key.name, tenant=tenant_of(key))
         return key
 
     def find(self, request: Request) -> Key | None:

@@ -3,15 +3,15 @@
 import uuid
 from copy import copy
 
-from mercury_serve.protocol.replica import Delta, TokenLogprob
-from mercury_serve.protocol.responses import CallPart, Change
+from mercury_serve.protocol.replica import RequestOutput, TokenLogprob
+from mercury_serve.protocol.responses import CallPart, ChoiceDelta
 from mercury_serve.text.content_filter import ContentFilter, Place, Sieve
 from mercury_serve.text.glossary import Rewriter
 from mercury_serve.text.json_glossary import JsonRewriter
 from mercury_serve.text.parts import Channel, Part, Splitter
 
 
-class Choice:
+class ChoiceProcessor:
     """Tokens are taken one by one, so the outcome does not depend on how deltas grouped them."""
 
     def __init__(
@@ -36,8 +36,8 @@ class Choice:
         """The filter runs the operator's patterns and code."""
         return self._sieve is not None
 
-    def take(self, delta: Delta) -> Change:
-        change = Change(self.index, delta.tally, content=self._lead)
+    def take(self, delta: RequestOutput) -> ChoiceDelta:
+        change = ChoiceDelta(self.index, delta.stats, content=self._lead)
         self._lead = ""
         for at, piece in enumerate(delta.pieces):
             was_reasoning = self._splitter.state == "reasoning"
@@ -69,7 +69,7 @@ class Choice:
     def _is_filtered(self) -> bool:
         return self._sieve is not None and self._sieve.tripped
 
-    def _release_logprobs(self, change: Change) -> None:
+    def _release_logprobs(self, change: ChoiceDelta) -> None:
         """They spell the text, so they wait while any of it may yet be filtered."""
         stages = (self._splitter, self._rewriter, self._sieve) if self._sieve else ()
         if not self._is_filtered and not any(stage and stage.held for stage in stages):
@@ -78,7 +78,7 @@ class Choice:
 
     def _preview(self, draft: str) -> str:
         """The content that `draft` would add, as far as the filter allows."""
-        twin, change = copy(self), Change(self.index)
+        twin, change = copy(self), ChoiceDelta(self.index)
         twin._splitter = copy(self._splitter)
         twin._rewriter = copy(self._rewriter)
         twin._sieve = copy(self._sieve)
@@ -86,7 +86,7 @@ class Choice:
         return change.content
 
     def _push(
-        self, text: str, change: Change, final: bool = False, place: Place = "output"
+        self, text: str, change: ChoiceDelta, final: bool = False, place: Place = "output"
     ) -> None:
         for part in self._splitter.push(text, final):
             if part.channel != self._channel:
@@ -99,7 +99,7 @@ class Choice:
             self._splitter.held = ""
             self._write(Part(self._channel, ""), change, True, place)
 
-    def _write(self, part: Part, change: Change, final: bool, place: Place) -> None:
+    def _write(self, part: Part, change: ChoiceDelta, final: bool, place: Place) -> None:
         channel, text = part
         if self._is_filtered:
             return

@@ -9,9 +9,15 @@ from contextlib import aclosing, asynccontextmanager
 from dataclasses import replace
 
 from mercury_engines.state.request import ResumeRecord
-from mercury_serve.protocol.context import Move, current_trail
+from mercury_serve.protocol.context import FailoverEvent, current_context
 from mercury_serve.protocol.errors import ApiError, replica_lost
-from mercury_serve.protocol.replica import Delta, Fleet, Job, Tally, WorkerStats
+from mercury_serve.protocol.replica import (
+    ReplicaClient,
+    ReplicaRequest,
+    ReplicaStats,
+    RequestOutput,
+    RequestStats,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -27,26 +33,26 @@ class _Progress:
         self.tokens: list[int] = []
         self._characters = 0
         self._start: ResumeRecord | None = None
-        self._tally: Tally | None = None
+        self._stats: RequestStats | None = None
 
-    def add(self, delta: Delta) -> Delta:
+    def add(self, delta: RequestOutput) -> RequestOutput:
         """The wait and the cached tokens that a caller is told stay those of the first replica."""
         self.tokens += delta.tokens
         self._characters += len(delta.text)
         self._start = self._start or delta.start
-        first = self._tally or delta.tally
-        self._tally = delta.tally._replace(
+        first = self._stats or delta.stats
+        self._stats = delta.stats._replace(
             queue_ms=first.queue_ms, cached_tokens=first.cached_tokens
         )
-        return replace(delta, tally=self._tally)
+        return replace(delta, stats=self._stats)
 
     def record(self) -> ResumeRecord | None:
-        if self._start is None or self._tally is None:
+        if self._start is None or self._stats is None:
             return None
         return replace(
             self._start,
             tokens=tuple(self.tokens),
-            steps_by_quality=self._tally.steps_by_quality,
+            steps_by_quality=self._stats.steps_by_quality,
             characters_sent=self._characters,
         )
 
@@ -60,19 +66,23 @@ class Failover:
     """
 
     def __init__(
-        self, fleet: Fleet, retries: int, patience_seconds: float, count: Callable[[str], None]
+        self,
+        client: ReplicaClient,
+        retries: int,
+        patience_seconds: float,
+        count: Callable[[str], None],
     ) -> None:
         """`count` is told of each loss whether the job was `moved` or `given_up`."""
-        self._fleet, self._retries, self._count = fleet, retries, count
+        self._client, self._retries, self._count = client, retries, count
         self._patience_seconds = patience_seconds
         self._quarantined: dict[int, float] = {}
         self._suspects: Counter[int] = Counter()
         self._trial, self._verdicts = asyncio.Lock(), 0
 
-    async def generate(self, job: Job) -> AsyncGenerator[Delta, None]:
+    async def generate(self, job: ReplicaRequest) -> AsyncGenerator[RequestOutput, None]:
         progress = _Progress()
         while True:
-            async with self._turn(job) as is_alone, aclosing(self._fleet.generate(job)) as deltas:
+            async with self._turn(job) as is_alone, aclosing(self._client.generate(job)) as deltas:
                 try:
                     async for delta in deltas:
                         yield progress.add(delta)
@@ -82,21 +92,21 @@ class Failover:
                         raise
                     job = replace(job, resume=progress.record(), losses=job.losses + 1)
                     self._judge(job, error, is_alone)
-                    current_trail().moves.append(
-                        Move(time.time_ns(), error.code, len(progress.tokens))
+                    current_context().failovers.append(
+                        FailoverEvent(time.time_ns(), error.code, len(progress.tokens))
                     )
 
     async def is_ready(self) -> bool:
-        return await self._fleet.is_ready()
+        return await self._client.is_ready()
 
-    async def stats(self) -> list[WorkerStats]:
-        return await self._fleet.stats()
+    async def stats(self) -> list[ReplicaStats]:
+        return await self._client.stats()
 
     async def num_wanted(self) -> int:
-        return await self._fleet.num_wanted()
+        return await self._client.num_wanted()
 
     @asynccontextmanager
-    async def _turn(self, job: Job) -> AsyncIterator[bool]:
+    async def _turn(self, job: ReplicaRequest) -> AsyncIterator[bool]:
         """Waits until the job may run, and yields whether it runs with no other suspect."""
         self._refuse_quarantined(job)
         is_last_try = job.losses >= max(2, self._retries)
@@ -118,11 +128,11 @@ class Failover:
             self._suspects -= Counter([identity])
         yield False  # Another was found to be the cause meanwhile.
 
-    def _refuse_quarantined(self, job: Job) -> None:
+    def _refuse_quarantined(self, job: ReplicaRequest) -> None:
         if self._quarantined and self._quarantined.get(_identity(job), 0) > time.monotonic():
             raise _quarantined()
 
-    def _judge(self, job: Job, loss: ApiError, was_alone: bool) -> None:
+    def _judge(self, job: ReplicaRequest, loss: ApiError, was_alone: bool) -> None:
         """Raises if the job is not to be moved."""
         is_unproven = self._retries >= 2 and not (was_alone and job.losses > self._retries)
         if job.losses <= self._retries or is_unproven:
@@ -148,7 +158,7 @@ class Failover:
             raise replica_lost() from None
 
 
-def _identity(job: Job) -> int:
+def _identity(job: ReplicaRequest) -> int:
     return hash((tuple(job.prompt), job.grammar, job.sampling.adapter, job.cache_salt))
 
 

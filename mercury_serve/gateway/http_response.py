@@ -15,7 +15,7 @@ from starlette.types import Receive, Scope, Send
 
 from mercury_serve.gateway.metrics import Metrics
 from mercury_serve.protocol.errors import ApiError, internal_error, shutting_down
-from mercury_serve.protocol.responses import Change, Reply
+from mercury_serve.protocol.responses import ChoiceDelta, ResponseBuilder
 
 logger = logging.getLogger(__name__)
 
@@ -33,13 +33,13 @@ def error_response(error: ApiError) -> Response:
     return JSONResponse(error.body(), error.status, error.headers())
 
 
-class Traffic:
+class ActiveResponses:
     """The exchanges in progress, so that a shutdown can wait for them or cut them."""
 
     def __init__(self) -> None:
         self.accepting = True
         self.cut = asyncio.Event()
-        self.exchanges: set[Exchange] = set()
+        self.exchanges: set[GenerationResponse] = set()
 
     async def drain(self, seconds: float) -> None:
         """Refuse new requests, give the others `seconds` to finish, then end them with an error."""
@@ -51,17 +51,17 @@ class Traffic:
             await asyncio.sleep(0.05)
 
 
-class Exchange(Response):
+class GenerationResponse(Response):
     """Headers wait for the first text or keep-alive, so that a quick refusal gets its own status."""
 
     def __init__(
         self,
-        changes: AsyncGenerator[Change, None],
-        reply: Reply,
+        changes: AsyncGenerator[ChoiceDelta, None],
+        reply: ResponseBuilder,
         stream: bool,
         arrived: float,
         deadline_seconds: float | None,
-        traffic: Traffic,
+        traffic: ActiveResponses,
         metrics: Metrics,
         account: Callable[[str], Awaitable[None]],
     ) -> None:

@@ -9,8 +9,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 
 from mercury_engines.sampling import RUNGS
 from mercury_serve.protocol.access import Key, tenant_of
-from mercury_serve.protocol.replica import WorkerStats
-from mercury_serve.protocol.responses import Reply
+from mercury_serve.protocol.replica import ReplicaStats
+from mercury_serve.protocol.responses import ResponseBuilder
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 _WORKER_METRICS = (
@@ -44,8 +44,8 @@ _OUTCOMES = (
 )  # fmt: skip
 
 
-class FleetState(NamedTuple):
-    workers: Sequence[WorkerStats]
+class ModelState(NamedTuple):
+    workers: Sequence[ReplicaStats]
     wanted: int
 
 
@@ -135,7 +135,7 @@ class Metrics:
         """For a request that ended late with no answer."""
         self._deadlines.labels(model, "missed").inc()
 
-    def answered(self, reply: Reply, seconds: float) -> None:
+    def answered(self, reply: ResponseBuilder, seconds: float) -> None:
         model = reply.model
         self._answer.labels(model).observe(seconds)
         if reply.deadline_met is not None:
@@ -143,11 +143,11 @@ class Metrics:
         for kind, tokens in _tokens(reply).items():
             self._tokens.labels(model, kind).inc(tokens)
         for choice in reply.choices.values():
-            self._queue.labels(model).observe(choice.tally.queue_ms / 1000)
-            for quality, steps in choice.tally.steps_by_quality.items():
+            self._queue.labels(model).observe(choice.stats.queue_ms / 1000)
+            for quality, steps in choice.stats.steps_by_quality.items():
                 self._steps.labels(model, quality).inc(steps)
 
-    def ended(self, reply: Reply, outcome: str, key: Key | None) -> int:
+    def ended(self, reply: ResponseBuilder, outcome: str, key: Key | None) -> int:
         """Returns the tokens to charge: none for a request that the service refused or failed at once."""
         self.count(outcome, reply.model, tenant_of(key), key.name if key else None)
         if not reply.choices and outcome != "cancelled":
@@ -174,7 +174,7 @@ class Metrics:
 
     def render(
         self,
-        fleets: Mapping[str, FleetState],
+        fleets: Mapping[str, ModelState],
         gateways: Sequence[Sequence[Metric]],
         shows: Callable[[Mapping[str, str]], bool],
     ) -> bytes:
@@ -199,7 +199,7 @@ class _Collected(NamedTuple):
         return self.families
 
 
-def _tokens(reply: Reply) -> dict[str, int]:
+def _tokens(reply: ResponseBuilder) -> dict[str, int]:
     usage = reply.usage()
     return {
         "prompt": usage["prompt_tokens"],
@@ -208,20 +208,20 @@ def _tokens(reply: Reply) -> dict[str, int]:
     }
 
 
-def _of_fleets(by_model: Mapping[str, FleetState]) -> Iterator[Metric]:
+def _of_fleets(by_model: Mapping[str, ModelState]) -> Iterator[Metric]:
     running = GaugeMetricFamily(
         "mercury_replicas", "Replicas that answered this scrape", labels=["model"]
     )
     wanted = GaugeMetricFamily(
         "mercury_replicas_wanted", "Replicas that run, start, or wait for a node", labels=["model"]
     )
-    for model, fleet in by_model.items():
-        running.add_metric([model], len(fleet.workers))
-        wanted.add_metric([model], fleet.wanted)
+    for model, client in by_model.items():
+        running.add_metric([model], len(client.workers))
+        wanted.add_metric([model], client.wanted)
     yield from (running, wanted)
     for field, kind, name, description in _WORKER_METRICS:
         family = kind(name, description, labels=["model", "replica"])
-        for model, fleet in by_model.items():
-            for worker in fleet.workers:
+        for model, client in by_model.items():
+            for worker in client.workers:
                 family.add_metric([model, worker.replica], getattr(worker, field))
         yield family

@@ -10,13 +10,13 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from mercury_serve.gateway.tracing import Tracing
 from mercury_serve.logs import REQUESTS
-from mercury_serve.protocol.context import TRAIL, Trail
+from mercury_serve.protocol.context import REQUEST_CONTEXT, RequestContext
 
 _USABLE_ID = re.compile(r"[\w.:/+=-]{1,128}", re.ASCII)
 _POLLED = ("/health", "/metrics")
 
 
-class Witness:
+class RequestMiddleware:
     def __init__(self, app: ASGIApp, tracing: Tracing | None, host_echoes_id: bool) -> None:
         """Ray Serve gives each request an id if it has none, and puts that on the reply itself."""
         self._app, self._tracing, self._host_echoes_id = app, tracing, host_echoes_id
@@ -28,13 +28,13 @@ class Witness:
         headers, started = Headers(scope=scope), time.monotonic()
         given = headers.get("x-request-id", "")
         request_id = given if _USABLE_ID.fullmatch(given) else uuid.uuid4().hex
-        scope["trail"] = trail = Trail(request_id)
+        scope["context"] = context = RequestContext(request_id)
         is_polled = scope["path"] in _POLLED
-        span = self._tracing.begin(headers, trail) if self._tracing and not is_polled else None
+        span = self._tracing.begin(headers, context) if self._tracing and not is_polled else None
 
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":
-                trail.facts["status"] = message["status"]
+                context.facts["status"] = message["status"]
                 message["headers"] = list(message.get("headers", ()))
                 sent = MutableHeaders(scope=message)
                 sent["x-request-id"] = request_id
@@ -42,23 +42,23 @@ class Witness:
                     del sent["x-request-id"]
             await send(message)
 
-        token = TRAIL.set(trail)
+        token = REQUEST_CONTEXT.set(context)
         try:
             await self._app(scope, receive, send_with_id)
         except Exception:
-            trail.facts = {"status": 500} | trail.facts | {"outcome": "server_error"}
+            context.facts = {"status": 500} | context.facts | {"outcome": "server_error"}
             raise
         finally:
             # The route's pattern, since a path is a caller's text.
             route = getattr(scope.get("route"), "path", None)
-            trail.facts |= {
+            context.facts |= {
                 "method": scope["method"],
                 "route": route,
-                "failovers": len(trail.moves),
+                "failovers": len(context.failovers),
             }
             if self._tracing and span:
-                self._tracing.end(span, trail)
+                self._tracing.end(span, context)
             if not is_polled and REQUESTS.isEnabledFor(logging.INFO):
                 seconds = round(time.monotonic() - started, 4)
-                REQUESTS.info("request", extra={"facts": trail.facts | {"seconds": seconds}})
-            TRAIL.reset(token)
+                REQUESTS.info("request", extra={"facts": context.facts | {"seconds": seconds}})
+            REQUEST_CONTEXT.reset(token)

@@ -10,7 +10,7 @@ from typing import Any
 from mercury_serve.config import Settings
 from mercury_serve.protocol.access import Key
 from mercury_serve.protocol.errors import unknown_model
-from mercury_serve.protocol.replica import Fleet
+from mercury_serve.protocol.replica import ReplicaClient
 from mercury_serve.protocol.requests import DetokenizeRequest, TokenizeRequest
 from mercury_serve.protocol.responses import DUMMY_WARNING
 from mercury_serve.text.content_filter import ContentFilter
@@ -19,10 +19,10 @@ from mercury_serve.text.tokenizer import too_long
 
 
 @dataclass
-class Served:
+class ServedModel:
     settings: Settings
     text: ModelText
-    fleet: Fleet
+    client: ReplicaClient
     content_filter: ContentFilter | None = field(init=False)
     adapter: str | None = None
 
@@ -35,10 +35,10 @@ class Served:
         return {"warning": DUMMY_WARNING} if self.text.source.dummy else {}
 
 
-class Models(dict[str, Served]):
+class Models(dict[str, ServedModel]):
     """By name. Adapters come and go, so they are only looked for."""
 
-    def __init__(self, models: Iterable[Served]) -> None:
+    def __init__(self, models: Iterable[ServedModel]) -> None:
         super().__init__((model.settings.name, model) for model in models)
 
     def names(self) -> list[str]:
@@ -47,7 +47,7 @@ class Models(dict[str, Served]):
         )
         return list(dict.fromkeys([*self, *adapters]))
 
-    def find(self, name: str) -> Served | None:
+    def find(self, name: str) -> ServedModel | None:
         if name in self:
             return self[name]
         for model in self.values():
@@ -66,7 +66,7 @@ _SAMPLING = (
 
 
 class Catalogue:
-    def __init__(self, models: Sequence[Served]) -> None:
+    def __init__(self, models: Sequence[ServedModel]) -> None:
         self.models = Models(models)
         self._created = int(time.time())
 
@@ -78,7 +78,7 @@ class Catalogue:
     def visible(self, key: Key | None) -> list[str]:
         return [name for name in self.models.names() if key is None or key.may_use(name)]
 
-    def require(self, name: str | None, key: Key | None) -> Served:
+    def require(self, name: str | None, key: Key | None) -> ServedModel:
         """With no name, the first. A model that a key may not use does not exist for it."""
         name = next(iter(self.visible(key)), "") if name is None else name
         if (key is None or key.may_use(name)) and (model := self.models.find(name)):
@@ -96,7 +96,7 @@ class Catalogue:
         model = self.require(name, key)
         context = model.text.limits.max_model_len
         ladders = (
-            {"calibrated": s.calibrated, "rungs": s.rungs} for s in await model.fleet.stats()
+            {"calibrated": s.calibrated, "rungs": s.rungs} for s in await model.client.stats()
         )
         routes = ["chat/"] * model.text.tokenizer.has_template + ["", "fim/", "edit/"]
         return {

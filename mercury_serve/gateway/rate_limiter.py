@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 
 from mercury_serve.protocol.access import Key, tenant_of
 from mercury_serve.protocol.errors import ApiError
-from mercury_serve.protocol.responses import Change, Reply
+from mercury_serve.protocol.responses import ChoiceDelta, ResponseBuilder
 
 _TOKENS_A_CHARGE = 16  # A shared ledger is a call away, so growth is charged in steps.
 
@@ -31,7 +31,7 @@ class Rates(NamedTuple):
         return cls(f"{tenant_of(key)}/batches", requests, tokens)
 
 
-class Ledger(Protocol):
+class RateLimiter(Protocol):
     async def take(self, rates: Rates, tokens: int) -> ApiError | None:
         """Charge a request, or say why not."""
 
@@ -49,7 +49,7 @@ class _Spent:
         return per_minute - self.amount
 
 
-class LocalLedger:
+class LocalRateLimiter:
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
         self._spent: dict[tuple[str, str], _Spent] = {}
@@ -81,19 +81,19 @@ class LocalLedger:
 class Account:
     """One request's charges: what it states at the start, more as its answer grows, and the rest at the end."""
 
-    def __init__(self, ledger: Ledger, rates: Rates) -> None:
-        self._ledger, self._rates = ledger, rates
+    def __init__(self, rate_limiter: RateLimiter, rates: Rates) -> None:
+        self._rate_limiter, self._rates = rate_limiter, rates
         self._charged = 0
 
     async def open(self, tokens: int) -> ApiError | None:
         is_limited = self._rates.requests or self._rates.tokens
-        refusal = await self._ledger.take(self._rates, tokens) if is_limited else None
+        refusal = await self._rate_limiter.take(self._rates, tokens) if is_limited else None
         self._charged = 0 if refusal else tokens
         return refusal
 
     async def following(
-        self, changes: AsyncGenerator[Change, None], reply: Reply
-    ) -> AsyncGenerator[Change, None]:
+        self, changes: AsyncGenerator[ChoiceDelta, None], reply: ResponseBuilder
+    ) -> AsyncGenerator[ChoiceDelta, None]:
         """Its reader adds each change to `reply`."""
         async with aclosing(changes):
             async for change in changes:
@@ -105,4 +105,4 @@ class Account:
     async def settle(self, used: int) -> None:
         owed, self._charged = used - self._charged, used
         if self._rates.tokens and owed:
-            await self._ledger.settle(self._rates, owed)
+            await self._rate_limiter.settle(self._rates, owed)

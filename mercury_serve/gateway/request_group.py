@@ -12,13 +12,13 @@ from itertools import chain, product, repeat
 from typing import Any
 
 from mercury_engines import RequestError
-from mercury_serve.gateway.choice import Choice
-from mercury_serve.gateway.models import Served
+from mercury_serve.gateway.choice import ChoiceProcessor
+from mercury_serve.gateway.models import ServedModel
 from mercury_serve.protocol.access import Key, digest, tenant_of
-from mercury_serve.protocol.context import Run, Trail, current_trail
+from mercury_serve.protocol.context import ChoiceTiming, RequestContext, current_context
 from mercury_serve.protocol.errors import ApiError
 from mercury_serve.protocol.formats import Format
-from mercury_serve.protocol.replica import Delta, Fleet, Job, Thinking
+from mercury_serve.protocol.replica import ReplicaClient, ReplicaRequest, RequestOutput, Thinking
 from mercury_serve.protocol.requests import (
     MOST_CHOICES,
     ChatRequest,
@@ -27,7 +27,7 @@ from mercury_serve.protocol.requests import (
     FimRequest,
     GenerationRequest,
 )
-from mercury_serve.protocol.responses import Change, Kind, Reply
+from mercury_serve.protocol.responses import ChoiceDelta, Kind, ResponseBuilder
 from mercury_serve.text.code.context import code_task
 from mercury_serve.text.defaults import for_masked_model
 from mercury_serve.text.glossary import Rewriter, Spellings
@@ -39,10 +39,10 @@ from mercury_serve.text.prompts import Prompt, prompts_of
 
 
 @dataclass(frozen=True)
-class Plan:
-    reply: Reply
-    jobs: list[Job]
-    choices: list[Choice]
+class RequestGroup:
+    reply: ResponseBuilder
+    jobs: list[ReplicaRequest]
+    choices: list[ChoiceProcessor]
     """One for each job."""
     is_refused: bool
     """By the content filter, so that no job is to run."""
@@ -56,11 +56,11 @@ class Plan:
 
 def plan_for(
     request: GenerationRequest,
-    model: Served,
+    model: ServedModel,
     key: Key | None,
     arrived: float,
     deadline_header: str | None = None,
-) -> Plan:
+) -> RequestGroup:
     """It may take a while, so call it off the event loop. `arrived` is by the wall clock."""
     request = request.with_defaults(model.text.sampling_defaults, model.settings.max_output_tokens)
     chat = request if isinstance(request, ChatRequest) else None
@@ -87,7 +87,7 @@ def plan_for(
         )
     if model.text.fills_in_place:
         sampling = for_masked_model(sampling, model.settings, request.token_limit is not None)
-    usual = Job(
+    usual = ReplicaRequest(
         id=reply.id,
         prompt=[],
         sampling=sampling,
@@ -108,7 +108,7 @@ def plan_for(
     )
     each = [prompt for prompt in prompts for _ in range(request.n)]
     choices = [
-        Choice(
+        ChoiceProcessor(
             index,
             splitter=_splitter(chat, form, prompt),
             rewriter=_rewriter(glossary, form),
@@ -123,7 +123,7 @@ def plan_for(
         for index, (job, draw) in enumerate(product(per_prompt, range(request.n)))
     ]
     texts = (text for prompt in prompts for text in prompt.texts)
-    return Plan(
+    return RequestGroup(
         reply, jobs, choices, bool(model.content_filter and model.content_filter.refuses(texts))
     )
 
@@ -153,7 +153,9 @@ def _refuse_conflicts(
         raise RequestError("edits are not streamed", "stream", "unsupported_parameter")
 
 
-def _reply(request: GenerationRequest, model: Served, prompts: list[Prompt]) -> Reply:
+def _reply(
+    request: GenerationRequest, model: ServedModel, prompts: list[Prompt]
+) -> ResponseBuilder:
     marks: dict[str, Any] = dict(model.marks)
     if dropped := prompts[0].dropped_messages:
         marks["truncated_messages"] = dropped
@@ -162,7 +164,7 @@ def _reply(request: GenerationRequest, model: Served, prompts: list[Prompt]) -> 
         kind = "chat.completion"
         if request.reasoning_summary:
             marks["reasoning_summary"] = {"content": None, "status": "unavailable"}
-    return Reply(
+    return ResponseBuilder(
         id=f"{'chatcmpl' if kind == 'chat.completion' else 'cmpl'}-{uuid.uuid4().hex}",
         model=request.model,
         kind=kind,
@@ -200,7 +202,7 @@ def _rewriter(glossary: Spellings | None, form: Format | None) -> Rewriter | Jso
     )
 
 
-def _usual_limit(request: GenerationRequest, prompt: Prompt, model: Served) -> int | None:
+def _usual_limit(request: GenerationRequest, prompt: Prompt, model: ServedModel) -> int | None:
     """For a request that names none."""
     default = prompt.max_tokens or model.text.sampling_defaults.get("max_tokens")
     limits = (default and max(int(default), request.min_tokens), model.settings.max_output_tokens)
@@ -208,7 +210,9 @@ def _usual_limit(request: GenerationRequest, prompt: Prompt, model: Served) -> i
     return min(room, *map(int, filter(None, limits))) if any(limits) else None
 
 
-def _job(request: GenerationRequest, usual: Job, prompt: Prompt, model: Served) -> Job:
+def _job(
+    request: GenerationRequest, usual: ReplicaRequest, prompt: Prompt, model: ServedModel
+) -> ReplicaRequest:
     sampling, code, stop = usual.sampling, None, (*request.stop, *prompt.stop)
     if request.code_language:
         code = code_task(request.code_language, prompt.before, prompt.after)
@@ -230,7 +234,7 @@ def _job(request: GenerationRequest, usual: Job, prompt: Prompt, model: Served) 
     )
 
 
-def _drawn(job: Job, index: int, draw: int) -> Job:
+def _drawn(job: ReplicaRequest, index: int, draw: int) -> ReplicaRequest:
     """A prompt's choices differ only in their ids and seeds."""
     seed = None if job.sampling.seed is None else job.sampling.seed + draw
     return replace(job, id=f"{job.id}-{index}", sampling=replace(job.sampling, seed=seed))
@@ -256,17 +260,17 @@ _FILTERING = ThreadPoolExecutor(16, "filter")  # Its own, so that a slow hook ho
 
 
 async def changes_of(
-    plan: Plan, fleet: Fleet, waits_for_room: bool = False
-) -> AsyncGenerator[Change, None]:
+    plan: RequestGroup, client: ReplicaClient, waits_for_room: bool = False
+) -> AsyncGenerator[ChoiceDelta, None]:
     """Closing it, or the failure of one job, cancels them all."""
-    generate = partial(_when_there_is_room, fleet) if waits_for_room else fleet.generate
+    generate = partial(_when_there_is_room, client) if waits_for_room else client.generate
     if plan.is_refused:
         for choice in plan.choices:
-            yield Change(choice.index, finish_reason="content_filter")
+            yield ChoiceDelta(choice.index, finish_reason="content_filter")
         return
-    trail = current_trail()
+    context = current_context()
     streams = [
-        _follow(generate(replace(job, request_id=trail.id)), choice, trail)
+        _follow(generate(replace(job, request_id=context.id)), choice, context)
         for job, choice in zip(plan.jobs, plan.choices, strict=True)
     ]
     async with aclosing(streams[0] if len(streams) == 1 else _merged(streams)) as changes:
@@ -274,10 +278,12 @@ async def changes_of(
             yield change
 
 
-async def _when_there_is_room(fleet: Fleet, job: Job) -> AsyncGenerator[Delta, None]:
+async def _when_there_is_room(
+    client: ReplicaClient, job: ReplicaRequest
+) -> AsyncGenerator[RequestOutput, None]:
     for pause in chain((0.05, 0.2, 0.5), repeat(1.0)):
         try:
-            async with aclosing(fleet.generate(job)) as deltas:
+            async with aclosing(client.generate(job)) as deltas:
                 async for delta in deltas:
                     yield delta
             return
@@ -288,9 +294,9 @@ async def _when_there_is_room(fleet: Fleet, job: Job) -> AsyncGenerator[Delta, N
 
 
 async def _follow(
-    deltas: AsyncGenerator[Delta, None], choice: Choice, trail: Trail
-) -> AsyncGenerator[Change, None]:
-    trail.runs.append(run := Run(choice.index))
+    deltas: AsyncGenerator[RequestOutput, None], choice: ChoiceProcessor, context: RequestContext
+) -> AsyncGenerator[ChoiceDelta, None]:
+    context.runs.append(run := ChoiceTiming(choice.index))
     async with aclosing(deltas):
         async for delta in deltas:
             run.saw(delta)
@@ -305,10 +311,12 @@ async def _follow(
                 return
 
 
-async def _merged(streams: list[AsyncGenerator[Change, None]]) -> AsyncGenerator[Change, None]:
-    arrivals: asyncio.Queue[Change | Exception | None] = asyncio.Queue(len(streams))
+async def _merged(
+    streams: list[AsyncGenerator[ChoiceDelta, None]],
+) -> AsyncGenerator[ChoiceDelta, None]:
+    arrivals: asyncio.Queue[ChoiceDelta | Exception | None] = asyncio.Queue(len(streams))
 
-    async def forward(stream: AsyncGenerator[Change, None]) -> None:
+    async def forward(stream: AsyncGenerator[ChoiceDelta, None]) -> None:
         try:
             async with aclosing(stream):
                 async for change in stream:

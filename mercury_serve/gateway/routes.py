@@ -10,14 +10,14 @@ from typing import TypeVar
 from fastapi import FastAPI, Request
 from starlette.responses import JSONResponse, Response
 
-from mercury_serve.gateway.auth import Keyring
-from mercury_serve.gateway.http_response import Exchange, Traffic
+from mercury_serve.gateway.auth import Authenticator
+from mercury_serve.gateway.http_response import ActiveResponses, GenerationResponse
 from mercury_serve.gateway.metrics import Metrics
-from mercury_serve.gateway.models import Catalogue, Served
-from mercury_serve.gateway.rate_limiter import Account, Ledger, Rates
-from mercury_serve.gateway.request_group import Plan, changes_of, plan_for
+from mercury_serve.gateway.models import Catalogue, ServedModel
+from mercury_serve.gateway.rate_limiter import Account, RateLimiter, Rates
+from mercury_serve.gateway.request_group import RequestGroup, changes_of, plan_for
 from mercury_serve.protocol.body import Body, parse_json
-from mercury_serve.protocol.context import current_trail
+from mercury_serve.protocol.context import current_context
 from mercury_serve.protocol.errors import ApiError, shutting_down
 from mercury_serve.protocol.requests import (
     ROUTES,
@@ -35,9 +35,9 @@ T = TypeVar("T")
 @dataclass(eq=False)
 class TextRoutes:
     catalogue: Catalogue
-    keyring: Keyring
-    ledger: Ledger
-    traffic: Traffic
+    auth: Authenticator
+    rate_limiter: RateLimiter
+    traffic: ActiveResponses
     metrics: Metrics
     # Large bodies queue for threads of their own, where a flood of them delays no small one.
     _heavy: ThreadPoolExecutor = field(
@@ -56,13 +56,13 @@ class TextRoutes:
         app.post("/detokenize")(self._detokenize)
 
     async def _tokenize(self, request: Request) -> Response:
-        key = self.keyring.caller(request)
+        key = self.auth.caller(request)
         return await self._with_body(
             request, TokenizeRequest, lambda body: JSONResponse(self.catalogue.tokenize(body, key))
         )
 
     async def _detokenize(self, request: Request) -> Response:
-        key = self.keyring.caller(request)
+        key = self.auth.caller(request)
         return await self._with_body(
             request,
             DetokenizeRequest,
@@ -71,10 +71,10 @@ class TextRoutes:
 
     async def _answer(self, request: Request) -> Response:
         arrived, started = time.time(), time.monotonic()
-        key, kind = self.keyring.caller(request), ROUTES[request.scope["route"].path]
-        facts = current_trail().facts
+        key, kind = self.auth.caller(request), ROUTES[request.scope["route"].path]
+        facts = current_context().facts
 
-        def lay_out(body: GenerationRequest) -> tuple[bool, Served, Plan]:
+        def lay_out(body: GenerationRequest) -> tuple[bool, ServedModel, RequestGroup]:
             model = self.catalogue.require(body.model, key)
             header = request.headers.get("x-deadline-ms")
             facts["model"] = body.model
@@ -83,7 +83,7 @@ class TextRoutes:
         stream, model, plan = await self._with_body(request, kind, lay_out)
         if not self.traffic.accepting:
             raise shutting_down()
-        account, reply = Account(self.ledger, Rates.of(key)), plan.reply
+        account, reply = Account(self.rate_limiter, Rates.of(key)), plan.reply
         if refusal := await account.open(plan.stated_tokens):
             raise refusal
 
@@ -91,9 +91,9 @@ class TextRoutes:
             facts.update(reply.summary(), outcome=outcome)
             await account.settle(self.metrics.ended(reply, outcome, key))
 
-        changes = account.following(changes_of(plan, model.fleet), reply)
+        changes = account.following(changes_of(plan, model.client), reply)
         deadline = plan.jobs[0].deadline_seconds
-        return Exchange(
+        return GenerationResponse(
             changes, reply, stream, started, deadline, self.traffic, self.metrics, ended
         )
 

@@ -8,7 +8,7 @@ from opentelemetry.trace import Span, SpanKind, StatusCode, format_trace_id, set
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from mercury_serve import __version__
-from mercury_serve.protocol.context import Run, Trail
+from mercury_serve.protocol.context import ChoiceTiming, RequestContext
 
 _VARIABLES = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
 _CONVENTIONAL = {
@@ -42,37 +42,37 @@ class Tracing:
     def configured(cls, endpoint: str | None) -> "Tracing | None":
         return cls(endpoint) if endpoint or any(map(os.environ.get, _VARIABLES)) else None
 
-    def begin(self, headers: Mapping[str, str], trail: Trail) -> Span:
+    def begin(self, headers: Mapping[str, str], context: RequestContext) -> Span:
         parent = TraceContextTextMapPropagator().extract(headers)
         span = self._tracer.start_span("request", parent, SpanKind.SERVER)
         if span.is_recording():
-            trail.trace_id = format_trace_id(span.get_span_context().trace_id)
+            context.trace_id = format_trace_id(span.get_span_context().trace_id)
         return span
 
-    def end(self, span: Span, trail: Trail) -> None:
-        facts = trail.facts
+    def end(self, span: Span, context: RequestContext) -> None:
+        facts = context.facts
         if span.is_recording():
             if facts["route"]:
                 span.update_name(f"{facts['method']} {facts['route']}")
-            span.set_attributes(_attributes(facts | {"request_id": trail.id}))
+            span.set_attributes(_attributes(facts | {"request_id": context.id}))
             # A stream that fails has already sent its 200.
             if facts.get("status", 0) >= 500 or facts.get("outcome") in _FAILURES:
                 span.set_status(StatusCode.ERROR, facts.get("outcome"))
-            for at, cause, tokens in trail.moves:
+            for at, cause, tokens in context.failovers:
                 span.add_event("failover", _attributes({"cause": cause, "tokens_kept": tokens}), at)
-            for run in trail.runs:
+            for run in context.runs:
                 self._record(run, span)
         span.end()
 
     def close(self) -> None:
         self._provider.shutdown()
 
-    def _record(self, run: Run, parent: Span) -> None:
+    def _record(self, run: ChoiceTiming, parent: Span) -> None:
         facts = {"choice": run.choice, "completion_tokens": run.tokens}
         span = self._tracer.start_span(
             "generate",
             set_span_in_context(parent),
-            attributes=_attributes(facts | (run.tally._asdict() if run.tally else {})),
+            attributes=_attributes(facts | (run.stats._asdict() if run.stats else {})),
             start_time=run.started,
         )
         if run.first:

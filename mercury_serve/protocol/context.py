@@ -5,11 +5,11 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from mercury_serve.protocol.replica import Delta, Tally
+from mercury_serve.protocol.replica import RequestOutput, RequestStats
 
 
 @dataclass
-class Run:
+class ChoiceTiming:
     """One choice's time with the fleet, in nanoseconds of the wall clock."""
 
     choice: int
@@ -17,17 +17,17 @@ class Run:
     first: int | None = None
     ended: int | None = None
     tokens: int = 0
-    tally: Tally | None = None
+    stats: RequestStats | None = None
 
-    def saw(self, delta: Delta) -> None:
+    def saw(self, delta: RequestOutput) -> None:
         now = time.time_ns()
-        self.first, self.tally = self.first or now, delta.tally
+        self.first, self.stats = self.first or now, delta.stats
         self.tokens += len(delta.pieces)
         if delta.finish_reason:
             self.ended = now
 
 
-class Move(NamedTuple):
+class FailoverEvent(NamedTuple):
     """A failover."""
 
     at: int
@@ -36,18 +36,18 @@ class Move(NamedTuple):
 
 
 @dataclass
-class Trail:
+class RequestContext:
     id: str | None = None
     trace_id: str | None = None
     facts: dict[str, Any] = field(default_factory=dict)
     """Never a caller's text."""
-    runs: list[Run] = field(default_factory=list)
-    moves: list[Move] = field(default_factory=list)
+    runs: list[ChoiceTiming] = field(default_factory=list)
+    failovers: list[FailoverEvent] = field(default_factory=list)
 
 
-TRAIL: ContextVar[Trail] = ContextVar("trail")
+REQUEST_CONTEXT: ContextVar[RequestContext] = ContextVar("context")
 
 
-def current_trail() -> Trail:
+def current_context() -> RequestContext:
     """Outside a request, as for a batch's row, it is one that nobody reads."""
-    return TRAIL.get(None) or Trail()
+    return REQUEST_CONTEXT.get(None) or RequestContext()

@@ -10,7 +10,7 @@ from mercury_engines.state.request import FinishReason, ResumeRecord
 from mercury_serve.protocol.formats import Language
 
 
-class Share(NamedTuple):
+class BatchShare(NamedTuple):
     """The part of a job that one of its running rows stands for."""
 
     rows: float
@@ -48,7 +48,7 @@ class CodeTask:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Job:
+class ReplicaRequest:
     id: str
     prompt: list[int]
     sampling: Sampling
@@ -72,7 +72,7 @@ class Job:
     stream: bool = False
     shows_drafts: bool = False
     realtime: bool = False
-    background: Share | None = None
+    background: BatchShare | None = None
     """Set for a batch job's row, which yields to all other requests."""
     resume: ResumeRecord | None = None
     losses: int = 0
@@ -85,7 +85,7 @@ class Job:
     """For the log."""
 
 
-class Tally(NamedTuple):
+class RequestStats(NamedTuple):
     """What a job has taken so far."""
 
     steps_by_quality: Mapping[str, int]
@@ -108,10 +108,10 @@ class CodeReport(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Delta:
+class RequestOutput:
     pieces: tuple[str, ...]
     """For each new token of the answer, the text that it released."""
-    tally: Tally
+    stats: RequestStats
     finish_reason: FinishReason | None = None
     logprobs: tuple[TokenLogprob, ...] = ()
     unsettled: str = ""
@@ -126,7 +126,7 @@ class Delta:
     def text(self) -> str:
         return "".join(self.pieces)
 
-    def followed_by(self, later: "Delta") -> "Delta":
+    def followed_by(self, later: "RequestOutput") -> "RequestOutput":
         return replace(
             later,
             pieces=self.pieces + later.pieces,
@@ -137,7 +137,7 @@ class Delta:
 
 
 @dataclass(frozen=True, kw_only=True)
-class WorkerStats:
+class ReplicaStats:
     replica: str
     running: int
     waiting: int
@@ -162,15 +162,15 @@ class Trial(NamedTuple):
     rows: float
 
 
-class Fleet(Protocol):
+class ReplicaClient(Protocol):
     """The workers behind a gateway: one in the same process, or Ray Serve replicas."""
 
-    def generate(self, job: Job) -> AsyncGenerator[Delta, None]:
+    def generate(self, job: ReplicaRequest) -> AsyncGenerator[RequestOutput, None]:
         """Ends with a delta that has a `finish_reason`, or raises `ApiError`. Closing it cancels the job."""
 
     async def is_ready(self) -> bool: ...
 
-    async def stats(self) -> list[WorkerStats]:
+    async def stats(self) -> list[ReplicaStats]:
         """Of the workers that answer now."""
 
     async def num_wanted(self) -> int:

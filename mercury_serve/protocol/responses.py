@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any, Literal, NamedTuple
 
-from mercury_serve.protocol.replica import CodeReport, Tally, TokenLogprob
+from mercury_serve.protocol.replica import CodeReport, RequestStats, TokenLogprob
 from mercury_serve.protocol.requests import StreamOptions
 
 Reason = Literal["stop", "length", "tool_calls", "content_filter"]
@@ -22,11 +22,11 @@ class CallPart(NamedTuple):
 
 
 @dataclass
-class Change:
+class ChoiceDelta:
     """What one of a request's choices has gained. The counts are totals."""
 
     choice: int
-    tally: Tally = field(default_factory=lambda: Tally({}))
+    stats: RequestStats = field(default_factory=lambda: RequestStats({}))
     content: str = ""
     reasoning: str = ""
     calls: list[CallPart] = field(default_factory=list)
@@ -38,13 +38,13 @@ class Change:
     finish_reason: Reason | None = None
     code: CodeReport | None = None
 
-    def absorb(self, later: "Change") -> None:
+    def absorb(self, later: "ChoiceDelta") -> None:
         self.content += later.content
         self.reasoning += later.reasoning
         self.logprobs += later.logprobs
         for part in later.calls:
             self.add_call(part)
-        self.tally, self.draft, self.code = later.tally, later.draft, later.code
+        self.stats, self.draft, self.code = later.stats, later.draft, later.code
         self.completion_tokens = later.completion_tokens
         self.reasoning_tokens = later.reasoning_tokens
         self.finish_reason = later.finish_reason
@@ -63,7 +63,7 @@ DUMMY_WARNING = "the weights are random (load_format is dummy), so answers mean 
 
 
 @dataclass(kw_only=True)
-class Reply:
+class ResponseBuilder:
     """Gathers a request's changes. Each prompt has `n` choices in a row."""
 
     id: str
@@ -79,7 +79,7 @@ class Reply:
     marks: Json = field(default_factory=dict)
     """Top-level fields for every object."""
     created: int = field(default_factory=lambda: int(time.time()))
-    choices: dict[int, Change] = field(default_factory=dict, init=False)
+    choices: dict[int, ChoiceDelta] = field(default_factory=dict, init=False)
     deadline_met: bool | None = field(default=None, init=False)
     _offsets: Counter[int] = field(default_factory=Counter, init=False)
     _frames: dict[int, str] = field(default_factory=dict, init=False)
@@ -89,8 +89,8 @@ class Reply:
         finished = sum(choice.finish_reason is not None for choice in self.choices.values())
         return finished == self.n * len(self.prompt_lengths)
 
-    def add(self, change: Change) -> None:
-        self.choices.setdefault(change.choice, Change(change.choice)).absorb(change)
+    def add(self, change: ChoiceDelta) -> None:
+        self.choices.setdefault(change.choice, ChoiceDelta(change.choice)).absorb(change)
 
     def whole(self) -> Json:
         answers = [self.choices[index] for index in sorted(self.choices)]
@@ -105,7 +105,7 @@ class Reply:
             "denoising": self._denoising(answers),
         }
 
-    def chunks(self, change: Change) -> list[Json]:
+    def chunks(self, change: ChoiceDelta) -> list[Json]:
         """Adds it. In order: the role, the text, the finish reason and the usage, where each is due."""
         chunks = []
         if change.choice not in self.choices and self.kind != "text_completion":
@@ -141,7 +141,7 @@ class Reply:
             "prompt_tokens": prompt,
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
-            "prompt_tokens_details": {"cached_tokens": sum(c.tally.cached_tokens for c in firsts)},
+            "prompt_tokens_details": {"cached_tokens": sum(c.stats.cached_tokens for c in firsts)},
         } | ({"completion_tokens_details": {"reasoning_tokens": reasoning}} if reasoning else {})
 
     def summary(self) -> Json:
@@ -155,7 +155,7 @@ class Reply:
     def _chunk_kind(self) -> str:
         return self.kind if self.kind == "text_completion" else f"{self.kind}.chunk"
 
-    def _body(self, answer: Change) -> Json:
+    def _body(self, answer: ChoiceDelta) -> Json:
         if self.kind == "text_completion":
             return {"text": answer.content}
         message = {"role": "assistant", "content": answer.content, "refusal": None}
@@ -170,12 +170,12 @@ class Reply:
             }
         return {"message": message | _reasoning(answer) | (calls if answer.calls else {})}
 
-    def _ending(self, change: Change) -> Json:
+    def _ending(self, change: ChoiceDelta) -> Json:
         checks = {"code_checks": change.code._asdict()} if change.code else {}
         is_function = self.has_functions and change.finish_reason == "tool_calls"
         return {"finish_reason": "function_call" if is_function else change.finish_reason, **checks}
 
-    def _frame(self, answer: Change) -> list[Json]:
+    def _frame(self, answer: ChoiceDelta) -> list[Json]:
         """The whole content so far with its draft, if that is news. The last one is always sent."""
         text = answer.content + answer.draft
         if text == self._frames.get(answer.choice, "") and not answer.finish_reason:
@@ -185,11 +185,11 @@ class Reply:
             "diffusion_content": True,
             "diffusion_progress": float(answer.finish_reason is not None),
             "settled": len(answer.content),
-            "steps": sum(answer.tally.steps_by_quality.values()),
+            "steps": sum(answer.stats.steps_by_quality.values()),
         }
         return [self._chunk(answer, {"content": text}) | {"diffusion_meta": meta}]
 
-    def _chunk(self, change: Change, delta: Json, fields: Json | None = None) -> Json:
+    def _chunk(self, change: ChoiceDelta, delta: Json, fields: Json | None = None) -> Json:
         is_text = self.kind == "text_completion"
         body = {"text": delta.get("content", "")} if is_text else {"delta": delta}
         chunk = self._envelope(self._chunk_kind, [self._choice(change, body) | (fields or {})])
@@ -197,10 +197,10 @@ class Reply:
             chunk["usage"] = self.usage() if self.options.continuous_usage_stats else None
         return chunk
 
-    def _choice(self, change: Change, body: Json) -> Json:
+    def _choice(self, change: ChoiceDelta, body: Json) -> Json:
         return {"index": change.choice, **body, "logprobs": None, "finish_reason": None}
 
-    def _logprobs(self, change: Change, offset: int) -> Json:
+    def _logprobs(self, change: ChoiceDelta, offset: int) -> Json:
         if not self.with_logprobs:
             return {}
         if self.kind == "text_completion":
@@ -211,9 +211,9 @@ class Reply:
         head = {"id": self.id, "object": kind, "created": self.created, "model": self.model}
         return {**head, "choices": choices, **self.marks}
 
-    def _denoising(self, answers: Sequence[Change]) -> Json:
+    def _denoising(self, answers: Sequence[ChoiceDelta]) -> Json:
         by_quality = sum(
-            (Counter(answer.tally.steps_by_quality) for answer in answers), Counter[str]()
+            (Counter(answer.stats.steps_by_quality) for answer in answers), Counter[str]()
         )
         tokens, steps = sum(answer.completion_tokens for answer in answers), by_quality.total()
         return {
@@ -221,12 +221,12 @@ class Reply:
             "tokens_per_step": round(tokens / max(1, steps), 3),
             "steps_by_quality": dict(by_quality),
             "deadline_met": self.deadline_met,
-            "queue_ms": round(max(answer.tally.queue_ms for answer in answers), 1),
-            "replica": answers[0].tally.replica,
+            "queue_ms": round(max(answer.stats.queue_ms for answer in answers), 1),
+            "replica": answers[0].stats.replica,
         }
 
 
-def _reasoning(change: Change) -> Json:
+def _reasoning(change: ChoiceDelta) -> Json:
     """Clients know it by either name."""
     return dict.fromkeys(
         ("reasoning_content", "reasoning") if change.reasoning else (), change.reasoning

@@ -13,7 +13,7 @@ from mercury_engines import RequestError
 from mercury_engines.runtime.loop import StepLoop
 from mercury_serve.control.forecast import Profile
 from mercury_serve.protocol.errors import ApiError, overloaded
-from mercury_serve.protocol.replica import Delta, Job, WorkerStats
+from mercury_serve.protocol.replica import ReplicaRequest, ReplicaStats, RequestOutput
 from mercury_serve.replica.engine_thread import EngineThread
 from mercury_serve.replica.request_state import Order
 from mercury_serve.replica.structured_output import Guide, TokenTable
@@ -54,17 +54,19 @@ class Worker:
             and (started is None or time.monotonic() - started < self._stall_seconds)
         )
 
-    async def generate(self, job: Job, slice_seconds: float = 0.0) -> AsyncGenerator[Delta, None]:
+    async def generate(
+        self, job: ReplicaRequest, slice_seconds: float = 0.0
+    ) -> AsyncGenerator[RequestOutput, None]:
         """After the first text, deltas come `slice_seconds` apart. Any that pile up are joined."""
-        async with aclosing(self.with_pulse(job, slice_seconds, math.inf)) as deltas:
+        async with aclosing(self.with_heartbeats(job, slice_seconds, math.inf)) as deltas:
             async for delta in deltas:
                 if delta:
                     yield delta
 
-    async def with_pulse(
-        self, job: Job, slice_seconds: float, pulse_seconds: float
-    ) -> AsyncGenerator[Delta | None, None]:
-        """`generate`, with None after each `pulse_seconds` of silence."""
+    async def with_heartbeats(
+        self, job: ReplicaRequest, slice_seconds: float, heartbeat_seconds: float
+    ) -> AsyncGenerator[RequestOutput | None, None]:
+        """`generate`, with None after each `heartbeat_seconds` of silence."""
         self.require_healthy()
         is_background = job.background is not None
         if is_background and self._num_requests[True] >= self._max_background:
@@ -74,9 +76,9 @@ class Worker:
             self._thread.count_refused(job)
             raise overloaded()
         events = asyncio.get_running_loop()
-        arrivals: asyncio.Queue[Delta | ApiError] = asyncio.Queue()
+        arrivals: asyncio.Queue[RequestOutput | ApiError] = asyncio.Queue()
 
-        def deliver(item: Delta | ApiError) -> None:
+        def deliver(item: RequestOutput | ApiError) -> None:
             with suppress(RuntimeError):  # The reader's event loop has closed.
                 events.call_soon_threadsafe(arrivals.put_nowait, item)
 
@@ -85,7 +87,7 @@ class Worker:
             order = Order(job, deliver, slice_seconds, time.monotonic())
             if job.grammar or job.sampling.adapter or job.owed or job.sampling.logprobs is not None:
                 preparing = events.run_in_executor(self._compiling, self._prepared, order)
-                pause = min(pulse_seconds, 3600)
+                pause = min(heartbeat_seconds, 3600)
                 try:
                     await asyncio.wait([preparing], timeout=pause)
                     while not preparing.done():
@@ -96,7 +98,7 @@ class Worker:
                 order = preparing.result()
             self._thread.submit(order)
             while True:
-                delta = await self._next(arrivals, pulse_seconds)
+                delta = await self._next(arrivals, heartbeat_seconds)
                 while delta and not arrivals.empty():
                     delta = delta.followed_by(_delta_of(arrivals.get_nowait()))
                 yield delta
@@ -109,7 +111,7 @@ class Worker:
     async def is_ready(self) -> bool:
         return self.is_healthy
 
-    async def stats(self) -> list[WorkerStats]:
+    async def stats(self) -> list[ReplicaStats]:
         return [replace(self._thread.stats, demand=self.controller.load().demand)]
 
     async def num_wanted(self) -> int:
@@ -132,8 +134,8 @@ class Worker:
             raise ApiError.of(error) from None
 
     async def _next(
-        self, arrivals: asyncio.Queue[Delta | ApiError], seconds: float
-    ) -> Delta | None:
+        self, arrivals: asyncio.Queue[RequestOutput | ApiError], seconds: float
+    ) -> RequestOutput | None:
         until = time.monotonic() + seconds
         while time.monotonic() < until:
             try:
@@ -148,7 +150,7 @@ class Worker:
             raise ApiError(503, "the model has stopped making progress", "engine_stalled")
 
 
-def _delta_of(item: Delta | ApiError) -> Delta:
+def _delta_of(item: RequestOutput | ApiError) -> RequestOutput:
     if isinstance(item, ApiError):
         raise item
     return item

@@ -19,7 +19,7 @@ from mercury_serve.control.controller import Controller
 from mercury_serve.control.deadline_state import Ticket
 from mercury_serve.control.forecast import Profile
 from mercury_serve.protocol.errors import ApiError, internal_error, shutting_down, too_late
-from mercury_serve.protocol.replica import Delta, Job, WorkerStats
+from mercury_serve.protocol.replica import ReplicaRequest, ReplicaStats, RequestOutput
 from mercury_serve.replica.request_state import Order, Writing
 from mercury_serve.replica.structured_output import (
     Bans,
@@ -57,7 +57,7 @@ class EngineThread:
     def submit(self, order: Order) -> None:
         self._inbox.put(partial(self._start, order))
 
-    def count_refused(self, job: Job) -> None:
+    def count_refused(self, job: ReplicaRequest) -> None:
         """It is demand all the same."""
         self._inbox.put(lambda: self.controller.count(self._ticket(job)))
 
@@ -136,7 +136,7 @@ class EngineThread:
         self._drop(job.id)
         order.deliver(refusal)
 
-    def _admit(self, job: Job, ticket: Ticket) -> float | None:
+    def _admit(self, job: ReplicaRequest, ticket: Ticket) -> float | None:
         if job.background is None:
             return self.controller.admit(ticket)
         due = time.monotonic() + job.background.due - time.time()
@@ -160,7 +160,7 @@ class EngineThread:
         if sequence.rung == CUSTOM:  # It has set its own pace.
             ticket.min_quality = CUSTOM
 
-    def _ticket(self, job: Job) -> Ticket:
+    def _ticket(self, job: ReplicaRequest) -> Ticket:
         arrived = time.monotonic() - max(0.0, time.time() - job.arrived)
         return Ticket(
             id=job.id,
@@ -215,10 +215,10 @@ class EngineThread:
         self._loop.add(replace(first.request, resume=record, make_constraint=bans))
         self.controller.rewind(update.request_id, len(review.tokens))
 
-    def _drop(self, job_id: str, last: Delta | ApiError | None = None) -> None:
+    def _drop(self, job_id: str, last: RequestOutput | ApiError | None = None) -> None:
         self._loop.abort(job_id)
         self.controller.finish(
-            job_id, ended=isinstance(last, Delta) and last.finish_reason == "stop"
+            job_id, ended=isinstance(last, RequestOutput) and last.finish_reason == "stop"
         )
         if (writing := self._active.pop(job_id, None)) and last:
             writing.order.deliver(last)
@@ -228,9 +228,9 @@ class EngineThread:
             self._drop(job_id, shutting_down())
         self._stopped = True
 
-    def _snapshot(self) -> WorkerStats:
+    def _snapshot(self) -> ReplicaStats:
         scheduler, ladder = self._loop.scheduler, self.controller.forecast.profile.ladder
-        return WorkerStats(
+        return ReplicaStats(
             replica=self._name,
             running=len(scheduler.running),
             waiting=len(scheduler.waiting),

@@ -8,7 +8,7 @@ from mercury_engines.models.adapters import Adapter
 from mercury_engines.state.request import Limits, ResumeRecord, StepOutput
 from mercury_engines.state.sequence import SequenceState
 from mercury_serve.protocol.errors import ApiError
-from mercury_serve.protocol.replica import Delta, Job, Tally, TokenLogprob
+from mercury_serve.protocol.replica import ReplicaRequest, RequestOutput, RequestStats, TokenLogprob
 from mercury_serve.replica.structured_output import Guide, TokenTable
 from mercury_serve.text.answer import Answer, Detokenizer, EndRules
 from mercury_serve.text.code.review import Review
@@ -21,8 +21,8 @@ _MOST_SLICES = 2.5
 
 @dataclass(frozen=True)
 class Order:
-    job: Job
-    deliver: Callable[[Delta | ApiError], None]
+    job: ReplicaRequest
+    deliver: Callable[[RequestOutput | ApiError], None]
     """Called on the engine's thread, at most once a slice until the answer ends."""
     slice_seconds: float
     arrived: float
@@ -77,7 +77,7 @@ class Writing:
         self._unsent = ""  # Of the resumed tokens' text.
         self._push(resumed)
         self._logprobs: list[TokenLogprob] = []
-        self._tally: Tally | None = None
+        self._stats: RequestStats | None = None
         self._next_delivery = order.arrived + (0.0 if job.stream else pause(order, 0))
 
     @property
@@ -86,8 +86,8 @@ class Writing:
 
     def take(self, update: StepOutput, step_started: float, replica: str) -> None:
         queue_ms = 1000 * (step_started - self.order.arrived)
-        first = self._tally or Tally({}, update.cached_prompt_tokens, queue_ms, replica)
-        self._tally = first._replace(steps_by_quality=update.steps_by_quality)
+        first = self._stats or RequestStats({}, update.cached_prompt_tokens, queue_ms, replica)
+        self._stats = first._replace(steps_by_quality=update.steps_by_quality)
         count = self._push(update.tokens)
         spell = self._table.spell
         self._logprobs += (
@@ -95,9 +95,9 @@ class Writing:
             for token, (value, top) in zip(update.tokens[:count], update.logprobs, strict=False)
         )
 
-    def due(self, update: StepOutput, now: float, num_streams: int) -> Delta | None:
+    def due(self, update: StepOutput, now: float, num_streams: int) -> RequestOutput | None:
         """What is to be delivered after this update, if anything."""
-        assert self._tally is not None
+        assert self._stats is not None
         job, reason, draft = self.order.job, self.answer.finish_reason, ""
         if not reason and now < self._next_delivery:
             return None
@@ -107,9 +107,9 @@ class Writing:
         if not (reason or draft or any(self._pieces)):
             return None
         report = self.review.report() if self.review and reason else None
-        delta = Delta(
+        delta = RequestOutput(
             tuple(self._pieces),
-            self._tally,
+            self._stats,
             reason,
             tuple(self._logprobs),
             draft,

@@ -23,7 +23,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from mercury_serve.config import Settings
 from mercury_serve.deploy.process import bind, free_port, listen
 from mercury_serve.gateway.app import Api
-from mercury_serve.gateway.models import Served
+from mercury_serve.gateway.models import ServedModel
 from mercury_serve.replica.async_engine import Worker
 from mercury_serve.text.model_text import ModelText
 from tests.support.scripted import scripted_profile
@@ -155,7 +155,7 @@ def scripted_server(folder, loop, max_requests=256, behind=None, **options):
 @contextmanager
 def serving(settings, text, worker, behind=None):
     """`behind` makes a fleet of the worker."""
-    api = Api([Served(settings, text, behind(worker) if behind else worker)])
+    api = Api([ServedModel(settings, text, behind(worker) if behind else worker)])
     server = uvicorn.Server(uvicorn.Config(api.app, log_level="critical"))
     with bind("127.0.0.1", 0) as listener:
         listen(listener)

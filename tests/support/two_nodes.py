@@ -15,7 +15,7 @@ import psutil
 from mercury_serve.config import Settings
 from mercury_serve.deploy.environment import configure_private_ray
 from mercury_serve.deploy.process import free_port
-from mercury_serve.deploy.reaper import janitor
+from mercury_serve.deploy.reaper import reaper
 from tests.support.servers import Endpoint, descendants_titled, eventually
 
 
@@ -88,7 +88,7 @@ def observe(model):
 
 def main():
     private = tempfile.TemporaryDirectory(prefix="mercury-", dir="/tmp", ignore_cleanup_errors=True)
-    with private as folder, janitor(folder):
+    with private as folder, reaper(folder):
         configure_private_ray(Path(folder))
         # Ray would refuse to declare more than it lists.
         os.environ.pop("CUDA_VISIBLE_DEVICES", None)

@@ -16,7 +16,7 @@ from mercury_serve.batch.command.coordinator import Assignment, Desk, Handed, St
 from mercury_serve.batch.rows import Json, Request
 from mercury_serve.batch.runner import answer, parsed
 from mercury_serve.config import Settings
-from mercury_serve.gateway.models import Served
+from mercury_serve.gateway.models import ServedModel
 from mercury_serve.protocol.errors import ApiError
 from mercury_serve.protocol.requests import GenerationRequest
 from mercury_serve.text.model_text import ModelText
@@ -53,7 +53,7 @@ class Hand:
             )
         self._brief, self._ask_desk, self._name = brief, ask_desk, uuid.uuid4().hex[:8]
         self._worker = start_worker(engine, settings, text, self._name)
-        self._model = Served(settings, text, self._worker)
+        self._model = ServedModel(settings, text, self._worker)
         # A few more than a batch holds, so that a freed slot is filled in the next step.
         self._slots = asyncio.Semaphore(
             settings.max_sequences + max(2, settings.max_sequences // 4)
@@ -93,7 +93,7 @@ class Hand:
             uncached = usage["prompt_tokens"] - usage["prompt_tokens_details"]["cached_tokens"]
             self._totals.update(rows=1, prompts=uncached, answers=usage["completion_tokens"])
 
-    def _prepared(self, row: Request, rung: str) -> tuple[GenerationRequest, Served]:
+    def _prepared(self, row: Request, rung: str) -> tuple[GenerationRequest, ServedModel]:
         brief = self._brief
         given = {name: value for name, value in row.body.items() if value is not None}
         request = parsed(Request(row.url, {"model": brief.names[0]} | brief.defaults | given))

@@ -14,11 +14,11 @@ from mercury_serve.batch.service.lease import HOLD_SECONDS, Holding, Lost, take_
 from mercury_serve.batch.service.owners import Owners
 from mercury_serve.batch.service.store import Store
 from mercury_serve.batch.service.uploads import Shelf
-from mercury_serve.gateway.models import Models, Served
-from mercury_serve.gateway.rate_limiter import Account, Ledger, Rates
+from mercury_serve.gateway.models import Models, ServedModel
+from mercury_serve.gateway.rate_limiter import Account, RateLimiter, Rates
 from mercury_serve.protocol.access import Key
 from mercury_serve.protocol.errors import ApiError, unknown_model
-from mercury_serve.protocol.replica import Job, Share
+from mercury_serve.protocol.replica import BatchShare, ReplicaRequest
 from mercury_serve.protocol.requests import GenerationRequest
 
 logger = logging.getLogger(__name__)
@@ -41,11 +41,11 @@ class Runner:
         store: Store,
         models: Models,
         owners: Owners,
-        ledger: Ledger,
+        rate_limiter: RateLimiter,
         count_row: Callable[[Key | None, str, Json], None],
     ) -> None:
         self._store, self._models, self._owners = store, models, owners
-        self._ledger, self._count_row = ledger, count_row
+        self._rate_limiter, self._count_row = rate_limiter, count_row
         self._keys: Mapping[str, Sequence[Key | None]] = {}
         """By owner."""
         self._turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
@@ -177,7 +177,7 @@ class Runner:
         left = job.total - job.completed - job.failed
         due = job.expires - _AHEAD * (job.expires - job.created)
 
-        def choose() -> tuple[GenerationRequest, Served]:
+        def choose() -> tuple[GenerationRequest, ServedModel]:
             request = parsed(row)
             model = self._models.find(request.model)
             is_inherited = key and key.name != job.key_name
@@ -189,12 +189,12 @@ class Runner:
                 raise unknown_model(request.model, list(filter(self._models.find, job.models)))
             return request, model
 
-        def in_background(part: Job) -> Job:
+        def in_background(part: ReplicaRequest) -> ReplicaRequest:
             return replace(
-                part, background=Share(max(1.0, left / width), due), deadline_seconds=None
+                part, background=BatchShare(max(1.0, left / width), due), deadline_seconds=None
             )
 
-        account = Account(self._ledger, Rates.of(key, for_batches=True))
+        account = Account(self._rate_limiter, Rates.of(key, for_batches=True))
         allowance = Allowance(account, self._turns[job.owner])
         for _ in range(_LOST_REPLICAS):
             if (outcome := await answer(choose, key, in_background, allowance)).status != 503:
@@ -208,6 +208,6 @@ def _is_open(holding: Holding) -> bool:
     return bool(holding.job.status == "in_progress" and time.time() < holding.job.expires)
 
 
-async def _slots_of(model: Served) -> int:
+async def _slots_of(model: ServedModel) -> int:
     """A batch's worth of rows for each replica."""
-    return model.settings.max_sequences * max(1, len(await model.fleet.stats()))
+    return model.settings.max_sequences * max(1, len(await model.client.stats()))

@@ -6,7 +6,7 @@ import logging
 
 import pytest
 
-from mercury_serve.gateway.rate_limiter import LocalLedger, Rates
+from mercury_serve.gateway.rate_limiter import LocalRateLimiter, Rates
 from mercury_serve.protocol.access import digest
 from tests.support.checkpoints import EOS
 from tests.support.servers import choice_of, eventually, joined, refusal, run_mercury, saying
@@ -71,14 +71,14 @@ def test_an_abandoned_answer_is_paid_for(serve_script):
 
 def test_an_allowance_refills_evenly_and_takes_back_what_was_not_used():
     now = [0.0]
-    ledger, rates = LocalLedger(lambda: now[0]), Rates("k", 2, 600)
+    rate_limiter, rates = LocalRateLimiter(lambda: now[0]), Rates("k", 2, 600)
 
     def wait(tokens):
-        refused = asyncio.run(ledger.take(rates, tokens))
+        refused = asyncio.run(rate_limiter.take(rates, tokens))
         return refused and refused.retry_seconds
 
     assert (wait(500), wait(200)) == (None, 10)
-    asyncio.run(ledger.settle(rates, -100))
+    asyncio.run(rate_limiter.settle(rates, -100))
     assert (wait(200), wait(0)) == (None, 30)
     now[0] = 30
     assert (wait(5000), wait(300)) == (30, None)

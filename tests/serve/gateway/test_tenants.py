@@ -121,10 +121,10 @@ def test_routing_remembers_no_prefix_across_tenants():
 def test_rows_wait_for_their_tenants_rates_and_cost_it_no_live_request(
     start, tmp_path, monkeypatch, rates, allowed
 ):
-    from mercury_serve.gateway.rate_limiter import LocalLedger
+    from mercury_serve.gateway.rate_limiter import LocalRateLimiter
 
     now = [0.0]
-    monkeypatch.setattr(LocalLedger.__init__, "__defaults__", (lambda: now[0],))
+    monkeypatch.setattr(LocalRateLimiter.__init__, "__defaults__", (lambda: now[0],))
     caller = client(start(8000, keys=[key("a", **rates)]), "a")
     batch = submit(caller, write_rows(tmp_path / "in.jsonl", 2 * allowed, max_tokens=3))
 

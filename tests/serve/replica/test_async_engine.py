@@ -4,7 +4,7 @@ import pytest
 
 from mercury_engines import Sampling
 from mercury_engines.state.request import ResumeRecord
-from mercury_serve.protocol.replica import Job
+from mercury_serve.protocol.replica import ReplicaRequest
 from mercury_serve.replica.async_engine import Worker
 from mercury_serve.replica.request_state import Order, pause
 from mercury_serve.text.tokenizer import Tokenizer
@@ -22,7 +22,7 @@ def deltas(llama, loop, slice_seconds=0.0, **fields):
         max_requests=4,
         stall_seconds=60,
     )
-    job = Job(
+    job = ReplicaRequest(
         id="j",
         prompt=START,
         sampling=Sampling(temperature=0),
@@ -71,7 +71,7 @@ def test_slices_hold_back_everything_but_the_first_text_and_the_end(llama):
     ],
 )
 def test_slices_lengthen_with_many_streams_up_to_a_limit(fields, num_streams, seconds):
-    job = Job(id="j", prompt=START, sampling=Sampling(), **fields)
+    job = ReplicaRequest(id="j", prompt=START, sampling=Sampling(), **fields)
     assert pause(Order(job, print, 0.1, 0), num_streams) == pytest.approx(seconds)
 
 
