@@ -20,7 +20,7 @@ from mercury_serve.bench.load import arrival_times
 from mercury_serve.bench.scores import agreement
 from mercury_serve.bench.simulation.scenario import ASSUMED_PROFILE
 from mercury_serve.control.controller import Controller
-from mercury_serve.control.deadline_state import Ticket
+from mercury_serve.control.deadline_state import DeadlineState
 from mercury_serve.text.datasets import read_rows
 from tests.support.servers import Endpoint, loopback_only, mercury_serve, run_mercury
 
@@ -123,11 +123,11 @@ def decide() -> None:
     controller = Controller(ASSUMED_PROFILE, lambda: 1.0)
     views = [SequenceView(str(index), 500, 20, 3) for index in range(256)]
     for index in range(256):
-        ticket = Ticket(
+        state = DeadlineState(
             id=str(index), arrived=0, min_quality="instant", prompt_tokens=500, max_tokens=400
         )
-        controller.admit(ticket)
-        ticket.deadline = 1.5 + index / 20
+        controller.admit(state)
+        state.deadline = 1.5 + index / 20
     times = []
     for _ in range(2000):
         started = time.perf_counter()

@@ -24,7 +24,7 @@ from mercury_serve.config import Settings
 from mercury_serve.gateway.models import ServedModel
 from mercury_serve.gateway.request_group import changes_of, plan_for
 from mercury_serve.protocol.requests import ChatRequest, FimRequest, GenerationRequest
-from mercury_serve.replica.loading import load_engine, start_worker
+from mercury_serve.replica.loading import load_engine, start_async_engine
 from mercury_serve.text.code.syntax import parse
 from mercury_serve.text.model_text import ModelText
 
@@ -72,7 +72,7 @@ class Benchmark:
         settings = Settings()
         text = ModelText.load(settings)
         self.engine = load_engine(settings, text)
-        self.model = ServedModel(settings, text, start_worker(self.engine, settings, text))
+        self.model = ServedModel(settings, text, start_async_engine(self.engine, settings, text))
 
     async def ask(self, kind: type[GenerationRequest], **fields: Any) -> tuple[Json, float]:
         started = time.perf_counter()

@@ -31,12 +31,12 @@ Source = Callable[[Sequence[Message]], AsyncIterator[Frame]]
 def in_process(settings: Settings, fields: dict[str, Any]) -> Iterator[Source]:
     from mercury_serve.gateway.models import ServedModel
     from mercury_serve.gateway.request_group import changes_of, plan_for
-    from mercury_serve.replica.loading import load_engine, start_worker
+    from mercury_serve.replica.loading import load_engine, start_async_engine
     from mercury_serve.text.model_text import ModelText
 
     text = ModelText.load(settings)
     with progress_display() as progress:
-        worker = start_worker(load_engine(settings, text, progress), settings, text)
+        worker = start_async_engine(load_engine(settings, text, progress), settings, text)
     served, fields = (
         ServedModel(settings, text, worker),
         fields | {"stream": True, "diffusing": True},

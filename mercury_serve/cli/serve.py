@@ -142,7 +142,7 @@ def _serve_lite(models: list[Settings], listener: socket.socket, follow: Follow)
             from mercury_serve.deploy.lite import serve_lite
             from mercury_serve.gateway.app import Api
             from mercury_serve.gateway.models import ServedModel
-            from mercury_serve.replica.loading import load_engine, start_worker
+            from mercury_serve.replica.loading import load_engine, start_async_engine
             from mercury_serve.text.model_text import ModelText
 
             _check_store(models[0])
@@ -151,7 +151,7 @@ def _serve_lite(models: list[Settings], listener: socket.socket, follow: Follow)
                 text = ModelText.load(settings)
                 with progress_display() as progress:
                     engine = load_engine(settings, text, progress)
-                worker = cleanup.enter_context(closing(start_worker(engine, settings, text)))
+                worker = cleanup.enter_context(closing(start_async_engine(engine, settings, text)))
                 note(engine.choice.announcement(engine.method))
                 note_defaults(text.sampling_defaults)
                 note_ladder(engine.method, worker.controller.forecast.profile.ladder.calibrated)

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from mercury_serve.control.deadline_state import Crowd, Ticket
+from mercury_serve.control.deadline_state import DeadlineState, QueueState
 from mercury_serve.control.forecast import Forecast
 from mercury_serve.control.rungs import saved_by_pausing
 
@@ -27,33 +27,33 @@ class Prospect(NamedTuple):
         )
 
 
-def prospect_of(ticket: Ticket, forecast: Forecast, crowd: Crowd) -> Prospect:
-    rank = ticket.rank
+def prospect_of(state: DeadlineState, forecast: Forecast, crowd: QueueState) -> Prospect:
+    rank = state.rank
     slots = forecast.profile.max_sequences
     running = crowd.size - len(crowd.unread)
     ahead = [
         other
         for other in crowd.unread
         if other.last_step is not None or other.rank <= rank
-        if not other.gives_way or other.priority < ticket.priority
+        if not other.gives_way or other.priority < state.priority
     ]
-    length = usual = float(ticket.max_tokens)
-    if not ticket.fills_limit:
+    length = usual = float(state.max_tokens)
+    if not state.fills_limit:
         length = min(length, float(forecast.lengths.quantile(0.0, _LENGTH_QUANTILE)))
         usual = forecast.lengths.mean(usual)
 
-    pausable = sum(t.last_step is not None and t.yields_to(ticket.priority) for t in crowd.untimed)
+    pausable = sum(t.last_step is not None and t.yields_to(state.priority) for t in crowd.untimed)
     batch = max(1.0, min(slots, running + len(ahead) + 1) - saved_by_pausing(pausable))
-    keys = ticket.prompt_tokens + (crowd.keys / running * (batch - 1) if running else 0)
-    rungs = list(forecast.rungs.paces)[ticket.best : ticket.floor + 1]
+    keys = state.prompt_tokens + (crowd.keys / running * (batch - 1) if running else 0)
+    rungs = list(forecast.rungs.paces)[state.best : state.floor + 1]
     per_token, rung = min((forecast.token_seconds(rung, batch, keys), rung) for rung in rungs)
     per_token *= crowd.stretch
     beside = forecast.step_seconds(rung, batch, keys) if running else 0.0
     for_prefill = forecast.prefill_seconds(sum(other.unread for other in ahead), beside)
     for_slot = max(0, running + len(ahead) + 1 - slots) * usual * per_token / slots
     wait = max(for_prefill, for_slot)
-    start = wait + forecast.prefill_seconds(ticket.unread, beside)
-    alone = forecast.prefill_seconds(ticket.unread) + length * forecast.token_seconds(
-        rung, 1, ticket.prompt_tokens
+    start = wait + forecast.prefill_seconds(state.unread, beside)
+    alone = forecast.prefill_seconds(state.unread) + length * forecast.token_seconds(
+        rung, 1, state.prompt_tokens
     )
     return Prospect(start, start + _WAIT_MARGIN * wait + length * per_token, alone)

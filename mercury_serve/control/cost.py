@@ -12,7 +12,7 @@ _LARGEST_ERROR = 0.7  # As a logarithm. One stalled step must not rewrite the mo
 _COHESION = 0.02  # Pulls the terms' corrections together, or noise would trade one for another.
 
 
-class Batch(NamedTuple):
+class StepSize(NamedTuple):
     """The size of a step. Predictions use averages, so the counts need not be whole."""
 
     sequences: float = 0.0
@@ -23,7 +23,7 @@ class Batch(NamedTuple):
     """Cached keys, summed over the sequences."""
 
     @classmethod
-    def of(cls, report: StepReport) -> "Batch":
+    def of(cls, report: StepReport) -> "StepSize":
         rows = sum(step.rows for step in report.sequences)
         return cls(len(report.sequences), report.positions, rows, report.keys)
 
@@ -43,7 +43,7 @@ class CostModel:
         """In a full pass."""
         return (self.seconds[-1] - self.seconds[-2]) / (self.positions[-1] - self.positions[-2])
 
-    def terms(self, batch: Batch) -> tuple[float, ...]:
+    def terms(self, batch: StepSize) -> tuple[float, ...]:
         """The parts of a step's time. Positions are linear between measured widths, and beyond them."""
         upper = min(max(1, bisect_left(self.positions, batch.positions)), len(self.positions) - 1)
         left, low = self.positions[upper - 1], self.seconds[upper - 1]
@@ -56,12 +56,12 @@ class CostModel:
             batch.sequences * self.seconds_per_sequence,
         )
 
-    def step_seconds(self, batch: Batch) -> float:
+    def step_seconds(self, batch: StepSize) -> float:
         return sum(self.terms(batch))
 
     def pass_seconds(self, positions: float, keys: int) -> float:
         """A pass in which every position needs logits."""
-        return self.step_seconds(Batch(0, positions, positions, keys))
+        return self.step_seconds(StepSize(0, positions, positions, keys))
 
 
 class CostTracker:
@@ -69,9 +69,9 @@ class CostTracker:
 
     def __init__(self, profile: CostModel) -> None:
         self._profile = self.model = profile
-        self._logs = [0.0] * len(profile.terms(Batch()))
+        self._logs = [0.0] * len(profile.terms(StepSize()))
 
-    def observe(self, batch: Batch, seconds: float) -> None:
+    def observe(self, batch: StepSize, seconds: float) -> None:
         terms = self.model.terms(batch)
         total, mean = sum(terms), sum(self._logs) / len(self._logs)
         error = max(-_LARGEST_ERROR, min(_LARGEST_ERROR, math.log(max(seconds, 1e-9) / total)))

@@ -12,7 +12,7 @@ PATIENCE_SECONDS = 30.0
 
 
 @dataclass(slots=True, kw_only=True, eq=False)
-class Ticket:
+class DeadlineState:
     """Times are on the controller's clock."""
 
     id: str
@@ -52,15 +52,15 @@ class Ticket:
         return self.deadline == math.inf and self.priority > priority
 
 
-class Crowd(NamedTuple):
+class QueueState(NamedTuple):
     """All that a replica holds."""
 
     size: int
     keys: float
     """Cached for the sequences of the last step."""
-    unread: Collection[Ticket]
+    unread: Collection[DeadlineState]
     """Those whose prompts are not read yet."""
-    untimed: Collection[Ticket]
+    untimed: Collection[DeadlineState]
     """Those with no deadline."""
     stretch: float
     """The factor by which reading prompts has lately slowed the others' steps."""

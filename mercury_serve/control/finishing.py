@@ -23,7 +23,7 @@ class Goal:
     startup_seconds: float = 60.0
 
 
-class Outlook(NamedTuple):
+class FinishEstimate(NamedTuple):
     rung: str
     rows_per_second: float | None = None
     seconds_left: float | None = None
@@ -46,13 +46,15 @@ class Finisher:
         self._speeds = speeds
         self._work += 1 / speeds.get(rung, 1.0)
 
-    def outlook(self, now: float, rows_left: int, workers: int, rows_running: int = 0) -> Outlook:
+    def outlook(
+        self, now: float, rows_left: int, workers: int, rows_running: int = 0
+    ) -> FinishEstimate:
         goal = self._goal
         if workers > self._most_workers:
             self._most_workers, self._grew = workers, now
         each = self._rate_of_one(now, workers, rows_running)
         if not each:
-            return Outlook(self._rung)
+            return FinishEstimate(self._rung)
         # Workers that have not come within a start-up are not counted on.
         waiting = (
             max(0.0, self._grew + goal.startup_seconds - now) if workers < goal.max_workers else 0.0
@@ -82,7 +84,7 @@ class Finisher:
         )
         self._rung = next(fitting, fastest)
         rate = each * workers * self._speeds.get(self._rung, 1.0)
-        return Outlook(self._rung, rate, rows_left / rate, not fits(fastest, 1.0))
+        return FinishEstimate(self._rung, rate, rows_left / rate, not fits(fastest, 1.0))
 
     def _rate_of_one(self, now: float, workers: int, rows_running: int) -> float:
         """Rows a second at `high`, for one worker. Rows that are running count as half done."""

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from mercury_engines.hooks import HIGH
-from mercury_serve.control.cost import Batch, CostModel, CostTracker
+from mercury_serve.control.cost import CostModel, CostTracker, StepSize
 from mercury_serve.control.ladder import Ladder, PaceTracker
 from mercury_serve.control.lengths import Lengths
 
@@ -32,7 +32,7 @@ class Forecast:
         """A step with no prefill, if the whole batch were at `rung`."""
         _, positions, rows = self.rungs.paces[rung]
         return self.costs.model.step_seconds(
-            Batch(sequences, sequences * positions, sequences * rows, keys)
+            StepSize(sequences, sequences * positions, sequences * rows, keys)
         )
 
     def token_seconds(self, rung: str, sequences: float, keys: float) -> float:

@@ -15,11 +15,11 @@ _SHORTLIST = 16
 _ADAPTER_SECONDS = 0.5
 
 
-class Outlook(NamedTuple):
+class RoutingStats(NamedTuple):
     """What a replica tells its routers. Its own speeds are in it, so unlike hardware compares fairly."""
 
     requests: float = 0.0
-    unread_tokens: float = 0.0
+    prefill_tokens: float = 0.0
     prompt_token_seconds: float = 1e-4
     token_seconds: float = 1e-2
     """For an answer that runs alone."""
@@ -30,7 +30,7 @@ class Outlook(NamedTuple):
     max_adapters: float = 0.0
 
 
-class Errand(NamedTuple):
+class RoutingKey(NamedTuple):
     """What routing needs of a request."""
 
     prompt_tokens: int
@@ -45,7 +45,7 @@ class Errand(NamedTuple):
         max_tokens: int | None,
         adapter: str | None = None,
         salt: str = "",
-    ) -> "Errand":
+    ) -> "RoutingKey":
         prefixes = [hash((adapter or 0, salt))]  # No cache is shared between adapters or tenants.
         for end in range(_STRETCH_TOKENS, len(prompt), _STRETCH_TOKENS):
             prefixes.append(hash((prefixes[-1], *prompt[end - _STRETCH_TOKENS : end])))
@@ -56,68 +56,70 @@ class Errand(NamedTuple):
 class _Known:
     """Reports are late, so what this router has sent since the last one is counted here."""
 
-    outlook: Outlook | None = None
+    outlook: RoutingStats | None = None
     requests: int = 0
     others_requests: float = 0.0
     reading_until: float = 0.0
     prefixes: OrderedDict[int, None] = field(default_factory=OrderedDict)
     adapters: OrderedDict[str, None] = field(default_factory=OrderedDict)
 
-    def has_part_of(self, errand: Errand) -> bool:
-        return errand.adapter in self.adapters or any(
-            p in self.prefixes for p in errand.prefixes[:1]
+    def has_part_of(self, routing_key: RoutingKey) -> bool:
+        return routing_key.adapter in self.adapters or any(
+            p in self.prefixes for p in routing_key.prefixes[:1]
         )
 
-    def uncached(self, errand: Errand) -> int:
+    def uncached(self, routing_key: RoutingKey) -> int:
         held = next(
-            (i for i, p in enumerate(errand.prefixes) if p not in self.prefixes),
-            len(errand.prefixes),
+            (i for i, p in enumerate(routing_key.prefixes) if p not in self.prefixes),
+            len(routing_key.prefixes),
         )
-        return errand.prompt_tokens - held * _STRETCH_TOKENS
+        return routing_key.prompt_tokens - held * _STRETCH_TOKENS
 
 
 class Router(Generic[Replica]):
     def __init__(self, chance: random.Random | None = None) -> None:
         self._known: dict[Replica, _Known] = {}
-        self._typical = Outlook()
+        self._typical = RoutingStats()
         self._chance = chance or random.Random()
 
     def keep(self, replicas: Sequence[Replica]) -> None:
         self._known = {replica: self._known.get(replica) or _Known() for replica in replicas}
 
-    def report(self, replica: Replica, outlook: Outlook, now: float) -> None:
+    def report(self, replica: Replica, outlook: RoutingStats, now: float) -> None:
         known = self._known[replica]
         if outlook != known.outlook:
             known.outlook = self._typical = outlook
             known.others_requests = max(0.0, outlook.requests - known.requests)
-            reading = outlook.unread_tokens * outlook.prompt_token_seconds
+            reading = outlook.prefill_tokens * outlook.prompt_token_seconds
             known.reading_until = max(known.reading_until, now + reading)
 
-    def rank(self, errand: Errand, now: float) -> list[Replica]:
+    def rank(self, routing_key: RoutingKey, now: float) -> list[Replica]:
         """Earliest finish first. Of a large fleet it ranks a sample, and holders of the prefix or adapter."""
         replicas = list(self._known)
         if len(replicas) > _SHORTLIST:
             self._chance.shuffle(replicas)
-            holders = [r for r in replicas[_SHORTLIST:] if self._known[r].has_part_of(errand)]
+            holders = [r for r in replicas[_SHORTLIST:] if self._known[r].has_part_of(routing_key)]
             replicas = replicas[:_SHORTLIST] + holders[:_SHORTLIST]
-        return sorted(replicas, key=lambda replica: self._finish(self._known[replica], errand, now))
+        return sorted(
+            replicas, key=lambda replica: self._finish(self._known[replica], routing_key, now)
+        )
 
-    def sent(self, replica: Replica, errand: Errand, now: float) -> None:
+    def sent(self, replica: Replica, routing_key: RoutingKey, now: float) -> None:
         if (known := self._known.get(replica)) is None:
             return
         outlook = known.outlook or self._typical
         known.requests += 1
-        reading = known.uncached(errand) * outlook.prompt_token_seconds
+        reading = known.uncached(routing_key) * outlook.prompt_token_seconds
         known.reading_until = max(now, known.reading_until) + reading
         # As in the replica, a prefix is dropped from its end.
-        for prefix in reversed(errand.prefixes):
+        for prefix in reversed(routing_key.prefixes):
             known.prefixes[prefix] = None
             known.prefixes.move_to_end(prefix)
         while len(known.prefixes) > min(_MOST_STRETCHES, outlook.cache_tokens / _STRETCH_TOKENS):
             known.prefixes.popitem(last=False)
-        if errand.adapter:
-            known.adapters[errand.adapter] = None
-            known.adapters.move_to_end(errand.adapter)
+        if routing_key.adapter:
+            known.adapters[routing_key.adapter] = None
+            known.adapters.move_to_end(routing_key.adapter)
         while len(known.adapters) > max(1, outlook.max_adapters):
             known.adapters.popitem(last=False)
 
@@ -125,16 +127,16 @@ class Router(Generic[Replica]):
         if known := self._known.get(replica):
             known.requests = max(0, known.requests - 1)
 
-    def _finish(self, known: _Known, errand: Errand, now: float) -> float:
+    def _finish(self, known: _Known, routing_key: RoutingKey, now: float) -> float:
         # One that has just started is like the others, and idle.
         outlook = known.outlook or self._typical
         beside = known.requests + known.others_requests
         per_token = outlook.token_seconds + beside * outlook.token_seconds_per_request
         # The same length for every replica, or one that has seen short answers would look fast.
-        length = min(errand.max_tokens, self._typical.answer_tokens)
+        length = min(routing_key.max_tokens, self._typical.answer_tokens)
         reading = (
             max(0.0, known.reading_until - now)
-            + known.uncached(errand) * outlook.prompt_token_seconds
+            + known.uncached(routing_key) * outlook.prompt_token_seconds
         )
-        is_cold = errand.adapter is not None and errand.adapter not in known.adapters
+        is_cold = routing_key.adapter is not None and routing_key.adapter not in known.adapters
         return reading + length * per_token + is_cold * _ADAPTER_SECONDS

@@ -11,7 +11,7 @@ from operator import attrgetter
 import numpy as np
 from numpy.typing import NDArray
 
-from mercury_serve.control.deadline_state import Crowd, Ticket
+from mercury_serve.control.deadline_state import DeadlineState, QueueState
 from mercury_serve.control.forecast import Forecast
 from mercury_serve.control.lengths import Floats
 
@@ -43,9 +43,11 @@ class RungPlanner:
         self._sensitivity = np.linspace(1, 0, len(self._names))
         self._steps_paused = 0
 
-    def plan(self, stepping: Sequence[Ticket], crowd: Crowd, now: float) -> set[Ticket]:
+    def plan(
+        self, stepping: Sequence[DeadlineState], crowd: QueueState, now: float
+    ) -> set[DeadlineState]:
         """Sets each `rung`, and returns the requests that sit this step out."""
-        timed = [ticket for ticket in stepping if ticket.deadline < math.inf]
+        timed = [state for state in stepping if state.deadline < math.inf]
         if not timed:
             return set()
         table = np.array(list(map(_COLUMNS, timed))).T
@@ -70,7 +72,7 @@ class RungPlanner:
             at_best = needed[np.arange(len(timed)), best.astype(int)]
             pressed = np.flatnonzero((at_best * _MARGIN_TO_PAUSE > left) & (left > 0))
             urgency = min((timed[row].priority for row in pressed), default=math.inf)
-            paused = {ticket for ticket in stepping if ticket.yields_to(urgency)}
+            paused = {state for state in stepping if state.yields_to(urgency)}
             needed = tokens * self._token_seconds(crowd, len(stepping), len(paused))
 
         rungs = np.arange(len(self._names))
@@ -82,18 +84,20 @@ class RungPlanner:
         self._steps_paused = (self._steps_paused + 1) % (PAUSED_STEPS + 1) if paused else 0
         return paused if self._steps_paused else set()
 
-    def _hurry(self, crowd: Crowd, horizons: Floats) -> Floats | float:
+    def _hurry(self, crowd: QueueState, horizons: Floats) -> Floats | float:
         """By what factor each must be early, to leave its slot to those that are due by its horizon."""
         slots = self._forecast.profile.max_sequences
         if crowd.size <= slots:
             return 1.0
-        waiting = np.sort([ticket.deadline for ticket in crowd.unread if ticket.last_step is None])
+        waiting = np.sort([state.deadline for state in crowd.unread if state.last_step is None])
         factors: Floats = np.maximum(
             1.0, (crowd.size - len(waiting) + waiting.searchsorted(horizons)) / slots
         )
         return factors
 
-    def _token_seconds(self, crowd: Crowd, num_stepping: int, num_paused: int = 0) -> list[float]:
+    def _token_seconds(
+        self, crowd: QueueState, num_stepping: int, num_paused: int = 0
+    ) -> list[float]:
         """By rung, in the batch that there will be once the prompts in hand are read."""
         size = min(self._forecast.profile.max_sequences, crowd.size) - saved_by_pausing(num_paused)
         size = max(1.0, size)

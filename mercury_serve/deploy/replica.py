@@ -22,7 +22,7 @@ _SLICE_SECONDS = 0.1
 class Replica:
     def __init__(self, settings: Settings) -> None:
         # Imported here so that the controller and the gateway, which import this class, stay free of torch.
-        from mercury_serve.replica.loading import load_engine, start_worker
+        from mercury_serve.replica.loading import load_engine, start_async_engine
 
         configure_logs(settings)
         text = ModelText.load(settings)
@@ -38,7 +38,7 @@ class Replica:
         self._vocabulary = text.tokenizer.fingerprint
         self._fingerprint = engine.loop.model_fingerprint
         self._max_adapters = settings.max_adapters
-        self._worker = start_worker(engine, settings, text, name)
+        self._worker = start_async_engine(engine, settings, text, name)
 
     async def generate(
         self, job: ReplicaRequest
@@ -77,7 +77,7 @@ class Replica:
 
     async def record_routing_stats(self) -> dict[str, float]:
         return (
-            self._worker.controller.outlook()
+            self._worker.controller.routing_stats()
             ._replace(cache_tokens=self._cache_tokens, max_adapters=self._max_adapters)
             ._asdict()
         )

@@ -7,7 +7,7 @@ from typing import Any
 
 from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, RunningReplica
 
-from mercury_serve.control.routing import Errand, Outlook, Router
+from mercury_serve.control.routing import Router, RoutingKey, RoutingStats
 from mercury_serve.protocol.replica import ReplicaRequest
 
 
@@ -22,9 +22,9 @@ class EarliestFinishRouter(RequestRouter):
         """Also called whenever one of them reports something new."""
         self._keep(replicas)
         for replica in replicas:
-            if set(replica.routing_stats or ()) == set(Outlook._fields):
+            if set(replica.routing_stats or ()) == set(RoutingStats._fields):
                 self._ranking.report(
-                    replica.replica_id, Outlook(**replica.routing_stats), time.monotonic()
+                    replica.replica_id, RoutingStats(**replica.routing_stats), time.monotonic()
                 )
         super().update_replicas(replicas)
 
@@ -43,16 +43,16 @@ class EarliestFinishRouter(RequestRouter):
         request_id = pending_request.metadata.internal_request_id
         if not isinstance(job, ReplicaRequest):
             return [candidate_replicas]
-        errand = Errand.of(
+        routing_key = RoutingKey.of(
             job.prompt, job.sampling.max_new_tokens, job.sampling.adapter, job.cache_salt
         )
         now = time.monotonic()
         self._forget(request_id)  # An earlier try that found no room.
         if len(candidate_replicas) != len(self._by_id):  # Serve drops a dead one without an update.
             self._keep(candidate_replicas)
-        ranked = self._ranking.rank(errand, now)
+        ranked = self._ranking.rank(routing_key, now)
         # Counted at once: Serve confirms only after a round trip, in which a whole burst may be routed.
-        self._ranking.sent(ranked[0], errand, now)
+        self._ranking.sent(ranked[0], routing_key, now)
         self._sent[request_id] = ranked[0]
         pending_request.future.add_done_callback(partial(self._forget_if_cancelled, request_id))
         return [*([self._by_id[replica]] for replica in ranked), candidate_replicas]

@@ -229,7 +229,7 @@ def _job(
         stop=stop,
         stop_token_ids=prompt.stop_token_ids.union(request.stop_token_ids),
         continues_prompt=prompt.before is not None,
-        owed=prompt.owed,
+        healing_prefix=prompt.healing_prefix,
         code=code,
     )
 

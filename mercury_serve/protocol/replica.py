@@ -61,7 +61,7 @@ class ReplicaRequest:
     code: CodeTask | None = None
     continues_prompt: bool = False
     """The answer goes on from the prompt's text, so a leading space matters."""
-    owed: str = ""
+    healing_prefix: str = ""
     """White space cut from the prompt's end, since tokens start with theirs. The answer writes it unseen."""
     priority: int = 0
     deadline_seconds: float | None = None

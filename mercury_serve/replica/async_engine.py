@@ -16,14 +16,14 @@ from mercury_serve.protocol.errors import ApiError, overloaded
 from mercury_serve.protocol.replica import ReplicaRequest, ReplicaStats, RequestOutput
 from mercury_serve.replica.engine_thread import EngineThread
 from mercury_serve.replica.request_state import Order
-from mercury_serve.replica.structured_output import Guide, TokenTable
+from mercury_serve.replica.structured_output import CompiledGrammar, TokenTable
 from mercury_serve.text.tokenizer import Tokenizer
 
 _HEALTH_POLL_SECONDS = 1.0
 _STOP_SECONDS = 10.0
 
 
-class Worker:
+class AsyncEngine:
     def __init__(
         self,
         loop: StepLoop,
@@ -85,7 +85,12 @@ class Worker:
         self._num_requests[is_background] += 1
         try:
             order = Order(job, deliver, slice_seconds, time.monotonic())
-            if job.grammar or job.sampling.adapter or job.owed or job.sampling.logprobs is not None:
+            if (
+                job.grammar
+                or job.sampling.adapter
+                or job.healing_prefix
+                or job.sampling.logprobs is not None
+            ):
                 preparing = events.run_in_executor(self._compiling, self._prepared, order)
                 pause = min(heartbeat_seconds, 3600)
                 try:
@@ -127,7 +132,7 @@ class Worker:
         job = order.job
         try:
             self._table.spell(0)
-            guide = job.grammar and Guide(job.grammar, self._table)
+            guide = job.grammar and CompiledGrammar(job.grammar, self._table)
             adapter = self._loop.adapter(job.sampling.adapter) if job.sampling.adapter else None
             return replace(order, guide=guide, adapter=adapter)
         except RequestError as error:

@@ -16,11 +16,11 @@ from mercury_engines.sampling import CUSTOM
 from mercury_engines.state.request import EngineRequest, StepOutput
 from mercury_engines.state.sequence import SequenceState
 from mercury_serve.control.controller import Controller
-from mercury_serve.control.deadline_state import Ticket
+from mercury_serve.control.deadline_state import DeadlineState
 from mercury_serve.control.forecast import Profile
 from mercury_serve.protocol.errors import ApiError, internal_error, shutting_down, too_late
 from mercury_serve.protocol.replica import ReplicaRequest, ReplicaStats, RequestOutput
-from mercury_serve.replica.request_state import Order, Writing
+from mercury_serve.replica.request_state import Order, RequestState
 from mercury_serve.replica.structured_output import (
     Bans,
     CodeConstraint,
@@ -41,7 +41,7 @@ class EngineThread:
         self._table = table
         self._name = name
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._active: dict[str, Writing] = {}
+        self._active: dict[str, RequestState] = {}
         self._steps = 0
         self._stopped = False
         self.step_started: float | None = None
@@ -100,8 +100,8 @@ class EngineThread:
     def _start(self, order: Order) -> None:
         job = order.job
         try:
-            ticket = self._ticket(job)
-            due = ticket.arrived if job.realtime else ticket.rank[1]
+            state = self._ticket(job)
+            due = state.arrived if job.realtime else state.rank[1]
             sequence = self._loop.add(
                 EngineRequest(
                     job.id,
@@ -117,10 +117,10 @@ class EngineThread:
                     self._table.strict.after(job.prompt if job.continues_prompt else ()),
                 )
             )
-            self._fill_in(ticket, sequence)
-            if (retry_seconds := self._admit(job, ticket)) is None:
+            self._fill_in(state, sequence)
+            if (retry_seconds := self._admit(job, state)) is None:
                 has_time = partial(self.controller.has_time, job.id)
-                self._active[job.id] = Writing(
+                self._active[job.id] = RequestState(
                     order, sequence, self._loop.limits, self._table, has_time
                 )
                 return
@@ -136,11 +136,11 @@ class EngineThread:
         self._drop(job.id)
         order.deliver(refusal)
 
-    def _admit(self, job: ReplicaRequest, ticket: Ticket) -> float | None:
+    def _admit(self, job: ReplicaRequest, state: DeadlineState) -> float | None:
         if job.background is None:
-            return self.controller.admit(ticket)
+            return self.controller.admit(state)
         due = time.monotonic() + job.background.due - time.time()
-        self.controller.admit_background(ticket, job.background.rows, due)
+        self.controller.admit_background(state, job.background.rows, due)
         return None
 
     def _constraint_for(self, order: Order, bans: Bans) -> Constraint | None:
@@ -148,21 +148,21 @@ class EngineThread:
         inner: Constraint | None = None
         if order.guide:
             inner = GrammarConstraint(order.guide)
-        elif job.owed or bans:
-            inner = CodeConstraint(self._table, job.owed, bans)
+        elif job.healing_prefix or bans:
+            inner = CodeConstraint(self._table, job.healing_prefix, bans)
         return ThinkingBudget(job.thinking, self._table, inner) if job.thinking else inner
 
-    def _fill_in(self, ticket: Ticket, sequence: SequenceState) -> None:
+    def _fill_in(self, state: DeadlineState, sequence: SequenceState) -> None:
         """What only the engine knows."""
-        ticket.cached_tokens = self._loop.scheduler.num_reusable(sequence)
-        ticket.quality = sequence.rung
-        ticket.generated = ticket.expected = sequence.num_generated
+        state.cached_tokens = self._loop.scheduler.num_reusable(sequence)
+        state.quality = sequence.rung
+        state.generated = state.expected = sequence.num_generated
         if sequence.rung == CUSTOM:  # It has set its own pace.
-            ticket.min_quality = CUSTOM
+            state.min_quality = CUSTOM
 
-    def _ticket(self, job: ReplicaRequest) -> Ticket:
+    def _ticket(self, job: ReplicaRequest) -> DeadlineState:
         arrived = time.monotonic() - max(0.0, time.time() - job.arrived)
-        return Ticket(
+        return DeadlineState(
             id=job.id,
             arrived=arrived,
             deadline=arrived + (job.deadline_seconds or math.inf),
@@ -203,7 +203,7 @@ class EngineThread:
         elif delta:
             writing.order.deliver(delta)
 
-    def _reopen(self, writing: Writing, update: StepOutput) -> None:
+    def _reopen(self, writing: RequestState, update: StepOutput) -> None:
         """Go on from the tokens that the code's review kept. The prefix cache holds most of them."""
         review, first = writing.review, writing.sequence
         assert review is not None

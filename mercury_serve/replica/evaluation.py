@@ -17,7 +17,7 @@ from mercury_engines.optimize import fidelity
 from mercury_engines.optimize.samples import answered
 from mercury_engines.progress import Progress
 from mercury_serve.config import Settings
-from mercury_serve.control.cost import Batch, CostTracker
+from mercury_serve.control.cost import CostTracker, StepSize
 from mercury_serve.control.forecast import Profile
 from mercury_serve.control.width import WidthController
 from mercury_serve.protocol.replica import Trial
@@ -44,7 +44,7 @@ class TrialRunner:
 
     def observe(self, report: StepReport) -> None:
         self._width.observe(report)
-        self.costs.observe(Batch.of(report), report.draft_seconds + report.pass_seconds)
+        self.costs.observe(StepSize.of(report), report.draft_seconds + report.pass_seconds)
         self._steps += (step for step in report.sequences if step.rung)
 
     def run(

@@ -26,7 +26,7 @@ from mercury_engines.options import BackendChoice, EngineOptions
 from mercury_engines.progress import Progress, silent
 from mercury_engines.runtime.adapter_cache import AdapterCache
 from mercury_serve.config import Settings
-from mercury_serve.replica.async_engine import Worker
+from mercury_serve.replica.async_engine import AsyncEngine
 from mercury_serve.replica.profile import profile_of, read_calibration
 from mercury_serve.text.datasets import USUAL_PROMPTS, calibration_prompts
 from mercury_serve.text.defaults import require_suitable_cache
@@ -161,10 +161,10 @@ def load_engine(settings: Settings, text: ModelText, progress: Progress = silent
     return engine
 
 
-def start_worker(
+def start_async_engine(
     engine: Engine, settings: Settings, text: ModelText, name: str = "local"
-) -> Worker:
-    return Worker(
+) -> AsyncEngine:
+    return AsyncEngine(
         engine.loop,
         text.tokenizer,
         profile_of(engine, settings),

@@ -9,7 +9,7 @@ from mercury_engines.state.request import Limits, ResumeRecord, StepOutput
 from mercury_engines.state.sequence import SequenceState
 from mercury_serve.protocol.errors import ApiError
 from mercury_serve.protocol.replica import ReplicaRequest, RequestOutput, RequestStats, TokenLogprob
-from mercury_serve.replica.structured_output import Guide, TokenTable
+from mercury_serve.replica.structured_output import CompiledGrammar, TokenTable
 from mercury_serve.text.answer import Answer, Detokenizer, EndRules
 from mercury_serve.text.code.review import Review
 
@@ -27,7 +27,7 @@ class Order:
     slice_seconds: float
     arrived: float
     """On the monotonic clock."""
-    guide: Guide | None = None
+    guide: CompiledGrammar | None = None
     adapter: Adapter | None = None
 
 
@@ -41,7 +41,7 @@ def pause(order: Order, num_streams: int) -> float:
     return seconds * min(max(num_streams / _FEW_STREAMS, 1), _MOST_SLICES)
 
 
-class Writing:
+class RequestState:
     def __init__(
         self,
         order: Order,
@@ -63,7 +63,9 @@ class Writing:
             job.keeps_stop,
         )
         self._answer = Answer(
-            Detokenizer(table.decode, job.prompt if job.continues_prompt else (), len(job.owed)),
+            Detokenizer(
+                table.decode, job.prompt if job.continues_prompt else (), len(job.healing_prefix)
+            ),
             rules,
         )
         resumed = job.resume.tokens if job.resume else ()

@@ -67,7 +67,7 @@ _BLANKS_BEFORE_THOUGHT = 4
 Bans = Mapping[tuple[int, ...], Collection[int]]
 
 
-class Guide:
+class CompiledGrammar:
     """A compiled grammar. Making one releases the interpreter lock, so the engine can step meanwhile."""
 
     def __init__(self, grammar: Grammar, table: TokenTable) -> None:
@@ -82,7 +82,7 @@ class Guide:
 
 
 class GrammarConstraint(Constraint):
-    def __init__(self, guide: Guide) -> None:
+    def __init__(self, guide: CompiledGrammar) -> None:
         self._matcher = guide.matcher.deep_copy()
         self._table, self._param = guide.table, guide.grammar.param
 
@@ -174,14 +174,14 @@ class ThinkingBudget(Constraint):
 class CodeConstraint(Constraint):
     """Makes an answer start with the text that it owes, and forbids some tokens after exactly some others."""
 
-    def __init__(self, table: TokenTable, owed: str, bans: Bans) -> None:
+    def __init__(self, table: TokenTable, healing_prefix: str, bans: Bans) -> None:
         self._table, self._bans = table, dict(bans)
         self._lengths = set(map(len, bans))
         self._tokens: list[int] = []
-        self._owed = owed.encode()  # What is left of it.
+        self._healing_prefix = healing_prefix.encode()  # What is left of it.
 
     def mask(self) -> Tensor | None:
-        allowed = self._table.starting(self._owed) if self._owed else None
+        allowed = self._table.starting(self._healing_prefix) if self._healing_prefix else None
         if len(self._tokens) not in self._lengths:
             return allowed
         rest = (
@@ -192,4 +192,6 @@ class CodeConstraint(Constraint):
 
     def accept(self, token: int) -> None:
         self._tokens.append(token)
-        self._owed = self._owed and self._owed[len(self._table.spell(token)) :]
+        self._healing_prefix = (
+            self._healing_prefix and self._healing_prefix[len(self._table.spell(token)) :]
+        )

@@ -20,7 +20,7 @@ from mercury_serve.text.model_text import ModelText
 from mercury_serve.text.special_tokens import THOUGHT
 
 _ROOM_TO_ANSWER = 256  # What truncation leaves for an answer that has no limit.
-_MOST_OWED = 64
+_MAX_HEALING_PREFIX = 64
 _VERBOSITY = {"low": "Answer briefly.", "high": "Answer in full detail."}
 _USUAL_GAP = 64  # Masks between a prompt and its suffix, for a request that has no limit.
 
@@ -35,7 +35,7 @@ class Prompt:
     after: str = ""
     suffix_ids: tuple[int, ...] = ()
     """For a model that sees them beyond its masks."""
-    owed: str = ""
+    healing_prefix: str = ""
     max_tokens: int | None = None
     stop: tuple[str, ...] = ()
     stop_token_ids: frozenset[int] = frozenset()
@@ -148,14 +148,14 @@ def _completion(request: CompletionRequest, model: ModelText, given: str | list[
     fim = FimTokens.among(tokenizer.added_ids) if suffix and not model.fills_in_place else None
     is_code = suffix or request.code_language or isinstance(request, FimRequest)
     heals = is_code and isinstance(given, str) and text.strip() and not (fim or request.format())
-    owed = text[len(text.rstrip(" \t\r\n")) :][-_MOST_OWED:] if heals else ""
+    healing_prefix = text[len(text.rstrip(" \t\r\n")) :][-_MAX_HEALING_PREFIX:] if heals else ""
 
     def encode(lead: str = "", special: bool = request.add_special_tokens) -> list[int]:
         if isinstance(given, str):
-            return tokenizer.encode_text(lead + given.removesuffix(owed), special)
+            return tokenizer.encode_text(lead + given.removesuffix(healing_prefix), special)
         return tokenizer.encode_text(lead, False) + given
 
-    prompt = Prompt([], [text, suffix], before=text, after=suffix, owed=owed)
+    prompt = Prompt([], [text, suffix], before=text, after=suffix, healing_prefix=healing_prefix)
     if not suffix:
         return replace(prompt, ids=encode())
     following, echo = tokenizer.encode_text(suffix, False), tuple(filter(None, [echo_of(suffix)]))

@@ -6,8 +6,8 @@ from collections import Counter, defaultdict
 from mercury_engines.hooks import SequenceStep, SequenceView, StepReport
 from mercury_engines.sampling import RUNGS
 from mercury_serve.control.controller import Controller
-from mercury_serve.control.cost import Batch, CostModel
-from mercury_serve.control.deadline_state import Ticket
+from mercury_serve.control.cost import CostModel, StepSize
+from mercury_serve.control.deadline_state import DeadlineState
 from mercury_serve.control.forecast import Profile
 from mercury_serve.control.ladder import Ladder, Pace
 
@@ -22,7 +22,7 @@ class PacedReplica:
         self.controller = Controller(Profile(COST, ladder, max_sequences, 256), lambda: self.now)
         self._slots = max_sequences
         self._waiting, self._running, self._left, self._ease, self._promoted = [], [], {}, {}, set()
-        self.tickets, self.ended, self.refused = {}, {}, {}
+        self.states, self.ended, self.refused = {}, {}, {}
         self.rungs = defaultdict(list)
         """Each request's rung in every step, and None where it was paused."""
 
@@ -32,11 +32,11 @@ class PacedReplica:
             "prompt_tokens": 1,
             "max_tokens": tokens if known else 10**5,
         } | fields
-        ticket = Ticket(
+        state = DeadlineState(
             id=name, arrived=self.now, deadline=self.now + seconds, fills_limit=known, **fields
         )
-        self.tickets[name], self._left[name], self._ease[name] = ticket, tokens, ease
-        if (retry := self.controller.admit(ticket)) is None:
+        self.states[name], self._left[name], self._ease[name] = state, tokens, ease
+        if (retry := self.controller.admit(state)) is None:
             self._waiting.append(name)
         else:
             self.refused[name] = retry
@@ -47,10 +47,10 @@ class PacedReplica:
             (self._waiting if name in self._waiting else self._running).remove(name)
             self.refused[name] = 0
         self._promoted.add(self.controller.starving())
-        self._waiting.sort(key=lambda name: (name not in self._promoted, self.tickets[name].rank))
+        self._waiting.sort(key=lambda name: (name not in self._promoted, self.states[name].rank))
         while self._waiting and len(self._running) < self._slots:
             self._running.append(self._waiting.pop(0))
-        views = [SequenceView(name, 0, 0, 0, self.tickets[name].quality) for name in self._running]
+        views = [SequenceView(name, 0, 0, 0, self.states[name].quality) for name in self._running]
         steps = []
         for name, decision in zip(self._running, self.controller.decide(views), strict=True):
             self.rungs[name].append(None if decision.paused else decision.rung)
@@ -60,7 +60,7 @@ class PacedReplica:
                 )
                 self._left[name] -= tokens
                 steps.append(SequenceStep(name, decision.rung, tokens, 1, 1))
-        seconds = self.slowness * COST.step_seconds(Batch(len(steps), len(steps), len(steps)))
+        seconds = self.slowness * COST.step_seconds(StepSize(len(steps), len(steps), len(steps)))
         self.now += seconds
         self.controller.observe(StepReport(0, 0, 0, 0, len(steps), 0, 0.0, seconds, steps))
         for name in [name for name in self._running if self._left[name] <= 0]:
@@ -69,12 +69,12 @@ class PacedReplica:
             self.ended[name] = self.now
 
     def run(self):
-        while self.controller.tickets:
+        while self.controller.states:
             self.step()
         return self
 
     def on_time(self, name):
-        return self.ended.get(name, math.inf) <= self.tickets[name].deadline
+        return self.ended.get(name, math.inf) <= self.states[name].deadline
 
     def used(self, name):
         return Counter(filter(None, self.rungs[name]))

@@ -24,7 +24,7 @@ from mercury_serve.config import Settings
 from mercury_serve.deploy.process import bind, free_port, listen
 from mercury_serve.gateway.app import Api
 from mercury_serve.gateway.models import ServedModel
-from mercury_serve.replica.async_engine import Worker
+from mercury_serve.replica.async_engine import AsyncEngine
 from mercury_serve.text.model_text import ModelText
 from tests.support.scripted import scripted_profile
 
@@ -137,7 +137,7 @@ def scripted_server(folder, loop, max_requests=256, behind=None, **options):
         model=str(folder), served_model_name="tiny", **{"metrics_key": OPERATOR} | options
     )
     text = ModelText.load(settings)
-    worker = Worker(
+    worker = AsyncEngine(
         loop,
         text.tokenizer,
         scripted_profile(loop),

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from mercury_serve.batch.command.files import Place
 from mercury_serve.batch.command.store import Index, Journal
 from mercury_serve.batch.rows import Json, Outcome, Request
-from mercury_serve.control.finishing import Finisher, Goal, Outlook
+from mercury_serve.control.finishing import Finisher, FinishEstimate, Goal
 
 _SILENCE_SECONDS = 15.0  # After this, a worker is taken to be gone.
 
@@ -35,7 +35,7 @@ class Status(NamedTuple):
     workers: int
     most_workers: int
     worker_seconds: float
-    outlook: Outlook
+    outlook: FinishEstimate
     failure: Exception | None
 
 

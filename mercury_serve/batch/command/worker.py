@@ -43,7 +43,7 @@ class Brief:
 
 class Hand:
     def __init__(self, brief: Brief, ask_desk: AskDesk) -> None:
-        from mercury_serve.replica.loading import load_engine, start_worker
+        from mercury_serve.replica.loading import load_engine, start_async_engine
 
         settings, text = brief.settings, ModelText.load(brief.settings)
         engine = load_engine(settings, text)
@@ -52,7 +52,7 @@ class Hand:
                 f"a worker has other weights for {settings.model} than this machine; pin them with --revision"
             )
         self._brief, self._ask_desk, self._name = brief, ask_desk, uuid.uuid4().hex[:8]
-        self._worker = start_worker(engine, settings, text, self._name)
+        self._worker = start_async_engine(engine, settings, text, self._name)
         self._model = ServedModel(settings, text, self._worker)
         # A few more than a batch holds, so that a freed slot is filled in the next step.
         self._slots = asyncio.Semaphore(

@@ -19,8 +19,8 @@ from mercury_engines.hooks import HIGH
 from mercury_serve.bench.simulation.replica import Flight, SimulatedReplica
 from mercury_serve.bench.simulation.scenario import SPREAD_SECONDS, Scenario
 from mercury_serve.bench.simulation.stock import StockAutoscaler, StockTuning
-from mercury_serve.control.deadline_state import Ticket
-from mercury_serve.control.routing import Errand, Router
+from mercury_serve.control.deadline_state import DeadlineState
+from mercury_serve.control.routing import Router, RoutingKey
 from mercury_serve.control.scaling import Autoscaler, DemandMeter, Load, ScalingRules, Sighting
 
 _REPORT_SECONDS = 1.0
@@ -131,7 +131,7 @@ class Fleet:
     def _flight(self, row: int, arrived: float, weight: float) -> Flight:
         scenario, policy = self._scenario, self._policy
         _, prompt, answer = scenario.trace[row]
-        ticket = Ticket(
+        state = DeadlineState(
             id=next(self._ids),
             arrived=arrived,
             deadline=arrived + scenario.deadline_seconds,
@@ -141,25 +141,25 @@ class Fleet:
             max_tokens=answer if scenario.known_lengths else _NO_LIMIT,
             fills_limit=scenario.known_lengths,
         )
-        rank = arrived if policy.stock else ticket.rank[1]
-        return Flight(ticket, answer, weight, rank, prompt, policy.quality)
+        rank = arrived if policy.stock else state.rank[1]
+        return Flight(state, answer, weight, rank, prompt, policy.quality)
 
     def _route(self, flight: Flight, now: float) -> None:
-        errand = Errand(flight.ticket.prompt_tokens, flight.ticket.max_tokens)
+        routing_key = RoutingKey(flight.state.prompt_tokens, flight.state.max_tokens)
         if self._policy.stock:
             replica = min(self._chance.sample(self._sample, min(2, len(self._sample))), key=len)
         else:
-            replica = self._router.rank(errand, now)[0]
+            replica = self._router.rank(routing_key, now)[0]
         if not replica.offer(flight, now):
             self._record(flight)
         elif not self._policy.stock:
-            self._router.sent(replica, errand, now)
+            self._router.sent(replica, routing_key, now)
 
     def _scale(self, now: float) -> None:
         loads = []
         for replica in self._sample:
             if replica.controller:
-                self._router.report(replica, replica.controller.outlook(), now)
+                self._router.report(replica, replica.controller.routing_stats(), now)
                 loads.append(replica.controller.load())
         if loads:  # The sample's mean stands for every running replica.
             demand, backlog, requests = (
@@ -203,12 +203,12 @@ class Fleet:
         return max(self._scenario.min_replicas, min(self._scenario.max_replicas, replicas))
 
     def _record(self, flight: Flight) -> None:
-        weight, ticket = flight.weight, flight.ticket
-        tally = self._tally(ticket.arrived)
+        weight, state = flight.weight, flight.state
+        tally = self._tally(state.arrived)
         tally["requests"] += weight
         if flight.finished is not None:
             tally["answered"] += weight
-            tally["on_time"] += weight * (flight.finished <= ticket.deadline)
+            tally["on_time"] += weight * (flight.finished <= state.deadline)
             tally["quality"] += weight * flight.quality_sum / flight.generated
             tally["tokens"] += weight * flight.answer_tokens
 

@@ -7,15 +7,15 @@ from heapq import heapify, heappop, heappush
 from mercury_engines.hooks import HIGH, SequenceStep, SequenceView
 from mercury_serve.bench.simulation.scenario import Scenario
 from mercury_serve.control.controller import Controller
-from mercury_serve.control.cost import Batch
-from mercury_serve.control.deadline_state import Ticket
+from mercury_serve.control.cost import StepSize
+from mercury_serve.control.deadline_state import DeadlineState
 
 
 @dataclass(slots=True, eq=False)
 class Flight:
     """A request on its way."""
 
-    ticket: Ticket
+    state: DeadlineState
     answer_tokens: int
     weight: float
     """How many real requests it stands for."""
@@ -62,9 +62,9 @@ class SimulatedReplica:
         self.now = max(self.now, now)
         if len(self) >= self._most_requests:
             if self.controller:
-                self.controller.count(flight.ticket)
+                self.controller.count(flight.state)
             return False
-        if self.controller and self.controller.admit(flight.ticket) is not None:
+        if self.controller and self.controller.admit(flight.state) is not None:
             return False
         heappush(self.waiting, flight)
         return True
@@ -76,7 +76,7 @@ class SimulatedReplica:
         heapify(self.waiting)
         if self.controller:
             for flight in flights:
-                self.controller.finish(flight.ticket.id)
+                self.controller.finish(flight.state.id)
 
     def run(self, until: float) -> list[Flight]:
         """Returns the requests that left: answered, or refused because their time ran out."""
@@ -96,13 +96,13 @@ class SimulatedReplica:
             return left
         steps += [self._progress(flight) for _, flight in self._decoding]
         if self._reading:
-            ticket = self._reading.ticket
-            steps.append(SequenceStep(ticket.id, None, 0, ticket.unread - self._reading.unread, 0))
+            state = self._reading.state
+            steps.append(SequenceStep(state.id, None, 0, state.unread - self._reading.unread, 0))
         self.controller.advance(steps)
         for flight in left:
-            self.controller.finish(flight.ticket.id, ended=True)
+            self.controller.finish(flight.state.id, ended=True)
         if expired := set(self.controller.expired()):
-            refused = [flight for flight in self.waiting if flight.ticket.id in expired]
+            refused = [flight for flight in self.waiting if flight.state.id in expired]
             self.drop(refused)
             left += refused
         self._ask(self.controller)
@@ -123,7 +123,7 @@ class SimulatedReplica:
                 self._weigh(flight, 1)
                 heappush(self._decoding, (self._last_step(flight), flight))
         prefill = self._profile.chunk_size - budget
-        batch = Batch(len(self._decoding), self._positions + prefill, self._rows, self._keys)
+        batch = StepSize(len(self._decoding), self._positions + prefill, self._rows, self._keys)
         seconds = self._profile.cost.step_seconds(batch)
         count = (
             1
@@ -137,7 +137,7 @@ class SimulatedReplica:
         flights = [flight for _, flight in self._decoding]
         views = [
             SequenceView(t.id, t.prompt_tokens + int(t.generated), int(t.generated), 0, t.quality)
-            for t in (flight.ticket for flight in flights)
+            for t in (flight.state for flight in flights)
         ]
         decided = zip(flights, controller.decide(views), strict=True)
         if changed := [(flight, d.rung) for flight, d in decided if d.rung != flight.rung]:
@@ -155,7 +155,7 @@ class SimulatedReplica:
         _, positions, rows = self._paces[flight.rung]
         self._positions += sign * positions
         self._rows += sign * rows
-        self._keys += sign * (flight.ticket.prompt_tokens + flight.answer_tokens / 2)
+        self._keys += sign * (flight.state.prompt_tokens + flight.answer_tokens / 2)
 
     def _progress(self, flight: Flight) -> SequenceStep:
         rung, count = flight.rung, self._step - flight.counted_until
@@ -164,4 +164,4 @@ class SimulatedReplica:
         flight.generated += tokens
         flight.quality_sum += tokens * self._quality[rung]
         flight.counted_until = self._step
-        return SequenceStep(flight.ticket.id, rung, tokens, count * positions, count * rows, count)
+        return SequenceStep(flight.state.id, rung, tokens, count * positions, count * rows, count)

@@ -7,7 +7,7 @@ from mercury_engines.state.request import EngineRequest
 from mercury_serve.control.background import Background
 from mercury_serve.control.controller import Controller
 from mercury_serve.control.cost import CostModel
-from mercury_serve.control.deadline_state import Ticket
+from mercury_serve.control.deadline_state import DeadlineState
 from mercury_serve.control.finishing import Finisher, Goal
 from tests.support.scripted import (
     START,
@@ -74,7 +74,7 @@ def test_a_job_is_demand_by_its_window_and_no_part_of_the_crowd():
     def demand(window):
         controller = Controller(scripted_profile(scripted_loop(SCRIPT)), lambda: 0.0)
         controller.admit_background(
-            Ticket(id="r", arrived=0, prompt_tokens=99, max_tokens=99), 10_000, window
+            DeadlineState(id="r", arrived=0, prompt_tokens=99, max_tokens=99), 10_000, window
         )
         assert (controller.outlook().requests, controller.load().backlog) == (0, 0)
         return controller.load().demand

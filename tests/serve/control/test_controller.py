@@ -133,8 +133,8 @@ def test_an_endless_stream_of_important_work_does_not_starve_the_rest():
     replica = PacedReplica(max_sequences=2)
     replica.add("humble", 10, priority=9)
     for index in range(4000):
-        while len(replica.controller.tickets) < 6:
-            replica.add(f"{index} {len(replica.controller.tickets)}", 10)
+        while len(replica.controller.states) < 6:
+            replica.add(f"{index} {len(replica.controller.states)}", 10)
         replica.step()
     assert PATIENCE_SECONDS < replica.ended["humble"] < PATIENCE_SECONDS + 3
 
@@ -165,15 +165,11 @@ def test_whatever_arrives_floors_hold_nothing_flaps_and_nobody_starves(arrivals,
         replica.add(str(index), **fields)
     replica.run()
 
-    assert replica.ended.keys() | replica.refused.keys() == replica.tickets.keys()
-    for name, ticket in replica.tickets.items():
-        allowed = RUNGS[RUNGS.index(ticket.quality) : RUNGS.index(ticket.min_quality) + 1]
-        assert set(replica.used(name)) <= set(
-            allowed if ticket.deadline < math.inf else allowed[:1]
-        )
-        assert name not in replica.refused or (
-            ticket.deadline < math.inf and not replica.used(name)
-        )
+    assert replica.ended.keys() | replica.refused.keys() == replica.states.keys()
+    for name, state in replica.states.items():
+        allowed = RUNGS[RUNGS.index(state.quality) : RUNGS.index(state.min_quality) + 1]
+        assert set(replica.used(name)) <= set(allowed if state.deadline < math.inf else allowed[:1])
+        assert name not in replica.refused or (state.deadline < math.inf and not replica.used(name))
         pauses = [len(list(run)) for rung, run in groupby(replica.rungs[name]) if rung is None]
         assert max(pauses, default=0) <= PAUSED_STEPS
         runs = [

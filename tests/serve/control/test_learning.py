@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from mercury_serve.control.cost import Batch, CostModel, CostTracker
+from mercury_serve.control.cost import CostModel, CostTracker, StepSize
 from mercury_serve.control.ladder import Ladder, PaceTracker
 from mercury_serve.control.lengths import Lengths
 
@@ -16,10 +16,10 @@ def test_each_term_is_corrected_by_noisy_steps_and_one_stall_changes_little():
     truth = replace(PROFILE, seconds=(0.02, 0.025, 0.145), seconds_per_key=6e-6)
     tracker, chance = CostTracker(PROFILE), random.Random(0)
     batches = [
-        Batch(1, 1, 1, 50),
-        Batch(1, 256, 1, 0),
-        Batch(8, 8, 8, 40000),
-        Batch(16, 64, 64, 3000),
+        StepSize(1, 1, 1, 50),
+        StepSize(1, 256, 1, 0),
+        StepSize(8, 8, 8, 40000),
+        StepSize(16, 64, 64, 3000),
     ]
     for batch in batches * 150:
         tracker.observe(batch, truth.step_seconds(batch) * chance.uniform(0.9, 1.1))

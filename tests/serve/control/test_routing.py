@@ -3,10 +3,10 @@ from collections import Counter
 
 import pytest
 
-from mercury_serve.control.routing import Errand, Outlook, Router
+from mercury_serve.control.routing import Router, RoutingKey, RoutingStats
 
-USUAL = Outlook(0, 0, 1e-3, 0.02, 0.005, 50, 8192)
-SHORT = Errand.of([1, 2, 3], None)
+USUAL = RoutingStats(0, 0, 1e-3, 0.02, 0.005, 50, 8192)
+SHORT = RoutingKey.of([1, 2, 3], None)
 
 
 def router_of(**outlooks):
@@ -17,9 +17,9 @@ def router_of(**outlooks):
     return router
 
 
-def send(router, errand, now=0):
-    chosen = router.rank(errand, now)[0]
-    router.sent(chosen, errand, now)
+def send(router, routing_key, now=0):
+    chosen = router.rank(routing_key, now)[0]
+    router.sent(chosen, routing_key, now)
     return chosen
 
 
@@ -35,7 +35,7 @@ def test_a_burst_between_two_reports_is_shared_by_speed():
 
 def test_other_gateways_work_and_unread_prompts_count():
     assert send(router_of(a=USUAL._replace(requests=3), b=USUAL), SHORT) == "b"
-    router = router_of(a=USUAL._replace(unread_tokens=5000), b=USUAL._replace(requests=3))
+    router = router_of(a=USUAL._replace(prefill_tokens=5000), b=USUAL._replace(requests=3))
     assert [router.rank(SHORT, now)[0] for now in (0, 6)] == ["b", "a"]
 
 
@@ -43,7 +43,7 @@ def test_other_gateways_work_and_unread_prompts_count():
 def test_a_cached_prefix_draws_requests_until_waiting_costs_more_than_reading_it(size):
     router = router_of(**{str(index): USUAL for index in range(size)})
     chosen = [
-        send(router, Errand.of([*range(1025), turn], None), now=10 * turn) for turn in range(8)
+        send(router, RoutingKey.of([*range(1025), turn], None), now=10 * turn) for turn in range(8)
     ]
     assert chosen[:5] == chosen[:1] * 5
     assert chosen[5] != chosen[0]
@@ -54,9 +54,9 @@ def test_a_prefix_that_the_replica_cannot_still_hold_draws_nothing(cache_tokens)
     router = router_of(
         a=USUAL._replace(cache_tokens=cache_tokens), b=USUAL._replace(token_seconds=0.019)
     )
-    first, second = (Errand.of([token] * 1025, None) for token in (1, 2))
-    for errand in (first, second):
-        router.sent("a", errand, 0)
+    first, second = (RoutingKey.of([token] * 1025, None) for token in (1, 2))
+    for routing_key in (first, second):
+        router.sent("a", routing_key, 0)
         router.ended("a")
     assert router.rank(first, 9)[0] == "b"
     assert router.rank(second, 9)[0] == ("a" if cache_tokens else "b")
@@ -73,16 +73,18 @@ def test_a_replica_that_holds_the_adapter_is_preferred_until_it_is_busy_or_has_d
     router, prompt = Router(), list(range(200))
     router.keep(["a", "b"])
     for replica in "ab":
-        router.report(replica, Outlook(cache_tokens=4096, max_adapters=1), 0)
-    short = Errand.of([1], 100, "legal")
+        router.report(replica, RoutingStats(cache_tokens=4096, max_adapters=1), 0)
+    short = RoutingKey.of([1], 100, "legal")
     router.sent("b", short, 0)
     assert router.rank(short, 9)[0] == "b"
-    assert router.rank(Errand.of([1], 100, "sales"), 9)[0] == "a"
+    assert router.rank(RoutingKey.of([1], 100, "sales"), 9)[0] == "a"
     for _ in range(8):
         router.sent("b", short, 9)
     assert router.rank(short, 99)[0] == "a"
     for _ in range(9):
         router.ended("b")
-    router.sent("b", Errand.of([1], 100, "sales"), 99)
+    router.sent("b", RoutingKey.of([1], 100, "sales"), 99)
     assert router.rank(short, 999)[0] == "a"
-    assert not set(Errand.of(prompt, 1, "legal").prefixes) & set(Errand.of(prompt, 1).prefixes)
+    assert not set(RoutingKey.of(prompt, 1, "legal").prefixes) & set(
+        RoutingKey.of(prompt, 1).prefixes
+    )

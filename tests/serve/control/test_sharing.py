@@ -8,7 +8,7 @@ from mercury_engines import Sampling
 from mercury_engines.state.request import EngineRequest
 from mercury_serve.control.controller import Controller
 from mercury_serve.control.cost import CostModel
-from mercury_serve.control.deadline_state import Ticket
+from mercury_serve.control.deadline_state import DeadlineState
 from mercury_serve.control.forecast import Profile
 from mercury_serve.control.ladder import Ladder
 from tests.support.scripted import START, scripted_loop
@@ -36,15 +36,15 @@ class Replica:
 
     def add(self, name, prompt, answer, seconds=math.inf, window=None):
         sizes = {"prompt_tokens": prompt, "max_tokens": answer, "fills_limit": True}
-        ticket = Ticket(id=name, arrived=self.now, deadline=self.now + seconds, **sizes)
+        state = DeadlineState(id=name, arrived=self.now, deadline=self.now + seconds, **sizes)
         if window:
-            self.controller.admit_background(ticket, 1, self.now + 0.8 * window)
+            self.controller.admit_background(state, 1, self.now + 0.8 * window)
         else:
-            assert self.controller.admit(ticket) is None, "it was refused"
+            assert self.controller.admit(state) is None, "it was refused"
         tokens = [ord(name[-1])] * (prompt - len(START)) + START
         sampling = Sampling(max_new_tokens=answer, temperature=0)
         self.loop.add(
-            EngineRequest(name, tokens, sampling, due=ticket.rank[1], background=bool(window))
+            EngineRequest(name, tokens, sampling, due=state.rank[1], background=bool(window))
         )
 
     def until(self, *names):

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 import pytest
 
 from mercury_serve.config import Settings
-from mercury_serve.replica.loading import load_engine, start_worker
+from mercury_serve.replica.loading import load_engine, start_async_engine
 from mercury_serve.text.model_text import ModelText
 from mercury_serve.text.vocabulary import stand_in_vocabulary
 from tests.support.goldens import GOLDENS, MASK
@@ -43,7 +43,7 @@ def serve(request, tmp_path):
             text = ModelText.load(settings)
             engine = load_engine(settings, text)
             return servers.enter_context(
-                serving(settings, text, start_worker(engine, settings, text), behind)
+                serving(settings, text, start_async_engine(engine, settings, text), behind)
             ), engine
 
         yield start

@@ -103,9 +103,9 @@ def test_a_prefix_is_cached_for_its_tenant_and_its_salt_alone(start):
 
 
 def test_routing_remembers_no_prefix_across_tenants():
-    from mercury_serve.control.routing import Errand
+    from mercury_serve.control.routing import RoutingKey
 
-    one, same, other = (Errand.of([7] * 200, 9, None, salt).prefixes for salt in "aab")
+    one, same, other = (RoutingKey.of([7] * 200, 9, None, salt).prefixes for salt in "aab")
     assert one == same
     assert not {*one} & {*other}
 

@@ -5,7 +5,7 @@ import pytest
 from mercury_engines import Sampling
 from mercury_engines.state.request import ResumeRecord
 from mercury_serve.protocol.replica import ReplicaRequest
-from mercury_serve.replica.async_engine import Worker
+from mercury_serve.replica.async_engine import AsyncEngine
 from mercury_serve.replica.request_state import Order, pause
 from mercury_serve.text.tokenizer import Tokenizer
 from tests.support.scripted import START, scripted_loop, scripted_profile
@@ -14,7 +14,7 @@ SCRIPT = "héllo STOW world STOP more".encode()
 
 
 def deltas(llama, loop, slice_seconds=0.0, **fields):
-    worker = Worker(
+    worker = AsyncEngine(
         loop,
         Tokenizer(llama),
         scripted_profile(loop),
