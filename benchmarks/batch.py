@@ -66,7 +66,7 @@ def run_batch(source: Path, *flags: str) -> Json:
         with suppress(psutil.Error, OSError, IndexError):
             peaks["driver MB"] = peak_memory(run.pid) // 10**6
             for child in run.children(recursive=True):
-                if "".join(child.cmdline()[:1]).startswith("ray::Desk"):
+                if "".join(child.cmdline()[:1]).startswith("ray::Coordinator"):
                     peaks["desk MB"] = peak_memory(child.pid) // 10**6
         time.sleep(1)
     return dict(json.loads(run.stdout.read()), **peaks)

@@ -16,7 +16,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from mercury_engines import Engine, Sampling
-from mercury_serve.bench.load import Sample
+from mercury_serve.bench.load import RequestTiming
 from mercury_serve.bench.report import tokens_per_step
 from mercury_serve.config import Settings
 from mercury_serve.replica.evaluation import TrialRunner
@@ -90,7 +90,7 @@ class Benchmark:
         for path in self.files:
             results = engine.generate(self.prompts(path), self.greedy)
             samples = [
-                Sample(
+                RequestTiming(
                     text=self.text.tokenizer.decode(r.token_ids),
                     tokens=len(r.token_ids),
                     steps=r.steps,

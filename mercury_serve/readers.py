@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from mercury_engines import MercuryError
-from mercury_serve.batch.rows import Request, Row, bad_row
+from mercury_serve.batch.rows import Row, RowRequest, bad_row
 from mercury_serve.protocol.body import parse_json
 from mercury_serve.protocol.errors import ApiError
 from mercury_serve.protocol.requests import ROUTES
@@ -78,7 +78,7 @@ def openai_row(line: int, raw: dict[str, Any] | ApiError, endpoint: str | None =
     custom_id, url = fields.get("custom_id"), fields.get("url")
     custom_id = str(custom_id) if type(custom_id) is int else custom_id
     urls = [endpoint] if endpoint else list(ROUTES)
-    request: Request | ApiError
+    request: RowRequest | ApiError
     if not (
         isinstance(custom_id, str) and 0 < len(custom_id) <= _LONGEST_ID and "\0" not in custom_id
     ):
@@ -93,5 +93,5 @@ def openai_row(line: int, raw: dict[str, Any] | ApiError, endpoint: str | None =
     elif not isinstance(fields.get("body"), dict):
         request = bad_row("body must be a JSON object", "body")
     else:
-        request = Request(str(url), fields["body"])
+        request = RowRequest(str(url), fields["body"])
     return Row(line, custom_id, request, {"custom_id": custom_id})

@@ -15,9 +15,9 @@ import psutil
 from benchmarks.peers.entrants import OURS, Entrant
 from benchmarks.servers import Server, family, paused, running
 from mercury_serve.bench.client import connect
-from mercury_serve.bench.load import Call, Sample, at_concurrency, timed_request
+from mercury_serve.bench.load import Call, RequestTiming, at_concurrency, timed_request
 from mercury_serve.bench.report import is_looping
-from mercury_serve.text.datasets import Row, read_rows
+from mercury_serve.text.datasets import PromptRow, read_rows
 from mercury_serve.text.model_text import ModelText
 
 SHORT, LONG = 64, 576
@@ -87,14 +87,16 @@ class Contest:
             behind = {name for name, rate in rates.items() if rate < _OUT_OF_THE_RACE * best}
             racing = [entrant for entrant in racing if entrant.name not in behind]
 
-    def _fresh_rows(self, workload: Workload) -> list[Row]:
+    def _fresh_rows(self, workload: Workload) -> list[PromptRow]:
         """No server has them in its cache, unless the file has been gone through."""
         rows, start = read_rows(workload.file), self._used.get(workload.file, 0)
         order = sorted(range(len(rows)), key=lambda index: index % _STRIDE)
         self._used[workload.file] = start + workload.requests
         return [rows[order[at % len(rows)]] for at in range(start, start + workload.requests)]
 
-    def _warm_up(self, entrant: Entrant, server: Server, workload: Workload, row: Row) -> None:
+    def _warm_up(
+        self, entrant: Entrant, server: Server, workload: Workload, row: PromptRow
+    ) -> None:
         """Puts the system prompt, if there is one, in the cache of each slot that will be used."""
         rows = [row.rephrased(f"Hello {n}") for n in range(workload.clients)]
         asyncio.run(self._ask(entrant, server, rows, workload.clients, 2))
@@ -105,7 +107,7 @@ class Contest:
         server: Server,
         workload: Workload,
         number: int,
-        rows: Sequence[Row],
+        rows: Sequence[PromptRow],
         limit: float | None,
     ) -> Turn:
         file, clients, length = workload
@@ -141,8 +143,8 @@ class Contest:
         )
 
     async def _ask(
-        self, entrant: Entrant, server: Server, rows: Sequence[Row], clients: int, length: int
-    ) -> list[Sample]:
+        self, entrant: Entrant, server: Server, rows: Sequence[PromptRow], clients: int, length: int
+    ) -> list[RequestTiming]:
         async with connect(server.url, None, timeout=86400) as client:
             fields = {"model": await client.first_model(), "max_tokens": length, "temperature": 0}
             if length > SHORT:  # The model would seldom write so much of its own accord.

@@ -12,7 +12,7 @@ Json = dict[str, Any]
 _PREFIXES = (96, 256, 1024, 4096)  # Bytes, with the JSON around the text.
 
 
-class Request(NamedTuple):
+class RowRequest(NamedTuple):
     url: str
     body: Json
 
@@ -27,7 +27,7 @@ class Row(NamedTuple):
     line: int
     """In a Parquet file, the row's number."""
     id: str | None
-    request: Request | ApiError
+    request: RowRequest | ApiError
     columns: Json
     """The user's own, to be written beside the answer."""
 

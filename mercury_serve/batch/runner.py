@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from mercury_engines import RequestError
-from mercury_serve.batch.rows import Outcome, Request
+from mercury_serve.batch.rows import Outcome, RowRequest
 from mercury_serve.gateway.models import ServedModel
 from mercury_serve.gateway.rate_limiter import Account
 from mercury_serve.gateway.request_group import RequestGroup, changes_of, plan_for
@@ -41,7 +41,7 @@ class Allowance(NamedTuple):
                 await asyncio.sleep(min(refusal.retry_seconds, 1.0))
 
 
-def parsed(request: Request) -> GenerationRequest:
+def parsed(request: RowRequest) -> GenerationRequest:
     """A row is answered whole, so what it says of streams does not matter."""
     body = {name: value for name, value in request.body.items() if name not in _ABOUT_STREAMS}
     return ROUTES[request.url].parse(body)

@@ -9,7 +9,7 @@ from typing import Any
 import aiohttp
 
 from mercury_engines import MercuryError
-from mercury_serve.text.datasets import Row
+from mercury_serve.text.datasets import PromptRow
 
 
 class ServerError(MercuryError):
@@ -43,7 +43,7 @@ class Client:
         return next(iter(await self.models()))
 
     async def stream(
-        self, row: Row, fields: dict[str, Any], deadline_ms: float | None = None
+        self, row: PromptRow, fields: dict[str, Any], deadline_ms: float | None = None
     ) -> AsyncIterator[Chunk]:
         """The deadline goes as a header, which other servers pass over."""
         prompt = (

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from mercury_serve.bench.client import Client, ServerError
 from mercury_serve.bench.traces import Arrival
-from mercury_serve.text.datasets import Row
+from mercury_serve.text.datasets import PromptRow
 
 # In the vocabularies that we know, none is a control token. Nor is one a digit or a backtick, after
 # which an answer would be taken for a number or code, and held at `high`.
@@ -19,7 +19,7 @@ _PLAIN_IDS = range(100, 127)
 
 
 @dataclass
-class Sample:
+class RequestTiming:
     """Times are seconds from when the request was due."""
 
     first_token: float | None = None
@@ -32,7 +32,7 @@ class Sample:
 
 
 class Call(NamedTuple):
-    row: Row
+    row: PromptRow
     fields: dict[str, Any]
     deadline_ms: float | None = None
 
@@ -43,11 +43,11 @@ class Burst(NamedTuple):
     seconds: float = 0.0
 
 
-Send = Callable[[Call, float], Awaitable[Sample]]
+Send = Callable[[Call, float], Awaitable[RequestTiming]]
 
 
-async def timed_request(client: Client, call: Call, due: float) -> Sample:
-    sample = Sample()
+async def timed_request(client: Client, call: Call, due: float) -> RequestTiming:
+    sample = RequestTiming()
     try:
         async for chunk in client.stream(*call):
             if chunk.text and sample.first_token is None:
@@ -62,11 +62,11 @@ async def timed_request(client: Client, call: Call, due: float) -> Sample:
     return sample
 
 
-async def at_concurrency(send: Send, calls: Sequence[Call], clients: int) -> list[Sample]:
+async def at_concurrency(send: Send, calls: Sequence[Call], clients: int) -> list[RequestTiming]:
     """Each client sends its next request when its last one ends."""
     pending = iter(calls)
 
-    async def one_client() -> list[Sample]:
+    async def one_client() -> list[RequestTiming]:
         return [await send(call, time.perf_counter()) for call in pending]
 
     return [
@@ -83,7 +83,9 @@ def arrival_times(count: int, rate: float, seed: int, burst: Burst | None = None
     return [t - min(max(0.0, t - start), factor * seconds) * (1 - 1 / factor) for t in steady]
 
 
-async def on_schedule(send: Send, calls: Sequence[Call], offsets: Sequence[float]) -> list[Sample]:
+async def on_schedule(
+    send: Send, calls: Sequence[Call], offsets: Sequence[float]
+) -> list[RequestTiming]:
     """Requests arrive on time however slow the server is, so its backlog shows in the latency."""
     start, tasks = time.perf_counter(), []
     for call, offset in zip(calls, offsets, strict=True):

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from mercury_engines import MercuryError
 from mercury_engines.files import replacing, require_writable
-from mercury_serve.bench.simulation.fleet import Outcome
+from mercury_serve.bench.simulation.fleet import SimulationResult
 
 _FORMATS = (".png", ".svg", ".pdf")
 
@@ -60,7 +60,7 @@ def plot_precisions(path: Path, report: Mapping[str, Any]) -> None:
     _save(figure, path)
 
 
-def plot_simulation(path: Path, title: str, outcomes: Mapping[str, Outcome]) -> None:
+def plot_simulation(path: Path, title: str, outcomes: Mapping[str, SimulationResult]) -> None:
     figure = Figure((9, 7.5), layout="constrained")
     gpus, on_time, quality = figure.subplots(3, sharex=True)
     first = next(iter(outcomes.values())).timeline

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from mercury_serve.bench.load import Sample
+from mercury_serve.bench.load import RequestTiming
 
 _LOOP_WORDS = 4
 _LOOP_SHARE = 0.25
@@ -22,7 +22,7 @@ def is_looping(text: str) -> bool:
     return len(runs) - len(set(runs)) > _LOOP_SHARE * len(runs)
 
 
-def tokens_per_step(samples: Sequence[Sample]) -> dict[str, Any] | None:
+def tokens_per_step(samples: Sequence[RequestTiming]) -> dict[str, Any] | None:
     """None for a server that does not report its steps."""
     counted = [(s.tokens, s.steps, is_looping(s.text)) for s in samples if s.tokens and s.steps]
 
@@ -45,7 +45,7 @@ def tokens_per_step(samples: Sequence[Sample]) -> dict[str, Any] | None:
 
 
 def summarise(
-    samples: Sequence[Sample], seconds: float, deadline_ms: float | None = None
+    samples: Sequence[RequestTiming], seconds: float, deadline_ms: float | None = None
 ) -> dict[str, Any]:
     answered = [sample for sample in samples if sample.error is None]
     # Chunks are not tokens, so without the server's own count there is no honest figure.
@@ -70,7 +70,7 @@ def summarise(
     }
 
 
-def _deadlines(samples: Sequence[Sample], deadline_ms: float) -> dict[str, float]:
+def _deadlines(samples: Sequence[RequestTiming], deadline_ms: float) -> dict[str, float]:
     """By this client's clock. A request that was refused or failed is not on time."""
     met = sum(s.error is None and 1000 * s.whole <= deadline_ms for s in samples)
     return {

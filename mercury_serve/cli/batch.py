@@ -115,11 +115,11 @@ def batch(
     """Answer a file of prompts. After any interruption, the same command does only the missing rows."""
     given, started = dict(locals()), time.time()
     options.require_finite(given)
-    from mercury_serve.batch.command.files import Place
+    from mercury_serve.batch.command.files import StoragePath
     from mercury_serve.batch.command.identity import identity_of
     from mercury_serve.batch.command.job import BatchJob
-    from mercury_serve.batch.command.source import Layout
-    from mercury_serve.batch.command.worker import Brief
+    from mercury_serve.batch.command.source import InputLayout
+    from mercury_serve.batch.command.worker import WorkerConfig
     from mercury_serve.control.finishing import Goal
 
     settings = load_settings(
@@ -136,7 +136,7 @@ def batch(
         min_quality=floor,
         startup_seconds=settings.startup_seconds,
     )
-    places = Place.of(source), Place.of(output)
+    places = StoragePath.of(source), StoragePath.of(output)
     defaults = {
         name: given[name]
         for name in ("max_tokens", "temperature", "seed")
@@ -155,14 +155,14 @@ def batch(
             pool = in_this_process if settings.lite else on_ray
             return pool(
                 assignment,
-                Brief(ready, names, identity["model"], defaults, quality, min_quality),
+                WorkerConfig(ready, names, identity["model"], defaults, quality, min_quality),
                 watch,
             )
 
     job = BatchJob(
         input=places[0],
         output=places[1],
-        layout=Layout(
+        layout=InputLayout(
             prompt_column=prompt_column,
             keep_columns=tuple(keep_column or ()),
             field_columns=tuple(field_column or ()),

@@ -14,7 +14,7 @@ from mercury_engines import MercuryError
 from mercury_engines.sampling import Quality
 from mercury_serve.cli import options
 from mercury_serve.cli.output import note, progress_display, show
-from mercury_serve.text.datasets import Row, read_rows, starter_prompts
+from mercury_serve.text.datasets import PromptRow, read_rows, starter_prompts
 
 
 def bench(
@@ -84,7 +84,7 @@ def bench(
         )
     arrivals = read_trace(trace)[:requests] if trace else []
     count = len(arrivals) or requests or 32
-    rows = read_rows(data) if data else [Row.asking(prompt) for prompt in starter_prompts()]
+    rows = read_rows(data) if data else [PromptRow.asking(prompt) for prompt in starter_prompts()]
     offsets = [arrival.seconds / speed for arrival in arrivals]
     if rate:
         offsets = load.arrival_times(
@@ -96,14 +96,14 @@ def bench(
     fields: dict[str, Any] = {"max_tokens": max_tokens, "temperature": temperature}
     fields |= {name: value for name, value in extras.items() if value}
 
-    async def run() -> tuple[list[load.Sample], float]:
+    async def run() -> tuple[list[load.RequestTiming], float]:
         async with connect(url or address, api_key, timeout) as client:
             contexts = await client.models() if trace or not model else {}
             fields["model"] = model or next(iter(contexts))
             calls = [load.Call(row, fields, sent) for row in islice(cycle(rows), count)]
             if trace:
                 lengths = load.replayed(arrivals, contexts.get(fields["model"]), seed)
-                calls = [load.Call(Row(), fields | each, sent) for each in lengths]
+                calls = [load.Call(PromptRow(), fields | each, sent) for each in lengths]
             request = partial(load.timed_request, client)
             await load.at_concurrency(
                 request,
@@ -112,7 +112,7 @@ def bench(
             )
             done = 0
 
-            async def send(call: load.Call, due: float) -> load.Sample:
+            async def send(call: load.Call, due: float) -> load.RequestTiming:
                 nonlocal done
                 sample = await request(call, due)
                 progress("Requests", done := done + 1, count)

@@ -10,7 +10,7 @@ from mercury_serve.cli.output import progress_display
 from mercury_serve.config import Settings
 from mercury_serve.protocol.messages import Message
 from mercury_serve.protocol.requests import ChatRequest
-from mercury_serve.text.datasets import Row
+from mercury_serve.text.datasets import PromptRow
 
 _TIMEOUT_SECONDS = 3600.0
 
@@ -66,7 +66,7 @@ def remote(
     async def answer(messages: Sequence[Message]) -> AsyncIterator[Frame]:
         async with connect(url, api_key, _TIMEOUT_SECONDS) as client:
             name = model or await client.first_model()
-            async for chunk in client.stream(Row(tuple(messages)), fields | {"model": name}):
+            async for chunk in client.stream(PromptRow(tuple(messages)), fields | {"model": name}):
                 yield Frame(chunk.text, "", chunk.completion_tokens, chunk.steps)
 
     yield answer

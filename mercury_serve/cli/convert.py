@@ -9,7 +9,7 @@ from mercury_engines import MercuryError
 from mercury_serve.cli import options
 from mercury_serve.cli.output import note, progress_display, show
 from mercury_serve.config import load_settings
-from mercury_serve.text.datasets import Row, read_rows, starter_prompts
+from mercury_serve.text.datasets import PromptRow, read_rows, starter_prompts
 
 
 def convert(
@@ -59,7 +59,7 @@ def convert(
         note(
             "No --data was given, so built-in questions are used. Prompts like your own traffic yield more."
         )
-        rows = [Row.asking(prompt) for prompt in starter_prompts()]
+        rows = [PromptRow.asking(prompt) for prompt in starter_prompts()]
     room = text.limits.max_model_len - max_tokens
     if room < 1:
         raise MercuryError(

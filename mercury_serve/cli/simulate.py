@@ -14,7 +14,7 @@ from mercury_serve.cli.output import progress_display, show, show_table
 from mercury_serve.config import Settings
 
 if TYPE_CHECKING:
-    from mercury_serve.bench.simulation.fleet import Outcome
+    from mercury_serve.bench.simulation.fleet import SimulationResult
 
 _MOST_GPUS_FACTOR = 10
 _SERVICE = Settings.model_construct()  # The defaults.
@@ -130,7 +130,7 @@ def simulate(
         show_table("policy", policies, list(policies["adaptive"]))
 
 
-def _figures(outcome: "Outcome", gpu_price: float) -> dict[str, float | None]:
+def _figures(outcome: "SimulationResult", gpu_price: float) -> dict[str, float | None]:
     """Cost is of the tokens that were generated, on time or not."""
     cost = (
         outcome.gpu_seconds / 3600 * gpu_price / outcome.tokens * 1e6

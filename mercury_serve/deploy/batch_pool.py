@@ -12,14 +12,14 @@ from dataclasses import replace
 from typing import Any
 
 from mercury_engines import MercuryError
-from mercury_serve.batch.command.coordinator import Assignment, Desk, Status
+from mercury_serve.batch.command.coordinator import Assignment, Coordinator, Status
 from mercury_serve.batch.command.worker import (
-    STRETCHES_AT_ONCE,
+    SHARDS_AT_ONCE,
     WATCH_SECONDS,
-    Brief,
-    Hand,
+    BatchWorker,
     Watch,
-    stretches,
+    WorkerConfig,
+    shards,
 )
 from mercury_serve.config import Settings
 from mercury_serve.deploy.cluster import ray_for
@@ -29,46 +29,48 @@ from mercury_serve.deploy.placement import place
 _RETRIES = 20
 
 
-class BatchWorker:
+class BatchActor:
     """Ray Data hands it stretches of the queue. A stretch that is tried again has only its missing rows."""
 
-    def __init__(self, brief: Brief, desk: Any) -> None:
-        async def ask_desk(method: str, *arguments: Any) -> Any:
-            return await getattr(desk, method).remote(*arguments)
+    def __init__(self, config: WorkerConfig, coordinator: Any) -> None:
+        async def call_coordinator(method: str, *arguments: Any) -> Any:
+            return await getattr(coordinator, method).remote(*arguments)
 
-        self._hand = Hand(brief, ask_desk)
+        self._batch_worker = BatchWorker(config, call_coordinator)
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
 
-    def __call__(self, stretch: dict[str, Any]) -> dict[str, Any]:
-        doing = self._hand.do(int(stretch["start"][0]), int(stretch["end"][0]))
+    def __call__(self, shard: dict[str, Any]) -> dict[str, Any]:
+        doing = self._batch_worker.do(int(shard["start"][0]), int(shard["end"][0]))
         asyncio.run_coroutine_threadsafe(doing, self._loop).result()
-        return stretch
+        return shard
 
 
-def on_ray(assignment: Assignment, brief: Brief, watch: Watch) -> Status:
+def on_ray(assignment: Assignment, config: WorkerConfig, watch: Watch) -> Status:
     on_term = signal.getsignal(signal.SIGTERM)
     # Ray prints the cluster's news, and standard output is for the summary.
-    with redirect_stdout(sys.stderr), ray_for([brief.settings]):
+    with redirect_stdout(sys.stderr), ray_for([config.settings]):
         import ray
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
         signal.signal(signal.SIGTERM, on_term)  # Ray installs a handler of its own.
         settings, resources = _placed(
-            brief.settings, [n["Resources"] for n in ray.nodes() if n["Alive"]]
+            config.settings, [n["Resources"] for n in ray.nodes() if n["Alive"]]
         )
         assignment = assignment._replace(
             goal=replace(assignment.goal, max_workers=settings.most_replicas)
         )
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-        desk: Any = (
-            ray.remote(Desk).options(num_cpus=0, scheduling_strategy=here).remote(assignment)
+        coordinator: Any = (
+            ray.remote(Coordinator).options(num_cpus=0, scheduling_strategy=here).remote(assignment)
         )
-        running = _start(assignment.rows, replace(brief, settings=settings), resources, desk)
+        running = _start(
+            assignment.rows, replace(config, settings=settings), resources, coordinator
+        )
         try:
             while True:
                 is_over = wait([running], WATCH_SECONDS).done
-                status: Status = ray.get(desk.status.remote())
+                status: Status = ray.get(coordinator.status.remote())
                 watch(status)
                 if is_over:
                     running.result()
@@ -93,10 +95,12 @@ def _placed(settings: Settings, nodes: list[dict[str, float]]) -> tuple[Settings
     return settings, options["ray_actor_options"]
 
 
-def _start(rows: int, brief: Brief, resources: dict[str, Any], desk: Any) -> "Future[None]":
+def _start(
+    rows: int, config: WorkerConfig, resources: dict[str, Any], coordinator: Any
+) -> "Future[None]":
     import ray.data
 
-    settings, context = brief.settings, ray.data.DataContext.get_current()
+    settings, context = config.settings, ray.data.DataContext.get_current()
     context.enable_progress_bars = context.print_on_execution_start = False
     # Ray Data's default grows a pool only if stretches queue on its actors, where no new one can have them.
     context.autoscaling_config.actor_pool_util_upscaling_threshold = 0.6
@@ -105,18 +109,18 @@ def _start(rows: int, brief: Brief, resources: dict[str, Any], desk: Any) -> "Fu
     logging.getLogger("ray.data").setLevel(logging.ERROR)
     parts = [
         {"start": start, "end": end}
-        for start, end in stretches(rows, settings.max_sequences, settings.most_replicas)
+        for start, end in shards(rows, settings.max_sequences, settings.most_replicas)
     ]
     pool = ray.data.ActorPoolStrategy(
         min_size=min(settings.min_replicas, len(parts)),
         max_size=settings.most_replicas,
-        max_concurrent_calls_per_actor=STRETCHES_AT_ONCE,
-        max_tasks_in_flight_per_actor=STRETCHES_AT_ONCE,
+        max_concurrent_calls_per_actor=SHARDS_AT_ONCE,
+        max_tasks_in_flight_per_actor=SHARDS_AT_ONCE,
         enable_true_multi_threading=True,
     )
     work = ray.data.from_items(parts, override_num_blocks=len(parts)).map_batches(
-        BatchWorker,
-        fn_constructor_args=(brief, desk),
+        BatchActor,
+        fn_constructor_args=(config, coordinator),
         batch_size=1,
         compute=pool,
         max_task_retries=_RETRIES,

@@ -37,7 +37,7 @@ from mercury_serve.protocol.requests import ROUTES, DetokenizeRequest, TokenizeR
 from mercury_serve.reloading import keeping_the_old, watch
 
 if TYPE_CHECKING:
-    from mercury_serve.batch.service.scheduler import Runner
+    from mercury_serve.batch.service.scheduler import BatchScheduler
 
 _LISTED = ("/v1/chat/completions", "/v1/fim/completions", "/v1/edit/completions")
 
@@ -95,18 +95,18 @@ class Api:
             )
         app.add_middleware(RequestMiddleware, tracing=self._tracing, host_echoes_id=host_echoes_id)
 
-    def _add_batch_routes(self, rate_limiter: RateLimiter) -> "Runner":
+    def _add_batch_routes(self, rate_limiter: RateLimiter) -> "BatchScheduler":
         # Imported here: a small device that has them off is spared the database's library.
         from mercury_serve.batch.service.owners import Owners
         from mercury_serve.batch.service.routes import Batches, Files, NewBatch
-        from mercury_serve.batch.service.scheduler import Runner
+        from mercury_serve.batch.service.scheduler import BatchScheduler
         from mercury_serve.batch.service.store import Store
 
         catalogue, auth = self._catalogue, self._auth
         settings = catalogue.settings
         store = Store(settings.batch_store_url)
         owners = Owners(store, f"{settings.host}:{settings.port}", lambda: auth.tenants)
-        runner = Runner(store, catalogue.models, owners, rate_limiter, self.metrics.charged)
+        runner = BatchScheduler(store, catalogue.models, owners, rate_limiter, self.metrics.charged)
         Files(store, auth.caller, owners, catalogue).add_to(self.app)
         Batches(store, auth.caller, owners, catalogue, runner.wake).add_to(self.app)
         self._bodies["/v1/batches"] = NewBatch

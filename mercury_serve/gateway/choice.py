@@ -5,7 +5,7 @@ from copy import copy
 
 from mercury_serve.protocol.replica import RequestOutput, TokenLogprob
 from mercury_serve.protocol.responses import CallPart, ChoiceDelta
-from mercury_serve.text.content_filter import ContentFilter, Place, Sieve
+from mercury_serve.text.content_filter import ContentFilter, Place, StreamFilter
 from mercury_serve.text.glossary import Rewriter
 from mercury_serve.text.json_glossary import JsonRewriter
 from mercury_serve.text.parts import Channel, Part, Splitter
@@ -25,7 +25,7 @@ class ChoiceProcessor:
         """`around` is what to put before and after the content."""
         self.index = index
         self._splitter, self._rewriter = splitter, rewriter
-        self._sieve = Sieve(rules) if rules else None
+        self._sieve = StreamFilter(rules) if rules else None
         self._lead, self._tail = around
         self._channel: Channel = "content"
         self._tokens = self._reasoning_tokens = self._calls = 0
@@ -93,7 +93,7 @@ class ChoiceProcessor:
                 self._write(Part(self._channel, ""), change, True, place)
                 self._channel = part.channel
                 if self._sieve and not self._is_filtered:
-                    self._sieve = Sieve(self._sieve.rules)
+                    self._sieve = StreamFilter(self._sieve.rules)
             self._write(part, change, False, place)
         if final:
             self._splitter.held = ""

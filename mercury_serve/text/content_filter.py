@@ -46,7 +46,7 @@ class ContentFilter:
 
 
 @dataclass
-class Sieve:
+class StreamFilter:
     """Lets through what can no longer turn out to be refused. A copy goes on independently."""
 
     rules: ContentFilter

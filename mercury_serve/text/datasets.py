@@ -22,7 +22,7 @@ _SHAPES = 'each line must be a JSON object with "messages", "prompt" or "text"'
 
 
 @dataclass(frozen=True)
-class Row:
+class PromptRow:
     """A conversation that awaits an answer, or else a text to continue."""
 
     messages: tuple[Message, ...] = ()
@@ -33,17 +33,17 @@ class Row:
     """The whole row, as the file has it."""
 
     @classmethod
-    def asking(cls, question: str) -> "Row":
+    def asking(cls, question: str) -> "PromptRow":
         return cls((Message(role="user", content=question),))
 
     @property
     def question(self) -> str:
         return self.messages[-1].content if self.messages else self.text
 
-    def rephrased(self, question: str) -> "Row":
+    def rephrased(self, question: str) -> "PromptRow":
         if not self.messages:
             return replace(self, text=question)
-        return replace(self, messages=(*self.messages[:-1], *Row.asking(question).messages))
+        return replace(self, messages=(*self.messages[:-1], *PromptRow.asking(question).messages))
 
     def token_ids(self, tokenizer: Tokenizer) -> list[int]:
         return (
@@ -62,11 +62,13 @@ class Row:
         return [tokenizer.encode_text("\n\n".join(message.content for message in self.messages))]
 
 
-def read_rows(path: Path) -> list[Row]:
+def read_rows(path: Path) -> list[PromptRow]:
     """JSON Lines, or a `.txt` or `.md` file with one text per paragraph."""
     content = read_text(path)
     if path.suffix.lower() in (".txt", ".md"):
-        rows = [Row(text=part.strip()) for part in re.split(r"\n\s*\n", content) if part.strip()]
+        rows = [
+            PromptRow(text=part.strip()) for part in re.split(r"\n\s*\n", content) if part.strip()
+        ]
     else:
         rows = []
         # JSON strings may hold other breaks.
@@ -95,7 +97,7 @@ def starter_prompts() -> list[str]:
     ]
 
 
-def _row(raw: Any) -> Row:
+def _row(raw: Any) -> PromptRow:
     fields = raw if isinstance(raw, dict) else {}
     json.dumps(fields, ensure_ascii=False).encode()  # Raises on half a surrogate pair.
     answer = None if fields.get("answer") is None else str(fields["answer"])
@@ -104,10 +106,10 @@ def _row(raw: Any) -> Row:
         while messages and messages[-1].role == "assistant":  # The model gives its own answer.
             messages.pop()
         if messages:
-            return Row(tuple(messages), answer=answer, fields=fields)
+            return PromptRow(tuple(messages), answer=answer, fields=fields)
     for key in ("prompt", "question", "text"):
         if isinstance(fields.get(key), str) and fields[key].strip():
-            row = Row(text=fields[key]) if key == "text" else Row.asking(fields[key])
+            row = PromptRow(text=fields[key]) if key == "text" else PromptRow.asking(fields[key])
             return replace(row, answer=answer, fields=fields)
     raise ValueError(_SHAPES)
 
@@ -116,7 +118,7 @@ USUAL_PROMPTS = 128
 
 
 def calibration_prompts(
-    rows: Sequence[Row] | None, text: ModelText, count: int, answer_tokens: int
+    rows: Sequence[PromptRow] | None, text: ModelText, count: int, answer_tokens: int
 ) -> list[list[int]]:
     """Drawn evenly, since files are often sorted by topic. With no rows, from the built-in ones."""
     room = text.limits.max_model_len - answer_tokens
@@ -124,7 +126,7 @@ def calibration_prompts(
         raise MercuryError(
             f"answers of {answer_tokens} tokens leave no room in a context of {text.limits.max_model_len}"
         )
-    shuffled = list(map(Row.asking, starter_prompts()) if rows is None else rows)
+    shuffled = list(map(PromptRow.asking, starter_prompts()) if rows is None else rows)
     random.Random(0).shuffle(shuffled)
     prompts: list[list[int]] = []
     for row in shuffled:

@@ -16,7 +16,7 @@ RESULT = Tags("<tool_response>", "</tool_response>")
 THOUGHT = Tags("<think>", "</think>")
 
 
-class Disguise:
+class SpecialTokenEscaper:
     """Carries the control tokens that users typed through a template, as unguessable stand-ins."""
 
     def __init__(self, spellings: Collection[str]) -> None:

@@ -15,7 +15,7 @@ import tokenizers
 from mercury_engines import RequestError
 from mercury_engines.files import read_json
 from mercury_serve.protocol.messages import Message, Tool
-from mercury_serve.text.special_tokens import CALL, RESULT, THOUGHT, Disguise
+from mercury_serve.text.special_tokens import CALL, RESULT, THOUGHT, SpecialTokenEscaper
 from mercury_serve.text.template import ChatTemplate, read_template
 from mercury_serve.text.tool_turns import in_plain_turns
 from mercury_serve.text.vocabulary import has_tokenizer, read_vocabulary, stand_in_vocabulary
@@ -143,27 +143,27 @@ class Tokenizer:
             raise RequestError("this model has no chat template; use /v1/completions", "messages")
         uses_tools = bool(tools) or any(message.concerns_tools for message in messages)
         tool_tags = self.added_ids.keys() & {*CALL, *RESULT} if uses_tools else set()
-        disguise = Disguise({*self._control_ids, *tool_tags})
-        turns = disguise.hide([message.for_template() for message in messages])
-        offered = disguise.hide([tool.model_dump(exclude_none=True) for tool in tools])
+        escaper = SpecialTokenEscaper({*self._control_ids, *tool_tags})
+        turns = escaper.hide([message.for_template() for message in messages])
+        offered = escaper.hide([tool.model_dump(exclude_none=True) for tool in tools])
         if uses_tools and not template.has_tools:
             turns, offered = in_plain_turns(turns, offered, template.has_system), []
         end = uuid.uuid4().hex if continue_final_message else ""
         if end:  # All that the template writes after it is cut off.
             turns[-1] = {**turns[-1], "content": turns[-1]["content"] + end}
         opens_answer = add_generation_prompt and not end
-        rendered = template.render(turns, offered, disguise.hide(options), opens_answer)
+        rendered = template.render(turns, offered, escaper.hide(options), opens_answer)
         rendered = rendered.partition(end)[0] if end else rendered
         if most_tokens:
             self.require_within(rendered, most_tokens, "messages")
-        if not disguise.is_in(rendered):
+        if not escaper.is_in(rendered):
             return _encode(self._trusting, rendered)
         ids: list[int] = []
         for index, part in enumerate(self._control.split(rendered)):
             if index % 2:
                 ids.append(self._control_ids[part])
                 continue
-            for text in disguise.reveal(part, lambda typed: typed not in self._control_ids):
+            for text in escaper.reveal(part, lambda typed: typed not in self._control_ids):
                 ids += _encode(self._literal, text)
         return ids
 

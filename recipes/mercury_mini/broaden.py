@@ -15,7 +15,7 @@ import yaml
 
 from mercury_engines import Engine, Sampling
 from mercury_serve.config import Settings
-from mercury_serve.text.datasets import Row
+from mercury_serve.text.datasets import PromptRow
 from mercury_serve.text.model_text import ModelText
 
 QUESTIONS, PASSAGES = 1100, 120
@@ -37,7 +37,7 @@ def main() -> None:
         pairs = zip(starts, results, strict=True)
         return [tokenizer.decode(start + result.token_ids).strip() for start, result in pairs]
 
-    chat = Row.asking("~").token_ids(tokenizer)
+    chat = PromptRow.asking("~").token_ids(tokenizer)
     users_turn = chat[: chat.index(tokenizer.encode_text("~")[0])]
     texts = [
         whole_sentences(text) for text in continued(users_turn, phrases["openings"], QUESTIONS, 36)

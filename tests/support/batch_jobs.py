@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from mercury_serve.batch.command.coordinator import Desk, Handed
-from mercury_serve.batch.command.files import Place
+from mercury_serve.batch.command.coordinator import Coordinator, FinishedRow
+from mercury_serve.batch.command.files import StoragePath
 from mercury_serve.batch.command.job import BatchJob
-from mercury_serve.batch.command.source import Layout
+from mercury_serve.batch.command.source import InputLayout
 from mercury_serve.batch.rows import Outcome
 from mercury_serve.control.finishing import Goal
 from tests.support.servers import json_lines
@@ -16,8 +16,8 @@ class Echo:
         self.asked, self._limit = [], limit
 
     def __call__(self, assignment, check):
-        desk = Desk(assignment)
-        for number, request in desk.missing(0, assignment.rows):
+        coordinator = Coordinator(assignment)
+        for number, request in coordinator.missing(0, assignment.rows):
             if len(self.asked) == self._limit:
                 raise KeyboardInterrupt
             self.asked.append(request.body)
@@ -29,15 +29,17 @@ class Echo:
                 "denoising": {"steps_by_quality": {"high": 1}},
                 "usage": {"prompt_tokens": 2, "completion_tokens": 1},
             }
-            desk.hand_in("w", [Handed(number, "high", Outcome(200, body).encode())], 0, {})
-        return desk.status()
+            coordinator.report(
+                "w", [FinishedRow(number, "high", Outcome(200, body).encode())], 0, {}
+            )
+        return coordinator.status()
 
 
 def job_for(source, output, **layout):
     return BatchJob(
-        input=Place.of(str(source)),
-        output=Place.of(str(output)),
-        layout=Layout(**layout),
+        input=StoragePath.of(str(source)),
+        output=StoragePath.of(str(output)),
+        layout=InputLayout(**layout),
         longest_row=2000,
         identity={"model": "m"},
         goal=Goal(),

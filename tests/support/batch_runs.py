@@ -56,13 +56,13 @@ def kill_everything_in_turn(model, source, output):
     run = start_batch(*arguments)
     eventually(lambda: run.poll() is not None or authors() == 2, 200)  # The pool has grown.
     advance(run, output, 50)
-    random.choice(descendants_titled("BatchWorker")).kill()
+    random.choice(descendants_titled("BatchActor")).kill()
     eventually(lambda: run.poll() is not None or authors() == 3, 200)  # And replaced the dead.
     advance(run, output, 50)
     cluster.remove_node(random.choice(nodes), allow_graceful=False)
     advance(run, output, 100)
     run.kill()
-    eventually(lambda: not descendants_titled("BatchWorker"), 120)
+    eventually(lambda: not descendants_titled("BatchActor"), 120)
     before = journal_of(output)
     summary, _ = (run := start_batch(*arguments)).communicate()
     assert run.returncode == 0, run.returncode

@@ -76,7 +76,7 @@ class BlockDiffusion(FixedWidth):
             [GREEDY if greedy else Rule.at(sequence.sampling, sequence.seed, end)],
             self._filler.mask_id,
             logprobs=sequence.sampling.logprobs,
-            processor_for=processor_for(sequence, end, (), [end]),
+            processors=processor_for(sequence, end, (), [end]),
         )
         return Work(
             sequence, context_span(sequence, end), [sequence.num_uncached - 1], rung, ask=ask

@@ -98,7 +98,7 @@ class MaskFiller:
         if not sampling.steers:
             return ask
         start, positions = block.start + block.num_fixed, [block.start + at for at in offsets]
-        return ask._replace(processor_for=processor_for(sequence, start, block.written, positions))
+        return ask._replace(processors=processor_for(sequence, start, block.written, positions))
 
     def fill(self, work: Work, picks: SamplerOutput, always: int | None = None) -> Advance:
         """Take one step. A finished block is closed.

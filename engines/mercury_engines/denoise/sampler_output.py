@@ -36,21 +36,21 @@ class SamplerInput(NamedTuple):
     """If the likeliest of them is wanted: the ids that end an answer."""
     logprobs: int | None = None
     """If `SamplerOutput.odds` is wanted: how many of the likeliest tokens it lists."""
-    steering: Sequence[LogitsProcessor | None] = ()
+    processors: Sequence[LogitsProcessor | None] = ()
     """If any row's logits are to be altered: how each one's are."""
 
     def rows(self, start: int, end: int) -> "SamplerInput":
         return self._replace(
             rules=self.rules[start:end],
             drafts=self.drafts[start:end],
-            steering=self.steering[start:end],
+            processors=self.processors[start:end],
         )
 
     @classmethod
     def joined(cls, asks: Sequence["SamplerInput"]) -> "SamplerInput":
         """One method has one banned token, and only rows that measure can tell `tempered`."""
         drafts = [token for ask in asks for token in ask.drafts or [0] * len(ask.rules)]
-        steering = [row for ask in asks for row in ask.steering or [None] * len(ask.rules)]
+        processors = [row for ask in asks for row in ask.processors or [None] * len(ask.rules)]
         return cls(
             [rule for ask in asks for rule in ask.rules],
             asks[0].banned,
@@ -59,7 +59,7 @@ class SamplerInput(NamedTuple):
             drafts if any(ask.drafts for ask in asks) else (),
             max((ask.stops for ask in asks), key=len),
             max((ask.logprobs for ask in asks if ask.logprobs is not None), default=None),
-            steering,
+            processors,
         )
 
 
@@ -84,7 +84,7 @@ _WIDTH = len(SampledRow._fields)
 
 def reduce(logits: Tensor, ask: SamplerInput, allowed: Tensor | None = None) -> Tensor:
     """`[rows, vocab]` to the fields of `SampledRow`, and then any odds. fp32 holds any token id exactly."""
-    scores = apply_processors(masked(logits, allowed), ask.steering)
+    scores = apply_processors(masked(logits, allowed), ask.processors)
     if kernels.are_available(logits.device):
         fields = draw_fused(scores, ask.rules, ask.banned, ask.tempered)
     else:
@@ -110,7 +110,7 @@ def reduce(logits: Tensor, ask: SamplerInput, allowed: Tensor | None = None) -> 
 
 def _reduced_here(logits: Tensor, ask: SamplerInput, allowed: Tensor | None) -> list[list[float]]:
     """`reduce`, copied to the host. A greedy row on a CPU needs only numpy's argmax."""
-    wants_more = ask.measures or ask.drafts or ask.stops or ask.steering
+    wants_more = ask.measures or ask.drafts or ask.stops or ask.processors
     is_plain = not wants_more and ask.banned is None and ask.logprobs is None
     if not (is_plain and logits.is_cpu) or any(rule.temperature for rule in ask.rules):
         return reduce(logits, ask, allowed).tolist()

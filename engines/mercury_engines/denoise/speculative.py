@@ -141,7 +141,7 @@ class SpeculativeDecoding:
                 stops=stops,
                 logprobs=sequence.sampling.logprobs,
                 # A row is read only if all the drafts before it were kept.
-                processor_for=[
+                processors=[
                     row
                     for i in range(len(rules))
                     for row in processor_for(sequence, end, drafts[:i], [end + i])

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from mercury_serve.batch.command.files import Place
+from mercury_serve.batch.command.files import StoragePath
 from mercury_serve.batch.command.store import Index, Journal
-from mercury_serve.batch.rows import Json, Outcome, Request
+from mercury_serve.batch.rows import Json, Outcome, RowRequest
 from mercury_serve.control.finishing import Finisher, FinishEstimate, Goal
 
 _SILENCE_SECONDS = 15.0  # After this, a worker is taken to be gone.
@@ -19,12 +19,12 @@ class Assignment(NamedTuple):
     """What a run has to do."""
 
     database: Path
-    journal: Place
+    journal: StoragePath
     rows: int
     goal: Goal
 
 
-class Handed(NamedTuple):
+class FinishedRow(NamedTuple):
     number: int
     rung: str
     outcome: str
@@ -39,7 +39,7 @@ class Status(NamedTuple):
     failure: Exception | None
 
 
-class Desk:
+class Coordinator:
     """Not thread-safe."""
 
     def __init__(self, assignment: Assignment) -> None:
@@ -51,11 +51,11 @@ class Desk:
         self._most_workers, self._worker_seconds = 0, 0.0
         self._failure: Exception | None = None
 
-    def missing(self, start: int, end: int) -> list[tuple[int, Request]]:
+    def missing(self, start: int, end: int) -> list[tuple[int, RowRequest]]:
         return self._index.missing(start, end)
 
-    def hand_in(
-        self, worker: str, rows: Sequence[Handed], running: int, speeds: Mapping[str, float]
+    def report(
+        self, worker: str, rows: Sequence[FinishedRow], running: int, speeds: Mapping[str, float]
     ) -> str:
         """Returns the rung for the rows that it starts next."""
         now = time.time()
@@ -95,7 +95,7 @@ class Desk:
 
 
 @dataclass
-class Tally:
+class JobTotals:
     """Tokens and steps are those of the rows that this run generated."""
 
     rows_reused: int = 0
@@ -123,9 +123,9 @@ class Tally:
                 self.rows_reused += 1
             yield outcome
 
-    def afterwards(self) -> "Tally":
+    def afterwards(self) -> "JobTotals":
         """That of a later run, which has nothing to do."""
-        return Tally(self.rows_reused + self.rows_generated, rows_failed=self.rows_failed)
+        return JobTotals(self.rows_reused + self.rows_generated, rows_failed=self.rows_failed)
 
     def counts(self) -> Json:
         own = {

@@ -22,12 +22,12 @@ _OF_ARROW = ("s3", "gs", "gcs", "abfs", "abfss", "hdfs", "file")
 
 
 @dataclass(frozen=True)
-class Place:
+class StoragePath:
     system: Any
     path: str
 
     @classmethod
-    def of(cls, name: str) -> "Place":
+    def of(cls, name: str) -> "StoragePath":
         """Arrow has the large clouds built in. Other schemes go to fsspec."""
         scheme, is_uri, _ = name.partition("://")
         if not is_uri:
@@ -43,8 +43,8 @@ class Place:
     def __str__(self) -> str:
         return self.path
 
-    def __truediv__(self, name: str) -> "Place":
-        return Place(self.system, f"{self.path}/{name}")
+    def __truediv__(self, name: str) -> "StoragePath":
+        return StoragePath(self.system, f"{self.path}/{name}")
 
     @property
     def is_local(self) -> bool:
@@ -101,15 +101,15 @@ class Place:
                     os.fsync(file.fileno())
             self.system.move(draft, self.path)
         except BaseException:
-            Place(self.system, draft).remove()
+            StoragePath(self.system, draft).remove()
             raise
 
     def make_folder(self) -> None:
         self.system.create_dir(self.path)
 
-    def children(self) -> list["Place"]:
+    def children(self) -> list["StoragePath"]:
         found = self.system.get_file_info(fs.FileSelector(self.path, allow_not_found=True))
-        return [Place(self.system, path) for path in sorted(info.path for info in found)]
+        return [StoragePath(self.system, path) for path in sorted(info.path for info in found)]
 
     def remove(self) -> None:
         with suppress(OSError):
@@ -121,7 +121,7 @@ _SILENT_RENEWALS = 4
 
 
 @contextmanager
-def excluding(folder: Place, output: Place) -> Iterator[Callable[[], None]]:
+def excluding(folder: StoragePath, output: StoragePath) -> Iterator[Callable[[], None]]:
     """Yields a check that raises if the output has since been taken by another run."""
     taken = MercuryError(f"another run is writing {output}; wait for it, or stop it first")
     if not folder.is_local:
@@ -140,7 +140,7 @@ def excluding(folder: Place, output: Place) -> Iterator[Callable[[], None]]:
 
 
 @contextmanager
-def _leased(lease: Place, taken: MercuryError) -> Iterator[Callable[[], None]]:
+def _leased(lease: StoragePath, taken: MercuryError) -> Iterator[Callable[[], None]]:
     """An object store has no locks. A holder keeps changing the file, so no clocks need agree."""
     name, stopped, lost = uuid.uuid4().hex.encode(), threading.Event(), threading.Event()
     if seen := lease.read():

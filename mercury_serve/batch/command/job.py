@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from mercury_engines import MercuryError
-from mercury_serve.batch.command.coordinator import Assignment, Status, Tally
-from mercury_serve.batch.command.files import Place, excluding
+from mercury_serve.batch.command.coordinator import Assignment, JobTotals, Status
+from mercury_serve.batch.command.files import StoragePath, excluding
 from mercury_serve.batch.command.sinks import SUFFIXES, write_answers
-from mercury_serve.batch.command.source import Layout, Source
+from mercury_serve.batch.command.source import InputLayout, Source
 from mercury_serve.batch.command.store import Index, Journal, Manifest
 from mercury_serve.batch.command.workbooks import MOST_ROWS
 from mercury_serve.batch.rows import Json
@@ -28,9 +28,9 @@ Work = Callable[[Assignment, Callable[[], None]], Status]
 
 @dataclass(frozen=True, kw_only=True)
 class BatchJob:
-    input: Place
-    output: Place
-    layout: Layout
+    input: StoragePath
+    output: StoragePath
+    layout: InputLayout
     longest_row: int
     identity: Json
     """The model and the settings that its answers depend on."""
@@ -56,8 +56,8 @@ class BatchJob:
                     return self._complete(source, index, scratch, manifest, work, check)
 
     @property
-    def _folder(self) -> Place:
-        return Place(self.output.system, f"{self.output.path}.mercury")
+    def _folder(self) -> StoragePath:
+        return StoragePath(self.output.system, f"{self.output.path}.mercury")
 
     def _check_places(self) -> None:
         if self.output.suffix not in SUFFIXES or self.output.is_folder:
@@ -142,20 +142,20 @@ class BatchJob:
                 raise MercuryError(
                     f"{missing - status.done} rows are not done; run the same command again"
                 )
-        tally = Tally()
+        totals = JobTotals()
         with self.output.writing(f"{journal.path}/output") as file:
-            write_answers(file, self.output.suffix, source, tally.counting(index.outcomes()))
+            write_answers(file, self.output.suffix, source, totals.counting(index.outcomes()))
             check()
-        if tally.first_error:
-            self.note(f"Rows that failed: {tally.rows_failed}. The first: {tally.first_error}")
-        manifest.summary, manifest.output_bytes = tally.afterwards().counts(), self.output.size
-        manifest.may_retry = tally.may_retry
+        if totals.first_error:
+            self.note(f"Rows that failed: {totals.rows_failed}. The first: {totals.first_error}")
+        manifest.summary, manifest.output_bytes = totals.afterwards().counts(), self.output.size
+        manifest.may_retry = totals.may_retry
         manifest.write(self._folder)
-        if tally.may_retry:
+        if totals.may_retry:
             self.note("Some failed through no fault of theirs; the same command tries those again")
         else:
             journal.remove()
-        return tally.counts(), status
+        return totals.counts(), status
 
     def _stage(self, source: Source, index: Index) -> int:
         try:
@@ -187,7 +187,7 @@ class BatchJob:
             )
         return total
 
-    def _tidy(self, journal: Place) -> None:
+    def _tidy(self, journal: StoragePath) -> None:
         """Remove the rows of a job that this one replaces, and what a killed run was writing."""
         for child in self._folder.children():
             if (

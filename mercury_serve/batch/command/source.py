@@ -15,7 +15,7 @@ from typing import Any
 from mercury_engines import MercuryError
 from mercury_serve.batch.command.tables import Record, csv_records, parquet_records
 from mercury_serve.batch.command.workbooks import workbook_records
-from mercury_serve.batch.rows import Json, Request, Row, bad_row
+from mercury_serve.batch.rows import Json, Row, RowRequest, bad_row
 from mercury_serve.protocol.body import parse_json
 from mercury_serve.protocol.errors import ApiError
 from mercury_serve.protocol.requests import ChatRequest, CompletionRequest
@@ -44,7 +44,7 @@ _TEXT_FIELDS = {"model", "suffix", "guided_regex", "cache_salt"}
 
 
 @dataclass(frozen=True, kw_only=True)
-class Layout:
+class InputLayout:
     """How plain rows become requests."""
 
     prompt_column: str | None = None
@@ -71,7 +71,7 @@ class Layout:
 class Source:
     path: Path
     suffix: str
-    layout: Layout
+    layout: InputLayout
     longest: int
     fields_used: set[str] = field(default_factory=set)
     """The columns that were read as request fields."""
@@ -155,7 +155,7 @@ class Source:
         except ApiError as error:
             return Row(line, row_id, error, columns)
 
-    def _request(self, given: Json) -> Request:
+    def _request(self, given: Json) -> RowRequest:
         column = next(filter(given.__contains__, map(_plain, self._wanted)), None)
         if column is None:
             raise bad_row(f"the row has no {' or '.join(self._wanted)}", "prompt")
@@ -176,7 +176,7 @@ class Source:
             json.dumps(body, allow_nan=False)
         except (TypeError, ValueError) as error:
             raise bad_row(f"a request's field must be text, a number or JSON: {error}") from None
-        return Request(url, body)
+        return RowRequest(url, body)
 
 
 def _value(name: str, value: Any) -> Any:

@@ -10,8 +10,8 @@ from typing import Any
 
 from mercury_engines import MercuryError
 from mercury_engines.files import require_version
-from mercury_serve.batch.command.files import Place
-from mercury_serve.batch.rows import Outcome, Request, Row
+from mercury_serve.batch.command.files import StoragePath
+from mercury_serve.batch.rows import Outcome, Row, RowRequest
 
 FORMAT_VERSION = 2
 _SEGMENT_BYTES = 256 * 1024
@@ -35,7 +35,7 @@ class Manifest:
         return cls(id=uuid.uuid4().hex, identity=identity)
 
     @classmethod
-    def read(cls, folder: Place) -> "Manifest | None":
+    def read(cls, folder: StoragePath) -> "Manifest | None":
         place = folder / "job.json"
         if (data := place.read()) is None:
             return None
@@ -50,7 +50,7 @@ class Manifest:
         except (ValueError, TypeError, AttributeError, KeyError):
             raise MercuryError(f"{place} is damaged") from None
 
-    def write(self, folder: Place) -> None:
+    def write(self, folder: StoragePath) -> None:
         fields = {"format_version": FORMAT_VERSION, **asdict(self)}
         (folder / "job.json").write(json.dumps(fields, indent=2).encode())
 
@@ -63,7 +63,7 @@ class Manifest:
 class Journal:
     """Finished rows. The newest segment is written anew each time, since a store cannot append."""
 
-    def __init__(self, folder: Place) -> None:
+    def __init__(self, folder: StoragePath) -> None:
         self._folder = folder
         self._run, self._segments = uuid.uuid4().hex[:8], 0
         self._newest = b""
@@ -111,7 +111,7 @@ class Index:
         total = usable = 0
         self._db.execute("BEGIN")
         for total, (line, row_id, request, _) in enumerate(rows, 1):
-            if isinstance(request, Request):
+            if isinstance(request, RowRequest):
                 usable += 1
                 work = request.prefix_key(), json.dumps(request)
                 self._db.execute(
@@ -152,14 +152,14 @@ class Index:
             "WHERE number NOT IN (SELECT number FROM outcomes) ORDER BY prefix, number"
         ).rowcount
 
-    def missing(self, start: int, end: int) -> list[tuple[int, Request]]:
+    def missing(self, start: int, end: int) -> list[tuple[int, RowRequest]]:
         """Those of a stretch of the queue."""
         found = self._db.execute(
             "SELECT number, request FROM queue JOIN rows USING (number) WHERE place > ? AND place <= ? "
             "AND number NOT IN (SELECT number FROM outcomes) ORDER BY place",
             (start, end),
         )
-        return [(number, Request(*json.loads(request))) for number, request in found]
+        return [(number, RowRequest(*json.loads(request))) for number, request in found]
 
     def has_outcome(self, number: int) -> bool:
         return (

@@ -12,14 +12,14 @@ from typing import Any
 from sqlalchemy import Connection, func, select
 
 from mercury_engines import MercuryError
-from mercury_serve.batch.rows import Json, Outcome, Request, Row
+from mercury_serve.batch.rows import Json, Outcome, Row, RowRequest
 from mercury_serve.batch.service.jobs import OPEN, locked, move
 from mercury_serve.batch.service.store import Store, jobs, rows
-from mercury_serve.batch.service.uploads import Shelf
+from mercury_serve.batch.service.uploads import UploadStore
 from mercury_serve.protocol.errors import ApiError
 from mercury_serve.readers import lines_of, objects_of, openai_row
 
-HOLD_SECONDS = 15.0
+LEASE_SECONDS = 15.0
 _PAGE = 500
 _SHOWN_REPEATS = 100
 _EXPIRED = Outcome.of(
@@ -27,11 +27,11 @@ _EXPIRED = Outcome.of(
 )
 
 
-class Lost(Exception):
+class LeaseLost(Exception):
     """Another gateway has taken the job."""
 
 
-def take_jobs(store: Store, owners: Collection[str], models: Collection[str]) -> list["Holding"]:
+def take_jobs(store: Store, owners: Collection[str], models: Collection[str]) -> list["JobLease"]:
     """Those that nobody holds and that this gateway can answer."""
     with store.transaction(writes=False) as connection:
         free = jobs.c.status.in_(OPEN), jobs.c.held_until < time.time()
@@ -43,20 +43,20 @@ def take_jobs(store: Store, owners: Collection[str], models: Collection[str]) ->
             holder = uuid.uuid4().hex
             with store.transaction() as connection:
                 claim = jobs.update().where(jobs.c.id == job.id, *free)
-                hold = {"holder": holder, "held_until": time.time() + HOLD_SECONDS}
+                hold = {"holder": holder, "held_until": time.time() + LEASE_SECONDS}
                 losses = job.losses + (job.holder is not None)
                 if connection.execute(claim.values(**hold, losses=losses)).rowcount:
-                    taken.append(Holding(store, locked(connection, job.id), holder))
+                    taken.append(JobLease(store, locked(connection, job.id), holder))
     return taken
 
 
-class Holding:
+class JobLease:
     """Every write first checks the hold, so a gateway that was only slow can do no harm."""
 
     def __init__(self, store: Store, job: Any, holder: str) -> None:
         self.job = job
         """As it was last read."""
-        self._store, self._shelf, self._holder = store, Shelf(store), holder
+        self._store, self._uploads, self._holder = store, UploadStore(store), holder
         self._own = rows.c.job == job.id
 
     def stage(self, longest_row: int) -> None:
@@ -85,12 +85,12 @@ class Holding:
                 if self.job.status == "validating":
                     move(connection, self.job, "in_progress")
 
-    def missing(self, after: str, limit: int) -> list[tuple[str, int, Request]]:
+    def missing(self, after: str, limit: int) -> list[tuple[str, int, RowRequest]]:
         """The next rows in the order of work, each with its place there and its line."""
         with self._store.transaction(writes=False) as connection:
             query = select(rows).where(self._own, rows.c.place > after, rows.c.outcome.is_(None))
             found = connection.execute(query.order_by(rows.c.place).limit(limit))
-            return [(row.place, row.line, Request(*json.loads(row.request))) for row in found]
+            return [(row.place, row.line, RowRequest(*json.loads(row.request))) for row in found]
 
     def record(self, outcomes: Mapping[int, Outcome], losses: int = 0) -> None:
         """By line. Progress resets the job's `losses`. It also renews the hold, and reads the job again."""
@@ -128,12 +128,12 @@ class Holding:
         for name, failed in (("output", False), ("error", True)):
             lines = self._lines(failed, status == "expired")
             if job.is_staged and (first := next(lines, None)):
-                written[name] = self._shelf.write(
+                written[name] = self._uploads.write(
                     job.owner, f"{job.id}_{name}.jsonl", "batch_output", chain([first], lines)
                 )
         with self._held() as connection:
             for file_id, size in written.values():
-                self._shelf.reveal(connection, file_id, size, job.output_seconds)
+                self._uploads.reveal(connection, file_id, size, job.output_seconds)
             move(
                 connection,
                 self.job,
@@ -160,18 +160,18 @@ class Holding:
         with self._store.transaction() as connection:
             self.job = locked(connection, self.job.id)
             if self.job.holder != self._holder:
-                raise Lost
+                raise LeaseLost
             yield connection
             connection.execute(
                 jobs.update()
                 .where(jobs.c.id == self.job.id)
-                .values(held_until=time.time() + HOLD_SECONDS)
+                .values(held_until=time.time() + LEASE_SECONDS)
             )
             self.job = locked(connection, self.job.id)
 
     def _copy_rows(self, longest_row: int) -> tuple[int, int]:
-        file = self._shelf.get(self.job.owner, self.job.fields["input_file_id"])
-        objects = objects_of(lines_of(self._shelf.open(file["id"], file["bytes"]), longest_row))
+        file = self._uploads.get(self.job.owner, self.job.fields["input_file_id"])
+        objects = objects_of(lines_of(self._uploads.open(file["id"], file["bytes"]), longest_row))
         staged = (self._stored(openai_row(*line, self.job.fields["endpoint"])) for line in objects)
         total = failed = 0
         while part := list(islice(staged, _PAGE)):

@@ -16,7 +16,7 @@ from mercury_serve.batch.rows import Json
 from mercury_serve.batch.service.jobs import Jobs
 from mercury_serve.batch.service.owners import Owners
 from mercury_serve.batch.service.store import Store
-from mercury_serve.batch.service.uploads import CHUNK_BYTES, Shelf
+from mercury_serve.batch.service.uploads import CHUNK_BYTES, UploadStore
 from mercury_serve.gateway.models import Catalogue
 from mercury_serve.gateway.routes import read_body
 from mercury_serve.protocol.access import Key
@@ -49,7 +49,7 @@ def whole_number(text: object, name: str, default: int, most: int) -> int:
 
 class Files:
     def __init__(self, store: Store, caller: Caller, owners: Owners, catalogue: Catalogue) -> None:
-        self._shelf, self._caller, self._catalogue = Shelf(store), caller, catalogue
+        self._uploads, self._caller, self._catalogue = UploadStore(store), caller, catalogue
         self._owners = owners
 
     @property
@@ -79,7 +79,9 @@ class Files:
             label = "".join(filter(str.isprintable, file.filename or ""))[-255:] or "upload"
             content = iter(partial(file.file.read, CHUNK_BYTES), b"")
             owner = await asyncio.to_thread(self._owners.of, key, will_write=True)
-            return await asyncio.to_thread(self._shelf.add, owner, label, "batch", content, seconds)
+            return await asyncio.to_thread(
+                self._uploads.add, owner, label, "batch", content, seconds
+            )
         finally:
             await form.close()
 
@@ -114,7 +116,7 @@ class Files:
             raise ApiError(400, "order must be asc or desc", "invalid_value", "order")
         limit = whole_number(query.get("limit"), "limit", 10_000, 10_000)
         purpose = query.get("purpose")
-        return self._shelf.list(
+        return self._uploads.list(
             owner,
             purpose and purpose.replace("\0", "?"),
             query.get("after"),
@@ -123,10 +125,10 @@ class Files:
         )
 
     def _file(self, file_id: str, request: Request) -> Json:
-        return self._shelf.get(self._owners.of(self._caller(request)), file_id)
+        return self._uploads.get(self._owners.of(self._caller(request)), file_id)
 
     def _delete_file(self, file_id: str, request: Request) -> Json:
-        self._shelf.discard(self._file(file_id, request)["id"])
+        self._uploads.discard(self._file(file_id, request)["id"])
         return {"id": file_id, "object": "file", "deleted": True}
 
     def _content(self, file_id: str, request: Request) -> Response:
@@ -137,7 +139,7 @@ class Files:
             "X-Content-Type-Options": "nosniff",
         }
         return StreamingResponse(
-            self._shelf.content(file_id, size),
+            self._uploads.content(file_id, size),
             headers=headers,
             media_type="application/octet-stream",
         )
@@ -170,7 +172,7 @@ class Batches:
         catalogue: Catalogue,
         wake_runner: Callable[[], None],
     ) -> None:
-        self._jobs, self._shelf, self._owners = Jobs(store), Shelf(store), owners
+        self._jobs, self._uploads, self._owners = Jobs(store), UploadStore(store), owners
         self._caller, self._catalogue, self._wake_runner = caller, catalogue, wake_runner
 
     def add_to(self, app: FastAPI) -> None:
@@ -190,7 +192,7 @@ class Batches:
         if not 1 <= (seconds := seconds_in(new.completion_window) or 0) <= KEPT_SECONDS:
             message = "completion_window must be a duration such as 24h, from 1s to 30d"
             raise ApiError(400, message, "invalid_value", "completion_window")
-        file = await asyncio.to_thread(self._shelf.get, owner, new.input_file_id, "input_file_id")
+        file = await asyncio.to_thread(self._uploads.get, owner, new.input_file_id, "input_file_id")
         if file["purpose"] != "batch":
             raise ApiError(
                 400, 'the input file\'s purpose must be "batch"', "invalid_value", "input_file_id"

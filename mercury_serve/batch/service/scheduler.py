@@ -8,12 +8,12 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from mercury_serve.batch.rows import Json, Outcome, Request
+from mercury_serve.batch.rows import Json, Outcome, RowRequest
 from mercury_serve.batch.runner import Allowance, answer, parsed
-from mercury_serve.batch.service.lease import HOLD_SECONDS, Holding, Lost, take_jobs
+from mercury_serve.batch.service.lease import LEASE_SECONDS, JobLease, LeaseLost, take_jobs
 from mercury_serve.batch.service.owners import Owners
 from mercury_serve.batch.service.store import Store
-from mercury_serve.batch.service.uploads import Shelf
+from mercury_serve.batch.service.uploads import UploadStore
 from mercury_serve.gateway.models import Models, ServedModel
 from mercury_serve.gateway.rate_limiter import Account, RateLimiter, Rates
 from mercury_serve.protocol.access import Key
@@ -35,7 +35,7 @@ _FATAL = Outcome.of(
 )
 
 
-class Runner:
+class BatchScheduler:
     def __init__(
         self,
         store: Store,
@@ -65,14 +65,14 @@ class Runner:
                 try:
                     if self._store.exists:
                         self._keys = await asyncio.to_thread(self._owners.served)
-                        for holding in await asyncio.to_thread(
+                        for lease in await asyncio.to_thread(
                             take_jobs, self._store, self._keys, self._models.names()
                         ):
-                            self._working.add(task := asyncio.create_task(self._work_on(holding)))
+                            self._working.add(task := asyncio.create_task(self._work_on(lease)))
                             task.add_done_callback(self._working.discard)
                         if time.monotonic() - swept > _SWEEP_SECONDS:
                             swept = time.monotonic()
-                            await asyncio.to_thread(Shelf(self._store).sweep)
+                            await asyncio.to_thread(UploadStore(self._store).sweep)
                 except Exception as error:
                     logger.warning("Batch jobs are waiting: %s", error)
                 with suppress(TimeoutError):
@@ -91,65 +91,65 @@ class Runner:
                 with suppress(Exception):  # The last count will do.
                     self._slots = max([await _slots_of(model) for model in self._models.values()])
 
-    async def _work_on(self, holding: Holding) -> None:
+    async def _work_on(self, lease: JobLease) -> None:
         try:
-            if holding.job.status == "validating" and holding.job.expires > time.time():
+            if lease.job.status == "validating" and lease.job.expires > time.time():
                 longest_row = next(iter(self._models.values())).settings.max_body_bytes
-                await asyncio.to_thread(holding.stage, longest_row)
-            if holding.job.status == "in_progress":
-                if holding.job.losses >= _SUSPECT_LOSSES:
-                    await self._answer_alone(holding)
-                await self._answer_rows(holding)
-            if holding.job.status != "failed":
-                await asyncio.to_thread(holding.finish)
-        except Lost:
+                await asyncio.to_thread(lease.stage, longest_row)
+            if lease.job.status == "in_progress":
+                if lease.job.losses >= _SUSPECT_LOSSES:
+                    await self._answer_alone(lease)
+                await self._answer_rows(lease)
+            if lease.job.status != "failed":
+                await asyncio.to_thread(lease.finish)
+        except LeaseLost:
             pass
         except asyncio.CancelledError:
             with suppress(ApiError):
-                await asyncio.to_thread(holding.release)
+                await asyncio.to_thread(lease.release)
             raise
         except Exception as error:
             # As on a full disk. The job is taken up again after a pause.
-            logger.warning("Batch %s is put off: %s", holding.job.id, error)
+            logger.warning("Batch %s is put off: %s", lease.job.id, error)
             with suppress(ApiError):
-                await asyncio.to_thread(holding.release, HOLD_SECONDS)
+                await asyncio.to_thread(lease.release, LEASE_SECONDS)
 
-    async def _answer_alone(self, holding: Holding) -> None:
+    async def _answer_alone(self, lease: JobLease) -> None:
         """Gateways keep dying with this job. Its rows in flight go one by one, so that one can be blamed."""
-        is_to_blame = holding.job.losses > _SUSPECT_LOSSES
-        for _, line, request in await asyncio.to_thread(holding.missing, "", self._slots):
-            if not _is_open(holding):
+        is_to_blame = lease.job.losses > _SUSPECT_LOSSES
+        for _, line, request in await asyncio.to_thread(lease.missing, "", self._slots):
+            if not _is_open(lease):
                 return
             outcome = _FATAL
             if not is_to_blame:
-                task = asyncio.create_task(self._answer(holding, request, 1))
+                task = asyncio.create_task(self._answer(lease, request, 1))
                 try:
                     while not (await asyncio.wait([task], timeout=_IDLE_RECORD_SECONDS))[0]:
-                        await asyncio.to_thread(holding.record, {})
-                        if not _is_open(holding):
+                        await asyncio.to_thread(lease.record, {})
+                        if not _is_open(lease):
                             return
                     outcome = task.result()
                 finally:
                     task.cancel()
-            await asyncio.to_thread(holding.record, {line: outcome}, _SUSPECT_LOSSES)
+            await asyncio.to_thread(lease.record, {line: outcome}, _SUSPECT_LOSSES)
             is_to_blame = False
 
-    async def _answer_rows(self, holding: Holding) -> None:
+    async def _answer_rows(self, lease: JobLease) -> None:
         running: dict[asyncio.Task[Outcome], int] = {}
-        queue: deque[tuple[str, int, Request]] = deque()
+        queue: deque[tuple[str, int, RowRequest]] = deque()
         place, is_exhausted, recorded = "", False, time.monotonic()
         finished: dict[int, Outcome] = {}
         try:
-            while _is_open(holding):
-                self._key_of(holding)
+            while _is_open(lease):
+                self._key_of(lease)
                 width = max(1, self._slots // max(1, len(self._working)))
                 if len(queue) < width and not is_exhausted:
-                    part = await asyncio.to_thread(holding.missing, place, 2 * width)
+                    part = await asyncio.to_thread(lease.missing, place, 2 * width)
                     queue += part
                     place, is_exhausted = part[-1][0] if part else place, not part
                 while queue and len(running) < width:
                     _, line, request = queue.popleft()
-                    running[asyncio.create_task(self._answer(holding, request, width))] = line
+                    running[asyncio.create_task(self._answer(lease, request, width))] = line
                 if not running:
                     break
                 done, _ = await asyncio.wait(
@@ -159,21 +159,21 @@ class Runner:
                 if time.monotonic() - recorded >= (
                     _RECORD_SECONDS if finished else _IDLE_RECORD_SECONDS
                 ):
-                    await asyncio.to_thread(holding.record, dict(finished))
+                    await asyncio.to_thread(lease.record, dict(finished))
                     finished, recorded = {}, time.monotonic()
         finally:
             for task in running:
                 task.cancel()
-            await asyncio.to_thread(holding.record, finished)
+            await asyncio.to_thread(lease.record, finished)
 
-    def _key_of(self, holding: Holding) -> Key | None:
+    def _key_of(self, lease: JobLease) -> Key | None:
         """The key that made the job or, if that is gone, another of its tenant's."""
-        if not (keys := self._keys.get(holding.job.owner)):
+        if not (keys := self._keys.get(lease.job.owner)):
             raise LookupError("its key was withdrawn")
-        return next((key for key in keys if key and key.name == holding.job.key_name), keys[0])
+        return next((key for key in keys if key and key.name == lease.job.key_name), keys[0])
 
-    async def _answer(self, holding: Holding, row: Request, width: int) -> Outcome:
-        job, key = holding.job, self._key_of(holding)
+    async def _answer(self, lease: JobLease, row: RowRequest, width: int) -> Outcome:
+        job, key = lease.job, self._key_of(lease)
         left = job.total - job.completed - job.failed
         due = job.expires - _AHEAD * (job.expires - job.created)
 
@@ -204,8 +204,8 @@ class Runner:
         return outcome
 
 
-def _is_open(holding: Holding) -> bool:
-    return bool(holding.job.status == "in_progress" and time.time() < holding.job.expires)
+def _is_open(lease: JobLease) -> bool:
+    return bool(lease.job.status == "in_progress" and time.time() < lease.job.expires)
 
 
 async def _slots_of(model: ServedModel) -> int:

@@ -18,7 +18,7 @@ _ABANDONED_SECONDS = 6 * 3600
 _CURSOR_SECONDS = 24 * 3600
 
 
-class Shelf:
+class UploadStore:
     def __init__(self, store: Store) -> None:
         self._store = store
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from mercury_engines.machine import usable_cores
 from mercury_engines.progress import Progress
-from mercury_serve.bench.simulation.fleet import Outcome, Policy, simulate
+from mercury_serve.bench.simulation.fleet import Policy, SimulationResult, simulate
 from mercury_serve.bench.simulation.scenario import Scenario
 from mercury_serve.bench.simulation.stock import StockTuning
 
@@ -23,11 +23,11 @@ _DAMPINGS = (
 )
 _HALVINGS = 7
 
-Trials = list[tuple[StockTuning, Outcome]]
+Trials = list[tuple[StockTuning, SimulationResult]]
 
 
 class Comparison(NamedTuple):
-    outcomes: dict[str, Outcome]
+    outcomes: dict[str, SimulationResult]
     stock: StockTuning
     stock_trials: Trials
 

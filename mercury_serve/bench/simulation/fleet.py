@@ -46,7 +46,7 @@ class Moment(NamedTuple):
     quality: float
 
 
-class Outcome(NamedTuple):
+class SimulationResult(NamedTuple):
     on_time: float
     refused: float
     mean_quality: float
@@ -57,7 +57,7 @@ class Outcome(NamedTuple):
     timeline: list[Moment]
 
 
-class Fleet:
+class SimulatedFleet:
     def __init__(self, scenario: Scenario, policy: Policy) -> None:
         self._scenario, self._policy = scenario, policy
         self._chance = random.Random(scenario.seed)
@@ -88,7 +88,7 @@ class Fleet:
         ]
         self._peak = self._running
 
-    def run(self) -> Outcome:
+    def run(self) -> SimulationResult:
         scenario, tick = self._scenario, self._scenario.tick
         now = next_report = 0.0
         while now <= scenario.seconds or any(map(len, self._sample + self._draining)):
@@ -220,7 +220,7 @@ class Fleet:
     def _tally(self, seconds: float) -> Tally:
         return self._tallies[min(int(seconds / self._period), len(self._tallies) - 1)]
 
-    def _outcome(self) -> Outcome:
+    def _outcome(self) -> SimulationResult:
         def share(tally: Tally, part: str, whole: str) -> float:
             return tally[part] / tally[whole] if tally[whole] else math.nan
 
@@ -237,7 +237,7 @@ class Fleet:
         total = defaultdict(
             float, {n: sum(t[n] for t in self._tallies) for n in set().union(*self._tallies)}
         )
-        return Outcome(
+        return SimulationResult(
             share(total, "on_time", "requests"),
             1 - share(total, "answered", "requests"),
             share(total, "quality", "answered"),
@@ -248,5 +248,5 @@ class Fleet:
         )
 
 
-def simulate(scenario: Scenario, policy: Policy) -> Outcome:
-    return Fleet(scenario, policy).run()
+def simulate(scenario: Scenario, policy: Policy) -> SimulationResult:
+    return SimulatedFleet(scenario, policy).run()

@@ -8,14 +8,14 @@ from mercury_engines import MercuryError
 from mercury_serve.bench.scores import final_number, proportion
 from mercury_serve.bench.tasks import choices, code, instructions, topic
 from mercury_serve.bench.tasks.task import Task, each_of
-from mercury_serve.text.datasets import Row, starter_prompts
+from mercury_serve.text.datasets import PromptRow, starter_prompts
 
 Kind = Literal["auto", "agreement", "gsm8k", "choices", "instructions", "on-topic", "code"]
 _BUILT_IN_STRIDE = 89  # The built-in questions are listed kind by kind.
 
 
 def make_task(
-    rows: Sequence[Row] | None,
+    rows: Sequence[PromptRow] | None,
     kind: Kind = "auto",
     *,
     limit: int | None = None,
@@ -41,19 +41,19 @@ def make_task(
     return Task("agreement", "Agreement with high", rows)
 
 
-def _built_in(kind: Kind) -> list[Row]:
+def _built_in(kind: Kind) -> list[PromptRow]:
     questions = starter_prompts()
     if kind in ("auto", "agreement"):
-        return list(map(Row.asking, questions))
+        return list(map(PromptRow.asking, questions))
     mixed = [q for start in range(_BUILT_IN_STRIDE) for q in questions[start::_BUILT_IN_STRIDE]]
     if kind == "instructions":
         return instructions.with_instructions(mixed)
     if kind == "on-topic":
-        return list(map(Row.asking, mixed))
+        return list(map(PromptRow.asking, mixed))
     raise MercuryError(f"task {kind} has no built-in rows; give --data")
 
 
-def _kind_of(rows: Sequence[Row]) -> Kind:
+def _kind_of(rows: Sequence[PromptRow]) -> Kind:
     def all_have(*keys: str) -> bool:
         return all(any(key in row.fields for key in keys) for row in rows)
 
@@ -67,8 +67,8 @@ def _kind_of(rows: Sequence[Row]) -> Kind:
     return "gsm8k" if is_numeric else "agreement"
 
 
-def _arithmetic(rows: Sequence[Row]) -> Task:
-    def number_of(row: Row) -> Decimal:
+def _arithmetic(rows: Sequence[PromptRow]) -> Task:
+    def number_of(row: PromptRow) -> Decimal:
         if (number := final_number(row.answer or "")) is None:
             raise ValueError('"answer" must hold a number')
         return number

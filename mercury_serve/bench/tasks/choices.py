@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from mercury_serve.bench.scores import Estimate, proportion
 from mercury_serve.bench.tasks.task import Task, each_of, texts_in
-from mercury_serve.text.datasets import Row
+from mercury_serve.text.datasets import PromptRow
 
 # "A" and "I" are also words, so a letter counts only where no word follows it.
 _LETTERS = (
@@ -19,12 +19,12 @@ _LETTERS = (
 
 
 class _Question(NamedTuple):
-    asked: Row
+    asked: PromptRow
     options: Sequence[str]
     right: int
 
 
-def task(rows: Sequence[Row]) -> Task:
+def task(rows: Sequence[PromptRow]) -> Task:
     questions = each_of(rows, _read)
 
     def score(texts: Sequence[str]) -> Estimate:
@@ -49,7 +49,7 @@ def chosen(text: str, options: Sequence[str]) -> int | None:
     return quoted[0] if len(quoted) == 1 else None
 
 
-def _read(row: Row) -> _Question:
+def _read(row: PromptRow) -> _Question:
     options = texts_in(row, "choices")
     if not 2 <= len(options) <= len(ascii_uppercase):
         raise ValueError('"choices" must list 2 to 26 texts')

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from mercury_serve.bench.scores import Estimate, proportion
 from mercury_serve.bench.tasks import sandbox
 from mercury_serve.bench.tasks.task import Task, each_of, texts_in
-from mercury_serve.text.datasets import Row
+from mercury_serve.text.datasets import PromptRow
 
 _FENCED = re.compile(r"```[^\n`]*\n(.*?)(?:```|\Z)", re.DOTALL)
 _UNINDENTED = re.compile(r"^\S", re.MULTILINE)
@@ -32,10 +32,12 @@ class Problem(NamedTuple):
         return f"{self.start}{_UNINDENTED.split(code)[0]}\n{self.tests}\n"
 
 
-def task(rows: Sequence[Row], may_run: bool, can_chat: bool) -> Task:
+def task(rows: Sequence[PromptRow], may_run: bool, can_chat: bool) -> Task:
     problems = each_of(rows, _read)
     asked = [
-        Row.asking(each.request) if can_chat else Row(text=each.start or f'"""{each.request}"""\n')
+        PromptRow.asking(each.request)
+        if can_chat
+        else PromptRow(text=each.start or f'"""{each.request}"""\n')
         for each in problems
     ]
     if not may_run:
@@ -50,7 +52,7 @@ def task(rows: Sequence[Row], may_run: bool, can_chat: bool) -> Task:
     return Task("code", "Tests passed (pass@1)", asked, score)
 
 
-def _read(row: Row) -> Problem:
+def _read(row: PromptRow) -> Problem:
     fields = row.fields
     if "test_list" in fields:
         tests = texts_in(row, "test_list")

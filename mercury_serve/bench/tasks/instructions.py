@@ -11,7 +11,7 @@ from typing import Any
 from mercury_engines import MercuryError
 from mercury_serve.bench.scores import Estimate, proportion
 from mercury_serve.bench.tasks.task import Task, each_of, texts_in
-from mercury_serve.text.datasets import Row
+from mercury_serve.text.datasets import PromptRow
 
 Check = Callable[[str], bool]
 
@@ -119,17 +119,17 @@ _BUILT_IN: Sequence[tuple[str, str, Mapping[str, Any]]] = (
 )  # fmt: skip
 
 
-def with_instructions(questions: Sequence[str]) -> list[Row]:
+def with_instructions(questions: Sequence[str]) -> list[PromptRow]:
     return [
         replace(
-            Row.asking(f"{question} {words}"),
+            PromptRow.asking(f"{question} {words}"),
             fields={"instruction_id_list": [name], "kwargs": [given]},
         )
         for question, (words, name, given) in zip(questions, cycle(_BUILT_IN))
     ]
 
 
-def task(rows: Sequence[Row]) -> Task:
+def task(rows: Sequence[PromptRow]) -> Task:
     kept = [(row, checks) for row, checks in zip(rows, each_of(rows, _read), strict=True) if checks]
     if not kept:
         raise MercuryError(f"no row has only instructions that can be checked: {', '.join(CHECKS)}")
@@ -147,7 +147,7 @@ def task(rows: Sequence[Row]) -> Task:
     )
 
 
-def _read(row: Row) -> list[Check]:
+def _read(row: PromptRow) -> list[Check]:
     """Empty if any of the row's instructions is unknown."""
     names = texts_in(row, "instruction_id_list")
     arguments = row.fields.get("kwargs") or [{}] * len(names)

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from mercury_engines import MercuryError
 from mercury_serve.bench.scores import Estimate
-from mercury_serve.text.datasets import Row
+from mercury_serve.text.datasets import PromptRow
 
 T = TypeVar("T")
 
@@ -16,7 +16,7 @@ class Task:
     name: str
     label: str
     """Of its score, for a plot."""
-    rows: Sequence[Row]
+    rows: Sequence[PromptRow]
     """As the model is asked them."""
     score: Callable[[Sequence[str]], Estimate] | None = None
     """Of an answer to each row. Without it, answers are only compared with those at `high`."""
@@ -27,7 +27,7 @@ class Task:
     notes: Sequence[str] = ()
 
 
-def each_of(rows: Sequence[Row], read: Callable[[Row], T]) -> list[T]:
+def each_of(rows: Sequence[PromptRow], read: Callable[[PromptRow], T]) -> list[T]:
     """`read` raises ValueError for a row that is not of its task."""
     found = []
     for number, row in enumerate(rows, 1):
@@ -38,7 +38,7 @@ def each_of(rows: Sequence[Row], read: Callable[[Row], T]) -> list[T]:
     return found
 
 
-def texts_in(row: Row, key: str) -> list[str]:
+def texts_in(row: PromptRow, key: str) -> list[str]:
     value = row.fields.get(key)
     if not (isinstance(value, list) and value and all(isinstance(item, str) for item in value)):
         raise ValueError(f'"{key}" must be a list of texts')

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from mercury_engines import MercuryError
 from mercury_serve.bench.scores import Estimate, ratio
 from mercury_serve.bench.tasks.task import Task
-from mercury_serve.text.datasets import Row
+from mercury_serve.text.datasets import PromptRow
 
 _PASSAGE_WORDS = 40
 _STEM = 6  # Letters.
@@ -16,7 +16,7 @@ _RUN = 4
 _FEWEST_ROWS = 4
 
 
-def task(rows: Sequence[Row]) -> Task:
+def task(rows: Sequence[PromptRow]) -> Task:
     if len(rows) < _FEWEST_ROWS:
         raise MercuryError(f"task on-topic tells rows apart, so it needs {_FEWEST_ROWS} or more")
     topics = _Topics([row.question for row in rows])

@@ -21,7 +21,7 @@ _TAGS = {
 }
 
 
-class Block(NamedTuple):
+class CodeBlock(NamedTuple):
     code: str
     start: int
     """Where the answer's own part begins."""
@@ -40,7 +40,7 @@ class Reading:
     """The indentation of a fenced block as a whole."""
     verdict: Verdict = Verdict(is_whole=True)  # noqa: RUF009 - A tuple.
     is_checked: bool = True
-    blocks: tuple[Block, ...] = ()
+    blocks: tuple[CodeBlock, ...] = ()
 
     @classmethod
     def of(cls, task: CodeTask) -> "Reading":
@@ -108,7 +108,7 @@ class Reading:
             at = len(self.code) if verdict.fault is None else min(verdict.fault, len(self.code))
             return replace(self, verdict=Verdict(at))
         is_judged = self.task.is_sound or self.start == 0
-        block = (Block(self.code, self.start),) * (is_judged and bool(self.code.strip()))
+        block = (CodeBlock(self.code, self.start),) * (is_judged and bool(self.code.strip()))
         return Reading(self.task, "prose", self.text, fence=self.fence, blocks=self.blocks + block)
 
     def with_last(self, partial_line: str, goes_on: bool) -> "Reading":
@@ -163,7 +163,7 @@ class Reading:
         )
 
 
-def is_valid(task: CodeTask, block: Block) -> bool:
+def is_valid(task: CodeTask, block: CodeBlock) -> bool:
     return judge(task.language, _with_line_end(block.code + task.after)).is_whole
 
 

@@ -15,8 +15,8 @@ from pyarrow import parquet
 
 from mercury_engines import MercuryError
 from mercury_serve.batch.command import files
-from mercury_serve.batch.command.files import Place
-from mercury_serve.batch.command.source import Layout
+from mercury_serve.batch.command.files import StoragePath
+from mercury_serve.batch.command.source import InputLayout
 from mercury_serve.protocol.errors import ApiError
 from mercury_serve.protocol.requests import ChatRequest
 from tests.support.batch_jobs import Echo, answers, job_for
@@ -223,7 +223,7 @@ def test_a_second_run_on_one_output_is_refused(tmp_path, output):
 
 def test_the_lease_of_a_killed_run_is_taken_over(tmp_path, monkeypatch):
     monkeypatch.setattr(files, "RENEW_SECONDS", 0.01)
-    Place.of("memory://lease/out.csv.mercury/lock").write(b"gone 7")
+    StoragePath.of("memory://lease/out.csv.mercury/lock").write(b"gone 7")
     assert (
         job_for(write_rows(tmp_path / "in.jsonl", 1), "memory://lease/out.csv").run(Echo())[0][
             "rows"
@@ -239,7 +239,7 @@ def test_a_change_is_noticed_and_never_mixed_in(tmp_path, limit):
         job.run(Echo(limit)), job_for(tmp_path / "in.jsonl", tmp_path / "other.jsonl").run(Echo(0))
     for changed, cause in (
         (replace(job, identity={"model": "n"}), "model"),
-        (replace(job, layout=Layout(raw=True)), "raw"),
+        (replace(job, layout=InputLayout(raw=True)), "raw"),
     ):
         with pytest.raises(MercuryError, match=f"another {cause};"):
             changed.run(Echo())

@@ -19,7 +19,7 @@ from mercury_serve.batch.rows import Outcome
 from mercury_serve.batch.service import lease
 from mercury_serve.batch.service.jobs import Jobs
 from mercury_serve.batch.service.store import Store
-from mercury_serve.batch.service.uploads import Shelf
+from mercury_serve.batch.service.uploads import UploadStore
 from mercury_serve.protocol.access import digest
 from tests.support.checkpoints import EOS
 from tests.support.scripted import scripted_loop
@@ -128,18 +128,18 @@ def test_two_gateways_share_the_store_and_do_each_row_once(serve_script, store, 
 
 def test_a_holder_that_was_given_up_for_dead_can_write_nothing(store, tmp_path, monkeypatch):
     database = Store(store)
-    file = Shelf(database).add(
+    file = UploadStore(database).add(
         "", "in", "batch", [write_rows(tmp_path / "in.jsonl", 2).read_bytes()], None
     )
     job = Jobs(database).create("", None, ["tiny"], CHAT | {"input_file_id": file["id"]}, 600, None)
     assert lease.take_jobs(database, [""], ["other"]) == []
     (slow,) = lease.take_jobs(database, [""], ["tiny"])
     assert lease.take_jobs(database, [""], ["tiny"]) == []
-    monkeypatch.setattr(lease, "HOLD_SECONDS", -1)
+    monkeypatch.setattr(lease, "LEASE_SECONDS", -1)
     slow.stage(1000)
     (heir,) = lease.take_jobs(database, [""], ["tiny"])
     outcome = {1: Outcome(400, {})}
-    with pytest.raises(lease.Lost):
+    with pytest.raises(lease.LeaseLost):
         slow.record(outcome)
     heir.record(outcome), heir.record(outcome)
     assert Jobs(database).get("", job["id"])["request_counts"]["failed"] == 1
@@ -260,10 +260,10 @@ def test_a_job_under_which_gateways_keep_dying_loses_only_the_row_to_blame(
     serve_script, store, tmp_path, monkeypatch
 ):
     database, rows = Store(store), write_rows(tmp_path / "in.jsonl", 3).read_bytes()
-    file = Shelf(database).add("", "in", "batch", [rows], None)
+    file = UploadStore(database).add("", "in", "batch", [rows], None)
     Jobs(database).create("", None, ["tiny"], CHAT | {"input_file_id": file["id"]}, 600, None)
     with monkeypatch.context() as patch:
-        patch.setattr(lease, "HOLD_SECONDS", -1)
+        patch.setattr(lease, "LEASE_SECONDS", -1)
         for _ in range(3):  # Each takes it, and dies.
             (dead,) = lease.take_jobs(database, [""], ["tiny"])
             dead.stage(10**6)

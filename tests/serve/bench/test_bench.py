@@ -8,7 +8,7 @@ from mercury_serve.bench.client import ServerError, connect
 from mercury_serve.bench.load import (
     Burst,
     Call,
-    Sample,
+    RequestTiming,
     arrival_times,
     at_concurrency,
     on_schedule,
@@ -16,7 +16,7 @@ from mercury_serve.bench.load import (
 )
 from mercury_serve.bench.report import is_looping, summarise
 from mercury_serve.cli.main import app
-from mercury_serve.text.datasets import Row
+from mercury_serve.text.datasets import PromptRow
 from tests.support.checkpoints import EOS
 
 
@@ -95,9 +95,9 @@ def test_looping_answers_and_failures_are_kept_apart():
     prose = "Open the app, then open the card and choose to freeze it."
     assert (is_looping(loop), is_looping(prose), is_looping("")) == (True, False, False)
     samples = [
-        Sample(0.1, 1, loop, 40, 10),
-        Sample(0.3, 3, prose, 20, 10),
-        Sample(9, 9, "cut", 5, error=ServerError("stream", "")),
+        RequestTiming(0.1, 1, loop, 40, 10),
+        RequestTiming(0.3, 3, prose, 20, 10),
+        RequestTiming(9, 9, "cut", 5, error=ServerError("stream", "")),
     ]
     report = summarise(samples, seconds=4)
     assert report["tokens_per_step"] == {
@@ -111,7 +111,7 @@ def test_looping_answers_and_failures_are_kept_apart():
 
 
 def test_no_speed_is_claimed_for_a_server_that_reports_no_usage():
-    assert summarise([Sample(0.1, 1, "text")], seconds=1)["tokens_per_second"] is None
+    assert summarise([RequestTiming(0.1, 1, "text")], seconds=1)["tokens_per_second"] is None
 
 
 @pytest.mark.parametrize(("answers", "failed"), [(True, []), (False, ["connection"] * 3)])
@@ -129,6 +129,8 @@ def test_only_a_kept_connection_that_was_closed_is_tried_again(answers, failed):
         async with await asyncio.start_server(once, "127.0.0.1", 0) as server:
             url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
             async with connect(url, None, 30) as client:
-                return [await timed_request(client, Call(Row(text="?"), {}), 0) for _ in range(3)]
+                return [
+                    await timed_request(client, Call(PromptRow(text="?"), {}), 0) for _ in range(3)
+                ]
 
     assert [sample.error.kind for sample in asyncio.run(run()) if sample.error] == failed

@@ -16,7 +16,7 @@ from mercury_serve.control.calibration import Calibration
 from mercury_serve.protocol.replica import Trial
 from mercury_serve.replica.loading import load_engine
 from mercury_serve.replica.profile import profile_of
-from mercury_serve.text.datasets import Row
+from mercury_serve.text.datasets import PromptRow
 from mercury_serve.text.model_text import ModelText
 from tests.support.checkpoints import edit_json
 
@@ -51,7 +51,7 @@ def test_accuracy_stands_for_quality_only_where_it_is_firm(right_at_high, measur
     def trials(right):
         return [Trial(str(int(row < right)), 10, 5, 1.0, 5, 5) for row in range(100)]
 
-    rows = [Row(text="?", answer="so #### 1")] * 100
+    rows = [PromptRow(text="?", answer="so #### 1")] * 100
     evaluation = Evaluation(
         {"high": trials(right_at_high), "low": trials(right_at_high // 2)}, make_task(rows)
     )

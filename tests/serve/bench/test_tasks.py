@@ -11,7 +11,7 @@ from mercury_serve.bench.tasks.catalogue import make_task
 from mercury_serve.bench.tasks.choices import chosen
 from mercury_serve.bench.tasks.instructions import CHECKS
 from mercury_serve.cli.main import app
-from mercury_serve.text.datasets import Row, read_rows
+from mercury_serve.text.datasets import PromptRow, read_rows
 
 HUMANEVAL = Path(__file__).parents[4] / "shared/data/humaneval.jsonl"
 DOUBLING = {
@@ -146,7 +146,7 @@ def test_rows_that_cannot_be_checked_are_left_out_aloud(task_of):
 
 def test_a_passage_is_on_topic_if_it_is_nearest_its_own_question_and_new():
     subjects = ["volcanoes", "violins", "taxes", "otters"]
-    task = make_task([Row.asking(f"Tell me about {each}") for each in subjects], "on-topic")
+    task = make_task([PromptRow.asking(f"Tell me about {each}") for each in subjects], "on-topic")
 
     def passage(subject, mark):
         return " ".join([subject, *(f"{mark}{number}" for number in range(39))]) + " "

@@ -1,7 +1,7 @@
 import pytest
 
 from mercury_engines import MercuryError
-from mercury_serve.text.datasets import Row, read_rows
+from mercury_serve.text.datasets import PromptRow, read_rows
 
 LINES = [
     '{"id": 1, "messages": [{"role": "user", "content": "é\u2028"}, {"role": "assistant", "content": "x"}]}',
@@ -16,12 +16,19 @@ LINES = [
 def test_every_kind_of_row_is_read_however_the_file_was_saved(tmp_path, encoding, newline):
     path = tmp_path / "rows.jsonl"
     path.write_bytes(newline.join(LINES).encode(encoding))
-    assert read_rows(path) == [Row.asking("é\u2028"), Row.asking("Why?"), Row(text="Once upon")]
+    assert read_rows(path) == [
+        PromptRow.asking("é\u2028"),
+        PromptRow.asking("Why?"),
+        PromptRow(text="Once upon"),
+    ]
 
 
 def test_plain_text_is_read_by_paragraph(tmp_path):
     (tmp_path / "notes.TXT").write_bytes(b"one\r\ntwo\r\n \r\n\r\nthree\r\n")
-    assert read_rows(tmp_path / "notes.TXT") == [Row(text="one\ntwo"), Row(text="three")]
+    assert read_rows(tmp_path / "notes.TXT") == [
+        PromptRow(text="one\ntwo"),
+        PromptRow(text="three"),
+    ]
 
 
 @pytest.mark.parametrize(

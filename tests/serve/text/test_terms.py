@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mercury_serve.protocol.access import FilterSettings
-from mercury_serve.text.content_filter import ContentFilter, Sieve
+from mercury_serve.text.content_filter import ContentFilter, StreamFilter
 from mercury_serve.text.glossary import Rewriter, Spellings
 
 SPELLINGS = Spellings(
@@ -40,7 +40,7 @@ RULES = ContentFilter(FilterSettings(words=["no go"], patterns=[r"\bcat\b", r"x\
 
 @given(st.lists(st.sampled_from(["no", " ", "go", "c", "at", "s", "x", "1", "y", "z", "\n"])))
 def test_the_filter_trips_on_pieces_as_on_the_whole_and_leaks_nothing(pieces):
-    text, sieve, sent = "".join(pieces), Sieve(RULES), ""
+    text, sieve, sent = "".join(pieces), StreamFilter(RULES), ""
     for piece, final in [*((piece, False) for piece in pieces), ("", True)]:
         sent += "" if sieve.tripped else sieve.push(piece, final)
     found = RULES.find(text, 0, final=True)
