@@ -3,18 +3,19 @@
 import os
 import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from mercury_engines.backends.choice import BackendChoice
 from mercury_engines.backends.loading import open_backend
 from mercury_engines.backends.memory import PASS_POSITIONS, holds_scores
 from mercury_engines.denoise.factory import make_method
-from mercury_engines.errors import MercuryError, RequestError
+from mercury_engines.errors import RequestError
 from mercury_engines.models.adapter_paths import AdapterPaths
 from mercury_engines.models.methods import choose_method
 from mercury_engines.models.model import Model
 from mercury_engines.models.source import ModelSource, locate
-from mercury_engines.options import BackendChoice, EngineOptions
+from mercury_engines.options import EngineOptions
 from mercury_engines.progress import Progress, silent
 from mercury_engines.runtime.adapter_cache import AdapterCache
 from mercury_engines.runtime.limits import read_limits
@@ -66,37 +67,39 @@ class Engine:
         load_format: str = "auto",
         max_model_len: int | None = None,
         kv_cache_tokens: int | None = None,
-        max_sequences: int = 64,
+        max_sequences: int = EngineOptions.max_sequences,
         chunk_size: int | None = None,
         threads: int | None = None,
         cache_dir: str | Path | None = None,
         kernels: str = "auto",
-        tensor_parallel_size: int = 1,
-        gpu_memory_utilization: float = 0.9,
+        tensor_parallel_size: int = EngineOptions.tensor_parallel_size,
+        gpu_memory_utilization: float = EngineOptions.gpu_memory_utilization,
         plans: str | Path | None = None,
         kv_cache_dtype: str = "auto",
         adapters: Mapping[str, str | Path] | None = None,
         adapter_dir: str | Path | None = None,
-        max_adapters: int = 8,
+        max_adapters: int = EngineOptions.max_adapters,
         merge_adapter: str | Path | None = None,
         self_check: bool | None = None,
         progress: Progress = silent,
     ) -> "Engine":
         """Load a folder, a hub id or `mercury-mini`. docs/python.md describes the options."""
-        sizes = {
-            "max_model_len": max_model_len,
-            "kv_cache_tokens": kv_cache_tokens,
-            "max_sequences": max_sequences,
-            "chunk_size": chunk_size,
-            "threads": threads,
-            "tensor_parallel_size": tensor_parallel_size,
-            "max_adapters": max_adapters,
-        }
-        for name, size in sizes.items():
-            if size is not None and size < 1:
-                raise MercuryError(f"{name} must be 1 or more, not {size}")
-        if not 0 < gpu_memory_utilization <= 1:
-            raise MercuryError("gpu_memory_utilization must be above 0 and at most 1")
+        options = EngineOptions(
+            backend=backend,
+            precision=precision,
+            kernels=kernels,
+            tensor_parallel_size=tensor_parallel_size,
+            max_model_len=max_model_len,
+            kv_cache_tokens=kv_cache_tokens,
+            gpu_memory_utilization=gpu_memory_utilization,
+            max_sequences=max_sequences,
+            chunk_size=chunk_size,
+            threads=threads,
+            cache_dir=_path(cache_dir),
+            plans=_path(plans),
+            kv_cache_dtype=kv_cache_dtype,
+            max_adapters=max_adapters,
+        )
         if isinstance(model, str | os.PathLike):
             model = locate(model, revision, load_format=load_format, merged=_path(merge_adapter))
         weights = model if isinstance(model, Model) else Model(model)
@@ -111,24 +114,10 @@ class Engine:
         named = {name: Path(folder) for name, folder in (adapters or {}).items()}
         paths = AdapterPaths(named, _path(adapter_dir))
         adapter_cache = AdapterCache(weights, paths, max_adapters) if paths else None
-        setup = EngineOptions(
-            backend=backend,
-            precision=precision,
-            kernels=kernels,
-            tensor_parallel_size=tensor_parallel_size,
-            method=method,
-            context=limits.max_model_len,
-            kv_cache_tokens=kv_cache_tokens,
-            gpu_memory_utilization=gpu_memory_utilization,
-            max_sequences=max_sequences,
-            chunk_size=chunk_size,
-            threads=threads,
-            cache_dir=_path(cache_dir),
-            plans=_path(plans),
-            kv_cache_dtype=kv_cache_dtype,
-            has_adapters=bool(paths),
+        options = replace(
+            options, method=method, context=limits.max_model_len, has_adapters=bool(paths)
         )
-        opened = open_backend(weights, setup, self_check, progress)
+        opened = open_backend(weights, options, self_check, progress)
         runner, on_gpu = opened.backend, bool(opened.choice.gpus)
         loop = StepLoop(
             runner,
@@ -136,7 +125,7 @@ class Engine:
             limits,
             weights.fingerprint,
             max_sequences=max_sequences,
-            chunk_size=setup.prefill_tokens(opened.choice.kernels),
+            chunk_size=options.prefill_tokens(opened.choice.kernels),
             # On a CPU, finished prompts may keep only half of the default cache in memory.
             resident_pages=None if on_gpu or kv_cache_tokens else runner.kv_cache.num_pages // 2,
             max_positions=PASS_POSITIONS if on_gpu else None,

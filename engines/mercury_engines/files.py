@@ -4,6 +4,7 @@ import codecs
 import json
 import os
 import re
+import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -26,11 +27,15 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
+def encoding_of(head: bytes) -> str:
+    """The encoding of a text file that starts with these bytes, by its byte-order mark."""
+    return "utf-16" if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+
+
 def read_text(path: Path) -> str:
     try:
         data = path.read_bytes()
-        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return re.sub(r"\r\n?", "\n", data.decode("utf-16" if wide else "utf-8-sig"))
+        return re.sub(r"\r\n?", "\n", data.decode(encoding_of(data)))
     except OSError as error:
         raise MercuryError(f"cannot read {path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
@@ -54,6 +59,29 @@ def replacing(path: Path) -> Iterator[Path]:
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+@contextmanager
+def scratch_folder(folder: Path, advice: str) -> Iterator[Path]:
+    """Yield `folder`, new and empty, and remove it afterwards. The caller holds a lock on it."""
+    shutil.rmtree(folder, ignore_errors=True)
+    try:
+        folder.mkdir()
+        yield folder
+    except OSError as error:
+        raise MercuryError(
+            f"cannot write to {folder.parent}: {error.strerror}; {advice}"
+        ) from error
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
+def replacing_folder(path: Path, advice: str) -> Iterator[Path]:
+    """Yield a scratch folder that becomes `path` only if the block finishes."""
+    with scratch_folder(path.with_name(f".{path.name}.partial"), advice) as scratch:
+        yield scratch
+        scratch.replace(path)
 
 
 def require_writable(folder: Path, advice: str) -> None:

@@ -1,10 +1,17 @@
-"""What a caller asks of a back end, and what was chosen for it."""
+"""The options of an engine, with their defaults and checks. Free of torch, so that settings can use it."""
 
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from mercury_engines.backends.cuda.devices import Gpu
+from mercury_engines.errors import MercuryError
+
+KERNELS = ("triton", "flash-attn", "plain")
+"""The attention kernels of the torch back end, best first."""
+_SIZES = (
+    "max_model_len", "kv_cache_tokens", "max_sequences", "chunk_size", "threads",
+    "tensor_parallel_size", "max_adapters",
+)  # fmt: skip
 
 
 class Variant(NamedTuple):
@@ -19,14 +26,13 @@ USUAL = Variant()
 
 @dataclass(frozen=True, kw_only=True)
 class EngineOptions:
-    """The fields are `Engine.load`'s, with the method and the context resolved."""
+    """docs/configuration.md describes the fields that users set."""
 
     backend: str = "auto"
     precision: str = "auto"
     kernels: str = "auto"
     tensor_parallel_size: int = 1
-    method: str = ""
-    context: int = 1
+    max_model_len: int | None = None
     kv_cache_tokens: int | None = None
     gpu_memory_utilization: float = 0.9
     max_sequences: int = 64
@@ -35,7 +41,25 @@ class EngineOptions:
     cache_dir: Path | None = None
     plans: Path | None = None
     kv_cache_dtype: str = "auto"
+    max_adapters: int = 8
+
+    # These are resolved once the model is known.
+    method: str = ""
+    context: int = 1
     has_adapters: bool = False
+
+    def __post_init__(self) -> None:
+        for name in _SIZES:
+            if (size := getattr(self, name)) is not None and size < 1:
+                raise MercuryError(f"{name} must be 1 or more, not {size}")
+        if not 0 < self.gpu_memory_utilization <= 1:
+            raise MercuryError("gpu_memory_utilization must be above 0 and at most 1")
+        if self.kernels not in ("auto", *KERNELS):
+            raise MercuryError(
+                f"kernels must be auto, {' or '.join(KERNELS)}, not {self.kernels!r}"
+            )
+        if self.kv_cache_dtype not in ("auto", "int8"):
+            raise MercuryError(f"kv_cache_dtype must be auto or int8, not {self.kv_cache_dtype!r}")
 
     @property
     def variant(self) -> Variant:
@@ -44,19 +68,3 @@ class EngineOptions:
     def prefill_tokens(self, kernels: str | None = None) -> int:
         """A step's budget. Paged kernels need no memory for scores, and a GPU fills only with many rows."""
         return self.chunk_size or (2048 if kernels in ("triton", "flash-attn") else 256)
-
-
-@dataclass(frozen=True)
-class BackendChoice:
-    backend: str
-    precision: str
-    reason: str
-    gpus: tuple[Gpu, ...] = ()
-    kernels: str | None = None
-    """For torch: `flash-attn`, `triton` or `plain`."""
-
-    def __str__(self) -> str:
-        return f"torch with {self.kernels} kernels" if self.kernels and self.gpus else self.backend
-
-    def announcement(self, method: str) -> str:
-        return f"Using {self} in {self.precision}, method {method}: {self.reason}"

@@ -62,9 +62,8 @@ def doctor(
 def _examine_model(settings: Settings, report: dict[str, Any]) -> None:
     """Add to `report` as far as the first fault."""
     from mercury_engines.backends import builds
-    from mercury_engines.backends.native.library import load_kernels
-    from mercury_engines.backends.selection import candidates, plan_spec_for
-    from mercury_engines.backends.tensorrt import plans
+    from mercury_engines.backends.registry import loader_of
+    from mercury_engines.backends.selection import candidates
     from mercury_engines.models.hub import NotDownloadedError
     from mercury_engines.models.model import Model
     from mercury_engines.models.source import locate
@@ -78,28 +77,22 @@ def _examine_model(settings: Settings, report: dict[str, Any]) -> None:
         model = Model(settings.source(offline=True))
     if model and (rounded := calibrated_folder(settings, model)) and rounded.exists():
         model = Model(locate(rounded))
-    setup = options_for(settings, model)
-    report.update(downloaded=model is not None, method=setup.method or None)
+    engine_options = options_for(settings, model)
+    report.update(downloaded=model is not None, method=engine_options.method or None)
     if model:
         report["calibrated"] = (
-            read_calibration(settings, model.fingerprint, setup.method) is not None
+            read_calibration(settings, model.fingerprint, engine_options.method) is not None
         )
-    choice, *fallbacks = candidates(setup, model)
-    report.update(backend=choice.backend, precision=choice.precision, kernels=choice.kernels)
-    if choice.backend == "native":
-        report["kernels"] = load_kernels(cache_dir).instruction_set
-    report.update(reason=choice.reason, fallbacks=list(map(str, fallbacks)))
-    if model and choice.backend == "tensorrt":
-        spec = plan_spec_for(setup, model, choice.gpus[0])
-        if settings.plans:
-            plans.adopt(settings.plans.expanduser(), spec)
-        report["built"] = bool(settings.plans) or plans.is_built(spec.cache_folder(cache_dir), spec)
-    elif model:
-        report["built"] = choice.backend == "torch" or builds.is_built(
-            builds.build_folder(model, choice, cache_dir, setup.variant)
-        )
-    if choice.backend != "torch" and not report["built"]:
-        builds.require_writable_cache(cache_dir)
+    choice, *fallbacks = candidates(engine_options, model)
+    loader = loader_of(choice.backend)
+    report.update(
+        backend=choice.backend,
+        precision=choice.precision,
+        kernels=loader.kernels(choice, engine_options),
+        reason=choice.reason,
+        fallbacks=list(map(str, fallbacks)),
+    )
+    report["built"] = loader.is_built(model, choice, engine_options)
 
 
 def _version(package: str) -> str | None:

@@ -66,7 +66,7 @@ def optimize(
     from mercury_engines.models.model import Model
     from mercury_engines.optimize import job
     from mercury_serve.bench.plots import plot_precisions
-    from mercury_serve.replica.loading import engine_options
+    from mercury_serve.replica.loading import calibration_options
     from mercury_serve.text.datasets import USUAL_PROMPTS, calibration_prompts
     from mercury_serve.text.model_text import ModelText
 
@@ -91,7 +91,7 @@ def optimize(
             prompts,
             folder,
             goal,
-            options=engine_options(settings, text),
+            options=calibration_options(settings, text),
             finish=lambda place, report: plot_precisions(place / _PLOT, report),
             progress=progress,
         )

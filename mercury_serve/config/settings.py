@@ -2,8 +2,9 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import fields
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, SecretStr, ValidationError, model_validator
 from pydantic_settings import (
@@ -13,8 +14,10 @@ from pydantic_settings import (
 )
 
 from mercury_engines import MercuryError
+from mercury_engines.backends.registry import BACKENDS
 from mercury_engines.models.adapter_paths import AdapterPaths
 from mercury_engines.models.source import DEFAULT_MODEL, ModelSource, locate
+from mercury_engines.options import EngineOptions
 from mercury_serve.protocol.access import (
     FilterSettings,
     Key,
@@ -23,16 +26,16 @@ from mercury_serve.protocol.access import (
     require_distinct,
 )
 
-Backend = Literal["auto", "native", "onnxruntime", "torch", "tensorrt"]
+if TYPE_CHECKING:
+    Backend = str
+else:  # The flags and the Helm schema list these values.
+    Backend = Literal["auto", *BACKENDS]
 Kernels = Literal["auto", "flash-attn", "triton", "plain"]
 KvCacheDtype = Literal["auto", "int8"]
 LoadFormat = Literal["auto", "dummy"]
 Precision = Literal["auto", "fp32", "bf16", "fp8", "int8", "int4"]
 
-_BACKEND_OPTIONS = {
-    "backend", "precision", "kernels", "tensor_parallel_size", "kv_cache_tokens", "max_sequences",
-    "gpu_memory_utilization", "chunk_size", "threads", "cache_dir", "plans", "kv_cache_dtype",
-}  # fmt: skip
+_ENGINE_OPTIONS = {field.name for field in fields(EngineOptions)} - {"method"}
 
 WHOLE_SERVICE = {
     "models",
@@ -88,7 +91,7 @@ class Settings(BaseSettings):
     kv_cache_dtype: KvCacheDtype = "auto"
     adapters: dict[Annotated[str, Field(min_length=1)], Path] = {}
     adapter_dir: Path | None = None
-    max_adapters: PositiveInt = 8
+    max_adapters: PositiveInt = EngineOptions.max_adapters
     merge_adapter: Path | None = None
 
     models: tuple[dict[str, Any], ...] = ()
@@ -98,11 +101,11 @@ class Settings(BaseSettings):
     max_model_len: PositiveInt | None = None
     kv_cache_tokens: PositiveInt | None = None
     chunk_size: PositiveInt | None = None
-    max_sequences: PositiveInt = 64
+    max_sequences: PositiveInt = EngineOptions.max_sequences
     max_queue: PositiveInt = 512
     threads: PositiveInt | None = None
-    tensor_parallel_size: PositiveInt = 1
-    gpu_memory_utilization: float = Field(0.9, gt=0, le=1)
+    tensor_parallel_size: PositiveInt = EngineOptions.tensor_parallel_size
+    gpu_memory_utilization: float = Field(EngineOptions.gpu_memory_utilization, gt=0, le=1)
 
     host: str = "127.0.0.1"
     port: int = Field(8000, ge=1, le=65535)
@@ -211,9 +214,9 @@ class Settings(BaseSettings):
         secrets = [self.api_key.get_secret_value().encode()] if self.api_key else []
         return [*(self.keys or ()), *(Key(name="default", sha256=digest(s)) for s in secrets)]
 
-    def backend_options(self) -> dict[str, Any]:
+    def engine_options(self) -> dict[str, Any]:
         """The settings that `Engine.load` takes as they are."""
-        return self.model_dump(include=_BACKEND_OPTIONS)
+        return self.model_dump(include=_ENGINE_OPTIONS)
 
     @model_validator(mode="after")
     def _agree(self) -> Self:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mercury_engines import MercuryError
-from mercury_engines.backends.registry import stays_on_cpu
+from mercury_engines.backends.registry import devices_for
 from mercury_serve.config import Settings
 
 
@@ -16,8 +16,8 @@ def place(
     `nodes` holds the Ray resources of each node, which it shares with the `others` that are served.
     """
     size = settings.tensor_parallel_size
-    on_cpu = stays_on_cpu(settings.backend, settings.precision)
-    gpus = [0 if on_cpu else int(node.get("GPU", 0)) for node in nodes]
+    devices = devices_for(settings.backend, settings.precision)
+    gpus = [int(node.get("GPU", 0)) if "cuda" in devices else 0 for node in nodes]
     if any(gpus):
         if max(gpus) < size:
             raise MercuryError(
@@ -28,8 +28,10 @@ def place(
         settings = _one_for_each(
             settings, max(1, sum(count // size for count in gpus) // (1 + len(others)))
         )
-    elif settings.backend == "tensorrt":
-        raise MercuryError("back end tensorrt needs a CUDA device, and the cluster has none")
+    elif "cpu" not in devices:
+        raise MercuryError(
+            f"back end {settings.backend} needs a CUDA device, and the cluster has none"
+        )
     else:
         cpus = [int(node.get("CPU", 0)) for node in nodes]
         replicas = sum(each.most_replicas for each in (settings, *others))

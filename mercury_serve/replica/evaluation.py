@@ -21,7 +21,7 @@ from mercury_serve.control.cost import CostTracker, StepSize
 from mercury_serve.control.forecast import Profile
 from mercury_serve.control.width import WidthController
 from mercury_serve.protocol.replica import Trial
-from mercury_serve.replica.loading import engine_options
+from mercury_serve.replica.loading import calibration_options
 from mercury_serve.text.answer import Decode
 from mercury_serve.text.model_text import ModelText
 from mercury_serve.text.strict import StrictText
@@ -102,7 +102,7 @@ class Baseline:
         progress: Progress,
     ) -> None:
         model = _original_of(text, original)
-        options: dict[str, Any] = engine_options(settings, text)
+        options: dict[str, Any] = calibration_options(settings, text)
         if text.source.conversion:
             options["method"] = "autoregressive"
         context = max(map(len, prompts)) + (sampling.max_new_tokens or 0)

@@ -3,26 +3,25 @@
 import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import torch
 from filelock import FileLock
 
 from mercury_engines import Engine, MercuryError
-from mercury_engines.backends import builds
 from mercury_engines.backends.builds import cache_root, require_writable_cache
+from mercury_engines.backends.choice import BackendChoice
 from mercury_engines.backends.cuda import devices
 from mercury_engines.backends.loading import make_ready
-from mercury_engines.backends.native.library import compile_all
-from mercury_engines.backends.selection import candidates, needs_calibration, plan_spec_for
-from mercury_engines.backends.tensorrt import plans
+from mercury_engines.backends.registry import BACKENDS, loader_of
+from mercury_engines.backends.selection import candidates, needs_calibration
+from mercury_engines.backends.tensorrt.loader import build_plans, plan_spec_for
 from mercury_engines.checksums import is_intact, note_rebuild, write_checksums
 from mercury_engines.machine import usable_cores
 from mercury_engines.models.config import context_length
 from mercury_engines.models.methods import choose_method
 from mercury_engines.models.model import Model
 from mercury_engines.models.source import QUANTISATION_VERSION, ModelSource, locate
-from mercury_engines.options import BackendChoice, EngineOptions
+from mercury_engines.options import EngineOptions
 from mercury_engines.progress import Progress, silent
 from mercury_engines.runtime.adapter_cache import AdapterCache
 from mercury_serve.config import Settings
@@ -58,7 +57,7 @@ def calibrated(settings: Settings, model: Model, progress: Progress) -> Model:
             if not _is_usable(folder):
                 note_rebuild(folder)
                 shutil.rmtree(folder, ignore_errors=True)
-                options = engine_options(settings, text)
+                options = calibration_options(settings, text)
                 optimize(model, prompts, folder, goal, options=options, progress=progress)
                 write_checksums(folder / _CHECKSUMS, list(folder.iterdir()))
     return Model(locate(folder))
@@ -69,7 +68,7 @@ def _is_usable(folder: Path) -> bool:
     return is_intact(folder / _CHECKSUMS) if (folder / _CHECKSUMS).exists() else folder.exists()
 
 
-def engine_options(settings: Settings, text: ModelText) -> dict[str, object]:
+def calibration_options(settings: Settings, text: ModelText) -> dict[str, object]:
     """For the engines that a calibration loads."""
     stops = {"stop_token_ids": text.limits.stop_token_ids}
     return settings.model_dump(include=_FOR_CALIBRATION) | stops
@@ -86,15 +85,13 @@ class Prepared:
 
 
 def options_for(settings: Settings, model: Model | None) -> EngineOptions:
-    options: dict[str, Any] = settings.backend_options() | {
-        "has_adapters": bool(settings.adapter_paths)
-    }
+    options = EngineOptions(**settings.engine_options(), has_adapters=bool(settings.adapter_paths))
     if model is None:
-        return EngineOptions(**options)
+        return options
     method = choose_method(settings.method, model.source)
     require_suitable_cache(settings, method)
     context = context_length(model.config, settings.max_model_len, settings.kv_cache_tokens)
-    return EngineOptions(method=method, context=context, **options)
+    return replace(options, method=method, context=context)
 
 
 def model_for(settings: Settings, source: ModelSource, progress: Progress) -> Model:
@@ -108,13 +105,15 @@ def model_for(settings: Settings, source: ModelSource, progress: Progress) -> Mo
 def prepare_to_serve(settings: Settings, progress: Progress) -> Prepared:
     """Plans are left to the replicas: compiling here would hold a part of the first GPU for good."""
     model = model_for(settings, settings.source(), progress)
-    setup = options_for(settings, model)
+    options = options_for(settings, model)
     AdapterCache(model, settings.adapter_paths, settings.max_adapters)
-    stored = read_calibration(settings, model.fingerprint, setup.method)
-    choice = make_ready(model, setup, progress)
+    stored = read_calibration(settings, model.fingerprint, options.method)
+    choice = make_ready(model, options, progress)
     if settings.plans:
-        plans.adopt(settings.plans.expanduser(), plan_spec_for(setup, model, choice.gpus[0]))
-    return Prepared(choice, setup.method, calibrated=stored is not None)
+        loader_of(choice.backend).is_built(
+            model, choice, options
+        )  # It refuses plans that do not fit.
+    return Prepared(choice, options.method, calibrated=stored is not None)
 
 
 def build_ahead(
@@ -122,23 +121,23 @@ def build_ahead(
 ) -> Prepared:
     """The build may be for another machine, so it need not fit this one."""
     model = Model(settings.source())
-    setup = options_for(settings, model)
-    for_tensorrt = target is not None or output is not None
-    if for_tensorrt and setup.backend not in ("auto", "tensorrt"):
-        raise MercuryError(f"--target and --output are for back end tensorrt, not {setup.backend}")
-    if not for_tensorrt and (choice := candidates(setup, model)[0]).backend != "tensorrt":
-        model = calibrated(settings, model, progress)
-        if choice.backend == "torch":
-            return Prepared(choice, setup.method)
-        if choice.backend == "native":
-            compile_all(setup.cache_dir)
-        built = builds.build(model, choice, setup.cache_dir, progress, setup.variant)
-        return Prepared(choice, setup.method, built)
-    spec = plan_spec_for(setup, model, next(iter(devices.visible_gpus()), None), target)
+    options = options_for(settings, model)
+    if target is None and output is None:
+        choice = candidates(options, model)[0]
+        loader = loader_of(choice.backend)
+        loader.build_for_other_machines(options)
+        folder = loader.build(calibrated(settings, model, progress), choice, options, progress)
+        target = choice.gpus[0].target if folder and choice.gpus else None
+        return Prepared(choice, options.method, folder, target)
+    if options.backend not in ("auto", "tensorrt"):
+        raise MercuryError(
+            f"--target and --output are for back end tensorrt, not {options.backend}"
+        )
+    spec = plan_spec_for(options, model, next(iter(devices.visible_gpus()), None), target)
     spec = replace(spec, model=calibrated(settings, model, progress))
-    folder = (output or setup.plans or spec.cache_folder(setup.cache_dir)).expanduser()
+    folder = build_plans(spec, replace(options, plans=output or options.plans), progress)
     choice = BackendChoice("tensorrt", spec.precision, "it was asked for")
-    return Prepared(choice, setup.method, plans.build(folder, spec, progress), spec.library.target)
+    return Prepared(choice, options.method, folder, spec.library.target)
 
 
 def load_engine(settings: Settings, text: ModelText, progress: Progress = silent) -> Engine:
@@ -147,17 +146,16 @@ def load_engine(settings: Settings, text: ModelText, progress: Progress = silent
         method=settings.method,
         mask_token_id=text.limits.mask_token_id,
         stop_token_ids=text.limits.stop_token_ids,
-        max_model_len=text.limits.max_model_len,
         self_check=settings.self_check,
         adapters=settings.adapters,
         adapter_dir=settings.adapter_dir,
-        max_adapters=settings.max_adapters,
         progress=progress,
-        **settings.backend_options(),
+        **settings.engine_options(),
     )
     # Unless torch runs the model on a CPU it only samples, and its idle threads would spin.
     share = (settings.threads or usable_cores()) // settings.tensor_parallel_size
-    torch.set_num_threads(1 if engine.backend != "torch" or engine.choice.gpus else max(1, share))
+    runs_on_torch = BACKENDS[engine.backend].uses_torch_threads and not engine.choice.gpus
+    torch.set_num_threads(max(1, share) if runs_on_torch else 1)
     return engine
 
 

@@ -2,22 +2,19 @@
 
 import os
 import shutil
+from abc import abstractmethod
 from pathlib import Path
 
 from filelock import FileLock
 
-from mercury_engines.backends.native import export as native
-from mercury_engines.backends.native.program import PROGRAM_VERSION
+from mercury_engines.backends.choice import BackendChoice
+from mercury_engines.backends.loader import BackendLoader
 from mercury_engines.checksums import is_intact, note_rebuild, write_checksums
-from mercury_engines.errors import MercuryError
-from mercury_engines.files import require_writable
+from mercury_engines.files import replacing_folder, require_writable
 from mercury_engines.models.model import Model
-from mercury_engines.options import USUAL, BackendChoice, Variant
-from mercury_engines.progress import Progress, silent
+from mercury_engines.options import EngineOptions, Variant
+from mercury_engines.progress import Progress
 
-GRAPH_VERSION = 2
-"""Raise this when the exported graphs change: older builds are then passed over."""
-_KINDS = {"onnxruntime": ("onnx", GRAPH_VERSION), "native": ("native", PROGRAM_VERSION)}
 _MANIFEST = "build.json"
 _ADVICE = "set MERCURY_CACHE_DIR to a writable folder"
 
@@ -32,64 +29,45 @@ def cache_root(cache_dir: Path | None) -> Path:
     return (cache_dir or default_cache_dir()).expanduser()
 
 
-def build_folder(
-    model: Model, choice: BackendChoice, cache_dir: Path | None, variant: Variant = USUAL
-) -> Path:
-    kind, version = _KINDS[choice.backend]
-    extras = "".join(f"-{name}" for name, is_set in variant._asdict().items() if is_set)
-    return (
-        cache_root(cache_dir) / kind / f"{model.fingerprint}-{choice.precision}{extras}-v{version}"
-    )
-
-
 def require_writable_cache(folder: Path) -> None:
     require_writable(folder, _ADVICE)
 
 
-def is_built(folder: Path) -> bool:
-    return is_intact(folder / _MANIFEST)
+class PrebuiltLoader(BackendLoader):
+    """For a back end that runs from exported files. A filled cache may be read-only."""
 
+    cache_name: str
+    version: int
 
-def build(
-    model: Model,
-    choice: BackendChoice,
-    cache_dir: Path | None,
-    progress: Progress = silent,
-    variant: Variant = USUAL,
-) -> Path:
-    """The folder of the model's graphs or programs. A filled cache may be read-only."""
-    folder = build_folder(model, choice, cache_dir, variant)
-    if is_built(folder):
-        return folder
-    require_writable_cache(folder.parent)
-    scratch = folder.with_suffix(".partial")
-    with FileLock(folder.with_suffix(".lock")):
-        if is_built(folder):
+    @abstractmethod
+    def export(
+        self, model: Model, precision: str, folder: Path, progress: Progress, variant: Variant
+    ) -> None:
+        """Writes the model's files into an empty folder."""
+
+    def folder(self, model: Model, choice: BackendChoice, options: EngineOptions) -> Path:
+        extras = "".join(f"-{name}" for name, is_set in options.variant._asdict().items() if is_set)
+        name = f"{model.fingerprint}-{choice.precision}{extras}-v{self.version}"
+        return cache_root(options.cache_dir) / self.cache_name / name
+
+    def is_built(self, model: Model | None, choice: BackendChoice, options: EngineOptions) -> bool:
+        if model and is_intact(self.folder(model, choice, options) / _MANIFEST):
+            return True
+        require_writable_cache(cache_root(options.cache_dir))
+        return False
+
+    def build(
+        self, model: Model, choice: BackendChoice, options: EngineOptions, progress: Progress
+    ) -> Path:
+        folder = self.folder(model, choice, options)
+        if is_intact(folder / _MANIFEST):
             return folder
-        note_rebuild(folder)
-        for stale in (scratch, folder):
-            shutil.rmtree(stale, ignore_errors=True)
-        try:
-            scratch.mkdir()
-            _export(model, choice, scratch, progress, variant)
-            write_checksums(scratch / _MANIFEST, list(scratch.iterdir()))
-            scratch.rename(folder)
-        except OSError as error:
-            raise MercuryError(
-                f"cannot write to {folder.parent}: {error.strerror}; {_ADVICE}"
-            ) from error
-        finally:
-            shutil.rmtree(scratch, ignore_errors=True)
-    return folder
-
-
-def _export(
-    model: Model, choice: BackendChoice, folder: Path, progress: Progress, variant: Variant
-) -> None:
-    if choice.backend == "native":
-        native.export(model, folder, progress)
-    else:
-        # Not at the top: serving from a filled cache does not need `onnx` loaded.
-        from mercury_engines.backends.onnx.export import export
-
-        export(model, choice.precision, folder, progress, variant=variant)
+        require_writable_cache(folder.parent)
+        with FileLock(folder.with_suffix(".lock")):
+            if not is_intact(folder / _MANIFEST):
+                note_rebuild(folder)
+                shutil.rmtree(folder, ignore_errors=True)
+                with replacing_folder(folder, _ADVICE) as scratch:
+                    self.export(model, choice.precision, scratch, progress, options.variant)
+                    write_checksums(scratch / _MANIFEST, list(scratch.iterdir()))
+        return folder

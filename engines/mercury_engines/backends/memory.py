@@ -1,13 +1,17 @@
 """Shares memory among the weights, one step's work and the paged cache."""
 
+from typing import cast
+
 import torch
 
-from mercury_engines.backends.cuda.devices import AMPERE
+from mercury_engines.backends.choice import BackendChoice
+from mercury_engines.backends.cuda.devices import AMPERE, Gpu
 from mercury_engines.backends.cuda.packing import MOST_CAPTURED_ROWS, bucket
+from mercury_engines.backends.registry import BACKENDS
 from mercury_engines.errors import MercuryError
 from mercury_engines.machine import usable_memory
 from mercury_engines.models.model import Model
-from mercury_engines.options import BackendChoice, EngineOptions
+from mercury_engines.options import EngineOptions
 
 PAGE_SIZE = 16
 _FLASH_PAGE_SIZE = 256  # flash-attn takes no smaller one.
@@ -30,8 +34,8 @@ def float_type(precision: str, on_gpu: bool) -> torch.dtype:
 
 
 def dtype_of(choice: BackendChoice) -> torch.dtype:
-    if choice.backend == "native":
-        return torch.float16  # Of its cache.
+    if name := BACKENDS[choice.backend].kv_dtype:
+        return cast(torch.dtype, getattr(torch, name))
     return float_type(choice.precision, any(gpu.capability >= AMPERE for gpu in choice.gpus[:1]))
 
 
@@ -41,37 +45,37 @@ def page_size(choice: BackendChoice) -> int:
 
 def holds_scores(choice: BackendChoice) -> bool:
     """Whether its attention needs memory for every pair of a query and a key."""
-    return choice.backend == "onnxruntime" or choice.kernels == "plain"
+    return BACKENDS[choice.backend].holds_scores or choice.kernels == "plain"
 
 
 def weight_bytes(model: Model, choice: BackendChoice) -> int:
     return model.nbytes(choice.precision, dtype_of(choice).itemsize)
 
 
-def step_bytes(model: Model, choice: BackendChoice, setup: EngineOptions) -> int:
+def step_bytes(model: Model, choice: BackendChoice, options: EngineOptions) -> int:
     """An estimate of what the largest step needs besides the weights and the cache."""
     config, moe = model.config, model.config.moe
-    positions = max(PASS_POSITIONS, setup.context if setup.method == "masked" else 0)
+    positions = max(PASS_POSITIONS, options.context if options.method == "masked" else 0)
     widest = max(
         2 * config.mlp_size, moe.top_k * max(config.hidden_size, 2 * moe.expert_size) if moe else 0
     )
     per_position = _KV_COPIES * config.cache_width + _LAYER_COPIES * widest
     # CUDA graphs keep the activations of their largest pass in a pool of their own.
-    rows = bucket(positions + setup.prefill_tokens(choice.kernels)) + MOST_CAPTURED_ROWS
+    rows = bucket(positions + options.prefill_tokens(choice.kernels)) + MOST_CAPTURED_ROWS
     activations = rows * per_position * dtype_of(choice).itemsize
     return activations + _LOGIT_COPIES * DEVICE_LOGIT_ROWS * config.vocab_size * 4
 
 
-def cpu_cache_tokens(model: Model, choice: BackendChoice, setup: EngineOptions) -> int:
+def cpu_cache_tokens(model: Model, choice: BackendChoice, options: EngineOptions) -> int:
     """One whole context at least, and never more than the batch could use.
 
     A model that does not fit is refused here, rather than killed while it loads.
     """
-    affordable = _CPU_CACHE_BYTES // token_bytes(model, choice, setup)
-    tokens = setup.kv_cache_tokens or max(
-        setup.context, min(affordable, setup.context * setup.max_sequences)
+    affordable = _CPU_CACHE_BYTES // token_bytes(model, choice, options)
+    tokens = options.kv_cache_tokens or max(
+        options.context, min(affordable, options.context * options.max_sequences)
     )
-    weights, cache = weight_bytes(model, choice), tokens * token_bytes(model, choice, setup)
+    weights, cache = weight_bytes(model, choice), tokens * token_bytes(model, choice, options)
     if not choice.gpus and weights + cache > (memory := usable_memory()):
         smaller = "precision int8" if choice.precision in ("fp32", "bf16") else "a smaller model"
         way_out = (
@@ -87,13 +91,16 @@ def cpu_cache_tokens(model: Model, choice: BackendChoice, setup: EngineOptions) 
 
 
 def gpu_cache_tokens(
-    model: Model, choice: BackendChoice, setup: EngineOptions, free: int, taken: int = 0
+    model: Model, choice: BackendChoice, options: EngineOptions, free: int, taken: int = 0
 ) -> int:
     """What is left of `free` bytes. `taken` is the weights' real size, if they are loaded already."""
-    weights, step = taken or weight_bytes(model, choice), step_bytes(model, choice, setup)
-    usable, per_token = int(free * setup.gpu_memory_utilization), token_bytes(model, choice, setup)
+    weights, step = taken or weight_bytes(model, choice), step_bytes(model, choice, options)
+    usable, per_token = (
+        int(free * options.gpu_memory_utilization),
+        token_bytes(model, choice, options),
+    )
     affordable = (usable - weights - step) // per_token
-    least = setup.kv_cache_tokens or setup.context
+    least = options.kv_cache_tokens or options.context
     if affordable < least:
         way_out = (
             "lower max_model_len or kv_cache_tokens"
@@ -105,9 +112,20 @@ def gpu_cache_tokens(
             f"and {least} cached tokens {least * per_token / 1e9:.1f} GB, but {usable / 1e9:.1f} GB is "
             f"usable of {free / 1e9:.1f} GB free; {way_out}"
         )
-    return setup.kv_cache_tokens or min(
-        affordable, (setup.context + page_size(choice)) * setup.max_sequences
+    return options.kv_cache_tokens or min(
+        affordable, (options.context + page_size(choice)) * options.max_sequences
     )
+
+
+def affordable_pages(
+    model: Model, choice: BackendChoice, options: EngineOptions, gpu: Gpu | None = None
+) -> int:
+    tokens = (
+        gpu_cache_tokens(model, choice, options, gpu.free_bytes())
+        if gpu
+        else cpu_cache_tokens(model, choice, options)
+    )
+    return pages_for(tokens, choice)
 
 
 def pages_for(tokens: int, choice: BackendChoice) -> int:
@@ -115,8 +133,8 @@ def pages_for(tokens: int, choice: BackendChoice) -> int:
     return 1 + -(-tokens // page_size(choice))
 
 
-def token_bytes(model: Model, choice: BackendChoice, setup: EngineOptions) -> int:
+def token_bytes(model: Model, choice: BackendChoice, options: EngineOptions) -> int:
     """In the cache."""
-    if setup.variant.int8_cache:
+    if options.variant.int8_cache:
         return 2 * sum(heads * (size + 2) for heads, size in model.config.layer_heads)
     return model.config.cache_width * dtype_of(choice).itemsize

@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from mercury_engines.backends.base import Backend, Span
+from mercury_engines.backends.choice import BackendChoice
 from mercury_engines.backends.eager.backend import TorchBackend, read_weight
 from mercury_engines.backends.kv_cache import CPU
 from mercury_engines.backends.memory import PAGE_SIZE
 from mercury_engines.errors import MercuryError
 from mercury_engines.models.denoiser import Block, Slot
 from mercury_engines.models.model import Model
-from mercury_engines.options import BackendChoice
 from mercury_engines.progress import Progress, silent
 
 TOLERANCES = {"fp32": 0.01, "bf16": 0.25, "int8": 0.45, "fp8": 0.45, "int4": 0.45, "mixed": 0.45}

@@ -6,11 +6,11 @@ import sys
 
 import torch
 
-from mercury_engines.backends.registry import PRECISIONS
-from mercury_engines.backends.selection import KERNELS
+from mercury_engines.backends.registry import BACKENDS
 from mercury_engines.benchmark.run import Cases, Row, run
 from mercury_engines.benchmark.shapes import SHAPES
 from mercury_engines.errors import MercuryError
+from mercury_engines.options import KERNELS
 from mercury_engines.sampling import Sampling
 
 
@@ -29,10 +29,10 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     usual = ["sdar-8b" if torch.cuda.is_available() else "tiny"]
     add("--shape", nargs="+", choices=SHAPES, default=usual, help="the models' sizes")
-    add("--backend", choices=PRECISIONS, default="torch", help="what runs the model")
+    add("--backend", choices=BACKENDS, default="torch", help="what runs the model")
     add(
         "--precision",
-        choices=("auto", *PRECISIONS["torch"]),
+        choices=("auto", *BACKENDS["torch"].precisions),
         default="auto",
         help="bf16 on a GPU",
     )

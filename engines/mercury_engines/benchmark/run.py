@@ -17,7 +17,7 @@ import torch
 from mercury_engines.backends.cuda import devices
 from mercury_engines.backends.kv_cache import CPU
 from mercury_engines.backends.memory import float_type
-from mercury_engines.backends.registry import CPU_BACKENDS
+from mercury_engines.backends.registry import BACKENDS
 from mercury_engines.benchmark import measure
 from mercury_engines.benchmark.shapes import SHAPES, ResidentDummy
 from mercury_engines.engine import Engine
@@ -47,7 +47,7 @@ class Cases:
 
 def run(shape: str, cases: Cases, show: Show) -> Row:
     gpu = next(iter(devices.visible_gpus()), None)
-    device = gpu.device if gpu and cases.backend not in CPU_BACKENDS else CPU
+    device = gpu.device if gpu and "cuda" in BACKENDS[cases.backend].devices else CPU
     report: Row = {
         "shape": shape,
         "weights": "dummy",

@@ -7,11 +7,13 @@ import threading
 import pytest
 
 from mercury_engines import Engine, MercuryError
-from mercury_engines.backends import builds
+from mercury_engines.backends.choice import BackendChoice
 from mercury_engines.backends.native.library import usable_sets
+from mercury_engines.backends.registry import loader_of
 from mercury_engines.models.model import Model
 from mercury_engines.models.source import locate
-from mercury_engines.options import BackendChoice
+from mercury_engines.options import EngineOptions
+from mercury_engines.progress import silent
 
 
 @pytest.fixture
@@ -20,44 +22,47 @@ def model(llama):
 
 
 @pytest.fixture(params=["onnxruntime", "native"])
-def choice(request):
-    return BackendChoice(request.param, "int8", "it is tested")
+def build(request, model):
+    def run(cache_dir, progress=silent):
+        loader, options = loader_of(request.param), EngineOptions(cache_dir=cache_dir)
+        choice = BackendChoice(request.param, "int8", "it is tested")
+        folder = loader.build(model, choice, options, progress)
+        assert loader.is_built(model, choice, options)
+        return folder
+
+    return run
 
 
-def test_replicas_that_start_together_build_once(model, choice, tmp_path):
+def test_replicas_that_start_together_build_once(build, tmp_path):
     finished = []
 
     def progress(task, done, total):
         finished.append(done == total)
 
-    threads = [
-        threading.Thread(target=builds.build, args=(model, choice, tmp_path, progress))
-        for _ in range(3)
-    ]
+    threads = [threading.Thread(target=build, args=(tmp_path, progress)) for _ in range(3)]
     for thread in threads:
         thread.start()
     for thread in threads:
         thread.join()
     assert sum(finished) == 1
-    assert builds.is_built(builds.build_folder(model, choice, tmp_path))
 
 
-def test_an_interrupted_build_leaves_nothing_that_looks_finished(model, choice, tmp_path):
+def test_an_interrupted_build_leaves_nothing_that_looks_finished(build, tmp_path):
     def interrupt(task, done, total):
         if done == total:
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        builds.build(model, choice, tmp_path, interrupt)
+        build(tmp_path, interrupt)
     assert not list(tmp_path.rglob("*.bin"))
 
 
-def test_a_damaged_build_is_made_again(model, choice, tmp_path, caplog):
-    for file in sorted(builds.build(model, choice, tmp_path).glob("*.bin")):
+def test_a_damaged_build_is_made_again(build, tmp_path, caplog):
+    for file in sorted(build(tmp_path).glob("*.bin")):
         whole = file.read_bytes()
         file.write_bytes(bytes(len(whole) // 2) + whole[len(whole) // 2 :])
         caplog.clear()
-        builds.build(model, choice, tmp_path)
+        build(tmp_path)
         assert (file.read_bytes() == whole, "made again" in caplog.text) == (True, True)
 
 
@@ -82,7 +87,7 @@ def test_a_cache_folder_may_be_a_string(llama, tmp_path):
     assert list(tmp_path.rglob("weights.bin"))
 
 
-def test_an_unwritable_cache_names_the_way_out(model, choice, tmp_path):
+def test_an_unwritable_cache_names_the_way_out(build, tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(MercuryError, match=r"cannot write to .*MERCURY_CACHE_DIR"):
-        builds.build(model, choice, tmp_path / "file" / "cache")
+        build(tmp_path / "file" / "cache")

@@ -7,7 +7,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from mercury_engines import Engine, MercuryError, Sampling
 from mercury_engines.backends.base import Span
 from mercury_engines.backends.eager.backend import TorchBackend
-from mercury_engines.backends.eager.loader import place_layers
+from mercury_engines.backends.eager.placement import place_layers
 from mercury_engines.models.model import Model
 from mercury_engines.models.source import locate
 

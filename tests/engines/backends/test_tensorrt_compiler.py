@@ -8,8 +8,8 @@ from typer.testing import CliRunner
 
 from mercury_engines import MercuryError
 from mercury_engines.backends.onnx.writer import GraphWriter, TensorStore
-from mercury_engines.backends.selection import plan_spec_for
 from mercury_engines.backends.tensorrt.compiler import compile_graph
+from mercury_engines.backends.tensorrt.loader import plan_spec_for
 from mercury_engines.models.model import Model
 from mercury_engines.models.source import locate
 from mercury_engines.options import EngineOptions

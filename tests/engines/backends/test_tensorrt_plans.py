@@ -9,8 +9,8 @@ from safetensors.torch import load_file, save_file
 
 from mercury_engines import Engine, MercuryError
 from mercury_engines.backends.cuda import devices
-from mercury_engines.backends.selection import plan_spec_for
 from mercury_engines.backends.tensorrt import plans
+from mercury_engines.backends.tensorrt.loader import plan_spec_for
 from mercury_engines.models.model import Model
 from mercury_engines.models.source import locate
 from mercury_engines.options import EngineOptions

@@ -171,7 +171,7 @@ def test_a_plan_that_is_silently_wrong_fails_if_asked_for_and_falls_back_if_not(
     llama, trt, caplog, monkeypatch
 ):
     monkeypatch.setattr(
-        "mercury_engines.backends.selection.KERNELS", ["plain"]
+        "mercury_engines.backends.eager.loader.KERNELS", ["plain"]
     )  # As with no Triton.
     assert load(llama, "auto").backend == "tensorrt"
     trt.skew = 0.05

@@ -1,81 +1,111 @@
-"""Opens the torch back end: on one device, or with its layers spread over several GPUs."""
+"""Chooses the torch back end's kernels, and opens it on one device or several."""
 
-from collections.abc import Sequence
-from functools import partial
-from typing import Any
-
-import torch
+from dataclasses import replace
+from importlib import util
 
 from mercury_engines.backends import memory
-from mercury_engines.backends.cuda.devices import Gpu
-from mercury_engines.backends.eager.backend import TorchBackend, Wrap
-from mercury_engines.backends.kv_cache import CPU
+from mercury_engines.backends.base import Backend
+from mercury_engines.backends.choice import BackendChoice
+from mercury_engines.backends.cuda.devices import AMPERE, Gpu
+from mercury_engines.backends.eager.backend import TorchBackend
+from mercury_engines.backends.eager.placement import open_torch, place_layers
+from mercury_engines.backends.loader import BackendLoader, Opened, precision_for
+from mercury_engines.backends.parallel.leader import ShardedBackend
+from mercury_engines.backends.parallel.shard import shard_config
 from mercury_engines.errors import MercuryError
 from mercury_engines.models.model import Model
-from mercury_engines.options import BackendChoice, EngineOptions
+from mercury_engines.options import KERNELS, EngineOptions
+from mercury_engines.progress import Progress
 
-_USABLE = 0.85  # The rest of a device is left for activations and logits.
 
-
-def place_layers(
-    model: Model,
-    dtype: torch.dtype,
-    cache_tokens: int,
-    free_bytes: Sequence[int],
-    precision: str = "bf16",
-) -> list[torch.device]:
-    """A device for each layer and its cache. Whatever is not in a layer goes with the first."""
-    config = model.config
-    if not free_bytes:
-        return [CPU] * config.num_layers
-    weights = partial(model.nbytes, precision, dtype.itemsize)
-    sizes = [
-        weights(f"layers.{index}.") + dtype.itemsize * 2 * layer.kv_width * cache_tokens
-        for index, layer in enumerate(config.attention)
-    ]
-    sizes[0] += weights() - weights("layers.")
-
-    devices: list[torch.device] = []
-    for index, free in enumerate(free_bytes):
-        room = free * _USABLE
-        while len(devices) < len(sizes) and (room := room - sizes[len(devices)]) >= 0:
-            devices.append(torch.device("cuda", index))
-    if len(devices) < len(sizes):
-        raise MercuryError(
-            f"the model and its cache need {sum(sizes) / _USABLE / 1e9:.1f} GB, but the GPUs have "
-            f"{sum(free_bytes) / 1e9:.1f} GB free; add a GPU or lower max_model_len"
+class Loader(BackendLoader):
+    def choices(
+        self, model: Model | None, options: EngineOptions, gpus: tuple[Gpu, ...], reason: str
+    ) -> list[BackendChoice]:
+        size = options.tensor_parallel_size
+        if size > 1 and model:
+            shard_config(model, size)
+        if 0 < len(gpus) < size:
+            raise MercuryError(
+                f"tensor_parallel_size is {size}, but this process sees {len(gpus)} of the GPUs"
+            )
+        choice = BackendChoice(
+            "torch", precision_for("torch", options.precision, gpus, model), reason, gpus
         )
-    return devices
+        if size > 1 and choice.precision not in ("fp32", "bf16"):
+            raise MercuryError(
+                f"tensor_parallel_size above 1 needs bf16 or fp32, not {choice.precision}"
+            )
+        if size > 1 and options.has_adapters:
+            raise MercuryError(
+                "tensor_parallel_size above 1 cannot mix adapters; use merge_adapter"
+            )
+        found = []
+        for kernels in KERNELS if options.kernels == "auto" else [options.kernels]:
+            fault = _kernels_fault(kernels, choice, options, model)
+            if fault and options.kernels != "auto":
+                raise MercuryError(f"cannot use {kernels} kernels, because {fault}")
+            if fault and gpus:
+                choice = replace(choice, reason=f"{choice.reason}; not {kernels}, because {fault}")
+            if not fault:
+                # Only plain kernels can spread one replica's layers over the GPUs that are left.
+                spreads = kernels == "plain" and size == 1
+                found.append(
+                    replace(choice, kernels=kernels, gpus=gpus if spreads else gpus[:size])
+                )
+        return found
+
+    def open(
+        self, model: Model, choice: BackendChoice, options: EngineOptions, progress: Progress
+    ) -> Opened:
+        if options.tensor_parallel_size > 1:
+            return Opened(ShardedBackend(model, choice, options), choice)
+        gpu = choice.gpus[0] if choice.gpus else None
+        try:
+            num_pages = memory.affordable_pages(model, choice, options, gpu)
+        except MercuryError:
+            if len(choice.gpus) < 2:
+                raise
+            return Opened(_spread_by_layer(model, choice, options), choice)
+        return Opened(open_torch(model, choice, options, num_pages, gpu), choice)
 
 
-def affordable_pages(
-    model: Model, choice: BackendChoice, setup: EngineOptions, gpu: Gpu | None
-) -> int:
-    tokens = (
-        memory.gpu_cache_tokens(model, choice, setup, gpu.free_bytes())
-        if gpu
-        else memory.cpu_cache_tokens(model, choice, setup)
+def _kernels_fault(
+    kernels: str, choice: BackendChoice, options: EngineOptions, model: Model | None
+) -> str | None:
+    if kernels == "plain":
+        return None
+    if not choice.gpus or choice.gpus[0].capability < AMPERE:
+        return "there is no GPU of compute capability 8.0 or later"
+    for package in {"triton", kernels}:
+        if not util.find_spec(package.replace("-", "_")):
+            return f"{package} is not installed"
+    if kernels == "triton":
+        return None
+    if choice.precision == "fp32":
+        return "it does not run fp32"
+    if options.variant.int8_cache:
+        return "it does not read an int8 cache"
+    if model and any(
+        a.window or a.head_size % 8 or a.head_size > 256 for a in model.config.attention
+    ):
+        return "it does not take this model's head size or sliding window"
+    if model and model.denoiser:
+        return "its pages are too long for the denoiser's window"
+    return None
+
+
+def _spread_by_layer(model: Model, choice: BackendChoice, options: EngineOptions) -> Backend:
+    dtype = memory.dtype_of(choice)
+    num_pages = memory.pages_for(memory.cpu_cache_tokens(model, choice, options), choice)
+    free = [gpu.free_bytes() for gpu in choice.gpus]
+    devices = place_layers(model, dtype, num_pages * memory.PAGE_SIZE, free, choice.precision)
+    return TorchBackend(
+        model,
+        num_pages,
+        memory.PAGE_SIZE,
+        dtype,
+        devices,
+        precision=choice.precision,
+        int8_cache=options.variant.int8_cache,
     )
-    return memory.pages_for(tokens, choice)
-
-
-def open_torch(
-    model: Model,
-    choice: BackendChoice,
-    setup: EngineOptions,
-    num_pages: int,
-    gpu: Gpu | None,
-    wrap: Wrap | None = None,
-) -> TorchBackend:
-    sizes = (num_pages, memory.page_size(choice), memory.dtype_of(choice))
-    options: dict[str, Any] = {
-        "wrap": wrap,
-        "precision": choice.precision,
-        "int8_cache": setup.variant.int8_cache,
-    }
-    if gpu is None or choice.kernels == "plain":
-        devices = [gpu.device if gpu else CPU] * model.config.num_layers
-        return TorchBackend(model, *sizes, devices, **options)
-    from mercury_engines.backends.cuda.backend import CudaBackend  # Needs Triton.
-
-    return CudaBackend(model, *sizes, gpu, flash=choice.kernels == "flash-attn", **options)

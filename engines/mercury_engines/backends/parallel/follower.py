@@ -16,12 +16,12 @@ from mercury_engines.models.model import Model
 
 
 def follow(pipe: Connection) -> None:
-    source, choice, setup, index, threads = pipe.recv()
+    source, choice, options, index, threads = pipe.recv()
     torch.set_num_threads(threads)
     if choice.gpus:
         torch.cuda.set_device(choice.gpus[index].device)
     try:
-        rank = Rank(Model(source), choice, setup, index)
+        rank = Rank(Model(source), choice, options, index)
         pipe.send(rank.affordable_pages)
         rank.load(pipe.recv())
         pipe.send(None)

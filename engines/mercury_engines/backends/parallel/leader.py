@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from mercury_engines.backends.base import Activations, Backend, Span
+from mercury_engines.backends.choice import BackendChoice
 from mercury_engines.backends.kv_cache import KVCache
 from mercury_engines.backends.parallel.messages import send_call
 from mercury_engines.backends.parallel.rank import Rank
@@ -22,24 +23,24 @@ from mercury_engines.errors import MercuryError
 from mercury_engines.machine import usable_cores
 from mercury_engines.models.denoiser import Block, Slot
 from mercury_engines.models.model import Model
-from mercury_engines.options import BackendChoice, EngineOptions
+from mercury_engines.options import EngineOptions
 
 _FOLLOWER = "mercury_engines.backends.parallel.follower"
 _BROKEN = "a tensor-parallel worker has stopped, so the whole replica must restart"
 
 
 class ShardedBackend(Backend):
-    def __init__(self, model: Model, choice: BackendChoice, setup: EngineOptions) -> None:
-        size = setup.tensor_parallel_size
+    def __init__(self, model: Model, choice: BackendChoice, options: EngineOptions) -> None:
+        size = options.tensor_parallel_size
         self._pipes: list[Connection] = []
         self._followers: list[subprocess.Popen[bytes]] = []
         folder = tempfile.mkdtemp(prefix="mercury-ranks-")
         self._stop = weakref.finalize(self, _stop, self._followers, self._pipes, folder)
         try:
             for index in range(1, size):
-                threads = max(1, (setup.threads or usable_cores()) // size)
-                self._start_follower().send((model.source, choice, setup, index, threads))
-            self._rank = rank = Rank(model, choice, setup, 0)
+                threads = max(1, (options.threads or usable_cores()) // size)
+                self._start_follower().send((model.source, choice, options, index, threads))
+            self._rank = rank = Rank(model, choice, options, 0)
             num_pages = min(rank.affordable_pages, *self._replies())
             self._tell(num_pages)
             rank.load(num_pages)

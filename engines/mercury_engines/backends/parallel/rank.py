@@ -7,32 +7,34 @@ import torch
 from torch import Tensor
 
 from mercury_engines.backends.base import Activations, Span
-from mercury_engines.backends.eager.loader import affordable_pages, open_torch
+from mercury_engines.backends.choice import BackendChoice
+from mercury_engines.backends.eager.placement import open_torch
 from mercury_engines.backends.kv_cache import CPU
+from mercury_engines.backends.memory import affordable_pages
 from mercury_engines.backends.parallel.group import Group
 from mercury_engines.backends.parallel.shard import BY_TOKEN, SUMMED, Shard
 from mercury_engines.models.model import Model
 from mercury_engines.models.ops import Ops
-from mercury_engines.options import BackendChoice, EngineOptions
+from mercury_engines.options import EngineOptions
 
 
 class Rank:
     """Set up in three stages, between which the leader hears from every other rank."""
 
     def __init__(
-        self, model: Model, choice: BackendChoice, setup: EngineOptions, index: int
+        self, model: Model, choice: BackendChoice, options: EngineOptions, index: int
     ) -> None:
-        self._choice, self._index, self._size = choice, index, setup.tensor_parallel_size
-        self._setup = setup
+        self._choice, self._index, self._size = choice, index, options.tensor_parallel_size
+        self._options = options
         self._shard = Shard(model, index, self._size)
         self._gpu = choice.gpus[index] if choice.gpus else None
         self.affordable_pages = affordable_pages(
-            self._shard if self._gpu else model, choice, setup, self._gpu
+            self._shard if self._gpu else model, choice, options, self._gpu
         )
 
     def load(self, num_pages: int) -> None:
         self.backend = open_torch(
-            self._shard, self._choice, self._setup, num_pages, self._gpu, self._summing
+            self._shard, self._choice, self._options, num_pages, self._gpu, self._summing
         )
 
     def join(self, rendezvous: str) -> None:

@@ -4,16 +4,14 @@ import hashlib
 import json
 import logging
 import platform
-import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
 
-from mercury_engines.backends.builds import GRAPH_VERSION, cache_root
+from mercury_engines.backends.builds import cache_root
+from mercury_engines.backends.onnx.loader import GRAPH_VERSION
 from mercury_engines.backends.tensorrt.library import Library
 from mercury_engines.backends.tensorrt.ranges import Ranges
 from mercury_engines.errors import MercuryError
@@ -22,6 +20,7 @@ from mercury_engines.files import (
     replacing,
     require_version,
     require_writable,
+    scratch_folder,
     write_json,
 )
 from mercury_engines.models.model import Model
@@ -126,7 +125,7 @@ def build(folder: Path, spec: PlanSpec, progress: Progress = silent) -> Path:
                 logger.warning(
                     "The plans in %s are damaged or out of date, so they are made again", folder
                 )
-            with _scratch_in(folder) as scratch:
+            with scratch_folder(folder / _SCRATCH, _ADVICE) as scratch:
                 entries = _compile_all(scratch, spec, progress)
                 for stale in (folder / MANIFEST, *folder.glob("*.plan")):
                     stale.unlink(missing_ok=True)
@@ -166,19 +165,6 @@ def _compile_all(scratch: Path, spec: PlanSpec, progress: Progress) -> dict[str,
         }
     progress(task, len(entries), len(entries))
     return entries
-
-
-@contextmanager
-def _scratch_in(folder: Path) -> Iterator[Path]:
-    scratch = folder / _SCRATCH
-    shutil.rmtree(scratch, ignore_errors=True)
-    try:
-        scratch.mkdir()
-        yield scratch
-    except OSError as error:
-        raise MercuryError(f"cannot write to {folder}: {error.strerror}; {_ADVICE}") from error
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def _require_ours(folder: Path) -> None:

@@ -1,0 +1,21 @@
+"""The back end, precision and devices that were chosen for a model."""
+
+from dataclasses import dataclass
+
+from mercury_engines.backends.cuda.devices import Gpu
+
+
+@dataclass(frozen=True)
+class BackendChoice:
+    backend: str
+    precision: str
+    reason: str
+    gpus: tuple[Gpu, ...] = ()
+    kernels: str | None = None
+    """For torch: `flash-attn`, `triton` or `plain`."""
+
+    def __str__(self) -> str:
+        return f"torch with {self.kernels} kernels" if self.kernels and self.gpus else self.backend
+
+    def announcement(self, method: str) -> str:
+        return f"Using {self} in {self.precision}, method {method}: {self.reason}"

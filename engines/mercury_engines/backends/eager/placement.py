@@ -1,0 +1,71 @@
+"""Opens the torch back end: on one device, or with its layers spread over several GPUs."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from mercury_engines.backends import memory
+from mercury_engines.backends.choice import BackendChoice
+from mercury_engines.backends.cuda.devices import Gpu
+from mercury_engines.backends.eager.backend import TorchBackend, Wrap
+from mercury_engines.backends.kv_cache import CPU
+from mercury_engines.errors import MercuryError
+from mercury_engines.models.model import Model
+from mercury_engines.options import EngineOptions
+
+_USABLE = 0.85  # The rest of a device is left for activations and logits.
+
+
+def place_layers(
+    model: Model,
+    dtype: torch.dtype,
+    cache_tokens: int,
+    free_bytes: Sequence[int],
+    precision: str = "bf16",
+) -> list[torch.device]:
+    """A device for each layer and its cache. Whatever is not in a layer goes with the first."""
+    config = model.config
+    if not free_bytes:
+        return [CPU] * config.num_layers
+    weights = partial(model.nbytes, precision, dtype.itemsize)
+    sizes = [
+        weights(f"layers.{index}.") + dtype.itemsize * 2 * layer.kv_width * cache_tokens
+        for index, layer in enumerate(config.attention)
+    ]
+    sizes[0] += weights() - weights("layers.")
+
+    devices: list[torch.device] = []
+    for index, free in enumerate(free_bytes):
+        room = free * _USABLE
+        while len(devices) < len(sizes) and (room := room - sizes[len(devices)]) >= 0:
+            devices.append(torch.device("cuda", index))
+    if len(devices) < len(sizes):
+        raise MercuryError(
+            f"the model and its cache need {sum(sizes) / _USABLE / 1e9:.1f} GB, but the GPUs have "
+            f"{sum(free_bytes) / 1e9:.1f} GB free; add a GPU or lower max_model_len"
+        )
+    return devices
+
+
+def open_torch(
+    model: Model,
+    choice: BackendChoice,
+    options: EngineOptions,
+    num_pages: int,
+    gpu: Gpu | None,
+    wrap: Wrap | None = None,
+) -> TorchBackend:
+    sizes = (num_pages, memory.page_size(choice), memory.dtype_of(choice))
+    extras: dict[str, Any] = {
+        "wrap": wrap,
+        "precision": choice.precision,
+        "int8_cache": options.variant.int8_cache,
+    }
+    if gpu is None or choice.kernels == "plain":
+        devices = [gpu.device if gpu else CPU] * model.config.num_layers
+        return TorchBackend(model, *sizes, devices, **extras)
+    from mercury_engines.backends.cuda.backend import CudaBackend  # Needs Triton.
+
+    return CudaBackend(model, *sizes, gpu, flash=choice.kernels == "flash-attn", **extras)

@@ -1,0 +1,87 @@
+"""What each back end implements so that it can be chosen, built and opened."""
+
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import NamedTuple
+
+from mercury_engines.backends.base import Backend
+from mercury_engines.backends.choice import BackendChoice
+from mercury_engines.backends.cuda.devices import AMPERE, FIRST_WITH_FP8, Gpu
+from mercury_engines.backends.registry import BACKENDS
+from mercury_engines.errors import MercuryError
+from mercury_engines.models.model import Model
+from mercury_engines.options import EngineOptions
+from mercury_engines.progress import Progress
+
+
+class Opened(NamedTuple):
+    backend: Backend
+    choice: BackendChoice
+    max_span: int | None = None
+    """The most positions of one sequence that a forward pass can take."""
+
+
+class BackendLoader(ABC):
+    """The defaults suit a CPU back end that runs every model, with no build."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def obstacle(self, model: Model | None, options: EngineOptions) -> str | None:
+        """Why it cannot run this model with these options, if so."""
+        return None
+
+    def choices(
+        self, model: Model | None, options: EngineOptions, gpus: tuple[Gpu, ...], reason: str
+    ) -> list[BackendChoice]:
+        """The ways in which it can run the model, best first."""
+        precision = precision_for(self.name, options.precision, model=model)
+        return [BackendChoice(self.name, precision, reason)]
+
+    def kernels(self, choice: BackendChoice, options: EngineOptions) -> str | None:
+        """What `mercury doctor` reports."""
+        return choice.kernels
+
+    def is_built(self, model: Model | None, choice: BackendChoice, options: EngineOptions) -> bool:
+        """Raises if a build is needed and cannot be written, or the user's own does not fit."""
+        return model is not None
+
+    def build(
+        self, model: Model, choice: BackendChoice, options: EngineOptions, progress: Progress
+    ) -> Path | None:
+        """Brings its build up to date, and returns that folder."""
+        return None
+
+    def build_for_other_machines(self, options: EngineOptions) -> None:
+        """Adds to the cache what only another processor would need."""
+        return
+
+    @abstractmethod
+    def open(
+        self, model: Model, choice: BackendChoice, options: EngineOptions, progress: Progress
+    ) -> Opened: ...
+
+
+def precision_for(
+    backend: str, asked: str, gpus: tuple[Gpu, ...] = (), model: Model | None = None
+) -> str:
+    offered, stored = BACKENDS[backend].precisions, model.source.quantised if model else None
+    if stored and asked not in ("auto", stored.precision):
+        raise MercuryError(
+            f"this model's weights are already {stored.precision}; for {asked}, use {stored.original.model}"
+        )
+    if asked == "auto" and not stored:
+        return offered[0] if not gpus else "bf16" if gpus[0].capability >= AMPERE else "fp32"
+    if has_fp8(model, asked) and "fp8" not in offered:
+        raise MercuryError(
+            f"{backend} cannot run precision 'fp8', which needs a GPU of sm{FIRST_WITH_FP8} or later; "
+            "use int8 or int4, or back end torch to try its accuracy slowly"
+        )
+    if not stored and asked not in offered:
+        raise MercuryError(f"{backend} cannot run precision {asked!r}; use {' or '.join(offered)}")
+    return stored.precision if stored else asked
+
+
+def has_fp8(model: Model | None, precision: str) -> bool:
+    stored = model and model.source.quantised
+    return "fp8" in (stored.kinds if stored else [precision])

@@ -1,0 +1,65 @@
+"""Which models the native kernels can run, and how they are built and opened."""
+
+from pathlib import Path
+
+from mercury_engines.backends import memory
+from mercury_engines.backends.builds import PrebuiltLoader
+from mercury_engines.backends.choice import BackendChoice
+from mercury_engines.backends.loader import Opened
+from mercury_engines.backends.native.backend import NativeBackend
+from mercury_engines.backends.native.export import export
+from mercury_engines.backends.native.library import compile_all, load_kernels
+from mercury_engines.backends.native.program import PROGRAM_VERSION
+from mercury_engines.errors import MercuryError
+from mercury_engines.machine import usable_cores
+from mercury_engines.models.model import Model
+from mercury_engines.options import EngineOptions, Variant
+from mercury_engines.progress import Progress
+
+_HEAD_SIZES = range(16, 257, 16)
+
+
+class Loader(PrebuiltLoader):
+    cache_name, version = "native", PROGRAM_VERSION
+
+    def obstacle(self, model: Model | None, options: EngineOptions) -> str | None:
+        """The first call compiles the kernels, since only that shows that it can be done."""
+        if options.has_adapters:
+            return "it cannot mix adapters"
+        if options.variant.int8_cache:
+            return "it does not read an int8 cache"
+        if model:
+            config, (kind, *others) = model.config, model.config.attention_kinds
+            if model.source.quantised:
+                return "it does not read weights that `mercury optimize` wrote"
+            if config.moe or config.family.gemma or config.logit_cap:
+                return "it runs neither experts nor Gemma's layers"
+            if others or kind.window or kind.head_size not in _HEAD_SIZES:
+                return "it does not take this model's head size or sliding window"
+        try:
+            load_kernels(options.cache_dir)
+        except MercuryError as error:
+            return str(error)
+        return None
+
+    def kernels(self, choice: BackendChoice, options: EngineOptions) -> str:
+        return load_kernels(options.cache_dir).instruction_set
+
+    def build_for_other_machines(self, options: EngineOptions) -> None:
+        compile_all(options.cache_dir)
+
+    def export(
+        self, model: Model, precision: str, folder: Path, progress: Progress, variant: Variant
+    ) -> None:
+        export(model, folder, progress)
+
+    def open(
+        self, model: Model, choice: BackendChoice, options: EngineOptions, progress: Progress
+    ) -> Opened:
+        num_pages = memory.affordable_pages(model, choice, options)
+        folder, kernels = (
+            self.build(model, choice, options, progress),
+            load_kernels(options.cache_dir),
+        )
+        threads = options.threads or usable_cores()
+        return Opened(NativeBackend(model, num_pages, folder, threads, kernels), choice)

@@ -1,0 +1,38 @@
+"""Builds and opens the ONNX Runtime back end. Its libraries are imported only when they are needed."""
+
+from pathlib import Path
+
+from mercury_engines.backends import memory
+from mercury_engines.backends.builds import PrebuiltLoader
+from mercury_engines.backends.choice import BackendChoice
+from mercury_engines.backends.loader import Opened
+from mercury_engines.machine import usable_cores
+from mercury_engines.models.model import Model
+from mercury_engines.options import EngineOptions, Variant
+from mercury_engines.progress import Progress
+
+GRAPH_VERSION = 2
+"""Raise this when the exported graphs change, so that older builds are passed over."""
+
+
+class Loader(PrebuiltLoader):
+    cache_name, version = "onnx", GRAPH_VERSION
+
+    def export(
+        self, model: Model, precision: str, folder: Path, progress: Progress, variant: Variant
+    ) -> None:
+        from mercury_engines.backends.onnx.export import export
+
+        export(model, precision, folder, progress, variant=variant)
+
+    def open(
+        self, model: Model, choice: BackendChoice, options: EngineOptions, progress: Progress
+    ) -> Opened:
+        from mercury_engines.backends.onnx.backend import OnnxRuntimeBackend
+
+        sizes = memory.affordable_pages(model, choice, options), memory.PAGE_SIZE
+        folder, threads = (
+            self.build(model, choice, options, progress),
+            options.threads or usable_cores(),
+        )
+        return Opened(OnnxRuntimeBackend(model, *sizes, folder, threads, options.variant), choice)
