@@ -22,7 +22,7 @@ import jsonschema
 
 from mercury_serve.config import Settings
 from mercury_serve.gateway.models import ServedModel
-from mercury_serve.gateway.request_group import changes_of, plan_for
+from mercury_serve.gateway.request_group import build_request_group
 from mercury_serve.protocol.requests import ChatRequest, FimRequest, GenerationRequest
 from mercury_serve.replica.loading import load_engine, start_async_engine
 from mercury_serve.text.code.syntax import parse
@@ -76,12 +76,12 @@ class Benchmark:
 
     async def ask(self, kind: type[GenerationRequest], **fields: Any) -> tuple[Json, float]:
         started = time.perf_counter()
-        plan = plan_for(
+        group = build_request_group(
             kind.parse({"model": "mercury-mini", **fields}), self.model, None, time.time()
         )
-        async for change in changes_of(plan, self.model.fleet):
-            plan.reply.add(change)
-        return plan.reply.whole(), time.perf_counter() - started
+        async for change in group.run(self.model.client):
+            group.reply.add(change)
+        return group.reply.whole(), time.perf_counter() - started
 
     def question(self, number: int) -> list[Json]:
         return self.rows[number % len(self.rows)]["messages"][-1:]

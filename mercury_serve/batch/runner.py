@@ -12,7 +12,7 @@ from mercury_engines import RequestError
 from mercury_serve.batch.rows import Outcome, RowRequest
 from mercury_serve.gateway.models import ServedModel
 from mercury_serve.gateway.rate_limiter import Account
-from mercury_serve.gateway.request_group import RequestGroup, changes_of, plan_for
+from mercury_serve.gateway.request_group import RequestGroup, build_request_group
 from mercury_serve.protocol.access import Key
 from mercury_serve.protocol.errors import ApiError, internal_error
 from mercury_serve.protocol.replica import ReplicaRequest
@@ -57,14 +57,14 @@ async def answer(
 
     def lay_out() -> tuple[RequestGroup, ServedModel]:
         request, model = choose()
-        plan = plan_for(request, model, key, time.time())
+        group = build_request_group(request, model, key, time.time())
         # A default deadline is for callers who wait.
-        jobs = (
-            plan.jobs
+        requests = (
+            group.requests
             if request.deadline_ms
-            else [replace(j, deadline_seconds=None) for j in plan.jobs]
+            else [replace(j, deadline_seconds=None) for j in group.requests]
         )
-        return replace(plan, jobs=jobs), model
+        return replace(group, requests=requests), model
 
     tries = 0
     while True:
@@ -87,25 +87,25 @@ async def answer(
 
 
 async def _once(
-    plan: RequestGroup,
+    group: RequestGroup,
     model: ServedModel,
     adjust: Callable[[ReplicaRequest], ReplicaRequest],
     allowance: Allowance | None,
 ) -> Outcome:
-    plan = replace(plan, jobs=list(map(adjust, plan.jobs)))
-    changes = changes_of(plan, model.client, waits_for_room=True)
+    group = replace(group, requests=list(map(adjust, group.requests)))
+    changes = group.run(model.client, waits_for_room=True)
     if allowance:
-        await allowance.wait_for(plan.stated_tokens)
-        changes = allowance.account.following(changes, plan.reply)
-    started, deadline = time.monotonic(), plan.jobs[0].deadline_seconds
+        await allowance.wait_for(group.stated_tokens)
+        changes = allowance.account.following(changes, group.reply)
+    started, deadline = time.monotonic(), group.requests[0].deadline_seconds
     try:
         async for change in changes:
-            plan.reply.add(change)
+            group.reply.add(change)
     finally:
         if allowance:
             await allowance.account.settle(
-                plan.reply.usage()["total_tokens"] * bool(plan.reply.choices)
+                group.reply.usage()["total_tokens"] * bool(group.reply.choices)
             )
     if deadline:
-        plan.reply.deadline_met = time.monotonic() - started <= deadline
-    return Outcome(200, plan.reply.whole())
+        group.reply.deadline_met = time.monotonic() - started <= deadline
+    return Outcome(200, group.reply.whole())

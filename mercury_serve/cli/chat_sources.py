@@ -30,7 +30,7 @@ Source = Callable[[Sequence[Message]], AsyncIterator[Frame]]
 @contextmanager
 def in_process(settings: Settings, fields: dict[str, Any]) -> Iterator[Source]:
     from mercury_serve.gateway.models import ServedModel
-    from mercury_serve.gateway.request_group import changes_of, plan_for
+    from mercury_serve.gateway.request_group import build_request_group
     from mercury_serve.replica.loading import load_engine, start_async_engine
     from mercury_serve.text.model_text import ModelText
 
@@ -44,8 +44,8 @@ def in_process(settings: Settings, fields: dict[str, Any]) -> Iterator[Source]:
 
     async def answer(messages: Sequence[Message]) -> AsyncIterator[Frame]:
         request = ChatRequest.parse(fields | {"model": settings.name, "messages": list(messages)})
-        plan = plan_for(request, served, None, time.time())
-        async for change in changes_of(plan, worker):
+        group = build_request_group(request, served, None, time.time())
+        async for change in group.run(worker):
             steps = sum(change.stats.steps_by_quality.values())
             yield Frame(
                 change.reasoning + change.content, change.draft, change.completion_tokens, steps

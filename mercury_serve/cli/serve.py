@@ -11,6 +11,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from mercury_engines import MercuryError
+from mercury_serve.batch.service import with_batch_api
 from mercury_serve.cli import options
 from mercury_serve.cli.output import note, progress_display
 from mercury_serve.cli.preparing import note_defaults, note_ladder, prepared_here
@@ -156,7 +157,7 @@ def _serve_lite(models: list[Settings], listener: socket.socket, follow: Follow)
                 note_defaults(text.sampling_defaults)
                 note_ladder(engine.method, worker.controller.forecast.profile.ladder.calibrated)
                 served.append(ServedModel(settings, text, worker))
-        serve_lite(Api(served), models, listener, lambda: _announce(models), follow)
+        serve_lite(with_batch_api(Api(served)), models, listener, lambda: _announce(models), follow)
 
 
 def _check_store(settings: Settings) -> None:

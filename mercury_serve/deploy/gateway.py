@@ -10,6 +10,7 @@ from prometheus_client.core import Metric
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
+from mercury_serve.batch.service import with_batch_api
 from mercury_serve.config import Settings, with_secrets_of_this_node
 from mercury_serve.deploy.client import RayReplicaClient, ask_all
 from mercury_serve.deploy.rate_limiter import SharedRateLimiter
@@ -48,6 +49,7 @@ class Gateway:
             self._metrics,
             host_echoes_id=True,
         )
+        with_batch_api(self._api)
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return self._api.app

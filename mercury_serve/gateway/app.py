@@ -1,11 +1,11 @@
 """The HTTP application. The same one serves under Ray Serve and under `--lite`."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from fastapi import FastAPI, Request
 from prometheus_client import CONTENT_TYPE_LATEST
@@ -36,9 +36,6 @@ from mercury_serve.protocol.replica import ReplicaClient
 from mercury_serve.protocol.requests import ROUTES, DetokenizeRequest, TokenizeRequest
 from mercury_serve.reloading import keeping_the_old, watch
 
-if TYPE_CHECKING:
-    from mercury_serve.batch.service.scheduler import BatchScheduler
-
 _LISTED = ("/v1/chat/completions", "/v1/fim/completions", "/v1/edit/completions")
 
 Peers = Callable[[], Awaitable[Sequence[Sequence[Metric]]]]
@@ -55,18 +52,20 @@ class Api:
         host_echoes_id: bool = False,
     ) -> None:
         """One of several gateways shares its `rate_limiter`, and asks its `peers` for their counts."""
-        self._catalogue = Catalogue(models)
-        settings = self._catalogue.settings
-        self._auth = Authenticator(settings)
+        self.catalogue = Catalogue(models)
+        settings = self.catalogue.settings
+        self.auth = Authenticator(settings)
         self._peers = peers
-        self.metrics = metrics or Metrics(list(self._catalogue.models))
+        self.metrics = metrics or Metrics(list(self.catalogue.models))
         self.traffic = ActiveResponses()
         self._tracing = Tracing.configured(settings.otlp_endpoint)
-        self._bodies: dict[str, type[Body]] = {
+        self.bodies: dict[str, type[Body]] = {
             **ROUTES,
             "/tokenize": TokenizeRequest,
             "/detokenize": DetokenizeRequest,
         }
+        self.run_batch_jobs: Callable[[], Coroutine[None, None, None]] | None = None
+        """Set by `with_batch_api`. It runs for as long as the application does."""
         self._jobs: asyncio.Task[None] | None = None
 
         # No documentation pages: FastAPI's load their scripts from another site.
@@ -77,11 +76,8 @@ class Api:
         for path in ("/v1/models", *(f"{route}/models" for route in _LISTED)):
             app.get(path)(self._models)
         app.get("/v1/models/{name:path}")(self._model)
-        rate_limiter = rate_limiter or LocalRateLimiter()
-        TextRoutes(self._catalogue, self._auth, rate_limiter, self.traffic, self.metrics).add_to(
-            app
-        )
-        self._runner = self._add_batch_routes(rate_limiter) if settings.batch_api else None
+        self.rate_limiter = rate_limiter = rate_limiter or LocalRateLimiter()
+        TextRoutes(self.catalogue, self.auth, rate_limiter, self.traffic, self.metrics).add_to(app)
         playground.add_to(app)
         for kind in (ApiError, RequestError, HTTPException, ClientDisconnect, Exception):
             app.add_exception_handler(kind, self._refuse)
@@ -95,35 +91,18 @@ class Api:
             )
         app.add_middleware(RequestMiddleware, tracing=self._tracing, host_echoes_id=host_echoes_id)
 
-    def _add_batch_routes(self, rate_limiter: RateLimiter) -> "BatchScheduler":
-        # Imported here: a small device that has them off is spared the database's library.
-        from mercury_serve.batch.service.owners import Owners
-        from mercury_serve.batch.service.routes import Batches, Files, NewBatch
-        from mercury_serve.batch.service.scheduler import BatchScheduler
-        from mercury_serve.batch.service.store import Store
-
-        catalogue, auth = self._catalogue, self._auth
-        settings = catalogue.settings
-        store = Store(settings.batch_store_url)
-        owners = Owners(store, f"{settings.host}:{settings.port}", lambda: auth.tenants)
-        runner = BatchScheduler(store, catalogue.models, owners, rate_limiter, self.metrics.charged)
-        Files(store, auth.caller, owners, catalogue).add_to(self.app)
-        Batches(store, auth.caller, owners, catalogue, runner.wake).add_to(self.app)
-        self._bodies["/v1/batches"] = NewBatch
-        return runner
-
     def reconfigure(self, models: Sequence[Settings]) -> None:
         """Take all of their live settings, or raise `MercuryError` and take none."""
-        served = list(self._catalogue.models.values())
+        served = list(self.catalogue.models.values())
         fresh = [replace(old, settings=new) for old, new in zip(served, models, strict=True)]
-        self._auth.load(models[0])
-        self._catalogue.models.update({model.settings.name: model for model in fresh})
+        self.auth.load(models[0])
+        self.catalogue.models.update({model.settings.name: model for model in fresh})
 
     @asynccontextmanager
     async def _running(self, app: FastAPI) -> AsyncIterator[None]:
-        settings = self._catalogue.settings
-        if self._runner:
-            self._jobs = asyncio.create_task(self._runner.run())
+        settings = self.catalogue.settings
+        if self.run_batch_jobs:
+            self._jobs = asyncio.create_task(self.run_batch_jobs())
         watching = asyncio.create_task(watch(settings.keys_file, self._reread_keys))
         yield
         watching.cancel()
@@ -133,7 +112,7 @@ class Api:
 
     async def _reread_keys(self) -> None:
         with keeping_the_old("keys_file", self.metrics.rejected):
-            await asyncio.to_thread(self._auth.reread_file)
+            await asyncio.to_thread(self.auth.reread_file)
 
     async def drain(self, seconds: float) -> None:
         """Batch jobs are put down at once, for another gateway or the next start to take up."""
@@ -148,12 +127,12 @@ class Api:
     async def _health(self) -> Response:
         if not self.traffic.accepting:
             raise shutting_down()
-        if not all([await model.client.is_ready() for model in self._catalogue.models.values()]):
+        if not all([await model.client.is_ready() for model in self.catalogue.models.values()]):
             raise not_ready()
         return JSONResponse({"status": "ok"})
 
     async def _scrape(self, request: Request) -> Response:
-        models, shows = self._catalogue.models, self._metrics_for(request)
+        models, shows = self.catalogue.models, self._metrics_for(request)
         states = asyncio.gather(*(_state_of(model.client) for model in models.values()))
         counts = await self._peers() if self._peers else ()
         body = self.metrics.render(dict(zip(models, await states, strict=True)), counts, shows)
@@ -161,11 +140,11 @@ class Api:
 
     def _metrics_for(self, request: Request) -> Callable[[Mapping[str, str]], bool]:
         """Anyone sees the service's own, a key also its tenant's, and the operator all."""
-        if self._auth.is_operator(request):
+        if self.auth.is_operator(request):
             return lambda labels: True
-        key = self._auth.find(request)
+        key = self.auth.find(request)
         # An adapter's name may be a tenant's.
-        models = {"", *(self._catalogue.visible(key) if key else self._catalogue.models)}
+        models = {"", *(self.catalogue.visible(key) if key else self.catalogue.models)}
         tenants = {None, tenant_of(key)}
         return lambda labels: labels.get("tenant") in tenants and labels.get("model", "") in models
 
@@ -174,16 +153,16 @@ class Api:
 
     @cached_property
     def _description(self) -> dict[str, Any]:
-        return describe(self.app, self._bodies)
+        return describe(self.app, self.bodies)
 
     async def _models(self, request: Request) -> dict[str, Any]:
         route = request.scope["path"].removesuffix("/models")
-        return await self._catalogue.listing(
-            self._auth.caller(request), route if route in _LISTED else None
+        return await self.catalogue.listing(
+            self.auth.caller(request), route if route in _LISTED else None
         )
 
     async def _model(self, name: str, request: Request) -> dict[str, Any]:
-        return await self._catalogue.card(name, self._auth.caller(request))
+        return await self.catalogue.card(name, self.auth.caller(request))
 
     async def _refuse(self, request: Request, error: Exception) -> Response:
         is_batch = request.url.path.startswith(("/v1/files", "/v1/batches"))
@@ -192,7 +171,7 @@ class Api:
                 refusal = error
             case RequestError():
                 refusal = ApiError.of(error)
-            case HTTPException() if is_batch and not self._catalogue.settings.batch_api:
+            case HTTPException() if is_batch and not self.catalogue.settings.batch_api:
                 message = "files and batches are turned off on this server (the setting batch_api)"
                 refusal = ApiError(404, message, "unknown_route")
             case HTTPException():

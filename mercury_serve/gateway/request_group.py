@@ -37,11 +37,13 @@ from mercury_serve.text.json_glossary import JsonRewriter
 from mercury_serve.text.parts import Splitter
 from mercury_serve.text.prompts import Prompt, prompts_of
 
+_FILTERING = ThreadPoolExecutor(16, "filter")  # Its own, so that a slow hook holds up nothing else.
+
 
 @dataclass(frozen=True)
 class RequestGroup:
     reply: ResponseBuilder
-    jobs: list[ReplicaRequest]
+    requests: list[ReplicaRequest]
     choices: list[ChoiceProcessor]
     """One for each job."""
     is_refused: bool
@@ -50,11 +52,29 @@ class RequestGroup:
     @property
     def stated_tokens(self) -> int:
         """The prompts, and the limits that the answers have."""
-        limits = (job.sampling.max_new_tokens or 0 for job in self.jobs)
+        limits = (job.sampling.max_new_tokens or 0 for job in self.requests)
         return sum(self.reply.prompt_lengths) + sum(limits)
 
+    async def run(
+        self, client: ReplicaClient, waits_for_room: bool = False
+    ) -> AsyncGenerator[ChoiceDelta, None]:
+        """Closing it, or the failure of one job, cancels them all."""
+        generate = partial(_when_there_is_room, client) if waits_for_room else client.generate
+        if self.is_refused:
+            for choice in self.choices:
+                yield ChoiceDelta(choice.index, finish_reason="content_filter")
+            return
+        context = current_context()
+        streams = [
+            _follow(generate(replace(job, request_id=context.id)), choice, context)
+            for job, choice in zip(self.requests, self.choices, strict=True)
+        ]
+        async with aclosing(streams[0] if len(streams) == 1 else _merged(streams)) as changes:
+            async for change in changes:
+                yield change
 
-def plan_for(
+
+def build_request_group(
     request: GenerationRequest,
     model: ServedModel,
     key: Key | None,
@@ -118,13 +138,13 @@ def plan_for(
         for index, prompt in enumerate(each)
     ]
     per_prompt = [_job(request, usual, prompt, model) for prompt in prompts]
-    jobs = [
+    requests = [
         _drawn(job, index, draw)
         for index, (job, draw) in enumerate(product(per_prompt, range(request.n)))
     ]
     texts = (text for prompt in prompts for text in prompt.texts)
     return RequestGroup(
-        reply, jobs, choices, bool(model.content_filter and model.content_filter.refuses(texts))
+        reply, requests, choices, bool(model.content_filter and model.content_filter.refuses(texts))
     )
 
 
@@ -254,28 +274,6 @@ def _around(request: GenerationRequest, prompt: Prompt) -> tuple[str, str]:
         return f"{FENCE}\n", f"\n{FENCE}"
     echoes = isinstance(request, CompletionRequest) and request.echo
     return prompt.before or "" if echoes else "", ""
-
-
-_FILTERING = ThreadPoolExecutor(16, "filter")  # Its own, so that a slow hook holds up nothing else.
-
-
-async def changes_of(
-    plan: RequestGroup, client: ReplicaClient, waits_for_room: bool = False
-) -> AsyncGenerator[ChoiceDelta, None]:
-    """Closing it, or the failure of one job, cancels them all."""
-    generate = partial(_when_there_is_room, client) if waits_for_room else client.generate
-    if plan.is_refused:
-        for choice in plan.choices:
-            yield ChoiceDelta(choice.index, finish_reason="content_filter")
-        return
-    context = current_context()
-    streams = [
-        _follow(generate(replace(job, request_id=context.id)), choice, context)
-        for job, choice in zip(plan.jobs, plan.choices, strict=True)
-    ]
-    async with aclosing(streams[0] if len(streams) == 1 else _merged(streams)) as changes:
-        async for change in changes:
-            yield change
 
 
 async def _when_there_is_room(

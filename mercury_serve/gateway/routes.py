@@ -15,7 +15,7 @@ from mercury_serve.gateway.http_response import ActiveResponses, GenerationRespo
 from mercury_serve.gateway.metrics import Metrics
 from mercury_serve.gateway.models import Catalogue, ServedModel
 from mercury_serve.gateway.rate_limiter import Account, RateLimiter, Rates
-from mercury_serve.gateway.request_group import RequestGroup, changes_of, plan_for
+from mercury_serve.gateway.request_group import RequestGroup, build_request_group
 from mercury_serve.protocol.body import Body, parse_json
 from mercury_serve.protocol.context import current_context
 from mercury_serve.protocol.errors import ApiError, shutting_down
@@ -78,21 +78,21 @@ class TextRoutes:
             model = self.catalogue.require(body.model, key)
             header = request.headers.get("x-deadline-ms")
             facts["model"] = body.model
-            return body.stream, model, plan_for(body, model, key, arrived, header)
+            return body.stream, model, build_request_group(body, model, key, arrived, header)
 
-        stream, model, plan = await self._with_body(request, kind, lay_out)
+        stream, model, group = await self._with_body(request, kind, lay_out)
         if not self.traffic.accepting:
             raise shutting_down()
-        account, reply = Account(self.rate_limiter, Rates.of(key)), plan.reply
-        if refusal := await account.open(plan.stated_tokens):
+        account, reply = Account(self.rate_limiter, Rates.of(key)), group.reply
+        if refusal := await account.open(group.stated_tokens):
             raise refusal
 
         async def ended(outcome: str) -> None:
             facts.update(reply.summary(), outcome=outcome)
             await account.settle(self.metrics.ended(reply, outcome, key))
 
-        changes = account.following(changes_of(plan, model.client), reply)
-        deadline = plan.jobs[0].deadline_seconds
+        changes = account.following(group.run(model.client), reply)
+        deadline = group.requests[0].deadline_seconds
         return GenerationResponse(
             changes, reply, stream, started, deadline, self.traffic, self.metrics, ended
         )

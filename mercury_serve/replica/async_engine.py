@@ -15,7 +15,7 @@ from mercury_serve.control.forecast import Profile
 from mercury_serve.protocol.errors import ApiError, overloaded
 from mercury_serve.protocol.replica import ReplicaRequest, ReplicaStats, RequestOutput
 from mercury_serve.replica.engine_thread import EngineThread
-from mercury_serve.replica.request_state import Order
+from mercury_serve.replica.request_state import RequestState
 from mercury_serve.replica.structured_output import CompiledGrammar, TokenTable
 from mercury_serve.text.tokenizer import Tokenizer
 
@@ -84,14 +84,14 @@ class AsyncEngine:
 
         self._num_requests[is_background] += 1
         try:
-            order = Order(job, deliver, slice_seconds, time.monotonic())
+            state = RequestState(job, deliver, slice_seconds)
             if (
                 job.grammar
                 or job.sampling.adapter
                 or job.healing_prefix
                 or job.sampling.logprobs is not None
             ):
-                preparing = events.run_in_executor(self._compiling, self._prepared, order)
+                preparing = events.run_in_executor(self._compiling, self._prepare, state)
                 pause = min(heartbeat_seconds, 3600)
                 try:
                     await asyncio.wait([preparing], timeout=pause)
@@ -100,8 +100,8 @@ class AsyncEngine:
                         await asyncio.wait([preparing], timeout=pause)
                 finally:
                     preparing.cancel()
-                order = preparing.result()
-            self._thread.submit(order)
+                preparing.result()
+            self._thread.submit(state)
             while True:
                 delta = await self._next(arrivals, heartbeat_seconds)
                 while delta and not arrivals.empty():
@@ -127,14 +127,15 @@ class AsyncEngine:
         self._compiling.shutdown(wait=False)
         self._loop.backend.close()
 
-    def _prepared(self, order: Order) -> Order:
+    def _prepare(self, state: RequestState) -> None:
         """The slow parts, which the engine's thread must not wait for."""
-        job = order.job
+        job = state.request
         try:
             self._table.spell(0)
-            guide = job.grammar and CompiledGrammar(job.grammar, self._table)
-            adapter = self._loop.adapter(job.sampling.adapter) if job.sampling.adapter else None
-            return replace(order, guide=guide, adapter=adapter)
+            state.grammar = job.grammar and CompiledGrammar(job.grammar, self._table)
+            state.adapter = (
+                self._loop.adapter(job.sampling.adapter) if job.sampling.adapter else None
+            )
         except RequestError as error:
             raise ApiError.of(error) from None
 

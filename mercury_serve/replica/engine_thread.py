@@ -20,7 +20,7 @@ from mercury_serve.control.deadline_state import DeadlineState
 from mercury_serve.control.forecast import Profile
 from mercury_serve.protocol.errors import ApiError, internal_error, shutting_down, too_late
 from mercury_serve.protocol.replica import ReplicaRequest, ReplicaStats, RequestOutput
-from mercury_serve.replica.request_state import Order, RequestState
+from mercury_serve.replica.request_state import RequestState
 from mercury_serve.replica.structured_output import (
     Bans,
     CodeConstraint,
@@ -54,8 +54,8 @@ class EngineThread:
     def is_alive(self) -> bool:
         return self._thread.is_alive()
 
-    def submit(self, order: Order) -> None:
-        self._inbox.put(partial(self._start, order))
+    def submit(self, state: RequestState) -> None:
+        self._inbox.put(partial(self._start, state))
 
     def count_refused(self, job: ReplicaRequest) -> None:
         """It is demand all the same."""
@@ -81,14 +81,14 @@ class EngineThread:
         self.step_started = started = time.monotonic()
         try:
             self._tend_queue()
-            num_streams = sum(writing.order.job.stream for writing in self._active.values())
+            num_streams = sum(state.request.stream for state in self._active.values())
             for update in self._loop.step():
                 self._advance(update, started, num_streams)
         except Exception:
             running = [sequence.request.id for sequence in self._loop.scheduler.running]
             lost = [job_id for job_id in self._active if not self._loop.scheduler.find(job_id)]
             failed = running + lost or list(self._active)
-            ids = [w.order.job.request_id for job_id, w in self._active.items() if job_id in failed]
+            ids = [w.request.request_id for job_id, w in self._active.items() if job_id in failed]
             logger.exception(
                 "A step failed; the requests in it are ended", extra={"facts": {"request_ids": ids}}
             )
@@ -97,36 +97,35 @@ class EngineThread:
         self.step_started = None
         self._steps += 1
 
-    def _start(self, order: Order) -> None:
-        job = order.job
+    def _start(self, state: RequestState) -> None:
+        job = state.request
         try:
-            state = self._ticket(job)
-            due = state.arrived if job.realtime else state.rank[1]
+            deadline = self._ticket(job)
+            due = deadline.arrived if job.realtime else deadline.rank[1]
             sequence = self._loop.add(
                 EngineRequest(
                     job.id,
                     job.prompt,
                     job.sampling,
                     job.priority,
-                    partial(self._constraint_for, order, {}),
+                    partial(self._constraint_for, state, {}),
                     job.resume,
                     due,
                     job.background is not None,
-                    order.adapter,
+                    state.adapter,
                     job.cache_salt,
                     self._table.strict.after(job.prompt if job.continues_prompt else ()),
                 )
             )
-            self._fill_in(state, sequence)
-            if (retry_seconds := self._admit(job, state)) is None:
+            self._fill_in(deadline, sequence)
+            if (retry_seconds := self._admit(job, deadline)) is None:
                 has_time = partial(self.controller.has_time, job.id)
-                self._active[job.id] = RequestState(
-                    order, sequence, self._loop.limits, self._table, has_time
-                )
+                state.start(sequence, self._loop.limits, self._table, has_time)
+                self._active[job.id] = state
                 return
             refusal = too_late(retry_seconds)
         except RequestError as error:
-            order.deliver(ApiError.of(error))
+            state.deliver(ApiError.of(error))
             return
         except Exception:  # One request must not be able to end the thread.
             logger.exception(
@@ -134,31 +133,31 @@ class EngineThread:
             )
             refusal = internal_error()
         self._drop(job.id)
-        order.deliver(refusal)
+        state.deliver(refusal)
 
-    def _admit(self, job: ReplicaRequest, state: DeadlineState) -> float | None:
+    def _admit(self, job: ReplicaRequest, deadline: DeadlineState) -> float | None:
         if job.background is None:
-            return self.controller.admit(state)
+            return self.controller.admit(deadline)
         due = time.monotonic() + job.background.due - time.time()
-        self.controller.admit_background(state, job.background.rows, due)
+        self.controller.admit_background(deadline, job.background.rows, due)
         return None
 
-    def _constraint_for(self, order: Order, bans: Bans) -> Constraint | None:
-        job = order.job
+    def _constraint_for(self, state: RequestState, bans: Bans) -> Constraint | None:
+        job = state.request
         inner: Constraint | None = None
-        if order.guide:
-            inner = GrammarConstraint(order.guide)
+        if state.grammar:
+            inner = GrammarConstraint(state.grammar)
         elif job.healing_prefix or bans:
             inner = CodeConstraint(self._table, job.healing_prefix, bans)
         return ThinkingBudget(job.thinking, self._table, inner) if job.thinking else inner
 
-    def _fill_in(self, state: DeadlineState, sequence: SequenceState) -> None:
+    def _fill_in(self, deadline: DeadlineState, sequence: SequenceState) -> None:
         """What only the engine knows."""
-        state.cached_tokens = self._loop.scheduler.num_reusable(sequence)
-        state.quality = sequence.rung
-        state.generated = state.expected = sequence.num_generated
+        deadline.cached_tokens = self._loop.scheduler.num_reusable(sequence)
+        deadline.quality = sequence.rung
+        deadline.generated = deadline.expected = sequence.num_generated
         if sequence.rung == CUSTOM:  # It has set its own pace.
-            state.min_quality = CUSTOM
+            deadline.min_quality = CUSTOM
 
     def _ticket(self, job: ReplicaRequest) -> DeadlineState:
         arrived = time.monotonic() - max(0.0, time.time() - job.arrived)
@@ -188,30 +187,30 @@ class EngineThread:
         if isinstance(update.error, RequestError):  # Not logged: it may quote the request.
             self._drop(update.request_id, ApiError.of(update.error))
             return
-        writing = self._active[update.request_id]
+        state = self._active[update.request_id]
         if update.error:
-            about = {"request_id": writing.order.job.request_id}
+            about = {"request_id": state.request.request_id}
             logger.error("Request %s failed: %s", update.request_id, update.error, extra=about)
             self._drop(update.request_id, internal_error())
             return
-        writing.take(update, step_started, self._name)
-        if writing.review and writing.review.must_restart:
-            self._reopen(writing, update)
-        delta = writing.due(update, time.monotonic(), num_streams)
+        state.take(update, step_started, self._name)
+        if state.review and state.review.must_restart:
+            self._reopen(state, update)
+        delta = state.due(update, time.monotonic(), num_streams)
         if delta and delta.finish_reason:
             self._drop(update.request_id, delta)
         elif delta:
-            writing.order.deliver(delta)
+            state.deliver(delta)
 
-    def _reopen(self, writing: RequestState, update: StepOutput) -> None:
+    def _reopen(self, state: RequestState, update: StepOutput) -> None:
         """Go on from the tokens that the code's review kept. The prefix cache holds most of them."""
-        review, first = writing.review, writing.sequence
+        review, first = state.review, state.sequence
         assert review is not None
         self._loop.abort(update.request_id)
         record = replace(
             first.record(), tokens=tuple(review.tokens), steps_by_quality=update.steps_by_quality
         )
-        bans = partial(self._constraint_for, writing.order, review.bans)
+        bans = partial(self._constraint_for, state, review.bans)
         self._loop.add(replace(first.request, resume=record, make_constraint=bans))
         self.controller.rewind(update.request_id, len(review.tokens))
 
@@ -220,8 +219,8 @@ class EngineThread:
         self.controller.finish(
             job_id, ended=isinstance(last, RequestOutput) and last.finish_reason == "stop"
         )
-        if (writing := self._active.pop(job_id, None)) and last:
-            writing.order.deliver(last)
+        if (state := self._active.pop(job_id, None)) and last:
+            state.deliver(last)
 
     def _stop(self) -> None:
         for job_id in list(self._active):

@@ -1,8 +1,9 @@
 """A job that the engine has taken: its tokens become text, which is delivered in slices."""
 
 import math
+import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from mercury_engines.models.adapters import Adapter
 from mercury_engines.state.request import Limits, ResumeRecord, StepOutput
@@ -19,39 +20,38 @@ _FEW_STREAMS = 12
 _MOST_SLICES = 2.5
 
 
-@dataclass(frozen=True)
-class Order:
-    job: ReplicaRequest
-    deliver: Callable[[RequestOutput | ApiError], None]
-    """Called on the engine's thread, at most once a slice until the answer ends."""
-    slice_seconds: float
-    arrived: float
-    """On the monotonic clock."""
-    guide: CompiledGrammar | None = None
-    adapter: Adapter | None = None
-
-
-def pause(order: Order, num_streams: int) -> float:
-    """Between deliveries. An unstreamed answer has some too, if it may have to be resumed elsewhere."""
-    job, seconds = order.job, order.slice_seconds
-    if not job.stream:
-        return max(seconds, _CHECKPOINT_SECONDS) if seconds else math.inf
-    if job.realtime:
-        return 0.0
-    return seconds * min(max(num_streams / _FEW_STREAMS, 1), _MOST_SLICES)
-
-
 class RequestState:
+    """It is made on the event loop. From `start` on, only the engine thread touches it."""
+
     def __init__(
         self,
-        order: Order,
+        request: ReplicaRequest,
+        deliver: Callable[[RequestOutput | ApiError], None],
+        slice_seconds: float,
+    ) -> None:
+        """`deliver` is called on the engine thread, at most once a slice until the answer ends."""
+        self.request, self.deliver = request, deliver
+        self._slice_seconds, self._arrived = slice_seconds, time.monotonic()
+        self.grammar: CompiledGrammar | None = None
+        self.adapter: Adapter | None = None
+
+    def delivery_interval(self, num_streams: int) -> float:
+        """An unstreamed answer is also delivered in parts, if it may have to be resumed elsewhere."""
+        seconds = self._slice_seconds
+        if not self.request.stream:
+            return max(seconds, _CHECKPOINT_SECONDS) if seconds else math.inf
+        if self.request.realtime:
+            return 0.0
+        return seconds * min(max(num_streams / _FEW_STREAMS, 1), _MOST_SLICES)
+
+    def start(
+        self,
         sequence: SequenceState,
         limits: Limits,
         table: TokenTable,
         has_time: Callable[[int], bool],
     ) -> None:
-        job, sampling = order.job, order.job.sampling
-        self.order = order
+        job, sampling = self.request, self.request.sampling
         self.sequence = sequence
         """As it first started, which fixes the seed."""
         rules = EndRules(
@@ -80,14 +80,14 @@ class RequestState:
         self._push(resumed)
         self._logprobs: list[TokenLogprob] = []
         self._stats: RequestStats | None = None
-        self._next_delivery = order.arrived + (0.0 if job.stream else pause(order, 0))
+        self._next_delivery = self._arrived + (0.0 if job.stream else self.delivery_interval(0))
 
     @property
     def answer(self) -> Answer:
         return self.review.answer if self.review else self._answer
 
     def take(self, update: StepOutput, step_started: float, replica: str) -> None:
-        queue_ms = 1000 * (step_started - self.order.arrived)
+        queue_ms = 1000 * (step_started - self._arrived)
         first = self._stats or RequestStats({}, update.cached_prompt_tokens, queue_ms, replica)
         self._stats = first._replace(steps_by_quality=update.steps_by_quality)
         count = self._push(update.tokens)
@@ -100,7 +100,7 @@ class RequestState:
     def due(self, update: StepOutput, now: float, num_streams: int) -> RequestOutput | None:
         """What is to be delivered after this update, if anything."""
         assert self._stats is not None
-        job, reason, draft = self.order.job, self.answer.finish_reason, ""
+        job, reason, draft = self.request, self.answer.finish_reason, ""
         if not reason and now < self._next_delivery:
             return None
         if job.shows_drafts and not reason:
@@ -120,7 +120,7 @@ class RequestState:
             self._start,
         )
         self._pieces, self._logprobs, self._tokens, self._start = [], [], [], None
-        self._next_delivery = now + pause(self.order, num_streams)
+        self._next_delivery = now + self.delivery_interval(num_streams)
         return delta
 
     def _push(self, tokens: Sequence[int]) -> int:

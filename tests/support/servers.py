@@ -20,6 +20,7 @@ import psutil
 import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
+from mercury_serve.batch.service import with_batch_api
 from mercury_serve.config import Settings
 from mercury_serve.deploy.process import bind, free_port, listen
 from mercury_serve.gateway.app import Api
@@ -155,7 +156,7 @@ def scripted_server(folder, loop, max_requests=256, behind=None, **options):
 @contextmanager
 def serving(settings, text, worker, behind=None):
     """`behind` makes a fleet of the worker."""
-    api = Api([ServedModel(settings, text, behind(worker) if behind else worker)])
+    api = with_batch_api(Api([ServedModel(settings, text, behind(worker) if behind else worker)]))
     server = uvicorn.Server(uvicorn.Config(api.app, log_level="critical"))
     with bind("127.0.0.1", 0) as listener:
         listen(listener)

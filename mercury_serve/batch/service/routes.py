@@ -15,8 +15,10 @@ from starlette.responses import Response, StreamingResponse
 from mercury_serve.batch.rows import Json
 from mercury_serve.batch.service.jobs import Jobs
 from mercury_serve.batch.service.owners import Owners
+from mercury_serve.batch.service.scheduler import BatchScheduler
 from mercury_serve.batch.service.store import Store
 from mercury_serve.batch.service.uploads import CHUNK_BYTES, UploadStore
+from mercury_serve.gateway.app import Api
 from mercury_serve.gateway.models import Catalogue
 from mercury_serve.gateway.routes import read_body
 from mercury_serve.protocol.access import Key
@@ -221,3 +223,15 @@ class Batches:
 
     def _cancel_batch(self, batch_id: str, request: Request) -> Json:
         return self._jobs.cancel(self._owners.of(self._caller(request)), batch_id)
+
+
+def add_batch_routes(api: Api) -> None:
+    catalogue, auth, settings = api.catalogue, api.auth, api.catalogue.settings
+    store = Store(settings.batch_store_url)
+    owners = Owners(store, f"{settings.host}:{settings.port}", lambda: auth.tenants)
+    scheduler = BatchScheduler(
+        store, catalogue.models, owners, api.rate_limiter, api.metrics.charged
+    )
+    Files(store, auth.caller, owners, catalogue).add_to(api.app)
+    Batches(store, auth.caller, owners, catalogue, scheduler.wake).add_to(api.app)
+    api.bodies["/v1/batches"], api.run_batch_jobs = NewBatch, scheduler.run

@@ -6,7 +6,7 @@ from mercury_engines import Sampling
 from mercury_engines.state.request import ResumeRecord
 from mercury_serve.protocol.replica import ReplicaRequest
 from mercury_serve.replica.async_engine import AsyncEngine
-from mercury_serve.replica.request_state import Order, pause
+from mercury_serve.replica.request_state import RequestState
 from mercury_serve.text.tokenizer import Tokenizer
 from tests.support.scripted import START, scripted_loop, scripted_profile
 
@@ -72,7 +72,7 @@ def test_slices_hold_back_everything_but_the_first_text_and_the_end(llama):
 )
 def test_slices_lengthen_with_many_streams_up_to_a_limit(fields, num_streams, seconds):
     job = ReplicaRequest(id="j", prompt=START, sampling=Sampling(), **fields)
-    assert pause(Order(job, print, 0.1, 0), num_streams) == pytest.approx(seconds)
+    assert RequestState(job, print, 0.1).delivery_interval(num_streams) == pytest.approx(seconds)
 
 
 def test_a_stop_string_stops_the_engine_in_the_same_step(llama):
