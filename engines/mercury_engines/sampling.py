@@ -15,6 +15,7 @@ Preset = Literal["chat", "code", "long"]
 RUNGS: tuple[str, ...] = get_args(Quality)
 CUSTOM = "custom"
 """The rung reported when a request sets its own pace."""
+_DEPTHS = {CUSTOM: 0} | {rung: depth for depth, rung in enumerate(RUNGS)}
 STEP_WINDOW = 32
 """`denoising_steps` counts steps for this many tokens."""
 
@@ -40,6 +41,17 @@ _AT_LEAST_ONE = (
     "canvas",
 )
 _AT_LEAST_ZERO = ("top_k", "refine_steps", "max_post_steps", "min_tokens", "logprobs")
+
+
+def is_below(rung: str, other: str) -> bool:
+    """Whether `rung` is of lower quality. `CUSTOM` is never lowered, so it counts as the top rung."""
+    return _DEPTHS[rung] > _DEPTHS[other]
+
+
+def clamp_rung(rung: str, best: str = RUNGS[0], floor: str = RUNGS[-1]) -> str:
+    """The nearest rung that is neither above `best` nor below `floor`. The floor wins a conflict."""
+    rung = best if is_below(best, rung) else rung
+    return floor if is_below(rung, floor) else rung
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,7 +13,7 @@ import dateutil.parser
 from typer import Argument, Exit, Option
 
 from mercury_engines import MercuryError
-from mercury_engines.sampling import RUNGS, Quality
+from mercury_engines.sampling import RUNGS, Quality, is_below
 from mercury_serve.cli import options
 from mercury_serve.cli.output import note, show
 from mercury_serve.cli.preparing import prepared_here
@@ -126,7 +126,7 @@ def batch(
         {name: given[name] for name in given.keys() & Settings.model_fields.keys()}, config
     ).only_model()
     floor = min_quality or RUNGS[-1]  # Workers offer only the rungs that their calibration allows.
-    if RUNGS.index(floor) < RUNGS.index(quality):
+    if is_below(quality, floor):
         raise MercuryError(f"--min-quality is above --quality, which is {quality}")
     if raw and system:
         raise MercuryError("--system is for chats, and --raw turns those off")

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 
 from mercury_engines.hooks import HIGH, Decision, SequenceStep, SequenceView, StepReport
-from mercury_engines.sampling import RUNGS
+from mercury_engines.sampling import is_below
 from mercury_serve.control.admission import prospect_of
 from mercury_serve.control.background import Background
 from mercury_serve.control.cost import StepSize
@@ -100,13 +100,11 @@ class Controller:
 
     def count(self, state: DeadlineState) -> None:
         """Add a request to the demand, whether or not it is taken."""
-        usable = [RUNGS.index(name) for name in self._names]
-        asked, lowest = (
-            RUNGS.index(q) if q in RUNGS else 0 for q in (state.quality, state.min_quality)
+        best, floor = (
+            sum(not is_below(name, rung) for name in self._names) - 1
+            for rung in (state.quality, state.min_quality)
         )
-        # A rung that the ladder has dropped is no faster than the one above it.
-        state.best = state.rung = sum(index <= asked for index in usable) - 1
-        state.floor = max(state.best, sum(index <= lowest for index in usable) - 1)
+        state.best, state.rung, state.floor = best, best, max(best, floor)
         state.unread = state.prompt_tokens - state.cached_tokens
         is_long = state.unread > self.forecast.profile.chunk_size
         state.gives_way = is_long and state.deadline == math.inf

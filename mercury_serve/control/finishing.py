@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from mercury_engines.hooks import HIGH
-from mercury_engines.sampling import RUNGS
+from mercury_engines.sampling import RUNGS, clamp_rung, is_below
 
 _WINDOW_SECONDS = 120.0
 _FIRST_LOOK_SECONDS = 5.0
@@ -67,20 +67,13 @@ class Finisher:
                 workers * left + promised
             )
 
-        allowed = RUNGS[RUNGS.index(goal.quality) + 1 : RUNGS.index(goal.min_quality) + 1]
         # A rung that would save nothing is not worth its cost in quality.
-        rungs = [
-            goal.quality,
-            *(
-                r
-                for r in allowed
-                if self._speeds.get(r, 0) > 1.02 * self._speeds.get(goal.quality, 1)
-            ),
-        ]
+        worthwhile = 1.02 * self._speeds.get(goal.quality, 1)
+        allowed = (r for r in RUNGS if clamp_rung(r, goal.quality, goal.min_quality) == r)
+        rungs = [goal.quality, *(r for r in allowed if self._speeds.get(r, 0) > worthwhile)]
         fastest = max(rungs, key=lambda rung: self._speeds.get(rung, 1.0))
-        current = RUNGS.index(self._rung)
         fitting = (
-            r for r in rungs if fits(r, _MARGIN_TO_RISE if RUNGS.index(r) < current else _MARGIN)
+            r for r in rungs if fits(r, _MARGIN_TO_RISE if is_below(self._rung, r) else _MARGIN)
         )
         self._rung = next(fitting, fastest)
         rate = each * workers * self._speeds.get(self._rung, 1.0)

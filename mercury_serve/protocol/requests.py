@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, PositiveInt, ValidationInfo, field_validator, model_validator
 
 from mercury_engines import RequestError, Sampling
-from mercury_engines.sampling import RUNGS, Order, Preset, Quality, Schedule
+from mercury_engines.sampling import Order, Preset, Quality, Schedule, is_below
 from mercury_serve.protocol.body import ANY, Body, invalid
 from mercury_serve.protocol.formats import (
     Choices,
@@ -235,7 +235,7 @@ class GenerationRequest(Body):
 
     def sampling(self) -> Sampling:
         quality = self.asked_quality or "high"
-        if self.min_quality and RUNGS.index(self.min_quality) < RUNGS.index(quality):
+        if self.min_quality and is_below(quality, self.min_quality):
             raise RequestError(f"min_quality is above quality, which is {quality}", "min_quality")
         if self.refine_steps and self.denoising_steps and self.refine_steps >= self.denoising_steps:
             raise RequestError(

@@ -3,7 +3,7 @@
 import asyncio
 import uuid
 from collections import Counter
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -11,10 +11,10 @@ from typing import Any
 
 from mercury_engines import MercuryError
 from mercury_engines.hooks import HIGH
-from mercury_engines.sampling import RUNGS
+from mercury_engines.sampling import RUNGS, clamp_rung, is_below
 from mercury_serve.batch.command.coordinator import Assignment, Coordinator, FinishedRow, Status
 from mercury_serve.batch.rows import Json, RowRequest
-from mercury_serve.batch.runner import answer, parsed
+from mercury_serve.batch.runner import answer, parsed, run_rows
 from mercury_serve.config import Settings
 from mercury_serve.gateway.models import ServedModel
 from mercury_serve.protocol.errors import ApiError
@@ -25,7 +25,6 @@ CallCoordinator = Callable[..., Awaitable[Any]]
 """Takes the name of one of the desk's methods, and its arguments."""
 
 SHARDS_AT_ONCE = 2  # So that the batch stays full while one of them runs out.
-_HAND_IN_SECONDS = 0.25
 
 
 @dataclass(frozen=True)
@@ -62,40 +61,36 @@ class BatchWorker:
         self._slots = asyncio.Semaphore(
             settings.max_sequences + max(2, settings.max_sequences // 4)
         )
-        self._finished: list[FinishedRow] = []
         self._handing_in = asyncio.Lock()
         self._rung, self._running = config.quality, 0
         self._totals = Counter(rows=1, prompts=1, answers=1)  # Uncached tokens, for `_speeds`.
 
     async def do(self, start: int, end: int) -> None:
         """When it returns, the desk has every outcome of this stretch."""
-        await self._report()
-        rows = await self._call_coordinator("missing", start, end)
-        answering = asyncio.gather(*(self._answer(number, request) for number, request in rows))
-        try:
-            while not answering.done():
-                await asyncio.wait([answering], timeout=_HAND_IN_SECONDS)
-                await self._report()
-            answering.result()
-            await self._report()
-        finally:
-            answering.cancel()
-            await asyncio.gather(answering, return_exceptions=True)
+
+        async def missing() -> AsyncIterator[tuple[int, RowRequest]]:
+            for row in await self._call_coordinator("missing", start, end):
+                yield row
+
+        await self._report([])
+        # All the rows start at once and wait for `_slots`, which the worker's shards share.
+        await run_rows(missing(), self._answer, lambda: end - start, self._report)
 
     def close(self) -> None:
         self._worker.close()
 
-    async def _answer(self, number: int, request: RowRequest) -> None:
+    async def _answer(self, row: tuple[int, RowRequest]) -> FinishedRow:
+        number, request = row
         async with self._slots:
             self._running, rung = self._running + 1, self._rung
             outcome = await answer(partial(self._prepared, request, rung))
             self._running -= 1
         if not self._worker.is_healthy:  # The row is not to blame, and another worker may do it.
             raise MercuryError("the model has stopped making progress")
-        self._finished.append(FinishedRow(number, rung, outcome.encode()))
         if usage := outcome.usage:
             uncached = usage["prompt_tokens"] - usage["prompt_tokens_details"]["cached_tokens"]
             self._totals.update(rows=1, prompts=uncached, answers=usage["completion_tokens"])
+        return FinishedRow(number, rung, outcome.encode())
 
     def _prepared(self, row: RowRequest, rung: str) -> tuple[GenerationRequest, ServedModel]:
         config = self._config
@@ -109,17 +104,14 @@ class BatchWorker:
         asked = request.asked_quality
         request.sampling()  # Refuses a floor above the quality, before either is replaced.
         # The job's own rung is a default. Only a lower one, which time has forced, overrules a row.
-        wanted = asked or rung
-        if rung != config.quality:
-            wanted = max(wanted, rung, key=RUNGS.index)
-        chosen = min(wanted, request.min_quality or RUNGS[-1], key=RUNGS.index)
+        best = HIGH if rung == config.quality else rung
+        chosen = clamp_rung(asked or rung, best, request.min_quality or RUNGS[-1])
         effort = request.reasoning_effort
         paced = {"quality": chosen, "reasoning_effort": "none" if effort == "instant" else effort}
         return request.model_copy(update=paced), self._model
 
-    async def _report(self) -> None:
+    async def _report(self, rows: list[FinishedRow]) -> None:
         async with self._handing_in:
-            rows, self._finished = self._finished, []
             running = min(self._running, self._config.settings.max_sequences)
             self._rung = await self._call_coordinator(
                 "report", self._name, rows, running, self._speeds()
@@ -129,8 +121,8 @@ class BatchWorker:
         forecast, totals = self._worker.controller.forecast, self._totals
         prompt, length = totals["prompts"] / totals["rows"], totals["answers"] / totals["rows"]
         floor = self._config.min_quality or forecast.profile.ladder.floor
-        lowest = max(map(RUNGS.index, (floor, self._config.quality)))
-        usable = (rung for rung in forecast.rungs.paces if RUNGS.index(rung) <= lowest)
+        lowest = clamp_rung(floor, best=self._config.quality)
+        usable = (rung for rung in forecast.rungs.paces if not is_below(rung, lowest))
         work = {rung: forecast.work(prompt, prompt, length, rung) for rung in usable}
         return {rung: work[HIGH] / seconds for rung, seconds in work.items()}
 

@@ -3,13 +3,13 @@
 import asyncio
 import logging
 import time
-from collections import defaultdict, deque
-from collections.abc import Callable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
 from mercury_serve.batch.rows import Json, Outcome, RowRequest
-from mercury_serve.batch.runner import Allowance, answer, parsed
+from mercury_serve.batch.runner import Allowance, answer, parsed, run_rows
 from mercury_serve.batch.service.lease import LEASE_SECONDS, JobLease, LeaseLost, take_jobs
 from mercury_serve.batch.service.owners import Owners
 from mercury_serve.batch.service.store import Store
@@ -24,7 +24,6 @@ from mercury_serve.protocol.requests import GenerationRequest
 logger = logging.getLogger(__name__)
 
 _LOOK_SECONDS, _SWEEP_SECONDS, _COUNT_SECONDS = 2.0, 600.0, 10.0
-_RECORD_SECONDS = 0.25
 _IDLE_RECORD_SECONDS = 1.0
 # So many times a row waits for the fleet to come back. It may be what kills it.
 _LOST_REPLICAS = 10
@@ -135,36 +134,30 @@ class BatchScheduler:
             is_to_blame = False
 
     async def _answer_rows(self, lease: JobLease) -> None:
-        running: dict[asyncio.Task[Outcome], int] = {}
-        queue: deque[tuple[str, int, RowRequest]] = deque()
-        place, is_exhausted, recorded = "", False, time.monotonic()
-        finished: dict[int, Outcome] = {}
-        try:
-            while _is_open(lease):
-                self._key_of(lease)
-                width = max(1, self._slots // max(1, len(self._working)))
-                if len(queue) < width and not is_exhausted:
-                    part = await asyncio.to_thread(lease.missing, place, 2 * width)
-                    queue += part
-                    place, is_exhausted = part[-1][0] if part else place, not part
-                while queue and len(running) < width:
-                    _, line, request = queue.popleft()
-                    running[asyncio.create_task(self._answer(lease, request, width))] = line
-                if not running:
-                    break
-                done, _ = await asyncio.wait(
-                    running, timeout=_RECORD_SECONDS, return_when=asyncio.FIRST_COMPLETED
-                )
-                finished |= {running.pop(task): task.result() for task in done}
-                if time.monotonic() - recorded >= (
-                    _RECORD_SECONDS if finished else _IDLE_RECORD_SECONDS
-                ):
-                    await asyncio.to_thread(lease.record, dict(finished))
-                    finished, recorded = {}, time.monotonic()
-        finally:
-            for task in running:
-                task.cancel()
-            await asyncio.to_thread(lease.record, finished)
+        def width() -> int:
+            if not _is_open(lease):
+                return 0
+            self._key_of(lease)
+            return max(1, self._slots // max(1, len(self._working)))
+
+        async def missing() -> AsyncIterator[tuple[int, RowRequest]]:
+            after = ""
+            while page := await asyncio.to_thread(lease.missing, after, 2 * width()):
+                after = page[-1][0]
+                for _, line, request in page:
+                    yield line, request
+
+        async def answer_row(row: tuple[int, RowRequest]) -> tuple[int, Outcome]:
+            return row[0], await self._answer(lease, row[1], width() or 1)
+
+        async def record(finished: list[tuple[int, Outcome]]) -> None:
+            nonlocal recorded
+            if finished or time.monotonic() - recorded >= _IDLE_RECORD_SECONDS:
+                await asyncio.to_thread(lease.record, dict(finished))
+                recorded = time.monotonic()
+
+        recorded = 0.0
+        await run_rows(missing(), answer_row, width, record)
 
     def _key_of(self, lease: JobLease) -> Key | None:
         """The key that made the job or, if that is gone, another of its tenant's."""
@@ -196,10 +189,7 @@ class BatchScheduler:
 
         account = Account(self._rate_limiter, Rates.of(key, for_batches=True))
         allowance = Allowance(account, self._turns[job.owner])
-        for _ in range(_LOST_REPLICAS):
-            if (outcome := await answer(choose, key, in_background, allowance)).status != 503:
-                break
-            await asyncio.sleep(_COUNT_SECONDS)
+        outcome = await answer(choose, key, in_background, allowance, outages=_LOST_REPLICAS)
         self._count_row(key, "failed" if outcome.failed else "completed", outcome.usage)
         return outcome
 
