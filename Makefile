@@ -78,7 +78,7 @@ $(K8S)/bin/promtool: | $(K8S)/bin/helm
 		apt-get download --quiet=2 prometheus && dpkg-deb --extract prometheus_*.deb debian && cp debian/usr/bin/promtool $@; fi
 
 %.jsonl:
-	$(error There is no $@. DATA names the prompt files; docs/performance.md says where ours are from)
+	$(error There is no $@. DATA names the prompt files; docs/benchmarks/README.md says where ours are from)
 
 $(PEERS)/.installed: | $(BIN)/pip
 	@echo "Installing llama-cpp-python, which takes about ten minutes to compile."

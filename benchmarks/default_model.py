@@ -1,4 +1,4 @@
-"""Measures mercury-mini for docs/performance.md. Run it with nothing else on the machine.
+"""Measures mercury-mini for docs/benchmarks/README.md. Run it with nothing else on the machine.
 
 python -m benchmarks.default_model {exact,yield,profile} support.jsonl mixed.jsonl
 """

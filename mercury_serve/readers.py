@@ -1,19 +1,32 @@
-"""Reads a text file line by line, and OpenAI's batch rows from it, in bounded memory."""
+"""Reads JSON Lines and CSV in bounded memory. A bad row is yielded, so its caller decides what fails."""
 
 import codecs
+import csv
 import io
 import re
-from collections.abc import Iterator
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
+from itertools import chain, islice
+from pathlib import Path
 from typing import IO, Any
 
 from mercury_engines import MercuryError
-from mercury_serve.batch.rows import Row, RowRequest, bad_row
+from mercury_engines.files import encoding_of, read_text
 from mercury_serve.protocol.body import parse_json
-from mercury_serve.protocol.errors import ApiError
-from mercury_serve.protocol.requests import ROUTES
+from mercury_serve.protocol.errors import ApiError, bad_row
 
-_LONGEST_ID = 512
+Record = tuple[int, dict[str, Any], ApiError | None]
+"""Its line, as many of its columns as could be read, and its fault."""
+
+_SEPARATORS = ",;\t|"
+_NONE = "\x1f"  # For a file of one column, whose commas are text.
+TITLE_LINES = 50
+_OPEN_QUOTE = bad_row("a quote is not closed, or text follows its end")
 _PACKED = (b"PK\x03\x04", b"\x1f\x8b")
+
+
+class NoHeaderError(Exception):
+    """No line near the top of a CSV file has the columns that are needed."""
 
 
 def lines_of(
@@ -21,13 +34,13 @@ def lines_of(
 ) -> Iterator[str | ApiError]:
     """With their endings. Bytes that are not in the encoding come as lone surrogates; `readable` finds them."""
     head = file.peek(4)[:4]
-    is_wide = head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    is_wide = encoding_of(head) == "utf-16"
     if (b"\0" in head and not (is_wide or encoding)) or head.startswith(_PACKED):
         raise MercuryError(
             "the file is compressed, a workbook, or UTF-16 without a byte-order mark; save it as UTF-8"
         )
     if encoding is None or head.startswith(codecs.BOM_UTF8):
-        encoding = "utf-16" if is_wide else "utf-8-sig"
+        encoding = encoding_of(head)
     errors = "surrogatepass" if is_wide else "surrogateescape"
     try:
         with io.TextIOWrapper(file, encoding, errors, newline="") as text:
@@ -44,6 +57,11 @@ def _bounded(text: IO[str], longest: int) -> Iterator[str | ApiError]:
         while (rest := text.readline(longest)) and rest[-1] not in "\r\n":
             pass
         yield bad_row(f"the row is longer than {longest} characters", code="request_too_large")
+
+
+def lines_in(path: Path) -> Iterator[str | ApiError]:
+    """The lines of a file that the operator names, which may be of any length."""
+    return iter(io.StringIO(read_text(path)))
 
 
 def readable(text: str) -> bytes:
@@ -71,27 +89,91 @@ def objects_of(lines: Iterator[str | ApiError]) -> Iterator[tuple[int, dict[str,
             yield number, value if is_usable else bad_row("each line must be one JSON object")
 
 
-def openai_row(line: int, raw: dict[str, Any] | ApiError, endpoint: str | None = None) -> Row:
-    if isinstance(raw, ApiError):
-        return Row(line, None, raw, {"custom_id": None})
-    fields = {name.strip().lower(): value for name, value in raw.items()}
-    custom_id, url = fields.get("custom_id"), fields.get("url")
-    custom_id = str(custom_id) if type(custom_id) is int else custom_id
-    urls = [endpoint] if endpoint else list(ROUTES)
-    request: RowRequest | ApiError
-    if not (
-        isinstance(custom_id, str) and 0 < len(custom_id) <= _LONGEST_ID and "\0" not in custom_id
-    ):
-        custom_id = None
-        request = bad_row(
-            f"custom_id must be a string of 1 to {_LONGEST_ID} characters", "custom_id"
+def csv_records(
+    lines: Iterator[str | ApiError], is_header: Callable[[list[str]], bool], longest: int
+) -> Iterator[Record]:
+    """The header is the first line whose cells pass `is_header`, and it shows the separator."""
+    csv.field_size_limit(max(longest, csv.field_size_limit()))
+    top = list(islice(lines, TITLE_LINES))
+    at, separator, header = _find_header(top, is_header)
+    feed = _Feed(enumerate(chain(top[at + 1 :], lines), at + 2))
+    reader = csv.reader(
+        feed,
+        delimiter=separator,
+        strict=True,
+        skipinitialspace=separator != _NONE and f"{separator} " in str(top[at]),
+    )
+    while True:
+        feed.taken.clear()
+        try:
+            cells = next(reader)
+        except StopIteration:
+            return
+        except (csv.Error, ApiError):
+            # An open quote must not swallow the rows after it.
+            (line, text), *others = feed.taken
+            feed.again.extendleft(reversed(others))
+            yield (
+                line,
+                dict.fromkeys(header, ""),
+                text if isinstance(text, ApiError) else _OPEN_QUOTE,
+            )
+            continue
+        if any(map(str.strip, cells)):
+            yield _record(feed.taken[0][0], header, cells)
+
+
+def _record(line: int, header: list[str], cells: list[str]) -> Record:
+    fault = None
+    try:
+        readable("".join(cells))
+    except ApiError as error:
+        fault, cells = error, [cell.encode(errors="replace").decode() for cell in cells]
+    if any(map(str.strip, cells[len(header) :])):
+        fault = bad_row(
+            f"the row has {len(cells)} cells and the header {len(header)}; quote text that holds the separator"
         )
-    elif str(fields.get("method", "POST")).upper() != "POST":
-        request = bad_row("method must be POST", "method")
-    elif url not in urls:
-        request = bad_row(f"url must be {' or '.join(urls)}", "url", "invalid_url")
-    elif not isinstance(fields.get("body"), dict):
-        request = bad_row("body must be a JSON object", "body")
-    else:
-        request = RowRequest(str(url), fields["body"])
-    return Row(line, custom_id, request, {"custom_id": custom_id})
+    return line, dict(zip(header, chain(cells, [""] * len(header)), strict=False)), fault
+
+
+def _find_header(
+    top: list[str | ApiError], is_header: Callable[[list[str]], bool]
+) -> tuple[int, str, list[str]]:
+    lines = [(at, line) for at, line in enumerate(top) if isinstance(line, str) and line.strip()]
+    found = [_as_header(line, is_header) for _, line in lines]
+    for (at, _), header, following in zip(lines, found, [*found[1:], None], strict=False):
+        # A title may be the one word that is looked for.
+        if header and not (following and len(header[1]) == 1 < len(following[1])):
+            separator, names = header
+            repeated = [name for name, count in Counter(map(str.lower, names)).items() if count > 1]
+            if repeated:
+                raise MercuryError(f"line {at + 1}: two columns are named {repeated[0]!r}")
+            return at, separator, names
+    raise NoHeaderError
+
+
+def _as_header(line: str, is_header: Callable[[list[str]], bool]) -> tuple[str, list[str]] | None:
+    for separator in (_NONE, *_SEPARATORS):
+        cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+        names = [cell.strip().encode(errors="replace").decode() for cell in cells]
+        if is_header(names):
+            return separator, [name or f"column_{at}" for at, name in enumerate(names, 1)]
+    return None
+
+
+class _Feed:
+    """Gives a CSV reader its lines, and remembers those of the current record."""
+
+    def __init__(self, lines: Iterator[tuple[int, str | ApiError]]) -> None:
+        self._lines = lines
+        self.taken: list[tuple[int, str | ApiError]] = []
+        self.again: deque[tuple[int, str | ApiError]] = deque()
+
+    def __iter__(self) -> "_Feed":
+        return self
+
+    def __next__(self) -> str:
+        self.taken.append(self.again.popleft() if self.again else next(self._lines))
+        if isinstance(line := self.taken[-1][1], ApiError):
+            raise line
+        return line

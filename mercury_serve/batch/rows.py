@@ -5,10 +5,12 @@ import uuid
 import zlib
 from typing import Any, NamedTuple
 
-from mercury_serve.protocol.errors import ApiError
+from mercury_serve.protocol.errors import ApiError, bad_row
+from mercury_serve.protocol.requests import ROUTES
 
 Json = dict[str, Any]
 
+_LONGEST_ID = 512
 _PREFIXES = (96, 256, 1024, 4096)  # Bytes, with the JSON around the text.
 
 
@@ -78,5 +80,27 @@ class Outcome(NamedTuple):
         }
 
 
-def bad_row(message: str, param: str | None = None, code: str = "invalid_row") -> ApiError:
-    return ApiError(400, message, code, param)
+def openai_row(line: int, raw: dict[str, Any] | ApiError, endpoint: str | None = None) -> Row:
+    if isinstance(raw, ApiError):
+        return Row(line, None, raw, {"custom_id": None})
+    fields = {name.strip().lower(): value for name, value in raw.items()}
+    custom_id, url = fields.get("custom_id"), fields.get("url")
+    custom_id = str(custom_id) if type(custom_id) is int else custom_id
+    urls = [endpoint] if endpoint else list(ROUTES)
+    request: RowRequest | ApiError
+    if not (
+        isinstance(custom_id, str) and 0 < len(custom_id) <= _LONGEST_ID and "\0" not in custom_id
+    ):
+        custom_id = None
+        request = bad_row(
+            f"custom_id must be a string of 1 to {_LONGEST_ID} characters", "custom_id"
+        )
+    elif str(fields.get("method", "POST")).upper() != "POST":
+        request = bad_row("method must be POST", "method")
+    elif url not in urls:
+        request = bad_row(f"url must be {' or '.join(urls)}", "url", "invalid_url")
+    elif not isinstance(fields.get("body"), dict):
+        request = bad_row("body must be a JSON object", "body")
+    else:
+        request = RowRequest(str(url), fields["body"])
+    return Row(line, custom_id, request, {"custom_id": custom_id})

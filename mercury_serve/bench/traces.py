@@ -1,10 +1,8 @@
 """Reads a trace: a table with each request's arrival time, prompt length and answer length."""
 
-import csv
-import io
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import NamedTuple
@@ -12,7 +10,7 @@ from typing import NamedTuple
 from dateutil import parser as dates
 
 from mercury_engines import MercuryError
-from mercury_engines.files import read_text
+from mercury_serve.readers import NoHeaderError, csv_records, lines_in
 
 _NAMES = {
     "time": (
@@ -34,8 +32,6 @@ _NAMES = {
         "outputlength",
     ),
 }
-_SEPARATORS = ",;\t|"
-_TITLE_LINES = 20
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
 _GROUPED = re.compile(r"\d{1,3}([,. '\u00a0\u202f]\d{3})+")
 _NUMERIC_DATE = re.compile(r"(\d{1,2})[./-](\d{1,2})[./-]\d{2,4}\b")
@@ -83,48 +79,37 @@ def read_trace(path: Path) -> list[Arrival]:
 
 def _table(path: Path) -> tuple[list[str], list[tuple[int, list[str]]]]:
     """The three columns' names, and their cells in each row with its line number."""
-    text = read_text(path)
-    for separator in _SEPARATORS:
-        records = _records(path, text, separator)
-        for line, header in records:
-            if line > _TITLE_LINES:
-                break
-            plain = [re.sub(r"[^a-z]", "", cell.lower()) for cell in header]
-            found = [[plain.index(n) for n in names if n in plain] for names in _NAMES.values()]
-            if all(found):
-                columns = [indices[0] for indices in found]
-                if any(plain.count(plain[column]) > 1 for column in columns):
-                    raise MercuryError(f"{path}, line {line}: a column's name is repeated")
-                rows = [
-                    (n, _cells(path, n, row, header, columns))
-                    for n, row in records
-                    if row != header
-                ]
-                return [plain[column] for column in columns], rows
-    raise MercuryError(
-        f"{path} needs a header with the columns TIMESTAMP, ContextTokens and GeneratedTokens"
-    )
+    lines = (line if not str(line).lstrip().startswith("#") else "" for line in lines_in(path))
+    columns: list[str] = []
 
+    def is_header(cells: list[str]) -> bool:
+        found = [[c for n in names for c in cells if _plain(c) == n] for names in _NAMES.values()]
+        if all(found) and not columns:
+            columns.extend(matches[0] for matches in found)
+        return all(found)
 
-def _records(path: Path, text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
-    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
+    rows = []
     try:
-        for row in reader:
-            cells = [cell.strip() for cell in row]
-            if any(cells) and not cells[0].startswith("#"):
-                yield reader.line_num, cells
-    except csv.Error as error:
-        raise MercuryError(f"{path}, line {reader.line_num}: {error}") from None
-
-
-def _cells(
-    path: Path, line: int, row: list[str], header: list[str], columns: list[int]
-) -> list[str]:
-    if len(row) <= max(columns) or any(row[len(header) :]):
+        for line, record, fault in csv_records(lines, is_header, 0):
+            if fault:
+                raise MercuryError(f"line {line}: {fault}")
+            if (cells := [record[name].strip() for name in columns]) != columns:  # A second header.
+                rows.append((line, cells))
+            if not rows[1:] and any(
+                list(map(_plain, record)).count(_plain(c)) > 1 for c in columns
+            ):
+                raise MercuryError("a column's name is repeated")
+    except NoHeaderError:
         raise MercuryError(
-            f"{path}, line {line}: {len(row)} cells, but the header has {len(header)}"
-        )
-    return [row[column] for column in columns]
+            f"{path} needs a header with the columns TIMESTAMP, ContextTokens and GeneratedTokens"
+        ) from None
+    except MercuryError as error:
+        raise MercuryError(f"{path}, {error}") from None
+    return list(map(_plain, columns)), rows
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[^a-z]", "", name.lower())
 
 
 def _is_day_first(path: Path, rows: Sequence[tuple[int, list[str]]]) -> bool:

@@ -33,7 +33,7 @@ def doctor(
     import psutil
     import torch
 
-    from mercury_engines.backends.cuda import devices
+    from mercury_engines import devices
     from mercury_engines.machine import usable_cores
 
     settings = load_settings(flags, config).only_model()

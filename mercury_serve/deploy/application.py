@@ -10,6 +10,7 @@ from ray import serve
 
 from mercury_serve.config import Settings
 from mercury_serve.control.scaling import ScalingRules
+from mercury_serve.deploy import ray_compat
 from mercury_serve.deploy.gateway import Gateway
 from mercury_serve.deploy.placement import place
 from mercury_serve.deploy.replica import Replica
@@ -43,8 +44,7 @@ def build_application(
         "graceful_shutdown_timeout_s": max(1.0, models[0].drain_seconds),
         "max_surge_percent": surge_percent,
         "logging_config": _LOGGING,
-        # Serve has no public way to say that the code is unchanged.
-        **({"version": version, "_internal": True} if version else {}),
+        **ray_compat.pinned_version(version),
     }
 
     def without_cpu(resource: str, amount: float) -> dict[str, Any]:

@@ -22,6 +22,7 @@ from mercury_serve.batch.command.worker import (
     shards,
 )
 from mercury_serve.config import Settings
+from mercury_serve.deploy import ray_compat
 from mercury_serve.deploy.cluster import ray_for
 from mercury_serve.deploy.placement import place
 
@@ -130,8 +131,7 @@ def _start(
 
     def run() -> None:
         try:
-            for _ in work.iter_internal_ref_bundles():
-                pass
+            ray_compat.run_to_end(work)
             running.set_result(None)
         except BaseException as error:
             running.set_exception(error)

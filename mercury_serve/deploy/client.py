@@ -17,6 +17,7 @@ from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
 
 from mercury_serve.config import Settings
+from mercury_serve.deploy import ray_compat
 from mercury_serve.deploy.replica import HEARTBEAT_SECONDS
 from mercury_serve.protocol.errors import ApiError, not_ready, overloaded, replica_lost, too_late
 from mercury_serve.protocol.replica import ReplicaRequest, ReplicaStats, RequestOutput
@@ -60,8 +61,7 @@ async def ask_all(deployment: DeploymentHandle[Any], method: str) -> list[list[A
     """The lists with which its replicas answer in time."""
     try:
         async with asyncio.timeout(_ANSWER_SECONDS):
-            # `results_async` would lose every answer to one replica that hangs.
-            calls = await deployment.broadcast(method)._fetch_replica_results_async()
+            calls = await ray_compat.call_each_replica(deployment, method)
     except Exception:
         return []
     waits = (asyncio.wait_for(call.get_async(), _ANSWER_SECONDS) for call in calls)
@@ -155,9 +155,7 @@ class RayReplicaClient:
         raise not_ready()
 
     async def _offer(self, job: ReplicaRequest, seconds: float) -> Any:
-        # Serve's router knows a call by the HTTP request in whose context it is made. Two choices of one
-        # request would be taken for each other, and one never routed.
-        response: Any = Context().run(self._streaming.remote, job)
+        response = ray_compat.call_apart(self._streaming, job)
         try:
             if refusal := await _next(response, seconds):
                 raise refusal

@@ -1,10 +1,8 @@
-"""What Ray Serve has no setting for. Each of Ray's worker processes calls `adjust` as it starts.
-
-It reaches into Ray's private modules, so `pyproject.toml` holds Ray to one minor version.
-"""
+"""Every use of Ray's internals. Because of them, `pyproject.toml` holds Ray to one minor version."""
 
 import json
 import os
+from contextvars import Context
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +12,33 @@ _LOOPBACK = "127.0.0.1"
 _NO_GATEWAY = ApiError(503, "no gateway is ready; retry", "not_ready")
 
 
+def pinned_version(version: str | None) -> dict[str, Any]:
+    """A deployment's options. Serve has no public way to say that its code is unchanged."""
+    return {"version": version, "_internal": True} if version else {}
+
+
+def call_apart(handle: Any, request: object) -> Any:
+    """Calls a deployment outside the context of the current HTTP request.
+
+    Serve's router knows a call by that request. It would take two choices of one request for each
+    other, and never route one of them.
+    """
+    return Context().run(handle.remote, request)
+
+
+async def call_each_replica(handle: Any, method: str) -> list[Any]:
+    """One pending call for each. The public `results_async` loses every answer if one replica hangs."""
+    return list(await handle.broadcast(method)._fetch_replica_results_async())
+
+
+def run_to_end(dataset: Any) -> None:
+    """Executes a Ray Data pipeline without fetching or keeping its blocks."""
+    for _ in dataset.iter_internal_ref_bundles():
+        pass
+
+
 def adjust() -> None:
+    """Changes what Ray Serve has no setting for. Each Ray worker process calls it as it starts."""
     _answer_in_the_apis_form()
     if os.environ.get("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER") == "0":  # It is on one machine.
         _listen_on_loopback()

@@ -72,3 +72,7 @@ def not_ready() -> ApiError:
 
 def internal_error() -> ApiError:
     return ApiError(500, "the server failed on this request; its log has the cause", "server_error")
+
+
+def bad_row(message: str, param: str | None = None, code: str = "invalid_row") -> ApiError:
+    return ApiError(400, message, code, param)

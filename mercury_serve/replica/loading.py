@@ -7,10 +7,9 @@ from pathlib import Path
 import torch
 from filelock import FileLock
 
-from mercury_engines import Engine, MercuryError
+from mercury_engines import Engine, MercuryError, devices
 from mercury_engines.backends.builds import cache_root, require_writable_cache
 from mercury_engines.backends.choice import BackendChoice
-from mercury_engines.backends.cuda import devices
 from mercury_engines.backends.loading import make_ready
 from mercury_engines.backends.registry import BACKENDS, loader_of
 from mercury_engines.backends.selection import candidates, needs_calibration

@@ -1,6 +1,5 @@
 """Reads the prompt files that `convert`, `optimize`, `bench` and `eval` take."""
 
-import json
 import random
 import re
 from collections.abc import Mapping, Sequence
@@ -14,6 +13,7 @@ from mercury_engines import MercuryError
 from mercury_engines.files import read_text
 from mercury_serve.protocol.errors import ApiError
 from mercury_serve.protocol.messages import Message
+from mercury_serve.readers import lines_in, objects_of
 from mercury_serve.text.model_text import ModelText
 from mercury_serve.text.tokenizer import Tokenizer
 
@@ -64,23 +64,17 @@ class PromptRow:
 
 def read_rows(path: Path) -> list[PromptRow]:
     """JSON Lines, or a `.txt` or `.md` file with one text per paragraph."""
-    content = read_text(path)
     if path.suffix.lower() in (".txt", ".md"):
-        rows = [
-            PromptRow(text=part.strip()) for part in re.split(r"\n\s*\n", content) if part.strip()
-        ]
+        paragraphs = map(str.strip, re.split(r"\n\s*\n", read_text(path)))
+        rows = [PromptRow(text=paragraph) for paragraph in paragraphs if paragraph]
     else:
         rows = []
-        # JSON strings may hold other breaks.
-        for number, line in enumerate(content.split("\n"), 1):
+        for number, fields in objects_of(lines_in(path)):
             try:
-                if line.strip():
-                    rows.append(_row(json.loads(line)))
-            except json.JSONDecodeError as error:
-                raise MercuryError(
-                    f"{path}, line {number}: not valid JSON ({error.msg}); {_SHAPES}"
-                ) from None
-            except (ValueError, RecursionError, ApiError) as error:
+                if isinstance(fields, ApiError):
+                    raise ValueError(f"{fields}; {_SHAPES}")
+                rows.append(_row(fields))
+            except (ValueError, ApiError) as error:
                 raise MercuryError(f"{path}, line {number}: {error}") from None
     if not rows:
         raise MercuryError(f"{path} holds no prompts")
@@ -97,9 +91,7 @@ def starter_prompts() -> list[str]:
     ]
 
 
-def _row(raw: Any) -> PromptRow:
-    fields = raw if isinstance(raw, dict) else {}
-    json.dumps(fields, ensure_ascii=False).encode()  # Raises on half a surrogate pair.
+def _row(fields: dict[str, Any]) -> PromptRow:
     answer = None if fields.get("answer") is None else str(fields["answer"])
     if isinstance(fields.get("messages"), list):
         messages = [Message.parse(message) for message in fields["messages"]]

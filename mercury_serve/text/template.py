@@ -12,6 +12,7 @@ from jinja2 import TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from mercury_engines import MercuryError, RequestError
+from mercury_engines.files import read_text
 from mercury_serve.text.tool_turns import call_text
 
 Messages = Sequence[Mapping[str, Any]]
@@ -99,11 +100,7 @@ class ChatTemplate:
 
 def read_template(folder: Path, tokenizer_config: Mapping[str, Any]) -> ChatTemplate | None:
     path = folder / "chat_template.jinja"
-    source = (
-        path.read_text(encoding="utf-8-sig")
-        if path.exists()
-        else tokenizer_config.get("chat_template")
-    )
+    source = read_text(path) if path.exists() else tokenizer_config.get("chat_template")
     if isinstance(source, list):
         source = next((entry["template"] for entry in source if entry["name"] == "default"), None)
     if not source:

@@ -15,7 +15,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from mercury_engines.backends.cuda import devices
+from mercury_engines import devices
 
 aten = torch.ops.aten
 # These read a value on the host.

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from mercury_engines.backends.cuda.devices import Gpu
+from mercury_engines.devices import Gpu
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from mercury_engines.backends.base import Backend
 from mercury_engines.backends.choice import BackendChoice
-from mercury_engines.backends.cuda.devices import AMPERE, FIRST_WITH_FP8, Gpu
 from mercury_engines.backends.registry import BACKENDS
+from mercury_engines.devices import AMPERE, FIRST_WITH_FP8, Gpu
 from mercury_engines.errors import MercuryError
 from mercury_engines.models.model import Model
 from mercury_engines.options import EngineOptions

@@ -5,9 +5,9 @@ from typing import cast
 import torch
 
 from mercury_engines.backends.choice import BackendChoice
-from mercury_engines.backends.cuda.devices import AMPERE, Gpu
 from mercury_engines.backends.cuda.packing import MOST_CAPTURED_ROWS, bucket
 from mercury_engines.backends.registry import BACKENDS
+from mercury_engines.devices import AMPERE, Gpu
 from mercury_engines.errors import MercuryError
 from mercury_engines.machine import usable_memory
 from mercury_engines.models.model import Model

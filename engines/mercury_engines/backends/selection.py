@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
+from mercury_engines import devices
 from mercury_engines.backends.choice import BackendChoice
-from mercury_engines.backends.cuda import devices
-from mercury_engines.backends.cuda.devices import Gpu
 from mercury_engines.backends.registry import BACKENDS, devices_for, loader_of
 from mercury_engines.backends.tensorrt.loader import plan_spec_for
+from mercury_engines.devices import Gpu
 from mercury_engines.errors import MercuryError
 from mercury_engines.models.model import Model
 from mercury_engines.models.source import ModelSource

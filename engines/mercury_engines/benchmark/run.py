@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from mercury_engines.backends.cuda import devices
+from mercury_engines import devices
 from mercury_engines.backends.kv_cache import CPU
 from mercury_engines.backends.memory import float_type
 from mercury_engines.backends.registry import BACKENDS

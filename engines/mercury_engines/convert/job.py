@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 
-from mercury_engines.backends.cuda.devices import visible_gpus
 from mercury_engines.convert.collect import collect
 from mercury_engines.convert.examples import Example, common_tokens, load_shard, save_shard
 from mercury_engines.convert.trainer import Trainer
 from mercury_engines.convert.workspace import Workspace
+from mercury_engines.devices import visible_gpus
 from mercury_engines.engine import Engine
 from mercury_engines.errors import MercuryError
 from mercury_engines.files import read_json

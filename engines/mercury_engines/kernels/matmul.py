@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mercury_engines.backends.cuda.devices import FIRST_WITH_FP8
+from mercury_engines.devices import FIRST_WITH_FP8
 from mercury_engines.kernels.experts import Tiles
 from mercury_engines.kernels.hadamard import PLANES, operand
 from mercury_engines.kernels.launch import Target, arrives_last, await_inputs

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from mercury_engines.backends.cuda import devices
+from mercury_engines import devices
 from mercury_engines.backends.kv_cache import CPU
 from mercury_engines.engine import Engine
 from mercury_engines.errors import MercuryError

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from mercury_engines.backends.base import Backend
-from mercury_engines.backends.cuda.devices import Gpu
 from mercury_engines.backends.memory import LOGIT_ROWS
 from mercury_engines.denoise.method import Advance, Method, Work, context_span
 from mercury_engines.denoise.sampler_output import NOT_FINITE, SamplerOutput
+from mercury_engines.devices import Gpu
 from mercury_engines.errors import MercuryError, RequestError
 from mercury_engines.hooks import FullWidth, SequenceStep, SequenceView, StepPolicy, StepReport
 from mercury_engines.models.adapters import Adapter

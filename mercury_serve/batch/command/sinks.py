@@ -12,8 +12,7 @@ from typing import Any
 import pyarrow
 from pyarrow import parquet
 
-from mercury_serve.batch.command.source import Source
-from mercury_serve.batch.command.tables import PARQUET_ROWS, parquet_batches
+from mercury_serve.batch.command.source import PARQUET_ROWS, Source, parquet_batches
 from mercury_serve.batch.command.workbooks import holds, write_workbook
 from mercury_serve.batch.rows import Json, Outcome
 

@@ -12,15 +12,18 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from mercury_engines import MercuryError
-from mercury_serve.batch.command.tables import Record, csv_records, parquet_records
-from mercury_serve.batch.command.workbooks import workbook_records
-from mercury_serve.batch.rows import Json, Row, RowRequest, bad_row
-from mercury_serve.protocol.body import parse_json
-from mercury_serve.protocol.errors import ApiError
-from mercury_serve.protocol.requests import ChatRequest, CompletionRequest
-from mercury_serve.readers import lines_of, objects_of, openai_row
+import pyarrow
+from pyarrow import parquet
 
+from mercury_engines import MercuryError
+from mercury_serve.batch.command.workbooks import workbook_records
+from mercury_serve.batch.rows import Json, Row, RowRequest, openai_row
+from mercury_serve.protocol.body import parse_json
+from mercury_serve.protocol.errors import ApiError, bad_row
+from mercury_serve.protocol.requests import ChatRequest, CompletionRequest
+from mercury_serve.readers import NoHeaderError, Record, csv_records, lines_of, objects_of
+
+PARQUET_ROWS = 512
 _PROMPTS = ("messages", "prompt")
 _IDS = ("custom_id", "id")
 # These would change no answer in a batch, and are likelier to be the user's own data.
@@ -128,13 +131,24 @@ class Source:
                     )
                 yield line
 
+    def _csv_records(self) -> Iterator[Record]:
+        def is_header(names: list[str]) -> bool:
+            return any(name.lower() in self._wanted for name in names)
+
+        try:
+            yield from csv_records(self._lines(), is_header, self.longest)
+        except NoHeaderError:
+            raise MercuryError(
+                f"no header has a column named {' or '.join(self._wanted)}; name it with --prompt-column"
+            ) from None
+
     def _records(self) -> Iterator[Record]:
         if self.kind == "parquet":
             return parquet_records(self.path)
         if self.kind == "xlsx":
             return workbook_records(self.path, self._wanted, self.layout.sheet)
         if self.kind == "csv":
-            return csv_records(self._lines(), self._wanted, self.longest)
+            return self._csv_records()
         objects = objects_of(self._lines())
         return (
             (line, {}, raw) if isinstance(raw, ApiError) else (line, raw, None)
@@ -227,3 +241,16 @@ def _from_cell(text: str) -> Any:
 
 def _is_blank(value: Any) -> bool:
     return value is None or value == "" or (isinstance(value, float) and math.isnan(value))
+
+
+def parquet_batches(path: Path) -> Iterator[Any]:
+    try:
+        with parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
+            yield from file.iter_batches(PARQUET_ROWS, use_threads=False)
+    except pyarrow.ArrowException as error:
+        raise MercuryError(f"the file cannot be read as Parquet: {error}") from None
+
+
+def parquet_records(path: Path) -> Iterator[Record]:
+    records = (record for batch in parquet_batches(path) for record in batch.to_pylist())
+    return ((number, record, None) for number, record in enumerate(records, 1))

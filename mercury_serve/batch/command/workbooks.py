@@ -15,7 +15,7 @@ from openpyxl.cell import WriteOnlyCell
 from openpyxl.utils import get_column_letter
 
 from mercury_engines import MercuryError
-from mercury_serve.batch.command.tables import TITLE_LINES, Record
+from mercury_serve.readers import TITLE_LINES, Record
 
 MOST_ROWS = 1_048_576
 _CELL_CHARACTERS = 16_000  # Excel's limit is 32,767 UTF-16 units.

@@ -12,12 +12,12 @@ from typing import Any
 from sqlalchemy import Connection, func, select
 
 from mercury_engines import MercuryError
-from mercury_serve.batch.rows import Json, Outcome, Row, RowRequest
+from mercury_serve.batch.rows import Json, Outcome, Row, RowRequest, openai_row
 from mercury_serve.batch.service.jobs import OPEN, locked, move
 from mercury_serve.batch.service.store import Store, jobs, rows
 from mercury_serve.batch.service.uploads import UploadStore
 from mercury_serve.protocol.errors import ApiError
-from mercury_serve.readers import lines_of, objects_of, openai_row
+from mercury_serve.readers import lines_of, objects_of
 
 LEASE_SECONDS = 15.0
 _PAGE = 500

@@ -134,6 +134,8 @@ class BatchScheduler:
             is_to_blame = False
 
     async def _answer_rows(self, lease: JobLease) -> None:
+        recorded = 0.0
+
         def width() -> int:
             if not _is_open(lease):
                 return 0
@@ -156,7 +158,6 @@ class BatchScheduler:
                 await asyncio.to_thread(lease.record, dict(finished))
                 recorded = time.monotonic()
 
-        recorded = 0.0
         await run_rows(missing(), answer_row, width, record)
 
     def _key_of(self, lease: JobLease) -> Key | None:

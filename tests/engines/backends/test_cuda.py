@@ -10,9 +10,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from mercury_engines import Engine, MercuryError, Sampling
 from mercury_engines.backends.base import Span
 from mercury_engines.backends.cuda import graph_runner
-from mercury_engines.backends.cuda.devices import Gpu
 from mercury_engines.backends.cuda.packing import bucket, padded_rows
 from mercury_engines.benchmark.shapes import SHAPES
+from mercury_engines.devices import Gpu
 from mercury_engines.models.model import Model
 from mercury_engines.models.source import ModelSource
 from mercury_engines.state.request import EngineRequest

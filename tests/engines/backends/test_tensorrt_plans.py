@@ -7,8 +7,7 @@ from dataclasses import replace
 import pytest
 from safetensors.torch import load_file, save_file
 
-from mercury_engines import Engine, MercuryError
-from mercury_engines.backends.cuda import devices
+from mercury_engines import Engine, MercuryError, devices
 from mercury_engines.backends.tensorrt import plans
 from mercury_engines.backends.tensorrt.loader import plan_spec_for
 from mercury_engines.models.model import Model

@@ -39,7 +39,7 @@ def test_plain_text_is_read_by_paragraph(tmp_path):
         (b"[1]", "JSON object"),
         (b'{"messages": [{"role": "robot", "content": "x"}]}', "role"),
         (b'{"prompt": "caf\xe9"}', "not UTF-8"),
-        (b'{"prompt": "\\ud83d"}', "surrogates"),
+        (b'{"prompt": "\\ud83d"}', "not valid JSON"),
     ],
 )
 def test_a_bad_line_is_named_by_number(tmp_path, line, cause):

@@ -10,12 +10,12 @@ from torch import Tensor
 from mercury_engines.backends.adapted import Adapted, adapters_of
 from mercury_engines.backends.base import Activations, Span
 from mercury_engines.backends.cuda.attention import PassAttention
-from mercury_engines.backends.cuda.devices import Gpu
 from mercury_engines.backends.cuda.fused_ops import FusedOps
 from mercury_engines.backends.cuda.graph_runner import GraphCall, GraphRunner, Launch
 from mercury_engines.backends.cuda.packing import PassShape, pack, pack_ragged, padded_rows
 from mercury_engines.backends.eager.backend import TorchBackend
 from mercury_engines.backends.layout import conditioning_of
+from mercury_engines.devices import Gpu
 from mercury_engines.kernels.launch import Target
 from mercury_engines.models.decoder import decode
 from mercury_engines.models.denoiser import Block, denoise

@@ -6,12 +6,12 @@ from importlib import util
 from mercury_engines.backends import memory
 from mercury_engines.backends.base import Backend
 from mercury_engines.backends.choice import BackendChoice
-from mercury_engines.backends.cuda.devices import AMPERE, Gpu
 from mercury_engines.backends.eager.backend import TorchBackend
 from mercury_engines.backends.eager.placement import open_torch, place_layers
 from mercury_engines.backends.loader import BackendLoader, Opened, precision_for
 from mercury_engines.backends.parallel.leader import ShardedBackend
 from mercury_engines.backends.parallel.shard import shard_config
+from mercury_engines.devices import AMPERE, Gpu
 from mercury_engines.errors import MercuryError
 from mercury_engines.models.model import Model
 from mercury_engines.options import KERNELS, EngineOptions

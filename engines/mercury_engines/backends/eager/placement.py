@@ -8,9 +8,9 @@ import torch
 
 from mercury_engines.backends import memory
 from mercury_engines.backends.choice import BackendChoice
-from mercury_engines.backends.cuda.devices import Gpu
 from mercury_engines.backends.eager.backend import TorchBackend, Wrap
 from mercury_engines.backends.kv_cache import CPU
+from mercury_engines.devices import Gpu
 from mercury_engines.errors import MercuryError
 from mercury_engines.models.model import Model
 from mercury_engines.options import EngineOptions

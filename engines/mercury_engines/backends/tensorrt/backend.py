@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from mercury_engines.backends.base import Activations, Backend, Span
-from mercury_engines.backends.cuda.devices import Gpu
 from mercury_engines.backends.cuda.graph_runner import GraphCall, GraphRunner, Launch
 from mercury_engines.backends.cuda.packing import PassShape, Rotation, bucket, pack
 from mercury_engines.backends.kv_cache import KVCache
@@ -17,6 +16,7 @@ from mercury_engines.backends.memory import DEVICE_LOGIT_ROWS, PAGE_SIZE, float_
 from mercury_engines.backends.tensorrt.plans import PlanSpec
 from mercury_engines.backends.tensorrt.ranges import assign
 from mercury_engines.backends.tensorrt.runner import PlanRunner
+from mercury_engines.devices import Gpu
 from mercury_engines.errors import MercuryError
 from mercury_engines.models.denoiser import Block, Slot
 from mercury_engines.tensors import beside

@@ -8,7 +8,7 @@ from functools import cache
 from importlib import metadata, util
 from typing import Any
 
-from mercury_engines.backends.cuda.devices import AMPERE, Gpu
+from mercury_engines.devices import AMPERE, Gpu
 from mercury_engines.errors import MercuryError
 
 DATA_CENTRE, RTX = "tensorrt", "tensorrt_rtx"

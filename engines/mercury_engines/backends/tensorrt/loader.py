@@ -5,13 +5,13 @@ from pathlib import Path
 from mercury_engines.backends import memory
 from mercury_engines.backends.builds import cache_root, require_writable_cache
 from mercury_engines.backends.choice import BackendChoice
-from mercury_engines.backends.cuda.devices import FIRST_WITH_FP8, Gpu
 from mercury_engines.backends.loader import BackendLoader, Opened, has_fp8, precision_for
 from mercury_engines.backends.tensorrt import plans
 from mercury_engines.backends.tensorrt.backend import TensorRtBackend
 from mercury_engines.backends.tensorrt.library import find_library
 from mercury_engines.backends.tensorrt.plans import PlanSpec
 from mercury_engines.backends.tensorrt.ranges import Ranges, require_compilable
+from mercury_engines.devices import FIRST_WITH_FP8, Gpu
 from mercury_engines.errors import MercuryError
 from mercury_engines.models.model import Model
 from mercury_engines.options import EngineOptions
