@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from mercury_engines.hooks import HIGH, StepReport
-from mercury_serve.control.cost import CostModel
+from mercury_serve.control.cost import CostModel, CostTracker, StepSize
 
 _MEMORY = 0.97  # Of the running averages, per step.
 _PROBE_EVERY = (
@@ -47,17 +47,21 @@ def choose_width(cost: CostModel, recent: Yield, sequences: int, keys: int) -> t
 
 class WidthController:
     def __init__(self, cost: CostModel) -> None:
-        self._cost = cost
+        # Not the controller's tracker, whose steps include drafting: `Yield.overhead` would count it twice.
+        self._costs = CostTracker(cost)
         self._recent = Yield()
         self._steps_without = 0
 
     def plan(self, sequences: int, keys: int) -> tuple[bool, float]:
         """Whether this step drafts, and the least confidence that earns a draft its place."""
-        pays, min_confidence = choose_width(self._cost, self._recent, max(1, sequences), keys)
+        pays, min_confidence = choose_width(
+            self._costs.model, self._recent, max(1, sequences), keys
+        )
         self._steps_without = 0 if pays else (self._steps_without + 1) % _PROBE_EVERY
         return not self._steps_without, min_confidence
 
     def observe(self, report: StepReport) -> None:
+        self._costs.observe(StepSize.of(report), report.pass_seconds)
         # Lower rungs keep more drafts, and would make drafting look better than it is at `high`.
         is_exact = all(step.rung == HIGH for step in report.sequences)
         if report.drafting_sequences and is_exact and not report.prefill_tokens:

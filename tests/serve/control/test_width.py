@@ -1,6 +1,6 @@
 import pytest
 
-from mercury_engines.hooks import StepReport
+from mercury_engines.hooks import HIGH, SequenceStep, StepReport
 from mercury_serve.control.cost import CostModel
 from mercury_serve.control.width import WidthController, Yield, choose_width
 
@@ -8,6 +8,14 @@ from mercury_serve.control.width import WidthController, Yield, choose_width
 CPU = CostModel((1, 4, 16), (0.012, 0.014, 0.038), 0.0)
 GPU = CostModel((1, 256), (0.0050, 0.0055), 0.0)
 USUAL = Yield(drafted=2, accepted=1, overhead=0.1)
+
+
+def step(truth, drafting, accepted):
+    """One sequence, with three drafts or none."""
+    width = 1 + 3 * drafting
+    steps = [SequenceStep("a", HIGH, 1 + accepted * drafting, width, width)]
+    seconds = 0.001 * drafting, truth.pass_seconds(width, 10)
+    return StepReport(drafting, 3 * drafting, accepted * drafting, 0, width, 10, *seconds, steps)
 
 
 def test_cost_is_interpolated_and_extrapolated():
@@ -42,10 +50,18 @@ def test_the_controller_stops_drafting_for_a_useless_denoiser_and_notices_when_i
         for _ in range(400):
             drafting = int(controller.plan(1, 10)[0])
             widths.append(drafting)
-            controller.observe(
-                StepReport(drafting, 3 * drafting, accepted * drafting, 0, 4, 10, 0.001, 0.014)
-            )
+            controller.observe(step(CPU, drafting, accepted))
         return sum(map(bool, widths[-120:])) / 120
 
     assert 0 < share_drafting(accepted=0) <= 0.1
     assert share_drafting(accepted=2) == 1
+
+
+def test_costs_that_were_mistimed_at_the_start_are_corrected():
+    controller = WidthController(CostModel((1, 4, 16), (0.012, 0.040, 0.150), 0.0))
+    assert not controller.plan(1, 10)[0]
+    for _ in range(600):
+        drafting, bar = controller.plan(1, 10)
+        controller.observe(step(CPU, int(drafting), accepted=1))
+    right = choose_width(CPU, Yield(3, 1, 0.001 / 0.014), 1, 10)
+    assert (drafting, bar) == (True, pytest.approx(right[1], abs=0.05))
