@@ -1,4 +1,4 @@
-"""Measures batch generation for docs/batch.md. Run it with nothing else on the machine.
+"""Measures batch generation for docs/benchmarks/batch.md. Run it with nothing else on the machine.
 
 python -m benchmarks.batch {throughput,latency} support.jsonl
 python -m benchmarks.batch scale

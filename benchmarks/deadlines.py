@@ -1,4 +1,4 @@
-"""Live deadline trials over HTTP, for docs/deadlines.md. Each starts and stops its own server.
+"""Live deadline trials over HTTP, for docs/benchmarks/deadlines.md. Each starts and stops its own server.
 
 python -m benchmarks.deadlines tight support.jsonl mixed.jsonl
 python -m benchmarks.deadlines burst

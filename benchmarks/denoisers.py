@@ -1,4 +1,4 @@
-"""Trains variants of a denoiser equally, and compares their tokens a pass. See docs/convert.md.
+"""Trains variants of a denoiser equally, and compares their tokens a pass. See docs/benchmarks/convert.md.
 
     python -m benchmarks.denoisers MODEL FOLDER --seen A --more B --broader C support.jsonl mixed.jsonl
 

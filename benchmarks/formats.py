@@ -1,4 +1,4 @@
-"""Measures formats, tools and code checks on mercury-mini, for docs/formats.md and docs/code.md.
+"""Measures formats, tools and code checks on mercury-mini, for docs/benchmarks/formats.md.
 
 python -m benchmarks.formats {valid,cost} support.jsonl
 python -m benchmarks.formats code humaneval.jsonl

@@ -1,4 +1,4 @@
-"""Memory figures for docs/memory.md. Each part runs on its own.
+"""Memory figures for docs/benchmarks/memory.md. Each part runs on its own.
 
 python -m benchmarks.memory precisions support.jsonl mixed.jsonl --folders int4 mixed
 python -m benchmarks.memory cache support.jsonl

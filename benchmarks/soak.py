@@ -1,4 +1,4 @@
-"""mercury-mini on Ray Serve at twice its capacity, with callers that leave, for docs/operations.md.
+"""mercury-mini on Ray Serve at twice its capacity, with callers that leave, for docs/benchmarks/operations.md.
 
 python -m benchmarks.soak support.jsonl mixed.jsonl --minutes 20
 """
