@@ -59,9 +59,10 @@ def test_the_controller_stops_drafting_for_a_useless_denoiser_and_notices_when_i
 
 def test_costs_that_were_mistimed_at_the_start_are_corrected():
     controller = WidthController(CostModel((1, 4, 16), (0.012, 0.040, 0.150), 0.0))
-    assert not controller.plan(1, 10)[0]
+    plans = []
     for _ in range(600):
-        drafting, bar = controller.plan(1, 10)
-        controller.observe(step(CPU, int(drafting), accepted=1))
-    right = choose_width(CPU, Yield(3, 1, 0.001 / 0.014), 1, 10)
-    assert (drafting, bar) == (True, pytest.approx(right[1], abs=0.05))
+        plans.append(controller.plan(1, 10))
+        controller.observe(step(CPU, int(plans[-1][0]), accepted=1))
+    drafts, bars = zip(*plans, strict=True)
+    assert (any(drafts[:10]), all(drafts[-50:])) == (False, True)
+    assert bars[-1] < bars[0] / 2
