@@ -1,5 +1,5 @@
 # mercury serve --config examples/small-device.yaml
-# For a laptop or an edge box. docs/memory.md gives what it takes, and what each line saves.
+# For a laptop or an edge box. docs/memory.md explains these settings.
 lite: true
 precision: int4
 kv_cache_dtype: int8
