@@ -1,1 +1,4 @@
-"""Decisions as plain functions over plain data: no Ray, no torch, and only an injected clock."""
+"""Admission, rung choice, routing and autoscaling.
+
+This is plain code with an injected clock, and without Ray or torch, so that the simulator can run it too.
+"""

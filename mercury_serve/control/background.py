@@ -1,4 +1,4 @@
-"""Batch rows on a replica that serves live requests: what they may take, and what they ask for."""
+"""Shares a replica's steps between live requests and the rows of batch jobs, which run in the background."""
 
 import math
 from bisect import bisect_right
@@ -6,44 +6,48 @@ from bisect import bisect_right
 from mercury_engines.hooks import StepReport
 from mercury_serve.control.cost import CostModel
 
-_BESIDE_LIVE = 1.1  # By this factor they may lengthen a step that has live work in it.
-# Beyond that they get twice the time that their windows need, since few rows a step are less efficient.
-_SAFETY, _LARGEST_SHARE = 2.0, 0.8
-# Alone, their step may take this many times the shortest, since a live request must wait for it.
+_BESIDE_LIVE = 1.1  # Rows may always lengthen a step that has live requests by this factor.
+# Beyond that, rows get twice the time that their jobs need: a few rows a step are less efficient.
+_SAFETY_FACTOR, _MAX_SHARE = 2.0, 0.8
+# A step of rows alone may take this many times the shortest step. A new request must wait for it.
 _WHILE_BUSY, _WHILE_QUIET = 3.0, 8.0
 _QUIET_SECONDS = 60.0
-_LEAST_SECONDS = 60.0  # A job that is about to expire must not ask for a fleet without end.
-_MOST_POSITIONS = 8192
+_MIN_WINDOW_SECONDS = 60.0  # A job that is about to expire must not ask for endless replicas.
+_MAX_POSITIONS = 8192
 
 
-class Background:
-    """`demand` may be asked from another thread."""
+class BackgroundBudget:
+    """Budgets the time that batch rows get on one replica. `demand` may be called from another thread."""
 
     def __init__(self) -> None:
         self.work: dict[str, tuple[float, float]] = {}
-        """By request: the seconds of work that it stands for, and when they are due."""
+        """By request id: the seconds of work in the rows that it stands for, and when they are due."""
         self.last_live = -math.inf
-        self._owed = 0.0
-        """Seconds of their share that they have not had yet."""
+        self._credit = 0.0
+        """Seconds that the rows are entitled to and have not had yet."""
 
     def demand(self, now: float) -> float:
-        """The share of the replica that would finish the jobs just in time."""
-        return sum(work / max(_LEAST_SECONDS, due - now) for work, due in list(self.work.values()))
+        """Returns the share of the replica that would finish the jobs just in time."""
+        jobs = list(self.work.values())
+        return sum(work / max(_MIN_WINDOW_SECONDS, due - now) for work, due in jobs)
 
     def observe(self, report: StepReport, cost: CostModel, seconds: float, now: float) -> None:
         if not self.work:
-            self._owed = 0.0
+            self._credit = 0.0
             return
         needed = sum(work / max(1.0, due - now) for work, due in self.work.values())
         own = sum(step.positions for step in report.sequences if step.request_id in self.work)
         whole, live = (cost.pass_seconds(report.positions - less, 0) for less in (0, own))
-        owed = self._owed + seconds * (min(_LARGEST_SHARE, _SAFETY * needed) - (1 - live / whole))
-        self._owed = min(max(0.0, owed), live * _LARGEST_SHARE / (1 - _LARGEST_SHARE))
+        earned = seconds * (min(_MAX_SHARE, _SAFETY_FACTOR * needed) - (1 - live / whole))
+        self._credit = min(max(0.0, self._credit + earned), live * _MAX_SHARE / (1 - _MAX_SHARE))
 
     def spare_positions(
         self, cost: CostModel, taken: int, context: float, now: float, slack: float
     ) -> int:
-        """`context` is the cached keys that a position brings, and `slack` what deadlines leave of a step."""
+        """Returns how many positions the rows may add to a step in which live requests have `taken` some.
+
+        `context` is the cached tokens per position. `slack` is the seconds that deadlines let the step grow by.
+        """
 
         def seconds(positions: int) -> float:
             return cost.pass_seconds(positions, int(positions * context))
@@ -51,6 +55,6 @@ class Background:
         if taken:
             self.last_live = now
         alone = _WHILE_QUIET if now - self.last_live > _QUIET_SECONDS else _WHILE_BUSY
-        beside = max(_BESIDE_LIVE * seconds(taken), seconds(taken) + min(self._owed, slack))
+        beside = max(_BESIDE_LIVE * seconds(taken), seconds(taken) + min(self._credit, slack))
         limit = beside if taken else alone * seconds(1)
-        return bisect_right(range(taken + 1, taken + _MOST_POSITIONS), limit, key=seconds)
+        return bisect_right(range(taken + 1, taken + _MAX_POSITIONS), limit, key=seconds)

@@ -18,33 +18,37 @@ from mercury_serve.control.forecast import Profile
 from mercury_serve.control.ladder import Ladder, Pace
 
 FORMAT_VERSION = 1
-LEAST_SAVING = 1.05
-"""A rung is kept if its steps yield this much more than those of the last rung kept."""
-LEAST_QUALITY = 0.97
-"""Unasked, quality is lowered only as far as keeps this much of the score."""
+MIN_SPEED_UP = 1.05
+"""A rung is kept if it yields this many times the tokens per step of the last rung that was kept."""
+MIN_DEFAULT_QUALITY = 0.97
+"""The default `min_quality` is the lowest rung that keeps this share of the score."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class RungRecord:
+    """What was measured at one rung. The counts are averages for one sequence."""
+
     tokens_per_step: float
     positions_per_step: float
     rows_per_step: float
     quality: float
-    """1 is `high`."""
+    """The rung's score relative to that of `high`, which is 1."""
     kept: bool
 
 
 @dataclass(frozen=True, kw_only=True)
 class Calibration:
+    """The measured ladder of one model and decoding method."""
+
     model: str
     fingerprint: str
     method: str
     measure: str
-    """What `quality` is, and on which data."""
+    """Describes what `quality` measures, and on which data."""
     rungs: dict[str, RungRecord]
     backend: str
     cost: CostModel
-    """Of the machine that measured. Only the simulator reads it: a replica times its own."""
+    """Step times of the machine that measured. Only the simulator reads them: a replica times its own."""
     max_sequences: int
     chunk_size: int
 
@@ -56,7 +60,7 @@ class Calibration:
             for rung, record in records
             if record.kept or rung == HIGH
         }
-        harmless = takewhile(lambda rung: self.rungs[rung].quality >= LEAST_QUALITY, paces)
+        harmless = takewhile(lambda rung: self.rungs[rung].quality >= MIN_DEFAULT_QUALITY, paces)
         return Ladder(paces, calibrated=True, floor=[HIGH, *harmless][-1])
 
     @property
@@ -82,33 +86,26 @@ class Calibration:
         return calibration
 
     def _fault(self) -> str | None:
-        cost = self.cost
+        cost, records = self.cost, self.rungs.values()
         if HIGH not in self.rungs:
             return "it has no rung high"
-        if not 2 <= len(cost.seconds) == len(cost.positions) or list(cost.positions) != sorted(
-            set(cost.positions)
-        ):
+        is_rising = list(cost.positions) == sorted(set(cost.positions))
+        if not (is_rising and 2 <= len(cost.seconds) == len(cost.positions)):
             return "cost needs a time for each of two or more rising widths"
         positive = [self.max_sequences, self.chunk_size, *cost.seconds]
-        positive += [
-            n for r in self.rungs.values() for n in (r.tokens_per_step, r.positions_per_step)
-        ]
-        others = [
-            cost.seconds_per_key,
-            cost.seconds_per_row,
-            cost.seconds_per_sequence,
-            cost.seconds_per_position,
-        ]
-        others += [n for r in self.rungs.values() for n in (r.rows_per_step, r.quality)]
+        positive += [n for r in records for n in (r.tokens_per_step, r.positions_per_step)]
+        others = [cost.seconds_per_key, cost.seconds_per_row]
+        others += [cost.seconds_per_sequence, cost.seconds_per_position]
+        others += [n for r in records for n in (r.rows_per_step, r.quality)]
         if not (all(0 < n < math.inf for n in positive) and all(0 <= n < math.inf for n in others)):
             return "a size or a time is out of range"
         return None
 
 
 def rungs_worth_keeping(tokens_per_step: Mapping[str, float]) -> list[str]:
-    """By steps and not seconds, so that the ladder holds on other hardware."""
+    """Compares the rungs by steps and not by seconds, so that the ladder holds on other hardware."""
     kept = [HIGH]
     for rung in RUNGS[1:]:
-        if tokens_per_step.get(rung, 0) >= LEAST_SAVING * tokens_per_step[kept[-1]]:
+        if tokens_per_step.get(rung, 0) >= MIN_SPEED_UP * tokens_per_step[kept[-1]]:
             kept.append(rung)
     return kept

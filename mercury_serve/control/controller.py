@@ -1,4 +1,4 @@
-"""A replica's controller: whom to admit, and in every step each sequence's width and rung."""
+"""A replica's controller, which admits requests and gives each sequence its width and rung in every step."""
 
 import math
 from collections import defaultdict
@@ -8,8 +8,8 @@ import numpy as np
 
 from mercury_engines.hooks import HIGH, Decision, SequenceStep, SequenceView, StepReport
 from mercury_engines.sampling import is_below
-from mercury_serve.control.admission import prospect_of
-from mercury_serve.control.background import Background
+from mercury_serve.control.admission import predict_times
+from mercury_serve.control.background import BackgroundBudget
 from mercury_serve.control.cost import StepSize
 from mercury_serve.control.deadline_state import PATIENCE_SECONDS, DeadlineState, QueueState
 from mercury_serve.control.forecast import Forecast, Profile
@@ -19,169 +19,164 @@ from mercury_serve.control.scaling import DemandMeter, Load
 from mercury_serve.control.width import WidthController
 
 _PREFILL_MEMORY_SECONDS = 2.0
-_MOST_PREFILL_SHARE = 0.8
-_IDLE_ALLOWANCE = 2.0
+_MAX_PREFILL_SHARE = 0.8
+_IDLE_ALLOWANCE = 2.0  # An idle replica admits a request as if it had this many times as long.
 _ANY_WIDTH = 2**20
-_TOKENS_FOR_PATIENCE = 4
-_WARY, _SLACK_MARGIN = 0.9, 1.3  # Slack is what a long answer would leave, with this to spare.
-_QUERIES_A_KEY_READ = 3  # An estimate: scoring a key so often costs as much as reading it.
+_TOKENS_PER_PATIENCE = 4  # What a throttled prefill gains per step for each `PATIENCE_SECONDS`.
+_SLACK_QUANTILE, _SLACK_MARGIN = 0.9, 1.3  # Slack is what a long answer leaves, with this margin.
+_QUERIES_PER_KEY_READ = 3  # An estimate: scoring a key this often costs as much as reading it.
 _PAUSED = Decision(0, paused=True)
-_IN_BACKGROUND = DeadlineState(
-    id="", arrived=0, prompt_tokens=0, max_tokens=0
-)  # Never paused or lowered.
+# Stands in for every batch row. Rows are never paused or lowered.
+_IN_BACKGROUND = DeadlineState(id="", arrived=0, prompt_tokens=0, max_tokens=0)
 
 
 class Controller:
-    """The `StepPolicy` of a replica. `load` and `routing_stats` may be asked from another thread."""
+    """The `StepPolicy` of a replica. `load` and `routing_stats` may be called from another thread."""
 
     def __init__(self, profile: Profile, clock: Callable[[], float]) -> None:
         self.forecast = Forecast(profile)
         self._clock = clock
-        self._names = list(profile.ladder.paces)
+        self._rung_names = list(profile.ladder.paces)
         self._planner = RungPlanner(self.forecast)
-        self._lowered = [Decision(_ANY_WIDTH, 0.0, name) for name in self._names]
+        self._lowered = [Decision(_ANY_WIDTH, 0.0, name) for name in self._rung_names]
         self._width = WidthController(profile.cost)
         self._demand = DemandMeter()
         self.states: dict[str, DeadlineState] = {}
-        self._unread: dict[str, DeadlineState] = {}
-        self._untimed: dict[str, DeadlineState] = {}
-        self.background = Background()
+        self._prefilling: dict[str, DeadlineState] = {}
+        self._without_deadline: dict[str, DeadlineState] = {}
+        self.background = BackgroundBudget()
         self._keys = 0.0
-        self._keys_a_position = 0.0
+        self._keys_per_position = 0.0
         self._prefill_share = 0.0
         self._last_step = clock()
         self._promoted: str | None = None
 
     def admit(self, state: DeadlineState) -> float | None:
-        """None if the request is taken, and otherwise the seconds after which a retry may be."""
+        """Returns None if the request is admitted, and otherwise the seconds to wait before a retry."""
         now = self._clock()
         if not self.states:
             self._note_step(now, 0.0)
         self.count(state)
         self.background.last_live = now
         if state.deadline < math.inf:
-            prospect = prospect_of(state, self.forecast, self._crowd())
+            predicted = predict_times(state, self.forecast, self._queue_state())
             left = state.deadline - now
-            # An idle replica has nothing to lose, and only running can correct a forecast that is too dark.
-            is_hopeless = prospect.misses(left if self.states else _IDLE_ALLOWANCE * left)
+            # An idle replica has nothing to lose, and only running corrects a pessimistic forecast.
+            is_hopeless = predicted.misses(left if self.states else _IDLE_ALLOWANCE * left)
             if is_hopeless and not state.has_begun:
-                return min(prospect.end - left, self.backlog_seconds())
+                return min(predicted.end - left, self.backlog_seconds())
         else:
-            self._untimed[state.id] = state
-        self.states[state.id] = self._unread[state.id] = state
+            self._without_deadline[state.id] = state
+        self.states[state.id] = self._prefilling[state.id] = state
         return None
 
     def admit_background(self, state: DeadlineState, rows: float, due: float) -> None:
-        """It is no part of the crowd, since it delays nobody."""
+        """Admits a batch row that stands for `rows` rows. It delays nobody, so it is not part of the queue."""
         if not (self.states or self.background.work):
             self._note_step(self._clock(), 0.0)
-        state.unread = state.prompt_tokens - state.cached_tokens
+        state.prefill_left = state.prompt_tokens - state.cached_tokens
         self.background.work[state.id] = rows * self._work_left(state), due
 
     def spare_positions(self, taken: int) -> int:
-        cost, slack = (
-            self.forecast.costs.model,
-            self._slack(math.inf) if self.background.work else 0.0,
-        )
-        return self.background.spare_positions(
-            cost, taken, self._keys_a_position, self._clock(), slack
-        )
+        """Returns how many positions batch rows may add to a step in which live requests have `taken` some."""
+        cost, now = self.forecast.costs.model, self._clock()
+        slack = self._slack(math.inf) if self.background.work else 0.0
+        return self.background.spare_positions(cost, taken, self._keys_per_position, now, slack)
 
     def prefill_limit(self, request_id: str) -> float:
-        """A long prompt with no deadline is read only as fast as the others' deadlines allow."""
+        """Returns how many prompt tokens the request may prefill in this step without making others late."""
         state, cost = self.states.get(request_id), self.forecast.costs.model
-        if state is None or not state.gives_way:
+        if state is None or not state.is_throttled:
             return math.inf
-        keys = (state.prompt_tokens - state.unread) / _QUERIES_A_KEY_READ
+        keys = (state.prompt_tokens - state.prefill_left) / _QUERIES_PER_KEY_READ
         slack = self._slack(state.priority)
-        # So that it ends, however long deadlines leave nothing.
-        least = 1 + _TOKENS_FOR_PATIENCE * (self._clock() - state.arrived) / PATIENCE_SECONDS
-        return max(least, slack / (cost.seconds_per_position + keys * cost.seconds_per_key))
+        # The minimum grows, so that the prefill ends even if deadlines never leave any slack.
+        minimum = 1 + _TOKENS_PER_PATIENCE * (self._clock() - state.arrived) / PATIENCE_SECONDS
+        return max(minimum, slack / (cost.seconds_per_position + keys * cost.seconds_per_key))
 
     def count(self, state: DeadlineState) -> None:
-        """Add a request to the demand, whether or not it is taken."""
+        """Fills in a request's state and adds its work to the demand, whether or not it is admitted."""
         best, floor = (
-            sum(not is_below(name, rung) for name in self._names) - 1
+            sum(not is_below(name, rung) for name in self._rung_names) - 1
             for rung in (state.quality, state.min_quality)
         )
         state.best, state.rung, state.floor = best, best, max(best, floor)
-        state.unread = state.prompt_tokens - state.cached_tokens
-        is_long = state.unread > self.forecast.profile.chunk_size
-        state.gives_way = is_long and state.deadline == math.inf
+        state.prefill_left = state.prompt_tokens - state.cached_tokens
+        is_long = state.prefill_left > self.forecast.profile.chunk_size
+        state.is_throttled = is_long and state.deadline == math.inf
         self._demand.add(self._clock(), self._work_left(state))
 
     def finish(self, request_id: str, ended: bool = False) -> None:
-        """`ended` is true for an answer that came to its own end."""
-        self._unread.pop(request_id, None)
-        self._untimed.pop(request_id, None)
+        """Forgets a request. `ended` is true if its answer ended by itself, and was not cut off."""
+        self._prefilling.pop(request_id, None)
+        self._without_deadline.pop(request_id, None)
         self.background.work.pop(request_id, None)
         state = self.states.pop(request_id, None)
         if state and state.generated and not state.fills_limit:
             self.forecast.lengths.observe(state.generated, ended)
 
     def has_time(self, request_id: str, tokens: int) -> bool:
-        """Whether a request could write so many tokens again at full quality, and still be in time."""
+        """Whether a request could generate `tokens` tokens again at full quality, and still be on time."""
         if request_id in self.background.work:
             return True
         state, forecast = self.states[request_id], self.forecast
         size = min(len(self.states), forecast.profile.max_sequences)
         length = self._expected_length(state)
         again = (1 + tokens) * forecast.token_seconds(HIGH, size, self._keys)
-        rest = max(0, length - state.generated) * forecast.token_seconds(
-            self._names[state.floor], size, self._keys
-        )
-        return self._clock() + again + rest < state.deadline
+        at_floor = forecast.token_seconds(self._rung_names[state.floor], size, self._keys)
+        return self._clock() + again + max(0, length - state.generated) * at_floor < state.deadline
 
     def rewind(self, request_id: str, generated: int) -> None:
-        """A request has gone back to `generated` tokens."""
+        """Records that a request has been rolled back to `generated` tokens."""
         if state := self.states.get(request_id):
             state.expected += generated - state.generated
             state.generated = generated
 
     def expired(self) -> list[str]:
-        """Requests whose time ran out before they started."""
+        """Returns the ids of the requests whose deadline passed before they started."""
         now = self._clock()
-        unstarted = (t for t in self._unread.values() if t.last_step is None and not t.has_begun)
-        return [t.id for t in unstarted if t.deadline < now]
+        waiting = (s for s in self._prefilling.values() if s.last_step is None)
+        return [s.id for s in waiting if not s.has_begun and s.deadline < now]
 
     def starving(self) -> str | None:
-        """A request to put first. One at a time, so that a backlog cannot undo the priorities."""
+        """Returns a starved request to put first: one at a time, so that a backlog cannot undo priorities."""
         if self._promoted in self.states:
             return None
         since = self._clock() - PATIENCE_SECONDS
-        overdue = (t.id for t in self.states.values() if (t.last_step or t.arrived) < since)
+        overdue = (s.id for s in self.states.values() if (s.last_step or s.arrived) < since)
         self._promoted = next(overdue, None)
         return self._promoted
 
     def decide(self, sequences: Sequence[SequenceView]) -> Sequence[Decision]:
         states = [self.states.get(sequence.request_id, _IN_BACKGROUND) for sequence in sequences]
         self._keys = sum([sequence.num_cached for sequence in sequences])
-        live = [t for t in states if t is not _IN_BACKGROUND] if self.background.work else states
-        paused = self._planner.plan(live, self._crowd(), self._clock())
+        live = [s for s in states if s is not _IN_BACKGROUND] if self.background.work else states
+        paused = self._planner.plan(live, self._queue_state(), self._clock())
         drafts, min_confidence = self._width.plan(len(sequences), int(self._keys))
         usual = {
             (width, rung): Decision(width if drafts else 0, min_confidence, rung)
             for width, rung in {(view.max_width, view.rung) for view in sequences}
         }
-        return [
-            _PAUSED
-            if state in paused
-            else self._lowered[state.rung]
-            if state.rung > state.best
-            else usual[view.max_width, view.rung]
-            for view, state in zip(sequences, states, strict=True)
-        ]
+        decisions = []
+        for view, state in zip(sequences, states, strict=True):
+            if state in paused:
+                decisions.append(_PAUSED)
+            elif state.rung > state.best:
+                decisions.append(self._lowered[state.rung])
+            else:
+                decisions.append(usual[view.max_width, view.rung])
+        return decisions
 
     def observe(self, report: StepReport) -> None:
         now = self._clock()
         self.forecast.costs.observe(StepSize.of(report), now - self._last_step)
         self.background.observe(report, self.forecast.costs.model, now - self._last_step, now)
         self._width.observe(report)
-        self._keys_a_position = report.keys / max(1, report.positions)
+        self._keys_per_position = report.keys / max(1, report.positions)
         self.advance(report.sequences)
 
     def advance(self, steps: Iterable[SequenceStep]) -> None:
-        """Record what sequences have done since the last call."""
+        """Records the progress that sequences have made since the last call."""
         now, paces = self._clock(), self.forecast.rungs.paces
         totals: defaultdict[str, list[tuple[float, ...]]] = defaultdict(list)
         prefill, others_waited = 0.0, False
@@ -190,14 +185,14 @@ class Controller:
                 continue
             state.last_step = now
             state.generated += tokens
-            if request_id in self._unread:
-                read = state.unread if rung else min(state.unread, positions)
-                state.unread -= read
-                prefill += 0 if state.gives_way else read
-                # A first step also reads the end of the prompt, so it is no measure of its rung.
+            if request_id in self._prefilling:
+                prefilled = state.prefill_left if rung else min(state.prefill_left, positions)
+                state.prefill_left -= prefilled
+                prefill += 0 if state.is_throttled else prefilled
+                # The first step at a rung also ends the prefill, so it is no measure of that rung.
                 if rung:
                     state.expected += tokens
-                    del self._unread[request_id]
+                    del self._prefilling[request_id]
             elif rung:
                 others_waited = True
                 state.steps_at_rung += count
@@ -208,7 +203,7 @@ class Controller:
         self._note_step(now, self.forecast.prefill_seconds(prefill) if others_waited else 0.0)
 
     def backlog_seconds(self) -> float:
-        """The work in hand, at the quality that was asked for."""
+        """Estimates, from a sample, the work left in the live requests at the quality that they asked for."""
         states = list(self.states.values())
         sample = states[:: 1 + len(states) // 16]
         return sum(map(self._work_left, sample)) * len(states) / len(sample) if sample else 0.0
@@ -225,7 +220,7 @@ class Controller:
         full = forecast.token_seconds(HIGH, slots, slots * context)
         return RoutingStats(
             requests=len(self.states),
-            prefill_tokens=sum(state.unread for state in list(self._unread.values())),
+            prefill_tokens=sum(state.prefill_left for state in list(self._prefilling.values())),
             prompt_token_seconds=forecast.prefill_seconds(1),
             token_seconds=alone,
             token_seconds_per_request=(full - alone) / (slots - 1) if slots > 1 else alone,
@@ -233,50 +228,42 @@ class Controller:
         )
 
     def _slack(self, priority: float) -> float:
-        """Seconds that each step may gain, with no deadline of that priority or a sooner one missed."""
+        """Returns the seconds that each step may grow by, with no request at least this urgent made late."""
         now, forecast = self._clock(), self.forecast
-        timed = [
-            t
-            for t in self.states.values()
-            if now < t.deadline < math.inf and t.priority <= priority
-        ]
+        urgent = (s for s in self.states.values() if s.priority <= priority)
+        timed = [s for s in urgent if now < s.deadline < math.inf]
         if not timed:
             return math.inf
-        deadline, generated, limit, unread = np.array(
-            [(t.deadline, t.generated, t.max_tokens, t.unread) for t in timed]
-        ).T
-        guess = np.where(
-            [t.fills_limit for t in timed], limit, forecast.lengths.quantile(generated, _WARY)
-        )
+        rows = [
+            (s.deadline, s.generated, s.max_tokens, s.prefill_left, s.fills_limit) for s in timed
+        ]
+        deadline, generated, limit, prefill_left, fills_limit = np.array(rows).T
+        guess = np.where(fills_limit, limit, forecast.lengths.quantile(generated, _SLACK_QUANTILE))
         pace = max(1.0, forecast.rungs.paces[HIGH].tokens)
         steps = 1 + np.maximum(0, np.minimum(limit, guess) - generated) / pace
         size = min(len(self.states), forecast.profile.max_sequences)
-        needed = steps * forecast.step_seconds(
-            HIGH, size, self._keys
-        ) + unread * forecast.prefill_seconds(1)
+        needed = steps * forecast.step_seconds(HIGH, size, self._keys)
+        needed += prefill_left * forecast.prefill_seconds(1)
         return max(0.0, float(((deadline - now - _SLACK_MARGIN * needed) / steps).min()))
 
-    def _crowd(self) -> QueueState:
-        stretch = 1 / (1 - self._prefill_share)
-        return QueueState(
-            len(self.states), self._keys, self._unread.values(), self._untimed.values(), stretch
-        )
+    def _queue_state(self) -> QueueState:
+        prefilling, without_deadline = self._prefilling.values(), self._without_deadline.values()
+        slowdown = 1 / (1 - self._prefill_share)
+        return QueueState(len(self.states), self._keys, prefilling, without_deadline, slowdown)
 
     def _note_step(self, now: float, prefill_seconds: float) -> None:
+        """Updates the running share of time that decoding requests lose to the prefill of others."""
         elapsed, self._last_step = max(1e-9, now - self._last_step), now
         weight = -math.expm1(-elapsed / _PREFILL_MEMORY_SECONDS)
-        share = self._prefill_share + weight * (
-            min(1.0, prefill_seconds / elapsed) - self._prefill_share
-        )
-        self._prefill_share = min(_MOST_PREFILL_SHARE, share)
+        change = weight * (min(1.0, prefill_seconds / elapsed) - self._prefill_share)
+        self._prefill_share = min(_MAX_PREFILL_SHARE, self._prefill_share + change)
 
     def _expected_length(self, state: DeadlineState) -> float:
-        if state.fills_limit:
-            return state.max_tokens
-        return self.forecast.lengths.mean(state.max_tokens)
+        limit = state.max_tokens
+        return limit if state.fills_limit else self.forecast.lengths.mean(limit)
 
     def _work_left(self, state: DeadlineState) -> float:
         length = self._expected_length(state)
         left = max(length - state.generated, 0 if state.fills_limit else length / 2)
         context = state.prompt_tokens + state.generated
-        return self.forecast.work(state.unread, context, left, self._names[state.best])
+        return self.forecast.work(state.prefill_left, context, left, self._rung_names[state.best])

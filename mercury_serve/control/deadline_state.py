@@ -1,4 +1,4 @@
-"""Requests as the controller knows them."""
+"""What the controller knows about each request, and about a replica's queue as a whole."""
 
 import math
 from collections.abc import Collection
@@ -13,7 +13,7 @@ PATIENCE_SECONDS = 30.0
 
 @dataclass(slots=True, kw_only=True, eq=False)
 class DeadlineState:
-    """Times are on the controller's clock."""
+    """One request's deadline, limits and progress. Times are seconds on the controller's clock."""
 
     id: str
     arrived: float
@@ -25,42 +25,41 @@ class DeadlineState:
     cached_tokens: int = 0
     max_tokens: int
     fills_limit: bool = False
-    """Its length is known, since nothing but `max_tokens` will end it."""
+    """The answer's length is known, since nothing but `max_tokens` will end it."""
     has_begun: bool = False
-    """On a replica that was lost. It is finished, however late."""
+    """The request started on a replica that was lost, so it is run to its end however late it is."""
 
-    # The rest is the controller's own record. Rungs are indices into its ladder.
+    # The controller maintains the remaining fields. Rungs are indices into its ladder, best first.
     best: int = 0
     floor: int = 0
     rung: int = 0
     steps_at_rung: float = 0.0
-    unread: float = 0.0
-    gives_way: bool = False
-    """Its prompt is long and it has no deadline, so it is read in the time that deadlines leave."""
+    prefill_left: float = 0.0
+    is_throttled: bool = False
+    """The prompt is long and has no deadline, so it is prefilled only in the time that deadlines leave."""
     generated: float = 0.0
     expected: float = 0.0
-    """What an average text would have yielded in the same steps."""
+    """The tokens that an average text would have yielded in the same steps."""
     last_step: float | None = None
 
     @property
     def rank(self) -> tuple[float, float]:
-        """Lower starts sooner: by priority, and then by deadline."""
+        """The sort key of the queue: by priority, and then by deadline. The lowest starts first."""
         return self.priority, min(self.deadline, self.arrived + PATIENCE_SECONDS)
 
-    def yields_to(self, priority: float) -> bool:
-        """Whether it may be paused for a request of that priority."""
+    def may_pause_for(self, priority: float) -> bool:
+        """Whether this request may be paused for one of that priority."""
         return self.deadline == math.inf and self.priority > priority
 
 
 class QueueState(NamedTuple):
-    """All that a replica holds."""
+    """A view of all the live requests on a replica, whether running or waiting."""
 
     size: int
     keys: float
-    """Cached for the sequences of the last step."""
-    unread: Collection[DeadlineState]
-    """Those whose prompts are not read yet."""
-    untimed: Collection[DeadlineState]
-    """Those with no deadline."""
-    stretch: float
-    """The factor by which reading prompts has lately slowed the others' steps."""
+    """Tokens in the KV cache for the sequences of the last step."""
+    prefilling: Collection[DeadlineState]
+    """The requests that are waiting or still in prefill."""
+    without_deadline: Collection[DeadlineState]
+    slowdown: float
+    """The factor by which prefill has lately slowed the other requests' steps."""

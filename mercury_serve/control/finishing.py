@@ -1,4 +1,4 @@
-"""The rung at which a batch job must run to finish in time. Workers are added before any is lowered."""
+"""Chooses the rung at which a batch job finishes in time. Adding workers comes before lowering quality."""
 
 import math
 from collections import deque
@@ -10,12 +10,14 @@ from mercury_engines.hooks import HIGH
 from mercury_engines.sampling import RUNGS, clamp_rung, is_below
 
 _WINDOW_SECONDS = 120.0
-_FIRST_LOOK_SECONDS = 5.0
-_MARGIN, _MARGIN_TO_RISE = 1.1, 1.3
+_MIN_SAMPLE_SECONDS = 5.0
+_MARGIN, _MARGIN_TO_RISE = 1.1, 1.3  # Rising needs more, or a job would flap between two rungs.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Goal:
+    """When a batch job must finish, and the quality and workers that it may spend on that."""
+
     finish_by: float = math.inf
     quality: str = HIGH
     min_quality: str = HIGH
@@ -24,25 +26,29 @@ class Goal:
 
 
 class FinishEstimate(NamedTuple):
+    """The rung to run at now, and the job's expected speed there once that has been measured."""
+
     rung: str
     rows_per_second: float | None = None
     seconds_left: float | None = None
     is_late: bool = False
-    """Even with every worker that can be had, at the lowest rung allowed."""
+    """The job would be late even with every worker that it can get, at the lowest rung allowed."""
 
 
 class Finisher:
+    """Measures a batch job's throughput, and chooses the best rung that meets its `Goal`."""
+
     def __init__(self, goal: Goal) -> None:
         self._goal = goal
         self._rung = goal.quality
         self._speeds: Mapping[str, float] = {}
         self._samples: deque[tuple[float, float, float]] = deque()
-        """The time, and the totals then of work and of workers' seconds. A row at `high` is 1 of work."""
+        """Each is a time, with the total work and worker-seconds by then. A row at `high` is 1 of work."""
         self._work = self._worker_seconds = 0.0
-        self._most_workers, self._grew = 0, 0.0
+        self._peak_workers, self._grew_at = 0, 0.0
 
     def finished(self, rung: str, speeds: Mapping[str, float]) -> None:
-        """A row has. `speeds` has each usable rung's, relative to `high`."""
+        """Records a finished row. `speeds` has the speed of each usable rung, relative to `high`."""
         self._speeds = speeds
         self._work += 1 / speeds.get(rung, 1.0)
 
@@ -50,22 +56,20 @@ class Finisher:
         self, now: float, rows_left: int, workers: int, rows_running: int = 0
     ) -> FinishEstimate:
         goal = self._goal
-        if workers > self._most_workers:
-            self._most_workers, self._grew = workers, now
-        each = self._rate_of_one(now, workers, rows_running)
-        if not each:
+        if workers > self._peak_workers:
+            self._peak_workers, self._grew_at = workers, now
+        per_worker = self._worker_rate(now, workers, rows_running)
+        if not per_worker:
             return FinishEstimate(self._rung)
-        # Workers that have not come within a start-up are not counted on.
-        waiting = (
-            max(0.0, self._grew + goal.startup_seconds - now) if workers < goal.max_workers else 0.0
-        )
+        # Count on more workers only for one start-up time after the pool last grew.
+        startup_left = max(0.0, self._grew_at + goal.startup_seconds - now)
         left = goal.finish_by - now
+        worker_seconds = workers * left
+        if startup_left and workers < goal.max_workers:
+            worker_seconds += (goal.max_workers - workers) * max(0.0, left - startup_left)
 
         def fits(rung: str, margin: float) -> bool:
-            promised = (goal.max_workers - workers) * max(0.0, left - waiting) if waiting else 0.0
-            return rows_left * margin <= each * self._speeds.get(rung, 1.0) * (
-                workers * left + promised
-            )
+            return rows_left * margin <= per_worker * self._speeds.get(rung, 1.0) * worker_seconds
 
         # A rung that would save nothing is not worth its cost in quality.
         worthwhile = 1.02 * self._speeds.get(goal.quality, 1)
@@ -76,22 +80,21 @@ class Finisher:
             r for r in rungs if fits(r, _MARGIN_TO_RISE if is_below(self._rung, r) else _MARGIN)
         )
         self._rung = next(fitting, fastest)
-        rate = each * workers * self._speeds.get(self._rung, 1.0)
+        rate = per_worker * workers * self._speeds.get(self._rung, 1.0)
         return FinishEstimate(self._rung, rate, rows_left / rate, not fits(fastest, 1.0))
 
-    def _rate_of_one(self, now: float, workers: int, rows_running: int) -> float:
-        """Rows a second at `high`, for one worker. Rows that are running count as half done."""
+    def _worker_rate(self, now: float, workers: int, rows_running: int) -> float:
+        """Returns one worker's rows per second at `high`, or 0 if unknown. Running rows count as half done."""
         samples = self._samples
         if not workers:
             return 0.0
         if samples:
             self._worker_seconds += (now - samples[-1][0]) * workers
-        samples.append(
-            (now, self._work + (rows_running / 2 if samples else 0), self._worker_seconds)
-        )
+        half_done = rows_running / 2 if samples else 0
+        samples.append((now, self._work + half_done, self._worker_seconds))
         while len(samples) > 2 and samples[1][0] < now - _WINDOW_SECONDS:
             samples.popleft()
         (since, work, seconds), (_, work_now, seconds_now) = samples[0], samples[-1]
-        if not self._work or now - since < _FIRST_LOOK_SECONDS:
+        if not self._work or now - since < _MIN_SAMPLE_SECONDS:
             return 0.0
         return max(0.0, work_now - work) / (seconds_now - seconds)

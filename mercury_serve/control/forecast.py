@@ -1,4 +1,4 @@
-"""Turns a replica's costs, paces and answer lengths into seconds."""
+"""Predicts the seconds that work will take, from a replica's step costs, paces and answer lengths."""
 
 import math
 from dataclasses import dataclass
@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from mercury_engines.hooks import HIGH
 from mercury_serve.control.cost import CostModel, CostTracker, StepSize
 from mercury_serve.control.ladder import Ladder, PaceTracker
-from mercury_serve.control.lengths import Lengths
+from mercury_serve.control.lengths import AnswerLengths
 
-_LEAST_TOKENS = 0.05  # A step. Blocks that were only being edited must not predict for ever.
+_MIN_TOKENS = 0.05  # Per step. Steps that only edit a block must not predict an endless answer.
 
 
 @dataclass(frozen=True)
@@ -22,35 +22,32 @@ class Profile:
 
 
 class Forecast:
+    """Holds the three estimates that are learnt while serving, and combines them into times."""
+
     def __init__(self, profile: Profile) -> None:
         self.profile = profile
         self.costs = CostTracker(profile.cost)
         self.rungs = PaceTracker(profile.ladder)
-        self.lengths = Lengths()
+        self.lengths = AnswerLengths()
 
     def step_seconds(self, rung: str, sequences: float, keys: float) -> float:
-        """A step with no prefill, if the whole batch were at `rung`."""
+        """Returns the time of a step with no prefill, if the whole batch ran at `rung`."""
         _, positions, rows = self.rungs.paces[rung]
-        return self.costs.model.step_seconds(
-            StepSize(sequences, sequences * positions, sequences * rows, keys)
-        )
+        size = StepSize(sequences, sequences * positions, sequences * rows, keys)
+        return self.costs.model.step_seconds(size)
 
     def token_seconds(self, rung: str, sequences: float, keys: float) -> float:
-        """For each sequence of that batch. So a rung whose width would slow everyone shows as slow."""
-        return self.step_seconds(rung, sequences, keys) / max(
-            _LEAST_TOKENS, self.rungs.paces[rung].tokens
-        )
+        """Returns the time per token for each sequence of such a batch, so a wide rung can show as slow."""
+        tokens = max(_MIN_TOKENS, self.rungs.paces[rung].tokens)
+        return self.step_seconds(rung, sequences, keys) / tokens
 
-    def prefill_seconds(self, tokens: float, beside: float = 0.0) -> float:
-        """`beside` is the time of the step that each chunk shares."""
+    def prefill_seconds(self, tokens: float, shared_step: float = 0.0) -> float:
+        """Returns the time to prefill `tokens`, if each chunk shares a step of `shared_step` seconds."""
         chunks = math.ceil(tokens / self.profile.chunk_size)
-        return tokens * self.costs.model.seconds_per_position + chunks * beside
+        return tokens * self.costs.model.seconds_per_position + chunks * shared_step
 
     def work(self, uncached: float, context: float, new_tokens: float, rung: str = HIGH) -> float:
-        """A request's share of the replica's time, in a full batch."""
+        """Returns the seconds of the replica's time that a request uses, as its share of a full batch."""
         slots = self.profile.max_sequences
-        keys = slots * (context + new_tokens / 2)
-        return (
-            self.prefill_seconds(uncached)
-            + new_tokens * self.token_seconds(rung, slots, keys) / slots
-        )
+        per_token = self.token_seconds(rung, slots, slots * (context + new_tokens / 2))
+        return self.prefill_seconds(uncached) + new_tokens * per_token / slots

@@ -1,4 +1,4 @@
-"""What a step yields and takes at each rung: assumed or calibrated at first, then learnt."""
+"""The tokens that a step yields at each rung, and what it computes: assumed or calibrated, then learnt."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ _ASSUMED_SPEED_UPS = {HIGH: 1.0, "medium": 1.1, "low": 1.3, "instant": 1.6}
 
 
 class Pace(NamedTuple):
-    """Averages for one sequence in one step."""
+    """The tokens generated, positions computed and rows of logits, on average for one sequence in one step."""
 
     tokens: float
     positions: float
@@ -23,15 +23,16 @@ class Pace(NamedTuple):
 
 @dataclass(frozen=True)
 class Ladder:
+    """The rungs that the controller may use, best first, with their paces. `high` is always among them."""
+
     paces: Mapping[str, Pace]
-    """The rungs that the controller may use, best first. It always has `high`."""
     calibrated: bool = False
     floor: str = HIGH
-    """The lowest rung that time may force on a request that names none."""
+    """The lowest rung that a deadline may force on a request that sets no `min_quality`."""
 
     @classmethod
     def assumed(cls, method: str, block_size: int) -> "Ladder":
-        """Only a starting point: a few steps at a rung outweigh it."""
+        """Guesses a ladder for an uncalibrated model. A few real steps at a rung outweigh the guess."""
         if method == "autoregressive":
             return cls({HIGH: Pace(1, 1, 1)})
         paces = {}
@@ -46,19 +47,19 @@ class Ladder:
 
 
 class PaceTracker:
+    """Keeps a running average of each rung's pace."""
+
     def __init__(self, ladder: Ladder) -> None:
         self.paces = dict(ladder.paces)
-        self._steps = dict.fromkeys(
-            ladder.paces, _MEMORY_STEPS / 8 if ladder.calibrated else _PRIOR_STEPS
-        )
+        prior_steps = _MEMORY_STEPS / 8 if ladder.calibrated else _PRIOR_STEPS
+        self._steps = dict.fromkeys(ladder.paces, prior_steps)
 
     def observe(
         self, rung: str, steps: float, tokens: float, positions: float, rows: float
     ) -> None:
-        """The totals of `steps` steps."""
+        """`tokens`, `positions` and `rows` are totals over `steps` steps."""
         before = self._steps[rung]
         self._steps[rung] = min(_MEMORY_STEPS, before + steps)
         totals = zip(self.paces[rung], (tokens, positions, rows), strict=True)
-        self.paces[rung] = Pace(
-            *((before * mean + total) / (before + steps) for mean, total in totals)
-        )
+        means = ((before * mean + total) / (before + steps) for mean, total in totals)
+        self.paces[rung] = Pace(*means)

@@ -1,7 +1,7 @@
-"""How many replicas a model needs.
+"""Decides how many replicas a model needs.
 
-Demand is priced at the quality that requests ask for, refused ones included. The time that they
-really took would hide an overload, since the controller shortens it, and the fleet would stay degraded.
+Demand is priced at the quality that requests ask for, and includes refused requests. Measured time would hide
+an overload, since the controller shortens it by lowering quality, and quality would then never recover.
 """
 
 import math
@@ -12,21 +12,23 @@ from typing import NamedTuple
 
 DEMAND_SECONDS = 10
 """Demand is the mean over this long."""
-_SPANS = (0.25, 1.0, 2.0)  # Of the running averages of demand, in start-ups.
-_MOST_GROWTH = 0.1  # Of the demand: how far a trend is trusted.
+_SPANS = (0.25, 1.0, 2.0)  # The spans of three running averages of demand, in start-up times.
+_MAX_GROWTH = 0.1  # A rising trend adds at most this share of the demand to the forecast.
 
 
 class Load(NamedTuple):
     """What a replica tells the autoscaler."""
 
     demand: float
-    """Seconds of its time that are asked for, a second. 1 is all that it can do."""
+    """The seconds of work that arrive per second. 1 keeps the replica fully busy."""
     backlog: float
-    """Seconds of work in hand."""
+    """The seconds of work that are admitted and not yet done."""
     requests: float
 
 
 class DemandMeter:
+    """Measures the seconds of work that arrive per second, over the last `DEMAND_SECONDS`."""
+
     def __init__(self) -> None:
         self._by_second: deque[list[float]] = deque(maxlen=DEMAND_SECONDS + 1)
 
@@ -36,15 +38,15 @@ class DemandMeter:
         self._by_second[-1][1] += work
 
     def rate(self, now: float) -> float:
-        since = now - DEMAND_SECONDS
-        inside = (
-            work * min(1.0, max(0.0, second + 1 - since)) for second, work in list(self._by_second)
-        )
+        since, buckets = now - DEMAND_SECONDS, list(self._by_second)
+        inside = (work * min(1.0, max(0.0, second + 1 - since)) for second, work in buckets)
         return sum(inside) / DEMAND_SECONDS
 
 
 @dataclass(frozen=True, kw_only=True)
 class ScalingRules:
+    """The settings that the autoscaler follows."""
+
     target_utilization: float
     startup_seconds: float
     scale_down_seconds: float
@@ -52,7 +54,7 @@ class ScalingRules:
 
 
 class Sighting(NamedTuple):
-    """A fleet at one moment."""
+    """The state of a model's replicas at one moment."""
 
     now: float
     running: int
@@ -61,11 +63,11 @@ class Sighting(NamedTuple):
     loads: Sequence[Load]
     """One from each running replica whose report is fresh."""
     requests: float
-    """In the fleet, as the platform counts them."""
+    """The requests on all replicas, as the platform counts them."""
 
 
 class Autoscaler:
-    """Grows at once, and shrinks to the most that was wanted in the last `scale_down_seconds`."""
+    """Scales up at once, and scales down to the highest count wanted in the last `scale_down_seconds`."""
 
     def __init__(self, rules: ScalingRules) -> None:
         self._rules = rules
@@ -75,9 +77,10 @@ class Autoscaler:
         self._averages = [0.0] * len(_SPANS)
 
     def decide(self, fleet: Sighting) -> int:
-        """The caller applies the bounds."""
+        """Returns the target number of replicas. The caller applies the minimum and the maximum."""
         wanted = self._wanted(fleet)
-        # What is unseen may be busy. A fleet that something else grew, as a request wakes one, is kept too.
+        # A replica that has not reported may be busy, so nothing is removed then. Replicas that
+        # something else added, as when a request wakes a model from zero, are kept too.
         if len(fleet.loads) < max(1, fleet.running) or fleet.target > self._known_target:
             wanted = max(wanted, fleet.target)
         self._last = fleet.now
@@ -94,21 +97,19 @@ class Autoscaler:
         if not fleet.loads:
             return math.ceil(fleet.requests / rules.max_sequences)
         share = fleet.running / len(fleet.loads)
-        demand, backlog, requests = (
-            share * sum(column) for column in zip(*fleet.loads, strict=True)
-        )
-        # What is asked for now is ready only after a start-up, and must then also clear the backlog.
+        demand, backlog, requests = (share * sum(each) for each in zip(*fleet.loads, strict=True))
+        # A new replica is ready only after a start-up, and must then also clear the backlog.
         span = max(DEMAND_SECONDS, rules.startup_seconds)
         expected = self._forecast(fleet.now, demand, span) + backlog / span
         is_idle = not (demand or requests)
         return 0 if is_idle else max(1, math.ceil(expected / rules.target_utilization))
 
     def _forecast(self, now: float, demand: float, span: float) -> float:
-        """Demand one start-up ahead. A spike that would be over by then is left to the controller."""
+        """Predicts demand one start-up ahead. A spike that would be over by then is left to the controller."""
         elapsed = math.inf if self._last is None else now - self._last
         self._averages = level, recent, earlier = [
             average - math.expm1(-elapsed / (share * span)) * (demand - average)
             for average, share in zip(self._averages, _SPANS, strict=True)
         ]
         # On a steady rise each average lags by its own span, so the last two are one start-up apart.
-        return level + min(max(0.0, min(level, recent) - earlier), _MOST_GROWTH * level)
+        return level + min(max(0.0, min(level, recent) - earlier), _MAX_GROWTH * level)

@@ -1,40 +1,40 @@
-"""Chooses how many drafts a step checks. At `high`, that changes speed and never the answer."""
+"""Chooses how many draft tokens a step checks. At `high`, this changes the speed and never the answer."""
 
 from dataclasses import dataclass
 
 from mercury_engines.hooks import HIGH, StepReport
 from mercury_serve.control.cost import CostModel, CostTracker, StepSize
 
-_MEMORY = 0.97  # Of the running averages, per step.
-_PROBE_EVERY = (
-    12  # While drafting does not pay, one step in this many drafts anyway, to notice a change.
-)
+_DECAY = 0.97  # Of the running averages, per step.
+_PROBE_EVERY = 12  # While drafting does not pay, one step in this many drafts, to notice a change.
 
 
 @dataclass(frozen=True)
-class Yield:
-    """Running averages for one sequence in one drafting step."""
+class DraftStats:
+    """Running averages of speculative decoding, for one sequence in one step that drafts."""
 
     drafted: float = 2.0
     accepted: float = 1.0
     overhead: float = 0.0
-    """The denoiser's time for the whole batch, as a share of the pass that follows."""
+    """The denoiser's time for the whole batch, as a share of the forward pass that follows."""
 
-    def updated(self, report: StepReport) -> "Yield":
+    def updated(self, report: StepReport) -> "DraftStats":
         def blend(average: float, sample: float) -> float:
-            return _MEMORY * average + (1 - _MEMORY) * sample
+            return _DECAY * average + (1 - _DECAY) * sample
 
-        return Yield(
+        return DraftStats(
             blend(self.drafted, report.drafted / report.drafting_sequences),
             blend(self.accepted, report.accepted / report.drafting_sequences),
             blend(self.overhead, min(1.0, report.draft_seconds / report.pass_seconds)),
         )
 
 
-def choose_width(cost: CostModel, recent: Yield, sequences: int, keys: int) -> tuple[bool, float]:
-    """Whether drafting raises tokens a second, and the least confidence that earns a draft its place.
+def choose_width(
+    cost: CostModel, recent: DraftStats, sequences: int, keys: int
+) -> tuple[bool, float]:
+    """Returns whether drafting raises throughput, and the lowest confidence worth checking a draft token at.
 
-    A draft pays if its chance of being kept exceeds what the batch would make in the time it adds.
+    A draft token pays if its chance of acceptance exceeds the tokens the batch would make in the time it adds.
     """
     plain = cost.pass_seconds(sequences, keys)
     plain_rate = sequences / plain
@@ -46,23 +46,24 @@ def choose_width(cost: CostModel, recent: Yield, sequences: int, keys: int) -> t
 
 
 class WidthController:
+    """Turns speculative decoding on and off, by the costs and acceptance rates that it observes."""
+
     def __init__(self, cost: CostModel) -> None:
-        # Not the controller's tracker, whose steps include drafting: `Yield.overhead` would count it twice.
+        # The controller's own tracker includes drafting time, which `DraftStats.overhead` would add again.
         self._costs = CostTracker(cost)
-        self._recent = Yield()
+        self._recent = DraftStats()
         self._steps_without = 0
 
     def plan(self, sequences: int, keys: int) -> tuple[bool, float]:
-        """Whether this step drafts, and the least confidence that earns a draft its place."""
-        pays, min_confidence = choose_width(
-            self._costs.model, self._recent, max(1, sequences), keys
-        )
+        """Returns whether this step drafts, and the lowest confidence worth checking a draft token at."""
+        cost = self._costs.model
+        pays, min_confidence = choose_width(cost, self._recent, max(1, sequences), keys)
         self._steps_without = 0 if pays else (self._steps_without + 1) % _PROBE_EVERY
         return not self._steps_without, min_confidence
 
     def observe(self, report: StepReport) -> None:
         self._costs.observe(StepSize.of(report), report.pass_seconds)
-        # Lower rungs keep more drafts, and would make drafting look better than it is at `high`.
+        # Lower rungs accept more draft tokens, and would make drafting look better than at `high`.
         is_exact = all(step.rung == HIGH for step in report.sequences)
         if report.drafting_sequences and is_exact and not report.prefill_tokens:
             self._recent = self._recent.updated(report)

@@ -1,1 +1,1 @@
-"""A fleet under a trace. Hardware is modelled; the controller, router and autoscaler are the real ones."""
+"""Simulates a fleet serving a trace, with modelled hardware and the real controller, router and autoscaler."""

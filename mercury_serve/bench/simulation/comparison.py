@@ -1,4 +1,4 @@
-"""Runs every policy over one scenario, with the baseline tuned to it."""
+"""Runs every policy over one scenario, beside a baseline of stock Ray Serve that is tuned for it."""
 
 import math
 from concurrent.futures import Future, ProcessPoolExecutor, as_completed
@@ -14,7 +14,7 @@ from mercury_serve.bench.simulation.stock import StockTuning
 
 STOCK_BUDGET = 1.1
 """The baseline may use this many times the GPU time of `adaptive`."""
-# Ray's own damping, and three more cautious ones. The request target is searched for under each.
+# Ray's default damping, and three more cautious ones. Each gets its own search for a request target.
 _DAMPINGS = (
     StockTuning(0, downscale_delay_s=600),
     StockTuning(0, downscale_delay_s=600, downscaling_factor=0.1),
@@ -27,6 +27,8 @@ Trials = list[tuple[StockTuning, SimulationResult]]
 
 
 class Comparison(NamedTuple):
+    """Each policy's result, with the baseline's best tuning and every tuning that was tried."""
+
     outcomes: dict[str, SimulationResult]
     stock: StockTuning
     stock_trials: Trials
@@ -46,12 +48,10 @@ def compare(scenario: Scenario, progress: Progress) -> Comparison:
             progress("Simulating", done, total)
     outcomes = {name: run.result() for name, run in runs.items()}
     trials = [trial for found in searches for trial in found.result()]
-    budget = max(
-        STOCK_BUDGET * outcomes["adaptive"].gpu_seconds, min(o.gpu_seconds for _, o in trials)
-    )
-    tuning, best = max(
-        ((t, o) for t, o in trials if o.gpu_seconds <= budget), key=lambda trial: trial[1].on_time
-    )
+    cheapest = min(result.gpu_seconds for _, result in trials)
+    budget = max(STOCK_BUDGET * outcomes["adaptive"].gpu_seconds, cheapest)
+    affordable = (trial for trial in trials if trial[1].gpu_seconds <= budget)
+    tuning, best = max(affordable, key=lambda trial: trial[1].on_time)
     return Comparison({"adaptive": outcomes["adaptive"], "stock": best} | outcomes, tuning, trials)
 
 
@@ -60,14 +60,10 @@ def _search(scenario: Scenario, gpu_seconds: float, damping: StockTuning) -> Tri
     low, high = 0.5, float(scenario.profile.max_sequences + scenario.max_queue)
     trials: Trials = []
     for _ in range(_HALVINGS):
-        tuning = replace(damping, target_ongoing_requests=round(math.sqrt(low * high), 2))
-        trials.append((tuning, outcome := simulate(scenario, Policy(stock=tuning))))
-        if gpu_seconds <= outcome.gpu_seconds <= STOCK_BUDGET * gpu_seconds:
+        target = round(math.sqrt(low * high), 2)
+        tuning = replace(damping, target_ongoing_requests=target)
+        trials.append((tuning, result := simulate(scenario, Policy(stock=tuning))))
+        if gpu_seconds <= result.gpu_seconds <= STOCK_BUDGET * gpu_seconds:
             break
-        too_dear = outcome.gpu_seconds > gpu_seconds
-        low, high = (
-            (tuning.target_ongoing_requests, high)
-            if too_dear
-            else (low, tuning.target_ongoing_requests)
-        )
+        low, high = (target, high) if result.gpu_seconds > gpu_seconds else (low, target)
     return trials

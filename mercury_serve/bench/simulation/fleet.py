@@ -1,7 +1,7 @@
 """Runs one policy over a scenario.
 
-A scaled trace can hold tens of millions of requests. So only a sample of the running replicas is
-simulated, each with a replica's share of the traffic, while the autoscaler sizes the whole fleet.
+A scaled trace can hold tens of millions of requests, so only a sample of the running replicas is simulated.
+Each gets one replica's share of the traffic, while the autoscaler sizes the whole fleet.
 """
 
 import math
@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mercury_engines.hooks import HIGH
-from mercury_serve.bench.simulation.replica import Flight, SimulatedReplica
+from mercury_serve.bench.simulation.replica import SimulatedReplica, SimulatedRequest
 from mercury_serve.bench.simulation.scenario import SPREAD_SECONDS, Scenario
 from mercury_serve.bench.simulation.stock import StockAutoscaler, StockTuning
 from mercury_serve.control.deadline_state import DeadlineState
@@ -24,7 +24,7 @@ from mercury_serve.control.routing import Router, RoutingKey
 from mercury_serve.control.scaling import Autoscaler, DemandMeter, Load, ScalingRules, Sighting
 
 _REPORT_SECONDS = 1.0
-_MOMENTS = 180  # In a timeline.
+_TIMELINE_POINTS = 180
 _NO_LIMIT = 2**20
 
 Tally = defaultdict[str, float]
@@ -32,13 +32,17 @@ Tally = defaultdict[str, float]
 
 @dataclass(frozen=True)
 class Policy:
+    """The rungs that every request allows, and whether the baseline serves them."""
+
     quality: str = HIGH
     min_quality: str = HIGH
     stock: StockTuning | None = None
-    """If set: no controller, power-of-two routing and Ray's own autoscaler."""
+    """Selects the baseline: no controller, power-of-two routing and Ray's own autoscaler."""
 
 
 class Moment(NamedTuple):
+    """One point of a timeline. `demand` is in GPUs."""
+
     seconds: float
     demand: float
     gpus: float
@@ -47,21 +51,25 @@ class Moment(NamedTuple):
 
 
 class SimulationResult(NamedTuple):
+    """The totals of one run. `on_time` and `refused` are shares of all requests."""
+
     on_time: float
     refused: float
     mean_quality: float
     gpu_seconds: float
     peak_gpus: int
     tokens: float
-    """Of the answers that were given."""
+    """The tokens of the requests that were answered."""
     timeline: list[Moment]
 
 
 class SimulatedFleet:
+    """Advances in ticks: it routes the arrivals, runs the sampled replicas, and asks the autoscaler."""
+
     def __init__(self, scenario: Scenario, policy: Policy) -> None:
         self._scenario, self._policy = scenario, policy
-        self._chance = random.Random(scenario.seed)
-        self._counts = np.random.default_rng(scenario.seed)
+        self._rng = random.Random(scenario.seed)
+        self._poisson_rng = np.random.default_rng(scenario.seed)
         self._times = [arrival.seconds for arrival in scenario.trace]
         self._work_before = list(accumulate(scenario.work, initial=0.0))
         rules = ScalingRules(
@@ -71,7 +79,7 @@ class SimulatedFleet:
             max_sequences=scenario.profile.max_sequences,
         )
         self._autoscaler = StockAutoscaler(policy.stock) if policy.stock else Autoscaler(rules)
-        self._router: Router[SimulatedReplica] = Router(self._chance)
+        self._router: Router[SimulatedReplica] = Router(self._rng)
         self._unsimulated = DemandMeter()
         self._ids = map(str, count())
         self._sample: list[SimulatedReplica] = []
@@ -80,12 +88,10 @@ class SimulatedFleet:
         self._running = 0
         mean_gpus = scenario.mean_gpus or self._work_before[-1] / max(1.0, scenario.seconds)
         self._resize(self._bounded(math.ceil(mean_gpus / scenario.target_utilization)), 0.0)
-        self._period = scenario.tick * math.ceil(
-            max(1.0, scenario.seconds / _MOMENTS) / scenario.tick
-        )
-        self._tallies: list[Tally] = [
-            defaultdict(float) for _ in range(int(scenario.seconds / self._period) + 1)
-        ]
+        ticks = math.ceil(max(1.0, scenario.seconds / _TIMELINE_POINTS) / scenario.tick)
+        self._period = scenario.tick * ticks
+        periods = int(scenario.seconds / self._period) + 1
+        self._tallies: list[Tally] = [defaultdict(float) for _ in range(periods)]
         self._peak = self._running
 
     def run(self) -> SimulationResult:
@@ -93,23 +99,22 @@ class SimulatedFleet:
         now = next_report = 0.0
         while now <= scenario.seconds or any(map(len, self._sample + self._draining)):
             start, now = now, now + tick
-            for flight in self._arrivals(start, now):
-                self._route(flight, now)
+            for request in self._arrivals(start, now):
+                self._route(request, now)
             for replica in self._sample + self._draining:
-                for flight in replica.run(now + tick):
+                for request in replica.run(now + tick):
                     self._router.ended(replica)
-                    self._record(flight)
+                    self._record(request)
             self._draining = [replica for replica in self._draining if len(replica)]
             if start <= scenario.seconds:
-                self._count(
-                    start + tick / 2, gpu_seconds=tick * (self._running + len(self._starting))
-                )
+                gpus = self._running + len(self._starting)
+                self._count(start + tick / 2, gpu_seconds=tick * gpus)
             if now >= next_report:
                 next_report = now + _REPORT_SECONDS - tick / 2
                 self._scale(now)
-        return self._outcome()
+        return self._result()
 
-    def _arrivals(self, start: float, end: float) -> Iterator[Flight]:
+    def _arrivals(self, start: float, end: float) -> Iterator[SimulatedRequest]:
         scenario = self._scenario
         spread = SPREAD_SECONDS if scenario.mean_gpus else 0
         first, last = bisect_left(self._times, start - spread), bisect_left(self._times, end)
@@ -117,18 +122,17 @@ class SimulatedFleet:
         work = share * (self._work_before[last] - self._work_before[first])
         self._count((start + end) / 2, work=work)
         if not spread:
-            yield from (self._flight(row, self._times[row], 1.0) for row in range(first, last))
+            yield from (self._request(row, self._times[row], 1.0) for row in range(first, last))
         elif work:
-            kept = min(1.0, scenario.most_overload * self._running * (end - start) / work)
+            kept = min(1.0, scenario.max_overload * self._running * (end - start) / work)
             self._count((start + end) / 2, requests=(1 - kept) * share * (last - first))
             self._unsimulated.add(end, (1 - kept) * work)
             weight = self._running / len(self._sample)
-            for _ in range(self._counts.poisson(kept * share * (last - first) / weight)):
-                yield self._flight(
-                    self._chance.randrange(first, last), self._chance.uniform(start, end), weight
-                )
+            for _ in range(self._poisson_rng.poisson(kept * share * (last - first) / weight)):
+                row = self._rng.randrange(first, last)
+                yield self._request(row, self._rng.uniform(start, end), weight)
 
-    def _flight(self, row: int, arrived: float, weight: float) -> Flight:
+    def _request(self, row: int, arrived: float, weight: float) -> SimulatedRequest:
         scenario, policy = self._scenario, self._policy
         _, prompt, answer = scenario.trace[row]
         state = DeadlineState(
@@ -142,16 +146,16 @@ class SimulatedFleet:
             fills_limit=scenario.known_lengths,
         )
         rank = arrived if policy.stock else state.rank[1]
-        return Flight(state, answer, weight, rank, prompt, policy.quality)
+        return SimulatedRequest(state, answer, weight, rank, prompt, policy.quality)
 
-    def _route(self, flight: Flight, now: float) -> None:
-        routing_key = RoutingKey(flight.state.prompt_tokens, flight.state.max_tokens)
+    def _route(self, request: SimulatedRequest, now: float) -> None:
+        routing_key = RoutingKey(request.state.prompt_tokens, request.state.max_tokens)
         if self._policy.stock:
-            replica = min(self._chance.sample(self._sample, min(2, len(self._sample))), key=len)
+            replica = min(self._rng.sample(self._sample, min(2, len(self._sample))), key=len)
         else:
             replica = self._router.rank(routing_key, now)[0]
-        if not replica.offer(flight, now):
-            self._record(flight)
+        if not replica.offer(request, now):
+            self._record(request)
         elif not self._policy.stock:
             self._router.sent(replica, routing_key, now)
 
@@ -162,18 +166,15 @@ class SimulatedFleet:
                 self._router.report(replica, replica.controller.routing_stats(), now)
                 loads.append(replica.controller.load())
         if loads:  # The sample's mean stands for every running replica.
-            demand, backlog, requests = (
-                sum(column) / len(loads) for column in zip(*loads, strict=True)
-            )
+            demand, backlog, requests = (sum(c) / len(loads) for c in zip(*loads, strict=True))
             demand += self._unsimulated.rate(now) / self._running
             loads = [Load(demand, backlog, requests)] * self._running
         requests = sum(replica.weight() for replica in self._sample)
-        sighting = Sighting(
-            now, self._running, self._running + len(self._starting), loads, requests
-        )
+        started = self._running + len(self._starting)
+        sighting = Sighting(now, self._running, started, loads, requests)
         target = self._bounded(self._autoscaler.decide(sighting))
         self._peak = max(self._peak, target)
-        self._starting += [now + self._scenario.startup_seconds] * (target - sighting.target)
+        self._starting += [now + self._scenario.startup_seconds] * (target - started)
         del self._starting[max(0, target - self._running) :]
         ready = bisect_left(self._starting, now)
         del self._starting[:ready]
@@ -181,7 +182,7 @@ class SimulatedFleet:
 
     def _resize(self, running: int, now: float) -> None:
         scenario, before = self._scenario, self._running / max(1, len(self._sample))
-        if running < self._running:  # Those that leave are paid for while they drain.
+        if running < self._running:  # Replicas that leave are paid for while they drain.
             self._count(now, gpu_seconds=(self._running - running) * scenario.deadline_seconds)
         size = min(running, scenario.sample_replicas) if scenario.mean_gpus else running
         self._draining += self._sample[size:]
@@ -192,25 +193,23 @@ class SimulatedFleet:
         self._router.keep(self._sample)
         self._running = running
         if (growth := running / size / (before or math.inf)) > 1:
-            for replica in self._sample:  # New replicas take their share of what waits.
-                replica.drop(
-                    [flight for flight in replica.waiting if self._chance.random() > 1 / growth]
-                )
-                for flight in replica.waiting:
-                    flight.weight *= growth
+            for replica in self._sample:  # New replicas take their share of the waiting requests.
+                replica.drop([r for r in replica.waiting if self._rng.random() > 1 / growth])
+                for request in replica.waiting:
+                    request.weight *= growth
 
     def _bounded(self, replicas: int) -> int:
         return max(self._scenario.min_replicas, min(self._scenario.max_replicas, replicas))
 
-    def _record(self, flight: Flight) -> None:
-        weight, state = flight.weight, flight.state
+    def _record(self, request: SimulatedRequest) -> None:
+        weight, state = request.weight, request.state
         tally = self._tally(state.arrived)
         tally["requests"] += weight
-        if flight.finished is not None:
+        if request.finished is not None:
             tally["answered"] += weight
-            tally["on_time"] += weight * (flight.finished <= state.deadline)
-            tally["quality"] += weight * flight.quality_sum / flight.generated
-            tally["tokens"] += weight * flight.answer_tokens
+            tally["on_time"] += weight * (request.finished <= state.deadline)
+            tally["quality"] += weight * request.quality_sum / request.generated
+            tally["tokens"] += weight * request.answer_tokens
 
     def _count(self, seconds: float, **amounts: float) -> None:
         tally = self._tally(seconds)
@@ -220,7 +219,7 @@ class SimulatedFleet:
     def _tally(self, seconds: float) -> Tally:
         return self._tallies[min(int(seconds / self._period), len(self._tallies) - 1)]
 
-    def _outcome(self) -> SimulationResult:
+    def _result(self) -> SimulationResult:
         def share(tally: Tally, part: str, whole: str) -> float:
             return tally[part] / tally[whole] if tally[whole] else math.nan
 
@@ -234,9 +233,8 @@ class SimulatedFleet:
             )
             for index, tally in enumerate(self._tallies[:-1] or self._tallies)
         ]
-        total = defaultdict(
-            float, {n: sum(t[n] for t in self._tallies) for n in set().union(*self._tallies)}
-        )
+        names = set().union(*self._tallies)
+        total = defaultdict(float, {name: sum(t[name] for t in self._tallies) for name in names})
         return SimulationResult(
             share(total, "on_time", "requests"),
             1 - share(total, "answered", "requests"),

@@ -20,7 +20,7 @@ ASSUMED_SOURCE = (
 ASSUMED_QUALITY = {HIGH: 1.0, "medium": 0.95, "low": 0.85, "instant": 0.6}
 _ASSUMED_TOKENS = {HIGH: 2.0, "medium": 2.7, "low": 4.0, "instant": 6.4}
 ASSUMED_PROFILE = Profile(
-    # Bound by memory up to 185 positions, and by arithmetic beyond. Python adds 0.5 ms, and 30 us a sequence.
+    # Memory-bound up to 185 positions, then compute-bound. Python adds 0.5 ms, plus 30 us a sequence.
     CostModel((1, 185, 2048), (0.0066, 0.0066, 0.0677), 147e3 / 2.7e12, 0.0, 30e-6),
     Ladder({rung: Pace(tokens, 32, 32) for rung, tokens in _ASSUMED_TOKENS.items()}),
     max_sequences=64,
@@ -30,11 +30,13 @@ ASSUMED_PROFILE = Profile(
 
 @dataclass(frozen=True, kw_only=True)
 class Scenario:
+    """The inputs that all policies share in one comparison."""
+
     trace: Sequence[Arrival]
     profile: Profile
     quality: Mapping[str, float]
     mean_gpus: float | None
-    """None replays the trace as it is."""
+    """The mean demand, in GPUs, that the trace is scaled to. None replays the trace as it is."""
     deadline_seconds: float
     min_quality: str
     known_lengths: bool
@@ -59,15 +61,15 @@ class Scenario:
 
     @cached_property
     def copies(self) -> float:
-        """How many requests each one of the trace stands for."""
+        """How many requests each request of the trace stands for."""
         return self.mean_gpus * self.seconds / sum(self.work) if self.mean_gpus else 1.0
 
     @cached_property
-    def most_overload(self) -> float:
-        """Scaled traffic beyond this many times the capacity could not be on time, and is just counted."""
+    def max_overload(self) -> float:
+        """Traffic beyond this multiple of capacity could not be on time, so it is counted and not simulated."""
         return max(4.0, 2 * (1 + self.deadline_seconds / SPREAD_SECONDS))
 
     @cached_property
     def tick(self) -> float:
-        """Arrivals are delivered, and the controller is asked, this often."""
+        """The seconds between two deliveries of arrivals, and between two decisions of the controller."""
         return min(0.25, max(0.01, self.deadline_seconds / 16))

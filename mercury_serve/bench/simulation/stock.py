@@ -9,7 +9,7 @@ from mercury_serve.control.scaling import Sighting
 
 @dataclass(frozen=True)
 class StockTuning:
-    """The names are Ray's."""
+    """The baseline's settings, named as in Ray's `AutoscalingConfig`."""
 
     target_ongoing_requests: float
     downscale_delay_s: float
@@ -20,6 +20,8 @@ class StockTuning:
 
 
 class StockAutoscaler:
+    """Aims for `target_ongoing_requests` on each replica, with Ray's damping and delays."""
+
     def __init__(self, tuning: StockTuning) -> None:
         self._tuning = tuning
         self._counts: deque[tuple[float, float]] = deque()

@@ -1,3 +1,5 @@
+"""The fleet simulator, its baseline of stock Ray Serve, and `mercury simulate`."""
+
 import json
 import random
 from dataclasses import asdict, replace
@@ -17,9 +19,9 @@ from mercury_serve.control.routing import Router
 from mercury_serve.control.scaling import Autoscaler, Sighting
 
 # A minute of calm, half a minute at three times that, and calm again.
-CHANCE = random.Random(0)
+RNG = random.Random(0)
 TRACE = [
-    Arrival(t, CHANCE.randint(50, 500), CHANCE.randint(50, 300))
+    Arrival(t, RNG.randint(50, 500), RNG.randint(50, 300))
     for t in arrival_times(400, 2, 0, Burst(3, 60, 30))
 ]
 SCENARIO = Scenario(
@@ -43,7 +45,8 @@ ADAPTIVE = Policy(min_quality="instant")
 
 
 def test_a_request_alone_takes_what_the_profile_says():
-    # 100 steps of 6.63 ms and the keys, and 5 ms for the prompt. Arrivals wait for the next sixteenth.
+    # This is 100 steps of 6.63 ms plus KV cache reads, and 5 ms of prefill. Arrivals wait for the
+    # next tick, which is a sixteenth of the deadline.
     def on_time(seconds):
         scenario = replace(
             SCENARIO, trace=[Arrival(0, 300, 200)], mean_gpus=None, deadline_seconds=seconds
@@ -93,9 +96,9 @@ def test_the_baseline_scales_as_rays_default_policy_does(monkeypatch, factors):
     theirs = ray_policy._apply_autoscaling_config(
         ray_policy.replica_queue_length_autoscaling_policy
     )
-    ours, chance, state, target, seen = StockAutoscaler(tuning), random.Random(0), {}, 5, set()
+    ours, rng, state, target, seen = StockAutoscaler(tuning), random.Random(0), {}, 5, set()
     for now, requests in enumerate(
-        n for _ in range(60) for n in [chance.randint(1, 90)] * chance.randint(1, 12)
+        n for _ in range(60) for n in [rng.randint(1, 90)] * rng.randint(1, 12)
     ):
         monkeypatch.setattr(ray_policy, "time", SimpleNamespace(time=lambda now=now: now))
         running = max(1, target - now % 2)

@@ -1,3 +1,5 @@
+"""Admission, pausing and the choice of rungs, on a replica whose steps are only arithmetic."""
+
 import math
 from itertools import groupby, pairwise
 
@@ -28,7 +30,7 @@ def test_a_request_goes_only_as_low_as_its_deadline_needs(seconds, lowest):
 
 
 @pytest.mark.parametrize("tokens", [20, 60, 300, 2000])
-def test_with_its_length_unknown_it_meets_85_percent_of_its_time_and_is_left_alone_at_300(tokens):
+def test_with_an_unknown_length_a_tight_deadline_is_met_and_a_loose_one_lowers_nothing(tokens):
     assert alone(tokens, 0.85 * tokens / 100, known=False).on_time("r")
     assert alone(tokens, 3.05 * tokens / 100, known=False).used("r") == {"high": tokens}
 

@@ -7,14 +7,14 @@ import pytest
 
 from mercury_serve.control.cost import CostModel, CostTracker, StepSize
 from mercury_serve.control.ladder import Ladder, PaceTracker
-from mercury_serve.control.lengths import Lengths
+from mercury_serve.control.lengths import AnswerLengths
 
 PROFILE = CostModel((1, 16, 256), (0.01, 0.02, 0.26), 1e-6, 1e-4, 1e-4)
 
 
 def test_each_term_is_corrected_by_noisy_steps_and_one_stall_changes_little():
     truth = replace(PROFILE, seconds=(0.02, 0.025, 0.145), seconds_per_key=6e-6)
-    tracker, chance = CostTracker(PROFILE), random.Random(0)
+    tracker, rng = CostTracker(PROFILE), random.Random(0)
     batches = [
         StepSize(1, 1, 1, 50),
         StepSize(1, 256, 1, 0),
@@ -22,7 +22,7 @@ def test_each_term_is_corrected_by_noisy_steps_and_one_stall_changes_little():
         StepSize(16, 64, 64, 3000),
     ]
     for batch in batches * 150:
-        tracker.observe(batch, truth.step_seconds(batch) * chance.uniform(0.9, 1.1))
+        tracker.observe(batch, truth.step_seconds(batch) * rng.uniform(0.9, 1.1))
     tracker.observe(batches[0], 60.0)
     for batch in batches:
         assert tracker.model.step_seconds(batch) == pytest.approx(
@@ -40,7 +40,7 @@ def test_an_assumed_ladder_is_marked_and_soon_outweighed():
 
 
 def test_lengths_follow_the_traffic_and_what_an_answer_has_reached():
-    lengths = Lengths()
+    lengths = AnswerLengths()
     for index in range(400):
         lengths.observe(1000 if index % 4 == 0 else 30, ended=True)
     assert lengths.quantile(0, 0.5) == pytest.approx(30, rel=0.15)
@@ -53,7 +53,7 @@ def test_lengths_follow_the_traffic_and_what_an_answer_has_reached():
 
 
 def test_answers_that_were_cut_off_do_not_pass_for_short_ones():
-    lengths = Lengths()
+    lengths = AnswerLengths()
     for index in range(400):
         lengths.observe(*((200, True) if index % 10 == 0 else (16, False)))
     assert lengths.quantile(0, 0.3) == pytest.approx(200, rel=0.15)

@@ -1,3 +1,5 @@
+"""How the router weighs load, speed, cached prefixes and adapters."""
+
 import random
 from collections import Counter
 
@@ -9,11 +11,11 @@ USUAL = RoutingStats(0, 0, 1e-3, 0.02, 0.005, 50, 8192)
 SHORT = RoutingKey.of([1, 2, 3], None)
 
 
-def router_of(**outlooks):
+def router_of(**reports):
     router = Router(random.Random(0))
-    router.keep(list(outlooks))
-    for name, outlook in outlooks.items():
-        router.report(name, outlook, 0)
+    router.keep(list(reports))
+    for name, stats in reports.items():
+        router.report(name, stats, 0)
     return router
 
 
@@ -33,14 +35,14 @@ def test_a_burst_between_two_reports_is_shared_by_speed():
     assert send(router, SHORT) == "slow"
 
 
-def test_other_gateways_work_and_unread_prompts_count():
+def test_other_gateways_requests_and_pending_prefill_count():
     assert send(router_of(a=USUAL._replace(requests=3), b=USUAL), SHORT) == "b"
     router = router_of(a=USUAL._replace(prefill_tokens=5000), b=USUAL._replace(requests=3))
     assert [router.rank(SHORT, now)[0] for now in (0, 6)] == ["b", "a"]
 
 
 @pytest.mark.parametrize("size", [2, 200])
-def test_a_cached_prefix_draws_requests_until_waiting_costs_more_than_reading_it(size):
+def test_a_cached_prefix_draws_requests_until_waiting_costs_more_than_its_prefill(size):
     router = router_of(**{str(index): USUAL for index in range(size)})
     chosen = [
         send(router, RoutingKey.of([*range(1025), turn], None), now=10 * turn) for turn in range(8)

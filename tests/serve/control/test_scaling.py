@@ -1,3 +1,5 @@
+"""The autoscaler, and its adapter for Ray Serve."""
+
 import math
 from types import SimpleNamespace
 

@@ -49,10 +49,10 @@ class Replica:
 
     def until(self, *names):
         while not self.ended.keys() >= set(names):
-            for update in self.loop.step():
-                if update.finish_reason:
-                    self.controller.finish(update.request_id)
-                    self.ended[update.request_id] = self.now
+            for output in self.loop.step():
+                if output.finish_reason:
+                    self.controller.finish(output.request_id)
+                    self.ended[output.request_id] = self.now
         return max(self.ended[name] for name in names)
 
 
@@ -69,7 +69,7 @@ def test_a_deadline_is_met_beside_four_long_prompts_that_have_none():
 
 
 @pytest.mark.parametrize(("window", "live_seconds"), [(15, math.inf), (10**6, math.inf), (3, 8.2)])
-def test_a_job_gets_the_share_that_its_window_needs_and_no_deadline_pays(window, live_seconds):
+def test_a_job_gets_the_share_that_its_window_needs_and_no_deadline_is_missed(window, live_seconds):
     replica, rows = Replica(), [f"row {chr(65 + number)}" for number in range(20)]
     for name in "ab":
         replica.add(name, 20, 500 if live_seconds < math.inf else 1500, live_seconds)

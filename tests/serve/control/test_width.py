@@ -1,13 +1,15 @@
+"""When speculative decoding pays, and which draft tokens are worth checking."""
+
 import pytest
 
 from mercury_engines.hooks import HIGH, SequenceStep, StepReport
 from mercury_serve.control.cost import CostModel
-from mercury_serve.control.width import WidthController, Yield, choose_width
+from mercury_serve.control.width import DraftStats, WidthController, choose_width
 
-# Bound by memory up to 4 positions, and by arithmetic beyond.
+# Memory-bound up to 4 positions, and compute-bound beyond.
 CPU = CostModel((1, 4, 16), (0.012, 0.014, 0.038), 0.0)
 GPU = CostModel((1, 256), (0.0050, 0.0055), 0.0)
-USUAL = Yield(drafted=2, accepted=1, overhead=0.1)
+USUAL = DraftStats(drafted=2, accepted=1, overhead=0.1)
 
 
 def step(truth, drafting, accepted):
@@ -24,7 +26,7 @@ def test_cost_is_interpolated_and_extrapolated():
     assert found == pytest.approx([0.013, 0.015, 0.027, 0.063])
 
 
-def test_the_bar_for_a_draft_rises_as_the_batch_fills_until_drafting_stops():
+def test_a_draft_needs_more_confidence_as_the_batch_fills_until_drafting_stops():
     (alone, low), (few, higher), (many, _) = (
         choose_width(CPU, USUAL, batch, 0) for batch in (1, 2, 64)
     )
@@ -33,9 +35,9 @@ def test_the_bar_for_a_draft_rises_as_the_batch_fills_until_drafting_stops():
 
 
 def test_where_positions_are_nearly_free_every_draft_is_checked():
-    pays, bar = choose_width(GPU, USUAL, 8, 0)
+    pays, min_confidence = choose_width(GPU, USUAL, 8, 0)
     assert pays
-    assert bar < 0.01
+    assert min_confidence < 0.01
 
 
 def test_long_contexts_make_drafts_cheap_by_comparison():
@@ -63,6 +65,6 @@ def test_costs_that_were_mistimed_at_the_start_are_corrected():
     for _ in range(600):
         plans.append(controller.plan(1, 10))
         controller.observe(step(CPU, int(plans[-1][0]), accepted=1))
-    drafts, bars = zip(*plans, strict=True)
+    drafts, min_confidences = zip(*plans, strict=True)
     assert (any(drafts[:10]), all(drafts[-50:])) == (False, True)
-    assert bars[-1] < bars[0] / 2
+    assert min_confidences[-1] < min_confidences[0] / 2
