@@ -1,1 +1,1 @@
-"""Chat templates, tokenising, and where an answer ends."""
+"""The text on both sides of the engine: templates, tokenising, grammars, stop strings and filters."""

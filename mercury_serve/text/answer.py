@@ -13,37 +13,39 @@ _CONTEXT_TOKENS = 4
 
 
 class Detokenizer:
-    """Gives each token's text as soon as its characters are whole."""
+    """Decodes incrementally, returning each token's text as soon as its characters are complete."""
 
     def __init__(self, decode: Decode, before: Sequence[int] = (), skip: int = 0) -> None:
-        """The first `skip` characters are left out."""
+        """`before` is the tokens that the text continues. The first `skip` characters are left out."""
         self._skip = skip
         self._decode = decode
         # A token's text depends on its neighbours, so a few earlier ones are decoded with it.
         self._window = list(before[-_CONTEXT_TOKENS:])
         self._settled = len(self._window)
-        self._given = len(decode(self._window).rstrip(_INCOMPLETE))
+        self._emitted = len(decode(self._window).rstrip(_INCOMPLETE))
 
     def push(self, token: int) -> str:
         self._window = [*self._window, token]  # A new list, which copies do not share.
         text = self._decode(self._window)
-        piece = text.rstrip(_INCOMPLETE)[self._given :]
-        self._given += len(piece)
+        piece = text.rstrip(_INCOMPLETE)[self._emitted :]
+        self._emitted += len(piece)
         if piece and not text.endswith(_INCOMPLETE):
             self._window = self._window[self._settled :]
             self._settled = len(self._window)
-            self._given = len(self._decode(self._window))
+            self._emitted = len(self._decode(self._window))
         piece, self._skip = piece[self._skip :], max(0, self._skip - len(piece))
         return piece
 
 
 @dataclass(frozen=True)
 class EndRules:
+    """The stop conditions of one request."""
+
     max_tokens: int
     stop_token_ids: Collection[int]
     stop_strings: Sequence[str]
     asked_token_ids: Collection[int] = ()
-    """They end an answer as the model's own do, but like stop strings only after `min_tokens`."""
+    """The request's own stop tokens. Unlike the model's, they apply only after `min_tokens`."""
     min_tokens: int = 0
     keeps_stop: bool = False
 
@@ -55,12 +57,8 @@ class EndRules:
 def find_end(
     rules: EndRules, token: int, num_tokens: int, unsent: str
 ) -> tuple[int, FinishReason | None]:
-    """How much of `unsent` may be sent now that `token` has arrived, and why the answer ends, if it does."""
-    found = [
-        (start, start + len(stop))
-        for stop in rules.stop_strings
-        if (start := unsent.find(stop)) >= 0
-    ]
+    """Returns how much of `unsent` may be sent now that `token` has arrived, and any finish reason."""
+    found = [(at, at + len(stop)) for stop in rules.stop_strings if (at := unsent.find(stop)) >= 0]
     if found and num_tokens > rules.min_tokens:
         start, end = min(found)
         return end if rules.keeps_stop else start, "stop"
@@ -72,7 +70,7 @@ def find_end(
 
 
 def safe_length(text: str, marks: Sequence[str]) -> int:
-    """How much of `text` comes before an end that may still grow into one of `marks`."""
+    """Returns the length of `text` without any ending that may still grow into one of `marks`."""
     for start in range(max(0, len(text) - max(map(len, marks), default=0)), len(text)):
         if any(mark != text[start:] and mark.startswith(text[start:]) for mark in marks):
             return start
@@ -80,19 +78,19 @@ def safe_length(text: str, marks: Sequence[str]) -> int:
 
 
 class Answer:
-    """Tokens are taken one by one, so the outcome does not depend on how steps grouped them."""
+    """Detokenises and applies stop conditions token by token, so how steps grouped tokens does not matter."""
 
     def __init__(self, detokenizer: Detokenizer, rules: EndRules) -> None:
         self._detokenizer = detokenizer
         self._rules = rules
         self._unsent = ""
         self.num_tokens = 0
-        """Tokens up to the end, the one that ended the answer included."""
+        """The tokens taken so far, including the one that ended the answer."""
         self.finish_reason: FinishReason | None = None
         self.stop_string: str | None = None
 
     def push(self, tokens: Sequence[int]) -> list[str]:
-        """The text that each of these tokens releases, as far as the end."""
+        """Returns the text that each token releases. Tokens after the end of the answer are ignored."""
         pieces: list[str] = []
         for token in tokens:
             if self.finish_reason:
@@ -114,5 +112,5 @@ class Answer:
         return twin
 
     def preview(self, tokens: Sequence[int]) -> str:
-        """What `tokens` would release, if they came next."""
+        """Returns the text that `tokens` would release if they came next, without taking them."""
         return "".join(self.copy().push(tokens))

@@ -1,7 +1,7 @@
-"""Tries a grammar in a process of its own, with limits on its time, memory and stack.
+"""Test-compiles a grammar in a subprocess, with limits on its time, memory and stack.
 
-The compiler is native code that recurses, so a caller's schema could otherwise end the server. This
-file is also that process's script, so it imports nothing of ours.
+The compiler is native code that recurses, so a caller's schema could otherwise crash the server. This file is
+also the subprocess's script, so it imports nothing from this project.
 """
 
 import json
@@ -17,19 +17,19 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 SECONDS = 5
 _MEMORY_BYTES = 2**30
-_STACK_BYTES = 2**20  # Far less than the threads have that compile it again.
-_PROCESSES = 4  # At most. Each starts when all the others are busy.
-# The fuel also bounds the text that one mask may force: at the default, that can take seconds.
+_STACK_BYTES = 2**20  # Far less than the server's threads have, which compile the grammar again.
+_MAX_PROCESSES = 4  # Each starts only when all the others are busy.
+# The fuel also bounds the text that one mask may force, which can take seconds at the default.
 LIMITS = LLParserLimits(initial_lexer_fuel=150_000, verbose_errors=False)
 TOO_COMPLEX = f"it is too complex: compiling may take {SECONDS} s, 1 GB of memory and 1 MB of stack"
 
 _idle: "queue.LifoQueue[subprocess.Popen[bytes] | None]" = queue.LifoQueue()
-for _ in range(_PROCESSES):
+for _ in range(_MAX_PROCESSES):
     _idle.put(None)
 
 
-def fault_in(lark: str) -> str:
-    """Why the grammar cannot be used, or nothing."""
+def compile_error(lark: str) -> str:
+    """Returns the reason why the grammar cannot be used, or an empty string if it compiles."""
     process, reply = _idle.get(), b""
     try:
         if process is None or process.poll() is not None:
@@ -71,9 +71,8 @@ def _serve(tokenizer: LLTokenizer) -> None:
 
 
 if __name__ == "__main__":
-    signal.signal(
-        signal.SIGINT, signal.SIG_IGN
-    )  # It ends with its input, once the server has drained.
+    # The subprocess ignores Ctrl-C, and exits when its input closes after the server has drained.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_BYTES, _MEMORY_BYTES))
     threading.stack_size(_STACK_BYTES)

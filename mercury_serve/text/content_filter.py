@@ -1,4 +1,4 @@
-"""Stops text that holds a listed word, matches a pattern, or is refused by the operator's hook."""
+"""Blocks text that contains a listed word, matches a pattern, or is refused by the operator's hook."""
 
 import pkgutil
 import re
@@ -11,7 +11,7 @@ import regex
 
 from mercury_engines import MercuryError
 from mercury_serve.protocol.access import FilterSettings
-from mercury_serve.text.terms import CONTEXT, Found, Terms
+from mercury_serve.text.terms import LOOKBEHIND, Found, Terms
 
 Place = Literal["input", "output", "draft"]
 Hook = Callable[[str, Place], object]
@@ -21,6 +21,8 @@ _UP_TO_LAST_SENTENCE = re.compile(r"(?s).*(?:[.!?]\s|[\n\u3002\uff01\uff1f])")
 
 
 class ContentFilter:
+    """The operator's words, patterns and hook, which all requests share."""
+
     def __init__(self, settings: FilterSettings) -> None:
         self._terms = Terms(settings.words)
         self._patterns = [regex.compile(pattern) for pattern in settings.patterns]
@@ -29,31 +31,27 @@ class ContentFilter:
     def refuses(self, texts: Iterable[str]) -> bool:
         return any(
             self.find(text, 0, final=True) or (self.hook and self.hook(text, "input"))
-            for text in texts
-            if text
+            for text in filter(None, texts)
         )
 
     def find(self, text: str, start: int, final: bool) -> Found | None:
-        """It starts where text stops being safe, and has an end if something was found for certain."""
+        """Returns where the text stops being safe. The result has an `end` only if a match is certain."""
         finds = [self._terms.find(text, start, final)]
         finds += (_search(pattern, text, start, final) for pattern in self._patterns)
         found = [each for each in finds if each]
-        if not found:
-            return None
-        return Found(
-            min(each.start for each in found), max(each.end or 0 for each in found) or None
-        )
+        end = max((each.end or 0 for each in found), default=0)
+        return Found(min(each.start for each in found), end or None) if found else None
 
 
 @dataclass
 class StreamFilter:
-    """Lets through what can no longer turn out to be refused. A copy goes on independently."""
+    """Filters one stream, holding back text that may yet be refused. A shallow copy is independent."""
 
     rules: ContentFilter
     tripped: bool = False
     _text: str = ""
     _cleared: int = 0
-    """By the words and patterns."""
+    """How much of the text has passed the words and patterns. The hook may still refuse it."""
     _sent: int = 0
 
     @property
@@ -62,7 +60,7 @@ class StreamFilter:
 
     def push(self, text: str, final: bool = False, place: Place = "output") -> str:
         self._text += text
-        origin = max(0, self._cleared - CONTEXT)
+        origin = max(0, self._cleared - LOOKBEHIND)
         found = self.rules.find(self._text[origin:], self._cleared - origin, final)
         end = self._cleared = origin + found.start if found else len(self._text)
         self.tripped = bool(found and found.end)
@@ -87,17 +85,16 @@ def _search(pattern: "regex.Pattern[str]", text: str, start: int, final: bool) -
         return None
     if final or not (match.partial or match.end() == len(text)):
         return Found(match.start(), max(1, match.end()))
-    # A match that reaches the end may yet be undone, and hides any earlier one that is only partial.
+    # More text may undo a match that reaches the end, and such a match hides an earlier partial one.
     earlier = None if match.partial else _search(pattern, text[: match.start()], start, final)
     return Found((earlier.start if earlier else match.start()), None)
 
 
 def _load_hook(name: str) -> Hook:
-    place, _, function = name.rpartition(":")
+    path, _, function = name.rpartition(":")
+    is_file = path.endswith(".py")
     try:
-        hook: Hook = (
-            runpy.run_path(place)[function] if place.endswith(".py") else pkgutil.resolve_name(name)
-        )
+        hook: Hook = runpy.run_path(path)[function] if is_file else pkgutil.resolve_name(name)
     except Exception as error:  # It is the operator's code, and may raise anything.
         raise MercuryError(f"cannot load the content filter's hook {name}: {error!r}") from error
     if not callable(hook):

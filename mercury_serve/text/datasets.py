@@ -17,18 +17,19 @@ from mercury_serve.readers import lines_in, objects_of
 from mercury_serve.text.model_text import ModelText
 from mercury_serve.text.tokenizer import Tokenizer
 
+USUAL_PROMPTS = 128
 _TEXT_WINDOW = 192  # Tokens.
 _SHAPES = 'each line must be a JSON object with "messages", "prompt" or "text"'
 
 
 @dataclass(frozen=True)
 class PromptRow:
-    """A conversation that awaits an answer, or else a text to continue."""
+    """One row of a prompt file: a conversation to answer, or else a text to continue."""
 
     messages: tuple[Message, ...] = ()
     text: str = ""
     answer: str | None = None
-    """The right one, if the row gives it."""
+    """The correct answer, if the row gives one."""
     fields: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
     """The whole row, as the file has it."""
 
@@ -46,14 +47,12 @@ class PromptRow:
         return replace(self, messages=(*self.messages[:-1], *PromptRow.asking(question).messages))
 
     def token_ids(self, tokenizer: Tokenizer) -> list[int]:
-        return (
-            tokenizer.encode_chat(self.messages)
-            if self.messages
-            else tokenizer.encode_text(self.text)
-        )
+        if self.messages:
+            return tokenizer.encode_chat(self.messages)
+        return tokenizer.encode_text(self.text)
 
     def prompts(self, tokenizer: Tokenizer, room: int) -> list[list[int]]:
-        """For a model to learn from. A long text is cut into pieces, and the model continues each."""
+        """Returns prompts for training or calibration. A long text is cut into several, of at most `room`."""
         if not self.messages:
             ids, window = tokenizer.encode_text(self.text), min(_TEXT_WINDOW, room)
             return [ids[start : start + window] for start in range(0, len(ids), window)]
@@ -63,7 +62,7 @@ class PromptRow:
 
 
 def read_rows(path: Path) -> list[PromptRow]:
-    """JSON Lines, or a `.txt` or `.md` file with one text per paragraph."""
+    """Reads JSON Lines, or a `.txt` or `.md` file with one text per paragraph."""
     if path.suffix.lower() in (".txt", ".md"):
         paragraphs = map(str.strip, re.split(r"\n\s*\n", read_text(path)))
         rows = [PromptRow(text=paragraph) for paragraph in paragraphs if paragraph]
@@ -106,13 +105,10 @@ def _row(fields: dict[str, Any]) -> PromptRow:
     raise ValueError(_SHAPES)
 
 
-USUAL_PROMPTS = 128
-
-
 def calibration_prompts(
     rows: Sequence[PromptRow] | None, text: ModelText, count: int, answer_tokens: int
 ) -> list[list[int]]:
-    """Drawn evenly, since files are often sorted by topic. With no rows, from the built-in ones."""
+    """Samples `rows`, or the built-in prompts if None. It shuffles, as files are often sorted by topic."""
     room = text.limits.max_model_len - answer_tokens
     if room < 1:
         raise MercuryError(
@@ -124,9 +120,7 @@ def calibration_prompts(
     for row in shuffled:
         if len(prompts) >= count:
             break
-        prompts += (
-            prompt for prompt in row.prompts(text.tokenizer, room) if 0 < len(prompt) <= room
-        )
+        prompts += (ids for ids in row.prompts(text.tokenizer, room) if 0 < len(ids) <= room)
     if len(prompts) < 2:
         raise MercuryError(
             f"calibration needs at least two prompts that fit in {room} tokens, and has {len(prompts)}"

@@ -1,4 +1,4 @@
-"""What a request gets where it says nothing: from the checkpoint, the operator and the method."""
+"""Defaults for the fields that a request leaves out, from the checkpoint, the operator and the method."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -13,23 +13,16 @@ from mercury_serve.config import Settings
 from mercury_serve.protocol.access import SamplingDefaults
 
 _GROWING_CANVAS = 128  # Positions, from the start of the open block.
-_FROM_CHECKPOINTS = (
-    "temperature",
-    "top_p",
-    "top_k",
-    "min_p",
-    "repetition_penalty",
-    "max_new_tokens",
-)
+_CONFIG_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "max_new_tokens")
 
 
 def sampling_defaults(folder: Path, settings: Settings) -> dict[str, float]:
-    """By the names of a request's fields."""
+    """Returns the defaults by the name of the request field. The operator's override the checkpoint's."""
     path, own = folder / "generation_config.json", settings.sampling_defaults.given()
     if settings.generation_config == "none" or not path.exists():
         return own
     config = read_json(path)
-    stored = {name.replace("_new", ""): config.get(name) for name in _FROM_CHECKPOINTS}
+    stored = {name.replace("_new", ""): config.get(name) for name in _CONFIG_KEYS}
     if config.get("do_sample") is False:
         stored["temperature"] = 0
     try:
@@ -43,7 +36,10 @@ def sampling_defaults(folder: Path, settings: Settings) -> dict[str, float]:
 
 
 def for_masked_model(sampling: Sampling, settings: Settings, has_limit: bool) -> Sampling:
-    """With a token limit, `high` is the reference sampler's answer, which has a mask for every token."""
+    """Applies the operator's canvas and cache settings to a request for a masked diffusion model.
+
+    With a token limit, `high` must match the reference sampler, which starts with a mask for every token.
+    """
     is_reference = has_limit and rung_of(sampling, sampling.threshold) == HIGH
     canvas = _GROWING_CANVAS if settings.grow_canvas and not is_reference else None
     return replace(sampling, canvas=canvas, cache=sampling.cache or settings.approximate_cache)

@@ -1,19 +1,20 @@
-"""Rewrites an answer's terms, wherever its steps happen to cut them."""
+"""Rewrites the glossary's terms in a streamed answer, even when a term is split between steps."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from mercury_serve.text.terms import CONTEXT, Terms, key_of
+from mercury_serve.text.terms import LOOKBEHIND, Terms, normalised
 
 
 class Spellings:
+    """A glossary, from terms to their spellings. Of two terms that differ only in case, the later counts."""
+
     def __init__(self, spellings: Mapping[str, str]) -> None:
-        """Of two terms that differ only in case, the later counts."""
         self.terms = Terms(spellings)
-        self._by_key = {key_of(term): (term, spelling) for term, spelling in spellings.items()}
+        self._by_key = {normalised(term): (term, spelling) for term, spelling in spellings.items()}
 
     def of(self, key: str, written: str) -> str:
-        """A term listed in lower case passes on the capital with which it starts a sentence."""
+        """Returns the replacement for `written`. A lower-case entry keeps a sentence's first capital."""
         term, spelling = self._by_key[key]
         if term != spelling and term.islower() and spelling.islower() and written[0].isupper():
             return spelling[0].upper() + spelling[1:]
@@ -22,7 +23,7 @@ class Spellings:
 
 @dataclass
 class Rewriter:
-    """A copy goes on independently."""
+    """Applies a glossary to one stream, holding back what may become a term. A shallow copy is independent."""
 
     spellings: Spellings
     held: str = ""
@@ -35,5 +36,5 @@ class Rewriter:
             written += self.spellings.of(found.key, text[found.start : found.end])
             done = found.end
         safe = found.start if found else len(text)
-        self._before, self.held = text[:safe][-CONTEXT:], text[safe:]
+        self._before, self.held = text[:safe][-LOOKBEHIND:], text[safe:]
         return written + text[done:safe]

@@ -1,4 +1,4 @@
-"""Writes the grammar that an answer must follow, and refuses formats that cannot be compiled."""
+"""Builds the Lark grammar for structured output and tool calls, and refuses formats that do not compile."""
 
 import json
 import re
@@ -13,14 +13,14 @@ from mercury_engines import RequestError
 from mercury_serve.protocol.formats import Format
 from mercury_serve.protocol.replica import Grammar
 from mercury_serve.protocol.requests import ChatRequest
-from mercury_serve.text.compiling import SECONDS, TOO_COMPLEX, fault_in
-from mercury_serve.text.schemas import loosened, place_of, prepared
+from mercury_serve.text.compiling import SECONDS, TOO_COMPLEX, compile_error
+from mercury_serve.text.schemas import error_location, looser_schemas, prepare_schema
 from mercury_serve.text.special_tokens import CALL, THOUGHT
 
 Thinking = Literal["never", "optional", "begun"]
 
-MOST_CHARACTERS = 100_000
-MOST_CALLS = 16
+MAX_CHARACTERS = 100_000
+MAX_CALLS = 16
 
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
 _ANY_TEXT = "/(?s:.*)/"
@@ -33,11 +33,12 @@ def grammar_for(
     tag_ids: Mapping[str, int],
     salt: str = "",
 ) -> Grammar | None:
-    """`tag_ids` has the tags that are single tokens, which llguidance does not read as text.
+    """Returns the grammar that the answer must follow, or None if the answer is unconstrained.
 
-    What was compiled under one `salt` is not reused under another, where its speed would tell of it.
+    `tag_ids` has the tags that are single tokens, which llguidance does not match as text. Compiled rules are
+    cached per `salt`, since a fast reply would reveal to one tenant what another has sent.
     """
-    functions = _functions(chat, salt) if chat else {}
+    functions = _argument_rules(chat, salt) if chat else {}
     if not form and not functions:
         return None
 
@@ -56,9 +57,9 @@ def grammar_for(
         answers.append("shaped")
     if chat and functions:
         is_single = chat.tool_choice.function is not None or not chat.parallel_tool_calls
-        # A line break between calls is for models trained to write one. Others would take it for prose.
+        # Only models trained on the tags get a line break between calls. Others take it for prose.
         gap = '"\\n"? ' if CALL.open in tag_ids else ""
-        more = "" if is_single else f"({gap}{tag(CALL.open)} call){{0,{MOST_CALLS - 1}}}"
+        more = "" if is_single else f"({gap}{tag(CALL.open)} call){{0,{MAX_CALLS - 1}}}"
         bodies = []
         for index, (name, arguments) in enumerate(functions.items()):
             head = json.dumps(f'{{"name": "{name}", "arguments": ', ensure_ascii=False)
@@ -82,15 +83,15 @@ def grammar_for(
 
 
 def first_line(error: str) -> str:
-    """What is worth showing of one of llguidance's errors."""
+    """Returns the part of an llguidance error that is worth showing to the caller."""
     cause = re.search(r"(?m)^error: .*", error)
     summary = cause[0].removeprefix("error: ") if cause else error.partition("\n")[0]
     summary = re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", summary)
     return f"{summary:.300}"
 
 
-def _functions(chat: ChatRequest, salt: str) -> dict[str, str]:
-    """The rule for the arguments of each function that may be called."""
+def _argument_rules(chat: ChatRequest, salt: str) -> dict[str, str]:
+    """Returns the grammar rule for the arguments of each function that may be called, by name."""
     names, choice = [tool.function.name for tool in chat.tools], chat.tool_choice
     callable_names = names if choice.names is None else choice.names
     if not set(callable_names) <= set(names):
@@ -98,7 +99,7 @@ def _functions(chat: ChatRequest, salt: str) -> dict[str, str]:
     if choice.mode == "required" and not callable_names:
         raise RequestError("tool_choice is required, but there are no tools", "tool_choice")
     _limit_size([tool.function.parameters for tool in chat.offered_tools], "tools")
-    functions, give_up = {}, time.monotonic() + SECONDS
+    functions, deadline = {}, time.monotonic() + SECONDS
     for index, tool in enumerate(chat.offered_tools):
         name, param = tool.function.name, f"tools[{index}].function"
         if name in names[:index]:
@@ -108,7 +109,7 @@ def _functions(chat: ChatRequest, salt: str) -> dict[str, str]:
             raise RequestError(f"{param}.parameters must describe an object", f"{param}.parameters")
         if not tool.function.parameters or schema == {"type": "object", "properties": {}}:
             schema = _NO_ARGUMENTS
-        if time.monotonic() > give_up:
+        if time.monotonic() > deadline:
             raise RequestError(f"tools cannot be used: {TOO_COMPLEX}", "tools")
         if name in callable_names:
             form = Format("json", schema, f"{param}.parameters", tool.function.strict)
@@ -122,17 +123,17 @@ def _rule(form: Format, salt: str) -> str:
 
 @lru_cache(1024)
 def _checked_rule(form: Format, salt: str) -> str:
-    """`form` has its value as JSON."""
+    """`form.value` is encoded as JSON here, so that it can be a cache key."""
     value, param = json.loads(form.value), form.param
     if form.kind == "json":
-        return _json_rule(prepared(value, param, form.is_strict), form)
+        return _json_rule(prepare_schema(value, param, form.is_strict), form)
     if form.kind == "regex":
         if (len(value) - len(value.rstrip("\\"))) % 2:
             raise RequestError(f"{param} ends in the middle of an escape", param)
         rule = f"/{regex_to_lark(value, 'd')}/" if value else '""'
     else:
-        rule = "/" + "|".join(map(_literally, value)) + "/"
-    if error := fault_in(f"start: {rule}"):
+        rule = "/" + "|".join(map(_escape, value)) + "/"
+    if error := compile_error(f"start: {rule}"):
         raise RequestError(f"{param} cannot be used: {first_line(error)}", param)
     return rule
 
@@ -142,30 +143,29 @@ def _json_rule(schema: dict[str, Any], form: Format) -> str:
         return "%json " + json.dumps(schema, ensure_ascii=False)
 
     def compiles(schema: dict[str, Any]) -> bool:
-        return time.monotonic() < give_up and not fault_in(f"start: {rule_of(schema)}")
+        return time.monotonic() < deadline and not compile_error(f"start: {rule_of(schema)}")
 
-    give_up = time.monotonic() + SECONDS
-    if not (error := fault_in(f"start: {rule_of(schema)}")):
+    deadline = time.monotonic() + SECONDS
+    if not (error := compile_error(f"start: {rule_of(schema)}")):
         return rule_of(schema)
-    if not form.is_strict and (looser := next(filter(compiles, loosened(schema, compiles)), None)):
+    fallbacks = () if form.is_strict else looser_schemas(schema, compiles)
+    if looser := next(filter(compiles, fallbacks), None):
         return rule_of(looser)
-    message = f"{form.param} cannot be used{place_of(schema, error):.200}: {first_line(error)}"
-    raise RequestError(message, form.param)
+    where = error_location(schema, error)
+    raise RequestError(f"{form.param} cannot be used{where:.200}: {first_line(error)}", form.param)
 
 
 def _limit_size(value: Any, param: str) -> str:
     encoded = json.dumps(value, ensure_ascii=False)
-    if len(encoded) > MOST_CHARACTERS:
-        raise RequestError(
-            f"{param} is too large: the limit is {MOST_CHARACTERS} characters", param
-        )
+    if len(encoded) > MAX_CHARACTERS:
+        raise RequestError(f"{param} is too large: the limit is {MAX_CHARACTERS} characters", param)
     return encoded
 
 
 def _without(text: str) -> str:
-    return f"{_ANY_TEXT} & ~/(?s:.*){_literally(text)}(?s:.*)/"
+    return f"{_ANY_TEXT} & ~/(?s:.*){_escape(text)}(?s:.*)/"
 
 
-def _literally(text: str) -> str:
-    """A pattern for just this text. `re.escape` writes escapes that llguidance does not know."""
+def _escape(text: str) -> str:
+    """Returns a pattern that matches exactly `text`. `re.escape` writes escapes that llguidance rejects."""
     return "(?:" + "".join(c if c.isalnum() else f"\\x{{{ord(c):x}}}" for c in text) + ")"

@@ -1,4 +1,4 @@
-"""Applies a glossary inside the strings of a JSON answer that its schema leaves free."""
+"""Applies a glossary to the string values of a JSON answer, except those that its schema fixes."""
 
 import json
 import math
@@ -8,16 +8,16 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from mercury_serve.text.glossary import Rewriter, Spellings
-from mercury_serve.text.schemas import Schema, referent
+from mercury_serve.text.schemas import Schema, resolve_ref
 
 Path = tuple[str | int, ...]
 
-_FIXING = {"enum", "const", "pattern", "format", "contentEncoding"}
+_FIXING_KEYWORDS = {"enum", "const", "pattern", "format", "contentEncoding"}
 
 
 @dataclass
 class JsonRewriter:
-    """It relies on the grammar for the text's form. A copy goes on independently."""
+    """Applies a glossary to one stream of JSON, which the grammar keeps valid. A copy is independent."""
 
     spellings: Spellings
     schema: Schema
@@ -26,7 +26,7 @@ class JsonRewriter:
     _in_string: bool = False
     _escape: str = ""
     _string: str = ""
-    """A key, or a value that must be whole before its length can be judged."""
+    """Collects a key, or a value that must be complete before its length can be checked."""
     _rewriter: Rewriter | None = None
     _lengths: tuple[float, float] | None = None
 
@@ -79,12 +79,12 @@ class JsonRewriter:
 
     def _begin_value(self) -> None:
         levels = list(_schemas_along(self.schema, self._path))
-        if any(part.keys() & _FIXING for parts in levels for part in parts):
+        if any(part.keys() & _FIXING_KEYWORDS for parts in levels for part in parts):
             return
-        least = max((part.get("minLength", 0) for part in levels[-1]), default=0)
-        most = min((part.get("maxLength", math.inf) for part in levels[-1]), default=math.inf)
+        shortest = max((part.get("minLength", 0) for part in levels[-1]), default=0)
+        longest = min((part.get("maxLength", math.inf) for part in levels[-1]), default=math.inf)
         self._rewriter = Rewriter(self.spellings)
-        self._lengths = (least, most) if least or most < math.inf else None
+        self._lengths = (shortest, longest) if shortest or longest < math.inf else None
 
     def _end_value(self) -> str:
         rewriter, self._rewriter = self._rewriter, None
@@ -100,25 +100,24 @@ def _escaped(text: str) -> str:
 
 
 def _schemas_along(root: Schema, path: Path) -> Iterator[list[Schema]]:
-    """For the whole answer and each step of the path, all the schemas that may apply there."""
+    """Yields all the schemas that may apply, first to the whole answer and then at each step of `path`."""
     yield (parts := _with_branches(root, [root]))
     for step in path:
-        yield (parts := _with_branches(root, [c for part in parts for c in _below(part, step)]))
+        children = [child for part in parts for child in _child_schemas(part, step)]
+        yield (parts := _with_branches(root, children))
 
 
-def _with_branches(root: Schema, unseen: list[Any]) -> list[Schema]:
+def _with_branches(root: Schema, stack: list[Any]) -> list[Schema]:
     found: dict[int, Schema] = {}
-    while unseen:
-        if isinstance(part := unseen.pop(), dict) and id(part) not in found:
+    while stack:
+        if isinstance(part := stack.pop(), dict) and id(part) not in found:
             found[id(part)] = part
-            unseen += [
-                branch for name in ("anyOf", "oneOf", "allOf") for branch in part.get(name, ())
-            ]
-            unseen.append(referent(root, part))
+            stack += [each for name in ("anyOf", "oneOf", "allOf") for each in part.get(name, ())]
+            stack.append(resolve_ref(root, part))
     return list(found.values())
 
 
-def _below(part: Schema, step: str | int) -> list[Any]:
+def _child_schemas(part: Schema, step: str | int) -> list[Any]:
     if isinstance(step, str):
         own = part.get("properties", {}).get(step, part.get("additionalProperties"))
         return [own, *part.get("patternProperties", {}).values()]

@@ -1,4 +1,4 @@
-"""What a gateway and a worker both know about a model without loading its weights."""
+"""What a gateway and a replica both know about a model without loading its weights."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -11,16 +11,18 @@ from mercury_serve.config import Settings
 from mercury_serve.text.defaults import require_suitable_cache, sampling_defaults
 from mercury_serve.text.tokenizer import Tokenizer
 
-_CONTEXTS_TOKENISED, _FEWEST_TOKENISED = 4, 65_536
+_CONTEXTS_TOKENISED, _MIN_TOKENISED = 4, 65_536
 
 
 @dataclass(frozen=True)
 class ModelText:
+    """A model's tokenizer, limits and sampling defaults."""
+
     source: ModelSource
     tokenizer: Tokenizer
     limits: Limits
     fills_in_place: bool
-    """Its masks see what stands to their right, so it can be given a suffix there."""
+    """The model attends to the tokens after its masks, so a suffix can be placed there."""
     sampling_defaults: Mapping[str, float]
 
     @classmethod
@@ -32,17 +34,13 @@ class ModelText:
             kv_cache_tokens=settings.kv_cache_tokens,
             mask_token_id=settings.mask_token_id,
         )
-        control_ids = {
-            *limits.stop_token_ids,
-            *([] if limits.mask_token_id is None else [limits.mask_token_id]),
-        }
-        tokenizer = Tokenizer(
-            source.folder, control_ids, limits.vocab_size if source.dummy else None
-        )
-        if tokenizer.eos_token_id is not None and tokenizer.eos_token_id < limits.vocab_size:
-            limits = replace(
-                limits, stop_token_ids=limits.stop_token_ids | {tokenizer.eos_token_id}
-            )
+        control_ids = set(limits.stop_token_ids)
+        if limits.mask_token_id is not None:
+            control_ids.add(limits.mask_token_id)
+        stand_in_size = limits.vocab_size if source.dummy else None
+        tokenizer = Tokenizer(source.folder, control_ids, stand_in_size)
+        if (eos := tokenizer.eos_token_id) is not None and eos < limits.vocab_size:
+            limits = replace(limits, stop_token_ids=limits.stop_token_ids | {eos})
         method = choose_method(settings.method, source)
         require_suitable_cache(settings, method)
         defaults = sampling_defaults(source.folder, settings)
@@ -50,5 +48,5 @@ class ModelText:
 
     @property
     def most_tokens(self) -> int:
-        """Of any text that is tokenised. One that is only counted, or truncated, need not fit the context."""
-        return max(_FEWEST_TOKENISED, _CONTEXTS_TOKENISED * self.limits.max_model_len)
+        """The limit for any text that is tokenised. Text to be counted or truncated may exceed the context."""
+        return max(_MIN_TOKENISED, _CONTEXTS_TOKENISED * self.limits.max_model_len)

@@ -13,13 +13,15 @@ _HEAD = re.compile(r'\{"name": "([^"]+)", "arguments": \s*(?=\{)')
 
 
 class Part(NamedTuple):
+    """A piece of an answer. `name` starts a tool call, and `arguments` continues it."""
+
     channel: Channel
     text: str
 
 
 @dataclass
 class Splitter:
-    """It relies on the grammar for the form of a call. A copy goes on independently."""
+    """A streaming reasoning and tool-call parser. The grammar keeps calls valid. A copy is independent."""
 
     state: Literal["start", "reasoning", "content", "head", "arguments"]
     finds_calls: bool = False
@@ -79,7 +81,7 @@ class Splitter:
         return [Part("arguments", self._take_object())]
 
     def _take_until(self, tag: str, final: bool) -> tuple[str, bool]:
-        """White space before the tag belongs to the tag."""
+        """Returns the text before `tag`, less the white space next to the tag, and whether it was found."""
         text, found, self.held = self.held.partition(tag)
         if found or final:
             return text.rstrip() if found else text, bool(found)

@@ -1,4 +1,4 @@
-"""From a request to the token ids that the model reads, refused if they cannot fit its context."""
+"""Turns a request into the token ids of its prompts, and refuses those that do not fit the context."""
 
 import json
 from bisect import bisect_left
@@ -15,7 +15,7 @@ from mercury_serve.protocol.requests import (
     GenerationRequest,
 )
 from mercury_serve.text.grammar import Thinking
-from mercury_serve.text.infill import FENCE, Edit, FimTokens, echo_of
+from mercury_serve.text.infill import FENCE, Edit, FimTokens, suffix_stop_string
 from mercury_serve.text.model_text import ModelText
 from mercury_serve.text.special_tokens import THOUGHT
 
@@ -27,15 +27,18 @@ _USUAL_GAP = 64  # Masks between a prompt and its suffix, for a request that has
 
 @dataclass(frozen=True)
 class Prompt:
+    """One tokenised prompt, with the limits and stop conditions that its form implies."""
+
     ids: list[int]
     texts: Sequence[str]
-    """What the caller wrote."""
+    """The caller's own text, for the content filter."""
     before: str | None = None
     """The text that the answer continues; None in a chat."""
     after: str = ""
     suffix_ids: tuple[int, ...] = ()
-    """For a model that sees them beyond its masks."""
+    """The suffix, for a model that attends to the tokens after its masks."""
     healing_prefix: str = ""
+    """White space cut from the prompt's end for token healing. The answer must start with it."""
     max_tokens: int | None = None
     stop: tuple[str, ...] = ()
     stop_token_ids: frozenset[int] = frozenset()
@@ -60,27 +63,19 @@ def prompts_of(request: GenerationRequest, model: ModelText) -> list[Prompt]:
 
 
 def _budget(request: GenerationRequest, model: ModelText) -> int:
-    """The most tokens that truncation leaves in a prompt."""
+    """Returns the most tokens that truncation leaves in a prompt."""
     if request.truncate_prompt_tokens == 0:
         raise RequestError(
             "truncate_prompt_tokens must be 1 or more, or -1", "truncate_prompt_tokens"
         )
     context = model.limits.max_model_len
     answer = request.token_limit or min(_ROOM_TO_ANSWER, context // 4)
-    asked = request.truncate_prompt_tokens or -1
-    return max(1, context - answer if asked < 0 else asked)
+    requested = request.truncate_prompt_tokens or -1
+    return max(1, context - answer if requested < 0 else requested)
 
 
 def _chat(request: ChatRequest, model: ModelText) -> Prompt:
     tools, tokenizer = request.offered_tools, model.tokenizer
-    about_tools = [json.dumps(tool.model_dump(), ensure_ascii=False) for tool in tools]
-
-    def texts_of(messages: Sequence[Message]) -> list[str]:
-        return [
-            *about_tools,
-            *map(str, request.chat_template_kwargs.values()),
-            *(text for message in messages for text in message.texts),
-        ]
 
     def encode(messages: Sequence[Message]) -> list[int]:
         return tokenizer.encode_chat(
@@ -94,14 +89,13 @@ def _chat(request: ChatRequest, model: ModelText) -> Prompt:
 
     messages = _with_verbosity(request)
     if request.truncation == "auto" or request.truncate_prompt_tokens is not None:
-        # Cuts come before a user's turn, so that no tool result loses its call.
+        # Cut only before a user's turn, so that no tool result loses its call.
         cuts = sorted({0, *(at for at, message in enumerate(messages) if message.role == "user")})
         budget = _budget(request, model)
 
         def kept(cut: int) -> list[Message]:
-            return [
-                m for at, m in enumerate(messages) if at >= cut or m.role in ("system", "developer")
-            ]
+            system = [m for m in messages[:cut] if m.role in ("system", "developer")]
+            return system + messages[cut:]
 
         def fits(cut: int) -> bool:
             try:
@@ -115,24 +109,27 @@ def _chat(request: ChatRequest, model: ModelText) -> Prompt:
     ids = encode(messages)
     end = tokenizer.decode(ids[-16:]).rstrip()
     may_think = THOUGHT.open in tokenizer.tag_ids and not end.endswith(THOUGHT.close)
-    has_begun = end.endswith(THOUGHT.open) and not messages[-1].content.rstrip().endswith(
-        THOUGHT.open
-    )
+    is_typed = end.endswith(THOUGHT.open) and messages[-1].content.rstrip().endswith(THOUGHT.open)
+    has_begun = end.endswith(THOUGHT.open) and not is_typed
+    texts = [json.dumps(tool.model_dump(), ensure_ascii=False) for tool in tools]
+    texts += map(str, request.chat_template_kwargs.values())
+    texts += (text for message in messages for text in message.texts)
     return Prompt(
         ids,
-        texts_of(messages),
+        texts,
         thinking="begun" if has_begun else "optional" if may_think else "never",
         dropped_messages=len(request.messages) - len(messages),
     )
 
 
 def _with_verbosity(request: ChatRequest) -> list[Message]:
-    """The wish follows the last question, where every template shows it and no cached prefix is lost."""
+    """Appends the instruction to the last user turn, which every template shows, keeping cached prefixes."""
     messages = list(request.messages)
-    asked = [at for at, message in enumerate(messages) if message.role == "user"]
-    if request.verbosity and asked:
-        content = f"{messages[asked[-1]].content}\n\n{_VERBOSITY[request.verbosity]}"
-        messages[asked[-1]] = messages[asked[-1]].model_copy(update={"content": content})
+    user_turns = [at for at, message in enumerate(messages) if message.role == "user"]
+    if request.verbosity and user_turns:
+        last = user_turns[-1]
+        content = f"{messages[last].content}\n\n{_VERBOSITY[request.verbosity]}"
+        messages[last] = messages[last].model_copy(update={"content": content})
     return messages
 
 
@@ -158,19 +155,20 @@ def _completion(request: CompletionRequest, model: ModelText, given: str | list[
     prompt = Prompt([], [text, suffix], before=text, after=suffix, healing_prefix=healing_prefix)
     if not suffix:
         return replace(prompt, ids=encode())
-    following, echo = tokenizer.encode_text(suffix, False), tuple(filter(None, [echo_of(suffix)]))
+    following = tokenizer.encode_text(suffix, False)
+    stop = tuple(filter(None, [suffix_stop_string(suffix)]))
     if fim:
         ids = [fim.prefix, *encode(special=False), fim.suffix, *following, fim.middle]
         return replace(prompt, ids=ids, stop_token_ids=fim.ends)
     if model.fills_in_place:
         ids = encode() or tokenizer.encode_text("\n")
         gap = max(1, min(_USUAL_GAP, model.limits.max_model_len - len(ids) - len(following)))
-        return replace(prompt, ids=ids, suffix_ids=tuple(following), max_tokens=gap, stop=echo)
-    return replace(prompt, ids=encode(f"{suffix.strip()}\n\n"), stop=echo)
+        return replace(prompt, ids=ids, suffix_ids=tuple(following), max_tokens=gap, stop=stop)
+    return replace(prompt, ids=encode(f"{suffix.strip()}\n\n"), stop=stop)
 
 
 def _edit(request: EditRequest, model: ModelText) -> Prompt:
-    """The answer's opening fence is written for the model, which then has only code to give."""
+    """Ends the prompt with the answer's opening fence, so that the model has only code to generate."""
     (message,), tokenizer = request.messages, model.tokenizer
     tokenizer.require_within(message.content, model.most_tokens, "messages")
     edit = Edit.parse(message)

@@ -1,4 +1,4 @@
-"""Where a token that is only nearly right is wrong: in numbers, and in code."""
+"""Finds the places where a lower rung must not accept a token that is only nearly right: numbers and code."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -11,35 +11,34 @@ _LEAD_TOKENS = 4096
 
 
 class StrictText:
+    """Makes the rule that says, given an answer so far and its next token, whether that token must be exact."""
+
     def __init__(self, decode: Callable[[Sequence[int]], str]) -> None:
-        self._spell = cache(lambda token: decode([token]))
+        self._token_text = cache(lambda token: decode([token]))
 
     def after(self, lead: Sequence[int]) -> Callable[[Sequence[int], int], bool]:
-        """The rule for an answer that goes on from the text of `lead`."""
-        return _Rule(self._spell, lead[-_LEAD_TOKENS:])
+        """Returns the rule for an answer that continues the tokens of `lead`."""
+        return _Rule(self._token_text, lead[-_LEAD_TOKENS:])
 
 
 class _Rule:
-    """It is asked about every doubtful token, so it remembers where the last whole line left off."""
+    """The rule runs for every doubtful token, so it caches its state as of the last complete line."""
 
-    def __init__(self, spell: Callable[[int], str], lead: Sequence[int]) -> None:
-        self._spell, self._lead = spell, lead
-        self._read: Sequence[int] | None = None
+    def __init__(self, token_text: Callable[[int], str], lead: Sequence[int]) -> None:
+        self._token_text, self._lead = token_text, lead
+        self._scanned: Sequence[int] | None = None
         self._fences, self._line = 0, ""
 
     def __call__(self, answer: Sequence[int], token: int) -> bool:
-        if _DIGIT_OR_TICK.search(self._spell(token)):
+        if _DIGIT_OR_TICK.search(self._token_text(token)):
             return True
-        if self._read is None or answer[: len(self._read)] != self._read:
-            self._read, self._fences, self._line = (
-                answer[:0],
-                0,
-                "".join(map(self._spell, self._lead)),
-            )
-        pieces = list(map(self._spell, answer[len(self._read) :]))
+        if self._scanned is None or answer[: len(self._scanned)] != self._scanned:
+            self._scanned, self._fences = answer[:0], 0
+            self._line = "".join(map(self._token_text, self._lead))
+        pieces = list(map(self._token_text, answer[len(self._scanned) :]))
         whole = max((at for at, piece in enumerate(pieces, 1) if "\n" in piece), default=0)
         lines, _, self._line = (self._line + "".join(pieces[:whole])).rpartition("\n")
-        self._read = answer[: len(self._read) + whole]
+        self._scanned = answer[: len(self._scanned) + whole]
         self._fences += len(_FENCE.findall(lines))
         line, fences = _FENCE.subn("", self._line + "".join(pieces[whole:]))
         is_quoted = (self._fences + fences) % 2 or line.count("`") % 2

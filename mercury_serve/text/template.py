@@ -1,4 +1,4 @@
-"""Renders a checkpoint's chat template, in a sandbox, the way its authors' tools do."""
+"""Renders a checkpoint's chat template in a sandbox, the way that transformers does."""
 
 import json
 import re
@@ -23,6 +23,8 @@ _QUESTION = {"role": "user", "content": "?"}
 
 
 class ChatTemplate:
+    """A compiled Jinja chat template, which can be probed for its support of system turns and tools."""
+
     def __init__(self, source: str, variables: Mapping[str, str]) -> None:
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
@@ -48,26 +50,22 @@ class ChatTemplate:
         messages: Messages,
         tools: Messages = (),
         options: Mapping[str, Any] | None = None,
-        opens_answer: bool = True,
+        add_generation_prompt: bool = True,
     ) -> str:
         """`options` are the template's own switches, such as `enable_thinking`."""
         given = {
             "messages": messages,
-            "add_generation_prompt": opens_answer,
+            "add_generation_prompt": add_generation_prompt,
             "tools": tools or None,
         }
         if taken := sorted((options or {}).keys() & {*given, *self._template.globals}):
-            raise RequestError(
-                f"chat_template_kwargs cannot set {taken[0]}", "chat_template_kwargs"
-            )
+            message = f"chat_template_kwargs cannot set {taken[0]}"
+            raise RequestError(message, "chat_template_kwargs")
         try:
             return self._template.render({"documents": None, **(options or {}), **given})
-        except (
-            Exception
-        ) as error:  # A template is a program, and fails as Python does on odd values.
-            raise RequestError(
-                f"the model's chat template refused the messages: {error}", "messages"
-            ) from error
+        except Exception as error:  # A template is a program, and may raise anything on odd values.
+            message = f"the model's chat template refused the messages: {error}"
+            raise RequestError(message, "messages") from error
 
     @cached_property
     def has_system(self) -> bool:
@@ -75,7 +73,7 @@ class ChatTemplate:
 
     @cached_property
     def has_tools(self) -> bool:
-        """Whether it lists tools, shows their results, and writes calls as the grammar does."""
+        """Whether the template lists tools, shows their results, and writes calls as the grammar does."""
         function = {"name": "look_up", "arguments": {"x": 1}}
         call = {"id": "call00001", "type": "function", "function": function}
         turns: Messages = [
@@ -83,11 +81,8 @@ class ChatTemplate:
             {"role": "assistant", "content": "", "tool_calls": [call]},
             {"role": "tool", "content": "a result", "tool_call_id": call["id"]},
         ]
-        tool = {
-            "name": "look_up",
-            "description": "a purpose",
-            "parameters": {"type": "object", "properties": {}},
-        }
+        parameters = {"type": "object", "properties": {}}
+        tool = {"name": "look_up", "description": "a purpose", "parameters": parameters}
         rendered = self._probe(turns, [{"type": "function", "function": tool}])
         return all(part in rendered for part in ("a purpose", call_text(function), "a result"))
 

@@ -1,4 +1,4 @@
-"""Finds listed terms in text that is still arriving: whole words, in any case or width."""
+"""Finds listed terms in text that is still arriving, as whole words in any case or Unicode width."""
 
 import unicodedata
 from bisect import bisect_left
@@ -6,32 +6,37 @@ from collections.abc import Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
-CONTEXT = 64
-"""Characters before the held text that a search may look back on."""
+LOOKBEHIND = 64
+"""How many characters before the held text a search may look at."""
 
 _UNSPACED = ("CJK", "HIRAGANA", "KATAKANA", "THAI", "LAO", "KHMER", "MYANMAR", "HANGUL")
 
 
 class Found(NamedTuple):
+    """A match, or the start of a possible one."""
+
     start: int
     end: int | None
-    """None if only the text that follows can tell."""
+    """None if only the text that follows can tell whether this is a match."""
     key: str = ""
 
 
-def key_of(term: str) -> str:
+def normalised(term: str) -> str:
     return " ".join("".join(map(_fold, term)).split())
 
 
 class Terms:
+    """A set of terms to search for. `final` tells a search that no more text will follow."""
+
     def __init__(self, terms: Iterable[str]) -> None:
-        self._keys = sorted(set(map(key_of, terms)) - {""})
+        self._keys = sorted(set(map(normalised, terms)) - {""})
         self._initials = {key[0] for key in self._keys}
 
     def find(self, text: str, start: int, final: bool) -> Found | None:
-        """The leftmost term from `start`, and the longest there."""
+        """Returns the leftmost match from `start`, and the longest of those that begin there."""
         for begin in range(start, len(text)) if self._keys else ():
-            may_begin = _fold(text[begin])[:1] in self._initials and not _joins(text, begin)
+            is_initial = _fold(text[begin])[:1] in self._initials
+            may_begin = is_initial and not _is_inside_word(text, begin)
             if may_begin and (found := self._match(text, begin, final)):
                 return found
         return None
@@ -45,7 +50,7 @@ class Terms:
             at = bisect_left(self._keys, key)
             if at == len(self._keys) or not self._keys[at].startswith(key):
                 return best
-            if folded and self._keys[at] == key and not _joins(text, end):
+            if folded and self._keys[at] == key and not _is_inside_word(text, end):
                 best = Found(begin, end, key)
         return best if final else Found(begin, None)
 
@@ -58,7 +63,7 @@ def _fold(character: str) -> str:
     return "" if is_invisible else unicodedata.normalize("NFKD", character).casefold()
 
 
-def _joins(text: str, at: int) -> bool:
+def _is_inside_word(text: str, at: int) -> bool:
     """Whether `at` is inside a word. The letter of an escape, as in JSON's `\\n`, is not part of one."""
     return (
         0 < at < len(text)
@@ -70,6 +75,6 @@ def _joins(text: str, at: int) -> bool:
 
 @lru_cache(8192)
 def _is_letter(character: str) -> bool:
-    """Scripts that put no spaces between words, or attach particles to them, match anywhere."""
+    """Scripts that put no spaces between words, or attach particles, do not count, so they match anywhere."""
     is_spaced = not unicodedata.name(character, "").startswith(_UNSPACED)
     return is_spaced and (unicodedata.category(character)[0] in "LMN" or character == "_")

@@ -1,4 +1,4 @@
-"""Text to token ids and back. Only the chat template can produce a control token: users' text cannot."""
+"""Converts text to token ids and back. Only the chat template can produce a control token, never a user."""
 
 import hashlib
 import json
@@ -21,36 +21,34 @@ from mercury_serve.text.tool_turns import in_plain_turns
 from mercury_serve.text.vocabulary import has_tokenizer, read_vocabulary, stand_in_vocabulary
 
 _PLAIN_TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
-_BYTES_A_CHARACTER = 4
-_SLICE, _SEAM = 16_384, 16  # Characters that are counted at a time, and tokens that a cut may add.
+_MAX_BYTES_PER_CHARACTER = 4
+_SLICE_CHARACTERS = 16_384  # Long text is counted in slices of this length.
+_SEAM_TOKENS = 16  # The most tokens that cutting the text between two slices may add.
 
 
 class Tokenizer:
+    """A model's tokenizer and chat template. `_base` parses control tokens, and `_literal` does not."""
+
     def __init__(
         self, folder: Path, control_ids: Collection[int] = (), stand_in_size: int | None = None
     ) -> None:
         """With `stand_in_size`, a folder that has no tokenizer gets a made-up one of that many tokens."""
         made_up = stand_in_size is not None and not has_tokenizer(folder)
-        self._trusting = (
-            stand_in_vocabulary(stand_in_size or 0, control_ids)
-            if made_up
-            else read_vocabulary(folder, control_ids)
-        )
-        self._trusting.no_truncation()
-        self._trusting.no_padding()
+        if made_up:
+            self._base = stand_in_vocabulary(stand_in_size or 0, control_ids)
+        else:
+            self._base = read_vocabulary(folder, control_ids)
+        self._base.no_truncation()
+        self._base.no_padding()
 
-        added = self._trusting.get_added_tokens_decoder()
-        self._control_ids = {
-            token.content: index for index, token in added.items() if token.special
-        }
-        self.added_ids = {token.content: index for index, token in added.items()}
-        self.tag_ids = {
-            tag: self.added_ids[tag] for tag in (*CALL, *THOUGHT) if tag in self.added_ids
-        }
+        added = self._base.get_added_tokens_decoder()
+        self._control_ids = {token.content: i for i, token in added.items() if token.special}
+        self.added_ids = ids = {token.content: i for i, token in added.items()}
+        self.tag_ids = {tag: ids[tag] for tag in (*CALL, *THOUGHT) if tag in ids}
         self._controls = frozenset(self._control_ids.values())
-        self._unshown = self._controls - set(self.tag_ids.values())
+        self._hidden_ids = self._controls - set(self.tag_ids.values())
         longest_first = sorted(self._control_ids, key=len, reverse=True)
-        self._control = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        self._control_pattern = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
         path = folder / "tokenizer_config.json"
         config = read_json(path) if path.exists() else {}
@@ -59,23 +57,21 @@ class Tokenizer:
         )
         eos = config.get("eos_token")
         eos = eos["content"] if isinstance(eos, dict) else eos
-        self.eos_token_id: int | None = self._trusting.token_to_id(eos) if eos else None
+        self.eos_token_id: int | None = self._base.token_to_id(eos) if eos else None
 
     @cached_property
     def fingerprint(self) -> str:
-        """Equal where each id spells the same."""
+        """A hash that is equal for two tokenizers if every id has the same spelling in both."""
         return hashlib.sha256("\0".join(self._spellings()).encode()).hexdigest()[:16]
 
     def _spellings(self) -> Iterator[str]:
-        """One at a time: the whole vocabulary as a dictionary takes ten megabytes."""
-        yield from (
-            self._trusting.id_to_token(i) or "" for i in range(self._trusting.get_vocab_size())
-        )
+        """Yields the tokens one at a time, since the whole vocabulary as a dictionary takes ten megabytes."""
+        yield from (self._base.id_to_token(i) or "" for i in range(self._base.get_vocab_size()))
         yield from self.added_ids
 
     @cached_property
     def _literal(self) -> tokenizers.Tokenizer:
-        literal: tokenizers.Tokenizer = tokenizers.Tokenizer.from_str(self._trusting.to_str())
+        literal: tokenizers.Tokenizer = tokenizers.Tokenizer.from_str(self._base.to_str())
         literal.encode_special_tokens = True
         return literal
 
@@ -85,37 +81,35 @@ class Tokenizer:
 
     @property
     def size(self) -> int:
-        return 1 + max(self._trusting.get_vocab().values())
+        return 1 + max(self._base.get_vocab().values())
 
     def described(self, stop_ids: Collection[int]) -> str:
-        """As `tokenizer.json` would, with a name for each id that it lacks, as far as `stop_ids` go."""
-        description = json.loads(self._trusting.to_str())
+        """Returns the text of a `tokenizer.json`, naming each unused id up to the last of `stop_ids`."""
+        description = json.loads(self._base.to_str())
         flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
+        vocab, added = description["model"].get("vocab"), description["added_tokens"]
         for token in range(1 + max(stop_ids, default=-1)):
-            if self._trusting.id_to_token(token) is None and isinstance(
-                description["model"]["vocab"], dict
-            ):
-                description["model"]["vocab"][name := f"<|unused {token}|>"] = token
-                description["added_tokens"].append(
-                    {"id": token, "content": name, "special": True, **flags}
-                )
+            if self._base.id_to_token(token) is None and isinstance(vocab, dict):
+                vocab[name := f"<|unused {token}|>"] = token
+                added.append({"id": token, "content": name, "special": True, **flags})
         return json.dumps(description)
 
     def names(self, ids: Sequence[int]) -> list[str | None]:
-        return [self._trusting.id_to_token(token) for token in ids]
+        return [self._base.id_to_token(token) for token in ids]
 
     def require_within(self, text: str, most_tokens: int, param: str) -> None:
-        """Refuses text that surely has more tokens, at the cost of tokenising only about that many."""
-        if len(text) <= max(most_tokens // _BYTES_A_CHARACTER, _SLICE):
+        """Refuses text that surely has too many tokens, while tokenising only about as many as the limit."""
+        if len(text) <= max(most_tokens // _MAX_BYTES_PER_CHARACTER, _SLICE_CHARACTERS):
             return
-        starts = range(0, len(text), _SLICE)
-        counts = (len(_encode(self._trusting, text[at : at + _SLICE])) - _SEAM for at in starts)
+        starts = range(0, len(text), _SLICE_CHARACTERS)
+        slices = (text[at : at + _SLICE_CHARACTERS] for at in starts)
+        counts = (len(_encode(self._base, each)) - _SEAM_TOKENS for each in slices)
         if any(total > most_tokens for total in accumulate(counts)):
             raise too_long(most_tokens, param)
 
     def encode_text(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        """The literal tokenizer is a second copy, so it is made only for text that spells a control token."""
-        ids = _encode(self._trusting, text, add_special_tokens)
+        """Encodes plain text. `_literal` is a second copy in memory, so it is built only if text needs it."""
+        ids = _encode(self._base, text, add_special_tokens)
         if self._num_control(ids) == (self._num_added if add_special_tokens else 0):
             return ids
         return _encode(self._literal, text, add_special_tokens)
@@ -125,8 +119,8 @@ class Tokenizer:
 
     @cached_property
     def _num_added(self) -> int:
-        """Control tokens that are put around any text."""
-        return self._num_control(_encode(self._trusting, "", True))
+        """The number of control tokens that the tokenizer puts around any text."""
+        return self._num_control(_encode(self._base, "", True))
 
     def encode_chat(
         self,
@@ -144,33 +138,33 @@ class Tokenizer:
         uses_tools = bool(tools) or any(message.concerns_tools for message in messages)
         tool_tags = self.added_ids.keys() & {*CALL, *RESULT} if uses_tools else set()
         escaper = SpecialTokenEscaper({*self._control_ids, *tool_tags})
-        turns = escaper.hide([message.for_template() for message in messages])
-        offered = escaper.hide([tool.model_dump(exclude_none=True) for tool in tools])
+        turns = escaper.escape([message.for_template() for message in messages])
+        offered = escaper.escape([tool.model_dump(exclude_none=True) for tool in tools])
         if uses_tools and not template.has_tools:
             turns, offered = in_plain_turns(turns, offered, template.has_system), []
         end = uuid.uuid4().hex if continue_final_message else ""
-        if end:  # All that the template writes after it is cut off.
+        if end:  # This marks the end of the message, so that what the template adds can be cut off.
             turns[-1] = {**turns[-1], "content": turns[-1]["content"] + end}
         opens_answer = add_generation_prompt and not end
-        rendered = template.render(turns, offered, escaper.hide(options), opens_answer)
+        rendered = template.render(turns, offered, escaper.escape(options), opens_answer)
         rendered = rendered.partition(end)[0] if end else rendered
         if most_tokens:
             self.require_within(rendered, most_tokens, "messages")
         if not escaper.is_in(rendered):
-            return _encode(self._trusting, rendered)
+            return _encode(self._base, rendered)
         ids: list[int] = []
-        for index, part in enumerate(self._control.split(rendered)):
+        for index, part in enumerate(self._control_pattern.split(rendered)):
             if index % 2:
                 ids.append(self._control_ids[part])
                 continue
-            for text in escaper.reveal(part, lambda typed: typed not in self._control_ids):
+            for text in escaper.unescape(part, lambda typed: typed not in self._control_ids):
                 ids += _encode(self._literal, text)
         return ids
 
     def decode(self, ids: Sequence[int], with_control: bool = False) -> str:
         """Control tokens are left out, except the tags of reasoning and tool calls."""
-        shown = [token for token in ids if with_control or token not in self._unshown]
-        text: str = self._trusting.decode(shown, skip_special_tokens=False)
+        shown = [token for token in ids if with_control or token not in self._hidden_ids]
+        text: str = self._base.decode(shown, skip_special_tokens=False)
         return text
 
 
@@ -182,8 +176,7 @@ def too_long(most_tokens: int, param: str) -> RequestError:
 def _encode(
     tokenizer: tokenizers.Tokenizer, text: str, add_special_tokens: bool = False
 ) -> list[int]:
-    # The batch call releases the interpreter lock; `encode` would stall every stream meanwhile.
-    ids: list[int] = tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[
-        0
-    ].ids
+    # The batch call releases the GIL, whereas `encode` would stall every stream while it runs.
+    (encoding,) = tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+    ids: list[int] = encoding.ids
     return ids

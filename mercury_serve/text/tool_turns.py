@@ -1,4 +1,4 @@
-"""Tools for a model whose template has none, or writes calls in a form of its own."""
+"""Tool calling for a model whose chat template has no tools, or writes calls in a format of its own."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -19,7 +19,7 @@ def call_text(function: Mapping[str, Any]) -> str:
 
 
 def in_plain_turns(turns: Sequence[Turn], tools: Sequence[Turn], has_system: bool) -> list[Turn]:
-    """The same chat, with the tools, their calls and their results written into ordinary turns."""
+    """Returns the same chat with the tools, their calls and their results written into ordinary turns."""
     if not tools:
         return _without_calls(turns)
     names = {call["id"]: call["function"]["name"] for call in _calls(turns)}
@@ -41,21 +41,17 @@ def in_plain_turns(turns: Sequence[Turn], tools: Sequence[Turn], has_system: boo
 
 
 def _without_calls(turns: Sequence[Turn]) -> list[Turn]:
-    """Where no tool is on offer, a model that saw calls would write more. So each is told with its result."""
-    told = {
-        call["id"]: "{name}({arguments})".format(
-            name=call["function"]["name"],
-            arguments=json.dumps(call["function"]["arguments"], ensure_ascii=False),
-        )
-        for call in _calls(turns)
-    }
+    """Describes each call beside its result: a model that saw calls would write more, with no tool on offer."""
+    described = {}
+    for call in _calls(turns):
+        arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+        described[call["id"]] = f"{call['function']['name']}({arguments})"
     plain: list[Turn] = []
     for turn in turns:
         if turn["role"] == "tool":
-            before = (
-                f"{plain.pop()['content']}\n\n" if plain and plain[-1]["role"] == "user" else ""
-            )
-            plain.append({"role": "user", "content": before + _result(turn, told)})
+            follows_user = plain and plain[-1]["role"] == "user"
+            before = f"{plain.pop()['content']}\n\n" if follows_user else ""
+            plain.append({"role": "user", "content": before + _result(turn, described)})
         elif turn["content"] or "tool_calls" not in turn:
             plain.append({name: value for name, value in turn.items() if name != "tool_calls"})
     return plain

@@ -10,7 +10,7 @@ from mercury_engines import MercuryError
 from mercury_engines.files import read_text
 from mercury_engines.models.tokens import read_added_tokens
 
-# How Qwen2's tokenizer, which Dream's copies, cuts text into words.
+# The pre-tokeniser pattern of Qwen2, which Dream's tokenizer copies.
 _QWEN2_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}|"
     r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -22,7 +22,7 @@ def has_tokenizer(folder: Path) -> bool:
 
 
 def read_vocabulary(folder: Path, control_ids: Collection[int]) -> Tokenizer:
-    """`control_ids` are marked special even if the files forgot to, so that text cannot spell them."""
+    """Marks `control_ids` as special even if the files do not, so that a user's text cannot produce them."""
     path = folder / "tokenizer.json"
     try:
         from_parts = not path.exists() and (folder / "vocab.json").exists()
@@ -41,7 +41,7 @@ def read_vocabulary(folder: Path, control_ids: Collection[int]) -> Tokenizer:
 
 
 def stand_in_vocabulary(vocab_size: int, control_ids: Collection[int]) -> Tokenizer:
-    """For dummy weights that come with only a config: a token for each byte, and filler words."""
+    """Makes up a tokenizer for dummy weights that have only a config: a token per byte, and filler words."""
     free = [index for index in range(vocab_size) if index not in control_ids]
     symbols = sorted(pre_tokenizers.ByteLevel.alphabet())
     # The words have no digits: numbers are always decoded exactly, so no rung would be faster.
@@ -52,9 +52,8 @@ def stand_in_vocabulary(vocab_size: int, control_ids: Collection[int]) -> Tokeni
 
 
 def _from_merges(folder: Path) -> Tokenizer:
-    tokenizer = _byte_level(
-        models.BPE.from_file(str(folder / "vocab.json"), str(folder / "merges.txt"))
-    )
+    model = models.BPE.from_file(str(folder / "vocab.json"), str(folder / "merges.txt"))
+    tokenizer = _byte_level(model)
     tokenizer.normalizer = normalizers.NFC()
     for text, index in sorted(read_added_tokens(folder).items(), key=lambda item: item[1]):
         is_control = text.startswith("<|")
@@ -66,11 +65,8 @@ def _from_merges(folder: Path) -> Tokenizer:
 
 def _byte_level(model: models.BPE) -> Tokenizer:
     tokenizer = Tokenizer(model)
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
-        [
-            pre_tokenizers.Split(Regex(_QWEN2_WORDS), "isolated"),
-            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
-        ]
-    )
+    words = pre_tokenizers.Split(Regex(_QWEN2_WORDS), "isolated")
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([words, to_bytes])
     tokenizer.decoder = decoders.ByteLevel()
     return tokenizer

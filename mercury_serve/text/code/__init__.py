@@ -1,1 +1,1 @@
-"""Checks the code in an answer while it is being written. None of it is ever run."""
+"""Checks the code in an answer while it is being generated. The code is only parsed, and never run."""

@@ -1,16 +1,15 @@
-"""Finds names that Python's standard library does not have."""
+"""Finds references to Python's standard library that do not exist, such as `math.square`."""
 
 import importlib
 import pkgutil
 from collections.abc import Iterator
 from functools import cache
-from types import ModuleType
 
 from tree_sitter import Node
 
 from mercury_serve.text.code.syntax import parse
 
-# Only these are imported to be looked into. Others, such as `antigravity`, act when imported.
+# Only these modules are imported for inspection. Others, such as `antigravity`, act when imported.
 _MODULES = """
     abc argparse array ast asyncio base64 binascii bisect calendar cmath codecs collections
     collections.abc concurrent.futures configparser contextlib copy csv dataclasses datetime decimal
@@ -24,22 +23,18 @@ _KNOWN = frozenset(_MODULES.split())
 
 
 def unknown_names(source: str, start: int = 0) -> list[str]:
-    """Those used after the first `start` characters. Broken code is read as far as it can be."""
+    """Returns the unknown names used after the first `start` characters. The code need not be valid."""
     nodes, first = list(_walk(parse("python", source))), len(source[:start].encode())
     imports = [entry for node in nodes for entry in _imports(node)]
     rebound = {_text(node) for node in nodes if _binds(node)}
-    meanings = {name: name for name in _KNOWN} | {
-        alias: meaning for _, alias, meaning, _ in imports
-    }
+    meanings = {name: name for name in _KNOWN}
+    meanings |= {alias: meaning for _, alias, meaning, _ in imports}
     used = [path for node, _, _, path in imports if node.end_byte > first]
     for node in nodes:
         if node.type == "attribute" and node.end_byte > first:
             head, _, rest = _text(node).partition(".")
-            if (
-                head in meanings
-                and head not in rebound
-                and all(map(str.isidentifier, rest.split(".")))
-            ):
+            is_dotted_name = all(map(str.isidentifier, rest.split(".")))
+            if is_dotted_name and head in meanings and head not in rebound:
                 used.append(f"{meanings[head]}.{rest}")
     return sorted(set(filter(None, map(_missing, used))))
 
@@ -57,15 +52,13 @@ def _missing(path: str) -> str | None:
 
 @cache
 def _members(name: str) -> frozenset[str]:
-    module: ModuleType = importlib.import_module(name)
-    inner = pkgutil.iter_modules(getattr(module, "__path__", ()))
-    return frozenset(
-        [*dir(module), *getattr(module, "__all__", ()), *(each.name for each in inner)]
-    )
+    module = importlib.import_module(name)
+    submodules = [each.name for each in pkgutil.iter_modules(getattr(module, "__path__", ()))]
+    return frozenset([*dir(module), *getattr(module, "__all__", ()), *submodules])
 
 
 def _imports(node: Node) -> Iterator[tuple[Node, str, str, str]]:
-    """For each imported thing: its node, the name that it binds, what that means, and its full path."""
+    """Yields each imported item's node, the name that it binds, what that name refers to, and its full path."""
     if node.type not in ("import_statement", "import_from_statement"):
         return
     origin = node.child_by_field_name("module_name")
@@ -78,7 +71,7 @@ def _imports(node: Node) -> Iterator[tuple[Node, str, str, str]]:
 
 
 def _binds(node: Node) -> bool:
-    """Whether it names a variable, which then hides the module of that name."""
+    """Whether the node binds a variable, which then shadows the module of that name."""
     parent = node.parent if node.type == "identifier" else None
     if parent is None:
         return False
@@ -91,10 +84,10 @@ def _binds(node: Node) -> bool:
 
 
 def _walk(root: Node) -> Iterator[Node]:
-    unseen = [root]
-    while unseen:
-        yield (node := unseen.pop())
-        unseen += reversed(node.named_children)
+    stack = [root]
+    while stack:
+        yield (node := stack.pop())
+        stack += reversed(node.named_children)
 
 
 def _text(node: Node) -> str:

@@ -1,4 +1,4 @@
-"""Tells code that is broken from code that is only unfinished."""
+"""Checks syntax, telling code that is broken from code that is only unfinished."""
 
 import ast
 import codeop
@@ -18,22 +18,26 @@ _BRACKETS = re.compile(
     r"""(?s)//[^\n]*|/\*.*?\*/|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'|([][(){}])"""
 )
 _CLOSERS = {"(": ")", "[": "]", "{": "}"}
-_LONG_TOKENS = {"/*": "*/", "`": "`", '"""': '"""', 'R"(': ')"'}
+_MULTILINE_TOKENS = {"/*": "*/", "`": "`", '"""': '"""', 'R"(': ')"'}
 _POSITION = re.compile(r"process version.* row:(\d+), col:(\d+)")
 
-warnings.filterwarnings("ignore", module=_NAME)  # They would put an answer's text in the log.
+warnings.filterwarnings("ignore", module=_NAME)  # Syntax warnings would log an answer's text.
 
 
 class Verdict(NamedTuple):
+    """The result of a syntax check. Code that has no fault and is not whole is merely unfinished."""
+
     fault: int | None = None
-    """Where the text stops being the start of any program, in characters."""
+    """The offset, in characters, at which the text stops being the start of any valid program."""
     is_whole: bool = False
     is_indentation: bool = False
 
 
-def judge(language: Language, source: str) -> Verdict:
-    """`source` ends where a line does."""
-    return _judge_python(source) if language == "python" else _judge_by_grammar(language, source)
+def check_syntax(language: Language, source: str) -> Verdict:
+    """Checks `source`, which must end at the end of a line."""
+    if language == "python":
+        return _check_python(source)
+    return _check_with_tree_sitter(language, source)
 
 
 def parse(language: Language, source: str) -> tree_sitter.Node:
@@ -47,8 +51,8 @@ def _grammar(language: Language) -> tree_sitter.Language:
     return tree_sitter.Language(load())
 
 
-def _judge_python(source: str) -> Verdict:
-    """By Python's own parser: tree-sitter's grammar lets empty blocks and wrong indentation pass."""
+def _check_python(source: str) -> Verdict:
+    """Uses Python's own parser, since tree-sitter's grammar accepts empty blocks and wrong indentation."""
     try:
         compile(source, _NAME, "exec", _UNFINISHED_IS_FINE, dont_inherit=True)
     except SyntaxError as error:
@@ -56,26 +60,26 @@ def _judge_python(source: str) -> Verdict:
             return Verdict()
         lines = source.split("\n")
         row = min(error.lineno or len(lines), len(lines)) - 1
-        # These are reported where they open, but go wrong where the line ends.
+        # These errors are reported at the opening bracket or quote, but occur where the line ends.
         is_open = "never closed" in error.msg or "unterminated" in error.msg
-        column = (
-            len(lines[row]) if is_open else min(max(0, (error.offset or 1) - 1), len(lines[row]))
-        )
+        width = len(lines[row])
+        column = width if is_open else min(max(0, (error.offset or 1) - 1), width)
         start = sum(len(line) + 1 for line in lines[:row])
         return Verdict(start + column, is_indentation=isinstance(error, IndentationError))
-    except (ValueError, MemoryError, RecursionError):  # A null character, or nesting without end.
+    except (ValueError, MemoryError, RecursionError):  # A null character, or too deep a nesting.
         return Verdict(max(0, len(source) - 1))
     return Verdict(is_whole=True)
 
 
-def _judge_by_grammar(language: Language, source: str) -> Verdict:
+def _check_with_tree_sitter(language: Language, source: str) -> Verdict:
     if not parse(language, source).has_error:
         return Verdict(is_whole=True)
     # Closing the open brackets settles most lines, ten times as fast as following the parser.
     if not parse(language, source + _closers(source) + "\n").has_error:
         return Verdict()
     fault = _first_fault(language, source)
-    for opener, closer in _LONG_TOKENS.items():  # A comment or string may go on in the next line.
+    # A comment or a string may continue on the next line.
+    for opener, closer in _MULTILINE_TOKENS.items():
         if fault is not None and opener in source:
             closed = _first_fault(language, source + closer)
             fault = None if closed is None or closed >= len(source) else max(fault, closed)
@@ -93,7 +97,7 @@ def _closers(source: str) -> str:
 
 
 def _first_fault(language: Language, source: str) -> int | None:
-    """Read from the parser's log, since its tree shows how it recovered and not where it failed."""
+    """Reads the error's offset from the parser's log. The tree shows how it recovered, not where it failed."""
     log: list[str] = []
 
     def note(kind: tree_sitter.LogType, message: str) -> None:
@@ -104,7 +108,7 @@ def _first_fault(language: Language, source: str) -> int | None:
     tree_sitter.Parser(_grammar(language), logger=note).parse(data)
     furthest, position = None, (0, 0)
     for message in log:
-        if message.startswith("resume version"):  # Every reading of the text has failed.
+        if message.startswith("resume version"):  # Every possible parse has failed.
             break
         if at := _POSITION.match(message):
             position = int(at[1]), int(at[2])

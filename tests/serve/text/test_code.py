@@ -8,7 +8,7 @@ from mercury_serve.text.answer import Answer, Detokenizer, EndRules
 from mercury_serve.text.code.context import code_task
 from mercury_serve.text.code.names import unknown_names
 from mercury_serve.text.code.review import Review
-from mercury_serve.text.code.syntax import judge
+from mercury_serve.text.code.syntax import check_syntax
 from tests.support.checkpoints import EOS
 from tests.support.servers import choice_of, joined
 
@@ -27,27 +27,20 @@ PROGRAMS = {
 
 
 @pytest.mark.parametrize(("language", "program"), PROGRAMS.items())
-def test_unfinished_code_is_sound_and_broken_code_is_pointed_at(language, program):
+def test_unfinished_code_has_no_fault_and_broken_code_is_located(language, program):
     lines = program.splitlines(keepends=True)
-    assert [judge(language, "".join(lines[:count])).fault for count in range(len(lines))] == [
-        None
-    ] * len(lines)
-    assert judge(language, program).is_whole
+    assert [
+        check_syntax(language, "".join(lines[:count])).fault for count in range(len(lines))
+    ] == [None] * len(lines)
+    assert check_syntax(language, program).is_whole
     broken = program.replace("1 + 2", "1 + ] 2")
-    assert judge(language, broken).fault == broken.index("] 2")
+    assert check_syntax(language, broken).fault == broken.index("] 2")
 
 
 def write(
-    *drafts,
-    language="python",
-    limit=200,
-    has_time=True,
-    group=3,
-    stop=(),
-    before=None,
-    after="",
+    *drafts, language="python", limit=200, has_time=True, group=3, stop=(), before=None, after=""
 ):
-    """The text that is sent, and the review. With no draft left, the model writes lines of `?`."""
+    """Returns the text that is sent, and the report. With no draft left, the model writes lines of `?`."""
     rules = EndRules(limit, [END], stop)
     review = Review(
         code_task(language, before, after), Answer(Detokenizer("".join), rules), lambda _: has_time
@@ -79,7 +72,7 @@ def test_an_answer_may_not_end_inside_a_block():
 
 
 @pytest.mark.parametrize("has_time", [True, False])
-def test_what_cannot_be_mended_stands_as_first_written(has_time):
+def test_code_that_cannot_be_repaired_is_sent_as_first_written(has_time):
     draft = "a = 1\nb = ]\nc = ]\n"
     text, report = write(draft, before="", has_time=has_time, limit=40)
     assert (text, report.valid, report.reopened > 0) == (draft, False, has_time)
@@ -101,7 +94,7 @@ def test_what_cannot_be_mended_stands_as_first_written(has_time):
         ),
     ],
 )
-def test_indentation_and_fences_are_mended_and_sound_text_is_left(draft, task, expected):
+def test_indentation_and_fences_are_repaired_and_valid_text_is_unchanged(draft, task, expected):
     text, report = write(draft, **task)
     assert (text, report.reopened) == (expected or draft, 0)
     assert report.valid is not False

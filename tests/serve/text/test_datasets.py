@@ -1,3 +1,5 @@
+"""Reading prompt files."""
+
 import pytest
 
 from mercury_engines import MercuryError

@@ -83,12 +83,12 @@ def some_answer(form):
     """A random text of the format, or None if it is refused or does not end soon."""
     with contextlib.suppress(RequestError):
         lark = grammar_for(form, None, "never", {}).lark
-        matcher, written, chance = LLMatcher(BYTES, lark, log_level=0), [], random.Random(0)
+        matcher, written, rng = LLMatcher(BYTES, lark, log_level=0), [], random.Random(0)
         while len(written) < 60 and not matcher.is_error() and not matcher.is_stopped():
             allowed = [byte for byte, bias in enumerate(matcher.compute_logit_bias()[:256]) if bias]
             if not allowed:
                 break
-            written.append(chance.choice([b for b in allowed if b in b'"]}a'] or allowed))
+            written.append(rng.choice([b for b in allowed if b in b'"]}a'] or allowed))
             matcher.consume_token(written[-1])
         return (
             bytes(written).decode() if not matcher.is_error() and matcher.is_accepting() else None
@@ -96,7 +96,7 @@ def some_answer(form):
 
 
 @given(schema=SCHEMAS, definitions=st.dictionaries(NAMES, SCHEMAS), is_strict=st.booleans())
-def test_a_schema(schema, definitions, is_strict):
+def test_any_schema_is_refused_or_gives_valid_json(schema, definitions, is_strict):
     from mercury_serve.text.json_glossary import JsonRewriter
 
     whole = {"type": "object", "properties": {"v": schema}, "required": ["v"], "$defs": definitions}
@@ -111,6 +111,6 @@ def test_a_schema(schema, definitions, is_strict):
 
 
 @given(pattern=PATTERNS)
-def test_a_pattern(pattern):
+def test_any_pattern_is_refused_or_gives_a_working_grammar(pattern):
     text = some_answer(Format("regex", pattern, "pattern"))
     assert text is None or not pattern.isalpha() or text == pattern

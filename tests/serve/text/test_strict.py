@@ -1,3 +1,5 @@
+"""Which tokens must be exact at every rung."""
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -28,7 +30,7 @@ def test_numbers_and_code_are_strict_and_prose_is_not(lead, answer, token, expec
 @given(
     st.lists(st.lists(st.sampled_from(["`", "``", "\n", "\n   ", "a", "1", "\n```"]), max_size=6))
 )
-def test_what_it_was_asked_before_does_not_matter(endings):
+def test_earlier_calls_do_not_change_the_rules_result(endings):
     rule, answer = STRICT.after(["```\n"]), []
     for ending in endings:
         answer = answer[:-2] + ending

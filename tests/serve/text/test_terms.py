@@ -31,7 +31,7 @@ def test_whole_terms_are_rewritten_once_and_the_longest_wins(text, expected):
 
 
 @given(st.lists(st.sampled_from(["ac", "me", " ", "pay", "a", "c++", "東", "京", "."])))
-def test_pieces_do_not_matter_to_a_glossary(pieces):
+def test_a_glossary_gives_the_same_text_however_it_is_split(pieces):
     assert through(Rewriter(SPELLINGS), pieces) == through(Rewriter(SPELLINGS), ["".join(pieces)])
 
 
@@ -40,11 +40,11 @@ RULES = ContentFilter(FilterSettings(words=["no go"], patterns=[r"\bcat\b", r"x\
 
 @given(st.lists(st.sampled_from(["no", " ", "go", "c", "at", "s", "x", "1", "y", "z", "\n"])))
 def test_the_filter_trips_on_pieces_as_on_the_whole_and_leaks_nothing(pieces):
-    text, sieve, sent = "".join(pieces), StreamFilter(RULES), ""
+    text, stream, sent = "".join(pieces), StreamFilter(RULES), ""
     for piece, final in [*((piece, False) for piece in pieces), ("", True)]:
-        sent += "" if sieve.tripped else sieve.push(piece, final)
+        sent += "" if stream.tripped else stream.push(piece, final)
     found = RULES.find(text, 0, final=True)
-    assert sieve.tripped == bool(found)
+    assert stream.tripped == bool(found)
     assert text[: found.start].startswith(sent) if found else sent == text
 
 

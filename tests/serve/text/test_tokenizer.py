@@ -1,3 +1,5 @@
+"""Chat templates, tokenizer files, and the escaping of special tokens that users type."""
+
 import json
 
 import pytest
