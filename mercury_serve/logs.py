@@ -1,4 +1,4 @@
-"""Where a serving process logs, and in what form."""
+"""Configures a serving process's log: its destination, and text or JSON lines."""
 
 import json
 import logging
@@ -9,10 +9,12 @@ from mercury_serve.config import Settings
 from mercury_serve.protocol.context import current_context
 
 REQUESTS = logging.getLogger("mercury_serve.requests")
-"""A line for each request, with its facts in the record's `facts`."""
+"""Logs one line for each HTTP request, with its fields in the record's `facts`."""
 
 
 class JsonFormatter(logging.Formatter):
+    """Formats a record as one JSON object, with the ids of the request that it belongs to."""
+
     def format(self, record: logging.LogRecord) -> str:
         context = current_context()
         line = {

@@ -1,4 +1,4 @@
-"""The settings that a running gateway can take up, with no model reloaded."""
+"""Hot reloading of the "live" settings, which a running gateway can change without reloading a model."""
 
 import asyncio
 import logging
@@ -16,16 +16,16 @@ LIVE = frozenset(
     {"api_key", "keys", "max_body_bytes", "max_file_bytes", "deadline_ms", "content_filter"}
 )
 BOUNDS = frozenset({"min_replicas", "max_replicas"})
-"""A Serve config changes these itself, and only tells the gateways."""
+"""Ray Serve applies these itself when its config changes. The gateways are only informed."""
 _POLL_SECONDS = 1.0
 
 Apply = Callable[[Sequence[Settings]], Awaitable[object]]
 Follow = Callable[[Sequence[Settings], Apply], Awaitable[None]]
-"""Given the settings that are served, it applies their changes until it is cancelled."""
+"""Takes the settings in use, and calls `Apply` with each change to them until it is cancelled."""
 
 
 def live_values(models: Sequence[Settings]) -> dict[str, Any]:
-    """As JSON, in the shape that `with_live` takes. `api_key` goes as its hash."""
+    """Returns the live settings as JSON, in the shape that `with_live` takes. `api_key` is sent as a hash."""
     keys = [key.model_dump(mode="json", exclude_none=True) for key in models[0].listed_keys()]
     return models[0].model_dump(mode="json", include=set(LIVE & WHOLE_SERVICE)) | {
         "api_key": None,
@@ -35,66 +35,66 @@ def live_values(models: Sequence[Settings]) -> dict[str, Any]:
 
 
 def with_live(models: Sequence[Settings], values: Mapping[str, Any]) -> list[Settings]:
-    """`values` replace settings of all the models, and then each entry of its `models` those of one."""
+    """Applies `values` to every model's settings, and then each entry of `values["models"]` to its model's."""
     shared = {name: value for name, value in values.items() if name != "models"}
     entries = values.get("models") or [{}] * len(models)
     if len(entries) != len(models):
         raise MercuryError(f"models has {len(entries)} entries, and {len(models)} are served")
-    changed = []
+    updated = []
     for settings, entry in zip(models, entries, strict=True):
         if wrong := sorted((shared.keys() - LIVE | entry.keys() - (LIVE - WHOLE_SERVICE)) - BOUNDS):
             raise MercuryError(f"{wrong[0]} is not a setting that can change there while serving")
-        changed.append(validated(settings.model_dump(exclude_unset=True) | shared | entry))
-    check_keys(changed)
-    return changed
+        updated.append(validated(settings.model_dump(exclude_unset=True) | shared | entry))
+    check_keys(updated)
+    return updated
 
 
 def require_keys_stay(before: Settings, after: Settings) -> None:
-    """A file that was cut short must not open the service to all."""
+    """Refuses a change that removes every key, so that a truncated file cannot open the service to all."""
     if before.listed_keys() and not (after.listed_keys() or after.keys_file):
         raise MercuryError("no key would be left; serving without keys takes a restart")
 
 
 def needing_restart(before: Sequence[Settings], after: Sequence[Settings]) -> list[str]:
-    """The settings that differ, and are not live."""
+    """Returns the names of the settings that have changed but are not live."""
     if [settings.name for settings in before] != [settings.name for settings in after]:
         return ["models"]
     pairs = zip(before, after, strict=True)
-    return sorted(
-        {name for old, new in pairs for name, was in old if was != getattr(new, name)} - LIVE
-    )
+    differing = {name for old, new in pairs for name, was in old if was != getattr(new, name)}
+    return sorted(differing - LIVE)
 
 
 @contextmanager
-def keeping_the_old(source: str, tell: Callable[[str, bool], None] | None = None) -> Iterator[None]:
-    """Log a refusal of new settings rather than raise it. `tell` learns whether there was one."""
+def keeping_the_old(
+    source: str, report: Callable[[str, bool], None] | None = None
+) -> Iterator[None]:
+    """Logs a refusal of new settings instead of raising it. `report` is told whether there was one."""
     is_refused = False
     try:
         yield
     except MercuryError as error:
         is_refused = True
-        logger.error(
-            "The change to %s is refused, and what was there still applies: %s", source, error
-        )
-    if tell:
-        tell(source, is_refused)
+        message = "The change to %s is refused, and what was there still applies: %s"
+        logger.error(message, source, error)
+    if report:
+        report(source, is_refused)
 
 
-async def watch(path: Path | None, changed: Callable[[], Awaitable[None]]) -> None:
-    """Calls `changed` once at first, since the file was read a while ago, and then after each change.
+async def watch(path: Path | None, on_change: Callable[[], Awaitable[None]]) -> None:
+    """Calls `on_change` once at first, since the file was read a while ago, and then after each change.
 
-    Contents are compared, because Kubernetes swaps a link two levels up and keeps no useful times.
-    They must stand for one poll, so that a file is not taken while it is written.
+    It compares contents, because Kubernetes swaps a link two levels up and keeps no useful modification times.
+    They must be equal in two polls in a row, so that a half-written file is not applied.
     """
     if path is None:
         return
-    taken: object = object()
+    applied: object = object()
     seen = None
     while True:
         before, seen = seen, await asyncio.to_thread(_contents, path)
-        if before == seen != taken:
-            taken = seen
-            await changed()
+        if before == seen != applied:
+            applied = seen
+            await on_change()
         await asyncio.sleep(_POLL_SECONDS)
 
 

@@ -1,4 +1,4 @@
-"""The service's settings."""
+"""The service's settings: their fields and checks (`settings`), and where they are read from (`sources`)."""
 
 from mercury_serve.config.settings import (
     WHOLE_SERVICE,

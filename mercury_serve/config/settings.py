@@ -1,4 +1,4 @@
-"""The service's settings, and the rules that they must keep to."""
+"""Declares every setting, with its default and the checks on it."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -7,11 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, SecretStr, ValidationError, model_validator
-from pydantic_settings import (
-    BaseSettings,
-    PydanticBaseSettingsSource,
-    SettingsConfigDict,
-)
+from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
 from mercury_engines import MercuryError
 from mercury_engines.backends.registry import BACKENDS
@@ -28,7 +24,7 @@ from mercury_serve.protocol.access import (
 
 if TYPE_CHECKING:
     Backend = str
-else:  # The flags and the Helm schema list these values.
+else:  # A Literal, so that the command's flags and the Helm schema can list the values.
     Backend = Literal["auto", *BACKENDS]
 Kernels = Literal["auto", "flash-attn", "triton", "plain"]
 KvCacheDtype = Literal["auto", "int8"]
@@ -37,6 +33,7 @@ Precision = Literal["auto", "fp32", "bf16", "fp8", "int8", "int4"]
 
 _ENGINE_OPTIONS = {field.name for field in fields(EngineOptions)} - {"method"}
 
+# These cannot be set for one entry of `models`.
 WHOLE_SERVICE = {
     "models",
     "host",
@@ -148,18 +145,15 @@ class Settings(BaseSettings):
 
     @property
     def name(self) -> str:
-        """What requests call the model."""
+        """The name that requests use for the model."""
         return self.served_model_name or self.model
 
     @property
     def batch_store_url(self) -> str:
-        """A path stands for an SQLite file."""
+        """The database URL of the batch store. A plain path means an SQLite file."""
         state = Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state")
-        given = (
-            self.batch_store.get_secret_value()
-            if self.batch_store
-            else str(state / "mercury-serve" / "batches.sqlite")
-        )
+        default = str(state / "mercury-serve" / "batches.sqlite")
+        given = self.batch_store.get_secret_value() if self.batch_store else default
         return given if "://" in given else f"sqlite:///{Path(given).expanduser().resolve()}"
 
     @property
@@ -171,7 +165,7 @@ class Settings(BaseSettings):
         return AdapterPaths(self.adapters, self.adapter_dir)
 
     def source(self, *, weights: bool = True, offline: bool = False) -> ModelSource:
-        """The model's files, which may have to be downloaded."""
+        """Locates the model's files, and downloads them if necessary."""
         return locate(
             self.model,
             self.revision,
@@ -182,21 +176,19 @@ class Settings(BaseSettings):
         )
 
     def each_model(self) -> "list[Settings]":
-        """These settings under each entry of `models`. If `model` is given too, it picks one of them."""
+        """Returns these settings merged with each entry of `models`. If `model` is set too, it picks one."""
         if not self.models:
             return [self]
         shared = self.model_dump(exclude_unset=True, exclude={"models", "model"})
-        each = [_entry(number, entry, shared) for number, entry in enumerate(self.models, 1)]
+        each = [_settings_for_entry(at, entry, shared) for at, entry in enumerate(self.models, 1)]
         names = [settings.name for settings in each]
         if len(set(names)) < len(names):
-            raise MercuryError(
-                "two of the models have one name; give each its own served_model_name"
-            )
+            message = "two of the models have one name; give each its own served_model_name"
+            raise MercuryError(message)
         adapters = [*names, *(name for settings in each for name in settings.adapters)]
         if len(set(adapters)) < len(adapters):
-            raise MercuryError(
-                "an adapter has another's name, or a model's; list each under one model"
-            )
+            message = "an adapter has another's name, or a model's; list each under one model"
+            raise MercuryError(message)
         if "model" not in self.model_fields_set:
             return each
         if self.model not in names:
@@ -210,21 +202,20 @@ class Settings(BaseSettings):
         return first
 
     def listed_keys(self) -> list[Key]:
-        """`keys` and `api_key`. Those of `keys_file` come on top."""
+        """Returns the keys from `keys` and `api_key`. The gateway adds those of `keys_file`."""
         secrets = [self.api_key.get_secret_value().encode()] if self.api_key else []
         return [*(self.keys or ()), *(Key(name="default", sha256=digest(s)) for s in secrets)]
 
     def engine_options(self) -> dict[str, Any]:
-        """The settings that `Engine.load` takes as they are."""
+        """Returns the settings that are passed to `Engine.load` unchanged."""
         return self.model_dump(include=_ENGINE_OPTIONS)
 
     @model_validator(mode="after")
-    def _agree(self) -> Self:
+    def _check_combinations(self) -> Self:
         if self.min_replicas > self.most_replicas:
             raise ValueError("min_replicas is above max_replicas")
-        if self.lite and (
-            self.address or {self.min_replicas, self.most_replicas, self.gateways} != {1}
-        ):
+        is_single = {self.min_replicas, self.most_replicas, self.gateways} == {1}
+        if self.lite and (self.address or not is_single):
             raise ValueError(
                 "lite runs one replica without Ray, so it takes no address, gateways or replica counts"
             )
@@ -241,17 +232,19 @@ class Settings(BaseSettings):
 
 
 def check_keys(models: Sequence[Settings]) -> None:
+    """Refuses a key that is limited to a model which is not served."""
     if any(settings.adapter_dir for settings in models):  # An adapter may arrive there later.
         return
     names = {name for settings in models for name in (settings.name, *settings.adapters)}
     for key in models[0].keys or ():
         if unknown := sorted(set(key.models or ()) - names):
-            raise MercuryError(
-                f"the key {key.name} names the model {unknown[0]!r}, which is not served"
-            )
+            message = f"the key {key.name} names the model {unknown[0]!r}, which is not served"
+            raise MercuryError(message)
 
 
-def _entry(number: int, entry: Mapping[str, Any], shared: Mapping[str, Any]) -> Settings:
+def _settings_for_entry(
+    number: int, entry: Mapping[str, Any], shared: Mapping[str, Any]
+) -> Settings:
     own = {name.replace("-", "_"): value for name, value in entry.items()}
     if "model" not in own:
         raise MercuryError(f"entry {number} of models needs a `model`")
@@ -260,12 +253,12 @@ def _entry(number: int, entry: Mapping[str, Any], shared: Mapping[str, Any]) -> 
     return validated({**shared, **own}, f"entry {number} of models: ")
 
 
-def validated(values: Mapping[str, Any], place: str = "") -> Settings:
-    """`place` starts the message of a refusal."""
+def validated(values: Mapping[str, Any], prefix: str = "") -> Settings:
+    """Builds the settings, or raises `MercuryError` with a message that starts with `prefix`."""
     try:
         return Settings(**values)
     except ValidationError as error:
         fault = error.errors()[0]
         name = ".".join(map(str, fault["loc"]))
         reason = fault["msg"].removeprefix("Value error, ")
-        raise MercuryError(place + (f"setting {name}: {reason}" if name else reason)) from None
+        raise MercuryError(prefix + (f"setting {name}: {reason}" if name else reason)) from None

@@ -1,4 +1,4 @@
-"""Reads settings from flags, then `MERCURY_*` variables, then a YAML file."""
+"""Reads the settings. Flags take precedence over `MERCURY_*` variables, and those over a YAML file."""
 
 import os
 import re
@@ -7,10 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from pydantic_settings import (
-    EnvSettingsSource,
-    SettingsError,
-)
+from pydantic_settings import EnvSettingsSource, SettingsError
 
 from mercury_engines import MercuryError
 from mercury_serve.config.settings import Settings, validated
@@ -20,20 +17,17 @@ _SECRETS = ("api_key", "keys", "keys_file")
 
 
 def load_settings(flags: Mapping[str, Any], file: Path | None = None) -> Settings:
-    """`flags` may hold None for those that were not given."""
+    """Merges and checks all the sources. A flag whose value is None counts as not given."""
     given = {name: value for name, value in flags.items() if value is not None}
     settings = validated((read_yaml(file) if file else {}) | _environment() | given)
-    settings.each_model()
+    settings.each_model()  # Checks the entries of `models`.
     return settings
 
 
 def with_secrets_of_this_node(settings: Settings) -> Settings:
-    """A Serve config is no place for secrets, so those that it leaves out come from the environment."""
-    secrets = {
-        name: value
-        for name, value in _environment().items()
-        if name in (*_SECRETS, "batch_store", "metrics_key")
-    }
+    """Fills in missing secrets from this node's environment, because a Serve config should not hold them."""
+    names = (*_SECRETS, "batch_store", "metrics_key")
+    secrets = {name: value for name, value in _environment().items() if name in names}
     return validated(secrets | settings.model_dump(exclude_unset=True))
 
 
@@ -42,10 +36,9 @@ def _environment() -> dict[str, Any]:
         variables = EnvSettingsSource(Settings, env_ignore_empty=True)()
     except SettingsError as error:
         name = re.search(r'field "(\w+)"', str(error))
-        raise MercuryError(
-            f"MERCURY_{name[1].upper() if name else '*'} must be a JSON list or object"
-        ) from None
-    # An empty variable is unset, except a key: a missing secret must not leave the service open.
+        variable = f"MERCURY_{name[1].upper() if name else '*'}"
+        raise MercuryError(f"{variable} must be a JSON list or object") from None
+    # An empty variable counts as unset, except for keys: a missing secret must not leave the service open.
     secrets = {name: os.environ.get(f"MERCURY_{name.upper()}") for name in _SECRETS}
     environment = {name: value for name, value in secrets.items() if value is not None} | variables
     # Kubernetes sets MERCURY_PORT=tcp://... in every pod beside a Service named "mercury".
@@ -68,14 +61,13 @@ def read_yaml(path: Path) -> dict[str, Any]:
     except OSError as error:
         raise MercuryError(f"cannot read {path}: {error.strerror}") from error
     except yaml.YAMLError as error:
-        # Only the place is shown: the text around it may hold the API key.
+        # Only the line number is shown, because the text around it may hold the API key.
         mark = getattr(error, "problem_mark", None)
-        raise MercuryError(
-            f"{path} is not valid YAML" + (f" at line {mark.line + 1}" if mark else "")
-        ) from None
+        where = f" at line {mark.line + 1}" if mark else ""
+        raise MercuryError(f"{path} is not valid YAML{where}") from None
     if not isinstance(values, dict):
         raise MercuryError(f"{path} must hold `setting: value` lines")
-    # Read from the syntax tree, where a repeated key has not yet replaced the earlier one.
+    # The names are read from the syntax tree, where a repeated key has not yet replaced the earlier one.
     tree = yaml.compose(source, yaml.SafeLoader)
     names = [str(key.value).replace("-", "_") for key, _ in tree.value] if tree and values else []
     for name in names:
@@ -86,7 +78,6 @@ def read_yaml(path: Path) -> dict[str, Any]:
     settings = dict(zip(names, values.values(), strict=True))
     for name in _SECRETS:
         if name in settings and settings[name] is None:
-            raise MercuryError(
-                f"{name} is empty in {path}; give a key, or remove the line to serve without one"
-            )
+            advice = "give a key, or remove the line to serve without one"
+            raise MercuryError(f"{name} is empty in {path}; {advice}")
     return settings

@@ -36,12 +36,14 @@ from mercury_serve.protocol.replica import ReplicaClient
 from mercury_serve.protocol.requests import ROUTES, DetokenizeRequest, TokenizeRequest
 from mercury_serve.reloading import keeping_the_old, watch
 
-_LISTED = ("/v1/chat/completions", "/v1/fim/completions", "/v1/edit/completions")
+_ROUTES_WITH_MODELS = ("/v1/chat/completions", "/v1/fim/completions", "/v1/edit/completions")
 
-Peers = Callable[[], Awaitable[Sequence[Sequence[Metric]]]]
+Peers = Callable[[], Awaitable[Sequence[Sequence[Metric]]]]  # Fetches every gateway's metrics.
 
 
 class Api:
+    """One gateway: the FastAPI application in `app`, and the state that its routes share."""
+
     def __init__(
         self,
         models: Sequence[ServedModel],
@@ -51,13 +53,13 @@ class Api:
         *,
         host_echoes_id: bool = False,
     ) -> None:
-        """One of several gateways shares its `rate_limiter`, and asks its `peers` for their counts."""
+        """With several gateways, they share `rate_limiter`, and `peers` lets any of them report all metrics."""
         self.catalogue = Catalogue(models)
         settings = self.catalogue.settings
         self.auth = Authenticator(settings)
         self._peers = peers
         self.metrics = metrics or Metrics(list(self.catalogue.models))
-        self.traffic = ActiveResponses()
+        self.responses = ActiveResponses()
         self._tracing = Tracing.configured(settings.otlp_endpoint)
         self.bodies: dict[str, type[Body]] = {
             **ROUTES,
@@ -66,18 +68,18 @@ class Api:
         }
         self.run_batch_jobs: Callable[[], Coroutine[None, None, None]] | None = None
         """Set by `with_batch_api`. It runs for as long as the application does."""
-        self._jobs: asyncio.Task[None] | None = None
+        self._batch_task: asyncio.Task[None] | None = None
 
-        # No documentation pages: FastAPI's load their scripts from another site.
-        self.app = app = FastAPI(openapi_url=None, redirect_slashes=False, lifespan=self._running)
+        # FastAPI's documentation pages are off, because they load their scripts from another site.
+        self.app = app = FastAPI(openapi_url=None, redirect_slashes=False, lifespan=self._lifespan)
         app.get("/health")(self._health)
         app.get("/metrics")(self._scrape)
         app.get("/openapi.json", include_in_schema=False)(self._openapi)
-        for path in ("/v1/models", *(f"{route}/models" for route in _LISTED)):
+        for path in ("/v1/models", *(f"{route}/models" for route in _ROUTES_WITH_MODELS)):
             app.get(path)(self._models)
         app.get("/v1/models/{name:path}")(self._model)
-        self.rate_limiter = rate_limiter = rate_limiter or LocalRateLimiter()
-        TextRoutes(self.catalogue, self.auth, rate_limiter, self.traffic, self.metrics).add_to(app)
+        self.rate_limiter = limiter = rate_limiter or LocalRateLimiter()
+        TextRoutes(self.catalogue, self.auth, limiter, self.responses, self.metrics).add_to(app)
         playground.add_to(app)
         for kind in (ApiError, RequestError, HTTPException, ClientDisconnect, Exception):
             app.add_exception_handler(kind, self._refuse)
@@ -92,21 +94,20 @@ class Api:
         app.add_middleware(RequestMiddleware, tracing=self._tracing, host_echoes_id=host_echoes_id)
 
     def reconfigure(self, models: Sequence[Settings]) -> None:
-        """Take all of their live settings, or raise `MercuryError` and take none."""
+        """Applies all of the models' live settings, or raises `MercuryError` and applies none."""
         served = list(self.catalogue.models.values())
         fresh = [replace(old, settings=new) for old, new in zip(served, models, strict=True)]
         self.auth.load(models[0])
         self.catalogue.models.update({model.settings.name: model for model in fresh})
 
     @asynccontextmanager
-    async def _running(self, app: FastAPI) -> AsyncIterator[None]:
-        settings = self.catalogue.settings
+    async def _lifespan(self, app: FastAPI) -> AsyncIterator[None]:
         if self.run_batch_jobs:
-            self._jobs = asyncio.create_task(self.run_batch_jobs())
-        watching = asyncio.create_task(watch(settings.keys_file, self._reread_keys))
+            self._batch_task = asyncio.create_task(self.run_batch_jobs())
+        watching = asyncio.create_task(watch(self.catalogue.settings.keys_file, self._reread_keys))
         yield
         watching.cancel()
-        await self._stop_jobs()
+        await self._stop_batch_jobs()
         if self._tracing:
             await asyncio.to_thread(self._tracing.close)
 
@@ -115,35 +116,35 @@ class Api:
             await asyncio.to_thread(self.auth.reread_file)
 
     async def drain(self, seconds: float) -> None:
-        """Batch jobs are put down at once, for another gateway or the next start to take up."""
-        await asyncio.gather(self.traffic.drain(seconds), self._stop_jobs())
+        """Gives requests `seconds` to finish. Batch jobs stop at once, to resume elsewhere or on restart."""
+        await asyncio.gather(self.responses.drain(seconds), self._stop_batch_jobs())
 
-    async def _stop_jobs(self) -> None:
-        if jobs := self._jobs:
-            self._jobs = None
-            jobs.cancel()
-            await asyncio.wait([jobs])
+    async def _stop_batch_jobs(self) -> None:
+        if task := self._batch_task:
+            self._batch_task = None
+            task.cancel()
+            await asyncio.wait([task])
 
     async def _health(self) -> Response:
-        if not self.traffic.accepting:
+        if not self.responses.accepting:
             raise shutting_down()
         if not all([await model.client.is_ready() for model in self.catalogue.models.values()]):
             raise not_ready()
         return JSONResponse({"status": "ok"})
 
     async def _scrape(self, request: Request) -> Response:
-        models, shows = self.catalogue.models, self._metrics_for(request)
+        models, is_visible = self.catalogue.models, self._metrics_filter(request)
         states = asyncio.gather(*(_state_of(model.client) for model in models.values()))
         counts = await self._peers() if self._peers else ()
-        body = self.metrics.render(dict(zip(models, await states, strict=True)), counts, shows)
+        body = self.metrics.render(dict(zip(models, await states, strict=True)), counts, is_visible)
         return Response(body, media_type=CONTENT_TYPE_LATEST)
 
-    def _metrics_for(self, request: Request) -> Callable[[Mapping[str, str]], bool]:
-        """Anyone sees the service's own, a key also its tenant's, and the operator all."""
+    def _metrics_filter(self, request: Request) -> Callable[[Mapping[str, str]], bool]:
+        """Anyone sees the service-wide metrics, a key also sees its tenant's, and the operator sees all."""
         if self.auth.is_operator(request):
             return lambda labels: True
         key = self.auth.find(request)
-        # An adapter's name may be a tenant's.
+        # Models are filtered too, because an adapter's name may reveal a tenant.
         models = {"", *(self.catalogue.visible(key) if key else self.catalogue.models)}
         tenants = {None, tenant_of(key)}
         return lambda labels: labels.get("tenant") in tenants and labels.get("model", "") in models
@@ -157,14 +158,14 @@ class Api:
 
     async def _models(self, request: Request) -> dict[str, Any]:
         route = request.scope["path"].removesuffix("/models")
-        return await self.catalogue.listing(
-            self.auth.caller(request), route if route in _LISTED else None
-        )
+        key = self.auth.caller(request)
+        return await self.catalogue.listing(key, route if route in _ROUTES_WITH_MODELS else None)
 
     async def _model(self, name: str, request: Request) -> dict[str, Any]:
         return await self.catalogue.card(name, self.auth.caller(request))
 
     async def _refuse(self, request: Request, error: Exception) -> Response:
+        """Turns any exception from a route into an OpenAI-style error, and records the outcome."""
         is_batch = request.url.path.startswith(("/v1/files", "/v1/batches"))
         match error:
             case ApiError():
@@ -175,11 +176,8 @@ class Api:
                 message = "files and batches are turned off on this server (the setting batch_api)"
                 refusal = ApiError(404, message, "unknown_route")
             case HTTPException():
-                refusal = ApiError(
-                    error.status_code,
-                    f"there is no route {request.method} {request.url.path[:200]}",
-                    "unknown_route",
-                )
+                message = f"there is no route {request.method} {request.url.path[:200]}"
+                refusal = ApiError(error.status_code, message, "unknown_route")
             case ClientDisconnect():
                 refusal = ApiError(400, "the body ended early", "cancelled")
             case _:
@@ -187,12 +185,10 @@ class Api:
         context: RequestContext = request.scope["context"]
         context.facts["outcome"] = refusal.code
         if request.method == "POST" and not is_batch:
-            facts = context.facts
-            self.metrics.count(
-                refusal.code, facts.get("model", ""), facts.get("tenant"), facts.get("key")
-            )
+            model, tenant, key = map(context.facts.get, ("model", "tenant", "key"))
+            self.metrics.count(refusal.code, model or "", tenant, key)
         response = error_response(refusal)
-        response.headers["x-request-id"] = context.id or ""  # A crash's reply passes no middleware.
+        response.headers["x-request-id"] = context.id or ""  # A 500 bypasses the middleware.
         return response
 
 
@@ -201,10 +197,11 @@ async def _state_of(client: ReplicaClient) -> ModelState:
 
 
 _ERROR = {"description": "`error`, with `message`, `type`, `param` and `code`"}
+_RESPONSES = {"200": {"description": "See docs/api.md"}, "4XX": _ERROR, "503": _ERROR}
 
 
 def describe(app: FastAPI, bodies: Mapping[str, type[Body]]) -> dict[str, Any]:
-    """`bodies` has the type that each POST route reads."""
+    """Builds the OpenAPI document. Routes parse their own bodies, so `bodies` gives each POST route's type."""
     references, definitions = models_json_schema(
         [(body, "validation") for body in bodies.values()],
         ref_template="#/components/schemas/{model}",
@@ -212,11 +209,7 @@ def describe(app: FastAPI, bodies: Mapping[str, type[Body]]) -> dict[str, Any]:
     paths = app.openapi()["paths"]
     for path, operations in paths.items():
         for method, operation in operations.items():
-            operation["responses"] = {
-                "200": {"description": "See docs/api.md"},
-                "4XX": _ERROR,
-                "503": _ERROR,
-            }
+            operation["responses"] = _RESPONSES
             if path in bodies and method == "post":
                 content = {"application/json": {"schema": references[bodies[path], "validation"]}}
                 operation["requestBody"] = {"required": True, "content": content}

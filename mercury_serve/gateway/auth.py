@@ -1,4 +1,4 @@
-"""Who is calling."""
+"""Identifies a caller by the API key in its Bearer token."""
 
 import hmac
 from collections.abc import Mapping, Sequence
@@ -14,43 +14,43 @@ from mercury_serve.reloading import require_keys_stay
 
 
 class Authenticator:
+    """Holds the keys from the settings and from `keys_file`. Either may change while the gateway runs."""
+
     def __init__(self, settings: Settings) -> None:
         self.tenants: Mapping[str, Sequence[Key]] = {}
-        """Each one's keys. It is replaced whole, and is empty where the service is open."""
+        """Each tenant's keys. The mapping is replaced whole, and is empty if the service needs no key."""
         self._settings = settings
         self.reread_file()
 
     def load(self, settings: Settings) -> None:
         require_keys_stay(self._settings, settings)
-        self._take(settings, self._from_file)
+        self._install(settings, self._from_file)
 
     def reread_file(self) -> None:
         path = self._settings.keys_file
-        self._take(self._settings, read_keys(path) if path else [])
+        self._install(self._settings, read_keys(path) if path else [])
 
     def caller(self, request: Request) -> Key | None:
-        """None where the service is open."""
+        """Returns the caller's key, or raises a 401. Returns None if the service needs no key."""
         if not self._by_digest:
             return None
         if (key := self.find(request)) is None:
-            raise ApiError(
-                401, "the API key is missing or wrong; send it as a Bearer token", "invalid_api_key"
-            )
+            message = "the API key is missing or wrong; send it as a Bearer token"
+            raise ApiError(401, message, "invalid_api_key")
         current_context().facts.update(key=key.name, tenant=tenant_of(key))
         return key
 
     def find(self, request: Request) -> Key | None:
-        return self._by_digest.get(_presented(request))
+        return self._by_digest.get(_bearer_digest(request))
 
     def is_operator(self, request: Request) -> bool:
-        """Whether it may read every tenant's metrics."""
+        """Whether the caller may read every tenant's metrics."""
         secret = self._settings.metrics_key
         wanted = secret and digest(secret.get_secret_value().encode())
-        return not self._by_digest or bool(
-            wanted and hmac.compare_digest(wanted, _presented(request))
-        )
+        has_secret = bool(wanted and hmac.compare_digest(wanted, _bearer_digest(request)))
+        return has_secret or not self._by_digest
 
-    def _take(self, settings: Settings, from_file: Sequence[Key]) -> None:
+    def _install(self, settings: Settings, from_file: Sequence[Key]) -> None:
         keys = [*settings.listed_keys(), *from_file]
         try:
             require_distinct(keys)
@@ -58,10 +58,9 @@ class Authenticator:
             raise MercuryError(f"with those of {settings.keys_file}, {error}") from None
         self._settings, self._from_file = settings, from_file
         self.tenants = by_tenant(keys)
-        self._by_digest = {key.sha256: key for own in self.tenants.values() for key in own}
+        self._by_digest = {key.sha256: key for group in self.tenants.values() for key in group}
 
 
-def _presented(request: Request) -> str:
-    """The digest of its Bearer token."""
+def _bearer_digest(request: Request) -> str:
     scheme, _, given = request.headers.get("authorization", "").partition(" ")
     return digest(given.strip().encode("latin-1")) if scheme.lower() == "bearer" else ""

@@ -1,4 +1,4 @@
-"""Continues a job on another replica when its own is lost, with nothing repeated or missing."""
+"""Resumes a request on another replica when its own is lost, with no text repeated or missing."""
 
 import asyncio
 import logging
@@ -21,13 +21,13 @@ from mercury_serve.protocol.replica import (
 
 logger = logging.getLogger(__name__)
 
-_LOSSES = ("replica_lost", "engine_stalled", "shutting_down")
+_LOSS_CODES = ("replica_lost", "engine_stalled", "shutting_down")
 _QUARANTINE_SECONDS = 300.0
 _POLL_SECONDS = 1.0
 
 
 class _Progress:
-    """What has been passed on of one job."""
+    """What one request has sent to its caller so far, from which another replica can resume it."""
 
     def __init__(self) -> None:
         self.tokens: list[int] = []
@@ -35,16 +35,16 @@ class _Progress:
         self._start: ResumeRecord | None = None
         self._stats: RequestStats | None = None
 
-    def add(self, delta: RequestOutput) -> RequestOutput:
-        """The wait and the cached tokens that a caller is told stay those of the first replica."""
-        self.tokens += delta.tokens
-        self._characters += len(delta.text)
-        self._start = self._start or delta.start
-        first = self._stats or delta.stats
-        self._stats = delta.stats._replace(
+    def add(self, output: RequestOutput) -> RequestOutput:
+        """Records the output, and returns it with the first replica's queue time and cached tokens."""
+        self.tokens += output.tokens
+        self._characters += len(output.text)
+        self._start = self._start or output.start
+        first = self._stats or output.stats
+        self._stats = output.stats._replace(
             queue_ms=first.queue_ms, cached_tokens=first.cached_tokens
         )
-        return replace(delta, stats=self._stats)
+        return replace(output, stats=self._stats)
 
     def record(self) -> ResumeRecord | None:
         if self._start is None or self._stats is None:
@@ -58,11 +58,11 @@ class _Progress:
 
 
 class Failover:
-    """A fleet whose jobs outlive `retries` replicas each.
+    """Wraps a `ReplicaClient` so that each request survives the loss of `retries` replicas.
 
-    A job that has outlived two may be what kills them, but so may any that ran beside it. It waits until
-    a replica can be spared, and has its last try with no other suspect. If that fails too, its prompt is
-    refused for a while, since clients send a failed one again.
+    A request that has lost two replicas is a suspect: it may be what crashes them, but so may any request that
+    ran beside it. It waits until a replica can be spared, and makes its last attempt apart from other suspects.
+    If that fails too, its prompt is quarantined for a while, because clients resend failed requests.
     """
 
     def __init__(
@@ -72,29 +72,31 @@ class Failover:
         patience_seconds: float,
         count: Callable[[str], None],
     ) -> None:
-        """`count` is told of each loss whether the job was `moved` or `given_up`."""
+        """`count` is called after each loss, with the outcome `moved` or `given_up`."""
         self._client, self._retries, self._count = client, retries, count
         self._patience_seconds = patience_seconds
         self._quarantined: dict[int, float] = {}
         self._suspects: Counter[int] = Counter()
-        self._trial, self._verdicts = asyncio.Lock(), 0
+        self._isolation, self._num_convicted = asyncio.Lock(), 0
 
-    async def generate(self, job: ReplicaRequest) -> AsyncGenerator[RequestOutput, None]:
+    async def generate(self, request: ReplicaRequest) -> AsyncGenerator[RequestOutput, None]:
         progress = _Progress()
         while True:
-            async with self._turn(job) as is_alone, aclosing(self._client.generate(job)) as deltas:
+            async with (
+                self._attempt(request) as is_alone,
+                aclosing(self._client.generate(request)) as outputs,
+            ):
                 try:
-                    async for delta in deltas:
-                        yield progress.add(delta)
+                    async for output in outputs:
+                        yield progress.add(output)
                     return
                 except ApiError as error:
-                    if error.code not in _LOSSES:
+                    if error.code not in _LOSS_CODES:
                         raise
-                    job = replace(job, resume=progress.record(), losses=job.losses + 1)
-                    self._judge(job, error, is_alone)
-                    current_context().failovers.append(
-                        FailoverEvent(time.time_ns(), error.code, len(progress.tokens))
-                    )
+                    request = replace(request, resume=progress.record(), losses=request.losses + 1)
+                    self._move_or_give_up(request, error, is_alone)
+                    event = FailoverEvent(time.time_ns(), error.code, len(progress.tokens))
+                    current_context().failovers.append(event)
 
     async def is_ready(self) -> bool:
         return await self._client.is_ready()
@@ -106,50 +108,51 @@ class Failover:
         return await self._client.num_wanted()
 
     @asynccontextmanager
-    async def _turn(self, job: ReplicaRequest) -> AsyncIterator[bool]:
-        """Waits until the job may run, and yields whether it runs with no other suspect."""
-        self._refuse_quarantined(job)
-        is_last_try = job.losses >= max(2, self._retries)
-        if not (is_last_try or (self._suspects and _identity(job) in self._suspects)):
-            if job.losses > 1:
-                await self._until_one_can_be_spared()
+    async def _attempt(self, request: ReplicaRequest) -> AsyncIterator[bool]:
+        """Waits until the request may run, and yields whether it is isolated from all other suspects."""
+        self._refuse_quarantined(request)
+        is_last_try = request.losses >= max(2, self._retries)
+        if not (is_last_try or (self._suspects and _prompt_key(request) in self._suspects)):
+            if request.losses > 1:
+                await self._wait_for_spare_replica()
             yield False
             return
-        self._suspects[identity := _identity(job)] += 1
+        self._suspects[key := _prompt_key(request)] += 1
         try:
-            verdicts = self._verdicts
-            async with self._trial:
-                self._refuse_quarantined(job)
-                await self._until_one_can_be_spared()
-                if self._verdicts == verdicts:
+            num_convicted = self._num_convicted
+            async with self._isolation:
+                self._refuse_quarantined(request)
+                await self._wait_for_spare_replica()
+                if self._num_convicted == num_convicted:
                     yield True
                     return
         finally:
-            self._suspects -= Counter([identity])
-        yield False  # Another was found to be the cause meanwhile.
+            self._suspects -= Counter([key])
+        yield False  # Meanwhile, another request was found to be the cause.
 
-    def _refuse_quarantined(self, job: ReplicaRequest) -> None:
-        if self._quarantined and self._quarantined.get(_identity(job), 0) > time.monotonic():
+    def _refuse_quarantined(self, request: ReplicaRequest) -> None:
+        if self._quarantined and self._quarantined.get(_prompt_key(request), 0) > time.monotonic():
             raise _quarantined()
 
-    def _judge(self, job: ReplicaRequest, loss: ApiError, was_alone: bool) -> None:
-        """Raises if the job is not to be moved."""
-        is_unproven = self._retries >= 2 and not (was_alone and job.losses > self._retries)
-        if job.losses <= self._retries or is_unproven:
+    def _move_or_give_up(self, request: ReplicaRequest, loss: ApiError, was_alone: bool) -> None:
+        """Returns if the request may be retried. Otherwise it raises, and quarantines a proven cause."""
+        is_unproven = self._retries >= 2 and not (was_alone and request.losses > self._retries)
+        if request.losses <= self._retries or is_unproven:
             self._count("moved")
-            logger.warning("Request %s is moved to another replica: %s", job.id, loss.code)
+            logger.warning("Request %s is moved to another replica: %s", request.id, loss.code)
             return
         self._count("given_up")
-        logger.error("Request %s is given up; replicas lost under it: %d", job.id, job.losses)
+        message = "Request %s is given up; replicas lost under it: %d"
+        logger.error(message, request.id, request.losses)
         if not was_alone:
             raise loss
         now = time.monotonic()
         self._quarantined = {key: until for key, until in self._quarantined.items() if until > now}
-        self._quarantined[_identity(job)] = now + _QUARANTINE_SECONDS
-        self._verdicts += 1
+        self._quarantined[_prompt_key(request)] = now + _QUARANTINE_SECONDS
+        self._num_convicted += 1
         raise _quarantined()
 
-    async def _until_one_can_be_spared(self) -> None:
+    async def _wait_for_spare_replica(self) -> None:
         try:
             async with asyncio.timeout(self._patience_seconds):
                 while len(await self.stats()) < min(2, await self.num_wanted()):
@@ -158,8 +161,9 @@ class Failover:
             raise replica_lost() from None
 
 
-def _identity(job: ReplicaRequest) -> int:
-    return hash((tuple(job.prompt), job.grammar, job.sampling.adapter, job.cache_salt))
+def _prompt_key(request: ReplicaRequest) -> int:
+    adapter = request.sampling.adapter
+    return hash((tuple(request.prompt), request.grammar, adapter, request.cache_salt))
 
 
 def _quarantined() -> ApiError:

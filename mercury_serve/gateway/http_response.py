@@ -1,4 +1,4 @@
-"""Sends one answer over HTTP, and stops the work behind it the moment nobody is listening."""
+"""Sends a generation over HTTP, streamed or whole, and cancels it as soon as the caller disconnects."""
 
 import asyncio
 import json
@@ -25,8 +25,8 @@ _STREAM_HEADERS = [
     (b"x-accel-buffering", b"no"),
 ]
 KEEP_ALIVE_SECONDS = 10.0
-"""Proxies end a connection that is silent for a minute."""
-_LAST_WORDS_SECONDS = 2.0  # A client that has stopped reading must not hold up a shutdown.
+"""Proxies close a connection that is silent for a minute, so an idle stream sends a comment this often."""
+_ERROR_SEND_SECONDS = 2.0  # A client that has stopped reading must not hold up a shutdown.
 
 
 def error_response(error: ApiError) -> Response:
@@ -34,84 +34,78 @@ def error_response(error: ApiError) -> Response:
 
 
 class ActiveResponses:
-    """The exchanges in progress, so that a shutdown can wait for them or cut them."""
+    """The responses in progress, so that a shutdown can wait for them or abort them."""
 
     def __init__(self) -> None:
         self.accepting = True
-        self.cut = asyncio.Event()
-        self.exchanges: set[GenerationResponse] = set()
+        self.aborted = asyncio.Event()
+        self.active: set[GenerationResponse] = set()
 
     async def drain(self, seconds: float) -> None:
-        """Refuse new requests, give the others `seconds` to finish, then end them with an error."""
+        """Refuses new requests, gives the others `seconds` to finish, and then ends them with an error."""
         self.accepting = False
         deadline = time.monotonic() + seconds
-        while self.exchanges:
+        while self.active:
             if time.monotonic() >= deadline:
-                self.cut.set()
+                self.aborted.set()
             await asyncio.sleep(0.05)
 
 
 class GenerationResponse(Response):
-    """Headers wait for the first text or keep-alive, so that a quick refusal gets its own status."""
+    """Sends one answer. Its headers wait for text or a keep-alive, so that an early error gets its status."""
 
     def __init__(
         self,
-        changes: AsyncGenerator[ChoiceDelta, None],
-        reply: ResponseBuilder,
+        deltas: AsyncGenerator[ChoiceDelta, None],
+        builder: ResponseBuilder,
         stream: bool,
         arrived: float,
         deadline_seconds: float | None,
-        traffic: ActiveResponses,
+        responses: ActiveResponses,
         metrics: Metrics,
-        account: Callable[[str], Awaitable[None]],
+        on_end: Callable[[str], Awaitable[None]],
     ) -> None:
-        """`account` is told the outcome, whatever it is."""
+        """`arrived` is monotonic time. `on_end` is called once, with the finish reason or the error code."""
         super().__init__()
-        self._changes = changes
-        self._account = account
-        self._reply = reply
-        self._stream = stream
-        self._arrived = arrived
-        self._deadline_seconds = deadline_seconds
-        self._traffic = traffic
-        self._metrics = metrics
+        self._deltas, self._builder, self._stream = deltas, builder, stream
+        self._arrived, self._deadline_seconds = arrived, deadline_seconds
+        self._responses, self._metrics, self._on_end = responses, metrics, on_end
         self._started = self._has_text = False
-        self._last_sent = arrived
+        self._last_sent = arrived  # Infinite once the stream has ended.
         self._sending = asyncio.Lock()
         self._outcome = "cancelled"
-        self._settling: asyncio.Future[None] | None = None
+        self._reporting: asyncio.Future[None] | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._traffic.exchanges.add(self)
+        self._responses.active.add(self)
         self._metrics.in_flight.inc()
         try:
-            error = await self._answer_until_interrupted(scope, receive, send)
-            if error:
+            if error := await self._answer_until_interrupted(scope, receive, send):
                 self._outcome = error.code
                 with suppress(TimeoutError):
-                    async with asyncio.timeout(_LAST_WORDS_SECONDS):
+                    async with asyncio.timeout(_ERROR_SEND_SECONDS):
                         await self._fail(error, scope, receive, send)
         finally:
-            self._traffic.exchanges.discard(self)
+            self._responses.active.discard(self)
             self._metrics.in_flight.dec()
-            if not self._reply.is_finished:
+            if not self._builder.is_finished:
                 self._count_unanswered()
-            await self._settle()
+            await self._report_outcome()
 
     def _count_unanswered(self) -> None:
-        """Callers who give up are the worst served, so they must show in the figures."""
-        elapsed, model = time.monotonic() - self._arrived, self._reply.model
+        """Callers who give up are the worst served, so they must count in the deadline and TTFT metrics."""
+        elapsed, model = time.monotonic() - self._arrived, self._builder.model
         is_late = self._deadline_seconds and elapsed > self._deadline_seconds
         if is_late and self._outcome not in ("overloaded", "deadline_unreachable"):
             self._metrics.missed_deadline(model)
         if self._stream and not self._has_text and self._outcome == "cancelled":
-            self._metrics.first_token.labels(model).observe(elapsed)
+            self._metrics.ttft.labels(model).observe(elapsed)
 
-    async def _settle(self) -> None:
-        """Once. It comes before an answer's last byte, so that the caller's next request sees it."""
-        if self._settling is None:
-            self._settling = asyncio.ensure_future(self._account(self._outcome))
-        await asyncio.shield(self._settling)
+    async def _report_outcome(self) -> None:
+        """Calls `on_end` once, before the last byte, so that the caller's next request sees the charge."""
+        if self._reporting is None:
+            self._reporting = asyncio.ensure_future(self._on_end(self._outcome))
+        await asyncio.shield(self._reporting)
 
     async def _answer_until_interrupted(
         self, scope: Scope, receive: Receive, send: Send
@@ -119,8 +113,8 @@ class GenerationResponse(Response):
         answering = asyncio.create_task(self._answer(scope, receive, send))
         tasks = [
             answering,
-            asyncio.create_task(_disconnect(receive)),
-            asyncio.create_task(self._traffic.cut.wait()),
+            asyncio.create_task(_wait_for_disconnect(receive)),
+            asyncio.create_task(self._responses.aborted.wait()),
             *([asyncio.create_task(self._keep_alive(send))] if self._stream else []),
         ]
         try:
@@ -130,39 +124,39 @@ class GenerationResponse(Response):
                 task.cancel()
             await asyncio.wait(tasks)
         if answering.cancelled():
-            return shutting_down() if self._traffic.cut.is_set() else None
+            return shutting_down() if self._responses.aborted.is_set() else None
         error = answering.exception()
         if error is None or isinstance(error, ApiError):
             return error
         # The exception's own message is left out: a filter's hook may have put the text in it.
         trace = "".join(traceback.format_tb(error.__traceback__))
-        logger.error("Request %s failed with %s\n%s", self._reply.id, type(error).__name__, trace)
+        logger.error("Request %s failed with %s\n%s", self._builder.id, type(error).__name__, trace)
         return internal_error()
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        reply = self._reply
-        async with aclosing(self._changes) as changes:
-            async for change in changes:
+        builder = self._builder
+        async with aclosing(self._deltas) as deltas:
+            async for delta in deltas:
                 elapsed = time.monotonic() - self._arrived
                 if self._deadline_seconds:
-                    reply.deadline_met = elapsed <= self._deadline_seconds
+                    builder.deadline_met = elapsed <= self._deadline_seconds
                 if self._stream:
-                    chunks = reply.chunks(change)
+                    chunks = builder.chunks(delta)
                 else:
-                    reply.add(change)
-                if is_last := bool(change.finish_reason and reply.is_finished):
-                    self._outcome = change.finish_reason or ""
-                    self._metrics.answered(reply, elapsed)
-                    await self._settle()
+                    builder.add(delta)
+                if is_last := bool(delta.finish_reason and builder.is_finished):
+                    self._outcome = delta.finish_reason or ""
+                    self._metrics.answered(builder, elapsed)
+                    await self._report_outcome()
                 if not self._stream:
                     continue
                 if not self._has_text:
                     self._has_text = True
-                    self._metrics.first_token.labels(reply.model).observe(elapsed)
+                    self._metrics.ttft.labels(builder.model).observe(elapsed)
                 if chunks:
                     await self._send(send, _events(chunks), is_last)
         if not self._stream:
-            await JSONResponse(reply.whole())(scope, receive, send)
+            await JSONResponse(builder.whole())(scope, receive, send)
 
     async def _keep_alive(self, send: Send) -> None:
         while True:
@@ -178,9 +172,8 @@ class GenerationResponse(Response):
             self._last_sent = math.inf if last else time.monotonic()
             if not self._started:
                 self._started = True
-                await send(
-                    {"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS}
-                )
+                start = {"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS}
+                await send(start)
             body += b"data: [DONE]\n\n" * last
             await send({"type": "http.response.body", "body": body, "more_body": not last})
 
@@ -198,6 +191,6 @@ def _events(events: list[dict[str, Any]]) -> bytes:
     )
 
 
-async def _disconnect(receive: Receive) -> None:
+async def _wait_for_disconnect(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass

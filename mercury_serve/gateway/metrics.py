@@ -1,6 +1,7 @@
-"""Prometheus metrics: requests as this gateway saw them, and each worker's state."""
+"""Prometheus metrics, of the requests that this gateway handled and of each replica's state."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import product
 from typing import NamedTuple
 
@@ -13,30 +14,19 @@ from mercury_serve.protocol.replica import ReplicaStats
 from mercury_serve.protocol.responses import ResponseBuilder
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
-_WORKER_METRICS = (
-    ("running", GaugeMetricFamily, "mercury_sequences_running", "Sequences in the batch"),
-    ("waiting", GaugeMetricFamily, "mercury_sequences_waiting", "Sequences queued for the batch"),
-    ("kv_pages_used", GaugeMetricFamily, "mercury_kv_pages_used", "Cache pages held by sequences"),
-    (
-        "demand",
-        GaugeMetricFamily,
-        "mercury_demand",
-        "Work asked for at full quality; 1 fills the replica",
-    ),
-    ("kv_pages", GaugeMetricFamily, "mercury_kv_pages", "Cache pages in all"),
-    (
-        "steps",
-        CounterMetricFamily,
-        "mercury_engine_steps",
-        "Passes of the model, over whole batches",
-    ),
-    (
-        "preemptions",
-        CounterMetricFamily,
-        "mercury_preemptions",
-        "Sequences restarted for lack of pages",
-    ),
-)
+# These map a field of `ReplicaStats` to its metric's name and description.
+_REPLICA_GAUGES = {
+    "running": ("mercury_sequences_running", "Sequences in the batch"),
+    "waiting": ("mercury_sequences_waiting", "Sequences queued for the batch"),
+    "kv_pages_used": ("mercury_kv_pages_used", "Cache pages held by sequences"),
+    "demand": ("mercury_demand", "Work asked for at full quality; 1 fills the replica"),
+    "kv_pages": ("mercury_kv_pages", "Cache pages in all"),
+}
+_REPLICA_COUNTERS = {
+    "steps": ("mercury_engine_steps", "Passes of the model, over whole batches"),
+    "preemptions": ("mercury_preemptions", "Sequences restarted for lack of pages"),
+}
+_TOKEN_KINDS = ("prompt", "cached", "completion")
 # A series that first appears at 1 shows no increase, so those that alerts watch start at 0.
 _OUTCOMES = (
     "stop", "length", "cancelled", "overloaded", "deadline_unreachable", "server_error",
@@ -45,18 +35,24 @@ _OUTCOMES = (
 
 
 class ModelState(NamedTuple):
-    workers: Sequence[ReplicaStats]
+    """A model's responding replicas, and the number of replicas that it should have."""
+
+    replicas: Sequence[ReplicaStats]
     wanted: int
 
 
 class Metrics:
+    """One gateway's counters and histograms. `render` adds those of the other gateways and the replicas."""
+
     def __init__(self, models: Sequence[str], gateway: str | None = None) -> None:
-        """With several gateways, each one's counts are labelled with its name."""
+        """With several gateways, `gateway` is this one's name, which labels its samples."""
         self._label = {"gateway": gateway} if gateway else {}
         self._registry = registry = CollectorRegistry()
+        new_counter = partial(Counter, registry=registry)
+        new_gauge = partial(Gauge, registry=registry)
 
         def counter(name: str, description: str, label: str, values: Sequence[str]) -> Counter:
-            family = Counter(name, description, ["model", label], registry=registry)
+            family = new_counter(name, description, ["model", label])
             for model, value in product(models, values):
                 family.labels(model, value)
             return family
@@ -73,19 +69,12 @@ class Metrics:
             "outcome",
             _OUTCOMES,
         )
-        self.in_flight = Gauge(
-            "mercury_requests_in_flight", "Requests being answered", registry=registry
-        )
-        self.first_token = seconds(
-            "mercury_first_token_seconds", "Arrival to a stream's first text"
-        )
+        self.in_flight = new_gauge("mercury_requests_in_flight", "Requests being answered")
+        self.ttft = seconds("mercury_first_token_seconds", "Arrival to a stream's first text")
         self._answer = seconds("mercury_answer_seconds", "Arrival to the last token")
         self._queue = seconds("mercury_queue_seconds", "Time in a replica before the first step")
         self._tokens = counter(
-            "mercury_tokens",
-            "Tokens of finished requests",
-            "kind",
-            ("prompt", "cached", "completion"),
+            "mercury_tokens", "Tokens of finished requests", "kind", _TOKEN_KINDS
         )
         self._steps = counter(
             "mercury_request_steps", "Steps of finished requests", "quality", RUNGS
@@ -99,28 +88,21 @@ class Metrics:
         self.failovers = counter(
             "mercury_failovers", "Answers whose replica was lost", "outcome", ("moved", "given_up")
         )
-        self._rejected = Gauge(
+        self._rejected = new_gauge(
             "mercury_settings_rejected",
             "1 while the newest settings are refused, and older ones apply",
             ["source"],
-            registry=registry,
         )
         for source in ("keys_file", "settings"):
             self._rejected.labels(source)
-        self._rows = Counter(
-            "mercury_batch_rows", "Rows of batch jobs", ["outcome"], registry=registry
+        self._rows = new_counter("mercury_batch_rows", "Rows of batch jobs", ["outcome"])
+        self._key_requests = new_counter(
+            "mercury_key_requests", "Requests of each key", ["tenant", "key", "outcome"]
         )
-        self._key_requests = Counter(
-            "mercury_key_requests",
-            "Requests of each key",
-            ["tenant", "key", "outcome"],
-            registry=registry,
-        )
-        self._key_tokens = Counter(
+        self._key_tokens = new_counter(
             "mercury_key_tokens",
             "Tokens of each key, unfinished requests included",
             ["tenant", "key", "kind"],
-            registry=registry,
         )
 
     def rejected(self, source: str, is_rejected: bool) -> None:
@@ -132,32 +114,33 @@ class Metrics:
             self._key_requests.labels(tenant, key, outcome).inc()
 
     def missed_deadline(self, model: str) -> None:
-        """For a request that ended late with no answer."""
+        """Counts a request that ended after its deadline without an answer."""
         self._deadlines.labels(model, "missed").inc()
 
-    def answered(self, reply: ResponseBuilder, seconds: float) -> None:
-        model = reply.model
+    def answered(self, builder: ResponseBuilder, seconds: float) -> None:
+        """Records a request that finished, `seconds` after it arrived."""
+        model = builder.model
         self._answer.labels(model).observe(seconds)
-        if reply.deadline_met is not None:
-            self._deadlines.labels(model, "met" if reply.deadline_met else "missed").inc()
-        for kind, tokens in _tokens(reply).items():
+        if builder.deadline_met is not None:
+            self._deadlines.labels(model, "met" if builder.deadline_met else "missed").inc()
+        for kind, tokens in _tokens(builder).items():
             self._tokens.labels(model, kind).inc(tokens)
-        for choice in reply.choices.values():
+        for choice in builder.choices.values():
             self._queue.labels(model).observe(choice.stats.queue_ms / 1000)
             for quality, steps in choice.stats.steps_by_quality.items():
                 self._steps.labels(model, quality).inc(steps)
 
-    def ended(self, reply: ResponseBuilder, outcome: str, key: Key | None) -> int:
-        """Returns the tokens to charge: none for a request that the service refused or failed at once."""
-        self.count(outcome, reply.model, tenant_of(key), key.name if key else None)
-        if not reply.choices and outcome != "cancelled":
+    def ended(self, builder: ResponseBuilder, outcome: str, key: Key | None) -> int:
+        """Counts any request's end. Returns the tokens to charge: none if it was refused or failed at once."""
+        self.count(outcome, builder.model, tenant_of(key), key.name if key else None)
+        if not builder.choices and outcome != "cancelled":
             return 0
-        tokens = _tokens(reply)
+        tokens = _tokens(builder)
         self._count_tokens(key, tokens)
         return tokens["prompt"] + tokens["completion"]
 
     def charged(self, key: Key | None, outcome: str, usage: Mapping[str, int]) -> None:
-        """For a row of a batch job."""
+        """Counts one row of a batch job, and its tokens."""
         self._rows.labels(outcome).inc()
         self._count_tokens(key, {k: usage.get(f"{k}_tokens", 0) for k in ("prompt", "completion")})
 
@@ -174,21 +157,21 @@ class Metrics:
 
     def render(
         self,
-        fleets: Mapping[str, ModelState],
+        states: Mapping[str, ModelState],
         gateways: Sequence[Sequence[Metric]],
-        shows: Callable[[Mapping[str, str]], bool],
+        is_visible: Callable[[Mapping[str, str]], bool],
     ) -> bytes:
-        """`fleets` is by model, and `gateways` holds the `counts` of all, if there are several.
+        """Returns the page for `/metrics`, with only the samples whose labels pass `is_visible`.
 
-        `shows` says of a sample's labels whether the reader may see it.
+        `states` is keyed by model. If there are several gateways, `gateways` holds the `counts` of them all.
         """
         first, *others = gateways or [self.counts()]
         for families in others:
             for family, other in zip(first, families, strict=True):
                 family.samples += other.samples
-        families = [*first, *_of_fleets(fleets)]
+        families = [*first, *_replica_metrics(states)]
         for family in families:
-            family.samples = [sample for sample in family.samples if shows(sample.labels)]
+            family.samples = [sample for sample in family.samples if is_visible(sample.labels)]
         return generate_latest(_Collected(families))
 
 
@@ -199,8 +182,8 @@ class _Collected(NamedTuple):
         return self.families
 
 
-def _tokens(reply: ResponseBuilder) -> dict[str, int]:
-    usage = reply.usage()
+def _tokens(builder: ResponseBuilder) -> dict[str, int]:
+    usage = builder.usage()
     return {
         "prompt": usage["prompt_tokens"],
         "cached": usage["prompt_tokens_details"]["cached_tokens"],
@@ -208,20 +191,21 @@ def _tokens(reply: ResponseBuilder) -> dict[str, int]:
     }
 
 
-def _of_fleets(by_model: Mapping[str, ModelState]) -> Iterator[Metric]:
+def _replica_metrics(states: Mapping[str, ModelState]) -> Iterator[Metric]:
     running = GaugeMetricFamily(
         "mercury_replicas", "Replicas that answered this scrape", labels=["model"]
     )
     wanted = GaugeMetricFamily(
         "mercury_replicas_wanted", "Replicas that run, start, or wait for a node", labels=["model"]
     )
-    for model, client in by_model.items():
-        running.add_metric([model], len(client.workers))
-        wanted.add_metric([model], client.wanted)
+    for model, state in states.items():
+        running.add_metric([model], len(state.replicas))
+        wanted.add_metric([model], state.wanted)
     yield from (running, wanted)
-    for field, kind, name, description in _WORKER_METRICS:
+    for field, (name, description) in (_REPLICA_GAUGES | _REPLICA_COUNTERS).items():
+        kind = GaugeMetricFamily if field in _REPLICA_GAUGES else CounterMetricFamily
         family = kind(name, description, labels=["model", "replica"])
-        for model, client in by_model.items():
-            for worker in client.workers:
-                family.add_metric([model, worker.replica], getattr(worker, field))
+        for model, state in states.items():
+            for stats in state.replicas:
+                family.add_metric([model, stats.replica], getattr(stats, field))
         yield family

@@ -1,4 +1,4 @@
-"""Gives each request an id, and when it is over a log line and a trace."""
+"""The outermost layer of the gateway, which every HTTP request passes through."""
 
 import logging
 import re
@@ -17,8 +17,10 @@ _POLLED = ("/health", "/metrics")
 
 
 class RequestMiddleware:
+    """Gives each request an id and a `RequestContext`, and writes its log line and trace when it ends."""
+
     def __init__(self, app: ASGIApp, tracing: Tracing | None, host_echoes_id: bool) -> None:
-        """Ray Serve gives each request an id if it has none, and puts that on the reply itself."""
+        """`host_echoes_id` is for Ray Serve, which gives every request an id and adds it to the response."""
         self._app, self._tracing, self._host_echoes_id = app, tracing, host_echoes_id
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -49,13 +51,10 @@ class RequestMiddleware:
             context.facts = {"status": 500} | context.facts | {"outcome": "server_error"}
             raise
         finally:
-            # The route's pattern, since a path is a caller's text.
+            # The route's pattern is logged instead of the path, which is text that the caller wrote.
             route = getattr(scope.get("route"), "path", None)
-            context.facts |= {
-                "method": scope["method"],
-                "route": route,
-                "failovers": len(context.failovers),
-            }
+            failovers = len(context.failovers)
+            context.facts |= {"method": scope["method"], "route": route, "failovers": failovers}
             if self._tracing and span:
                 self._tracing.end(span, context)
             if not is_polled and REQUESTS.isEnabledFor(logging.INFO):

@@ -1,4 +1,4 @@
-"""The served models and their adapters, as each caller sees them."""
+"""The served models and their LoRA adapters, and which of them each key may see."""
 
 import asyncio
 import copy
@@ -20,6 +20,8 @@ from mercury_serve.text.tokenizer import too_long
 
 @dataclass
 class ServedModel:
+    """What a gateway holds for one model: its settings, its tokenizer and limits, and its replica client."""
+
     settings: Settings
     text: ModelText
     client: ReplicaClient
@@ -31,20 +33,18 @@ class ServedModel:
         self.content_filter = ContentFilter(rules) if rules else None
 
     @property
-    def marks(self) -> dict[str, str]:
+    def extra_fields(self) -> dict[str, str]:
         return {"warning": DUMMY_WARNING} if self.text.source.dummy else {}
 
 
 class Models(dict[str, ServedModel]):
-    """By name. Adapters come and go, so they are only looked for."""
+    """The served models by name. Adapters come and go on disk, so they are looked up on each use."""
 
     def __init__(self, models: Iterable[ServedModel]) -> None:
         super().__init__((model.settings.name, model) for model in models)
 
     def names(self) -> list[str]:
-        adapters = (
-            name for model in self.values() for name in model.settings.adapter_paths.names()
-        )
+        adapters = (name for each in self.values() for name in each.settings.adapter_paths.names())
         return list(dict.fromkeys([*self, *adapters]))
 
     def find(self, name: str) -> ServedModel | None:
@@ -66,38 +66,39 @@ _SAMPLING = (
 
 
 class Catalogue:
+    """Looks up models for a caller, and answers `/v1/models`, `/tokenize` and `/detokenize`."""
+
     def __init__(self, models: Sequence[ServedModel]) -> None:
         self.models = Models(models)
         self._created = int(time.time())
 
     @property
     def settings(self) -> Settings:
-        """For what all the models share."""
+        """The first model's settings, for reading those that apply to the whole service."""
         return next(iter(self.models.values())).settings
 
     def visible(self, key: Key | None) -> list[str]:
         return [name for name in self.models.names() if key is None or key.may_use(name)]
 
     def require(self, name: str | None, key: Key | None) -> ServedModel:
-        """With no name, the first. A model that a key may not use does not exist for it."""
+        """Returns the named model, or the first for None. One that the key may not use gets the usual 404."""
         name = next(iter(self.visible(key)), "") if name is None else name
         if (key is None or key.may_use(name)) and (model := self.models.find(name)):
             return model
         raise unknown_model(name, self.visible(key))
 
     async def listing(self, key: Key | None, route: str | None) -> dict[str, Any]:
-        """With `route`, only those that answer on it."""
+        """Lists the models that the key may use, and with `route` only those that support that route."""
         cards = await asyncio.gather(*(self.card(name, key) for name in self.visible(key)))
         data = [card for card in cards if route is None or route in card["supported_endpoints"]]
         return {"object": "list", "data": data}
 
     async def card(self, name: str, key: Key | None) -> dict[str, Any]:
-        """OpenAI's fields, vLLM's and Inception's together."""
+        """Describes one model, with OpenAI's, vLLM's and Inception's fields together."""
         model = self.require(name, key)
         context = model.text.limits.max_model_len
-        ladders = (
-            {"calibrated": s.calibrated, "rungs": s.rungs} for s in await model.client.stats()
-        )
+        replicas = await model.client.stats()
+        ladders = ({"calibrated": stats.calibrated, "rungs": stats.rungs} for stats in replicas)
         routes = ["chat/"] * model.text.tokenizer.has_template + ["", "fim/", "edit/"]
         return {
             "id": name,
@@ -116,33 +117,33 @@ class Catalogue:
             "supported_features": _FEATURES,
             "supported_sampling_parameters": _SAMPLING,
             "ladder": next(ladders, None),
-            **model.marks,
+            **model.extra_fields,
         }
 
-    def tokenize(self, request: TokenizeRequest, key: Key | None) -> dict[str, Any]:
-        text = self.require(request.model, key).text
-        if request.messages:
+    def tokenize(self, body: TokenizeRequest, key: Key | None) -> dict[str, Any]:
+        text = self.require(body.model, key).text
+        if body.messages:
             ids = text.tokenizer.encode_chat(
-                request.messages,
-                request.tools,
-                request.chat_template_kwargs,
-                add_generation_prompt=request.add_generation_prompt,
-                continue_final_message=request.continue_final_message,
+                body.messages,
+                body.tools,
+                body.chat_template_kwargs,
+                add_generation_prompt=body.add_generation_prompt,
+                continue_final_message=body.continue_final_message,
                 most_tokens=text.most_tokens,
             )
         else:
-            text.tokenizer.require_within(request.prompt or "", text.most_tokens, "prompt")
-            ids = text.tokenizer.encode_text(request.prompt or "", request.add_special_tokens)
+            text.tokenizer.require_within(body.prompt or "", text.most_tokens, "prompt")
+            ids = text.tokenizer.encode_text(body.prompt or "", body.add_special_tokens)
         return {
             "count": len(ids),
             "max_model_len": text.limits.max_model_len,
             "tokens": ids,
-            "token_strs": text.tokenizer.names(ids) if request.return_token_strs else None,
+            "token_strs": text.tokenizer.names(ids) if body.return_token_strs else None,
         }
 
-    def detokenize(self, request: DetokenizeRequest, key: Key | None) -> dict[str, Any]:
-        text = self.require(request.model, key).text
-        if len(request.tokens) > text.most_tokens:
+    def detokenize(self, body: DetokenizeRequest, key: Key | None) -> dict[str, Any]:
+        text = self.require(body.model, key).text
+        if len(body.tokens) > text.most_tokens:
             raise too_long(text.most_tokens, "tokens")
-        text.limits.check_ids(request.tokens, "tokens")
-        return {"prompt": text.tokenizer.decode(request.tokens, with_control=True)}
+        text.limits.check_ids(body.tokens, "tokens")
+        return {"prompt": text.tokenizer.decode(body.tokens, with_control=True)}

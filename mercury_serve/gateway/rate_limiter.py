@@ -1,4 +1,4 @@
-"""Each tenant's allowance of requests and tokens, which refills evenly over a minute."""
+"""Limits each tenant's requests and tokens with token buckets that refill evenly over a minute."""
 
 import time
 from collections.abc import AsyncGenerator, Callable
@@ -10,18 +10,21 @@ from mercury_serve.protocol.access import Key, tenant_of
 from mercury_serve.protocol.errors import ApiError
 from mercury_serve.protocol.responses import ChoiceDelta, ResponseBuilder
 
-_TOKENS_A_CHARGE = 16  # A shared ledger is a call away, so growth is charged in steps.
+_TOKENS_PER_CHARGE = (
+    16  # A shared rate limiter costs a remote call, so tokens are charged in groups.
+)
 
 
 class Rates(NamedTuple):
+    """The requests and tokens allowed per minute (None for no limit), and the name of their allowance."""
+
     allowance: str = ""
-    """Its name."""
     requests: int | None = None
     tokens: int | None = None
 
     @classmethod
     def of(cls, key: Key | None, for_batches: bool = False) -> "Rates":
-        """Batch rows have an allowance of their own, so that a job never gets live requests refused."""
+        """Batch rows have a separate allowance, so that a batch job never gets live requests refused."""
         if key is None:
             return cls()
         if not for_batches:
@@ -32,54 +35,58 @@ class Rates(NamedTuple):
 
 
 class RateLimiter(Protocol):
+    """Tracks what each allowance has spent, in this process or in one that several gateways share."""
+
     async def take(self, rates: Rates, tokens: int) -> ApiError | None:
-        """Charge a request, or say why not."""
+        """Charges one request and `tokens`. If the allowance is short, it charges nothing and returns a 429."""
 
     async def settle(self, rates: Rates, tokens: int) -> None:
-        """Charge what a request used beyond what was taken for it. Less than 0 gives back."""
+        """Charges the tokens that a request used beyond those taken for it. A negative number refunds."""
 
 
 @dataclass
-class _Spent:
-    amount: float = 0.0
+class _Bucket:
+    spent: float = 0.0
     at: float = 0.0
 
-    def left(self, per_minute: int, now: float) -> float:
-        self.amount, self.at = max(0.0, self.amount - (now - self.at) * per_minute / 60), now
-        return per_minute - self.amount
+    def refill(self, per_minute: int, now: float) -> float:
+        """Credits the time since the last call, and returns what is left to spend."""
+        self.spent, self.at = max(0.0, self.spent - (now - self.at) * per_minute / 60), now
+        return per_minute - self.spent
 
 
 class LocalRateLimiter:
+    """A `RateLimiter` that keeps its buckets in this process."""
+
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
-        self._spent: dict[tuple[str, str], _Spent] = {}
+        self._buckets: dict[tuple[str, str], _Bucket] = {}
 
     async def take(self, rates: Rates, tokens: int) -> ApiError | None:
-        """A request larger than a minute's tokens waits for all of them, and leaves a debt."""
+        """A request for more than a minute's tokens is admitted once the bucket is full, and leaves a debt."""
         now, charges = self._clock(), []
-        for kind, limit, cost in (
-            ("requests", rates.requests, 1),
-            ("tokens", rates.tokens, tokens),
-        ):
+        costs = (("requests", rates.requests, 1), ("tokens", rates.tokens, tokens))
+        for kind, limit, cost in costs:
             if limit:
-                spent = self._spent.setdefault((rates.allowance, kind), _Spent(at=now))
-                if (short := min(cost, limit) - spent.left(limit, now)) > 0:
+                bucket = self._buckets.setdefault((rates.allowance, kind), _Bucket(at=now))
+                if (short := min(cost, limit) - bucket.refill(limit, now)) > 0:
                     message = f"this key has used its {limit} {kind} a minute"
                     return ApiError(429, message, "rate_limit_reached", None, 60 * short / limit)
-                charges.append((spent, cost))
-        for spent, cost in charges:
-            spent.amount += cost
+                charges.append((bucket, cost))
+        for bucket, cost in charges:
+            bucket.spent += cost
         return None
 
     async def settle(self, rates: Rates, tokens: int) -> None:
         if rates.tokens:
-            spent = self._spent.setdefault((rates.allowance, "tokens"), _Spent(at=self._clock()))
-            spent.left(rates.tokens, self._clock())
-            spent.amount = max(0.0, spent.amount + tokens)
+            now = self._clock()
+            bucket = self._buckets.setdefault((rates.allowance, "tokens"), _Bucket(at=now))
+            bucket.refill(rates.tokens, now)
+            bucket.spent = max(0.0, bucket.spent + tokens)
 
 
 class Account:
-    """One request's charges: what it states at the start, more as its answer grows, and the rest at the end."""
+    """Charges one request: its stated tokens at first, more as its answer grows, and the rest at the end."""
 
     def __init__(self, rate_limiter: RateLimiter, rates: Rates) -> None:
         self._rate_limiter, self._rates = rate_limiter, rates
@@ -92,17 +99,17 @@ class Account:
         return refusal
 
     async def following(
-        self, changes: AsyncGenerator[ChoiceDelta, None], reply: ResponseBuilder
+        self, deltas: AsyncGenerator[ChoiceDelta, None], builder: ResponseBuilder
     ) -> AsyncGenerator[ChoiceDelta, None]:
-        """Its reader adds each change to `reply`."""
-        async with aclosing(changes):
-            async for change in changes:
-                yield change
-                used = reply.usage()["total_tokens"] if self._rates.tokens else 0
-                if used >= self._charged + _TOKENS_A_CHARGE:
+        """Passes the deltas on, and charges as they grow. The consumer must add each one to `builder`."""
+        async with aclosing(deltas):
+            async for delta in deltas:
+                yield delta
+                used = builder.usage()["total_tokens"] if self._rates.tokens else 0
+                if used >= self._charged + _TOKENS_PER_CHARGE:
                     await self.settle(used)
 
     async def settle(self, used: int) -> None:
-        owed, self._charged = used - self._charged, used
-        if self._rates.tokens and owed:
-            await self._rate_limiter.settle(self._rates, owed)
+        difference, self._charged = used - self._charged, used
+        if self._rates.tokens and difference:
+            await self._rate_limiter.settle(self._rates, difference)

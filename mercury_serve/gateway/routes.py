@@ -1,10 +1,9 @@
-"""The routes that take text: completions of every kind, and tokenising."""
+"""The routes that take text: every kind of completion, and tokenising. A request's path starts at `_answer`."""
 
 import asyncio
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
 from typing import TypeVar
 
 from fastapi import FastAPI, Request
@@ -26,28 +25,29 @@ from mercury_serve.protocol.requests import (
     TokenizeRequest,
 )
 
-_LARGE_BODY = 32_768
+_LARGE_BODY_BYTES = 32_768
 
 B = TypeVar("B", bound=Body)
 T = TypeVar("T")
 
 
-@dataclass(eq=False)
 class TextRoutes:
-    catalogue: Catalogue
-    auth: Authenticator
-    rate_limiter: RateLimiter
-    traffic: ActiveResponses
-    metrics: Metrics
-    # Large bodies queue for threads of their own, where a flood of them delays no small one.
-    _heavy: ThreadPoolExecutor = field(
-        default_factory=lambda: ThreadPoolExecutor(2, "large-bodies")
-    )
+    """The handlers for completions and tokenising. Their method names appear in /openapi.json."""
 
-    # Likewise those with a grammar, which may take seconds to compile however small it is.
-    _compiling: ThreadPoolExecutor = field(
-        default_factory=lambda: ThreadPoolExecutor(4, "grammars")
-    )
+    def __init__(
+        self,
+        catalogue: Catalogue,
+        auth: Authenticator,
+        rate_limiter: RateLimiter,
+        responses: ActiveResponses,
+        metrics: Metrics,
+    ) -> None:
+        self.catalogue, self.auth, self.rate_limiter = catalogue, auth, rate_limiter
+        self.responses, self.metrics = responses, metrics
+        # Large bodies have their own threads, so that a flood of them delays no small one.
+        self._large_body_threads = ThreadPoolExecutor(2, "large-bodies")
+        # So do bodies with a grammar, which may take seconds to compile however small it is.
+        self._grammar_threads = ThreadPoolExecutor(4, "grammars")
 
     def add_to(self, app: FastAPI) -> None:
         for path in ROUTES:
@@ -74,40 +74,41 @@ class TextRoutes:
         key, kind = self.auth.caller(request), ROUTES[request.scope["route"].path]
         facts = current_context().facts
 
-        def lay_out(body: GenerationRequest) -> tuple[bool, ServedModel, RequestGroup]:
+        def prepare(body: GenerationRequest) -> tuple[bool, ServedModel, RequestGroup]:
             model = self.catalogue.require(body.model, key)
             header = request.headers.get("x-deadline-ms")
             facts["model"] = body.model
             return body.stream, model, build_request_group(body, model, key, arrived, header)
 
-        stream, model, group = await self._with_body(request, kind, lay_out)
-        if not self.traffic.accepting:
+        stream, model, group = await self._with_body(request, kind, prepare)
+        if not self.responses.accepting:
             raise shutting_down()
-        account, reply = Account(self.rate_limiter, Rates.of(key)), group.reply
+        account, builder = Account(self.rate_limiter, Rates.of(key)), group.reply
         if refusal := await account.open(group.stated_tokens):
             raise refusal
 
-        async def ended(outcome: str) -> None:
-            facts.update(reply.summary(), outcome=outcome)
-            await account.settle(self.metrics.ended(reply, outcome, key))
+        async def on_end(outcome: str) -> None:
+            facts.update(builder.summary(), outcome=outcome)
+            await account.settle(self.metrics.ended(builder, outcome, key))
 
-        changes = account.following(group.run(model.client), reply)
+        deltas = account.following(group.run(model.client), builder)
         deadline = group.requests[0].deadline_seconds
         return GenerationResponse(
-            changes, reply, stream, started, deadline, self.traffic, self.metrics, ended
+            deltas, builder, stream, started, deadline, self.responses, self.metrics, on_end
         )
 
     async def _with_body(self, request: Request, kind: type[B], use: Callable[[B], T]) -> T:
-        """Parses the body and uses it, both off the event loop."""
+        """Parses the body as `kind` and returns `use(body)`. Both run off the event loop."""
         run = asyncio.get_running_loop().run_in_executor
         data = await read_body(request, self.catalogue.settings.max_body_bytes)
-        threads = self._heavy if len(data) > _LARGE_BODY else None
+        threads = self._large_body_threads if len(data) > _LARGE_BODY_BYTES else None
         body = await run(threads, lambda: kind.parse(parse_json(data)))
-        is_shaped = isinstance(body, GenerationRequest) and body.has_grammar
-        return await run(threads or (self._compiling if is_shaped else None), use, body)
+        has_grammar = isinstance(body, GenerationRequest) and body.has_grammar
+        return await run(threads or (self._grammar_threads if has_grammar else None), use, body)
 
 
 async def read_body(request: Request, max_bytes: int) -> bytearray:
+    """Reads the body, and raises a 413 as soon as it is known to exceed `max_bytes`."""
     too_large = ApiError(413, f"the body is larger than {max_bytes} bytes", "request_too_large")
     declared = request.headers.get("content-length", "")
     if declared.isdecimal() and int(declared) > max_bytes:

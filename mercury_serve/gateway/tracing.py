@@ -1,4 +1,4 @@
-"""OpenTelemetry traces, made from a request's trail when it is over."""
+"""OpenTelemetry traces, built from a request's `RequestContext` when the request ends."""
 
 import os
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ from mercury_serve import __version__
 from mercury_serve.protocol.context import ChoiceTiming, RequestContext
 
 _VARIABLES = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
-_CONVENTIONAL = {
+_SEMANTIC_CONVENTIONS = {
     "method": "http.request.method",
     "route": "http.route",
     "status": "http.response.status_code",
@@ -24,8 +24,10 @@ _FAILURES = ("server_error", "replica_lost", "engine_stalled", "not_ready", "req
 
 
 class Tracing:
+    """Exports a span for each HTTP request over OTLP, with a child span for each of its choices."""
+
     def __init__(self, endpoint: str | None) -> None:
-        # Imported here: they take tens of megabytes, which a service without traces is spared.
+        # These take tens of megabytes, so they are imported only if tracing is on.
         from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
         from opentelemetry.sdk.resources import Resource
         from opentelemetry.sdk.trace import TracerProvider
@@ -55,35 +57,35 @@ class Tracing:
             if facts["route"]:
                 span.update_name(f"{facts['method']} {facts['route']}")
             span.set_attributes(_attributes(facts | {"request_id": context.id}))
-            # A stream that fails has already sent its 200.
+            # The outcome counts too, because a stream that fails has already sent its 200.
             if facts.get("status", 0) >= 500 or facts.get("outcome") in _FAILURES:
                 span.set_status(StatusCode.ERROR, facts.get("outcome"))
             for at, cause, tokens in context.failovers:
                 span.add_event("failover", _attributes({"cause": cause, "tokens_kept": tokens}), at)
-            for run in context.runs:
-                self._record(run, span)
+            for timing in context.timings:
+                self._add_choice_span(timing, span)
         span.end()
 
     def close(self) -> None:
         self._provider.shutdown()
 
-    def _record(self, run: ChoiceTiming, parent: Span) -> None:
-        facts = {"choice": run.choice, "completion_tokens": run.tokens}
+    def _add_choice_span(self, timing: ChoiceTiming, parent: Span) -> None:
+        facts = {"choice": timing.choice, "completion_tokens": timing.tokens}
         span = self._tracer.start_span(
             "generate",
             set_span_in_context(parent),
-            attributes=_attributes(facts | (run.stats._asdict() if run.stats else {})),
-            start_time=run.started,
+            attributes=_attributes(facts | (timing.stats._asdict() if timing.stats else {})),
+            start_time=timing.started,
         )
-        if run.first:
-            span.add_event("first_text", timestamp=run.first)
-        span.end(run.ended)
+        if timing.first_output:
+            span.add_event("first_text", timestamp=timing.first_output)
+        span.end(timing.ended)
 
 
 def _attributes(facts: Mapping[str, Any]) -> dict[str, Any]:
     steps = {f"steps.{rung}": count for rung, count in facts.get("steps_by_quality", {}).items()}
     return {
-        _CONVENTIONAL.get(name, f"mercury.{name}"): value
+        _SEMANTIC_CONVENTIONS.get(name, f"mercury.{name}"): value
         for name, value in {**facts, **steps}.items()
         if value is not None and name != "steps_by_quality"
     }

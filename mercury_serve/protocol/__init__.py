@@ -1,1 +1,1 @@
-"""Request and reply types, which all of the service may import."""
+"""The types that cross a boundary: HTTP bodies, responses, and messages between a gateway and a replica."""

@@ -1,4 +1,4 @@
-"""The settings that say who may call, what may be said, and what a request gets unasked."""
+"""The parts of the settings that hold API keys, sampling defaults and the content filter's rules."""
 
 import hashlib
 from collections.abc import Sequence
@@ -26,10 +26,11 @@ class _Section(Body):
 
     @model_validator(mode="before")
     @classmethod
-    def _as_elsewhere_in_the_file(cls, raw: Any) -> Any:
-        return (
-            {str(k).replace("-", "_"): v for k, v in raw.items()} if isinstance(raw, dict) else raw
-        )
+    def _accept_hyphens(cls, raw: Any) -> Any:
+        """Allows `top-p` for `top_p`, as the rest of a settings file does."""
+        if not isinstance(raw, dict):
+            return raw
+        return {str(name).replace("-", "_"): value for name, value in raw.items()}
 
 
 Name = Annotated[str, Field(pattern=r"^[\w.@:-]+$", max_length=64)]
@@ -38,6 +39,7 @@ _RATES = (
 )  # fmt: skip
 
 
+# One API key, known only by its hash, with the models, defaults and rate limits that apply to it.
 class Key(_Section):
     name: Name
     tenant: Name | None = None
@@ -56,26 +58,26 @@ class Key(_Section):
 
 
 def tenant_of(key: Key | None) -> str:
-    """Who owns a caller's files, jobs, cached prefixes, rates and metrics. An open service is one tenant."""
+    """Returns the owner of a caller's files, jobs, cached prefixes, rates and metrics ("" with no key)."""
     return (key.tenant or key.name) if key else ""
 
 
 def by_tenant(keys: Sequence[Key]) -> dict[str, list[Key]]:
-    """A tenant has one allowance, so a rate that any of its keys states is given to them all."""
+    """Groups keys by tenant. A tenant has one allowance, so a rate set on one key is copied to the others."""
     tenants: dict[str, list[Key]] = {}
     for key in keys:
         tenants.setdefault(tenant_of(key), []).append(key)
-    for tenant, own in tenants.items():
-        stated = {rate: {getattr(key, rate) for key in own} - {None} for rate in _RATES}
+    for tenant, tenant_keys in tenants.items():
+        stated = {rate: {getattr(key, rate) for key in tenant_keys} - {None} for rate in _RATES}
         if differing := [rate for rate, values in stated.items() if len(values) > 1]:
             raise ValueError(f"the keys of the tenant {tenant} differ in {differing[0]}")
         shared = {rate: values.pop() for rate, values in stated.items() if values}
-        own[:] = [key.model_copy(update=shared) for key in own]
+        tenant_keys[:] = [key.model_copy(update=shared) for key in tenant_keys]
     return tenants
 
 
 def digest(secret: bytes) -> str:
-    """Keys are long and random, so a fast hash gives nothing away."""
+    """Hashes an API key. Keys are long and random, so a fast hash gives nothing away."""
     return hashlib.sha256(secret).hexdigest()
 
 
@@ -84,9 +86,10 @@ def require_distinct(keys: Sequence[Key]) -> None:
         raise ValueError("two keys have one name; api_key counts as the key `default`")
     if len({key.sha256 for key in keys}) < len(keys):
         raise ValueError("two keys have one sha256")
-    by_tenant(keys)
+    by_tenant(keys)  # Raises if a tenant's keys disagree on a rate.
 
 
+# The operator's values for the sampling fields that a request leaves out.
 class SamplingDefaults(_Section):
     temperature: float | None = Field(default=None, ge=0)
     top_p: float | None = Field(default=None, ge=0, le=1)
@@ -101,6 +104,7 @@ class SamplingDefaults(_Section):
         return self.model_dump(exclude_none=True)
 
 
+# The content filter's rules. `hook` names a Python function, as `module:function` or `file.py:function`.
 class FilterSettings(_Section):
     words: list[Term] = []
     patterns: list[Annotated[str, Field(min_length=1, max_length=2000)]] = []
@@ -109,12 +113,10 @@ class FilterSettings(_Section):
     @model_validator(mode="before")
     @classmethod
     def _read_word_files(cls, raw: Any) -> Any:
-        """They are read here, so that the cluster's nodes need not have them."""
+        """Merges `word_files` into `words` now, so that the cluster's nodes do not need the files."""
         if not isinstance(raw, dict):
             return raw
-        rest = {
-            name: value for name, value in raw.items() if name not in ("word_files", "word-files")
-        }
+        rest = {key: value for key, value in raw.items() if key not in ("word_files", "word-files")}
         paths, words = raw.get("word_files") or raw.get("word-files") or [], raw.get("words") or []
         if not (isinstance(paths, list) and isinstance(words, list)):
             raise ValueError("words and word_files must be lists")
@@ -139,12 +141,13 @@ class FilterSettings(_Section):
 
     @field_validator("hook")
     @classmethod
-    def _from_anywhere(cls, hook: str) -> str:
-        place, _, function = hook.rpartition(":")
-        return f"{Path(place).expanduser().resolve()}:{function}" if place.endswith(".py") else hook
+    def _make_path_absolute(cls, hook: str) -> str:
+        module, _, function = hook.rpartition(":")
+        is_file = module.endswith(".py")
+        return f"{Path(module).expanduser().resolve()}:{function}" if is_file else hook
 
     @model_validator(mode="after")
-    def _filters_something(self) -> Self:
+    def _require_a_rule(self) -> Self:
         if not (self.words or self.patterns or self.hook):
             raise ValueError("give words, word_files, patterns or a hook")
         return self

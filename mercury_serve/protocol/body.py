@@ -1,4 +1,4 @@
-"""What every request body shares: a field is honoured, harmless or refused, never ignored."""
+"""Parses request bodies strictly: a field is honoured, harmless or refused, but never silently ignored."""
 
 import re
 from typing import Any, ClassVar, Self
@@ -8,18 +8,19 @@ from pydantic_core import PydanticCustomError, from_json
 
 from mercury_serve.protocol.errors import ApiError
 
-ANY = object()
+ANY = object()  # In `Body.neutral`, it stands for every value of a field.
 
 
+# The base of every request body and its parts. Unknown fields are refused, and null counts as absent.
 class Body(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
 
     neutral: ClassVar[dict[str, tuple[Any, ...]]] = {}
-    """Fields with the values at which they change nothing, whether or not they are implemented."""
+    """For each field, the values that change nothing. They are accepted even if the field is unsupported."""
 
     @model_validator(mode="before")
     @classmethod
-    def _drop_what_changes_nothing(cls, raw: Any) -> Any:
+    def _drop_neutral_fields(cls, raw: Any) -> Any:
         if not isinstance(raw, dict):
             return raw
         # Inception's client sends its `extra_params` under this key.
@@ -42,28 +43,19 @@ class Body(BaseModel):
 
     @classmethod
     def parse(cls, raw: Any) -> Self:
+        """Validates decoded JSON, or raises a 400 that names the first bad field."""
         try:
             return cls.model_validate(raw)
         except ValidationError as error:
             fault = error.errors(include_input=False, include_url=False)[0]
-            path = "".join(
-                f"[{part}]" if isinstance(part, int) else f".{part}" for part in fault["loc"]
-            )
-            param = path.lstrip(".")[:200] or None
-            if fault["type"] == "extra_forbidden":
-                raise ApiError(
-                    400, f"{param} is not supported", "unsupported_parameter", param
-                ) from None
-            if fault["type"] == "missing":
-                raise ApiError(
-                    400, f"{param} is required", "missing_required_parameter", param
-                ) from None
-            reason = (
-                "Input should be a JSON object" if fault["type"] == "model_type" else fault["msg"]
-            )
-            raise ApiError(
-                400, f"{param or 'the body'}: {reason}", "invalid_value", param
-            ) from None
+        path = "".join(f"[{at}]" if isinstance(at, int) else f".{at}" for at in fault["loc"])
+        param = path.lstrip(".")[:200] or None
+        if fault["type"] == "extra_forbidden":
+            raise ApiError(400, f"{param} is not supported", "unsupported_parameter", param)
+        if fault["type"] == "missing":
+            raise ApiError(400, f"{param} is required", "missing_required_parameter", param)
+        reason = "Input should be a JSON object" if fault["type"] == "model_type" else fault["msg"]
+        raise ApiError(400, f"{param or 'the body'}: {reason}", "invalid_value", param)
 
 
 class Echoed(Body):
@@ -72,11 +64,11 @@ class Echoed(Body):
     model_config = ConfigDict(extra="ignore")
 
     refused: ClassVar[tuple[str, ...]] = ()
-    """Keys that would change the answer where they are honoured."""
+    """Keys that change the answer on servers that support them, so they are refused rather than ignored."""
 
     @model_validator(mode="before")
     @classmethod
-    def _refuse_what_matters(cls, raw: Any) -> Any:
+    def _refuse_unsupported_keys(cls, raw: Any) -> Any:
         for name in filter(raw.get, cls.refused) if isinstance(raw, dict) else ():
             raise invalid(f"{name} is not supported")
         return raw
@@ -90,9 +82,9 @@ MAX_DEPTH = 32
 
 
 def parse_json(body: bytes | bytearray, name: str = "the body", allow_nan: bool = False) -> Any:
-    too_deep = ApiError(
-        400, f"{name} is nested more than {MAX_DEPTH} levels deep", "request_too_deep"
-    )
+    """Decodes JSON, or raises a 400 whose message calls the input `name`."""
+    message = f"{name} is nested more than {MAX_DEPTH} levels deep"
+    too_deep = ApiError(400, message, "request_too_deep")
     try:
         value = from_json(body.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=allow_nan)
     except ValueError as error:
@@ -122,7 +114,7 @@ _PART = r"([0-9]{1,9}(?:\.[0-9]{1,9})?) ?([dhms]) ?"
 
 
 def seconds_in(text: str) -> float | None:
-    """For a text such as `24h` or `1h30m`; None for any other."""
+    """Parses a duration such as `24h` or `1h30m` into seconds. Returns None for any other text."""
     if not re.fullmatch(f"(?:{_PART})+", text):
         return None
     return sum(float(amount) * _UNITS[unit] for amount, unit in re.findall(_PART, text))

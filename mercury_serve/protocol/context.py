@@ -10,25 +10,25 @@ from mercury_serve.protocol.replica import RequestOutput, RequestStats
 
 @dataclass
 class ChoiceTiming:
-    """One choice's time with the fleet, in nanoseconds of the wall clock."""
+    """When one choice was sent to a replica, first produced output, and ended, in wall-clock nanoseconds."""
 
     choice: int
     started: int = field(default_factory=time.time_ns)
-    first: int | None = None
+    first_output: int | None = None
     ended: int | None = None
     tokens: int = 0
     stats: RequestStats | None = None
 
-    def saw(self, delta: RequestOutput) -> None:
+    def observe(self, output: RequestOutput) -> None:
         now = time.time_ns()
-        self.first, self.stats = self.first or now, delta.stats
-        self.tokens += len(delta.pieces)
-        if delta.finish_reason:
+        self.first_output, self.stats = self.first_output or now, output.stats
+        self.tokens += len(output.pieces)
+        if output.finish_reason:
             self.ended = now
 
 
 class FailoverEvent(NamedTuple):
-    """A failover."""
+    """A request's move to another replica. `at` is in wall-clock nanoseconds, and `cause` is an error code."""
 
     at: int
     cause: str
@@ -37,11 +37,13 @@ class FailoverEvent(NamedTuple):
 
 @dataclass
 class RequestContext:
+    """What the layers of the gateway record about one HTTP request. The middleware creates and reports it."""
+
     id: str | None = None
     trace_id: str | None = None
     facts: dict[str, Any] = field(default_factory=dict)
-    """Never a caller's text."""
-    runs: list[ChoiceTiming] = field(default_factory=list)
+    """Fields for the log line and the trace. They must never hold text that a caller wrote."""
+    timings: list[ChoiceTiming] = field(default_factory=list)
     failovers: list[FailoverEvent] = field(default_factory=list)
 
 
@@ -49,5 +51,5 @@ REQUEST_CONTEXT: ContextVar[RequestContext] = ContextVar("context")
 
 
 def current_context() -> RequestContext:
-    """Outside a request, as for a batch's row, it is one that nobody reads."""
+    """Returns the current HTTP request's context. Without one, as for a batch row, it returns a throwaway."""
     return REQUEST_CONTEXT.get(None) or RequestContext()

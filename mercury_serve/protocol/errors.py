@@ -1,4 +1,4 @@
-"""A refusal or failure, in the shape that OpenAI's clients expect."""
+"""The errors that the service returns, in the shape that OpenAI's clients expect."""
 
 import math
 from collections.abc import Sequence
@@ -10,6 +10,8 @@ from mercury_engines import RequestError
 
 @dataclass
 class ApiError(Exception):
+    """A refusal or failure with its HTTP status. It can be pickled, so a replica can raise it to a gateway."""
+
     status: int
     message: str
     code: str
@@ -30,22 +32,20 @@ class ApiError(Exception):
         kind = "server_error" if self.status >= 500 else "invalid_request_error"
         if self.status == 429:
             kind = "rate_limit_error"
-        return {
-            "error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}
-        }
+        error = {"message": self.message, "type": kind, "param": self.param, "code": self.code}
+        return {"error": error}
 
     def headers(self) -> dict[str, str]:
         if self.status in (429, 503):
             return {"Retry-After": str(max(1, math.ceil(self.retry_seconds)))}
         challenge = {"WWW-Authenticate": "Bearer"} if self.status == 401 else {}
-        # OpenAI's clients would retry a 409 and every 5xx.
+        # OpenAI's clients retry a 409 and every 5xx, unless they are told that it cannot help.
         return challenge | ({} if self.code == "server_error" else {"x-should-retry": "false"})
 
 
 def unknown_model(name: str, known: Sequence[str]) -> ApiError:
-    message = (
-        f"the model {name[:200]!r} does not exist; this server has {', '.join(map(repr, known))}"
-    )
+    names = ", ".join(map(repr, known))
+    message = f"the model {name[:200]!r} does not exist; this server has {names}"
     return ApiError(404, message, "model_not_found", "model")
 
 

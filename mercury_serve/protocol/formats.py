@@ -1,4 +1,4 @@
-"""The ways in which a request shapes the text of its answer."""
+"""The request fields that shape an answer's text: structured output and glossaries."""
 
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
@@ -6,7 +6,7 @@ from pydantic import Field, StringConstraints, model_validator
 
 from mercury_serve.protocol.body import ANY, Body, invalid
 
-MOST_TERMS = 1000
+MAX_TERMS = 1000
 
 Language = Literal["python", "java", "javascript", "typescript", "go", "cpp"]
 Schema = dict[str, Any] | str
@@ -15,12 +15,14 @@ Term = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max
 
 
 class Format(NamedTuple):
+    """A structured-output constraint in one common form, whichever request field asked for it."""
+
     kind: Literal["json", "regex", "choice"]
     value: Any
     param: str
-    """The field that asked for it."""
+    """The request field that asked for it, for error messages."""
     is_strict: bool = True
-    """Otherwise, what a grammar cannot enforce is left to the model."""
+    """If false, schema keywords that a grammar cannot enforce are left to the model rather than refused."""
 
 
 class NamedSchema(Body):
@@ -35,7 +37,7 @@ class ResponseFormat(Body):
     json_schema: NamedSchema | None = None
 
     @model_validator(mode="after")
-    def _has_its_schema(self) -> Self:
+    def _check_schema(self) -> Self:
         if (self.type == "json_schema") != (self.json_schema is not None):
             raise invalid('json_schema goes with type "json_schema", and that type needs it')
         return self
@@ -65,12 +67,13 @@ class StructuredOutputs(Body):
         ]
 
 
+# Terms whose spelling is fixed (`keep`) or that are rewritten (`replace`) in the answer.
 class Glossary(Body):
-    keep: list[Term] = Field([], max_length=MOST_TERMS, fail_fast=True)
-    replace: dict[Term, Annotated[str, Field(max_length=200)]] = Field({}, max_length=MOST_TERMS)
+    keep: list[Term] = Field([], max_length=MAX_TERMS, fail_fast=True)
+    replace: dict[Term, Annotated[str, Field(max_length=200)]] = Field({}, max_length=MAX_TERMS)
 
     @model_validator(mode="after")
-    def _agrees_with_itself(self) -> Self:
+    def _check_no_overlap(self) -> Self:
         if both := {term.casefold() for term in self.keep} & set(map(str.casefold, self.replace)):
             raise invalid(f"{min(both)!r} is both kept and replaced")
         return self
@@ -79,5 +82,5 @@ class Glossary(Body):
         return bool(self.keep or self.replace)
 
     def spellings(self) -> dict[str, str]:
-        """What each term is written as."""
+        """Maps each term to the text that is written in its place."""
         return {term: term for term in self.keep} | self.replace

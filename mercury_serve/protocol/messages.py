@@ -1,4 +1,4 @@
-"""The turns of a chat, and the tools that it may call."""
+"""The messages of a chat request, and the tools that the model may call."""
 
 import json
 from typing import Annotated, Any, Literal, Self
@@ -7,10 +7,10 @@ from pydantic import Field, field_validator, model_validator
 
 from mercury_serve.protocol.body import Body, Echoed, invalid
 
-MOST_TOOLS = 128
-MOST_MESSAGES = 16_384
+MAX_TOOLS = 128
+MAX_MESSAGES = 16_384
 _TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
-_THOUGHT_PARTS = ("thinking", "redacted_thinking", "reasoning")  # Of an earlier turn.
+_REASONING_PARTS = ("thinking", "redacted_thinking", "reasoning")  # Dropped from the history.
 
 ToolName = Annotated[str, Field(pattern=r"^[\w.:-]+$", max_length=128)]
 
@@ -34,12 +34,11 @@ class FunctionCall(Echoed):
     @field_validator("arguments", mode="before")
     @classmethod
     def _as_text(cls, arguments: Any) -> Any:
-        return (
-            json.dumps(arguments, ensure_ascii=False) if isinstance(arguments, dict) else arguments
-        )
+        is_parsed = isinstance(arguments, dict)
+        return json.dumps(arguments, ensure_ascii=False) if is_parsed else arguments
 
     def for_template(self) -> dict[str, Any]:
-        """Templates want the arguments parsed. Those of a call that was cut stay a string."""
+        """Parses the arguments, as chat templates expect. Those of a truncated call stay a string."""
         try:
             arguments = json.loads(self.arguments or "{}")
             json.dumps(arguments, ensure_ascii=False).encode()  # Raises on half a surrogate pair.
@@ -66,7 +65,7 @@ class Message(Echoed):
 
     @model_validator(mode="before")
     @classmethod
-    def _in_todays_form(cls, raw: Any) -> Any:
+    def _convert_legacy_fields(cls, raw: Any) -> Any:
         if not isinstance(raw, dict):
             return raw
         if raw.get("function_call") and not raw.get("tool_calls"):
@@ -83,19 +82,18 @@ class Message(Echoed):
         texts = []
         for part in content:
             kind = str(part.get("type")) if isinstance(part, dict) else None
-            if kind in _THOUGHT_PARTS:
+            if kind in _REASONING_PARTS:
                 continue
             if kind not in _TEXT_PARTS:
-                raise invalid(
-                    f"parts of type {kind!r:.40} are not supported; this model reads only text"
-                )
+                reason = f"parts of type {kind!r:.40} are not supported; this model reads only text"
+                raise invalid(reason)
             texts.append(part.get(_TEXT_PARTS[kind]))
             if not isinstance(texts[-1], str):
                 raise invalid(f"a {kind} part needs a string named {_TEXT_PARTS[kind]}")
         return "\n".join(texts)
 
     @model_validator(mode="after")
-    def _suits_its_role(self) -> Self:
+    def _check_role(self) -> Self:
         if self.role != "assistant" and self.tool_calls:
             raise invalid("only an assistant's message can have tool_calls")
         if self.role in ("system", "developer", "user") and "content" not in self.model_fields_set:
@@ -108,7 +106,7 @@ class Message(Echoed):
 
     @property
     def texts(self) -> list[str]:
-        """All that its author wrote."""
+        """Every string in the message that its author wrote."""
         calls = [text for call in self.tool_calls for _, text in call.function]
         return [self.content, self.name or "", self.reasoning_content or "", *calls]
 
@@ -134,7 +132,7 @@ class NamedTool(Echoed):
 
 class AllowedTools(Body):
     mode: Literal["auto", "required"] = "auto"
-    tools: list[NamedTool] = Field(max_length=MOST_TOOLS, fail_fast=True)
+    tools: list[NamedTool] = Field(max_length=MAX_TOOLS, fail_fast=True)
 
 
 class ToolChoice(Body):
@@ -143,7 +141,7 @@ class ToolChoice(Body):
     allowed_tools: AllowedTools | None = None
 
     @model_validator(mode="after")
-    def _names_its_functions(self) -> Self:
+    def _check_type(self) -> Self:
         has = (self.function is not None, self.allowed_tools is not None)
         if has != (self.type == "function", self.type == "allowed_tools"):
             raise invalid(
@@ -160,7 +158,7 @@ class ToolChoice(Body):
 
     @property
     def names(self) -> list[str] | None:
-        """Of the functions that may be called, unless all may."""
+        """The names of the functions that may be called, or None if all may be."""
         if self.allowed_tools:
             return [tool.function.name for tool in self.allowed_tools.tools]
         return [self.function.name] if self.function else None

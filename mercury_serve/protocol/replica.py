@@ -1,4 +1,4 @@
-"""What passes between a gateway and a worker."""
+"""The messages between a gateway and a replica: a `ReplicaRequest` goes in, and `RequestOutput`s come back."""
 
 import time
 from collections.abc import AsyncGenerator, Mapping
@@ -11,64 +11,66 @@ from mercury_serve.protocol.formats import Language
 
 
 class BatchShare(NamedTuple):
-    """The part of a job that one of its running rows stands for."""
+    """The part of a batch job that one running row stands for: `rows` rows, to be finished by `due`."""
 
     rows: float
-    due: float
-    """By the wall clock."""
+    due: float  # Wall-clock seconds.
 
 
 class Grammar(NamedTuple):
+    """A structured-output grammar, in llguidance's dialect of Lark."""
+
     lark: str
-    """In llguidance's dialect."""
     param: str
-    """The field to blame if it cannot be followed."""
+    """The request field to name in the error if the grammar cannot be followed."""
 
 
 class Thinking(NamedTuple):
-    """A limit on an answer's reasoning."""
+    """The most tokens that a model may spend on reasoning before it must answer."""
 
     tokens: int
     has_begun: bool
-    """The prompt has opened it."""
+    """Whether the prompt has already opened the reasoning section."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class CodeTask:
-    """The answer holds code to check."""
+    """Asks the replica to check the code in an answer as it is generated."""
 
     language: Language
     before: str | None = None
-    """The text that the answer continues. None for a chat, whose code is looked for."""
+    """The code that the answer continues. None for a chat, where the code must be found in the answer."""
     after: str = ""
     fence: str = ""
     """The Markdown fence that the prompt has left open."""
     is_sound: bool = True
-    """If the prompt's own code is broken, what continues it cannot be judged."""
+    """False if the prompt's own code is broken, in which case its continuation cannot be judged."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class ReplicaRequest:
+    """One generation, already templated and tokenised. An HTTP request makes one for each of its choices."""
+
     id: str
     prompt: list[int]
     sampling: Sampling
     stop: tuple[str, ...] = ()
     stop_token_ids: frozenset[int] = frozenset()
-    """Besides the model's."""
+    """They apply in addition to the model's own stop tokens."""
     keeps_stop: bool = False
     grammar: Grammar | None = None
     thinking: Thinking | None = None
     code: CodeTask | None = None
     continues_prompt: bool = False
-    """The answer goes on from the prompt's text, so a leading space matters."""
+    """Whether the answer continues the prompt's text, in which case a leading space matters."""
     healing_prefix: str = ""
-    """White space cut from the prompt's end, since tokens start with theirs. The answer writes it unseen."""
+    """Trailing white space cut from the prompt for token healing. It is generated again, but not sent."""
     priority: int = 0
     deadline_seconds: float | None = None
     min_quality: str | None = None
-    """None leaves it to the replica's calibration."""
+    """The lowest rung that a deadline may force. None leaves it to the replica's calibration."""
     arrived: float = field(default_factory=time.time)
-    """By the wall clock, which is the only one that machines share."""
+    """In seconds of the wall clock, which is the only clock that machines share."""
     stream: bool = False
     shows_drafts: bool = False
     realtime: bool = False
@@ -76,17 +78,17 @@ class ReplicaRequest:
     """Set for a batch job's row, which yields to all other requests."""
     resume: ResumeRecord | None = None
     losses: int = 0
-    """Replicas that died while they held it."""
+    """How many replicas have died while they held this request. `resume` says how far they got."""
     vocabulary: str | None = None
-    """Names the tokenizer that made the prompt. During an update, replicas may have another."""
+    """Identifies the tokenizer that made the prompt. During a rolling update, a replica may have another."""
     cache_salt: str = ""
-    """Of its tenant and its own `cache_salt`. Nothing that is remembered of it serves a job with another."""
+    """A hash of the tenant and the body's `cache_salt`. Only requests with equal salts share cached state."""
     request_id: str | None = None
-    """For the log."""
+    """The id of the HTTP request, for the log."""
 
 
 class RequestStats(NamedTuple):
-    """What a job has taken so far."""
+    """What a request has used so far, and where it runs."""
 
     steps_by_quality: Mapping[str, int]
     cached_tokens: int = 0
@@ -95,12 +97,16 @@ class RequestStats(NamedTuple):
 
 
 class TokenLogprob(NamedTuple):
+    """The logprob of one generated token, with the likeliest alternatives in `top`."""
+
     token: bytes
     value: float
     top: tuple[tuple[bytes, float], ...]
 
 
 class CodeReport(NamedTuple):
+    """The result of a `CodeTask`. `reopened` counts the times that faulty code was generated again."""
+
     valid: bool | None
     """None if there was no code that could be checked."""
     reopened: int
@@ -109,18 +115,20 @@ class CodeReport(NamedTuple):
 
 @dataclass(frozen=True)
 class RequestOutput:
+    """What a request has generated since its previous output. Only `stats` is cumulative."""
+
     pieces: tuple[str, ...]
-    """For each new token of the answer, the text that it released."""
+    """For each new token, the text that it released. That is empty while text is held back."""
     stats: RequestStats
     finish_reason: FinishReason | None = None
     logprobs: tuple[TokenLogprob, ...] = ()
     unsettled: str = ""
-    """A guess at what follows, for display."""
+    """The text of the current draft tokens. It is only for display, and may still change."""
     code: CodeReport | None = None
     tokens: tuple[int, ...] = ()
-    """One for each piece."""
+    """The new token ids, one for each piece."""
     start: ResumeRecord | None = None
-    """In a job's first delta: the record to which the tokens add."""
+    """Set in the first output only. Failover adds the later tokens to it to resume the request."""
 
     @property
     def text(self) -> str:
@@ -138,6 +146,8 @@ class RequestOutput:
 
 @dataclass(frozen=True, kw_only=True)
 class ReplicaStats:
+    """A snapshot of one replica, for `/metrics` and `/v1/models`."""
+
     replica: str
     running: int
     waiting: int
@@ -146,13 +156,13 @@ class ReplicaStats:
     steps: int
     preemptions: int
     rungs: tuple[str, ...]
-    """Those that its controller may use."""
+    """The rungs that the replica's controller may use."""
     calibrated: bool
     demand: float = 0.0
 
 
 class Trial(NamedTuple):
-    """One answer of an evaluation, with what it took in all."""
+    """One answer of an evaluation, with its total cost. `rows` counts rows of logits."""
 
     text: str
     tokens: int
@@ -163,15 +173,15 @@ class Trial(NamedTuple):
 
 
 class ReplicaClient(Protocol):
-    """The workers behind a gateway: one in the same process, or Ray Serve replicas."""
+    """How a gateway reaches a model: an async engine in the same process, or Ray Serve replicas."""
 
-    def generate(self, job: ReplicaRequest) -> AsyncGenerator[RequestOutput, None]:
-        """Ends with a delta that has a `finish_reason`, or raises `ApiError`. Closing it cancels the job."""
+    def generate(self, request: ReplicaRequest) -> AsyncGenerator[RequestOutput, None]:
+        """Yields outputs until one has a `finish_reason`, or raises `ApiError`. Closing it cancels the work."""
 
     async def is_ready(self) -> bool: ...
 
     async def stats(self) -> list[ReplicaStats]:
-        """Of the workers that answer now."""
+        """Returns a snapshot of each replica that is responding now."""
 
     async def num_wanted(self) -> int:
-        """Workers that run, or have been asked for."""
+        """Returns how many replicas are running or have been asked for."""

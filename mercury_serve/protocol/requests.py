@@ -1,4 +1,7 @@
-"""The bodies of the completion and tokenising routes."""
+"""The HTTP bodies of the completion and tokenising routes. docs/api.md describes their fields.
+
+The models have comments instead of docstrings, because pydantic would publish a docstring in /openapi.json.
+"""
 
 import math
 from collections.abc import Mapping
@@ -19,8 +22,8 @@ from mercury_serve.protocol.formats import (
     StructuredOutputs,
 )
 from mercury_serve.protocol.messages import (
-    MOST_MESSAGES,
-    MOST_TOOLS,
+    MAX_MESSAGES,
+    MAX_TOOLS,
     Function,
     FunctionName,
     Message,
@@ -28,29 +31,29 @@ from mercury_serve.protocol.messages import (
     ToolChoice,
 )
 
-MOST_STOP_STRINGS = 16
-LONGEST_STOP_STRING = 256
-MOST_CHOICES = 128
+MAX_STOP_STRINGS = 16
+MAX_STOP_LENGTH = 256
+MAX_CHOICES = 128
 
-_SAME_IN_SAMPLING = {
+_SAMPLING_FIELDS = {
     "temperature", "top_p", "seed", "ignore_eos", "min_p", "min_tokens",
     "presence_penalty", "frequency_penalty", "repetition_penalty",
     "denoising_steps", "threshold", "schedule", "order", "refine_steps", "cache",
 }  # fmt: skip
-_OTHER_NAMES = {
-    "reasoning_effort": {"xhigh": "high", "max": "high"},
-    "code_language": {
-        "py": "python",
-        "js": "javascript",
-        "ts": "typescript",
-        "golang": "go",
-        "c++": "cpp",
-    },
-}
+_LANGUAGES = {"py": "python", "js": "javascript", "ts": "typescript", "golang": "go", "c++": "cpp"}
+_ALIASES = {"reasoning_effort": {"xhigh": "high", "max": "high"}, "code_language": _LANGUAGES}
+# Chats honour these fields, so none of their values is neutral there.
+_CHAT_ONLY = (
+    "tool_choice",
+    "parallel_tool_calls",
+    "add_generation_prompt",
+    "continue_final_message",
+)
 _THINKING_TOKENS = {"none": 0, "minimal": 0, "instant": 0, "low": 1024, "medium": 4096}
 Int64 = Annotated[int, Field(ge=-(2**63), lt=2**64)]
 TokenId = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
 TopLogprobs = Annotated[int, Field(ge=0, le=20)]
+StopString = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
 TemplateOptions = dict[Annotated[str, Field(max_length=64)], Any]
 
 
@@ -61,6 +64,7 @@ class StreamOptions(Body):
     continuous_usage_stats: bool = False
 
 
+# The fields that every completion route shares: OpenAI's, vLLM's, Inception's and this server's own.
 class GenerationRequest(Body):
     neutral = {
         "n": (1,),
@@ -108,17 +112,15 @@ class GenerationRequest(Body):
     }
 
     model: str
-    n: int = Field(1, ge=1, le=MOST_CHOICES)
+    n: int = Field(1, ge=1, le=MAX_CHOICES)
     max_tokens: PositiveInt | None = None
     max_completion_tokens: PositiveInt | None = None
     temperature: float | None = Field(None, ge=0, le=2)
     top_p: float = Field(1.0, ge=0, le=1)
     top_k: int = Field(0, ge=-1)
     seed: Int64 | None = None
-    stop: list[Annotated[str, Field(min_length=1, max_length=LONGEST_STOP_STRING)]] = Field(
-        [], max_length=MOST_STOP_STRINGS
-    )
-    stop_token_ids: list[int] = Field([], max_length=MOST_STOP_STRINGS)
+    stop: list[StopString] = Field([], max_length=MAX_STOP_STRINGS)
+    stop_token_ids: list[int] = Field([], max_length=MAX_STOP_STRINGS)
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False
     min_tokens: int = Field(0, ge=0)
@@ -156,27 +158,27 @@ class GenerationRequest(Body):
 
     @field_validator("stop", mode="before", json_schema_input_type=str | list[str])
     @classmethod
-    def _one_or_many(cls, stop: Any) -> Any:
+    def _stop_as_list(cls, stop: Any) -> Any:
         strings = [stop] if isinstance(stop, str) else stop
         return [each for each in strings if each != ""] if isinstance(strings, list) else strings
 
     @model_validator(mode="before")
     @classmethod
-    def _all_are_the_best(cls, raw: Any) -> Any:
+    def _drop_best_of_equal_to_n(cls, raw: Any) -> Any:
         if isinstance(raw, dict) and "best_of" in raw and raw["best_of"] == raw.get("n"):
             return raw | {"best_of": None}
         return raw
 
-    @field_validator(*_OTHER_NAMES, mode="before")
+    @field_validator(*_ALIASES, mode="before")
     @classmethod
-    def _usual_name(cls, name: Any, info: ValidationInfo) -> Any:
+    def _resolve_alias(cls, name: Any, info: ValidationInfo) -> Any:
         if not isinstance(name, str):
             return name
-        return _OTHER_NAMES[info.field_name or ""].get(name.lower(), name.lower())
+        return _ALIASES[info.field_name or ""].get(name.lower(), name.lower())
 
     @property
     def num_logprobs(self) -> int | None:
-        """How many alternatives to list with each token; None for no log-probabilities at all."""
+        """How many alternatives to list with each token, or None if no logprobs were asked for."""
         return None
 
     @property
@@ -188,6 +190,7 @@ class GenerationRequest(Body):
         return self.format() is not None or (isinstance(self, ChatRequest) and bool(self.tools))
 
     def format(self) -> Format | None:
+        """Returns the structured-output constraint, if any. At most one field may give one."""
         given = [
             *(self.response_format.formats() if self.response_format else ()),
             *(self.structured_outputs.formats() if self.structured_outputs else ()),
@@ -195,35 +198,32 @@ class GenerationRequest(Body):
             Format("regex", self.guided_regex, "guided_regex"),
             Format("choice", self.guided_choice, "guided_choice"),
         ]
-        first, *others = [each for each in given if each.value is not None] or [None]
-        if first and others and others[0]:
-            raise RequestError(
-                f"{others[0].param} cannot be combined with {first.param}", others[0].param
-            )
-        return first
+        asked = [each for each in given if each.value is not None]
+        if len(asked) > 1:
+            param = asked[1].param
+            raise RequestError(f"{param} cannot be combined with {asked[0].param}", param)
+        return asked[0] if asked else None
 
     @property
     def asked_quality(self) -> Quality | None:
-        """Of the efforts, only Inception's `instant` names a rung."""
+        """The rung that was asked for. Inception's `reasoning_effort: instant` also names one."""
         if self.reasoning_effort != "instant":
             return self.quality
         if self.quality not in (None, "instant"):
-            raise RequestError(
-                "reasoning_effort instant is a quality, and quality names another",
-                "reasoning_effort",
-            )
+            message = "reasoning_effort instant is a quality, and quality names another"
+            raise RequestError(message, "reasoning_effort")
         return "instant"
 
-    def with_defaults(self, defaults: Mapping[str, float], most_tokens: int | None) -> Self:
-        """A default token limit is left out, since it must bend to the room that each prompt leaves."""
-        taken = {*self.model_fields_set, "max_tokens", *["temperature"] * bool(self.preset)}
-        update = {name: value for name, value in defaults.items() if name not in taken}
-        if self.token_limit and most_tokens:
-            update["max_completion_tokens"] = min(self.token_limit, most_tokens)
+    def with_defaults(self, defaults: Mapping[str, float], max_output_tokens: int | None) -> Self:
+        """Fills in defaults, except `max_tokens`, which must later fit the room that each prompt leaves."""
+        not_defaulted = {*self.model_fields_set, "max_tokens", *["temperature"] * bool(self.preset)}
+        update = {name: value for name, value in defaults.items() if name not in not_defaulted}
+        if self.token_limit and max_output_tokens:
+            update["max_completion_tokens"] = min(self.token_limit, max_output_tokens)
         return self.model_copy(update=update) if update else self
 
     def deadline_seconds(self, header: str | None, default_ms: float | None) -> float | None:
-        """From the body, else the header `x-deadline-ms`, else the model's default."""
+        """Returns the body's deadline, or else that of the header `x-deadline-ms`, or else the default."""
         try:
             in_header = None if header is None else float(header)
         except ValueError:
@@ -234,14 +234,14 @@ class GenerationRequest(Body):
         return None if milliseconds is None else max(milliseconds, 1e-3) / 1000
 
     def sampling(self) -> Sampling:
+        """Converts the fields to the engine's sampling parameters."""
         quality = self.asked_quality or "high"
         if self.min_quality and is_below(quality, self.min_quality):
             raise RequestError(f"min_quality is above quality, which is {quality}", "min_quality")
         if self.refine_steps and self.denoising_steps and self.refine_steps >= self.denoising_steps:
-            raise RequestError(
-                "refine_steps must be below denoising_steps, which counts them", "refine_steps"
-            )
-        settings = self.model_dump(include=_SAME_IN_SAMPLING, exclude_none=True)
+            message = "refine_steps must be below denoising_steps, which counts them"
+            raise RequestError(message, "refine_steps")
+        settings = self.model_dump(include=_SAMPLING_FIELDS, exclude_none=True)
         settings.update(
             max_new_tokens=self.token_limit,
             top_k=max(0, self.top_k),
@@ -251,29 +251,21 @@ class GenerationRequest(Body):
         )
         if self.top_p == 0:
             settings.update(top_p=1.0, temperature=0.0)
-        return (
-            Sampling.from_preset(self.preset, **settings) if self.preset else Sampling(**settings)
-        )
+        if self.preset:
+            return Sampling.from_preset(self.preset, **settings)
+        return Sampling(**settings)
 
 
 class ChatRequest(GenerationRequest):
     neutral = {
-        name: values
-        for name, values in GenerationRequest.neutral.items()
-        if name
-        not in (
-            "tool_choice",
-            "parallel_tool_calls",
-            "add_generation_prompt",
-            "continue_final_message",
-        )
+        name: values for name, values in GenerationRequest.neutral.items() if name not in _CHAT_ONLY
     } | {"reasoning_summary_wait": (ANY,), "add_special_tokens": (False,)}
 
-    messages: list[Message] = Field(min_length=1, max_length=MOST_MESSAGES, fail_fast=True)
-    tools: list[Tool] = Field([], max_length=MOST_TOOLS, fail_fast=True)
+    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
+    tools: list[Tool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
     tool_choice: ToolChoice = ToolChoice(type="auto")
     parallel_tool_calls: bool = True
-    functions: list[Function] = Field([], max_length=MOST_TOOLS, fail_fast=True)
+    functions: list[Function] = Field([], max_length=MAX_TOOLS, fail_fast=True)
     function_call: Literal["none", "auto"] | FunctionName = "auto"
     verbosity: Literal["low", "high"] | None = None
     thinking_token_budget: int | None = Field(None, ge=0)
@@ -292,37 +284,33 @@ class ChatRequest(GenerationRequest):
         json_schema_input_type=Literal["none", "auto", "required"] | ToolChoice,
     )
     @classmethod
-    def _spelled_out(cls, choice: Any) -> Any:
+    def _expand_tool_choice(cls, choice: Any) -> Any:
         return {"type": choice} if isinstance(choice, str) else choice
 
     @model_validator(mode="after")
     def _functions_as_tools(self) -> Self:
-        """OpenAI's older form, which has one call at most."""
+        """Converts OpenAI's legacy `functions`, which allow one call at most, to `tools`."""
         if self.functions and self.tools:
             raise invalid("give either tools or functions")
         if self.functions:
             self.tools = [Tool(type="function", function=each) for each in self.functions]
             self.parallel_tool_calls, call = False, self.function_call
-            self.tool_choice = (
-                ToolChoice(type=call)
-                if isinstance(call, str)
-                else ToolChoice(type="function", function=call)
-            )
+            if isinstance(call, str):
+                self.tool_choice = ToolChoice(type=call)
+            else:
+                self.tool_choice = ToolChoice(type="function", function=call)
         return self
 
     @property
     def thinking_tokens(self) -> int | None:
-        """The most that a thinking model may reason for."""
+        """The most tokens that a thinking model may reason for, or None for no limit."""
         budget = self.thinking_token_budget
         return _THINKING_TOKENS.get(self.reasoning_effort or "") if budget is None else budget
 
     @property
     def template_options(self) -> dict[str, Any]:
-        effort = (
-            {"reasoning_effort": self.reasoning_effort}
-            if self.reasoning_effort in ("low", "medium", "high")
-            else {}
-        )
+        is_standard = self.reasoning_effort in ("low", "medium", "high")
+        effort = {"reasoning_effort": self.reasoning_effort} if is_standard else {}
         switch = {"enable_thinking": False} if self.thinking_tokens == 0 else {}
         return {**effort, **switch, **self.chat_template_kwargs}
 
@@ -338,7 +326,7 @@ class ChatRequest(GenerationRequest):
 
 
 class CompletionRequest(GenerationRequest):
-    prompts: list[str | list[int]] = Field(alias="prompt", max_length=MOST_CHOICES)
+    prompts: list[str | list[int]] = Field(alias="prompt", max_length=MAX_CHOICES)
     suffix: str = ""
     echo: bool = False
     add_special_tokens: bool = True
@@ -350,7 +338,7 @@ class CompletionRequest(GenerationRequest):
         json_schema_input_type=str | list[int] | list[str] | list[list[int]],
     )
     @classmethod
-    def _one_or_more(cls, prompt: Any) -> Any:
+    def _prompts_as_list(cls, prompt: Any) -> Any:
         def is_prompt(value: Any) -> bool:
             are_ids = isinstance(value, list) and all(type(token) is int for token in value)
             return are_ids or isinstance(value, str)
@@ -369,20 +357,22 @@ class CompletionRequest(GenerationRequest):
         return self.logprobs
 
 
-class _ForEditors(GenerationRequest):
+class _EditorRequest(GenerationRequest):
     @model_validator(mode="after")
     def _greedy_unless_asked(self) -> Self:
-        """Inception's client cannot send a temperature for infilling, and an editor wants the best guess."""
+        """An editor wants the likeliest text, and Inception's client cannot send an infilling temperature."""
         if not self.model_fields_set & {"temperature", "top_p", "preset"} and self.top_k <= 0:
             self.temperature = 0.0
         return self
 
 
-class FimRequest(CompletionRequest, _ForEditors):
+# Fill in the middle: the answer goes between `prompt` and `suffix`.
+class FimRequest(CompletionRequest, _EditorRequest):
     pass
 
 
-class EditRequest(_ForEditors):
+# Inception's next-edit request, whose answer is a rewritten region of a file.
+class EditRequest(_EditorRequest):
     messages: list[Message] = Field(min_length=1, max_length=1)
 
 
@@ -398,9 +388,9 @@ class TokenizeRequest(Body):
     model: str | None = None
     prompt: str | None = None
     messages: list[Message] | None = Field(
-        None, min_length=1, max_length=MOST_MESSAGES, fail_fast=True
+        None, min_length=1, max_length=MAX_MESSAGES, fail_fast=True
     )
-    tools: list[Tool] = Field([], max_length=MOST_TOOLS, fail_fast=True)
+    tools: list[Tool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
     chat_template_kwargs: TemplateOptions = {}
     add_generation_prompt: bool = True
     continue_final_message: bool = False

@@ -1,4 +1,4 @@
-"""Builds OpenAI's and Inception's completion objects and stream chunks from each choice's deltas."""
+"""Builds OpenAI's and Inception's response objects and stream chunks from each choice's deltas."""
 
 import time
 from collections import Counter
@@ -14,16 +14,17 @@ Reason = Literal["stop", "length", "tool_calls", "content_filter"]
 
 
 class CallPart(NamedTuple):
+    """A piece of a choice's tool call. Only a call's first part has its `id` and `name`."""
+
     number: int
     arguments: str
     id: str | None = None
-    """Set, like the name, in a call's first part."""
     name: str | None = None
 
 
 @dataclass
 class ChoiceDelta:
-    """What one of a request's choices has gained. The counts are totals."""
+    """What one choice has gained, after tool parsing and filtering. Its stats and token counts are totals."""
 
     choice: int
     stats: RequestStats = field(default_factory=lambda: RequestStats({}))
@@ -32,13 +33,13 @@ class ChoiceDelta:
     calls: list[CallPart] = field(default_factory=list)
     logprobs: list[TokenLogprob] = field(default_factory=list)
     draft: str = ""
-    """Content that may follow, and may all change."""
+    """Content that may follow. Any of it may still change."""
     completion_tokens: int = 0
     reasoning_tokens: int = 0
     finish_reason: Reason | None = None
     code: CodeReport | None = None
 
-    def absorb(self, later: "ChoiceDelta") -> None:
+    def merge(self, later: "ChoiceDelta") -> None:
         self.content += later.content
         self.reasoning += later.reasoning
         self.logprobs += later.logprobs
@@ -64,7 +65,7 @@ DUMMY_WARNING = "the weights are random (load_format is dummy), so answers mean 
 
 @dataclass(kw_only=True)
 class ResponseBuilder:
-    """Gathers a request's changes. Each prompt has `n` choices in a row."""
+    """Gathers an HTTP request's deltas into a response or chunks. Each prompt has `n` adjacent choices."""
 
     id: str
     model: str
@@ -75,9 +76,9 @@ class ResponseBuilder:
     with_logprobs: bool = False
     diffusing: bool = False
     has_functions: bool = False
-    """The request is in OpenAI's older form, and so is its one call."""
-    marks: Json = field(default_factory=dict)
-    """Top-level fields for every object."""
+    """Whether the request used OpenAI's legacy `functions`, so that its one call must take that form too."""
+    extra_fields: Json = field(default_factory=dict)
+    """Top-level fields to add to the response and to every chunk."""
     created: int = field(default_factory=lambda: int(time.time()))
     choices: dict[int, ChoiceDelta] = field(default_factory=dict, init=False)
     deadline_met: bool | None = field(default=None, init=False)
@@ -89,63 +90,62 @@ class ResponseBuilder:
         finished = sum(choice.finish_reason is not None for choice in self.choices.values())
         return finished == self.n * len(self.prompt_lengths)
 
-    def add(self, change: ChoiceDelta) -> None:
-        self.choices.setdefault(change.choice, ChoiceDelta(change.choice)).absorb(change)
+    def add(self, delta: ChoiceDelta) -> None:
+        self.choices.setdefault(delta.choice, ChoiceDelta(delta.choice)).merge(delta)
 
     def whole(self) -> Json:
+        """Returns the body of an unstreamed response."""
         answers = [self.choices[index] for index in sorted(self.choices)]
         choices = [
-            self._choice(answer, self._body(answer))
-            | self._logprobs(answer, 0)
-            | self._ending(answer)
-            for answer in answers
+            self._choice(each, self._body(each)) | self._logprobs(each, 0) | self._ending(each)
+            for each in answers
         ]
-        return self._envelope(self.kind, choices) | {
-            "usage": self.usage(),
-            "denoising": self._denoising(answers),
-        }
+        totals = {"usage": self.usage(), "denoising": self._denoising(answers)}
+        return self._envelope(self.kind, choices) | totals
 
-    def chunks(self, change: ChoiceDelta) -> list[Json]:
-        """Adds it. In order: the role, the text, the finish reason and the usage, where each is due."""
+    def chunks(self, delta: ChoiceDelta) -> list[Json]:
+        """Adds the delta, and returns the chunks now due, in order: role, text, finish reason and usage."""
         chunks = []
-        if change.choice not in self.choices and self.kind != "text_completion":
-            chunks.append(self._chunk(change, {"role": "assistant", "content": ""}))
-        self.add(change)
-        answer = self.choices[change.choice]
-        delta = _reasoning(change)
+        if delta.choice not in self.choices and self.kind != "text_completion":
+            chunks.append(self._chunk(delta, {"role": "assistant", "content": ""}))
+        self.add(delta)
+        answer = self.choices[delta.choice]
+        payload = _reasoning(delta)
         if self.diffusing:
-            chunks += self._frame(answer)
-        elif change.content:
-            delta["content"] = change.content
-        if change.calls and self.has_functions:
-            delta["function_call"] = _call(change.calls[0])["function"]
-        elif change.calls:
-            delta["tool_calls"] = [{"index": part.number, **_call(part)} for part in change.calls]
-        if delta or change.logprobs:
-            scores = self._logprobs(change, self._offsets[change.choice])
-            self._offsets[change.choice] += sum(characters(p.token) for p in change.logprobs)
-            chunks.append(self._chunk(change, delta, scores))
-        if change.finish_reason:
-            last = self._chunk(change, {}, self._ending(change))
+            chunks += self._diffusion_chunk(answer)
+        elif delta.content:
+            payload["content"] = delta.content
+        if delta.calls and self.has_functions:
+            payload["function_call"] = _call(delta.calls[0])["function"]
+        elif delta.calls:
+            payload["tool_calls"] = [{"index": part.number, **_call(part)} for part in delta.calls]
+        if payload or delta.logprobs:
+            logprobs = self._logprobs(delta, self._offsets[delta.choice])
+            self._offsets[delta.choice] += sum(_num_characters(p.token) for p in delta.logprobs)
+            chunks.append(self._chunk(delta, payload, logprobs))
+        if delta.finish_reason:
+            last = self._chunk(delta, {}, self._ending(delta))
             chunks.append(last | {"denoising": self._denoising([answer])})
-        if change.finish_reason and self.options.include_usage and self.is_finished:
+        if delta.finish_reason and self.options.include_usage and self.is_finished:
             chunks.append(self._envelope(self._chunk_kind, []) | {"usage": self.usage()})
         return chunks
 
     def usage(self) -> Json:
         prompt = sum(self.prompt_lengths)
         completion = sum(choice.completion_tokens for choice in self.choices.values())
-        firsts = [choice for index, choice in self.choices.items() if index % self.n == 0]
+        one_per_prompt = [choice for index, choice in self.choices.items() if index % self.n == 0]
         reasoning = sum(choice.reasoning_tokens for choice in self.choices.values())
         return {
             "prompt_tokens": prompt,
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
-            "prompt_tokens_details": {"cached_tokens": sum(c.stats.cached_tokens for c in firsts)},
+            "prompt_tokens_details": {
+                "cached_tokens": sum(c.stats.cached_tokens for c in one_per_prompt)
+            },
         } | ({"completion_tokens_details": {"reasoning_tokens": reasoning}} if reasoning else {})
 
     def summary(self) -> Json:
-        """For the log. It holds none of the text."""
+        """Returns the figures for the request's log line. They include none of the text."""
         usage = self.usage()
         counts = {name: usage[name] for name in ("prompt_tokens", "completion_tokens")}
         denoising = self._denoising(list(self.choices.values())) if self.choices else {}
@@ -159,24 +159,20 @@ class ResponseBuilder:
         if self.kind == "text_completion":
             return {"text": answer.content}
         message = {"role": "assistant", "content": answer.content, "refusal": None}
-        calls: Json = {
-            "content": answer.content or None,
-            "tool_calls": list(map(_call, answer.calls)),
-        }
+        calls: Json = {"content": answer.content or None} if answer.calls else {}
         if answer.calls and self.has_functions:
-            calls = {
-                "content": calls["content"],
-                "function_call": _call(answer.calls[0])["function"],
-            }
-        return {"message": message | _reasoning(answer) | (calls if answer.calls else {})}
+            calls["function_call"] = _call(answer.calls[0])["function"]
+        elif answer.calls:
+            calls["tool_calls"] = list(map(_call, answer.calls))
+        return {"message": message | _reasoning(answer) | calls}
 
-    def _ending(self, change: ChoiceDelta) -> Json:
-        checks = {"code_checks": change.code._asdict()} if change.code else {}
-        is_function = self.has_functions and change.finish_reason == "tool_calls"
-        return {"finish_reason": "function_call" if is_function else change.finish_reason, **checks}
+    def _ending(self, delta: ChoiceDelta) -> Json:
+        checks = {"code_checks": delta.code._asdict()} if delta.code else {}
+        is_function = self.has_functions and delta.finish_reason == "tool_calls"
+        return {"finish_reason": "function_call" if is_function else delta.finish_reason, **checks}
 
-    def _frame(self, answer: ChoiceDelta) -> list[Json]:
-        """The whole content so far with its draft, if that is news. The last one is always sent."""
+    def _diffusion_chunk(self, answer: ChoiceDelta) -> list[Json]:
+        """Returns all the content so far plus its draft, if that has changed or the choice has ended."""
         text = answer.content + answer.draft
         if text == self._frames.get(answer.choice, "") and not answer.finish_reason:
             return []
@@ -189,32 +185,30 @@ class ResponseBuilder:
         }
         return [self._chunk(answer, {"content": text}) | {"diffusion_meta": meta}]
 
-    def _chunk(self, change: ChoiceDelta, delta: Json, fields: Json | None = None) -> Json:
+    def _chunk(self, delta: ChoiceDelta, payload: Json, fields: Json | None = None) -> Json:
         is_text = self.kind == "text_completion"
-        body = {"text": delta.get("content", "")} if is_text else {"delta": delta}
-        chunk = self._envelope(self._chunk_kind, [self._choice(change, body) | (fields or {})])
+        body = {"text": payload.get("content", "")} if is_text else {"delta": payload}
+        chunk = self._envelope(self._chunk_kind, [self._choice(delta, body) | (fields or {})])
         if self.options.include_usage:
             chunk["usage"] = self.usage() if self.options.continuous_usage_stats else None
         return chunk
 
-    def _choice(self, change: ChoiceDelta, body: Json) -> Json:
-        return {"index": change.choice, **body, "logprobs": None, "finish_reason": None}
+    def _choice(self, delta: ChoiceDelta, body: Json) -> Json:
+        return {"index": delta.choice, **body, "logprobs": None, "finish_reason": None}
 
-    def _logprobs(self, change: ChoiceDelta, offset: int) -> Json:
+    def _logprobs(self, delta: ChoiceDelta, offset: int) -> Json:
         if not self.with_logprobs:
             return {}
         if self.kind == "text_completion":
-            return {"logprobs": for_completion(change.logprobs, offset)}
-        return {"logprobs": for_chat(change.logprobs)}
+            return {"logprobs": _completion_logprobs(delta.logprobs, offset)}
+        return {"logprobs": _chat_logprobs(delta.logprobs)}
 
     def _envelope(self, kind: str, choices: list[Json]) -> Json:
         head = {"id": self.id, "object": kind, "created": self.created, "model": self.model}
-        return {**head, "choices": choices, **self.marks}
+        return {**head, "choices": choices, **self.extra_fields}
 
     def _denoising(self, answers: Sequence[ChoiceDelta]) -> Json:
-        by_quality = sum(
-            (Counter(answer.stats.steps_by_quality) for answer in answers), Counter[str]()
-        )
+        by_quality = sum((Counter(each.stats.steps_by_quality) for each in answers), Counter[str]())
         tokens, steps = sum(answer.completion_tokens for answer in answers), by_quality.total()
         return {
             "steps": steps,
@@ -226,11 +220,10 @@ class ResponseBuilder:
         }
 
 
-def _reasoning(change: ChoiceDelta) -> Json:
-    """Clients know it by either name."""
-    return dict.fromkeys(
-        ("reasoning_content", "reasoning") if change.reasoning else (), change.reasoning
-    )
+def _reasoning(delta: ChoiceDelta) -> Json:
+    """Sends the reasoning under both names, because clients differ in which they read."""
+    text = delta.reasoning
+    return {"reasoning_content": text, "reasoning": text} if text else {}
 
 
 def _call(part: CallPart) -> Json:
@@ -240,12 +233,16 @@ def _call(part: CallPart) -> Json:
     return {"id": part.id, "type": "function", "function": function}
 
 
-_LOWEST = -9999.0  # JSON has no infinity.
+_MIN_LOGPROB = -9999.0  # JSON has no infinity.
 
 
-def for_chat(logprobs: Sequence[TokenLogprob]) -> dict[str, Any]:
+def _chat_logprobs(logprobs: Sequence[TokenLogprob]) -> dict[str, Any]:
     def entry(token: bytes, value: float) -> dict[str, Any]:
-        return {"token": spelling(token), "logprob": max(_LOWEST, value), "bytes": list(token)}
+        return {
+            "token": _token_text(token),
+            "logprob": max(_MIN_LOGPROB, value),
+            "bytes": list(token),
+        }
 
     content = [
         entry(token, value) | {"top_logprobs": [entry(*other) for other in top]}
@@ -254,26 +251,29 @@ def for_chat(logprobs: Sequence[TokenLogprob]) -> dict[str, Any]:
     return {"content": content, "refusal": None}
 
 
-def for_completion(logprobs: Sequence[TokenLogprob], offset: int) -> dict[str, Any]:
+def _completion_logprobs(logprobs: Sequence[TokenLogprob], offset: int) -> dict[str, Any]:
     """`offset` is where the first token starts, in characters."""
-    lengths = (characters(each.token) for each in logprobs)
+    lengths = (_num_characters(each.token) for each in logprobs)
     return {
-        "tokens": [spelling(each.token) for each in logprobs],
-        "token_logprobs": [max(_LOWEST, each.value) for each in logprobs],
+        "tokens": [_token_text(each.token) for each in logprobs],
+        "token_logprobs": [max(_MIN_LOGPROB, each.value) for each in logprobs],
         "top_logprobs": [
-            {spelling(other): max(_LOWEST, odds) for other, odds in (*top, (token, value))}
+            {
+                _token_text(other): max(_MIN_LOGPROB, logprob)
+                for other, logprob in (*top, (token, value))
+            }
             for token, value, top in logprobs
         ],
         "text_offset": list(accumulate(lengths, initial=offset))[:-1],
     }
 
 
-def characters(token: bytes) -> int:
-    """How many characters start in it."""
+def _num_characters(token: bytes) -> int:
+    """Counts the UTF-8 characters that start in the token."""
     return sum(not 0x80 <= byte < 0xC0 for byte in token)
 
 
-def spelling(token: bytes) -> str:
+def _token_text(token: bytes) -> str:
     try:
         return token.decode()
     except UnicodeDecodeError:

@@ -1,4 +1,4 @@
-"""An engine thread as seen from asyncio: a fleet of one, which Ray replicas and `--lite` both wrap."""
+"""The asyncio interface to a replica's engine thread. Ray replicas and `--lite` both wrap it."""
 
 import asyncio
 import math
@@ -24,6 +24,8 @@ _STOP_SECONDS = 10.0
 
 
 class AsyncEngine:
+    """A `ReplicaClient` for one engine in this process. It bounds the queue and detects a stalled model."""
+
     def __init__(
         self,
         loop: StepLoop,
@@ -35,7 +37,7 @@ class AsyncEngine:
         stall_seconds: float,
     ) -> None:
         self._table = TokenTable(tokenizer, loop.limits)
-        self._compiling = ThreadPoolExecutor(2, "preparing")
+        self._prepare_threads = ThreadPoolExecutor(2, "preparing")
         self._thread = EngineThread(loop, self._table, profile, name)
         self.controller = self._thread.controller
         self._loop = loop
@@ -46,52 +48,46 @@ class AsyncEngine:
 
     @property
     def is_healthy(self) -> bool:
-        """Judged by step progress: a hung model leaves the process answering but useless."""
+        """Whether steps make progress. A hung model leaves the process responsive but useless."""
         started = self._thread.step_started
-        return (
-            self._thread.is_alive
-            and self._loop.is_alive
-            and (started is None or time.monotonic() - started < self._stall_seconds)
-        )
+        is_stalled = started is not None and time.monotonic() - started >= self._stall_seconds
+        return self._thread.is_alive and self._loop.is_alive and not is_stalled
 
     async def generate(
-        self, job: ReplicaRequest, slice_seconds: float = 0.0
+        self, request: ReplicaRequest, slice_seconds: float = 0.0
     ) -> AsyncGenerator[RequestOutput, None]:
-        """After the first text, deltas come `slice_seconds` apart. Any that pile up are joined."""
-        async with aclosing(self.with_heartbeats(job, slice_seconds, math.inf)) as deltas:
-            async for delta in deltas:
-                if delta:
-                    yield delta
+        """Yields the first text at once, and then an output each `slice_seconds`. A backlog is joined."""
+        async with aclosing(self.with_heartbeats(request, slice_seconds, math.inf)) as outputs:
+            async for output in outputs:
+                if output:
+                    yield output
 
     async def with_heartbeats(
-        self, job: ReplicaRequest, slice_seconds: float, heartbeat_seconds: float
+        self, request: ReplicaRequest, slice_seconds: float, heartbeat_seconds: float
     ) -> AsyncGenerator[RequestOutput | None, None]:
-        """`generate`, with None after each `heartbeat_seconds` of silence."""
+        """Works like `generate`, but also yields None after each `heartbeat_seconds` without an output."""
         self.require_healthy()
-        is_background = job.background is not None
+        is_background = request.background is not None
         if is_background and self._num_requests[True] >= self._max_background:
             raise overloaded()
-        # One that a lost replica had taken is owed an answer.
-        if not (is_background or job.losses) and self._num_requests[False] >= self._max_requests:
-            self._thread.count_refused(job)
+        # A request that comes from a lost replica was already accepted, so a full queue does not refuse it.
+        is_new = not (is_background or request.losses)
+        if is_new and self._num_requests[False] >= self._max_requests:
+            self._thread.count_refused(request)
             raise overloaded()
-        events = asyncio.get_running_loop()
+        event_loop = asyncio.get_running_loop()
         arrivals: asyncio.Queue[RequestOutput | ApiError] = asyncio.Queue()
 
         def deliver(item: RequestOutput | ApiError) -> None:
             with suppress(RuntimeError):  # The reader's event loop has closed.
-                events.call_soon_threadsafe(arrivals.put_nowait, item)
+                event_loop.call_soon_threadsafe(arrivals.put_nowait, item)
 
         self._num_requests[is_background] += 1
         try:
-            state = RequestState(job, deliver, slice_seconds)
-            if (
-                job.grammar
-                or job.sampling.adapter
-                or job.healing_prefix
-                or job.sampling.logprobs is not None
-            ):
-                preparing = events.run_in_executor(self._compiling, self._prepare, state)
+            state = RequestState(request, deliver, slice_seconds)
+            needs_table = request.healing_prefix or request.sampling.logprobs is not None
+            if request.grammar or request.sampling.adapter or needs_table:
+                preparing = event_loop.run_in_executor(self._prepare_threads, self._prepare, state)
                 pause = min(heartbeat_seconds, 3600)
                 try:
                     await asyncio.wait([preparing], timeout=pause)
@@ -103,15 +99,15 @@ class AsyncEngine:
                 preparing.result()
             self._thread.submit(state)
             while True:
-                delta = await self._next(arrivals, heartbeat_seconds)
-                while delta and not arrivals.empty():
-                    delta = delta.followed_by(_delta_of(arrivals.get_nowait()))
-                yield delta
-                if delta and delta.finish_reason:
+                output = await self._next_output(arrivals, heartbeat_seconds)
+                while output and not arrivals.empty():
+                    output = output.followed_by(_output_or_raise(arrivals.get_nowait()))
+                yield output
+                if output and output.finish_reason:
                     return
         finally:
             self._num_requests[is_background] -= 1
-            self._thread.cancel(job.id)
+            self._thread.cancel(request.id)
 
     async def is_ready(self) -> bool:
         return self.is_healthy
@@ -124,29 +120,28 @@ class AsyncEngine:
 
     def close(self) -> None:
         self._thread.stop(_STOP_SECONDS)
-        self._compiling.shutdown(wait=False)
+        self._prepare_threads.shutdown(wait=False)
         self._loop.backend.close()
 
     def _prepare(self, state: RequestState) -> None:
-        """The slow parts, which the engine's thread must not wait for."""
-        job = state.request
+        """Builds the token table, compiles the grammar and loads the adapter, off the engine thread."""
+        grammar, adapter = state.request.grammar, state.request.sampling.adapter
         try:
-            self._table.spell(0)
-            state.grammar = job.grammar and CompiledGrammar(job.grammar, self._table)
-            state.adapter = (
-                self._loop.adapter(job.sampling.adapter) if job.sampling.adapter else None
-            )
+            self._table.token_bytes(0)  # The first call builds the table.
+            state.grammar = grammar and CompiledGrammar(grammar, self._table)
+            state.adapter = self._loop.adapter(adapter) if adapter else None
         except RequestError as error:
             raise ApiError.of(error) from None
 
-    async def _next(
+    async def _next_output(
         self, arrivals: asyncio.Queue[RequestOutput | ApiError], seconds: float
     ) -> RequestOutput | None:
+        """Waits up to `seconds` for an output, checking the engine's health meanwhile."""
         until = time.monotonic() + seconds
         while time.monotonic() < until:
             try:
                 async with asyncio.timeout(_HEALTH_POLL_SECONDS):
-                    return _delta_of(await arrivals.get())
+                    return _output_or_raise(await arrivals.get())
             except TimeoutError:
                 self.require_healthy()
         return None
@@ -156,7 +151,7 @@ class AsyncEngine:
             raise ApiError(503, "the model has stopped making progress", "engine_stalled")
 
 
-def _delta_of(item: RequestOutput | ApiError) -> RequestOutput:
+def _output_or_raise(item: RequestOutput | ApiError) -> RequestOutput:
     if isinstance(item, ApiError):
         raise item
     return item

@@ -1,4 +1,4 @@
-"""The thread that owns a step loop. Others reach it only through its inbox."""
+"""The thread that runs a replica's step loop, with the controller and each request's constraints plugged in."""
 
 import logging
 import math
@@ -23,8 +23,8 @@ from mercury_serve.protocol.replica import ReplicaRequest, ReplicaStats, Request
 from mercury_serve.replica.request_state import RequestState
 from mercury_serve.replica.structured_output import (
     Bans,
-    CodeConstraint,
     GrammarConstraint,
+    HealingAndBans,
     ThinkingBudget,
     TokenTable,
 )
@@ -33,6 +33,8 @@ logger = logging.getLogger(__name__)
 
 
 class EngineThread:
+    """Owns the step loop. Other threads only put calls in its inbox, which it runs between steps."""
+
     def __init__(self, loop: StepLoop, table: TokenTable, profile: Profile, name: str) -> None:
         self._loop = loop
         self.controller = loop.policy = Controller(profile, time.monotonic)
@@ -57,12 +59,12 @@ class EngineThread:
     def submit(self, state: RequestState) -> None:
         self._inbox.put(partial(self._start, state))
 
-    def count_refused(self, job: ReplicaRequest) -> None:
-        """It is demand all the same."""
-        self._inbox.put(lambda: self.controller.count(self._ticket(job)))
+    def count_refused(self, request: ReplicaRequest) -> None:
+        """Tells the controller of a request that a full queue refused, since it still counts as demand."""
+        self._inbox.put(lambda: self.controller.count(self._deadline_state(request)))
 
-    def cancel(self, job_id: str) -> None:
-        self._inbox.put(partial(self._drop, job_id))
+    def cancel(self, request_id: str) -> None:
+        self._inbox.put(partial(self._finish, request_id))
 
     def stop(self, timeout: float) -> None:
         self._inbox.put(self._stop)
@@ -70,7 +72,7 @@ class EngineThread:
 
     def _run(self) -> None:
         while not self._stopped:
-            # Cancellations come before the step, so an abandoned request costs no further pass.
+            # The inbox is emptied before each step, so a cancelled request costs no further forward pass.
             if not self._loop.busy or not self._inbox.empty():
                 self._inbox.get()()
             else:
@@ -80,151 +82,149 @@ class EngineThread:
     def _step(self) -> None:
         self.step_started = started = time.monotonic()
         try:
-            self._tend_queue()
+            self._expire_and_promote()
             num_streams = sum(state.request.stream for state in self._active.values())
-            for update in self._loop.step():
-                self._advance(update, started, num_streams)
+            for step_output in self._loop.step():
+                self._handle_output(step_output, started, num_streams)
         except Exception:
-            running = [sequence.request.id for sequence in self._loop.scheduler.running]
-            lost = [job_id for job_id in self._active if not self._loop.scheduler.find(job_id)]
+            scheduler = self._loop.scheduler
+            running = [sequence.request.id for sequence in scheduler.running]
+            lost = [request_id for request_id in self._active if not scheduler.find(request_id)]
             failed = running + lost or list(self._active)
-            ids = [w.request.request_id for job_id, w in self._active.items() if job_id in failed]
-            logger.exception(
-                "A step failed; the requests in it are ended", extra={"facts": {"request_ids": ids}}
-            )
-            for job_id in failed:
-                self._drop(job_id, internal_error())
+            ids = [state.request.request_id for key, state in self._active.items() if key in failed]
+            facts = {"request_ids": ids}
+            logger.exception("A step failed; the requests in it are ended", extra={"facts": facts})
+            for request_id in failed:
+                self._finish(request_id, internal_error())
         self.step_started = None
         self._steps += 1
 
     def _start(self, state: RequestState) -> None:
-        job = state.request
+        request = state.request
         try:
-            deadline = self._ticket(job)
-            due = deadline.arrived if job.realtime else deadline.rank[1]
-            sequence = self._loop.add(
-                EngineRequest(
-                    job.id,
-                    job.prompt,
-                    job.sampling,
-                    job.priority,
-                    partial(self._constraint_for, state, {}),
-                    job.resume,
-                    due,
-                    job.background is not None,
-                    state.adapter,
-                    job.cache_salt,
-                    self._table.strict.after(job.prompt if job.continues_prompt else ()),
-                )
+            deadline = self._deadline_state(request)
+            preceding = request.prompt if request.continues_prompt else ()
+            engine_request = EngineRequest(
+                request.id,
+                request.prompt,
+                request.sampling,
+                request.priority,
+                make_constraint=partial(self._constraint_for, state, {}),
+                resume=request.resume,
+                due=deadline.arrived if request.realtime else deadline.rank[1],
+                background=request.background is not None,
+                adapter=state.adapter,
+                cache_salt=request.cache_salt,
+                is_strict=self._table.strict.after(preceding),
             )
-            self._fill_in(deadline, sequence)
-            if (retry_seconds := self._admit(job, deadline)) is None:
-                has_time = partial(self.controller.has_time, job.id)
+            sequence = self._loop.add(engine_request)
+            self._copy_engine_state(deadline, sequence)
+            if (retry_seconds := self._admit(request, deadline)) is None:
+                has_time = partial(self.controller.has_time, request.id)
                 state.start(sequence, self._loop.limits, self._table, has_time)
-                self._active[job.id] = state
+                self._active[request.id] = state
                 return
             refusal = too_late(retry_seconds)
         except RequestError as error:
             state.deliver(ApiError.of(error))
             return
         except Exception:  # One request must not be able to end the thread.
-            logger.exception(
-                "Request %s could not start", job.id, extra={"request_id": job.request_id}
-            )
+            about = {"request_id": request.request_id}
+            logger.exception("Request %s could not start", request.id, extra=about)
             refusal = internal_error()
-        self._drop(job.id)
+        self._finish(request.id)
         state.deliver(refusal)
 
-    def _admit(self, job: ReplicaRequest, deadline: DeadlineState) -> float | None:
-        if job.background is None:
+    def _admit(self, request: ReplicaRequest, deadline: DeadlineState) -> float | None:
+        """Returns None if the controller admits the request, or else the seconds to wait before a retry."""
+        if request.background is None:
             return self.controller.admit(deadline)
-        due = time.monotonic() + job.background.due - time.time()
-        self.controller.admit_background(deadline, job.background.rows, due)
+        due = time.monotonic() + request.background.due - time.time()
+        self.controller.admit_background(deadline, request.background.rows, due)
         return None
 
     def _constraint_for(self, state: RequestState, bans: Bans) -> Constraint | None:
-        job = state.request
+        request = state.request
         inner: Constraint | None = None
         if state.grammar:
             inner = GrammarConstraint(state.grammar)
-        elif job.healing_prefix or bans:
-            inner = CodeConstraint(self._table, job.healing_prefix, bans)
-        return ThinkingBudget(job.thinking, self._table, inner) if job.thinking else inner
+        elif request.healing_prefix or bans:
+            inner = HealingAndBans(self._table, request.healing_prefix, bans)
+        return ThinkingBudget(request.thinking, self._table, inner) if request.thinking else inner
 
-    def _fill_in(self, deadline: DeadlineState, sequence: SequenceState) -> None:
-        """What only the engine knows."""
+    def _copy_engine_state(self, deadline: DeadlineState, sequence: SequenceState) -> None:
+        """Completes the controller's view of a request with what only the engine knows."""
         deadline.cached_tokens = self._loop.scheduler.num_reusable(sequence)
         deadline.quality = sequence.rung
         deadline.generated = deadline.expected = sequence.num_generated
-        if sequence.rung == CUSTOM:  # It has set its own pace.
+        if sequence.rung == CUSTOM:  # The request sets its own pace, so it is never lowered.
             deadline.min_quality = CUSTOM
 
-    def _ticket(self, job: ReplicaRequest) -> DeadlineState:
-        arrived = time.monotonic() - max(0.0, time.time() - job.arrived)
+    def _deadline_state(self, request: ReplicaRequest) -> DeadlineState:
+        arrived = time.monotonic() - max(0.0, time.time() - request.arrived)
+        room = self._loop.limits.max_model_len - len(request.prompt)
         return DeadlineState(
-            id=job.id,
+            id=request.id,
             arrived=arrived,
-            deadline=arrived + (job.deadline_seconds or math.inf),
-            quality=job.sampling.quality or HIGH,
-            min_quality=job.min_quality or self.controller.forecast.profile.ladder.floor,
-            has_begun=job.resume is not None,
-            priority=job.priority,
-            prompt_tokens=len(job.prompt),
-            max_tokens=job.sampling.max_new_tokens
-            or self._loop.limits.max_model_len - len(job.prompt),
-            fills_limit=job.sampling.ignore_eos and not job.stop,
+            deadline=arrived + (request.deadline_seconds or math.inf),
+            quality=request.sampling.quality or HIGH,
+            min_quality=request.min_quality or self.controller.forecast.profile.ladder.floor,
+            has_begun=request.resume is not None,
+            priority=request.priority,
+            prompt_tokens=len(request.prompt),
+            max_tokens=request.sampling.max_new_tokens or room,
+            fills_limit=request.sampling.ignore_eos and not request.stop,
         )
 
-    def _tend_queue(self) -> None:
-        for job_id in self.controller.expired():
-            self._drop(job_id, too_late(self.controller.backlog_seconds()))
-        if (starving := self.controller.starving()) and (
-            sequence := self._loop.scheduler.find(starving)
-        ):
+    def _expire_and_promote(self) -> None:
+        for request_id in self.controller.expired():
+            self._finish(request_id, too_late(self.controller.backlog_seconds()))
+        starving = self.controller.starving()
+        if starving and (sequence := self._loop.scheduler.find(starving)):
             self._loop.scheduler.promote(sequence)
 
-    def _advance(self, update: StepOutput, step_started: float, num_streams: int) -> None:
-        if isinstance(update.error, RequestError):  # Not logged: it may quote the request.
-            self._drop(update.request_id, ApiError.of(update.error))
+    def _handle_output(self, step_output: StepOutput, started: float, num_streams: int) -> None:
+        request_id, error = step_output.request_id, step_output.error
+        if isinstance(error, RequestError):  # It is not logged, because it may quote the request.
+            self._finish(request_id, ApiError.of(error))
             return
-        state = self._active[update.request_id]
-        if update.error:
+        state = self._active[request_id]
+        if error:
             about = {"request_id": state.request.request_id}
-            logger.error("Request %s failed: %s", update.request_id, update.error, extra=about)
-            self._drop(update.request_id, internal_error())
+            logger.error("Request %s failed: %s", request_id, error, extra=about)
+            self._finish(request_id, internal_error())
             return
-        state.take(update, step_started, self._name)
+        state.add_output(step_output, started, self._name)
         if state.review and state.review.must_restart:
-            self._reopen(state, update)
-        delta = state.due(update, time.monotonic(), num_streams)
-        if delta and delta.finish_reason:
-            self._drop(update.request_id, delta)
-        elif delta:
-            state.deliver(delta)
+            self._regenerate_code(state, step_output)
+        output = state.output_if_due(step_output, time.monotonic(), num_streams)
+        if output and output.finish_reason:
+            self._finish(request_id, output)
+        elif output:
+            state.deliver(output)
 
-    def _reopen(self, state: RequestState, update: StepOutput) -> None:
-        """Go on from the tokens that the code's review kept. The prefix cache holds most of them."""
+    def _regenerate_code(self, state: RequestState, step_output: StepOutput) -> None:
+        """Restarts from the tokens that the code review kept. The prefix cache holds most of them."""
         review, first = state.review, state.sequence
         assert review is not None
-        self._loop.abort(update.request_id)
-        record = replace(
-            first.record(), tokens=tuple(review.tokens), steps_by_quality=update.steps_by_quality
-        )
-        bans = partial(self._constraint_for, state, review.bans)
-        self._loop.add(replace(first.request, resume=record, make_constraint=bans))
-        self.controller.rewind(update.request_id, len(review.tokens))
+        self._loop.abort(step_output.request_id)
+        steps = step_output.steps_by_quality
+        record = replace(first.record(), tokens=tuple(review.tokens), steps_by_quality=steps)
+        with_bans = partial(self._constraint_for, state, review.bans)
+        self._loop.add(replace(first.request, resume=record, make_constraint=with_bans))
+        self.controller.rewind(step_output.request_id, len(review.tokens))
 
-    def _drop(self, job_id: str, last: RequestOutput | ApiError | None = None) -> None:
-        self._loop.abort(job_id)
-        self.controller.finish(
-            job_id, ended=isinstance(last, RequestOutput) and last.finish_reason == "stop"
-        )
-        if (state := self._active.pop(job_id, None)) and last:
+    def _finish(self, request_id: str, last: RequestOutput | ApiError | None = None) -> None:
+        """Removes the request from the engine and the controller, and delivers `last` if there is one."""
+        self._loop.abort(request_id)
+        has_stopped = isinstance(last, RequestOutput) and last.finish_reason == "stop"
+        self.controller.finish(request_id, ended=has_stopped)
+        if (state := self._active.pop(request_id, None)) and last:
             state.deliver(last)
 
     def _stop(self) -> None:
-        for job_id in list(self._active):
-            self._drop(job_id, shutting_down())
+        for request_id in list(self._active):
+            self._finish(request_id, shutting_down())
         self._stopped = True
 
     def _snapshot(self) -> ReplicaStats:

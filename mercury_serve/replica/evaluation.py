@@ -28,7 +28,7 @@ from mercury_serve.text.strict import StrictText
 
 
 class TrialRunner:
-    """It is the loop's `StepPolicy`: widths as in the service, and rungs as asked."""
+    """Times answers. It is the loop's `StepPolicy`: it picks widths as a replica does, but keeps each rung."""
 
     def __init__(self, engine: Engine, profile: Profile, decode: Decode) -> None:
         self._engine, self._decode = engine, decode
@@ -50,18 +50,18 @@ class TrialRunner:
     def run(
         self,
         prompts: Sequence[Sequence[int]],
-        paces: Mapping[str, Sampling],
+        samplings: Mapping[str, Sampling],
         concurrency: int,
         progress: Progress,
     ) -> dict[str, list[Trial]]:
-        """The paces take turns on each batch of prompts, so that a change in the machine's speed hits all."""
+        """Runs each named sampling on every batch in turn, so that a drift in machine speed affects all."""
         trials: defaultdict[str, list[Trial]] = defaultdict(list)
         for start in range(0, len(prompts), concurrency):
             progress("Prompts", start, len(prompts))
             batch = prompts[start : start + concurrency]
-            # Or the first rung alone would pay for the prompts, which the others find cached.
-            self._engine.generate(batch, replace(paces[HIGH], max_new_tokens=1, min_tokens=0))
-            for name, sampling in paces.items():
+            # Fill the prefix cache first. Otherwise only the first rung would pay for the prefill.
+            self._engine.generate(batch, replace(samplings[HIGH], max_new_tokens=1, min_tokens=0))
+            for name, sampling in samplings.items():
                 trials[name] += self._timed(batch, sampling)
         progress("Prompts", len(prompts), len(prompts))
         return dict(trials)
@@ -73,24 +73,19 @@ class TrialRunner:
         per_step = (time.perf_counter() - started) / sum(result.steps for result in results)
         positions = sum(step.positions for step in self._steps) / len(self._steps)
         rows = sum(step.rows for step in self._steps) / len(self._steps)
-        return [
-            Trial(
-                self._decode(r.token_ids),
-                len(r.token_ids),
-                r.steps,
-                r.steps * per_step,
-                r.steps * positions,
-                r.steps * rows,
-            )
-            for r in results
-        ]
+        trials = []
+        for result in results:
+            text, steps = self._decode(result.token_ids), result.steps
+            costs = (steps * per_step, steps * positions, steps * rows)
+            trials.append(Trial(text, len(result.token_ids), steps, *costs))
+        return trials
 
 
 FIGURES = ("perplexity_ratio", "top_token_agreement")
 
 
 class Baseline:
-    """Made before the engine under test is loaded, so that the two never need their memory at once."""
+    """The fp32 model's predictions. Make it before loading the engine under test, to hold one at a time."""
 
     def __init__(
         self,
@@ -129,20 +124,20 @@ class Baseline:
 
 
 def sizes(engine: Engine) -> dict[str, Any]:
-    """`bytes` is of the weights as they are stored, and `memory_bytes` as this back end holds them."""
-    model, choice = engine.model, engine.choice
+    """Reports sizes: `bytes` of the weights as stored, and `memory_bytes` as this back end holds them."""
+    model, choice, kv_cache = engine.model, engine.choice, engine.loop.backend.kv_cache
     float_bytes = None if model.source.quantised else 4 if choice.precision == "fp32" else 2
     stored = model.nbytes(choice.precision, float_bytes)
     return {
         "bytes": stored,
         "bits_per_weight": round(8 * stored / model.count(), 3),
         "memory_bytes": memory.weight_bytes(model, choice),
-        "kv_bytes_per_token": engine.loop.backend.kv_cache.page_bytes
-        // engine.loop.backend.kv_cache.page_size,
+        "kv_bytes_per_token": kv_cache.page_bytes // kv_cache.page_size,
     }
 
 
 def _original_of(text: ModelText, place: str | None) -> Model:
+    """Returns the unquantised, unconverted model. `place` overrides its recorded location."""
     stored = text.source.quantised
     if stored is None:
         return Model(replace(text.source, conversion=None))

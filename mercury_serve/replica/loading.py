@@ -1,4 +1,4 @@
-"""From settings to a running engine, and the checks and builds that can be done ahead of it."""
+"""Loads an engine from the settings, and runs the checks and builds that can be done ahead of serving."""
 
 import shutil
 from dataclasses import dataclass, replace
@@ -35,7 +35,7 @@ _FOR_CALIBRATION = {"method", "mask_token_id", "threads", "cache_dir", "gpu_memo
 
 
 def calibrated_folder(settings: Settings, model: Model) -> Path | None:
-    """None if the model can be loaded as it is."""
+    """Returns where the model's quantised copy is cached, or None if its precision needs no calibration."""
     if not needs_calibration(model.source, settings.precision):
         return None
     name = f"{model.fingerprint}-{settings.precision}-v{QUANTISATION_VERSION}"
@@ -43,42 +43,45 @@ def calibrated_folder(settings: Settings, model: Model) -> Path | None:
 
 
 def calibrated(settings: Settings, model: Model, progress: Progress) -> Model:
+    """Returns the model, or its quantised copy if the precision needs one. A missing copy is made first."""
     folder = calibrated_folder(settings, model)
     if folder is None:
         return model
     if not _is_usable(folder):
         from mercury_engines.optimize.job import QuantTarget, optimize
 
-        text, goal = ModelText.load(settings), QuantTarget(precision=settings.precision)
-        prompts = calibration_prompts(None, text, USUAL_PROMPTS, goal.answer_tokens)
+        text, target = ModelText.load(settings), QuantTarget(precision=settings.precision)
+        prompts = calibration_prompts(None, text, USUAL_PROMPTS, target.answer_tokens)
         require_writable_cache(folder.parent)
         with FileLock(folder.with_suffix(".lock")):
             if not _is_usable(folder):
                 note_rebuild(folder)
                 shutil.rmtree(folder, ignore_errors=True)
                 options = calibration_options(settings, text)
-                optimize(model, prompts, folder, goal, options=options, progress=progress)
+                optimize(model, prompts, folder, target, options=options, progress=progress)
                 write_checksums(folder / _CHECKSUMS, list(folder.iterdir()))
     return Model(locate(folder))
 
 
 def _is_usable(folder: Path) -> bool:
-    """One with no checksums is kept, since it is a stored format and takes minutes to make."""
+    """A folder without checksums is kept, because it is a stored format and takes minutes to make again."""
     return is_intact(folder / _CHECKSUMS) if (folder / _CHECKSUMS).exists() else folder.exists()
 
 
 def calibration_options(settings: Settings, text: ModelText) -> dict[str, object]:
-    """For the engines that a calibration loads."""
+    """Returns the `Engine.load` keywords for the engines that a calibration loads."""
     stops = {"stop_token_ids": text.limits.stop_token_ids}
     return settings.model_dump(include=_FOR_CALIBRATION) | stops
 
 
 @dataclass(frozen=True)
 class Prepared:
+    """What a check or build ahead of serving has chosen and made."""
+
     choice: BackendChoice
     method: str
     folder: Path | None = None
-    """The built graphs; None for a back end that needs none."""
+    """Where the built graphs are, or None for a back end that needs none."""
     target: str | None = None
     calibrated: bool = False
 
@@ -94,7 +97,7 @@ def options_for(settings: Settings, model: Model | None) -> EngineOptions:
 
 
 def model_for(settings: Settings, source: ModelSource, progress: Progress) -> Model:
-    """Calibrated, if its precision needs that. What this machine cannot run is refused before."""
+    """Returns the model to load. Settings that this machine cannot run are refused before any calibration."""
     model = Model(source)
     if calibrated_folder(settings, model):
         candidates(options_for(settings, model), model)
@@ -102,23 +105,21 @@ def model_for(settings: Settings, source: ModelSource, progress: Progress) -> Mo
 
 
 def prepare_to_serve(settings: Settings, progress: Progress) -> Prepared:
-    """Plans are left to the replicas: compiling here would hold a part of the first GPU for good."""
+    """Checks and builds all but TensorRT plans. Compiling those here would hold memory on GPU 0 for good."""
     model = model_for(settings, settings.source(), progress)
     options = options_for(settings, model)
-    AdapterCache(model, settings.adapter_paths, settings.max_adapters)
+    AdapterCache(model, settings.adapter_paths, settings.max_adapters)  # Checks the adapters.
     stored = read_calibration(settings, model.fingerprint, options.method)
     choice = make_ready(model, options, progress)
-    if settings.plans:
-        loader_of(choice.backend).is_built(
-            model, choice, options
-        )  # It refuses plans that do not fit.
+    if settings.plans:  # `is_built` raises if the given plans do not fit.
+        loader_of(choice.backend).is_built(model, choice, options)
     return Prepared(choice, options.method, calibrated=stored is not None)
 
 
 def build_ahead(
     settings: Settings, progress: Progress, target: str | None, output: Path | None
 ) -> Prepared:
-    """The build may be for another machine, so it need not fit this one."""
+    """Builds for `mercury build`. The result may be for another machine, so it need not fit this one."""
     model = Model(settings.source())
     options = options_for(settings, model)
     if target is None and output is None:
@@ -129,9 +130,8 @@ def build_ahead(
         target = choice.gpus[0].target if folder and choice.gpus else None
         return Prepared(choice, options.method, folder, target)
     if options.backend not in ("auto", "tensorrt"):
-        raise MercuryError(
-            f"--target and --output are for back end tensorrt, not {options.backend}"
-        )
+        message = f"--target and --output are for back end tensorrt, not {options.backend}"
+        raise MercuryError(message)
     spec = plan_spec_for(options, model, next(iter(devices.visible_gpus()), None), target)
     spec = replace(spec, model=calibrated(settings, model, progress))
     folder = build_plans(spec, replace(options, plans=output or options.plans), progress)
@@ -151,10 +151,10 @@ def load_engine(settings: Settings, text: ModelText, progress: Progress = silent
         progress=progress,
         **settings.engine_options(),
     )
-    # Unless torch runs the model on a CPU it only samples, and its idle threads would spin.
+    # Unless torch runs the model on a CPU, it only samples. It then gets one thread, as idle ones would spin.
     share = (settings.threads or usable_cores()) // settings.tensor_parallel_size
-    runs_on_torch = BACKENDS[engine.backend].uses_torch_threads and not engine.choice.gpus
-    torch.set_num_threads(max(1, share) if runs_on_torch else 1)
+    uses_torch_threads = BACKENDS[engine.backend].uses_torch_threads and not engine.choice.gpus
+    torch.set_num_threads(max(1, share) if uses_torch_threads else 1)
     return engine
 
 

@@ -1,4 +1,4 @@
-"""What a replica learns of itself at its start: its costs, by timing them, and its ladder."""
+"""Builds the controller's profile at start-up: the measured cost of a forward pass, and the quality ladder."""
 
 import time
 from itertools import accumulate
@@ -16,17 +16,16 @@ from mercury_serve.control.forecast import Profile
 from mercury_serve.control.ladder import Ladder
 
 _WIDTHS = (1, 4, 16, 48, 128, 512, 2048)
-_LONG_PASS_SECONDS = 0.06  # No wider pass is timed than the first that takes this long.
-_SPAN, _ROWS, _FEW_ROWS, _KEYS = 32, 48, 16, 512
+_LONG_PASS_SECONDS = 0.06  # Widths are timed up to the first whose forward pass takes this long.
+_SPAN, _ROWS, _FEW_ROWS, _KEYS = 32, 48, 16, 512  # Tokens per span, rows of logits, cached tokens.
 _REPEATS = 3
-_SECONDS_PER_SEQUENCE = 1e-4  # The loop's own work: a guess, which the first steps correct.
+_SECONDS_PER_SEQUENCE = 1e-4  # A guess at the step loop's overhead. The first steps correct it.
 
 
 def profile_of(engine: Engine, settings: Settings, calibrated: bool = True) -> Profile:
     loop = engine.loop
-    stored = (
-        read_calibration(settings, loop.model_fingerprint, engine.method) if calibrated else None
-    )
+    fingerprint = loop.model_fingerprint
+    stored = read_calibration(settings, fingerprint, engine.method) if calibrated else None
     ladder = stored.ladder if stored else Ladder.assumed(engine.method, loop.method.block_size)
     largest = settings.max_sequences * loop.method.block_size
     cost = measure_cost(loop.backend, loop.limits.max_model_len, largest)
@@ -52,31 +51,29 @@ def read_calibration(settings: Settings, fingerprint: str, method: str) -> Calib
 
 
 @torch.inference_mode()
-def measure_cost(backend: Backend, context: int, most_rows: int) -> CostModel:
-    """Nothing is committed, so the pool stays as it was. It also warms the back end up."""
-    keys, many = min(_KEYS, context), _FEW_ROWS if most_rows <= _FEW_ROWS else _ROWS
-    pages = [0] * -(-keys // backend.kv_cache.page_size)
+def measure_cost(backend: Backend, context: int, max_rows: int) -> CostModel:
+    """Times forward passes, which also warms the back end up. Nothing is committed to the KV cache."""
+    num_keys, num_rows = min(_KEYS, context), _FEW_ROWS if max_rows <= _FEW_ROWS else _ROWS
+    pages = [0] * -(-num_keys // backend.kv_cache.page_size)
 
     def seconds(width: int, cached: int = 0, rows: int = 1) -> float:
-        spans = [
-            Span.causal([0] * min(_SPAN, width - at), pages, cached)
-            for at in range(0, width, _SPAN)
-        ]
+        lengths = (min(_SPAN, width - at) for at in range(0, width, _SPAN))
+        spans = [Span.causal([0] * length, pages, cached) for length in lengths]
         started = time.perf_counter()
-        backend.head(backend.forward(spans).hidden[:rows])[0, 0].item()  # Reading waits for a GPU.
+        backend.head(backend.forward(spans).hidden[:rows])[0, 0].item()  # `item` waits for the GPU.
         return time.perf_counter() - started
 
     widths = []
     for width in _WIDTHS:
         widths.append(width)
-        if min(seconds(width), seconds(width)) > _LONG_PASS_SECONDS and width >= many:
+        if min(seconds(width), seconds(width)) > _LONG_PASS_SECONDS and width >= num_rows:
             break
-    cases = [*((width, 0, 1) for width in widths), (1, keys, 1), (many, 0, many)]
-    # In turns, keeping each case's best time: other processes start up beside this one.
+    cases = [*((width, 0, 1) for width in widths), (1, num_keys, 1), (num_rows, 0, num_rows)]
+    # The cases take turns and each keeps its best time, because other processes are starting up too.
     rounds = [[seconds(*case) for case in cases] for _ in range(_REPEATS)]
-    *bare, with_keys, with_rows = (min(times) for times in zip(*rounds, strict=True))
-    # A term that starts at zero could never be corrected.
-    per_key = max(with_keys - bare[0], bare[0] / 100) / keys
-    per_row = max(with_rows - bare[widths.index(many)], bare[0] / 100) / (many - 1)
-    rising = tuple(accumulate(bare, lambda earlier, later: max(1.001 * earlier, later)))
-    return CostModel(tuple(widths), rising, per_key, per_row, _SECONDS_PER_SEQUENCE)
+    *base, with_keys, with_rows = (min(times) for times in zip(*rounds, strict=True))
+    # Each term has a floor, because one that starts at zero could never be corrected.
+    per_key = max(with_keys - base[0], base[0] / 100) / num_keys
+    per_row = max(with_rows - base[widths.index(num_rows)], base[0] / 100) / (num_rows - 1)
+    increasing = tuple(accumulate(base, lambda earlier, later: max(1.001 * earlier, later)))
+    return CostModel(tuple(widths), increasing, per_key, per_row, _SECONDS_PER_SEQUENCE)

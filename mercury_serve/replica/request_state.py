@@ -1,4 +1,4 @@
-"""A job that the engine has taken: its tokens become text, which is delivered in slices."""
+"""Detokenises one request's tokens, applies its stop conditions, and groups the text into timed deliveries."""
 
 import math
 import time
@@ -15,13 +15,13 @@ from mercury_serve.text.answer import Answer, Detokenizer, EndRules
 from mercury_serve.text.code.review import Review
 
 _CHECKPOINT_SECONDS = 2.0
-# Each delivery costs CPU time, so beyond this many streams the slices lengthen in proportion.
+# Each delivery costs CPU time, so beyond this many streams the interval grows in proportion, up to a factor.
 _FEW_STREAMS = 12
-_MOST_SLICES = 2.5
+_MAX_SLICE_FACTOR = 2.5
 
 
 class RequestState:
-    """It is made on the event loop. From `start` on, only the engine thread touches it."""
+    """One request's state in a replica. The event loop makes it; after `start`, the engine thread owns it."""
 
     def __init__(
         self,
@@ -29,20 +29,20 @@ class RequestState:
         deliver: Callable[[RequestOutput | ApiError], None],
         slice_seconds: float,
     ) -> None:
-        """`deliver` is called on the engine thread, at most once a slice until the answer ends."""
+        """`deliver` is called on the engine thread, at most once per `slice_seconds` until the answer ends."""
         self.request, self.deliver = request, deliver
         self._slice_seconds, self._arrived = slice_seconds, time.monotonic()
         self.grammar: CompiledGrammar | None = None
         self.adapter: Adapter | None = None
 
     def delivery_interval(self, num_streams: int) -> float:
-        """An unstreamed answer is also delivered in parts, if it may have to be resumed elsewhere."""
+        """Returns the seconds between outputs. Unstreamed answers also send some, as failover checkpoints."""
         seconds = self._slice_seconds
         if not self.request.stream:
             return max(seconds, _CHECKPOINT_SECONDS) if seconds else math.inf
         if self.request.realtime:
             return 0.0
-        return seconds * min(max(num_streams / _FEW_STREAMS, 1), _MOST_SLICES)
+        return seconds * min(max(num_streams / _FEW_STREAMS, 1), _MAX_SLICE_FACTOR)
 
     def start(
         self,
@@ -51,65 +51,62 @@ class RequestState:
         table: TokenTable,
         has_time: Callable[[int], bool],
     ) -> None:
-        job, sampling = self.request, self.request.sampling
+        """Begins the answer once the engine has admitted the request, replaying any resumed tokens."""
+        request, sampling = self.request, self.request.sampling
         self.sequence = sequence
-        """As it first started, which fixes the seed."""
+        """The sequence as it first started, which fixes the seed for any restart."""
         rules = EndRules(
             sequence.max_length - sequence.prompt_length,
             () if sampling.ignore_eos else limits.stop_token_ids,
-            job.stop,
-            job.stop_token_ids,
+            request.stop,
+            request.stop_token_ids,
             sampling.min_tokens,
-            job.keeps_stop,
+            request.keeps_stop,
         )
-        self._answer = Answer(
-            Detokenizer(
-                table.decode, job.prompt if job.continues_prompt else (), len(job.healing_prefix)
-            ),
-            rules,
-        )
-        resumed = job.resume.tokens if job.resume else ()
-        self.review = Review(job.code, self._answer, has_time, len(resumed)) if job.code else None
+        preceding = request.prompt if request.continues_prompt else ()
+        detokenizer = Detokenizer(table.decode, preceding, len(request.healing_prefix))
+        self._answer = Answer(detokenizer, rules)
+        resumed = request.resume.tokens if request.resume else ()
+        code = request.code
+        self.review = Review(code, self._answer, has_time, len(resumed)) if code else None
         self._table = table
         self._start: ResumeRecord | None = replace(sequence.record(), tokens=())
         self._pieces: list[str] = []
         self._tokens: list[int] = []
         self._num_final, self._num_resumed = 0, len(resumed)
-        self._characters_sent = job.resume.characters_sent if job.resume else 0
-        self._unsent = ""  # Of the resumed tokens' text.
+        self._characters_sent = request.resume.characters_sent if request.resume else 0
+        self._unsent = ""  # Text of the resumed tokens that the lost replica had not yet sent.
         self._push(resumed)
         self._logprobs: list[TokenLogprob] = []
         self._stats: RequestStats | None = None
-        self._next_delivery = self._arrived + (0.0 if job.stream else self.delivery_interval(0))
+        self._next_delivery = self._arrived + (0.0 if request.stream else self.delivery_interval(0))
 
     @property
     def answer(self) -> Answer:
         return self.review.answer if self.review else self._answer
 
-    def take(self, update: StepOutput, step_started: float, replica: str) -> None:
+    def add_output(self, step: StepOutput, step_started: float, replica: str) -> None:
         queue_ms = 1000 * (step_started - self._arrived)
-        first = self._stats or RequestStats({}, update.cached_prompt_tokens, queue_ms, replica)
-        self._stats = first._replace(steps_by_quality=update.steps_by_quality)
-        count = self._push(update.tokens)
-        spell = self._table.spell
-        self._logprobs += (
-            TokenLogprob(spell(token), value, tuple((spell(other), odds) for other, odds in top))
-            for token, (value, top) in zip(update.tokens[:count], update.logprobs, strict=False)
-        )
+        first = self._stats or RequestStats({}, step.cached_prompt_tokens, queue_ms, replica)
+        self._stats = first._replace(steps_by_quality=step.steps_by_quality)
+        tokens = step.tokens[: self._push(step.tokens)]
+        for token, (value, top) in zip(tokens, step.logprobs, strict=False):
+            others = tuple((self._table.token_bytes(other), logprob) for other, logprob in top)
+            self._logprobs.append(TokenLogprob(self._table.token_bytes(token), value, others))
 
-    def due(self, update: StepOutput, now: float, num_streams: int) -> RequestOutput | None:
-        """What is to be delivered after this update, if anything."""
+    def output_if_due(self, step: StepOutput, now: float, num_streams: int) -> RequestOutput | None:
+        """Returns what is to be delivered after this step, if anything."""
         assert self._stats is not None
-        job, reason, draft = self.request, self.answer.finish_reason, ""
+        request, reason, draft = self.request, self.answer.finish_reason, ""
         if not reason and now < self._next_delivery:
             return None
-        if job.shows_drafts and not reason:
-            guesses = () if self.review and self.review.must_restart else update.unsettled
-            draft = (self.review.unsettled if self.review else "") + self.answer.preview(guesses)
+        if request.shows_drafts and not reason:
+            drafts = () if self.review and self.review.must_restart else step.unsettled
+            draft = (self.review.unsettled if self.review else "") + self.answer.preview(drafts)
         if not (reason or draft or any(self._pieces)):
             return None
         report = self.review.report() if self.review and reason else None
-        delta = RequestOutput(
+        output = RequestOutput(
             tuple(self._pieces),
             self._stats,
             reason,
@@ -121,10 +118,10 @@ class RequestState:
         )
         self._pieces, self._logprobs, self._tokens, self._start = [], [], [], None
         self._next_delivery = now + self.delivery_interval(num_streams)
-        return delta
+        return output
 
     def _push(self, tokens: Sequence[int]) -> int:
-        """Queue what becomes final, less what another replica sent. Returns how many tokens did."""
+        """Queues the text that becomes final, less what a lost replica sent. Returns how many tokens did so."""
         if self.review:
             pieces = self.review.push(tokens)
             tokens = self.review.tokens[self._num_final :]

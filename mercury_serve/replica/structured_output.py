@@ -22,7 +22,7 @@ from mercury_serve.text.tokenizer import Tokenizer
 
 
 class TokenTable:
-    """Each token's bytes. Made on first use, which takes a second and some tens of megabytes."""
+    """Maps tokens to bytes for llguidance. It is built on first use, in a second and tens of megabytes."""
 
     def __init__(self, tokenizer: Tokenizer, limits: Limits) -> None:
         self.decode = tokenizer.decode
@@ -35,80 +35,77 @@ class TokenTable:
     def guidance(self) -> LLTokenizer:
         size = max(self.size, self._tokenizer.size)
         try:
-            return LLTokenizer(
-                self._tokenizer.described(self.stop_ids), size, self.stop_ids or None
-            )
+            described = self._tokenizer.described(self.stop_ids)
+            return LLTokenizer(described, size, self.stop_ids or None)
         except ValueError as error:
-            message = (
-                f"this model's tokenizer cannot be used for formats, tools or logprobs: {error}"
-            )
-            raise RequestError(message, code="unsupported_parameter") from None
+            reason = "this model's tokenizer cannot be used for formats, tools or logprobs"
+            raise RequestError(f"{reason}: {error}", code="unsupported_parameter") from None
 
-    def spell(self, token: int) -> bytes:
-        """Control tokens have no text."""
+    def token_bytes(self, token: int) -> bytes:
+        """Returns the token's bytes. Control tokens have none."""
         if self.guidance.is_special_token(token):
             return self.decode([token]).encode()
         return self.guidance.decode_bytes([token])
 
     def mask_of(self, matcher: LLMatcher) -> Tensor:
+        """Returns `[vocab]` booleans, true for each token that the matcher allows next."""
         bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
         return torch.from_numpy(np.unpackbits(bits, count=self.size, bitorder="little").view(bool))
 
-    def starting(self, text: bytes) -> Tensor | None:
-        """The tokens with which an answer that starts with `text` can start, if there are any."""
+    def mask_for_prefix(self, text: bytes) -> Tensor | None:
+        """Returns the `[vocab]` mask of the tokens that can begin an answer starting with `text`, if any."""
         grammar = f"start: {json.dumps(text.decode())} /(?s:.*)/"
         allowed = self.mask_of(LLMatcher(self.guidance, grammar, log_level=0))
         return allowed if allowed.any() else None
 
 
-_MOST_FORCED_BYTES = 8192  # Every mask goes through all the text that is forced.
-_BLANKS_BEFORE_THOUGHT = 4
+_MAX_FORCED_BYTES = 8192  # Computing a mask walks through all the text that the grammar forces.
+_OPENING_TAG_WINDOW = 4  # Blank tokens may precede the tag that opens the reasoning.
 
-Bans = Mapping[tuple[int, ...], Collection[int]]
+Bans = Mapping[tuple[int, ...], Collection[int]]  # An answer so far -> tokens that may not follow.
 
 
 class CompiledGrammar:
-    """A compiled grammar. Making one releases the interpreter lock, so the engine can step meanwhile."""
+    """A request's compiled grammar. Compiling releases the GIL, so the engine thread can step meanwhile."""
 
     def __init__(self, grammar: Grammar, table: TokenTable) -> None:
         if not table.stop_ids:
-            message = (
-                f"{grammar.param} needs a model with an end-of-text token, and this one names none"
-            )
-            raise RequestError(message, grammar.param, "unsupported_parameter")
+            reason = "needs a model with an end-of-text token, and this one names none"
+            raise RequestError(f"{grammar.param} {reason}", grammar.param, "unsupported_parameter")
         self.grammar, self.table = grammar, table
         self.matcher = LLMatcher(table.guidance, grammar.lark, log_level=0, limits=LIMITS)
-        GrammarConstraint(self).mask()
+        GrammarConstraint(self).mask()  # Raises now if the grammar cannot even start.
 
 
 class GrammarConstraint(Constraint):
-    def __init__(self, guide: CompiledGrammar) -> None:
-        self._matcher = guide.matcher.deep_copy()
-        self._table, self._param = guide.table, guide.grammar.param
+    """Holds one sequence to a grammar. Its masks are `[vocab]` booleans, true for the allowed tokens."""
+
+    def __init__(self, compiled: CompiledGrammar) -> None:
+        self._matcher = compiled.matcher.deep_copy()
+        self._table, self._param = compiled.table, compiled.grammar.param
 
     def mask(self) -> Tensor:
-        if len(self._matcher.compute_ff_bytes()) > _MOST_FORCED_BYTES:
-            raise RequestError(
-                f"{self._param} dictates more than {_MOST_FORCED_BYTES} bytes in a row", self._param
-            )
+        if len(self._matcher.compute_ff_bytes()) > _MAX_FORCED_BYTES:
+            message = f"{self._param} dictates more than {_MAX_FORCED_BYTES} bytes in a row"
+            raise RequestError(message, self._param)
         allowed = self._table.mask_of(self._matcher)
         self._check()
         return allowed
 
     def allows(self, token: int) -> bool:
-        """Forced text may be cut into other tokens than the mask's."""
+        """This is laxer than the mask, because forced text may be tokenised in more than one way."""
         is_end = token in self._table.guidance.eos_tokens
         fits = self._matcher.is_accepting() if is_end else self._matcher.validate_tokens([token])
-        # Refusing what the mask offers would have the same token drawn for ever.
+        # A token that the mask allows must pass, or it would be sampled and rejected for ever.
         return bool(fits or self.mask()[token])
 
     def forced(self, drafts: Sequence[int] = ()) -> Sequence[int]:
-        with self._supposing(drafts) as fit:
+        with self._after_drafts(drafts) as fit:
             tokens = self._matcher.compute_ff_tokens() if fit else []
         return [token for token in tokens if token < self._table.size]
 
     def mask_after(self, drafts: Sequence[int]) -> Tensor | None:
-        with self._supposing(drafts) as fit:
+        with self._after_drafts(drafts) as fit:
             return self._table.mask_of(self._matcher) if fit else None
 
     def accept(self, token: int) -> None:
@@ -116,7 +113,7 @@ class GrammarConstraint(Constraint):
         self._check()
 
     @contextmanager
-    def _supposing(self, drafts: Sequence[int]) -> Iterator[bool]:
+    def _after_drafts(self, drafts: Sequence[int]) -> Iterator[bool]:
         taken = self._matcher.try_consume_tokens(list(drafts))
         yield taken == len(drafts)
         self._matcher.rollback(taken)
@@ -129,7 +126,7 @@ class GrammarConstraint(Constraint):
 
 
 class ThinkingBudget(Constraint):
-    """Ends the reasoning after so many tokens. All else is left to `inner`."""
+    """Forces the tag that closes the reasoning once the budget is spent. Otherwise `inner` gives the mask."""
 
     def __init__(self, budget: Thinking, table: TokenTable, inner: Constraint | None) -> None:
         self._budget, self._inner, self._size = budget, inner, table.size
@@ -138,13 +135,10 @@ class ThinkingBudget(Constraint):
 
     def mask(self) -> Tensor | None:
         allowed = self._inner.mask() if self._inner else None
-        if (
-            self._close is not None
-            and self._is_spent()
-            and (allowed is None or allowed[self._close])
-        ):
-            return torch.arange(self._size) == self._close
-        return allowed
+        if self._close is None or not self._is_spent():
+            return allowed
+        may_close = allowed is None or allowed[self._close]
+        return torch.arange(self._size) == self._close if may_close else allowed
 
     def allows(self, token: int) -> bool:
         if self._is_spent():
@@ -163,35 +157,31 @@ class ThinkingBudget(Constraint):
             self._inner.accept(token)
 
     def _is_spent(self) -> bool:
-        has_begun = self._budget.has_begun or self._open in self._tokens[:_BLANKS_BEFORE_THOUGHT]
-        return (
-            has_begun
-            and len(self._tokens) >= self._budget.tokens
-            and self._close not in self._tokens
-        )
+        has_begun = self._budget.has_begun or self._open in self._tokens[:_OPENING_TAG_WINDOW]
+        is_over = has_begun and len(self._tokens) >= self._budget.tokens
+        return is_over and self._close not in self._tokens
 
 
-class CodeConstraint(Constraint):
-    """Makes an answer start with the text that it owes, and forbids some tokens after exactly some others."""
+class HealingAndBans(Constraint):
+    """Makes an answer start with its token-healing prefix, and forbids the tokens that a code review banned."""
 
     def __init__(self, table: TokenTable, healing_prefix: str, bans: Bans) -> None:
         self._table, self._bans = table, dict(bans)
         self._lengths = set(map(len, bans))
         self._tokens: list[int] = []
-        self._healing_prefix = healing_prefix.encode()  # What is left of it.
+        self._healing_prefix = healing_prefix.encode()  # The part that is still to be generated.
 
     def mask(self) -> Tensor | None:
-        allowed = self._table.starting(self._healing_prefix) if self._healing_prefix else None
+        prefix = self._healing_prefix
+        allowed = self._table.mask_for_prefix(prefix) if prefix else None
         if len(self._tokens) not in self._lengths:
             return allowed
-        rest = (
-            torch.ones(self._table.size, dtype=torch.bool) if allowed is None else allowed.clone()
-        )
+        size = self._table.size
+        rest = torch.ones(size, dtype=torch.bool) if allowed is None else allowed.clone()
         rest[[*self._bans.get(tuple(self._tokens), ())]] = False
         return rest if rest.any() else allowed
 
     def accept(self, token: int) -> None:
         self._tokens.append(token)
-        self._healing_prefix = (
-            self._healing_prefix and self._healing_prefix[len(self._table.spell(token)) :]
-        )
+        if self._healing_prefix:
+            self._healing_prefix = self._healing_prefix[len(self._table.token_bytes(token)) :]

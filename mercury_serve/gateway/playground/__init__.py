@@ -1,4 +1,4 @@
-"""The page at `/`. It loads nothing from elsewhere, and its policy forbids it to."""
+"""Serves the chat page at `/`. It loads nothing from other sites, and its security policy forbids that."""
 
 from collections.abc import Awaitable, Callable
 from importlib.resources import files
@@ -21,9 +21,8 @@ _HEADERS = {
 
 def add_to(app: FastAPI) -> None:
     for path, (name, media_type) in _FILES.items():
-        app.get(path, include_in_schema=False)(
-            _sender(files(__name__).joinpath(name).read_bytes(), media_type)
-        )
+        content = files(__name__).joinpath(name).read_bytes()
+        app.get(path, include_in_schema=False)(_sender(content, media_type))
 
 
 def _sender(content: bytes, media_type: str) -> Callable[[], Awaitable[Response]]:
