@@ -13,7 +13,7 @@ from tests.support.servers import serving
 
 
 def with_tokenizer(family, folder):
-    """Bytes for the ids below the goldens' mask, and its text for the mask, not marked special."""
+    """Copies a golden model and adds a byte tokenizer, in which the mask token is not marked special."""
     shutil.copytree(GOLDENS / family, folder)
     described = json.loads(stand_in_vocabulary(MASK, ()).to_str())
     flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized", "special"], False)
@@ -35,7 +35,7 @@ def serve(request, tmp_path):
                 folder = (
                     name if not isinstance(name, str) else with_tokenizer(name, tmp_path / name)
                 )
-            if name in ("fast_dllm_v2", "llada2_moe"):  # Their files do not say.
+            if name in ("fast_dllm_v2", "llada2_moe"):  # Their files name no mask token.
                 options["mask_token_id"] = MASK
             settings = Settings(
                 model=str(folder), served_model_name="tiny", precision="fp32", **options

@@ -105,7 +105,7 @@ def test_inceptions_client(server):
             client.fim.completions.create(model="mercury-2", prompt="a")
 
 
-@pytest.mark.filterwarnings("ignore:Pydantic serializer")  # The client's, about its own message.
+@pytest.mark.filterwarnings("ignore:Pydantic serializer")  # The client warns about its own message.
 def test_openais_client(server):
     raw = server.openai.with_raw_response
     assert (
@@ -148,7 +148,7 @@ def test_openais_client(server):
 def test_schemathesis_finds_no_server_error(server, mode):
     described = server.http.get("/openapi.json").json()
     for body in described["components"]["schemas"].values():
-        if "model" in body["properties"]:  # Or every request would end at the 404.
+        if "model" in body["properties"]:  # Otherwise every request would get a 404.
             body["properties"]["model"] = {"const": "tiny"}
     statuses = set()
     for operation in schemathesis.openapi.from_dict(described).get_all_operations():

@@ -23,7 +23,7 @@ def test_a_deadline_must_be_a_positive_number(serve_script, value):
 
 
 @pytest.mark.parametrize("value", ["-1", "nan", "inf", "1e999", "soon", ""])
-def test_it_must_be_finite_in_the_body_and_in_the_header(serve_script, value):
+def test_a_deadline_must_be_finite_in_the_body_and_in_the_header(serve_script, value):
     server, _ = serve_script(SCRIPT)
     body = '{"model": "tiny", "prompt": "x", "max_tokens": 1'
     in_header = server.http.post(

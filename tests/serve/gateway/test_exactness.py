@@ -1,4 +1,4 @@
-"""No wrong answer that looks right: quality drops only where that was asked for, and never in a value."""
+"""A lower quality applies only where it was asked for, and never to numbers, structured output or code."""
 
 import json
 import shutil
@@ -22,7 +22,7 @@ LOOSE = pytest.mark.parametrize("pace", [{"quality": "instant"}, {"denoising_ste
 
 @pytest.fixture
 def doubtful(serve_script, monkeypatch):
-    """Every draft is `?`, which the model finds nearly as likely as what it would write."""
+    """Makes every draft token `?`, which the model finds nearly as likely as its own choice."""
     monkeypatch.setattr(
         PerfectDrafter,
         "draft",

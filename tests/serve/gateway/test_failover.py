@@ -1,4 +1,4 @@
-"""Replicas that die under a request, played by workers whose answers break off."""
+"""Failover, tested with an async engine whose outputs break off as if its replica had died."""
 
 import asyncio
 import threading
@@ -13,54 +13,54 @@ from tests.support.checkpoints import EOS
 from tests.support.servers import choice_of, eventually, joined, refusal, saying
 
 
-class Mortal:
-    """A fleet whose replicas each die after some tokens. The one after `lives` survives."""
+class DyingReplicas:
+    """A replica client whose i-th replica dies after `lifetimes[i]` tokens. Later replicas survive."""
 
     def __init__(self):
-        self.lives, self.jobs, self.outcomes = [], [], []
+        self.lifetimes, self.requests, self.outcomes = [], [], []
         self.spare = threading.Event()
         self.spare.set()
 
     def behind(self, retries=10, patience_seconds=60):
-        def wrap(worker):
-            self.worker = worker
+        def wrap(engine):
+            self.engine = engine
             return Failover(self, retries, patience_seconds, self.outcomes.append)
 
         return wrap
 
-    async def generate(self, job):
-        self.jobs.append(job)
-        life = self.lives[job.losses] if job.losses < len(self.lives) else None
+    async def generate(self, request):
+        self.requests.append(request)
+        lifetime = self.lifetimes[request.losses] if request.losses < len(self.lifetimes) else None
         sent = 0
-        async with aclosing(self.worker.generate(job)) as deltas:
-            async for delta in deltas:
-                if life is not None and (sent >= life or delta.finish_reason):
+        async with aclosing(self.engine.generate(request)) as outputs:
+            async for output in outputs:
+                if lifetime is not None and (sent >= lifetime or output.finish_reason):
                     raise replica_lost()
-                sent += len(delta.tokens)
-                yield delta
+                sent += len(output.tokens)
+                yield output
 
     async def is_ready(self):
         return True
 
     async def stats(self):
-        return await self.worker.stats() * (2 if self.spare.is_set() else 1)
+        return await self.engine.stats() * (2 if self.spare.is_set() else 1)
 
     async def num_wanted(self):
         return 2
 
 
-def in_step(loop):
-    """Slow enough that each step's tokens reach the fleet on their own."""
+def slow_down(loop):
+    """Slows the steps, so that each one's tokens reach the replica client as a separate output."""
     forward, pause = loop.backend.forward, threading.Event()
     loop.backend.forward = lambda spans: pause.wait(0.003) or forward(spans)
 
 
-def scores(events):
+def logprobs_of(events):
     return [
-        score
+        entry
         for event in events
         for choice in event["choices"]
-        for score in (choice.get("logprobs") or {}).get("content", ())
+        for entry in (choice.get("logprobs") or {}).get("content", ())
     ]
 
 
@@ -69,41 +69,45 @@ def scores(events):
     [("llada", "masked"), ("sdar", "block"), ("gemma", "uniform"), ("converted", "verify")],
 )
 def test_a_moved_stream_equals_an_undisturbed_one(serve, name, method):
-    fleet = Mortal()
-    server, engine = serve(name, fleet.behind(), method=method)
+    client = DyingReplicas()
+    server, engine = serve(name, client.behind(), method=method)
     pace = {"denoising_steps": 8} if method == "uniform" else {}  # Its own is slow.
-    in_step(engine.loop)
+    slow_down(engine.loop)
     for fields in (
         {"temperature": 0, "ignore_eos": True, **pace},
         {"ignore_eos": True, "logprobs": True, "frequency_penalty": 1.0, **pace},
         {"ignore_eos": True, "quality": "instant"},
         {"guided_regex": "[a-zé]{12}!", **pace},
     ):
-        ask = {"max_tokens": 72, "seed": 5, "stream_options": {"include_usage": True}} | fields
-        fleet.lives = []
-        calm = server.events(**ask)
-        fleet.lives, fleet.jobs = [0, 3, 1], []
-        moved = server.events(**ask)
-        assert [job.losses for job in fleet.jobs] == [0, 1, 2, 3]
-        assert fleet.jobs[1].resume is None
-        assert fleet.jobs[-1].resume.tokens
-        assert joined(moved) == joined(calm), fields
-        assert moved[-1]["usage"]["completion_tokens"] == calm[-1]["usage"]["completion_tokens"]
-        assert [s["bytes"] for s in scores(moved)] == [s["bytes"] for s in scores(calm)]
-        assert [s["logprob"] for s in scores(moved)] == pytest.approx(
-            [s["logprob"] for s in scores(calm)], abs=1e-3
+        body = {"max_tokens": 72, "seed": 5, "stream_options": {"include_usage": True}} | fields
+        client.lifetimes = []
+        undisturbed = server.events(**body)
+        client.lifetimes, client.requests = [0, 3, 1], []
+        moved = server.events(**body)
+        assert [request.losses for request in client.requests] == [0, 1, 2, 3]
+        assert client.requests[1].resume is None
+        assert client.requests[-1].resume.tokens
+        assert joined(moved) == joined(undisturbed), fields
+        assert (
+            moved[-1]["usage"]["completion_tokens"] == undisturbed[-1]["usage"]["completion_tokens"]
+        )
+        assert [s["bytes"] for s in logprobs_of(moved)] == [
+            s["bytes"] for s in logprobs_of(undisturbed)
+        ]
+        assert [s["logprob"] for s in logprobs_of(moved)] == pytest.approx(
+            [s["logprob"] for s in logprobs_of(undisturbed)], abs=1e-3
         )
     eventually(server.is_idle)
 
 
 def test_a_request_without_a_seed_goes_on_with_the_one_it_was_given(serve):
-    fleet = Mortal()
-    server, engine = serve("converted", fleet.behind())
-    in_step(engine.loop)
-    fleet.lives = [5]
+    client = DyingReplicas()
+    server, engine = serve("converted", client.behind())
+    slow_down(engine.loop)
+    client.lifetimes = [5]
     moved = joined(server.events(max_tokens=40, ignore_eos=True))
-    fleet.lives = []
-    seed = fleet.jobs[1].resume.seed
+    client.lifetimes = []
+    seed = client.requests[1].resume.seed
     assert moved == joined(server.events(max_tokens=40, ignore_eos=True, seed=seed))
 
 
@@ -119,64 +123,64 @@ def test_a_request_without_a_seed_goes_on_with_the_one_it_was_given(serve):
 def test_text_that_was_held_back_is_neither_lost_nor_repeated(
     serve_script, script, fields, expected
 ):
-    fleet, tokens = Mortal(), [*script.encode(), EOS]
-    server, loop = serve_script(tokens, {"drafts": 0}, behind=fleet.behind())
-    in_step(loop)
-    for life in range(len(tokens)):
-        fleet.lives = [life]
-        assert joined(server.events(**fields)) == (expected or script), life
-    assert fleet.outcomes == ["moved"] * len(tokens)
+    client, tokens = DyingReplicas(), [*script.encode(), EOS]
+    server, loop = serve_script(tokens, {"drafts": 0}, behind=client.behind())
+    slow_down(loop)
+    for lifetime in range(len(tokens)):
+        client.lifetimes = [lifetime]
+        assert joined(server.events(**fields)) == (expected or script), lifetime
+    assert client.outcomes == ["moved"] * len(tokens)
 
 
 def test_a_request_that_has_begun_is_finished_though_its_deadline_passed_in_the_move(serve_script):
-    fleet = Mortal()
-    server, loop = serve_script([*b"late but whole", EOS], {"drafts": 0}, behind=fleet.behind())
-    in_step(loop)
-    fleet.lives = [2, 2]
-    fleet.spare.clear()
-    threading.Timer(2.5, fleet.spare.set).start()
+    client = DyingReplicas()
+    server, loop = serve_script([*b"late but whole", EOS], {"drafts": 0}, behind=client.behind())
+    slow_down(loop)
+    client.lifetimes = [2, 2]
+    client.spare.clear()
+    threading.Timer(2.5, client.spare.set).start()
     events = server.events(deadline_ms=2000)
     assert (joined(events), events[-1]["denoising"]["deadline_met"]) == ("late but whole", False)
 
 
 def test_a_prompt_that_kills_replicas_takes_a_bounded_number_and_never_the_last(serve_script):
-    fleet = Mortal()
-    server, _ = serve_script([*b"ok", EOS], behind=fleet.behind(retries=2))
-    fleet.lives = [0] * 9
-    fleet.spare.clear()
+    client = DyingReplicas()
+    server, _ = serve_script([*b"ok", EOS], behind=client.behind(retries=2))
+    client.lifetimes = [0] * 9
+    client.spare.clear()
     with ThreadPoolExecutor(1) as pool:
         answer = pool.submit(server.chat)
-        eventually(lambda: fleet.outcomes == ["moved", "moved"])
-        assert (server.health(), len(fleet.jobs)) == (200, 2)
-        fleet.spare.set()
+        eventually(lambda: client.outcomes == ["moved", "moved"])
+        assert (server.health(), len(client.requests)) == (200, 2)
+        client.spare.set()
         assert refusal(answer.result()) == (500, "request_quarantined", None)
     assert refusal(server.chat()) == (500, "request_quarantined", None)
-    assert (len(fleet.jobs), fleet.outcomes) == (3, ["moved", "moved", "given_up"])
-    fleet.lives = []
+    assert (len(client.requests), client.outcomes) == (3, ["moved", "moved", "given_up"])
+    client.lifetimes = []
     assert choice_of(server.chat(messages=saying("Another")))["message"]["content"] == "ok"
 
 
 @pytest.mark.parametrize(("retries", "tries"), [(0, 1), (2, 2)])
 def test_with_no_retries_or_no_replica_to_spare_the_loss_is_told(serve_script, retries, tries):
-    fleet = Mortal()
-    server, _ = serve_script([*b"ok", EOS], behind=fleet.behind(retries, patience_seconds=0.1))
-    fleet.lives = [0] * 9
-    fleet.spare.clear()
+    client = DyingReplicas()
+    server, _ = serve_script([*b"ok", EOS], behind=client.behind(retries, patience_seconds=0.1))
+    client.lifetimes = [0] * 9
+    client.spare.clear()
     assert refusal(server.chat()) == (503, "replica_lost", None)
-    assert len(fleet.jobs) == tries
-    fleet.lives = []
+    assert len(client.requests) == tries
+    client.lifetimes = []
     assert server.chat().status_code == 200
 
 
 def test_those_that_ran_beside_a_fatal_prompt_are_not_blamed_with_it(serve_script):
-    class Shared(Mortal):
-        """One replica, which dies with all that it holds if one of them is fatal."""
+    class Shared(DyingReplicas):
+        """One replica, which dies with all of its requests if one of them is fatal."""
 
         held = set()  # noqa: RUF012
 
-        async def generate(self, job):
-            self.held.add(entry := (job.id, ord("!") in job.prompt))
-            while job.losses < 2 and len(self.held) < 4 and entry in self.held:
+        async def generate(self, request):
+            self.held.add(entry := (request.id, ord("!") in request.prompt))
+            while request.losses < 2 and len(self.held) < 4 and entry in self.held:
                 await asyncio.sleep(0.01)  # They all get onto the first two replicas.
             await asyncio.sleep(0.05)
             if any(is_fatal for _, is_fatal in self.held):
@@ -184,8 +188,8 @@ def test_those_that_ran_beside_a_fatal_prompt_are_not_blamed_with_it(serve_scrip
             if entry not in self.held:
                 raise replica_lost()
             self.held.remove(entry)
-            async for delta in self.worker.generate(job):
-                yield delta
+            async for output in self.engine.generate(request):
+                yield output
 
     server, _ = serve_script([*b"ok", EOS], behind=Shared().behind(retries=2))
     with ThreadPoolExecutor(4) as pool:

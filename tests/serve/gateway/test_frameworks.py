@@ -1,4 +1,4 @@
-"""Whatever OpenAI answers, we answer: conversations with tools, as real clients send them."""
+"""Conversations with tools, as real clients and frameworks send them. What OpenAI accepts must work here."""
 
 import datetime
 import enum
@@ -24,7 +24,7 @@ def tool(name="order_status", parameters=NUMBER, **fields):
 
 @pytest.fixture
 def shop(llama_copy, servers, monkeypatch):
-    """Its model calls the tool, and answers once it has read the result."""
+    """Serves a model that calls the tool, and answers once it has read the result."""
     from tests.support.scripted import scripted_loop
     from tests.support.servers import scripted_server
 
@@ -253,7 +253,7 @@ def test_what_cannot_change_the_answer_is_accepted(shop, fields):
 
 
 @pytest.mark.parametrize("extra", [{"audio": {"id": "a"}}, {"prefix": True}])
-def test_what_would_change_it_is_still_refused(shop, extra):
+def test_what_would_change_the_answer_is_still_refused(shop, extra):
     assert refusal(shop.chat(messages=[{"role": "assistant", "content": "A", **extra}]))[0] == 400
 
 
@@ -348,7 +348,7 @@ def test_without_strict_what_a_grammar_cannot_enforce_is_left_to_the_model(serve
 
 
 @pytest.mark.parametrize(("strict", "status"), [(None, 200), (False, 200), (True, 400)])
-def test_only_a_strict_tool_is_refused_for_that(shop, strict, status):
+def test_only_a_strict_tool_is_refused_for_a_schema_that_cannot_be_enforced(shop, strict, status):
     mail = tool(
         "mail", {"type": "object", "properties": {"to": AWKWARD["look-ahead"]}}, strict=strict
     )

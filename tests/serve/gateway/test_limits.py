@@ -12,7 +12,7 @@ from tests.support.servers import choice_of, eventually, mercury_serve, refusal,
 
 
 def chain(length, link):
-    """`link` makes a schema that holds the next."""
+    """Returns a schema nested `length` deep through references. `link` wraps each level around the next."""
     definitions = {f"d{at}": link({"$ref": f"#/$defs/d{at + 1}"}) for at in range(length)}
     return {"$defs": definitions | {f"d{length}": {"type": "null"}}, "$ref": "#/$defs/d0"}
 

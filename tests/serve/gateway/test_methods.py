@@ -145,10 +145,7 @@ def test_every_method_can_go_back_and_write_a_span_again(serve, name):
         "max_tokens": 48,
     }
     (newline,) = server.post("/tokenize", prompt="\n").json()["tokens"]
-    ask |= {
-        "ignore_eos": True,
-        "logit_bias": {str(newline): 2 if name == "gemma" else 4},
-    }
+    ask |= {"ignore_eos": True, "logit_bias": {str(newline): 2 if name == "gemma" else 4}}
     for ask["seed"] in range(2, 8):  # A random model may write nothing but empty lines.
         reply = server.post("/v1/completions", **ask).json()
         if reply["choices"][0]["code_checks"]["reopened"]:

@@ -51,13 +51,7 @@ def test_a_value_out_of_range(server, name, value):
 
 
 @pytest.mark.parametrize(
-    ("name", "value"),
-    [
-        ("best_of", 2),
-        ("suffix", "."),
-        ("bad_words", ["no"]),
-        ("temprature", 0),
-    ],
+    ("name", "value"), [("best_of", 2), ("suffix", "."), ("bad_words", ["no"]), ("temprature", 0)]
 )
 def test_a_field_that_is_not_supported(server, name, value):
     assert refusal(server.chat(**{name: value})) == (400, "unsupported_parameter", name)

@@ -29,13 +29,13 @@ def submit(caller, path):
     )
 
 
-def holdings(caller):
+def num_files_and_batches(caller):
     return len(caller.files.list(purpose="batch").data), len(caller.batches.list().data)
 
 
 @pytest.fixture
 def start(serve_script, tmp_path):
-    """Servers of one user, which so have one store."""
+    """Starts servers that share one batch store, as those of one user do."""
 
     def serve(port, **options):
         return serve_script(
@@ -52,10 +52,10 @@ def test_servers_that_share_a_store_keep_their_tenants_apart(start, tmp_path, na
         return client(start(port, **keys), secret)
 
     alpha, beta = caller(8001, "alpha"), caller(8002, "beta")
-    assert holdings(beta) == (0, 0)
+    assert num_files_and_batches(beta) == (0, 0)
     batch = submit(alpha, write_rows(tmp_path / "in.jsonl", 2))
     for stranger in (beta, start(8003).openai):
-        assert holdings(stranger) == (0, 0)
+        assert num_files_and_batches(stranger) == (0, 0)
         for call in (stranger.files.content, stranger.files.delete):
             with pytest.raises(openai.NotFoundError):
                 call(batch.input_file_id)
@@ -63,17 +63,17 @@ def test_servers_that_share_a_store_keep_their_tenants_apart(start, tmp_path, na
             stranger.batches.cancel(batch.id)
     eventually(lambda: alpha.batches.retrieve(batch.id).status == "completed")
 
-    assert holdings(caller(8004, "alpha")) == (1, 1)  # It has moved.
-    assert holdings(caller(8001, "gamma")) == (0, 0)  # Another has taken its old port.
-    assert holdings(caller(8004, "rotated")) == (1, 1)
-    assert holdings(caller(8005, "alpha")) == (0, 0)
+    assert num_files_and_batches(caller(8004, "alpha")) == (1, 1)  # It has moved.
+    assert num_files_and_batches(caller(8001, "gamma")) == (0, 0)  # Another has taken its old port.
+    assert num_files_and_batches(caller(8004, "rotated")) == (1, 1)
+    assert num_files_and_batches(caller(8005, "alpha")) == (0, 0)
 
 
 def test_keys_of_one_tenant_share_its_files_and_its_allowance(start, tmp_path):
     keys = [key("a", tenant="t", requests_per_minute=2), key("b", tenant="t"), key("c")]
     server = start(8000, keys=keys)
     submit(client(server, "a"), write_rows(tmp_path / "in.jsonl", 1))
-    assert [holdings(client(server, name)) for name in "bc"] == [(1, 1), (0, 0)]
+    assert [num_files_and_batches(client(server, name)) for name in "bc"] == [(1, 1), (0, 0)]
     statuses = []
     for name in "abbc":
         server.http.headers["authorization"] = f"Bearer {name}"

@@ -1,3 +1,5 @@
+"""The async engine's outputs: resuming, timed deliveries and stop strings."""
+
 import asyncio
 
 import pytest
@@ -13,16 +15,11 @@ from tests.support.scripted import START, scripted_loop, scripted_profile
 SCRIPT = "héllo STOW world STOP more".encode()
 
 
-def deltas(llama, loop, slice_seconds=0.0, **fields):
-    worker = AsyncEngine(
-        loop,
-        Tokenizer(llama),
-        scripted_profile(loop),
-        name="w",
-        max_requests=4,
-        stall_seconds=60,
+def outputs_of(llama, loop, slice_seconds=0.0, **fields):
+    engine = AsyncEngine(
+        loop, Tokenizer(llama), scripted_profile(loop), name="w", max_requests=4, stall_seconds=60
     )
-    job = ReplicaRequest(
+    request = ReplicaRequest(
         id="j",
         prompt=START,
         sampling=Sampling(temperature=0),
@@ -32,15 +29,15 @@ def deltas(llama, loop, slice_seconds=0.0, **fields):
     )
 
     async def collect():
-        return [delta async for delta in worker.generate(job, slice_seconds)]
+        return [output async for output in engine.generate(request, slice_seconds)]
 
     try:
         return asyncio.run(collect())
     finally:
-        worker.close()
+        engine.close()
 
 
-def test_a_resumed_job_sends_exactly_what_was_not_sent(llama):
+def test_a_resumed_request_sends_exactly_what_was_not_sent(llama):
     record = ResumeRecord(
         model_fingerprint="scripted",
         prompt_length=len(START),
@@ -48,15 +45,15 @@ def test_a_resumed_job_sends_exactly_what_was_not_sent(llama):
         seed=0,
         characters_sent=4,
     )
-    rest = deltas(llama, scripted_loop(SCRIPT), resume=record)
-    assert "héll" + "".join(delta.text for delta in rest) == "héllo STOW world "
-    assert sum(len(delta.pieces) for delta in rest) == 12
+    rest = outputs_of(llama, scripted_loop(SCRIPT), resume=record)
+    assert "héll" + "".join(output.text for output in rest) == "héllo STOW world "
+    assert sum(len(output.pieces) for output in rest) == 12
 
 
 def test_slices_hold_back_everything_but_the_first_text_and_the_end(llama):
-    sliced = deltas(llama, scripted_loop(SCRIPT, drafts=0), slice_seconds=3600)
+    sliced = outputs_of(llama, scripted_loop(SCRIPT, drafts=0), slice_seconds=3600)
     assert len(sliced) <= 2
-    assert "".join(delta.text for delta in sliced) == "héllo STOW world "
+    assert "".join(output.text for output in sliced) == "héllo STOW world "
 
 
 @pytest.mark.parametrize(
@@ -71,11 +68,13 @@ def test_slices_hold_back_everything_but_the_first_text_and_the_end(llama):
     ],
 )
 def test_slices_lengthen_with_many_streams_up_to_a_limit(fields, num_streams, seconds):
-    job = ReplicaRequest(id="j", prompt=START, sampling=Sampling(), **fields)
-    assert RequestState(job, print, 0.1).delivery_interval(num_streams) == pytest.approx(seconds)
+    request = ReplicaRequest(id="j", prompt=START, sampling=Sampling(), **fields)
+    assert RequestState(request, print, 0.1).delivery_interval(num_streams) == pytest.approx(
+        seconds
+    )
 
 
 def test_a_stop_string_stops_the_engine_in_the_same_step(llama):
     loop = scripted_loop(SCRIPT, drafts=0)
-    deltas(llama, loop)
+    outputs_of(llama, loop)
     assert len(loop.backend.passes) == 22
