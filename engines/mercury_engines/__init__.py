@@ -1,4 +1,4 @@
-"""Tokens in, tokens out: the inference engine under Mercury Serve.
+"""The inference engine under Mercury Serve. It takes token ids and returns token ids.
 
 The names in `__all__` are the public Python interface. Every submodule is internal.
 """
@@ -6,7 +6,7 @@ The names in `__all__` are the public Python interface. Every submodule is inter
 import os
 from typing import TYPE_CHECKING, Any
 
-# ONNX Runtime reports to its vendor unless this is set before its first import.
+# ONNX Runtime sends telemetry unless this is set before it is first imported.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 from mercury_engines.errors import MercuryError, RequestError
@@ -19,7 +19,7 @@ __all__ = ["Engine", "MercuryError", "RequestError", "Result", "Sampling"]
 
 
 def __getattr__(name: str) -> Any:
-    # Loaded on first use, so that gateways and controllers do not pay for torch.
+    # These are imported on first use, so that gateways and controllers do not have to load torch.
     if name in ("Engine", "Result"):
         from mercury_engines import engine
 

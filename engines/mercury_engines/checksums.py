@@ -1,4 +1,4 @@
-"""Checksums of what is built into the cache. A crash can leave a file of the right size, and wrong inside."""
+"""Checksums for cached builds, since a crash can leave a file with the right size but wrong contents."""
 
 import json
 import logging
@@ -14,7 +14,7 @@ logger = logging.getLogger(__name__)
 
 
 def write_checksums(manifest: Path, files: Iterable[Path]) -> None:
-    """The files lie beside the manifest."""
+    """Records the checksums of `files`, which must be in the same folder as `manifest`."""
     write_json(manifest, {"crc32": {path.name: _checksum(path) for path in files}})
 
 
@@ -38,7 +38,7 @@ def _checksum(path: Path) -> int:
 
 @lru_cache(64)
 def _crc32(path: Path, *version: int) -> int:
-    """One start asks several times."""
+    """Cached, because start-up checks a file several times. `version` only serves as part of the cache key."""
     crc = 0
     with path.open("rb") as file:
         for chunk in iter(partial(file.read, 2**20), b""):

@@ -1,4 +1,4 @@
-"""The public face of the engine: load a model, and generate token ids from token ids."""
+"""The engine's public interface: load a model, and generate token ids from token ids."""
 
 import os
 import uuid
@@ -27,21 +27,23 @@ from mercury_engines.state.request import EngineRequest, FinishReason, Logprob
 
 @dataclass(frozen=True)
 class Result:
+    """The answer to one prompt of `Engine.generate`."""
+
     token_ids: list[int]
-    """The new tokens, the stop id included."""
+    """The generated tokens, including the stop token."""
     steps: int
-    """Passes of the full model after prefill; the first is the one over the prompt's last token."""
+    """Forward passes of the full model after prefill. The first is the one over the prompt's last token."""
     finish_reason: FinishReason
     cached_tokens: int
     """Prompt tokens that the prefix cache supplied."""
     logprobs: Sequence[Logprob] = ()
-    """One for each token, with `Sampling.logprobs`."""
+    """One for each token, if `Sampling.logprobs` was set."""
 
 
 class Engine:
-    """A loaded model. Make one with `load`, and use it from one thread at a time.
+    """A loaded model. Create one with `load`, and use it from one thread at a time.
 
-    All but `loop`, `choice` and `model`, which are for the service, is public.
+    The attributes `loop`, `choice` and `model` are for the service. The others are public.
     """
 
     def __init__(self, loop: StepLoop, choice: BackendChoice, method: str, model: Model) -> None:
@@ -83,7 +85,7 @@ class Engine:
         self_check: bool | None = None,
         progress: Progress = silent,
     ) -> "Engine":
-        """Load a folder, a hub id or `mercury-mini`. docs/python.md describes the options."""
+        """Loads a folder, a hub id or `mercury-mini`. docs/python.md describes the options."""
         options = EngineOptions(
             backend=backend,
             precision=precision,
@@ -126,7 +128,7 @@ class Engine:
             weights.fingerprint,
             max_sequences=max_sequences,
             chunk_size=options.prefill_tokens(opened.choice.kernels),
-            # On a CPU, finished prompts may keep only half of the default cache in memory.
+            # On a CPU, the prefix cache may keep only half of the default KV cache in memory.
             resident_pages=None if on_gpu or kv_cache_tokens else runner.kv_cache.num_pages // 2,
             max_positions=PASS_POSITIONS if on_gpu else None,
             max_span=opened.max_span,
@@ -139,7 +141,7 @@ class Engine:
         return cls(loop, opened.choice, method, weights)
 
     def close(self) -> None:
-        """End the workers of a tensor-parallel engine now, rather than when it is collected."""
+        """Stops the tensor-parallel workers now, rather than when the engine is garbage-collected."""
         self.loop.backend.close()
 
     def generate(
@@ -149,20 +151,18 @@ class Engine:
         *,
         is_strict: Callable[[Sequence[int], int], bool] | None = None,
     ) -> list[Result]:
-        """Answer every prompt in one batch, with one `Sampling` for all or one for each.
+        """Answers every prompt in one batch, with one `Sampling` for all of them or one for each.
 
-        `is_strict`, given an answer's tokens and one more, says whether only `high` may write that one.
+        `is_strict` takes the answer so far and a candidate token, and returns whether only `high` may write it.
         """
-        settings = (
-            sampling if isinstance(sampling, Sequence) else [sampling or Sampling()] * len(prompts)
-        )
-        if len(settings) != len(prompts):
-            raise RequestError(
-                f"{len(prompts)} prompts came with {len(settings)} settings", "sampling"
-            )
+        if not isinstance(sampling, Sequence):
+            sampling = [sampling or Sampling()] * len(prompts)
+        if len(sampling) != len(prompts):
+            message = f"{len(prompts)} prompts came with {len(sampling)} settings"
+            raise RequestError(message, "sampling")
         requests = [
-            EngineRequest(uuid.uuid4().hex, p, s, is_strict=is_strict)
-            for p, s in zip(prompts, settings, strict=True)
+            EngineRequest(uuid.uuid4().hex, prompt, settings, is_strict=is_strict)
+            for prompt, settings in zip(prompts, sampling, strict=True)
         ]
         tokens: dict[str, list[int]] = {request.id: [] for request in requests}
         logprobs: dict[str, tuple[Logprob, ...]] = dict.fromkeys(tokens, ())
@@ -171,21 +171,15 @@ class Engine:
             for request in requests:
                 self.loop.add(request)
             while len(results) < len(requests):
-                for update in self.loop.step():
-                    if update.error:
-                        raise update.error
-                    answer = tokens[update.request_id]
-                    answer += update.tokens
-                    logprobs[update.request_id] += tuple(update.logprobs)
-                    if update.finish_reason:
-                        steps = sum(update.steps_by_quality.values())
-                        results[update.request_id] = Result(
-                            answer,
-                            steps,
-                            update.finish_reason,
-                            update.cached_prompt_tokens,
-                            logprobs[update.request_id],
-                        )
+                for output in self.loop.step():
+                    if output.error:
+                        raise output.error
+                    key, cached = output.request_id, output.cached_prompt_tokens
+                    tokens[key] += output.tokens
+                    logprobs[key] += tuple(output.logprobs)
+                    if reason := output.finish_reason:
+                        steps = sum(output.steps_by_quality.values())
+                        results[key] = Result(tokens[key], steps, reason, cached, logprobs[key])
         finally:
             for request_id in tokens.keys() - results.keys():
                 self.loop.abort(request_id)

@@ -1,4 +1,4 @@
-"""Errors whose message is written for the user, and is shown as one line."""
+"""Errors whose message is written for the user and is shown as one line."""
 
 
 class MercuryError(Exception):
@@ -6,7 +6,7 @@ class MercuryError(Exception):
 
 
 class RequestError(MercuryError, ValueError):
-    """One request is at fault. `param` names its field and `code` the kind of fault."""
+    """One request is invalid. `param` names the field at fault, and `code` is the API's error code."""
 
     def __init__(self, message: str, param: str | None = None, code: str = "invalid_value") -> None:
         super().__init__(message)

@@ -1,4 +1,4 @@
-"""Small helpers for files that users own or that must survive a kill."""
+"""Reads files that users wrote, and writes files atomically so that a kill cannot leave half of one."""
 
 import codecs
 import json
@@ -15,7 +15,7 @@ from mercury_engines.errors import MercuryError
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """Read a JSON object in any Unicode encoding, with or without a byte-order mark."""
+    """Reads a JSON object in any Unicode encoding, with or without a byte-order mark."""
     try:
         value = json.loads(path.read_bytes())
     except OSError as error:
@@ -28,7 +28,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def encoding_of(head: bytes) -> str:
-    """The encoding of a text file that starts with these bytes, by its byte-order mark."""
+    """Returns the encoding of a text file that starts with these bytes, judging by its byte-order mark."""
     return "utf-16" if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
 
 
@@ -50,7 +50,7 @@ def write_json(path: Path, value: dict[str, Any]) -> None:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yield a scratch path that becomes `path` only if the block finishes."""
+    """Yields a scratch path, which replaces `path` only if the `with` block succeeds."""
     scratch = path.with_name(f".{path.name}.partial")
     try:
         yield scratch
@@ -63,29 +63,28 @@ def replacing(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def scratch_folder(folder: Path, advice: str) -> Iterator[Path]:
-    """Yield `folder`, new and empty, and remove it afterwards. The caller holds a lock on it."""
+    """Yields `folder`, new and empty, and removes it afterwards. The caller must hold a lock on it."""
     shutil.rmtree(folder, ignore_errors=True)
     try:
         folder.mkdir()
         yield folder
     except OSError as error:
-        raise MercuryError(
-            f"cannot write to {folder.parent}: {error.strerror}; {advice}"
-        ) from error
+        message = f"cannot write to {folder.parent}: {error.strerror}; {advice}"
+        raise MercuryError(message) from error
     finally:
         shutil.rmtree(folder, ignore_errors=True)
 
 
 @contextmanager
 def replacing_folder(path: Path, advice: str) -> Iterator[Path]:
-    """Yield a scratch folder that becomes `path` only if the block finishes."""
+    """Yields a scratch folder, which is renamed to `path` only if the `with` block succeeds."""
     with scratch_folder(path.with_name(f".{path.name}.partial"), advice) as scratch:
         yield scratch
         scratch.replace(path)
 
 
 def require_writable(folder: Path, advice: str) -> None:
-    """Create `folder` and prove that files can be made in it."""
+    """Creates `folder`, and checks that files can be created in it."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()

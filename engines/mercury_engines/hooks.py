@@ -1,6 +1,6 @@
-"""The two ways in which a service acts on every step, without the engine knowing of text or time.
+"""The hooks by which the service acts on every step: a step policy, and structured output constraints.
 
-Free of torch, so that controllers and simulators can import it.
+They keep text and time out of the engine. Torch is not imported, so controllers and simulators can use them.
 """
 
 from collections.abc import Sequence
@@ -15,36 +15,38 @@ HIGH = "high"
 
 
 class SequenceView(NamedTuple):
-    """A sequence that is about to take a step."""
+    """What a policy is told about a sequence that is about to take a step."""
 
     request_id: str
     num_cached: int
     num_generated: int
     max_width: int
-    """The most drafts that its method, its settings and its remaining length allow."""
+    """The most draft tokens that its method, its settings and its remaining length allow."""
     rung: str = HIGH
-    """What the request asked for."""
+    """The rung that the request asked for."""
 
 
 @dataclass(frozen=True)
 class Decision:
+    """A policy's choice for one sequence in the next step."""
+
     width: int
-    """The most positions to draft; 0 is an autoregressive step."""
+    """The maximum number of draft tokens. With 0, the step is autoregressive."""
     min_confidence: float = 0.0
-    """The block is cut at the first draft less likely than this to be kept."""
+    """Drafting stops at the first draft token whose chance of being accepted is below this."""
     rung: str = HIGH
     paused: bool = False
-    """The sequence sits this step out, and keeps its pages."""
+    """The sequence skips this step, but keeps its KV cache pages."""
 
 
 class SequenceStep(NamedTuple):
-    """One sequence's part in a step, or its totals over several."""
+    """One sequence's share of a step, or its totals over several steps."""
 
     request_id: str
     rung: str | None
     """None for prefill."""
     tokens: float
-    """Settled, even if masks to their left keep them from being sent yet."""
+    """Tokens filled in, even if masks to their left keep them from being output yet."""
     positions: float
     rows: float
     """Positions that needed logits."""
@@ -59,25 +61,27 @@ class StepReport:
     drafted: int
     accepted: int
     prefill_tokens: int
-    """Positions that were computed only as context for others."""
+    """Positions that were computed only as context for others, and needed no logits."""
     positions: int
-    """All positions in the model's pass, prefill included."""
+    """All positions in the forward pass, including prefill."""
     keys: int
-    """Cached keys that the pass read, summed over its sequences."""
+    """The KV cache positions that the forward pass read, summed over its sequences."""
     draft_seconds: float
     pass_seconds: float
     sequences: Sequence[SequenceStep] = ()
 
 
 class StepPolicy(Protocol):
+    """Chooses each sequence's width and rung before a step, and is told afterwards what the step cost."""
+
     def decide(self, sequences: Sequence[SequenceView]) -> Sequence[Decision]:
-        """One decision for each sequence, in order."""
+        """Returns one decision for each sequence, in order."""
 
     def observe(self, report: StepReport) -> None: ...
 
 
 class FullWidth:
-    """Drafts every position that is allowed, whatever it costs."""
+    """The default policy, which drafts as many tokens as are allowed, whatever they cost."""
 
     def decide(self, sequences: Sequence[SequenceView]) -> Sequence[Decision]:
         return [Decision(sequence.max_width, rung=sequence.rung) for sequence in sequences]
@@ -87,22 +91,22 @@ class FullWidth:
 
 
 class Constraint(Protocol):
-    """Follows one sequence's answer, token by token, and limits what may come next."""
+    """Follows one sequence's answer token by token, and limits which tokens may come next."""
 
     def mask(self) -> "Tensor | None":
-        """`[vocab]` booleans, true for each token allowed next; None allows all."""
+        """Returns `[vocab]` booleans that are true for the tokens allowed next, or None to allow all."""
 
     def accept(self, token: int) -> None: ...
 
     def allows(self, token: int) -> bool:
-        """For a token that was written before its mask was known. It may be laxer than the mask."""
+        """Checks a token that was written before its mask was known. This may be laxer than `mask`."""
         allowed = self.mask()
         return allowed is None or bool(allowed[token])
 
     def forced(self, drafts: Sequence[int] = ()) -> Sequence[int]:
-        """The tokens that would have to follow `drafts`."""
+        """Returns the tokens that would have to follow `drafts`."""
         return ()
 
     def mask_after(self, drafts: Sequence[int]) -> "Tensor | None":
-        """Advice for a drafter: what `mask` would be after `drafts`, if that is cheap to tell."""
+        """Returns what `mask` would be after `drafts`, `[vocab]`, if that is cheap. It only guides drafting."""
         return None

@@ -10,25 +10,26 @@ MIX_A, MIX_B = 0x85EBCA6B - 2**32, 0xC2B2AE35 - 2**32
 
 
 def halves(key: int) -> tuple[int, int]:
-    """A signed 64-bit key as two signed 32-bit ones."""
+    """Splits a signed 64-bit key into two signed 32-bit integers."""
     return key >> 32, key % 2**32 - 2**31
 
 
 def spread(token_ids: Tensor) -> Tensor:
-    """The first round of the hash, which does not depend on the key."""
+    """Applies the hash's first round, which does not depend on the key, to token ids of any shape."""
     return _mixed(token_ids.int(), MIX_B)
 
 
 @cache
 def spread_vocabulary(size: int, device: torch.device) -> Tensor:
+    """Returns `spread` of every token id, `[size]`."""
     return spread(torch.arange(size, device=device))
 
 
 def gumbel(spread_ids: Tensor, high: int | Tensor, low: int | Tensor) -> Tensor:
-    """`high` and `low` are the `halves` of one key, or `[rows, 1]` of several."""
+    """Returns `[columns]` of noise for one key's `halves`, or `[rows, columns]` if they are `[rows, 1]`."""
     bits = _mixed(spread_ids ^ high, MIX_A)
     bits = _mixed(bits.add_(low), MIX_B)
-    # Large noise comes from values near 0, where a float is finest, so rare tokens get their due.
+    # Large noise comes from values near 0, where floats are densest, so rare tokens keep their probability.
     uniform = bits.float().abs_().mul_(-(2.0**-31)).clamp_(2.0**-24 - 1, -(2.0**-32))
     return uniform.log1p_().neg_().log_().neg_()
 

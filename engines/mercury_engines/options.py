@@ -1,4 +1,4 @@
-"""The options of an engine, with their defaults and checks. Free of torch, so that settings can use it."""
+"""The engine's options, with their defaults and checks. Torch is not imported, so settings can use them."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +15,7 @@ _SIZES = (
 
 
 class Variant(NamedTuple):
-    """What a back end is built to do besides the usual."""
+    """The optional features that a back end is built with."""
 
     int8_cache: bool = False
     adapters: bool = False
@@ -26,7 +26,7 @@ USUAL = Variant()
 
 @dataclass(frozen=True, kw_only=True)
 class EngineOptions:
-    """docs/configuration.md describes the fields that users set."""
+    """How to load and run a model. docs/configuration.md describes the fields that users set."""
 
     backend: str = "auto"
     precision: str = "auto"
@@ -43,7 +43,7 @@ class EngineOptions:
     kv_cache_dtype: str = "auto"
     max_adapters: int = 8
 
-    # These are resolved once the model is known.
+    # These are filled in once the model is known. `context` is the resolved `max_model_len`.
     method: str = ""
     context: int = 1
     has_adapters: bool = False
@@ -55,9 +55,8 @@ class EngineOptions:
         if not 0 < self.gpu_memory_utilization <= 1:
             raise MercuryError("gpu_memory_utilization must be above 0 and at most 1")
         if self.kernels not in ("auto", *KERNELS):
-            raise MercuryError(
-                f"kernels must be auto, {' or '.join(KERNELS)}, not {self.kernels!r}"
-            )
+            choices = " or ".join(KERNELS)
+            raise MercuryError(f"kernels must be auto, {choices}, not {self.kernels!r}")
         if self.kv_cache_dtype not in ("auto", "int8"):
             raise MercuryError(f"kv_cache_dtype must be auto or int8, not {self.kv_cache_dtype!r}")
 
@@ -66,5 +65,5 @@ class EngineOptions:
         return Variant(self.kv_cache_dtype == "int8", self.has_adapters)
 
     def prefill_tokens(self, kernels: str | None = None) -> int:
-        """A step's budget. Paged kernels need no memory for scores, and a GPU fills only with many rows."""
+        """A step's prefill budget. Paged kernels store no attention scores, and a GPU needs many rows."""
         return self.chunk_size or (2048 if kernels in ("triton", "flash-attn") else 256)

@@ -1,17 +1,17 @@
-"""How long jobs report progress, without knowing how it is shown."""
+"""The callback by which long tasks report their progress, without knowing how it is displayed."""
 
 from collections.abc import Callable
 
 Progress = Callable[[str, int, int], None]
-"""Called with a task's name, the units done and the units in all."""
+"""It is called with the task's name, the number of units done, and the total number."""
 
 
 def silent(task: str, done: int, total: int) -> None:
-    """Show nothing."""
+    """Reports nothing."""
 
 
 def by_name(progress: Progress, task: str, total: int) -> Callable[[str], None]:
-    """For a task that names each unit as it comes to it, perhaps more than once."""
+    """Returns a callback that takes the name of a unit of work, and counts each name only once."""
     done: set[str] = set()
 
     def note(name: str) -> None:

@@ -1,4 +1,4 @@
-"""What a caller may ask of one generation."""
+"""The sampling parameters of one request, and the order of the quality rungs."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -14,10 +14,10 @@ Preset = Literal["chat", "code", "long"]
 
 RUNGS: tuple[str, ...] = get_args(Quality)
 CUSTOM = "custom"
-"""The rung reported when a request sets its own pace."""
+"""The rung that is reported when a request sets its own pace, such as a step count or a threshold."""
 _DEPTHS = {CUSTOM: 0} | {rung: depth for depth, rung in enumerate(RUNGS)}
 STEP_WINDOW = 32
-"""`denoising_steps` counts steps for this many tokens."""
+"""`denoising_steps` is a number of steps per this many tokens."""
 
 PRESET_STEPS = {"chat": 8, "code": 12, "long": 15}
 PRESET_SCHEDULE, PRESET_REFINE_STEPS, PRESET_TEMPERATURE = "cosine", 3, 0.7
@@ -31,15 +31,8 @@ _CHOICES = {
     "confidence": tuple(_ORDER_OF_CONFIDENCE),
     "cache": ("prefix", "dual"),
 }
-_AT_LEAST_ONE = (
-    "max_new_tokens",
-    "block_size",
-    "sub_block_size",
-    "steps",
-    "steps_per_block",
-    "denoising_steps",
-    "canvas",
-)
+_BLOCK_COUNTS = ("block_size", "sub_block_size", "steps", "steps_per_block")
+_AT_LEAST_ONE = ("max_new_tokens", *_BLOCK_COUNTS, "denoising_steps", "canvas")
 _AT_LEAST_ZERO = ("top_k", "refine_steps", "max_post_steps", "min_tokens", "logprobs")
 
 
@@ -49,14 +42,14 @@ def is_below(rung: str, other: str) -> bool:
 
 
 def clamp_rung(rung: str, best: str = RUNGS[0], floor: str = RUNGS[-1]) -> str:
-    """The nearest rung that is neither above `best` nor below `floor`. The floor wins a conflict."""
+    """Returns the nearest rung that is neither above `best` nor below `floor`. `floor` wins a conflict."""
     rung = best if is_below(best, rung) else rung
     return floor if is_below(rung, floor) else rung
 
 
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
-    """Settings for one sequence; docs/python.md describes them. None leaves one to the model."""
+    """One request's sampling parameters, as docs/python.md describes them. None means the model's default."""
 
     max_new_tokens: int | None = None
     temperature: float = 1.0
@@ -95,18 +88,18 @@ class Sampling:
 
     @classmethod
     def from_preset(cls, preset: Preset, **settings: Any) -> "Sampling":
-        """With the preset's temperature, which `preset=` alone cannot tell from the default."""
+        """Also applies the preset's temperature, which `preset=` alone cannot tell from the default one."""
         settings.setdefault("temperature", PRESET_TEMPERATURE)
         return cls(preset=preset, **settings)
 
     @property
     def ranking(self) -> str | None:
-        """`order`, or `confidence`, which is the published samplers' name for it."""
+        """The fill order, from `order` or from `confidence`, the published samplers' name for it."""
         return self.order or _ORDER_OF_CONFIDENCE.get(self.confidence or "")
 
     @property
-    def steers(self) -> bool:
-        """Whether anything is added to the model's logits."""
+    def alters_logits(self) -> bool:
+        """Whether the request needs logits processors."""
         penalties = self.presence_penalty, self.frequency_penalty, self.repetition_penalty - 1
         return bool(any(penalties) or self.logit_bias or self.min_p or self.min_tokens)
 
@@ -114,15 +107,11 @@ class Sampling:
         for names, least in ((_AT_LEAST_ONE, 1), (_AT_LEAST_ZERO, 0)):
             for name in names:
                 count = getattr(self, name)
-                _require(
-                    count is None or (isinstance(count, int) and count >= least),
-                    name,
-                    f"{least} or more",
-                )
+                is_valid = count is None or (isinstance(count, int) and count >= least)
+                _require(is_valid, name, f"{least} or more")
         for name in ("threshold", "editing_threshold", "eps", "min_p"):
-            _require(
-                getattr(self, name) is None or 0 <= getattr(self, name) <= 1, name, "from 0 to 1"
-            )
+            value = getattr(self, name)
+            _require(value is None or 0 <= value <= 1, name, "from 0 to 1")
         for name, choices in _CHOICES.items():
             _require(getattr(self, name) in (None, *choices), name, f"one of {', '.join(choices)}")
         _require(0 <= self.temperature < math.inf, "temperature", "0 or more")
@@ -131,19 +120,13 @@ class Sampling:
         _require(0.01 <= self.repetition_penalty <= 100, "repetition_penalty", "from 0.01 to 100")
         biases = (self.logit_bias or {}).values()
         _require(all(-100 <= bias <= 100 for bias in biases), "logit_bias", "from -100 to 100")
-        _require(
-            self.min_tokens <= (self.max_new_tokens or math.inf),
-            "min_tokens",
-            "within the token limit",
-        )
+        token_limit = self.max_new_tokens or math.inf
+        _require(self.min_tokens <= token_limit, "min_tokens", "within the token limit")
         _require(0 < self.top_p <= 1, "top_p", "above 0 and at most 1")
         _require(self.seed is None or isinstance(self.seed, int), "seed", "an integer")
         _require(not (self.order and self.confidence), "confidence", "left out when order is given")
-        _require(
-            not (self.steps and self.steps_per_block),
-            "steps",
-            "left out when steps_per_block is given",
-        )
+        has_both = self.steps and self.steps_per_block
+        _require(not has_both, "steps", "left out when steps_per_block is given")
 
 
 def _require(holds: bool, name: str, expected: str) -> None:

@@ -1,4 +1,4 @@
-"""Moves small values to a device without waiting for it."""
+"""Copies small values to a device without synchronising with it."""
 
 from typing import Any
 
@@ -7,5 +7,5 @@ from torch import Tensor
 
 
 def beside(other: Tensor, values: Any, dtype: torch.dtype = torch.int64) -> Tensor:
-    """`values` on `other`'s device. A blocking copy would wait for all the work queued there."""
+    """Returns `values` as a tensor on `other`'s device. A blocking copy would wait for all queued work."""
     return torch.as_tensor(values, dtype=dtype).to(other.device, non_blocking=True)

@@ -1,4 +1,4 @@
-"""LoRA adapters, against peft."""
+"""LoRA adapters, checked against peft."""
 
 import shutil
 import threading
@@ -35,7 +35,7 @@ def expected(llama, adapters):
 
 
 def mixed_batches(engine):
-    """Which adapters each pass holds."""
+    """Returns a list that records which adapters each forward pass uses."""
     passes, forward = [], engine.loop.backend.forward
     engine.loop.backend.forward = lambda spans: (
         passes.append({span.adapter for span in spans}) or forward(spans)
@@ -55,7 +55,7 @@ def test_two_adapters_and_the_base_share_passes_and_no_cache(llama, adapters, ex
     assert max(map(len, passes)) == 3
 
 
-def test_they_also_mix_in_replayed_cuda_graphs(llama, adapters, expected, gpu):
+def test_adapters_also_share_a_batch_in_replayed_cuda_graphs(llama, adapters, expected, gpu):
     engine = Engine.load(llama, precision="fp32", kernels="triton", adapter_dir=adapters[0])
     results = engine.generate([PROMPT] * 3, [greedy(name, 4) for name in NAMES])
     assert [result.token_ids for result in results] == [each[:4] for each in expected]
@@ -138,7 +138,7 @@ def test_an_adapter_is_read_only_once_its_copy_is_whole(llama, adapters, tmp_pat
     whole = (folder / "qv" / "adapter_model.safetensors").read_bytes()
     engine = Engine.load(llama, backend="torch", adapter_dir=tmp_path)
     weights = shutil.copytree(folder / "qv", tmp_path / "new") / "adapter_model.safetensors"
-    weights.write_bytes(whole[:-400] + bytes(400))  # As a copy that reserves its size first.
+    weights.write_bytes(whole[:-400] + bytes(400))  # Like a copy that reserves its size first.
     threading.Timer(0.3, weights.write_bytes, [whole]).start()
     (result,) = engine.generate([PROMPT], greedy("new"))
     assert result.token_ids == greedy_answer(models["qv"], PROMPT, len(result.token_ids))

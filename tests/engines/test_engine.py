@@ -1,4 +1,4 @@
-"""In fp32 an answer is transformers' answer, whatever else the engine is doing."""
+"""In fp32, the engine gives the same answer as transformers, whatever else it is doing."""
 
 import subprocess
 import sys

@@ -28,19 +28,17 @@ def test_generations_alone_and_batched(family, backend):
 
 
 def test_generations_when_every_request_is_preempted_along_the_way(family, backend):
-    engine, (prompts, settings, expected) = (
-        load_golden(family, backend, chunk_size=3),
-        generations(family),
-    )
+    engine = load_golden(family, backend, chunk_size=3)
+    prompts, settings, expected = generations(family)
     scheduler, step, preempted = engine.loop.scheduler, engine.loop.step, set()
 
     def step_then_preempt():
-        updates = step()
+        outputs = step()
         for sequence in list(scheduler.running):
             if (sequence.request.id, sequence.num_generated) not in preempted:
                 preempted.add((sequence.request.id, sequence.num_generated))
                 scheduler._preempt(sequence)
-        return updates
+        return outputs
 
     engine.loop.step = step_then_preempt
     assert [result.token_ids for result in engine.generate(prompts, settings)] == expected

@@ -1,1 +1,1 @@
-"""How an open block becomes tokens."""
+"""The decoding methods, which turn forward passes into final tokens, and the sampler that they share."""

@@ -1,4 +1,4 @@
-"""Applies a sequence's `Constraint`, if it has one."""
+"""Applies a sequence's structured output `Constraint`, if it has one."""
 
 from collections.abc import Sequence
 
@@ -9,14 +9,15 @@ from mercury_engines.state.sequence import SequenceState
 
 
 def allowed_next(sequence: SequenceState) -> Tensor | None:
+    """Returns `[vocab]` booleans that are true for the tokens allowed next, or None if all are."""
     allowed = sequence.constraint.mask() if sequence.constraint else None
     if allowed is not None and not allowed.any():
         raise RequestError("no token can satisfy the request's constraint")
     return allowed
 
 
-def num_passing(sequence: SequenceState, tokens: Sequence[int]) -> int:
-    """Feed the constraint tokens that were written in parallel, up to the first that it forbids."""
+def feed_constraint(sequence: SequenceState, tokens: Sequence[int]) -> int:
+    """Feeds the constraint tokens that were written in parallel. Returns how many pass before one fails."""
     if sequence.constraint is None:
         return len(tokens)
     for count, token in enumerate(tokens):

@@ -1,4 +1,4 @@
-"""Runs a converted model's denoiser to fill the blocks that `verify` checks."""
+"""Runs a converted model's denoiser, which is its draft model, to propose tokens for speculative decoding."""
 
 import math
 from collections.abc import Sequence
@@ -16,15 +16,15 @@ from mercury_engines.state.ngrams import NgramIndex
 from mercury_engines.state.sequence import SequenceState
 from mercury_engines.tensors import beside
 
-_REFUSED = 1e4
-_SUREST = 1e-4  # How near to 0 or 1 a probability may come.
-_STEEPEST = 50.0
+_BAN_PENALTY = 1e4  # Subtracted from the logits of tokens that a constraint forbids.
+_PROBABILITY_EPS = 1e-4  # How near to 0 or 1 a probability may come.
+_MAX_EXPONENT = 50.0  # Keeps `math.exp` from overflowing.
 
 
 def slot_inputs(
     ngrams: NgramIndex, chosen: int, revealed: Sequence[int], size: int
 ) -> list[tuple[int, int]]:
-    """Each slot's token and state: revealed slots first, then seeded or masked ones."""
+    """Returns each slot's token and state: revealed slots first, then those seeded by n-grams or masked."""
     seeds = ngrams.seed(size - len(revealed), revealed)
     return [(token, REVEALED) for token in revealed] + [
         (token if match else chosen, match) for token, match in seeds
@@ -32,15 +32,19 @@ def slot_inputs(
 
 
 def drop_twins(logits: Tensor, vocabulary: Tensor, slot: Slot[Tensor]) -> Tensor:
-    """Leave each token one column: the hint's own if there is a hint, and no such column if not."""
+    """Masks `[slots, draft_vocab + 1]` logits so that each token has only one column.
+
+    The columns are `vocabulary`, `[draft_vocab]`, and then the hint. With a hint, its twin in `vocabulary` is
+    masked. Without one, the last column is.
+    """
     hinted = (slot.match > 0)[:, None]
     twins = torch.cat([hinted & (vocabulary == slot.hint[:, None]), ~hinted], dim=1)
     return logits.masked_fill(beside(logits, twins, torch.bool), -torch.inf)
 
 
 def corrected(probability: Tensor, correction: Tensor) -> Tensor:
-    """Log-odds that a draft is kept, from its probability and the denoiser's learnt correction."""
-    return torch.logit(probability, eps=_SUREST) + correction[:, 0]
+    """Returns `[slots]` log-odds of acceptance, from `[slots]` probabilities and learnt `[slots, 1]` shifts."""
+    return torch.logit(probability, eps=_PROBABILITY_EPS) + correction[:, 0]
 
 
 @dataclass
@@ -50,10 +54,10 @@ class _Draft:
     steps_left: int
     drafts: list[int] = field(default_factory=list)
     survival: float = 1.0
-    """The chance that every draft so far is kept."""
+    """The probability that every draft token so far is accepted."""
     closed: bool = False
     quota: int = 0
-    """How many more drafts this pass reveals."""
+    """How many more draft tokens the current denoiser pass reveals."""
 
     @property
     def is_plain(self) -> bool:
@@ -68,12 +72,13 @@ class _Draft:
 
 
 class DenoiserDrafter:
-    """Slots are revealed from the left, since a draft counts only if all before it are kept."""
+    """Drafts with the denoiser, from left to right: a draft counts only if all before it are accepted."""
 
     full_passes = 0
     settings: Sequence[str] = ("block_size", "steps_per_block", "threshold")
 
     def __init__(self, backend: Backend, config: DenoiserConfig, vocabulary: Tensor) -> None:
+        """`vocabulary` is `[draft_vocab]`: the ids of the tokens that the denoiser can draft."""
         self._backend = backend
         self._config = config
         self._vocabulary = vocabulary
@@ -95,9 +100,7 @@ class DenoiserDrafter:
             for block in unfinished:
                 block.quota = -(-(block.decision.width - len(block.drafts)) // block.steps_left)
                 block.steps_left -= 1
-            while rows := [
-                i for i, block in enumerate(unfinished) if block.quota and not block.closed
-            ]:
+            while rows := [i for i, b in enumerate(unfinished) if b.quota and not b.closed]:
                 # A draft past the block's end is read from its last slot.
                 slots = [
                     row * self.block_size + min(len(unfinished[row].drafts), self.block_size - 1)
@@ -107,7 +110,7 @@ class DenoiserDrafter:
         return [block.drafts for block in blocks]
 
     def _denoise(self, blocks: Sequence[_Draft]) -> Tensor:
-        """One pass over every slot of every block, `[blocks * block_size, hidden]`."""
+        """Runs the denoiser once over every slot of every block. Returns `[blocks * block_size, hidden]`."""
         size, page_size = self.block_size, self._backend.kv_cache.page_size
         spans, ids, hidden = [], [], []
         for block in blocks:
@@ -122,15 +125,13 @@ class DenoiserDrafter:
             seen = max(0, sequence.num_cached - skipped * page_size)
             positions = range(sequence.num_cached, sequence.num_cached + size)
             tokens = [token for token, _ in inputs]
-            spans.append(
-                Span(tokens, positions, [seen + size] * size, sequence.pages[skipped:], seen)
-            )
-        return self._backend.denoise(
-            spans, Block(torch.stack(hidden), *map(torch.from_numpy, np.array(ids).T))
-        )
+            pages = sequence.pages[skipped:]
+            spans.append(Span(tokens, positions, [seen + size] * size, pages, seen))
+        batch = Block(torch.stack(hidden), *map(torch.from_numpy, np.array(ids).T))
+        return self._backend.denoise(spans, batch)
 
     def _reveal(self, blocks: Sequence[_Draft], states: Tensor) -> None:
-        """Fill each block's next slot, or close the block if that draft is not worth checking."""
+        """Drafts each block's next token from `[blocks, hidden]`, or closes it if that is too unlikely."""
         ids = [
             ((block.drafts or block.sequence.tokens)[-1], *block.sequence.ngrams.hint(block.drafts))
             for block in blocks
@@ -148,9 +149,8 @@ class DenoiserDrafter:
                 block.closed = True
                 continue
             block.drafts.append(token)
-            block.closed = len(block.drafts) == block.decision.width or block.sequence.stops_at(
-                token
-            )
+            is_full = len(block.drafts) == block.decision.width
+            block.closed = is_full or block.sequence.stops_at(token)
             block.add_forced()
             threshold = block.sequence.sampling.threshold
             if threshold is None or confidence < threshold:
@@ -159,7 +159,7 @@ class DenoiserDrafter:
     def _drawn(
         self, blocks: Sequence[_Draft], logits: Tensor, correction: Tensor, slot: Slot[Tensor]
     ) -> list[tuple[int, float]]:
-        """Each block's next draft, and the chance that it is kept."""
+        """Returns each block's next draft token, and the probability that it is accepted."""
         token_ids = torch.cat([self._vocabulary.expand(len(blocks), -1), slot.hint[:, None]], dim=1)
         logits = drop_twins(logits, self._vocabulary, slot)
         for row, block in enumerate(blocks):
@@ -167,11 +167,11 @@ class DenoiserDrafter:
                 logits[row, token_ids[row] == token] = -torch.inf
             constraint = block.sequence.constraint
             if constraint and (allowed := constraint.mask_after(block.drafts)) is not None:
-                # Finite, so that a row with no token left still has a softmax.
-                logits[row] -= _REFUSED * beside(logits, ~allowed[token_ids[row]], logits.dtype)
+                # The penalty is finite, so that a row with no allowed token still has a softmax.
+                logits[row] -= _BAN_PENALTY * beside(logits, ~allowed[token_ids[row]], logits.dtype)
         drawn = draw(logits, [_rule(block) for block in blocks], token_ids=token_ids)
-        odds = corrected(drawn.confidence, correction).sigmoid()
-        copied = torch.stack([drawn.columns.float(), odds], dim=1).tolist()
+        acceptance = corrected(drawn.confidence, correction).sigmoid()
+        copied = torch.stack([drawn.columns.float(), acceptance], dim=1).tolist()
         return [
             (int(ids[int(column)]), kept)
             for ids, (column, kept) in zip(token_ids, copied, strict=True)
@@ -180,23 +180,25 @@ class DenoiserDrafter:
     def _likeliest(
         self, logits: Tensor, correction: Tensor, ids: Sequence[tuple[int, int, int]]
     ) -> list[tuple[int, float]]:
-        """`_drawn` for greedy blocks on a CPU, where torch's overhead would exceed the read-out's time."""
+        """Does `_drawn` in numpy for greedy blocks on a CPU, where torch's overhead exceeds the read-out."""
         drawn = []
-        for row, (shift,), (_, hint, match) in zip(
-            logits.numpy(), correction.tolist(), ids, strict=True
-        ):
+        rows = zip(logits.numpy(), correction.tolist(), ids, strict=True)
+        for row, (shift,), (_, hint, match) in rows:
             if (twin := self._columns.get(hint) if match else -1) is not None:
                 row[twin] = -np.inf
             best = int(row.argmax())
-            rest = min(max(float(np.exp(row - row[best]).sum()) - 1, _SUREST), 1 / _SUREST)
+            rest = min(
+                max(float(np.exp(row - row[best]).sum()) - 1, _PROBABILITY_EPS),
+                1 / _PROBABILITY_EPS,
+            )
             token = self._tokens[best] if best < len(self._tokens) else hint
-            drawn.append((token, 1 / (1 + rest * math.exp(min(-shift, _STEEPEST)))))
+            drawn.append((token, 1 / (1 + rest * math.exp(min(-shift, _MAX_EXPONENT)))))
         return drawn
 
 
 def _rule(block: _Draft) -> Rule:
-    """The noise that the model itself will use at this position, so that the two draws often agree."""
+    """Uses the noise that the model will use at this position, so that the two samples often agree."""
     sequence = block.sequence
     rule = Rule.at(sequence.sampling, sequence.seed, len(sequence.tokens) + len(block.drafts))
-    # The denoiser is less sure than the model: its nucleus differs.
+    # Top-p is turned off, since the denoiser is less confident than the model and its nucleus differs.
     return replace(rule, top_p=1.0)

@@ -1,4 +1,4 @@
-"""How each method is put together."""
+"""Builds a decoding method from its name."""
 
 from mercury_engines.backends.base import Backend
 from mercury_engines.denoise.block import BlockDiffusion

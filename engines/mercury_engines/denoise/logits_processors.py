@@ -1,4 +1,4 @@
-"""What a request adds to the logits before a draw: penalties, biases, `min_tokens` and `min_p`."""
+"""Logits processors, which apply penalties, biases, `min_tokens` and `min_p` before sampling."""
 
 import math
 from collections import Counter
@@ -13,12 +13,13 @@ from torch import Tensor
 from mercury_engines.state.sequence import SequenceState
 from mercury_engines.tensors import beside
 
-_SHUNNED = 1e4  # Finite, so that a constraint which allows nothing else still prevails.
+# This is finite, so that a banned token is still sampled if a constraint allows nothing else.
+_BAN_PENALTY = 1e4
 
 
 @dataclass(frozen=True, eq=False)
 class LogitsProcessor:
-    """For a row that follows the tokens before `start`, and those `written` since."""
+    """Processes a row whose context is the sequence's tokens before `start`, and then `written`."""
 
     sequence: SequenceState
     start: int
@@ -26,7 +27,7 @@ class LogitsProcessor:
     may_stop: bool
 
     def changes(self) -> NDArray[np.float32]:
-        """`[3, tokens]`: distinct ids, what each one's logit is scaled by, and what is then added."""
+        """Returns `[3, tokens]`: distinct token ids, each one's repetition penalty, and the bias added next."""
         sequence, sampling = self.sequence, self.sequence.sampling
         answer = Counter([*sequence.tokens[sequence.prompt_length : self.start], *self.written])
         shifts: dict[int, float] = {}
@@ -39,33 +40,32 @@ class LogitsProcessor:
                 penalty = sampling.presence_penalty + count * sampling.frequency_penalty
                 shifts[token] = shifts.get(token, 0.0) - penalty
         for token in () if self.may_stop else sequence.stops:
-            shifts[token] = shifts.get(token, 0.0) - _SHUNNED
+            shifts[token] = shifts.get(token, 0.0) - _BAN_PENALTY
         ratios = [sampling.repetition_penalty] * num_repeated + [1] * (len(shifts) - num_repeated)
         return np.array([list(shifts), ratios, list(shifts.values())], np.float32)
 
     @property
-    def least_gap(self) -> float:
-        """How far below the best logit `min_p` lets one be."""
+    def min_gap(self) -> float:
+        """The lowest difference from the best logit that `min_p` allows, which is zero or negative."""
         sampling = self.sequence.sampling
         is_set = sampling.min_p and sampling.temperature
         return sampling.temperature * math.log(sampling.min_p) if is_set else -math.inf
 
 
-def processor_for(
+def processors_for(
     sequence: SequenceState, start: int, written: Sequence[int], positions: Sequence[int]
 ) -> list[LogitsProcessor]:
-    """One for each of the rows at `positions`, or none if the request leaves its logits alone."""
-    if not sequence.sampling.steers:
+    """Returns a processor for each of `positions`, or an empty list if the request needs none."""
+    if not sequence.sampling.alters_logits:
         return []
-    early, late = (
-        LogitsProcessor(sequence, start, written, may_stop) for may_stop in (False, True)
-    )
+    early = LogitsProcessor(sequence, start, written, may_stop=False)
+    late = LogitsProcessor(sequence, start, written, may_stop=True)
     first_stop = sequence.prompt_length + sequence.sampling.min_tokens
     return [early if position < first_stop else late for position in positions]
 
 
 def apply_processors(logits: Tensor, rows: Sequence[LogitsProcessor | None]) -> Tensor:
-    """A whole batch in a few operations, whatever its rows ask for."""
+    """Processes `[rows, vocab]` logits in a few batched operations, although each row has its own processor."""
     if not any(rows):
         return logits
     distinct = {each: index for index, each in enumerate(dict.fromkeys(rows))}
@@ -73,15 +73,17 @@ def apply_processors(logits: Tensor, rows: Sequence[LogitsProcessor | None]) -> 
     changes = [each.changes() if each else nothing for each in distinct]
     table = np.empty((len(changes), 3, max(1, *(own.shape[1] for own in changes))), np.float32)
     for padded, own in zip(table, changes, strict=True):
-        padded[:] = own[:, :1] if own.size else nothing  # To write a logit twice does no harm.
+        padded[:] = (
+            own[:, :1] if own.size else nothing
+        )  # Padding repeats an entry, which is harmless.
         padded[:, : own.shape[1]] = own
     by_row = beside(logits, table, logits.dtype)[beside(logits, [distinct[row] for row in rows])]
     ids, ratios, shifts = by_row.unbind(dim=1)
     scores = logits.gather(1, ids.long())
     scores = torch.where(scores > 0, scores / ratios, scores * ratios) + shifts
     logits = logits.scatter(1, ids.long(), scores)
-    gaps = [row.least_gap if row else -math.inf for row in rows]
+    gaps = [row.min_gap if row else -math.inf for row in rows]
     if max(gaps) > -math.inf:
         floors = logits.amax(dim=1) + beside(logits, gaps, logits.dtype)
-        logits -= _SHUNNED * (logits < floors[:, None])
+        logits -= _BAN_PENALTY * (logits < floors[:, None])
     return logits

@@ -1,12 +1,12 @@
-"""What `masked` and `block` have in common: planning a block, and filling it from logits."""
+"""What the `masked` and `block` methods share: planning a block, and filling in its masks from the logits."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
 from mercury_engines.denoise import pace
-from mercury_engines.denoise.constraints import allowed_next, num_passing
-from mercury_engines.denoise.logits_processors import processor_for
+from mercury_engines.denoise.constraints import allowed_next, feed_constraint
+from mercury_engines.denoise.logits_processors import processors_for
 from mercury_engines.denoise.method import Advance, Work
 from mercury_engines.denoise.open_block import BlockPlan, OpenBlock
 from mercury_engines.denoise.orders import Proposal, measures_for, propose
@@ -24,10 +24,12 @@ _SETTINGS = (
     "schedule", "eps", "order", "confidence", "refine_steps",
 )  # fmt: skip
 _EDITING_SETTINGS = ("editing_threshold", "max_post_steps")
-_EDITING_THRESHOLD, _MAX_POST_STEPS = 0.9, 16  # LLaDA2.1's own.
+_EDITING_THRESHOLD, _MAX_POST_STEPS = 0.9, 16  # These are LLaDA2.1's defaults.
 
 
 class MaskFiller:
+    """Opens blocks according to a request's settings and rung, and advances them one step at a time."""
+
     def __init__(
         self, decoding: Decoding, mask_id: int, edits_by_default: bool, max_model_len: int
     ) -> None:
@@ -39,35 +41,32 @@ class MaskFiller:
         self._seed_passes = int(decoding.seed != "none")
 
     def check(self, sequence: SequenceState, method: str, own_settings: Sequence[str] = ()) -> None:
-        """Call once the sequence has its grid."""
+        """Validates the request's settings and sets its rung. The sequence must already have its grid."""
         sampling = sequence.sampling
         editing = _EDITING_SETTINGS if self.decoding.editing_in_name else ()
-        pace.check_settings(
-            sampling, method, (*_SETTINGS, *editing, *own_settings), self._fewest_steps(sequence)
-        )
+        honoured = (*_SETTINGS, *editing, *own_settings)
+        pace.check_settings(sampling, method, honoured, self._fewest_steps(sequence))
         for name in ("block_size", "steps", "steps_per_block"):
             if (getattr(sampling, name) or 0) > self._max_model_len:
-                raise RequestError(
-                    f"{name} must be at most the context length, {self._max_model_len}", name
-                )
-        sequence.rung = pace.rung_of(
-            sampling, sampling.threshold, sampling.steps, sampling.steps_per_block
-        )
+                message = f"{name} must be at most the context length, {self._max_model_len}"
+                raise RequestError(message, name)
+        own_pace = sampling.threshold, sampling.steps, sampling.steps_per_block
+        sequence.rung = pace.rung_of(sampling, *own_pace)
 
     def open(self, sequence: SequenceState, start: int, rung: str) -> OpenBlock:
-        """The block at `start`. After a restart it is denoised anew, to the same tokens."""
+        """Opens the block at `start`. After a restart, it is denoised again and gives the same tokens."""
         end = start + sequence.grid.size
         if not self.decoding.full_last_block:
             end = min(end, sequence.max_length)
         given = max(sequence.prompt_length, start + self._seed_passes)
-        # A constraint has moved past the tokens that were sent, so they cannot be denoised again.
+        # A constraint has already consumed the tokens that were output, so they cannot be denoised again.
         fixed = sequence.tokens[start : None if sequence.constraint else given]
         masks = [self.mask_id] * (end - start - len(fixed))
         plan = self._plan(sequence, start, end, len(masks), rung)
         return OpenBlock(start, fixed + masks, len(fixed), self.mask_id, plan)
 
-    def repace(self, sequence: SequenceState, block: OpenBlock, rung: str) -> None:
-        """Fill the masks that are left as `rung` would a block of that many."""
+    def change_rung(self, sequence: SequenceState, block: OpenBlock, rung: str) -> None:
+        """Replans the remaining masks as `rung` would plan a block of that size, if the rung has changed."""
         if rung != block.plan.rung and block.masked:
             masks = len(block.masked)
             plan = self._plan(sequence, block.end - masks, block.end, masks, rung)
@@ -77,84 +76,76 @@ class MaskFiller:
                 max_steps=plan.max_steps and block.step + plan.max_steps,
             )
 
-    def ask(self, sequence: SequenceState, block: OpenBlock) -> SamplerInput:
-        """How to draw the positions that the block's next step predicts."""
-        sampling, offsets = sequence.sampling, block.to_predict()
-        rules = (
-            [
-                Rule.at(sampling, sequence.seed, block.start + offset, block.step)
-                for offset in offsets
-            ]
-            if sampling.temperature or block.plan.order == "random"
-            else [GREEDY] * len(offsets)
-        )
-        ask = SamplerInput(
-            rules,
-            self.mask_id,
-            self.decoding.tempered_confidence,
-            measures_for(block.plan.order),
-            logprobs=sampling.logprobs,
-        )
-        if not sampling.steers:
-            return ask
-        start, positions = block.start + block.num_fixed, [block.start + at for at in offsets]
-        return ask._replace(processors=processor_for(sequence, start, block.written, positions))
+    def sampler_input(self, sequence: SequenceState, block: OpenBlock) -> SamplerInput:
+        """Returns how to sample the positions that the block's next step predicts."""
+        sampling, positions = sequence.sampling, [block.start + at for at in block.to_predict()]
+        if sampling.temperature or block.plan.order == "random":
+            rules = [Rule.at(sampling, sequence.seed, at, block.step) for at in positions]
+        else:
+            rules = [GREEDY] * len(positions)
+        tempered, measures = self.decoding.tempered_confidence, measures_for(block.plan.order)
+        inputs = SamplerInput(rules, self.mask_id, tempered, measures, logprobs=sampling.logprobs)
+        if not sampling.alters_logits:
+            return inputs
+        start = block.start + block.num_fixed
+        return inputs._replace(processors=processors_for(sequence, start, block.written, positions))
 
-    def fill(self, work: Work, picks: SamplerOutput, always: int | None = None) -> Advance:
-        """Take one step. A finished block is closed.
+    def fill(self, work: Work, sampled: SamplerOutput, always: int | None = None) -> Advance:
+        """Takes one denoising step, and closes the block if it is finished. `always` is an offset to fill.
 
-        So is one with a token that the constraint refuses: all to its right was written to follow
-        that token, and the next step opens the block anew from there.
+        The block is also closed if the constraint rejects a token, because everything to the right was written
+        to follow that token. The next step then opens the block again from there.
         """
         sequence, block = work.sequence, work.sequence.block
         assert isinstance(block, OpenBlock)
         num_sent = len(sequence.tokens) - block.start
-        offers, before = self._offers(work, block, picks), list(block.tokens)
-        odds = dict(zip(offers, picks.odds, strict=False))
-        must_wait = partial(self._must_wait, sequence, block, offers)
-        block.advance(offers, always if always in offers else None, must_wait)
-        for offset in odds.keys() - block.masked:
+        proposals, before = self._proposals(work, block, sampled), list(block.tokens)
+        logprobs = dict(zip(proposals, sampled.logprobs, strict=False))
+        must_wait = partial(self._must_wait, sequence, block, proposals)
+        block.advance(proposals, always if always in proposals else None, must_wait)
+        for offset in logprobs.keys() - block.masked:
             if offset >= num_sent and block.tokens[offset] != before[offset]:
-                sequence.logprobs[block.start + offset] = odds[offset].of(block.tokens[offset])
+                sequence.logprobs[block.start + offset] = logprobs[offset].of(block.tokens[offset])
 
-        run = sequence.until_end(
-            block.tokens[block.num_checked : block.num_final], block.start + block.num_checked
-        )
-        passed = num_passing(sequence, run)
+        first = block.start + block.num_checked
+        run = sequence.until_end(block.tokens[block.num_checked : block.num_final], first)
+        passed = feed_constraint(sequence, run)
         block.num_checked += passed
-        ended = passed > 0 and sequence.ends_with(
-            run[passed - 1], block.start + block.num_checked - 1
-        )
+        ended = passed > 0 and sequence.ends_with(run[passed - 1], first + passed - 1)
         if ended or passed < len(run) or block.num_checked == len(block.tokens):
             sequence.block = None
-        # A constraint can be replayed only from where a block opens, so it holds tokens back till then.
+        # A constraint can be replayed only from where a block opens, so tokens are held until the block closes.
         held = sequence.constraint and sequence.block
         tokens = [] if held else block.tokens[num_sent : block.num_checked]
-        return Advance(tokens, unsettled=block.guesses(offers)[num_sent + len(tokens) :])
+        return Advance(tokens, unsettled=block.guesses(proposals)[num_sent + len(tokens) :])
 
     def _must_wait(
-        self, sequence: SequenceState, block: OpenBlock, offers: dict[int, Proposal], offset: int
+        self, sequence: SequenceState, block: OpenBlock, proposals: dict[int, Proposal], offset: int
     ) -> bool:
-        """Whether `high` would leave this position for later, and no lower rung may overrule it."""
+        """Whether `high` would leave this position for later, and no lower rung may write its token."""
         if block.plan.rung == HIGH or sequence.request.is_strict is None:
             return False
-        token, confidence, _ = offers[offset]
+        token, confidence, _ = proposals[offset]
         if self.decoding.threshold is not None and confidence > self.decoding.threshold:
             return False
         num_sent = len(sequence.tokens) - block.start
-        return sequence.is_strict(block.guesses(offers)[num_sent:offset], token)
+        return sequence.is_strict(block.guesses(proposals)[num_sent:offset], token)
 
-    def _offers(self, work: Work, block: OpenBlock, picks: SamplerOutput) -> dict[int, Proposal]:
-        assert work.ask is not None
+    def _proposals(
+        self, work: Work, block: OpenBlock, sampled: SamplerOutput
+    ) -> dict[int, Proposal]:
+        assert work.sampler_input is not None
         sequence, offsets = work.sequence, block.to_predict()
-        # Only the leftmost open position's mask is known yet.
+        # The constraint's allowed tokens are known only for the leftmost open position.
         allowed = allowed_next(sequence) if offsets[0] == block.num_checked else None
-        rows = zip(offsets, picks.take(len(offsets), allowed), work.ask.rules, strict=True)
-        offers = {offset: propose(block.plan.order, pick, rule) for offset, pick, rule in rows}
-        # Rounding must not unsay what a restart replays.
-        for offset in offers.keys() & range(len(sequence.tokens) - block.start):
-            offers[offset] = offers[offset]._replace(token=sequence.tokens[block.start + offset])
-        return offers
+        samples = sampled.take(len(offsets), allowed)
+        rows = zip(offsets, samples, work.sampler_input.rules, strict=True)
+        proposals = {offset: propose(block.plan.order, row, rule) for offset, row, rule in rows}
+        # When a restart replays a block, rounding differences must not change tokens that were already output.
+        for offset in proposals.keys() & range(len(sequence.tokens) - block.start):
+            token = sequence.tokens[block.start + offset]
+            proposals[offset] = proposals[offset]._replace(token=token)
+        return proposals
 
     def _fewest_steps(self, sequence: SequenceState) -> int:
         return -(-STEP_WINDOW * (1 + self._seed_passes) // sequence.grid.size)
@@ -167,11 +158,10 @@ class MaskFiller:
         cap = pace.step_cap(sampling, self._fewest_steps(sequence))
         if rung in pace.LADDER:
             threshold, cap = pace.LADDER[rung].threshold, pace.LADDER[rung].step_cap
-        elif rung == HIGH and sampling.quality:  # With no quality named, a step fills one token.
+        elif rung == HIGH and sampling.quality:  # If no quality is set, a step fills one token.
             threshold = decoding.threshold
-        elif (
-            sampling.preset and threshold is None
-        ):  # Or it would be slower than `high` on easy text.
+        elif sampling.preset and threshold is None:
+            # Without the threshold, a preset would be slower than `high` on easy text.
             threshold = decoding.threshold
         if editing is None and self._edits_by_default and sampling.quality:
             editing = _EDITING_THRESHOLD
@@ -180,24 +170,22 @@ class MaskFiller:
         if cap:
             begin, finish = (max(0, index - sequence.prompt_length) for index in (start, end))
             seeding = self._seed_passes * (start >= sequence.prompt_length)
-            max_steps = (
-                pace.steps_between(cap, begin, finish, total, 1 + self._seed_passes) - seeding
-            )
+            max_steps = pace.steps_between(cap, begin, finish, total, 1 + self._seed_passes)
+            max_steps -= seeding
         of_all_steps = sampling.steps and -(-sampling.steps * masks // total)
         steps = min(filter(None, (max_steps, sampling.steps_per_block, of_all_steps)), default=None)
 
         refine = sampling.refine_steps
-        refine = min(
-            PRESET_REFINE_STEPS * bool(sampling.preset) if refine is None else refine,
-            (steps or masks) - 1,
-            masks,
-        )
+        if refine is None:
+            refine = PRESET_REFINE_STEPS if sampling.preset else 0
+        refine = min(refine, (steps or masks) - 1, masks)
         schedule = sampling.schedule or (
             PRESET_SCHEDULE if sampling.preset else decoding.schedule if steps else "linear"
         )
         # The published samplers share `steps_per_block` over the whole block, fixed tokens included.
         width = end - start if sampling.steps_per_block else masks
         eps = DEFAULT_EPS if sampling.eps is None else sampling.eps
+        post_steps = _MAX_POST_STEPS if sampling.max_post_steps is None else sampling.max_post_steps
         return BlockPlan(
             rung=rung,
             quotas=tuple(quotas(schedule, width, steps - refine if steps else masks, eps)),
@@ -208,8 +196,6 @@ class MaskFiller:
             refine_steps=refine,
             refines_from_savings=sampling.refine_steps is None,
             editing_threshold=editing,
-            max_post_steps=_MAX_POST_STEPS
-            if sampling.max_post_steps is None
-            else sampling.max_post_steps,
+            max_post_steps=post_steps,
             max_steps=max_steps,
         )

@@ -1,4 +1,4 @@
-"""What the step loop asks of a decoding method."""
+"""The interface between the step loop and a decoding method."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ class Needs(NamedTuple):
     backlog: int
     """Uncached tokens, beyond those of an ordinary step, that must be prefilled first."""
     reserve: int
-    """Tokens to hold pages for."""
+    """How many tokens to hold KV cache pages for."""
     reusable: int
     """How many leading tokens may come from the prefix cache."""
     width: int
@@ -26,56 +26,60 @@ class Needs(NamedTuple):
 
 
 class Work(NamedTuple):
-    """One sequence's part in a step."""
+    """One sequence's share of a step: its input to the forward pass, and how to sample from it."""
 
     sequence: SequenceState
     span: Span
-    read: Sequence[int] = ()
-    """The rows of the span that need logits. None do in a prefill chunk."""
+    logit_rows: Sequence[int] = ()
+    """The rows of the span that need logits. A prefill chunk has none."""
     rung: str | None = None
     """None for prefill, which is not counted as a step."""
     passes: int = 1
-    """Passes of the full model behind this step, drafting included."""
+    """The forward passes of the full model that this step takes, including any for drafting."""
     drafts: int | None = None
-    """How many positions were drafted, if drafting was tried."""
-    ask: SamplerInput | None = None
-    """How to draw the rows that it reads. None for a method that takes their logits whole."""
+    """The number of draft tokens, or None if drafting was not tried."""
+    sampler_input: SamplerInput | None = None
+    """How to sample `logit_rows`. It is None for a method that reads their raw logits."""
 
 
 class Advance(NamedTuple):
+    """What a method concludes from one step of one sequence."""
+
     tokens: list[int]
     """Tokens that are now final."""
     num_committed: int = 0
     """How many of the span's first rows have final keys and values."""
     unsettled: Sequence[int] = ()
-    """Guesses at what follows, for display. They may all change."""
+    """Provisional tokens that follow `tokens`, for display only. Any of them may still change."""
     stored: Sequence[int] = ()
-    """Instead of committing: rows to keep as an approximate cache, never shared and free to rewrite."""
+    """Rows to store as an approximate KV cache instead of committing. They are never shared, and may change."""
 
 
 class Method(Protocol):
+    """A decoding algorithm. It lays out each sequence's input to a step, and interprets the result."""
+
     block_size: int
-    """The positions in one sequence's usual step."""
+    """The number of positions in one sequence's usual step."""
 
     def start(self, sequence: SequenceState) -> None:
-        """Refuse settings that this method cannot honour, and set the sequence's grid and rung."""
+        """Rejects settings that this method cannot honour, and sets the sequence's grid and rung."""
 
     def needs(self, sequence: SequenceState) -> Needs: ...
 
     def max_width(self, sequence: SequenceState, rung: str) -> int:
-        """The most drafts that the policy may ask for; 0 where the model fixes the width."""
+        """Returns the most draft tokens that the policy may ask for, or 0 if the model fixes the width."""
 
     def open_blocks(
         self, sequences: Sequence[SequenceState], decisions: Sequence[Decision]
     ) -> list[Work]:
-        """Lay out each sequence's uncached tokens and its open block."""
+        """Lays out each sequence's uncached tokens and its open block for the next forward pass."""
 
-    def update(self, work: Work, hidden: Tensor, picks: SamplerOutput) -> Advance:
-        """Settle a block, given the rows that it asked to read."""
+    def update(self, work: Work, hidden: Tensor, sampled: SamplerOutput) -> Advance:
+        """Advances the open block. `hidden` is `[logit_rows, hidden]`."""
 
 
 class FixedWidth(ABC):
-    """For methods whose model sets the width of a block, so that only the rung is decided."""
+    """The base of methods whose model fixes the width of a block, so that a policy chooses only the rung."""
 
     def max_width(self, sequence: SequenceState, rung: str) -> int:
         return 0
@@ -83,27 +87,21 @@ class FixedWidth(ABC):
     def open_blocks(
         self, sequences: Sequence[SequenceState], decisions: Sequence[Decision]
     ) -> list[Work]:
-        return [
-            self._work(s, decision.rung) for s, decision in zip(sequences, decisions, strict=True)
-        ]
+        return [self._work(s, d.rung) for s, d in zip(sequences, decisions, strict=True)]
 
     @abstractmethod
     def _work(self, sequence: SequenceState, rung: str) -> Work:
-        """An open block goes on at `rung` from this step, if it began at another."""
+        """Lays out one sequence's step. A block that was opened at another rung continues at `rung`."""
 
 
 def context_span(
     sequence: SequenceState, end: int, block: Sequence[int] = (), added: Tensor | None = None
 ) -> Span:
-    """The finished tokens that are not cached yet, up to `end`, and then a block that sees all of itself."""
+    """Returns a span of the uncached tokens before `end`, followed by `block`, which attends to all of itself.
+
+    `added` is the block's self-conditioning input, `[len(block), hidden]`.
+    """
     start, after = sequence.num_cached, end + len(block)
     until = [*map(sequence.grid.visible_until, range(start, end)), *[after] * len(block)]
-    return Span(
-        [*sequence.tokens[start:end], *block],
-        range(start, after),
-        until,
-        sequence.pages,
-        start,
-        added,
-        sequence.request.adapter,
-    )
+    tokens, adapter = [*sequence.tokens[start:end], *block], sequence.request.adapter
+    return Span(tokens, range(start, after), until, sequence.pages, start, added, adapter)

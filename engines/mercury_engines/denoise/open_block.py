@@ -1,60 +1,58 @@
-"""A block of masks being filled: the state that `masked` and `block` share. No tensors."""
+"""The state of a block whose masks are being filled in, for `masked` and `block`. It holds no tensors."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
 from mercury_engines.denoise.orders import Proposal, choose
 
-_SETTLED = 0.9  # Refinement leaves a token alone if it was written with this confidence.
+# Refinement does not mask a token again if it was written with at least this confidence.
+_KEEP_CONFIDENCE = 0.9
 
 
 @dataclass(frozen=True, kw_only=True)
 class BlockPlan:
-    """How one block is filled."""
+    """How one block is filled in: the schedule, the order, and any refinement or editing."""
 
     rung: str
     quotas: tuple[int, ...]
-    """The fewest masks that each step fills."""
+    """The minimum number of masks that each step fills in."""
     order: str
     threshold: float | None = None
     threshold_inclusive: bool = False
     sub_block_size: int | None = None
     refine_steps: int = 0
     refines_from_savings: bool = False
-    """It refines only if it is then still faster than `high`."""
+    """If true, the block is refined only if it then still takes fewer steps than at `high`."""
     editing_threshold: float | None = None
     max_post_steps: int = 0
     max_steps: int | None = None
-    """A hard cap, which editing must also respect."""
+    """A hard cap on the block's steps, which editing must also respect."""
 
     def is_sure(self, confidence: float) -> bool:
         if self.threshold is None:
             return False
-        return (
-            confidence >= self.threshold
-            if self.threshold_inclusive
-            else confidence > self.threshold
-        )
+        is_at_threshold = self.threshold_inclusive and confidence == self.threshold
+        return confidence > self.threshold or is_at_threshold
 
 
 @dataclass
 class OpenBlock:
-    """Masks are tracked by position, so a token can never be mistaken for one."""
+    """The block being denoised. Masks are tracked by offset, so that no token is ever mistaken for one."""
 
     start: int
     tokens: list[int]
     num_fixed: int
-    """Leading tokens that were given: the end of the prompt, or a seed."""
+    """How many leading tokens were given: the end of the prompt, or a seed token."""
     mask_id: int
     plan: BlockPlan
     step: int = 0
     masked: set[int] = field(init=False)
     num_checked: int = field(init=False)
-    """Leading tokens that are final and have passed the sequence's constraint."""
+    """How many leading tokens are final and have passed the sequence's constraint."""
     _confidence: dict[int, float] = field(default_factory=dict)
     _refined: int = 0
     _saved: int = 0
-    """Unsure tokens that were written beside another. Each would have had a step of its own."""
+    """Steps saved by writing tokens below the threshold in parallel. `high` takes a step for each."""
     _post_steps: int = 0
     _edited: bool = True
 
@@ -76,97 +74,92 @@ class OpenBlock:
 
     @property
     def num_final(self) -> int:
-        """Leading tokens that no later step will change. A stop token to their right ends nothing yet."""
+        """How many leading tokens can no longer change. A stop token further right ends nothing yet."""
         if self.may_revise and (self.masked or self._wants_post_step()):
             return self.num_checked
         return min(self.masked, default=len(self.tokens))
 
     @property
     def written(self) -> list[int]:
-        return [
-            self.tokens[at]
-            for at in range(self.num_fixed, len(self.tokens))
-            if at not in self.masked
-        ]
+        offsets = range(self.num_fixed, len(self.tokens))
+        return [self.tokens[at] for at in offsets if at not in self.masked]
 
-    def guesses(self, offers: Mapping[int, Proposal]) -> list[int]:
-        """The block with each mask at its latest offer, up to the first that has none."""
-        end = min(self.masked - offers.keys(), default=len(self.tokens))
-        return [offers[at].token if at in self.masked else self.tokens[at] for at in range(end)]
+    def guesses(self, proposals: Mapping[int, Proposal]) -> list[int]:
+        """Returns the tokens with each mask replaced by its proposal, up to the first mask that has none."""
+        end = min(self.masked - proposals.keys(), default=len(self.tokens))
+        tokens = enumerate(self.tokens[:end])
+        return [proposals[at].token if at in self.masked else token for at, token in tokens]
 
     def to_predict(self) -> list[int]:
-        """The offsets that the next step needs proposals for."""
+        """Returns the offsets for which the next step needs proposals."""
         if self.plan.editing_threshold is not None:
             return list(range(self.num_checked, len(self.tokens)))
         return self._candidates()
 
     def advance(
         self,
-        offers: Mapping[int, Proposal],
+        proposals: Mapping[int, Proposal],
         always: int | None = None,
         must_wait: Callable[[int], bool] = lambda offset: False,
     ) -> None:
-        """Take one step. `always` is an offset to fill whatever its rank.
+        """Takes one denoising step. `always` is an offset to fill in whatever its rank.
 
-        An offset that `must_wait` is filled only as a step's first choice.
+        An offset for which `must_wait` is true is filled in only if it is the step's first choice.
         """
         edit_above = self.plan.editing_threshold
         edits = [
             offset
-            for offset, offer in offers.items()
+            for offset, proposal in proposals.items()
             if offset not in self.masked
             and edit_above is not None
-            and offer.token != self.tokens[offset]
-            and offer.confidence > edit_above
+            and proposal.token != self.tokens[offset]
+            and proposal.confidence > edit_above
         ]
         self._post_steps += not self.masked
         self._edited = bool(edits or self.masked)
-        open_offers = {offset: offers[offset] for offset in self._candidates()}
-        fills = choose(self.plan.order, open_offers, self.masked, self._quota(), self.plan.is_sure)
+        eligible = {offset: proposals[offset] for offset in self._candidates()}
+        fills = choose(self.plan.order, eligible, self.masked, self._quota(), self.plan.is_sure)
         fills[1:] = [offset for offset in fills[1:] if not must_wait(offset)]
-        self._saved += sum(not self.plan.is_sure(offers[at].confidence) for at in fills[1:])
-        if not (self.masked - {*fills}) and self.plan.refines_from_savings and not self._refined:
-            is_affordable = self._saved > self.plan.refine_steps
-            self.plan = self.plan if is_affordable else replace(self.plan, refine_steps=0)
+        self._saved += sum(not self.plan.is_sure(proposals[at].confidence) for at in fills[1:])
+        fills_all = not (self.masked - {*fills}) and not self._refined
+        if fills_all and self.plan.refines_from_savings and self._saved <= self.plan.refine_steps:
+            self.plan = replace(self.plan, refine_steps=0)
         for offset in fills + edits + ([] if always is None else [always]):
-            self.tokens[offset], self._confidence[offset], _ = offers[offset]
+            self.tokens[offset], self._confidence[offset], _ = proposals[offset]
             self.masked.discard(offset)
         self.step += 1
         while not self.masked and self._refined < self.plan.refine_steps:
-            self._reopen_next_stretch()
+            self._reopen_next_segment()
 
     def reopen(self, offset: int) -> None:
         self.tokens[offset] = self.mask_id
         self.masked.add(offset)
 
     def _quota(self) -> int:
-        """Past its schedule, or while refining, a step fills all that is open."""
+        """Returns how many masks to fill in, which is all of them after the schedule or while refining."""
         on_schedule = self.step < len(self.plan.quotas) and not self._refined
         return self.plan.quotas[self.step] if on_schedule else len(self.masked)
 
     def _candidates(self) -> list[int]:
-        """The masks of as few leading sub-blocks as can meet the quota."""
+        """Returns the masks in the fewest leading sub-blocks that can meet the quota."""
         masked, size = sorted(self.masked), self.plan.sub_block_size
         if size is None or not masked:
             return masked
         last = masked[min(self._quota(), len(masked)) - 1] // size
         return [offset for offset in masked if offset // size <= last]
 
-    def _reopen_next_stretch(self) -> None:
-        """Refinement sweeps left to right, masking the less confident half of each stretch again."""
+    def _reopen_next_segment(self) -> None:
+        """Refinement sweeps from left to right, masking the less confident half of each segment again."""
         count, parts = len(self.tokens) - self.num_fixed, self.plan.refine_steps
-        stretch = range(*(self.num_fixed + count * (self._refined + i) // parts for i in (0, 1)))
+        segment = range(*(self.num_fixed + count * (self._refined + i) // parts for i in (0, 1)))
         self._refined += 1
-        for offset in sorted(stretch, key=self._confidence.__getitem__)[: -(-len(stretch) // 2)]:
-            if self._confidence[offset] < _SETTLED:
+        for offset in sorted(segment, key=self._confidence.__getitem__)[: -(-len(segment) // 2)]:
+            if self._confidence[offset] < _KEEP_CONFIDENCE:
                 self.reopen(offset)
 
     def _wants_post_step(self) -> bool:
         plan = self.plan
+        if plan.editing_threshold is None or not self._edited:
+            return False
         within_cap = plan.max_steps is None or self.step < plan.max_steps
-        return (
-            plan.editing_threshold is not None
-            and self._edited
-            and self._post_steps < plan.max_post_steps
-            and within_cap
-        )
+        return within_cap and self._post_steps < plan.max_post_steps

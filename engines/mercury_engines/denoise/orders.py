@@ -1,4 +1,4 @@
-"""Which masked positions a step fills."""
+"""The fill orders, which choose the masked positions that a step fills in."""
 
 import random
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -8,49 +8,51 @@ from typing import NamedTuple
 from mercury_engines.denoise.sampler import Rule
 from mercury_engines.denoise.sampler_output import SampledRow
 
-_OUTLINE_STRIDE = 4
+_OUTLINE_STRIDE = 4  # `plan_first` starts by filling in one position of each segment of this size.
 
 
 class Proposal(NamedTuple):
+    """The token that was sampled for one position, which the step may or may not write."""
+
     token: int
     confidence: float
     rank: float
-    """Higher is filled sooner."""
+    """Positions with a higher rank are filled in first."""
 
 
 def measures_for(order: str) -> tuple[str, ...]:
     return ("confidence", order) if order in ("entropy", "margin") else ("confidence",)
 
 
-def propose(order: str, pick: SampledRow, rule: Rule) -> Proposal:
+def propose(order: str, sample: SampledRow, rule: Rule) -> Proposal:
     match order:
         case "entropy":
-            rank = -pick.entropy
+            rank = -sample.entropy
         case "margin":
-            rank = pick.margin
+            rank = sample.margin
         case "random":
             rank = random.Random(rule.key).random()
         case _:
-            rank = pick.confidence
-    return Proposal(pick.token, pick.confidence, rank)
+            rank = sample.confidence
+    return Proposal(sample.token, sample.confidence, rank)
 
 
 def choose(
     order: str,
-    offers: Mapping[int, Proposal],
+    proposals: Mapping[int, Proposal],
     masked: Collection[int],
     quota: int,
     is_sure: Callable[[float], bool],
 ) -> list[int]:
-    """The first `quota` of the offered positions in `order`, and others that pass the threshold."""
+    """Returns the first `quota` offsets in `order`, and then others that pass the confidence threshold."""
 
     def sure(offset: int) -> bool:
-        return is_sure(offers[offset].confidence)
+        return is_sure(proposals[offset].confidence)
 
     if order == "left_to_right":
-        ranked = sorted(offers)
+        ranked = sorted(proposals)
         return ranked[:quota] + list(takewhile(sure, ranked[quota:]))
-    ranked = sorted(offers, key=lambda offset: -offers[offset].rank)
+    ranked = sorted(proposals, key=lambda offset: -proposals[offset].rank)
     if order == "plan_first" and (outline := _outline(ranked, masked)):
         ranked = outline + [offset for offset in ranked if offset not in outline]
         return ranked[:quota] + list(filter(sure, outline[quota:]))
@@ -58,7 +60,7 @@ def choose(
 
 
 def _outline(ranked: Sequence[int], masked: Collection[int]) -> list[int]:
-    """The best position of each stretch that is still wholly masked."""
+    """Returns the best position of each segment that is still entirely masked."""
     best: dict[int, int] = {}
     for offset in ranked:
         first = offset - offset % _OUTLINE_STRIDE

@@ -1,4 +1,4 @@
-"""How fast a request is denoised: the quality ladders, presets and step caps."""
+"""How fast a request is denoised: the quality ladder, presets and step caps."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, fields
@@ -10,22 +10,22 @@ from mercury_engines.sampling import CUSTOM, PRESET_STEPS, STEP_WINDOW, Sampling
 
 @dataclass(frozen=True)
 class Rung:
-    """One step down from the model's reference setting, for each kind of method."""
+    """The settings of one rung below `high`, for each method."""
 
     threshold: float
-    """`masked` and `block` fill every position more confident than this..."""
+    """`masked` and `block` fill in every position whose confidence passes this."""
     step_cap: int | None
-    """...and take at most this many steps for 32 tokens."""
+    """`masked` and `block` take at most this many steps per 32 tokens."""
     canvas_steps: int
-    """`uniform` takes at most this many steps a canvas..."""
+    """`uniform` takes at most this many steps per canvas."""
     entropy_bound: float
-    """...and keeps positions whose entropies sum to this."""
+    """`uniform` keeps its most confident positions until their entropies sum to this."""
     tolerance: float
-    """`verify` also keeps a draft at least this likely, relative to the model's best token..."""
+    """`verify` also accepts a draft token that is at least this likely, relative to the model's best token."""
     extra_drafts: int = 0
-    """...drafts this many more than its denoiser's block..."""
+    """`verify` drafts this many tokens beyond its denoiser's block size."""
     stop_tolerance: float | None = None
-    """...and ends an answer where ending is this likely, or wrong drafts would make it ramble on."""
+    """`verify` stops where a stop token is relatively this likely, since wrong drafts can make it ramble."""
 
 
 LADDER = {
@@ -52,48 +52,41 @@ _FOR_EVERY_METHOD = {
 def check_settings(
     sampling: Sampling, method: str, honoured: Collection[str], fewest_steps: int
 ) -> None:
-    """Refuse whatever `method` would have to ignore."""
+    """Rejects any setting that `method` would have to ignore."""
+    supported = {*_FOR_EVERY_METHOD, *honoured}
     for field in fields(sampling):
-        if getattr(sampling, field.name) is not None and field.name not in {
-            *_FOR_EVERY_METHOD,
-            *honoured,
-        }:
+        if getattr(sampling, field.name) is not None and field.name not in supported:
             message = f"{field.name} is not supported by this model's method, {method}"
             raise RequestError(message, field.name, "unsupported_parameter")
     if sampling.denoising_steps and sampling.denoising_steps < fewest_steps:
-        raise RequestError(
-            f"denoising_steps must be at least {fewest_steps} for this model",
-            "denoising_steps",
-        )
+        message = f"denoising_steps must be at least {fewest_steps} for this model"
+        raise RequestError(message, "denoising_steps")
 
 
 def step_cap(sampling: Sampling, fewest_steps: int) -> int | None:
-    """The request's own cap. A preset bends to what the model can do."""
+    """Returns the request's cap on steps per 32 tokens. A preset's cap is raised to the model's minimum."""
     if sampling.preset and not sampling.denoising_steps:
         return max(PRESET_STEPS[sampling.preset], fewest_steps)
     return sampling.denoising_steps
 
 
 def rung_of(sampling: Sampling, *own_pace: object) -> str:
-    """`own_pace` holds the method's settings that, if given, take the ladder's place."""
+    """Returns the request's rung. It is `custom` if any of `own_pace`, the method's pace settings, is set."""
     if sampling.denoising_steps or sampling.preset or any(value is not None for value in own_pace):
         return CUSTOM
     return sampling.quality or HIGH
 
 
 def steps_between(cap: int, begin: int, end: int, total: int, fewest: int = 1) -> int:
-    """The steps that a cap allows for the answer's tokens `begin` to `end`, of `total` at most.
+    """Returns the steps that `cap` allows for tokens `begin` to `end` of an answer of at most `total`.
 
-    Shares are differences of one running sum, so rounding never adds up, and steps are kept back
-    for a short last block.
+    Each share is a difference of one running sum, so rounding errors never accumulate. `fewest` steps are kept
+    back for a short last block.
     """
 
     def spent(tokens: int) -> int:
         whole = -(-cap * total // STEP_WINDOW)
-        return (
-            whole
-            if tokens >= total
-            else max(0, min(-(-cap * tokens // STEP_WINDOW), whole - fewest))
-        )
+        share = max(0, min(-(-cap * tokens // STEP_WINDOW), whole - fewest))
+        return whole if tokens >= total else share
 
     return max(fewest, spent(end) - spent(begin))

@@ -1,11 +1,11 @@
-"""The one sampler: masks logits, draws a token from each row, and reduces the rest to a few numbers.
+"""The sampler that every method uses. It draws a token from each row, and computes a few statistics.
 
-A draw is the argmax of the logits plus Gumbel noise, and the noise is a hash of a key and the token
-id. So a draw depends on nothing else in the batch, is the same on every device, and tends to agree
-between a model and a denoiser that approximates it.
+A draw is the argmax of the logits plus Gumbel noise, and the noise is a hash of a key and the token id. A draw
+therefore depends on nothing else in the batch, is the same on every device, and tends to agree between a model
+and a denoiser that approximates it.
 
-A CPU draws row by row, with shortcuts that look at the values. A GPU draws all rows at once, and is
-never asked for a value.
+A CPU draws row by row, with shortcuts that depend on the values. A GPU draws all rows at once, without ever
+synchronising with the host.
 """
 
 import hashlib
@@ -21,13 +21,13 @@ from mercury_engines import kernels, noise
 from mercury_engines.sampling import Sampling
 from mercury_engines.tensors import beside
 
-_LIKELY_NUCLEUS = 256  # A nucleus is nearly always this small, which spares sorting the vocabulary.
-_TINY = 1e-20  # The least temperature or top-p that fp32 is trusted with.
+_LIKELY_NUCLEUS = 256  # Top-p nearly always keeps fewer tokens than this, which avoids a full sort.
+_TINY = 1e-20  # The lowest temperature or top-p that is safe in fp32.
 
 
 @dataclass(frozen=True)
 class Rule:
-    """How to draw one row."""
+    """The sampling parameters of one row, and the key of its noise."""
 
     temperature: float
     top_p: float
@@ -50,10 +50,10 @@ GREEDY = Rule(temperature=0, top_p=1, top_k=0, key=0)
 
 @dataclass(frozen=True)
 class Draw:
-    """The column drawn from each row. The reductions are of the softmax of `logits`, made on demand."""
+    """The column drawn from each row. Its statistics, each `[rows]`, are computed on demand from `logits`."""
 
-    columns: Tensor
-    logits: Tensor
+    columns: Tensor  # `[rows]`
+    logits: Tensor  # `[rows, columns]`, as is `logprobs`.
 
     @cached_property
     def logprobs(self) -> Tensor:
@@ -70,12 +70,13 @@ class Draw:
 
     @property
     def margin(self) -> Tensor:
-        """The best probability less the second best."""
+        """The highest probability minus the second highest."""
         best = self.logprobs.topk(2).values.exp()
         return best[:, 0] - best[:, 1]
 
 
 def masked(logits: Tensor, allowed: Tensor | None) -> Tensor:
+    """Sets `[rows, vocab]` logits to minus infinity wherever the `[vocab]` booleans `allowed` are false."""
     return logits if allowed is None else logits.where(allowed.to(logits.device), -torch.inf)
 
 
@@ -88,19 +89,19 @@ def draw(
     banned: int | None = None,
     tempered: bool = False,
 ) -> Draw:
-    """Draw from `[rows, columns]`.
+    """Draws a column from each row of `[rows, columns]` logits, among the `[columns]` that are `allowed`.
 
-    `token_ids` names the columns, if they are not the vocabulary. The `banned` column is never drawn
-    but, as in the published samplers, still counts in the reductions. With `tempered`, those are
-    taken after temperature, top-k and top-p.
+    `token_ids`, `[rows, columns]`, names the columns if they are not the vocabulary. The `banned` column is
+    never drawn but, as in the published samplers, still counts in the statistics. With `tempered`, the
+    statistics are computed after temperature, top-k and top-p.
     """
     logits = masked(logits, allowed)
-    how = _draw_apart if logits.is_cpu else _draw_together
+    how = _draw_by_row if logits.is_cpu else _draw_batched
     return how(logits, rules, token_ids, banned, tempered)
 
 
 def are_candidates(logits: Tensor, rules: Sequence[Rule], columns: Tensor) -> Tensor:
-    """Whether top-k and top-p leave each row's column in play."""
+    """Returns `[rows]`: whether top-k and top-p keep each of `columns`, `[rows]`, in `[rows, vocab]` logits."""
     if not logits.is_cpu:
         own = logits.gather(1, columns[:, None])[:, 0]
         if not any(rule.cuts(logits.shape[1]) for rule in rules):
@@ -115,7 +116,7 @@ def are_candidates(logits: Tensor, rules: Sequence[Rule], columns: Tensor) -> Te
     )
 
 
-def _draw_apart(
+def _draw_by_row(
     logits: Tensor,
     rules: Sequence[Rule],
     token_ids: Tensor | None,
@@ -133,20 +134,17 @@ def _draw_apart(
             if banned is not None:
                 scaled[banned] = -torch.inf
             kept = _candidates(scaled, rule)
-            ids = (
-                noise.spread_vocabulary(len(scores), scores.device)
-                if token_ids is None
-                else noise.spread(token_ids[row])
-            )
+            if token_ids is None:
+                ids = noise.spread_vocabulary(len(scores), scores.device)
+            else:
+                ids = noise.spread(token_ids[row])
             noisy = scaled[kept] + noise.gumbel(ids[kept], *noise.halves(rule.key))
             (best,) = _argmax(noisy[None])
             columns[row] = best if isinstance(kept, slice) else int(kept[best])
+            if tempered and not isinstance(kept, slice):
+                scaled = torch.full_like(scaled, -torch.inf).index_copy_(0, kept, scaled[kept])
             if tempered:
-                shaped[row] = (
-                    scaled
-                    if isinstance(kept, slice)
-                    else torch.full_like(scaled, -torch.inf).index_copy_(0, kept, scaled[kept])
-                )
+                shaped[row] = scaled
     reshaped = tempered and any(rule.temperature for rule in rules)
     return Draw(torch.tensor(columns), torch.stack(shaped) if reshaped else logits)
 
@@ -156,13 +154,13 @@ def _scaled(logits: Tensor, rule: Rule, best: Tensor) -> Tensor:
 
 
 def _argmax(scores: Tensor) -> list[int]:
-    # On a CPU, numpy's is vectorised and torch's is not.
+    # On a CPU, numpy's argmax is vectorised and torch's is not.
     columns: list[int] = scores.numpy().argmax(axis=1).tolist()
     return columns
 
 
 def _candidates(scaled: Tensor, rule: Rule) -> Tensor | slice:
-    """The columns that top-k and then top-p keep."""
+    """Returns the columns of one row that top-k and then top-p keep."""
     top_k = rule.top_k if rule.top_k < len(scaled) else 0
     if not top_k and rule.top_p == 1:
         return slice(None)
@@ -179,7 +177,7 @@ def _candidates(scaled: Tensor, rule: Rule) -> Tensor | slice:
 def draw_fused(
     logits: Tensor, rules: Sequence[Rule], banned: int | None, tempered: bool
 ) -> dict[str, Tensor]:
-    """`draw` and all its reductions by name, where there are Triton kernels."""
+    """Does `draw` on `[rows, vocab]` logits with Triton kernels. Returns each `[rows]` statistic by name."""
     from mercury_engines.kernels import sampling
 
     settings, size = _settings(logits, rules), logits.shape[1]
@@ -189,34 +187,33 @@ def draw_fused(
     return dict(zip(sampling.MEASURES, table.unbind(dim=1), strict=True))
 
 
-def _draw_together(
+def _draw_batched(
     logits: Tensor,
     rules: Sequence[Rule],
     token_ids: Tensor | None,
     banned: int | None,
     tempered: bool,
 ) -> Draw:
-    scores = (
-        logits if banned is None else logits.index_fill(1, beside(logits, [banned]), -torch.inf)
-    )
+    scores = logits
+    if banned is not None:
+        scores = logits.index_fill(1, beside(logits, [banned]), -torch.inf)
     if not any(rule.temperature for rule in rules):
         return Draw(scores.argmax(dim=1), logits)
-    scaled = _shape_together(scores, rules)
-    high, low, is_hot = _keys(logits, rules).split(1, dim=1)
+    scaled = _tempered_batched(scores, rules)
+    high, low, takes_noise = _keys(logits, rules).split(1, dim=1)
     if token_ids is None and kernels.are_available(logits.device):
         columns = draw_fused(logits, rules, banned, tempered)["token"].long()
     else:
-        ids = (
-            noise.spread_vocabulary(logits.shape[1], logits.device)
-            if token_ids is None
-            else noise.spread(beside(logits, token_ids))
-        )
-        columns = (scaled + noise.gumbel(ids, high, low) * is_hot).argmax(dim=1)
-    return Draw(columns, scaled.where(is_hot.bool(), logits) if tempered else logits)
+        if token_ids is None:
+            ids = noise.spread_vocabulary(logits.shape[1], logits.device)
+        else:
+            ids = noise.spread(beside(logits, token_ids))
+        columns = (scaled + noise.gumbel(ids, high, low) * takes_noise).argmax(dim=1)
+    return Draw(columns, scaled.where(takes_noise.bool(), logits) if tempered else logits)
 
 
-def _shape_together(logits: Tensor, rules: Sequence[Rule]) -> Tensor:
-    """The logits after temperature, and minus infinity where top-k and then top-p drop them."""
+def _tempered_batched(logits: Tensor, rules: Sequence[Rule]) -> Tensor:
+    """Returns the logits after temperature, with minus infinity where top-k and then top-p drop them."""
     settings = _settings(logits, rules)
     scaled: Tensor = (logits - logits.amax(dim=1, keepdim=True)) / settings[:, :1]
     if not any(rule.cuts(logits.shape[1]) for rule in rules):
@@ -225,7 +222,7 @@ def _shape_together(logits: Tensor, rules: Sequence[Rule]) -> Tensor:
 
 
 def _floors(logits: Tensor, rules: Sequence[Rule], settings: Tensor) -> Tensor:
-    """The least logit of each row that top-k and then top-p keep."""
+    """Returns `[rows]`: the lowest logit of each row that top-k and then top-p keep."""
     if kernels.are_available(logits.device):
         from mercury_engines.kernels.sampling import floors
 
@@ -241,13 +238,13 @@ def _floors(logits: Tensor, rules: Sequence[Rule], settings: Tensor) -> Tensor:
 
 
 def _settings(logits: Tensor, rules: Sequence[Rule]) -> Tensor:
-    """`[rows, 3]`: temperature, top-k and top-p."""
+    """Returns `[rows, 3]`: temperature, top-k and top-p."""
     size = logits.shape[1]
     rows = [(r.temperature, min(r.top_k or size, size), r.top_p) for r in rules]
     return beside(logits, np.array(rows, np.float32).clip(min=_TINY), torch.float32)
 
 
 def _keys(logits: Tensor, rules: Sequence[Rule]) -> Tensor:
-    """`[rows, 3]`: the halves of each key, and 1 if the row takes noise."""
+    """Returns `[rows, 3]`: the two halves of each key, and 1 if the row takes noise."""
     rows = [(*noise.halves(rule.key), rule.temperature > 0) for rule in rules]
     return beside(logits, np.array(rows, np.int32), torch.int32)

@@ -1,6 +1,6 @@
-"""What a method asks of the logits, and the few numbers a row that it gets back.
+"""The sampler's input, which a method prepares, and its output, which is a few numbers for each row.
 
-Asking before the pass lets the loop sample a whole batch on the device and copy one small table.
+Preparing the input before the forward pass lets the loop sample a batch on the device and copy one small table.
 """
 
 import math
@@ -18,53 +18,50 @@ from mercury_engines.errors import MercuryError
 from mercury_engines.tensors import beside
 
 NOT_FINITE = "the model produced values that are not finite"
-_CANDIDATES = (
-    3  # The tokens that may come to be written at a row: its draw, its draft and its stop.
-)
+_CANDIDATES = 3  # A row may be written as its sample, its draft token or its stop token.
 
 
 class SamplerInput(NamedTuple):
+    """How to sample some rows of logits, and which statistics to return for them."""
+
     rules: Sequence[Rule]
-    """One for each row that is read."""
+    """One for each row. `banned` and `tempered` are as in `draw`."""
     banned: int | None = None
     tempered: bool = False
     measures: Collection[str] = ()
     """Which of `confidence`, `entropy` and `margin` are wanted."""
     drafts: Sequence[int] = ()
-    """If their standing is wanted: a token for each row."""
+    """A draft token for each row, if the draft tokens are to be scored."""
     stops: Sequence[int] = ()
-    """If the likeliest of them is wanted: the ids that end an answer."""
+    """The stop token ids, if the likeliest of them is to be scored."""
     logprobs: int | None = None
-    """If `SamplerOutput.odds` is wanted: how many of the likeliest tokens it lists."""
+    """How many top tokens `SamplerOutput.logprobs` lists, or None if no logprobs are wanted."""
     processors: Sequence[LogitsProcessor | None] = ()
-    """If any row's logits are to be altered: how each one's are."""
+    """A logits processor or None for each row. This may be empty if no row has one."""
 
     def rows(self, start: int, end: int) -> "SamplerInput":
-        return self._replace(
-            rules=self.rules[start:end],
-            drafts=self.drafts[start:end],
-            processors=self.processors[start:end],
-        )
+        rules, drafts = self.rules[start:end], self.drafts[start:end]
+        return self._replace(rules=rules, drafts=drafts, processors=self.processors[start:end])
 
     @classmethod
-    def joined(cls, asks: Sequence["SamplerInput"]) -> "SamplerInput":
-        """One method has one banned token, and only rows that measure can tell `tempered`."""
-        drafts = [token for ask in asks for token in ask.drafts or [0] * len(ask.rules)]
-        processors = [row for ask in asks for row in ask.processors or [None] * len(ask.rules)]
+    def joined(cls, parts: Sequence["SamplerInput"]) -> "SamplerInput":
+        """Concatenates inputs. A method bans one token for all, and `tempered` affects only the measures."""
+        drafts = [token for part in parts for token in part.drafts or [0] * len(part.rules)]
+        processors = [row for part in parts for row in part.processors or [None] * len(part.rules)]
         return cls(
-            [rule for ask in asks for rule in ask.rules],
-            asks[0].banned,
-            any(ask.tempered for ask in asks),
-            {name for ask in asks for name in ask.measures},
-            drafts if any(ask.drafts for ask in asks) else (),
-            max((ask.stops for ask in asks), key=len),
-            max((ask.logprobs for ask in asks if ask.logprobs is not None), default=None),
+            [rule for part in parts for rule in part.rules],
+            parts[0].banned,
+            any(part.tempered for part in parts),
+            {name for part in parts for name in part.measures},
+            drafts if any(part.drafts for part in parts) else (),
+            max((part.stops for part in parts), key=len),
+            max((part.logprobs for part in parts if part.logprobs is not None), default=None),
             processors,
         )
 
 
 class SampledRow(NamedTuple):
-    """One row's draw. What was not asked for means nothing."""
+    """One row's sampled token and statistics. Fields that were not requested hold meaningless values."""
 
     token: int
     best_logit: float
@@ -72,9 +69,9 @@ class SampledRow(NamedTuple):
     entropy: float
     margin: float
     draft_gap: float
-    """The draft's logit less the best."""
+    """The draft token's logit minus the best logit. `stop_gap` is the same for the likeliest stop token."""
     draft_is_candidate: float
-    """1 if top-k and top-p leave the draft in play."""
+    """1 if top-k and top-p keep the draft token."""
     stop: float
     stop_gap: float
 
@@ -82,64 +79,69 @@ class SampledRow(NamedTuple):
 _WIDTH = len(SampledRow._fields)
 
 
-def reduce(logits: Tensor, ask: SamplerInput, allowed: Tensor | None = None) -> Tensor:
-    """`[rows, vocab]` to the fields of `SampledRow`, and then any odds. fp32 holds any token id exactly."""
-    scores = apply_processors(masked(logits, allowed), ask.processors)
+def reduce(logits: Tensor, inputs: SamplerInput, allowed: Tensor | None = None) -> Tensor:
+    """Samples `[rows, vocab]` logits, masked by `[vocab]` booleans, into an fp32 table, `[rows, fields]`.
+
+    The columns are the fields of `SampledRow`, and then any `logprob_table`. fp32 holds any token id exactly.
+    """
+    scores = apply_processors(masked(logits, allowed), inputs.processors)
     if kernels.are_available(logits.device):
-        fields = draw_fused(scores, ask.rules, ask.banned, ask.tempered)
+        fields = draw_fused(scores, inputs.rules, inputs.banned, inputs.tempered)
     else:
-        drawn = draw(scores, ask.rules, banned=ask.banned, tempered=ask.tempered)
+        drawn = draw(scores, inputs.rules, banned=inputs.banned, tempered=inputs.tempered)
         fields = {"token": drawn.columns.float(), "best_logit": scores.amax(dim=1)}
-        fields |= {name: getattr(drawn, name) for name in ask.measures}
+        fields |= {name: getattr(drawn, name) for name in inputs.measures}
     best, candidates = fields["best_logit"], [fields["token"]] * _CANDIDATES
-    if ask.drafts:
-        candidates[1] = drafts = beside(scores, ask.drafts)
+    if inputs.drafts:
+        candidates[1] = drafts = beside(scores, inputs.drafts)
         fields["draft_gap"] = scores.gather(1, drafts[:, None])[:, 0] - best
-        fields["draft_is_candidate"] = are_candidates(scores, ask.rules, drafts).float()
-    if ask.stops:
-        stops = beside(scores, ask.stops)
+        fields["draft_is_candidate"] = are_candidates(scores, inputs.rules, drafts).float()
+    if inputs.stops:
+        stops = beside(scores, inputs.stops)
         likeliest = scores[:, stops].max(dim=1)
         candidates[2] = stops[likeliest.indices]
         fields.update(stop=candidates[2].float(), stop_gap=likeliest.values - best)
     table = torch.stack([fields.get(name, best) for name in SampledRow._fields], dim=1)
-    if ask.logprobs is None:
+    if inputs.logprobs is None:
         return table
     ids = torch.stack([each.long() for each in candidates], dim=1)
-    return torch.cat([table, logprob_table(logits, ask.logprobs, ids)], dim=1)
+    return torch.cat([table, logprob_table(logits, inputs.logprobs, ids)], dim=1)
 
 
-def _reduced_here(logits: Tensor, ask: SamplerInput, allowed: Tensor | None) -> list[list[float]]:
-    """`reduce`, copied to the host. A greedy row on a CPU needs only numpy's argmax."""
-    wants_more = ask.measures or ask.drafts or ask.stops or ask.processors
-    is_plain = not wants_more and ask.banned is None and ask.logprobs is None
-    if not (is_plain and logits.is_cpu) or any(rule.temperature for rule in ask.rules):
-        return reduce(logits, ask, allowed).tolist()
+def _reduce_to_host(
+    logits: Tensor, inputs: SamplerInput, allowed: Tensor | None
+) -> list[list[float]]:
+    """Does `reduce` and copies the table to the host. Greedy rows on a CPU need only numpy's argmax."""
+    wants_more = inputs.measures or inputs.drafts or inputs.stops or inputs.processors
+    is_plain = not wants_more and inputs.banned is None and inputs.logprobs is None
+    if not (is_plain and logits.is_cpu) or any(rule.temperature for rule in inputs.rules):
+        return reduce(logits, inputs, allowed).tolist()
     rows = masked(logits, allowed).numpy()
     best = zip(rows, rows.argmax(axis=1).tolist(), strict=True)
     return [[token, *[float(row[token])] * (_WIDTH - 1)] for row, token in best]
 
 
 class SamplerOutput:
-    """One sequence's rows, taken in order."""
+    """The sampled rows of one sequence in one step, which its method takes in order."""
 
     def __init__(
         self,
-        ask: SamplerInput | None,
+        inputs: SamplerInput | None,
         logits: Callable[[int, int], Iterable[Tensor]],
         ready: Sequence[Sequence[float]] | None,
     ) -> None:
-        """`ready` holds the rows of `reduce`, where the whole batch was sampled ahead."""
-        self._ask = ask
+        """`ready` holds this sequence's rows of `reduce`, if the whole batch was already sampled."""
+        self._inputs = inputs
         self.logits = logits
-        """The logits from one row up to another, in chunks, for a method that needs them whole."""
+        """Yields the raw logits from one row up to another, in `[rows, vocab]` chunks."""
         self._ready = ready
         self._next = 0
-        self.odds: list[RowLogprobs] = []
-        """Of the rows taken so far, if they were asked for."""
+        self.logprobs: list[RowLogprobs] = []
+        """The logprobs of the rows taken so far, if they were requested."""
 
     def take(self, count: int, allowed: Tensor | None = None) -> list[SampledRow]:
-        """`allowed` masks the first of the rows, which is then drawn again."""
-        assert self._ask is not None
+        """Returns the next `count` rows. With `allowed`, `[vocab]`, the first is resampled under that mask."""
+        assert self._inputs is not None
         start, self._next = self._next, self._next + count
         rows = [] if allowed is None else self._drawn(start, start + 1, allowed)
         if self._ready is None:
@@ -148,14 +150,14 @@ class SamplerOutput:
             rows += self._ready[start + len(rows) : self._next]
         if not all(math.isfinite(row[1]) for row in rows):
             raise MercuryError(NOT_FINITE)
-        if (top := self._ask.logprobs) is not None:
-            self.odds += (RowLogprobs.read(row[_WIDTH:], _CANDIDATES, top) for row in rows)
+        if (top := self._inputs.logprobs) is not None:
+            self.logprobs += (RowLogprobs.read(row[_WIDTH:], _CANDIDATES, top) for row in rows)
         return [SampledRow(int(row[0]), *row[1:_WIDTH]) for row in rows]
 
     def _drawn(self, start: int, end: int, allowed: Tensor | None) -> list[Sequence[float]]:
-        assert self._ask is not None
+        assert self._inputs is not None
         rows: list[Sequence[float]] = []
         for chunk in self.logits(start, end):
             first = start + len(rows)
-            rows += _reduced_here(chunk, self._ask.rows(first, first + len(chunk)), allowed)
+            rows += _reduce_to_host(chunk, self._inputs.rows(first, first + len(chunk)), allowed)
         return rows

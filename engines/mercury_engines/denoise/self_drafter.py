@@ -1,4 +1,4 @@
-"""Drafts with the model's own denoising pass, for a model that also decodes causally."""
+"""Self-speculative drafting, for a diffusion model that can also decode autoregressively."""
 
 from collections.abc import Sequence
 from itertools import accumulate, islice, takewhile
@@ -17,6 +17,8 @@ from mercury_engines.tensors import beside
 
 
 class SelfDrafter:
+    """Drafts a block with one denoising pass of the model itself, over masks after the newest token."""
+
     full_passes = 1
     settings: Sequence[str] = ("block_size",)
 
@@ -38,12 +40,12 @@ class SelfDrafter:
         ]
         hidden = self._backend.forward(spans).hidden.split([len(span.tokens) for span in spans])
         tables = [self._reduce(s, rows[1:]) for (s, _, _), rows in zip(wanted, hidden, strict=True)]
-        picks = map(SampledRow._make, torch.cat(tables).tolist())
+        samples = map(SampledRow._make, torch.cat(tables).tolist())
         for _, decision, block in wanted:
-            own = list(islice(picks, decision.width))
-            survivals = accumulate((pick.confidence for pick in own), mul)
+            own = list(islice(samples, decision.width))
+            survivals = accumulate((sample.confidence for sample in own), mul)
             worthwhile = takewhile(decision.min_confidence.__le__, survivals)
-            block += (int(pick.token) for pick, _ in zip(own, worthwhile, strict=False))
+            block += (int(sample.token) for sample, _ in zip(own, worthwhile, strict=False))
         return blocks
 
     def _reduce(self, sequence: SequenceState, hidden: Tensor) -> Tensor:

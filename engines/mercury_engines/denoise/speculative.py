@@ -1,4 +1,4 @@
-"""Draft a block, then keep what the model agrees with: at `high`, its own answer in fewer passes."""
+"""The `verify` method, which is speculative decoding. At `high`, it gives the model's autoregressive answer."""
 
 import math
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from torch import Tensor
 from mercury_engines.backends.base import Span
 from mercury_engines.denoise import pace
 from mercury_engines.denoise.constraints import allowed_next
-from mercury_engines.denoise.logits_processors import processor_for
+from mercury_engines.denoise.logits_processors import processors_for
 from mercury_engines.denoise.method import Advance, Needs, Work, context_span
 from mercury_engines.denoise.sampler import GREEDY, Rule
 from mercury_engines.denoise.sampler_output import SampledRow, SamplerInput, SamplerOutput
@@ -18,24 +18,32 @@ from mercury_engines.hooks import HIGH, Decision
 from mercury_engines.sampling import CUSTOM, STEP_WINDOW
 from mercury_engines.state.sequence import SequenceState
 
-_STEERED_AWAY = -60.0  # Not even a step cap forces a draft that a bias has put this far behind.
+_BANNED_GAP = (
+    -60.0
+)  # Not even a step cap forces a draft that a logits processor put this far behind.
 
 
 class Drafter(Protocol):
+    """Proposes the draft tokens that speculative decoding verifies."""
+
     block_size: int
-    """How many drafts it is made for. It can stretch to one more."""
+    """The number of draft tokens that it is designed for. It can produce one more."""
     full_passes: int
-    """Passes of the full model that drafting takes."""
-    settings: Sequence[str]
+    """The forward passes of the full model that drafting takes."""
+    settings: Sequence[str]  # The method-specific fields of `Sampling` that it honours.
 
     def draft(
         self, sequences: Sequence[SequenceState], decisions: Sequence[Decision]
     ) -> list[list[int]]:
-        """Each sequence's drafts. At rung `custom` none is a stop token, since they may be forced."""
+        """Returns each sequence's drafts. At rung `custom` they may be forced, so none is a stop token."""
 
 
 class SpeculativeDecoding:
-    """Without a drafter every width is 0, and this is plain autoregressive decoding."""
+    """Drafts a block and verifies it in one forward pass. With no drafter, this is autoregressive decoding.
+
+    At `high`, a draft token is accepted only if it equals the model's own sample at its position, so there is
+    no rejection sampling. Lower rungs also accept drafts that are merely likely.
+    """
 
     def __init__(self, drafter: Drafter | None, banned: int | None = None) -> None:
         self._drafter = drafter
@@ -44,37 +52,26 @@ class SpeculativeDecoding:
         self._passes = 1 + (drafter.full_passes if drafter else 0)
 
     def start(self, sequence: SequenceState) -> None:
-        name, settings = (
-            ("verify", self._drafter.settings)
-            if self._drafter
-            else ("autoregressive", ["block_size"])
-        )
+        name = "verify" if self._drafter else "autoregressive"
+        settings = self._drafter.settings if self._drafter else ["block_size"]
         pace.check_settings(sequence.sampling, name, settings, self._fewest_steps(sequence))
-        # A preset's cap could be kept only by forcing drafts through, so it has none here.
-        sequence.rung = (
-            pace.rung_of(replace(sequence.sampling, preset=None)) if self._drafter else HIGH
-        )
+        # A preset's step cap could be met only by forcing drafts through, so it is ignored here.
+        sampling = replace(sequence.sampling, preset=None)
+        sequence.rung = pace.rung_of(sampling) if self._drafter else HIGH
 
     def needs(self, sequence: SequenceState) -> Needs:
         kept_back = 2 if self._is_resuming(sequence) else 1
-        # Below `high` the width changes the answer, so it must not depend on the pages to spare.
-        drafts = (
-            0
-            if sequence.rung == HIGH
-            else min(self._block_size(sequence) + 1, sequence.num_remaining - 1)
-        )
-        return Needs(
-            max(0, sequence.num_uncached - kept_back),
-            len(sequence.tokens) + drafts,
-            len(sequence.tokens) - kept_back,
-            self._block_size(sequence) + 2,
-        )
+        length, block_size = len(sequence.tokens), self._block_size(sequence)
+        # Below `high` the width changes the answer, so it must not depend on how many pages are free.
+        drafts = 0 if sequence.rung == HIGH else min(block_size + 1, sequence.num_remaining - 1)
+        backlog = max(0, sequence.num_uncached - kept_back)
+        return Needs(backlog, length + drafts, length - kept_back, block_size + 2)
 
     def max_width(self, sequence: SequenceState, rung: str) -> int:
         if sequence.last_hidden is None or self._drafter is None:
             return 0
-        stretches = rung in pace.LADDER and sequence.sampling.block_size is None
-        width = self._block_size(sequence) + (pace.LADDER[rung].extra_drafts if stretches else 0)
+        extends = rung in pace.LADDER and sequence.sampling.block_size is None
+        width = self._block_size(sequence) + (pace.LADDER[rung].extra_drafts if extends else 0)
         return min(max(width, self._num_forced(sequence)), sequence.num_remaining - 1)
 
     def open_blocks(
@@ -89,87 +86,76 @@ class SpeculativeDecoding:
         blocks = self._drafter.draft(sequences, decisions)
         return [self._work(*parts) for parts in zip(sequences, blocks, decisions, strict=True)]
 
-    def update(self, work: Work, hidden: Tensor, picks: SamplerOutput) -> Advance:
+    def update(self, work: Work, hidden: Tensor, sampled: SamplerOutput) -> Advance:
         sequence = work.sequence
         if work.rung is None:
             sequence.last_hidden = hidden[0].clone()
             return Advance([], len(work.span.tokens))
-        known = work.read[0]
+        known = work.logit_rows[0]
         drafts, forced = work.span.tokens[known + 1 :], self._num_forced(sequence)
         rung = pace.LADDER.get(work.rung)
         tokens: list[int] = []
         for draft in [*drafts, None]:
             position = len(sequence.tokens) + len(tokens)
-            (pick,) = picks.take(1, allowed_next(sequence))
-            if (tokens or sequence.num_generated) and _may_stop(sequence, tokens, pick, rung):
-                tokens.append(int(pick.stop))
+            (sample,) = sampled.take(1, allowed_next(sequence))
+            if (tokens or sequence.num_generated) and _may_stop(sequence, tokens, sample, rung):
+                tokens.append(int(sample.stop))
             else:
                 leniency = 0.0 if len(tokens) < forced else rung.tolerance if rung else None
-                tokens.append(_next(sequence, tokens, pick, draft, leniency))
-            if picks.odds:
-                sequence.logprobs[position] = picks.odds[-1].of(tokens[-1])
+                tokens.append(_next_token(sequence, tokens, sample, draft, leniency))
+            if sampled.logprobs:
+                sequence.logprobs[position] = sampled.logprobs[-1].of(tokens[-1])
             if sequence.constraint:
                 sequence.constraint.accept(tokens[-1])
             if tokens[-1] != draft or sequence.stops_at(tokens[-1]):
                 break
         sequence.last_hidden = hidden[len(tokens) - 1].clone()
-        # The newest token has not been through the model yet: it leads the next span.
+        # The newest token has not been through the model yet, so it starts the next span.
         return Advance(tokens, known + len(tokens), drafts[len(tokens) :])
 
     def _work(self, sequence: SequenceState, drafts: list[int], decision: Decision) -> Work:
         known, end = sequence.num_uncached - 1, len(sequence.tokens)
         if self._is_resuming(sequence) and known:
-            # Recover the state that the next block is drafted from, so that it is the same block.
-            span = context_span(sequence, end - 1)
-            return Work(sequence, span, [known - 1], ask=SamplerInput([GREEDY], self._banned))
+            # Recompute the hidden state that drafting starts from, so that a resume drafts the same block.
+            span, inputs = context_span(sequence, end - 1), SamplerInput([GREEDY], self._banned)
+            return Work(sequence, span, [known - 1], sampler_input=inputs)
         tokens, adapter = sequence.uncached + drafts, sequence.request.adapter
         span = Span.causal(tokens, sequence.pages, sequence.num_cached, adapter)
         rules = [Rule.at(sequence.sampling, sequence.seed, end + i) for i in range(len(drafts) + 1)]
         tried, rung = decision.width > 0, pace.LADDER.get(decision.rung)
-        stops = sequence.stops if rung and rung.stop_tolerance else ()
-        return Work(
-            sequence,
-            span,
-            range(known, len(span.tokens)),
-            decision.rung,
-            self._passes if tried else 1,
-            len(drafts) if tried else None,
-            SamplerInput(
-                rules,
-                self._banned,
-                drafts=() if decision.rung == HIGH else [*drafts, 0],
-                stops=stops,
-                logprobs=sequence.sampling.logprobs,
-                # A row is read only if all the drafts before it were kept.
-                processors=[
-                    row
-                    for i in range(len(rules))
-                    for row in processor_for(sequence, end, drafts[:i], [end + i])
-                ],
-            ),
+        inputs = SamplerInput(
+            rules,
+            self._banned,
+            drafts=() if decision.rung == HIGH else [*drafts, 0],
+            stops=sequence.stops if rung and rung.stop_tolerance else (),
+            logprobs=sequence.sampling.logprobs,
+            # A row is used only if all the draft tokens before it were accepted.
+            processors=[
+                row
+                for i in range(len(rules))
+                for row in processors_for(sequence, end, drafts[:i], [end + i])
+            ],
         )
+        passes, num_drafts = (self._passes, len(drafts)) if tried else (1, None)
+        rows = range(known, len(span.tokens))
+        return Work(sequence, span, rows, decision.rung, passes, num_drafts, inputs)
 
     def _is_resuming(self, sequence: SequenceState) -> bool:
-        return (
-            self._drafter is not None
-            and sequence.last_hidden is None
-            and sequence.num_generated > 0
-        )
+        lost_state = sequence.last_hidden is None and sequence.num_generated > 0
+        return lost_state and self._drafter is not None
 
     def _block_size(self, sequence: SequenceState) -> int:
-        most = self._drafter.block_size if self._drafter else 0
-        return min(most, sequence.sampling.block_size or most)
+        limit = self._drafter.block_size if self._drafter else 0
+        return min(limit, sequence.sampling.block_size or limit)
 
     def _fewest_steps(self, sequence: SequenceState) -> int:
         return -(-STEP_WINDOW // (1 + self._block_size(sequence))) * self._passes + self._passes - 1
 
     def _num_forced(self, sequence: SequenceState) -> int:
-        """Drafts that must be kept, right or wrong, for the next 32 tokens to come within the cap."""
-        cap = (
-            pace.step_cap(sequence.sampling, self._fewest_steps(sequence))
-            if sequence.rung == CUSTOM
-            else None
-        )
+        """How many drafts must be accepted, right or wrong, to end this 32-token window within the cap."""
+        if sequence.rung != CUSTOM:
+            return 0
+        cap = pace.step_cap(sequence.sampling, self._fewest_steps(sequence))
         if cap is None:
             return 0
         done = sequence.num_generated
@@ -178,28 +164,28 @@ class SpeculativeDecoding:
         return min(-(-(due - done) // max(1, rounds)) - 1, self._block_size(sequence) + 1)
 
 
-def _next(
+def _next_token(
     sequence: SequenceState,
     written: Sequence[int],
-    pick: SampledRow,
+    sample: SampledRow,
     draft: int | None,
     leniency: float | None,
 ) -> int:
-    """The model's own draw, or the draft if it is at least `leniency` times as likely as the best."""
-    if leniency is None or draft is None or draft == pick.token:
-        return pick.token
-    # No draft may end an answer, and none overrules the model when it does.
-    if any(sequence.stops_at(t) or sequence.is_strict(written, t) for t in (pick.token, draft)):
-        return pick.token
-    is_possible = pick.draft_gap > (_STEERED_AWAY if sequence.sampling.steers else -math.inf)
-    is_likely = math.exp(pick.draft_gap) >= leniency and pick.draft_is_candidate
-    return draft if is_possible and (leniency == 0 or is_likely) else pick.token
+    """Returns the model's sample, or the draft if it is at least `leniency` times as likely as the best."""
+    if leniency is None or draft is None or draft == sample.token:
+        return sample.token
+    # Leniency never applies if either token is a stop token, or one that only `high` may write.
+    if any(sequence.stops_at(t) or sequence.is_strict(written, t) for t in (sample.token, draft)):
+        return sample.token
+    is_possible = sample.draft_gap > (_BANNED_GAP if sequence.sampling.alters_logits else -math.inf)
+    is_likely = math.exp(sample.draft_gap) >= leniency and sample.draft_is_candidate
+    return draft if is_possible and (leniency == 0 or is_likely) else sample.token
 
 
 def _may_stop(
-    sequence: SequenceState, written: Sequence[int], pick: SampledRow, rung: pace.Rung | None
+    sequence: SequenceState, written: Sequence[int], sample: SampledRow, rung: pace.Rung | None
 ) -> bool:
     if rung is None or rung.stop_tolerance is None or not sequence.stops:
         return False
-    is_likely = math.exp(pick.stop_gap) >= rung.stop_tolerance
-    return is_likely and not sequence.is_strict(written, pick.token)
+    is_likely = math.exp(sample.stop_gap) >= rung.stop_tolerance
+    return is_likely and not sequence.is_strict(written, sample.token)

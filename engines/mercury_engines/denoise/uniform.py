@@ -1,4 +1,4 @@
-"""Denoises a canvas of random tokens, re-noising what is unsure: DiffusionGemma's method."""
+"""The `uniform` method: denoises a canvas of random tokens, randomising the uncertain ones again each step."""
 
 import random
 from dataclasses import dataclass, field
@@ -11,8 +11,8 @@ from mercury_engines.backends.base import Backend
 from mercury_engines.backends.memory import LOGIT_ROWS
 from mercury_engines.denoise import pace
 from mercury_engines.denoise.block import block_needs
-from mercury_engines.denoise.constraints import allowed_next, num_passing
-from mercury_engines.denoise.logits_processors import apply_processors, processor_for
+from mercury_engines.denoise.constraints import allowed_next, feed_constraint
+from mercury_engines.denoise.logits_processors import apply_processors, processors_for
 from mercury_engines.denoise.logprobs import RowLogprobs, logprob_table
 from mercury_engines.denoise.method import Advance, FixedWidth, Needs, Work, context_span
 from mercury_engines.denoise.sampler import GREEDY, Rule, draw, masked
@@ -26,14 +26,14 @@ from mercury_engines.tensors import beside
 
 # The reference sampler's settings.
 _STEPS, _ENTROPY_BOUND = 48, 0.1
-_COLDEST, _HOTTEST = 0.4, 0.8
+_MIN_TEMPERATURE, _MAX_TEMPERATURE = 0.4, 0.8
 _CONFIDENT_ENTROPY = 0.005
 
 
 @dataclass
 class _Canvas:
     tokens: list[int]
-    added: Tensor
+    added: Tensor  # `[block_size, hidden]`: self-conditioning on the last step's predictions.
     rung: str
     num_steps: int
     entropy_bound: float
@@ -41,9 +41,9 @@ class _Canvas:
     best: list[int] = field(default_factory=list)
     """The last step's likeliest tokens."""
     is_strict: bool = False
-    """It holds a token that only `high` may write."""
+    """Whether the canvas holds a token that only `high` may write."""
     num_pending: float = 0.0
-    """No token is settled until all are, so each step counts for an equal share of what is left."""
+    """No token is final until all are, so each step counts as an equal share of the remaining progress."""
 
 
 def noise(seed: int, start: int, step: int, count: int, vocab_size: int) -> list[int]:
@@ -52,6 +52,8 @@ def noise(seed: int, start: int, step: int, count: int, vocab_size: int) -> list
 
 
 class UniformDiffusion(FixedWidth):
+    """Uniform-state diffusion, as in DiffusionGemma. A canvas is one block, and is output all at once."""
+
     def __init__(self, backend: Backend, config: DecoderConfig) -> None:
         self._backend = backend
         self._config = config
@@ -66,19 +68,18 @@ class UniformDiffusion(FixedWidth):
     def needs(self, sequence: SequenceState) -> Needs:
         return block_needs(sequence)
 
-    def update(self, work: Work, hidden: Tensor, picks: SamplerOutput) -> Advance:
+    def update(self, work: Work, hidden: Tensor, sampled: SamplerOutput) -> Advance:
         sequence, canvas, start = work.sequence, work.sequence.block, len(work.sequence.tokens)
         assert isinstance(canvas, _Canvas)
-        temperature = _COLDEST + (_HOTTEST - _COLDEST) * (1 - canvas.step / canvas.num_steps)
+        left = 1 - canvas.step / canvas.num_steps
+        temperature = _MIN_TEMPERATURE + (_MAX_TEMPERATURE - _MIN_TEMPERATURE) * left
         drawn: list[int] = []
         best, entropies, added = [], [], []
-        for chunk in picks.logits(0, len(work.read)):
+        for chunk in sampled.logits(0, len(work.logit_rows)):
             positions = range(start + len(drawn), start + len(drawn) + len(chunk))
-            chunk = _steered(sequence, chunk, canvas.best, len(drawn))
-            result = draw(
-                chunk / temperature,
-                [Rule.at(sequence.sampling, sequence.seed, p, canvas.step) for p in positions],
-            )
+            chunk = _processed(sequence, chunk, canvas.best, len(drawn))
+            rules = [Rule.at(sequence.sampling, sequence.seed, p, canvas.step) for p in positions]
+            result = draw(chunk / temperature, rules)
             drawn += result.columns.tolist()
             best += draw(chunk, [GREEDY] * len(chunk)).columns.tolist()
             entropies += result.entropy.tolist()
@@ -91,24 +92,21 @@ class UniformDiffusion(FixedWidth):
             kept = sequence.until_end(best, start)
             if any(sequence.is_strict(kept[:at], token) for at, token in enumerate(kept)):
                 full = self._open(sequence, HIGH)
-                canvas.num_steps, canvas.entropy_bound = (
-                    max(canvas.step, full.num_steps),
-                    full.entropy_bound,
-                )
+                canvas.num_steps = max(canvas.step, full.num_steps)
+                canvas.entropy_bound = full.entropy_bound
                 canvas.rung, canvas.is_strict = HIGH, True
         if settled or canvas.step == canvas.num_steps:
             sequence.block = None
             tokens = self._constrained(sequence, best, hidden)
-            self._note_logprobs(sequence, tokens, hidden)
+            self._record_logprobs(sequence, tokens, hidden)
             return Advance(tokens, sequence.num_uncached)
 
         canvas.best = best
         canvas.added = torch.cat(added)
         canvas.tokens = self._noise(sequence, canvas.step)
         surest = sorted(range(len(best)), key=entropies.__getitem__)
-        for offset, before in zip(
-            surest, accumulate((entropies[i] for i in surest), initial=0.0), strict=False
-        ):
+        entropy_before = accumulate((entropies[i] for i in surest), initial=0.0)
+        for offset, before in zip(surest, entropy_before, strict=False):
             if before <= canvas.entropy_bound:
                 canvas.tokens[offset] = drawn[offset]
         return Advance([], sequence.num_uncached, best)
@@ -119,7 +117,9 @@ class UniformDiffusion(FixedWidth):
         canvas = sequence.block
         if canvas.is_strict:
             rung = HIGH
-        if rung != canvas.rung:  # The part that is left gets that rung's share of steps.
+        if (
+            rung != canvas.rung
+        ):  # The unfinished fraction gets that fraction of the new rung's steps.
             wanted, left = self._open(sequence, rung), 1 - canvas.step / canvas.num_steps
             canvas.num_steps = canvas.step + max(1, round(left * wanted.num_steps))
             canvas.rung, canvas.entropy_bound = rung, wanted.entropy_bound
@@ -130,47 +130,36 @@ class UniformDiffusion(FixedWidth):
         lower = pace.LADDER.get(rung)
         steps = lower.canvas_steps if lower else sequence.sampling.steps_per_block or _STEPS
         if rung != HIGH and (cap := pace.step_cap(sequence.sampling, self._fewest_steps)):
-            done = sequence.num_generated
-            steps = min(
-                steps,
-                pace.steps_between(
-                    cap, done, done + self.block_size, done + sequence.num_remaining
-                ),
-            )
+            done, total = sequence.num_generated, sequence.num_generated + sequence.num_remaining
+            steps = min(steps, pace.steps_between(cap, done, done + self.block_size, total))
         blank = torch.zeros(self.block_size, self._config.hidden_size)
-        return _Canvas(
-            self._noise(sequence, 0),
-            blank,
-            rung,
-            steps,
-            lower.entropy_bound if lower else _ENTROPY_BOUND,
-        )
+        entropy_bound = lower.entropy_bound if lower else _ENTROPY_BOUND
+        return _Canvas(self._noise(sequence, 0), blank, rung, steps, entropy_bound)
 
     def _noise(self, sequence: SequenceState, step: int) -> list[int]:
-        return noise(
-            sequence.seed, len(sequence.tokens), step, self.block_size, self._config.vocab_size
-        )
+        start = len(sequence.tokens)
+        return noise(sequence.seed, start, step, self.block_size, self._config.vocab_size)
 
     def _constrained(self, sequence: SequenceState, tokens: list[int], hidden: Tensor) -> list[int]:
-        """The first token that the constraint refuses becomes the likeliest that it allows.
+        """Replaces the first token that the constraint rejects with the likeliest one that it allows.
 
-        The canvas ends there, since the rest was written to follow the refused token.
+        The canvas ends there, apart from forced tokens, since the rest was written to follow the rejected
+        token.
         """
         run = sequence.until_end(tokens, len(sequence.tokens))
-        done = num_passing(sequence, run)
+        done = feed_constraint(sequence, run)
         if done == len(run):
             return run
         logits = masked(self._backend.head(hidden[done : done + 1]), allowed_next(sequence))
-        (token,) = draw(_steered(sequence, logits, run, done), [GREEDY]).columns.tolist()
-        if not num_passing(sequence, [token]):
+        (token,) = draw(_processed(sequence, logits, run, done), [GREEDY]).columns.tolist()
+        if not feed_constraint(sequence, [token]):
             return run[:done]
         forced = sequence.constraint.forced() if sequence.constraint else ()
-        kept = sequence.until_end([*run[:done], token, *forced], len(sequence.tokens))[
-            : len(tokens)
-        ]
-        return kept[: done + 1 + num_passing(sequence, kept[done + 1 :])]
+        kept = [*run[:done], token, *forced][: len(tokens)]
+        kept = sequence.until_end(kept, len(sequence.tokens))
+        return kept[: done + 1 + feed_constraint(sequence, kept[done + 1 :])]
 
-    def _note_logprobs(self, sequence: SequenceState, tokens: list[int], hidden: Tensor) -> None:
+    def _record_logprobs(self, sequence: SequenceState, tokens: list[int], hidden: Tensor) -> None:
         if (top := sequence.sampling.logprobs) is None:
             return
         for first in range(0, len(tokens), LOGIT_ROWS):
@@ -178,16 +167,13 @@ class UniformDiffusion(FixedWidth):
             logits = self._backend.head(hidden[first : first + len(part)])
             table = logprob_table(logits, top, beside(logits, part)[:, None]).tolist()
             for at, row in enumerate(table, first):
-                sequence.logprobs[len(sequence.tokens) + at] = RowLogprobs.read(row, 1, top).of(
-                    tokens[at]
-                )
+                logprob = RowLogprobs.read(row, 1, top).of(tokens[at])
+                sequence.logprobs[len(sequence.tokens) + at] = logprob
 
 
-def _steered(sequence: SequenceState, logits: Tensor, guesses: list[int], first: int) -> Tensor:
-    """Each row, from offset `first` of the canvas, counts the `guesses` to its left as written."""
-    start = len(sequence.tokens)
-    offsets = range(first, first + len(logits))
-    rows = [
-        row for at in offsets for row in processor_for(sequence, start, guesses[:at], [start + at])
-    ]
+def _processed(sequence: SequenceState, logits: Tensor, guesses: list[int], first: int) -> Tensor:
+    """Processes the canvas's logits from offset `first`. Each row treats earlier `guesses` as written."""
+    start, rows = len(sequence.tokens), []
+    for at in range(first, first + len(logits)):
+        rows += processors_for(sequence, start, guesses[:at], [start + at])
     return apply_processors(logits, rows)

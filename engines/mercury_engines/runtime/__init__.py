@@ -1,1 +1,1 @@
-"""Sequences, the paged cache and the step loop."""
+"""Continuous batching: the step loop, the scheduler and the KV cache's page allocator."""

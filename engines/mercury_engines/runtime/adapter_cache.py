@@ -1,4 +1,4 @@
-"""Loads adapters when they are first asked for, and keeps those used last."""
+"""Loads LoRA adapters on first use, and keeps the most recently used ones in memory."""
 
 import threading
 import time
@@ -13,25 +13,25 @@ from mercury_engines.models.adapter_paths import ADAPTER_CONFIG, AdapterPaths
 from mercury_engines.models.adapters import ADAPTER_WEIGHTS, Adapter, AdapterFiles
 from mercury_engines.models.model import Model
 
-QUIET_SECONDS = 1.0
-_PATIENCE_SECONDS = 5.0
+_STABLE_SECONDS = 1.0  # Files are read only once they have been unchanged for this long.
+_MAX_WAIT_SECONDS = 5.0
 
 _Version = tuple[Path, tuple[tuple[int, ...] | None, ...]]
 
 
 class AdapterCache:
-    """Safe to use from any thread. An adapter whose files have changed is read again."""
+    """A thread-safe LRU cache of adapters. An adapter whose files have changed is read again."""
 
     def __init__(self, model: Model, paths: AdapterPaths, capacity: int) -> None:
         self._model, self._paths, self.capacity = model, paths, capacity
         self._recent: OrderedDict[Adapter, None] = OrderedDict()
-        # Requests keep theirs alive, so one that left `_recent` is not read a second time.
+        # Requests keep their adapters alive, so one that was evicted while in use is not read twice.
         self._alive: WeakValueDictionary[object, Adapter] = WeakValueDictionary()
         self._lock = threading.Lock()
         if paths.folder and not paths.folder.expanduser().is_dir():
             raise MercuryError(f"adapter_dir {paths.folder} is not a folder")
         for name, folder in paths.named.items():
-            with _blaming(name):
+            with _as_request_error(name):
                 self._open(folder.expanduser())
 
     def get(self, name: str) -> Adapter:
@@ -40,8 +40,8 @@ class AdapterCache:
             raise RequestError(f"there is no adapter {name[:200]!r}", "model", "model_not_found")
         version = _version(folder)
         if (adapter := self._alive.get(version)) is None:
-            with _blaming(name, folder):
-                version, adapter = self._read_whole(folder)
+            with _as_request_error(name, folder):
+                version, adapter = self._read_when_stable(folder)
         with self._lock:
             adapter = self._alive.setdefault(version, adapter)
             self._recent[adapter] = None
@@ -50,13 +50,13 @@ class AdapterCache:
                 self._recent.popitem(last=False)
         return adapter
 
-    def _read_whole(self, folder: Path) -> tuple[_Version, Adapter]:
-        """Files that changed a moment ago, or do so while they are read, may be half of a copy."""
-        give_up = time.monotonic() + _PATIENCE_SECONDS
+    def _read_when_stable(self, folder: Path) -> tuple[_Version, Adapter]:
+        """Waits until the files are stable, since recently changed ones may be only partly copied."""
+        give_up = time.monotonic() + _MAX_WAIT_SECONDS
         while time.monotonic() < give_up:
             version = _, stamps = _version(folder)
             age = time.time() - max((stamp[-1] for stamp in stamps if stamp), default=0) / 1e9
-            time.sleep(min(max(0.0, QUIET_SECONDS - age), QUIET_SECONDS))
+            time.sleep(min(max(0.0, _STABLE_SECONDS - age), _STABLE_SECONDS))
             if _version(folder) == version:
                 adapter = self._open(folder).read()
                 if _version(folder) == version:
@@ -76,20 +76,16 @@ def _stamp(path: Path) -> tuple[int, ...] | None:
         status = path.stat()
     except OSError:
         return None
-    return (
-        status.st_ino,
-        status.st_size,
-        status.st_ctime_ns,
-    )  # A copy may keep the time of modification.
+    # This uses ctime because a copy may preserve mtime.
+    return status.st_ino, status.st_size, status.st_ctime_ns
 
 
 @contextmanager
-def _blaming(name: str, hidden: Path | None = None) -> Iterator[None]:
-    """A caller is not told where the files are."""
+def _as_request_error(name: str, hidden: Path | None = None) -> Iterator[None]:
+    """Turns a load error into a `RequestError`, without the folder `hidden`, which clients must not see."""
     try:
         yield
     except MercuryError as error:
         cause = str(error).replace(f"{hidden}/", "") if hidden else error
-        raise RequestError(
-            f"the adapter {name} cannot be used: {cause}", "model", "invalid_adapter"
-        ) from error
+        message = f"the adapter {name} cannot be used: {cause}"
+        raise RequestError(message, "model", "invalid_adapter") from error

@@ -1,4 +1,4 @@
-"""Reads what a model can take from its small files. Gateways and replicas must agree on it."""
+"""Reads a model's `Limits` without loading its weights, so that gateways and replicas get the same ones."""
 
 from collections.abc import Iterable
 
@@ -21,17 +21,14 @@ def read_limits(
     if mask_token_id is None and has_mask(config):
         mask_token_id = read_mask_token_id(source.folder, config)
         if mask_token_id is None:
-            raise MercuryError(
-                f"no file in {source.folder} names the mask token; set mask_token_id"
-            )
+            message = f"no file in {source.folder} names the mask token; set mask_token_id"
+            raise MercuryError(message)
     if mask_token_id is not None and not has_mask(config):
-        raise MercuryError(
-            f"mask_token_id does not apply to {config.architecture}, which has no mask token"
-        )
+        message = f"mask_token_id does not apply to {config.architecture}, which has no mask token"
+        raise MercuryError(message)
     if mask_token_id is not None and not 0 <= mask_token_id < config.vocab_size:
-        raise MercuryError(
-            f"mask_token_id must be from 0 to {config.vocab_size - 1}, not {mask_token_id}"
-        )
+        message = f"mask_token_id must be from 0 to {config.vocab_size - 1}, not {mask_token_id}"
+        raise MercuryError(message)
     stops = read_stop_token_ids(source.folder, config) if stop_token_ids is None else stop_token_ids
     return Limits(
         config.vocab_size,

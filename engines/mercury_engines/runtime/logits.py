@@ -1,4 +1,4 @@
-"""Turns a pass into each sequence's picks, a chunk of logits at a time so that memory stays bounded."""
+"""Turns a forward pass into each sequence's sampler output, computing logits in chunks to bound memory."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -13,11 +13,11 @@ from mercury_engines.denoise.method import Work
 from mercury_engines.denoise.sampler_output import SamplerInput, SamplerOutput, reduce
 from mercury_engines.tensors import beside
 
-Head = Callable[[Tensor], Tensor]
+Head = Callable[[Tensor], Tensor]  # The LM head, from `[rows, hidden]` to `[rows, vocab]`.
 
 
 class LogitReader:
-    """Chunks ignore where one sequence's rows end, so small sequences share a read of the head."""
+    """Computes logits of `[rows, hidden]` on demand. Chunks span sequences, so short ones share a head call."""
 
     def __init__(self, head: Head, hidden: Tensor, cpu_rows: int = LOGIT_ROWS) -> None:
         self._head = head
@@ -27,7 +27,7 @@ class LogitReader:
         self._chunk = hidden[:0]
 
     def rows(self, offset: int, start: int, end: int) -> Iterator[Tensor]:
-        """The logits of `hidden[offset:][start:end]`, in pieces. Calls must go through the rows in order."""
+        """Yields the logits of `hidden[offset:][start:end]` in `[rows, vocab]` pieces. Call in row order."""
         start, end = offset + start, offset + end
         while start < end:
             if start >= self._first + len(self._chunk):
@@ -42,21 +42,19 @@ def first_rows(batch: Sequence[Work]) -> list[int]:
     return list(accumulate((len(work.span.tokens) for work in batch[:-1]), initial=0))
 
 
-def read_pass(
+def sample_pass(
     head: Head, batch: Sequence[Work], activations: Activations, cpu_rows: int
 ) -> Iterator[tuple[Tensor, SamplerOutput] | None]:
-    """For each work, the hidden states that it reads and its picks; None if its pass was not finite.
+    """Yields each work's `[logit_rows, hidden]` states and sampler output, or None after a NaN or infinity.
 
-    A CPU draws a row only when it is taken. A GPU draws them all, and is waited for once.
+    A CPU samples a row only when it is taken. A GPU samples all rows ahead, and is synchronised only once.
     """
     firsts = first_rows(batch)
-    read = [first + row for work, first in zip(batch, firsts, strict=True) for row in work.read]
-    hidden = activations.hidden[beside(activations.hidden, read)]
-    asks = [work.ask for work in batch if work.ask]
-    tables = (
-        _reduce_all(head, hidden, SamplerInput.joined(asks)) if asks and not hidden.is_cpu else []
-    )
-    # A sum is finite only if its terms are. One NaN in the pool would spread to other requests.
+    rows = [first + i for work, first in zip(batch, firsts, strict=True) for i in work.logit_rows]
+    hidden = activations.hidden[beside(activations.hidden, rows)]
+    inputs = [work.sampler_input for work in batch if work.sampler_input]
+    tables = _reduce_all(head, hidden, inputs) if inputs and not hidden.is_cpu else []
+    # A sum is finite only if its terms are. One NaN in the KV cache would spread to other requests.
     finite = (activations.hidden.sum(dim=1) + activations.kv.sum(dim=1)).isfinite()
     copied = torch.cat([finite.float(), *(table.flatten() for table in tables)]).tolist()
     width = tables[0].shape[1] if tables else 1
@@ -64,16 +62,16 @@ def read_pass(
 
     reader, end = LogitReader(head, hidden, cpu_rows), 0
     for work, first in zip(batch, firsts, strict=True):
-        start, end = end, end + len(work.read)
-        picks = SamplerOutput(
-            work.ask, partial(reader.rows, start), ready[start:end] if tables else None
-        )
+        start, end = end, end + len(work.logit_rows)
+        own = ready[start:end] if tables else None
+        sampled = SamplerOutput(work.sampler_input, partial(reader.rows, start), own)
         is_finite = all(copied[first : first + len(work.span.tokens)])
-        yield (hidden[start:end], picks) if is_finite else None
+        yield (hidden[start:end], sampled) if is_finite else None
 
 
-def _reduce_all(head: Head, hidden: Tensor, ask: SamplerInput) -> list[Tensor]:
+def _reduce_all(head: Head, hidden: Tensor, inputs: Sequence[SamplerInput]) -> list[Tensor]:
+    joined = SamplerInput.joined(inputs)
     return [
-        reduce(head(hidden[at : at + DEVICE_LOGIT_ROWS]), ask.rows(at, at + DEVICE_LOGIT_ROWS))
+        reduce(head(hidden[at : at + DEVICE_LOGIT_ROWS]), joined.rows(at, at + DEVICE_LOGIT_ROWS))
         for at in range(0, len(hidden), DEVICE_LOGIT_ROWS)
     ]

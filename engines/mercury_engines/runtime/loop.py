@@ -1,4 +1,4 @@
-"""The step loop: continuous batching over any back end and any method."""
+"""The step loop, which does continuous batching for any back end and any decoding method."""
 
 import logging
 import time
@@ -19,8 +19,8 @@ from mercury_engines.errors import MercuryError, RequestError
 from mercury_engines.hooks import FullWidth, SequenceStep, SequenceView, StepPolicy, StepReport
 from mercury_engines.models.adapters import Adapter
 from mercury_engines.runtime.adapter_cache import AdapterCache
-from mercury_engines.runtime.logits import first_rows, read_pass
-from mercury_engines.runtime.out_of_memory import in_halves, is_out_of_memory
+from mercury_engines.runtime.logits import first_rows, sample_pass
+from mercury_engines.runtime.out_of_memory import is_out_of_memory, retry_in_halves
 from mercury_engines.runtime.pages import PageAllocator
 from mercury_engines.runtime.scheduler import Scheduler
 from mercury_engines.state.request import EngineRequest, Limits, ResumeRecord, StepOutput
@@ -32,7 +32,12 @@ Outcome = Advance | MercuryError
 
 
 class StepLoop:
-    """Not thread-safe: one thread adds, aborts and steps."""
+    """Runs one batched forward pass per step. A single thread must add, abort and step.
+
+    In a step, the scheduler chooses the sequences, the policy chooses their widths and rungs, and the method
+    lays out their spans. After the forward pass, the method says which tokens are final, and only the rows that
+    it keeps are committed to the KV cache.
+    """
 
     def __init__(
         self,
@@ -50,9 +55,9 @@ class StepLoop:
         holds_scores: bool = False,
         gpus: Sequence[Gpu] = (),
     ) -> None:
-        """A pass holds at most `max_positions` besides prefill, and `max_span` of one sequence.
+        """A forward pass has at most `max_positions` besides prefill, and at most `max_span` of one sequence.
 
-        A back end that `holds_scores` needs memory for every pair of a query and a key.
+        `holds_scores` means that the back end's attention needs memory for every pair of a query and a key.
         """
         self._adapters = adapters
         self._gpus, self._gpus_respond = gpus, True
@@ -62,11 +67,8 @@ class StepLoop:
         self.limits = limits
         self.model_fingerprint = model_fingerprint
         self.policy: StepPolicy = FullWidth()
-        allocator = PageAllocator(
-            backend.kv_cache.num_pages, backend.kv_cache.page_size, resident_pages
-        )
         self.scheduler = Scheduler(
-            allocator,
+            PageAllocator(backend.kv_cache.num_pages, backend.kv_cache.page_size, resident_pages),
             method.needs,
             max_sequences,
             chunk_size,
@@ -83,7 +85,7 @@ class StepLoop:
 
     @property
     def is_alive(self) -> bool:
-        """False once no step can ever succeed again. Safe to ask from any thread."""
+        """False once no step can ever succeed again. Any thread may read this."""
         return self._gpus_respond and self.backend.is_alive
 
     def add(self, request: EngineRequest) -> SequenceState:
@@ -99,13 +101,13 @@ class StepLoop:
         return sequence
 
     def adapter(self, name: str) -> Adapter:
-        """It may have to be read. Unlike the rest, this is safe to call from any thread."""
+        """Returns an adapter, reading it from disk if necessary. Any thread may call this."""
         if self._adapters is None:
             raise RequestError("this model was loaded without adapters", "adapter")
         return self._adapters.get(name)
 
     def abort(self, request_id: str) -> ResumeRecord | None:
-        """Drop a request and free its pages. Returns where it stood, or None if it had ended."""
+        """Drops a request and frees its pages. Returns its resume record, or None if it had already ended."""
         sequence = self.scheduler.find(request_id)
         if sequence is None:
             return None
@@ -114,7 +116,7 @@ class StepLoop:
 
     @torch.inference_mode()
     def step(self) -> list[StepOutput]:
-        """One pass of the model, with an update for every request that took part."""
+        """Runs one forward pass, and returns an output for every request that took part."""
         try:
             return self._step()
         except Exception:
@@ -135,20 +137,18 @@ class StepLoop:
             planned, before = time.perf_counter(), [work.sequence.progress for work in batch]
             activations = self.backend.forward([work.span for work in batch])
         except Exception as error:
-            return refused + self._retreat(error, [*ready, *(sequence for sequence, _ in chunks)])
-        head = partial(in_halves, self.backend.head)
-        outcomes = list(
-            map(self._update, batch, read_pass(head, batch, activations, self._logit_rows))
-        )
+            return refused + self._recover(error, [*ready, *(sequence for sequence, _ in chunks)])
+        head = partial(retry_in_halves, self.backend.head)
+        sampled = sample_pass(head, batch, activations, self._logit_rows)
+        outcomes = list(map(self._update, batch, sampled))
         self._commit(batch, outcomes, activations.kv)
-        updates = [self._emit(work, outcome) for work, outcome in zip(batch, outcomes, strict=True)]
-        self.policy.observe(
-            _report(batch, updates, before, planned - started, time.perf_counter() - planned)
-        )
-        return refused + updates
+        outputs = [self._emit(work, outcome) for work, outcome in zip(batch, outcomes, strict=True)]
+        draft_seconds, pass_seconds = planned - started, time.perf_counter() - planned
+        self.policy.observe(_report(batch, outputs, before, draft_seconds, pass_seconds))
+        return refused + outputs
 
-    def _retreat(self, error: Exception, sequences: Sequence[SequenceState]) -> list[StepOutput]:
-        """Nothing was committed, so the next step does the same work in a smaller pass."""
+    def _recover(self, error: Exception, sequences: Sequence[SequenceState]) -> list[StepOutput]:
+        """Recovers from running out of memory. Nothing was committed, so a smaller step can redo the work."""
         if not is_out_of_memory(error) or not self.backend.is_alive:
             raise error
         if self.scheduler.shrink():
@@ -157,43 +157,42 @@ class StepLoop:
         failure = MercuryError("there is not enough memory for this request, even alone in a step")
         for sequence in sequences:
             self.scheduler.remove(sequence)
-        return [sequence.update([], error=failure) for sequence in sequences]
+        return [sequence.output([], error=failure) for sequence in sequences]
 
     def _open_blocks(self, ready: Sequence[SequenceState]) -> list[Work]:
-        widest = self.method.max_width
+        max_width = self.method.max_width
         views = [
-            SequenceView(s.request.id, s.num_cached, s.num_generated, widest(s, s.rung), s.rung)
+            SequenceView(s.request.id, s.num_cached, s.num_generated, max_width(s, s.rung), s.rung)
             for s in ready
         ]
         stepping, decisions = [], []
-        for sequence, wish in zip(ready, self.policy.decide(views), strict=True):
-            if not wish.paused:
-                width = self.scheduler.affordable_width(
-                    sequence, min(wish.width, widest(sequence, wish.rung))
-                )
+        for sequence, decision in zip(ready, self.policy.decide(views), strict=True):
+            if not decision.paused:
+                wanted = min(decision.width, max_width(sequence, decision.rung))
+                width = self.scheduler.affordable_width(sequence, wanted)
                 stepping.append(sequence)
-                decisions.append(replace(wish, width=width))
+                decisions.append(replace(decision, width=width))
         return self.method.open_blocks(stepping, decisions)
 
     def _refuse_oversize(self, batch: list[Work]) -> tuple[list[Work], list[StepOutput]]:
-        most = self._max_span
-        if most is None:
+        limit = self._max_span
+        if limit is None:
             return batch, []
         error = RequestError(
-            f"this back end takes at most {most} positions of one sequence in a pass; "
+            f"this back end takes at most {limit} positions of one sequence in a pass; "
             "shorten the request or its blocks, or use back end torch",
             code="context_length_exceeded",
         )
-        refused = [self._emit(work, error) for work in batch if len(work.span.tokens) > most]
-        return [work for work in batch if len(work.span.tokens) <= most], refused
+        refused = [self._emit(work, error) for work in batch if len(work.span.tokens) > limit]
+        return [work for work in batch if len(work.span.tokens) <= limit], refused
 
-    def _update(self, work: Work, read: tuple[Tensor, SamplerOutput] | None) -> Outcome:
-        if read is None:
+    def _update(self, work: Work, sampled: tuple[Tensor, SamplerOutput] | None) -> Outcome:
+        if sampled is None:
             return MercuryError(NOT_FINITE)
-        if not work.read:
+        if not work.logit_rows:
             return Advance([], len(work.span.tokens))
         try:
-            advance = self.method.update(work, *read)
+            advance = self.method.update(work, *sampled)
         except MercuryError as error:
             return error
         if work.rung:
@@ -201,6 +200,7 @@ class StepLoop:
         return advance
 
     def _commit(self, batch: Sequence[Work], outcomes: Sequence[Outcome], kv: Tensor) -> None:
+        """Copies the rows of `kv`, `[tokens, kv_width]`, that the methods chose to keep into the KV cache."""
         size = self.backend.kv_cache.page_size
         rows: list[int] = []
         slots: list[int] = []
@@ -217,7 +217,7 @@ class StepLoop:
         sequence = work.sequence
         if isinstance(outcome, MercuryError):
             self.scheduler.remove(sequence)
-            return sequence.update([], error=outcome)
+            return sequence.output([], error=outcome)
         tokens = sequence.append(outcome.tokens)
         start = sequence.num_cached
         sequence.num_cached += outcome.num_committed
@@ -226,46 +226,36 @@ class StepLoop:
         )
         if sequence.finish_reason:
             self.scheduler.remove(sequence)
-        return sequence.update(tokens, outcome.unsettled)
+        return sequence.output(tokens, outcome.unsettled)
 
 
 def _prefill(sequence: SequenceState, size: int) -> Work:
-    """A chunk of about `size` tokens: it must reach as far as its last token sees."""
-    return Work(
-        sequence,
-        context_span(sequence, sequence.grid.visible_until(sequence.num_cached + size - 1)),
-    )
+    """Returns a prefill chunk of about `size` tokens, extended to all that its last token attends to."""
+    end = sequence.grid.visible_until(sequence.num_cached + size - 1)
+    return Work(sequence, context_span(sequence, end))
 
 
 def _report(
     batch: Sequence[Work],
-    updates: Sequence[StepOutput],
+    outputs: Sequence[StepOutput],
     progress_before: Sequence[float],
     draft_seconds: float,
     pass_seconds: float,
 ) -> StepReport:
-    drafting = [
-        (work, update)
-        for work, update in zip(batch, updates, strict=True)
-        if work.drafts is not None
-    ]
+    drafting = [(w, out) for w, out in zip(batch, outputs, strict=True) if w.drafts is not None]
+    sequences = []
+    for work, before in zip(batch, progress_before, strict=True):
+        request_id, tokens = work.sequence.request.id, work.sequence.progress - before
+        positions, rows = len(work.span.tokens), len(work.logit_rows)
+        sequences.append(SequenceStep(request_id, work.rung, tokens, positions, rows))
     return StepReport(
         drafting_sequences=len(drafting),
         drafted=sum(work.drafts or 0 for work, _ in drafting),
-        accepted=sum(max(0, len(update.tokens) - 1) for _, update in drafting),
-        prefill_tokens=sum(len(work.span.tokens) - len(work.read) for work in batch),
+        accepted=sum(max(0, len(output.tokens) - 1) for _, output in drafting),
+        prefill_tokens=sum(len(work.span.tokens) - len(work.logit_rows) for work in batch),
         positions=sum(len(work.span.tokens) for work in batch),
         keys=sum(work.span.num_cached for work in batch),
         draft_seconds=draft_seconds,
         pass_seconds=pass_seconds,
-        sequences=[
-            SequenceStep(
-                w.sequence.request.id,
-                w.rung,
-                w.sequence.progress - before,
-                len(w.span.tokens),
-                len(w.read),
-            )
-            for w, before in zip(batch, progress_before, strict=True)
-        ],
+        sequences=sequences,
     )

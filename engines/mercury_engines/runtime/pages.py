@@ -1,4 +1,4 @@
-"""Hands out pages of the pool, and remembers full ones so that prompts can share a prefix."""
+"""Allocates the KV cache's pages (vLLM's blocks), and indexes the full ones as a prefix cache."""
 
 import hashlib
 from array import array
@@ -9,17 +9,17 @@ from mercury_engines.state.grid import CAUSAL, Grid
 
 
 class PageAllocator:
-    """Every page but page 0 is in exactly one state: held, idle (unheld but reusable) or free."""
+    """Counts references to pages. Each but page 0 is held, idle (unheld but in the prefix cache) or free."""
 
     def __init__(self, num_pages: int, page_size: int, resident_pages: int | None = None) -> None:
-        """A page costs memory once it is written. Past `resident_pages`, idle ones are reused first."""
+        """A page takes memory once written, so past `resident_pages`, idle pages are used before free ones."""
         self._resident = num_pages if resident_pages is None else resident_pages
         self.page_size = page_size
         self.capacity = num_pages - 1
         self._free = list(range(num_pages - 1, 0, -1))
         self._holders: Counter[int] = Counter()
         self._idle: OrderedDict[int, None] = OrderedDict()  # The next to be evicted comes first.
-        # A full page's digest covers every token that its keys depend on.
+        # A full page's digest covers every token that its keys and values depend on.
         self._digests: dict[int, bytes] = {}
         self._by_digest: dict[bytes, int] = {}
 
@@ -33,7 +33,7 @@ class PageAllocator:
     def take_prefix(
         self, tokens: Sequence[int], limit: int | None = None, grid: Grid = CAUSAL
     ) -> list[int]:
-        """Hold the pages that already contain the longest run of whole pages of `tokens[:limit]`."""
+        """Holds and returns the cached pages for the longest prefix of `tokens[:limit]`."""
         pages: list[int] = []
         for index in range(len(tokens[:limit]) // self.page_size):
             page = self._by_digest.get(self._digest(pages, tokens, index, grid))
@@ -44,7 +44,7 @@ class PageAllocator:
         return pages
 
     def grow(self, pages: list[int], num_tokens: int) -> bool:
-        """Extend `pages` to fit `num_tokens`. If that is impossible, change nothing."""
+        """Extends `pages` to fit `num_tokens`. If too few are available, returns False and changes nothing."""
         needed = self.pages_for(num_tokens) - len(pages)
         if needed > self.num_available:
             return False
@@ -59,9 +59,9 @@ class PageAllocator:
     def publish(
         self, pages: list[int], tokens: Sequence[int], start: int, end: int, grid: Grid = CAUSAL
     ) -> None:
-        """Offer for reuse the pages that were filled by committing `tokens[start:end]`.
+        """Adds to the prefix cache the pages that were filled by committing `tokens[start:end]`.
 
-        A page whose content is already on offer is swapped for that copy.
+        If a page's content is already cached, that copy replaces it in `pages`.
         """
         for index in range(start // self.page_size, end // self.page_size):
             digest = self._digest(pages, tokens, index, grid)
@@ -73,7 +73,7 @@ class PageAllocator:
                 pages[index] = page
 
     def release(self, pages: Sequence[int]) -> None:
-        # Last page first, so that a prefix is evicted from its end and its start stays useful.
+        # The last page goes first, so that a prefix is evicted from its end and its start stays useful.
         for page in reversed(pages):
             self._holders[page] -= 1
             if self._holders[page] == 0:

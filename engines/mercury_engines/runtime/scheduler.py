@@ -1,8 +1,8 @@
-"""Decides which sequences hold pages, and how many of their tokens a step may prefill."""
+"""Decides which sequences hold KV cache pages, and how many of their tokens each step prefills."""
 
 import math
 from bisect import insort
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from operator import attrgetter
 
@@ -11,29 +11,30 @@ from mercury_engines.runtime.pages import PageAllocator
 from mercury_engines.state.sequence import SequenceState
 
 _RANK = attrgetter("rank")
-_FULL_CHUNK_KEYS = (
-    4096  # After more cached keys than this, a chunk narrows to keep its scores as few.
-)
+# Beyond this many cached keys, prefill chunks shrink so that their attention scores do not grow.
+_FULL_CHUNK_KEYS = 4096
+# A request waits if a running one is about to prefill at least this many pages of their shared prefix.
 _PAGES_WORTH_A_WAIT = 2
-_CALM_STEPS = 256  # After so many with enough memory, a step that was halved doubles again.
+# After this many steps with enough memory, a step limit that was halved doubles again.
+_RECOVERY_STEPS = 256
 
 
 @dataclass
 class _Step:
-    """A step that is being filled."""
+    """The budgets and contents of the step that is being scheduled."""
 
     budget: int
-    """Prefill tokens that it can still take."""
+    """How many more prefill tokens the step can take."""
     room: float
-    """And other positions."""
+    """How many more positions it can take besides prefill."""
     scores: float = math.inf
-    """The most pairs of a query and a cached key in one sequence's chunk."""
+    """The maximum number of attention scores (queries times cached keys) in one sequence's chunk."""
     is_narrow: bool = False
-    """Prefill then counts against `room` too."""
+    """If true, prefill also counts against `room`. This is set for background requests."""
     positions: int = 0
     prefilled: int = 0
     reserved: dict[SequenceState, int] = field(default_factory=dict)
-    """Prefill tokens that are kept out of the budget, for a short prompt's turn."""
+    """Prefill tokens that are held back from `budget` until each of these short prompts is taken."""
     ready: list[SequenceState] = field(default_factory=list)
     chunks: list[tuple[SequenceState, int]] = field(default_factory=list)
 
@@ -45,9 +46,10 @@ class _Step:
         self.room, self.is_narrow = min(self.room, positions), True
 
     def take(self, sequence: SequenceState, needs: Needs, limit: float = math.inf) -> bool:
-        """False once it is full, as when canvases have grown. The first sequence always fits.
+        """Adds a sequence, which may bring the step's total prefill up to `limit` tokens.
 
-        The sequence may take the step's prefill up to `limit` tokens.
+        Returns False if the step is full, as it can be after canvases have grown. The first sequence always
+        fits.
         """
         self.budget += self.reserved.pop(sequence, 0)
         if self.positions and needs.width > self.room:
@@ -61,16 +63,16 @@ class _Step:
             self.ready.append(sequence)
         elif budget:
             self.chunks.append((sequence, budget))
-        read = min(needs.backlog, budget)
-        self.budget -= read
-        self.prefilled += read
-        self.room -= read * self.is_narrow
-        self.positions += needs.width + read
+        prefill = min(needs.backlog, budget)
+        self.budget -= prefill
+        self.prefilled += prefill
+        self.room -= prefill * self.is_narrow
+        self.positions += needs.width + prefill
         return True
 
 
 class Scheduler:
-    """Both lists are kept in order of rank."""
+    """Admits, preempts and chunks sequences. `waiting` and `running` are both sorted by rank."""
 
     def __init__(
         self,
@@ -82,11 +84,11 @@ class Scheduler:
         holds_scores: bool = False,
         max_adapters: int = 0,
     ) -> None:
-        self._keys = _FULL_CHUNK_KEYS if holds_scores else math.inf
+        self._full_chunk_keys = _FULL_CHUNK_KEYS if holds_scores else math.inf
         self._max_adapters = max_adapters
-        self._limit = math.inf
-        """On a step's prefill, and on its other positions, since memory ran out."""
-        self._last_positions = self._calm_steps = 0
+        self._step_limit = math.inf
+        """After running out of memory, this caps a step's prefill and, separately, its other positions."""
+        self._last_positions = self._steps_since_shrink = 0
         self._needs = needs
         self.allocator = allocator
         self._max_sequences = max_sequences
@@ -96,9 +98,9 @@ class Scheduler:
         self.running: list[SequenceState] = []
         self.num_preemptions = 0
         self.spare_positions: Callable[[int], float] = lambda taken: math.inf
-        """How many positions background work may add to a step in which the others have `taken` so many."""
+        """Given the positions that other requests take in a step, returns how many background work may add."""
         self.prefill_limit: Callable[[str], float] = lambda request_id: math.inf
-        """How many tokens a step may prefill if this request, whose prompt is long, is to have a part."""
+        """Given a long prompt's request id, returns the most prefill in a step that includes it."""
 
     def add(self, sequence: SequenceState) -> None:
         insort(self.waiting, sequence, key=_RANK)
@@ -116,49 +118,49 @@ class Scheduler:
         (self.running if sequence in self.running else self.waiting).sort(key=_RANK)
 
     def num_reusable(self, sequence: SequenceState) -> int:
-        """How many tokens the prefix cache would supply now."""
-        pages = self.allocator.take_prefix(
-            sequence.tokens, self._needs(sequence).reusable, sequence.grid
-        )
+        """Returns how many of the sequence's tokens the prefix cache would supply now."""
+        reusable = self._needs(sequence).reusable
+        pages = self.allocator.take_prefix(sequence.tokens, reusable, sequence.grid)
         self.allocator.release(pages)
         return len(pages) * self.allocator.page_size
 
     def schedule(self) -> tuple[list[SequenceState], list[tuple[SequenceState, int]]]:
-        """The sequences that take a step, and those that only prefill, each with how many tokens."""
+        """Returns the sequences that decode in this step, and the prefill chunks with their sizes."""
         for sequence in list(self.running):
             while sequence in self.running and not self.allocator.grow(
                 sequence.pages, self._needs(sequence).reserve
             ):
                 self._preempt(self.running[-1])
-        # Admitting only what can start now lets later arrivals find this step's pages in the cache.
+        # Admitting only what can start now lets later arrivals find this step's pages in the prefix cache.
         while self.waiting and not (first := self.waiting[0]).request.background:
-            ahead = (s for s in self.running if s.rank < first.rank)
-            if self._backlog(ahead) >= self.chunk_size or self._is_being_read(first):
+            backlog = sum(self._needs(s).backlog for s in self.running if s.rank < first.rank)
+            if backlog >= self.chunk_size or self._awaits_prefix(first):
                 break
             if not self._start(first):
                 break
 
-        self._calm_steps += 1
-        if self._calm_steps % _CALM_STEPS == 0:
-            self._limit *= 2.0  # A float, so that it ends at infinity.
-        chunk = int(min(self.chunk_size, self._limit))
-        step = _Step(chunk, min(self._max_positions, self._limit), chunk * self._keys)
+        self._steps_since_shrink += 1
+        if self._steps_since_shrink % _RECOVERY_STEPS == 0:
+            self._step_limit *= 2.0  # This is a float, so that it ends up at infinity.
+        chunk = int(min(self.chunk_size, self._step_limit))
+        step = _Step(
+            chunk, min(self._max_positions, self._step_limit), chunk * self._full_chunk_keys
+        )
         step.reserved = self._share_with_short_prompts(chunk // 2)
         step.budget -= sum(step.reserved.values())
-        live = [s for s in self.running if not s.request.background]
-        has_others = len(live) < len(self.running) + len(self.waiting)
-        if all(self._take(step, s) for s in live) and has_others:
+        foreground = [s for s in self.running if not s.request.background]
+        has_others = len(foreground) < len(self.running) + len(self.waiting)
+        if all(self._take(step, s) for s in foreground) and has_others:
             self._add_background(step)
         self._last_positions = step.positions
         return step.ready, step.chunks
 
     def shrink(self) -> bool:
-        """Halve the last step. False if it was the smallest there is, which then lifts the limit."""
-        can_shrink = self._limit > 1
-        self._limit = (
-            max(1, min(self._limit, self._last_positions) // 2) if can_shrink else math.inf
-        )
-        self._calm_steps = 0
+        """Caps steps at half of the last one. If they cannot shrink, lifts the cap and returns False."""
+        can_shrink = self._step_limit > 1
+        halved = max(1, min(self._step_limit, self._last_positions) // 2)
+        self._step_limit = halved if can_shrink else math.inf
+        self._steps_since_shrink = 0
         return can_shrink
 
     def _take(self, step: _Step, sequence: SequenceState) -> bool:
@@ -168,13 +170,11 @@ class Scheduler:
         return step.take(sequence, needs, limit)
 
     def _share_with_short_prompts(self, budget: int) -> dict[SequenceState, int]:
-        """While a long prompt is read, much shorter ones of its priority get `budget`, shortest first."""
-        backlogs = {
-            s: backlog
-            for s in self.running
-            if s.num_cached < s.prompt_length and not s.request.background
-            if (backlog := self._needs(s).backlog)
-        }
+        """Shares `budget` among short prompts during a long prefill, so that their TTFT stays low.
+
+        A prompt qualifies if it is much shorter and its priority is no worse. The shortest go first.
+        """
+        backlogs = {s: backlog for s in self._prefilling() if (backlog := self._needs(s).backlog)}
         long = next((s for s, backlog in backlogs.items() if backlog > self.chunk_size), None)
         if long is None:
             return {}
@@ -183,9 +183,9 @@ class Scheduler:
                 if sequence.expected_backlog is None:
                     sequence.expected_backlog = len(sequence.tokens) - self.num_reusable(sequence)
                 backlogs[sequence] = sequence.expected_backlog
-        has_room, shares, most = True, {}, min(backlogs[long] - 1, len(long.tokens) // 2)
+        has_room, shares, max_backlog = True, {}, min(backlogs[long] - 1, len(long.tokens) // 2)
         for sequence in sorted(backlogs, key=backlogs.__getitem__):
-            if not budget or backlogs[sequence] > most:
+            if not budget or backlogs[sequence] > max_backlog:
                 break
             if sequence.request.priority > long.request.priority:
                 continue
@@ -195,7 +195,7 @@ class Scheduler:
         return shares
 
     def _add_background(self, step: _Step) -> None:
-        """Only as many are admitted as take part, so that no idle one holds pages."""
+        """Admits only the background requests that take part in this step, so that no idle one holds pages."""
         step.narrow(self.spare_positions(step.positions))
         if not all(step.take(s, self._needs(s)) for s in self.running if s.request.background):
             return
@@ -207,17 +207,18 @@ class Scheduler:
                 return
 
     def affordable_width(self, sequence: SequenceState, width: int) -> int:
-        """Narrow a block to the pages at hand: drafts are never worth a preemption."""
+        """Limits `width` to the pages that are available, since draft tokens are never worth a preemption."""
         self.allocator.grow(sequence.pages, len(sequence.tokens) + width)
         return min(width, len(sequence.pages) * self.allocator.page_size - len(sequence.tokens))
 
-    def _backlog(self, sequences: Iterable[SequenceState]) -> int:
-        return sum(self._needs(sequence).backlog for sequence in sequences)
+    def _prefilling(self) -> list[SequenceState]:
+        foreground = (s for s in self.running if not s.request.background)
+        return [s for s in foreground if s.num_cached < s.prompt_length]
 
     def _start(self, sequence: SequenceState) -> bool:
-        """Move a live request into the batch, if there is room or background work can make it."""
-        live = [self._needs(s).width for s in self.running if not s.request.background]
-        if len(live) >= self._max_sequences or sum(live) >= self._max_positions:
+        """Starts a foreground request if there is room for it, preempting background requests if necessary."""
+        foreground = [self._needs(s).width for s in self.running if not s.request.background]
+        if len(foreground) >= self._max_sequences or sum(foreground) >= self._max_positions:
             return False
         while not (len(self.running) < self._max_sequences and self._admit(sequence)):
             if not (self.running and self.running[-1].request.background):
@@ -235,7 +236,7 @@ class Scheduler:
                 return False
         pages = self.allocator.take_prefix(sequence.tokens, reusable, sequence.grid)
         num_cached = len(pages) * self.allocator.page_size
-        # A spare page for each running sequence, or the newcomer would soon be preempted again.
+        # Keep a spare page for each running sequence, or the new one would soon be preempted.
         needed = self.allocator.pages_for(reserve) - len(pages) + len(self.running)
         if needed > self.allocator.num_available:
             self.allocator.release(pages)
@@ -246,19 +247,17 @@ class Scheduler:
             sequence.cached_prompt_tokens = min(num_cached, sequence.prompt_length)
         return True
 
-    def _is_being_read(self, sequence: SequenceState) -> bool:
-        """Whether a running sequence is about to cache the next pages of this one's prompt."""
-        readers = [
-            s for s in self.running if s.num_cached < s.prompt_length and not s.request.background
-        ]
-        if not readers:
+    def _awaits_prefix(self, sequence: SequenceState) -> bool:
+        """Whether a running sequence is about to prefill the next pages of this sequence's prompt."""
+        prefilling = self._prefilling()
+        if not prefilling:
             return False
         end = self.num_reusable(sequence) + _PAGES_WORTH_A_WAIT * self.allocator.page_size
         return end <= self._needs(sequence).reusable and any(
             other.num_cached < end <= self._needs(other).reusable
             and other.grid.salt == sequence.grid.salt
             and other.tokens[:end] == sequence.tokens[:end]
-            for other in readers
+            for other in prefilling
         )
 
     def _preempt(self, sequence: SequenceState) -> None:

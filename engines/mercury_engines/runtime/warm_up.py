@@ -1,4 +1,4 @@
-"""Compiles kernels and captures CUDA graphs at load, so that no request waits for them."""
+"""Compiles kernels and captures CUDA graphs at load time, so that no request has to wait for them."""
 
 import torch
 
@@ -14,9 +14,9 @@ _NUCLEUS = Rule(temperature=1, top_p=0.9, top_k=0, key=0)
 
 
 @torch.inference_mode()
-def warm_up(backend: Backend, most_tokens: int, progress: Progress) -> None:
-    """Largest first, so that the smaller graphs fit in its buffers and its scratch memory."""
-    tokens = range(1, min(most_tokens, MOST_CAPTURED_ROWS) + 1)
+def warm_up(backend: Backend, max_tokens: int, progress: Progress) -> None:
+    """Captures the largest graph first, so that the smaller ones fit in its buffers and scratch memory."""
+    tokens = range(1, min(max_tokens, MOST_CAPTURED_ROWS) + 1)
     sizes = sorted(set(map(padded_rows, tokens)), reverse=True)
     for done, size in enumerate(sizes, 1):
         for _ in range(SIGHTINGS):

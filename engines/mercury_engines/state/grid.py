@@ -1,21 +1,23 @@
-"""Where a sequence's blocks lie, and so which keys each finished token sees."""
+"""How a sequence is divided into blocks, which decides the keys that each finished token attends to."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class Grid:
+    """A sequence's block boundaries and attention pattern, and what else its prefix cache entries depend on."""
+
     size: int = 1
     origin: int = 0
     """A block starts here, and at every multiple of `size` before and after."""
     causal: bool = True
-    """A finished token sees nothing after it. Otherwise it sees the rest of its block."""
+    """If true, a finished token attends to nothing after it. If false, it also attends to its whole block."""
     adapter: str = ""
-    """The digest of the adapter under which keys are made."""
+    """The digest of the LoRA adapter that the keys and values are computed with."""
     cache_salt: str = ""
 
     def block_start(self, index: int) -> int:
-        """Negative within a short first block."""
+        """Returns the start of the block that holds `index`. It is negative in a short first block."""
         return index - (index - self.origin) % self.size
 
     def visible_until(self, index: int) -> int:
@@ -23,7 +25,7 @@ class Grid:
 
     @property
     def salt(self) -> bytes:
-        """Equal for two grids only if equal tokens get equal keys under both, and may share them."""
+        """Seeds the prefix cache's hash. It is equal for two grids only if they may share cached pages."""
         blocks = "" if self.causal else f"{self.size} {self.origin % self.size}"
         return f"{blocks};{self.adapter};{self.cache_salt}".encode()
 

@@ -1,4 +1,4 @@
-"""Guesses the next token from where the same words came up earlier in a request's own text."""
+"""N-gram lookup: guesses the next token from earlier occurrences of the same tokens in a request's text."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -7,13 +7,15 @@ from mercury_engines.models.denoiser import LONGEST_MATCH
 
 
 class Hint(NamedTuple):
+    """A guess at the next token, which the denoiser takes as an input."""
+
     token: int
     match: int
     """How many tokens matched. With 0 there is no guess, and `token` is the last one seen."""
 
 
 class NgramIndex:
-    """An index of a text that only grows."""
+    """Maps each n-gram of an append-only text to the token that last followed it."""
 
     def __init__(self) -> None:
         self._follower: dict[tuple[int, ...], int] = {}
@@ -28,7 +30,7 @@ class NgramIndex:
         self.length += len(tokens)
 
     def hint(self, drafts: Sequence[int] = ()) -> Hint:
-        """What most recently followed the longest ending of the text plus `drafts`."""
+        """Returns the token that last followed the longest known suffix of the text plus `drafts`."""
         ending = (*self._recent, *drafts)[-LONGEST_MATCH:]
         for start in range(len(ending)):
             if (token := self._follower.get(ending[start:])) is not None:
@@ -36,7 +38,7 @@ class NgramIndex:
         return Hint(ending[-1], 0)
 
     def seed(self, count: int, drafts: Sequence[int] = ()) -> list[Hint]:
-        """The next `count` guesses, each taking the earlier ones as true."""
+        """Returns the next `count` guesses, each of which assumes that the earlier ones are right."""
         hints: list[Hint] = []
         for _ in range(count):
             hints.append(self.hint([*drafts, *(hint.token for hint in hints)]))

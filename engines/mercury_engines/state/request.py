@@ -1,4 +1,4 @@
-"""What goes into the step loop and what comes out: plain data, free of torch."""
+"""The inputs and outputs of the step loop. They are plain data, and this module does not import torch."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,70 +16,72 @@ FinishReason = Literal["stop", "length"]
 
 @dataclass(frozen=True, kw_only=True)
 class ResumeRecord:
-    """With its request, all that is needed to continue a sequence exactly, here or elsewhere."""
+    """Together with its request, all that is needed to continue a sequence exactly, on any replica."""
 
     model_fingerprint: str
     prompt_length: int
     tokens: tuple[int, ...]
-    """The answer's finished blocks."""
+    """The tokens of the answer's finished blocks."""
     seed: int
     steps_by_quality: Mapping[str, int] = field(default_factory=dict)
     characters_sent: int = 0
-    """Kept for the service, since the engine knows no text."""
+    """Only the service uses this field, since the engine never sees text."""
 
 
 @dataclass(frozen=True)
 class EngineRequest:
+    """One generation, as it is submitted to the step loop."""
+
     id: str
     prompt: Sequence[int]
     sampling: Sampling
     priority: int = 0
-    """Lower is sooner."""
+    """Lower values are scheduled first."""
     make_constraint: Callable[[], Constraint | None] | None = None
-    """Called on every start, so that a resumed sequence can replay its tokens into a fresh one."""
+    """It is called on every start, so that a resumed sequence can replay its tokens into a new constraint."""
     resume: ResumeRecord | None = None
     due: float = 0.0
-    """Orders requests of one priority, lower first. Equal ones go in order of arrival."""
+    """Orders requests of the same priority, lowest first. Ties go in order of arrival."""
     background: bool = False
-    """It gets only what all others leave: of slots, of pages, and of each step."""
+    """A background request gets only the batch slots, pages and step capacity that other requests leave."""
     adapter: "Adapter | None" = None
-    """The one that `sampling` names, if it is loaded already."""
+    """The adapter that `sampling` names, if the caller has already loaded it."""
     cache_salt: str = ""
-    """Cached prefixes are shared only among requests that have the same."""
+    """Requests share prefix cache entries only if they have the same salt."""
     is_strict: Callable[[Sequence[int], int], bool] | None = None
-    """Given an answer's tokens and one more: whether no rule looser than `high` may write that one."""
+    """Takes the answer so far and a candidate token, and returns whether only rung `high` may write it."""
 
 
 class Logprob(NamedTuple):
-    """Of one token, by the model's unaltered logits in the pass that wrote it."""
+    """One token's logprob, from the unprocessed logits of the forward pass that wrote the token."""
 
     value: float
     top: tuple[tuple[int, float], ...]
-    """The likeliest tokens there, best first."""
+    """The likeliest tokens at that position, best first, as pairs of token id and logprob."""
 
 
 @dataclass(frozen=True)
 class StepOutput:
-    """What one step did for one request."""
+    """What one step produced for one request."""
 
     request_id: str
     tokens: list[int]
-    """New final tokens, the stop id included."""
+    """The tokens that became final in this step, including any stop token."""
     finish_reason: FinishReason | None
     steps_by_quality: Mapping[str, int]
-    """Passes so far that could yield tokens, by rung. Prefill chunks are not counted."""
+    """The forward passes so far that could yield tokens, by rung. Prefill chunks are not counted."""
     cached_prompt_tokens: int
     unsettled: Sequence[int] = ()
-    """Guesses at what follows, for display. They may all change."""
+    """Provisional tokens that follow `tokens`, for display only. Any of them may still change."""
     error: MercuryError | None = None
-    """Set if this request failed. It has then left the loop, and the others go on."""
+    """Set if this request failed. It has then left the loop, and other requests are unaffected."""
     logprobs: Sequence[Logprob] = ()
-    """One for each of `tokens`, if the request asked."""
+    """One for each of `tokens`, if the request asked for logprobs."""
 
 
 @dataclass(frozen=True)
 class Limits:
-    """What a loaded model can take."""
+    """The vocabulary, context length and special tokens against which requests are validated."""
 
     vocab_size: int
     max_model_len: int
@@ -89,7 +91,7 @@ class Limits:
     def check(
         self, prompt: Sequence[int], max_new_tokens: int | None, param: str = "prompt"
     ) -> int:
-        """Refuse a prompt that cannot be served; otherwise return the most tokens it may get."""
+        """Rejects a prompt that cannot be served. Otherwise returns the maximum length of its answer."""
         if len(prompt) == 0:
             raise RequestError("the prompt is empty", param)
         room = self.max_model_len - len(prompt)

@@ -1,4 +1,4 @@
-"""One request's state while the loop holds it."""
+"""The state of one request while it is in the step loop."""
 
 import math
 import secrets
@@ -26,21 +26,23 @@ from mercury_engines.state.request import (
 )
 
 
-class Unfinished(Protocol):
+class PendingBlock(Protocol):
+    """A decoding method's own state for the block that it is denoising."""
+
     @property
     def num_pending(self) -> float:
-        """How much of the block is settled but not yet final."""
+        """How many of the block's tokens have been filled in but are not final yet."""
 
 
 def _seed_for(sampling: Sampling) -> int:
-    """A greedy answer is always the same, also where a method starts from noise or fills at random."""
+    """Greedy requests get a fixed seed, so that they repeat even if the method uses noise or random order."""
     if sampling.seed is not None:
         return sampling.seed
     return 0 if sampling.temperature == 0 or sampling.top_k == 1 else secrets.randbits(63)
 
 
 class SequenceState:
-    """Invariant: `pages` hold the final keys and values of `tokens[:num_cached]`."""
+    """A request's tokens and progress. `pages` always hold the final KV cache of `tokens[:num_cached]`."""
 
     def __init__(
         self, request: EngineRequest, limits: Limits, model_fingerprint: str, arrival: int
@@ -72,19 +74,19 @@ class SequenceState:
 
         self.grid = CAUSAL
         self.rung = HIGH
-        """Set, like the grid, by the method."""
-        self.block: Unfinished | None = None
-        """The method's own state for the open block. A restart rebuilds it."""
+        """`Method.start` sets both the grid and the rung."""
+        self.block: PendingBlock | None = None
+        """The open block, if there is one. It is rebuilt after a preemption or a resume."""
         self.pages: list[int] = []
         self.num_cached = 0
         self.cached_prompt_tokens: int | None = None
-        """How much of the prompt the prefix cache supplied when the request first ran."""
+        """How many prompt tokens the prefix cache supplied when the request was first admitted."""
         self.expected_backlog: int | None = None
-        """What it would have to prefill, as the scheduler found when it first looked."""
+        """The tokens left to prefill after a prefix cache hit, as the scheduler first estimated them."""
         self.last_hidden: Tensor | None = None
-        """The hidden state from which the newest token was drawn."""
+        """`[hidden]`: the hidden state from which the newest token was sampled."""
         self.logprobs: dict[int, Logprob] = {}
-        """By position, of the tokens that are written and not yet sent."""
+        """The logprobs of tokens that have been written but not yet output, by position."""
         self.ngrams = NgramIndex()
         self.constraint = request.make_constraint() if request.make_constraint else None
         if self.constraint:
@@ -109,7 +111,7 @@ class SequenceState:
 
     @property
     def progress(self) -> float:
-        """Tokens generated, and those settled in the open block."""
+        """The number of tokens generated, including those filled in so far in the open block."""
         return self.num_generated + (self.block.num_pending if self.block else 0)
 
     @property
@@ -125,11 +127,11 @@ class SequenceState:
 
     @property
     def undraftable(self) -> list[int]:
-        """A step cap may force drafts through unchecked, and a forced one must not end the answer."""
+        """Tokens never to draft: a step cap can force a draft through, and that must not end the answer."""
         return self.stops if self.rung == CUSTOM else []
 
     def is_strict(self, written: Sequence[int], token: int) -> bool:
-        """Whether only `high` may write `token`, after the answer so far and then `written`."""
+        """Whether only rung `high` may write `token` after the answer so far and then `written`."""
         rule = self.request.is_strict
         return rule is not None and rule([*self.tokens[self.prompt_length :], *written], token)
 
@@ -137,26 +139,26 @@ class SequenceState:
         return self.stops_at(token) or position + 1 >= self.max_length
 
     def until_end(self, tokens: list[int], position: int) -> list[int]:
-        """`tokens`, which start at `position`, up to a stop id or the length limit."""
+        """Cuts `tokens`, which start at `position`, after the first stop token or at the length limit."""
         for index, token in enumerate(tokens):
             if self.ends_with(token, position + index):
                 return tokens[: index + 1]
         return tokens
 
     def append(self, tokens: list[int]) -> list[int]:
-        """Add final tokens as far as the answer's end, and return those that were added."""
+        """Appends final tokens up to the end of the answer, and returns those that were appended."""
         tokens = self.until_end(tokens, len(self.tokens))
         self.tokens += tokens
         if tokens and self.ends_with(tokens[-1], len(self.tokens) - 1):
             self.finish_reason = "stop" if self.stops_at(tokens[-1]) else "length"
         return tokens
 
-    def update(
+    def output(
         self, tokens: list[int], unsettled: Sequence[int] = (), error: MercuryError | None = None
     ) -> StepOutput:
         steps, cached = dict(self.steps_by_quality), self.cached_prompt_tokens or 0
-        asked, end = self.sampling.logprobs is not None, len(self.tokens)
-        logprobs = [self.logprobs.pop(at) for at in range(end - len(tokens), end)] if asked else ()
+        wanted, end = self.sampling.logprobs is not None, len(self.tokens)
+        logprobs = [self.logprobs.pop(at) for at in range(end - len(tokens), end)] if wanted else ()
         guesses = list(takewhile(lambda token: not self.stops_at(token), unsettled))
         return StepOutput(
             self.request.id, tokens, self.finish_reason, steps, cached, guesses, error, logprobs
@@ -167,7 +169,7 @@ class SequenceState:
         return replace(self._start, tokens=answer, steps_by_quality=dict(self.steps_by_quality))
 
     def restarted(self) -> "SequenceState":
-        """This sequence as it would be resumed from its record, holding no memory on the device."""
+        """Returns this sequence as it would be resumed from its record, holding no device memory."""
         request = replace(self.request, resume=self.record())
         fresh = SequenceState(request, self._limits, self._model_fingerprint, self.rank[2])
         fresh.cached_prompt_tokens = self.cached_prompt_tokens

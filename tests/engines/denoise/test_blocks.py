@@ -1,4 +1,4 @@
-"""Schedules, orders and the open block, without a model."""
+"""Denoising schedules, fill orders and the open block, tested without a model."""
 
 import pytest
 from hypothesis import given
@@ -35,7 +35,7 @@ def test_blocks_of_32_share_a_cap_without_exceeding_it(cap, fixed, total):
     assert spent <= -(-cap * total // 32)
 
 
-def offers(*confidences):
+def proposals(*confidences):
     return {offset: Proposal(offset, c, c) for offset, c in enumerate(confidences)}
 
 
@@ -52,7 +52,7 @@ def offers(*confidences):
     ],
 )
 def test_what_each_order_fills_first(order, quota, threshold, expected):
-    offered = offers(0.7, 0.9, 0.8, 0.1, 0.2, 0.3, 0.6, 0.4)
+    offered = proposals(0.7, 0.9, 0.8, 0.1, 0.2, 0.3, 0.6, 0.4)
     assert choose(order, offered, set(offered), quota, lambda c: c > threshold) == expected
 
 
@@ -64,16 +64,16 @@ def test_a_token_to_the_right_of_a_mask_is_not_final():
     block = open_block(3, quotas=(1, 1, 1))
     finals = []
     for _ in range(3):
-        block.advance(offers(0.5, 0.1, 0.9))
+        block.advance(proposals(0.5, 0.1, 0.9))
         finals.append(block.num_final)
     assert finals == [0, 1, 3]
 
 
-def test_refinement_sweeps_left_to_right_over_the_unsure_half_of_each_stretch():
+def test_refinement_sweeps_left_to_right_over_the_unsure_half_of_each_segment():
     block, reopened = open_block(12, quotas=(12,), refine_steps=3), []
     while block.masked:
         assert block.num_final == 0
-        block.advance(offers(0.5, 0.1, 0.6, 0.2, 0.99, 0.99, 0.99, 0.99, 0.99, 0.95, 0.99, 0.3))
+        block.advance(proposals(0.5, 0.1, 0.6, 0.2, 0.99, 0.99, 0.99, 0.99, 0.99, 0.95, 0.99, 0.3))
         reopened.append(sorted(block.masked))
     assert (reopened, block.num_final) == ([[1, 3], [11], []], 12)
 

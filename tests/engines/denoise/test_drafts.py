@@ -1,3 +1,5 @@
+"""N-gram hints, and drafting with a converted model's denoiser."""
+
 import torch
 
 from mercury_engines import Engine, Sampling
@@ -20,11 +22,13 @@ def test_the_longest_match_wins_and_then_the_latest():
     assert index_of(b"abc").hint() == Hint(ord("c"), 0)
 
 
-def test_a_seed_copies_on_from_its_own_guesses():
+def test_ngram_seeds_continue_from_their_own_guesses():
     assert index_of(b"abcd a").seed(2, drafts=b"b") == [Hint(ord("c"), 2), Hint(ord("d"), 3)]
 
 
 class Cutting:
+    """A policy that stops drafting at `min_confidence`, and counts the drafted and accepted tokens."""
+
     def __init__(self, min_confidence):
         self.min_confidence = min_confidence
         self.drafted = self.accepted = 0

@@ -1,4 +1,4 @@
-"""Penalties, biases, log-probabilities and suffixes, on every method."""
+"""Penalties, biases, logprobs and suffixes, with every decoding method."""
 
 from collections import Counter
 from dataclasses import replace

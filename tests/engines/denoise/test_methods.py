@@ -1,4 +1,4 @@
-"""What holds for every method, and what each does with a request's settings."""
+"""The guarantees of every decoding method, and how each one applies a request's settings."""
 
 from dataclasses import replace
 
@@ -89,9 +89,9 @@ def test_lower_rungs_take_fewer_steps_and_are_reported(load, name):
                     f"{rung} {index}", prompt, replace(GREEDY, quality=rung, max_new_tokens=24)
                 )
             )
-    updates = run_to_end(loop)
+    outputs = run_to_end(loop)
     steps = [
-        sum(updates[f"{rung} {i}"][-1].steps_by_quality[rung] for i in range(3)) for rung in RUNGS
+        sum(outputs[f"{rung} {i}"][-1].steps_by_quality[rung] for i in range(3)) for rung in RUNGS
     ]
     assert max(steps[1:]) <= steps[0] > steps[-1]
 
@@ -122,7 +122,7 @@ def test_one_step_fills_a_whole_block(load):
 def test_a_stop_token_ends_the_answer_only_when_all_before_it_is_filled(load):
     engine = load("llada")
 
-    def surest_last(hidden):  # The last mask becomes the stop token first; then right to left.
+    def surest_last(hidden):  # The stop token is filled in first, then the rest leftwards.
         logits = torch.zeros(len(hidden), 256)
         logits[:, 7] = 5 + torch.arange(len(hidden)) / 2
         logits[-1, 251] = 50 * (len(hidden) == 6)
@@ -197,7 +197,7 @@ def test_a_block_cache_is_shared_only_where_the_keys_are_the_same(load):
     check([*shared, 1, 2, 3, *range(8)], cached=32)
     # The second page's last block reaches the token that differs.
     check([*shared, 1, 2, 4], cached=16)
-    check([*shared, 1, 2], cached=0)  # Its blocks lie elsewhere.
+    check([*shared, 1, 2], cached=0)  # Its block boundaries are different.
     check([*shared, 1, 2, 3], cached=0, block_size=4)
 
 
@@ -243,7 +243,7 @@ def test_a_setting_that_a_method_cannot_honour_is_refused(load, name, setting, c
 
 
 class Switching(FullWidth):
-    """Takes `high` for three steps, and then pauses request `b` twice and lowers both."""
+    """A policy that runs three steps at `high`, then lowers both requests and pauses `b` for two steps."""
 
     steps = 0
 
@@ -271,10 +271,10 @@ def test_a_policy_can_lower_an_open_block_and_pause_a_sequence(load, name):
     engine.loop.policy = policy = Switching()
     for request_id in "ab":
         engine.loop.add(EngineRequest(request_id, PROMPTS[0], sampling))
-    updates = run_to_end(engine.loop)
-    steps = updates["a"][-1].steps_by_quality
+    outputs = run_to_end(engine.loop)
+    steps = outputs["a"][-1].steps_by_quality
     assert steps["high"] == 3
     assert sum(steps.values()) < unhurried.steps
-    assert len(tokens_of(updates["a"])) == 32 == pytest.approx(sum(policy.settled))
-    assert tokens_of(updates["b"]) == tokens_of(updates["a"])
-    assert policy.steps == len(updates["a"]) + 2
+    assert len(tokens_of(outputs["a"])) == 32 == pytest.approx(sum(policy.settled))
+    assert tokens_of(outputs["b"]) == tokens_of(outputs["a"])
+    assert policy.steps == len(outputs["a"]) + 2

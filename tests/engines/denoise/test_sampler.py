@@ -1,3 +1,5 @@
+"""The sampler's distributions and keyed noise, on a CPU and on a simulated GPU."""
+
 import math
 from collections import Counter
 
@@ -30,7 +32,7 @@ def shares(logits, count=3000, allowed=None, **settings):
         ({"top_p": 0.8}, [0, 0.5, 0.25, 0.15]),
         ({"top_p": 1e-9}, [0, 1, 0, 0]),
         ({"top_p": 1e-300}, [0, 1, 0, 0]),
-        ({"top_k": 3, "top_p": 0.8}, [0, 0.5, 0.25, 0]),  # The nucleus is of what top-k kept.
+        ({"top_k": 3, "top_p": 0.8}, [0, 0.5, 0.25, 0]),  # Top-p applies after top-k.
         ({"allowed": torch.tensor([True, False, False, True])}, [0.1, 0, 0, 0.15]),
     ],
 )
@@ -59,7 +61,7 @@ def test_noise_is_keyed_by_seed_position_and_step():
     assert len({Rule.at(Sampling(), *key).key for key in keys}) == len(keys)
 
 
-def test_the_reductions_are_of_the_untempered_softmax():
+def test_the_statistics_are_of_the_untempered_softmax():
     drawn = draw(LOGITS[None] + 3, [Rule.at(Sampling(temperature=0), 0, 0)])
     assert drawn.confidence.item() == pytest.approx(0.5)
     assert drawn.entropy.item() == pytest.approx(
@@ -78,7 +80,7 @@ def test_a_device_draws_a_mixed_batch_as_the_cpu_draws_each_row(tempered):
     ] * 4
     logits = 2 * torch.randn(len(settings), 600, generator=generator)
     logits[::3, 9] = 20  # The banned token is often the best.
-    ask = SamplerInput(
+    inputs = SamplerInput(
         [Rule.at(sampling, 3, row) for row, sampling in enumerate(settings)],
         9,
         tempered,
@@ -86,5 +88,5 @@ def test_a_device_draws_a_mixed_batch_as_the_cpu_draws_each_row(tempered):
         logits.topk(5).indices[:, -1].tolist(),
         [4, 500],
     )
-    on_device = reduce(logits.as_subclass(OnDevice), ask).as_subclass(torch.Tensor)
-    torch.testing.assert_close(on_device, reduce(logits, ask), atol=1e-4, rtol=0)
+    on_device = reduce(logits.as_subclass(OnDevice), inputs).as_subclass(torch.Tensor)
+    torch.testing.assert_close(on_device, reduce(logits, inputs), atol=1e-4, rtol=0)

@@ -1,3 +1,5 @@
+"""The step loop on a scripted model: scheduling, policies, constraints and resuming."""
+
 import pickle
 from dataclasses import replace
 
@@ -36,17 +38,17 @@ def answer(loop, one):
 
 @pytest.mark.parametrize("limit", [1, 2, 7, 8, 9, 10])
 def test_an_answer_never_passes_its_limit(limit):
-    updates = answer(scripted_loop(ALPHABET), request(limit=limit))
-    assert (bytes(tokens_of(updates)), updates[-1].finish_reason) == (ALPHABET[:limit], "length")
+    outputs = answer(scripted_loop(ALPHABET), request(limit=limit))
+    assert (bytes(tokens_of(outputs)), outputs[-1].finish_reason) == (ALPHABET[:limit], "length")
 
 
-def test_the_earliest_event_in_a_step_wins():
-    updates = answer(scripted_loop([*b"xab", EOS, *b"cde"]), request(limit=6))
-    assert [update.tokens for update in updates] == [[*b"x"], [*b"ab", EOS]]
-    assert updates[-1].finish_reason == "stop"
+def test_a_stop_token_before_the_length_limit_in_one_step_ends_the_answer():
+    outputs = answer(scripted_loop([*b"xab", EOS, *b"cde"]), request(limit=6))
+    assert [output.tokens for output in outputs] == [[*b"x"], [*b"ab", EOS]]
+    assert outputs[-1].finish_reason == "stop"
 
 
-def test_a_long_prompt_is_read_in_chunks_while_others_keep_going():
+def test_a_long_prompt_is_prefilled_in_chunks_while_others_keep_decoding():
     loop = scripted_loop(ALPHABET, drafts=0, chunk_size=16)
     loop.add(request("short"))
     loop.step()
@@ -59,8 +61,8 @@ def test_prompts_that_arrive_together_share_their_prefix():
     loop = scripted_loop(ALPHABET, chunk_size=32)
     for name in "ab":
         loop.add(request(name, filler=b"." * 40 + name.encode()))
-    updates = run_to_end(loop)
-    assert [updates[name][-1].cached_prompt_tokens for name in "ab"] == [0, 40]
+    outputs = run_to_end(loop)
+    assert [outputs[name][-1].cached_prompt_tokens for name in "ab"] == [0, 40]
 
 
 def test_lower_priority_numbers_go_first_and_ties_keep_their_order():
@@ -74,8 +76,8 @@ def test_with_every_slot_at_full_width_and_the_cache_nearly_full_work_waits():
     loop = scripted_loop(ALPHABET, num_pages=200, max_model_len=64, chunk_size=1024)
     for index in range(64):
         loop.add(request(str(index), filler=bytes([index + 1])))
-    updates = run_to_end(loop)
-    assert [bytes(tokens_of(each)) for each in updates.values()] == [ALPHABET] * 64
+    outputs = run_to_end(loop)
+    assert [bytes(tokens_of(each)) for each in outputs.values()] == [ALPHABET] * 64
     assert max(loop.backend.head_rows) <= LOGIT_ROWS < max(map(sum, loop.backend.passes[1:]))
     assert loop.scheduler.num_preemptions > 0
     assert all_pages_are_back(loop)
@@ -97,35 +99,35 @@ def test_with_every_slot_at_full_width_and_the_cache_nearly_full_work_waits():
 )
 def test_any_mix_of_requests_and_aborts_ends_with_right_answers_and_no_page_lost(mix, pages, chunk):
     loop = scripted_loop(ALPHABET, drafts=3, num_pages=pages, max_model_len=60, chunk_size=chunk)
-    said = {str(index): [] for index in range(len(mix))}
-    for name, (filler, limit, priority, _) in zip(said, mix, strict=True):
+    generated = {str(index): [] for index in range(len(mix))}
+    for name, (filler, limit, priority, _) in zip(generated, mix, strict=True):
         loop.add(request(name, limit, b"." * filler, priority=priority))
     for step in range(3000):
-        for name, (*_, abort_at) in zip(said, mix, strict=True):
+        for name, (*_, abort_at) in zip(generated, mix, strict=True):
             if abort_at == step:
                 loop.abort(name)
-        for update in loop.step():
-            said[update.request_id] += update.tokens
+        for output in loop.step():
+            generated[output.request_id] += output.tokens
         if not loop.busy:
             break
     assert not loop.busy
     assert all_pages_are_back(loop)
-    for tokens, (_, limit, _, abort_at) in zip(said.values(), mix, strict=True):
+    for tokens, (_, limit, _, abort_at) in zip(generated.values(), mix, strict=True):
         assert bytes(tokens) == ALPHABET[: limit if abort_at is None else len(tokens)]
 
 
-def test_a_nan_fails_its_own_request_and_never_reaches_the_pool():
+def test_a_nan_fails_its_own_request_and_never_reaches_the_kv_cache():
     loop = scripted_loop(ALPHABET)
     loop.add(request("bad", filler=[POISON]))
     loop.add(request("good"))
-    updates = run_to_end(loop)
-    assert "not finite" in str(updates["bad"][-1].error)
-    assert bytes(tokens_of(updates["good"])) == ALPHABET
+    outputs = run_to_end(loop)
+    assert "not finite" in str(outputs["bad"][-1].error)
+    assert bytes(tokens_of(outputs["good"])) == ALPHABET
     assert loop.backend.kv_cache.layers[0][0].isfinite().all()
     assert all_pages_are_back(loop)
 
 
-def test_the_policy_sets_width_and_rung_and_hears_what_happened():
+def test_the_policy_sets_width_and_rung_and_gets_a_report_of_each_step():
     class Narrow:
         def __init__(self):
             self.reports = []
@@ -136,9 +138,9 @@ def test_the_policy_sets_width_and_rung_and_hears_what_happened():
 
     loop = scripted_loop(ALPHABET)
     loop.policy = Narrow()
-    updates = answer(loop, request(limit=7))
-    assert [len(update.tokens) for update in updates] == [1, 3, 3]
-    assert updates[-1].steps_by_quality == {"high": 1, "low": 2}
+    outputs = answer(loop, request(limit=7))
+    assert [len(output.tokens) for output in outputs] == [1, 3, 3]
+    assert outputs[-1].steps_by_quality == {"high": 1, "low": 2}
     assert [(r.drafted, r.accepted, r.prefill_tokens) for r in loop.policy.reports] == [
         (0, 0, 10),
         (2, 2, 0),
@@ -169,8 +171,8 @@ class NoVowelsAfterTen(Following):
 
 
 def test_a_constraint_masks_each_position_of_a_block():
-    updates = answer(scripted_loop(ALPHABET), request(make_constraint=NoVowelsAfterTen))
-    assert bytes(tokens_of(updates)) == b"abcdefghijklmn?pqrst?vwxyz"
+    outputs = answer(scripted_loop(ALPHABET), request(make_constraint=NoVowelsAfterTen))
+    assert bytes(tokens_of(outputs)) == b"abcdefghijklmn?pqrst?vwxyz"
 
 
 def test_a_constraint_that_allows_nothing_fails_its_request():
@@ -199,17 +201,17 @@ def test_a_resume_record_continues_elsewhere_with_its_seed_and_its_constraint():
         scripted_loop(ALPHABET), replace(hot, sampling=replace(hot.sampling, seed=record.seed))
     )
     assert before + tokens_of(after) == tokens_of(unbroken)
-    assert next(update for update in after if update.tokens).steps_by_quality == {"high": 4}
+    assert next(output for output in after if output.tokens).steps_by_quality == {"high": 4}
 
 
 def test_a_resumed_constraint_has_seen_the_earlier_tokens():
     record = ResumeRecord(
         model_fingerprint="scripted", prompt_length=len(START), tokens=tuple(ALPHABET[:12]), seed=0
     )
-    updates = answer(
+    outputs = answer(
         scripted_loop(ALPHABET), request(make_constraint=NoVowelsAfterTen, resume=record)
     )
-    assert bytes(tokens_of(updates)) == b"mn?pqrst?vwxyz"
+    assert bytes(tokens_of(outputs)) == b"mn?pqrst?vwxyz"
 
 
 @pytest.mark.parametrize(

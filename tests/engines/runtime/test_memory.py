@@ -1,4 +1,4 @@
-"""The int8 cache, shared prefixes, long contexts, and steps that run out of memory."""
+"""The int8 KV cache, the prefix cache, long contexts, and steps that run out of memory."""
 
 import pytest
 import torch
@@ -19,9 +19,8 @@ def after_a_cached_prompt(folder, **options):
     (tokens,) = random_prompts([23])
     kv = backend.forward([Span.causal(tokens[:20], [2, 1], 0)]).kv
     backend.kv_cache.commit(kv, [*range(32, 48), *range(16, 20)])
-    return backend.forward(
-        [Span.causal(tokens[20:], [2, 1], 20)]
-    ).hidden, backend.kv_cache.page_bytes
+    hidden = backend.forward([Span.causal(tokens[20:], [2, 1], 20)]).hidden
+    return hidden, backend.kv_cache.page_bytes
 
 
 def check_int8_cache(folder, **options):
@@ -37,20 +36,22 @@ def test_an_int8_cache_is_small_and_nearly_exact(llama, backend):
 
 
 @pytest.mark.parametrize("options", [{"kernels": "triton"}, {"backend": "tensorrt"}], ids=str)
-def test_so_it_is_in_the_gpus_back_ends(llama, gpu, monkeypatch, options):
+def test_an_int8_cache_is_small_and_nearly_exact_in_the_gpu_back_ends(
+    llama, gpu, monkeypatch, options
+):
     pretend_tensorrt(monkeypatch)
     check_int8_cache(llama, **options)
 
 
 @pytest.mark.parametrize("shared", [64, 300])
-def test_requests_that_arrive_together_read_and_hold_their_prefix_once(llama, shared):
+def test_requests_that_arrive_together_prefill_and_hold_their_prefix_once(llama, shared):
     loop = Engine.load(llama, backend="torch").loop
     prefix, *endings = random_prompts([shared, *[3] * 8])
     for number, ending in enumerate(endings):
         loop.add(EngineRequest(str(number), prefix + ending, GREEDY))
     allocator, most, cached = loop.scheduler.allocator, 0, {}
     while loop.busy:
-        cached |= {update.request_id: update.cached_prompt_tokens for update in loop.step()}
+        cached |= {output.request_id: output.cached_prompt_tokens for output in loop.step()}
         most = max(most, allocator.capacity - allocator.num_available)
     assert sorted(cached.values())[1:] == [shared // 16 * 16] * 7
     assert most <= shared // 16 + 8 * 2
@@ -92,8 +93,8 @@ def test_chunks_narrow_as_the_context_grows_so_that_scores_stay_bounded(llama, m
     assert max(rows) == 16
 
 
-def short_of_memory(engine, positions, error):
-    """A pass of more positions fails, and so does the head for more than three rows."""
+def limit_memory(engine, positions, error):
+    """Makes a forward pass of more than `positions` raise `error`, and the head for more than three rows."""
     backend = engine.loop.backend
     forward, head, failures = backend.forward, backend.head, []
 
@@ -109,7 +110,7 @@ def short_of_memory(engine, positions, error):
     return failures
 
 
-def real_shortage():
+def real_out_of_memory_error():
     try:
         torch.empty(2**60, dtype=torch.uint8)
     except RuntimeError as error:
@@ -119,7 +120,7 @@ def real_shortage():
 @pytest.mark.parametrize(
     ("family", "positions", "error"),
     [
-        ("sdar", 24, real_shortage()),
+        ("sdar", 24, real_out_of_memory_error()),
         ("llada", 90, torch.OutOfMemoryError("CUDA")),
         ("converted", 12, MemoryError()),
     ],
@@ -128,7 +129,7 @@ def test_a_step_that_runs_out_of_memory_is_done_smaller(request, family, positio
     folder = request.getfixturevalue(family) if family == "converted" else GOLDENS / family
     prompts = [[token % 90 + 5 for token in prompt] for prompt in random_prompts([70, 5, 30, 9])]
     roomy, tight = (Engine.load(folder, backend="torch") for _ in range(2))
-    failures = short_of_memory(tight, positions, error)
+    failures = limit_memory(tight, positions, error)
     assert [r.token_ids for r in tight.generate(prompts, GREEDY)] == [
         r.token_ids for r in roomy.generate(prompts, GREEDY)
     ]
@@ -137,10 +138,10 @@ def test_a_step_that_runs_out_of_memory_is_done_smaller(request, family, positio
 
 def test_only_a_request_that_cannot_fit_alone_fails():
     engine = Engine.load(GOLDENS / "llada", backend="torch")
-    short_of_memory(engine, 40, MemoryError())
+    limit_memory(engine, 40, MemoryError())
     for name, length in (("large", 60), ("small", 9)):
         engine.loop.add(EngineRequest(name, [7] * length, GREEDY))
-    updates = run_to_end(engine.loop)
-    assert "not enough memory" in str(updates["large"][-1].error)
-    assert updates["small"][-1].finish_reason == "length"
+    outputs = run_to_end(engine.loop)
+    assert "not enough memory" in str(outputs["large"][-1].error)
+    assert outputs["small"][-1].finish_reason == "length"
     assert all_pages_are_back(engine.loop)

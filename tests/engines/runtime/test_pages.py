@@ -1,3 +1,5 @@
+"""The KV cache's page allocator, and the prefix cache that it keeps."""
+
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
@@ -9,7 +11,7 @@ tokens = st.lists(st.integers(0, 1), min_size=1, max_size=7)
 
 
 class Allocation(RuleBasedStateMachine):
-    """Sequences come, grow and go, while a model of the pool tracks what each slot holds."""
+    """Starts, extends and finishes sequences, while a model of the KV cache tracks what each slot holds."""
 
     def __init__(self):
         super().__init__()
@@ -21,7 +23,7 @@ class Allocation(RuleBasedStateMachine):
         for position in range(start, len(text)):
             page = pages[position // SIZE]
             assert sum(page in other for _, other in self.live) == 1, "wrote to a shared page"
-            # A key depends on all before it.
+            # A key depends on all the tokens before it.
             self.memory[page, position % SIZE] = text[: position + 1]
         self.allocator.publish(pages, text, start, len(text))
 
@@ -37,17 +39,17 @@ class Allocation(RuleBasedStateMachine):
             self.allocator.release(pages)
 
     @precondition(lambda self: self.live)
-    @rule(pick=st.integers(0), more=tokens)
-    def extend(self, pick, more):
-        text, pages = self.live[pick % len(self.live)]
+    @rule(index=st.integers(0), more=tokens)
+    def extend(self, index, more):
+        text, pages = self.live[index % len(self.live)]
         if self.allocator.grow(pages, len(text) + len(more)):
             text += more
             self.write(text, pages, len(text) - len(more))
 
     @precondition(lambda self: self.live)
-    @rule(pick=st.integers(0))
-    def finish(self, pick):
-        self.allocator.release(self.live.pop(pick % len(self.live))[1])
+    @rule(index=st.integers(0))
+    def finish(self, index):
+        self.allocator.release(self.live.pop(index % len(self.live))[1])
 
     @invariant()
     def every_sequence_reads_its_own_keys(self):

@@ -1,4 +1,4 @@
-"""A long prompt shares the replica with short ones."""
+"""Short prompts keep a low TTFT while a long prompt is being prefilled."""
 
 import pytest
 
@@ -45,14 +45,14 @@ def test_a_stream_of_short_prompts_leaves_the_long_one_half_of_each_step():
     assert all_pages_are_back(loop)
 
 
-def test_a_later_priority_gets_no_share():
+def test_a_short_prompt_of_worse_priority_gets_no_share_of_prefill():
     loop = scripted_loop(b"abc", **ROOMY)
     loop.add(request("long", 2000))
     loop.add(request("short", 20, priority=1))
     assert steps_to_first_token(loop, "short") == 8
 
 
-def test_a_limit_holds_back_only_long_prompts():
+def test_the_prefill_limit_holds_back_only_long_prompts():
     loop = scripted_loop(b"abc", **ROOMY)
     loop.scheduler.prefill_limit = lambda request_id: 5
     loop.add(request("long", 2000))
