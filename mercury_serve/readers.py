@@ -1,4 +1,4 @@
-"""Reads JSON Lines and CSV in bounded memory. A bad row is yielded, so its caller decides what fails."""
+"""Reads JSON Lines and CSV in bounded memory. A bad row is yielded as an error, for the caller to judge."""
 
 import codecs
 import csv
@@ -16,13 +16,15 @@ from mercury_serve.protocol.body import parse_json
 from mercury_serve.protocol.errors import ApiError, bad_row
 
 Record = tuple[int, dict[str, Any], ApiError | None]
-"""Its line, as many of its columns as could be read, and its fault."""
+"""A row's line number, as many of its columns as could be read, and its error if it has one."""
 
 _SEPARATORS = ",;\t|"
-_NONE = "\x1f"  # For a file of one column, whose commas are text.
-TITLE_LINES = 50
+_NO_SEPARATOR = (
+    "\x1f"  # This stands in for a separator in a one-column file, whose commas are text.
+)
+TITLE_LINES = 50  # The header must be within this many lines of the top.
 _OPEN_QUOTE = bad_row("a quote is not closed, or text follows its end")
-_PACKED = (b"PK\x03\x04", b"\x1f\x8b")
+_ZIP_OR_GZIP = (b"PK\x03\x04", b"\x1f\x8b")
 
 
 class NoHeaderError(Exception):
@@ -32,10 +34,13 @@ class NoHeaderError(Exception):
 def lines_of(
     file: "io.BufferedReader[Any]", longest: int, encoding: str | None = None
 ) -> Iterator[str | ApiError]:
-    """With their endings. Bytes that are not in the encoding come as lone surrogates; `readable` finds them."""
+    """Yields lines with their endings, and an error in place of each line that exceeds `longest` characters.
+
+    Bytes that are invalid in the encoding become lone surrogates, which `_to_utf8` detects.
+    """
     head = file.peek(4)[:4]
     is_wide = encoding_of(head) == "utf-16"
-    if (b"\0" in head and not (is_wide or encoding)) or head.startswith(_PACKED):
+    if (b"\0" in head and not (is_wide or encoding)) or head.startswith(_ZIP_OR_GZIP):
         raise MercuryError(
             "the file is compressed, a workbook, or UTF-16 without a byte-order mark; save it as UTF-8"
         )
@@ -60,11 +65,11 @@ def _bounded(text: IO[str], longest: int) -> Iterator[str | ApiError]:
 
 
 def lines_in(path: Path) -> Iterator[str | ApiError]:
-    """The lines of a file that the operator names, which may be of any length."""
+    """Returns the lines of a file that the operator names. They may be of any length."""
     return iter(io.StringIO(read_text(path)))
 
 
-def readable(text: str) -> bytes:
+def _to_utf8(text: str) -> bytes:
     try:
         return text.encode()
     except UnicodeEncodeError:
@@ -72,7 +77,7 @@ def readable(text: str) -> bytes:
 
 
 def objects_of(lines: Iterator[str | ApiError]) -> Iterator[tuple[int, dict[str, Any] | ApiError]]:
-    """JSON Lines, by line number. Empty lines are passed over."""
+    """Parses JSON Lines into pairs of a line number and an object or error. Empty lines are skipped."""
     for number, line in enumerate(lines, 1):
         if isinstance(line, ApiError):
             yield number, line
@@ -82,7 +87,7 @@ def objects_of(lines: Iterator[str | ApiError]) -> Iterator[tuple[int, dict[str,
             )
         elif line.strip():
             try:
-                value = parse_json(readable(line.strip()), "the row", allow_nan=True)
+                value = parse_json(_to_utf8(line.strip()), "the row", allow_nan=True)
             except ApiError as error:
                 value = error
             is_usable = isinstance(value, dict | ApiError)
@@ -92,7 +97,7 @@ def objects_of(lines: Iterator[str | ApiError]) -> Iterator[tuple[int, dict[str,
 def csv_records(
     lines: Iterator[str | ApiError], is_header: Callable[[list[str]], bool], longest: int
 ) -> Iterator[Record]:
-    """The header is the first line whose cells pass `is_header`, and it shows the separator."""
+    """Parses CSV. The header is the first line whose cells pass `is_header`, and it sets the separator."""
     csv.field_size_limit(max(longest, csv.field_size_limit()))
     top = list(islice(lines, TITLE_LINES))
     at, separator, header = _find_header(top, is_header)
@@ -101,7 +106,7 @@ def csv_records(
         feed,
         delimiter=separator,
         strict=True,
-        skipinitialspace=separator != _NONE and f"{separator} " in str(top[at]),
+        skipinitialspace=separator != _NO_SEPARATOR and f"{separator} " in str(top[at]),
     )
     while True:
         feed.taken.clear()
@@ -112,12 +117,9 @@ def csv_records(
         except (csv.Error, ApiError):
             # An open quote must not swallow the rows after it.
             (line, text), *others = feed.taken
-            feed.again.extendleft(reversed(others))
-            yield (
-                line,
-                dict.fromkeys(header, ""),
-                text if isinstance(text, ApiError) else _OPEN_QUOTE,
-            )
+            feed.pushed_back.extendleft(reversed(others))
+            error = text if isinstance(text, ApiError) else _OPEN_QUOTE
+            yield line, dict.fromkeys(header, ""), error
             continue
         if any(map(str.strip, cells)):
             yield _record(feed.taken[0][0], header, cells)
@@ -126,7 +128,7 @@ def csv_records(
 def _record(line: int, header: list[str], cells: list[str]) -> Record:
     fault = None
     try:
-        readable("".join(cells))
+        _to_utf8("".join(cells))
     except ApiError as error:
         fault, cells = error, [cell.encode(errors="replace").decode() for cell in cells]
     if any(map(str.strip, cells[len(header) :])):
@@ -142,7 +144,7 @@ def _find_header(
     lines = [(at, line) for at, line in enumerate(top) if isinstance(line, str) and line.strip()]
     found = [_as_header(line, is_header) for _, line in lines]
     for (at, _), header, following in zip(lines, found, [*found[1:], None], strict=False):
-        # A title may be the one word that is looked for.
+        # A one-word title may match a column's name, so it yields to a wider header on the next line.
         if header and not (following and len(header[1]) == 1 < len(following[1])):
             separator, names = header
             repeated = [name for name, count in Counter(map(str.lower, names)).items() if count > 1]
@@ -153,7 +155,7 @@ def _find_header(
 
 
 def _as_header(line: str, is_header: Callable[[list[str]], bool]) -> tuple[str, list[str]] | None:
-    for separator in (_NONE, *_SEPARATORS):
+    for separator in (_NO_SEPARATOR, *_SEPARATORS):
         cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
         names = [cell.strip().encode(errors="replace").decode() for cell in cells]
         if is_header(names):
@@ -167,13 +169,13 @@ class _Feed:
     def __init__(self, lines: Iterator[tuple[int, str | ApiError]]) -> None:
         self._lines = lines
         self.taken: list[tuple[int, str | ApiError]] = []
-        self.again: deque[tuple[int, str | ApiError]] = deque()
+        self.pushed_back: deque[tuple[int, str | ApiError]] = deque()
 
     def __iter__(self) -> "_Feed":
         return self
 
     def __next__(self) -> str:
-        self.taken.append(self.again.popleft() if self.again else next(self._lines))
+        self.taken.append(self.pushed_back.popleft() if self.pushed_back else next(self._lines))
         if isinstance(line := self.taken[-1][1], ApiError):
             raise line
         return line

@@ -1,1 +1,1 @@
-"""Many requests at once: the `mercury batch` command, and the jobs of `/v1/batches`."""
+"""Batch inference: the `mercury batch` command (`command/`) and the `/v1/batches` API (`service/`)."""

@@ -1,4 +1,4 @@
-"""One request of a batch, and what became of it."""
+"""A row of a batch job: its request, its outcome, and OpenAI's JSON Lines format for both."""
 
 import json
 import uuid
@@ -10,31 +10,37 @@ from mercury_serve.protocol.requests import ROUTES
 
 Json = dict[str, Any]
 
-_LONGEST_ID = 512
-_PREFIXES = (96, 256, 1024, 4096)  # Bytes, with the JSON around the text.
+_MAX_ID = 512  # In characters.
+_PREFIX_BYTES = (96, 256, 1024, 4096)  # These lengths include the JSON around the text.
 
 
 class RowRequest(NamedTuple):
+    """The route and the JSON body of one row's request."""
+
     url: str
     body: Json
 
     def prefix_key(self) -> str:
-        """Sorting by it brings together the requests that start alike, and shuffles the rest."""
+        """Returns a sort key that groups rows for the prefix cache, and shuffles unrelated rows."""
         start = list(filter(None, map(self.body.get, ("model", "tools", "messages", "prompt"))))
         text = json.dumps(start, ensure_ascii=False).encode(errors="replace")
-        return "".join(f"{zlib.crc32(text[:length]):08x}" for length in _PREFIXES)
+        return "".join(f"{zlib.crc32(text[:length]):08x}" for length in _PREFIX_BYTES)
 
 
 class Row(NamedTuple):
+    """One row of the input. If the row is invalid, `request` holds the error."""
+
     line: int
-    """In a Parquet file, the row's number."""
+    """The line number or, in a Parquet file, the row number."""
     id: str | None
     request: RowRequest | ApiError
     columns: Json
-    """The user's own, to be written beside the answer."""
+    """The user's own columns, which are written beside the answer."""
 
 
 class Outcome(NamedTuple):
+    """The HTTP status and the response body with which a row ended."""
+
     status: int
     body: Json
 
@@ -55,7 +61,7 @@ class Outcome(NamedTuple):
 
     @property
     def may_be_retried(self) -> bool:
-        """It failed through no fault of the row's."""
+        """Whether the row failed through the server's fault rather than its own."""
         return self.status >= 500 or self.status == 429
 
     @property
@@ -81,6 +87,7 @@ class Outcome(NamedTuple):
 
 
 def openai_row(line: int, raw: dict[str, Any] | ApiError, endpoint: str | None = None) -> Row:
+    """Validates one line of OpenAI's batch format. If `endpoint` is given, no other URL is accepted."""
     if isinstance(raw, ApiError):
         return Row(line, None, raw, {"custom_id": None})
     fields = {name.strip().lower(): value for name, value in raw.items()}
@@ -88,13 +95,9 @@ def openai_row(line: int, raw: dict[str, Any] | ApiError, endpoint: str | None =
     custom_id = str(custom_id) if type(custom_id) is int else custom_id
     urls = [endpoint] if endpoint else list(ROUTES)
     request: RowRequest | ApiError
-    if not (
-        isinstance(custom_id, str) and 0 < len(custom_id) <= _LONGEST_ID and "\0" not in custom_id
-    ):
+    if not isinstance(custom_id, str) or not 0 < len(custom_id) <= _MAX_ID or "\0" in custom_id:
         custom_id = None
-        request = bad_row(
-            f"custom_id must be a string of 1 to {_LONGEST_ID} characters", "custom_id"
-        )
+        request = bad_row(f"custom_id must be a string of 1 to {_MAX_ID} characters", "custom_id")
     elif str(fields.get("method", "POST")).upper() != "POST":
         request = bad_row("method must be POST", "method")
     elif url not in urls:

@@ -21,10 +21,9 @@ from mercury_serve.protocol.requests import ROUTES, GenerationRequest
 
 logger = logging.getLogger(__name__)
 
-_ABOUT_STREAMS = ("stream", "stream_options", "diffusing")
-_PLANNING = ThreadPoolExecutor(
-    2, "batch-rows"
-)  # Their own, so that no live request waits for rows.
+_STREAMING_FIELDS = ("stream", "stream_options", "diffusing")
+# Rows are tokenised on threads of their own, so that no live request waits behind them.
+_TOKENISING = ThreadPoolExecutor(2, "batch-rows")
 _TRIES = 3
 _FIRST_PAUSE_SECONDS, _OUTAGE_PAUSE_SECONDS = 0.5, 10.0
 _FLUSH_SECONDS = 0.25
@@ -33,16 +32,16 @@ R = TypeVar("R")
 T = TypeVar("T")
 
 
-class Allowance(NamedTuple):
-    """A tenant's rates, for which its rows wait in turn."""
+class TenantQuota(NamedTuple):
+    """A tenant's rate limits. Its rows queue on `lock` until the limits admit them."""
 
     account: Account
-    turn: asyncio.Lock
+    lock: asyncio.Lock
 
     async def wait_for(self, tokens: int) -> None:
-        async with self.turn:
+        async with self.lock:
             while refusal := await self.account.open(tokens):
-                # Not longer, since other rows give back what they did not use.
+                # Check again within a second, because finishing rows refund their unused tokens.
                 await asyncio.sleep(min(refusal.retry_seconds, 1.0))
 
 
@@ -52,16 +51,16 @@ async def run_rows(
     limit: Callable[[], int],
     flush: Callable[[list[T]], Awaitable[None]],
 ) -> None:
-    """Keeps `limit()` rows in flight until they run out, or until the limit is 0.
+    """Keeps `limit()` rows in flight until the rows run out or the limit is 0.
 
-    `flush` gets the finished rows four times a second, even if there are none, and once at any end.
+    `flush` gets the finished rows four times a second, even if there are none, and once more on any exit.
     """
     running: set[asyncio.Future[T]] = set()
     finished: list[T] = []
     flushed = time.monotonic()
     try:
-        while width := limit():
-            while len(running) < width and (row := await anext(rows, None)) is not None:
+        while max_running := limit():
+            while len(running) < max_running and (row := await anext(rows, None)) is not None:
                 running.add(asyncio.ensure_future(answer_row(row)))
             if not running:
                 break
@@ -79,79 +78,74 @@ async def run_rows(
         await flush(finished)
 
 
-def parsed(request: RowRequest) -> GenerationRequest:
-    """A row is answered whole, so what it says of streams does not matter."""
-    body = {name: value for name, value in request.body.items() if name not in _ABOUT_STREAMS}
+def parse_request(request: RowRequest) -> GenerationRequest:
+    """Parses a row's request. Streaming options are dropped, because a row is never streamed."""
+    body = {name: value for name, value in request.body.items() if name not in _STREAMING_FIELDS}
     return ROUTES[request.url].parse(body)
 
 
 async def answer(
-    choose: Callable[[], tuple[GenerationRequest, ServedModel]],
+    resolve: Callable[[], tuple[GenerationRequest, ServedModel]],
     key: Key | None = None,
-    adjust: Callable[[ReplicaRequest], ReplicaRequest] = lambda job: job,
-    allowance: Allowance | None = None,
+    adjust: Callable[[ReplicaRequest], ReplicaRequest] = lambda request: request,
+    quota: TenantQuota | None = None,
     outages: int = 1,
 ) -> Outcome:
-    """`adjust` is given each of the row's jobs. A full queue is waited for.
+    """Generates one row's response, waiting for room if the queue is full.
 
-    A server error is tried three times. A 503 gets `outages` such rounds, while replicas come back.
+    `resolve` returns the request and its model, and `adjust` is applied to each replica request. A server error
+    is tried three times. A 503 gets `outages` such rounds, so that replicas have time to come back.
     """
 
-    def lay_out() -> tuple[RequestGroup, ServedModel]:
-        request, model = choose()
+    def build() -> tuple[RequestGroup, ServedModel]:
+        request, model = resolve()
         group = build_request_group(request, model, key, time.time())
-        # A default deadline is for callers who wait.
-        requests = (
-            group.requests
-            if request.deadline_ms
-            else [replace(j, deadline_seconds=None) for j in group.requests]
-        )
+        requests = group.requests
+        if not request.deadline_ms:  # The server's default deadline is only for live requests.
+            requests = [replace(each, deadline_seconds=None) for each in requests]
         return replace(group, requests=requests), model
 
     for tries in count(1):
         try:
-            return await _once(
-                *await asyncio.get_running_loop().run_in_executor(_PLANNING, lay_out),
-                adjust,
-                allowance,
-            )
+            group, model = await asyncio.get_running_loop().run_in_executor(_TOKENISING, build)
+            return await _generate(group, model, adjust, quota)
         except RequestError as error:
             return Outcome.of(ApiError.of(error))
         except ApiError as error:
             outcome = Outcome.of(error)
-        except Exception as error:  # As from a filter's hook. Its message may quote the row.
+        except (
+            Exception
+        ) as error:  # A filter hook's message may quote the row, so it is not logged.
             logger.error("A row failed with %s", type(error).__name__)
             return Outcome.of(internal_error())
         rounds, in_round = divmod(tries, _TRIES)
         is_over = not in_round and (outcome.status != 503 or rounds == outages)
         if is_over or not outcome.may_be_retried:
             break
-        await asyncio.sleep(
-            _FIRST_PAUSE_SECONDS * 2**in_round if in_round else _OUTAGE_PAUSE_SECONDS
-        )
+        pause = _FIRST_PAUSE_SECONDS * 2**in_round if in_round else _OUTAGE_PAUSE_SECONDS
+        await asyncio.sleep(pause)
     return outcome
 
 
-async def _once(
+async def _generate(
     group: RequestGroup,
     model: ServedModel,
     adjust: Callable[[ReplicaRequest], ReplicaRequest],
-    allowance: Allowance | None,
+    quota: TenantQuota | None,
 ) -> Outcome:
     group = replace(group, requests=list(map(adjust, group.requests)))
-    changes = group.run(model.client, waits_for_room=True)
-    if allowance:
-        await allowance.wait_for(group.stated_tokens)
-        changes = allowance.account.following(changes, group.reply)
+    deltas = group.run(model.client, waits_for_room=True)
+    if quota:
+        await quota.wait_for(group.stated_tokens)
+        deltas = quota.account.following(deltas, group.reply)
     started, deadline = time.monotonic(), group.requests[0].deadline_seconds
     try:
-        async for change in changes:
-            group.reply.add(change)
+        async for delta in deltas:
+            group.reply.add(delta)
     finally:
-        if allowance:
-            await allowance.account.settle(
-                group.reply.usage()["total_tokens"] * bool(group.reply.choices)
-            )
+        if quota:
+            used = group.reply.usage()["total_tokens"] * bool(group.reply.choices)
+            await quota.account.settle(used)
     if deadline:
         group.reply.deadline_met = time.monotonic() - started <= deadline
     return Outcome(200, group.reply.whole())

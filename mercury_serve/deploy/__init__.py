@@ -1,1 +1,1 @@
-"""Runs the gateway and workers: on Ray Serve, or in one process."""
+"""Runs the gateway, the replicas and batch workers, either on Ray or in one process."""

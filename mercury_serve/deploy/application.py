@@ -19,9 +19,9 @@ from mercury_serve.reloading import live_values
 
 _LOGGING = {"enable_access_log": False, "log_level": "WARNING"}
 _REPORT_SECONDS = 1.0
-# Above the worker's own bound, so that it is the one to refuse, and probes and moved requests get in.
+# Serve's limit is above the async engine's, so that the engine refuses, and probes and moved requests get in.
 _SPARE_SLOTS = 16
-_GATEWAY_SLOTS = 2**15  # The replicas' queues are the bound that counts.
+_GATEWAY_SLOTS = 2**15  # This is effectively unlimited: the replicas' queues bound the load.
 
 
 def build_application(
@@ -29,14 +29,14 @@ def build_application(
     nodes: Sequence[Mapping[str, float]],
     *,
     version: str | None = None,
-    is_declared: bool = False,
+    from_serve_config: bool = False,
     on_gateway_nodes: bool = False,
     surge_percent: int = 0,
 ) -> serve.Application:
-    """Each model is a deployment of its own. `nodes` holds the Ray resources of the cluster's nodes.
+    """Builds one deployment for each model. `nodes` holds the Ray resources of the cluster's nodes.
 
-    Running it again with one `version` restarts nothing, and gives the gateways its live settings.
-    A Serve config, which `is_declared`, does that itself, and may add gateways at any time.
+    Deploying again with the same `version` restarts nothing, and only gives the gateways new live settings.
+    With `from_serve_config`, the Serve config updates those settings itself, and may add gateways at any time.
     """
     placed = [place(each, nodes, [m for m in models if m is not each]) for each in models]
     models = [settings for settings, _ in placed]
@@ -54,41 +54,36 @@ def build_application(
         num_replicas=models[0].gateways,
         max_ongoing_requests=_GATEWAY_SLOTS,
         ray_actor_options=without_cpu("gateway", 1),
-        user_config=None if is_declared else live_values(models),
+        user_config=None if from_serve_config else live_values(models),
         **common,
     )
-    # Its counts are in memory, so a restart gives every key a fresh minute.
+    # The rate limiter counts in memory, so a restart gives every key a fresh minute.
     rate_limiter = serve.deployment(LocalRateLimiter, name="Ledger").options(
         max_ongoing_requests=1024, ray_actor_options=without_cpu("ledger", 0.25), **common
     )
-    replicas = [
-        _replicas(
-            "Replica" if len(models) == 1 else f"Replica-{_plain(each.name)}",
-            each,
-            common | resources,
-            is_declared,
-        )
-        for each, resources in placed
-    ]
-    shared = rate_limiter.bind() if is_declared or models[0].gateways > 1 else None
-    application: serve.Application = gateway.bind(models, is_declared, shared, *replicas)
+    replicas = []
+    for settings, resources in placed:
+        name = "Replica" if len(models) == 1 else f"Replica-{_safe_name(settings.name)}"
+        replicas.append(_replicas(name, settings, common | resources, from_serve_config))
+    shared = rate_limiter.bind() if from_serve_config or models[0].gateways > 1 else None
+    application: serve.Application = gateway.bind(models, from_serve_config, shared, *replicas)
     return application
 
 
 def _replicas(
-    name: str, settings: Settings, options: Mapping[str, Any], is_declared: bool
+    name: str, settings: Settings, options: Mapping[str, Any], from_serve_config: bool
 ) -> serve.Application:
     rules = settings.model_dump(include={field.name for field in fields(ScalingRules)})
     scaling = {
         "min_replicas": settings.min_replicas,
         "max_replicas": settings.most_replicas,
-        # So a model that cannot load fails at once. But Serve goes back to it at each update.
-        "initial_replicas": None if is_declared else max(1, settings.min_replicas),
+        # One replica shows at once if a model cannot load. But each config update would reset to this count.
+        "initial_replicas": None if from_serve_config else max(1, settings.min_replicas),
         "policy": {
             "policy_function": "mercury_serve.deploy.policy:FullQualityPolicy",
             "policy_kwargs": rules,
         },
-        "upscale_delay_s": 0,  # The policy keeps its own time.
+        "upscale_delay_s": 0,  # The policy applies its own delays.
         "downscale_delay_s": 0,
         "metrics_interval_s": _REPORT_SECONDS,
         "look_back_period_s": 3 * _REPORT_SECONDS,
@@ -107,25 +102,20 @@ def _replicas(
         health_check_timeout_s=10,
         **options,
     )
-    replicas: serve.Application = deployment.bind(
-        settings.model_copy(
-            update=dict.fromkeys(
-                ["api_key", "keys", "metrics_key", "batch_store", "content_filter"]
-            )
-        )
-    )
+    withheld = dict.fromkeys(["api_key", "keys", "metrics_key", "batch_store", "content_filter"])
+    replicas: serve.Application = deployment.bind(settings.model_copy(update=withheld))
     return replicas
 
 
 def _slots(settings: Settings) -> int:
-    """A batch, the queue, and as many rows of batch jobs as a batch holds."""
+    """Returns room for a full batch, the queue, and another full batch of background rows."""
     return 2 * settings.max_sequences + settings.max_queue + _SPARE_SLOTS
 
 
-def _plain(name: str) -> str:
-    """Serve puts a deployment's name into file names. The checksum keeps similar names apart.
+def _safe_name(name: str) -> str:
+    """Makes a model's name safe for Serve's file names. The checksum keeps similar names apart.
 
-    The chart makes the same names.
+    The Helm chart must produce the same names.
     """
     checksum = hashlib.sha256(name.encode()).hexdigest()[:8]
     return f"{re.sub(r'[^A-Za-z0-9]+', '-', name)[-32:].strip('-')}-{checksum}"

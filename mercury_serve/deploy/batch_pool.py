@@ -1,4 +1,4 @@
-"""A batch run's workers, as a Ray Data actor pool that grows and shrinks."""
+"""Runs the workers of `mercury batch` as a Ray Data actor pool that grows and shrinks."""
 
 import asyncio
 import logging
@@ -23,15 +23,15 @@ from mercury_serve.batch.command.worker import (
 )
 from mercury_serve.config import Settings
 from mercury_serve.deploy import ray_compat
-from mercury_serve.deploy.cluster import ray_for
+from mercury_serve.deploy.cluster import connect_ray
 from mercury_serve.deploy.placement import place
 
-# For one stretch. A row that kills its worker every time must not hold a cluster for ever.
+# A shard's retries are limited, so that a row that always kills its worker cannot hold a cluster for ever.
 _RETRIES = 20
 
 
 class BatchActor:
-    """Ray Data hands it stretches of the queue. A stretch that is tried again has only its missing rows."""
+    """A batch worker to which Ray Data passes shards. A retried shard runs only its missing rows."""
 
     def __init__(self, config: WorkerConfig, coordinator: Any) -> None:
         async def call_coordinator(method: str, *arguments: Any) -> Any:
@@ -42,32 +42,29 @@ class BatchActor:
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
 
     def __call__(self, shard: dict[str, Any]) -> dict[str, Any]:
-        doing = self._batch_worker.do(int(shard["start"][0]), int(shard["end"][0]))
-        asyncio.run_coroutine_threadsafe(doing, self._loop).result()
+        work = self._batch_worker.run_shard(int(shard["start"][0]), int(shard["end"][0]))
+        asyncio.run_coroutine_threadsafe(work, self._loop).result()
         return shard
 
 
 def on_ray(assignment: Assignment, config: WorkerConfig, watch: Watch) -> Status:
+    """Runs an assignment on Ray, and returns the final status. The coordinator stays on this node."""
     on_term = signal.getsignal(signal.SIGTERM)
-    # Ray prints the cluster's news, and standard output is for the summary.
-    with redirect_stdout(sys.stderr), ray_for([config.settings]):
+    # Ray prints cluster events, but standard output is reserved for the summary.
+    with redirect_stdout(sys.stderr), connect_ray([config.settings]):
         import ray
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
         signal.signal(signal.SIGTERM, on_term)  # Ray installs a handler of its own.
-        settings, resources = _placed(
-            config.settings, [n["Resources"] for n in ray.nodes() if n["Alive"]]
-        )
-        assignment = assignment._replace(
-            goal=replace(assignment.goal, max_workers=settings.most_replicas)
-        )
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        settings, resources = _placed(config.settings, nodes)
+        goal = replace(assignment.goal, max_workers=settings.most_replicas)
+        assignment, config = assignment._replace(goal=goal), replace(config, settings=settings)
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         coordinator: Any = (
             ray.remote(Coordinator).options(num_cpus=0, scheduling_strategy=here).remote(assignment)
         )
-        running = _start(
-            assignment.rows, replace(config, settings=settings), resources, coordinator
-        )
+        running = _start(assignment.rows, config, resources, coordinator)
         try:
             while True:
                 is_over = wait([running], WATCH_SECONDS).done
@@ -82,17 +79,17 @@ def on_ray(assignment: Assignment, config: WorkerConfig, watch: Watch) -> Status
                 f"the workers failed: {cause}. The same command goes on from the finished rows"
             ) from error
         finally:
-            # It would report being stopped.
+            # Ray Data would log its own shutdown as an error.
             logging.getLogger("ray.data").setLevel(logging.CRITICAL)
 
 
 def _placed(settings: Settings, nodes: list[dict[str, float]]) -> tuple[Settings, dict[str, Any]]:
-    """Unless a most is given, there is a worker for each GPU, or else for each node."""
+    """Places the workers. Without `max_replicas` there is one for each GPU or, with no GPUs, for each node."""
     if settings.max_replicas is None and not any(node.get("GPU") for node in nodes):
-        most = max(settings.min_replicas, sum(bool(node.get("CPU")) for node in nodes), 1)
-        settings = settings.model_copy(update={"max_replicas": most})
-    least = max(1, settings.min_replicas)
-    settings, options = place(settings.model_copy(update={"min_replicas": least}), nodes)
+        maximum = max(settings.min_replicas, sum(bool(node.get("CPU")) for node in nodes), 1)
+        settings = settings.model_copy(update={"max_replicas": maximum})
+    minimum = max(1, settings.min_replicas)
+    settings, options = place(settings.model_copy(update={"min_replicas": minimum}), nodes)
     return settings, options["ray_actor_options"]
 
 
@@ -103,15 +100,13 @@ def _start(
 
     settings, context = config.settings, ray.data.DataContext.get_current()
     context.enable_progress_bars = context.print_on_execution_start = False
-    # Ray Data's default grows a pool only if stretches queue on its actors, where no new one can have them.
+    # By default the pool grows only once shards are queued on its actors, where no new actor can take them.
     context.autoscaling_config.actor_pool_util_upscaling_threshold = 0.6
     warnings.filterwarnings("ignore", "`ray_remote_args`")  # Retries have no named parameter yet.
     context.execution_options.preserve_order = False
     logging.getLogger("ray.data").setLevel(logging.ERROR)
-    parts = [
-        {"start": start, "end": end}
-        for start, end in shards(rows, settings.max_sequences, settings.most_replicas)
-    ]
+    bounds = shards(rows, settings.max_sequences, settings.most_replicas)
+    parts = [{"start": start, "end": end} for start, end in bounds]
     pool = ray.data.ActorPoolStrategy(
         min_size=min(settings.min_replicas, len(parts)),
         max_size=settings.most_replicas,

@@ -22,14 +22,18 @@ from mercury_serve.deploy.replica import HEARTBEAT_SECONDS
 from mercury_serve.protocol.errors import ApiError, not_ready, overloaded, replica_lost, too_late
 from mercury_serve.protocol.replica import ReplicaRequest, ReplicaStats, RequestOutput
 
-_ANSWER_SECONDS = 3.0
-_FRESH_SECONDS = 0.25
+_TIMEOUT_SECONDS = 3.0
+_CACHE_SECONDS = 0.25
 _SERVING = ("RUNNING", "UPDATING", "PENDING_MIGRATION")
-_COMING = ("STARTING", "RECOVERING")
+_STARTING = ("STARTING", "RECOVERING")
+# A node that loses power or its network closes no connection, so only silence reveals the loss.
+_SILENCE_SECONDS = 4 * HEARTBEAT_SECONDS
+_RETRY_SECONDS = 0.25
+_GONE = (RayActorError, RpcError, TaskCancelledError, TimeoutError, StopAsyncIteration)
 
 
 class ReplicaStatus:
-    """One deployment's replicas. While the controller is away, its last count stands."""
+    """Counts a deployment's replicas. While Serve's controller is unreachable, the last count is used."""
 
     def __init__(self, deployment: DeploymentHandle[Any]) -> None:
         self._application, self._name = deployment.app_name, deployment.deployment_name
@@ -41,14 +45,14 @@ class ReplicaStatus:
         return await self._count(_SERVING)
 
     async def num_wanted(self) -> int:
-        return await self._count(_SERVING + _COMING)
+        return await self._count(_SERVING + _STARTING)
 
     async def _count(self, states: tuple[str, ...]) -> int:
         now = time.monotonic()
-        if self._asking is None or (self._asking.done() and now - self._asked > _FRESH_SECONDS):
+        if self._asking is None or (self._asking.done() and now - self._asked > _CACHE_SECONDS):
             self._asking = asyncio.create_task(asyncio.to_thread(self._ask), context=Context())
             self._asked = now
-        await asyncio.wait([self._asking], timeout=max(0, self._asked + _ANSWER_SECONDS - now))
+        await asyncio.wait([self._asking], timeout=max(0, self._asked + _TIMEOUT_SECONDS - now))
         return sum(count for state, count in self._states.items() if state in states)
 
     def _ask(self) -> None:
@@ -58,24 +62,20 @@ class ReplicaStatus:
 
 
 async def ask_all(deployment: DeploymentHandle[Any], method: str) -> list[list[Any]]:
-    """The lists with which its replicas answer in time."""
+    """Calls a method that returns a list on every replica, and returns the lists that arrive in time."""
     try:
-        async with asyncio.timeout(_ANSWER_SECONDS):
+        async with asyncio.timeout(_TIMEOUT_SECONDS):
             calls = await ray_compat.call_each_replica(deployment, method)
     except Exception:
         return []
-    waits = (asyncio.wait_for(call.get_async(), _ANSWER_SECONDS) for call in calls)
+    waits = (asyncio.wait_for(call.get_async(), _TIMEOUT_SECONDS) for call in calls)
     replies = await asyncio.gather(*waits, return_exceptions=True)
     return [reply for reply in replies if isinstance(reply, list)]
 
 
-# A node that loses power or its network closes no connection.
-_SILENCE_SECONDS = 4 * HEARTBEAT_SECONDS
-_RETRY_SECONDS = 0.25
-_GONE = (RayActorError, RpcError, TaskCancelledError, TimeoutError, StopAsyncIteration)
-
-
 class RayReplicaClient:
+    """The `ReplicaClient` for a Ray Serve deployment. It detects a lost replica, and `Failover` recovers."""
+
     def __init__(
         self, replicas: DeploymentHandle[Any], settings: Settings, vocabulary: str
     ) -> None:
@@ -88,9 +88,9 @@ class RayReplicaClient:
         self._waking: asyncio.Task[None] | None = None
         self._waking_since = 0.0
 
-    async def generate(self, job: ReplicaRequest) -> AsyncGenerator[RequestOutput, None]:
-        """Raises `replica_lost` only if a replica had taken the job."""
-        response, ended = await self._hand_over(job), False
+    async def generate(self, request: ReplicaRequest) -> AsyncGenerator[RequestOutput, None]:
+        """Streams a request's outputs. Raises `replica_lost` only if a replica had accepted the request."""
+        response, ended = await self._submit(request), False
         try:
             while not ended:
                 item = await _next(response, _SILENCE_SECONDS)
@@ -111,7 +111,7 @@ class RayReplicaClient:
         return self.settings.min_replicas == 0 or await self._status.num_serving() > 0
 
     async def stats(self) -> list[ReplicaStats]:
-        # Asking would wake a fleet that has scaled to zero.
+        # A call would wake a deployment that has scaled to zero.
         if not await self._status.num_serving():
             return []
         if self._polling is None or self._polling.done():
@@ -121,41 +121,45 @@ class RayReplicaClient:
     async def num_wanted(self) -> int:
         return await self._status.num_wanted()
 
-    async def _hand_over(self, job: ReplicaRequest) -> Any:
-        """Offer the job until a replica takes it. One that is dead or hung may be routed to for a while."""
+    async def _submit(self, request: ReplicaRequest) -> Any:
+        """Offers the request until a replica accepts it. Serve may route to a dead or hung one for a while."""
         due = math.inf
-        if job.deadline_seconds and not job.resume:
-            due = job.arrived + job.deadline_seconds
-            if await self._is_asleep() and (wait := self._wake()) > job.deadline_seconds:
+        if request.deadline_seconds and not request.resume:
+            due = request.arrived + request.deadline_seconds
+            if (
+                await self._is_scaled_to_zero()
+                and (wait := self._wake()) > request.deadline_seconds
+            ):
                 raise too_late(wait)
-        # Only trouble starts this clock: a sleeping fleet may take longer to get its node.
-        give_up = time.time() + self.settings.failover_seconds if job.losses else math.inf
+        # Only a failure starts this timeout, because scaling from zero may wait longer than it for a node.
+        give_up = time.time() + self.settings.failover_seconds if request.losses else math.inf
         for offer in count():
-            # A replica may still hold an earlier offer, under its id.
-            name = f"{job.id}.{job.losses}.{offer}" if job.losses or offer else job.id
+            # Each offer needs a new id, because a replica may still hold an earlier one.
+            name = (
+                f"{request.id}.{request.losses}.{offer}" if request.losses or offer else request.id
+            )
             seconds = min(_SILENCE_SECONDS, min(due, give_up) - time.time())
+            offered = replace(request, id=name, vocabulary=self._vocabulary)
             try:
-                return await self._offer(
-                    replace(job, id=name, vocabulary=self._vocabulary), seconds
-                )
+                return await self._offer(offered, seconds)
             except DeploymentUnavailableError:
                 break
             except BackPressureError:
-                if not job.losses:
+                if not request.losses:
                     raise overloaded() from None
             except TimeoutError:
                 pass
             except (ApiError, *_GONE):
                 give_up = min(give_up, time.time() + self.settings.failover_seconds)
             if time.time() >= due:
-                raise too_late(self._wake() if await self._is_asleep() else 1.0)
+                raise too_late(self._wake() if await self._is_scaled_to_zero() else 1.0)
             if time.time() >= give_up:
                 break
             await asyncio.sleep(_RETRY_SECONDS)
         raise not_ready()
 
-    async def _offer(self, job: ReplicaRequest, seconds: float) -> Any:
-        response = ray_compat.call_apart(self._streaming, job)
+    async def _offer(self, request: ReplicaRequest, seconds: float) -> Any:
+        response = ray_compat.call_detached(self._streaming, request)
         try:
             if refusal := await _next(response, seconds):
                 raise refusal
@@ -164,7 +168,7 @@ class RayReplicaClient:
             raise
         return response
 
-    async def _is_asleep(self) -> bool:
+    async def _is_scaled_to_zero(self) -> bool:
         return (
             self.settings.min_replicas == 0
             and time.monotonic() > self._awake_until
@@ -172,7 +176,7 @@ class RayReplicaClient:
         )
 
     def _wake(self) -> float:
-        """A refused request must start the fleet all the same. Returns the seconds expected until then."""
+        """Scales up from zero, even for a refused request. Returns the expected wait in seconds."""
 
         async def call() -> None:
             with suppress(RayError, BackPressureError, DeploymentUnavailableError):

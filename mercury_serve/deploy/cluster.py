@@ -17,7 +17,8 @@ from mercury_serve.deploy.reaper import reaper
 _OBJECT_STORE_BYTES = 80 * 2**20  # Only token ids and text pass through it.
 
 
-def ray_for(models: Sequence[Settings]) -> AbstractContextManager[None]:
+def connect_ray(models: Sequence[Settings]) -> AbstractContextManager[None]:
+    """Joins the cluster at the `address` setting or, if there is none, starts a private Ray."""
     return _joined_cluster(models[0].address) if models[0].address else _private_ray(models)
 
 
@@ -29,9 +30,8 @@ def _joined_cluster(address: str) -> Iterator[None]:
     try:
         ray.init(address, logging_level=logging.WARNING)
     except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
-        raise MercuryError(
-            f"cannot join the Ray cluster at {address}: {str(error).splitlines()[0]}"
-        ) from error
+        cause = str(error).splitlines()[0]
+        raise MercuryError(f"cannot join the Ray cluster at {address}: {cause}") from error
     try:
         yield
     finally:
@@ -40,20 +40,19 @@ def _joined_cluster(address: str) -> Iterator[None]:
 
 @contextmanager
 def _private_ray(models: Sequence[Settings]) -> Iterator[None]:
-    # Under /tmp whatever TMPDIR says: Ray's socket paths must stay within 107 bytes.
+    # TMPDIR is ignored, because Ray's socket paths must stay within 107 bytes.
     private = tempfile.TemporaryDirectory(prefix="mercury-", dir="/tmp", ignore_cleanup_errors=True)
     with private as folder, reaper(folder):
         configure_private_ray(Path(folder))
         import ray
 
+        # Ray's CPUs are only bookkeeping, so declare enough for every replica that was asked for.
+        needed = sum(model.most_replicas * (model.threads or 1) for model in models)
         try:
             with _stop_signals_blocked():
                 ray.init(
                     "local",
-                    # Only bookkeeping: every replica that was asked for must find a place.
-                    num_cpus=max(
-                        usable_cores(), sum(m.most_replicas * (m.threads or 1) for m in models)
-                    ),
+                    num_cpus=max(usable_cores(), needed),
                     include_dashboard=False,
                     object_store_memory=_OBJECT_STORE_BYTES,
                     logging_level=logging.ERROR,
@@ -65,8 +64,11 @@ def _private_ray(models: Sequence[Settings]) -> Iterator[None]:
 
 @contextmanager
 def _stop_signals_blocked() -> Iterator[None]:
-    """Processes started meanwhile keep them blocked. A signal to the whole process group, as from
-    `timeout` or a closing terminal, then reaches only the driver, which drains before it stops Ray."""
+    """Blocks the stop signals, which stay blocked in any process started meanwhile.
+
+    A signal to the whole process group, as from `timeout` or a closing terminal, then reaches only the driver,
+    which drains before it stops Ray.
+    """
     before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         yield

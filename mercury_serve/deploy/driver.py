@@ -10,13 +10,13 @@ from typing import Any, NoReturn
 
 from mercury_engines import MercuryError
 from mercury_serve.config import Settings
-from mercury_serve.deploy.cluster import ray_for
+from mercury_serve.deploy.cluster import connect_ray
 from mercury_serve.deploy.environment import configure_for_serving
 from mercury_serve.deploy.process import STOP_SIGNALS, drain_on_signal
 from mercury_serve.reloading import Follow
 
 _APPLICATION = "mercury"
-_CUT_SECONDS = 10.0
+_CUT_SECONDS = 10.0  # After a drain, gateways get this long to cut the requests that remain.
 
 
 class _Stop(BaseException):
@@ -24,12 +24,12 @@ class _Stop(BaseException):
 
 
 def serve_on_ray(models: Sequence[Settings], on_ready: Callable[[], None], follow: Follow) -> None:
-    settings = models[0]  # For what they all share.
+    settings = models[0]  # The server-wide settings are the same in every model's.
     configure_for_serving()
     with suppress(_Stop), ExitStack() as cleanup:
         _on_signals(_stop)
         try:
-            cleanup.enter_context(ray_for(models))
+            cleanup.enter_context(connect_ray(models))
             if settings.address:
                 cleanup.callback(_remove_application)
             _on_signals(_stop)  # Ray installs a SIGTERM handler of its own.
@@ -37,9 +37,8 @@ def serve_on_ray(models: Sequence[Settings], on_ready: Callable[[], None], follo
             gateway = deploy(models)
 
             async def serve() -> None:
-                following = asyncio.ensure_future(
-                    follow(models, lambda new: asyncio.to_thread(deploy, new))
-                )
+                reloading = follow(models, lambda new: asyncio.to_thread(deploy, new))
+                following = asyncio.ensure_future(reloading)
                 await _serve_until_signal(gateway, settings.drain_seconds, on_ready)
                 following.cancel()
 
@@ -58,7 +57,7 @@ def _on_signals(handler: Callable[[int, Any], None] | signal.Handlers) -> None:
 
 
 def _start_serve(settings: Settings) -> Callable[[Sequence[Settings]], Any]:
-    """Returns what deploys models, and on later calls gives the gateways new live settings."""
+    """Starts Serve and returns a function that deploys models. Later calls only update live settings."""
     import ray
     from ray import serve
 
@@ -75,9 +74,8 @@ def _start_serve(settings: Settings) -> Callable[[Sequence[Settings]], Any]:
         try:
             return serve.run(application, name=_APPLICATION, logging_config=quiet)
         except RuntimeError as error:
-            raise MercuryError(
-                f"the service did not start: {str(error).strip().splitlines()[-1]}"
-            ) from error
+            cause = str(error).strip().splitlines()[-1]
+            raise MercuryError(f"the service did not start: {cause}") from error
 
     return deploy
 

@@ -1,4 +1,4 @@
-"""The variables that make Ray use HAProxy and keep to itself. Ray reads them when first imported."""
+"""Environment variables that make Ray use HAProxy and send nothing out. Ray reads them when first imported."""
 
 import os
 import site
@@ -11,14 +11,14 @@ _ALWAYS = {
     "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1",
     # HAProxy reloads when a gateway comes or goes, and by default cuts streams two minutes later.
     "RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S": "3600",
-    # A hung replica has no answers left to drain, and its successor needs its GPU.
+    # A hung replica has no requests left to drain, and its replacement needs its GPU.
     "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",
     # The workers' log lines reach the terminal as they were written.
     "RAY_DISABLE_WORKER_LOG_PREFIX": "1",
     "RAY_DEDUP_LOGS": "0",
     "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_USAGE_STATS_REPORT_URL": "off",  # Not a URL, so not even the opt-out notice is sent.
-    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # Or every worker would rebuild the environment.
+    "RAY_USAGE_STATS_REPORT_URL": "off",  # This is no URL, so not even the opt-out notice is sent.
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # Otherwise every worker rebuilds the environment.
 }
 _LOCAL = {
     "RAY_PROMETHEUS_HOST": "DISABLED",
@@ -41,7 +41,7 @@ _LOCAL = {
 
 
 def configure_for_serving() -> None:
-    """Ray's workers inherit it, the proxies among them. The image sets it for a cluster's nodes."""
+    """Makes every Ray worker, proxies included, run `ray_compat.adjust`. On a cluster, the image sets this."""
     os.environ["__RAY_WORKER_PROCESS_SETUP_HOOK_ENV_VAR"] = "mercury_serve.deploy.ray_compat.adjust"
 
 
@@ -51,7 +51,7 @@ def configure_for_cluster() -> None:
 
 
 def configure_private_ray(folder: Path) -> None:
-    """Give a Ray started by this process its own home, files and ports, all under `folder`."""
+    """Gives a Ray started by this process its own ports, and its own home and files under `folder`."""
     configure_for_cluster()
     # The model caches must stay where they are when HOME moves.
     os.environ.setdefault("XDG_CACHE_HOME", str(Path.home() / ".cache"))

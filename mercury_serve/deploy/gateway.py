@@ -1,4 +1,4 @@
-"""The Gateway deployment: the HTTP application, with Ray Serve's replicas as its fleet."""
+"""The Gateway deployment, which runs the HTTP application on Ray Serve."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -26,17 +26,19 @@ logger = logging.getLogger(__name__)
 
 
 class Gateway:
+    """Serves the API, with one replica client for each model. `drain` and `counts` are called by name."""
+
     def __init__(
         self,
         models: Sequence[Settings],
-        is_declared: bool,
+        from_serve_config: bool,
         rate_limiter: DeploymentHandle[Any] | None,
         *replicas: DeploymentHandle[Any],
     ) -> None:
-        """With a `rate_limiter`, there may be several gateways. A declared one was built from a Serve config."""
+        """`rate_limiter` is the shared one, which is given whenever there may be several gateways."""
         configure_logs(models[0])
-        self._models = list(map(with_secrets_of_this_node, models)) if is_declared else models
-        self._is_declared = is_declared
+        self._models = list(map(with_secrets_of_this_node, models)) if from_serve_config else models
+        self._from_serve_config = from_serve_config
         self._context = serve.get_replica_context()
         name = self._context.replica_id.unique_id if rate_limiter else None
         self._metrics = Metrics([settings.name for settings in models], name)
@@ -55,12 +57,12 @@ class Gateway:
         return self._api.app
 
     async def reconfigure(self, values: Mapping[str, Any]) -> None:
-        """Serve's `user_config`. A starting gateway has nothing to fall back on, so it fails on a bad one."""
+        """Applies Serve's `user_config`. Bad values fail a starting gateway, which has none to fall back on."""
         if not self._is_configured:
-            self._take(values)
+            self._apply(values)
             return
         with keeping_the_old("settings", self._metrics.rejected):
-            self._take(values)
+            self._apply(values)
 
     async def drain(self, seconds: float) -> None:
         await self._api.drain(seconds)
@@ -68,7 +70,7 @@ class Gateway:
     async def counts(self) -> list[Metric]:
         return self._metrics.counts()
 
-    def _take(self, values: Mapping[str, Any]) -> None:
+    def _apply(self, values: Mapping[str, Any]) -> None:
         models = with_live(self._models, values)
         self._api.reconfigure(models)
         for client, settings in zip(self._clients, models, strict=True):
@@ -80,11 +82,10 @@ class Gateway:
             self._metrics.failovers.labels(settings.name, outcome).inc()
 
         text = ModelText.load(settings, weights=False)
-        if text.sampling_defaults and self._is_declared:  # Otherwise the command has said so.
+        if text.sampling_defaults and self._from_serve_config:  # Otherwise the CLI logs them.
             logger.warning("Sampling defaults of %s: %s", settings.name, text.sampling_defaults)
-        self._clients.append(
-            client := RayReplicaClient(replicas, settings, text.tokenizer.fingerprint)
-        )
+        client = RayReplicaClient(replicas, settings, text.tokenizer.fingerprint)
+        self._clients.append(client)
         failover = Failover(client, settings.failover_retries, settings.failover_seconds, count)
         return ServedModel(settings, text, failover)
 

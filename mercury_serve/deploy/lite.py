@@ -1,4 +1,4 @@
-"""`--lite`: the gateway and one worker in one process, under uvicorn."""
+"""Serves `--lite`: the gateway and its async engines in one process, under uvicorn and without Ray."""
 
 import asyncio
 import socket
@@ -16,7 +16,7 @@ from mercury_serve.reloading import Follow
 class _Server(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """uvicorn would close the port first; we keep answering 503 on it while draining."""
+        """Leaves signals to us. uvicorn would close the port, which must answer 503 during the drain."""
         yield
 
 

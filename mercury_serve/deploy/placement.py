@@ -1,4 +1,4 @@
-"""How many replicas a cluster gets, and what each reserves."""
+"""Decides how many replicas a cluster gets, and which resources each one reserves."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,9 +11,9 @@ from mercury_serve.config import Settings
 def place(
     settings: Settings, nodes: Sequence[Mapping[str, float]], others: Sequence[Settings] = ()
 ) -> tuple[Settings, dict[str, Any]]:
-    """Settings with replica counts and threads filled in, and a deployment's options for resources.
+    """Returns the settings with replica counts and threads filled in, and the deployment's resource options.
 
-    `nodes` holds the Ray resources of each node, which it shares with the `others` that are served.
+    `nodes` holds each node's Ray resources, which this model shares with the `others` that are served.
     """
     size = settings.tensor_parallel_size
     devices = devices_for(settings.backend, settings.precision)
@@ -25,9 +25,8 @@ def place(
                 "and a replica does not span nodes"
             )
         resources = {"CPU": 1, "GPU": size}
-        settings = _one_for_each(
-            settings, max(1, sum(count // size for count in gpus) // (1 + len(others)))
-        )
+        slots = sum(count // size for count in gpus) // (1 + len(others))
+        settings = _fill_gpus(settings, max(1, slots))
     elif "cpu" not in devices:
         raise MercuryError(
             f"back end {settings.backend} needs a CUDA device, and the cluster has none"
@@ -41,15 +40,19 @@ def place(
     options: dict[str, Any] = {
         "ray_actor_options": {"num_cpus": resources["CPU"], "num_gpus": resources["GPU"]}
     }
-    if size > 1:  # The replica starts its own workers, on the GPUs of its one bundle.
+    if (
+        size > 1
+    ):  # The replica starts its tensor-parallel workers itself, on the GPUs of its one bundle.
         bundle = {name: amount for name, amount in resources.items() if amount}
         options |= {"placement_group_bundles": [bundle], "placement_group_strategy": "STRICT_PACK"}
     return settings, options
 
 
-def _one_for_each(settings: Settings, slots: int) -> Settings:
-    """With neither bound given every GPU is used, and with only a minimum the fleet may grow to that."""
+def _fill_gpus(settings: Settings, slots: int) -> Settings:
+    """Uses every GPU if no bound is given. With only a minimum, the deployment may grow to every GPU."""
     if settings.max_replicas is not None:
         return settings
-    least = settings.min_replicas if "min_replicas" in settings.model_fields_set else slots
-    return settings.model_copy(update={"min_replicas": least, "max_replicas": max(least, slots)})
+    minimum = settings.min_replicas if "min_replicas" in settings.model_fields_set else slots
+    return settings.model_copy(
+        update={"min_replicas": minimum, "max_replicas": max(minimum, slots)}
+    )

@@ -14,10 +14,12 @@ _STALE_SECONDS = 10.0
 
 
 class FullQualityPolicy:
+    """Turns Serve's metrics into the autoscaler's input. Serve configs refer to this class by name."""
+
     def __init__(self, **rules: Any) -> None:
         """Rules that a Serve config leaves out have the settings' defaults."""
-        usual = {f.name: Settings.model_fields[f.name].default for f in fields(ScalingRules)}
-        self._autoscaler = Autoscaler(ScalingRules(**usual | rules))
+        defaults = {f.name: Settings.model_fields[f.name].default for f in fields(ScalingRules)}
+        self._autoscaler = Autoscaler(ScalingRules(**defaults | rules))
 
     def __call__(self, context: AutoscalingContext) -> tuple[int, dict[str, Any]]:
         now, metrics = context.current_time or time.time(), context.raw_metrics or {}
@@ -28,16 +30,11 @@ class FullQualityPolicy:
                 for name in Load._fields
                 for point in metrics.get(name, {}).get(replica, [])[-1:]
             ]
-            is_sound = all(
+            is_valid = all(
                 now - p.timestamp < _STALE_SECONDS and math.isfinite(p.value) for p in latest
             )
-            if len(latest) == len(Load._fields) and is_sound:
+            if len(latest) == len(Load._fields) and is_valid:
                 loads.append(Load(*(point.value for point in latest)))
-        client = Sighting(
-            now,
-            context.current_num_replicas,
-            context.target_num_replicas,
-            loads,
-            context.total_num_requests,
-        )
-        return self._autoscaler.decide(client), {}
+        current, target = context.current_num_replicas, context.target_num_replicas
+        observed = Sighting(now, current, target, loads, context.total_num_requests)
+        return self._autoscaler.decide(observed), {}

@@ -1,4 +1,4 @@
-"""The serving process: its port, its stop signals and its memory at start."""
+"""Helpers for the serving process: its port, its stop signals and its memory use at start-up."""
 
 import asyncio
 import ctypes
@@ -12,11 +12,10 @@ from mercury_engines import MercuryError
 
 
 def bind(host: str, port: int) -> socket.socket:
-    """A bound socket that does not listen yet, so that clients are refused until all is ready."""
-    with _explained(host, port):
-        family, kind, protocol, _, address = socket.getaddrinfo(
-            host, port, type=socket.SOCK_STREAM
-        )[0]
+    """Returns a bound socket that does not listen yet, so clients are refused until the server is ready."""
+    with _explaining_errors(host, port):
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        family, kind, protocol, _, address = found[0]
         listener = socket.socket(family, kind, protocol)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:
@@ -28,13 +27,13 @@ def bind(host: str, port: int) -> socket.socket:
 
 
 def listen(listener: socket.socket) -> None:
-    """Fails if another server took the port while this one was loading."""
-    with _explained(*listener.getsockname()[:2]):
+    """Starts listening. This fails if another server took the port while this one was loading."""
+    with _explaining_errors(*listener.getsockname()[:2]):
         listener.listen()
 
 
 @contextmanager
-def _explained(host: str, port: int) -> Iterator[None]:
+def _explaining_errors(host: str, port: int) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -49,7 +48,7 @@ def free_port() -> int:
 
 
 def base_url(host: str, port: int) -> str:
-    """Where a client on this machine reaches a server that listens on `host`."""
+    """Returns the URL at which a client on this machine reaches a server that listens on `host`."""
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
@@ -62,7 +61,7 @@ if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup asks that it stay
 async def drain_on_signal(
     drain: Callable[[float], Awaitable[None]], seconds: float, on_ready: Callable[[], None]
 ) -> None:
-    """Return once a signal has come and requests have ended.
+    """Waits for a stop signal, and returns once the requests in flight have ended.
 
     SIGTERM gives them `seconds` to finish. Ctrl-C, or a second signal, cuts them at once.
     """
@@ -72,8 +71,8 @@ async def drain_on_signal(
     on_ready()
     if await signals.get() == signal.SIGTERM:
         drained = asyncio.ensure_future(drain(seconds))
-        impatient = asyncio.ensure_future(signals.get())
-        await asyncio.wait([drained, impatient], return_when=asyncio.FIRST_COMPLETED)
+        second_signal = asyncio.ensure_future(signals.get())
+        await asyncio.wait([drained, second_signal], return_when=asyncio.FIRST_COMPLETED)
         if drained.done():
             return
     await drain(0)
@@ -85,7 +84,11 @@ _OBJECTS_BETWEEN_COLLECTIONS = 200_000
 
 @contextmanager
 def lean_start() -> Iterator[None]:
-    """Imports make many objects and little garbage. And glibc keeps freed memory, apart for each thread."""
+    """Saves time and memory while the server starts.
+
+    Imports make many objects and little garbage, so collections are made rare. glibc keeps freed memory in an
+    arena for each thread, so it is held to one arena and trimmed afterwards.
+    """
     _glibc("mallopt", _M_ARENA_MAX, 1)
     usual = gc.get_threshold()
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
@@ -98,5 +101,5 @@ def lean_start() -> Iterator[None]:
 
 
 def _glibc(function: str, *arguments: int) -> None:
-    with suppress(AttributeError):  # Another C library.
+    with suppress(AttributeError):  # Other C libraries lack these functions.
         getattr(ctypes.CDLL(None), function)(*arguments)

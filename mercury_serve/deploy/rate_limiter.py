@@ -1,4 +1,4 @@
-"""The Ledger deployment, through which several gateways share each key's rates."""
+"""The client of the `Ledger` deployment, the rate limiter that several gateways share."""
 
 import asyncio
 import logging
@@ -14,14 +14,14 @@ from mercury_serve.protocol.errors import ApiError
 
 logger = logging.getLogger(__name__)
 
-_PATIENCE_SECONDS = 2.0
+_TIMEOUT_SECONDS = 2.0
 
 
 class SharedRateLimiter:
-    """While the deployment is away, each gateway applies the rates on its own."""
+    """Calls the shared rate limiter. While that is unreachable, each gateway applies the limits on its own."""
 
     def __init__(self, rate_limiter: DeploymentHandle[Any]) -> None:
-        self._shared, self._own = rate_limiter, LocalRateLimiter()
+        self._shared, self._local = rate_limiter, LocalRateLimiter()
 
     async def take(self, rates: Rates, tokens: int) -> ApiError | None:
         refusal: ApiError | None = await self._call("take", rates, tokens)
@@ -32,8 +32,8 @@ class SharedRateLimiter:
 
     async def _call(self, method: str, rates: Rates, tokens: int) -> Any:
         try:
-            async with asyncio.timeout(_PATIENCE_SECONDS):
+            async with asyncio.timeout(_TIMEOUT_SECONDS):
                 return await getattr(self._shared, method).remote(rates, tokens)
         except (RayError, RayServeException, RpcError, TimeoutError):
             logger.warning("The ledger did not answer; this gateway counts on its own")
-            return await getattr(self._own, method)(rates, tokens)
+            return await getattr(self._local, method)(rates, tokens)

@@ -13,21 +13,21 @@ _NO_GATEWAY = ApiError(503, "no gateway is ready; retry", "not_ready")
 
 
 def pinned_version(version: str | None) -> dict[str, Any]:
-    """A deployment's options. Serve has no public way to say that its code is unchanged."""
+    """Returns options that pin a deployment's code. Serve has no public way to say that it is unchanged."""
     return {"version": version, "_internal": True} if version else {}
 
 
-def call_apart(handle: Any, request: object) -> Any:
+def call_detached(handle: Any, request: object) -> Any:
     """Calls a deployment outside the context of the current HTTP request.
 
-    Serve's router knows a call by that request. It would take two choices of one request for each
-    other, and never route one of them.
+    Serve's router identifies a call by its HTTP request. It would confuse two choices of one request (`n` > 1),
+    and never route one of them.
     """
     return Context().run(handle.remote, request)
 
 
 async def call_each_replica(handle: Any, method: str) -> list[Any]:
-    """One pending call for each. The public `results_async` loses every answer if one replica hangs."""
+    """Returns a pending call per replica. The public `results_async` loses all results if one replica hangs."""
     return list(await handle.broadcast(method)._fetch_replica_results_async())
 
 
@@ -39,28 +39,20 @@ def run_to_end(dataset: Any) -> None:
 
 def adjust() -> None:
     """Changes what Ray Serve has no setting for. Each Ray worker process calls it as it starts."""
-    _answer_in_the_apis_form()
-    if os.environ.get("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER") == "0":  # It is on one machine.
+    _replace_error_page()
+    if os.environ.get("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER") == "0":  # A private, one-machine Ray.
         _listen_on_loopback()
 
 
-def _answer_in_the_apis_form() -> None:
-    """When it loses a gateway, HAProxy would send a 500 in plain text."""
+def _replace_error_page() -> None:
+    """Makes HAProxy send the API's JSON 503 when it loses a gateway, instead of a 500 in plain text."""
     from ray.serve._private.haproxy import HAProxyApi
 
     write_files = HAProxyApi._initialize_directories_and_error_files
     body = json.dumps(_NO_GATEWAY.body())
-    headers = {
-        "Content-Type": "application/json",
-        "Content-Length": len(body),
-        **_NO_GATEWAY.headers(),
-    }
-    lines = [
-        "HTTP/1.1 503 Service Unavailable",
-        *(f"{n}: {v}" for n, v in headers.items()),
-        "",
-        body,
-    ]
+    headers = {"Content-Type": "application/json", "Content-Length": len(body)}
+    fields = [f"{name}: {value}" for name, value in (headers | _NO_GATEWAY.headers()).items()]
+    lines = ["HTTP/1.1 503 Service Unavailable", *fields, "", body]
 
     def with_our_page(self: Any) -> None:
         write_files(self)
@@ -70,7 +62,7 @@ def _answer_in_the_apis_form() -> None:
 
 
 def _listen_on_loopback() -> None:
-    """Each replica's gRPC port, and HAProxy's metrics and statistics."""
+    """Binds each replica's gRPC port, and HAProxy's metrics and statistics ports, to loopback only."""
     from ray.serve._private import haproxy, replica
 
     proxy: Any = haproxy

@@ -13,17 +13,17 @@ from contextlib import contextmanager, suppress
 
 import psutil
 
-_MARK = "RAY_JANITOR_FOLDER"
-_PATIENCE_SECONDS = 3.0
+_MARK = "RAY_REAPER_FOLDER"
+_TIMEOUT_SECONDS = 3.0
 
 
 @contextmanager
 def reaper(folder: str) -> Iterator[None]:
-    """Marks the processes that start meanwhile. They are ended, and `folder` removed, however this one ends."""
+    """Kills the processes started in the block, and removes `folder`, however this process exits."""
     command = [sys.executable, "-m", __name__, folder]
-    # It waits for its standard input to close.
+    # The reaper acts when its standard input closes, which happens even if this process is killed.
     with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True):
-        # Unless told not to, a worker writes its title over its variables.
+        # Without SPT_NOENV, a Ray worker's process title overwrites its environment, and so the mark.
         os.environ.update({_MARK: folder, "SPT_NOENV": "1"})
         try:
             yield
@@ -37,8 +37,8 @@ def _marked(folder: str) -> list[psutil.Process]:
 
 
 def _clear_up(folder: str) -> None:
-    """It looks again, since a process may start another just before it is ended."""
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+    """Kills the marked processes repeatedly, because one may start another just before it is killed."""
+    deadline = time.monotonic() + _TIMEOUT_SECONDS
     while (left := _marked(folder)) and time.monotonic() < deadline:
         for process in left:
             with suppress(psutil.Error):

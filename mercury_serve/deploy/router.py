@@ -12,6 +12,8 @@ from mercury_serve.protocol.replica import ReplicaRequest
 
 
 class EarliestFinishRouter(RequestRouter):
+    """Sends each request to the replica that should finish it first, given its load and its prefix cache."""
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._ranking: Router[ReplicaID] = Router()
@@ -19,13 +21,12 @@ class EarliestFinishRouter(RequestRouter):
         self._sent: dict[str, ReplicaID] = {}
 
     def update_replicas(self, replicas: list[RunningReplica]) -> None:
-        """Also called whenever one of them reports something new."""
+        """Serve calls this when the set of replicas changes, and whenever one reports new statistics."""
         self._keep(replicas)
         for replica in replicas:
             if set(replica.routing_stats or ()) == set(RoutingStats._fields):
-                self._ranking.report(
-                    replica.replica_id, RoutingStats(**replica.routing_stats), time.monotonic()
-                )
+                stats = RoutingStats(**replica.routing_stats)
+                self._ranking.report(replica.replica_id, stats, time.monotonic())
         super().update_replicas(replicas)
 
     async def choose_replicas(
@@ -33,25 +34,27 @@ class EarliestFinishRouter(RequestRouter):
         candidate_replicas: list[RunningReplica],
         pending_request: PendingRequest | None = None,
     ) -> list[list[RunningReplica]]:
-        """Serve takes the first list in which a replica has room."""
+        """Returns lists of replicas, best first. Serve takes the first list in which a replica has room."""
         if pending_request is None:
             return [candidate_replicas]
-        pending_request.routing_context.should_backoff = (
-            True  # Or a full fleet is asked without pause.
-        )
-        job = next(iter(pending_request.args), None)
+        # Without a back-off, Serve would retry in a tight loop while every replica is full.
+        pending_request.routing_context.should_backoff = True
+        request = next(iter(pending_request.args), None)
         request_id = pending_request.metadata.internal_request_id
-        if not isinstance(job, ReplicaRequest):
+        if not isinstance(request, ReplicaRequest):
             return [candidate_replicas]
         routing_key = RoutingKey.of(
-            job.prompt, job.sampling.max_new_tokens, job.sampling.adapter, job.cache_salt
+            request.prompt,
+            request.sampling.max_new_tokens,
+            request.sampling.adapter,
+            request.cache_salt,
         )
         now = time.monotonic()
-        self._forget(request_id)  # An earlier try that found no room.
+        self._forget(request_id)  # An earlier attempt may have been counted, and found no room.
         if len(candidate_replicas) != len(self._by_id):  # Serve drops a dead one without an update.
             self._keep(candidate_replicas)
         ranked = self._ranking.rank(routing_key, now)
-        # Counted at once: Serve confirms only after a round trip, in which a whole burst may be routed.
+        # Count the request now. Serve confirms only after a round trip, in which a whole burst may be routed.
         self._ranking.sent(ranked[0], routing_key, now)
         self._sent[request_id] = ranked[0]
         pending_request.future.add_done_callback(partial(self._forget_if_cancelled, request_id))

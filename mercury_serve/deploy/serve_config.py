@@ -15,7 +15,7 @@ _NOT_OURS = {"host", "port", "lite", "address"}
 
 
 def build(args: dict[str, Any]) -> serve.Application:
-    """docs/operations.md describes the arguments. If this raises, Serve keeps what it was running."""
+    """Takes the arguments in docs/operations.md. If this raises, Serve keeps what it was running."""
     if unknown := sorted(args.keys() - _ARGUMENTS):
         raise MercuryError(f"unknown argument {unknown[0]!r}; settings go under `settings`")
     values = {name.replace("-", "_"): value for name, value in (args.get("settings") or {}).items()}
@@ -31,7 +31,7 @@ def build(args: dict[str, Any]) -> serve.Application:
     return build_application(
         models,
         nodes,
-        is_declared=True,
+        from_serve_config=True,
         on_gateway_nodes=bool(args.get("gateway_nodes")),
         surge_percent=_SURGE_PERCENT,
     )

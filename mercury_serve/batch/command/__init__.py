@@ -1,1 +1,1 @@
-"""A file of prompts to a file of answers, resumable after any kill."""
+"""The `mercury batch` command, which turns a file of prompts into a file of answers, and can resume."""

@@ -1,4 +1,4 @@
-"""Gives batch workers their rows and records their outcomes. It alone writes, so they need no shared disk."""
+"""Gives batch workers their rows and records the outcomes. Workers never write, so they need no shared disk."""
 
 import time
 from collections import Counter
@@ -12,11 +12,11 @@ from mercury_serve.batch.command.store import Index, Journal
 from mercury_serve.batch.rows import Json, Outcome, RowRequest
 from mercury_serve.control.finishing import Finisher, FinishEstimate, Goal
 
-_SILENCE_SECONDS = 15.0  # After this, a worker is taken to be gone.
+_SILENCE_SECONDS = 15.0  # A worker that has not reported for this long is taken to be gone.
 
 
 class Assignment(NamedTuple):
-    """What a run has to do."""
+    """The work left for one run: `rows` rows, which are queued in the index at `database`."""
 
     database: Path
     journal: StoragePath
@@ -25,12 +25,16 @@ class Assignment(NamedTuple):
 
 
 class FinishedRow(NamedTuple):
+    """A row's number, the rung at which it ran, and its encoded `Outcome`."""
+
     number: int
     rung: str
     outcome: str
 
 
 class Status(NamedTuple):
+    """A snapshot of a run's progress."""
+
     done: int
     workers: int
     most_workers: int
@@ -40,15 +44,15 @@ class Status(NamedTuple):
 
 
 class Coordinator:
-    """Not thread-safe."""
+    """Owns the index and the journal during a run. Workers call its methods by name. It is not thread-safe."""
 
     def __init__(self, assignment: Assignment) -> None:
         self._index, self._journal = Index(assignment.database), Journal(assignment.journal)
         self._rows, self._done = assignment.rows, 0
         self._finisher = Finisher(assignment.goal)
         self._rung = assignment.goal.quality
-        self._seen: dict[str, tuple[float, int]] = {}
-        self._most_workers, self._worker_seconds = 0, 0.0
+        self._last_reports: dict[str, tuple[float, int]] = {}  # The time, and the rows running.
+        self._peak_workers, self._worker_seconds = 0, 0.0
         self._failure: Exception | None = None
 
     def missing(self, start: int, end: int) -> list[tuple[int, RowRequest]]:
@@ -57,18 +61,19 @@ class Coordinator:
     def report(
         self, worker: str, rows: Sequence[FinishedRow], running: int, speeds: Mapping[str, float]
     ) -> str:
-        """Returns the rung for the rows that it starts next."""
+        """Records a worker's finished rows, and returns the rung for the rows that the worker starts next."""
         now = time.time()
-        self._worker_seconds += min(_SILENCE_SECONDS, now - self._seen.get(worker, (now, 0))[0])
-        self._seen[worker] = now, running
+        self._worker_seconds += min(
+            _SILENCE_SECONDS, now - self._last_reports.get(worker, (now, 0))[0]
+        )
+        self._last_reports[worker] = now, running
         try:
-            if new := [
-                row for row in rows if not self._failure and not self._index.has_outcome(row.number)
-            ]:
+            new = [r for r in rows if not self._failure and not self._index.has_outcome(r.number)]
+            if new:
                 outcomes = [(row.number, row.outcome) for row in new]
                 self._journal.add(outcomes)
                 self._index.add_outcomes(outcomes)
-        except Exception as error:  # As a full disk. The driver stops the run when it next looks.
+        except Exception as error:  # A full disk, for example. The driver stops at its next poll.
             self._failure, new = error, []
         self._done += len(new)
         for row in new:
@@ -77,17 +82,15 @@ class Coordinator:
 
     def status(self) -> Status:
         now = time.time()
-        present = [running for at, running in self._seen.values() if now - at < _SILENCE_SECONDS]
-        self._most_workers = max(self._most_workers, len(present))
-        outlook = self._finisher.outlook(now, self._rows - self._done, len(present), sum(present))
-        self._rung = outlook.rung
+        present = [
+            running for at, running in self._last_reports.values() if now - at < _SILENCE_SECONDS
+        ]
+        workers = len(present)
+        self._peak_workers = max(self._peak_workers, workers)
+        estimate = self._finisher.outlook(now, self._rows - self._done, workers, sum(present))
+        self._rung = estimate.rung
         return Status(
-            self._done,
-            len(present),
-            self._most_workers,
-            self._worker_seconds,
-            outlook,
-            self._failure,
+            self._done, workers, self._peak_workers, self._worker_seconds, estimate, self._failure
         )
 
     def close(self) -> None:
@@ -96,7 +99,7 @@ class Coordinator:
 
 @dataclass
 class JobTotals:
-    """Tokens and steps are those of the rows that this run generated."""
+    """The counts in a job's summary. Tokens and steps cover only the rows that this run generated."""
 
     rows_reused: int = 0
     rows_generated: int = 0
@@ -108,7 +111,7 @@ class JobTotals:
     may_retry: bool = False
 
     def counting(self, outcomes: Iterable[tuple[Outcome, bool]]) -> Iterator[Outcome]:
-        """Each comes with whether it is new."""
+        """Passes the outcomes through while counting them. Each is paired with whether this run produced it."""
         for outcome, is_new in outcomes:
             if outcome.failed:
                 self.rows_failed += 1
@@ -123,14 +126,11 @@ class JobTotals:
                 self.rows_reused += 1
             yield outcome
 
-    def afterwards(self) -> "JobTotals":
-        """That of a later run, which has nothing to do."""
+    def for_rerun(self) -> "JobTotals":
+        """Returns the totals that a later run, with nothing left to do, should report."""
         return JobTotals(self.rows_reused + self.rows_generated, rows_failed=self.rows_failed)
 
     def counts(self) -> Json:
-        own = {
-            name: value
-            for name, value in vars(self).items()
-            if name not in ("first_error", "may_retry")
-        }
-        return {"rows": self.rows_reused + self.rows_generated + self.rows_failed, **own}
+        counts = {"rows": self.rows_reused + self.rows_generated + self.rows_failed, **vars(self)}
+        del counts["first_error"], counts["may_retry"]
+        return counts

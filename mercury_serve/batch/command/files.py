@@ -18,22 +18,24 @@ from pyarrow import fs
 
 from mercury_engines import MercuryError
 
-_OF_ARROW = ("s3", "gs", "gcs", "abfs", "abfss", "hdfs", "file")
+_ARROW_SCHEMES = ("s3", "gs", "gcs", "abfs", "abfss", "hdfs", "file")
 
 
 @dataclass(frozen=True)
 class StoragePath:
+    """A path on a local disk or in an object store, with the Arrow file system that serves it."""
+
     system: Any
     path: str
 
     @classmethod
     def of(cls, name: str) -> "StoragePath":
-        """Arrow has the large clouds built in. Other schemes go to fsspec."""
+        """Parses a path or a URI. Arrow has the large clouds built in, and other schemes go to fsspec."""
         scheme, is_uri, _ = name.partition("://")
         if not is_uri:
             return cls(fs.LocalFileSystem(), os.path.abspath(os.path.expanduser(name)))
         try:
-            if scheme in _OF_ARROW:
+            if scheme in _ARROW_SCHEMES:
                 return cls(*fs.FileSystem.from_uri(name))
             system, path = fsspec.url_to_fs(name)
         except (ValueError, ImportError, OSError, pyarrow.ArrowException) as error:
@@ -56,7 +58,7 @@ class StoragePath:
 
     @property
     def size(self) -> int | None:
-        """None where there is no file."""
+        """The size in bytes, or None if there is no such file."""
         size: int | None = self.system.get_file_info(self.path).size
         return size
 
@@ -65,7 +67,7 @@ class StoragePath:
         return bool(self.system.get_file_info(self.path).type == fs.FileType.Directory)
 
     def open(self) -> Any:
-        if self.is_local:  # Python's own can also read a pipe.
+        if self.is_local:  # Unlike Arrow, Python's `open` can also read a pipe.
             return open(self.path, "rb")
         return self.system.open_input_stream(self.path, compression=None)
 
@@ -77,32 +79,31 @@ class StoragePath:
             return None
 
     def write(self, data: bytes) -> None:
-        """Whole or not at all."""
+        """Replaces the file atomically."""
         with self.writing(self.path, is_small=True) as file:
             file.write(data)
 
     @contextmanager
     def writing(self, near: str, is_small: bool = False) -> Iterator[Any]:
-        """A file that takes this one's place only if the block finishes. Its name starts with `near`."""
-        if is_small and not self.is_local:  # One request, which a store takes whole or not at all.
-            with self.system.open_output_stream(self.path, compression=None) as file:
+        """Yields a temporary file, named `near` plus a suffix, that replaces this one if the block succeeds."""
+        if is_small and not self.is_local:  # A single upload request is already atomic.
+            with self._upload(self.path) as file:
                 yield file
             return
-        draft = f"{near}.{uuid.uuid4().hex[:8]}.partial"
+        temporary = f"{near}.{uuid.uuid4().hex[:8]}.partial"
         try:
-            with (
-                open(draft, "wb")
-                if self.is_local
-                else self.system.open_output_stream(draft, compression=None) as file
-            ):
+            with open(temporary, "wb") if self.is_local else self._upload(temporary) as file:
                 yield file
                 if self.is_local:
                     file.flush()
                     os.fsync(file.fileno())
-            self.system.move(draft, self.path)
+            self.system.move(temporary, self.path)
         except BaseException:
-            StoragePath(self.system, draft).remove()
+            StoragePath(self.system, temporary).remove()
             raise
+
+    def _upload(self, path: str) -> Any:
+        return self.system.open_output_stream(path, compression=None)
 
     def make_folder(self) -> None:
         self.system.create_dir(self.path)
@@ -117,18 +118,18 @@ class StoragePath:
 
 
 RENEW_SECONDS = 5.0
-_SILENT_RENEWALS = 4
+_SILENT_RENEWALS = 4  # A lease that misses this many renewals may be taken over.
 
 
 @contextmanager
-def excluding(folder: StoragePath, output: StoragePath) -> Iterator[Callable[[], None]]:
-    """Yields a check that raises if the output has since been taken by another run."""
+def lock_output(folder: StoragePath, output: StoragePath) -> Iterator[Callable[[], None]]:
+    """Locks an output. Yields a function that raises if another run has since taken the lock over."""
     taken = MercuryError(f"another run is writing {output}; wait for it, or stop it first")
     if not folder.is_local:
         with _leased(folder / "lock", taken) as check:
             yield check
         return
-    lock = FileLock((folder / "lock").path, blocking=False)  # The system frees it however we end.
+    lock = FileLock((folder / "lock").path, blocking=False)  # Even a kill releases it.
     try:
         lock.acquire()
     except Timeout:
@@ -141,7 +142,7 @@ def excluding(folder: StoragePath, output: StoragePath) -> Iterator[Callable[[],
 
 @contextmanager
 def _leased(lease: StoragePath, taken: MercuryError) -> Iterator[Callable[[], None]]:
-    """An object store has no locks. A holder keeps changing the file, so no clocks need agree."""
+    """Acts as a lock on an object store. The holder keeps rewriting the file, so clocks need not agree."""
     name, stopped, lost = uuid.uuid4().hex.encode(), threading.Event(), threading.Event()
     if seen := lease.read():
         for _ in range(_SILENT_RENEWALS):
@@ -149,7 +150,7 @@ def _leased(lease: StoragePath, taken: MercuryError) -> Iterator[Callable[[], No
             if lease.read() not in (seen, None):
                 raise taken
     lease.write(name)
-    time.sleep(RENEW_SECONDS / 3)  # Of two that start together, the later writer wins.
+    time.sleep(RENEW_SECONDS / 3)  # If two runs start together, the later writer wins.
 
     def check() -> None:
         if lost.is_set():

@@ -1,52 +1,53 @@
-"""One run of a job, from its input to its output."""
+"""One run of a batch job: it stages the input, has the missing rows answered, and writes the output."""
 
 import errno
 import hashlib
 import shutil
 import sqlite3
-import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from tempfile import TemporaryDirectory, gettempdir
 
 from mercury_engines import MercuryError
 from mercury_serve.batch.command.coordinator import Assignment, JobTotals, Status
-from mercury_serve.batch.command.files import StoragePath, excluding
+from mercury_serve.batch.command.files import StoragePath, lock_output
 from mercury_serve.batch.command.sinks import SUFFIXES, write_answers
 from mercury_serve.batch.command.source import InputLayout, Source
 from mercury_serve.batch.command.store import Index, Journal, Manifest
-from mercury_serve.batch.command.workbooks import MOST_ROWS
+from mercury_serve.batch.command.workbooks import MAX_ROWS
 from mercury_serve.batch.rows import Json
 from mercury_serve.control.finishing import Goal
 from mercury_serve.protocol.errors import ApiError
 
 Work = Callable[[Assignment, Callable[[], None]], Status]
-"""Does an assignment. It calls the function that it is given now and then, which may raise."""
+"""Answers an assignment's rows. It periodically calls its second argument, which raises if the lock is lost."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class BatchJob:
+    """A job as the command line describes it. Its progress is kept beside the output, in `OUT.mercury/`."""
+
     input: StoragePath
     output: StoragePath
     layout: InputLayout
     longest_row: int
     identity: Json
-    """The model and the settings that its answers depend on."""
+    """The model and the settings that the answers depend on."""
     goal: Goal
     overwrite: bool = False
     note: Callable[[str], None]
 
     def run(self, work: Work) -> tuple[Json, Status | None]:
-        """The counts of rows and tokens, and how the workers fared if any were needed."""
-        self._check_places()
-        with self._explained():
+        """Returns the counts of rows and tokens, and the workers' final status if any workers were needed."""
+        self._check_paths()
+        with self._explaining_errors():
             self._folder.make_folder()
-            with excluding(self._folder, self.output) as check, self._scratch() as scratch:
-                source, digest = self._fetch(scratch)
+            with lock_output(self._folder, self.output) as check, self._scratch() as scratch:
+                source, digest = self._copy_input(scratch)
                 layout = {name: value for name, value in asdict(self.layout).items() if value}
-                manifest = self._manifest({"input": digest, **self.identity, **_listed(layout)})
+                manifest = self._manifest({"input": digest, **self.identity, **_as_json(layout)})
                 if manifest.summary is not None and not manifest.may_retry:
                     self.note(f"{self.output} is already complete")
                     return manifest.summary, None
@@ -59,7 +60,7 @@ class BatchJob:
     def _folder(self) -> StoragePath:
         return StoragePath(self.output.system, f"{self.output.path}.mercury")
 
-    def _check_places(self) -> None:
+    def _check_paths(self) -> None:
         if self.output.suffix not in SUFFIXES or self.output.is_folder:
             raise MercuryError(
                 f"the output must be a file that ends in .jsonl, .csv, .xlsx or .parquet, unlike {self.output}"
@@ -74,19 +75,17 @@ class BatchJob:
 
     @contextmanager
     def _scratch(self) -> Iterator[Path]:
-        """Always in the same place for one output, so that a killed run's is cleared by the next."""
+        """Yields a temporary folder. Its prefix is fixed per output, so a killed run's can be removed."""
         name = hashlib.sha256(self.output.path.encode()).hexdigest()[:16]
-        near = Path(self._folder.path) if self.output.is_local else Path(tempfile.gettempdir())
+        near = Path(self._folder.path) if self.output.is_local else Path(gettempdir())
         prefix = "scratch-" if self.output.is_local else f"mercury-batch-{name}-"
         for stale in near.glob(f"{prefix}*"):
             shutil.rmtree(stale, ignore_errors=True)
-        with tempfile.TemporaryDirectory(
-            prefix=prefix, dir=near, ignore_cleanup_errors=True
-        ) as folder:
+        with TemporaryDirectory(prefix=prefix, dir=near, ignore_cleanup_errors=True) as folder:
             yield Path(folder)
 
-    def _fetch(self, scratch: Path) -> tuple[Source, str]:
-        """The run reads a copy, which nobody can change under it."""
+    def _copy_input(self, scratch: Path) -> tuple[Source, str]:
+        """Copies the input, so that nobody can change it during the run. Also returns its digest."""
         digest, copy = hashlib.sha256(), scratch / "input"
         with self.input.open() as original, copy.open("wb") as file:
             while chunk := original.read(2**20):
@@ -95,15 +94,14 @@ class BatchJob:
         return Source(copy, self.input.suffix, self.layout, self.longest_row), digest.hexdigest()
 
     def _manifest(self, identity: Json) -> Manifest:
-        """`overwrite` discards only another job's work, so that a command that has it still resumes."""
+        """Loads or starts a manifest. `overwrite` discards only another job's work, so this one resumes."""
         try:
             return self._own_manifest(identity) or Manifest.new(identity)
         except MercuryError as error:
             if self.overwrite:
                 return Manifest.new(identity)
-            raise MercuryError(
-                f"{error}; name another output, or add --overwrite to start anew"
-            ) from None
+            advice = "name another output, or add --overwrite to start anew"
+            raise MercuryError(f"{error}; {advice}") from None
 
     def _own_manifest(self, identity: Json) -> Manifest | None:
         earlier, size = Manifest.read(self._folder), self.output.size
@@ -129,26 +127,24 @@ class BatchJob:
         total = self._stage(source, index)
         journal = self._folder / manifest.id
         manifest.write(self._folder)
-        self._tidy(journal)
+        self._remove_stale(journal)
         journal.make_folder()
         index.add_outcomes(Journal(journal).read())
         status = None
-        if missing := index.line_up():
+        if missing := index.queue_missing():
             self.note(f"{missing} of {total} rows to do")
             status = work(Assignment(scratch / "index.sqlite", journal, missing, self.goal), check)
             if status.failure:
                 raise status.failure
-            if status.done != missing:
-                raise MercuryError(
-                    f"{missing - status.done} rows are not done; run the same command again"
-                )
+            if left := missing - status.done:
+                raise MercuryError(f"{left} rows are not done; run the same command again")
         totals = JobTotals()
         with self.output.writing(f"{journal.path}/output") as file:
             write_answers(file, self.output.suffix, source, totals.counting(index.outcomes()))
             check()
         if totals.first_error:
             self.note(f"Rows that failed: {totals.rows_failed}. The first: {totals.first_error}")
-        manifest.summary, manifest.output_bytes = totals.afterwards().counts(), self.output.size
+        manifest.summary, manifest.output_bytes = totals.for_rerun().counts(), self.output.size
         manifest.may_retry = totals.may_retry
         manifest.write(self._folder)
         if totals.may_retry:
@@ -158,57 +154,48 @@ class BatchJob:
         return totals.counts(), status
 
     def _stage(self, source: Source, index: Index) -> int:
+        """Loads the input's rows into the index, refuses an unusable file, and returns the number of rows."""
         try:
             total, usable = index.add_rows(source.rows())
             if not usable:
                 first = next(source.rows(), None)
-                cause = (
-                    f"; line {first.line}: {first.request}"
-                    if first and isinstance(first.request, ApiError)
-                    else ""
-                )
-                raise MercuryError(f"no row can be used{cause}")
+                if first and isinstance(first.request, ApiError):
+                    raise MercuryError(f"no row can be used; line {first.line}: {first.request}")
+                raise MercuryError("no row can be used")
             index.refuse_repeated_ids()
-            if self.output.suffix == ".xlsx" and total >= MOST_ROWS:
+            if self.output.suffix == ".xlsx" and total >= MAX_ROWS:
                 raise MercuryError(
-                    f"it has {total} rows, and a worksheet holds {MOST_ROWS}; write .csv"
+                    f"it has {total} rows, and a worksheet holds {MAX_ROWS}; write .csv"
                 )
         except MercuryError as error:
             raise MercuryError(f"{self.input}: {error}") from None
-        if source.fields_used:
-            names = ", ".join(sorted(source.fields_used))
+        if names := ", ".join(sorted(source.fields_used)):
             self.note(
                 f"These columns are read as request fields: {names}. --keep-column leaves one as data"
             )
-        if source.fields_left:
-            names = ", ".join(sorted(source.fields_left))
+        if names := ", ".join(sorted(source.fields_ignored)):
             self.note(
                 f"These columns are data: {names}. --field-column reads one as a request field"
             )
         return total
 
-    def _tidy(self, journal: StoragePath) -> None:
-        """Remove the rows of a job that this one replaces, and what a killed run was writing."""
+    def _remove_stale(self, journal: StoragePath) -> None:
+        """Removes the journal of a job that this one replaces, and the partial files of a killed run."""
         for child in self._folder.children():
-            if (
-                child.is_folder
-                and child.path != journal.path
-                and len(Path(child.path).name) == len(Path(journal.path).name)
-            ):
+            is_named_like_journal = len(Path(child.path).name) == len(Path(journal.path).name)
+            if child.is_folder and child.path != journal.path and is_named_like_journal:
                 child.remove()
         for child in [*self._folder.children(), *journal.children()]:
             if child.suffix == ".partial":
                 child.remove()
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _explaining_errors(self) -> Iterator[None]:
         try:
             yield
         except (OSError, sqlite3.OperationalError) as error:
-            is_full = getattr(error, "errno", None) in (
-                errno.ENOSPC,
-                errno.EDQUOT,
-            ) or "full" in str(error)
+            code = getattr(error, "errno", None)
+            is_full = code in (errno.ENOSPC, errno.EDQUOT) or "full" in str(error)
             cause = "the disk is full" if is_full else error
             raise MercuryError(
                 f"cannot write {self.output}: {cause}. "
@@ -216,8 +203,6 @@ class BatchJob:
             ) from None
 
 
-def _listed(fields: dict[str, Any]) -> Json:
-    """As they come back from JSON."""
-    return {
-        name: list(value) if isinstance(value, tuple) else value for name, value in fields.items()
-    }
+def _as_json(fields: Json) -> Json:
+    """Turns tuples into lists, so that the fields compare equal to those read back from JSON."""
+    return {name: list(v) if isinstance(v, tuple) else v for name, v in fields.items()}

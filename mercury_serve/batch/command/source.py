@@ -1,4 +1,4 @@
-"""An input file as rows: OpenAI's batch lines, or plain prompts with columns of their own."""
+"""Reads an input file as rows: either OpenAI's batch lines, or plain prompts with the user's own columns."""
 
 import ast
 import json
@@ -26,18 +26,11 @@ from mercury_serve.readers import NoHeaderError, Record, csv_records, lines_of, 
 PARQUET_ROWS = 512
 _PROMPTS = ("messages", "prompt")
 _IDS = ("custom_id", "id")
-# These would change no answer in a batch, and are likelier to be the user's own data.
-_NOT_FIELDS = {
-    "priority",
-    "stream",
-    "stream_options",
-    "diffusing",
-    "realtime",
-    "prompts",
-    "messages",
-}
+# These fields would change no answer in a batch, so such a column is more likely the user's own data.
+_NO_EFFECT = {"priority", "stream", "stream_options", "diffusing", "realtime"}
+_NOT_FIELDS = _NO_EFFECT | {"prompts", "messages"}
 _FIELDS = (ChatRequest.model_fields.keys() | CompletionRequest.model_fields.keys()) - _NOT_FIELDS
-# The others, such as `temperature`, `order` and `model`, are everyday words, and so data unless flagged.
+# Other fields (`temperature`, `order`, `model`) are everyday words, so they are data without --field-column.
 _SURELY_FIELDS = {name for name in _FIELDS if "_" in name} | {"logprobs"}
 _TURNS = re.compile(r"""\s*\[\s*\{\s*['"](role|content)['"]\s*:""")
 _THOUSANDS = re.compile(r"[1-9][0-9]{0,2}\.[0-9]{3}")  # 1.000 may be one, or a thousand.
@@ -48,7 +41,7 @@ _TEXT_FIELDS = {"model", "suffix", "guided_regex", "cache_salt"}
 
 @dataclass(frozen=True, kw_only=True)
 class InputLayout:
-    """How plain rows become requests."""
+    """How plain rows become requests. The field names are stored in the job's manifest."""
 
     prompt_column: str | None = None
     keep_columns: tuple[str, ...] = ()
@@ -60,9 +53,9 @@ class InputLayout:
 
     def __post_init__(self) -> None:
         for name in self.field_columns:
-            if _plain(name) not in _FIELDS:
+            if _normalise(name) not in _FIELDS:
                 raise MercuryError(f"--field-column {name}: a row's request has no such field")
-            if _plain(name) in map(_plain, self.keep_columns):
+            if _normalise(name) in map(_normalise, self.keep_columns):
                 raise MercuryError(f"{name} cannot be both a --field-column and a --keep-column")
         try:
             "a".encode(self.encoding or "utf-8")
@@ -72,16 +65,18 @@ class InputLayout:
 
 @dataclass
 class Source:
+    """An input file, whose rows can be read any number of times. `longest` limits a row's characters."""
+
     path: Path
     suffix: str
     layout: InputLayout
     longest: int
     fields_used: set[str] = field(default_factory=set)
     """The columns that were read as request fields."""
-    fields_left: set[str] = field(default_factory=set)
-    """Those that could have been."""
+    fields_ignored: set[str] = field(default_factory=set)
+    """The columns that are named like request fields, but were left as data."""
     is_from_version_1: bool = False
-    """Every column named like a field is one, and a line that is not UTF-8 fails alone."""
+    """In version 1, every column named like a field is one, and a line that is not UTF-8 fails only its row."""
 
     @cached_property
     def kind(self) -> str:
@@ -107,19 +102,22 @@ class Source:
 
     @cached_property
     def _wanted(self) -> tuple[str, ...]:
-        return (
-            (self.layout.prompt_column.strip().lower(),) if self.layout.prompt_column else _PROMPTS
-        )
+        column = self.layout.prompt_column
+        return (column.strip().lower(),) if column else _PROMPTS
 
     @cached_property
     def _fields(self) -> set[str]:
-        flagged = set(map(_plain, self.layout.field_columns))
+        flagged = set(map(_normalise, self.layout.field_columns))
         fields = _FIELDS if self.is_from_version_1 else _SURELY_FIELDS | flagged
-        return fields - {_plain(name) for name in (*self.layout.keep_columns, *self._wanted)}
+        return fields - {_normalise(name) for name in (*self.layout.keep_columns, *self._wanted)}
 
     @cached_property
     def _unflagged(self) -> set[str]:
-        return _FIELDS - self._fields - set(map(_plain, (*self.layout.keep_columns, *self._wanted)))
+        return (
+            _FIELDS
+            - self._fields
+            - set(map(_normalise, (*self.layout.keep_columns, *self._wanted)))
+        )
 
     def _lines(self) -> Iterator[str | ApiError]:
         with self.path.open("rb") as file:
@@ -149,20 +147,16 @@ class Source:
             return workbook_records(self.path, self._wanted, self.layout.sheet)
         if self.kind == "csv":
             return self._csv_records()
-        objects = objects_of(self._lines())
         return (
             (line, {}, raw) if isinstance(raw, ApiError) else (line, raw, None)
-            for line, raw in objects
+            for line, raw in objects_of(self._lines())
         )
 
     def _plain_row(self, record: Record) -> Row:
         line, columns, fault = record
-        given = {_plain(name): value for name, value in columns.items() if not _is_blank(value)}
-        own_ids = (
-            name
-            for name in _IDS
-            if name in given and name not in map(_plain, self.layout.keep_columns)
-        )
+        given = {_normalise(name): value for name, value in columns.items() if not _is_blank(value)}
+        kept = set(map(_normalise, self.layout.keep_columns))
+        own_ids = (name for name in _IDS if name in given and name not in kept)
         row_id = next((str(given[name]).strip() for name in own_ids), None)
         try:
             return Row(line, row_id, fault or self._request(given), columns)
@@ -170,22 +164,21 @@ class Source:
             return Row(line, row_id, error, columns)
 
     def _request(self, given: Json) -> RowRequest:
-        column = next(filter(given.__contains__, map(_plain, self._wanted)), None)
+        column = next(filter(given.__contains__, map(_normalise, self._wanted)), None)
         if column is None:
             raise bad_row(f"the row has no {' or '.join(self._wanted)}", "prompt")
         names = given.keys() & self._fields
         self.fields_used |= names
-        self.fields_left |= given.keys() & self._unflagged
-        body = {name: _value(name, given[name]) for name in names}
+        self.fields_ignored |= given.keys() & self._unflagged
+        body = {name: _field_value(name, given[name]) for name in names}
         prompt = given[column] if self.layout.raw else _turns_or_text(column, given[column])
         if self.layout.raw or "suffix" in body:
             url, body["prompt"] = "/v1/completions", prompt
         else:
-            system = (
-                [{"role": "system", "content": self.layout.system}] if self.layout.system else []
-            )
             turns = prompt if isinstance(prompt, list) else [{"role": "user", "content": prompt}]
-            url, body["messages"] = "/v1/chat/completions", system + turns
+            if self.layout.system:
+                turns = [{"role": "system", "content": self.layout.system}, *turns]
+            url, body["messages"] = "/v1/chat/completions", turns
         try:
             json.dumps(body, allow_nan=False)
         except (TypeError, ValueError) as error:
@@ -193,11 +186,13 @@ class Source:
         return RowRequest(url, body)
 
 
-def _value(name: str, value: Any) -> Any:
-    """Exports write numbers, lists and objects as text. They may also turn integers into floats."""
+def _field_value(name: str, value: Any) -> Any:
+    """Parses a cell. Exports write numbers, lists and objects as text, and may write integers as floats."""
     if isinstance(value, str) and name not in _TEXT_FIELDS:
         parsed = _from_cell(value.strip())
-        if _THOUSANDS.fullmatch(value.strip()):  # It stays a float, which no count may be.
+        if _THOUSANDS.fullmatch(
+            value.strip()
+        ):  # Keep it a float, so that integer fields refuse it.
             return value if name == "stop" else parsed
         if parsed is not None and (name != "stop" or isinstance(parsed, list)):
             value = parsed
@@ -205,7 +200,7 @@ def _value(name: str, value: Any) -> Any:
 
 
 def _turns_or_text(column: str, value: Any) -> Any:
-    """A list of turns that a table holds as text must not be sent as a question."""
+    """Parses a list of messages that a table holds as text, so that it is not sent as a question."""
     if not isinstance(value, str):
         return value
     is_messages = column == "messages" and re.match(r"\s*\[\s*(\{|\]\s*$)", value)
@@ -214,17 +209,17 @@ def _turns_or_text(column: str, value: Any) -> Any:
     if isinstance(turns := _from_cell(value.strip()), list):
         return turns
     if not is_messages and not value.rstrip().endswith("]"):
-        return value  # A question that starts by quoting one.
+        return value  # This is a question that starts by quoting a list of messages.
     raise bad_row(f"{column} looks like a list of messages, but is neither JSON nor Python", column)
 
 
-def _plain(name: str) -> str:
-    """`Max Tokens` is `max_tokens`."""
+def _normalise(name: str) -> str:
+    """Normalises a column's name, so that `Max Tokens` becomes `max_tokens`."""
     return "_".join(name.lower().replace("-", " ").split())
 
 
 def _from_cell(text: str) -> Any:
-    """None unless it is JSON, a list or dict as pandas writes it, TRUE, FALSE, or has a decimal comma."""
+    """Parses JSON, a list or dict as pandas writes it, TRUE, FALSE or a decimal comma, else gives None."""
     if text.lower() in ("true", "false") or _DECIMAL_COMMA.fullmatch(text):
         text = text.lower().replace(",", ".")
     try:

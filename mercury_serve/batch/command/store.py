@@ -15,20 +15,23 @@ from mercury_serve.batch.rows import Outcome, Row, RowRequest
 
 FORMAT_VERSION = 2
 _SEGMENT_BYTES = 256 * 1024
+_SHOWN_REPEATS = 5
 
 
 @dataclass(kw_only=True)
 class Manifest:
+    """The contents of `job.json`. The field names are part of the stored format."""
+
     id: str
     identity: dict[str, Any]
-    """All that the answers depend on."""
+    """Everything that the answers depend on."""
     summary: dict[str, Any] | None = None
-    """Set once the output is in place, like its size."""
+    """This and `output_bytes` are set once the output is in place."""
     output_bytes: int | None = None
     may_retry: bool = False
-    """Some rows failed through no fault of theirs, so the journal is kept."""
+    """Some rows failed through the server's fault, so the journal is kept for another run."""
     is_from_version_1: bool = False
-    """Such a job reads its input to the end as it began to."""
+    """A job that began in format version 1 keeps that version's rules for reading its input."""
 
     @classmethod
     def new(cls, identity: dict[str, Any]) -> "Manifest":
@@ -36,32 +39,32 @@ class Manifest:
 
     @classmethod
     def read(cls, folder: StoragePath) -> "Manifest | None":
-        place = folder / "job.json"
-        if (data := place.read()) is None:
+        file = folder / "job.json"
+        if (data := file.read()) is None:
             return None
         try:
             fields = json.loads(data)
             if fields.get("format_version") == 1:
                 fields["identity"].pop("min_quality", None)  # It may now change between runs.
                 fields.update(format_version=FORMAT_VERSION, is_from_version_1=True)
-            require_version(fields, FORMAT_VERSION, Path(place.path))
+            require_version(fields, FORMAT_VERSION, Path(file.path))
             del fields["format_version"]
             return cls(**fields)
         except (ValueError, TypeError, AttributeError, KeyError):
-            raise MercuryError(f"{place} is damaged") from None
+            raise MercuryError(f"{file} is damaged") from None
 
     def write(self, folder: StoragePath) -> None:
         fields = {"format_version": FORMAT_VERSION, **asdict(self)}
         (folder / "job.json").write(json.dumps(fields, indent=2).encode())
 
     def differences(self, identity: dict[str, Any]) -> list[str]:
-        """A setting that an earlier release did not have counts as unset."""
+        """Returns the names of the changed settings. One that an earlier release lacked counts as unset."""
         names = self.identity.keys() | identity.keys()
         return sorted(name for name in names if self.identity.get(name) != identity.get(name))
 
 
 class Journal:
-    """Finished rows. The newest segment is written anew each time, since a store cannot append."""
+    """The log of finished rows. Object stores cannot append, so each write replaces the last segment."""
 
     def __init__(self, folder: StoragePath) -> None:
         self._folder = folder
@@ -69,7 +72,7 @@ class Journal:
         self._newest = b""
 
     def add(self, outcomes: Iterable[tuple[int, str]]) -> None:
-        """Each is a row's number and its encoded outcome."""
+        """Writes pairs of a row's number and its encoded outcome."""
         lines = b"".join(b"[%d,%s]\n" % (number, text.encode()) for number, text in outcomes)
         (self._folder / f"{self._run}-{self._segments:06}.jsonl").write(self._newest + lines)
         self._newest += lines
@@ -77,7 +80,7 @@ class Journal:
             self._segments, self._newest = self._segments + 1, b""
 
     def read(self) -> Iterator[tuple[int, str]]:
-        """A line that was damaged, or whose row may be retried, is passed over, so that row is done again."""
+        """Yields the outcomes. Damaged lines and retryable failures are skipped, so those rows run again."""
         for segment in self._folder.children():
             for line in (segment.read() or b"").splitlines() if segment.suffix == ".jsonl" else ():
                 try:
@@ -88,11 +91,8 @@ class Journal:
                     continue
 
 
-_SHOWN_REPEATS = 5
-
-
 class Index:
-    """It is rebuilt by every run, so nothing here needs to survive a crash."""
+    """An SQLite index of a job's rows and outcomes. Every run rebuilds it, so it need not survive a crash."""
 
     def __init__(self, path: Path) -> None:
         self._db = sqlite3.connect(path, check_same_thread=False, isolation_level=None)
@@ -107,23 +107,18 @@ class Index:
         self._db.close()
 
     def add_rows(self, rows: Iterable[Row]) -> tuple[int, int]:
-        """Returns how many there are, and how many of them can be asked."""
+        """Returns the number of rows, and how many of them have a valid request."""
         total = usable = 0
         self._db.execute("BEGIN")
         for total, (line, row_id, request, _) in enumerate(rows, 1):
             if isinstance(request, RowRequest):
                 usable += 1
-                work = request.prefix_key(), json.dumps(request)
-                self._db.execute(
-                    "INSERT INTO rows VALUES (?, ?, ?, ?, ?)", (total, line, row_id, *work)
-                )
+                prefix, encoded = request.prefix_key(), json.dumps(request)
             else:
-                self._db.execute(
-                    "INSERT INTO rows VALUES (?, ?, ?, NULL, NULL)", (total, line, row_id)
-                )
-                self._db.execute(
-                    "INSERT INTO outcomes VALUES (?, ?)", (total, Outcome.of(request).encode())
-                )
+                prefix, encoded, outcome = None, None, Outcome.of(request).encode()
+                self._db.execute("INSERT INTO outcomes VALUES (?, ?)", (total, outcome))
+            values = total, line, row_id, prefix, encoded
+            self._db.execute("INSERT INTO rows VALUES (?, ?, ?, ?, ?)", values)
         self._db.execute("COMMIT")
         return total, usable
 
@@ -134,26 +129,24 @@ class Index:
             (_SHOWN_REPEATS,),
         ).fetchall()
         if repeats:
-            listed = "; ".join(
-                f"{name!r:.60} on lines {first} and {last}" for name, first, last in repeats
-            )
-            raise MercuryError(f"ids are repeated: {listed}")
+            listed = (f"{name!r:.60} on lines {first} and {last}" for name, first, last in repeats)
+            raise MercuryError(f"ids are repeated: {'; '.join(listed)}")
 
     def add_outcomes(self, outcomes: Iterable[tuple[int, str]]) -> None:
-        """A row's first outcome stands."""
+        """Stores the outcomes. A row that already has one keeps it."""
         self._db.execute("BEGIN")
         self._db.executemany("INSERT OR IGNORE INTO outcomes VALUES (?, ?)", outcomes)
         self._db.execute("COMMIT")
 
-    def line_up(self) -> int:
-        """Queue the rows that have no outcome, with shared prefixes together. Returns their number."""
+    def queue_missing(self) -> int:
+        """Queues the rows that have no outcome, with shared prefixes together, and returns their number."""
         return self._db.execute(
             "INSERT INTO queue (number) SELECT number FROM rows "
             "WHERE number NOT IN (SELECT number FROM outcomes) ORDER BY prefix, number"
         ).rowcount
 
     def missing(self, start: int, end: int) -> list[tuple[int, RowRequest]]:
-        """Those of a stretch of the queue."""
+        """Returns the rows of the shard `queue[start:end]` that still have no outcome."""
         found = self._db.execute(
             "SELECT number, request FROM queue JOIN rows USING (number) WHERE place > ? AND place <= ? "
             "AND number NOT IN (SELECT number FROM outcomes) ORDER BY place",
@@ -162,13 +155,11 @@ class Index:
         return [(number, RowRequest(*json.loads(request))) for number, request in found]
 
     def has_outcome(self, number: int) -> bool:
-        return (
-            self._db.execute("SELECT 1 FROM outcomes WHERE number = ?", (number,)).fetchone()
-            is not None
-        )
+        found = self._db.execute("SELECT 1 FROM outcomes WHERE number = ?", (number,))
+        return found.fetchone() is not None
 
     def outcomes(self) -> Iterator[tuple[Outcome, bool]]:
-        """In the input's order, each with whether it was in this run's queue."""
+        """Yields the outcomes in the input's order, each with whether its row was in this run's queue."""
         self._db.execute("CREATE INDEX IF NOT EXISTS queued ON queue (number)")
         found = self._db.execute(
             "SELECT outcome, EXISTS (SELECT 1 FROM queue WHERE queue.number = outcomes.number) "

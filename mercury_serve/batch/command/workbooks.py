@@ -17,29 +17,29 @@ from openpyxl.utils import get_column_letter
 from mercury_engines import MercuryError
 from mercury_serve.readers import TITLE_LINES, Record
 
-MOST_ROWS = 1_048_576
+MAX_ROWS = 1_048_576
 _CELL_CHARACTERS = 16_000  # Excel's limit is 32,767 UTF-16 units.
 _EXACT_DIGITS = 15
-# The format's escape for what XML cannot hold, and so also for text that looks like that escape.
+# The format escapes characters that XML cannot hold, so text that looks like an escape must be escaped too.
 _ESCAPE = re.compile(r"_x([0-9A-Fa-f]{4})_")
 _NEEDS_ESCAPE = re.compile(r"[\x00-\x08\x0b-\x1f\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
-_KEPT = (bool, int, float, datetime.date, datetime.time, datetime.timedelta)
+_CELL_TYPES = (bool, int, float, datetime.date, datetime.time, datetime.timedelta)
 
 
 def workbook_records(path: Path, wanted: Collection[str], sheet: str | None) -> Iterator[Record]:
-    """Of the one worksheet whose header has a `wanted` name. A formula gives its stored result."""
+    """Reads the one worksheet whose header has a `wanted` name. A formula gives its stored result."""
     try:
         with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
             book = openpyxl.load_workbook(file, read_only=True, data_only=True)
             with closing(book):
-                yield from _records(_choose(book, wanted, sheet), wanted)
+                yield from _records(_choose_sheet(book, wanted, sheet), wanted)
     except MercuryError:
         raise
-    except Exception as error:  # It passes on whatever its ZIP and XML readers raise.
+    except Exception as error:  # openpyxl passes on whatever its ZIP and XML readers raise.
         raise MercuryError(f"the file cannot be read as an .xlsx workbook: {error}") from None
 
 
-def _choose(book: Any, wanted: Collection[str], name: str | None) -> Any:
+def _choose_sheet(book: Any, wanted: Collection[str], name: str | None) -> Any:
     if name is not None and name not in book.sheetnames:
         raise MercuryError(f"there is no sheet {name!r}, only {', '.join(book.sheetnames)}")
     sheets = [book[name]] if name else [s for s in book.worksheets if s.sheet_state == "visible"]
@@ -59,10 +59,9 @@ def _header(sheet: Any, wanted: Collection[str]) -> tuple[int, list[str]] | None
     top = islice(enumerate(sheet.iter_rows(values_only=True), 1), TITLE_LINES)
     rows = [(at, ["" if cell is None else str(cell).strip() for cell in row]) for at, row in top]
     found = [row for row in rows if any(name.lower() in wanted for name in row[1])]
-    # A title may be the one word that is looked for.
-    return next(
-        (row for row in found[:2] if sum(map(bool, row[1])) > 1), found[0] if found else None
-    )
+    # A one-word title may match a column's name, so a match with several cells is preferred.
+    wide = [row for row in found[:2] if sum(map(bool, row[1])) > 1]
+    return next(iter(wide or found), None)
 
 
 def _records(sheet: Any, wanted: Collection[str]) -> Iterator[Record]:
@@ -75,29 +74,29 @@ def _records(sheet: Any, wanted: Collection[str]) -> Iterator[Record]:
             padded = chain(cells, repeat(None, len(header) - len(cells)))
             named = enumerate(zip(chain(header, repeat("")), padded, strict=False), 1)
             columns = {
-                name or f"column_{at}": _read(cell, name.lower() in wanted)
+                name or f"column_{at}": _read_cell(cell, name.lower() in wanted)
                 for at, (name, cell) in named
                 if name or cell is not None
             }
             yield line, columns, None
 
 
-def _read(cell: Any, is_prompt: bool) -> Any:
+def _read_cell(cell: Any, is_prompt: bool) -> Any:
     if isinstance(cell, str):
         plain = _ESCAPE.sub(lambda found: chr(int(found[1], 16)), cell)
         return plain.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
     return str(cell) if is_prompt and cell is not None else cell
 
 
-def holds(value: Any) -> bool:
-    """Whether a cell keeps it exactly, other than as text."""
+def fits_cell(value: Any) -> bool:
+    """Whether a cell can store the value exactly, as a number, a Boolean or a date rather than as text."""
     if isinstance(value, int | float):
         return bool(abs(value) < 10**_EXACT_DIGITS)
-    return isinstance(value, _KEPT) and getattr(value, "tzinfo", None) is None
+    return isinstance(value, _CELL_TYPES) and getattr(value, "tzinfo", None) is None
 
 
 def write_workbook(file: Any, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-    """Text is never a formula. What a cell has no room for goes on in a second sheet."""
+    """Writes a workbook in which no text is a formula. Text too long for a cell continues in a second sheet."""
     book = openpyxl.Workbook(write_only=True)
     sheet = book.create_sheet("Answers")
     continued = None
@@ -106,7 +105,7 @@ def write_workbook(file: Any, header: Sequence[str], rows: Iterable[Sequence[Any
         if not isinstance(value, str):
             return value
         made = WriteOnlyCell(sheet, "")
-        # Set directly: the library would cut the escaped text, which is longer than what it stands for.
+        # openpyxl's setter would truncate the escaped text, which is longer than the text it stands for.
         made._value = _NEEDS_ESCAPE.sub(lambda found: f"_x{ord(found[0]):04X}_", value)  # type: ignore[attr-defined, unused-ignore]
         made.data_type = "s"
         return made

@@ -1,4 +1,4 @@
-"""Uploaded files and their jobs, in a database that gateways may share."""
+"""The `/v1/files` and `/v1/batches` API. Files and jobs live in a database that gateways may share."""
 
 from typing import TYPE_CHECKING
 
@@ -7,7 +7,7 @@ if TYPE_CHECKING:
 
 
 def with_batch_api(api: "Api") -> "Api":
-    """Adds the routes unless they are turned off, which spares a small device the database's library."""
+    """Adds the batch routes if they are enabled. The import is lazy, to spare a small device SQLAlchemy."""
     if api.catalogue.settings.batch_api:
         from mercury_serve.batch.service.routes import add_batch_routes
 

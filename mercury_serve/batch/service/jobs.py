@@ -1,4 +1,4 @@
-"""Jobs in the store, as their owners see them."""
+"""Batch jobs as their owners see them through the API. `lease.py` has the side that runs them."""
 
 import time
 import uuid
@@ -12,11 +12,13 @@ from mercury_serve.batch.service.store import Store, jobs
 from mercury_serve.batch.service.uploads import listing, page
 from mercury_serve.protocol.errors import ApiError
 
-OPEN = ("validating", "in_progress", "finalizing", "cancelling")
+OPEN_STATUSES = ("validating", "in_progress", "finalizing", "cancelling")
 _STAMPS = ("in_progress", "finalizing", "completed", "failed", "expired", "cancelling", "cancelled")
 
 
 class Jobs:
+    """Creates, reads, lists and cancels an owner's jobs. The methods block on the database."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
 
@@ -44,65 +46,65 @@ class Jobs:
                     fields=fields,
                 )
             )
-            return _described(self._own(connection, owner, job_id))
+            return _as_openai(self._find(connection, owner, job_id))
 
     def get(self, owner: str, job_id: str) -> Json:
         if not self._store.exists:
-            raise _missing(job_id)
+            raise _not_found(job_id)
         with self._store.transaction(writes=False) as connection:
-            return _described(self._own(connection, owner, job_id))
+            return _as_openai(self._find(connection, owner, job_id))
 
     def list(self, owner: str, after: str | None, limit: int) -> Json:
-        found, has_more = page(
-            self._store, jobs, owner, select(jobs).where(jobs.c.owner == owner), after, limit, True
-        )
-        return listing([_described(job) for job in found], has_more)
+        query = select(jobs).where(jobs.c.owner == owner)
+        found, has_more = page(self._store, jobs, owner, query, after, limit, newest_first=True)
+        return listing([_as_openai(job) for job in found], has_more)
 
     def cancel(self, owner: str, job_id: str) -> Json:
         self.get(owner, job_id)
         with self._store.transaction() as connection:
-            job = locked(connection, job_id)
+            job = lock_job(connection, job_id)
             if job.status in ("validating", "in_progress"):
-                move(connection, job, "cancelling")
+                set_status(connection, job, "cancelling")
             elif job.status not in ("cancelling", "cancelled"):
-                raise ApiError(
-                    409, f"a batch that is {job.status} cannot be cancelled", "batch_ended"
-                )
-            return _described(locked(connection, job_id))
+                message = f"a batch that is {job.status} cannot be cancelled"
+                raise ApiError(409, message, "batch_ended")
+            return _as_openai(lock_job(connection, job_id))
 
-    def _own(self, connection: Connection, owner: str, job_id: str) -> Any:
+    def _find(self, connection: Connection, owner: str, job_id: str) -> Any:
         query = select(jobs).where(jobs.c.id == job_id, jobs.c.owner == owner)
         if not job_id.isprintable() or (job := connection.execute(query).first()) is None:
-            raise _missing(job_id)
+            raise _not_found(job_id)
         return job
 
 
-def locked(connection: Connection, job_id: str) -> Any:
+def lock_job(connection: Connection, job_id: str) -> Any:
+    """Reads a job, and locks its row until the transaction ends."""
     return connection.execute(select(jobs).where(jobs.c.id == job_id).with_for_update()).one()
 
 
-def move(connection: Connection, job: Any, status: str, **fields: Any) -> None:
-    """`job` must have been locked in this transaction."""
+def update_job(connection: Connection, job_id: str, **values: Any) -> None:
+    connection.execute(jobs.update().where(jobs.c.id == job_id).values(**values))
+
+
+def set_status(connection: Connection, job: Any, status: str, **fields: Any) -> None:
+    """Sets a job's status and its timestamp. `job` must have been locked in this transaction."""
     fields = job.fields | fields | {f"{status}_at": int(time.time())}
-    connection.execute(
-        jobs.update().where(jobs.c.id == job.id).values(status=status, fields=fields)
-    )
+    update_job(connection, job.id, status=status, fields=fields)
 
 
-def _missing(job_id: str) -> ApiError:
+def _not_found(job_id: str) -> ApiError:
     return ApiError(404, f"there is no batch {job_id[:80]!r}", "batch_not_found")
 
 
-def _described(job: Any) -> Json:
+def _as_openai(job: Any) -> Json:
     return {
         "id": job.id,
         "object": "batch",
         "status": job.status,
         "created_at": int(job.created),
         "expires_at": int(job.expires),
-        **dict.fromkeys(
-            ["errors", "output_file_id", "error_file_id", *(f"{s}_at" for s in _STAMPS)]
-        ),
+        **dict.fromkeys(["errors", "output_file_id", "error_file_id"]),
+        **{f"{status}_at": None for status in _STAMPS},
         **job.fields,
         "request_counts": {"total": job.total, "completed": job.completed, "failed": job.failed},
         "usage": {

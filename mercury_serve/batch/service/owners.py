@@ -1,8 +1,8 @@
-"""Which of the store's files and jobs are a tenant's.
+"""Decides which of the store's files and jobs belong to a tenant.
 
-Servers may share a store, and call different tenants by one name, such as `default`. So the store
-remembers each owner's keys and server. A tenant is the owner of its name that has one of its keys,
-or else the one last served at its address, which is how a key is rotated.
+Servers that share a store may give different tenants the same name, such as `default`. The store therefore
+remembers each owner's keys and server. A tenant maps to the owner of that name that has one of its keys or,
+failing that, to the one last served at this address. The second rule lets a key be rotated.
 """
 
 import uuid
@@ -17,7 +17,7 @@ _NOBODY = "/"  # No tenant can have this name.
 
 
 class Owners:
-    """Its calls block."""
+    """Maps API keys to owner ids. The methods block on the database."""
 
     def __init__(
         self, store: Store, address: str, tenants: Callable[[], Mapping[str, Sequence[Key]]]
@@ -37,7 +37,7 @@ class Owners:
         return self._known[tenant][1]
 
     def served(self) -> dict[str, Sequence[Key | None]]:
-        """Each owner that this server answers for, with its keys."""
+        """Returns each owner that this server answers for, with its keys."""
         return {self.of(keys[0]): keys for keys in self._tenants().values()} or {"": [None]}
 
     def _claim(self, tenant: str, digests: set[str]) -> str:
@@ -46,7 +46,7 @@ class Owners:
             namesakes = connection.execute(select(owners).where(owners.c.tenant == tenant)).all()
             found = [row.id for row in namesakes if digests & set(row.digests)]
             found += [row.id for row in namesakes if row.address == self._address]
-            # The first of a name is stored under it, as all were in format version 1.
+            # The first owner of a name has that name as its id, as all owners did in format version 1.
             owner: str = found[0] if found else uuid.uuid4().hex if namesakes else tenant
             connection.execute(owners.delete().where(owners.c.id == owner))
             here = owners.c.tenant == tenant, owners.c.address == self._address

@@ -1,6 +1,7 @@
-"""`/v1/files` and `/v1/batches`."""
+"""The routes of `/v1/files` and `/v1/batches`. Handlers' names and docstrings appear in `/openapi.json`."""
 
 import asyncio
+import re
 from collections.abc import AsyncGenerator, Callable
 from functools import partial
 from typing import Annotated, Literal
@@ -28,28 +29,27 @@ from mercury_serve.protocol.requests import ROUTES
 
 Caller = Callable[[Request], Key | None]
 
-KEPT_SECONDS = 30 * 86_400
-_FORM_BYTES = 16_384  # Beside the file.
+RETENTION_SECONDS = 30 * 86_400
+_FORM_BYTES = 16_384  # An upload's form may be this much larger than its file.
+_BODY_BYTES = 65_536
 _EXPIRY = "expires_after[seconds]"
 
 
-def whole_number(text: object, name: str, default: int, most: int) -> int:
+def _whole_number(text: object, name: str, default: int, maximum: int) -> int:
     if text is None:
         return default
-    if not (
-        isinstance(text, str)
-        and text.isascii()
-        and text.isdecimal()
-        and len(text) < 12
-        and 1 <= int(text) <= most
-    ):
-        raise ApiError(
-            400, f"{name} must be a whole number from 1 to {most}", "invalid_value", name
-        )
-    return int(text)
+    if isinstance(text, str) and re.fullmatch("[0-9]{1,11}", text) and 1 <= int(text) <= maximum:
+        return int(text)
+    raise _invalid(f"{name} must be a whole number from 1 to {maximum}", name)
+
+
+def _invalid(message: str, param: str | None = None) -> ApiError:
+    return ApiError(400, message, "invalid_value", param)
 
 
 class Files:
+    """The handlers of `/v1/files`."""
+
     def __init__(self, store: Store, caller: Caller, owners: Owners, catalogue: Catalogue) -> None:
         self._uploads, self._caller, self._catalogue = UploadStore(store), caller, catalogue
         self._owners = owners
@@ -70,14 +70,15 @@ class Files:
         try:
             file = form.get("file")
             if not isinstance(file, UploadFile):
-                raise ApiError(
-                    400, "file is required, as a file", "missing_required_parameter", "file"
-                )
+                message = "file is required, as a file"
+                raise ApiError(400, message, "missing_required_parameter", "file")
             if (file.size or 0) > self._max_bytes:
                 raise self._too_large()
             if form.get("purpose") != "batch":
-                raise ApiError(400, 'purpose must be "batch"', "invalid_value", "purpose")
-            seconds = whole_number(form.get(_EXPIRY), _EXPIRY, KEPT_SECONDS, KEPT_SECONDS)
+                raise _invalid('purpose must be "batch"', "purpose")
+            seconds = _whole_number(
+                form.get(_EXPIRY), _EXPIRY, RETENTION_SECONDS, RETENTION_SECONDS
+            )
             label = "".join(filter(str.isprintable, file.filename or ""))[-255:] or "upload"
             content = iter(partial(file.file.read, CHUNK_BYTES), b"")
             owner = await asyncio.to_thread(self._owners.of, key, will_write=True)
@@ -96,35 +97,28 @@ class Files:
                 yield chunk
 
         if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
-            raise ApiError(400, "the body must be multipart/form-data", "invalid_value")
+            raise _invalid("the body must be multipart/form-data")
         try:
-            return await MultiPartParser(
-                request.headers, limited(), max_files=1, max_fields=16
-            ).parse()
+            parser = MultiPartParser(request.headers, limited(), max_files=1, max_fields=16)
+            return await parser.parse()
         except (MultiPartException, FormParserError) as error:
-            raise ApiError(400, f"the form cannot be read: {error}", "invalid_value") from None
+            raise _invalid(f"the form cannot be read: {error}") from None
         except OSError:
             raise ApiError(507, "there is no room for the upload", "storage_full") from None
 
     def _too_large(self) -> ApiError:
-        return ApiError(
-            413, f"a file may have {self._max_bytes} bytes at most", "file_too_large", "file"
-        )
+        message = f"a file may have {self._max_bytes} bytes at most"
+        return ApiError(413, message, "file_too_large", "file")
 
-    # The rest block on the store, so they are plain functions, which FastAPI runs on threads.
+    # These handlers block on the store, so they are plain functions, which FastAPI runs on threads.
     def _list_files(self, request: Request) -> Json:
         owner, query = self._owners.of(self._caller(request)), request.query_params
         if (order := query.get("order", "desc")) not in ("asc", "desc"):
-            raise ApiError(400, "order must be asc or desc", "invalid_value", "order")
-        limit = whole_number(query.get("limit"), "limit", 10_000, 10_000)
+            raise _invalid("order must be asc or desc", "order")
+        limit = _whole_number(query.get("limit"), "limit", 10_000, 10_000)
         purpose = query.get("purpose")
-        return self._uploads.list(
-            owner,
-            purpose and purpose.replace("\0", "?"),
-            query.get("after"),
-            limit,
-            order == "desc",
-        )
+        purpose = purpose and purpose.replace("\0", "?")
+        return self._uploads.list(owner, purpose, query.get("after"), limit, order == "desc")
 
     def _file(self, file_id: str, request: Request) -> Json:
         return self._uploads.get(self._owners.of(self._caller(request)), file_id)
@@ -140,19 +134,13 @@ class Files:
             "Content-Disposition": f'attachment; filename="{file_id}.jsonl"',
             "X-Content-Type-Options": "nosniff",
         }
-        return StreamingResponse(
-            self._uploads.content(file_id, size),
-            headers=headers,
-            media_type="application/octet-stream",
-        )
-
-
-_BODY_BYTES = 65_536
+        content = self._uploads.content(file_id, size)
+        return StreamingResponse(content, headers=headers, media_type="application/octet-stream")
 
 
 class Expiry(Body):
     anchor: Literal["created_at"] = "created_at"
-    seconds: int = Field(ge=1, le=KEPT_SECONDS)
+    seconds: int = Field(ge=1, le=RETENTION_SECONDS)
 
 
 class NewBatch(Body):
@@ -162,20 +150,22 @@ class NewBatch(Body):
     metadata: (
         dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]] | None
     ) = Field(None, max_length=16)
-    output_expires_after: Expiry = Expiry(seconds=KEPT_SECONDS)
+    output_expires_after: Expiry = Expiry(seconds=RETENTION_SECONDS)
 
 
 class Batches:
+    """The handlers of `/v1/batches`."""
+
     def __init__(
         self,
         store: Store,
         caller: Caller,
         owners: Owners,
         catalogue: Catalogue,
-        wake_runner: Callable[[], None],
+        wake: Callable[[], None],
     ) -> None:
         self._jobs, self._uploads, self._owners = Jobs(store), UploadStore(store), owners
-        self._caller, self._catalogue, self._wake_runner = caller, catalogue, wake_runner
+        self._caller, self._catalogue, self._wake_scheduler = caller, catalogue, wake
 
     def add_to(self, app: FastAPI) -> None:
         app.post("/v1/batches")(self._create_batch)
@@ -188,17 +178,13 @@ class Batches:
         new = NewBatch.parse(parse_json(await read_body(request, _BODY_BYTES)))
         owner = await asyncio.to_thread(self._owners.of, key)
         if new.endpoint not in ROUTES:
-            raise ApiError(
-                400, f"endpoint must be {' or '.join(ROUTES)}", "invalid_value", "endpoint"
-            )
-        if not 1 <= (seconds := seconds_in(new.completion_window) or 0) <= KEPT_SECONDS:
+            raise _invalid(f"endpoint must be {' or '.join(ROUTES)}", "endpoint")
+        if not 1 <= (seconds := seconds_in(new.completion_window) or 0) <= RETENTION_SECONDS:
             message = "completion_window must be a duration such as 24h, from 1s to 30d"
-            raise ApiError(400, message, "invalid_value", "completion_window")
+            raise _invalid(message, "completion_window")
         file = await asyncio.to_thread(self._uploads.get, owner, new.input_file_id, "input_file_id")
         if file["purpose"] != "batch":
-            raise ApiError(
-                400, 'the input file\'s purpose must be "batch"', "invalid_value", "input_file_id"
-            )
+            raise _invalid('the input file\'s purpose must be "batch"', "input_file_id")
         fields = new.model_dump(exclude={"output_expires_after"})
         batch = await asyncio.to_thread(
             self._jobs.create,
@@ -209,14 +195,13 @@ class Batches:
             seconds,
             new.output_expires_after.seconds,
         )
-        self._wake_runner()
+        self._wake_scheduler()
         return batch
 
     def _list_batches(self, request: Request) -> Json:
         owner, query = self._owners.of(self._caller(request)), request.query_params
-        return self._jobs.list(
-            owner, query.get("after"), whole_number(query.get("limit"), "limit", 20, 100)
-        )
+        limit = _whole_number(query.get("limit"), "limit", 20, 100)
+        return self._jobs.list(owner, query.get("after"), limit)
 
     def _batch(self, batch_id: str, request: Request) -> Json:
         return self._jobs.get(self._owners.of(self._caller(request)), batch_id)

@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from mercury_serve.batch.rows import Json, Outcome, RowRequest
-from mercury_serve.batch.runner import Allowance, answer, parsed, run_rows
+from mercury_serve.batch.runner import TenantQuota, answer, parse_request, run_rows
 from mercury_serve.batch.service.lease import LEASE_SECONDS, JobLease, LeaseLost, take_jobs
 from mercury_serve.batch.service.owners import Owners
 from mercury_serve.batch.service.store import Store
@@ -23,18 +23,19 @@ from mercury_serve.protocol.requests import GenerationRequest
 
 logger = logging.getLogger(__name__)
 
-_LOOK_SECONDS, _SWEEP_SECONDS, _COUNT_SECONDS = 2.0, 600.0, 10.0
+_POLL_SECONDS, _SWEEP_SECONDS, _COUNT_SECONDS = 2.0, 600.0, 10.0
 _IDLE_RECORD_SECONDS = 1.0
-# So many times a row waits for the fleet to come back. It may be what kills it.
-_LOST_REPLICAS = 10
-_AHEAD = 0.2  # Of its window: how early a job aims to be done.
-_SUSPECT_LOSSES = 2
-_FATAL = Outcome.of(
+_MAX_OUTAGES = 10  # A row waits out only this many, because it may be what kills the replicas.
+_WINDOW_MARGIN = 0.2  # A job aims to finish with this fraction of its completion window to spare.
+_SUSPECT_LOSSES = 2  # After losing this many gateways in a row, a job runs its rows one at a time.
+_QUARANTINED = Outcome.of(
     ApiError(500, "the server stopped several times while it held this row", "request_quarantined")
 )
 
 
 class BatchScheduler:
+    """Leases jobs for one gateway, and sends their rows to the replicas as background requests."""
+
     def __init__(
         self,
         store: Store,
@@ -46,8 +47,8 @@ class BatchScheduler:
         self._store, self._models, self._owners = store, models, owners
         self._rate_limiter, self._count_row = rate_limiter, count_row
         self._keys: Mapping[str, Sequence[Key | None]] = {}
-        """By owner."""
-        self._turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        """Each owner's API keys."""
+        self._quota_locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._woken = asyncio.Event()
         self._working: set[asyncio.Task[None]] = set()
         self._slots = 1
@@ -56,7 +57,7 @@ class BatchScheduler:
         self._woken.set()
 
     async def run(self) -> None:
-        """Until it is cancelled, which lets go of its jobs."""
+        """Polls the store for jobs until it is cancelled, and then releases its leases."""
         counting, swept = asyncio.create_task(self._count_slots()), -_SWEEP_SECONDS
         try:
             while True:
@@ -64,9 +65,9 @@ class BatchScheduler:
                 try:
                     if self._store.exists:
                         self._keys = await asyncio.to_thread(self._owners.served)
-                        for lease in await asyncio.to_thread(
-                            take_jobs, self._store, self._keys, self._models.names()
-                        ):
+                        names = self._models.names()
+                        leases = await asyncio.to_thread(take_jobs, self._store, self._keys, names)
+                        for lease in leases:
                             self._working.add(task := asyncio.create_task(self._work_on(lease)))
                             task.add_done_callback(self._working.discard)
                         if time.monotonic() - swept > _SWEEP_SECONDS:
@@ -75,7 +76,7 @@ class BatchScheduler:
                 except Exception as error:
                     logger.warning("Batch jobs are waiting: %s", error)
                 with suppress(TimeoutError):
-                    async with asyncio.timeout(_LOOK_SECONDS):
+                    async with asyncio.timeout(_POLL_SECONDS):
                         await self._woken.wait()
         finally:
             for task in (tasks := [counting, *self._working]):
@@ -87,7 +88,7 @@ class BatchScheduler:
         while True:
             await asyncio.sleep(_COUNT_SECONDS)
             if self._working:
-                with suppress(Exception):  # The last count will do.
+                with suppress(Exception):  # On failure, the last count stays in use.
                     self._slots = max([await _slots_of(model) for model in self._models.values()])
 
     async def _work_on(self, lease: JobLease) -> None:
@@ -108,18 +109,18 @@ class BatchScheduler:
                 await asyncio.to_thread(lease.release)
             raise
         except Exception as error:
-            # As on a full disk. The job is taken up again after a pause.
+            # The disk may be full, for example. The job is leased again after a pause.
             logger.warning("Batch %s is put off: %s", lease.job.id, error)
             with suppress(ApiError):
                 await asyncio.to_thread(lease.release, LEASE_SECONDS)
 
     async def _answer_alone(self, lease: JobLease) -> None:
-        """Gateways keep dying with this job. Its rows in flight go one by one, so that one can be blamed."""
+        """Runs the next rows one at a time, to find the row that keeps killing this job's gateways."""
         is_to_blame = lease.job.losses > _SUSPECT_LOSSES
         for _, line, request in await asyncio.to_thread(lease.missing, "", self._slots):
             if not _is_open(lease):
                 return
-            outcome = _FATAL
+            outcome = _QUARANTINED
             if not is_to_blame:
                 task = asyncio.create_task(self._answer(lease, request, 1))
                 try:
@@ -136,21 +137,21 @@ class BatchScheduler:
     async def _answer_rows(self, lease: JobLease) -> None:
         recorded = 0.0
 
-        def width() -> int:
+        def max_running() -> int:
             if not _is_open(lease):
                 return 0
-            self._key_of(lease)
+            self._key_of(lease)  # This raises if the owner's keys have been withdrawn.
             return max(1, self._slots // max(1, len(self._working)))
 
         async def missing() -> AsyncIterator[tuple[int, RowRequest]]:
             after = ""
-            while page := await asyncio.to_thread(lease.missing, after, 2 * width()):
+            while page := await asyncio.to_thread(lease.missing, after, 2 * max_running()):
                 after = page[-1][0]
                 for _, line, request in page:
                     yield line, request
 
         async def answer_row(row: tuple[int, RowRequest]) -> tuple[int, Outcome]:
-            return row[0], await self._answer(lease, row[1], width() or 1)
+            return row[0], await self._answer(lease, row[1], max_running() or 1)
 
         async def record(finished: list[tuple[int, Outcome]]) -> None:
             nonlocal recorded
@@ -158,21 +159,21 @@ class BatchScheduler:
                 await asyncio.to_thread(lease.record, dict(finished))
                 recorded = time.monotonic()
 
-        await run_rows(missing(), answer_row, width, record)
+        await run_rows(missing(), answer_row, max_running, record)
 
     def _key_of(self, lease: JobLease) -> Key | None:
-        """The key that made the job or, if that is gone, another of its tenant's."""
+        """Returns the key that created the job or, if that key is gone, another of the same tenant."""
         if not (keys := self._keys.get(lease.job.owner)):
             raise LookupError("its key was withdrawn")
         return next((key for key in keys if key and key.name == lease.job.key_name), keys[0])
 
-    async def _answer(self, lease: JobLease, row: RowRequest, width: int) -> Outcome:
+    async def _answer(self, lease: JobLease, row: RowRequest, max_running: int) -> Outcome:
         job, key = lease.job, self._key_of(lease)
         left = job.total - job.completed - job.failed
-        due = job.expires - _AHEAD * (job.expires - job.created)
+        due = job.expires - _WINDOW_MARGIN * (job.expires - job.created)
 
-        def choose() -> tuple[GenerationRequest, ServedModel]:
-            request = parsed(row)
+        def resolve() -> tuple[GenerationRequest, ServedModel]:
+            request = parse_request(row)
             model = self._models.find(request.model)
             is_inherited = key and key.name != job.key_name
             if (
@@ -183,14 +184,13 @@ class BatchScheduler:
                 raise unknown_model(request.model, list(filter(self._models.find, job.models)))
             return request, model
 
-        def in_background(part: ReplicaRequest) -> ReplicaRequest:
-            return replace(
-                part, background=BatchShare(max(1.0, left / width), due), deadline_seconds=None
-            )
+        def in_background(request: ReplicaRequest) -> ReplicaRequest:
+            share = BatchShare(max(1.0, left / max_running), due)
+            return replace(request, background=share, deadline_seconds=None)
 
         account = Account(self._rate_limiter, Rates.of(key, for_batches=True))
-        allowance = Allowance(account, self._turns[job.owner])
-        outcome = await answer(choose, key, in_background, allowance, outages=_LOST_REPLICAS)
+        quota = TenantQuota(account, self._quota_locks[job.owner])
+        outcome = await answer(resolve, key, in_background, quota, outages=_MAX_OUTAGES)
         self._count_row(key, "failed" if outcome.failed else "completed", outcome.usage)
         return outcome
 
@@ -200,5 +200,5 @@ def _is_open(lease: JobLease) -> bool:
 
 
 async def _slots_of(model: ServedModel) -> int:
-    """A batch's worth of rows for each replica."""
+    """Returns how many rows to keep in flight: a full batch for each replica."""
     return model.settings.max_sequences * max(1, len(await model.client.stats()))

@@ -45,8 +45,8 @@ owners = Table(
     _tables,
     Column("id", String(64), primary_key=True),
     Column("tenant", String(64), nullable=False, index=True),
-    Column("address", Text, nullable=False),  # Of the server that last had this tenant.
-    Column("digests", JSON, nullable=False),  # Of its keys there.
+    Column("address", Text, nullable=False),  # The server that last served this tenant.
+    Column("digests", JSON, nullable=False),  # The digests of the tenant's keys on that server.
 )
 files = Table(
     "mercury_files",
@@ -57,9 +57,7 @@ files = Table(
     Column("expires", Double, index=True),
     Column("filename", Text, nullable=False),
     Column("purpose", String(32), nullable=False),
-    Column(
-        "bytes", BigInteger
-    ),  # Null, and so unseen, until the file is whole and once it is deleted.
+    Column("bytes", BigInteger),  # Null hides a file that is incomplete or deleted.
 )
 chunks = Table(
     "mercury_chunks",
@@ -76,7 +74,7 @@ jobs = Table(
     Column("created", Double, nullable=False),
     Column("expires", Double, nullable=False),
     Column("status", String(16), nullable=False, index=True),
-    Column("models", JSON, nullable=False),  # Those that its owner could use when it was made.
+    Column("models", JSON, nullable=False),  # The models that its owner could use at creation.
     Column("output_seconds", Integer),
     Column("fields", JSON, nullable=False),  # The rest of OpenAI's batch object.
     Column("is_staged", Boolean, nullable=False, default=False),
@@ -94,8 +92,8 @@ jobs = Table(
     ),
     Column("holder", String(64)),
     Column("held_until", Double, nullable=False, default=0.0),
-    Column("key_name", String(64)),  # Of the key that made it.
-    Column("losses", Integer, nullable=False, server_default="0"),  # Holders that died in a row.
+    Column("key_name", String(64)),  # The key that created the job.
+    Column("losses", Integer, nullable=False, server_default="0"),  # Consecutive holders that died.
 )
 rows = Table(
     "mercury_rows",
@@ -103,7 +101,7 @@ rows = Table(
     Column("job", String(64), primary_key=True),
     Column("line", Integer, primary_key=True),
     Column("custom_id", Text),
-    Column("place", String(48), nullable=False),  # In the order of work.
+    Column("place", String(48), nullable=False),  # The sort key that gives the order of work.
     Column("request", Text),
     Column("outcome", Text),
     Index("mercury_rows_in_order", "job", "place"),
@@ -111,20 +109,18 @@ rows = Table(
 
 
 class Store:
-    """Its calls block. An SQLite file is made only when there is something to keep."""
+    """The database connection. Its methods block. An SQLite file is created only when there is data to keep."""
 
     def __init__(self, url: str) -> None:
         try:
             self._url = make_url(url.replace("postgres://", "postgresql://", 1))
         except (ArgumentError, ValueError):
             raise MercuryError("batch_store is not a valid URL") from None
-        if self._url.get_backend_name() not in ("sqlite", "postgresql"):
+        if (backend := self._url.get_backend_name()) not in ("sqlite", "postgresql"):
             raise MercuryError(
                 "batch_store must be a path, or a URL that starts with postgresql://"
             )
-        self._path = (
-            Path(self._url.database or "") if self._url.get_backend_name() == "sqlite" else None
-        )
+        self._path = Path(self._url.database or "") if backend == "sqlite" else None
         self._engine: Engine | None = None
         self._opening = threading.Lock()
 
@@ -133,14 +129,13 @@ class Store:
         return self._path is None or os.path.exists(self._path)
 
     def check(self) -> None:
-        """Raises now what the first request would."""
+        """Raises at start-up any error that the first request would otherwise meet."""
         try:
             if self.exists:
                 self._open()
         except (OSError, DatabaseError) as error:
-            raise MercuryError(
-                f"cannot open batch_store: {str(getattr(error, 'orig', error)).splitlines()[0]}"
-            ) from None
+            cause = str(getattr(error, "orig", error)).splitlines()[0]
+            raise MercuryError(f"cannot open batch_store: {cause}") from None
 
     @contextmanager
     def transaction(self, writes: bool = True) -> Iterator[Connection]:
@@ -152,25 +147,23 @@ class Store:
                 yield connection
         except (OSError, OperationalError, PoolTimeout) as error:
             if "full" in (cause := str(getattr(error, "orig", error))) or "No space" in cause:
-                raise ApiError(
-                    507, "the disk that holds files and jobs is full", "storage_full"
-                ) from error
-            raise ApiError(
-                503, "the store of files and jobs cannot be reached; retry", "storage_unavailable"
-            ) from error
+                message = "the disk that holds files and jobs is full"
+                raise ApiError(507, message, "storage_full") from error
+            message = "the store of files and jobs cannot be reached; retry"
+            raise ApiError(503, message, "storage_unavailable") from error
 
     def _open(self) -> Engine:
         with self._opening:
             if self._engine is None:
                 engine = self._sqlite(self._path) if self._path else self._postgres()
-                self._prepare(engine)
+                self._migrate(engine)
                 self._engine = engine
             return self._engine
 
     def _sqlite(self, path: Path) -> Engine:
         path.parent.mkdir(parents=True, exist_ok=True)
         if not path.exists():
-            path.touch(0o600)  # It holds every caller's prompts.
+            path.touch(0o600)  # The file holds every caller's prompts.
         engine = create_engine(
             self._url, connect_args={"timeout": 60, "isolation_level": None}, hide_parameters=True
         )
@@ -181,7 +174,7 @@ class Store:
 
         @event.listens_for(engine, "begin")
         def begin(connection: Connection) -> None:
-            # A reader that turns into a writer would fail at once where another had written.
+            # Lock at the start: upgrading a read to a write fails at once if another has written since.
             writes = connection.get_execution_options().get("writes", True)
             connection.exec_driver_sql("BEGIN IMMEDIATE" if writes else "BEGIN")
 
@@ -189,19 +182,16 @@ class Store:
 
     def _postgres(self) -> Engine:
         try:
-            return create_engine(
-                self._url.set(drivername="postgresql+psycopg"),
-                pool_pre_ping=True,
-                hide_parameters=True,
-            )
+            url = self._url.set(drivername="postgresql+psycopg")
+            return create_engine(url, pool_pre_ping=True, hide_parameters=True)
         except ImportError:
             raise MercuryError(
                 "a PostgreSQL batch_store needs the extra `postgres`, or pip install 'psycopg[binary]'"
             ) from None
 
-    def _prepare(self, engine: Engine) -> None:
+    def _migrate(self, engine: Engine) -> None:
         with engine.begin() as connection:
-            if self._path is None:  # Gateways start together.
+            if self._path is None:  # Gateways start together, and only one may create the tables.
                 connection.execute(select(func.pg_advisory_xact_lock(_CREATION_LOCK)))
             versions.create(connection, checkfirst=True)
             found = connection.scalar(select(versions.c.format_version))

@@ -1,4 +1,4 @@
-"""Files in the store. A file's name is only a label."""
+"""Uploaded and generated files, stored in the database in chunks. A file's name is never used as a path."""
 
 import io
 import time
@@ -19,6 +19,8 @@ _CURSOR_SECONDS = 24 * 3600
 
 
 class UploadStore:
+    """Writes, reads, lists and expires each owner's files. The methods block on the database."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
 
@@ -27,13 +29,13 @@ class UploadStore:
     ) -> Json:
         file_id, size = self.write(owner, filename, purpose, content)
         with self._store.transaction() as connection:
-            self.reveal(connection, file_id, size, seconds)
+            self.publish(connection, file_id, size, seconds)
         return self.get(owner, file_id)
 
     def write(
         self, owner: str, filename: str, purpose: str, content: Iterable[bytes]
     ) -> tuple[str, int]:
-        """Returns its id and size. Unless it is revealed, it expires unseen."""
+        """Stores a hidden file and returns its id and size. The file expires unless `publish` is called."""
         file_id, size, now = f"file-{uuid.uuid4().hex}", 0, time.time()
         with self._store.transaction() as connection:
             connection.execute(
@@ -48,10 +50,9 @@ class UploadStore:
             )
         try:
             for number, data in enumerate(_in_chunks(content)):
+                insert = chunks.insert().values(file=file_id, number=number, data=data)
                 with self._store.transaction() as connection:
-                    connection.execute(
-                        chunks.insert().values(file=file_id, number=number, data=data)
-                    )
+                    connection.execute(insert)
                 size += len(data)
         except BaseException:
             with suppress(ApiError):
@@ -59,11 +60,11 @@ class UploadStore:
             raise
         return file_id, size
 
-    def reveal(self, connection: Connection, file_id: str, size: int, seconds: int | None) -> None:
+    def publish(self, connection: Connection, file_id: str, size: int, seconds: int | None) -> None:
+        """Makes a written file visible. It expires `seconds` after its creation, or never if that is None."""
         expires = files.c.created + seconds if seconds else None
-        connection.execute(
-            files.update().where(files.c.id == file_id).values(bytes=size, expires=expires)
-        )
+        update = files.update().where(files.c.id == file_id)
+        connection.execute(update.values(bytes=size, expires=expires))
 
     def get(self, owner: str, file_id: str, param: str | None = None) -> Json:
         found = None
@@ -72,14 +73,14 @@ class UploadStore:
                 found = connection.execute(_visible(owner).where(files.c.id == file_id)).first()
         if found is None:
             raise ApiError(404, f"there is no file {file_id[:80]!r}", "file_not_found", param)
-        return _described(found)
+        return _as_openai(found)
 
     def list(
         self, owner: str, purpose: str | None, after: str | None, limit: int, newest_first: bool
     ) -> Json:
         query = _visible(owner).where(*([files.c.purpose == purpose] if purpose else []))
         found, has_more = page(self._store, files, owner, query, after, limit, newest_first)
-        return listing([_described(each) for each in found], has_more)
+        return listing([_as_openai(each) for each in found], has_more)
 
     def content(self, file_id: str, size: int) -> Iterator[bytes]:
         number = 0
@@ -89,9 +90,8 @@ class UploadStore:
                     select(chunks.c.data).where(chunks.c.file == file_id, chunks.c.number == number)
                 )
             if data is None:
-                raise ApiError(
-                    404, "the file was deleted while it was being read", "file_not_found"
-                )
+                message = "the file was deleted while it was being read"
+                raise ApiError(404, message, "file_not_found")
             yield data
             number, size = number + 1, size - len(data)
 
@@ -99,13 +99,14 @@ class UploadStore:
         return io.BufferedReader(_Reader(self.content(file_id, size)))
 
     def discard(self, file_id: str) -> None:
-        """Its place in the order is kept for a while, since a listing's cursor may name it."""
+        """Deletes a file's content. Its row is kept for a day, because a listing's cursor may name it."""
         with self._store.transaction() as connection:
             connection.execute(chunks.delete().where(chunks.c.file == file_id))
             gone = {"bytes": None, "filename": "", "expires": time.time() + _CURSOR_SECONDS}
             connection.execute(files.update().where(files.c.id == file_id).values(gone))
 
     def sweep(self) -> None:
+        """Discards expired files, and removes the rows of those that were discarded a day ago."""
         is_over = files.c.expires < time.time()
         with self._store.transaction() as connection:
             connection.execute(files.delete().where(is_over, files.c.filename == ""))
@@ -123,7 +124,7 @@ def page(
     limit: int,
     newest_first: bool,
 ) -> tuple[list[Any], bool]:
-    """`after` must be the owner's, or it would tell of another's ids."""
+    """Returns a page, and whether more follow. `after` must be the owner's, or it would reveal others' ids."""
     if not store.exists:
         return [], False
     order = table.c.created, table.c.id
@@ -131,11 +132,12 @@ def page(
         if after:
             named = select(*order).where(table.c.owner == owner, table.c.id == after)
             if not after.isprintable() or not (last := connection.execute(named).first()):
-                raise ApiError(
-                    400, "after must be the id of an item of this list", "invalid_value", "after"
-                )
-            mark = tuple_(last.created, last.id)
-            query = query.where(tuple_(*order) < mark if newest_first else tuple_(*order) > mark)
+                message = "after must be the id of an item of this list"
+                raise ApiError(400, message, "invalid_value", "after")
+            cursor = tuple_(last.created, last.id)
+            query = query.where(
+                tuple_(*order) < cursor if newest_first else tuple_(*order) > cursor
+            )
         ordered = query.order_by(*(column.desc() if newest_first else column for column in order))
         found = list(connection.execute(ordered.limit(limit + 1)))
     return found[:limit], len(found) > limit
@@ -157,7 +159,7 @@ def _visible(owner: str) -> "Select[Any]":
     return select(files).where(files.c.owner == owner, files.c.bytes.is_not(None), is_current)
 
 
-def _described(file: Any) -> Json:
+def _as_openai(file: Any) -> Json:
     return {
         "id": file.id,
         "object": "file",
@@ -171,14 +173,14 @@ def _described(file: Any) -> Json:
 
 
 def _in_chunks(content: Iterable[bytes]) -> Iterator[bytes]:
-    held = bytearray()
+    buffer = bytearray()
     for data in content:
-        held += data
-        if len(held) >= CHUNK_BYTES:
-            yield bytes(held)
-            held.clear()
-    if held:
-        yield bytes(held)
+        buffer += data
+        if len(buffer) >= CHUNK_BYTES:
+            yield bytes(buffer)
+            buffer.clear()
+    if buffer:
+        yield bytes(buffer)
 
 
 class _Reader(io.RawIOBase):
