@@ -13,7 +13,7 @@ import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -38,11 +38,11 @@ from tests.support.servers import (
 pytestmark = [pytest.mark.ray, pytest.mark.timeout(900)]
 
 CLIENTS = 4
-MINUTES = 300  # The limit of every wait, in seconds.
+TIMEOUT_SECONDS = 300  # The limit of every wait.
 
 
-def slowly(condition):
-    return eventually(lambda: time.sleep(1) or condition(), MINUTES)
+def wait_until(condition):
+    return eventually(lambda: time.sleep(1) or condition(), TIMEOUT_SECONDS)
 
 
 def ask(server, number):
@@ -88,29 +88,29 @@ def fleet(converted):
         nodes = [pods.start(groups["main"]) for _ in range(2)]
         server = Endpoint(pods.port)
         server.http.headers["authorization"] = f"Bearer {secret['api-key'].decode()}"
-        server.http.timeout = MINUTES
+        server.http.timeout = TIMEOUT_SECONDS
 
         def upgrade(**changes):
             settings.update(changes)
             pods.apply(serve_config(render(values)))
 
         upgrade()
-        slowly(lambda: pods.application()["status"] in ("RUNNING", "DEPLOY_FAILED"))
+        wait_until(lambda: pods.application()["status"] in ("RUNNING", "DEPLOY_FAILED"))
         assert pods.application()["status"] == "RUNNING", pods.application()["message"]
-        slowly(lambda: server.health() == 200)
-        calm = [ask(server, number) for number in range(CLIENTS)]
+        wait_until(lambda: server.health() == 200)
+        undisturbed = [ask(server, number) for number in range(CLIENTS)]
         yield SimpleNamespace(**locals())
 
 
 @contextmanager
 def streaming_load(fleet):
-    """Every answer must arrive whole, and equal the undisturbed one."""
+    """Streams requests during the block. Every answer must arrive whole, and equal the undisturbed one."""
     stop = threading.Event()
 
     def client(number):
         count = 0
         while not (count and stop.is_set()):
-            assert ask(fleet.server, number) == fleet.calm[number]
+            assert ask(fleet.server, number) == fleet.undisturbed[number]
             count += 1
         return count
 
@@ -127,9 +127,10 @@ def moved(fleet):
     return fleet.server.metric("mercury_failovers_total", outcome="moved")
 
 
-def busy_replica(fleet):
-    """One that is writing an answer just now."""
+def busy_replica(fleet, pid=None):
+    """Waits until a replica is generating, and returns its process. With `pid`, only that one will do."""
     replicas = fleet.pods.application()["deployments"]["Replica"]["replicas"]
+    replicas = [replica for replica in replicas if pid in (None, replica["pid"])]
 
     def running(replica):
         return fleet.server.metric("mercury_sequences_running", replica=replica["replica_id"])
@@ -137,8 +138,12 @@ def busy_replica(fleet):
     return psutil.Process(eventually(lambda: next(filter(running, replicas), None))["pid"])
 
 
-def known_to_their_nodes(fleet):
-    """Ray can end a frozen process only over a connection that its stats poll opens, every 15 seconds."""
+def ray_can_kill_frozen_replicas(fleet):
+    """Whether every replica is old enough for Ray to kill it even if it is frozen.
+
+    A node kills a frozen process only over a connection that is already open. The dashboard's poll of node
+    statistics opens that connection, and runs every 15 seconds.
+    """
     started = max(psutil.Process(pid).create_time() for pid in fleet.pods.replicas("Replica"))
     return time.time() - started > 40
 
@@ -148,12 +153,12 @@ def node_of(fleet, process):
     return next(each for each in fleet.nodes if each == node)
 
 
-def whole_again(fleet, lost):
-    slowly(lambda: len(now := fleet.pods.replicas("Replica")) == 2 and not now & lost)
+def wait_for_replacement(fleet, lost):
+    wait_until(lambda: len(now := fleet.pods.replicas("Replica")) == 2 and not now & lost)
 
 
 def test_it_answers_only_with_a_key_and_runs_each_part_on_its_own_nodes(fleet):
-    assert len(set(fleet.calm)) == CLIENTS
+    assert len(set(fleet.undisturbed)) == CLIENTS
     assert httpx.get(f"{fleet.server.url}/v1/models", trust_env=False).status_code == 401
     assert fleet.server.http.get("/-/healthz").status_code == 200
     without_token = {"authorization": ""}
@@ -185,13 +190,31 @@ def test_the_dashboard_and_the_alerts_use_only_what_the_service_exposes(fleet):
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "hung"])
 def test_a_lost_replica_fails_no_request(fleet, number):
-    slowly(lambda: number == signal.SIGKILL or known_to_their_nodes(fleet))
+    wait_until(lambda: number == signal.SIGKILL or ray_can_kill_frozen_replicas(fleet))
     before = moved(fleet)
     with streaming_load(fleet):
         (replica := busy_replica(fleet)).send_signal(number)
-        whole_again(fleet, {replica.pid})
+        wait_for_replacement(fleet, {replica.pid})
     assert moved(fleet) > before
     assert not replica.is_running()
+
+
+def test_a_replica_that_freezes_just_after_starting_fails_no_request(fleet):
+    """Ray may be unable to kill so young a replica, but failover needs only the missing heartbeats."""
+    old = fleet.pods.replicas("Replica")
+    psutil.Process(min(old)).kill()
+    wait_for_replacement(fleet, {min(old)})
+    (pid,) = fleet.pods.replicas("Replica") - old
+    young, before = psutil.Process(pid), moved(fleet)
+    try:
+        with streaming_load(fleet):
+            busy_replica(fleet, pid).send_signal(signal.SIGSTOP)
+            print(f"frozen {time.time() - young.create_time():.0f} s after it started")
+        assert moved(fleet) > before
+    finally:
+        with suppress(psutil.NoSuchProcess):
+            young.kill()  # The manual tells an operator to do this, to free the replica's resources.
+    wait_for_replacement(fleet, {pid})
 
 
 def test_a_lost_node_fails_no_request(fleet):
@@ -199,7 +222,7 @@ def test_a_lost_node_fails_no_request(fleet):
     with streaming_load(fleet):
         fleet.pods.kill(node_of(fleet, replica := busy_replica(fleet)))
         fleet.nodes.append(fleet.pods.start(fleet.groups["main"]))
-        whole_again(fleet, {replica.pid})
+        wait_for_replacement(fleet, {replica.pid})
     assert moved(fleet) > before
 
 
@@ -209,8 +232,8 @@ def test_a_node_that_gets_sigterm_drains_first(fleet):
         node = node_of(fleet, replica := busy_replica(fleet))
         node.terminate()
         fleet.nodes.append(fleet.pods.start(fleet.groups["main"]))
-        node.wait(MINUTES)
-        whole_again(fleet, {replica.pid})
+        node.wait(TIMEOUT_SECONDS)
+        wait_for_replacement(fleet, {replica.pid})
     assert moved(fleet) == before
 
 
@@ -218,11 +241,11 @@ def test_keys_limits_and_bounds_change_with_nothing_restarted(fleet):
     pods, server = fleet.pods, fleet.server
     before = pods.replicas("Replica"), pods.replicas("Gateway")
     pods.keys_file.write_text(json.dumps({"keys": [{"name": "new", "sha256": digest(b"new")}]}))
-    slowly(lambda: server.chat(max_tokens=1).status_code == 401)
+    wait_until(lambda: server.chat(max_tokens=1).status_code == 401)
     server.http.headers["authorization"] = "Bearer new"
     fleet.upgrade(max_body_bytes=1000, min_replicas=1)
-    slowly(lambda: server.chat(max_tokens=1, messages=saying("x" * 1000)).status_code == 413)
-    slowly(lambda: pods.application()["status"] == "RUNNING")
+    wait_until(lambda: server.chat(max_tokens=1, messages=saying("x" * 1000)).status_code == 413)
+    wait_until(lambda: pods.application()["status"] == "RUNNING")
     assert server.chat(max_tokens=1).status_code == 200
     assert (pods.replicas("Replica"), pods.replicas("Gateway")) == before
 
@@ -235,14 +258,14 @@ def test_a_bad_config_leaves_the_service_serving(fleet):
     misspelt["applications"][0]["args"]["settings"]["chunk_sise"] = 1
     with streaming_load(fleet):
         pods.apply(misspelt)
-        slowly(lambda: "chunk_sise" in pods.application()["message"])
+        wait_until(lambda: "chunk_sise" in pods.application()["message"])
         fleet.upgrade(method="masked")  # Only a process that reads the model can refuse this.
-        slowly(lambda: "'masked' is not available" in json.dumps(pods.application()))
-        assert ask(fleet.server, 0) == fleet.calm[0]
+        wait_until(lambda: "'masked' is not available" in json.dumps(pods.application()))
+        assert ask(fleet.server, 0) == fleet.undisturbed[0]
         assert pods.replicas("Replica") == before
         del fleet.settings["method"]
         fleet.upgrade()
-        slowly(lambda: pods.application()["status"] == "RUNNING")
+        wait_until(lambda: pods.application()["status"] == "RUNNING")
 
 
 def test_a_rolling_update_fails_no_request(fleet):
@@ -251,10 +274,10 @@ def test_a_rolling_update_fails_no_request(fleet):
     pods.start(fleet.groups["gateway"])  # As the node autoscaler would, for the extra gateway.
     with streaming_load(fleet):
         fleet.upgrade(chunk_size=64)
-        slowly(lambda: not any(map(psutil.pid_exists, old)))
-        slowly(lambda: pods.application()["status"] == "RUNNING")
+        wait_until(lambda: not any(map(psutil.pid_exists, old)))
+        wait_until(lambda: pods.application()["status"] == "RUNNING")
     assert len(pods.replicas("Replica")) == 2
-    slowly(fleet.server.is_idle)
+    wait_until(fleet.server.is_idle)
 
 
 def test_the_batch_jobs_entrypoint_runs(fleet, tmp_path):

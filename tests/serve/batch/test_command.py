@@ -1,4 +1,4 @@
-"""A job's files, in and out. The model here answers each row with its request."""
+"""The inputs, outputs and resumption of `mercury batch`. A fake model echoes each row's prompt."""
 
 import csv
 import datetime
@@ -187,7 +187,7 @@ def output(request, tmp_path, monkeypatch):
     )
 
 
-def test_a_job_goes_on_where_it_stopped_and_then_does_nothing(tmp_path, output):
+def test_a_job_resumes_where_it_stopped_and_then_does_nothing(tmp_path, output):
     job = job_for(write_rows(tmp_path / "in.jsonl", 10), output)
     with pytest.raises(KeyboardInterrupt):
         job.run(Echo(limit=4))
@@ -233,7 +233,7 @@ def test_the_lease_of_a_killed_run_is_taken_over(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("limit", [2, None])
-def test_a_change_is_noticed_and_never_mixed_in(tmp_path, limit):
+def test_a_changed_model_layout_or_input_is_never_resumed(tmp_path, limit):
     job = job_for(write_rows(tmp_path / "in.jsonl", 5), tmp_path / "out.jsonl")
     with pytest.raises(KeyboardInterrupt):
         job.run(Echo(limit)), job_for(tmp_path / "in.jsonl", tmp_path / "other.jsonl").run(Echo(0))

@@ -1,4 +1,4 @@
-"""Batch files as people have them."""
+"""Input files as spreadsheets and pandas write them, including damaged ones."""
 
 import contextlib
 import csv
@@ -129,7 +129,7 @@ def test_a_workbook_is_read_under_its_title_and_written_with_its_types(tmp_path)
     ] == texts[:2]
 
 
-def test_a_workbook_that_is_ambiguous_or_damaged_gets_its_cause(tmp_path):
+def test_an_ambiguous_or_damaged_workbook_is_refused_with_the_cause(tmp_path):
     two = workbook(May=[["prompt"], ["a"]], June=[["prompt"], ["b"]])
     with pytest.raises(MercuryError, match=r"\(May, June\); choose one with --sheet"):
         answers(tmp_path, two, "in.xlsx")
@@ -175,14 +175,14 @@ def test_failed_rows_have_an_exit_status_and_no_price_gives_no_cost(llama, tmp_p
     assert "These columns are data: model, n, order, temperature" in done.stderr
 
 
-SOME = settings(
+FEWER_EXAMPLES = settings(
     max_examples=settings.default.max_examples // 2,
     suppress_health_check=[HealthCheck.function_scoped_fixture],
 )
 TEXTS = st.text(st.characters(codec="utf-8"), min_size=1, max_size=30).filter(str.strip)
 
 
-@SOME
+@FEWER_EXAMPLES
 @given(
     texts=st.lists(TEXTS, min_size=1, max_size=4),
     separator=st.sampled_from(",;\t|"),
@@ -203,7 +203,7 @@ def test_any_text_comes_through_a_table_and_a_workbook_as_it_is(
     ] == texts
 
 
-@SOME
+@FEWER_EXAMPLES
 @given(
     name=st.sampled_from(["in.csv", "in.jsonl", "in.xlsx", "in.parquet"]),
     cuts=st.lists(

@@ -30,7 +30,7 @@ CHAT = {"endpoint": "/v1/chat/completions", "completion_window": "24h"}
 
 @pytest.fixture(scope="module")
 def postgres():
-    """A server on a socket of its own. It refuses to run as root."""
+    """Starts PostgreSQL on a private socket. It refuses to run as root, so root runs it as `nobody`."""
     initdb = shutil.which("initdb") or max(
         glob.glob("/usr/lib/postgresql/*/bin/initdb"), default=None
     )
@@ -126,7 +126,7 @@ def test_two_gateways_share_the_store_and_do_each_row_once(serve_script, store, 
     assert sum(first.backend.head_rows + second.backend.head_rows) == 60
 
 
-def test_a_holder_that_was_given_up_for_dead_can_write_nothing(store, tmp_path, monkeypatch):
+def test_a_gateway_that_has_lost_its_lease_can_write_nothing(store, tmp_path, monkeypatch):
     database = Store(store)
     file = UploadStore(database).add(
         "", "in", "batch", [write_rows(tmp_path / "in.jsonl", 2).read_bytes()], None
@@ -137,11 +137,11 @@ def test_a_holder_that_was_given_up_for_dead_can_write_nothing(store, tmp_path, 
     assert lease.take_jobs(database, [""], ["tiny"]) == []
     monkeypatch.setattr(lease, "LEASE_SECONDS", -1)
     slow.stage(1000)
-    (heir,) = lease.take_jobs(database, [""], ["tiny"])
+    (successor,) = lease.take_jobs(database, [""], ["tiny"])
     outcome = {1: Outcome(400, {})}
     with pytest.raises(lease.LeaseLost):
         slow.record(outcome)
-    heir.record(outcome), heir.record(outcome)
+    successor.record(outcome), successor.record(outcome)
     assert Jobs(database).get("", job["id"])["request_counts"]["failed"] == 1
 
 
@@ -264,7 +264,7 @@ def test_a_job_under_which_gateways_keep_dying_loses_only_the_row_to_blame(
     Jobs(database).create("", None, ["tiny"], CHAT | {"input_file_id": file["id"]}, 600, None)
     with monkeypatch.context() as patch:
         patch.setattr(lease, "LEASE_SECONDS", -1)
-        for _ in range(3):  # Each takes it, and dies.
+        for _ in range(3):  # Each gateway leases the job and then dies.
             (dead,) = lease.take_jobs(database, [""], ["tiny"])
             dead.stage(10**6)
     client = serve_script([*b"ok", EOS], batch_store=store)[0].openai

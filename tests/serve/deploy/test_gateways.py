@@ -1,4 +1,4 @@
-"""Two gateways on Ray Serve, which share their keys' rates, their metrics and their batch jobs."""
+"""Two gateways on Ray Serve, which share their rate limits, their metrics and their batch jobs."""
 
 import json
 import re
@@ -44,7 +44,7 @@ def server(converted, config):
 
 
 def ask(server, key, **fields):
-    """On a connection of its own, which HAProxy may give to either gateway."""
+    """Sends a chat request on a new connection, which HAProxy may give to either gateway."""
     body = {"model": "tiny", "messages": HELLO, "max_tokens": 4} | fields
     headers = {"authorization": f"Bearer {key}"}
     return httpx.post(

@@ -1,3 +1,5 @@
+"""How `mercury serve --lite` drains and stops on a signal."""
+
 import json
 import signal
 

@@ -1,4 +1,4 @@
-"""Where replicas go. Ray's GPUs are only bookkeeping, so here they are declared and the model runs on CPUs."""
+"""Replica placement and routing. Ray's GPUs are only bookkeeping, so fake ones are declared on CPU nodes."""
 
 import json
 import subprocess
@@ -45,8 +45,15 @@ def test_on_two_nodes_replicas_take_a_gpu_each_and_a_group_is_packed_and_restart
         command = [sys.executable, "-m", "tests.support.two_nodes", llama]
         seen = json.loads(subprocess.check_output(command).splitlines()[-1])
     assert sorted(seen["single"]) == [["large", "0"], ["large", "1"], ["small", "0"]]
-    # Three prompts, each mostly sent back to the replica that had it cached. At random this would be 9.
-    assert sum(seen["routes"]) <= 6
+    # Three prompts are each sent eight times. Ideal routing uses one replica for each, and random all three.
+    assert list(map(len, seen["routes"])) == [8, 8, 8]
+    assert sum(len({replica for replica, _ in repeats}) for repeats in seen["routes"]) <= 6
+    for repeats in seen["routes"]:
+        visited = set()
+        for replica, cached_tokens in repeats:
+            # A prompt has over 400 tokens, and the prefix cache holds whole pages of 16.
+            assert cached_tokens >= 400 if replica in visited else cached_tokens == 0, repeats
+            visited.add(replica)
     assert seen["grouped"] == [["large", "0,1"]]
     assert seen["placement_groups"] == [["STRICT_PACK", [2]]]
     assert len(set(seen["answers"])) == 1
@@ -54,7 +61,7 @@ def test_on_two_nodes_replicas_take_a_gpu_each_and_a_group_is_packed_and_restart
     assert seen["survivors"] == []
 
 
-def test_several_models_leave_room_for_each_others_largest_fleet():
+def test_several_models_leave_room_for_each_others_max_replicas():
     small, large = Settings(), Settings(max_replicas=3)
     assert (
         place(small, [{"CPU": 8}], [large])[0].threads

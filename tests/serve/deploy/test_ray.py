@@ -134,7 +134,7 @@ def test_every_listener_is_on_loopback(service):
     assert set(addresses) <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
 
 
-def test_callers_whose_gateway_dies_get_a_503_in_the_apis_form_and_a_retry_is_answered(service):
+def test_callers_whose_gateway_dies_get_a_json_503_and_a_retry_is_answered(service):
     server, process = service
     (gateway,) = named(process, "mercury:Gateway")
     callers = [socket.create_connection(("127.0.0.1", server.port), 60) for _ in range(40)]
@@ -142,7 +142,7 @@ def test_callers_whose_gateway_dies_get_a_503_in_the_apis_form_and_a_retry_is_an
         caller.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: 9\r\n\r\n{")
     eventually(lambda: len(gateway.net_connections()) > len(callers))
     gateway.kill()
-    # HAProxy only hangs up on those that it sent over a connection that had been used before.
+    # HAProxy closes without a response if it sent the request over a reused connection.
     (reply,) = {caller.recv(4096) for caller in callers} - {b""}
     head, body = reply.split(b"\r\n\r\n")
     assert (head.split()[1], json.loads(body)["error"]["code"]) == (b"503", "not_ready")
@@ -152,13 +152,13 @@ def test_callers_whose_gateway_dies_get_a_503_in_the_apis_form_and_a_retry_is_an
 def test_the_only_replica_dies_and_its_replacement_finishes_the_stream(service):
     server, process = service
     ask = {"max_tokens": 800, "seed": 3, **ENDLESS}
-    calm = server.events(**ask)
+    undisturbed = server.events(**ask)
     (replica,) = eventually(lambda: len(found := named(process, "mercury:Replica")) == 1 and found)
     with server.stream(**ask) as response:
         replica.kill()
         moved = events_of(response)
-    assert joined(moved) == joined(calm)
-    assert moved[-1]["denoising"]["replica"] != calm[-1]["denoising"]["replica"]
+    assert joined(moved) == joined(undisturbed)
+    assert moved[-1]["denoising"]["replica"] != undisturbed[-1]["denoising"]["replica"]
     assert server.metric("mercury_failovers_total", outcome="moved") == 1
     assert len(response.headers.get_list("x-request-id")) == 1
 
@@ -175,7 +175,7 @@ def test_sigterm_drains_a_stream_and_leaves_no_process(service):
 
 
 @pytest.mark.slow
-def test_one_of_two_models_goes_1_3_0_1_losing_nothing_and_ctrl_c_leaves_no_process(
+def test_one_of_two_models_scales_1_3_0_1_without_errors_and_ctrl_c_leaves_no_process(
     network, converted, llama, tmp_path
 ):
     scaling = {

@@ -1,4 +1,4 @@
-"""The janitor, with sleeping processes in place of Ray's."""
+"""The reaper, with sleeping processes in place of Ray's."""
 
 import subprocess
 import sys
@@ -10,13 +10,13 @@ from tests.support.servers import eventually, none_survive
 
 DRIVER = """
 import subprocess, sys
-from mercury_serve.deploy.reaper import janitor
+from mercury_serve.deploy.reaper import reaper
 
 def orphan():
     subprocess.run("sleep 300 >/dev/null & echo $!", shell=True)
 
 orphan()
-with janitor(sys.argv[1]):
+with reaper(sys.argv[1]):
     orphan()
     input()
 """
