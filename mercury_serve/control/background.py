@@ -8,7 +8,8 @@ from mercury_serve.control.cost import CostModel
 
 _BESIDE_LIVE = 1.1  # Rows may always lengthen a step that has live requests by this factor.
 # Beyond that, rows get twice the time that their jobs need: a few rows a step are less efficient.
-_SAFETY_FACTOR, _MAX_SHARE = 2.0, 0.8
+# The minimum adds up over steps, so a distant window still progresses where no row fits that factor.
+_SAFETY_FACTOR, _MIN_SHARE, _MAX_SHARE = 2.0, 0.08, 0.8
 # A step of rows alone may take this many times the shortest step. A new request must wait for it.
 _WHILE_BUSY, _WHILE_QUIET = 3.0, 8.0
 _QUIET_SECONDS = 60.0
@@ -38,7 +39,8 @@ class BackgroundBudget:
         needed = sum(work / max(1.0, due - now) for work, due in self.work.values())
         own = sum(step.positions for step in report.sequences if step.request_id in self.work)
         whole, live = (cost.pass_seconds(report.positions - less, 0) for less in (0, own))
-        earned = seconds * (min(_MAX_SHARE, _SAFETY_FACTOR * needed) - (1 - live / whole))
+        share = min(max(_MIN_SHARE, _SAFETY_FACTOR * needed), _MAX_SHARE)
+        earned = seconds * (share - (1 - live / whole))
         self._credit = min(max(0.0, self._credit + earned), live * _MAX_SHARE / (1 - _MAX_SHARE))
 
     def spare_positions(

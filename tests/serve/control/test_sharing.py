@@ -81,3 +81,4 @@ def test_a_job_gets_the_share_that_its_window_needs_and_no_deadline_is_missed(wi
         assert replica.until("a", "b") <= live_seconds
     else:
         assert replica.until("a", "b") < 1.1 * 1500 * 0.012
+        assert len(replica.ended.keys() & rows) >= 8, "a distant window must not starve the job"

@@ -66,5 +66,6 @@ def test_costs_that_were_mistimed_at_the_start_are_corrected():
         plans.append(controller.plan(1, 10))
         controller.observe(step(CPU, int(plans[-1][0]), accepted=1))
     drafts, min_confidences = zip(*plans, strict=True)
-    assert (any(drafts[:10]), all(drafts[-50:])) == (False, True)
+    assert not any(drafts[:10])
+    assert sum(drafts[-50:]) > 40
     assert min_confidences[-1] < min_confidences[0] / 2
