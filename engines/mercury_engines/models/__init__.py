@@ -1,1 +1,1 @@
-"""A checkpoint becomes one decoder; a family is a row of switches."""
+"""Reads checkpoints and defines the networks. One decoder serves all families, which differ by settings."""

@@ -1,4 +1,4 @@
-"""Reads a LoRA adapter in PEFT's format, as factors of the decoder's own weights."""
+"""Reads a LoRA adapter in PEFT's format, as low-rank factors of the decoder's weights."""
 
 import hashlib
 import math
@@ -21,7 +21,7 @@ from mercury_engines.models.packed import is_matmul
 from mercury_engines.models.source import BaseReference, locate
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
-# Each of these computes something else than `B @ A`, though the tensors may look the same.
+# With any of these settings, an adapter computes something other than `B @ A`, though its tensors look alike.
 _UNSUPPORTED = (
     "use_dora", "use_qalora", "lora_bias", "fan_in_fan_out", "layer_replication",
     "alora_invocation_tokens", "target_parameters", "arrow_config",
@@ -30,7 +30,7 @@ _REWRITES_THE_BASE = ("pissa", "olora", "corda", "loftq")
 
 
 class Factors(NamedTuple):
-    """`up @ down` is added to a weight."""
+    """The low-rank update `up @ down` of one weight: `down` is `[rank, inputs]`, and `up` `[outputs, rank]`."""
 
     down: Tensor
     up: Tensor
@@ -38,21 +38,24 @@ class Factors(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Adapter:
+    """A loaded LoRA adapter."""
+
     digest: str
-    """Changes with anything that it computes."""
+    """A hash that changes whenever the adapter computes something different."""
     factors: Mapping[str, Factors]
-    """By module, in fp32."""
+    """The fp32 factors of each adapted module."""
 
 
-class _Piece(NamedTuple):
+class _Target(NamedTuple):
+    """The rows that one stored projection, such as `q_proj`, fills in a fused weight of this shape."""
+
     module: str
     rows: slice
     shape: tuple[int, ...]
-    """Of the module's whole weight."""
 
 
 def adaptable(config: DecoderConfig) -> dict[str, tuple[int, ...]]:
-    """The layers' dense products."""
+    """Returns the weight shape of each module that LoRA may adapt: the layers' dense matmuls."""
     return {
         name.removesuffix(".weight"): shape
         for name, shape in decoder_shapes(config).items()
@@ -61,7 +64,7 @@ def adaptable(config: DecoderConfig) -> dict[str, tuple[int, ...]]:
 
 
 class AdapterFiles:
-    """Checked against the model when opened, which reads no tensor."""
+    """An adapter on disk. Opening it checks its settings and shapes against the model, and reads no tensor."""
 
     def __init__(self, folder: Path, config: DecoderConfig, base: BaseReference) -> None:
         settings = read_json(folder / ADAPTER_CONFIG)
@@ -70,8 +73,8 @@ class AdapterFiles:
         if not (folder / ADAPTER_WEIGHTS).exists():
             raise MercuryError(f"it has no {ADAPTER_WEIGHTS}; pickled weights are never loaded")
         self._files = TensorFiles([folder / ADAPTER_WEIGHTS])
-        self._pieces: dict[str, tuple[_Piece, float]] = {}
-        targets, shapes = _targets(config), self._files.shapes
+        self._targets: dict[str, tuple[_Target, float]] = {}
+        targets, shapes = _find_targets(config), self._files.shapes
         for tensor in sorted(shapes):
             stem = re.sub(r"\.lora_[AB]\.weight$", "", tensor)
             stored = stem.removeprefix("base_model.model.")
@@ -80,34 +83,34 @@ class AdapterFiles:
                     f"{tensor} is not a LoRA factor of one of this model's attention or MLP "
                     "projections; it is for another base, or adapts a part that cannot be"
                 )
-            piece = targets[stored]
+            target = targets[stored]
             down, up = (shapes.get(f"{stem}.lora_{side}.weight", ()) for side in "AB")
-            outputs, rank = piece.rows.stop - piece.rows.start, down[0] if down else 0
-            if (down, up) != ((rank, piece.shape[1]), (outputs, rank)) or not rank:
+            outputs, rank = target.rows.stop - target.rows.start, down[0] if down else 0
+            if (down, up) != ((rank, target.shape[1]), (outputs, rank)) or not rank:
                 raise MercuryError(
                     f"it is for another base: its factors of {stored} are shaped {up} and {down}, "
-                    f"and this model's weight {(outputs, piece.shape[1])}"
+                    f"and this model's weight {(outputs, target.shape[1])}"
                 )
-            self._pieces[stem] = (piece, _gain(settings, stored, rank))
-        if not self._pieces:
+            self._targets[stem] = (target, _lora_scale(settings, stored, rank))
+        if not self._targets:
             raise MercuryError(f"its {ADAPTER_WEIGHTS} holds no tensor")
 
     def read(self) -> Adapter:
-        """Projections that the decoder joins get their factors side by side."""
+        """Loads the factors. Those of fused projections, such as `qkv`, are concatenated along the rank."""
         digest = hashlib.sha256()
         parts: dict[str, list[Factors]] = {}
-        for stem, (piece, gain) in self._pieces.items():
-            down, own = (self._files.read(f"{stem}.lora_{s}.weight").float() for s in "AB")
-            up = torch.zeros(piece.shape[0], len(down))
-            up[piece.rows] = own * gain
+        for stem, (target, scale) in self._targets.items():
+            down, stored_up = (self._files.read(f"{stem}.lora_{s}.weight").float() for s in "AB")
+            up = torch.zeros(target.shape[0], len(down))
+            up[target.rows] = stored_up * scale
             if not (down.sum() + up.sum()).isfinite():
-                raise MercuryError(f"its factors of {piece.module} are not finite")
+                raise MercuryError(f"its factors of {target.module} are not finite")
             if not down.any():
                 raise MercuryError(
-                    f"its factors of {piece.module} are all zero, as in an unfinished copy"
+                    f"its factors of {target.module} are all zero, as in an unfinished copy"
                 )
-            parts.setdefault(piece.module, []).append(Factors(down, up))
-            digest.update(piece.module.encode() + down.numpy().tobytes() + up.numpy().tobytes())
+            parts.setdefault(target.module, []).append(Factors(down, up))
+            digest.update(target.module.encode() + down.numpy().tobytes() + up.numpy().tobytes())
         factors = {
             module: Factors(torch.cat([f.down for f in each]), torch.cat([f.up for f in each], 1))
             for module, each in parts.items()
@@ -115,8 +118,8 @@ class AdapterFiles:
         return Adapter(digest.hexdigest()[:32], factors)
 
 
-def _targets(config: DecoderConfig) -> dict[str, _Piece]:
-    """By the checkpoint's name for each projection."""
+def _find_targets(config: DecoderConfig) -> dict[str, _Target]:
+    """Maps the checkpoint's name for each projection to its place in the decoder's weights."""
     targets = {}
     for module, shape in adaptable(config).items():
         stored = stored_names(config, f"{module}.weight")
@@ -126,15 +129,15 @@ def _targets(config: DecoderConfig) -> dict[str, _Piece]:
             sizes = [layer.query_width, *[layer.kv_width] * (len(stored) - 1)]
         for index, name in enumerate(stored):
             rows = slice(sum(sizes[:index]), sum(sizes[: index + 1]))
-            targets[name.removesuffix(".weight")] = _Piece(module, rows, shape)
+            targets[name.removesuffix(".weight")] = _Target(module, rows, shape)
     return targets
 
 
-def _gain(settings: Mapping[str, Any], stored: str, rank: int) -> float:
+def _lora_scale(settings: Mapping[str, Any], stored: str, rank: int) -> float:
     try:
         patterns = (settings.get("alpha_pattern") or {}).items()
-        own = (alpha for key, alpha in patterns if re.fullmatch(rf"(.*\.)?({key})", stored))
-        alpha = float(next(own, settings.get("lora_alpha", 8)))
+        matches = (alpha for key, alpha in patterns if re.fullmatch(rf"(.*\.)?({key})", stored))
+        alpha = float(next(matches, settings.get("lora_alpha", 8)))
     except (AttributeError, TypeError, ValueError, re.error):
         raise MercuryError("its lora_alpha or alpha_pattern is not valid") from None
     return alpha / (math.sqrt(rank) if settings.get("use_rslora") else rank)
@@ -150,7 +153,7 @@ def _require_plain_lora(settings: Mapping[str, Any]) -> None:
 
 
 def _require_same_base(declared: Any, base: BaseReference) -> None:
-    """By the weights if the declared base is on this machine, and else by hub name."""
+    """Compares the weights if the declared base model is on this machine, and otherwise the hub names."""
     if not isinstance(declared, str) or declared == base.model or base.fingerprint == "dummy":
         return
     try:

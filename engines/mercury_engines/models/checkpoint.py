@@ -1,4 +1,4 @@
-"""Reads safetensors files one tensor at a time, under the decoder's own names."""
+"""Reads a checkpoint's safetensors files one tensor at a time, under the decoder's weight names."""
 
 import hashlib
 import math
@@ -15,12 +15,14 @@ from mercury_engines.models.config import DecoderConfig
 from mercury_engines.models.decoder import decoder_shapes
 from mercury_engines.models.hub import weight_files
 
-_SAMPLE = 1024  # Elements from each of the start, the middle and the end of a tensor.
+_SAMPLE_SIZE = (
+    1024  # A fingerprint hashes this many elements from the start, middle and end of each tensor.
+)
 _MISMATCH = "check that the config and the weights come from the same model"
 
 
 class TensorFiles:
-    """Several safetensors files seen as one. No file stays mapped between reads."""
+    """Presents several safetensors files as one. No file stays memory-mapped between reads."""
 
     def __init__(self, paths: Iterable[Path]) -> None:
         self.shapes: dict[str, tuple[int, ...]] = {}
@@ -51,7 +53,7 @@ def _advice_for_missing(path: Path) -> str:
 
 
 def stored_names(config: DecoderConfig, name: str) -> list[str]:
-    """The checkpoint's tensors that, joined in this order, make one of the decoder's weights."""
+    """Returns the names of the stored tensors that, concatenated in order, make the decoder's weight `name`."""
     if name == "head.weight" and config.tied_head:
         name = "embed.weight"
     layer = re.match(r"layers\.(\d+)", name)
@@ -65,7 +67,7 @@ def stored_names(config: DecoderConfig, name: str) -> list[str]:
 
 
 class Checkpoint:
-    """A decoder's weights, checked against its config when opened."""
+    """A decoder's weights on disk. Opening it checks their shapes against the config."""
 
     def __init__(self, folder: Path, config: DecoderConfig) -> None:
         self._files = TensorFiles(weight_files(folder))
@@ -78,30 +80,29 @@ class Checkpoint:
                         f"the checkpoint in {folder} lacks the tensor {part}; {_MISMATCH}"
                     )
             found, shape = [self._files.shapes[part] for part in parts], self._shapes[name]
-            if any(len(f) > 1 and f[-1] != shape[-1] for f in found) or sum(
-                map(math.prod, found)
-            ) != math.prod(shape):
+            inputs_differ = any(len(each) > 1 and each[-1] != shape[-1] for each in found)
+            if inputs_differ or sum(map(math.prod, found)) != math.prod(shape):
                 raise MercuryError(
                     f"in {folder}, {' + '.join(parts[:3])} is shaped {found[:3]}, "
                     f"but config.json implies {shape} in all; {_MISMATCH}"
                 )
 
     def read(self, name: str) -> Tensor:
-        """The weight in its stored precision."""
+        """Returns a weight in its stored precision, shaped as `decoder_shapes` says."""
         return torch.cat(self.parts(name)).view(self._shapes[name])
 
     def parts(self, name: str) -> list[Tensor]:
-        """The stored tensors that make the weight. They are mapped, so only what is used gets read."""
+        """Returns the stored tensors that make a weight. They are mapped, so unused rows are never read."""
         return [self._files.read(part) for part in self._parts[name]]
 
     def digest(self) -> str:
-        """Unlike `fingerprint`, this reads every byte."""
+        """Hashes every byte of the weights, whereas `fingerprint` only samples them."""
         digest = hashlib.sha256()
-        for part in self._stored():
+        for part in self._all_parts():
             digest.update(self._files.read(part).flatten().view(torch.uint8).numpy().data)
         return digest.hexdigest()
 
-    def _stored(self) -> list[str]:
+    def _all_parts(self) -> list[str]:
         return sorted({part for parts in self._parts.values() for part in parts})
 
     def fingerprint(self) -> str:
@@ -110,8 +111,12 @@ class Checkpoint:
         Converted models store this value, so it must never change for the same weights.
         """
         digest = hashlib.sha256()
-        for part in self._stored():
+        for part in self._all_parts():
             flat = self._files.read(part).flatten()
-            for sample in (flat[:_SAMPLE], flat[len(flat) // 2 :][:_SAMPLE], flat[-_SAMPLE:]):
+            for sample in (
+                flat[:_SAMPLE_SIZE],
+                flat[len(flat) // 2 :][:_SAMPLE_SIZE],
+                flat[-_SAMPLE_SIZE:],
+            ):
                 digest.update(sample.float().numpy().tobytes())
         return digest.hexdigest()[:32]

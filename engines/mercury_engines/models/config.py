@@ -1,4 +1,7 @@
-"""A decoder's sizes and switches, read from a checkpoint's `config.json`."""
+"""A decoder's sizes and settings, read from a checkpoint's `config.json`.
+
+Fingerprints hash these classes' `repr`, so renaming or reordering a field orphans builds and calibrations.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -19,13 +22,15 @@ _ALWAYS_REQUIRED = {
 
 @dataclass(frozen=True, kw_only=True)
 class AttentionConfig:
+    """The attention settings of one layer."""
+
     num_heads: int
     num_kv_heads: int
     head_size: int
     rope: Rope
     scale: float
     window: int | None = None
-    """A block sees itself and the `window - 1` keys before it."""
+    """The sliding window: a block attends to itself and to the `window - 1` keys before it."""
     values_from_keys: bool = False
 
     @property
@@ -39,13 +44,15 @@ class AttentionConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class MoeConfig:
+    """The settings of a model's mixture-of-experts layers."""
+
     num_experts: int
     top_k: int
     expert_size: int
     first_layer: int = 0
     shared_size: int = 0
     sigmoid: bool = False
-    """Scores are sigmoids, with a bias for selection only. Otherwise they are a softmax."""
+    """Whether router scores are sigmoids, with a bias that affects only the selection, or a softmax."""
     num_groups: int = 1
     top_groups: int = 1
     normalise: bool = True
@@ -54,12 +61,14 @@ class MoeConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class DecoderConfig:
+    """A whole decoder's settings, in the same form for every family."""
+
     architecture: str
     vocab_size: int
     hidden_size: int
     mlp_size: int
     attention: tuple[AttentionConfig, ...]
-    """One for each layer."""
+    """One entry for each layer."""
     max_positions: int
     norm_eps: float
     qkv_bias: bool = False
@@ -69,11 +78,11 @@ class DecoderConfig:
     tied_head: bool = False
     moe: MoeConfig | None = None
     logit_cap: float | None = None
-    # These change no graph, so they stay out of the model's fingerprint.
+    # The fields below affect no graph, so `repr=False` keeps them out of the model's fingerprint.
     decoding: Decoding = field(repr=False)
     eos_token_ids: frozenset[int] = field(repr=False)
     scaled_positions: int = field(default=0, repr=False)
-    """The longest context that may be asked for, where rotary scaling reaches past `max_positions`."""
+    """The longest context that may be requested, if RoPE scaling extends it past `max_positions`."""
 
     @property
     def family(self) -> Family:
@@ -85,7 +94,7 @@ class DecoderConfig:
 
     @property
     def attention_kinds(self) -> list[AttentionConfig]:
-        """Layers of one kind share their rotary tables and their mask."""
+        """The distinct attention configs. Layers of one kind share their rotary tables and their mask."""
         return list(dict.fromkeys(self.attention))
 
     @property
@@ -94,7 +103,7 @@ class DecoderConfig:
 
     @property
     def cache_width(self) -> int:
-        """Numbers cached for each token."""
+        """The number of elements that one token takes in the KV cache, over all layers."""
         return 2 * sum(layer.kv_width for layer in self.attention)
 
 
@@ -115,13 +124,13 @@ def id_set(ids: int | list[int] | None) -> frozenset[int]:
 def context_length(
     config: DecoderConfig, max_model_len: int | None, kv_cache_tokens: int | None
 ) -> int:
-    """The longest sequence to accept. One sequence must always fit the cache on its own."""
-    for limit, holder in (
+    """Returns the longest sequence to accept. One sequence must always fit in the KV cache on its own."""
+    for limit, limit_name in (
         (max(config.max_positions, config.scaled_positions), "the model was trained for"),
         (kv_cache_tokens, "kv_cache_tokens is"),
     ):
         if max_model_len and limit and max_model_len > limit:
-            raise MercuryError(f"max_model_len is {max_model_len}, but {holder} {limit}")
+            raise MercuryError(f"max_model_len is {max_model_len}, but {limit_name} {limit}")
     return max_model_len or min(
         filter(None, (config.max_positions, config.decoding.usable_context, kv_cache_tokens))
     )
@@ -137,14 +146,15 @@ def parse_config(stored: Mapping[str, Any]) -> DecoderConfig:
     raw = _standard_keys(stored, family)
     hidden_size, num_layers = _size(raw, "hidden_size"), _size(raw, "num_hidden_layers")
     block_size = _size(raw, "block_size") if "block_size" in raw else family.decoding.block_size
+    attention = (
+        _gemma_attention(raw, num_layers) if family.gemma else (_attention(raw),) * num_layers
+    )
     return DecoderConfig(
         architecture=architecture,
         vocab_size=_size(raw, "vocab_size"),
         hidden_size=hidden_size,
         mlp_size=_size(raw, "intermediate_size"),
-        attention=_gemma_attention(raw, num_layers)
-        if family.gemma
-        else (_attention(raw),) * num_layers,
+        attention=attention,
         max_positions=_size(raw, "max_position_embeddings"),
         scaled_positions=scaled_length(raw),
         norm_eps=float(raw.get("rms_norm_eps", 1e-6)),
@@ -162,11 +172,8 @@ def parse_config(stored: Mapping[str, Any]) -> DecoderConfig:
 
 def _standard_keys(stored: Mapping[str, Any], family: Family) -> dict[str, Any]:
     given = {k: v for k, v in {**stored, **stored.get("text_config", {})}.items() if v is not None}
-    raw = {
-        **family.defaults,
-        **given,
-        **{key: given[own] for key, own in family.keys.items() if own in given},
-    }
+    renamed = {key: given[alias] for key, alias in family.keys.items() if alias in given}
+    raw = {**family.defaults, **given, **renamed}
     activation = {"hidden_act": family.defaults.get("hidden_act", "silu")}
     for key, value in {**_ALWAYS_REQUIRED, **activation, **family.requires}.items():
         if raw.get(key, value) != value:
@@ -200,28 +207,24 @@ def _attention(raw: Mapping[str, Any]) -> AttentionConfig:
 
 
 def _gemma_attention(raw: Mapping[str, Any], num_layers: int) -> tuple[AttentionConfig, ...]:
-    """Sliding layers, and among them full ones with larger heads. The last layer is always full."""
+    """Gemma mixes sliding-window layers with full-attention ones of larger heads. The last is always full."""
     types = raw.get("layer_types") or [
         "sliding_attention" if (i + 1) % 6 else "full_attention" for i in range(num_layers)
     ]
-    wide = {
+    full_sizes = {
         "head_dim": raw.get("global_head_dim", 512),
         "num_key_value_heads": raw.get("num_global_key_value_heads") or raw["num_key_value_heads"],
     }
-    listed = {int(index): sizes for index, sizes in raw.get("per_layer_config", {}).items()}
+    per_layer = {int(index): sizes for index, sizes in raw.get("per_layer_config", {}).items()}
     layers = []
     for index, kind in enumerate([*types[: num_layers - 1], "full_attention"]):
         full = kind == "full_attention"
-        sizes = listed.get(index, {}) if "per_layer_config" in raw else wide if full else {}
-        layer = _attention({**raw, **sizes, "rope_parameters": raw["rope_parameters"][kind]})
-        layers.append(
-            replace(
-                layer,
-                scale=1.0,
-                window=None if full else _size(raw, "sliding_window"),
-                values_from_keys=full,
-            )
+        sizes = (
+            per_layer.get(index, {}) if "per_layer_config" in raw else full_sizes if full else {}
         )
+        layer = _attention({**raw, **sizes, "rope_parameters": raw["rope_parameters"][kind]})
+        window = None if full else _size(raw, "sliding_window")
+        layers.append(replace(layer, scale=1.0, window=window, values_from_keys=full))
     return tuple(layers)
 
 

@@ -1,4 +1,4 @@
-"""The one decoder: token ids to hidden states, and hidden states to logits."""
+"""The decoder that all families and back ends share, from token ids to hidden states to logits."""
 
 from mercury_engines.models import gemma, layers
 from mercury_engines.models.config import DecoderConfig
@@ -9,7 +9,7 @@ from mercury_engines.models.ops import Ops, Shapes, T
 def decode(
     ops: Ops[T], config: DecoderConfig, tokens: T, conditioning: Conditioning[T] | None
 ) -> T:
-    """`[tokens]` to `[tokens, hidden]`. DiffusionGemma, and no other family, takes `conditioning`."""
+    """Maps ids `[tokens]` to hidden states `[tokens, hidden]`. Only DiffusionGemma takes `conditioning`."""
     x = (
         gemma.embed(ops, config, tokens, conditioning)
         if conditioning
@@ -25,6 +25,7 @@ def decode(
 
 
 def head(ops: Ops[T], config: DecoderConfig, hidden: T) -> T:
+    """Maps hidden states `[rows, hidden]` to logits `[rows, vocab]`."""
     logits = ops.linear("head", hidden)
     if cap := config.logit_cap:
         return ops.scale(ops.tanh(ops.scale(logits, 1 / cap)), cap)
@@ -32,13 +33,12 @@ def head(ops: Ops[T], config: DecoderConfig, hidden: T) -> T:
 
 
 def decoder_shapes(config: DecoderConfig) -> Shapes:
-    """Every weight that `decode` and `head` read."""
+    """Returns the shape of every weight that `decode` and `head` read."""
     table = (config.vocab_size, config.hidden_size)
     shapes: Shapes = {"embed.weight": table}
     if config.family.gemma:
         shapes |= gemma.conditioning_shapes(config)
+    layer_shapes = gemma.layer_shapes if config.family.gemma else layers.layer_shapes
     for index in range(config.num_layers):
-        shapes |= (gemma if config.family.gemma else layers).layer_shapes(
-            config, f"layers.{index}", index
-        )
+        shapes |= layer_shapes(config, f"layers.{index}", index)
     return shapes | {"norm.weight": (config.hidden_size,), "head.weight": table}

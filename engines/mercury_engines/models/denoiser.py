@@ -1,8 +1,8 @@
-"""The small masked-diffusion network that drafts blocks for a frozen autoregressive model.
+"""The draft model for speculative decoding: a small masked-diffusion network on a frozen base model.
 
-`denoise` looks at a whole block at once. It has no cache of its own: its layers attend to the base
-model's cached keys and values, and to the block in both directions. `read_out` then turns one
-slot's state into logits, knowing the token to its left, which keeps neighbouring drafts coherent.
+`denoise` processes a whole block of positions, called slots, at once. It has no KV cache of its own: its layers
+attend to the base model's, and to the block in both directions. `read_out` then turns one slot's state into
+logits, given the token to its left, which keeps neighbouring draft tokens coherent.
 """
 
 from dataclasses import dataclass, replace
@@ -15,21 +15,23 @@ from mercury_engines.models.ops import Ops, Shapes, T
 LONGEST_MATCH = 6
 """N-gram matches of this many tokens or more look alike to the denoiser."""
 REVEALED = LONGEST_MATCH + 1
-"""A slot's state is 0 when masked, the length of the n-gram match that seeded it, or this."""
+"""The state id of a filled slot. A masked slot has 0, and one seeded by an n-gram match has its length."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class DenoiserConfig:
+    """A denoiser's sizes. Its fields are stored in `mercury.json` and hashed into the model's fingerprint."""
+
     block_size: int
     steps: int
-    """Denoising passes over a block, unless a request asks for another number."""
+    """The number of denoising passes over a block, unless a request sets its own."""
     cache_layers: tuple[int, ...]
     """For each denoiser layer, the base layer whose keys and values it reads."""
     mlp_size: int
     vocab_size: int
-    """How many common tokens it can draft, besides the one that an n-gram match offers."""
+    """The number of common tokens that it can draft, besides the one that an n-gram match suggests."""
     window: int
-    """Cached tokens further back than this are not read, so a draft's cost is bounded."""
+    """Cached tokens further back than this are not read, which bounds the cost of drafting."""
 
     def layer_config(self, base: DecoderConfig) -> DecoderConfig:
         return replace(
@@ -43,38 +45,38 @@ class DenoiserConfig:
 
 
 class Block(NamedTuple, Generic[T]):
-    """The input of `denoise`, one row per slot."""
+    """The input of `denoise`, with one row per slot."""
 
     hidden: T
-    """The base model's last hidden state, `[slots, hidden]`."""
+    """`[slots, hidden]`: the base model's last hidden state."""
     chosen: T
-    """The token that the base model chose from that state."""
+    """`[slots]`: the token that the base model chose from that state."""
     tokens: T
-    """The revealed or seeded token; `chosen` again where the slot is masked."""
+    """`[slots]`: the revealed or seeded token, or `chosen` again where the slot is masked."""
     states: T
+    """`[slots]`: the state id, as `REVEALED` describes."""
     slots: T
-    """The slot's index in its block."""
+    """`[slots]`: the slot's index in its block."""
 
 
 class Slot(NamedTuple, Generic[T]):
-    """The input of `read_out`, one row per slot."""
+    """The input of `read_out`, with one row per slot."""
 
     state: T
-    """The slot's row of `denoise`'s result."""
+    """`[slots, hidden]`: the slot's row of the result of `denoise`."""
     previous: T
+    """`[slots]`: the token to the slot's left."""
     hint: T
-    """The token that followed the longest earlier match; `previous` again if there is none."""
+    """`[slots]`: the token that followed the longest earlier n-gram match, or `previous` if there is none."""
     match: T
-    """That match's length, up to `LONGEST_MATCH`."""
+    """`[slots]`: the length of that match, up to `LONGEST_MATCH`."""
 
 
 def denoise(ops: Ops[T], base: DecoderConfig, config: DenoiserConfig, block: Block[T]) -> T:
-    given = [
-        ops.norm("denoiser.hidden_norm", block.hidden),
-        _embed(ops, block.chosen),
-        _embed(ops, block.tokens),
-    ]
-    x = ops.linear("denoiser.input", ops.concat(given))
+    """Runs one denoising pass, and returns each slot's state, `[slots, hidden]`."""
+    hidden = ops.norm("denoiser.hidden_norm", block.hidden)
+    inputs = [hidden, _embed(ops, block.chosen), _embed(ops, block.tokens)]
+    x = ops.linear("denoiser.input", ops.concat(inputs))
     x = ops.add(x, ops.embed("denoiser.state_embed", block.states))
     x = ops.add(x, ops.embed("denoiser.slot_embed", block.slots))
     for index, cache_layer in enumerate(config.cache_layers):
@@ -84,7 +86,7 @@ def denoise(ops: Ops[T], base: DecoderConfig, config: DenoiserConfig, block: Blo
 
 
 def read_out(ops: Ops[T], config: DenoiserConfig, slot: Slot[T]) -> tuple[T, T]:
-    """Logits `[slots, vocab + 1]`, the last for the hint, and a confidence correction `[slots, 1]`."""
+    """Returns logits `[slots, vocab + 1]`, the last for the hint, and a confidence correction `[slots, 1]`."""
     hint = _embed(ops, slot.hint)
     x = ops.linear("denoiser.readout.input", ops.concat([_embed(ops, slot.previous), hint]))
     x = ops.add(ops.add(x, slot.state), ops.embed("denoiser.match_embed", slot.match))
@@ -101,9 +103,9 @@ def _embed(ops: Ops[T], ids: T) -> T:
 
 
 def denoiser_shapes(base: DecoderConfig, config: DenoiserConfig) -> Shapes:
-    """The trained weights. `denoiser.head` is not one: it is rows of the base model's head."""
+    """Returns the trained weights' shapes. `denoiser.head` is omitted: it is rows of the base model's head."""
     hidden = base.hidden_size
-    own: Shapes = {
+    modules: Shapes = {
         "hidden_norm": (hidden,),
         "embed_norm": (hidden,),
         "input": (hidden, 3 * hidden),
@@ -117,7 +119,7 @@ def denoiser_shapes(base: DecoderConfig, config: DenoiserConfig) -> Shapes:
         "norm": (hidden,),
         "gates": (2, hidden),
     }
-    shapes = {f"denoiser.{module}.weight": shape for module, shape in own.items()}
+    shapes = {f"denoiser.{module}.weight": shape for module, shape in modules.items()}
     for index, cache_layer in enumerate(config.cache_layers):
         shapes |= layer_shapes(config.layer_config(base), f"denoiser.layers.{index}", cache_layer)
     return shapes

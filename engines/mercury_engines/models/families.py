@@ -1,33 +1,35 @@
-"""The checkpoints that the decoder can hold. A family is one row of switches and tensor names."""
+"""The supported architectures. Each is an entry in `FAMILIES`, with its settings and its tensor names."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 Names = Mapping[str, tuple[str, ...]]
-"""For each of the decoder's weights, the stored tensors that are joined to make it.
+"""Maps each of the decoder's weights to the stored tensors that are concatenated to make it.
 
-A key is a module, which stands for its `.weight` and `.bias`, or the full name of one tensor.
-`{i}` is a layer's index. `{e}` is an expert's, and experts are stacked.
+A key is either a module, which stands for its `.weight` and `.bias`, or the full name of one tensor.
+`{i}` stands for a layer's index and `{e}` for an expert's. The experts' weights are stacked.
 """
 
 
 def _in_layer(prefix: str, names: Names) -> Names:
     return {
-        f"layers.{{i}}.{own}": tuple(f"{prefix}.{{i}}.{part}" for part in parts)
-        for own, parts in names.items()
+        f"layers.{{i}}.{name}": tuple(f"{prefix}.{{i}}.{part}" for part in parts)
+        for name, parts in names.items()
     }
 
 
-def _mlp(own: str, stored: str) -> Names:
+def _mlp_names(prefix: str, stored: str) -> Names:
     return {
-        f"{own}gate_up": (f"{stored}.gate_proj", f"{stored}.up_proj"),
-        f"{own}down": (f"{stored}.down_proj",),
+        f"{prefix}gate_up": (f"{stored}.gate_proj", f"{stored}.up_proj"),
+        f"{prefix}down": (f"{stored}.down_proj",),
     }
 
 
-def _standard(root: str = "model", head: str = "lm_head", layer: Names | None = None) -> Names:
-    usual = {
+def _standard_names(
+    root: str = "model", head: str = "lm_head", layer: Names | None = None
+) -> Names:
+    standard = {
         "attention_norm": ("input_layernorm",),
         "qkv": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
         "q_norm": ("self_attn.q_norm",),
@@ -35,45 +37,45 @@ def _standard(root: str = "model", head: str = "lm_head", layer: Names | None = 
         "out": ("self_attn.o_proj",),
         "mlp_norm": ("post_attention_layernorm",),
         "router": ("mlp.gate",),
-        **_mlp("", "mlp"),
-        **_mlp("experts.", "mlp.experts.{e}"),
+        **_mlp_names("", "mlp"),
+        **_mlp_names("experts.", "mlp.experts.{e}"),
     }
     ends = {"embed": (f"{root}.embed_tokens",), "norm": (f"{root}.norm",), "head": (head,)}
-    return ends | dict(_in_layer(f"{root}.layers", {**usual, **(layer or {})}))
+    return ends | dict(_in_layer(f"{root}.layers", {**standard, **(layer or {})}))
 
 
 @dataclass(frozen=True, kw_only=True)
 class Decoding:
-    """How a family's authors decode it. The defaults here are those of rung `high`."""
+    """How a family's reference implementation decodes. These are the defaults of rung `high`."""
 
     methods: tuple[str, ...] = ("autoregressive",)
     """The first is the default, unless `method_in_name` is set."""
     method_in_name: Mapping[str, str] = field(default_factory=dict)
-    """For variants that share one config: a word in the model's name, and the method it implies."""
+    """For variants that share one config, maps a word in the model's name to the method that it implies."""
     causal_context: bool = True
-    """Finished text is token-causal. Otherwise each token sees all of its own block."""
+    """Whether attention over finished text is causal. Otherwise each token sees all of its own block."""
     blocks_from_prompt: bool = True
-    """Blocks are counted from the end of the prompt. Otherwise from its start."""
+    """Whether blocks are counted from the end of the prompt, and not from its start."""
     full_last_block: bool = False
-    """The last block is denoised at full width, even past the length limit."""
+    """Whether the last block is denoised at its full size, even past the length limit."""
     shifted: bool = False
-    """Position j is predicted by row j - 1."""
+    """Whether the logits of row j - 1 predict position j, as in an autoregressive model."""
     seed: Literal["none", "drawn", "greedy"] = "none"
-    """How the pass over the finished text chooses a block's first token, if it does."""
+    """How the forward pass over finished text chooses the next block's first token, if it does."""
     block_size: int | None = 32
-    """None: the whole answer is one block."""
+    """None makes the whole answer one block."""
     sub_block_size: int | None = None
     threshold: float | None = None
     threshold_inclusive: bool = False
     tempered_confidence: bool = False
-    """Confidence is read after temperature, top-k and top-p."""
+    """Whether confidence is measured after temperature, top-k and top-p have been applied."""
     order: str = "confidence"
     schedule: str = "linear"
     editing_in_name: str | None = None
-    """Set if the family can edit tokens: models with this in their name do so by default."""
+    """Set if the family can edit revealed tokens. Models with this text in their name do so by default."""
     usable_context: int | None = None
     mask_token_id: int | None = None
-    """The last resort, after the config and the tokenizer."""
+    """Used only if neither the config nor the tokenizer names the mask token."""
     mask_text: str | None = None
     stop_texts: tuple[str, ...] = ()
     """Tokens that end a turn although the config does not list them."""
@@ -81,13 +83,15 @@ class Decoding:
 
 @dataclass(frozen=True, kw_only=True)
 class Family:
-    names: Names = field(default_factory=_standard)
+    """What sets one architecture apart from a plain Llama."""
+
+    names: Names = field(default_factory=_standard_names)
     keys: Mapping[str, str] = field(default_factory=dict)
-    """Standard config keys, and what this family calls them."""
+    """Maps standard config keys to this family's names for them."""
     defaults: Mapping[str, Any] = field(default_factory=dict)
-    """Values, under standard keys, for what the config leaves out."""
+    """Values for the standard keys that the config leaves out."""
     requires: Mapping[str, Any] = field(default_factory=dict)
-    """Config keys that select a network which the decoder is not, unless absent or of this value."""
+    """Config keys that must be absent or have these values, since the decoder implements no others."""
     gemma: bool = False
     decoding: Decoding = field(default_factory=Decoding)
 
@@ -118,7 +122,7 @@ _A2D = Decoding(
     mask_text="<|mask|>",
     stop_texts=_CHATML,
 )
-_LLADA_OFF = (
+_LLADA_UNSUPPORTED = (
     "alibi",
     "include_bias",
     "include_qkv_bias",
@@ -126,6 +130,22 @@ _LLADA_OFF = (
     "input_emb_norm",
     "scale_logits",
 )
+_LLADA_LAYER: Names = {
+    "attention_norm": ("attn_norm",),
+    "qkv": ("q_proj", "k_proj", "v_proj"),
+    "out": ("attn_out",),
+    "mlp_norm": ("ff_norm",),
+    "gate_up": ("ff_proj", "up_proj"),
+    "down": ("ff_out",),
+}
+_LLADA2_LAYER: Names = {
+    "qkv": ("attention.query_key_value",),
+    "q_norm": ("attention.query_layernorm",),
+    "k_norm": ("attention.key_layernorm",),
+    "out": ("attention.dense",),
+    "router.bias": ("mlp.gate.expert_bias",),
+    **_mlp_names("shared.", "mlp.shared_experts"),
+}
 _GEMMA_LAYER: Names = {
     "qk": ("self_attn.q_proj", "self_attn.k_proj"),
     "attended_norm": ("post_attention_layernorm",),
@@ -150,17 +170,7 @@ FAMILIES: dict[str, Family] = {
             "embed": ("model.transformer.wte",),
             "norm": ("model.transformer.ln_f",),
             "head": ("model.transformer.ff_out",),
-            **_in_layer(
-                "model.transformer.blocks",
-                {
-                    "attention_norm": ("attn_norm",),
-                    "qkv": ("q_proj", "k_proj", "v_proj"),
-                    "out": ("attn_out",),
-                    "mlp_norm": ("ff_norm",),
-                    "gate_up": ("ff_proj", "up_proj"),
-                    "down": ("ff_out",),
-                },
-            ),
+            **_in_layer("model.transformer.blocks", _LLADA_LAYER),
         },
         keys={
             "hidden_size": "d_model",
@@ -174,7 +184,7 @@ FAMILIES: dict[str, Family] = {
             "hidden_act": "activation_type",
         },
         requires={"block_type": "llama", "layer_norm_type": "rms", "rope": True}
-        | dict.fromkeys(_LLADA_OFF, False),
+        | dict.fromkeys(_LLADA_UNSUPPORTED, False),
         decoding=Decoding(
             methods=("masked",),
             threshold_inclusive=True,
@@ -182,7 +192,7 @@ FAMILIES: dict[str, Family] = {
             stop_texts=("<|eot_id|>",),
         ),
     ),
-    # Also Dream-Coder and DiffuCoder.
+    # Dream-Coder and DiffuCoder use this architecture too.
     "DreamModel": Family(
         defaults=_QWEN2,
         decoding=Decoding(
@@ -201,19 +211,7 @@ FAMILIES: dict[str, Family] = {
     "SDARForCausalLM": _SDAR,
     "SDARMoeForCausalLM": _SDAR,
     "LLaDA2MoeModelLM": Family(
-        names={
-            **_standard(
-                layer={
-                    "qkv": ("attention.query_key_value",),
-                    "q_norm": ("attention.query_layernorm",),
-                    "k_norm": ("attention.key_layernorm",),
-                    "out": ("attention.dense",),
-                    "router.bias": ("mlp.gate.expert_bias",),
-                    **_mlp("shared.", "mlp.shared_experts"),
-                }
-            ),
-            "embed": ("model.word_embeddings",),
-        },
+        names={**_standard_names(layer=_LLADA2_LAYER), "embed": ("model.word_embeddings",)},
         keys={"qkv_bias": "use_qkv_bias"},
         defaults={
             "use_qk_norm": True,
@@ -248,7 +246,7 @@ FAMILIES: dict[str, Family] = {
     "A2DQwen3LMHeadModel": Family(defaults=_QWEN3, decoding=replace(_A2D, mask_token_id=151669)),
     "A2DQwen2LMHeadModel": Family(defaults=_QWEN2, decoding=_A2D),
     "NemotronLabsDiffusionModel": Family(
-        names=_standard("encoder", "diffusion_head"),
+        names=_standard_names("encoder", "diffusion_head"),
         requires={"dlm_paradigm": "bidirectional", "sliding_window": None},
         decoding=Decoding(
             methods=("block", "verify", "autoregressive"),
@@ -260,10 +258,10 @@ FAMILIES: dict[str, Family] = {
     ),
     "DiffusionGemmaForBlockDiffusion": Family(
         names={
-            **_standard("model.decoder", layer=_GEMMA_LAYER),
-            **_mlp("conditioning.", "model.decoder.self_conditioning"),
+            **_standard_names("model.decoder", layer=_GEMMA_LAYER),
+            **_mlp_names("conditioning.", "model.decoder.self_conditioning"),
             "conditioning.norm": ("model.decoder.self_conditioning.pre_norm",),
-            # The one weight in which finished text and the canvas differ.
+            # This is the only weight that differs between finished text and the canvas.
             "layers.{i}.scalar.weight": (
                 "model.encoder.language_model.layers.{i}.layer_scalar",
                 "model.decoder.layers.{i}.layer_scalar",

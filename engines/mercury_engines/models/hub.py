@@ -1,4 +1,4 @@
-"""Downloads from the Hugging Face Hub: the only outbound call that Mercury Serve makes."""
+"""Downloads models from the Hugging Face Hub, which is the only outbound call that Mercury Serve makes."""
 
 import os
 from pathlib import Path
@@ -7,7 +7,7 @@ from mercury_engines.errors import MercuryError
 from mercury_engines.files import read_json, require_writable
 
 QUANTISATION, QUANTISED_WEIGHTS = "quantisation.json", "quantised.safetensors"
-_DESCRIPTIONS = ["*.json", "*.jinja", "merges.txt"]
+_METADATA = ["*.json", "*.jinja", "merges.txt"]
 _UNWANTED = ["*/*"]  # Subfolders hold copies for other runtimes.
 
 
@@ -16,7 +16,7 @@ class NotDownloadedError(MercuryError):
 
 
 def download(repo: str, revision: str | None, *, weights: bool, offline: bool) -> Path:
-    """The snapshot's folder. A complete cached copy is used without asking the hub."""
+    """Returns the snapshot's folder. A complete cached copy is used without contacting the hub."""
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     from huggingface_hub import constants, snapshot_download, try_to_load_from_cache
 
@@ -28,19 +28,15 @@ def download(repo: str, revision: str | None, *, weights: bool, offline: bool) -
         if offline:
             raise NotDownloadedError(f"{repo} is not in the model cache")
         require_writable(Path(constants.HF_HUB_CACHE), "set HF_HOME to a writable folder")
+        wanted = _METADATA + ["*.safetensors"] * weights
         return Path(
             snapshot_download(
-                repo,
-                revision=revision,
-                allow_patterns=_DESCRIPTIONS + ["*.safetensors"] * weights,
-                ignore_patterns=_UNWANTED,
+                repo, revision=revision, allow_patterns=wanted, ignore_patterns=_UNWANTED
             )
         )
     except MercuryError:
         raise
-    except (
-        Exception
-    ) as error:  # The hub client raises its HTTP library's errors as well as its own.
+    except Exception as error:  # The hub client also lets its HTTP library's errors through.
         reason = (str(error).strip() or type(error).__name__).splitlines()[0]
         raise MercuryError(
             f"{repo} is not a folder, is not in the model cache and could not be downloaded: {reason}"
@@ -48,7 +44,7 @@ def download(repo: str, revision: str | None, *, weights: bool, offline: bool) -
 
 
 def hub_snapshot(folder: Path) -> tuple[str, str] | None:
-    """The hub id and commit of a folder in the hub's cache, or None for any other folder."""
+    """Returns the hub id and commit of a folder in the hub's cache, or None for any other folder."""
     repository = folder.parent.parent.name
     if folder.parent.name != "snapshots" or not repository.startswith("models--"):
         return None
@@ -56,7 +52,7 @@ def hub_snapshot(folder: Path) -> tuple[str, str] | None:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """The safetensors files that a checkpoint should have, whether or not they exist."""
+    """Returns the safetensors files that a checkpoint should have, whether or not they exist."""
     if (folder / QUANTISATION).exists():
         return [folder / QUANTISED_WEIGHTS]
     index = folder / "model.safetensors.index.json"
@@ -66,7 +62,7 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def _is_complete(folder: Path, weights: bool) -> bool:
-    """False after an interrupted download."""
+    """Whether a cached snapshot has all the files it needs. An interrupted download leaves some out."""
 
     def has(*names: str) -> bool:
         return all((folder / name).exists() for name in names)

@@ -1,4 +1,8 @@
-"""The pre-norm layer that every family but DiffusionGemma uses, and its parts."""
+"""The pre-norm transformer layer that every family but DiffusionGemma uses, and its parts.
+
+Activations are `[tokens, hidden]`. `name` is the prefix of a layer's weights, and `index` is the decoder layer
+whose attention config and KV cache it uses.
+"""
 
 from mercury_engines.models.config import DecoderConfig, MoeConfig
 from mercury_engines.models.ops import Ops, Shapes, T
@@ -7,10 +11,7 @@ from mercury_engines.models.ops import Ops, Shapes, T
 def layer(
     ops: Ops[T], config: DecoderConfig, name: str, index: int, x: T, update: T | None = None
 ) -> tuple[T, T]:
-    """`index` is the layer whose shape, and whose cached keys, this one has.
-
-    Its input and its output are each a sum that is left to the next norm, which can fuse it.
-    """
+    """Takes and returns the residual stream as `x` and `update`, so that the next norm can fuse their sum."""
     x, normed = ops.add_norm(f"{name}.attention_norm", x, update)
     x, normed = ops.add_norm(f"{name}.mlp_norm", x, attention(ops, config, name, index, normed))
     moe = _moe_of(config, index)
@@ -23,13 +24,12 @@ def layer(
 
 def attention(ops: Ops[T], config: DecoderConfig, name: str, index: int, normed: T) -> T:
     shape = config.attention[index]
+    widths = (shape.query_width, shape.kv_width, shape.kv_width)
     if shape.values_from_keys:
-        q, k = ops.split(ops.linear(f"{name}.qk", normed), (shape.query_width, shape.kv_width))
+        q, k = ops.split(ops.linear(f"{name}.qk", normed), widths[:2])
         v = k
     else:
-        q, k, v = ops.split(
-            ops.linear(f"{name}.qkv", normed), (shape.query_width, shape.kv_width, shape.kv_width)
-        )
+        q, k, v = ops.split(ops.linear(f"{name}.qkv", normed), widths)
     if config.family.gemma:
         v = ops.unit_norm(v, shape.head_size)
     if config.qk_norm:
@@ -41,14 +41,13 @@ def mlp(ops: Ops[T], name: str, size: int, x: T, gelu: bool = False) -> T:
     return ops.linear(f"{name}.down", ops.gate(ops.linear(f"{name}.gate_up", x), size, gelu))
 
 
-def mixture(ops: Ops[T], name: str, moe: MoeConfig, to_route: T, x: T, gelu: bool = False) -> T:
-    experts, weights = ops.route(f"{name}.router", to_route, moe)
-    return ops.mix(
-        x,
-        experts,
-        weights,
-        lambda one, rows: mlp(one, f"{name}.experts", moe.expert_size, rows, gelu),
-    )
+def mixture(ops: Ops[T], name: str, moe: MoeConfig, router_in: T, x: T, gelu: bool = False) -> T:
+    experts, weights = ops.route(f"{name}.router", router_in, moe)
+
+    def run_expert(expert_ops: Ops[T], rows: T) -> T:
+        return mlp(expert_ops, f"{name}.experts", moe.expert_size, rows, gelu)
+
+    return ops.mix(x, experts, weights, run_expert)
 
 
 def layer_shapes(config: DecoderConfig, name: str, index: int) -> Shapes:
@@ -66,17 +65,15 @@ def attention_shapes(config: DecoderConfig, name: str, index: int) -> Shapes:
     shapes: Shapes = {f"{name}.attention_norm.weight": (hidden,)}
     if config.qk_norm:
         shapes |= {f"{name}.{norm}.weight": (shape.head_size,) for norm in ("q_norm", "k_norm")}
-    joined, parts = ("qk", 1) if shape.values_from_keys else ("qkv", 2)
-    shapes |= _linear_shapes(
-        f"{name}.{joined}", shape.query_width + parts * shape.kv_width, hidden, config.qkv_bias
-    )
+    fused, kv_parts = ("qk", 1) if shape.values_from_keys else ("qkv", 2)
+    outputs = shape.query_width + kv_parts * shape.kv_width
+    shapes |= _linear_shapes(f"{name}.{fused}", outputs, hidden, config.qkv_bias)
     return shapes | _linear_shapes(f"{name}.out", hidden, shape.query_width, config.out_bias)
 
 
 def mlp_shapes(name: str, hidden: int, size: int, bias: bool = False) -> Shapes:
-    return _linear_shapes(f"{name}.gate_up", 2 * size, hidden, bias) | _linear_shapes(
-        f"{name}.down", hidden, size, bias
-    )
+    gate_up = _linear_shapes(f"{name}.gate_up", 2 * size, hidden, bias)
+    return gate_up | _linear_shapes(f"{name}.down", hidden, size, bias)
 
 
 def mixture_shapes(name: str, hidden: int, moe: MoeConfig) -> Shapes:

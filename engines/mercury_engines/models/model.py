@@ -1,4 +1,4 @@
-"""A decoder, and its denoiser if it has one, as named weights that any back end can load."""
+"""Presents a checkpoint as named weights that any back end can load."""
 
 import hashlib
 import math
@@ -20,15 +20,18 @@ from mercury_engines.models.decoder import decoder_shapes
 from mercury_engines.models.denoiser import denoiser_shapes
 from mercury_engines.models.dummy import random_weight
 from mercury_engines.models.hub import hub_snapshot
+from mercury_engines.models.ops import Shapes
 from mercury_engines.models.packed import LEVELS, Packed, can_hold, nearest, packed_bytes
 from mercury_engines.models.quantised import QuantisedCheckpoint
 from mercury_engines.models.source import DENOISER_WEIGHTS, BaseReference, Conversion, ModelSource
 
 _VOCABULARY = "denoiser.vocabulary"
-_SMALLEST_PACKED = 16384  # Elements. Smaller tensors are stored as fp32.
+_MIN_PACKED_SIZE = 16384  # A denoiser tensor with fewer elements than this is stored in fp32.
 
 
 class Model:
+    """A decoder, and its denoiser if it has one. Weights are read from disk on demand and never kept."""
+
     def __init__(self, source: ModelSource) -> None:
         self.source = source
         self.name = source.name
@@ -36,12 +39,12 @@ class Model:
         self.denoiser = source.conversion.denoiser if source.conversion else None
         self.shapes = decoder_shapes(self.config)
         self.own_names = [name for name in self.shapes if name == self.own_name(name)]
-        """The decoder's weights, of which a tied head is not one."""
-        kind = QuantisedCheckpoint if source.quantised else Checkpoint
-        self._checkpoint = None if source.dummy else kind(source.folder, self.config)
+        """The names of the decoder's weights, leaving out a tied head."""
+        reader = QuantisedCheckpoint if source.quantised else Checkpoint
+        self._checkpoint = None if source.dummy else reader(source.folder, self.config)
         self.base_fingerprint = self._checkpoint.fingerprint() if self._checkpoint else "dummy"
         self.draft_vocabulary = torch.arange(self.denoiser.vocab_size if self.denoiser else 0)
-        """The token id of each column of the denoiser's logits."""
+        """`[draft_vocab]`: the token id of each column of the denoiser's logits."""
         identity = f"{self.base_fingerprint}{self.config}".encode()
         self._merged = self._open_adapter(source.merged) if source.merged else None
         identity += self._merged.digest.encode() if self._merged else b""
@@ -53,18 +56,18 @@ class Model:
             identity += repr(replace(config, steps=1)).encode()
             identity += b"" if source.dummy else self._open_denoiser(source.conversion)
         self.fingerprint = hashlib.sha256(identity).hexdigest()[:32]
-        """Differs between any two models that may compute different things."""
+        """A hash that differs between any two models that may compute different things."""
 
     @property
     def original(self) -> BaseReference:
-        """The checkpoint, as it was before any rounding."""
+        """Identifies the checkpoint as it was before any quantisation."""
         if self.source.quantised:
             return self.source.quantised.original
         name, revision = hub_snapshot(self.source.folder) or (str(self.source.folder), None)
         return BaseReference(name, revision, self.base_fingerprint)
 
     def read(self, name: str) -> Tensor:
-        """One of the weights in `shapes`, in floating point: as it is stored, if it is stored so."""
+        """Returns the weight of shape `shapes[name]` in floating point, in its stored type if it has one."""
         name = self.own_name(name)
         if name == "denoiser.head.weight":
             return self.read("head.weight")[self.draft_vocabulary]
@@ -72,79 +75,72 @@ class Model:
             return random_weight(name, self.shapes[name])
         if not name.startswith("denoiser."):
             weight = self._checkpoint.read(name)
-            added = self._merged and self._merged.factors.get(name.removesuffix(".weight"))
-            return (
-                weight.float().addmm_(added.up, added.down)
-                if added and name.endswith(".weight")
-                else weight
-            )
+            lora = self._merged and self._merged.factors.get(name.removesuffix(".weight"))
+            if lora and name.endswith(".weight"):
+                return weight.float().addmm_(lora.up, lora.down)
+            return weight
         stored = self._denoiser_files.read(name)
         if stored.dtype == torch.int8:
             return stored * self._denoiser_files.read(f"{name}_scale")
         return stored
 
     def packed(self, name: str, precision: str) -> Packed | None:
-        """The weight as it is held at `precision`, unless that is in floating point."""
-        if (stored := self._stored_packed(name)) is not None:
+        """Returns the weight quantised for `precision`, or None if it stays in floating point."""
+        if (stored := self._quantised_source(name)) is not None:
             return stored.packed(self.own_name(name))
-        kind = self._rounding(name, precision)
+        kind = self._load_precision(name, precision)
         packed = nearest(self.read(name), kind) if kind else None
-        # Only dummy weights get here in fp8, and they are to be timed as real ones would run.
-        return (
-            replace(packed, input_scale=torch.tensor(1.0)) if packed and kind == "fp8" else packed
-        )
+        if packed and kind == "fp8":
+            # Only dummy weights get here. An input scale makes them take as long as real ones would.
+            return replace(packed, input_scale=torch.tensor(1.0))
+        return packed
 
     def nbytes(self, precision: str, float_bytes: int | None, prefix: str = "") -> int:
-        """Of the weights whose names start with `prefix`.
+        """Returns the bytes that the weights whose names start with `prefix` take at `precision`.
 
-        Those that are not packed take `float_bytes` each, or with None what they are stored in.
+        An unquantised element takes `float_bytes`, or its stored size if that is None.
         """
         total = 0
-        for name, shape in self.shapes.items():
-            if name.startswith(prefix) and name == self.own_name(name):
-                stored = self._stored_packed(name)
-                if packed := stored and stored.packed(name):
-                    total += packed.nbytes
-                elif not stored and (kind := self._rounding(name, precision)):
-                    total += packed_bytes(kind, shape)
-                else:
-                    total += (float_bytes or self.read(name).element_size()) * math.prod(shape)
+        for name, shape in self._distinct_shapes(prefix).items():
+            stored = self._quantised_source(name)
+            if packed := stored and stored.packed(name):
+                total += packed.nbytes
+            elif not stored and (kind := self._load_precision(name, precision)):
+                total += packed_bytes(kind, shape)
+            else:
+                total += (float_bytes or self.read(name).element_size()) * math.prod(shape)
         return total
 
     def parts(self, name: str) -> list[Tensor]:
-        """Tensors whose rows, joined, are those of the weight. A shard reads only some."""
+        """Returns tensors whose concatenated rows are the weight, so that a shard can read only its own."""
         if self._checkpoint is None or self._merged or name.startswith("denoiser."):
             return [self.read(name)]
         return self._checkpoint.parts(name)
 
     @cached_property
     def digest(self) -> str:
-        """Changes with any byte of the decoder's weights, which `fingerprint` only samples."""
+        """A hash of every byte of the decoder's weights, which `fingerprint` only samples."""
         return self._checkpoint.digest() if self._checkpoint else "dummy"
 
     def count(self, prefix: str = "") -> int:
-        """Parameters whose names start with `prefix`. A tied head is not counted again."""
-        shapes = self.shapes.items()
-        return sum(
-            math.prod(s)
-            for name, s in shapes
-            if name.startswith(prefix) and name == self.own_name(name)
-        )
+        """Counts the parameters whose names start with `prefix`. A tied head is not counted again."""
+        return sum(map(math.prod, self._distinct_shapes(prefix).values()))
 
     def own_name(self, name: str) -> str:
-        """A tied head is stored as the embedding."""
+        """Returns the name under which a weight is stored. A tied head is stored as the embedding."""
         return "embed.weight" if name == "head.weight" and self.config.tied_head else name
 
-    def _stored_packed(self, name: str) -> QuantisedCheckpoint | None:
-        stored = self._checkpoint
-        return (
-            stored
-            if isinstance(stored, QuantisedCheckpoint) and not name.startswith("denoiser.")
-            else None
-        )
+    def _distinct_shapes(self, prefix: str) -> Shapes:
+        shapes = self.shapes.items()
+        return {n: s for n, s in shapes if n.startswith(prefix) and n == self.own_name(n)}
 
-    def _rounding(self, name: str, precision: str) -> str | None:
-        """The precision of a weight that is rounded as it is loaded."""
+    def _quantised_source(self, name: str) -> QuantisedCheckpoint | None:
+        if isinstance(self._checkpoint, QuantisedCheckpoint) and not name.startswith("denoiser."):
+            return self._checkpoint
+        return None
+
+    def _load_precision(self, name: str, precision: str) -> str | None:
+        """Returns the precision to which a weight is quantised while loading, or None if it is not."""
         if precision not in (*LEVELS, "mixed"):
             return None
         kinds = ("int8",) if self.source.quantised else (precision, "int8")
@@ -159,7 +155,7 @@ class Model:
             raise MercuryError(f"the adapter in {folder} cannot be merged: {error}") from error
 
     def _open_denoiser(self, conversion: Conversion) -> bytes:
-        """Check the denoiser against its base, and return what identifies it."""
+        """Checks the denoiser against its base model, and returns a hash of its file."""
         if conversion.base.fingerprint != self.base_fingerprint:
             raise MercuryError(
                 f"the denoiser in {conversion.folder} was trained for other weights than "
@@ -177,11 +173,11 @@ class Model:
 
 
 def save_denoiser(folder: Path, weights: Mapping[str, Tensor], vocabulary: Tensor) -> None:
-    """Store large matrices as int8 with a scale per row, which halves the file."""
+    """Writes a denoiser. Large matrices are stored as int8 with a scale per row, which halves the file."""
     tensors = {_VOCABULARY: vocabulary.to(torch.int32).cpu()}
     for name, trained in weights.items():
         weight = trained.detach().float().cpu()
-        if weight.dim() == 2 and weight.numel() >= _SMALLEST_PACKED:
+        if weight.dim() == 2 and weight.numel() >= _MIN_PACKED_SIZE:
             scale = weight.abs().amax(dim=1, keepdim=True).clamp(min=1e-12) / 127
             tensors[f"{name}_scale"] = scale
             weight = (weight / scale).round().to(torch.int8)

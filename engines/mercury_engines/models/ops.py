@@ -1,4 +1,4 @@
-"""The operations that networks are written against: torch runs them and the ONNX builder records them."""
+"""The operations in which the networks are written. Torch runs them, and the exporters record them."""
 
 from collections.abc import Callable, Sequence
 from typing import Protocol, TypeVar
@@ -10,17 +10,21 @@ Shapes = dict[str, tuple[int, ...]]
 
 
 class Ops(Protocol[T]):
-    """Operations on packed rows, `[tokens, features]`. `module` names a set of weights."""
+    """What a back end implements to run the networks. `T` is its tensor type, or its handle for a graph value.
+
+    Activations are `[tokens, features]`, with the tokens of all sequences packed together, and ids are
+    `[tokens]`. `module` is the name of a set of weights.
+    """
 
     def embed(self, module: str, ids: T) -> T: ...
 
     def linear(self, module: str, x: T) -> T: ...
 
     def norm(self, module: str, x: T) -> T:
-        """RMS norm over each run of features as long as the module's weight."""
+        """Applies RMS norm to each group of features that is as long as the module's weight."""
 
     def unit_norm(self, x: T, size: int) -> T:
-        """RMS norm, without a weight, over each run of `size` features."""
+        """Applies RMS norm, without a weight, to each group of `size` features."""
 
     def add(self, a: T, b: T) -> T: ...
 
@@ -29,10 +33,10 @@ class Ops(Protocol[T]):
     def scale(self, x: T, factor: float) -> T: ...
 
     def select(self, flags: T, where_set: T, otherwise: T) -> T:
-        """Row by row, by `[tokens]` flags of 0 or 1."""
+        """Takes each row from `where_set` or `otherwise`, according to `[tokens]` flags of 1 or 0."""
 
     def dot(self, a: T, b: T) -> T:
-        """Row-by-row inner product, `[tokens, 1]`."""
+        """Returns the inner product of each pair of rows, `[tokens, 1]`."""
 
     def split(self, x: T, widths: Sequence[int]) -> Sequence[T]: ...
 
@@ -41,35 +45,38 @@ class Ops(Protocol[T]):
     def silu(self, x: T) -> T: ...
 
     def gelu(self, x: T) -> T:
-        """The tanh approximation."""
+        """Uses the tanh approximation."""
 
     def tanh(self, x: T) -> T: ...
 
     def attend(self, cache_layer: int, q: T, k: T, v: T) -> T:
-        """Rotate q and k, then attend to the cached keys of `cache_layer` and to the new ones."""
+        """Applies RoPE to `q` and `k`, then attends to the KV cache of `cache_layer` and to the new keys.
 
-    def route(self, module: str, x: T, moe: MoeConfig) -> tuple[T, T]:
-        """Each row's experts and their weights, `[tokens, top_k]`. Always computed in fp32."""
-
-    def mix(self, x: T, experts: T, weights: T, run: "Callable[[Ops[T], T], T]") -> T:
-        """The weighted sum of each row's experts. Only those that were chosen are computed.
-
-        `run` gets one expert's rows, and operations whose `linear` takes that expert's weights.
+        `q` and the result are `[tokens, heads * head_size]`; `k` and `v` are `[tokens, kv_heads * head_size]`.
         """
 
-    # The rest are made of those above. A back end with a fused kernel overrides them.
+    def route(self, module: str, x: T, moe: MoeConfig) -> tuple[T, T]:
+        """Returns each row's experts and their weights, both `[tokens, top_k]`. It always computes in fp32."""
+
+    def mix(self, x: T, experts: T, weights: T, run: "Callable[[Ops[T], T], T]") -> T:
+        """Returns the weighted sum of each row's experts, `[tokens, hidden]`. Only chosen experts are computed.
+
+        `run` computes one expert. It gets an `Ops` whose `linear` uses that expert's weights, and its rows.
+        """
+
+    # The rest are composed of the operations above. A back end with fused kernels overrides them.
 
     def add_norm(self, module: str, x: T, update: T | None) -> tuple[T, T]:
-        """The residual stream with `update` added, and its norm."""
+        """Returns the residual stream `x + update` and its norm, both `[tokens, hidden]`."""
         total = x if update is None else self.add(x, update)
         return total, self.norm(module, total)
 
     def gate(self, gate_up: T, size: int, gelu: bool) -> T:
-        """SwiGLU or GeGLU: the activation of the first `size` features, times the rest."""
+        """Applies SwiGLU or GeGLU, from `[tokens, 2 * size]` with the gate first to `[tokens, size]`."""
         gate, up = self.split(gate_up, (size, size))
         return self.multiply(self.gelu(gate) if gelu else self.silu(gate), up)
 
     def attend_normed(self, layer: str, cache_layer: int, q: T, k: T, v: T) -> T:
-        """`attend`, after the layer's norms of each query head and key head."""
+        """Applies the layer's norms to each query head and key head, and then `attend`."""
         q, k = self.norm(f"{layer}.q_norm", q), self.norm(f"{layer}.k_norm", k)
         return self.attend(cache_layer, q, k, v)

@@ -1,9 +1,8 @@
-"""A weight in 8 or 4 bits.
+"""Weights quantised to 8 or 4 bits.
 
-A few channels of a transformer's activations are far larger than the rest, so one scale per row
-leaves the others almost no bits. Both operands of each product are therefore first multiplied by a
-block Hadamard matrix. That spreads the outliers and, being orthogonal, leaves the product unchanged.
-The matrix is its own inverse.
+A few channels of a transformer's activations are far larger than the rest, so one scale per row leaves the
+others almost no bits. Both operands of each matmul are therefore first rotated by a block Hadamard matrix. That
+spreads the outliers and, being orthogonal, leaves the result unchanged. The matrix is its own inverse.
 """
 
 import math
@@ -15,19 +14,20 @@ import torch
 from torch import Tensor
 
 GROUP = 32
-"""int4 has a scale for this many inputs of each output. The others have one for each output."""
+"""In int4, this many inputs of one output share a scale. Other precisions have one scale per output."""
 LEVELS = {"int8": 127.0, "fp8": 448.0, "int4": 7.0}
-"""The largest value of each precision. int4 also has -8."""
+"""The largest level of each precision. A level is a quantised value before scaling. int4 also has -8."""
 STORED = {"int8": torch.int8, "fp8": torch.float8_e4m3fn, "int4": torch.uint8}
 PARTS = ("scales", "input_scale", "down", "up")
 LARGEST_BLOCK = 64
-_INT4_REACHES = (6.5, 7.0, 7.25, 7.5, 7.75, 8.0, 8.5, 9.0)  # Of a group's largest weight, in steps.
+# The candidates for a group's largest magnitude divided by its scale.
+_INT4_PEAK_LEVELS = (6.5, 7.0, 7.25, 7.5, 7.75, 8.0, 8.5, 9.0)
 
 
 @cache
 def hadamard(features: int, device: torch.device | None = None) -> Tensor:
-    """The matrix that mixes each block of `features`, `[block, block]`."""
-    with torch.inference_mode(False):  # It is kept, and may later take part in a gradient.
+    """Returns the `[block, block]` matrix that rotates each block of a row of `features` elements."""
+    with torch.inference_mode(False):  # The matrix is cached, and autograd may use it later.
         matrix = torch.ones(1, 1)
         while len(matrix) < math.gcd(features, LARGEST_BLOCK):
             matrix = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), matrix)
@@ -35,22 +35,23 @@ def hadamard(features: int, device: torch.device | None = None) -> Tensor:
 
 
 def mixed(x: Tensor) -> Tensor:
+    """Applies the Hadamard rotation to `[..., features]`. Applying it again undoes it."""
     matrix = hadamard(x.shape[-1], x.device)
     return (x.reshape(-1, len(matrix)) @ matrix.to(x.dtype)).view(x.shape)
 
 
 @dataclass(frozen=True)
 class Packed:
-    """The mixed weight is `values * scales + up @ down`. Experts are stacked in front."""
+    """A quantised weight, which is `values * scales + up @ down` once rotated. Experts add a leading axis."""
 
     values: Tensor
-    """`[outputs, inputs]`. int4 has two in a byte, the first in the low half, each plus 8."""
+    """`[outputs, inputs]`. int4 packs two levels in a byte, each plus 8, with the first in the low half."""
     scales: Tensor
     """`[outputs, groups]`"""
     input_scale: Tensor | None = None
-    """For fp8: what the mixed inputs are divided by before they too are rounded."""
+    """For fp8, the scalar by which the rotated inputs are divided before they are quantised too."""
     down: Tensor | None = None
-    """`[rank, inputs]`"""
+    """`[rank, inputs]`. With `up`, `[outputs, rank]`, it is a low-rank correction of the rounding error."""
     up: Tensor | None = None
 
     @classmethod
@@ -80,21 +81,22 @@ class Packed:
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.tensors.values())
 
-    def map(self, change: Callable[[Tensor], Tensor]) -> "Packed":
-        return Packed(**{name: change(tensor) for name, tensor in self.tensors.items()})
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Packed":
+        return Packed(**{name: function(tensor) for name, tensor in self.tensors.items()})
 
     def __getitem__(self, index: int | slice | Tensor) -> "Packed":
-        """One expert, or some outputs."""
+        """Selects one expert of a stack, or some outputs of a matrix."""
         up = None if self.up is None else self.up[index]
         return replace(self, values=self.values[index], scales=self.scales[index], up=up)
 
     def levels(self) -> Tensor:
+        """Returns the signed levels with one in each element, `[outputs, inputs]`."""
         if self.precision != "int4":
             return self.values
         return torch.stack([self.values & 15, self.values >> 4], -1).flatten(-2).to(torch.int8) - 8
 
     def widened(self, dtype: torch.dtype = torch.float32) -> Tensor:
-        """The mixed weight."""
+        """Returns the dequantised weight, `[outputs, inputs]`, which is still rotated."""
         groups: Tensor = self.levels().to(dtype).unflatten(-1, (self.scales.shape[-1], -1))
         weight = groups.mul_(self.scales.to(dtype)[..., None]).flatten(-2)
         if self.up is not None and self.down is not None:
@@ -102,7 +104,7 @@ class Packed:
         return weight
 
     def operand(self, x: Tensor) -> Tensor:
-        """The inputs as `widened` takes them."""
+        """Prepares inputs `[tokens, inputs]` for a matmul with `widened`: rotated, and rounded too for fp8."""
         if self.input_scale is None:
             return mixed(x)
         levels = to_levels(mixed(x).float().div(self.input_scale), "fp8")
@@ -110,21 +112,22 @@ class Packed:
 
 
 def paired(nibbles: Tensor) -> Tensor:
+    """Packs 4-bit values `[..., n]` into bytes `[..., n / 2]`."""
     return (nibbles[..., 0::2] | nibbles[..., 1::2] << 4).contiguous()
 
 
 def to_levels(x: Tensor, precision: str) -> Tensor:
-    most = LEVELS[precision]
-    clamped = x.clamp(-most - (precision == "int4"), most)
+    limit = LEVELS[precision]
+    clamped = x.clamp(-limit - (precision == "int4"), limit)
     return clamped.to(STORED["fp8"]).to(x.dtype) if precision == "fp8" else clamped.round_()
 
 
 def scales_for(groups: Tensor, precision: str, importance: Tensor | float = 1.0) -> Tensor:
-    """One for each run of the last dimension. int4 clips the largest weights where that errs less."""
+    """Returns scales `[..., 1]` for `[..., group]`. int4 clips the largest weights if that lowers the error."""
     peak = groups.abs().amax(dim=-1, keepdim=True)
     if precision != "int4":
         return peak.clamp(min=1e-12) / LEVELS[precision]
-    tried = torch.stack([(peak / reach).clamp(1e-7, 6e4).half().float() for reach in _INT4_REACHES])
+    tried = torch.stack([(peak / n).clamp(1e-7, 6e4).half().float() for n in _INT4_PEAK_LEVELS])
     errors = [
         ((to_levels(groups / scale, "int4") * scale - groups).square_() * importance).sum(-1)
         for scale in tried
@@ -133,24 +136,23 @@ def scales_for(groups: Tensor, precision: str, importance: Tensor | float = 1.0)
 
 
 def nearest(weight: Tensor, precision: str) -> Packed:
-    """Rounding that needs no calibration data. It suits int8, and ruins a small model in int4."""
-    if weight.dim() == 3:  # Stacked experts, one at a time to bound the fp32 copy.
+    """Rounds `[outputs, inputs]` to nearest, uncalibrated. That suits int8, but ruins a small model in int4."""
+    if weight.dim() == 3:  # Experts are quantised one at a time, to keep the fp32 copy small.
         return Packed.stacked([nearest(expert, precision) for expert in weight])
     size = GROUP if precision == "int4" else weight.shape[1]
     groups = mixed(weight.float()).unflatten(1, (-1, size))
     scales = scales_for(groups, precision)
-    return Packed.of(
-        precision, to_levels(groups.div_(scales), precision).flatten(1), scales[..., 0]
-    )
+    levels = to_levels(groups.div_(scales), precision).flatten(1)
+    return Packed.of(precision, levels, scales[..., 0])
 
 
 def is_matmul(name: str, shape: Sequence[int]) -> bool:
-    """Routers are left out, since rounding would send rows to other experts."""
+    """Whether a weight is a quantisable matmul. Routers are not: rounding would send rows to other experts."""
     return len(shape) > 1 and not name.endswith(("embed.weight", "router.weight", "scalar.weight"))
 
 
 def can_hold(precision: str, name: str, shape: Sequence[int]) -> bool:
-    """The embedding and the head are never below int8, and nor is a denoiser."""
+    """Whether a weight may be stored in `precision`. The embedding, head and denoiser never go below int8."""
     if precision == "int8":
         return is_matmul(name, shape) or name == "embed.weight"
     is_inner = is_matmul(name, shape) and not name.startswith(("head.", "denoiser."))

@@ -1,9 +1,8 @@
-"""The weights of a folder that `mercury optimize` wrote. docs/memory.md describes the format."""
+"""Reads and writes the weights that `mercury optimize` produces. docs/memory.md describes the format."""
 
 from collections.abc import Mapping
 from pathlib import Path
 
-import torch
 from safetensors.torch import save
 from torch import Tensor
 
@@ -16,7 +15,7 @@ from mercury_engines.models.packed import GROUP, PARTS, Packed, mixed
 
 
 class QuantisedCheckpoint(Checkpoint):
-    """Its tensors have the decoder's own names. A packed one has its parts beside it."""
+    """A checkpoint under the decoder's weight names, with extra tensors such as `NAME.scales` if quantised."""
 
     def __init__(self, folder: Path, config: DecoderConfig) -> None:
         path = folder / QUANTISED_WEIGHTS
@@ -31,11 +30,8 @@ class QuantisedCheckpoint(Checkpoint):
         }
         for name, shape in self._shapes.items():
             *rows, inputs = shape
-            layouts = [
-                (shape, None),
-                (shape, (*rows, 1)),
-                ((*rows, inputs // 2), (*rows, inputs // GROUP)),
-            ]
+            int4 = (*rows, inputs // 2), (*rows, inputs // GROUP)
+            layouts = [(shape, None), (shape, (*rows, 1)), int4]  # Pairs of values and scales.
             if (found.get(name), found.get(f"{name}.scales")) not in layouts:
                 raise MercuryError(
                     f"{path} lacks the tensor {name} of shape {shape}; optimize the model again"
@@ -54,7 +50,7 @@ class QuantisedCheckpoint(Checkpoint):
 def save_weights(folder: Path, weights: Mapping[str, Tensor | Packed]) -> None:
     tensors: dict[str, Tensor] = {}
     for name, weight in weights.items():
-        parts = {"values": weight} if isinstance(weight, torch.Tensor) else weight.tensors
+        parts = {"values": weight} if isinstance(weight, Tensor) else weight.tensors
         for part, tensor in parts.items():
             tensors[name if part == "values" else f"{name}.{part}"] = tensor.cpu().contiguous()
     (folder / QUANTISED_WEIGHTS).write_bytes(save(tensors))

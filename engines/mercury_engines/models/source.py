@@ -1,4 +1,4 @@
-"""Finds a model's files, from a hub id, a folder or the default name. Needs no torch."""
+"""Finds a model's files, given a hub id, a folder or the default name. This module must not import torch."""
 
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -20,7 +20,7 @@ _SHIPPED = Path(__file__).parent / "mercury_mini"
 
 @dataclass(frozen=True)
 class BaseReference:
-    """Where a converted model's frozen base is, and how to recognise it."""
+    """Where the original of a converted or quantised model is, and the fingerprint of its weights."""
 
     model: str
     revision: str | None
@@ -29,6 +29,8 @@ class BaseReference:
 
 @dataclass(frozen=True)
 class Conversion:
+    """A folder that `mercury convert` wrote, as its `mercury.json` describes it."""
+
     folder: Path
     base: BaseReference
     denoiser: DenoiserConfig
@@ -36,31 +38,35 @@ class Conversion:
 
 @dataclass(frozen=True)
 class Quantisation:
+    """What `quantisation.json` records about a folder that `mercury optimize` wrote."""
+
     name: str
-    """The original's, which may say how it was trained."""
+    """The original model's name, which may say how it was trained."""
     precision: str
-    """`int8`, `fp8`, `int4`, or `mixed` if a budget chose."""
+    """`int8`, `fp8`, `int4`, or `mixed` if the precisions were chosen to fit a memory budget."""
     kinds: tuple[str, ...]
-    """The precisions that its products have."""
+    """The precisions that occur among its matmuls."""
     original: BaseReference
     merged: str | None = None
-    """The adapter that was merged into the original first."""
+    """The adapter that was merged into the original before quantising."""
 
 
 @dataclass(frozen=True)
 class ModelSource:
+    """Where a model's files are, and how to load them."""
+
     folder: Path
-    """Holds the decoder's config, weights and tokenizer."""
+    """The folder of the decoder's config, weights and tokenizer."""
     conversion: Conversion | None = None
     dummy: bool = False
-    """The weights are random, and only the config is read."""
+    """Whether the weights are random, so that only the config is read."""
     quantised: Quantisation | None = None
     merged: Path | None = None
     """An adapter to add to the weights as they are read."""
 
     @property
     def name(self) -> str:
-        """Some variants of a family differ in nothing else."""
+        """The hub id or folder name, which is all that tells some variants of a family apart."""
         if self.quantised:
             return self.quantised.name
         snapshot = hub_snapshot(self.folder)
@@ -76,24 +82,24 @@ def locate(
     weights: bool = True,
     merged: Path | None = None,
 ) -> ModelSource:
-    """Find `model`, downloading what the local cache lacks. Only reading text needs no `weights`."""
+    """Finds `model`, downloading what the cache lacks. A caller that only tokenises can skip `weights`."""
     if load_format not in ("auto", "dummy"):
         raise MercuryError(f"load_format must be auto or dummy, not {load_format!r}")
     dummy = load_format == "dummy"
-    find = partial(_folder, weights=weights and not dummy, offline=offline)
+    find = partial(_find_folder, weights=weights and not dummy, offline=offline)
     folder = _SHIPPED if model == DEFAULT_MODEL else find(model, revision)
     conversion = read_manifest(folder) if (folder / MANIFEST).exists() else None
     if conversion:
-        base, beside = conversion.base, folder / conversion.base.model
+        base, relative = conversion.base, folder / conversion.base.model
         try:
-            folder = beside if beside.is_dir() else find(base.model, base.revision)
+            folder = relative if relative.is_dir() else find(base.model, base.revision)
         except MercuryError as error:
             raise type(error)(f"the base model of {model}: {error}") from error
     quantised = None if dummy else _read_quantisation(folder / QUANTISATION)
     return ModelSource(folder, conversion, dummy, quantised, merged and merged.expanduser())
 
 
-def _folder(model: str | Path, revision: str | None, *, weights: bool, offline: bool) -> Path:
+def _find_folder(model: str | Path, revision: str | None, *, weights: bool, offline: bool) -> Path:
     path = Path(model).expanduser()
     if path.is_dir():
         return path.resolve()
@@ -116,15 +122,9 @@ def read_manifest(folder: Path) -> Conversion:
 
 
 def write_manifest(conversion: Conversion, training: dict[str, Any]) -> None:
-    write_json(
-        conversion.folder / MANIFEST,
-        {
-            "format_version": FORMAT_VERSION,
-            "base": asdict(conversion.base),
-            "denoiser": asdict(conversion.denoiser),
-            "training": training,
-        },
-    )
+    models = {"base": asdict(conversion.base), "denoiser": asdict(conversion.denoiser)}
+    manifest = {"format_version": FORMAT_VERSION, **models, "training": training}
+    write_json(conversion.folder / MANIFEST, manifest)
 
 
 def _read_quantisation(path: Path) -> Quantisation | None:
@@ -145,6 +145,5 @@ def _read_quantisation(path: Path) -> Quantisation | None:
 
 
 def write_quantisation(folder: Path, quantisation: Quantisation) -> None:
-    write_json(
-        folder / QUANTISATION, {"format_version": QUANTISATION_VERSION, **asdict(quantisation)}
-    )
+    record = {"format_version": QUANTISATION_VERSION, **asdict(quantisation)}
+    write_json(folder / QUANTISATION, record)

@@ -1,4 +1,4 @@
-"""Finds the ids that mask a position and end an answer, which configs often leave out."""
+"""Finds the ids of the mask token and the stop tokens, which configs often leave out."""
 
 from pathlib import Path
 from typing import Any
@@ -8,15 +8,11 @@ from mercury_engines.models.config import DecoderConfig, id_set
 
 
 def read_stop_token_ids(folder: Path, config: DecoderConfig) -> frozenset[int]:
-    """Chat models split them among two config files and the tokenizer."""
+    """Collects the stop ids, which chat models spread over two config files and the tokenizer."""
     texts = config.decoding.stop_texts
     added = read_added_tokens(folder) if texts else {}
-    in_generation_config = id_set(_optional(folder / "generation_config.json").get("eos_token_id"))
-    return (
-        config.eos_token_ids
-        | in_generation_config
-        | {added[text] for text in texts if text in added}
-    )
+    generation = id_set(_read_optional(folder / "generation_config.json").get("eos_token_id"))
+    return config.eos_token_ids | generation | {added[text] for text in texts if text in added}
 
 
 def has_mask(config: DecoderConfig) -> bool:
@@ -24,31 +20,24 @@ def has_mask(config: DecoderConfig) -> bool:
 
 
 def read_mask_token_id(folder: Path, config: DecoderConfig) -> int | None:
-    """From the config, else the tokenizer, else what the family's published checkpoints use."""
+    """Tries the config, then the tokenizer, then the id that the family's published checkpoints use."""
     candidates = (
         read_json(folder / "config.json").get("mask_token_id"),
         read_added_tokens(folder).get(config.decoding.mask_text or ""),
         config.decoding.mask_token_id,
     )
-    return next(
-        (
-            found
-            for found in candidates
-            if isinstance(found, int) and 0 <= found < config.vocab_size
-        ),
-        None,
-    )
+    valid = (each for each in candidates if isinstance(each, int) and 0 <= each < config.vocab_size)
+    return next(valid, None)
 
 
 def read_added_tokens(folder: Path) -> dict[str, int]:
-    listed = _optional(folder / "tokenizer_config.json").get("added_tokens_decoder")
+    listed = _read_optional(folder / "tokenizer_config.json").get("added_tokens_decoder")
     if listed:
         return {token["content"]: int(index) for index, token in listed.items()}
-    added = _optional(folder / "tokenizer.json").get("added_tokens", [])
-    return _optional(folder / "added_tokens.json") | {
-        token["content"]: token["id"] for token in added
-    }
+    added = _read_optional(folder / "tokenizer.json").get("added_tokens", [])
+    ids = {token["content"]: token["id"] for token in added}
+    return _read_optional(folder / "added_tokens.json") | ids
 
 
-def _optional(path: Path) -> dict[str, Any]:
+def _read_optional(path: Path) -> dict[str, Any]:
     return read_json(path) if path.exists() else {}
