@@ -1,1 +1,1 @@
-"""The int8 back end for x86 processors: the decoder as a list of instructions for our own kernels."""
+"""The int8 back end for x86 processors. It records the decoder as a program that our own C kernels run."""

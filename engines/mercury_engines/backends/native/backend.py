@@ -1,7 +1,7 @@
-"""Runs a model's programs: each call of the contract is one call into the kernels, without the GIL."""
+"""Runs a model's exported programs on the native kernels."""
 
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ from mercury_engines.backends.memory import PAGE_SIZE
 from mercury_engines.backends.native.export import PROGRAMS_FILE, TABLES_FILE, WEIGHTS_FILE
 from mercury_engines.backends.native.kv_cache import NativeKVCache, require_within
 from mercury_engines.backends.native.library import Kernels
-from mercury_engines.backends.native.program import LINE
+from mercury_engines.backends.native.program import CACHE_LINE
 from mercury_engines.files import read_json
 from mercury_engines.models.denoiser import Block, Slot
 from mercury_engines.models.model import Model
@@ -25,22 +25,19 @@ from mercury_engines.models.model import Model
 class _Program(NamedTuple):
     instructions: NDArray[np.int64]
     scratch_bytes: int
-    outputs: Sequence[int]
-
-    @classmethod
-    def of(cls, stored: Mapping[str, Any]) -> "_Program":
-        instructions = np.array(stored["instructions"], np.int64)
-        return cls(instructions, stored["scratch_bytes"], stored["outputs"])
+    output_widths: Sequence[int]
 
 
 class _Layout(NamedTuple):
-    described: NDArray[np.int64]
-    """As `kernels.h` declares it."""
+    struct: NDArray[np.int64]
+    """The fields of the C struct `Layout` in `kernels.h`."""
     arrays: Sequence[NDArray[Any]]
-    """What it points to, which must live as long."""
+    """The arrays that the struct points to, held here to keep them alive."""
 
 
 class NativeBackend(Backend):
+    """The native `Backend`. Each of its methods makes one call into the kernels, which releases the GIL."""
+
     kv_cache: NativeKVCache
 
     def __init__(
@@ -49,16 +46,17 @@ class NativeBackend(Backend):
         self._config, self._attention = model.config, model.config.attention[0]
         self.kv_cache = NativeKVCache(kernels, model.config.layer_heads, num_pages)
         self._programs = {
-            name: _Program.of(stored) for name, stored in read_json(folder / PROGRAMS_FILE).items()
+            name: _Program(np.array(p["instructions"], np.int64), p["scratch_bytes"], p["outputs"])
+            for name, p in read_json(folder / PROGRAMS_FILE).items()
         }
         self._weights = _read_whole(folder / WEIGHTS_FILE)
         self._tables = np.memmap(folder / TABLES_FILE, mode="r")
-        self._constants = [self._weights.ctypes.data, 0, self._tables.ctypes.data, 0]
+        self._weight_spaces = [self._weights.ctypes.data, 0, self._tables.ctypes.data, 0]
         self._functions = kernels.functions
         self._thread_pool = kernels.functions.mercury_open(threads)
         if not self._thread_pool:
             raise MemoryError
-        # At exit, the engine's thread may be in the middle of a pass.
+        # The pool is not closed at exit, when the engine thread may be in the middle of a forward pass.
         weakref.finalize(self, kernels.functions.mercury_close, self._thread_pool).atexit = False
 
     def forward(self, spans: Sequence[Span]) -> Activations:
@@ -69,7 +67,7 @@ class NativeBackend(Backend):
         return self._run("head", self._arrays([hidden]))[0]
 
     def expected_embedding(self, probabilities: Tensor) -> Tensor:
-        raise NotImplementedError  # Only DiffusionGemma asks, and it does not run here.
+        raise NotImplementedError  # Only DiffusionGemma needs this, and the loader refuses it.
 
     def denoise(self, spans: Sequence[Span], block: Block[Tensor]) -> Tensor:
         return self._run("denoiser", self._arrays(block), self._lay_out(spans))[0]
@@ -79,11 +77,10 @@ class NativeBackend(Backend):
         return logits, correction
 
     def _arrays(self, tensors: Sequence[Tensor]) -> list[NDArray[Any]]:
-        """A matrix of hidden states, and then vectors of ids."""
+        """Converts hidden states `[rows, hidden]`, followed by id vectors `[rows]`, for the kernels."""
         hidden, *ids = (tensor.numpy() for tensor in tensors)
-        rows = np.ascontiguousarray(hidden, np.float32).reshape(
-            len(hidden), self._config.hidden_size
-        )
+        shape = len(hidden), self._config.hidden_size
+        rows = np.ascontiguousarray(hidden, np.float32).reshape(shape)
         return [rows, *(np.asarray(each, np.int64).reshape(len(rows)) for each in ids)]
 
     def _run(
@@ -92,61 +89,61 @@ class NativeBackend(Backend):
         program, rows = self._programs[name], len(inputs[0])
         if layout and len(layout.arrays[-1]) != rows:
             raise ValueError("the spans and the block differ in length")
-        scratch = _aligned(rows * program.scratch_bytes)
-        outputs = [np.empty((rows, width), np.float32) for width in program.outputs]
-        spaces = [scratch.ctypes.data, program.scratch_bytes, *self._constants]
+        scratch = _aligned_bytes(rows * program.scratch_bytes)
+        outputs = [np.empty((rows, width), np.float32) for width in program.output_widths]
+        spaces = [scratch.ctypes.data, program.scratch_bytes, *self._weight_spaces]
         for array in (*inputs, *outputs):
             spaces += array.ctypes.data, array.strides[0]
-        described = np.array(spaces, np.int64)
+        space_structs = np.array(spaces, np.int64)
         if rows and not self._functions.mercury_run(
             self._thread_pool,
             program.instructions.ctypes.data,
             len(program.instructions),
-            described.ctypes.data,
+            space_structs.ctypes.data,
             rows,
             self._config.norm_eps,
-            layout and layout.described.ctypes.data,
+            layout and layout.struct.ctypes.data,
         ):
             raise MemoryError
         return [torch.from_numpy(output) for output in outputs]
 
     def _lay_out(self, spans: Sequence[Span]) -> _Layout:
-        sizes: list[int] = []
+        span_structs: list[int] = []
         pages: list[int] = []
         visible_until: list[int] = []
         positions: list[int] = []
         for span in spans:
-            sizes += len(positions), len(span.tokens), span.num_cached, len(pages)
+            span_structs += len(positions), len(span.tokens), span.num_cached, len(pages)
             used = -(-span.num_cached // PAGE_SIZE)
             pages += span.pages[:used]
             visible_until += span.visible_until
             positions += span.positions
-            # The kernels check no index.
+            # The kernels do no bounds checks of their own.
             if not (
                 0 <= used <= len(span.pages)
                 and len(span.tokens) == len(span.positions) == len(span.visible_until)
             ):
                 raise ValueError("a span lacks pages or positions")
         require_within(pages, self.kv_cache.num_pages)
-        attention, places = self._attention, np.array(positions, np.int64)
-        gain = np.full((len(places), 1), attention.scale, np.float32)
-        if (growth := query_gain(places, attention.rope)) is not None:
+        attention, position_ids = self._attention, np.array(positions, np.int64)
+        gain = np.full((len(position_ids), 1), attention.scale, np.float32)
+        if (growth := query_gain(position_ids, attention.rope)) is not None:
             gain *= growth
-        integers = [np.array(values, np.int64) for values in (sizes, pages, visible_until)]
-        arrays: list[NDArray[Any]] = [*integers, *rotation(places, attention.rope), gain]
+        integers = [np.array(values, np.int64) for values in (span_structs, pages, visible_until)]
+        arrays: list[NDArray[Any]] = [*integers, *rotation(position_ids, attention.rope), gain]
         counts = len(spans), attention.num_heads, len(attention.rope.frequencies)
         addresses = [self.kv_cache.address, *(array.ctypes.data for array in arrays)]
         return _Layout(np.array([*addresses, *counts], np.int64), arrays)
 
 
-def _aligned(size: int) -> NDArray[np.uint8]:
-    raw = np.empty(size + LINE, np.uint8)
-    return raw[-raw.ctypes.data % LINE :][:size]
+def _aligned_bytes(size: int) -> NDArray[np.uint8]:
+    raw = np.empty(size + CACHE_LINE, np.uint8)
+    return raw[-raw.ctypes.data % CACHE_LINE :][:size]
 
 
 def _read_whole(path: Path) -> NDArray[np.uint8]:
-    """Not mapped: numpy asks for huge pages, in which a pass streams the weights faster."""
-    data = _aligned(path.stat().st_size)
+    """Reads a file instead of mapping it, since numpy asks for huge pages, from which weights stream faster."""
+    data = _aligned_bytes(path.stat().st_size)
     with path.open("rb") as file:
         file.readinto(data.data)
     return data

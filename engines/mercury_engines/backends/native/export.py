@@ -1,4 +1,4 @@
-"""Writes a model's programs, one for each call of the back-end contract, and their weights."""
+"""Writes a model's native build: one program for each `Backend` method that it needs, and the weights."""
 
 from pathlib import Path
 
@@ -15,14 +15,14 @@ PROGRAMS_FILE, WEIGHTS_FILE, TABLES_FILE = "programs.json", "weights.bin", "tabl
 
 def export(model: Model, folder: Path, progress: Progress) -> None:
     config, programs = model.config, {}
-    note = by_name(progress, "Packing int8 weights", len(model.shapes))
+    on_read = by_name(progress, "Packing int8 weights", len(model.shapes))
 
     def inputs(program: Program, count: int) -> list[Value]:
-        """A matrix of hidden states, and then vectors of ids."""
+        """Declares hidden states `[rows, hidden]`, followed by `count - 1` id vectors `[rows]`."""
         return [program.input(config.hidden_size), *(program.input() for _ in range(count - 1))]
 
     with (folder / WEIGHTS_FILE).open("wb") as weights, (folder / TABLES_FILE).open("wb") as tables:
-        files = WeightFiles(model, weights, tables, note)
+        files = WeightFiles(model, weights, tables, on_read)
 
         ops = NativeOps(program := Program(), files, config.cache_width)
         hidden = decode(ops, config, program.input(), None)

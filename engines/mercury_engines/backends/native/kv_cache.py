@@ -1,4 +1,4 @@
-"""The paged cache as the native attention reads it: in fp16, with each page's keys transposed."""
+"""The paged KV cache in the layout that the native attention kernel reads."""
 
 from collections.abc import Sequence
 
@@ -12,6 +12,8 @@ from mercury_engines.backends.native.library import Kernels
 
 
 class NativeKVCache(KVCache):
+    """An fp16 KV cache that stores each page's keys transposed, as `[kv_heads, head_size, page_size]`."""
+
     def __init__(
         self, kernels: Kernels, layer_heads: Sequence[tuple[int, int]], num_pages: int
     ) -> None:
@@ -23,13 +25,13 @@ class NativeKVCache(KVCache):
         ]
         self._commit = kernels.functions.mercury_commit
         self._width = 2 * len(layer_heads) * heads * size
-        self._described = np.array([planes.data_ptr(), len(layer_heads), num_pages, heads, size])
-        self.address: int = self._described.ctypes.data
-        """Of a `Pool`, as `kernels.h` declares it."""
+        self._struct = np.array([planes.data_ptr(), len(layer_heads), num_pages, heads, size])
+        self.address: int = self._struct.ctypes.data
+        """The address of the C struct `KVCache` in `kernels.h`."""
 
     def commit(self, kv: Tensor, slots: Sequence[int], rows: Sequence[int] | None = None) -> None:
         rows, kv = range(len(kv)) if rows is None else rows, kv.float().contiguous()
-        # The kernel checks no index.
+        # The kernel does no bounds checks of its own.
         if kv.shape[1] != self._width or len(rows) != len(slots):
             raise ValueError("the keys and values do not fit the slots")
         require_within(rows, len(kv))

@@ -1,4 +1,4 @@
-"""Compiles the kernels for the processor at hand, once, and loads them."""
+"""Compiles the C kernels for this processor, caches the shared library, and loads it."""
 
 import ctypes
 import hashlib
@@ -22,7 +22,7 @@ from mercury_engines.files import replacing
 from mercury_engines.machine import usable_cores
 
 _SOURCES = Path(__file__).with_name("kernels")
-# No contraction: a sum must round alike in every copy that the compiler makes of a loop.
+# Contraction into FMAs is off, so that a sum rounds the same in every copy that the compiler makes of a loop.
 _FLAGS = (
     "-O2 -ftree-vectorize -fno-math-errno -ffp-contract=off "
     "-std=gnu11 -shared -fPIC -pthread -fvisibility=hidden"
@@ -35,7 +35,7 @@ INSTRUCTION_SETS = {
     "avx2-vnni": (*_AVX2, "avx_vnni"),
     "avx2": _AVX2,
 }
-"""Best first, with the features that each needs as Linux names them."""
+"""The CPU features that each instruction set needs, as Linux names them. The fastest set is first."""
 _SIGNATURES = {
     "open": (c_void_p, c_int64),
     "close": (None, c_void_p),
@@ -45,6 +45,8 @@ _SIGNATURES = {
 
 
 class Kernels(NamedTuple):
+    """The loaded shared library, and the instruction set that it was compiled for."""
+
     instruction_set: str
     functions: ctypes.CDLL
 
@@ -59,14 +61,13 @@ def usable_sets() -> list[str]:
 
 
 def find_compiler() -> list[str] | None:
-    commands = (
-        [shlex.split(os.environ["CC"])] if os.environ.get("CC") else [["cc"], ["gcc"], ["clang"]]
-    )
+    chosen = os.environ.get("CC")
+    commands = [shlex.split(chosen)] if chosen else [["cc"], ["gcc"], ["clang"]]
     return next((command for command in commands if command and shutil.which(command[0])), None)
 
 
 def load_kernels(cache_dir: Path | None) -> Kernels:
-    """The best that this processor runs, and that is cached or can be compiled."""
+    """Loads the fastest kernels that this processor can run and that are cached or can be compiled."""
     failure = MercuryError("the processor lacks AVX2")
     for name in usable_sets():
         try:
@@ -89,7 +90,7 @@ def load_set(name: str, cache_dir: Path | None) -> Kernels:
 
 
 def compile_all(cache_dir: Path | None) -> None:
-    """For a cache that goes to other machines. A set that the compiler does not know is left out."""
+    """Compiles every instruction set that the compiler knows, for a cache that other machines will use."""
     with ThreadPoolExecutor(usable_cores()) as pool:
         for name in INSTRUCTION_SETS:
             pool.submit(_compiled, name, cache_dir)
@@ -112,15 +113,9 @@ def _compiled(name: str, cache_dir: Path | None) -> Path:
 
 
 def _compile(compiler: list[str], features: Sequence[str], output: Path) -> None:
-    switches = [*_FLAGS.split(), *(f"-m{feature.replace('_', '')}" for feature in features)]
-    command = [
-        *compiler,
-        *switches,
-        *map(str, sorted(_SOURCES.glob("*.c"))),
-        "-lm",
-        "-o",
-        str(output),
-    ]
+    flags = [*_FLAGS.split(), *(f"-m{feature.replace('_', '')}" for feature in features)]
+    sources = map(str, sorted(_SOURCES.glob("*.c")))
+    command = [*compiler, *flags, *sources, "-lm", "-o", str(output)]
     done = subprocess.run(command, capture_output=True, errors="replace")
     if done.returncode:
         lines = done.stderr.splitlines() or [f"status {done.returncode}"]

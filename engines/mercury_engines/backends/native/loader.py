@@ -1,4 +1,4 @@
-"""Which models the native kernels can run, and how they are built and opened."""
+"""Decides which models the native kernels can run, and builds and opens the back end."""
 
 from pathlib import Path
 
@@ -20,10 +20,12 @@ _HEAD_SIZES = range(16, 257, 16)
 
 
 class Loader(PrebuiltLoader):
+    """The native back end's entry in the registry."""
+
     cache_name, version = "native", PROGRAM_VERSION
 
     def obstacle(self, model: Model | None, options: EngineOptions) -> str | None:
-        """The first call compiles the kernels, since only that shows that it can be done."""
+        """The first call compiles the kernels, since that is the only way to know that they compile."""
         if options.has_adapters:
             return "it cannot mix adapters"
         if options.variant.int8_cache:
@@ -57,9 +59,7 @@ class Loader(PrebuiltLoader):
         self, model: Model, choice: BackendChoice, options: EngineOptions, progress: Progress
     ) -> Opened:
         num_pages = memory.affordable_pages(model, choice, options)
-        folder, kernels = (
-            self.build(model, choice, options, progress),
-            load_kernels(options.cache_dir),
-        )
+        folder = self.build(model, choice, options, progress)
+        kernels = load_kernels(options.cache_dir)
         threads = options.threads or usable_cores()
         return Opened(NativeBackend(model, num_pages, folder, threads, kernels), choice)

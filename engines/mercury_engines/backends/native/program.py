@@ -1,4 +1,8 @@
-"""A network as instructions over the columns of a few matrices. `kernels.h` has the same codes."""
+"""A network as a list of instructions for the C kernels.
+
+An operand is a range of columns in a *space*, which is a matrix with one row per token: the scratch memory, an
+input or an output. Weights live in spaces with a row stride of 0, so that every token sees the same bytes.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -6,14 +10,16 @@ from enum import IntEnum
 from typing import Any, NamedTuple
 
 PROGRAM_VERSION = 1
-"""Raise this when the instructions or the weights' layout change: older builds are then passed over."""
+"""Raise this when the instructions or the weight layout change, so that older builds are ignored."""
 SCRATCH, WEIGHTS, TABLES = range(3)
 """The first spaces of every program. Its inputs follow, and then its outputs."""
-LINE = 64  # Bytes. Every value and weight starts at a multiple of this.
-_OPERANDS = 5
+CACHE_LINE = 64  # In bytes. Every value and weight starts at a multiple of this.
+_MAX_OPERANDS = 5
 
 
-class Code(IntEnum):
+class Opcode(IntEnum):
+    """What an instruction does. `kernels.h` lists the same opcodes in the same order."""
+
     COPY = 0
     ADD = 1
     MULTIPLY = 2
@@ -29,7 +35,7 @@ class Code(IntEnum):
 
 @dataclass(eq=False)
 class Storage:
-    """Bytes of each row. Those in the scratch space get their offset when the program is laid out."""
+    """A range of bytes in each row of a space. A scratch range gets its offset in `Program.finish`."""
 
     size: int
     space: int = SCRATCH
@@ -37,7 +43,7 @@ class Storage:
 
 
 class Value(NamedTuple):
-    """`width` floats of each row, from the float `start` of a storage."""
+    """A `[tokens, width]` matrix of floats, which begins `start` floats into its storage."""
 
     storage: Storage
     width: int
@@ -52,63 +58,68 @@ class Value(NamedTuple):
 
 
 class Instruction(NamedTuple):
-    code: Code
+    """One operation on `width` columns. The first operand is the result; `kernels.h` explains `size`."""
+
+    code: Opcode
     width: int
     size: int
     operands: Sequence[Value]
-    """The result comes first."""
 
 
 @dataclass
 class Program:
+    """Collects instructions, and then assigns scratch memory to their operands."""
+
     instructions: list[Instruction] = field(default_factory=list)
     num_inputs: int = 0
 
     def input(self, width: int = 0) -> Value:
-        """Floats, or with no width an id for each row."""
+        """Declares an input of floats `[tokens, width]`, or of ids `[tokens]` if there is no width."""
         self.num_inputs += 1
         return Value.new(width, TABLES + self.num_inputs)
 
-    def emit(self, code: Code, *operands: Value, width: int | None = None, size: int = 0) -> Value:
+    def emit(
+        self, code: Opcode, *operands: Value, width: int | None = None, size: int = 0
+    ) -> Value:
         self.instructions.append(Instruction(code, width or operands[0].width, size, operands))
         return operands[0]
 
     def finish(self, *outputs: Value) -> dict[str, Any]:
-        """As plain data. An output that is a whole value is written in its place from the start."""
+        """Returns the program as JSON data. An output that fills its storage is computed in place, uncopied."""
         for space, value in enumerate(outputs, TABLES + self.num_inputs + 1):
             if 4 * value.width == value.storage.size:
                 value.storage.space = space
             else:
-                self.emit(Code.COPY, Value.new(value.width, space), value)
-        scratch = self._lay_out()
+                self.emit(Opcode.COPY, Value.new(value.width, space), value)
+        scratch = self._allocate_scratch()
         return {
             "outputs": [value.width for value in outputs],
-            # An odd number of lines, or a column of the rows would crowd one set of the cache.
-            "scratch_bytes": LINE * (scratch // LINE | 1),
+            # With an even number of lines per row, a column's elements would crowd into few CPU cache sets.
+            "scratch_bytes": CACHE_LINE * (scratch // CACHE_LINE | 1),
             "instructions": [_encoded(instruction) for instruction in self.instructions],
         }
 
-    def _lay_out(self) -> int:
-        """Put each storage in the first gap among those still needed. Returns the bytes of a row."""
+    def _allocate_scratch(self) -> int:
+        """Puts each scratch storage in the first gap among the live ones, and returns the bytes per row."""
         used = [
             [value.storage for value in instruction.operands if value.storage.space == SCRATCH]
             for instruction in self.instructions
         ]
         last_use = {storage: index for index, storages in enumerate(used) for storage in storages}
         live: list[Storage] = []
-        most = 0
+        row_bytes = 0
         for index, storages in enumerate(used):
             for storage in storages:
                 if storage not in live:
                     storage.offset = _first_gap(live, storage.size)
                     live.append(storage)
-                    most = max(most, _end(storage))
+                    row_bytes = max(row_bytes, _end(storage))
             live = [storage for storage in live if last_use[storage] > index]
-        return most
+        return row_bytes
 
 
 def _end(storage: Storage) -> int:
-    return storage.offset + storage.size + -storage.size % LINE
+    return storage.offset + storage.size + -storage.size % CACHE_LINE
 
 
 def _first_gap(live: Sequence[Storage], size: int) -> int:
@@ -123,4 +134,4 @@ def _first_gap(live: Sequence[Storage], size: int) -> int:
 def _encoded(instruction: Instruction) -> list[int]:
     code, width, size, operands = instruction
     places = [n for v in operands for n in (v.storage.space, v.storage.offset + 4 * v.start)]
-    return [code, width, size, *places, *[0, 0] * (_OPERANDS - len(operands))]
+    return [code, width, size, *places, *[0, 0] * (_MAX_OPERANDS - len(operands))]

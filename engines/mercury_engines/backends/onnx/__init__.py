@@ -1,1 +1,1 @@
-"""The ONNX graphs, their cache, and the back end that runs them."""
+"""Exports a model as ONNX graphs, and runs them on ONNX Runtime. TensorRT compiles the same export."""

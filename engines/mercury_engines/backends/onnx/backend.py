@@ -1,4 +1,4 @@
-"""The CPU back end: ONNX Runtime over the exported graphs."""
+"""Runs a model's exported graphs on the CPU with ONNX Runtime."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -24,10 +24,12 @@ from mercury_engines.options import USUAL, Variant
 
 Arrays = Mapping[str, NDArray[Any]]
 
-_STACKS = 4  # The passes of one step may each have other adapters.
+_CACHED_ADAPTER_SETS = 4  # Each forward pass of a step may use a different set of adapters.
 
 
 class OnnxRuntimeBackend(Backend):
+    """The portable CPU `Backend`, with one ONNX Runtime session for each graph in `folder`."""
+
     def __init__(
         self,
         model: Model,
@@ -42,8 +44,10 @@ class OnnxRuntimeBackend(Backend):
         self._kinds = config.attention_kinds
         self.kv_cache = KVCache(config.layer_heads, num_pages, page_size, int8=variant.int8_cache)
         self._adaptable = adaptable(config) if variant.adapters else {}
-        self._stacked = lru_cache(_STACKS)(partial(_stacked, self._adaptable))
-        self._bound: tuple[Adapter, ...] | None = None
+        self._adapter_inputs = lru_cache(_CACHED_ADAPTER_SETS)(
+            partial(_adapter_inputs, self._adaptable)
+        )
+        self._bound_adapters: tuple[Adapter, ...] | None = None
         planes = {name: plane.numpy() for name, plane in self.kv_cache.by_graph_input().items()}
         self._graphs = {path.stem: _Graph(path, threads, planes) for path in folder.glob("*.onnx")}
 
@@ -71,19 +75,16 @@ class OnnxRuntimeBackend(Backend):
         if self._adaptable:
             adapters, owners = adapters_of(spans)
             inputs["owners"] = owners.numpy()
-            if adapters != self._bound:
-                self._graphs["decoder"].keep(self._stacked(adapters))
-                self._bound = adapters
+            if adapters != self._bound_adapters:
+                self._graphs["decoder"].bind(self._adapter_inputs(adapters))
+                self._bound_adapters = adapters
         return self._graphs["decoder"].run(inputs)
 
     def _layout(self, spans: Sequence[Span]) -> dict[str, NDArray[Any]]:
         arrays = lay_out(spans, self.kv_cache.page_size, self._kinds)._asdict()
         for kind, view in enumerate(arrays.pop("views")):
-            arrays |= {
-                f"{name}.{kind}": array
-                for name, array in view._asdict().items()
-                if array is not None
-            }
+            fields = view._asdict().items()
+            arrays |= {f"{name}.{kind}": array for name, array in fields if array is not None}
         return arrays
 
 
@@ -91,43 +92,41 @@ def _arrays(inputs: Block[Tensor] | Slot[Tensor] | Conditioning[Tensor]) -> dict
     return {name: tensor.numpy() for name, tensor in inputs._asdict().items()}
 
 
-def _stacked(shapes: Mapping[str, tuple[int, ...]], adapters: Sequence[Adapter]) -> Arrays:
-    """The graph's inputs for these adapters. A module that none has gets one rank of zeros."""
+def _adapter_inputs(shapes: Mapping[str, tuple[int, ...]], adapters: Sequence[Adapter]) -> Arrays:
+    """Returns the graph inputs for these adapters. A module that none adapts gets zero factors of rank 1."""
     arrays: dict[str, Tensor] = {}
     for module, (outputs, inputs) in shapes.items():
-        held = {i: a.factors[module] for i, a in enumerate(adapters) if module in a.factors}
-        held = held or {0: Factors(torch.zeros(1, inputs), torch.zeros(outputs, 1))}
+        factors = {i: a.factors[module] for i, a in enumerate(adapters) if module in a.factors}
+        factors = factors or {0: Factors(torch.zeros(1, inputs), torch.zeros(outputs, 1))}
+        owners = [i for i, f in factors.items() for _ in range(len(f.down))]
         arrays |= {
-            f"{module}.adapter_down": torch.cat([f.down.T for f in held.values()], dim=1),
-            f"{module}.adapter_up": torch.cat([f.up.T for f in held.values()]),
-            f"{module}.adapter_owners": torch.tensor(
-                [i for i, f in held.items() for _ in range(len(f.down))]
-            ),
+            f"{module}.adapter_down": torch.cat([f.down.T for f in factors.values()], dim=1),
+            f"{module}.adapter_up": torch.cat([f.up.T for f in factors.values()]),
+            f"{module}.adapter_owners": torch.tensor(owners),
         }
     return {name: tensor.contiguous().numpy() for name, tensor in arrays.items()}
 
 
 @cache
 def _share_one_arena() -> None:
-    """The graphs never run at once, so they can take turns with the same scratch memory."""
+    """Lets all sessions use the same scratch memory, which works because the graphs never run at once."""
     memory = onnxruntime.OrtMemoryInfo(
         "Cpu", onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, onnxruntime.OrtMemType.DEFAULT
     )
-    with suppress(RuntimeError):  # The program around us has registered its own.
+    with suppress(RuntimeError):  # The host application has already registered an allocator.
         onnxruntime.create_and_register_allocator(memory, onnxruntime.OrtArenaCfg({}))
 
 
 class _Graph:
-    """One session. The pool is bound once, and read in place on every run."""
+    """One ONNX Runtime session. The KV cache is bound once, and read in place on every run."""
 
     def __init__(self, path: Path, threads: int, planes: Arrays) -> None:
         _share_one_arena()
         options = onnxruntime.SessionOptions()
         options.add_session_config_entry("session.use_env_allocators", "1")
         options.intra_op_num_threads = threads
-        options.enable_mem_pattern = (
-            False  # Patterns are kept per input shape, and ours rarely repeat.
-        )
+        # Memory patterns are cached per input shape, and our shapes rarely repeat.
+        options.enable_mem_pattern = False
         # The graphs take turns on the same cores, so none may keep spinning after its run.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         self._session = onnxruntime.InferenceSession(
@@ -135,18 +134,18 @@ class _Graph:
         )
         self._outputs = [output.name for output in self._session.get_outputs()]
         self._binding = self._session.io_binding()
-        self._kept: dict[str, NDArray[Any]] = {}
-        self.keep({v.name: planes[v.name] for v in self._session.get_inputs() if v.name in planes})
+        self._bound: dict[str, NDArray[Any]] = {}
+        self.bind({v.name: planes[v.name] for v in self._session.get_inputs() if v.name in planes})
 
-    def keep(self, inputs: Arrays) -> None:
-        """Bind inputs for all the runs to come."""
-        self._kept |= inputs
+    def bind(self, inputs: Arrays) -> None:
+        """Binds inputs for all later runs, and keeps their arrays alive."""
+        self._bound |= inputs
         for name, array in inputs.items():
             self._binding.bind_cpu_input(name, array)
 
     def run(self, inputs: Arrays) -> list[Tensor]:
-        held = {name: np.ascontiguousarray(array) for name, array in inputs.items()}
-        for name, array in held.items():
+        contiguous = {name: np.ascontiguousarray(array) for name, array in inputs.items()}
+        for name, array in contiguous.items():
             self._binding.bind_cpu_input(name, array)
         for name in self._outputs:
             self._binding.bind_output(name)

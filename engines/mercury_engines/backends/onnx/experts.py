@@ -1,4 +1,4 @@
-"""Routing and a loop over the chosen experts, as ONNX nodes."""
+"""Records mixture-of-experts routing, and a loop over the chosen experts, as ONNX nodes."""
 
 from collections.abc import Callable
 
@@ -11,7 +11,7 @@ from mercury_engines.models.config import MoeConfig
 def route(
     graph: GraphWriter, logits: str, moe: MoeConfig, bias: str | None, scales: str | None
 ) -> tuple[str, str]:
-    """From fp32 router logits to each row's experts and their weights."""
+    """Maps fp32 logits `[tokens, experts]` to each row's experts and their weights, both `[tokens, top_k]`."""
     node, axis_1 = graph.node, graph.integers(1)
 
     def top(x: str, count: int) -> list[str]:
@@ -21,8 +21,8 @@ def route(
     ranking = node("Add", scores, bias) if bias else scores
     if moe.top_groups < moe.num_groups:
         grouped = graph.reshape(ranking, 0, moe.num_groups, -1)
-        merit = node("ReduceSum", top(grouped, 2)[0], graph.integers(2), keepdims=0)
-        best = graph.reshape(top(merit, moe.top_groups)[1], 0, 1, -1)
+        group_scores = node("ReduceSum", top(grouped, 2)[0], graph.integers(2), keepdims=0)
+        best = graph.reshape(top(group_scores, moe.top_groups)[1], 0, 1, -1)
         groups = graph.reshape(graph.integers(*range(moe.num_groups)), -1, 1)
         kept = node("ReduceMax", node("Equal", best, groups), graph.integers(2))
         ranking = graph.reshape(node("Where", kept, grouped, graph.scalar(-torch.inf)), 0, -1)
@@ -43,25 +43,23 @@ def mix(
     dtype: torch.dtype,
     run: Callable[[GraphWriter, str, str], str],
 ) -> str:
-    """`run` records one expert in the loop's body, given its index and its rows."""
+    """Records `Ops.mix` as a Loop. `run` records one expert in the loop's body, given its index and rows."""
     chosen = graph.node("Unique", graph.reshape(experts, -1))
     body = graph.subgraph()
-    turn = body.input(f"{body.prefix}turn", torch.int64, ())
-    go_on = body.input(f"{body.prefix}go_on", torch.bool, ())
+    iteration = body.input(f"{body.prefix}turn", torch.int64, ())
+    condition = body.input(f"{body.prefix}go_on", torch.bool, ())
     total = body.input(f"{body.prefix}total", dtype, None)
 
-    expert = body.node("Gather", chosen, turn)
-    # Its shape is [n, 2].
+    expert = body.node("Gather", chosen, iteration)
+    # `places` is `[n, 2]`: the row and the column of each entry of `experts` that chose this expert.
     places = body.node("Transpose", body.node("NonZero", body.node("Equal", experts, expert)))
     rows = body.node("Gather", places, body.integers(0), axis=1)
-    share = body.node("CastLike", body.reshape(body.node("GatherND", weights, places), -1, 1), x)
-    made = body.node("Mul", run(body, expert, body.node("GatherND", x, rows)), share)
-    added = body.node("ScatterND", total, rows, made, reduction="add")
-    loop = body.finish(
-        {f"{body.prefix}more": (go_on, torch.bool, ()), f"{body.prefix}sum": (added, dtype, None)}
-    )
+    weight = body.node("CastLike", body.reshape(body.node("GatherND", weights, places), -1, 1), x)
+    weighted = body.node("Mul", run(body, expert, body.node("GatherND", x, rows)), weight)
+    added = body.node("ScatterND", total, rows, weighted, reduction="add")
+    more = {f"{body.prefix}more": (condition, torch.bool, ())}
+    loop = body.finish({**more, f"{body.prefix}sum": (added, dtype, None)})
 
     always = graph.constant("true", lambda: torch.tensor(True))
-    return graph.node(
-        "Loop", graph.node("Size", chosen), always, graph.node("Sub", x, x), body=loop
-    )
+    count, zeros = graph.node("Size", chosen), graph.node("Sub", x, x)
+    return graph.node("Loop", count, always, zeros, body=loop)

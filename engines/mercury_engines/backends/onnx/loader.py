@@ -12,10 +12,12 @@ from mercury_engines.options import EngineOptions, Variant
 from mercury_engines.progress import Progress
 
 GRAPH_VERSION = 2
-"""Raise this when the exported graphs change, so that older builds are passed over."""
+"""Raise this when the exported graphs change, so that older builds are ignored."""
 
 
 class Loader(PrebuiltLoader):
+    """The ONNX Runtime back end's entry in the registry."""
+
     cache_name, version = "onnx", GRAPH_VERSION
 
     def export(
@@ -31,8 +33,6 @@ class Loader(PrebuiltLoader):
         from mercury_engines.backends.onnx.backend import OnnxRuntimeBackend
 
         sizes = memory.affordable_pages(model, choice, options), memory.PAGE_SIZE
-        folder, threads = (
-            self.build(model, choice, options, progress),
-            options.threads or usable_cores(),
-        )
+        folder = self.build(model, choice, options, progress)
+        threads = options.threads or usable_cores()
         return Opened(OnnxRuntimeBackend(model, *sizes, folder, threads, options.variant), choice)

@@ -1,6 +1,6 @@
-"""The decoder's operations, recorded as ONNX nodes.
+"""Records the decoder's operations as ONNX nodes.
 
-Floating-point graphs use only standard operators, an explicit mask and a read-only page pool:
+Floating-point graphs use only standard operators, an explicit mask and a read-only KV cache, because that is
 the subset that TensorRT also compiles.
 """
 
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from mercury_engines.backends.onnx import experts as moe_nodes
 from mercury_engines.backends.onnx.attention import PagedAttention
-from mercury_engines.backends.onnx.writer import ELEMENT_TYPES, GraphWriter
+from mercury_engines.backends.onnx.writer import GraphWriter
 from mercury_engines.models.adapters import adaptable
 from mercury_engines.models.config import MoeConfig
 from mercury_engines.models.model import Model
@@ -22,19 +22,20 @@ from mercury_engines.options import Variant
 
 
 class OnnxOps(Ops[str]):
+    """`Ops` on the names of graph values, with floating-point weights. `on_read` reports progress."""
+
     def __init__(
         self,
         graph: GraphWriter,
         model: Model,
         precision: str,
         dtype: torch.dtype,
-        note: Callable[[str], None],
+        on_read: Callable[[str], None],
         attention: type[PagedAttention],
         variant: Variant,
     ) -> None:
-        """`note` is told of each weight that is read."""
         self._graph = graph
-        self._model, self._precision, self._note = model, precision, note
+        self._model, self._precision, self._on_read = model, precision, on_read
         self._shapes = model.shapes
         self._config = model.config
         self._is_quantised = model.source.quantised is not None
@@ -44,47 +45,37 @@ class OnnxOps(Ops[str]):
         self._attention = attention
         self._expert: str | None = None
         self.kv: list[str] = []
-        """Each attention's new keys and values, packed."""
+        """The new keys and values of each attention layer in turn, each `[tokens, kv_heads * head_size]`."""
 
     def embed(self, module: str, ids: str) -> str:
         if module == "head" and self._config.tied_head:
             module = "embed"
-        # Tables keep their stored precision: only the rows that are looked up get widened.
+        # Tables keep their stored precision: only the rows that are looked up are cast.
         table = self._graph.constant(f"{module}.table", lambda: self._read(f"{module}.weight"))
-        return self._graph.node(
-            "Cast", self._graph.node("Gather", table, ids), to=ELEMENT_TYPES[self._dtype]
-        )
+        return self._graph.cast(self._graph.node("Gather", table, ids), self._dtype)
 
     def linear(self, module: str, x: str) -> str:
         name = f"{module}.weight"
         y = self._matmul(name, lambda: self._read(name), self._shapes[name][-1], x)
         if module in self._adaptable:
-            y = self.add(y, self._adaptation(module, x))
+            y = self.add(y, self._lora_update(module, x))
         if f"{module}.bias" in self._shapes:
             return self.add(y, self._weight(f"{module}.bias", self._dtype))
         return y
 
     def expected_embedding(self, probabilities: str) -> str:
-        return self._matmul(
-            "embed.transposed",
-            lambda: self._read("embed.weight").T,
-            self._config.vocab_size,
-            probabilities,
-        )
+        """Multiplies `[tokens, vocab]` by the embedding table, giving `[tokens, hidden]`."""
+        name, vocab_size = "embed.transposed", self._config.vocab_size
+        return self._matmul(name, lambda: self._read("embed.weight").T, vocab_size, probabilities)
 
     def norm(self, module: str, x: str) -> str:
         name = f"{module}.weight"
-        per_head = module.endswith((".q_norm", ".k_norm"))
-        return self._norm(
-            x, self._weight(name, self._dtype), self._shapes[name][0] if per_head else None
-        )
+        head_size = self._shapes[name][0] if module.endswith((".q_norm", ".k_norm")) else None
+        return self._norm(x, self._weight(name, self._dtype), head_size)
 
     def unit_norm(self, x: str, size: int) -> str:
-        return self._norm(
-            x,
-            self._graph.constant(f"ones{size}", lambda: torch.ones(size, dtype=self._dtype)),
-            size,
-        )
+        ones = self._graph.constant(f"ones{size}", lambda: torch.ones(size, dtype=self._dtype))
+        return self._norm(x, ones, size)
 
     def add(self, a: str, b: str) -> str:
         return self._graph.node("Add", a, b)
@@ -96,9 +87,7 @@ class OnnxOps(Ops[str]):
         return self.multiply(x, self._graph.scalar(factor, self._dtype))
 
     def select(self, flags: str, where_set: str, otherwise: str) -> str:
-        column = self._graph.node(
-            "Cast", self._graph.reshape(flags, -1, 1), to=ELEMENT_TYPES[torch.bool]
-        )
+        column = self._graph.cast(self._graph.reshape(flags, -1, 1), torch.bool)
         return self._graph.node("Where", column, where_set, otherwise)
 
     def dot(self, a: str, b: str) -> str:
@@ -121,13 +110,8 @@ class OnnxOps(Ops[str]):
 
     def attend(self, cache_layer: int, q: str, k: str, v: str) -> str:
         shape = self._config.attention[cache_layer]
-        attention = self._attention(
-            self._graph,
-            shape,
-            self._config.attention_kinds.index(shape),
-            self._dtype,
-            self._int8_cache,
-        )
+        kind = self._config.attention_kinds.index(shape)
+        attention = self._attention(self._graph, shape, kind, self._dtype, self._int8_cache)
         k = attention.rotate(k, shape.num_kv_heads)
         self.kv += [k, v]
         return attention.attend(cache_layer, attention.rotate(q, shape.num_heads), k, v)
@@ -138,29 +122,27 @@ class OnnxOps(Ops[str]):
             for name in (f"{module}.weight", f"{module}.bias", f"{module}.scale")
         )
         assert weight is not None
-        wide = self._graph.node("Cast", x, to=ELEMENT_TYPES[torch.float32])
-        return moe_nodes.route(
-            self._graph, self._graph.node("Gemm", wide, weight, transB=1), moe, bias, scales
-        )
+        logits = self._graph.node("Gemm", self._graph.cast(x, torch.float32), weight, transB=1)
+        return moe_nodes.route(self._graph, logits, moe, bias, scales)
 
     def mix(self, x: str, experts: str, weights: str, run: Callable[[Ops[str], str], str]) -> str:
         def in_body(body: GraphWriter, expert: str, rows: str) -> str:
-            one = copy.copy(self)
-            one._graph, one._expert = body, expert
-            return run(one, rows)
+            expert_ops = copy.copy(self)
+            expert_ops._graph, expert_ops._expert = body, expert
+            return run(expert_ops, rows)
 
         return moe_nodes.mix(self._graph, x, experts, weights, self._dtype, in_body)
 
     def _read(self, name: str) -> Tensor:
-        self._note(name)
+        self._on_read(name)
         return self._model.read(name)
 
     def _packed(self, name: str) -> Packed | None:
-        self._note(name)
+        self._on_read(name)
         return self._model.packed(name, self._precision)
 
-    def _adaptation(self, module: str, x: str) -> str:
-        """The factors of all the pass's adapters lie side by side, and each row keeps its own's ranks."""
+    def _lora_update(self, module: str, x: str) -> str:
+        """Returns the LoRA update. All adapters are concatenated by rank, and each row keeps only its own."""
         graph, (outputs, inputs), ranks = self._graph, self._adaptable[module], f"{module}.ranks"
         down = graph.input(f"{module}.adapter_down", self._dtype, (inputs, ranks))
         up = graph.input(f"{module}.adapter_up", self._dtype, (ranks, outputs))
@@ -176,14 +158,14 @@ class OnnxOps(Ops[str]):
         return self._graph.node("MatMul", x, self._matrix(name, lambda: read().to(self._dtype).mT))
 
     def _matrix(self, name: str, make: Callable[[], Tensor]) -> str:
-        """A stored tensor, or within `mix` the current expert's slice of it."""
+        """Returns a stored tensor, or within `mix` the current expert's slice of it."""
         stored = self._graph.constant(name, make)
         return self._graph.node("Gather", stored, self._expert) if self._expert else stored
 
     def _weight(self, name: str, dtype: torch.dtype) -> str:
         return self._graph.constant(name, lambda: self._read(name).to(dtype))
 
-    def _norm(self, x: str, weight: str, run: int | None) -> str:
-        runs = self._graph.reshape(x, 0, -1, run) if run else x
-        y = self._graph.node("RMSNormalization", runs, weight, epsilon=self._config.norm_eps)
-        return self._graph.reshape(y, 0, -1) if run else y
+    def _norm(self, x: str, weight: str, group_size: int | None) -> str:
+        groups = self._graph.reshape(x, 0, -1, group_size) if group_size else x
+        y = self._graph.node("RMSNormalization", groups, weight, epsilon=self._config.norm_eps)
+        return self._graph.reshape(y, 0, -1) if group_size else y

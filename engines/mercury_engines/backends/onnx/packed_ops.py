@@ -1,4 +1,4 @@
-"""Products with packed weights: as ONNX Runtime's own kernels, or as Q/DQ nodes for TensorRT."""
+"""Records matmuls with quantised weights, as Q/DQ nodes for TensorRT or as ONNX Runtime's own kernels."""
 
 from collections.abc import Callable
 
@@ -10,13 +10,13 @@ from mercury_engines.backends.onnx.ops import OnnxOps
 from mercury_engines.backends.onnx.writer import ORT_DOMAIN
 from mercury_engines.models.packed import GROUP, LEVELS, Packed, hadamard, nearest, paired
 
-_ZERO_POINT = (
-    128  # Both operands are unsigned: on AVX2 the signed kernel saturates its 16-bit sums.
-)
-_INT8_ACTIVATIONS = 4  # MatMulNBits' accuracy level: a scale for each group of each row.
+_ZERO_POINT = 128  # Both operands are unsigned: on AVX2, the signed kernel's 16-bit sums saturate.
+_INT8_ACTIVATIONS = 4  # The MatMulNBits accuracy level that gives each group of each row a scale.
 
 
-class PackedOps(OnnxOps):
+class QdqOps(OnnxOps):
+    """Expresses quantised weights with standard Q/DQ nodes, for TensorRT."""
+
     def embed(self, module: str, ids: str) -> str:
         module = "embed" if module == "head" and self._config.tied_head else module
         packed = self._table(f"{module}.weight")
@@ -26,10 +26,10 @@ class PackedOps(OnnxOps):
         scales = self._graph.constant(
             f"{module}.steps", lambda: packed.scales[:, 0].to(self._dtype)
         )
-        return self._mixed(self._rows(values, scales, ids), self._config.hidden_size)
+        return self._rotated(self._look_up(values, scales, ids), self._config.hidden_size)
 
-    def _rows(self, values: str, scales: str, ids: str) -> str:
-        """TensorRT lets nothing but DequantizeLinear read an int8 constant."""
+    def _look_up(self, values: str, scales: str, ids: str) -> str:
+        """Dequantises before the lookup, because TensorRT lets only DequantizeLinear read an int8 constant."""
         table = self._graph.node("DequantizeLinear", values, scales, axis=0)
         return self._graph.node("Gather", table, ids)
 
@@ -40,7 +40,7 @@ class PackedOps(OnnxOps):
         packed = self._packed(name) if name in self._shapes else nearest(read(), "int8")
         if packed is None:
             return super()._matmul(name, read, features, x)
-        x = self._mixed(x, features)
+        x = self._rotated(x, features)
         y = self._packed_matmul(name, packed, x)
         if packed.down is None or packed.up is None:
             return y
@@ -49,7 +49,7 @@ class PackedOps(OnnxOps):
         return self.add(y, x)
 
     def _packed_matmul(self, name: str, packed: Packed, x: str) -> str:
-        """The standard nodes, from which a compiler makes one kernel that reads the packed weight."""
+        """Records standard nodes, which a compiler fuses into one kernel that reads the quantised weight."""
         graph, levels = self._graph, packed.levels().T
         if packed.precision == "int4":
             values = graph.constant(
@@ -64,26 +64,25 @@ class PackedOps(OnnxOps):
         if packed.input_scale is not None:
             step = graph.scalar(float(packed.input_scale), self._dtype)
             zero = graph.scalar(0.0, torch.float8_e4m3fn)
-            x = graph.node(
-                "DequantizeLinear", graph.node("QuantizeLinear", x, step, zero), step, zero
-            )
+            quantised = graph.node("QuantizeLinear", x, step, zero)
+            x = graph.node("DequantizeLinear", quantised, step, zero)
         return graph.node("MatMul", x, weight)
 
-    def _mixed(self, x: str, features: int) -> str:
+    def _rotated(self, x: str, features: int) -> str:
         graph, matrix = self._graph, hadamard(features)
         constant = graph.constant(f"hadamard{len(matrix)}", lambda: matrix.to(self._dtype))
         blocks = graph.node("MatMul", graph.reshape(x, -1, len(matrix)), constant)
         return graph.reshape(blocks, -1, features)
 
 
-class IntegerOps(PackedOps):
-    """Activations are scaled within their row, so that no row depends on the rest of its batch."""
+class IntegerOps(QdqOps):
+    """Uses ONNX Runtime's integer kernels. Activations are scaled per row, so no row depends on its batch."""
 
     def _table(self, name: str) -> Packed | None:
-        """A table is mapped, and costs memory only for the rows that are used. So it need not be rounded."""
+        """A table is not quantised on loading: being memory-mapped, only its used rows cost memory."""
         return self._packed(name) if self._is_quantised else None
 
-    def _rows(self, values: str, scales: str, ids: str) -> str:
+    def _look_up(self, values: str, scales: str, ids: str) -> str:
         rows, steps = (self._graph.node("Gather", table, ids) for table in (values, scales))
         return self._graph.node("DequantizeLinear", rows, steps, axis=0)
 
@@ -91,15 +90,14 @@ class IntegerOps(PackedOps):
         return (self._int4 if packed.precision == "int4" else self._int8)(name, packed, x)
 
     def _int8(self, name: str, packed: Packed, x: str) -> str:
-        graph, most = self._graph, LEVELS["int8"]
+        graph, limit = self._graph, LEVELS["int8"]
         # A row of zeros divides to NaN, which quantises to some integer and is scaled back by zero.
         peak = graph.node("ReduceMax", graph.node("Abs", x), graph.integers(1))
         zero = graph.scalar(_ZERO_POINT, torch.uint8)
-        integers = graph.node(
-            "QuantizeLinear", graph.node("Div", x, peak), graph.scalar(1 / most), zero
-        )
+        normalised = graph.node("Div", x, peak)
+        integers = graph.node("QuantizeLinear", normalised, graph.scalar(1 / limit), zero)
         weight = self._matrix(name, lambda: (packed.values.view(torch.uint8) ^ _ZERO_POINT).mT)
-        scale = self._matrix(f"{name}_scale", lambda: packed.scales[..., 0] / most)
+        scale = self._matrix(f"{name}_scale", lambda: packed.scales[..., 0] / limit)
         return graph.node(
             "MatMulIntegerToFloat", integers, weight, peak, scale, zero, zero, domain=ORT_DOMAIN
         )

@@ -21,11 +21,11 @@ ELEMENT_TYPES = {
     torch.int64: TensorProto.INT64,
     torch.bool: TensorProto.BOOL,
 }
-_ALIGNMENT = 65536  # Lets the runtime map a tensor instead of copying it.
+_ALIGNMENT = 65536  # This lets the runtime memory-map a tensor instead of copying it.
 
 Shape = Sequence[int | str] | None
 Outputs = Mapping[str, tuple[str, torch.dtype, Shape]]
-"""Each public name, with its value, type and shape."""
+"""Maps the name of each graph output to its value, type and shape."""
 
 
 class TensorStore:
@@ -36,7 +36,7 @@ class TensorStore:
         self._stored: dict[str, TensorProto] = {}
 
     def get(self, name: str, make: Callable[[], Tensor], nibbles: int | None = None) -> TensorProto:
-        """`nibbles` is a 4-bit element type, of which each of the tensor's bytes holds two."""
+        """Calls `make` on first use. `nibbles` is a 4-bit ONNX type, if each byte holds two elements."""
         if name not in self._stored:
             self._stored[name] = self._write(name, make(), nibbles)
         return self._stored[name]
@@ -60,7 +60,7 @@ class TensorStore:
 
 
 class GraphWriter:
-    """Values are referred to by name."""
+    """Builds one ONNX graph. Its methods take and return the names of values."""
 
     def __init__(self, store: TensorStore, parent: "GraphWriter | None" = None) -> None:
         self._store = store
@@ -68,7 +68,7 @@ class GraphWriter:
         self._uses_ort = False
         self.prefix: str = f"body{len(parent._nodes)}/" if parent else ""
         self._nodes: list[onnx.NodeProto] = []
-        self._made: dict[str, list[str]] = {}
+        self._outputs_of: dict[str, list[str]] = {}
         self._inputs: dict[str, onnx.ValueInfoProto] = {}
         self._constants: dict[str, TensorProto] = {}
 
@@ -87,24 +87,29 @@ class GraphWriter:
         return self.constant(f"{dtype}({value})", lambda: torch.tensor(value, dtype=dtype))
 
     def subgraph(self) -> "GraphWriter":
-        """The body of the next node. It may read this graph's values."""
+        """Starts the body of the next node, such as a Loop. The body may read this graph's values."""
         return GraphWriter(self._store, self)
 
     def reshape(self, x: str, *shape: int) -> str:
         return self.node("Reshape", x, self.integers(*shape))
 
+    def cast(self, x: str, dtype: torch.dtype) -> str:
+        return self.node("Cast", x, to=ELEMENT_TYPES[dtype])
+
     def node(self, op: str, *inputs: str, **attributes: Any) -> str:
         return self.nodes(op, inputs, 1, **attributes)[0]
 
     def nodes(self, op: str, inputs: Sequence[str], count: int, **attributes: Any) -> list[str]:
-        """Add a node with `count` outputs. One that repeats an earlier node reuses its outputs."""
+        """Adds a node with `count` outputs. A node that repeats an earlier one reuses its outputs."""
         (self._parent or self)._uses_ort |= attributes.get("domain") == ORT_DOMAIN
         key = repr((op, list(inputs), attributes))
-        if key not in self._made:
+        if key not in self._outputs_of:
             name = f"{self.prefix}{op}.{len(self._nodes)}"
-            self._made[key] = [f"{name}:{index}" for index in range(count)]
-            self._nodes.append(helper.make_node(op, inputs, self._made[key], name, **attributes))
-        return self._made[key]
+            self._outputs_of[key] = [f"{name}:{index}" for index in range(count)]
+            self._nodes.append(
+                helper.make_node(op, inputs, self._outputs_of[key], name, **attributes)
+            )
+        return self._outputs_of[key]
 
     def finish(self, outputs: Outputs) -> onnx.GraphProto:
         declared = []

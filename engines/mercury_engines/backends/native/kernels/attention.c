@@ -1,8 +1,8 @@
-// Attention that reads the cache's pages where they lie.
+// Paged attention, which reads the KV cache in place.
 //
-// A span's new keys and values are first staged as pages too, after a copy of its last, partly
-// filled page. So a key is rounded and summed alike whether it is new or cached, and neither the
-// width of a pass nor the size of a prefill chunk changes a bit of the result.
+// A span's new keys and values are first staged as pages too, after a copy of its last, partly filled page.
+// A key is thus rounded and summed in the same way whether it is new or cached, so neither the number of
+// draft tokens nor the size of a prefill chunk changes any bit of the result.
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
@@ -10,9 +10,9 @@
 #include "kernels.h"
 
 enum { TILE_ROWS = 6 };                    // Query heads that share each read of a key.
-enum { VECTORS = LANES == 16 ? 4 : 2 };    // A tile's width.
+enum { VECTORS = LANES == 16 ? 4 : 2 };    // A tile's width, in vectors.
 enum { STRIDE = VECTORS * LANES };
-enum { WIDEST_HEAD = 256 };
+enum { MAX_HEAD_SIZE = 256 };
 
 typedef struct { const Span *span; int64_t index, first_staged; } Item;
 
@@ -26,16 +26,16 @@ struct Attention {
 
 static int64_t head_halves(const KVCache *cache) { return PAGE * cache->head_size; }
 
-static Half *pooled(const KVCache *cache, int64_t plane, int64_t page) {
+static Half *cached_page(const KVCache *cache, int64_t plane, int64_t page) {
     return cache->planes + (plane * cache->pages + page) * cache->kv_heads * head_halves(cache);
 }
 
-// One layer's keys, or values, of the span's page `number`.
+// Returns the current layer's keys or values for the span's page `number`, whether cached or staged.
 static Half *page_of(const Pass *pass, const Item *item, int is_value, int64_t number) {
     const Layout *layout = pass->attention->layout;
     const KVCache *cache = layout->cache;
     int64_t past = number - item->span->cached / PAGE, plane = 2 * pass->now->size + is_value;
-    if (past < 0) return pooled(cache, plane, layout->pages[item->span->first_page + number]);
+    if (past < 0) return cached_page(cache, plane, layout->pages[item->span->first_page + number]);
     int64_t staged = 2 * (item->first_staged + past) + is_value;
     return pass->attention->pages + staged * cache->kv_heads * head_halves(cache);
 }
@@ -43,12 +43,12 @@ static Half *page_of(const Pass *pass, const Item *item, int is_value, int64_t n
 static void write_token(const KVCache *cache, Half *page, int is_value, int64_t slot, const float *x) {
     int64_t size = cache->head_size;
     for (int64_t head = 0; head < cache->kv_heads; head++, page += PAGE * size, x += size) {
-        if (is_value) for (int64_t i = 0; i < size; i++) page[slot * size + i] = halved(x[i]);
-        else for (int64_t i = 0; i < size; i++) page[i * PAGE + slot] = halved(x[i]);
+        if (is_value) for (int64_t i = 0; i < size; i++) page[slot * size + i] = to_half(x[i]);
+        else for (int64_t i = 0; i < size; i++) page[i * PAGE + slot] = to_half(x[i]);
     }
 }
 
-static void rotate(const Layout *layout, int64_t row, float *restrict out, const float *x) {
+static void apply_rope(const Layout *layout, int64_t row, float *restrict out, const float *x) {
     int64_t pairs = layout->pairs;
     const float *cos = layout->cos + row * pairs, *sin = layout->sin + row * pairs;
     for (int64_t i = 0; i < pairs; i++) {
@@ -68,21 +68,21 @@ static void stage_page(const Pass *pass, int64_t index, int thread) {
     Half *pages[] = {page_of(pass, item, 0, number), page_of(pass, item, 1, number)};
     for (int is_value = 0; is_value < 2 && number * PAGE < span->cached; is_value++) {
         int64_t plane = 2 * pass->now->size + is_value, page = layout->pages[span->first_page + number];
-        memcpy(pages[is_value], pooled(cache, plane, page), PAGE * width * sizeof(Half));
+        memcpy(pages[is_value], cached_page(cache, plane, page), PAGE * width * sizeof(Half));
     }
     int64_t end = MIN((number + 1) * PAGE, span->cached + span->rows);
     for (int64_t key = MAX(number * PAGE, span->cached); key < end; key++) {
         int64_t row = span->first_row + key - span->cached;
         float *kv = at(pass, pass->now->d, row);
         const float *k = at(pass, pass->now->b, row);
-        for (int64_t i = 0; i < width; i += cache->head_size) rotate(layout, row, kv + i, k + i);
+        for (int64_t i = 0; i < width; i += cache->head_size) apply_rope(layout, row, kv + i, k + i);
         memcpy(kv + width, at(pass, pass->now->c, row), width * sizeof(float));
         write_token(cache, pages[0], 0, key % PAGE, kv);
         write_token(cache, pages[1], 1, key % PAGE, kv + width);
     }
 }
 
-// sums[r][v] += factors[r][i] * halves[v][i], for each i. `later` is fetched meanwhile.
+// Computes sums[r][v] += factors[r][i] * halves[v][i] for each i, while prefetching `later`.
 INLINE void accumulate(Floats sums[TILE_ROWS][VECTORS], const int rows, const float *factors,
                        int64_t pitch, const Half *halves[VECTORS], const Half *later[VECTORS],
                        int64_t stride, int64_t count) {
@@ -99,8 +99,8 @@ INLINE void accumulate(Floats sums[TILE_ROWS][VECTORS], const int rows, const fl
     }
 }
 
-// Turns the first `visible` scores into weights, and the rest into zeros. Returns their sum.
-static float soften(float *scores, int64_t visible, int64_t keys) {
+// Turns the first `visible` scores into unnormalised softmax weights, zeroes the rest, and returns the sum.
+static float softmax_weights(float *scores, int64_t visible, int64_t keys) {
     int64_t end = CEILING(keys, LANES) * LANES;
     for (int64_t i = visible; i < end; i++) scores[i] = -INFINITY;
     Floats peaks = splat(-INFINITY), sums = splat(0);
@@ -108,7 +108,7 @@ static float soften(float *scores, int64_t visible, int64_t keys) {
     float peak = largest_of(peaks);
     for (int64_t i = 0; i < end; i += LANES) {
         Floats below = load(scores + i) - peak;
-        // Weights so small count for nothing, and their products could be slow subnormal numbers.
+        // Tiny weights are zeroed: they add nothing, and their products could be slow subnormal numbers.
         Floats weights = (Floats)((Words)exponential(below) & ~(below < -50));
         store(scores + i, weights);
         sums += weights;
@@ -122,13 +122,13 @@ static float soften(float *scores, int64_t visible, int64_t keys) {
 INLINE void attend(const Pass *pass, const Item *item, int64_t kv_head, float *scores, const int rows) {
     const Layout *layout = pass->attention->layout;
     const int64_t size = layout->cache->head_size, group = layout->heads / layout->cache->kv_heads;
-    const int64_t pitch = pass->attention->pitch, within = kv_head * PAGE * size;
-    float queries[TILE_ROWS][WIDEST_HEAD], *outs[TILE_ROWS], shares[TILE_ROWS];
+    const int64_t pitch = pass->attention->pitch, head_offset = kv_head * PAGE * size;
+    float queries[TILE_ROWS][MAX_HEAD_SIZE], *outs[TILE_ROWS], inverse_sums[TILE_ROWS];
     int64_t visible[TILE_ROWS], keys = 1;
     for (int r = 0; r < rows; r++) {
         int64_t index = item->index * TILE_ROWS + r, row = item->span->first_row + index / group;
         int64_t column = (kv_head * group + index % group) * size;
-        rotate(layout, row, queries[r], (const float *)at(pass, pass->now->a, row) + column);
+        apply_rope(layout, row, queries[r], (const float *)at(pass, pass->now->a, row) + column);
         for (int64_t i = 0; i < size; i++) queries[r][i] *= layout->query_gain[row];
         outs[r] = (float *)at(pass, pass->now->out, row) + column;
         visible[r] = MAX(1, MIN(layout->visible_until[row], item->span->cached + item->span->rows));
@@ -141,28 +141,28 @@ INLINE void attend(const Pass *pass, const Item *item, int64_t kv_head, float *s
     for (int64_t first = 0; first < keys; first += STRIDE) {
         UNROLLED for (int v = 0; v < VECTORS; v++) {  // Past the end, the last page is read again.
             int64_t key = first + v * LANES, next = (key + STRIDE) / PAGE;
-            halves[v] = page_of(pass, item, 0, MIN(key / PAGE, last)) + within + key % PAGE;
-            later[v] = page_of(pass, item, next > last, next > last ? MIN(v, last) : next) + within;
+            halves[v] = page_of(pass, item, 0, MIN(key / PAGE, last)) + head_offset + key % PAGE;
+            later[v] = page_of(pass, item, next > last, next > last ? MIN(v, last) : next) + head_offset;
         }
         EACH_SUM(rows) sums[r][v] = splat(0);
-        accumulate(sums, rows, queries[0], WIDEST_HEAD, halves, later, PAGE, size);
+        accumulate(sums, rows, queries[0], MAX_HEAD_SIZE, halves, later, PAGE, size);
         EACH_SUM(rows) store(scores + r * pitch + first + v * LANES, sums[r][v]);
     }
-    for (int r = 0; r < rows; r++) shares[r] = 1 / soften(scores + r * pitch, visible[r], keys);
+    for (int r = 0; r < rows; r++) inverse_sums[r] = 1 / softmax_weights(scores + r * pitch, visible[r], keys);
 
     for (int64_t first = 0; first < size; first += STRIDE) {
         int64_t columns[VECTORS];
         UNROLLED for (int v = 0; v < VECTORS; v++) columns[v] = MIN(first + v * LANES, size - LANES);
         EACH_SUM(rows) sums[r][v] = splat(0);
         for (int64_t number = 0; number <= last; number++) {
-            const Half *page = page_of(pass, item, 1, number) + within;
-            const Half *next = page_of(pass, item, 1, MIN(number + 3, last)) + within;
+            const Half *page = page_of(pass, item, 1, number) + head_offset;
+            const Half *next = page_of(pass, item, 1, MIN(number + 3, last)) + head_offset;
             UNROLLED for (int v = 0; v < VECTORS; v++)
                 halves[v] = page + columns[v], later[v] = next + columns[v];
             int64_t count = MIN(PAGE, keys - number * PAGE);
             accumulate(sums, rows, scores + number * PAGE, pitch, halves, later, size, count);
         }
-        EACH_SUM(rows) store(outs[r] + columns[v], sums[r][v] * shares[r]);
+        EACH_SUM(rows) store(outs[r] + columns[v], sums[r][v] * inverse_sums[r]);
     }
 }
 
@@ -179,11 +179,11 @@ static void run_tile(const Pass *pass, int64_t index, int thread) {
 
 void run_attention(const Pass *pass) {
     const Attention *plan = pass->attention;
-    pool_share(pass, stage_page, plan->num_staged);
-    pool_share(pass, run_tile, plan->num_tiles * plan->layout->cache->kv_heads);
+    parallel_for(pass, stage_page, plan->num_staged);
+    parallel_for(pass, run_tile, plan->num_tiles * plan->layout->cache->kv_heads);
 }
 
-// Lists the items where there is room for them, and in any case counts them.
+// Counts the work items, and also lists them once their arrays have been allocated.
 static void list_items(Attention *plan) {
     const Layout *layout = plan->layout;
     plan->num_staged = plan->num_tiles = 0;
@@ -224,13 +224,13 @@ void free_attention(Attention *plan) {
     free(plan->staged), free(plan->tiles), free(plan->pages), free(plan->scores), free(plan);
 }
 
-// Writes the `rows` of a pass's keys and values into the cache's `slots`.
+// Writes the given `rows` of `kv`, [tokens][2 * layers][kv_heads * head_size], into the KV cache's `slots`.
 EXPORTED void mercury_commit(const KVCache *cache, const float *kv, const int64_t *rows,
                              const int64_t *slots, int64_t count) {
     int64_t width = cache->kv_heads * cache->head_size, planes = 2 * cache->layers;
     for (int64_t plane = 0; plane < planes; plane++) {
         for (int64_t i = 0; i < count; i++) {
-            write_token(cache, pooled(cache, plane, slots[i] / PAGE), plane % 2, slots[i] % PAGE,
+            write_token(cache, cached_page(cache, plane, slots[i] / PAGE), plane % 2, slots[i] % PAGE,
                         kv + (rows[i] * planes + plane) * width);
         }
     }

@@ -1,4 +1,4 @@
-// What the kernels share. `program.py` and `library.py` describe the same structures.
+// Declarations that the kernels share. `program.py`, `backend.py` and `kv_cache.py` build these structs.
 #pragma once
 #include <stddef.h>
 #include <stdint.h>
@@ -7,37 +7,41 @@
 
 #define EXPORTED __attribute__((visibility("default")))
 
-enum { BLOCK = 64 };  // Inputs of a product that share a scale.
-enum { PANEL = 32 };  // Outputs of a product whose weights are interleaved.
-enum { PAGE = 16 };   // Tokens in a page of the cache.
+enum { BLOCK = 64 };  // The number of a matmul's inputs that share a scale.
+enum { PANEL = 32 };  // The number of a matmul's outputs whose weights are interleaved.
+enum { PAGE = 16 };   // The number of tokens in a page of the KV cache.
 
 enum { COPY, ADD, MULTIPLY, DOT, SILU, NORM, EMBED, EMBED_BF16, QUANTISE, MATMUL, ATTEND };
 
-// A matrix with a row for each token. Weights have a stride of 0.
+// A matrix with one row per token. The stride is in bytes, and is 0 for weights.
 typedef struct { char *start; int64_t stride; } Space;
 typedef struct { int64_t space, offset; } Place;
+// `size` is the group size for NORM, the table's rows for EMBED, the Hadamard block for QUANTISE, the number
+// of inputs for MATMUL, and the KV cache layer for ATTEND.
 typedef struct { int64_t code, width, size; Place out, a, b, c, d; } Instruction;
 
-// Each plane is [pages][kv_heads][PAGE * head_size], a layer's keys and then its values.
-// In a page the values are token by token, and the keys dimension by dimension.
+// Each layer has a plane of keys and then one of values, each [pages][kv_heads][PAGE * head_size].
+// Within a page, the values are [PAGE][head_size] and the keys are transposed, [head_size][PAGE].
 typedef struct { Half *planes; int64_t layers, pages, kv_heads, head_size; } KVCache;
 
 typedef struct { int64_t first_row, rows, cached, first_page; } Span;
 
+// What attention needs to know about the batch.
 typedef struct {
     const KVCache *cache;
     const Span *spans;
-    const int64_t *pages, *visible_until;
-    const float *cos, *sin, *query_gain;
+    const int64_t *pages, *visible_until;  // The spans' page tables end to end, and [rows].
+    const float *cos, *sin, *query_gain;   // [rows][pairs], [rows][pairs] and [rows].
     int64_t num_spans, heads, pairs;
 } Layout;
 
-// The input of the next product, as [blocks][pitch][BLOCK] levels and [blocks][pitch] scales.
+// The next matmul's input: [blocks][pitch][BLOCK] levels, [blocks][pitch] scales and [pitch] row sums.
 typedef struct { int8_t *levels; float *scales, *sums; int64_t pitch; } Quantised;
 
 typedef struct ThreadPool ThreadPool;
 typedef struct Attention Attention;
 
+// The state of one forward pass. The current stage is the instructions from `now` up to `until`.
 typedef struct {
     ThreadPool *pool;
     const Space *spaces;
@@ -58,10 +62,10 @@ typedef void Task(const Pass *pass, int64_t item, int thread);
 int pool_size(const ThreadPool *pool);
 void pool_wake(ThreadPool *pool);
 void pool_release(ThreadPool *pool);
-void pool_share(const Pass *pass, Task *task, int64_t items);
+void parallel_for(const Pass *pass, Task *task, int64_t items);
 
 void run_rows(const Pass *pass);
-void quantise(const Pass *pass, const float *x, int64_t width, int64_t mixed, int64_t row);
+void quantise(const Pass *pass, const float *x, int64_t width, int64_t hadamard_size, int64_t row);
 void run_matmul(const Pass *pass);
 Attention *plan_attention(const Layout *layout, int threads);
 void run_attention(const Pass *pass);

@@ -1,4 +1,4 @@
-// Runs a program over the rows of a pass.
+// Runs a program over the rows of one forward pass, one stage at a time.
 #include <stdlib.h>
 
 #include "kernels.h"
@@ -19,10 +19,10 @@ static void run_stages(Pass *pass, const Instruction *end) {
     pool_release(pass->pool);
 }
 
-// Returns 0 if there was too little memory. `layout` is null for a program without attention.
+// Returns 0 if it runs out of memory. `layout` is null for a program without attention.
 EXPORTED int mercury_run(ThreadPool *pool, const Instruction *program, int64_t length, const Space *spaces,
                          int64_t rows, double epsilon, const Layout *layout) {
-    int64_t blocks = 1, pitch = rows | 1;  // An odd pitch spreads the blocks over the cache's sets.
+    int64_t blocks = 1, pitch = rows | 1;  // An odd pitch spreads the blocks over the CPU cache's sets.
     for (int64_t i = 0; i < length; i++)
         if (program[i].code == QUANTISE) blocks = MAX(blocks, CEILING(program[i].width, BLOCK));
     Quantised x = {aligned_alloc(64, blocks * pitch * BLOCK), malloc(blocks * pitch * sizeof(float)),

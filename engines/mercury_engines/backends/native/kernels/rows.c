@@ -1,10 +1,10 @@
-// Instructions that read only their own row. A run of them is one stage, done while the row is hot.
+// Instructions that read only their own row. Consecutive ones run as one stage, while the row is in CPU cache.
 #include <math.h>
 #include <string.h>
 
 #include "kernels.h"
 
-static float inner(const float *a, const float *b, int64_t width) {
+static float dot(const float *a, const float *b, int64_t width) {
     Floats sums = splat(0);
     int64_t i = 0;
     for (; i + LANES <= width; i += LANES) sums = multiply_add(load(a + i), load(b + i), sums);
@@ -14,7 +14,7 @@ static float inner(const float *a, const float *b, int64_t width) {
 }
 
 static void norm(float *out, const float *x, const float *weight, int64_t size, float epsilon) {
-    float factor = 1 / sqrtf(inner(x, x, size) / size + epsilon);
+    float factor = 1 / sqrtf(dot(x, x, size) / size + epsilon);
     for (int64_t i = 0; i < size; i++) out[i] = x[i] * factor * weight[i];
 }
 
@@ -25,12 +25,12 @@ static void silu(float *out, const float *x, int64_t width) {
     for (; i < width; i++) out[i] = x[i] / (1 + expf(-x[i]));
 }
 
-// An id outside the table gives NaN, which fails its own request.
-static void embed(float *out, const Instruction *step, const void *table, uint64_t id) {
-    int64_t width = step->width;
-    if (id >= (uint64_t)step->size) {
+// An id outside the table gives NaN, which fails only the request that holds it.
+static void embed(float *out, const Instruction *op, const void *table, uint64_t id) {
+    int64_t width = op->width;
+    if (id >= (uint64_t)op->size) {
         for (int64_t i = 0; i < width; i++) out[i] = NAN;
-    } else if (step->code == EMBED) {
+    } else if (op->code == EMBED) {
         memcpy(out, (const float *)table + id * width, width * sizeof(float));
     } else {
         for (int64_t i = 0; i < width; i++) {
@@ -42,25 +42,25 @@ static void embed(float *out, const Instruction *step, const void *table, uint64
 
 static void run_row(const Pass *pass, int64_t row, int thread) {
     (void)thread;
-    for (const Instruction *step = pass->now; step < pass->until; step++) {
-        float *out = at(pass, step->out, row);
-        const float *a = at(pass, step->a, row), *b = at(pass, step->b, row);
-        int64_t width = step->width;
-        switch (step->code) {
+    for (const Instruction *op = pass->now; op < pass->until; op++) {
+        float *out = at(pass, op->out, row);
+        const float *a = at(pass, op->a, row), *b = at(pass, op->b, row);
+        int64_t width = op->width;
+        switch (op->code) {
         case COPY: memcpy(out, a, width * sizeof(float)); break;
         case ADD: for (int64_t i = 0; i < width; i++) out[i] = a[i] + b[i]; break;
         case MULTIPLY: for (int64_t i = 0; i < width; i++) out[i] = a[i] * b[i]; break;
-        case DOT: *out = inner(a, b, width); break;
+        case DOT: *out = dot(a, b, width); break;
         case SILU: silu(out, a, width); break;
         case NORM:
-            for (int64_t i = 0; i < width; i += step->size)
-                norm(out + i, a + i, b, step->size, pass->epsilon);
+            for (int64_t i = 0; i < width; i += op->size)
+                norm(out + i, a + i, b, op->size, pass->epsilon);
             break;
         case EMBED:
-        case EMBED_BF16: embed(out, step, b, *(const uint64_t *)at(pass, step->a, row)); break;
-        case QUANTISE: quantise(pass, a, width, step->size, row); break;
+        case EMBED_BF16: embed(out, op, b, *(const uint64_t *)at(pass, op->a, row)); break;
+        case QUANTISE: quantise(pass, a, width, op->size, row); break;
         }
     }
 }
 
-void run_rows(const Pass *pass) { pool_share(pass, run_row, pass->rows); }
+void run_rows(const Pass *pass) { parallel_for(pass, run_row, pass->rows); }

@@ -1,10 +1,10 @@
-// Vectors as wide as the compiler's flags allow. The kernels use no intrinsics but these.
+// SIMD helpers, as wide as the compiler's flags allow. The other files use intrinsics through these.
 #pragma once
 #include <immintrin.h>
 #include <stdint.h>
 
 #define INLINE static inline __attribute__((always_inline))
-#ifdef __clang__  // Given a count, it unrolls before the bounds are known, and sums stay in memory.
+#ifdef __clang__  // Given a count, clang unrolls before it knows the bounds, and leaves the sums in memory.
 #define UNROLLED _Pragma("clang loop unroll(full)")
 #else
 #define UNROLLED _Pragma("GCC unroll 16")
@@ -34,8 +34,8 @@ INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return OP(fmadd_ps)(a
 INLINE Floats larger(Floats a, Floats b) { return OP(max_ps)(a, b); }
 INLINE Floats magnitude(Floats x) { return (Floats)((Words)x & 0x7fffffff); }
 INLINE Integers rounded(Floats x) { return OP(cvtps_epi32)(x); }
-INLINE Floats floated(Integers x) { return OP(cvtepi32_ps)(x); }
-INLINE Half halved(float x) { return _cvtss_sh(x, 0); }
+INLINE Floats to_floats(Integers x) { return OP(cvtepi32_ps)(x); }
+INLINE Half to_half(float x) { return _cvtss_sh(x, 0); }
 
 INLINE Words lane_numbers(void) {
     Words numbers;
@@ -64,7 +64,7 @@ INLINE void store_bytes(int8_t *at, Integers x) {
 INLINE Floats permuted(Floats x, Words from) { return _mm256_permutevar8x32_ps(x, (Integers)from); }
 #endif
 
-// Each lane exchanged with the one whose number differs in `bit`.
+// Swaps each SIMD lane with the one whose number differs in `bit`.
 INLINE Floats partners(Floats x, int bit) { return permuted(x, lane_numbers() ^ bit); }
 
 INLINE float total_of(Floats x) {
@@ -77,26 +77,26 @@ INLINE float largest_of(Floats x) {
     return x[0];
 }
 
-// Adds to each lane the inner product of four unsigned and four signed bytes. Without VNNI, pairs
-// of products are summed in 16 bits: `quantise` sees to it that they fit.
+// Adds to each lane the inner product of four unsigned and four signed bytes. Without VNNI, pairs of products
+// are summed in 16 bits, and `quantise` ensures that they fit.
 INLINE Integers add_products(Integers sums, Integers weights, Integers levels) {
-#if defined(__AVX512VNNI__)  // Around the intrinsic, gcc 12 copies every sum, and spills many.
+#if defined(__AVX512VNNI__)  // With the intrinsic, gcc 12 copies every sum and spills many of them.
     __asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(levels));
 #elif defined(__AVXVNNI__)
     __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(weights), "x"(levels));
 #else
     Integers pairs = OP(maddubs_epi16)(weights, levels);
     sums = OP(add_epi32)(sums, OP(madd_epi16)(pairs, OP(set1_epi16)(1)));
-    __asm__("" : "+v"(sums));  // Or the compiler regroups the sums, and runs out of registers.
+    __asm__("" : "+v"(sums));  // Otherwise the compiler regroups the sums and runs out of registers.
 #endif
     return sums;
 }
 
-// e to the x, within 3 parts in a million. It is exactly 0 below -87, and NaN stays NaN.
+// Returns exp(x) to within 3 parts in a million. It is exactly 0 below -87, and NaN stays NaN.
 INLINE Floats exponential(Floats x) {
     Floats twos = OP(min_ps)(splat(127), larger(splat(-127), x * 1.44269504f));
     Integers whole = rounded(twos);
-    Floats rest = (twos - floated(whole)) * 0.69314718f, series = splat(1.f / 120);
+    Floats rest = (twos - to_floats(whole)) * 0.69314718f, series = splat(1.f / 120);
     const float factors[] = {1.f / 24, 1.f / 6, 0.5f, 1, 1};
     UNROLLED for (int i = 0; i < 5; i++) series = multiply_add(series, rest, splat(factors[i]));
     return series * (Floats)(((Words)whole + 127) << 23);
