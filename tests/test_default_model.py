@@ -1,4 +1,4 @@
-"""mercury-mini itself: the shipped denoiser on its real base model."""
+"""Tests mercury-mini itself, which is the shipped denoiser on its real base model."""
 
 import json
 from pathlib import Path
@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 
 from mercury_engines import Engine, MercuryError, Sampling
+from mercury_engines.backends.native.library import find_compiler, usable_sets
+from mercury_engines.backends.self_check import TOLERANCES
 from mercury_engines.models.source import DENOISER_WEIGHTS, locate
 from mercury_serve.protocol.messages import Message
 from mercury_serve.text.tokenizer import Tokenizer
@@ -43,6 +45,16 @@ def test_prompts_and_fp32_answers_equal_transformers(source):
     )
     assert result.token_ids == greedy_answer(oracle(source.folder), prompt, 24)
     assert result.steps <= 16
+
+
+@pytest.mark.parametrize("backend", ["native", "onnxruntime"])
+def test_int8_passes_the_self_check_within_20_percent(source, backend, monkeypatch):
+    if backend == "native" and not (usable_sets() and find_compiler()):
+        pytest.skip("needs AVX2 and a C compiler")
+    # The production limit has to admit every model and GPU, so it would miss a loss of accuracy in this one.
+    monkeypatch.setitem(TOLERANCES, "int8", 0.2)
+    engine = Engine.load("mercury-mini", backend=backend, precision="int8", self_check=True)
+    assert (engine.backend, engine.choice.precision) == (backend, "int8")
 
 
 def test_chat_answers(source):

@@ -1,4 +1,4 @@
-"""Loading the published families: what their files leave out, and what must be refused."""
+"""Loads the published families, including the settings that their files omit and the configs to refuse."""
 
 import json
 import shutil
@@ -10,8 +10,9 @@ from safetensors.torch import load_file, save_file
 from mercury_engines import Engine, MercuryError, Sampling
 from mercury_engines.backends.base import Span
 from mercury_engines.backends.eager.ops import TorchOps
-from mercury_engines.models.model import Model
-from mercury_engines.models.source import locate
+from mercury_engines.models.denoiser import DenoiserConfig, denoiser_shapes
+from mercury_engines.models.model import Model, save_denoiser
+from mercury_engines.models.source import Conversion, locate, write_manifest
 from tests.support.checkpoints import edit_json, oracle, random_prompts, write_checkpoint
 from tests.support.goldens import BACKENDS, FAMILIES, GOLDENS, MASK, cases_of, load_golden
 
@@ -72,18 +73,43 @@ def test_sharded_bf16_weights_load(tmp_path):
         name: tensor.bfloat16() for name, tensor in load_file(folder / "model.safetensors").items()
     }
     (folder / "model.safetensors").unlink()
-    places = {name: f"model-{index % 3}.safetensors" for index, name in enumerate(tensors)}
-    for file in set(places.values()):
-        save_file({name: tensors[name] for name in tensors if places[name] == file}, folder / file)
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    weight_map = {name: f"model-{index % 3}.safetensors" for index, name in enumerate(tensors)}
+    for file in set(weight_map.values()):
+        save_file(
+            {name: tensors[name] for name in tensors if weight_map[name] == file}, folder / file
+        )
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
     sharded, whole = Model(locate(folder)), Model(locate(GOLDENS / "llada2_moe"))
     assert all(
         torch.equal(sharded.read(name), whole.read(name).bfloat16()) for name in whole.shapes
     )
 
 
-def test_the_stored_fingerprint_of_given_weights_never_changes():
-    assert Model(locate(GOLDENS / "sdar")).base_fingerprint == "6567fc9c5d7f0af6d04587f9b1d4910a"
+# Converted models store `base_fingerprint`, and builds and calibrations are keyed by `fingerprint`. The values
+# below come from release 0.1.0. A change to one orphans users' files, so fix the code and not the value.
+@pytest.mark.parametrize(
+    ("family", "base_fingerprint", "fingerprint"),
+    [
+        ("sdar", "6567fc9c5d7f0af6d04587f9b1d4910a", "3e3b4531880e91d1949fa4a7046c4671"),
+        ("llada2_moe", "820de49eaf4de26accf0caf0f10d8dd0", "704233b4e6dc5d4d7fe61f620b35dd55"),
+    ],
+    ids=["dense", "moe"],
+)
+def test_the_fingerprints_of_a_checkpoint_never_change(family, base_fingerprint, fingerprint):
+    model = Model(locate(GOLDENS / family))
+    assert (model.base_fingerprint, model.fingerprint) == (base_fingerprint, fingerprint)
+
+
+def test_the_fingerprint_of_a_converted_model_never_changes(tmp_path):
+    base = Model(locate(GOLDENS / "sdar"))
+    config = DenoiserConfig(
+        block_size=4, steps=2, cache_layers=(1,), mlp_size=8, vocab_size=16, window=32
+    )
+    # Constant weights, because trained ones differ between machines.
+    shapes = denoiser_shapes(base.config, config)
+    save_denoiser(tmp_path, {name: torch.ones(shapes[name]) for name in shapes}, torch.arange(16))
+    write_manifest(Conversion(tmp_path, base.original, config), training={})
+    assert Model(locate(tmp_path)).fingerprint == "7ca35fea1500edbd4c74f1e86907b2a4"
 
 
 def test_the_mask_and_the_end_of_a_turn_are_found_in_the_tokenizer(tmp_path):
@@ -114,7 +140,7 @@ def test_the_mask_and_the_end_of_a_turn_are_found_in_the_tokenizer(tmp_path):
         ("a2d_qwen3_bd3lm", {}, {}, "set method to masked for MDLM or block for BD3LM"),
     ],
 )
-def test_a_load_that_cannot_work_gives_the_cause_and_the_way_out(
+def test_a_load_that_cannot_work_gives_the_cause_and_the_fix(
     tmp_path, family, changes, options, cause
 ):
     with pytest.raises(MercuryError, match=cause):
