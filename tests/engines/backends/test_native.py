@@ -1,4 +1,4 @@
-"""The native kernels, in every instruction set that this processor has."""
+"""Tests the native kernels in every instruction set that this processor has."""
 
 import json
 import os
@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from mercury_engines import Engine, MercuryError, Sampling
 from mercury_engines.backends import builds, loading
 from mercury_engines.backends.base import Span
-from mercury_engines.backends.native import library
+from mercury_engines.backends.native import library, loader
 from mercury_engines.backends.native.backend import NativeBackend
 from mercury_engines.models.denoiser import Block, Slot
 from mercury_engines.models.packed import mixed
@@ -27,9 +27,9 @@ pytestmark = pytest.mark.skipif(
 
 
 @pytest.fixture(params=library.usable_sets())
-def each_set(request, monkeypatch):
+def each_instruction_set(request, monkeypatch):
     monkeypatch.setattr(
-        loading, "load_kernels", lambda cache: library.load_set(request.param, cache)
+        loader, "load_kernels", lambda cache: library.load_set(request.param, cache)
     )
 
 
@@ -37,11 +37,12 @@ def backend_of(folder, backend="native", threads=3):
     return Engine.load(folder, backend=backend, precision="int8", threads=threads).loop.backend
 
 
-def error(found, expected):
+def relative_error(found, expected):
     return float(((found - expected).norm(dim=1) / expected.norm(dim=1)).max())
 
 
-def in_chunks(backend, tokens, sizes, pages):
+def prefill(backend, tokens, sizes, pages):
+    """Prefills `tokens` in chunks of these sizes, and returns the hidden states, `[tokens, hidden]`."""
     hidden, done = [], 0
     for size in sizes:
         rows, kv = backend.forward([Span.causal(tokens[done : done + size], pages, done)])
@@ -54,7 +55,7 @@ def in_chunks(backend, tokens, sizes, pages):
 
 
 @pytest.mark.parametrize("family", DENSE)
-def test_every_dense_family_stays_close_to_its_reference(family, each_set):
+def test_every_dense_family_stays_close_to_its_reference(family, each_instruction_set):
     assert 0 < median_error(load_golden(family, "native", precision="int8"), family) < 0.1
 
 
@@ -72,33 +73,35 @@ def test_every_dense_family_stays_close_to_its_reference(family, each_set):
         ),
     ],
 )
-def test_sizes_that_fill_no_vector_agree_with_torch(tmp_path, kind, sizes, each_set):
+def test_sizes_that_are_not_multiples_of_the_vector_width_agree_with_torch(
+    tmp_path, kind, sizes, each_instruction_set
+):
     folder = write_checkpoint(tmp_path, kind, initializer_range=0.05, **sizes)
     (tokens,), pages = random_prompts([150]), [9, 2, 7, 1, 3, 4, 12, 5, 6, 8]
     ours, eager = backend_of(folder), backend_of(folder, "torch")
-    found, expected = (b.head(in_chunks(b, tokens, [37, 1, 112], pages)) for b in (ours, eager))
-    assert 0 < error(found, expected) < 0.05
+    found, expected = (b.head(prefill(b, tokens, [37, 1, 112], pages)) for b in (ours, eager))
+    assert 0 < relative_error(found, expected) < 0.05
     for planes in zip(
         ours.kv_cache.gather(2, torch.tensor(pages)),
         eager.kv_cache.gather(2, torch.tensor(pages)),
         strict=True,
     ):
-        assert error(planes[0][:150].float(), planes[1][:150]) < 0.05
+        assert relative_error(planes[0][:150].float(), planes[1][:150]) < 0.05
 
 
-def test_no_bit_depends_on_the_chunks_the_batch_or_the_threads(llama, each_set):
+def test_no_bit_depends_on_the_chunks_the_batch_or_the_threads(llama, each_instruction_set):
     tokens, other = random_prompts([100, 45])
     alone, backend = backend_of(llama, threads=1), backend_of(llama, threads=5)
     expected = alone.forward([Span.causal(tokens, [], 0)]).hidden
     assert torch.equal(
-        in_chunks(backend, tokens, [1, 15, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 19], range(1, 8)),
+        prefill(backend, tokens, [1, 15, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 19], range(1, 8)),
         expected,
     )
     spans = [Span.causal(other, [], 0), Span.causal(tokens[70:], range(1, 8), 70)]
     assert torch.equal(backend.forward(spans).hidden[45:], expected[70:])
 
 
-def test_drafting_changes_no_token_even_in_int8(converted):
+def test_speculative_decoding_changes_no_token_even_in_int8(converted):
     prompts = random_prompts([5, 40, 18])
     sampling = Sampling(max_new_tokens=40, temperature=0.3, seed=1)
     drafted, plain = (
@@ -109,21 +112,21 @@ def test_drafting_changes_no_token_even_in_int8(converted):
     assert sum(r.steps for r in drafted) < sum(r.steps for r in plain)
 
 
-def test_the_denoiser_agrees_with_torch(converted, each_set):
+def test_the_denoiser_agrees_with_torch(converted, each_instruction_set):
     (tokens,), results = random_prompts([21]), []
     ids, slots = torch.tensor([4, 9, 200]), torch.arange(3)
     for backend in (backend_of(converted), backend_of(converted, "torch")):
-        hidden = in_chunks(backend, tokens, [21], [3, 1])[-1].repeat(3, 1)
+        hidden = prefill(backend, tokens, [21], [3, 1])[-1].repeat(3, 1)
         span = Span([4, 9, 200], range(21, 24), [24] * 3, [3, 1], 21)
         states = backend.denoise([span], Block(hidden, ids, ids.flip(0), slots, slots))
         results.append(
             (states, torch.cat(backend.read_out(Slot(states, ids, ids.flip(0), slots)), dim=1))
         )
-    assert max(map(error, *results)) < 0.05
+    assert max(map(relative_error, *results)) < 0.05
 
 
-def test_the_largest_weights_and_inputs_do_not_saturate(tmp_path, each_set):
-    # Once mixed, every weight of the head is the largest that a byte holds.
+def test_the_largest_weights_and_inputs_do_not_saturate(tmp_path, each_instruction_set):
+    # After the Hadamard rotation, every weight of the head is the largest that a byte holds.
     def flatten(name, weight):
         return mixed(torch.ones_like(weight)) if name == "lm_head.weight" else weight
 
@@ -136,7 +139,7 @@ def test_the_largest_weights_and_inputs_do_not_saturate(tmp_path, each_set):
 
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
-def test_a_row_that_is_not_finite_shows_and_spares_the_others(llama, bad, each_set):
+def test_a_non_finite_row_stays_non_finite_and_affects_no_other(llama, bad, each_instruction_set):
     hidden = torch.ones(3, 64)
     hidden[1, 7] = bad
     backend = backend_of(llama)
@@ -145,7 +148,7 @@ def test_a_row_that_is_not_finite_shows_and_spares_the_others(llama, bad, each_s
     assert backend.forward(spans).hidden.isfinite().all(dim=1).tolist() == [True, False]
 
 
-def test_no_index_from_outside_reaches_the_kernels(llama):
+def test_no_out_of_range_index_reaches_the_kernels(llama):
     backend = backend_of(llama)
     kv = backend.forward([Span.causal([1], [], 0)]).kv
     for call in (
@@ -159,7 +162,7 @@ def test_no_index_from_outside_reaches_the_kernels(llama):
             call()
 
 
-def test_the_helper_threads_end_with_the_back_end(llama):
+def test_the_thread_pool_ends_with_the_back_end(llama):
     def threads():
         return set(os.listdir("/proc/self/task")) - {
             str(t.native_id) for t in threading.enumerate()
@@ -167,10 +170,10 @@ def test_the_helper_threads_end_with_the_back_end(llama):
 
     backend_of(llama, threads=1)
     before, backend = threads(), backend_of(llama, threads=4)
-    helpers = threads() - before
+    workers = threads() - before
     del backend
-    assert len(helpers) == 3
-    eventually(lambda: not helpers & threads())
+    assert len(workers) == 3
+    eventually(lambda: not workers & threads())
 
 
 @pytest.mark.parametrize(
@@ -210,7 +213,7 @@ def test_a_read_only_cache_without_its_weights_serves_the_graphs_that_it_has(
         assert (choice.backend, "read-only" in choice.reason) == ("onnxruntime", True)
 
 
-def test_what_it_cannot_run_goes_to_onnx_runtime(llama, gemma, adapters):
+def test_unsupported_models_and_options_fall_back_to_onnx_runtime(llama, gemma, adapters):
     for model, options, cause in (
         (gemma[0], {}, "Gemma"),
         (llama, {"kv_cache_dtype": "int8"}, "int8 cache"),
@@ -220,7 +223,7 @@ def test_what_it_cannot_run_goes_to_onnx_runtime(llama, gemma, adapters):
         assert (engine.backend, cause in engine.reason) == ("onnxruntime", True)
 
 
-def test_kernels_that_fail_the_self_check_give_way_to_onnx_runtime(llama, monkeypatch):
+def test_kernels_that_fail_the_self_check_fall_back_to_onnx_runtime(llama, monkeypatch):
     monkeypatch.setattr(NativeBackend, "head", lambda self, hidden: torch.ones(len(hidden), 264))
     engine = Engine.load(llama, self_check=True)
     assert (engine.backend, "failed its self-check" in engine.reason) == ("onnxruntime", True)

@@ -1,3 +1,5 @@
+"""The accuracy of the ONNX graphs in int8, and the validity of those exported for TensorRT."""
+
 import onnx
 import pytest
 import torch
@@ -11,24 +13,24 @@ from tests.support.checkpoints import random_prompts
 
 
 def test_int8_is_accurate_despite_an_outlier_channel_and_ignores_the_other_rows(llama):
-    exact, rounded = (
+    exact, quantised = (
         Engine.load(llama, backend="onnxruntime", precision=p).loop.backend
         for p in ("fp32", "int8")
     )
     hidden = torch.randn(4, 64, generator=torch.Generator().manual_seed(0))
     hidden[0, 3], hidden[1], hidden[2] = 40.0, 0.0, hidden[2] * 1000
-    found, expected = rounded.head(hidden), exact.head(hidden)
+    found, expected = quantised.head(hidden), exact.head(hidden)
     assert ((found - expected).norm(dim=1) <= 0.012 * expected.norm(dim=1)).all()
-    assert torch.equal(found[3:], rounded.head(hidden[3:]))
+    assert torch.equal(found[3:], quantised.head(hidden[3:]))
 
 
 def test_the_int8_decoder_stays_close_to_fp32(llama):
     span = Span.causal(random_prompts([40])[0], [], 0)
-    exact, rounded = (
+    exact, quantised = (
         Engine.load(llama, backend="onnxruntime", precision=p).loop.backend.forward([span]).hidden
         for p in ("fp32", "int8")
     )
-    assert 0 < (rounded - exact).norm() / exact.norm() < 0.08
+    assert 0 < (quantised - exact).norm() / exact.norm() < 0.08
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])

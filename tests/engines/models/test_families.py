@@ -1,3 +1,5 @@
+"""The autoregressive architectures and their RoPE variants, checked against transformers."""
+
 import pytest
 import torch
 
@@ -5,8 +7,8 @@ from mercury_engines import Engine
 from mercury_engines.backends.base import Span
 from tests.support.checkpoints import edit_json, oracle, random_prompts, write_checkpoint
 
-SHORT = {"factor": 4.0, "original_max_position_embeddings": 128, "rope_theta": 10000.0}
-LAYOUTS = {
+ROPE_SCALING = {"factor": 4.0, "original_max_position_embeddings": 128, "rope_theta": 10000.0}
+VARIANTS = {
     "llama": ("llama", {"num_key_value_heads": 4}),
     "llama with biases, in shards": (
         "llama",
@@ -15,7 +17,7 @@ LAYOUTS = {
     "llama 3": (
         "llama",
         {
-            "rope_parameters": SHORT
+            "rope_parameters": ROPE_SCALING
             | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
         },
     ),
@@ -26,7 +28,7 @@ LAYOUTS = {
     "qwen2": ("qwen2", {"tie_word_embeddings": True, "num_key_value_heads": 1}),
     "qwen3 with yarn": (
         "qwen3",
-        {"head_dim": 24, "rope_parameters": SHORT | {"rope_type": "yarn"}},
+        {"head_dim": 24, "rope_parameters": ROPE_SCALING | {"rope_type": "yarn"}},
     ),
 }
 
@@ -36,9 +38,9 @@ def logits_of(engine, prompt):
     return backend.head(backend.forward([Span.causal(prompt, [], 0)]).hidden)
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_logits_match_transformers(tmp_path, layout):
-    model_type, options = LAYOUTS[layout]
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_logits_match_transformers(tmp_path, variant):
+    model_type, options = VARIANTS[variant]
     folder = write_checkpoint(tmp_path, model_type, **options)
     (prompt,) = random_prompts([150])
     expected = oracle(folder)(torch.tensor([prompt])).logits[0]

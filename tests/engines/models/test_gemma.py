@@ -1,4 +1,4 @@
-"""DiffusionGemma's text path against transformers."""
+"""DiffusionGemma's text model, checked against transformers."""
 
 import json
 import shutil
@@ -33,14 +33,16 @@ def test_canvas_logits(gemma, backend, conditioned):
             self_conditioning_logits=earlier[None] if conditioned else None,
         ).logits[0]
         length = len(prompt) + CANVAS
-        until = [*range(1, len(prompt) + 1), *[length] * CANVAS]
-        hidden = runner.forward([Span(prompt + canvas, range(length), until, [], 0, added)]).hidden
+        visible_until = [*range(1, len(prompt) + 1), *[length] * CANVAS]
+        hidden = runner.forward(
+            [Span(prompt + canvas, range(length), visible_until, [], 0, added)]
+        ).hidden
         torch.testing.assert_close(runner.head(hidden[-CANVAS:]), expected, atol=2e-3, rtol=0)
 
 
 def reference_answer(model, prompt, monkeypatch):
-    """transformers' own sampler, given our noise, and drawing the likeliest token."""
-    from transformers.models.diffusion_gemma import generation_diffusion_gemma as theirs
+    """Runs transformers' own sampler with our noise, always drawing the likeliest token."""
+    from transformers.models.diffusion_gemma import generation_diffusion_gemma as generation
 
     start, steps = len(prompt) - CANVAS, None
 
@@ -55,7 +57,7 @@ def reference_answer(model, prompt, monkeypatch):
     prepare = model._prepare_denoiser_inputs
     with monkeypatch.context() as patch:
         patch.setattr(model, "_prepare_denoiser_inputs", next_canvas)
-        patch.setattr(theirs.EntropyBoundSampler, "initialize_canvas", our_noise)
+        patch.setattr(generation.EntropyBoundSampler, "initialize_canvas", our_noise)
         patch.setattr(
             torch, "multinomial", lambda probs, num_samples: probs.argmax(-1, keepdim=True)
         )
@@ -82,7 +84,7 @@ def test_generations_alone_batched_and_from_a_warm_cache(gemma, backend, monkeyp
     assert [result.cached_tokens for result in batched] == [0, 16, 32]
 
 
-def test_a_canvas_that_has_settled_ends_early(gemma):
+def test_denoising_stops_early_once_the_canvas_stops_changing(gemma):
     engine = Engine.load(gemma[0], backend="torch", stop_token_ids=[])
     engine.loop.backend.head = lambda hidden: 30 * torch.eye(VOCAB_SIZE)[[7] * len(hidden)]
     (result,) = engine.generate([[1, 2]], Sampling(max_new_tokens=CANVAS))

@@ -1,3 +1,5 @@
+"""Finding a model in the Hugging Face cache."""
+
 import shutil
 
 import huggingface_hub
@@ -12,7 +14,7 @@ COMMIT = "a" * 40
 
 @pytest.fixture
 def snapshot(llama, tmp_path, monkeypatch):
-    """A model in a private hub cache, with the hub itself out of reach."""
+    """Puts a model in a private hub cache, and makes the hub itself unreachable."""
 
     def unreachable(*args, **kwargs):
         raise ConnectionError("no network\nand a second line")

@@ -14,7 +14,7 @@ from mercury_engines.models.tokens import read_stop_token_ids
 from tests.support.checkpoints import EOS, edit_json, write_checkpoint
 
 
-def refusal(model):
+def load_error(model):
     with pytest.raises(MercuryError) as caught:
         Engine.load(model, backend="torch")
     assert "\n" not in str(caught.value)
@@ -25,19 +25,19 @@ def refusal(model):
 def test_cut_off_weights(llama_copy, kept):
     path = llama_copy / "model.safetensors"
     path.write_bytes(path.read_bytes()[:kept])
-    assert f"{path} is cut off" in refusal(llama_copy)
+    assert f"{path} is cut off" in load_error(llama_copy)
 
 
 @pytest.mark.parametrize("name", ["config.json", "model.safetensors"])
 def test_a_missing_file(llama_copy, name):
     (llama_copy / name).unlink()
-    assert name in refusal(llama_copy)
+    assert name in load_error(llama_copy)
 
 
 def test_a_missing_shard(tmp_path):
     shard = sorted(write_checkpoint(tmp_path, "llama", max_shard_size="100KB").glob("model-*"))[1]
     shard.unlink()
-    assert f"{shard} is missing" in refusal(tmp_path)
+    assert f"{shard} is missing" in load_error(tmp_path)
 
 
 def test_a_missing_tensor(llama_copy):
@@ -45,11 +45,11 @@ def test_a_missing_tensor(llama_copy):
     del tensors["model.layers.1.mlp.up_proj.weight"]
     save_file({name: tensor.clone() for name, tensor in tensors.items()}, llama_copy / "other")
     (llama_copy / "other").replace(llama_copy / "model.safetensors")
-    assert "lacks the tensor model.layers.1.mlp.up_proj.weight" in refusal(llama_copy)
+    assert "lacks the tensor model.layers.1.mlp.up_proj.weight" in load_error(llama_copy)
 
 
 def test_a_missing_folder(tmp_path):
-    assert "does not exist" in refusal(str(tmp_path / "absent"))
+    assert "does not exist" in load_error(str(tmp_path / "absent"))
 
 
 @pytest.mark.parametrize(
@@ -68,7 +68,7 @@ def test_a_missing_folder(tmp_path):
 )
 def test_a_config_that_cannot_be_served(llama_copy, change, cause):
     edit_json(llama_copy / "config.json", **change)
-    assert cause in refusal(llama_copy)
+    assert cause in load_error(llama_copy)
 
 
 def test_a_config_saved_on_windows_is_read(llama, llama_copy):
@@ -96,10 +96,10 @@ def test_a_denoiser_refuses_another_base(converted, tmp_path):
     moved = shutil.copytree(converted, tmp_path / "moved")
     assert Engine.load(moved, backend="torch").method == "verify"
     write_checkpoint(moved / "base", "qwen3", head_dim=32, seed=1)
-    assert "trained for other weights" in refusal(moved)
+    assert "trained for other weights" in load_error(moved)
 
 
 def test_a_newer_format_asks_for_an_upgrade(converted, tmp_path):
     moved = shutil.copytree(converted, tmp_path / "moved")
     edit_json(moved / "mercury.json", format_version=2)
-    assert "format version 2" in refusal(moved)
+    assert "format version 2" in load_error(moved)

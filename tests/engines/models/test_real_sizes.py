@@ -1,4 +1,4 @@
-"""Each family at its published size, on the meta device: shapes without memory."""
+"""Runs each family at its published size on the meta device, which checks shapes without using memory."""
 
 import json
 
@@ -15,7 +15,7 @@ from mercury_engines.models.source import locate
 from tests.support.goldens import GOLDENS
 
 
-def sized(golden, hidden, layers, heads, kv_heads, mlp, vocab, **others):
+def resized_config(golden, hidden, layers, heads, kv_heads, mlp, vocab, **others):
     sizes = {
         "hidden_size": hidden,
         "num_hidden_layers": layers,
@@ -45,7 +45,7 @@ GEMMA = {
     },
 }  # fmt: skip
 
-# The config, its advertised billions of parameters, and some of its tensors.
+# Each model's config, its advertised size in billions of parameters, and some of its tensor names.
 MODELS = {
     "LLaDA-8B": (
         LLADA,
@@ -53,51 +53,53 @@ MODELS = {
         ["model.transformer.ff_out.weight", "model.transformer.blocks.31.ff_proj.weight"],
     ),
     "Dream-7B": (
-        sized("dream", 3584, 28, 28, 4, 18944, 152064),
+        resized_config("dream", 3584, 28, 28, 4, 18944, 152064),
         7.6,
         ["model.layers.27.self_attn.k_proj.bias"],
     ),
     "SDAR-8B": (
-        sized("sdar", 4096, 36, 32, 8, 12288, 151936),
+        resized_config("sdar", 4096, 36, 32, 8, 12288, 151936),
         8.2,
         ["model.layers.35.self_attn.q_norm.weight"],
     ),
     "SDAR-30B-A3B": (
-        sized(
+        resized_config(
             "sdar", 2048, 48, 32, 4, 6144, 151936, architectures=["SDARMoeForCausalLM"], **QWEN3_MOE
         ),
         30,
         ["model.layers.47.mlp.experts.127.up_proj.weight", "model.layers.0.mlp.gate.weight"],
     ),
     "LLaDA2-mini": (
-        sized("llada2_moe", 2048, 20, 16, 4, 5120, 157184, moe_intermediate_size=512, **LLADA2_MOE),
+        resized_config(
+            "llada2_moe", 2048, 20, 16, 4, 5120, 157184, moe_intermediate_size=512, **LLADA2_MOE
+        ),
         16,
         ["model.layers.19.mlp.experts.255.down_proj.weight", "model.layers.1.mlp.gate.expert_bias"],
     ),
     "LLaDA2-flash": (
-        sized(
+        resized_config(
             "llada2_moe", 4096, 32, 32, 4, 9216, 157184, moe_intermediate_size=1024, **LLADA2_MOE
         ),
         100,
         ["model.layers.31.attention.query_key_value.weight", "model.layers.0.mlp.gate_proj.weight"],
     ),
     "Fast-dLLM-v2-7B": (
-        sized("fast_dllm_v2", 3584, 28, 28, 4, 18944, 152064),
+        resized_config("fast_dllm_v2", 3584, 28, 28, 4, 18944, 152064),
         7.6,
         ["lm_head.weight"],
     ),
     "Fast-dLLM-v2-1.5B": (
-        sized("fast_dllm_v2", 1536, 28, 12, 2, 8960, 151936, tie_word_embeddings=True),
+        resized_config("fast_dllm_v2", 1536, 28, 12, 2, 8960, 151936, tie_word_embeddings=True),
         1.5,
         ["model.layers.27.self_attn.v_proj.bias"],
     ),
     "Qwen3-0.6B-mdlm": (
-        sized("a2d_qwen3_mdlm", 1024, 28, 16, 8, 3072, 151936),
+        resized_config("a2d_qwen3_mdlm", 1024, 28, 16, 8, 3072, 151936),
         0.6,
         ["model.layers.27.self_attn.k_norm.weight"],
     ),
     "Nemotron-8B": (
-        sized("nemotron_labs_diffusion", 4096, 34, 32, 8, 14336, 131072),
+        resized_config("nemotron_labs_diffusion", 4096, 34, 32, 8, 14336, 131072),
         8.4,
         ["diffusion_head.weight", "encoder.layers.33.mlp.up_proj.weight"],
     ),
@@ -113,7 +115,9 @@ MODELS = {
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_it_builds_and_runs_with_its_tensor_names_and_about_its_size(tmp_path, monkeypatch, name):
+def test_each_family_runs_with_its_published_tensor_names_and_parameter_count(
+    tmp_path, monkeypatch, name
+):
     config, billions, tensors = MODELS[name]
     (tmp_path / "config.json").write_text(json.dumps(config))
     model, meta = Model(locate(tmp_path, load_format="dummy")), torch.device("meta")
@@ -123,9 +127,9 @@ def test_it_builds_and_runs_with_its_tensor_names_and_about_its_size(tmp_path, m
     }
 
     def first_expert(ops, x, experts, weights, run):  # Meta tensors cannot say which were chosen.
-        one = TorchOps(ops._weights, 1e-6, ops._attend)
-        one._expert = 0
-        return run(one, x)
+        expert_ops = TorchOps(ops._weights, 1e-6, ops._attend)
+        expert_ops._expert = 0
+        return run(expert_ops, x)
 
     monkeypatch.setattr(TorchOps, "mix", first_expert)
     model.read = lambda own: torch.empty(model.shapes[own], device=meta)
