@@ -1,4 +1,4 @@
-"""Needs no Ray or pydantic: python -m pytest --confcutdir tests/gpu tests/gpu"""
+"""These tests need neither Ray nor pydantic. Run `python -m pytest --confcutdir tests/gpu tests/gpu`."""
 
 import pytest
 import torch

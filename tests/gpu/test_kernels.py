@@ -1,4 +1,4 @@
-"""The checks that the interpreter runs, on compiled kernels and at real sizes too."""
+"""Runs the interpreter's kernel checks on compiled kernels, and at real sizes too."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""What the interpreter and the stand-ins check elsewhere, on a real device."""
+"""Checks on a real GPU what other tests check with Triton's interpreter and with fakes."""
 
 import warnings
 from contextlib import closing

@@ -1,1 +1,1 @@
-"""Where the decoder runs: one interface over our own kernels, ONNX Runtime, torch and TensorRT."""
+"""The back ends that run forward passes: native CPU kernels, ONNX Runtime, torch and TensorRT."""

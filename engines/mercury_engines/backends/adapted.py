@@ -1,4 +1,4 @@
-"""Which rows of a pass belong to which adapter."""
+"""Maps each token of a forward pass to its LoRA adapter, so that one batch can mix adapters."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -10,14 +10,15 @@ from mercury_engines.backends.base import Span
 from mercury_engines.models.adapters import Adapter, Factors
 
 
-class Adapted(NamedTuple):
-    owners: Tensor
-    """`[tokens]`: each row's index in `factors`, or -1."""
+class LoraBatch(NamedTuple):
+    """The LoRA adapters of one forward pass."""
+
+    owners: Tensor  # `[tokens]`: each token's index in `factors`, or -1 for no adapter.
     factors: Sequence[Mapping[str, Factors]]
 
 
 def adapters_of(spans: Sequence[Span]) -> tuple[tuple[Adapter, ...], Tensor]:
-    """The pass's adapters, in an order that does not depend on the spans', and each row's owner."""
+    """Returns the spans' adapters, in an order independent of the spans', and `owners`, `[tokens]`."""
     present = tuple(sorted({s.adapter for s in spans if s.adapter}, key=lambda a: a.digest))
-    each = [present.index(span.adapter) if span.adapter else -1 for span in spans]
-    return present, from_numpy(np.repeat(each, [len(span.tokens) for span in spans]))
+    owners = [present.index(span.adapter) if span.adapter else -1 for span in spans]
+    return present, from_numpy(np.repeat(owners, [len(span.tokens) for span in spans]))

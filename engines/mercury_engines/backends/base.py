@@ -1,4 +1,4 @@
-"""The contract between the step loop and whatever runs the model."""
+"""The interface between the step loop and the back end that runs the model."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,9 +13,10 @@ from mercury_engines.models.denoiser import Block, Slot
 
 @dataclass(frozen=True)
 class Span:
-    """One sequence's share of a pass. Plain data, so that it can be sent to another process.
+    """The tokens that one sequence contributes to a forward pass.
 
-    Its keys are the `num_cached` held in `pages`, followed by one for each of its own tokens.
+    Its keys are the `num_cached` stored in `pages`, followed by one for each of its own tokens. It is plain
+    data, so that it can be sent to another process.
     """
 
     tokens: Sequence[int]
@@ -25,7 +26,7 @@ class Span:
     pages: Sequence[int]
     num_cached: int
     added: Tensor | None = None
-    """`[rows, hidden]` of self-conditioning. It marks the span's last rows as a canvas."""
+    """`[canvas, hidden]`: the self-conditioning input, which marks the span's last tokens as a canvas."""
     adapter: Adapter | None = None
 
     @classmethod
@@ -37,48 +38,44 @@ class Span:
         adapter: Adapter | None = None,
     ) -> "Span":
         end = num_cached + len(tokens)
-        return cls(
-            tokens,
-            range(num_cached, end),
-            range(num_cached + 1, end + 1),
-            pages,
-            num_cached,
-            None,
-            adapter,
-        )
+        positions, visible_until = range(num_cached, end), range(num_cached + 1, end + 1)
+        return cls(tokens, positions, visible_until, pages, num_cached, adapter=adapter)
 
 
 class Activations(NamedTuple):
-    """What a pass leaves on the device, one row per token in the order of the spans."""
+    """The output of a forward pass. It stays on the device, with one row per token in span order."""
 
     hidden: Tensor
     """`[tokens, hidden]`, after the final norm."""
     kv: Tensor
-    """Each layer's keys, then values, side by side. The runtime commits the final rows."""
+    """`[tokens, cache_width]`: each layer's keys, then its values. The runtime commits finished rows."""
 
 
 class Backend(Protocol):
+    """Runs a model's forward passes, and owns its KV cache."""
+
     kv_cache: KVCache
 
     @property
     def is_alive(self) -> bool:
-        """False once it can never run again. Safe to ask from any thread."""
+        """False once the back end can never run again. Any thread may read this."""
         return True
 
     def close(self) -> None:
-        """End any process that it started."""
+        """Ends any processes that the back end started."""
         return
 
-    def forward(self, spans: Sequence[Span]) -> Activations: ...
+    def forward(self, spans: Sequence[Span]) -> Activations:
+        """Runs the decoder. This reads the KV cache, but only `KVCache.commit` writes to it."""
 
     def head(self, hidden: Tensor) -> Tensor:
-        """Chosen rows of hidden states to fp32 logits, `[rows, vocab]`."""
+        """Turns hidden states, `[rows, hidden]`, into fp32 logits, `[rows, vocab]`."""
 
     def expected_embedding(self, probabilities: Tensor) -> Tensor:
-        """`[rows, vocab]` times the embedding table, for a model that conditions on itself."""
+        """Multiplies `[rows, vocab]` by the embedding table, giving `[rows, hidden]` for self-conditioning."""
 
     def denoise(self, spans: Sequence[Span], block: Block[Tensor]) -> Tensor:
-        """One pass of a converted model's denoiser over the same pool, `[slots, hidden]`."""
+        """Runs a converted model's denoiser over the same KV cache, and returns `[slots, hidden]`."""
 
     def read_out(self, slot: Slot[Tensor]) -> tuple[Tensor, Tensor]:
-        """The denoiser's logits and confidence correction for single slots."""
+        """Returns draft logits, `[slots, draft_vocab + 1]`, and confidence corrections, `[slots, 1]`."""

@@ -1,4 +1,4 @@
-"""The cache of models as the CPU back ends read them. A build appears whole or not at all, and only once."""
+"""The disk cache of models exported for the CPU back ends. Each build is made once, and appears atomically."""
 
 import os
 import shutil
@@ -34,7 +34,7 @@ def require_writable_cache(folder: Path) -> None:
 
 
 class PrebuiltLoader(BackendLoader):
-    """For a back end that runs from exported files. A filled cache may be read-only."""
+    """The loader of a back end that runs from exported files. Once filled, its cache may be read-only."""
 
     cache_name: str
     version: int
@@ -46,8 +46,8 @@ class PrebuiltLoader(BackendLoader):
         """Writes the model's files into an empty folder."""
 
     def folder(self, model: Model, choice: BackendChoice, options: EngineOptions) -> Path:
-        extras = "".join(f"-{name}" for name, is_set in options.variant._asdict().items() if is_set)
-        name = f"{model.fingerprint}-{choice.precision}{extras}-v{self.version}"
+        suffix = "".join(f"-{name}" for name, is_set in options.variant._asdict().items() if is_set)
+        name = f"{model.fingerprint}-{choice.precision}{suffix}-v{self.version}"
         return cache_root(options.cache_dir) / self.cache_name / name
 
     def is_built(self, model: Model | None, choice: BackendChoice, options: EngineOptions) -> bool:

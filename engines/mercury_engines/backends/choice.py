@@ -1,4 +1,4 @@
-"""The back end, precision and devices that were chosen for a model."""
+"""The result of back end selection."""
 
 from dataclasses import dataclass
 
@@ -7,12 +7,13 @@ from mercury_engines.devices import Gpu
 
 @dataclass(frozen=True)
 class BackendChoice:
+    """A back end, precision and set of GPUs for a model, with the reason for choosing them."""
+
     backend: str
     precision: str
     reason: str
     gpus: tuple[Gpu, ...] = ()
-    kernels: str | None = None
-    """For torch: `flash-attn`, `triton` or `plain`."""
+    kernels: str | None = None  # For torch: `flash-attn`, `triton` or `plain`.
 
     def __str__(self) -> str:
         return f"torch with {self.kernels} kernels" if self.kernels and self.gpus else self.backend

@@ -1,4 +1,4 @@
-"""The memory behind the paged cache of keys and values."""
+"""The tensors of the paged KV cache. The runtime decides which sequence owns each page."""
 
 import math
 from collections.abc import Sequence
@@ -12,14 +12,14 @@ from mercury_engines.tensors import beside
 
 CPU = torch.device("cpu")
 ALIGNMENT = 256  # Bytes. TensorRT refuses other addresses.
-_SCALES = (6e-8, 6e4)  # What fp16 holds.
+_SCALE_RANGE = (6e-8, 6e4)  # Scales are clamped to what fp16 can represent.
 
 
 class KVCache:
-    """Per layer, keys and values shaped `[pages, kv_heads, page_size, head_size]`.
+    """Holds two planes per layer, its keys and its values, each `[pages, kv_heads, page_size, head_size]`.
 
-    Page 0 is never handed out: it pads page tables. Unwritten memory is zero, because a masked
-    NaN would still poison attention.
+    Page 0 is never allocated, because it pads page tables. Unwritten memory is zero, because a NaN would
+    corrupt attention even where it is masked. With `int8`, each head of each token has its own scale.
     """
 
     def __init__(
@@ -31,14 +31,11 @@ class KVCache:
         devices: Sequence[torch.device] | None = None,
         int8: bool = False,
     ) -> None:
-        """`layer_heads` gives each layer's number of key-value heads and their size.
-
-        With `int8`, each head of each token has a scale of its own.
-        """
+        """`layer_heads` gives each layer's `(kv_heads, head_size)`."""
         self._dtype = dtype
         self.num_pages = num_pages
         self.page_size = page_size
-        # Neighbouring layers that are alike share a tensor, so a commit is one copy, not sixty.
+        # A run of layers with one shape and device shares a tensor, so a commit is one copy, not sixty.
         self._runs: list[Tensor] = []
         self._scale_runs: list[Tensor] = []
         placed = zip(layer_heads, devices or [CPU] * len(layer_heads), strict=True)
@@ -54,7 +51,7 @@ class KVCache:
         return sum(run[:, 0].nbytes for run in (*self._runs, *self._scale_runs))
 
     def gather(self, layer: int, page_table: Tensor) -> list[Tensor]:
-        """The keys and the values, as `gather_pages` shapes them."""
+        """Returns a layer's keys and values, dequantised and shaped as by `gather_pages`."""
         if not self.scales:
             return [gather_pages(plane, page_table) for plane in self.layers[layer]]
         pages = page_table.to(self.layers[layer][0].device)
@@ -64,7 +61,8 @@ class KVCache:
         ]
 
     def commit(self, kv: Tensor, slots: Sequence[int], rows: Sequence[int] | None = None) -> None:
-        """Write `rows` of the last pass's `Activations.kv`; a slot is `page * page_size + offset`."""
+        """Stores `rows` of the last forward pass's `kv`, `[tokens, cache_width]`, in `slots`."""
+        # A slot is `page * page_size + offset`.
         places = np.divmod(np.array(slots, np.int64), self.page_size)
         pages, offsets, *chosen = beside(kv, np.array(places if rows is None else (*places, rows)))
         kv = kv.index_select(0, *chosen) if chosen else kv
@@ -74,9 +72,8 @@ class KVCache:
             place = (slice(None), beside(run, pages), slice(None), beside(run, offsets))
             heads = part.to(run.device).unflatten(1, shape)
             if self._scale_runs:
-                scales = (
-                    (heads.abs().amax(dim=-1, keepdim=True).float() / 127).clamp(*_SCALES).half()
-                )
+                peaks = heads.abs().amax(dim=-1, keepdim=True).float()
+                scales = (peaks / 127).clamp(*_SCALE_RANGE).half()
                 self._scale_runs[number][place] = scales
                 heads = (heads.float() / scales).round_().clamp_(-127, 127).to(torch.int8)
             run[place] = heads
@@ -86,7 +83,7 @@ class KVCache:
             run[:, beside(run, pages)] = 0
 
     def by_graph_input(self) -> dict[str, Tensor]:
-        """As the ONNX graphs name and shape them: `[pages * kv_heads, page_size, head_size]`."""
+        """Returns the planes by their ONNX input names, as `[pages * kv_heads, page_size, head_size]`."""
         return {
             f"{name}{suffix}.{index}": plane.flatten(0, 1)
             for suffix, layers in (("", self.layers), ("_scale", self.scales))
@@ -96,7 +93,7 @@ class KVCache:
 
 
 def gather_pages(plane: Tensor, page_table: Tensor) -> Tensor:
-    """One layer's keys or values for `[..., pages]`, as `[..., tokens, kv_heads * head_size]`."""
+    """Gathers the pages in `page_table`, `[..., pages]`, as `[..., tokens, kv_heads * head_size]`."""
     return _by_token(plane[page_table.to(plane.device)])
 
 
@@ -110,7 +107,7 @@ def _by_layer(runs: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:
 
 
 def _aligned_scales(shape: Sequence[int], device: torch.device) -> Tensor:
-    """`[*shape, 1]`. A page's scales are few, so each plane is padded to start at an aligned address."""
+    """Returns zeros, `[*shape, 1]`. A page has few scales, so each plane is padded to an aligned address."""
     size = math.prod(shape[1:])
     padded = aligned_zeros((shape[0], size + -size % ALIGNMENT), torch.float16, device)
     return padded[:, :size].view(*shape, 1)

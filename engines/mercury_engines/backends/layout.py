@@ -1,4 +1,4 @@
-"""Turns spans into the arrays that a pass reads.
+"""Turns spans into the index arrays, masks and rotary embeddings that a forward pass reads.
 
 Linear layers see all tokens packed together. Attention sees one padded row per span.
 """
@@ -17,35 +17,33 @@ from mercury_engines.models.gemma import Conditioning
 from mercury_engines.models.rope import Rope
 from mercury_engines.tensors import beside
 
-# Padding that costs about as much as reading the weights again for a pass of its own.
-_SPARE_SCORES = 16384
+# This many padded attention scores cost about as much as reading the weights again in another forward pass.
+_MAX_PADDED_SCORES = 16384
 _KEY_COST = 5  # Fetching a key costs about as much as scoring it against this many queries.
-_MOST_KEYS = 65536  # Bounds the gathered copy of the cache in one pass.
-_MOST_SCORES = 2**21  # For each head, likewise.
+_MAX_KEYS = 65536  # Bounds the copy of the KV cache that one forward pass gathers.
+_MAX_SCORES = 2**21  # Bounds each head's attention scores in one forward pass.
 _NEVER = np.iinfo(np.int64).max
 
 
 class View(NamedTuple):
-    """What differs between kinds of attention layer."""
+    """The inputs that differ between kinds of attention layer, such as sliding-window and full."""
 
-    cos: NDArray[np.float32]
-    """`[tokens, pairs]`"""
+    cos: NDArray[np.float32]  # `[tokens, rotary_pairs]`, as is `sin`.
     sin: NDArray[np.float32]
     mask: NDArray[np.bool_]
-    """`[spans, 1, queries, pages * page_size + queries]`: true where a key is seen."""
-    query_gain: NDArray[np.float32] | None
-    """`[tokens, 1]`"""
+    """`[spans, 1, queries, pages * page_size + queries]`: true where a query attends to a key."""
+    query_gain: NDArray[np.float32] | None  # `[tokens, 1]`
 
 
 class Layout(NamedTuple):
+    """The attention metadata of one forward pass."""
+
     pad: NDArray[np.int64]
     """`[spans, queries]`: the packed row of each query. Padding repeats a span's last row."""
     unpad: NDArray[np.int64]
     """`[tokens]`: where each packed row lies in the flattened padded rows."""
-    page_table: NDArray[np.int64]
-    """`[spans, pages]`"""
-    views: list[View]
-    """One for each of `DecoderConfig.attention_kinds`."""
+    page_table: NDArray[np.int64]  # `[spans, pages]`
+    views: list[View]  # One for each of `DecoderConfig.attention_kinds`.
 
 
 def lay_out(spans: Sequence[Span], page_size: int, kinds: Sequence[AttentionConfig]) -> Layout:
@@ -63,18 +61,17 @@ def lay_out(spans: Sequence[Span], page_size: int, kinds: Sequence[AttentionConf
         padded: NDArray[np.int64] = np.concatenate(list(values))[pad][:, None, :, None]
         return padded
 
-    # Each column's index among its span's keys. Slots of the pool past the cached ones are never seen.
+    # These are each mask column's index among its span's keys. Slots past the cached tokens are never visible.
     slots = np.arange(page_table.shape[1] * page_size)
-    keys = np.hstack([np.where(slots < cached[:, None], slots, _NEVER), cached[:, None] + queries])[
-        :, None, None
-    ]
+    cached_keys = np.where(slots < cached[:, None], slots, _NEVER)
+    keys = np.hstack([cached_keys, cached[:, None] + queries])[:, None, None]
     seen = keys < by_query(span.visible_until for span in spans)
     positions = np.concatenate([span.positions for span in spans])
 
     views = []
     for kind in kinds:
         mask = seen
-        # Counted back from the start of the query's block: the rows that see as far as it does.
+        # The window counts back from the start of the query's block: the queries with the same `visible_until`.
         if kind.window:
             starts = (
                 s.num_cached + np.searchsorted(s.visible_until, s.visible_until) for s in spans
@@ -85,7 +82,7 @@ def lay_out(spans: Sequence[Span], page_size: int, kinds: Sequence[AttentionConf
 
 
 def conditioning_of(spans: Sequence[Span], hidden_size: int) -> Conditioning[Tensor]:
-    """`added` lies on a GPU if any span's does."""
+    """Packs the spans' self-conditioning, `[tokens, hidden]`, on a GPU if any span has it there."""
     canvases = [torch.zeros(0, hidden_size) if span.added is None else span.added for span in spans]
     like = next((canvas for canvas in canvases if not canvas.is_cpu), canvases[0])
     added, on_canvas = [], []
@@ -97,6 +94,7 @@ def conditioning_of(spans: Sequence[Span], hidden_size: int) -> Conditioning[Ten
 
 
 def query_gain(positions: NDArray[np.int64], rope: Rope) -> NDArray[np.float32] | None:
+    """Returns the factor by which some models scale queries at far positions: `[tokens]` to `[tokens, 1]`."""
     if rope.query_growth is None:
         return None
     beta, length = rope.query_growth
@@ -106,36 +104,36 @@ def query_gain(positions: NDArray[np.int64], rope: Rope) -> NDArray[np.float32] 
 def rotation(
     positions: NDArray[np.int64], rope: Rope
 ) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
-    # In fp32, rounding included, because that is how the checkpoints were trained.
+    """Returns the cosines and sines of the rotary embedding, each `[*positions.shape, rotary_pairs]`."""
+    # The angles are rounded to fp32, because that is how the checkpoints were trained.
     angles = positions[..., None].astype(np.float32) * np.array(rope.frequencies, np.float32)
     return np.cos(angles) * np.float32(rope.gain), np.sin(angles) * np.float32(rope.gain)
 
 
 def group_spans(spans: Sequence[Span]) -> list[list[int]]:
-    """Indices of spans to run together: a long prompt must not pad every short block beside it."""
+    """Groups the spans' indices into forward passes, so that short blocks are not padded to a long prefill."""
     sizes = [(len(span.tokens), span.num_cached + len(span.tokens)) for span in spans]
     groups: list[list[int]] = []
     for index in sorted(range(len(spans)), key=lambda i: (sizes[i][0] // _KEY_COST, sizes[i][1])):
-        if groups and _share_a_pass([sizes[i] for i in (*groups[-1], index)]):
+        if groups and _fit_one_pass([sizes[i] for i in (*groups[-1], index)]):
             groups[-1].append(index)
         else:
             groups.append([index])
     return [sorted(group) for group in groups]
 
 
-def _share_a_pass(sizes: list[tuple[int, int]]) -> bool:
+def _fit_one_pass(sizes: list[tuple[int, int]]) -> bool:
     queries, keys = max(q for q, _ in sizes), max(k for _, k in sizes)
     useful = sum((q + _KEY_COST) * k for q, k in sizes)
     padding = len(sizes) * (queries + _KEY_COST) * keys - useful
-    return padding <= _SPARE_SCORES and len(sizes) * keys <= min(
-        _MOST_KEYS, _MOST_SCORES // queries
-    )
+    max_keys = min(_MAX_KEYS, _MAX_SCORES // queries)
+    return padding <= _MAX_PADDED_SCORES and len(sizes) * keys <= max_keys
 
 
 def run_grouped(
     spans: Sequence[Span], run: Callable[[Sequence[Span]], Sequence[Tensor]]
 ) -> Sequence[Tensor]:
-    """Call `run` on each group of spans, and put its packed results back in the spans' order."""
+    """Calls `run` on each group of spans, and puts its results, each `[tokens, ...]`, back in span order."""
     groups = group_spans(spans)
     if len(groups) == 1:
         return run(spans)

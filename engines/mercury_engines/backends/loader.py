@@ -15,45 +15,47 @@ from mercury_engines.progress import Progress
 
 
 class Opened(NamedTuple):
+    """A loaded back end, and the choice that it was loaded for."""
+
     backend: Backend
     choice: BackendChoice
     max_span: int | None = None
-    """The most positions of one sequence that a forward pass can take."""
+    """The most tokens of one sequence that a forward pass can take, if there is a limit."""
 
 
 class BackendLoader(ABC):
-    """The defaults suit a CPU back end that runs every model, with no build."""
+    """Chooses, builds and opens one back end. The defaults suit a CPU back end that needs no build."""
 
     def __init__(self, name: str) -> None:
         self.name = name
 
     def obstacle(self, model: Model | None, options: EngineOptions) -> str | None:
-        """Why it cannot run this model with these options, if so."""
+        """Returns the reason why the back end cannot run this model with these options, or None if it can."""
         return None
 
     def choices(
         self, model: Model | None, options: EngineOptions, gpus: tuple[Gpu, ...], reason: str
     ) -> list[BackendChoice]:
-        """The ways in which it can run the model, best first."""
+        """Returns the ways in which the back end can run the model, best first."""
         precision = precision_for(self.name, options.precision, model=model)
         return [BackendChoice(self.name, precision, reason)]
 
     def kernels(self, choice: BackendChoice, options: EngineOptions) -> str | None:
-        """What `mercury doctor` reports."""
+        """Returns the name of the kernels that `mercury doctor` reports."""
         return choice.kernels
 
     def is_built(self, model: Model | None, choice: BackendChoice, options: EngineOptions) -> bool:
-        """Raises if a build is needed and cannot be written, or the user's own does not fit."""
+        """Raises if a build is needed but cannot be written, or if one that the user supplied does not fit."""
         return model is not None
 
     def build(
         self, model: Model, choice: BackendChoice, options: EngineOptions, progress: Progress
     ) -> Path | None:
-        """Brings its build up to date, and returns that folder."""
+        """Brings the model's build up to date and returns its folder, if the back end has builds."""
         return None
 
     def build_for_other_machines(self, options: EngineOptions) -> None:
-        """Adds to the cache what only another processor would need."""
+        """Adds to the build cache what only another kind of CPU would need."""
         return
 
     @abstractmethod
@@ -63,23 +65,25 @@ class BackendLoader(ABC):
 
 
 def precision_for(
-    backend: str, asked: str, gpus: tuple[Gpu, ...] = (), model: Model | None = None
+    backend: str, requested: str, gpus: tuple[Gpu, ...] = (), model: Model | None = None
 ) -> str:
     offered, stored = BACKENDS[backend].precisions, model.source.quantised if model else None
-    if stored and asked not in ("auto", stored.precision):
+    if stored and requested not in ("auto", stored.precision):
         raise MercuryError(
-            f"this model's weights are already {stored.precision}; for {asked}, use {stored.original.model}"
+            f"this model's weights are already {stored.precision}; for {requested}, use {stored.original.model}"
         )
-    if asked == "auto" and not stored:
+    if requested == "auto" and not stored:
         return offered[0] if not gpus else "bf16" if gpus[0].capability >= AMPERE else "fp32"
-    if has_fp8(model, asked) and "fp8" not in offered:
+    if has_fp8(model, requested) and "fp8" not in offered:
         raise MercuryError(
             f"{backend} cannot run precision 'fp8', which needs a GPU of sm{FIRST_WITH_FP8} or later; "
             "use int8 or int4, or back end torch to try its accuracy slowly"
         )
-    if not stored and asked not in offered:
-        raise MercuryError(f"{backend} cannot run precision {asked!r}; use {' or '.join(offered)}")
-    return stored.precision if stored else asked
+    if not stored and requested not in offered:
+        raise MercuryError(
+            f"{backend} cannot run precision {requested!r}; use {' or '.join(offered)}"
+        )
+    return stored.precision if stored else requested
 
 
 def has_fp8(model: Model | None, precision: str) -> bool:

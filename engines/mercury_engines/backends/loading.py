@@ -1,4 +1,4 @@
-"""Opens the best back end that loads and gives the reference outputs."""
+"""Opens the best back end that loads and passes the self-check, falling back to the next if one fails."""
 
 import gc
 import logging
@@ -24,35 +24,35 @@ T = TypeVar("T")
 def open_backend(
     model: Model, options: EngineOptions, self_check: bool | None, progress: Progress
 ) -> Opened:
-    """`self_check` defaults to true on a GPU."""
-    choices = _ready(model, options, progress)  # So a refusal comes before the slow reference.
-    checks = bool(choices[-1].gpus) if self_check is None else self_check
-    reference = Reference(model, choices[-1], progress) if checks else None
-    return _first_success(choices, lambda each: _checked(model, each, options, reference, progress))
+    """`self_check` defaults to true on a GPU, and to false on a CPU."""
+    choices = _built_choices(model, options, progress)  # Refusals precede the slow reference.
+    should_check = bool(choices[-1].gpus) if self_check is None else self_check
+    reference = Reference(model, choices[-1], progress) if should_check else None
+    return _first_success(choices, lambda c: _open_checked(model, c, options, reference, progress))
 
 
 def make_ready(model: Model, options: EngineOptions, progress: Progress) -> BackendChoice:
-    """Refuses or builds what can be without a GPU, whose memory is left to whoever will use it."""
-    return _ready(model, options, progress)[0]
+    """Does the checks and builds that need no GPU, leaving its memory to the process that will serve."""
+    return _built_choices(model, options, progress)[0]
 
 
-def _ready(model: Model, options: EngineOptions, progress: Progress) -> list[BackendChoice]:
-    """The first candidate whose build succeeds, and its fallbacks."""
-    choices = _possible(model, options)
+def _built_choices(model: Model, options: EngineOptions, progress: Progress) -> list[BackendChoice]:
+    """Returns the first candidate whose build succeeds, followed by its fallbacks."""
+    choices = _viable_choices(model, options)
     untried = list(choices)
 
-    def built(choice: BackendChoice) -> BackendChoice:
+    def build(choice: BackendChoice) -> BackendChoice:
         untried.pop(0)
         if not choice.gpus:
             loader_of(choice.backend).build(model, choice, options, progress)
         return choice
 
-    first = _first_success(choices, built)
+    first = _first_success(choices, build)
     return [first, *untried]
 
 
-def _possible(model: Model, options: EngineOptions) -> list[BackendChoice]:
-    """The candidates, unless the model is at fault in a way that no fallback would mend."""
+def _viable_choices(model: Model, options: EngineOptions) -> list[BackendChoice]:
+    """Returns the candidates, or raises if the model has a problem that no fallback would solve."""
     first, *fallbacks = candidates(options, model)
     if needs_calibration(model.source, first.precision):
         raise MercuryError(
@@ -65,19 +65,19 @@ def _possible(model: Model, options: EngineOptions) -> list[BackendChoice]:
 
 
 def _first_success(choices: Sequence[BackendChoice], attempt: Callable[[BackendChoice], T]) -> T:
-    *hopefuls, last = choices
+    *preferred, last = choices
     failures = ""
-    for choice in hopefuls:
+    for choice in preferred:
         try:
             return attempt(replace(choice, reason=choice.reason + failures))
         except Exception as error:  # A compiler, a driver or a kernel may raise anything.
             logger.warning("Falling back from %s: %s", choice, error)
             failures += f"; not {choice}, because {error}"
-        gc.collect()  # The next needs its memory.
+        gc.collect()  # The next candidate needs the memory that this one took.
     return attempt(replace(last, reason=last.reason + failures))
 
 
-def _checked(
+def _open_checked(
     model: Model,
     choice: BackendChoice,
     options: EngineOptions,

@@ -1,4 +1,4 @@
-"""One row for each back end. Free of torch, so that settings and deployments can read it."""
+"""The table of back ends. It does not import torch, so that settings and deployments can read it."""
 
 from dataclasses import dataclass
 from importlib import import_module
@@ -10,15 +10,17 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class BackendSpec:
+    """What is known about a back end without importing it."""
+
     folder: str
-    """The package whose `loader.py` has its `Loader`. It is imported on first use."""
+    """The package whose `loader.py` defines its `Loader`. It is imported on first use."""
     precisions: tuple[str, ...]
-    """The first is its default on a CPU. Anything else is refused at load."""
+    """The first is the default on a CPU. A precision that is not listed is refused at load."""
     devices: tuple[str, ...]
     kv_dtype: str | None = None
-    """The torch type of its KV cache, where that does not follow the precision."""
+    """The torch dtype of its KV cache, if that does not follow from the precision."""
     holds_scores: bool = False
-    """Its attention needs memory for every pair of a query and a key."""
+    """Whether attention materialises its scores, needing memory for every query-key pair."""
     uses_torch_threads: bool = False
 
 
@@ -39,7 +41,7 @@ def loader_of(backend: str) -> "BackendLoader":
 
 
 def devices_for(backend: str, precision: str) -> tuple[str, ...]:
-    """Where these settings can run. `auto` keeps int8 on the CPU, which alone multiplies in int8."""
+    """Returns the usable kinds of device. `auto` keeps int8 on the CPU, as only a CPU multiplies in int8."""
     if backend == "auto":
         return ("cpu",) if precision == "int8" else ("cpu", "cuda")
     return BACKENDS[backend].devices

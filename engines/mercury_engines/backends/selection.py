@@ -14,10 +14,10 @@ from mercury_engines.options import EngineOptions
 
 
 def candidates(options: EngineOptions, model: Model | None) -> list[BackendChoice]:
-    """The first is the choice, and the rest are its fallbacks. Without a model, only the machine counts."""
+    """Returns the best choice followed by its fallbacks. Without a model, only the machine is considered."""
     backend, reason = _named_backend(options)
     may_use_gpu = "cuda" in devices_for(backend, options.precision)
-    # GPUs are not listed needlessly, since an old driver makes that fail.
+    # Listing GPUs fails with an old driver, so it is done only if one might be used.
     gpus = tuple(devices.visible_gpus()) if may_use_gpu else ()
     if backend != "auto":
         if fault := loader_of(backend).obstacle(model, options):
@@ -36,7 +36,7 @@ def needs_calibration(source: ModelSource, precision: str) -> bool:
 
 
 def _named_backend(options: EngineOptions) -> tuple[str, str]:
-    """The back end that the options name or imply, or else `auto`, with the reason."""
+    """Returns the back end that the options name or imply, or else `auto`, with the reason."""
     backend, reason = options.backend, "it was asked for"
     if backend not in ("auto", *BACKENDS):
         raise MercuryError(f"there is no back end {backend!r}; use {' or '.join(BACKENDS)}")
@@ -56,17 +56,14 @@ def _named_backend(options: EngineOptions) -> tuple[str, str]:
 def _on_gpu(
     options: EngineOptions, model: Model | None, gpus: tuple[Gpu, ...], reason: str
 ) -> list[BackendChoice]:
-    """Paged kernels come before TensorRT, which copies the KV cache out of its pages in every layer."""
+    """Prefers paged attention to TensorRT, which copies the KV cache out of its pages in every layer."""
     *paged, plain = loader_of("torch").choices(model, options, gpus, reason)
     try:
         reason = f"{plain.reason}; TensorRT can take the model"
         compiled = loader_of("tensorrt").choices(model, options, gpus, reason)
         is_masked = options.method == "masked"
-        if (
-            model
-            and is_masked
-            and plan_spec_for(options, model, gpus[0]).ranges.widest < options.context
-        ):
+        spec = plan_spec_for(options, model, gpus[0]) if model and is_masked else None
+        if spec and spec.ranges.widest < options.context:
             raise MercuryError("its plans would not hold a canvas as long as max_model_len")
     except MercuryError as error:
         return [*paged, replace(plain, reason=f"{plain.reason}; not tensorrt, because {error}")]

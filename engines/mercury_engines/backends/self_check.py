@@ -1,6 +1,6 @@
-"""The check that a back end computes the model: a few rows against eager torch in fp32.
+"""Checks that a back end computes the model, by comparing a few rows of logits with eager torch in fp32.
 
-A compiler can be silently wrong on one GPU or one release, so this runs wherever a replica starts.
+A compiler can be silently wrong on one GPU or in one release, so this runs wherever a replica starts.
 """
 
 import random
@@ -21,22 +21,21 @@ from mercury_engines.models.model import Model
 from mercury_engines.progress import Progress, silent
 
 TOLERANCES = {"fp32": 0.01, "bf16": 0.25, "int8": 0.45, "fp8": 0.45, "int4": 0.45, "mixed": 0.45}
-"""Of the median row's error in its logits, relative to their spread."""
-_PREFIX, _BLOCK = 11, 5  # Together they fit one page, which is the smallest pool.
+"""The error allowed in the median row of logits, relative to the spread of that row."""
+_PREFIX, _BLOCK = 11, 5  # Together they fit one page, the smallest possible KV cache.
 _PAGES = [1]
 
 
 class Reference:
-    """Made before any back end is opened, so that the two never need their memory at once."""
+    """The expected logits. They are computed before a back end opens, so both never need memory at once."""
 
     @torch.inference_mode()
     def __init__(self, model: Model, choice: BackendChoice, progress: Progress) -> None:
         self._model = model
-        # Few distinct ones: a token whose own weights are damaged should fail only its own requests.
-        chance = random.Random(0)
-        self._tokens = chance.choices(
-            chance.choices(range(model.config.vocab_size // 2), k=6), k=_PREFIX + _BLOCK
-        )
+        # Few distinct tokens are used, since one whose own weights are damaged should fail only its requests.
+        rng = random.Random(0)
+        distinct = rng.choices(range(model.config.vocab_size // 2), k=6)
+        self._tokens = rng.choices(distinct, k=_PREFIX + _BLOCK)
         device = choice.gpus[0].device if choice.gpus else CPU
         weights = StreamedWeights(model, device, progress)
         devices = [device] * model.config.num_layers
@@ -49,13 +48,13 @@ class Reference:
 
     @torch.inference_mode()
     def compare(self, backend: Backend, choice: BackendChoice) -> None:
-        """Raises if they differ. The page that it wrote is cleared again."""
+        """Raises if the back end's logits are too far from the reference. It leaves the KV cache empty."""
         allowed = TOLERANCES["int8" if backend.kv_cache.scales else choice.precision]
-        for part, got in self._outputs(backend, through_cache=True).items():
-            wanted = self._expected[part]
-            spread = (wanted - wanted.mean(dim=1, keepdim=True)).norm(dim=1).clamp(min=1e-6)
-            # The median, since rounding may send a row to another expert.
-            error = float(((got - wanted).norm(dim=1) / spread).median())
+        for part, found in self._outputs(backend, through_cache=True).items():
+            expected = self._expected[part]
+            spread = (expected - expected.mean(dim=1, keepdim=True)).norm(dim=1).clamp(min=1e-6)
+            # The median ignores the odd row that rounding sends to another expert.
+            error = float(((found - expected).norm(dim=1) / spread).median())
             if not error <= allowed:
                 raise MercuryError(
                     f"{choice} in {choice.precision} failed its self-check: the logits of {part} are "
@@ -63,7 +62,7 @@ class Reference:
                 )
 
     def _outputs(self, backend: Backend, through_cache: bool) -> dict[str, Tensor]:
-        """A causal prompt, and then a block that sees all of itself."""
+        """Returns the logits of a causal prefill, and then of a block with bidirectional attention."""
         tokens, end = self._tokens, _PREFIX + _BLOCK
         slots = range(backend.kv_cache.page_size, backend.kv_cache.page_size + _PREFIX)
         until = [end] * _BLOCK
@@ -76,32 +75,27 @@ class Reference:
         backend.kv_cache.commit(kv, slots, range(_PREFIX))
         if through_cache:
             block = Span(tokens[_PREFIX:], range(_PREFIX, end), until, _PAGES, _PREFIX)
-            for _ in range(3):  # The last is the replay of a CUDA graph, where there are any.
+            for _ in range(3):  # The third run replays a CUDA graph, if the back end uses them.
                 last = backend.forward([block]).hidden
             hidden = torch.cat([hidden, last])
         logits = backend.head(hidden).cpu()
         outputs = {"a prompt": logits[:_PREFIX], "a block after cached keys": logits[_PREFIX:]}
-        if self._model.denoiser:
-            outputs["the denoiser"] = self._drafts(
-                backend, hidden[_PREFIX - 1], self._model.denoiser.block_size
-            )
+        if denoiser := self._model.denoiser:
+            outputs["the denoiser"] = self._draft(backend, hidden[_PREFIX - 1], denoiser.block_size)
         backend.kv_cache.clear(_PAGES)
         return outputs
 
-    def _drafts(self, backend: Backend, hidden: Tensor, size: int) -> Tensor:
+    def _draft(self, backend: Backend, hidden: Tensor, size: int) -> Tensor:
         ids = torch.full((size,), self._tokens[_PREFIX])
-        zeros = torch.zeros_like(ids)
-        span = Span(
-            ids.tolist(), range(_PREFIX, _PREFIX + size), [_PREFIX + size] * size, _PAGES, _PREFIX
-        )
-        states = backend.denoise(
-            [span], Block(hidden.repeat(size, 1), ids, ids, zeros, torch.arange(size))
-        )
+        zeros, end = torch.zeros_like(ids), _PREFIX + size
+        span = Span(ids.tolist(), range(_PREFIX, end), [end] * size, _PAGES, _PREFIX)
+        block = Block(hidden.repeat(size, 1), ids, ids, zeros, torch.arange(size))
+        states = backend.denoise([span], block)
         return backend.read_out(Slot(states, ids, ids, zeros))[0].cpu()
 
 
 class StreamedWeights(Mapping[str, Tensor]):
-    """Holds only the last two weights, which is what a loop over experts goes back to."""
+    """Reads fp32 weights on demand. It keeps only the last two, which a loop over experts reuses."""
 
     def __init__(self, model: Model, device: torch.device, progress: Progress = silent) -> None:
         self._names = model.shapes

@@ -1,4 +1,4 @@
-"""Triton kernels. Importing a submodule needs Triton; importing this does not."""
+"""The Triton kernels. Importing a submodule needs Triton, but importing this package does not."""
 
 from functools import cache
 
@@ -7,7 +7,7 @@ import torch
 
 @cache
 def are_available(device: torch.device) -> bool:
-    """Tried rather than assumed: Triton also needs a C compiler and a recent GPU."""
+    """Finds out by launching a kernel, since Triton also needs a C compiler and a recent GPU."""
     if device.type != "cuda":
         return False
     try:

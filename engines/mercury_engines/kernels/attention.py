@@ -1,9 +1,9 @@
-"""Block attention over a paged cache and a pass's own keys, without copying either.
+"""Block attention over the paged KV cache and a forward pass's new keys, without copying either.
 
-A program takes a tile of one span's queries, with all the query heads that share a key head, so each
-key is read once. When that leaves the GPU mostly idle, the keys are split among several programs,
-and the last to finish merges their results. Programs find their work from the spans' lengths, so
-the launch depends only on the number of tokens, and one CUDA graph serves any batch of that size.
+A program takes a tile of one span's queries, with all the query heads that share a KV head, so each key is read
+once. When that leaves the GPU mostly idle, the keys are split among several programs, as in flash-decoding, and
+the last to finish merges their results. Programs find their work from the spans' lengths, so the launch depends
+only on the number of tokens, and one CUDA graph serves any batch of that size.
 """
 
 from collections.abc import Mapping
@@ -16,61 +16,59 @@ from torch import Tensor
 from mercury_engines.kernels.launch import Target, arrives_last, await_inputs
 from mercury_engines.models.config import AttentionConfig
 
-_MOST_SPLITS = tl.constexpr(16)
-_PROGRAMS_PER_PROCESSOR = 4  # Keys are split until there are this many.
+_MAX_SPLITS = tl.constexpr(16)
+_PROGRAMS_PER_SM = 4  # Keys are split until each streaming multiprocessor has this many programs.
 _FEW_TOKENS = 64  # Up to here, tiles are as short as a tensor core allows, to make more of them.
-# Of queries, keys or values. Several fit in the shared memory of any Ampere GPU.
-_TILE_BYTES = 16384
+_TILE_BYTES = 16384  # Several tiles of queries, keys or values fit any Ampere GPU's shared memory.
 _STAGES = 3
-# Stands for minus infinity, which would make NaN of a row with no keys.
-_FLOOR = tl.constexpr(-1e30)
+_FLOOR = tl.constexpr(-1e30)  # Minus infinity would turn a row that sees no keys into NaN.
 
 
 @triton.jit
-def _absorb(q, k, v, seen, scale, peak, total, mixed):
-    """One tile of keys into a running softmax."""
+def _softmax_step(q, k, v, seen, scale, peak, total, acc):
+    """Adds one tile of keys to an online softmax, whose state is `peak`, `total` and `acc`."""
     scores = tl.where(seen, tl.dot(q, tl.trans(k), input_precision="ieee") * scale, _FLOOR)
     new_peak = tl.maximum(peak, tl.max(scores, axis=1))
     weights = tl.where(seen, tl.exp(scores - new_peak[:, None]), 0.0)
-    fade = tl.exp(peak - new_peak)
-    mixed = mixed * fade[:, None] + tl.dot(weights.to(v.dtype), v, input_precision="ieee")
-    return new_peak, total * fade + tl.sum(weights, axis=1), mixed
+    rescale = tl.exp(peak - new_peak)
+    acc = acc * rescale[:, None] + tl.dot(weights.to(v.dtype), v, input_precision="ieee")
+    return new_peak, total * rescale + tl.sum(weights, axis=1), acc
 
 
 @triton.jit
-def _merged(parts, log_totals, splits, real, TILE_ROWS: tl.constexpr, TILE_SIZE: tl.constexpr):
-    """The splits' results, each weighted by its share of the softmax. They lie one after another."""
-    rows, each = tl.arange(0, TILE_ROWS), tl.arange(0, _MOST_SPLITS)[:, None]
-    logs = tl.load(log_totals + each * TILE_ROWS + rows[None, :], each < splits, other=_FLOOR)
+def _merge_splits(parts, lse, splits, real, TILE_ROWS: tl.constexpr, TILE_SIZE: tl.constexpr):
+    """Sums the splits' results, `[splits, TILE_ROWS, TILE_SIZE]`, each weighted by its share of the softmax."""
+    rows, split_ids = tl.arange(0, TILE_ROWS), tl.arange(0, _MAX_SPLITS)[:, None]
+    logs = tl.load(lse + split_ids * TILE_ROWS + rows[None, :], split_ids < splits, other=_FLOOR)
     peak = tl.max(logs, axis=0)
     total = tl.sum(tl.exp(logs - peak[None, :]), axis=0)
-    mixed = tl.zeros([TILE_ROWS, TILE_SIZE], tl.float32)
+    acc = tl.zeros([TILE_ROWS, TILE_SIZE], tl.float32)
     for base in range(0, splits, 64 // TILE_ROWS):
         for offset in tl.static_range(64 // TILE_ROWS):  # Unrolled, so that the loads overlap.
             places = (base + offset) * TILE_ROWS + rows
-            there = real & (places < splits * TILE_ROWS)
-            weight = tl.exp(tl.load(log_totals + places, there, other=_FLOOR) - peak)
+            valid = real & (places < splits * TILE_ROWS)
+            weight = tl.exp(tl.load(lse + places, valid, other=_FLOOR) - peak)
             part = parts + places[:, None] * TILE_SIZE + tl.arange(0, TILE_SIZE)[None, :]
-            mixed += tl.load(part, there[:, None], other=0.0) * weight[:, None]
-    return mixed / total[:, None]
+            acc += tl.load(part, valid[:, None], other=0.0) * weight[:, None]
+    return acc / total[:, None]
 
 
 @triton.jit(do_not_specialize=["wanted"])
 def _attend(
-    q, k, v, cache_k, cache_v, scales_k, scales_v, out, parts, log_totals, counters,
+    q, k, v, cache_k, cache_v, scales_k, scales_v, out, parts, lse, counters,
     lengths, cached, page_table, untils, block_starts,
     q_stride, k_stride, v_stride, wanted, scale,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr,
     WINDOW: tl.constexpr, SPANS: tl.constexpr,
     TILE_ROWS: tl.constexpr, TILE_KEYS: tl.constexpr, TILE_SIZE: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """`wanted` is how many programs of one key head would fill the GPU."""
+    """`wanted` is the number of programs per KV head that would fill the GPU. See `paged_attention`."""
     kv_head, spans = tl.program_id(0), tl.arange(0, SPANS)
     all_lengths = tl.load(lengths + spans).to(tl.int32)
     all_cached = tl.load(cached + spans).to(tl.int32)
     all_tiles = tl.cdiv(all_lengths * GROUP, TILE_ROWS)
     num_tiles = tl.sum(all_tiles, axis=0)
-    splits = tl.minimum(tl.maximum(wanted // num_tiles, 1), _MOST_SPLITS)
+    splits = tl.minimum(tl.maximum(wanted // num_tiles, 1), _MAX_SPLITS)
     tile, split = tl.program_id(1) // splits, tl.program_id(1) % splits
     if tile >= num_tiles:
         return
@@ -100,49 +98,49 @@ def _attend(
     queries = tl.load(q + places, real[:, None] & in_head, other=0.0)
     peak = tl.full([TILE_ROWS], _FLOOR, tl.float32)
     total = tl.zeros([TILE_ROWS], tl.float32)
-    mixed = tl.zeros([TILE_ROWS, TILE_SIZE], tl.float32)
+    acc = tl.zeros([TILE_ROWS, TILE_SIZE], tl.float32)
     cached_end = tl.minimum(end, num_cached)
     for start in range(begin, cached_end, TILE_KEYS):
         keys = start + tl.arange(0, TILE_KEYS)
-        there = keys < cached_end
-        pages = tl.load(page_table + keys // PAGE, there, other=0)
-        held = (pages * KV_HEADS + kv_head) * PAGE + keys % PAGE
-        slots = (held * SIZE)[:, None] + features
-        old_k = tl.load(cache_k + slots, there[:, None] & in_head, other=0)
-        old_v = tl.load(cache_v + slots, there[:, None] & in_head, other=0)
+        valid = keys < cached_end
+        pages = tl.load(page_table + keys // PAGE, valid, other=0)
+        slot_ids = (pages * KV_HEADS + kv_head) * PAGE + keys % PAGE
+        slots = (slot_ids * SIZE)[:, None] + features
+        old_k = tl.load(cache_k + slots, valid[:, None] & in_head, other=0)
+        old_v = tl.load(cache_v + slots, valid[:, None] & in_head, other=0)
         if scales_k is not None:
-            old_k = old_k.to(tl.float32) * tl.load(scales_k + held, there, other=0.0)[:, None]
-            old_v = old_v.to(tl.float32) * tl.load(scales_v + held, there, other=0.0)[:, None]
-        peak, total, mixed = _absorb(
+            old_k = old_k.to(tl.float32) * tl.load(scales_k + slot_ids, valid, other=0.0)[:, None]
+            old_v = old_v.to(tl.float32) * tl.load(scales_v + slot_ids, valid, other=0.0)[:, None]
+        peak, total, acc = _softmax_step(
             queries, old_k.to(queries.dtype), old_v.to(queries.dtype),
-            there[None, :] & (keys[None, :] < until[:, None]) & (keys[None, :] >= since[:, None]),
-            scale, peak, total, mixed,
+            valid[None, :] & (keys[None, :] < until[:, None]) & (keys[None, :] >= since[:, None]),
+            scale, peak, total, acc,
         )  # fmt: skip
     for start in tl.range(tl.maximum(begin, num_cached), end, TILE_KEYS, num_stages=2):
         keys = start + tl.arange(0, TILE_KEYS)
-        there = keys < end
+        valid = keys < end
         own, columns = (first + keys - num_cached)[:, None], kv_head * SIZE + features
-        peak, total, mixed = _absorb(
+        peak, total, acc = _softmax_step(
             queries,
-            tl.load(k + own * k_stride + columns, there[:, None] & in_head, other=0.0),
-            tl.load(v + own * v_stride + columns, there[:, None] & in_head, other=0.0),
-            there[None, :] & (keys[None, :] < until[:, None]) & (keys[None, :] >= since[:, None]),
-            scale, peak, total, mixed,
+            tl.load(k + own * k_stride + columns, valid[:, None] & in_head, other=0.0),
+            tl.load(v + own * v_stride + columns, valid[:, None] & in_head, other=0.0),
+            valid[None, :] & (keys[None, :] < until[:, None]) & (keys[None, :] >= since[:, None]),
+            scale, peak, total, acc,
         )  # fmt: skip
 
     total = tl.where(total == 0, 1.0, total)  # This split held no key that the row sees.
-    mixed /= total[:, None]
+    acc /= total[:, None]
     targets = out + ((tokens * (KV_HEADS * GROUP) + heads) * SIZE)[:, None] + features
     if high - low <= share:
-        tl.store(targets, mixed.to(out.dtype.element_ty), real[:, None] & in_head)
+        tl.store(targets, acc.to(out.dtype.element_ty), real[:, None] & in_head)
     else:
         used, slot = tl.cdiv(high - low, share), kv_head * wanted + tile * splits
-        parts, log_totals = parts + slot * (TILE_ROWS * TILE_SIZE), log_totals + slot * TILE_ROWS
+        parts, lse = parts + slot * (TILE_ROWS * TILE_SIZE), lse + slot * TILE_ROWS
         mine = split * TILE_ROWS + tl.arange(0, TILE_ROWS)
-        tl.store(parts + mine[:, None] * TILE_SIZE + features, mixed, real[:, None])
-        tl.store(log_totals + mine, peak + tl.log(total))
+        tl.store(parts + mine[:, None] * TILE_SIZE + features, acc, real[:, None])
+        tl.store(lse + mine, peak + tl.log(total))
         if arrives_last(counters + slot, used):
-            merged = _merged(parts, log_totals, used, real, TILE_ROWS, TILE_SIZE)
+            merged = _merge_splits(parts, lse, used, real, TILE_ROWS, TILE_SIZE)
             tl.store(targets, merged.to(out.dtype.element_ty), real[:, None] & in_head)
 
 
@@ -156,21 +154,25 @@ def paged_attention(
     target: Target,
     scales: tuple[Tensor, Tensor] | None = None,
 ) -> Tensor:
-    """Rotated `[tokens, heads * head_size]`, laid out by `pack_ragged`. Rows of padding are undefined."""
+    """Attends for spans laid out by `pack_ragged`, after the rotary embedding. Padding rows are undefined.
+
+    `q` and the result are `[tokens, query_width]`, and `k` and `v` are `[tokens, kv_width]`. Each of `kv_cache`
+    is `[pages, kv_heads, page_size, head_size]`, and each of `scales` is `[pages, kv_heads, page_size, 1]`.
+    """
     spans, kv_heads = len(packed["length"]), config.num_kv_heads
     size, group = config.head_size, config.num_heads // kv_heads
     tile_size = max(16, triton.next_power_of_2(size))
     tile_keys = max(16, min(64, _TILE_BYTES // (tile_size * q.element_size())))
     tile_rows = 16 if len(q) <= _FEW_TOKENS else tile_keys
-    most_tiles = len(q) * group // tile_rows + min(spans, len(q))
-    wanted = triton.cdiv(_PROGRAMS_PER_PROCESSOR * target.processors, kv_heads)
-    wanted = min(wanted, most_tiles * _MOST_SPLITS.value)
+    max_tiles = len(q) * group // tile_rows + min(spans, len(q))
+    wanted = triton.cdiv(_PROGRAMS_PER_SM * target.processors, kv_heads)
+    wanted = min(wanted, max_tiles * _MAX_SPLITS.value)
 
     out = q.new_empty(q.shape)
     parts = q.new_empty((kv_heads, wanted, tile_rows, tile_size), dtype=torch.float32)
-    log_totals = q.new_empty((kv_heads, wanted, tile_rows), dtype=torch.float32)
-    _attend[kv_heads, max(most_tiles, wanted)](
-        q, k, v, *kv_cache, *(scales or (None, None)), out, parts, log_totals, target.counters,
+    lse = q.new_empty((kv_heads, wanted, tile_rows), dtype=torch.float32)
+    _attend[kv_heads, max(max_tiles, wanted)](
+        q, k, v, *kv_cache, *(scales or (None, None)), out, parts, lse, target.counters,
         packed["length"], packed["cached"], packed["page_table"], packed["until"],
         packed["block_start"] if config.window else None,
         q.stride(0), k.stride(0), v.stride(0), wanted, config.scale,

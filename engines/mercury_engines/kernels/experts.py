@@ -1,4 +1,4 @@
-"""Routes rows to experts and back, with shapes that do not depend on the routing."""
+"""Routes tokens to experts and back. No shape depends on the routing, so CUDA graphs can capture it."""
 
 from typing import NamedTuple
 
@@ -27,9 +27,9 @@ def _route(
     ranking = scores
     if bias is not None:
         ranking += tl.load(bias + ids, real, other=0.0)
-    # Rows of padding may hold NaN, and must still name experts that exist.
+    # Padding rows may hold NaN, and must still be routed to experts that exist.
     ranking = tl.where(real & (ranking == ranking), ranking, float("-inf"))
-    if TOP_GROUPS < GROUPS:  # A group is as good as its two best experts.
+    if TOP_GROUPS < GROUPS:  # A group's merit is the sum of its two best experts' scores.
         groups, merits = ids // (EXPERTS // GROUPS), tl.full([TILE], float("-inf"), tl.float32)
         for group in range(GROUPS):
             members = tl.where(groups == group, ranking, float("-inf"))
@@ -60,7 +60,7 @@ def _route(
 def route(
     logits: Tensor, bias: Tensor | None, gains: Tensor | None, moe: MoeConfig, target: Target
 ) -> tuple[Tensor, Tensor]:
-    """As `TorchOps.route`, from the router's fp32 logits."""
+    """Turns fp32 router logits, `[tokens, experts]`, into expert ids and weights, each `[tokens, top_k]`."""
     weights = logits.new_empty((len(logits), moe.top_k))
     experts = torch.empty_like(weights, dtype=torch.int32)
     _route[(len(logits),)](
@@ -72,16 +72,14 @@ def route(
 
 
 class Tiles(NamedTuple):
-    """The choices sorted by expert, cut into tiles of one expert each. Spare tiles are empty."""
+    """The (token, expert) choices, sorted by expert and cut into tiles of one expert. Spare tiles are empty."""
 
-    sources: Tensor
-    """For each sorted choice, the row that made it."""
-    places: Tensor
-    """`[rows, top_k]`: where each choice lies once sorted."""
-    experts: Tensor
-    begins: Tensor
-    ends: Tensor
-    size: int
+    sources: Tensor  # `[tokens * top_k]`: the token of each sorted choice.
+    places: Tensor  # `[tokens, top_k]`: the index of each choice once sorted.
+    experts: Tensor  # `[tiles]`: the expert of each tile.
+    begins: Tensor  # `[tiles]`: the tile's first sorted choice.
+    ends: Tensor  # `[tiles]`: the end of its expert's choices.
+    size: int  # The rows in a tile.
 
 
 @triton.jit(do_not_specialize=["count", "num_tiles"])
@@ -90,13 +88,13 @@ def _tile_by_expert(
     TOP_K: tl.constexpr, SIZE: tl.constexpr, BINS: tl.constexpr, TILE: tl.constexpr,
     PDL: tl.constexpr,
 ):  # fmt: skip
-    """A counting sort, with a program for each expert."""
-    expert, bins, along = tl.program_id(0), tl.arange(0, BINS), tl.arange(0, TILE)
+    """Sorts `choices`, `[count]`, by counting, with one program for each expert."""
+    expert, bins, offsets = tl.program_id(0), tl.arange(0, BINS), tl.arange(0, TILE)
     await_inputs(PDL)
     counts = tl.zeros([BINS], tl.int32)
     for start in range(0, count, TILE):
         counts += tl.histogram(
-            tl.load(choices + start + along, start + along < count, other=0), BINS
+            tl.load(choices + start + offsets, start + offsets < count, other=0), BINS
         )
     counts -= tl.where(bins == 0, tl.cdiv(count, TILE) * TILE - count, 0)
     begin = tl.sum(tl.where(bins < expert, counts, 0), axis=0)
@@ -104,20 +102,20 @@ def _tile_by_expert(
     first = tl.sum(tl.where(bins < expert, tl.cdiv(counts, SIZE), 0), axis=0)
     last = tl.where(expert == tl.num_programs(0) - 1, num_tiles, first + tl.cdiv(end - begin, SIZE))
     for start in range(first, last, TILE):
-        tiles = start + along
+        tiles = start + offsets
         tl.store(experts + tiles, expert, tiles < last)
         tl.store(begins + tiles, begin + (tiles - first) * SIZE, tiles < last)
         tl.store(ends + tiles, end, tiles < last)
     for start in range(0, count, TILE):
-        own = tl.load(choices + start + along, start + along < count, other=-1) == expert
+        own = tl.load(choices + start + offsets, start + offsets < count, other=-1) == expert
         sorted_at = begin + tl.cumsum(own.to(tl.int32), axis=0) - 1
-        tl.store(places + start + along, sorted_at, own)
-        tl.store(sources + sorted_at, (start + along) // TOP_K, own)
+        tl.store(places + start + offsets, sorted_at, own)
+        tl.store(sources + sorted_at, (start + offsets) // TOP_K, own)
         begin += tl.sum(own.to(tl.int32), axis=0)
 
 
 def tile_by_expert(choices: Tensor, num_experts: int, target: Target) -> Tiles:
-    """`choices` is int32 `[rows, top_k]`."""
+    """Sorts and tiles `choices`, the int32 expert ids, `[tokens, top_k]`."""
     count = choices.numel()
     size = 16 if count <= 16 * num_experts else 64
     num_tiles = count // size + min(num_experts, count)
@@ -133,24 +131,25 @@ def tile_by_expert(choices: Tensor, num_experts: int, target: Target) -> Tiles:
 
 @triton.jit
 def _combine(
-    made, places, weights, out,
+    outputs, places, weights, out,
     TOP_K: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
     await_inputs(PDL)
     total = tl.zeros([TILE], tl.float32)
     for rank in tl.static_range(TOP_K):
-        source = made + tl.load(places + row * TOP_K + rank).to(tl.int64) * WIDTH + columns
+        source = outputs + tl.load(places + row * TOP_K + rank).to(tl.int64) * WIDTH + columns
         part = tl.load(source, columns < WIDTH, other=0.0).to(tl.float32)
         total += part * tl.load(weights + row * TOP_K + rank)
     tl.store(out + row * WIDTH + columns, total.to(out.dtype.element_ty), columns < WIDTH)
 
 
-def combine(made: Tensor, tiles: Tiles, weights: Tensor, target: Target) -> Tensor:
-    """Each row's weighted sum of its experts, in a fixed order: atomic adds would round by chance."""
-    (rows, top_k), width = weights.shape, made.shape[1]
-    out = made.new_empty((rows, width))
+def combine(outputs: Tensor, tiles: Tiles, weights: Tensor, target: Target) -> Tensor:
+    """Sums each token's weighted expert outputs: `[tokens * top_k, hidden]` to `[tokens, hidden]`."""
+    # The order is fixed, because atomic adds would round differently from run to run.
+    (rows, top_k), width = weights.shape, outputs.shape[1]
+    out = outputs.new_empty((rows, width))
     _combine[rows, triton.cdiv(width, _TILE)](
-        made, tiles.places, weights, out, top_k, width, _TILE, **target.options
+        outputs, tiles.places, weights, out, top_k, width, _TILE, **target.options
     )
     return out

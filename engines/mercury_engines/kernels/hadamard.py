@@ -1,4 +1,4 @@
-"""`Packed.operand` in one launch, in the form that the matmul kernel reads."""
+"""Applies a quantised weight's Hadamard transform to the activations: `Packed.operand` in one launch."""
 
 import math
 
@@ -15,7 +15,7 @@ _RUN = tl.constexpr(packed.LARGEST_BLOCK)
 _FP8_LIMIT = tl.constexpr(packed.LEVELS["fp8"])
 _TILE_RUNS = 32
 PLANES = {"int4": 4, "int8": 2, "fp8": 1, "dense": 1}
-"""How many weights the matmul kernel takes from each stored word."""
+"""The number of weights that the matmul kernel unpacks from each stored word."""
 
 
 @triton.jit
@@ -24,15 +24,15 @@ def _operand(
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, PLANES: tl.constexpr, TILE_RUNS: tl.constexpr,
     PDL: tl.constexpr,
 ):  # fmt: skip
-    """Feature i of a row goes to plane `i % PLANES`."""
+    """Stores feature i of a row in plane `i % PLANES`. Plane p multiplies part p of each weight word."""
     across = tl.arange(0, _RUN)
     plane, place = across // (_RUN // PLANES), across % (_RUN // PLANES)
-    made = place * PLANES + plane
+    features = place * PLANES + plane
     # A Hadamard matrix is negative where its row and its column share an odd number of bits.
-    shared = across[:, None] & made[None, :] & (BLOCK - 1)
+    shared = across[:, None] & features[None, :] & (BLOCK - 1)
     shared ^= shared >> 4
     signs = 1 - 2 * ((0x6996 >> (shared & 15)) & 1)
-    matrix = tl.where(across[:, None] // BLOCK == made[None, :] // BLOCK, signs, 0)
+    matrix = tl.where(across[:, None] // BLOCK == features[None, :] // BLOCK, signs, 0)
     matrix = matrix.to(x.dtype.element_ty)
 
     row = tl.program_id(0).to(tl.int64)
@@ -40,17 +40,17 @@ def _operand(
     await_inputs(PDL)
     columns = starts + across[None, :]
     values = tl.load(x + row * row_stride + columns, columns < WIDTH, other=0.0)
-    mixed = tl.dot(values, matrix, input_precision="ieee") * gain
+    transformed = tl.dot(values, matrix, input_precision="ieee") * gain
     if input_scale is not None:
-        mixed = mixed.to(x.dtype.element_ty).to(tl.float32) / tl.load(input_scale)
-        mixed = tl.clamp(mixed, -_FP8_LIMIT, _FP8_LIMIT, tl.PropagateNan.ALL)
+        transformed = transformed.to(x.dtype.element_ty).to(tl.float32) / tl.load(input_scale)
+        transformed = tl.clamp(transformed, -_FP8_LIMIT, _FP8_LIMIT, tl.PropagateNan.ALL)
     places = starts // PLANES + place[None, :]
     targets = out + row * WIDTH + plane[None, :] * (WIDTH // PLANES) + places
-    tl.store(targets, mixed.to(out.dtype.element_ty), places < WIDTH // PLANES)
+    tl.store(targets, transformed.to(out.dtype.element_ty), places < WIDTH // PLANES)
 
 
 def operand(x: Tensor, weight: Packed, target: Target) -> Tensor:
-    """For fp8, its levels. For integers, the features that meet the same part of a word lie together."""
+    """Transforms `x`, `[rows, inputs]`, for the matmul kernel: scaled to fp8, or reordered into planes."""
     rows, width = x.shape
     block = math.gcd(width, packed.LARGEST_BLOCK)
     dtype = torch.float8_e4m3fn if weight.precision == "fp8" else x.dtype

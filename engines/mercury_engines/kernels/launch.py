@@ -1,4 +1,4 @@
-"""What the kernels of one back end share: facts about its GPU, and how they follow one another."""
+"""What the kernels share: facts about the GPU, and the synchronisation between launches and programs."""
 
 from dataclasses import dataclass
 
@@ -9,15 +9,17 @@ from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 _HOPPER = 90
-_COUNTERS = 4096  # Work is split only while it has fewer tiles than a few for each processor.
+_COUNTERS = 4096  # This is enough: work is split only while it has at most a few tiles per SM.
 
 
 @dataclass(frozen=True)
 class Target:
-    processors: int
+    """The GPU that one back end launches its kernels on."""
+
+    processors: int  # The number of streaming multiprocessors (SMs).
     capability: int
     counters: Tensor
-    """Zeros, on which the programs that share a tile count their arrivals. One stream at a time."""
+    """`[_COUNTERS]` zeros, where programs that share a tile count their arrivals. Use one stream at a time."""
 
     @classmethod
     def of(cls, device: torch.device, processors: int, capability: int) -> "Target":
@@ -29,20 +31,21 @@ class Target:
         return not self.counters.is_cpu
 
     @property
-    def overlaps(self) -> bool:
-        """Whether it has programmatic dependent launch (PDL)."""
+    def has_pdl(self) -> bool:
+        """Whether the GPU has programmatic dependent launch (PDL), which lets consecutive kernels overlap."""
         return self.is_compiled and self.capability >= _HOPPER
 
     @property
     def options(self) -> dict[str, bool]:
-        """For the launch of a kernel that calls `await_inputs`."""
-        return {"PDL": self.overlaps, "launch_pdl": self.overlaps}
+        """The launch options for a kernel that calls `await_inputs`."""
+        return {"PDL": self.has_pdl, "launch_pdl": self.has_pdl}
 
 
 @triton.jit
 def await_inputs(PDL: tl.constexpr):
-    """With PDL a kernel starts while the last one runs. Until this call it may write nothing,
-    and read only what the pass does not write.
+    """Waits for the previous kernel, which under PDL may still be running.
+
+    Before this call, a kernel may write nothing, and may read only what the forward pass does not write.
     """
     if PDL:
         gdc_wait()
@@ -51,7 +54,7 @@ def await_inputs(PDL: tl.constexpr):
 
 @triton.jit
 def arrives_last(counter, programs):
-    """True in just one of `programs`, which then sees what all of them have stored."""
+    """Returns true in only the last of `programs` to arrive, which then sees what all of them have stored."""
     tl.debug_barrier()
     is_last = tl.atomic_add(counter, 1, sem="acq_rel") == programs - 1
     if is_last:

@@ -1,8 +1,8 @@
-"""Rows times a weight, or times each row's own expert. Packed weights are dequantised in the tile loop.
+"""The matmul kernel, for one weight or grouped by expert. Quantised weights are dequantised in its loop.
 
-The weight is the left operand of each `tl.dot`, since a tensor core takes that one from registers
-and wants it at least 64 rows tall. When the tiles are too few to fill the GPU, the inputs are split
-among several programs, and the last to finish sums their results in a fixed order.
+The weight is the left operand of each `tl.dot`, since a tensor core takes that one from registers and wants it
+at least 64 rows tall. When the tiles are too few to fill the GPU, the input features are split among several
+programs (split-K), and the last to finish sums their results in a fixed order.
 """
 
 import torch
@@ -14,11 +14,11 @@ from mercury_engines.devices import FIRST_WITH_FP8
 from mercury_engines.kernels.experts import Tiles
 from mercury_engines.kernels.hadamard import PLANES, operand
 from mercury_engines.kernels.launch import Target, arrives_last, await_inputs
-from mercury_engines.kernels.tiling import MOST_SPLITS, Tiling, choose_tiling
+from mercury_engines.kernels.tiling import MAX_SPLITS, Tiling, choose_tiling
 from mercury_engines.models import packed
 from mercury_engines.models.packed import Packed
 
-_MOST_SPLITS = tl.constexpr(MOST_SPLITS)
+_MAX_SPLITS = tl.constexpr(MAX_SPLITS)
 _GROUP_WORDS = tl.constexpr(packed.GROUP // 4)
 
 
@@ -26,10 +26,10 @@ _GROUP_WORDS = tl.constexpr(packed.GROUP // 4)
 def _levels(
     words, SHIFT: tl.constexpr, KIND: tl.constexpr, dtype: tl.constexpr, ASSEMBLY: tl.constexpr
 ):
-    """The integer that starts at bit `SHIFT` of each word.
+    """Returns the integer that starts at bit `SHIFT` of each word, as a float.
 
-    A GPU converts integers to floats slowly. But under the exponent 0x43 a number n below 128
-    reads as the bf16 128 + n, so two at a time take a mask and a subtraction.
+    A GPU converts integers to floats slowly. But with 0x43 as its high byte, a number n below 128 reads as the
+    bf16 value 128 + n, so converting two at a time takes only a mask and a subtraction.
     """
     if ASSEMBLY and KIND == "int4":
         return tl.inline_asm_elementwise(
@@ -59,13 +59,13 @@ def _matmul(
     TILE_ROWS: tl.constexpr, TILE_OUTPUTS: tl.constexpr, TILE_WIDTH: tl.constexpr,
     PDL: tl.constexpr,
 ):  # fmt: skip
-    """`width` counts the stored elements of one output's weights."""
+    """`weights` is `[num_outputs, width]` for each expert, where `width` counts stored words, not features."""
     share = tl.cdiv(tl.cdiv(width, TILE_WIDTH), splits) * TILE_WIDTH
     first = tl.program_id(2) * share
     last = tl.minimum(first + share, width)
     outputs = tl.program_id(1) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)
     # Spare rows and outputs repeat the last real one, so that the loop needs no mask for them.
-    lines = tl.minimum(outputs, num_outputs - 1).to(tl.int64)
+    weight_rows = tl.minimum(outputs, num_outputs - 1).to(tl.int64)
     if PDL and not GROUPED:
         size = tl.minimum(
             prefetch, (last - first) * (weights.dtype.element_ty.primitive_bitwidth // 8)
@@ -73,7 +73,7 @@ def _matmul(
         if size > 0:
             tl.inline_asm_elementwise(
                 "cp.async.bulk.prefetch.L2.global [$1], $2; mov.b32 $0, 0;",
-                "=r,l,r", [weights + lines * width + first, size], tl.int32, is_pure=False, pack=1,
+                "=r,l,r", [weights + weight_rows * width + first, size], tl.int32, is_pure=False, pack=1,
             )  # fmt: skip
     await_inputs(PDL)
     begin, end = tl.program_id(0) * TILE_ROWS, num_rows
@@ -82,24 +82,24 @@ def _matmul(
         end = tl.load(ends + tl.program_id(0)).to(tl.int32)
         if begin >= end:
             return
-        lines += tl.load(experts + tl.program_id(0)) * num_outputs
+        weight_rows += tl.load(experts + tl.program_id(0)) * num_outputs
     rows = begin + tl.arange(0, TILE_ROWS)
-    along = tl.arange(0, TILE_WIDTH)
-    left = weights + lines[:, None] * width + along[None, :]
-    right = x + rows.to(tl.int64)[None, :] * row_stride + along[:, None]
+    offsets = tl.arange(0, TILE_WIDTH)
+    left = weights + weight_rows[:, None] * width + offsets[None, :]
+    right = x + rows.to(tl.int64)[None, :] * row_stride + offsets[:, None]
 
     total = tl.zeros([TILE_OUTPUTS, TILE_ROWS], tl.float32)
     for start in tl.range(first, last, TILE_WIDTH, num_stages=STAGES):
         start = tl.multiple_of(start, TILE_WIDTH)
         left_over = TILE_WIDTH if WHOLE else width - start
-        inside = along < left_over
+        inside = offsets < left_over
         tile = tl.load(left + start, inside[None, :], other=0.0)
         if KIND == "int4":
             count: tl.constexpr = TILE_WIDTH // _GROUP_WORDS
-            per_line = tl.multiple_of(width // _GROUP_WORDS, count if WHOLE else 1)
+            per_row = tl.multiple_of(width // _GROUP_WORDS, count if WHOLE else 1)
             groups = tl.multiple_of(start // _GROUP_WORDS, count) + tl.arange(0, count)[None, :]
             steps = tl.load(
-                scales + lines[:, None] * per_line + groups,
+                scales + weight_rows[:, None] * per_row + groups,
                 tl.arange(0, count)[None, :] < left_over // _GROUP_WORDS,
                 other=0.0,
             )
@@ -120,7 +120,7 @@ def _matmul(
                 total = tl.dot(levels, inputs, total, input_precision="ieee")
 
     if KIND == "int8" or KIND == "fp8":
-        total *= tl.load(scales + lines).to(tl.float32)[:, None]
+        total *= tl.load(scales + weight_rows).to(tl.float32)[:, None]
     if KIND == "fp8":
         total *= tl.load(input_scale)
     places = rows.to(tl.int64)[None, :] * num_outputs + outputs[:, None]
@@ -130,7 +130,7 @@ def _matmul(
         counter = counters + tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
         if arrives_last(counter, splits):
             total = tl.zeros_like(total)
-            for split in tl.static_range(_MOST_SPLITS):
+            for split in tl.static_range(_MAX_SPLITS):
                 part = parts + split * num_rows * num_outputs + places
                 filled = real & (rows < tl.where(split < splits, end, 0))[None, :]
                 total += tl.load(part, filled, other=0.0, cache_modifier=".cg")
@@ -139,7 +139,7 @@ def _matmul(
         tl.store(out + places, total.to(out.dtype.element_ty), real)
 
 
-def takes(weight: Packed, target: Target) -> bool:
+def supports(weight: Packed, target: Target) -> bool:
     has_type = weight.precision != "fp8" or target.capability >= FIRST_WITH_FP8
     return has_type and weight.values.shape[-1] % 16 == 0
 
@@ -152,9 +152,10 @@ def matmul(
     dtype: torch.dtype | None = None,
     tiling: Tiling | None = None,
 ) -> Tensor:
-    """`[rows, inputs]` to `[rows, outputs]`. With `tiles`, rows are sorted by expert.
+    """Multiplies `[rows, inputs]` by a weight, `[outputs, inputs]`, giving `[rows, outputs]`.
 
-    A packed weight's low-rank part is left out.
+    With `tiles`, the rows are sorted by expert and the weight is `[experts, outputs, inputs]`. The caller must
+    add a quantised weight's low-rank part.
     """
     out_dtype, kind = dtype or x.dtype, "dense"
     if isinstance(weight, Packed):

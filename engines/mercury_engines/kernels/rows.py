@@ -1,4 +1,4 @@
-"""Norms, gates and rotations of packed rows, each in one launch. Inputs may be slices of wider rows."""
+"""Fused RMS norm, gated activation and rotary embedding kernels. Inputs may be slices of wider rows."""
 
 from typing import NamedTuple
 
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mercury_engines.kernels.launch import Target, await_inputs
 
-_NORM_TILE = 4096  # Elements that one program holds, unless a single run is longer.
+_NORM_TILE = 4096  # One program holds this many elements, unless a single run is longer.
 _GATE_TILE = 1024
 
 
@@ -43,7 +43,7 @@ def rms_norm(
     target: Target,
     update: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """`x + update`, and its norm over each run of `size` features of `[rows, runs * size]`."""
+    """Returns `x + update` and its RMS norm over each run of `size` features. All are `[rows, runs * size]`."""
     out, total = x.new_empty(x.shape), x if update is None else x.new_empty(x.shape)
     runs, tile_size = x.shape[1] // size, triton.next_power_of_2(size)
     tile_runs = min(triton.next_power_of_2(runs), max(1, _NORM_TILE // tile_size))
@@ -62,14 +62,14 @@ def _gate(
     await_inputs(PDL)
     gate = tl.load(x + row * stride + columns, columns < SIZE, other=0.0).to(tl.float32)
     up = tl.load(x + row * stride + SIZE + columns, columns < SIZE, other=0.0).to(tl.float32)
-    # GELU's tanh approximation, since (1 + tanh z) / 2 is the sigmoid of 2z.
+    # This is GELU's tanh approximation, since (1 + tanh z) / 2 is the sigmoid of 2z.
     slope = 1.5957691216 * (gate + 0.044715 * gate * gate * gate) if GELU else gate
     gated = gate * tl.sigmoid(slope) * up
     tl.store(out + row * SIZE + columns, gated.to(out.dtype.element_ty), columns < SIZE)
 
 
 def gate(gate_up: Tensor, size: int, gelu: bool, target: Target) -> Tensor:
-    """As `Ops.gate`."""
+    """Applies SwiGLU, or GeGLU with `gelu`: `[rows, 2 * size]` to `[rows, size]`."""
     out = gate_up.new_empty((len(gate_up), size))
     _gate[len(out), triton.cdiv(size, _GATE_TILE)](
         gate_up, out, gate_up.stride(0), size, gelu, _GATE_TILE, **target.options
@@ -78,6 +78,8 @@ def gate(gate_up: Tensor, size: int, gelu: bool, target: Target) -> Tensor:
 
 
 class HeadNorms(NamedTuple):
+    """The RMS norm weights of each query head and key head, both `[head_size]`."""
+
     query: Tensor
     key: Tensor
     eps: float
@@ -87,7 +89,7 @@ class HeadNorms(NamedTuple):
 def _rotated(
     source, inside, weight, eps, cos, sin, SIZE: tl.constexpr, PAIRS: tl.constexpr, features
 ):
-    """`source` points at the starts of heads, and `cos` and `sin` at the row's angles."""
+    """Norms and rotates the heads that start at `source`. `cos` and `sin` point at the token's values."""
     turns, leads = features < 2 * PAIRS, features < PAIRS
     partners = features + tl.where(leads, PAIRS, -PAIRS)
     pairs = tl.where(leads, features, partners)
@@ -108,7 +110,7 @@ def _rotate(
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, PAIRS: tl.constexpr,
     TILE_GROUP: tl.constexpr, TILE_SIZE: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """A program takes one token's key head, and the query heads that share it."""
+    """Each program takes one KV head of one token, and the query heads that share it."""
     row, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     members, features = tl.arange(0, TILE_GROUP)[:, None], tl.arange(0, TILE_SIZE)[None, :]
     starts, start = (kv_head * GROUP + members) * SIZE, kv_head * SIZE
@@ -142,7 +144,10 @@ def rotate(
     norms: HeadNorms | None,
     target: Target,
 ) -> Tensor:
-    """Norms and rotates each head of q and k. Returns q, and writes k and v side by side into `kv`."""
+    """Norms and rotates each head of `q`, `[tokens, query_width]`, and of `k`, `[tokens, kv_width]`.
+
+    Returns the new `q`, and writes the new `k` beside `v` into `kv`, `[tokens, 2 * kv_width]`.
+    """
     out = q.new_empty(q.shape)
     kv_heads, group = k.shape[1] // head_size, q.shape[1] // k.shape[1]
     q_weight, k_weight, eps = norms or (None, None, 0.0)

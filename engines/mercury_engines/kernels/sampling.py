@@ -1,4 +1,4 @@
-"""The sampler on a GPU: top-k and top-p without a sort, and a draw in one read of the logits."""
+"""The GPU sampler: top-k and top-p without a sort, and Gumbel-max sampling in one read of the logits."""
 
 import triton
 import triton.language as tl
@@ -22,20 +22,20 @@ def _mixed(bits, MULTIPLIER: tl.constexpr):
 
 @triton.jit
 def _gumbel(ids, high, low):
-    """As `noise.gumbel`."""
+    """Computes the same noise as `noise.gumbel`, from token ids and the halves of a key."""
     bits = _mixed(_mixed(_mixed(ids, _MIX_B) ^ high, _MIX_A) + low, _MIX_B)
     small = tl.abs(bits.to(tl.float32)) * 2.0**-31
     small = tl.minimum(tl.maximum(small, 2.0**-32), 1 - 2.0**-24)
-    # -log(1 - small), by its series where the subtraction would lose the digits that matter.
+    # -log(1 - small) is computed by its series where the subtraction would lose the digits that matter.
     series = small * (1 + small * (1 / 2 + small * (1 / 3 + small * (1 / 4 + small / 5))))
     return -tl.log(tl.where(small < 1 / 16, series, -tl.log(1 - small)))
 
 
 @triton.jit
-def _around(logits, size, banned, pivot, peak, sharpness, TILE: tl.constexpr):
-    """The weight of the logits from `pivot` up, the least of those, and the greatest of the rest.
+def _split_at(logits, size, banned, pivot, peak, sharpness, TILE: tl.constexpr):
+    """Returns the total weight of the logits from `pivot` up, the least of those, and the greatest other.
 
-    A logit's weight is `exp(sharpness * (logit - peak))`, so with a sharpness of 0 it counts them.
+    A logit's weight is `exp(sharpness * (logit - peak))`, so a sharpness of 0 counts the logits.
     """
     weight, above = tl.zeros([TILE], tl.float32), tl.full([TILE], _INF, tl.float32)
     below = -above
@@ -52,15 +52,15 @@ def _around(logits, size, banned, pivot, peak, sharpness, TILE: tl.constexpr):
 
 @triton.jit
 def _search(logits, size, banned, low, peak, sharpness, wanted, TILE: tl.constexpr):
-    """The greatest logit from which the weight is `wanted` or more, by bisection.
+    """Bisects for the greatest logit such that those from it up have a total weight of at least `wanted`.
 
-    Both ends move to logits that occur, so it is done in few turns where those are sparse.
+    Both bounds move to logits that occur, so few iterations are needed where those are sparse.
     """
     high = peak
     while low < high:
         middle = 0.5 * low + 0.5 * high
         pivot = tl.where(middle > low, middle, high)
-        weight, above, below = _around(logits, size, banned, pivot, peak, sharpness, TILE)
+        weight, above, below = _split_at(logits, size, banned, pivot, peak, sharpness, TILE)
         low, high = tl.where(weight >= wanted, above, low), tl.where(weight >= wanted, high, below)
     return low
 
@@ -73,18 +73,18 @@ def _floors(logits, settings, out, size, banned, TILE: tl.constexpr):
     top_p = tl.load(settings + 3 * row + 2)
     floor = tl.full([], -_INF, tl.float32)
     if (top_k < size) | (top_p < 1):
-        _, _, peak = _around(logits, size, banned, _INF, 0.0, 0.0, TILE)
-        total, floor, _ = _around(logits, size, banned, -_INF, peak, 1 / temperature, TILE)
+        _, _, peak = _split_at(logits, size, banned, _INF, 0.0, 0.0, TILE)
+        total, floor, _ = _split_at(logits, size, banned, -_INF, peak, 1 / temperature, TILE)
         if top_k < size:
             floor = _search(logits, size, banned, floor, peak, 0.0, top_k, TILE)
-            total, _, _ = _around(logits, size, banned, floor, peak, 1 / temperature, TILE)
+            total, _, _ = _split_at(logits, size, banned, floor, peak, 1 / temperature, TILE)
         if top_p < 1:
             floor = _search(logits, size, banned, floor, peak, 1 / temperature, top_p * total, TILE)
     tl.store(out + row, floor)
 
 
 def floors(logits: Tensor, settings: Tensor, banned: int | None) -> Tensor:
-    """The least logit of each row that top-k and then top-p keep.
+    """Returns `[rows]`: the least logit in each row of `[rows, vocab]` that top-k and then top-p keep.
 
     `settings` is fp32 `[rows, 3]`: a temperature above 0, top-k and top-p.
     """
@@ -97,13 +97,14 @@ def floors(logits: Tensor, settings: Tensor, banned: int | None) -> Tensor:
 
 
 @triton.jit
-def _behind(values, peak, temperature):
-    """`(values - peak) / temperature`, and minus infinity where both are."""
+def _shifted(values, peak, temperature):
+    """Returns `(values - peak) / temperature`. A value of minus infinity stays so, even if `peak` is too."""
     return tl.where(values > -_INF, (values - peak) / temperature, -_INF)
 
 
 @triton.jit(do_not_specialize=["banned", "tempered"])
 def _draw_tiles(logits, settings, keys, floors, parts, size, banned, tempered, TILE: tl.constexpr):
+    """Reduces one tile of a row's logits to `_PARTS` partial results, `parts[row, tile]`."""
     row, tile = tl.program_id(0).to(tl.int64), tl.program_id(1)
     ids = tile * TILE + tl.arange(0, TILE)
     values = tl.load(logits + row * size + ids, ids < size, other=-_INF)
@@ -112,7 +113,7 @@ def _draw_tiles(logits, settings, keys, floors, parts, size, banned, tempered, T
     if floors is not None:
         kept = tl.where(kept >= tl.load(floors + row), kept, -_INF)
     kept_peak = tl.max(kept, axis=0)
-    scores = _behind(kept, kept_peak, temperature)
+    scores = _shifted(kept, kept_peak, temperature)
     if is_hot:
         scores += _gumbel(ids, tl.load(keys + 3 * row), tl.load(keys + 3 * row + 1))
     score, winner = tl.max(scores, axis=0, return_indices=True)
@@ -121,7 +122,7 @@ def _draw_tiles(logits, settings, keys, floors, parts, size, banned, tempered, T
     is_tempered = is_hot & (tempered > 0)
     measured = tl.where(is_tempered, kept, values)
     peak, at = tl.max(measured, axis=0, return_indices=True)
-    logs = _behind(measured, peak, tl.where(is_tempered, temperature, 1.0))
+    logs = _shifted(measured, peak, tl.where(is_tempered, temperature, 1.0))
     parts += (row * tl.num_programs(1) + tile) * _PARTS
     tl.store(parts, tl.max(tl.where(values == values, values, _INF), axis=0))
     tl.store(parts + 1, kept_peak)
@@ -136,30 +137,31 @@ def _draw_tiles(logits, settings, keys, floors, parts, size, banned, tempered, T
 
 @triton.jit(do_not_specialize=["tempered"])
 def _draw_rows(parts, settings, keys, out, num_tiles, tempered, TILE: tl.constexpr):
+    """Merges a row's partial results, `[num_tiles, _PARTS]`, into its `MEASURES`."""
     row, tiles = tl.program_id(0), tl.arange(0, TILE)
     parts += row * num_tiles * _PARTS
     each, real = parts + tiles * _PARTS, tiles < num_tiles
     temperature = tl.load(settings + 3 * row)
     kept_peaks = tl.load(each + 1, real, other=-_INF)
     scores = tl.load(each + 2, real, other=-_INF)
-    scores += _behind(kept_peaks, tl.max(kept_peaks, axis=0), temperature)
-    won = parts + tl.minimum(tl.argmax(scores, axis=0), num_tiles - 1) * _PARTS
+    scores += _shifted(kept_peaks, tl.max(kept_peaks, axis=0), temperature)
+    winner_parts = parts + tl.minimum(tl.argmax(scores, axis=0), num_tiles - 1) * _PARTS
 
     temperature = tl.where((tl.load(keys + 3 * row + 2) > 0) & (tempered > 0), temperature, 1.0)
     peaks = tl.load(each + 5, real, other=-_INF)
     peak, at = tl.max(peaks, axis=0, return_indices=True)
     second = tl.max(tl.where(tiles == at, tl.load(each + 6, real, other=-_INF), peaks), axis=0)
-    shifts, totals = _behind(peaks, peak, temperature), tl.load(each + 7, real, other=0.0)
+    shifts, totals = _shifted(peaks, peak, temperature), tl.load(each + 7, real, other=0.0)
     total = tl.sum(totals * tl.exp(shifts), axis=0)
     moments = (tl.load(each + 8, real, other=0.0) + totals * shifts) * tl.exp(shifts)
     out += 5 * row
-    tl.store(out, tl.load(won + 3))
+    tl.store(out, tl.load(winner_parts + 3))
     tl.store(out + 1, tl.max(tl.load(each, real, other=-_INF), axis=0))
-    tl.store(out + 2, tl.exp(_behind(tl.load(won + 4), peak, temperature)) / total)
+    tl.store(out + 2, tl.exp(_shifted(tl.load(winner_parts + 4), peak, temperature)) / total)
     tl.store(
         out + 3, tl.log(total) - tl.sum(tl.where(shifts > -_INF, moments, 0.0), axis=0) / total
     )
-    tl.store(out + 4, (1 - tl.exp(_behind(second, peak, temperature))) / total)
+    tl.store(out + 4, (1 - tl.exp(_shifted(second, peak, temperature))) / total)
 
 
 def draw(
@@ -170,17 +172,16 @@ def draw(
     banned: int | None,
     tempered: bool,
 ) -> Tensor:
-    """`MEASURES` for each row, as `sampler.draw` defines them. With a NaN, the best logit is infinite.
+    """Samples from `[rows, vocab]`, and returns `[rows, len(MEASURES)]` as the CPU sampler defines them.
 
-    `keys` is int32 `[rows, 3]`: the halves of each row's key, and 1 if the row takes noise.
+    `keys` is int32 `[rows, 3]`: the halves of each row's random key, and 1 if the row takes noise. A row with a
+    NaN gets an infinite best logit. `floors` and `settings` are as in the function `floors`.
     """
     rows, size = logits.shape
     tile = min(_TILE, triton.next_power_of_2(size))
     tiles = triton.cdiv(size, tile)
-    parts, out = (
-        logits.new_empty((rows, tiles, _PARTS.value)),
-        logits.new_empty((rows, len(MEASURES))),
-    )
+    parts = logits.new_empty((rows, tiles, _PARTS.value))
+    out = logits.new_empty((rows, len(MEASURES)))
     _draw_tiles[rows, tiles](
         logits.contiguous(), settings, keys, floors, parts, size, -1 if banned is None else banned,
         int(tempered), tile,

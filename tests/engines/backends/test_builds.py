@@ -1,3 +1,5 @@
+"""Builds for the CPU back ends are made once, appear atomically, and are made again if damaged."""
+
 import os
 import shutil
 import subprocess
@@ -66,7 +68,7 @@ def test_a_damaged_build_is_made_again(build, tmp_path, caplog):
         assert (file.read_bytes() == whole, "made again" in caplog.text) == (True, True)
 
 
-def test_a_cut_kernel_library_is_made_again(llama, tmp_path):
+def test_a_truncated_kernel_library_is_made_again(llama, tmp_path):
     if not usable_sets():
         pytest.skip("the processor lacks AVX2")
     code = "import sys, mercury_engines as m; print(m.Engine.load(sys.argv[1]).backend)"
@@ -87,7 +89,7 @@ def test_a_cache_folder_may_be_a_string(llama, tmp_path):
     assert list(tmp_path.rglob("weights.bin"))
 
 
-def test_an_unwritable_cache_names_the_way_out(build, tmp_path):
+def test_an_unwritable_cache_says_which_variable_to_set(build, tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(MercuryError, match=r"cannot write to .*MERCURY_CACHE_DIR"):
         build(tmp_path / "file" / "cache")

@@ -1,4 +1,4 @@
-"""Which back end a machine and a model get, and the self-check that a replica holds it to."""
+"""Back end selection for each machine and model, and the self-check that the choice must pass."""
 
 import pytest
 import torch
@@ -86,11 +86,10 @@ def test_an_explicit_choice_that_cannot_work_fails(gpu, monkeypatch, options, ca
 
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_rounding_passes_the_self_check_and_leaves_the_pool_clean(family, backend):
+def test_rounding_passes_the_self_check_and_leaves_the_kv_cache_empty(family, backend):
     precision = "bf16" if backend == "torch" else "int8"
-    kv_cache = load_golden(
-        family, backend, precision=precision, self_check=True
-    ).loop.backend.kv_cache
+    engine = load_golden(family, backend, precision=precision, self_check=True)
+    kv_cache = engine.loop.backend.kv_cache
     assert not any(plane[:4].any() for layer in kv_cache.layers for plane in layer)
 
 

@@ -44,7 +44,7 @@ def test_a_query_sees_exactly_the_keys_before_its_limit(backend, converted):
     torch.testing.assert_close(backend.head(hidden), expected[20:], atol=1e-4, rtol=0)
 
 
-def test_a_pass_leaves_the_pool_alone(backend):
+def test_a_forward_pass_does_not_write_to_the_kv_cache(backend):
     backend.forward([Span.causal([1, 2, 3], [1], 0)])
     assert not any(plane[:4].any() for layer in backend.kv_cache.layers for plane in layer)
 

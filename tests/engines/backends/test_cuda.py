@@ -1,4 +1,4 @@
-"""The torch back end's CUDA path, with its kernels interpreted and its graphs replayed by a stand-in."""
+"""The torch back end's CUDA path, with Triton's interpreter and a fake of CUDA graphs."""
 
 import json
 from collections import Counter
@@ -23,7 +23,7 @@ from tests.support.scripted import run_to_end
 
 pytestmark = [
     pytest.mark.usefixtures("gpu"),
-    pytest.mark.filterwarnings("ignore::RuntimeWarning"),  # Rows of padding hold anything.
+    pytest.mark.filterwarnings("ignore::RuntimeWarning"),  # Padding rows hold garbage.
 ]
 SMALL = {"kv_cache_tokens": 512, "self_check": False}
 
@@ -38,7 +38,7 @@ def test_replayed_graphs_give_the_goldens_tokens(family, gpu):
 
 
 @pytest.mark.parametrize("name", ["nemotron_labs_diffusion", "gemma", "converted"])
-def test_it_passes_the_self_check(gemma, converted, name):
+def test_the_triton_kernels_pass_the_self_check(gemma, converted, name):
     options = {"backend": "torch", "kernels": "triton", "precision": "fp32", "kv_cache_tokens": 64}
     if folder := {"gemma": gemma[0], "converted": converted}.get(name):
         engine = Engine.load(folder, **options)
@@ -61,7 +61,7 @@ def assert_same_passes(found, expected, passes):
 
 
 def test_graphs_are_bounded(llama, gpu, monkeypatch):
-    monkeypatch.setattr(graph_runner, "_MOST_GRAPHS", 1)
+    monkeypatch.setattr(graph_runner, "_MAX_GRAPHS", 1)
     assert_same_passes(*backends(llama), [[1], [1], [2], [2], [1], [1], [1]])
     assert (gpu.captures, gpu.replays) == (3, 1)
 
@@ -95,7 +95,7 @@ def test_a_failed_step_ends_the_engine_only_if_the_gpu_has_faulted(llama, gpu, h
 
 
 def launches(folder, layers, precision, monkeypatch):
-    """The kernels of one pass at SDAR-8B's sizes, counted on tensors that hold nothing."""
+    """Counts the kernel launches of one forward pass at SDAR-8B's sizes, using meta tensors."""
     from triton.runtime.interpreter import GridExecutor
 
     from mercury_engines.backends.cuda.backend import CudaBackend
@@ -141,20 +141,22 @@ def test_flash_attn_is_used_where_asked_for_and_refused_where_it_is_wrong(monkey
         load(kernels="flash-attn")
 
 
-def test_the_pool_takes_what_is_free_after_the_weights_and_a_step(llama, gpu):
-    def pool_bytes(free, **options):
+def test_the_kv_cache_takes_what_is_free_after_the_weights_and_a_step(llama, gpu):
+    def cache_bytes(free, **options):
         gpu.free_bytes = free
         engine = Engine.load(
             llama, precision="fp32", self_check=False, max_sequences=4096, **options
         )
         return sum(plane.nbytes for layer in engine.loop.backend.kv_cache.layers for plane in layer)
 
-    assert pool_bytes(200 * 10**6) - pool_bytes(100 * 10**6) == pytest.approx(90 * 10**6, rel=0.001)
-    assert pool_bytes(200 * 10**6, gpu_memory_utilization=0.45) == pool_bytes(100 * 10**6)
+    assert cache_bytes(200 * 10**6) - cache_bytes(100 * 10**6) == pytest.approx(
+        90 * 10**6, rel=0.001
+    )
+    assert cache_bytes(200 * 10**6, gpu_memory_utilization=0.45) == cache_bytes(100 * 10**6)
     with pytest.raises(MercuryError, match=r"too little GPU memory.* lower max_model_len"):
-        pool_bytes(100 * 10**6, kv_cache_tokens=10**6)
+        cache_bytes(100 * 10**6, kv_cache_tokens=10**6)
     with pytest.raises(MercuryError, match=r"too little GPU memory.* raise tensor_parallel_size"):
-        pool_bytes(10**6)
+        cache_bytes(10**6)
 
 
 def test_positions_beyond_a_steps_budget_wait(monkeypatch):
@@ -179,13 +181,6 @@ def test_buckets_are_few_and_waste_little():
 
 
 def test_graphs_are_few_and_pad_little():
-    assert [padded_rows(size) for size in (3, 20, 33, 130, 320, 2000, 2100)] == [
-        4,
-        32,
-        48,
-        160,
-        320,
-        2048,
-        2100,
-    ]
+    rows = [padded_rows(size) for size in (3, 20, 33, 130, 320, 2000, 2100)]
+    assert rows == [4, 32, 48, 160, 320, 2048, 2100]
     assert len(set(map(padded_rows, range(1, 2049)))) == 44

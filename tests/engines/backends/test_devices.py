@@ -1,4 +1,4 @@
-"""What can be checked of the GPU path without a GPU: placement by layer and tensors' devices."""
+"""The parts of the GPU path that need no GPU to test: layer placement, and which device each tensor is on."""
 
 import pytest
 import torch
@@ -26,18 +26,14 @@ def test_layers_spill_to_the_next_gpu_only_when_they_must(llama):
 
 def test_bf16_runs_end_to_end(converted):
     greedy = Sampling(max_new_tokens=12, temperature=0)
-    (result,) = Engine.load(converted, backend="torch", precision="bf16").generate(
-        [[1, 2, 3]], greedy
-    )
-    (exact,) = Engine.load(converted, backend="torch", precision="fp32").generate(
-        [[1, 2, 3]], greedy
-    )
+    bf16, fp32 = (Engine.load(converted, backend="torch", precision=p) for p in ("bf16", "fp32"))
+    (result,), (exact,) = bf16.generate([[1, 2, 3]], greedy), fp32.generate([[1, 2, 3]], greedy)
     assert len(result.token_ids) == 12
     assert result.token_ids[0] == exact.token_ids[0]
 
 
 @pytest.mark.filterwarnings("ignore:Accessing the data pointer")
-def test_a_sharded_pass_never_mixes_devices(llama):
+def test_layers_on_different_devices_never_mix_their_tensors(llama):
     """Fake tensors hold no data, but refuse an operation across two devices just as real ones do."""
     model = Model(locate(llama))
     model.read = lambda name: torch.empty(model.shapes[name])

@@ -65,18 +65,18 @@ def test_a_rank_assembles_only_its_share_of_the_weights(monkeypatch):
     assert sum(sizes) == shard.count() < 0.52 * whole.count()
 
 
-def test_when_a_worker_dies_the_whole_group_is_dead_and_says_so():
+def test_when_a_follower_dies_the_whole_group_is_dead_and_says_so():
     before = set(psutil.Process().children())
     engine = load_golden("sdar", **TWO)
-    (worker,) = set(psutil.Process().children()) - before
+    (follower,) = set(psutil.Process().children()) - before
     assert engine.loop.backend.is_alive
-    worker.kill()
+    follower.kill()
     with pytest.raises(MercuryError, match="a tensor-parallel worker has stopped"):
         engine.generate([[1, 2, 3]], GREEDY)
     assert not engine.loop.backend.is_alive
 
 
-def test_workers_end_when_their_leader_is_killed_outright():
+def test_followers_end_when_their_leader_is_killed_outright():
     program = (
         "import sys; from mercury_engines import Engine; "
         "engine = Engine.load(sys.argv[1], tensor_parallel_size=2, mask_token_id=250); "
@@ -85,6 +85,6 @@ def test_workers_end_when_their_leader_is_killed_outright():
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with psutil.Popen([sys.executable, "-c", program, GOLDENS / "sdar"], **pipes) as leader:
         leader.stdout.readline()
-        (worker,) = leader.children()
+        (follower,) = leader.children()
         leader.kill()
-    eventually(lambda: not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE)
+    eventually(lambda: not follower.is_running() or follower.status() == psutil.STATUS_ZOMBIE)

@@ -12,7 +12,7 @@ from mercury_engines.backends.registry import BACKENDS, BackendSpec
 TOY = BackendSpec("tests.support.toy_backend", ("fp32",), ("cpu",))
 
 
-def test_the_engine_runs_it_and_refuses_what_it_cannot_do(llama, monkeypatch):
+def test_the_engine_runs_a_new_back_end_and_refuses_what_it_cannot_do(llama, monkeypatch):
     monkeypatch.setitem(BACKENDS, "toy", TOY)
     greedy = Sampling(max_new_tokens=8, temperature=0)
     toy = Engine.load(llama, backend="toy", self_check=True)
@@ -27,7 +27,7 @@ def test_the_engine_runs_it_and_refuses_what_it_cannot_do(llama, monkeypatch):
 
 
 @pytest.mark.parametrize("command", ["doctor", "build"])
-def test_the_commands_and_settings_take_its_name(llama, command):
+def test_the_commands_and_settings_accept_a_new_back_end(llama, command):
     program = (
         f"from mercury_engines.backends.registry import *; BACKENDS['toy'] = {TOY!r};"
         "from mercury_serve.cli.main import main; main()"

@@ -1,4 +1,4 @@
-"""NVIDIA's real compiler, which needs no GPU to build for one. No plan is run here."""
+"""Builds plans with NVIDIA's real compiler, which needs no GPU to do so. No plan is run here."""
 
 import json
 
@@ -21,25 +21,16 @@ tensorrt_rtx = pytest.importorskip("tensorrt_rtx", reason="NVIDIA has no wheel f
 
 
 def build(model, output, *flags):
-    arguments = [
-        "build",
-        str(model),
-        "--backend",
-        "tensorrt",
-        "--output",
-        str(output),
-        "--json",
-        *flags,
-    ]
-    result = CliRunner().invoke(app, arguments, catch_exceptions=False)
+    arguments = ["build", str(model), "--backend", "tensorrt", "--output", str(output), "--json"]
+    result = CliRunner().invoke(app, [*arguments, *flags], catch_exceptions=False)
     assert json.loads(result.stdout)["folder"] == str(output)
     return json.loads((output / "manifest.json").read_text())
 
 
 def scratch_bound(folder, manifest, graph):
-    """Four copies of one layer's gathered keys and values, and a few of the mask and the activations.
+    """Allows four copies of one layer's gathered keys and values, and a few of the mask and the activations.
 
-    Scores for every head, which attention without a fused kernel would need, are far above it.
+    Unfused attention would also need scores for every head, which are far above this bound.
     """
     config = Model(locate(folder)).config
     width = config.attention[0].kv_width
@@ -69,11 +60,9 @@ def test_fp32_compiles_without_a_fused_kernel_and_the_bound_notices(tmp_path):
     )
 
 
-@pytest.mark.parametrize(("precision", "most_bytes"), [("fp8", 1.7), ("int4", 1.3)])
-def test_packed_weights_and_an_int8_cache_compile_and_stay_packed(
-    llama_copy, precision, most_bytes
-):
-    """The tables are int8 in both. A plan's kernels take about half a byte for each of these weights."""
+@pytest.mark.parametrize(("precision", "max_bytes"), [("fp8", 1.7), ("int4", 1.3)])
+def test_packed_weights_and_an_int8_cache_compile_and_stay_packed(llama_copy, precision, max_bytes):
+    """The embedding and head are int8 in both. A plan's kernels add about half a byte per weight here."""
     sizes = {
         "hidden_size": 1024,
         "intermediate_size": 2048,
@@ -84,7 +73,7 @@ def test_packed_weights_and_an_int8_cache_compile_and_stay_packed(
     flags = ["--target", "sm89", "--load-format", "dummy", "--precision", precision]
     flags += ["--kv-cache-dtype", "int8", "--max-model-len", "64"]
     plan = build(llama_copy, llama_copy / "plans", *flags)["plans"]["decoder"]
-    assert plan["bytes"] / Model(locate(llama_copy, load_format="dummy")).count() < most_bytes
+    assert plan["bytes"] / Model(locate(llama_copy, load_format="dummy")).count() < max_bytes
 
 
 def test_a_graph_whose_input_the_compiler_drops_is_refused(llama, tmp_path):

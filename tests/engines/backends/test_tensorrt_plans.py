@@ -1,4 +1,4 @@
-"""Plans are found, built once, and never run unless they are exactly the ones for this job."""
+"""Plans are found, built once, and never run unless they match the model and the options exactly."""
 
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +16,7 @@ from mercury_engines.options import EngineOptions
 from tests.support.checkpoints import edit_json
 from tests.support.pretend_tensorrt import pretend_tensorrt
 
-SETUP = EngineOptions(precision="fp32", method="autoregressive", context=512)
+OPTIONS = EngineOptions(precision="fp32", method="autoregressive", context=512)
 
 
 @pytest.fixture(autouse=True)
@@ -25,8 +25,8 @@ def trt(gpu, monkeypatch, tmp_path):
     return pretend_tensorrt(monkeypatch)
 
 
-def recipe_of(folder, setup=SETUP):
-    return plan_spec_for(setup, Model(locate(folder)), devices.visible_gpus()[0])
+def spec_of(folder, options=OPTIONS):
+    return plan_spec_for(options, Model(locate(folder)), devices.visible_gpus()[0])
 
 
 def load(folder, **options):
@@ -54,7 +54,7 @@ DAMAGE = {
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_damaged_plans_are_rebuilt_in_the_cache_and_refused_elsewhere(llama, trt, damage):
     load(llama)
-    folder = recipe_of(llama).cache_folder(None)
+    folder = spec_of(llama).cache_folder(None)
     load(llama, plans=folder)
     assert len(trt.builds) == 2
 
@@ -67,7 +67,7 @@ def test_damaged_plans_are_rebuilt_in_the_cache_and_refused_elsewhere(llama, trt
 
 def test_the_cache_is_keyed_on_all_that_plans_depend_on(llama_copy, gpu, trt):
     def folder(**changes):
-        return recipe_of(llama_copy, replace(SETUP, **changes)).cache_folder(None)
+        return spec_of(llama_copy, replace(OPTIONS, **changes)).cache_folder(None)
 
     folders = [folder(), folder(precision="bf16"), folder(context=256), folder(chunk_size=1024)]
     assert folder(max_sequences=3) == folders[0]
@@ -91,7 +91,7 @@ def test_the_cache_is_keyed_on_all_that_plans_depend_on(llama_copy, gpu, trt):
 def test_supplied_plans_may_be_longer_than_needed_but_not_shorter_or_foreign(
     llama, converted, gpu, tmp_path
 ):
-    folder = plans.build(tmp_path / "out", recipe_of(llama, replace(SETUP, context=256)))
+    folder = plans.build(tmp_path / "out", spec_of(llama, replace(OPTIONS, context=256)))
     assert load(llama, plans=folder, max_model_len=100).backend == "tensorrt"
     with pytest.raises(MercuryError, match=r"take a context of 256 .* needs 512"):
         load(llama, plans=folder)
@@ -103,20 +103,20 @@ def test_supplied_plans_may_be_longer_than_needed_but_not_shorter_or_foreign(
 
 
 def test_replicas_that_start_together_build_once(llama, trt, tmp_path):
-    spec = recipe_of(llama)
+    spec = spec_of(llama)
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda _: plans.build(tmp_path / "out", spec), range(4)))
     assert trt.builds == [["hidden", "kv"], ["logits"]]
 
 
 def test_a_failed_build_leaves_the_earlier_one_whole(llama, converted, trt, tmp_path):
-    folder = plans.build(tmp_path / "out", recipe_of(converted))
+    folder = plans.build(tmp_path / "out", spec_of(converted))
     trt.failing.add("build_serialized_network")
     with pytest.raises(MercuryError, match="could not compile the decoder"):
-        plans.build(folder, recipe_of(llama))
-    assert plans.is_built(folder, recipe_of(converted))
+        plans.build(folder, spec_of(llama))
+    assert plans.is_built(folder, spec_of(converted))
     trt.failing.clear()
-    plans.build(folder, recipe_of(llama))
+    plans.build(folder, spec_of(llama))
     assert {path.name for path in folder.glob("[!.]*")} == {
         "decoder.plan",
         "head.plan",
@@ -128,5 +128,5 @@ def test_a_failed_build_leaves_the_earlier_one_whole(llama, converted, trt, tmp_
 def test_a_build_does_not_replace_files_that_are_not_its_own(llama, tmp_path, name):
     (tmp_path / name).write_text("{}")
     with pytest.raises(MercuryError, match="not known to come from `mercury build`"):
-        plans.build(tmp_path, recipe_of(llama))
+        plans.build(tmp_path, spec_of(llama))
     assert (tmp_path / name).read_text() == "{}"

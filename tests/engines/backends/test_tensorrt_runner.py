@@ -1,4 +1,4 @@
-"""The TensorRT back end, against a stand-in that runs the same graphs under TensorRT's calling rules."""
+"""The TensorRT back end, against a fake that runs the same graphs under TensorRT's calling rules."""
 
 import logging
 from dataclasses import replace
@@ -17,7 +17,7 @@ from tests.support.pretend_gpu import OnDevice
 from tests.support.pretend_tensorrt import pretend_tensorrt
 from tests.support.scripted import all_pages_are_back, run_to_end, tokens_of
 
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # Rows of padding hold anything.
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # Padding rows hold garbage.
 SMALL = {"kv_cache_tokens": 1024}
 GREEDY = Sampling(max_new_tokens=20, temperature=0, ignore_eos=True)
 
@@ -34,7 +34,7 @@ def load(folder, backend="tensorrt", **options):
 
 
 @pytest.mark.parametrize("family", DENSE)
-def test_it_passes_the_goldens_mostly_by_replaying_graphs(family, gpu, trt):
+def test_tensorrt_passes_the_goldens_mostly_by_replaying_graphs(family, gpu, trt):
     engine = load_golden(family, "tensorrt", **SMALL)
     check_logits(engine, family)
     check_generations(engine, family)
@@ -61,7 +61,7 @@ def test_plain_calls_take_over_when_capture_fails(gpu, caplog):
 
 
 def test_a_batch_beyond_every_profile_runs_as_several_passes(llama, monkeypatch):
-    monkeypatch.setattr(ranges, "_MOST_KEYS", 2048)  # 32 cached keys each, if there are 64 spans.
+    monkeypatch.setattr(ranges, "_MAX_KEYS", 2048)  # 32 cached keys each, if there are 64 spans.
     spans = [Span.causal(tokens, range(1, 9), cached) for tokens, cached in zip(
         random_prompts([1, 3, 200, 2, 90] * 30), [0, 100, 5, 20, 128] * 30, strict=True
     )]  # fmt: skip
@@ -73,15 +73,13 @@ def test_a_batch_beyond_every_profile_runs_as_several_passes(llama, monkeypatch)
 
 
 def test_a_span_too_wide_for_the_plans_fails_alone():
-    engine, (prompts, settings, expected) = (
-        load_golden("sdar", "tensorrt", **SMALL),
-        generations("sdar"),
-    )
+    engine = load_golden("sdar", "tensorrt", **SMALL)
+    prompts, settings, expected = generations("sdar")
     engine.loop.add(EngineRequest("wide", prompts[0], replace(GREEDY, block_size=512)))
     engine.loop.add(EngineRequest("usual", prompts[0], settings[0]))
-    updates = run_to_end(engine.loop)
-    assert isinstance(updates["wide"][-1].error, RequestError)
-    assert tokens_of(updates["usual"]) == expected[0]
+    outputs = run_to_end(engine.loop)
+    assert isinstance(outputs["wide"][-1].error, RequestError)
+    assert tokens_of(outputs["usual"]) == expected[0]
 
 
 @pytest.mark.parametrize("backend", ["tensorrt", "torch"])
@@ -96,16 +94,12 @@ def test_a_step_that_is_not_finite_fails_only_its_own_requests(llama_copy, backe
     engine = load(llama_copy, backend, **{"kernels": "triton"} if backend == "torch" else {})
     short = replace(GREEDY, max_new_tokens=3)
     (expected,) = engine.generate([[4, 5, 6]], short)
-    for name, prompt in {
-        "bad": [263, 2],
-        "good": [4, 5, 6],
-        "bad too": [1, 263],
-        "other": [7],
-    }.items():
+    prompts = {"bad": [263, 2], "good": [4, 5, 6], "bad too": [1, 263], "other": [7]}
+    for name, prompt in prompts.items():
         engine.loop.add(EngineRequest(name, prompt, short))
-    updates = run_to_end(engine.loop)
-    assert [name for name, each in updates.items() if each[-1].error] == ["bad", "bad too"]
-    assert tokens_of(updates["good"]) == expected.token_ids
+    outputs = run_to_end(engine.loop)
+    assert [name for name, each in outputs.items() if each[-1].error] == ["bad", "bad too"]
+    assert tokens_of(outputs["good"]) == expected.token_ids
     assert engine.generate([[4, 5, 6]], short) == [expected]
     assert all_pages_are_back(engine.loop)
 
@@ -137,9 +131,9 @@ def test_each_pass_ends_in_one_small_copy_to_the_host(family, method, copies):
 
     def counted_step():
         OnDevice.reads.clear()
-        updates = step()
+        outputs = step()
         reads_by_step.append(list(OnDevice.reads))
-        return updates
+        return outputs
 
     engine.loop.step = counted_step
     assert [r.token_ids for r in engine.generate(prompts, settings)] == [
@@ -170,9 +164,8 @@ def test_every_failed_call_is_an_error_with_tensorrts_cause(llama, trt, call):
 def test_a_plan_that_is_silently_wrong_fails_if_asked_for_and_falls_back_if_not(
     llama, trt, caplog, monkeypatch
 ):
-    monkeypatch.setattr(
-        "mercury_engines.backends.eager.loader.KERNELS", ["plain"]
-    )  # As with no Triton.
+    # This is what a machine without Triton offers.
+    monkeypatch.setattr("mercury_engines.backends.eager.loader.KERNELS", ["plain"])
     assert load(llama, "auto").backend == "tensorrt"
     trt.skew = 0.05
     with pytest.raises(MercuryError, match="tensorrt in fp32 failed its self-check"):

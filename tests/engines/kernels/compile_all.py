@@ -1,6 +1,6 @@
 """Compiles every kernel that real-sized models launch, with no GPU, and prints what each needs.
 
-A process of its own, because Triton cannot both interpret and compile in one.
+This runs as its own process, because Triton cannot both interpret and compile in one.
 """
 
 import json
@@ -60,7 +60,7 @@ def compile_all():
     attend(1, 32, 8, 128)  # SDAR-8B, in short and tall tiles.
     attend(32, 32, 8, 128)
     attend(32, 32, 8, 128, int8=True)
-    attend(32, 16, 8, 256, window=1024)  # DiffusionGemma's two kinds.
+    attend(32, 16, 8, 256, window=1024)  # DiffusionGemma's two kinds of layer.
     attend(32, 16, 2, 512)
     x, k = empty(32, 4096), empty(32, 1024)
     rows.rms_norm(x, 4096, empty(4096), 1e-6, TARGET, x)

@@ -1,3 +1,5 @@
+"""Every Triton kernel compiles for real GPUs, and fits in their shared memory."""
+
 import json
 import os
 import subprocess
@@ -6,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-SMALLEST_SHARED_MEMORY = 99 * 1024  # Of a block, on SM86 and SM89.
+SMALLEST_SHARED_MEMORY = 99 * 1024  # Bytes per thread block, on SM86 and SM89.
 KERNELS = {
     "_attend", "_rms_norm", "_gate", "_rotate", "_operand", "_matmul",
     "_route", "_tile_by_expert", "_combine", "_floors", "_draw_tiles", "_draw_rows",

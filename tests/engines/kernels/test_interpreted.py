@@ -1,4 +1,4 @@
-"""The kernels in Triton's interpreter. It cannot multiply bf16, so fp16 stands for half precision."""
+"""Runs the kernels in Triton's interpreter. It cannot multiply bf16, so fp16 stands in for it."""
 
 from functools import partial
 
@@ -8,7 +8,7 @@ import torch
 from tests.support import kernels
 from tests.support.pretend_flash import pretend_flash
 
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # Rows of padding hold anything.
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # Padding rows hold garbage.
 DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 
 
@@ -59,7 +59,7 @@ def test_norms_and_rotations_equal_the_reference(dtype):
 @pytest.mark.parametrize(
     ("rows", "outputs", "inputs"), [(3, 70, 2048), (40, 64, 96), (130, 33, 608)]
 )
-def test_matmuls_equal_the_widened_weights(precision, rows, outputs, inputs):
+def test_matmuls_equal_those_of_the_dequantised_weights(precision, rows, outputs, inputs):
     kernels.check_matmul(precision, rows, outputs, inputs, torch.float32, "cpu")
 
 
@@ -75,5 +75,5 @@ def test_grouped_experts_equal_the_reference(precision):
 
 
 @pytest.mark.parametrize("tempered", [False, True])
-def test_the_fused_draw_equals_the_cpus(tempered):
+def test_the_fused_sampler_equals_the_cpu_sampler(tempered):
     kernels.check_sampling(tempered, "cpu")

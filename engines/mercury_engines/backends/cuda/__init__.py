@@ -1,1 +1,1 @@
-"""What the GPU back ends share, and the torch back end on CUDA."""
+"""The torch back end on CUDA, and the input packing and CUDA graphs that it shares with TensorRT."""

@@ -1,4 +1,4 @@
-"""The attention of one pass on a GPU: each layer's rotation, new keys and values, and kernel."""
+"""Attention on a GPU, through the Triton kernel or flash-attn."""
 
 from collections.abc import Mapping
 
@@ -13,6 +13,8 @@ from mercury_engines.models.config import DecoderConfig
 
 
 class PassAttention:
+    """Applies the rotary embedding, records the new keys and values, and attends, for one forward pass."""
+
     def __init__(
         self,
         config: DecoderConfig,
@@ -21,7 +23,10 @@ class PassAttention:
         packed: Mapping[str, Tensor],
         single_blocks: bool | None,
     ) -> None:
-        """`packed` has the spans, and `kv` if the new rows are kept. `single_blocks` is for flash-attn."""
+        """`packed` holds the packed spans, and a `kv` output if the new keys and values are needed.
+
+        `single_blocks` is passed to flash-attn. None selects the Triton kernel instead.
+        """
         self._config, self._kv_cache, self._target = config, kv_cache, target
         self._packed, self._single_blocks = packed, single_blocks
         self._rotations = {
@@ -33,6 +38,7 @@ class PassAttention:
     def __call__(
         self, cache_layer: int, q: Tensor, k: Tensor, v: Tensor, norms: HeadNorms | None = None
     ) -> Tensor:
+        """`q` and the result are `[tokens, query_width]`. `k` and `v` are `[tokens, kv_width]`."""
         shape, planes = self._config.attention[cache_layer], self._kv_cache.layers[cache_layer]
         kv = self._kv[cache_layer] if self._kv else k.new_empty((len(k), 2 * shape.kv_width))
         q = rotate(q, k, v, kv, self._rotations[shape], shape.head_size, norms, self._target)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mercury_engines.backends.adapted import Adapted, adapters_of
+from mercury_engines.backends.adapted import LoraBatch, adapters_of
 from mercury_engines.backends.base import Activations, Span
 from mercury_engines.backends.cuda.attention import PassAttention
 from mercury_engines.backends.cuda.fused_ops import FusedOps
@@ -23,12 +23,14 @@ from mercury_engines.models.gemma import Conditioning
 from mercury_engines.models.model import Model
 from mercury_engines.models.ops import Ops
 
-_TABLE_PAGES = 2**18  # Only those in use are uploaded, so room for more costs just its 2 MB.
+_PAGE_TABLE_CAPACITY = 2**18  # Only used entries are uploaded, so spare ones cost just their 2 MB.
 
 Network = Callable[[Ops[Tensor], Mapping[str, Tensor]], Tensor]
 
 
 class CudaBackend(TorchBackend):
+    """Replaces `TorchBackend`'s operations with Triton kernels, and replays its passes as CUDA graphs."""
+
     def __init__(
         self,
         model: Model,
@@ -38,10 +40,10 @@ class CudaBackend(TorchBackend):
         gpu: Gpu,
         *,
         flash: bool = False,
-        **options: Any,
+        **kwargs: Any,
     ) -> None:
         devices = [gpu.device] * model.config.num_layers
-        super().__init__(model, num_pages, page_size, dtype, devices, **options)
+        super().__init__(model, num_pages, page_size, dtype, devices, **kwargs)
         self._target = Target.of(gpu.device, gpu.processors, gpu.capability)
         self._operations = partial(FusedOps, self._target)
         self._flash = flash
@@ -50,21 +52,20 @@ class CudaBackend(TorchBackend):
 
     def forward(self, spans: Sequence[Span]) -> Activations:
         config = self._config
-        given = conditioning_of(spans, config.hidden_size)._asdict() if config.family.gemma else {}
+        inputs = conditioning_of(spans, config.hidden_size)._asdict() if config.family.gemma else {}
 
         def network(ops: Ops[Tensor], bound: Mapping[str, Tensor]) -> Tensor:
-            conditioning = Conditioning(*(bound[name] for name in given)) if given else None
+            conditioning = Conditioning(*(bound[name] for name in inputs)) if inputs else None
             return decode(ops, config, bound["tokens"], conditioning)
 
         outputs = {"result": config.hidden_size, "kv": config.cache_width}
-        return Activations(*self._run("decoder", network, spans, given, outputs))
+        return Activations(*self._run("decoder", network, spans, inputs, outputs))
 
     def denoise(self, spans: Sequence[Span], block: Block[Tensor]) -> Tensor:
         def network(ops: Ops[Tensor], bound: Mapping[str, Tensor]) -> Tensor:
             assert self._denoiser is not None
-            return denoise(
-                ops, self._config, self._denoiser, Block(*(bound[n] for n in Block._fields))
-            )
+            bound_block = Block(*(bound[name] for name in Block._fields))
+            return denoise(ops, self._config, self._denoiser, bound_block)
 
         outputs = {"result": self._config.hidden_size}
         return self._run("denoiser", network, spans, block._asdict(), outputs)[0]
@@ -74,37 +75,35 @@ class CudaBackend(TorchBackend):
         graph: str,
         network: Network,
         spans: Sequence[Span],
-        given: Mapping[str, Tensor],
+        inputs: Mapping[str, Tensor],
         outputs: Mapping[str, int],
     ) -> list[Tensor]:
         page_size, tokens = self.kv_cache.page_size, sum(len(span.tokens) for span in spans)
         key: Hashable
         if self._flash:
             shape = PassShape.of(spans, page_size).bucketed()
-            rows, arrays, room = shape.tokens, pack(spans, shape, page_size), 0
+            rows, arrays, capacity = shape.tokens, pack(spans, shape, page_size), 0
             single_blocks = all(s.visible_until[0] == s.visible_until[-1] for s in spans)
             key = (shape, single_blocks)
         else:
             rows, single_blocks = padded_rows(tokens), None
             arrays = pack_ragged(spans, rows, page_size, self._has_windows)
-            # Spans that share a prefix may list more pages than the pool has.
-            room = max(_TABLE_PAGES, 1 << len(arrays["page_table"]).bit_length())
-            key = (rows, len(arrays["length"]), room)
+            # Spans that share a prefix may list more pages than the KV cache has.
+            capacity = max(_PAGE_TABLE_CAPACITY, 1 << len(arrays["page_table"]).bit_length())
+            key = (rows, len(arrays["length"]), capacity)
         adapters, owners = adapters_of(spans)
+        config = self._config
         factors = self._factors(adapters)  # A captured launch keeps them alive.
 
-        def prepare(bound: dict[str, Tensor], keep: bool) -> Launch:
+        def prepare(bound: dict[str, Tensor], capture: bool) -> Launch:
             def launch() -> None:
-                attend = PassAttention(
-                    self._config, self.kv_cache, self._target, bound, single_blocks
-                )
-                adapted = Adapted(bound["owners"], factors) if factors else None
-                bound["result"].copy_(network(self._ops_with(attend, adapted), bound))
+                attend = PassAttention(config, self.kv_cache, self._target, bound, single_blocks)
+                lora = LoraBatch(bound["owners"], factors) if factors else None
+                bound["result"].copy_(network(self._ops_with(attend, lora), bound))
 
             return launch
 
-        tensors = {**given, "owners": owners} if adapters else given
+        tensors = {**inputs, "owners": owners} if adapters else inputs
         key = (key, *(adapter.digest for adapter in adapters))
-        return self.graph_runner.run(
-            GraphCall(graph, key, rows, arrays, tensors, outputs, room), tokens, prepare
-        )
+        call = GraphCall(graph, key, rows, arrays, tensors, outputs, capacity)
+        return self.graph_runner.run(call, tokens, prepare)

@@ -1,6 +1,6 @@
-"""Block attention through flash-attn, which takes no mask and one cache at a time.
+"""Block attention through flash-attn, which accepts no mask and only one set of keys per call.
 
-So cached and new keys are attended apart, and the two results are merged by their softmax totals.
+The cached keys and the new keys therefore get separate calls, whose results are merged by their log-sum-exps.
 """
 
 from collections.abc import Mapping
@@ -21,7 +21,7 @@ def flash_attention(
     config: AttentionConfig,
     single_blocks: bool,
 ) -> Tensor:
-    """As `paged_attention`. With `single_blocks`, all the queries of a span see the same keys."""
+    """Like `paged_attention`, but laid out by `pack`. `single_blocks` means that every span is one block."""
     pad, unpad, span = packed["pad"], packed["unpad"], packed["span"]
     q, k, v = (x.unflatten(1, (-1, config.head_size)) for x in (q, k, v))
     cached = packed["cached"][span]
@@ -30,8 +30,8 @@ def flash_attention(
     def attend(
         q: Tensor, k: Tensor, v: Tensor, lengths: Tensor, **index: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """`[rows * queries, heads, head_size]`, and the logarithms of the softmax totals."""
-        mixed, log_totals = flash_attn_with_kvcache(
+        """Returns the output, `[rows * queries, heads, head_size]`, and each head's log-sum-exp."""
+        out, lse = flash_attn_with_kvcache(
             q,
             k,
             v,
@@ -41,21 +41,17 @@ def flash_attention(
             return_softmax_lse=True,
             **{name: values.int() for name, values in index.items()},
         )
-        return mixed.flatten(0, 1), log_totals.transpose(1, 2).flatten(0, 1)
+        return out.flatten(0, 1), lse.transpose(1, 2).flatten(0, 1)
 
     by_span, keys, values = q[pad], k[pad], v[pad]
     cached_keys, cached_values = (plane.transpose(1, 2) for plane in kv_cache)
     # An empty prefix reads one key and is weighted zero, since an empty row's result is unspecified.
     lengths = packed["cached"].clamp(min=1)
-    old, old_total = (
-        x[unpad]
-        for x in attend(
-            by_span, cached_keys, cached_values, lengths, block_table=packed["page_table"]
-        )
-    )
-    if single_blocks:
-        new, new_total = (x[unpad] for x in attend(by_span, keys, values, num_new[pad[:, 0]]))
+    padded = attend(by_span, cached_keys, cached_values, lengths, block_table=packed["page_table"])
+    old, old_lse = (x[unpad] for x in padded)
+    if single_blocks:  # All the queries of a span see the same keys.
+        new, new_lse = (x[unpad] for x in attend(by_span, keys, values, num_new[pad[:, 0]]))
     else:
-        new, new_total = attend(q[:, None], keys, values, num_new, cache_batch_idx=span)
-    share = (old_total - new_total).sigmoid() * (cached > 0)[:, None]
+        new, new_lse = attend(q[:, None], keys, values, num_new, cache_batch_idx=span)
+    share = (old_lse - new_lse).sigmoid() * (cached > 0)[:, None]
     return torch.lerp(new.float(), old.float(), share[..., None]).to(q.dtype).flatten(1)

@@ -1,4 +1,4 @@
-"""The decoder's operations with Triton kernels where eager torch would launch many or wait."""
+"""The decoder's operations as Triton kernels."""
 
 import copy
 from collections.abc import Callable
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from mercury_engines.backends.adapted import Adapted
+from mercury_engines.backends.adapted import LoraBatch
 from mercury_engines.backends.cuda.attention import PassAttention
 from mercury_engines.backends.eager.ops import Attend, TorchOps, Weights
 from mercury_engines.kernels import experts as routing
@@ -17,10 +17,12 @@ from mercury_engines.models.config import MoeConfig
 from mercury_engines.models.ops import Ops
 from mercury_engines.models.packed import Packed
 
-_CUBLAS_ROWS = 17  # From so many rows on, cuBLAS multiplies dense weights faster.
+_CUBLAS_ROWS = 17  # From this many rows, cuBLAS is faster than our kernel on unquantised weights.
 
 
 class FusedOps(TorchOps):
+    """Replaces the operations for which eager torch would launch many kernels or wait for the GPU."""
+
     _tiles: routing.Tiles | None = None
     _num_experts = 0
 
@@ -30,9 +32,9 @@ class FusedOps(TorchOps):
         weights: Weights,
         norm_eps: float,
         attend: Attend,
-        adapted: Adapted | None,
+        lora: LoraBatch | None,
     ) -> None:
-        super().__init__(weights, norm_eps, attend, adapted)
+        super().__init__(weights, norm_eps, attend, lora)
         self._target = target
 
     def norm(self, module: str, x: Tensor) -> Tensor:
@@ -73,23 +75,23 @@ class FusedOps(TorchOps):
     ) -> Tensor:
         grouped = copy.copy(self)
         grouped._tiles = tiles = routing.tile_by_expert(experts, self._num_experts, self._target)
-        made = run(grouped, x.index_select(0, tiles.sources))
-        return routing.combine(made, tiles, weights, self._target)
+        expert_outputs = run(grouped, x.index_select(0, tiles.sources))
+        return routing.combine(expert_outputs, tiles, weights, self._target)
 
     def _matmul(self, module: str, x: Tensor) -> Tensor:
         weight, target, tiles = self._weights[f"{module}.weight"], self._target, self._tiles
         dtype = torch.float32 if module == "head" else x.dtype  # In bf16 the best logits would tie.
         if not isinstance(weight, Packed):
-            is_ours = target.is_compiled and (len(x) < _CUBLAS_ROWS or dtype != x.dtype)
-            if tiles or is_ours:
+            prefers_triton = target.is_compiled and (len(x) < _CUBLAS_ROWS or dtype != x.dtype)
+            if tiles or prefers_triton:
                 return matmul.matmul(x, weight, target, tiles, dtype)
             return functional.linear(x, weight)
-        if not matmul.takes(weight, target):
+        if not matmul.supports(weight, target):
             if tiles:
                 return matmul.matmul(weight.operand(x), weight.widened(x.dtype), target, tiles)
             return super()._matmul(module, x)
         y = matmul.matmul(x, weight, target, tiles, dtype)
         if weight.up is not None and weight.down is not None:
-            narrow = functional.linear(weight.operand(x), weight.down.to(x.dtype))
-            y.addmm_(narrow.to(dtype), weight.up.to(dtype).T)
+            low_rank = functional.linear(weight.operand(x), weight.down.to(x.dtype))
+            y.addmm_(low_rank.to(dtype), weight.up.to(dtype).T)
         return y

@@ -1,4 +1,4 @@
-"""Runs passes on a stream of their own, over fixed buffers, replaying CUDA graphs where it can."""
+"""Captures forward passes as CUDA graphs, and replays them."""
 
 import logging
 import math
@@ -19,35 +19,36 @@ from mercury_engines.backends.kv_cache import ALIGNMENT, aligned_zeros
 
 logger = logging.getLogger(__name__)
 
-_MOST_GRAPHS = 256
+_MAX_GRAPHS = 256
 SIGHTINGS = 2
-"""A shape is captured when it has run this often."""
+"""A shape is captured once it has run this many times."""
 
 Launch = Callable[[], None]
 
 
 class GraphCall(NamedTuple):
+    """The inputs and outputs of one run of a network, such as the decoder, which `graph` names."""
+
     graph: str
     key: Hashable
-    """Equal only for calls of one graph that launch the same work."""
-    rows: int
-    """Of each tensor and output, padding included."""
+    """Two calls of one network may have equal keys only if they launch the same work."""
+    rows: int  # Of each tensor and output, padding included.
     arrays: Mapping[str, NDArray[np.int64]]
-    """Inputs on the host, already padded. They go to the device in one copy."""
-    tensors: Mapping[str, Tensor]
-    """Inputs with a row for each real token."""
-    outputs: Mapping[str, int]
-    """The width of each."""
-    room: int = 0
-    """If the last array's length varies under one key: the most that it may be."""
+    """Inputs on the host, already padded. They are uploaded in one copy."""
+    tensors: Mapping[str, Tensor]  # Inputs without padding, `[real_rows, ...]`.
+    outputs: Mapping[str, int]  # The width of each output.
+    capacity: int = 0
+    """The greatest length of the last array, if its length varies between calls with one key."""
 
 
 Prepare = Callable[[dict[str, Tensor], bool], Launch]
-"""Given all inputs and outputs by name, and whether the launch will be captured and so kept."""
+"""Makes a launch, given all inputs and outputs by name and whether it will be captured, and so kept."""
 
 
 @dataclass
 class GraphCounts:
+    """How often graphs were captured and replayed, and how often a capture failed."""
+
     captures: int = 0
     replays: int = 0
     failures: int = 0
@@ -58,12 +59,11 @@ class _Binding(NamedTuple):
 
     by_name: dict[str, Tensor]
     arrays: Tensor
-    starts: list[int]
-    """Of each array within `arrays`."""
+    starts: list[int]  # The offset of each array within `arrays`.
 
 
 class _Captured(NamedTuple):
-    """A graph keeps alive all that it points at, so no later call can spoil it."""
+    """A CUDA graph with all the memory that it points at, which no later call may free."""
 
     graph: torch.cuda.CUDAGraph
     binding: _Binding
@@ -71,6 +71,8 @@ class _Captured(NamedTuple):
 
 
 class GraphRunner:
+    """Runs calls over fixed buffers on a stream of its own, and captures the shapes that recur."""
+
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
         self._dtype = dtype
@@ -78,13 +80,13 @@ class GraphRunner:
         self._buffers: dict[str, Tensor] = {}
         self._graphs: OrderedDict[Hashable, _Captured] = OrderedDict()
         self._graph_memory = torch.cuda.graph_pool_handle()
-        self._sightings: Counter[Hashable] = Counter()
+        self._run_counts: Counter[Hashable] = Counter()
         self._failed: set[Hashable] = set()
         self.counts = GraphCounts()
 
     @torch.inference_mode()
     def run(self, call: GraphCall, real_rows: int, prepare: Prepare) -> list[Tensor]:
-        """The outputs' real rows, as copies that the next call leaves alone."""
+        """Returns each output, `[real_rows, width]`, as a copy that later calls do not overwrite."""
         key = (call.graph, call.key)
         if captured := self._graphs.get(key):
             _fill(binding := captured.binding, call)
@@ -92,31 +94,30 @@ class GraphRunner:
             self._graphs.move_to_end(key)
             self.counts.replays += 1
         else:
-            self._sightings[key] += 1
-            is_common = self._sightings[key] >= SIGHTINGS
-            keep = is_common and call.rows <= MOST_CAPTURED_ROWS and key not in self._failed
-            with self._active():
+            self._run_counts[key] += 1
+            is_common = self._run_counts[key] >= SIGHTINGS
+            capture = is_common and call.rows <= MOST_CAPTURED_ROWS and key not in self._failed
+            with self._on_stream():
                 _fill(binding := self._bind(call), call)
-                launch = prepare(binding.by_name, keep)
-                launch()  # Capturing runs nothing, and needs the compiling and allocating done.
-                if keep:
+                launch = prepare(binding.by_name, capture)
+                launch()  # A capture runs nothing, and needs kernels compiled and memory allocated.
+                if capture:
                     self._capture(key, binding, launch)
         return [binding.by_name[name][:real_rows].clone() for name in call.outputs]
 
     def buffer(self, name: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        """Aligned, and shared by all who ask for this name, until one needs it larger."""
+        """Returns an aligned buffer. All callers that use one name share it, until one needs it larger."""
         size, held = math.prod(shape) * dtype.itemsize, len(self._buffers.get(name, ()))
         if held < size or not held:
-            # Graphs keep the smaller ones, which growing by half bounds to twice the largest.
+            # Graphs keep outgrown buffers alive. Growing by half bounds their total to twice the largest.
             self._buffers.pop(name, None)
-            self._buffers[name] = aligned_zeros(
-                (max(size, held * 3 // 2),), torch.uint8, self.device
-            )
+            grown = max(size, held * 3 // 2)
+            self._buffers[name] = aligned_zeros((grown,), torch.uint8, self.device)
         return self._buffers[name][:size].view(dtype).view(*shape)
 
     @contextmanager
-    def _active(self) -> Iterator[None]:
-        """Each stream waits for the other, which also keeps the allocator's reuse of memory safe."""
+    def _on_stream(self) -> Iterator[None]:
+        """Switches to our stream. Each stream waits for the other, so the allocator can safely reuse memory."""
         outer = torch.cuda.current_stream(self.device)
         self.stream.wait_stream(outer)
         try:
@@ -129,7 +130,7 @@ class GraphRunner:
         step = ALIGNMENT // 8
         sizes = (-(-array.size // step) * step for array in call.arrays.values())
         *starts, end = accumulate(sizes, initial=0)
-        size = max(end, starts[-1] + call.room) if starts else 0
+        size = max(end, starts[-1] + call.capacity) if starts else 0
         arrays = self.buffer("arrays", (size,), torch.int64)
         by_name = {
             name: arrays[start : start + array.size].view(array.shape)
@@ -137,15 +138,14 @@ class GraphRunner:
         }
         for name, tensor in call.tensors.items():
             dtype = self._dtype if tensor.is_floating_point() else tensor.dtype
-            by_name[name] = self.buffer(
-                f"{call.graph}.{name}", (call.rows, *tensor.shape[1:]), dtype
-            )
+            shape = (call.rows, *tensor.shape[1:])
+            by_name[name] = self.buffer(f"{call.graph}.{name}", shape, dtype)
         for name, width in call.outputs.items():
             by_name[name] = self.buffer(f"{call.graph}.{name}", (call.rows, width), self._dtype)
         return _Binding(by_name, arrays, starts)
 
     def _capture(self, key: Hashable, binding: _Binding, launch: Launch) -> None:
-        """A shape whose capture fails goes on without a graph."""
+        """If the capture fails, calls with this key keep running without a graph."""
         graph = torch.cuda.CUDAGraph()
         try:
             graph.capture_begin(self._graph_memory, capture_error_mode="thread_local")
@@ -161,16 +161,16 @@ class GraphRunner:
             with suppress(RuntimeError, AttributeError):
                 torch._C._cuda_endAllocateToPool(self.device.index or 0, self._graph_memory)
             self._graph_memory = torch.cuda.graph_pool_handle()
-            self.stream.synchronize()  # The plain run may still need what `launch` owns.
+            self.stream.synchronize()  # The eager run may still need memory that `launch` owns.
             return
         self._graphs[key] = _Captured(graph, binding, launch)
         self.counts.captures += 1
-        if len(self._graphs) > _MOST_GRAPHS:
-            del self._sightings[self._graphs.popitem(last=False)[0]]
+        if len(self._graphs) > _MAX_GRAPHS:
+            del self._run_counts[self._graphs.popitem(last=False)[0]]
 
 
 def _fill(binding: _Binding, call: GraphCall) -> None:
-    """A tensor's padding keeps earlier calls' values, so an id there is always in range."""
+    """Copies the inputs in. Padding keeps the values of earlier calls, so a token id there is always valid."""
     if arrays := list(call.arrays.values()):
         host = np.zeros(binding.starts[-1] + arrays[-1].size, np.int64)
         for start, array in zip(binding.starts, arrays, strict=True):

@@ -14,17 +14,17 @@ from mercury_engines.backends.base import Span
 from mercury_engines.models.rope import Rope
 
 MOST_CAPTURED_ROWS = 2048
-"""Beyond this, launching is a small share of a pass."""
-_FEWEST_SPANS = 64
+"""A larger forward pass gets no CUDA graph, because launches are a small share of its time."""
+_MIN_SPANS = 64
 
 
 class PassShape(NamedTuple):
+    """The sizes of a forward pass in which each span is padded to the longest."""
+
     tokens: int
     spans: int
-    queries: int
-    """In the longest span."""
-    pages: int
-    """Cached pages of the span that has most. An empty prefix is one masked page."""
+    queries: int  # The length of the longest span.
+    pages: int  # The most cached pages of any span. An empty prefix counts as one masked page.
 
     @classmethod
     def of(cls, spans: Sequence[Span], page_size: int) -> "PassShape":
@@ -32,21 +32,21 @@ class PassShape(NamedTuple):
         cached = max(span.num_cached for span in spans)
         return cls(sum(lengths), len(spans), max(lengths), max(1, -(-cached // page_size)))
 
-    def fits(self, most: "PassShape") -> bool:
-        return all(size <= limit for size, limit in zip(self, most, strict=True))
+    def fits(self, limits: "PassShape") -> bool:
+        return all(size <= limit for size, limit in zip(self, limits, strict=True))
 
     def bucketed(self) -> "PassShape":
         return PassShape(*map(bucket, self))
 
 
 def bucket(size: int) -> int:
-    """The next power of two, or from 32 up also half way to it: at most a third is then padding."""
+    """Rounds up to a power of two or, above 32, to half way between two, so at most a third is padding."""
     power = 1 << (size - 1).bit_length()
     return power * 3 // 4 if 32 < size <= power * 3 // 4 else power
 
 
 def padded_rows(tokens: int) -> int:
-    """The rows of the CUDA graph that serves so many tokens. A pass that is not captured needs none."""
+    """Returns the rows of the CUDA graph that serves `tokens`. A pass too large to capture is not padded."""
     if tokens > MOST_CAPTURED_ROWS:
         return tokens
     power = 1 << (tokens - 1).bit_length()
@@ -57,7 +57,10 @@ def padded_rows(tokens: int) -> int:
 def pack_ragged(
     spans: Sequence[Span], rows: int, page_size: int, has_windows: bool
 ) -> dict[str, NDArray[np.int64]]:
-    """For the Triton kernels: the spans end to end, their pages too. Spare spans are empty."""
+    """Packs the spans and their page tables end to end, for the Triton kernels. Padding spans are empty.
+
+    `tokens`, `positions`, `until` and `block_start` are `[rows]`. `length` and `cached` are `[spans]`.
+    """
     tokens: list[int] = []
     positions: list[int] = []
     until: list[int] = []
@@ -75,7 +78,7 @@ def pack_ragged(
             for end in s.visible_until
         ]
     spare_rows = [0] * (rows - len(tokens))
-    spare_spans = [0] * (max(_FEWEST_SPANS, 1 << (len(spans) - 1).bit_length()) - len(spans))
+    spare_spans = [0] * (max(_MIN_SPANS, 1 << (len(spans) - 1).bit_length()) - len(spans))
     lists = {name: values + spare_rows for name, values in by_token.items()} | {
         "length": [len(span.tokens) for span in spans] + spare_spans,
         "cached": [span.num_cached for span in spans] + spare_spans,
@@ -85,14 +88,14 @@ def pack_ragged(
 
 
 def pack(spans: Sequence[Span], shape: PassShape, page_size: int) -> dict[str, NDArray[np.int64]]:
-    """For TensorRT and flash-attn, which take a padded row for each span.
+    """Packs the spans for TensorRT and flash-attn, which take a padded row for each span.
 
-    Padding is zero: spare spans are empty and read row 0, and no real row reads a spare one.
+    Arrays are `[tokens]`, except `cached`, `[spans]`; `page_table`, `[spans, pages]`; and `pad`,
+    `[spans, queries]`. Padding is zero: padding spans are empty and read row 0, and no real row reads a padding
+    row.
     """
-    by_token = {
-        name: np.zeros(shape.tokens, np.int64)
-        for name in ("tokens", "positions", "until", "span", "unpad")
-    }
+    names = ("tokens", "positions", "until", "span", "unpad")
+    by_token = {name: np.zeros(shape.tokens, np.int64) for name in names}
     first, length, cached = np.zeros((3, shape.spans), np.int64)
     page_table = np.zeros((shape.spans, shape.pages), np.int64)
     start = 0
@@ -108,16 +111,15 @@ def pack(spans: Sequence[Span], shape: PassShape, page_size: int) -> dict[str, N
         page_table[index, :used] = span.pages[:used]
         start += size
     pad = first[:, None] + np.minimum(np.arange(shape.queries), np.maximum(length - 1, 0)[:, None])
-    by_span = {"cached": cached, "page_table": page_table}
-    return by_token | by_span | {"pad": pad}
+    return by_token | {"cached": cached, "page_table": page_table, "pad": pad}
 
 
 class Rotation(NamedTuple):
-    """As in `layout.View`, in fp32 on the device."""
+    """The rotary embedding of a forward pass, computed on the device in fp32."""
 
-    cos: Tensor
+    cos: Tensor  # `[tokens, rotary_pairs]`, as is `sin`.
     sin: Tensor
-    query_gain: Tensor | None
+    query_gain: Tensor | None  # `[tokens, 1]`
 
     @classmethod
     def at(cls, positions: Tensor, rope: Rope) -> "Rotation":

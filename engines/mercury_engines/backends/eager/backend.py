@@ -1,4 +1,4 @@
-"""The reference back end: eager torch, on the CPU or spread over several devices by layer."""
+"""The reference back end, which runs the model in eager torch."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from mercury_engines.backends.adapted import Adapted, adapters_of
+from mercury_engines.backends.adapted import LoraBatch, adapters_of
 from mercury_engines.backends.base import Activations, Backend, Span
 from mercury_engines.backends.eager.ops import Attend, TorchOps, Weights, attention, rotate
 from mercury_engines.backends.kv_cache import KVCache
@@ -23,12 +23,14 @@ Wrap = Callable[[Ops[Tensor]], Ops[Tensor]]
 
 
 def read_weight(model: Model, name: str, dtype: torch.dtype, device: torch.device) -> Tensor:
-    # In bf16 a router's scores would tie, and pick other experts than it was trained to.
+    # Routers stay in fp32. In bf16 their scores would tie, and pick other experts than in training.
     return model.read(name).to(device, torch.float32 if ".router." in name else dtype).contiguous()
 
 
 class TorchBackend(Backend):
-    _operations: Callable[[Weights, float, Attend, Adapted | None], Ops[Tensor]] = TorchOps
+    """Runs on one device, or with its layers spread over several."""
+
+    _operations: Callable[[Weights, float, Attend, LoraBatch | None], Ops[Tensor]] = TorchOps
 
     def __init__(
         self,
@@ -43,17 +45,17 @@ class TorchBackend(Backend):
         precision: str = "",
         int8_cache: bool = False,
     ) -> None:
-        """`weights` replaces loading them all. `wrap` adds to the operations, as sharding must.
+        """Loads the weights, unless `weights` supplies them. Tensor parallelism adds its all-reduces by `wrap`.
 
-        Weights that `precision` packs stay so, and each is widened to `dtype` only while it is used.
+        Quantised weights stay quantised, and each is dequantised to `dtype` only while it is in use.
         """
         self._config = model.config
         self._denoiser = model.denoiser
         self._wrap = wrap
         self._dtype, self._devices = dtype, layer_devices
-        self._weights = (
-            _load(model, precision, dtype, layer_devices) if weights is None else weights
-        )
+        if weights is None:
+            weights = _load(model, precision, dtype, layer_devices)
+        self._weights = weights
         self._placed: WeakKeyDictionary[Adapter, Mapping[str, Factors]] = WeakKeyDictionary()
         self.kv_cache = KVCache(
             model.config.layer_heads, num_pages, page_size, dtype, layer_devices, int8_cache
@@ -83,14 +85,13 @@ class TorchBackend(Backend):
     def _forward(self, spans: Sequence[Span]) -> Activations:
         kv: list[Tensor] = []
         tokens = torch.tensor([token for span in spans for token in span.tokens])
-        conditioning = (
-            conditioning_of(spans, self._config.hidden_size) if self._config.family.gemma else None
-        )
-        hidden = decode(self._ops(spans, kv), self._config, tokens, conditioning)
+        config = self._config
+        conditioning = conditioning_of(spans, config.hidden_size) if config.family.gemma else None
+        hidden = decode(self._ops(spans, kv), config, tokens, conditioning)
         return Activations(hidden, torch.cat([part.to(hidden.device) for part in kv], dim=1))
 
     def _ops(self, spans: Sequence[Span], kv: list[Tensor]) -> Ops[Tensor]:
-        """Operations whose attention serves `spans` and adds each layer's new rows to `kv`."""
+        """Returns operations whose attention serves `spans`, and appends the new keys and values to `kv`."""
         config, kinds = self._config, self._config.attention_kinds
         layout = lay_out(spans, self.kv_cache.page_size, kinds) if spans else None
 
@@ -99,30 +100,24 @@ class TorchBackend(Backend):
             shape = config.attention[cache_layer]
             view = layout.views[kinds.index(shape)]
             arrays = (layout.pad, layout.unpad, layout.page_table, view.cos, view.sin, view.mask)
-            pad, unpad, pages, cos, sin, mask = (
-                torch.from_numpy(array).to(q.device) for array in arrays
-            )
+            pad, unpad, pages, cos, sin, mask = (torch.from_numpy(a).to(q.device) for a in arrays)
             q, k = (rotate(x, cos, sin, shape.head_size) for x in (q, k))
             if view.query_gain is not None:
                 q = q * torch.from_numpy(view.query_gain).to(q)
             kv.extend((k, v))
-            keys, values = (
-                torch.cat([cached.to(q.device), new[pad]], dim=1)
-                for cached, new in zip(
-                    self.kv_cache.gather(cache_layer, pages), (k, v), strict=True
-                )
-            )
+            pairs = zip(self.kv_cache.gather(cache_layer, pages), (k, v), strict=True)
+            keys, values = (torch.cat([old.to(q.device), new[pad]], dim=1) for old, new in pairs)
             return attention(q[pad], keys, values, mask, shape).flatten(0, 1)[unpad]
 
         adapters, owners = adapters_of(spans)
-        return self._ops_with(attend, Adapted(owners, self._factors(adapters)))
+        return self._ops_with(attend, LoraBatch(owners, self._factors(adapters)))
 
-    def _ops_with(self, attend: Attend, adapted: Adapted | None = None) -> Ops[Tensor]:
-        ops = self._operations(self._weights, self._config.norm_eps, attend, adapted)
+    def _ops_with(self, attend: Attend, lora: LoraBatch | None = None) -> Ops[Tensor]:
+        ops = self._operations(self._weights, self._config.norm_eps, attend, lora)
         return self._wrap(ops) if self._wrap else ops
 
     def _factors(self, adapters: Sequence[Adapter]) -> list[Mapping[str, Factors]]:
-        """On their layers' devices, for as long as each adapter is loaded."""
+        """Returns each adapter's LoRA matrices on their layers' devices, cached while it stays loaded."""
         for adapter in set(adapters) - set(self._placed):
             self._placed[adapter] = {
                 module: Factors(*(f.to(_device(module, self._devices), self._dtype) for f in pair))

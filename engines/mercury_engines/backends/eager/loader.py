@@ -7,7 +7,7 @@ from mercury_engines.backends import memory
 from mercury_engines.backends.base import Backend
 from mercury_engines.backends.choice import BackendChoice
 from mercury_engines.backends.eager.backend import TorchBackend
-from mercury_engines.backends.eager.placement import open_torch, place_layers
+from mercury_engines.backends.eager.placement import backend_kwargs, open_torch, place_layers
 from mercury_engines.backends.loader import BackendLoader, Opened, precision_for
 from mercury_engines.backends.parallel.leader import ShardedBackend
 from mercury_engines.backends.parallel.shard import shard_config
@@ -19,40 +19,37 @@ from mercury_engines.progress import Progress
 
 
 class Loader(BackendLoader):
+    """Offers one choice for each kind of attention kernel that can run here."""
+
     def choices(
         self, model: Model | None, options: EngineOptions, gpus: tuple[Gpu, ...], reason: str
     ) -> list[BackendChoice]:
         size = options.tensor_parallel_size
         if size > 1 and model:
-            shard_config(model, size)
+            shard_config(model, size)  # Raises if the model cannot be divided.
         if 0 < len(gpus) < size:
             raise MercuryError(
                 f"tensor_parallel_size is {size}, but this process sees {len(gpus)} of the GPUs"
             )
-        choice = BackendChoice(
-            "torch", precision_for("torch", options.precision, gpus, model), reason, gpus
-        )
-        if size > 1 and choice.precision not in ("fp32", "bf16"):
-            raise MercuryError(
-                f"tensor_parallel_size above 1 needs bf16 or fp32, not {choice.precision}"
-            )
+        precision = precision_for("torch", options.precision, gpus, model)
+        choice = BackendChoice("torch", precision, reason, gpus)
+        if size > 1 and precision not in ("fp32", "bf16"):
+            raise MercuryError(f"tensor_parallel_size above 1 needs bf16 or fp32, not {precision}")
         if size > 1 and options.has_adapters:
             raise MercuryError(
                 "tensor_parallel_size above 1 cannot mix adapters; use merge_adapter"
             )
         found = []
         for kernels in KERNELS if options.kernels == "auto" else [options.kernels]:
-            fault = _kernels_fault(kernels, choice, options, model)
+            fault = _kernels_obstacle(kernels, choice, options, model)
             if fault and options.kernels != "auto":
                 raise MercuryError(f"cannot use {kernels} kernels, because {fault}")
             if fault and gpus:
                 choice = replace(choice, reason=f"{choice.reason}; not {kernels}, because {fault}")
             if not fault:
-                # Only plain kernels can spread one replica's layers over the GPUs that are left.
-                spreads = kernels == "plain" and size == 1
-                found.append(
-                    replace(choice, kernels=kernels, gpus=gpus if spreads else gpus[:size])
-                )
+                # Only plain kernels can spread one replica's layers over further GPUs.
+                used = gpus if kernels == "plain" and size == 1 else gpus[:size]
+                found.append(replace(choice, kernels=kernels, gpus=used))
         return found
 
     def open(
@@ -70,7 +67,7 @@ class Loader(BackendLoader):
         return Opened(open_torch(model, choice, options, num_pages, gpu), choice)
 
 
-def _kernels_fault(
+def _kernels_obstacle(
     kernels: str, choice: BackendChoice, options: EngineOptions, model: Model | None
 ) -> str | None:
     if kernels == "plain":
@@ -86,9 +83,8 @@ def _kernels_fault(
         return "it does not run fp32"
     if options.variant.int8_cache:
         return "it does not read an int8 cache"
-    if model and any(
-        a.window or a.head_size % 8 or a.head_size > 256 for a in model.config.attention
-    ):
+    layers = model.config.attention if model else ()
+    if any(layer.window or layer.head_size % 8 or layer.head_size > 256 for layer in layers):
         return "it does not take this model's head size or sliding window"
     if model and model.denoiser:
         return "its pages are too long for the denoiser's window"
@@ -100,12 +96,5 @@ def _spread_by_layer(model: Model, choice: BackendChoice, options: EngineOptions
     num_pages = memory.pages_for(memory.cpu_cache_tokens(model, choice, options), choice)
     free = [gpu.free_bytes() for gpu in choice.gpus]
     devices = place_layers(model, dtype, num_pages * memory.PAGE_SIZE, free, choice.precision)
-    return TorchBackend(
-        model,
-        num_pages,
-        memory.PAGE_SIZE,
-        dtype,
-        devices,
-        precision=choice.precision,
-        int8_cache=options.variant.int8_cache,
-    )
+    kwargs = backend_kwargs(choice, options)
+    return TorchBackend(model, num_pages, memory.PAGE_SIZE, dtype, devices, **kwargs)

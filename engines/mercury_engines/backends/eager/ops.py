@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from mercury_engines.backends.adapted import Adapted
+from mercury_engines.backends.adapted import LoraBatch
 from mercury_engines.models.config import AttentionConfig, MoeConfig
 from mercury_engines.models.ops import Ops
 from mercury_engines.models.packed import Packed, mixed
@@ -16,23 +16,19 @@ from mercury_engines.tensors import beside
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 Weights = Mapping[str, Tensor | Packed]
 
-_WIDENED_ELEMENTS = 2**22  # Of a packed weight at a time.
+_DEQUANTISED_ELEMENTS = 2**22  # A quantised weight is dequantised this many elements at a time.
 
 
 class TorchOps(Ops[Tensor]):
-    """Each operation runs where its weight lies, which is all that sharding by layer needs."""
+    """Runs each operation on the device of its weight, which is all that spreading layers over GPUs needs."""
 
     def __init__(
-        self,
-        weights: Weights,
-        norm_eps: float,
-        attend: Attend,
-        adapted: Adapted | None = None,
+        self, weights: Weights, norm_eps: float, attend: Attend, lora: LoraBatch | None = None
     ) -> None:
         self._weights = weights
         self._norm_eps = norm_eps
         self._attend = attend
-        self._adapted = adapted
+        self._lora = lora
         self._expert: int | None = None
 
     def embed(self, module: str, ids: Tensor) -> Tensor:
@@ -46,7 +42,7 @@ class TorchOps(Ops[Tensor]):
         y = self._matmul(module, x)
         if f"{module}.bias" in self._weights:
             y = y + self._dense(f"{module}.bias")
-        owners, adapters = self._adapted or (x, ())
+        owners, adapters = self._lora or (x, ())
         for index, factors in enumerate(adapters):
             if module in factors:
                 down, up = factors[module]
@@ -56,12 +52,11 @@ class TorchOps(Ops[Tensor]):
 
     def norm(self, module: str, x: Tensor) -> Tensor:
         weight = self._dense(f"{module}.weight")
-        return (
-            self._normed_runs(x.to(weight.device), len(weight)).to(weight.dtype) * weight
-        ).flatten(-2)
+        normed = self._normed_groups(x.to(weight.device), len(weight))
+        return (normed.to(weight.dtype) * weight).flatten(-2)
 
     def unit_norm(self, x: Tensor, size: int) -> Tensor:
-        return self._normed_runs(x, size).to(x.dtype).flatten(-2)
+        return self._normed_groups(x, size).to(x.dtype).flatten(-2)
 
     def add(self, a: Tensor, b: Tensor) -> Tensor:
         return a.to(b.device) + b
@@ -121,10 +116,10 @@ class TorchOps(Ops[Tensor]):
         weights: Tensor,
         run: Callable[[Ops[Tensor], Tensor], Tensor],
     ) -> Tensor:
-        total, one = torch.zeros_like(x, dtype=torch.float32), copy.copy(self)
-        for one._expert in experts.unique().tolist():
-            rows, ranks = (experts == one._expert).nonzero(as_tuple=True)
-            total.index_add_(0, rows, run(one, x[rows]) * weights[rows, ranks, None])
+        total, expert_ops = torch.zeros_like(x, dtype=torch.float32), copy.copy(self)
+        for expert_ops._expert in experts.unique().tolist():
+            rows, ranks = (experts == expert_ops._expert).nonzero(as_tuple=True)
+            total.index_add_(0, rows, run(expert_ops, x[rows]) * weights[rows, ranks, None])
         return total.to(x.dtype)
 
     def _matmul(self, module: str, x: Tensor) -> Tensor:
@@ -133,7 +128,7 @@ class TorchOps(Ops[Tensor]):
         if not isinstance(weight, Packed):
             return functional.linear(x.to(weight), weight)
         x = weight.operand(x.to(weight.values.device, self._dense("norm.weight").dtype))
-        step = max(1, _WIDENED_ELEMENTS // x.shape[-1])
+        step = max(1, _DEQUANTISED_ELEMENTS // x.shape[-1])
         starts = range(0, len(weight.values), step)
         parts = [functional.linear(x, weight[at : at + step].widened(x.dtype)) for at in starts]
         return parts[0] if len(parts) == 1 else torch.cat(parts, dim=-1)
@@ -143,27 +138,25 @@ class TorchOps(Ops[Tensor]):
         assert not isinstance(weight, Packed)
         return weight
 
-    def _normed_runs(self, x: Tensor, size: int) -> Tensor:
-        runs: Tensor = x.float().unflatten(-1, (-1, size))
-        return runs * torch.rsqrt(runs.square().mean(-1, keepdim=True) + self._norm_eps)
+    def _normed_groups(self, x: Tensor, size: int) -> Tensor:
+        groups: Tensor = x.float().unflatten(-1, (-1, size))
+        return groups * torch.rsqrt(groups.square().mean(-1, keepdim=True) + self._norm_eps)
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, head_size: int) -> Tensor:
-    """Rotate the start of each head of `[..., heads * head_size]` by angles `[..., pairs]`."""
+    """Applies the rotary embedding to `[..., heads * head_size]`. `cos` and `sin` are `[..., rotary_pairs]`."""
     pairs = cos.shape[-1]
-    first, second, rest = x.unflatten(-1, (-1, head_size)).split(
-        [pairs, pairs, head_size - 2 * pairs], dim=-1
-    )
+    heads = x.unflatten(-1, (-1, head_size))
+    first, second, rest = heads.split([pairs, pairs, head_size - 2 * pairs], dim=-1)
     cos, sin = cos.to(x).unsqueeze(-2), sin.to(x).unsqueeze(-2)
-    return torch.cat(
-        [first * cos - second * sin, second * cos + first * sin, rest], dim=-1
-    ).flatten(-2)
+    rotated = [first * cos - second * sin, second * cos + first * sin, rest]
+    return torch.cat(rotated, dim=-1).flatten(-2)
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, shape: AttentionConfig) -> Tensor:
-    """Grouped-query attention over `[batch, tokens, heads * head_size]`."""
+    """`q`, `k` and `v` are `[batch, tokens, heads * head_size]`, and `mask` is `[batch, 1, queries, keys]`."""
     q, k, v = (x.unflatten(-1, (-1, shape.head_size)).transpose(1, 2) for x in (q, k, v))
-    mixed = functional.scaled_dot_product_attention(
+    out = functional.scaled_dot_product_attention(
         q, k, v, mask.to(q.device), scale=shape.scale, enable_gqa=True
     )
-    return mixed.transpose(1, 2).flatten(-2)
+    return out.transpose(1, 2).flatten(-2)

@@ -15,7 +15,7 @@ from mercury_engines.errors import MercuryError
 from mercury_engines.models.model import Model
 from mercury_engines.options import EngineOptions
 
-_USABLE = 0.85  # The rest of a device is left for activations and logits.
+_USABLE_SHARE = 0.85  # The rest of a device is left for activations and logits.
 
 
 def place_layers(
@@ -25,7 +25,7 @@ def place_layers(
     free_bytes: Sequence[int],
     precision: str = "bf16",
 ) -> list[torch.device]:
-    """A device for each layer and its cache. Whatever is not in a layer goes with the first."""
+    """Assigns a device to each layer and its KV cache. Weights outside the layers go with the first layer."""
     config = model.config
     if not free_bytes:
         return [CPU] * config.num_layers
@@ -38,15 +38,19 @@ def place_layers(
 
     devices: list[torch.device] = []
     for index, free in enumerate(free_bytes):
-        room = free * _USABLE
-        while len(devices) < len(sizes) and (room := room - sizes[len(devices)]) >= 0:
+        remaining = free * _USABLE_SHARE
+        while len(devices) < len(sizes) and (remaining := remaining - sizes[len(devices)]) >= 0:
             devices.append(torch.device("cuda", index))
     if len(devices) < len(sizes):
         raise MercuryError(
-            f"the model and its cache need {sum(sizes) / _USABLE / 1e9:.1f} GB, but the GPUs have "
+            f"the model and its cache need {sum(sizes) / _USABLE_SHARE / 1e9:.1f} GB, but the GPUs have "
             f"{sum(free_bytes) / 1e9:.1f} GB free; add a GPU or lower max_model_len"
         )
     return devices
+
+
+def backend_kwargs(choice: BackendChoice, options: EngineOptions) -> dict[str, Any]:
+    return {"precision": choice.precision, "int8_cache": options.variant.int8_cache}
 
 
 def open_torch(
@@ -58,14 +62,10 @@ def open_torch(
     wrap: Wrap | None = None,
 ) -> TorchBackend:
     sizes = (num_pages, memory.page_size(choice), memory.dtype_of(choice))
-    extras: dict[str, Any] = {
-        "wrap": wrap,
-        "precision": choice.precision,
-        "int8_cache": options.variant.int8_cache,
-    }
+    kwargs: dict[str, Any] = backend_kwargs(choice, options) | {"wrap": wrap}
     if gpu is None or choice.kernels == "plain":
         devices = [gpu.device if gpu else CPU] * model.config.num_layers
-        return TorchBackend(model, *sizes, devices, **extras)
+        return TorchBackend(model, *sizes, devices, **kwargs)
     from mercury_engines.backends.cuda.backend import CudaBackend  # Needs Triton.
 
-    return CudaBackend(model, *sizes, gpu, flash=choice.kernels == "flash-attn", **extras)
+    return CudaBackend(model, *sizes, gpu, flash=choice.kernels == "flash-attn", **kwargs)

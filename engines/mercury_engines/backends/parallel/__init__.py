@@ -1,1 +1,1 @@
-"""Tensor parallelism: one process for each shard, led by the one that holds the step loop."""
+"""Tensor parallelism, with one process per rank. Rank 0, the leader, also runs the step loop."""

@@ -1,4 +1,4 @@
-"""A rank other than the first: a process that repeats its leader's calls, and ends when it does."""
+"""The process of a rank above 0. It repeats each of the leader's calls, and exits when the leader does."""
 
 import os
 import signal
@@ -36,7 +36,7 @@ def follow(pipe: Connection) -> None:
 
 
 def _end_with_leader() -> None:
-    """Standard input closes however the leader ends, even while this rank waits in a collective."""
+    """Exits when standard input closes, as it does however the leader ends, even during a collective."""
     os.read(sys.stdin.fileno(), 1)
     os._exit(0)
 

@@ -8,12 +8,12 @@ import torch
 import torch.distributed
 from torch import Tensor
 
-# A rank may be compiling kernels. A dead one is noticed by its pipe.
+# This is long because a rank may be compiling kernels. A dead rank is noticed sooner, through its pipe.
 _TIMEOUT = timedelta(minutes=10)
 
 
 class Group:
-    """Not torch's default group, so that a process may hold several, or one of its own."""
+    """A process group separate from torch's default one, which stays free for other uses in the process."""
 
     def __init__(self, rendezvous: str, rank: int, size: int, device: torch.device) -> None:
         self.device = device
@@ -29,12 +29,12 @@ class Group:
             options._timeout = _TIMEOUT
             self._group = gloo(store, rank, size, options)
 
-    def sum(self, tensor: Tensor) -> Tensor:
-        """In place."""
+    def all_reduce(self, tensor: Tensor) -> Tensor:
+        """Sums a tensor of any shape over all ranks, in place."""
         self._group.allreduce([tensor]).wait()
         return tensor
 
     def broadcast(self, tensor: Tensor) -> Tensor:
-        """In place, from rank 0."""
+        """Overwrites a tensor of any shape with rank 0's."""
         self._group.broadcast([tensor]).wait()
         return tensor

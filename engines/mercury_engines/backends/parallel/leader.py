@@ -1,4 +1,4 @@
-"""The back end of a tensor-parallel replica: rank 0, which starts the other ranks and relays each call."""
+"""The back end of a tensor-parallel replica."""
 
 import os
 import shutil
@@ -30,6 +30,8 @@ _BROKEN = "a tensor-parallel worker has stopped, so the whole replica must resta
 
 
 class ShardedBackend(Backend):
+    """Runs rank 0 in this process, starts a follower process for each other rank, and relays every call."""
+
     def __init__(self, model: Model, choice: BackendChoice, options: EngineOptions) -> None:
         size = options.tensor_parallel_size
         self._pipes: list[Connection] = []
@@ -37,15 +39,15 @@ class ShardedBackend(Backend):
         folder = tempfile.mkdtemp(prefix="mercury-ranks-")
         self._stop = weakref.finalize(self, _stop, self._followers, self._pipes, folder)
         try:
+            threads = max(1, (options.threads or usable_cores()) // size)
             for index in range(1, size):
-                threads = max(1, (options.threads or usable_cores()) // size)
                 self._start_follower().send((model.source, choice, options, index, threads))
             self._rank = rank = Rank(model, choice, options, 0)
-            num_pages = min(rank.affordable_pages, *self._replies())
-            self._tell(num_pages)
+            num_pages = min(rank.affordable_pages, *self._receive_all())
+            self._send_all(num_pages)
             rank.load(num_pages)
-            self._replies()
-            self._tell(f"{folder}/rendezvous")
+            self._receive_all()
+            self._send_all(f"{folder}/rendezvous")
             rank.join(f"{folder}/rendezvous")
         except BaseException:
             self.close()
@@ -77,7 +79,7 @@ class ShardedBackend(Backend):
 
     @torch.inference_mode()
     def call(self, name: str, *arguments: Any) -> Any:
-        """Run a method of `Rank` on every rank. After a failure they are out of step, so all are ended."""
+        """Runs a method of `Rank` on every rank. A failure leaves them out of step, so it ends them all."""
         if not self.is_alive:
             self.close()
             raise MercuryError(_BROKEN)
@@ -93,22 +95,21 @@ class ShardedBackend(Backend):
     def _start_follower(self) -> Connection:
         ours, theirs = Pipe()
         with theirs:
-            self._followers.append(
-                subprocess.Popen(
-                    [sys.executable, "-m", _FOLLOWER, str(theirs.fileno())],
-                    stdin=subprocess.PIPE,
-                    pass_fds=[theirs.fileno()],
-                    env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
-                )
+            follower = subprocess.Popen(
+                [sys.executable, "-m", _FOLLOWER, str(theirs.fileno())],
+                stdin=subprocess.PIPE,
+                pass_fds=[theirs.fileno()],
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
             )
+            self._followers.append(follower)
         self._pipes.append(ours)
         return ours
 
-    def _tell(self, value: object) -> None:
+    def _send_all(self, value: object) -> None:
         for pipe in self._pipes:
             pipe.send(value)
 
-    def _replies(self) -> list[Any]:
+    def _receive_all(self) -> list[Any]:
         try:
             replies = [pipe.recv() for pipe in self._pipes]
         except (EOFError, OSError) as error:
@@ -120,7 +121,7 @@ class ShardedBackend(Backend):
 
 
 class _MirroredKVCache(KVCache):
-    """The leader's pool. Each rank writes its own heads' part of the last pass."""
+    """The leader's KV cache. It relays writes, and each rank stores its own heads from the last pass."""
 
     def __init__(self, own: KVCache, backend: ShardedBackend) -> None:
         vars(self).update(vars(own))

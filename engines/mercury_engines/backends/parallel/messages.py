@@ -1,4 +1,4 @@
-"""A call from the leader to its followers: plain data by pipe, and tensors from device to device."""
+"""Sends the leader's calls to its followers: plain data by pipe, and tensors by broadcast between devices."""
 
 import io
 import pickle

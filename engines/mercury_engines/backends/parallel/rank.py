@@ -1,4 +1,4 @@
-"""What every rank does for a call: the work on its shard, and the sums that complete it."""
+"""One rank's side of each `Backend` call: the work on its shard, and the all-reduces that complete it."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, cast
@@ -12,14 +12,14 @@ from mercury_engines.backends.eager.placement import open_torch
 from mercury_engines.backends.kv_cache import CPU
 from mercury_engines.backends.memory import affordable_pages
 from mercury_engines.backends.parallel.group import Group
-from mercury_engines.backends.parallel.shard import BY_TOKEN, SUMMED, Shard
+from mercury_engines.backends.parallel.shard import ROW_PARALLEL, VOCAB_PARALLEL, Shard
 from mercury_engines.models.model import Model
 from mercury_engines.models.ops import Ops
 from mercury_engines.options import EngineOptions
 
 
 class Rank:
-    """Set up in three stages, between which the leader hears from every other rank."""
+    """Starts in three stages (construction, `load`, `join`), between which the leader waits for every rank."""
 
     def __init__(
         self, model: Model, choice: BackendChoice, options: EngineOptions, index: int
@@ -28,19 +28,17 @@ class Rank:
         self._options = options
         self._shard = Shard(model, index, self._size)
         self._gpu = choice.gpus[index] if choice.gpus else None
-        self.affordable_pages = affordable_pages(
-            self._shard if self._gpu else model, choice, options, self._gpu
-        )
+        resident = self._shard if self._gpu else model  # On a CPU, all ranks share one memory.
+        self.affordable_pages = affordable_pages(resident, choice, options, self._gpu)
 
     def load(self, num_pages: int) -> None:
         self.backend = open_torch(
-            self._shard, self._choice, self._options, num_pages, self._gpu, self._summing
+            self._shard, self._choice, self._options, num_pages, self._gpu, self._wrap
         )
 
     def join(self, rendezvous: str) -> None:
-        self.group = Group(
-            rendezvous, self._index, self._size, self._gpu.device if self._gpu else CPU
-        )
+        device = self._gpu.device if self._gpu else CPU
+        self.group = Group(rendezvous, self._index, self._size, device)
 
     def forward(self, spans: Sequence[Span]) -> Activations:
         activations = self.backend.forward(spans)
@@ -56,13 +54,12 @@ class Rank:
     def head(self, hidden: Tensor) -> Tensor:
         own = self._shard.vocabulary
         margins = (own.start, self._shard.config.vocab_size - own.stop)
-        return self.group.sum(torch.nn.functional.pad(self.backend.head(hidden), margins))
+        return self.group.all_reduce(torch.nn.functional.pad(self.backend.head(hidden), margins))
 
     def expected_embedding(self, probabilities: Tensor) -> Tensor:
         own = self._shard.vocabulary
-        return self.group.sum(
-            self.backend.expected_embedding(probabilities[:, own.start : own.stop])
-        )
+        part = self.backend.expected_embedding(probabilities[:, own.start : own.stop])
+        return self.group.all_reduce(part)
 
     def denoise(self, *arguments: Any) -> Tensor:
         return self.backend.denoise(*arguments)
@@ -70,11 +67,11 @@ class Rank:
     def read_out(self, *arguments: Any) -> tuple[Tensor, Tensor]:
         return self.backend.read_out(*arguments)
 
-    def _summing(self, ops: Ops[Tensor]) -> Ops[Tensor]:
-        return cast("Ops[Tensor]", _SummingOps(ops, self.group, self._shard.vocabulary))
+    def _wrap(self, ops: Ops[Tensor]) -> Ops[Tensor]:
+        return cast("Ops[Tensor]", _AllReduceOps(ops, self.group, self._shard.vocabulary))
 
 
-class _SummingOps:
+class _AllReduceOps:
     def __init__(self, ops: Ops[Tensor], group: Group, vocabulary: range) -> None:
         self._ops = ops
         self._group = group
@@ -84,15 +81,15 @@ class _SummingOps:
         return getattr(self._ops, name)
 
     def embed(self, module: str, ids: Tensor) -> Tensor:
-        if module not in BY_TOKEN:
+        if module not in VOCAB_PARALLEL:
             return self._ops.embed(module, ids)
         ids = ids.to(self._group.device) - self._vocabulary.start
         own = ids.clamp(0, len(self._vocabulary) - 1)
-        return self._group.sum(self._ops.embed(module, own).where((own == ids)[:, None], 0))
+        return self._group.all_reduce(self._ops.embed(module, own).where((own == ids)[:, None], 0))
 
     def linear(self, module: str, x: Tensor) -> Tensor:
         y = self._ops.linear(module, x)
-        return self._group.sum(y) if module.rsplit(".", 1)[-1] in SUMMED else y
+        return self._group.all_reduce(y) if module.rsplit(".", 1)[-1] in ROW_PARALLEL else y
 
     def mix(
         self,
@@ -101,5 +98,5 @@ class _SummingOps:
         weights: Tensor,
         run: Callable[[Ops[Tensor], Tensor], Tensor],
     ) -> Tensor:
-        """`run` gets the plain operations, so that all the experts share one sum."""
-        return self._group.sum(self._ops.mix(x, experts, weights, run))
+        """`run` gets the unwrapped operations, so that all the experts share one all-reduce."""
+        return self._group.all_reduce(self._ops.mix(x, experts, weights, run))

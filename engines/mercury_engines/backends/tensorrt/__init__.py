@@ -1,1 +1,1 @@
-"""Compiles the ONNX graphs into TensorRT plans, keeps them, and runs them."""
+"""Compiles the ONNX graphs into TensorRT plans (serialised engines), caches them, and runs them."""

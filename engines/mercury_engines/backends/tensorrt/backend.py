@@ -1,4 +1,4 @@
-"""The TensorRT back end: compiled plans over the same pool as every other."""
+"""The TensorRT back end, which runs compiled plans over the same paged KV cache as the others."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -14,7 +14,7 @@ from mercury_engines.backends.cuda.packing import PassShape, Rotation, bucket, p
 from mercury_engines.backends.kv_cache import KVCache
 from mercury_engines.backends.memory import DEVICE_LOGIT_ROWS, PAGE_SIZE, float_type
 from mercury_engines.backends.tensorrt.plans import PlanSpec
-from mercury_engines.backends.tensorrt.ranges import assign
+from mercury_engines.backends.tensorrt.ranges import split_into_passes
 from mercury_engines.backends.tensorrt.runner import PlanRunner
 from mercury_engines.devices import Gpu
 from mercury_engines.errors import MercuryError
@@ -23,10 +23,12 @@ from mercury_engines.tensors import beside
 
 
 class TensorRtBackend(Backend):
+    """Splits each call into passes that fit the plans' optimisation profiles, and runs them as CUDA graphs."""
+
     def __init__(
         self, spec: PlanSpec, folder: Path, gpu: Gpu, count_pages: Callable[[], int]
     ) -> None:
-        """`count_pages` is called once the plans and their scratch have taken their memory."""
+        """`count_pages` sizes the KV cache. It is called once the plans and their scratch memory are loaded."""
         self._config = config = spec.model.config
         self._denoiser = spec.model.denoiser
         self._dtype = float_type(spec.precision, on_gpu=True)
@@ -36,69 +38,58 @@ class TensorRtBackend(Backend):
         num_pages = min(count_pages(), spec.ranges.pool_rows // config.attention[0].num_kv_heads)
         devices = [gpu.device] * config.num_layers
         self.kv_cache = KVCache(
-            config.layer_heads,
-            num_pages,
-            PAGE_SIZE,
-            self._dtype,
-            devices,
-            spec.variant.int8_cache,
+            config.layer_heads, num_pages, PAGE_SIZE, self._dtype, devices, spec.variant.int8_cache
         )
         self._planes = self.kv_cache.by_graph_input()
 
     def forward(self, spans: Sequence[Span]) -> Activations:
         outputs = {"hidden": self._config.hidden_size, "kv": self._config.cache_width}
-        return Activations(*self._over_spans("decoder", spans, {}, outputs))
+        return Activations(*self._run_spans("decoder", spans, {}, outputs))
 
     def head(self, hidden: Tensor) -> Tensor:
-        return self._over_rows("head", {"hidden": hidden}, {"logits": self._config.vocab_size})[0]
+        return self._run_rows("head", {"hidden": hidden}, {"logits": self._config.vocab_size})[0]
 
     def expected_embedding(self, probabilities: Tensor) -> Tensor:
         raise MercuryError("TensorRT cannot run a model that conditions on itself")
 
     def denoise(self, spans: Sequence[Span], block: Block[Tensor]) -> Tensor:
-        return self._over_spans(
-            "denoiser", spans, block._asdict(), {"state": self._config.hidden_size}
-        )[0]
+        outputs = {"state": self._config.hidden_size}
+        return self._run_spans("denoiser", spans, block._asdict(), outputs)[0]
 
     def read_out(self, slot: Slot[Tensor]) -> tuple[Tensor, Tensor]:
         assert self._denoiser is not None
         outputs = {"logits": self._denoiser.vocab_size + 1, "correction": 1}
-        logits, correction = self._over_rows("readout", slot._asdict(), outputs)
+        logits, correction = self._run_rows("readout", slot._asdict(), outputs)
         return logits, correction
 
-    def _over_rows(
-        self, graph: str, given: Mapping[str, Tensor], outputs: Mapping[str, int]
+    def _run_rows(
+        self, graph: str, inputs: Mapping[str, Tensor], outputs: Mapping[str, int]
     ) -> list[Tensor]:
         results = []
-        for parts in zip(
-            *(tensor.split(DEVICE_LOGIT_ROWS) for tensor in given.values()), strict=True
-        ):
+        chunks = (tensor.split(DEVICE_LOGIT_ROWS) for tensor in inputs.values())
+        for parts in zip(*chunks, strict=True):
             rows = bucket(len(parts[0]))
-            call = GraphCall(graph, rows, rows, {}, dict(zip(given, parts, strict=True)), outputs)
-            results.append(
-                self.graph_runner.run(call, len(parts[0]), partial(self._runner.bind, graph, 0))
-            )
+            call = GraphCall(graph, rows, rows, {}, dict(zip(inputs, parts, strict=True)), outputs)
+            prepare = partial(self._runner.bind, graph, 0)
+            results.append(self.graph_runner.run(call, len(parts[0]), prepare))
         return [joined.float() for joined in _joined(results)]
 
-    def _over_spans(
+    def _run_spans(
         self,
         graph: str,
         spans: Sequence[Span],
-        given: Mapping[str, Tensor],
+        inputs: Mapping[str, Tensor],
         outputs: Mapping[str, int],
     ) -> list[Tensor]:
         firsts = list(accumulate((len(span.tokens) for span in spans), initial=0))
         results, order = [], []
-        for profile, shape, indices in assign(spans, self._profiles[graph]):
+        for profile, shape, indices in split_into_passes(spans, self._profiles[graph]):
             rows = [row for index in indices for row in range(firsts[index], firsts[index + 1])]
             arrays = pack([spans[index] for index in indices], shape, PAGE_SIZE)
-            tensors = {name: tensor[beside(tensor, rows)] for name, tensor in given.items()}
+            tensors = {name: tensor[beside(tensor, rows)] for name, tensor in inputs.items()}
             call = GraphCall(graph, (profile, shape), shape.tokens, arrays, tensors, outputs)
-            results.append(
-                self.graph_runner.run(
-                    call, len(rows), partial(self._prepare, graph, profile, shape)
-                )
-            )
+            prepare = partial(self._prepare, graph, profile, shape)
+            results.append(self.graph_runner.run(call, len(rows), prepare))
             order += rows
         if len(results) == 1:
             return results[0]
@@ -106,33 +97,28 @@ class TensorRtBackend(Backend):
         return [joined[beside(joined, places)] for joined in _joined(results)]
 
     def _prepare(
-        self, graph: str, profile: int, shape: PassShape, bound: dict[str, Tensor], keep: bool
+        self, graph: str, profile: int, shape: PassShape, bound: dict[str, Tensor], capture: bool
     ) -> Launch:
-        """The mask and the rotations are large, so the device makes them and the host sends only lengths."""
+        """The mask and the rotary embedding are large, so the device computes them from the lengths."""
         rope, graph_runner = self._config.attention[0].rope, self.graph_runner
         num_slots = shape.pages * PAGE_SIZE
-        mask = graph_runner.buffer(
-            "mask", (shape.spans, 1, shape.queries, num_slots + shape.queries), torch.bool
-        )
+        mask_shape = (shape.spans, 1, shape.queries, num_slots + shape.queries)
+        mask = graph_runner.buffer("mask", mask_shape, torch.bool)
         widths = (len(rope.frequencies), len(rope.frequencies), 1)
         rotation = {
             f"{name}.0": graph_runner.buffer(name, (shape.tokens, width), self._dtype)
             for name, width in zip(Rotation._fields, widths, strict=True)
         }
-        enqueue = self._runner.bind(
-            graph, profile, bound | self._planes | rotation | {"mask.0": mask}, keep
-        )
+        tensors = bound | self._planes | rotation | {"mask.0": mask}
+        enqueue = self._runner.bind(graph, profile, tensors, capture)
 
         def launch() -> None:
-            for buffer, values in zip(
-                rotation.values(), Rotation.at(bound["positions"], rope), strict=True
-            ):
+            computed = Rotation.at(bound["positions"], rope)
+            for buffer, values in zip(rotation.values(), computed, strict=True):
                 if values is not None:
                     buffer.copy_(values)
             cached, until = bound["cached"][:, None, None], bound["until"][bound["pad"]][..., None]
-            slots, own = (
-                torch.arange(n, device=graph_runner.device) for n in (num_slots, shape.queries)
-            )
+            slots, own = (torch.arange(n, device=mask.device) for n in (num_slots, shape.queries))
             mask[:, 0, :, :num_slots] = slots < torch.minimum(cached, until)
             mask[:, 0, :, num_slots:] = cached + own < until
             enqueue()

@@ -1,4 +1,4 @@
-"""One face for NVIDIA's two compilers: `tensorrt` for the GPU at hand, `tensorrt_rtx` for RTX cards."""
+"""One interface to NVIDIA's two compilers: `tensorrt` for the local GPU, and `tensorrt_rtx` for RTX cards."""
 
 import importlib
 import re
@@ -17,10 +17,12 @@ _LOG_LINES = 10000
 
 @dataclass(frozen=True)
 class Library:
+    """An installed compiler, and the compute capability (such as `sm89`) that it compiles for."""
+
     name: str
     target: str
     gpu_name: str | None
-    """Set for `tensorrt`, which picks its kernels by timing them on one model of GPU."""
+    """Set only for `tensorrt`, which picks its kernels by timing them on one model of GPU."""
 
     @property
     def api(self) -> Any:
@@ -28,18 +30,18 @@ class Library:
 
     @property
     def version(self) -> str:
-        """With the CUDA release that the wheel is for, where it came as a wheel."""
+        """The version, followed by the CUDA release if the library was installed as a wheel."""
         wheels = (d.name.lower().replace("-", "_") for d in metadata.distributions())
         cuda = {found[1] for name in wheels if (found := re.match(rf"{self.name}_(cu\d+)", name))}
         return "+".join([self.api.__version__, *sorted(cuda)])
 
     @property
     def logger(self) -> Any:
-        """Its `lines` are pairs of a severity's name and a message."""
+        """The TensorRT logger, whose `lines` are pairs of a severity's name and a message."""
         return _logger(self.name)
 
     def check(self, result: Any, action: str) -> Any:
-        """TensorRT reports a failure by returning False or None, and logs the cause."""
+        """Returns `result`. TensorRT fails by returning False or None, so those raise its logged cause."""
         if result is not False and result is not None:
             return result
         errors = [text for severity, text in self.logger.lines if severity.endswith("ERROR")]
@@ -53,7 +55,7 @@ def installed() -> list[str]:
 
 
 def find_library(target: str | None, gpu: Gpu | None) -> Library:
-    """The compiler for `target`, which defaults to `gpu`."""
+    """Returns the compiler for `target`, which defaults to the compute capability of `gpu`."""
     if target is not None:
         if not (digits := re.fullmatch(r"sm_?(\d{2,3})", target.lower())):
             raise MercuryError(

@@ -1,4 +1,4 @@
-"""Decides which TensorRT plans a model needs, and builds or adopts and opens them."""
+"""Decides which TensorRT plans a model needs, builds them or checks the user's, and opens them."""
 
 from pathlib import Path
 
@@ -19,6 +19,8 @@ from mercury_engines.progress import Progress
 
 
 class Loader(BackendLoader):
+    """Runs the plans in the `plans` setting if there is one, and otherwise builds them in the cache."""
+
     def choices(
         self, model: Model | None, options: EngineOptions, gpus: tuple[Gpu, ...], reason: str
     ) -> list[BackendChoice]:
@@ -48,7 +50,7 @@ class Loader(BackendLoader):
         self, model: Model, choice: BackendChoice, options: EngineOptions, progress: Progress
     ) -> Opened:
         (gpu,) = choice.gpus
-        memory.affordable_pages(model, choice, options, gpu)  # It fails before the long build.
+        memory.affordable_pages(model, choice, options, gpu)  # Fails before the long build.
         spec = plan_spec_for(options, model, gpu)
         if options.plans:
             spec = plans.adopt(folder := options.plans.expanduser(), spec)
@@ -57,8 +59,8 @@ class Loader(BackendLoader):
         free = gpu.free_bytes()
 
         def count_pages() -> int:
-            taken = max(0, free - gpu.free_bytes())
-            tokens = memory.gpu_cache_tokens(model, choice, options, free, taken)
+            loaded = max(0, free - gpu.free_bytes())
+            tokens = memory.gpu_cache_tokens(model, choice, options, free, loaded)
             return memory.pages_for(tokens, choice)
 
         return Opened(TensorRtBackend(spec, folder, gpu, count_pages), choice, spec.ranges.widest)
@@ -72,7 +74,7 @@ def build_plans(spec: PlanSpec, options: EngineOptions, progress: Progress) -> P
 def plan_spec_for(
     options: EngineOptions, model: Model, gpu: Gpu | None, target: str | None = None
 ) -> PlanSpec:
-    """The plans for `target`, which defaults to `gpu`."""
+    """Describes the plans for `target`, which defaults to the compute capability of `gpu`."""
     require_compilable(model.config)
     library = find_library(target, gpu)
     precision = precision_for("tensorrt", options.precision, model=model)
@@ -82,10 +84,5 @@ def plan_spec_for(
         )
     if options.has_adapters:
         raise MercuryError("TensorRT cannot mix adapters; use merge_adapter, or back end torch")
-    return PlanSpec(
-        model,
-        library,
-        precision,
-        Ranges.of(model.config, options.method, options.context, options.prefill_tokens()),
-        options.variant,
-    )
+    ranges = Ranges.of(model.config, options.method, options.context, options.prefill_tokens())
+    return PlanSpec(model, library, precision, ranges, options.variant)

@@ -1,4 +1,4 @@
-"""A folder of plans. Its manifest is written last, and a plan that it does not vouch for is never run."""
+"""Builds and verifies folders of plans. The manifest is written last, and only plans that match it are run."""
 
 import hashlib
 import json
@@ -39,7 +39,7 @@ _ADVICE = "choose another output folder or cache_dir"
 
 @dataclass(frozen=True)
 class PlanSpec:
-    """Everything that plans depend on."""
+    """Everything that a model's plans depend on, and so the key of their cache."""
 
     model: Model
     library: Library
@@ -73,7 +73,7 @@ class PlanSpec:
 
 
 def verify(folder: Path, spec: PlanSpec) -> None:
-    """Refuse plans that were made for anything else, or that have changed since."""
+    """Raises if the plans were built for another spec, or have changed since they were built."""
     manifest = _read_manifest(folder)
     for name, wanted in spec.key().items():
         if (found := manifest["key"].get(name)) != wanted:
@@ -96,7 +96,7 @@ def is_built(folder: Path, spec: PlanSpec) -> bool:
 
 
 def adopt(folder: Path, spec: PlanSpec) -> PlanSpec:
-    """Check plans that the user supplied, which may be built for longer inputs than are needed."""
+    """Verifies the user's plans and returns their spec, which may allow longer inputs than `spec` does."""
     try:
         built = Ranges(**_read_manifest(folder)["key"]["ranges"])
         if built.context < spec.ranges.context or built.widest < spec.ranges.widest:
@@ -114,7 +114,7 @@ def adopt(folder: Path, spec: PlanSpec) -> PlanSpec:
 
 
 def build(folder: Path, spec: PlanSpec, progress: Progress = silent) -> Path:
-    """Bring `folder` up to date. Whoever comes second waits, and then finds it done."""
+    """Brings `folder` up to date. A second process waits for the lock, and then finds the work done."""
     if is_built(folder, spec):
         return folder
     _require_ours(folder)
@@ -137,47 +137,36 @@ def build(folder: Path, spec: PlanSpec, progress: Progress = silent) -> Path:
 
 
 def _compile_all(scratch: Path, spec: PlanSpec, progress: Progress) -> dict[str, Any]:
-    # Running a plan does not need `onnx` loaded.
+    # These are imported here because only building a plan needs `onnx`.
     from mercury_engines.backends.onnx.export import export
     from mercury_engines.backends.tensorrt.compiler import compile_graph
 
     export(
-        spec.model,
-        spec.precision,
-        scratch,
-        progress,
-        fused_attention=True,
-        variant=spec.variant,
+        spec.model, spec.precision, scratch, progress, fused_attention=True, variant=spec.variant
     )
     task, entries = f"Compiling for {spec.library.target}", {}
     for done, graph in enumerate(spec.graphs):
         progress(task, done, len(spec.graphs))
-        compiled = compile_graph(
-            spec.library, scratch / f"{graph}.onnx", spec.ranges, spec.precision
-        )
-        path = scratch / f"{graph}.plan"
+        source, path = scratch / f"{graph}.onnx", scratch / f"{graph}.plan"
+        plan, scratch_bytes = compile_graph(spec.library, source, spec.ranges, spec.precision)
         with replacing(path) as partial:
-            size = partial.write_bytes(compiled.plan)
-        entries[graph] = {
-            "bytes": size,
-            "sha256": _sha256(path),
-            "scratch_bytes": compiled.scratch_bytes,
-        }
+            size = partial.write_bytes(plan)
+        entries[graph] = {"bytes": size, "sha256": _sha256(path), "scratch_bytes": scratch_bytes}
     progress(task, len(entries), len(entries))
     return entries
 
 
 def _require_ours(folder: Path) -> None:
-    """A build replaces every plan and the manifest in its folder, so those must be a build's."""
-    taken = [*folder.glob("*.plan"), *folder.glob(MANIFEST)]
-    if not taken or (folder / _LOCK).exists():
+    """A build replaces every plan and the manifest in its folder, so refuse any that no build wrote."""
+    existing = [*folder.glob("*.plan"), *folder.glob(MANIFEST)]
+    if not existing or (folder / _LOCK).exists():
         return
     try:
         is_ours = read_json(folder / MANIFEST).get("kind") == _KIND
     except MercuryError:
         is_ours = False
     if not is_ours:
-        raise MercuryError(f"{taken[0]} is not known to come from `mercury build`; {_ADVICE}")
+        raise MercuryError(f"{existing[0]} is not known to come from `mercury build`; {_ADVICE}")
 
 
 def _read_manifest(folder: Path) -> dict[str, Any]:

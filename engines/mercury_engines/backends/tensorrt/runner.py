@@ -1,4 +1,4 @@
-"""Loads plans and enqueues them. All the memory that they touch, scratch included, is torch's."""
+"""Loads plans and enqueues them. Torch allocates all the memory that they use, scratch included."""
 
 import mmap
 from collections.abc import Mapping, Sequence
@@ -13,6 +13,8 @@ from mercury_engines.backends.tensorrt.library import Library
 
 
 class PlanRunner:
+    """Holds a TensorRT engine for each graph, and the execution contexts that run them."""
+
     def __init__(
         self, library: Library, folder: Path, graphs: Sequence[str], graph_runner: GraphRunner
     ) -> None:
@@ -26,28 +28,27 @@ class PlanRunner:
         self._scratch = graph_runner.buffer("scratch", (size,), torch.uint8)
         self._shared: dict[tuple[str, int], Any] = {}
 
-    def bind(self, graph: str, profile: int, tensors: Mapping[str, Tensor], keep: bool) -> Launch:
-        """With `keep` the launch gets a context of its own: new shapes would spoil a captured one."""
+    def bind(
+        self, graph: str, profile: int, tensors: Mapping[str, Tensor], capture: bool
+    ) -> Launch:
+        """Binds tensors by name. A captured launch gets its own context, as new shapes would corrupt it."""
         engine, check = self._engines[graph], self._check
-        if not keep and (graph, profile) not in self._shared:
+        if not capture and (graph, profile) not in self._shared:
             self._shared[graph, profile] = self._context(graph, profile)
-        context = self._context(graph, profile) if keep else self._shared[graph, profile]
+        context = self._context(graph, profile) if capture else self._shared[graph, profile]
 
         names = list(map(engine.get_tensor_name, range(engine.num_io_tensors)))
-        inputs = [
-            n for n in names if engine.get_tensor_mode(n) == self._library.api.TensorIOMode.INPUT
-        ]
+        input_mode = self._library.api.TensorIOMode.INPUT
+        inputs = [name for name in names if engine.get_tensor_mode(name) == input_mode]
         for name in inputs:
             shape = tuple(tensors[name].shape)
             check(context.set_input_shape(name, shape), f"shape the {graph}'s {name} as {shape}")
-        for name in set(names) - set(inputs):  # Or it would write past the buffer.
+        for name in set(names) - set(inputs):  # A misshapen output could overrun its buffer.
             agrees = tuple(context.get_tensor_shape(name)) == tuple(tensors[name].shape)
             check(agrees, f"fit the {graph}'s {name} into its buffer")
         for name in names:
-            check(
-                context.set_tensor_address(name, tensors[name].data_ptr()),
-                f"bind the {graph}'s {name}",
-            )
+            address = tensors[name].data_ptr()
+            check(context.set_tensor_address(name, address), f"bind the {graph}'s {name}")
 
         def launch() -> None:
             check(context.execute_async_v3(self._stream), f"run the {graph}")
@@ -59,10 +60,11 @@ class PlanRunner:
             return self._check(self._runtime.deserialize_cuda_engine(plan), f"load {path}")
 
     def _context(self, graph: str, profile: int) -> Any:
-        ours = self._library.api.ExecutionContextAllocationStrategy.USER_MANAGED
-        context = self._check(self._engines[graph].create_execution_context(ours), "make a context")
-        self._check(
-            context.set_optimization_profile_async(profile, self._stream), "select a profile"
+        strategy = self._library.api.ExecutionContextAllocationStrategy.USER_MANAGED
+        context = self._check(
+            self._engines[graph].create_execution_context(strategy), "make a context"
         )
+        is_selected = context.set_optimization_profile_async(profile, self._stream)
+        self._check(is_selected, "select a profile")
         context.set_device_memory(self._scratch.data_ptr(), len(self._scratch))
         return context
