@@ -1,3 +1,5 @@
+"""The engine's own benchmark, which must run without the service or any weights."""
+
 import json
 import subprocess
 import sys
@@ -6,7 +8,7 @@ import pytest
 import torch
 
 from mercury_engines import Engine
-from mercury_engines.benchmark.measure import load_peer
+from mercury_engines.benchmark.measure import load_baseline
 from mercury_engines.benchmark.shapes import SHAPES, ResidentDummy
 from mercury_engines.models.model import Model
 from mercury_engines.models.source import locate
@@ -17,22 +19,14 @@ WITHOUT_THE_SERVICE = (
 )
 
 
-def test_it_reports_every_case_without_ray_or_weights():
+def test_the_benchmark_reports_every_case_without_ray_or_weights():
     flags = "--shape tiny --batch 1 3 --width 4 32 --new-tokens 40 --steps 4 8 --prompt-tokens 20 --json"
     output = subprocess.check_output([sys.executable, "-c", WITHOUT_THE_SERVICE, *flags.split()])
     (report,) = json.loads(output)["reports"]
-    assert [(row["batch"], row["width"]) for row in report["steps"]] == [
-        (1, 4),
-        (1, 32),
-        (3, 4),
-        (3, 32),
-    ]
-    assert [(r["batch"], r["steps_per_32_tokens"]) for r in report["generation"]] == [
-        (1, 4),
-        (1, 8),
-        (3, 4),
-        (3, 8),
-    ]
+    steps = [(row["batch"], row["width"]) for row in report["steps"]]
+    assert steps == [(1, 4), (1, 32), (3, 4), (3, 32)]
+    generations = [(row["batch"], row["steps_per_32_tokens"]) for row in report["generation"]]
+    assert generations == [(1, 4), (1, 8), (3, 4), (3, 8)]
     for row in report["generation"]:
         assert row["ratio"] == pytest.approx(
             row["tokens_per_s"] / row["transformers_tokens_per_s"], abs=0.02
@@ -44,8 +38,8 @@ def test_it_reports_every_case_without_ray_or_weights():
 @pytest.mark.parametrize("shape", SHAPES)
 def test_the_baseline_has_the_same_parameters(tmp_path, shape):
     (tmp_path / "config.json").write_text(json.dumps(SHAPES[shape]))
-    peer = load_peer(SHAPES[shape], torch.bfloat16, torch.device("meta"))
-    assert peer.num_parameters() == Model(locate(tmp_path, load_format="dummy")).count()
+    baseline = load_baseline(SHAPES[shape], torch.bfloat16, torch.device("meta"))
+    assert baseline.num_parameters() == Model(locate(tmp_path, load_format="dummy")).count()
 
 
 def test_a_tied_head_is_the_embedding_and_passes_the_self_check(tmp_path):
@@ -59,7 +53,7 @@ def test_a_tied_head_is_the_embedding_and_passes_the_self_check(tmp_path):
 
 def test_rows_are_printed_before_a_later_case_fails():
     flags = "--shape tiny --batch 1 --width 4 --new-tokens 40 --steps 1 --prompt-tokens 20"
-    program = "from mercury_engines.benchmark import measure; measure.generation = None;"
+    program = "from mercury_engines.benchmark import measure; measure.throughput = None;"
     done = subprocess.run(
         [sys.executable, "-c", program + WITHOUT_THE_SERVICE, *flags.split()],
         capture_output=True,

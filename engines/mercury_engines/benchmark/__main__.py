@@ -1,8 +1,9 @@
-"""`python -m mercury_engines.benchmark`. It uses argparse, so that it runs where only the engine does."""
+"""`python -m mercury_engines.benchmark`. It uses argparse, because the engine does not depend on Typer."""
 
 import argparse
 import json
 import sys
+from functools import partial
 
 import torch
 
@@ -27,28 +28,17 @@ def _parser() -> argparse.ArgumentParser:
         formatter_class=argparse.ArgumentDefaultsHelpFormatter,
     )
     add = parser.add_argument
-    usual = ["sdar-8b" if torch.cuda.is_available() else "tiny"]
-    add("--shape", nargs="+", choices=SHAPES, default=usual, help="the models' sizes")
+    add_list = partial(add, nargs="+", type=positive)
+    precisions = ("auto", *BACKENDS["torch"].precisions)
+    default_shapes = ["sdar-8b" if torch.cuda.is_available() else "tiny"]
+    add("--shape", nargs="+", choices=SHAPES, default=default_shapes, help="the models' sizes")
     add("--backend", choices=BACKENDS, default="torch", help="what runs the model")
-    add(
-        "--precision",
-        choices=("auto", *BACKENDS["torch"].precisions),
-        default="auto",
-        help="bf16 on a GPU",
-    )
+    add("--precision", choices=precisions, default="auto", help="bf16 on a GPU")
     add("--kernels", choices=("auto", *KERNELS), default="auto", help="for the torch back end")
-    add("--batch", nargs="+", type=positive, default=[1, 32], help="sequences at once")
-    add(
-        "--width",
-        nargs="+",
-        type=positive,
-        default=[4, 16, 32, 64],
-        help="positions a sequence, a step",
-    )
-    add(
-        "--new-tokens", nargs="*", type=positive, default=[512, 2048], help="answer lengths, if any"
-    )
-    add("--steps", nargs="+", type=positive, default=[8], help="steps for each block of 32 tokens")
+    add_list("--batch", default=[1, 32], help="sequences at once")
+    add_list("--width", default=[4, 16, 32, 64], help="positions a sequence, a step")
+    add_list("--new-tokens", nargs="*", default=[512, 2048], help="answer lengths, if any")
+    add_list("--steps", default=[8], help="steps for each block of 32 tokens")
     add("--prompt-tokens", type=positive, default=256, help="prompt length")
     add("--temperature", type=float, default=0.0, help="0 is greedy")
     add("--top-p", type=float, default=1.0, help="with a temperature")
@@ -60,35 +50,35 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main() -> None:
-    given = _parser().parse_args()
+    args = _parser().parse_args()
 
     def show(row: Row) -> None:
         line = "  ".join(f"{name} {value}" for name, value in row.items())
-        print(line, file=sys.stderr if given.json else sys.stdout, flush=True)
+        print(line, file=sys.stderr if args.json else sys.stdout, flush=True)
 
     try:
         cases = Cases(
-            backend=given.backend,
-            precision=given.precision,
-            kernels=given.kernels,
-            batches=given.batch,
-            widths=given.width,
-            new_tokens=given.new_tokens,
-            steps=given.steps,
-            prompt_tokens=given.prompt_tokens,
+            backend=args.backend,
+            precision=args.precision,
+            kernels=args.kernels,
+            batches=args.batch,
+            widths=args.width,
+            new_tokens=args.new_tokens,
+            steps=args.steps,
+            prompt_tokens=args.prompt_tokens,
             sampling=Sampling(
-                temperature=given.temperature,
-                top_p=given.top_p,
-                frequency_penalty=given.frequency_penalty,
-                logprobs=given.logprobs,
+                temperature=args.temperature,
+                top_p=args.top_p,
+                frequency_penalty=args.frequency_penalty,
+                logprobs=args.logprobs,
                 ignore_eos=True,
             ),
-            with_peer=not given.no_transformers,
+            with_baseline=not args.no_transformers,
         )
-        reports = [run(shape, cases, show) for shape in given.shape]
+        reports = [run(shape, cases, show) for shape in args.shape]
     except MercuryError as error:
         sys.exit(f"error: {error}")
-    if given.json:
+    if args.json:
         print(json.dumps({"reports": reports}, indent=2))
 
 

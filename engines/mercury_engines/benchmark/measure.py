@@ -1,4 +1,4 @@
-"""The timings. Each waits for the device before it reads the clock."""
+"""The benchmark's measurements. Each one synchronises the device before reading the clock."""
 
 import statistics
 import time
@@ -8,14 +8,14 @@ from typing import Any
 import torch
 
 from mercury_engines.backends.memory import dtype_of, weight_bytes
-from mercury_engines.engine import Engine
+from mercury_engines.engine import Engine, Result
 from mercury_engines.errors import MercuryError
 from mercury_engines.models.model import Model
 from mercury_engines.sampling import Sampling
 from mercury_engines.state.request import EngineRequest
 
 _WARM_STEPS, _TIMED_STEPS = 4, 12
-_COPY_BYTES = {"cuda": 2**30, "cpu": 2**28}  # Far beyond any cache.
+_COPY_BYTES = {"cuda": 2**30, "cpu": 2**28}  # Far larger than any hardware cache.
 
 
 def seconds_of(work: Callable[[], object], device: torch.device) -> float:
@@ -28,63 +28,60 @@ def seconds_of(work: Callable[[], object], device: torch.device) -> float:
 
 
 def bandwidth(device: torch.device) -> float:
-    """Bytes read and written a second, at the best of several copies."""
+    """Returns the memory bandwidth in bytes read and written per second, from the fastest of five copies."""
     source = torch.ones(_COPY_BYTES[device.type] // 4, device=device)
     target = torch.zeros_like(source)
-    return (
-        2 * source.nbytes / min(seconds_of(lambda: target.copy_(source), device) for _ in range(5))
-    )
+    fastest = min(seconds_of(lambda: target.copy_(source), device) for _ in range(5))
+    return 2 * source.nbytes / fastest
 
 
-def prompts(batch: int, length: int, vocab_size: int) -> list[list[int]]:
-    """New on every call, so that none is in the prefix cache. Id 0 is the mask."""
+def random_prompts(batch: int, length: int, vocab_size: int) -> list[list[int]]:
+    """Returns new prompts on every call, so that none hits the prefix cache. They avoid id 0, the mask."""
     ids: list[list[int]] = torch.randint(1, vocab_size, (batch, length)).tolist()
     return ids
 
 
 def step_seconds(
-    engine: Engine, given: Sequence[list[int]], sampling: Sampling, device: torch.device
+    engine: Engine, prompts: Sequence[list[int]], sampling: Sampling, device: torch.device
 ) -> float:
-    """The median whole step, sampling and Python included, once every prompt has been read."""
+    """Returns the median time of a step after prefill, including sampling and Python overhead."""
     loop = engine.loop
-    for index, prompt in enumerate(given):
+    for index, prompt in enumerate(prompts):
         loop.add(EngineRequest(str(index), prompt, sampling))
-    stepping: set[str] = set()
-    while loop.busy and len(stepping) < len(given):
-        stepping |= {update.request_id for update in loop.step() if update.steps_by_quality}
+    decoding: set[str] = set()
+    while loop.busy and len(decoding) < len(prompts):
+        decoding |= {output.request_id for output in loop.step() if output.steps_by_quality}
     times = [seconds_of(loop.step, device) for _ in range(_WARM_STEPS + _TIMED_STEPS)]
-    if None in [loop.abort(str(index)) for index in range(len(given))]:
+    if None in [loop.abort(str(index)) for index in range(len(prompts))]:
         raise MercuryError("a sequence ended while its steps were being timed")
     return statistics.median(times[_WARM_STEPS:])
 
 
-def least_bytes(model: Model, engine: Engine, batch: int, width: int, context: int) -> float:
-    """What one step must read: each weight that it uses, once, and the cached keys and values.
+def min_step_bytes(model: Model, engine: Engine, batch: int, width: int, context: int) -> float:
+    """Returns the bytes that one step must read: each weight that it uses, once, and the KV cache.
 
-    The experts in use are estimated, as if each position chose its own at random.
+    The number of active experts is estimated as if each position chose its experts at random.
     """
     config, total = model.config, model.count()
-    unread: float = 0 if config.tied_head else model.count("embed.")
+    unused: float = 0 if config.tied_head else model.count("embed.")
     if config.moe:
         in_experts = sum(model.count(f"layers.{i}.experts.") for i in range(config.num_layers))
-        unread += in_experts * (1 - config.moe.top_k / config.moe.num_experts) ** (batch * width)
+        unused += in_experts * (1 - config.moe.top_k / config.moe.num_experts) ** (batch * width)
     cache = batch * context * config.cache_width * dtype_of(engine.choice).itemsize
-    return weight_bytes(model, engine.choice) * (1 - unread / total) + cache
+    return weight_bytes(model, engine.choice) * (1 - unused / total) + cache
 
 
-def generation(
-    engine: Engine, given: Sequence[list[int]], sampling: Sampling, device: torch.device
+def throughput(
+    engine: Engine, prompts: Sequence[list[int]], sampling: Sampling, device: torch.device
 ) -> float:
-    """Tokens a second over the whole batch, prefill included."""
-    tokens: list[int] = []
-    seconds = seconds_of(
-        lambda: tokens.extend(len(r.token_ids) for r in engine.generate(given, sampling)), device
-    )
-    return sum(tokens) / seconds
+    """Returns the throughput of the whole batch in tokens per second, including prefill."""
+    results: list[Result] = []
+    seconds = seconds_of(lambda: results.extend(engine.generate(prompts, sampling)), device)
+    return sum(len(result.token_ids) for result in results) / seconds
 
 
-def load_peer(config: dict[str, Any], dtype: torch.dtype, device: torch.device) -> Any:
-    """transformers' model of the same shape, or None where transformers is not installed."""
+def load_baseline(config: dict[str, Any], dtype: torch.dtype, device: torch.device) -> Any:
+    """Returns the transformers model of the same shape, or None if transformers is not installed."""
     try:
         from transformers import AutoConfig, AutoModelForCausalLM
     except ImportError:
@@ -93,11 +90,9 @@ def load_peer(config: dict[str, Any], dtype: torch.dtype, device: torch.device) 
         return AutoModelForCausalLM.from_config(AutoConfig.for_model(**config), dtype=dtype).eval()  # type: ignore[no-untyped-call, unused-ignore]
 
 
-def peer_generation(peer: Any, given: Sequence[list[int]], new_tokens: int) -> float:
-    ids = torch.tensor(given, device=peer.device)
+def baseline_throughput(model: Any, prompts: Sequence[list[int]], new_tokens: int) -> float:
+    ids = torch.tensor(prompts, device=model.device)
     options = {"attention_mask": torch.ones_like(ids), "do_sample": False, "pad_token_id": 0}
-    seconds = seconds_of(
-        lambda: peer.generate(ids, min_new_tokens=new_tokens, max_new_tokens=new_tokens, **options),
-        peer.device,
-    )
-    return len(given) * new_tokens / seconds
+    options |= {"min_new_tokens": new_tokens, "max_new_tokens": new_tokens}
+    seconds = seconds_of(lambda: model.generate(ids, **options), model.device)
+    return len(prompts) * new_tokens / seconds

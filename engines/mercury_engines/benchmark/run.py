@@ -1,4 +1,4 @@
-"""One shape's whole report."""
+"""Runs every case for one model shape, first on this engine and then on transformers as a baseline."""
 
 import gc
 import json
@@ -28,11 +28,13 @@ from mercury_engines.sampling import STEP_WINDOW, Sampling
 
 Row = dict[str, Any]
 Show = Callable[[Row], None]
-"""Called with each figure as it is measured, so that an error or a timeout loses none."""
+"""Receives each result as soon as it is measured, so that a later error or timeout does not lose it."""
 
 
 @dataclass(frozen=True)
 class Cases:
+    """What to measure. Every combination of the listed sizes is one case."""
+
     backend: str
     precision: str
     kernels: str
@@ -42,7 +44,7 @@ class Cases:
     steps: Sequence[int]
     prompt_tokens: int
     sampling: Sampling
-    with_peer: bool
+    with_baseline: bool
 
 
 def run(shape: str, cases: Cases, show: Show) -> Row:
@@ -62,44 +64,38 @@ def run(shape: str, cases: Cases, show: Show) -> Row:
         source = ModelSource(Path(folder), dummy=True)
         is_resident = device != CPU and cases.backend == "torch"  # Exports are made on the host.
         model = ResidentDummy(source, device) if is_resident else Model(source)
-        _ours(model, device, cases, report, show)
+        _time_engine(model, device, cases, report, show)
     gc.collect()
     torch.cuda.empty_cache()
-    peer = (
-        measure.load_peer(
-            SHAPES[shape], float_type(report["precision"], device.type == "cuda"), device
-        )
-        if cases.with_peer
-        else None
-    )
-    if peer is None:
-        _note(report, show, transformers="not installed" if cases.with_peer else "not run")
+    dtype = float_type(report["precision"], device.type == "cuda")
+    baseline = measure.load_baseline(SHAPES[shape], dtype, device) if cases.with_baseline else None
+    if baseline is None:
+        _record(report, show, transformers="not installed" if cases.with_baseline else "not run")
         return report
     version = metadata.version("transformers")
-    _note(report, show, transformers=f"{version}, greedy generate in {peer.dtype}")
+    _record(report, show, transformers=f"{version}, greedy generate in {baseline.dtype}")
     for batch, length in product(cases.batches, cases.new_tokens):
-        given = measure.prompts(batch, cases.prompt_tokens, SHAPES[shape]["vocab_size"])
-        measure.peer_generation(peer, given, 2)
-        rate = measure.peer_generation(peer, given, length)
+        prompts = measure.random_prompts(batch, cases.prompt_tokens, SHAPES[shape]["vocab_size"])
+        measure.baseline_throughput(baseline, prompts, 2)  # Warms up.
+        rate = measure.baseline_throughput(baseline, prompts, length)
         for row in report["generation"]:
             if (row["batch"], row["new_tokens"]) == (batch, length):
-                row.update(
-                    transformers_tokens_per_s=round(rate, 1),
-                    ratio=round(row["tokens_per_s"] / rate, 2),
-                )
+                row["transformers_tokens_per_s"] = round(rate, 1)
+                row["ratio"] = round(row["tokens_per_s"] / rate, 2)
                 show(row)
     return report
 
 
-def _note(report: Row, show: Show, **facts: Any) -> None:
+def _record(report: Row, show: Show, **facts: Any) -> None:
     report.update(facts)
     show(facts)
 
 
-def _ours(model: Model, device: torch.device, cases: Cases, report: Row, show: Show) -> None:
-    most, vocab = max(cases.batches), model.config.vocab_size
-    # The first sequences take steps while the later prompts are still being read.
-    context = cases.prompt_tokens + max([*cases.new_tokens, 2 * max(cases.widths) + 64 + 4 * most])
+def _time_engine(model: Model, device: torch.device, cases: Cases, report: Row, show: Show) -> None:
+    max_batch, vocab = max(cases.batches), model.config.vocab_size
+    # Leave room for the first sequences to decode while the later ones are still in prefill.
+    head_start = 2 * max(cases.widths) + 64 + 4 * max_batch
+    context = cases.prompt_tokens + max([*cases.new_tokens, head_start])
     if device != CPU:
         torch.cuda.reset_peak_memory_stats(device)
     started = time.perf_counter()
@@ -110,19 +106,14 @@ def _ours(model: Model, device: torch.device, cases: Cases, report: Row, show: S
         kernels=cases.kernels,
         method="block",
         max_model_len=context,
-        kv_cache_tokens=most * (context + 512),
-        max_sequences=most,
-        chunk_size=max(256, cases.prompt_tokens),  # So that no sequence is far ahead of the last.
+        kv_cache_tokens=max_batch * (context + 512),
+        max_sequences=max_batch,
+        chunk_size=max(256, cases.prompt_tokens),  # Keeps the sequences close together.
         self_check=device != CPU,
     )
-    _note(
-        report,
-        show,
-        backend=str(engine.choice),
-        precision=engine.precision,
-        load_seconds=round(time.perf_counter() - started, 1),
-        reason=engine.reason,
-    )
+    load_seconds = round(time.perf_counter() - started, 1)
+    choice = {"backend": str(engine.choice), "precision": engine.precision}
+    _record(report, show, **choice, load_seconds=load_seconds, reason=engine.reason)
     report.update(steps=[], generation=[])
 
     def add(table: str, **row: Any) -> None:
@@ -132,11 +123,11 @@ def _ours(model: Model, device: torch.device, cases: Cases, report: Row, show: S
         show(row)
 
     for batch, width in product(cases.batches, cases.widths):
-        given = measure.prompts(batch, cases.prompt_tokens, vocab)
+        prompts = measure.random_prompts(batch, cases.prompt_tokens, vocab)
         sampling = replace(cases.sampling, block_size=width)
-        seconds = measure.step_seconds(engine, given, sampling, device)
-        least = measure.least_bytes(model, engine, batch, width, cases.prompt_tokens)
-        share = least / seconds / (report["bandwidth_gb_per_s"] * 1e9)
+        seconds = measure.step_seconds(engine, prompts, sampling, device)
+        min_bytes = measure.min_step_bytes(model, engine, batch, width, cases.prompt_tokens)
+        share = min_bytes / seconds / (report["bandwidth_gb_per_s"] * 1e9)
         ms = round(1000 * seconds, 2)
         add("steps", batch=batch, width=width, ms=ms, bandwidth_share=round(share, 3))
     for batch, length, steps in product(cases.batches, cases.new_tokens, cases.steps):
@@ -144,18 +135,17 @@ def _ours(model: Model, device: torch.device, cases: Cases, report: Row, show: S
             cases.sampling, max_new_tokens=length, block_size=STEP_WINDOW, denoising_steps=steps
         )
         warm = replace(sampling, max_new_tokens=min(length, 3 * STEP_WINDOW))
-        engine.generate(measure.prompts(batch, cases.prompt_tokens, vocab), warm)
-        rate = measure.generation(
-            engine, measure.prompts(batch, cases.prompt_tokens, vocab), sampling, device
-        )
+        engine.generate(measure.random_prompts(batch, cases.prompt_tokens, vocab), warm)
+        prompts = measure.random_prompts(batch, cases.prompt_tokens, vocab)
+        rate = measure.throughput(engine, prompts, sampling, device)
         case = {"batch": batch, "new_tokens": length, "steps_per_32_tokens": steps}
         add("generation", **case, tokens_per_s=round(rate, 1))
-    _note(report, show, peak_memory_gb=round(_peak_bytes(device) / 1e9, 2))
+    _record(report, show, peak_memory_gb=round(_peak_bytes(device) / 1e9, 2))
 
 
 def _peak_bytes(device: torch.device) -> int:
     if device == CPU:
         return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     free, total = torch.cuda.mem_get_info(device)
-    outside_torch = total - free - torch.cuda.memory_reserved(device)  # Plans and CUDA's own.
+    outside_torch = total - free - torch.cuda.memory_reserved(device)  # TensorRT and CUDA itself.
     return torch.cuda.max_memory_reserved(device) + outside_torch

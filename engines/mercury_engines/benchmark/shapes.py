@@ -1,4 +1,4 @@
-"""The sizes of published models, as the configs that the engine reads."""
+"""The sizes of published models, each as the contents of a `config.json`."""
 
 from typing import Any
 
@@ -15,11 +15,11 @@ _COLUMNS = (
 )  # fmt: skip
 
 
-def _shape(architecture: str, peer: str, *sizes: int, **others: Any) -> dict[str, Any]:
-    """`peer` is transformers' autoregressive model type with the same layers."""
+def _shape(architecture: str, baseline: str, *sizes: int, **others: Any) -> dict[str, Any]:
+    """`sizes` follow `_COLUMNS`. `baseline` is the transformers model type that has the same layers."""
     named = dict(zip(_COLUMNS, sizes, strict=True))
     fixed = {"max_position_embeddings": 32768, "tie_word_embeddings": False, "mask_token_id": 0}
-    return {"architectures": [architecture], "model_type": peer} | named | fixed | others
+    return {"architectures": [architecture], "model_type": baseline} | named | fixed | others
 
 
 SHAPES = {
@@ -46,7 +46,7 @@ SHAPES = {
 
 
 class ResidentDummy(Model):
-    """Makes its random weights on the device: a CPU would take minutes over billions."""
+    """A model whose random weights are made on the device, because a CPU takes minutes to make billions."""
 
     def __init__(self, source: ModelSource, device: torch.device) -> None:
         super().__init__(source)

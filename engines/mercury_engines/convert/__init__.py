@@ -1,1 +1,1 @@
-"""An autoregressive checkpoint gains a diffusion denoiser."""
+"""Converts an autoregressive checkpoint by training a diffusion denoiser that drafts tokens for it."""

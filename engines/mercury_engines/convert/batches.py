@@ -1,4 +1,4 @@
-"""Turns examples into the blocks that the denoiser would meet while drafting them."""
+"""Builds training batches: the blocks that the denoiser would see while drafting the recorded answers."""
 
 import random
 from collections.abc import Sequence
@@ -18,20 +18,19 @@ from mercury_engines.models.denoiser import Block, DenoiserConfig
 from mercury_engines.state.ngrams import NgramIndex
 
 Picks = Sequence[tuple[Example, Sequence[int]]]
-"""Each example with the rising indices of answer tokens after which to draft."""
+"""Examples, each with its anchors: the ascending indices of the answer tokens after which to draft."""
 
-_LATER_SLOT_WEIGHT = 0.75  # A draft counts only if those before it are kept.
+_LATER_SLOT_WEIGHT = 0.75  # A draft token is useful only if all those before it are accepted.
 
 
 class _Part(NamedTuple):
-    """One example's share of a batch."""
+    """One example's share of a batch, with a row per slot. The fields that `Batch` has are described there."""
 
     block: Block[Tensor]
-    positions: Tensor
-    kv: Tensor
-    mask: Tensor
+    positions: Tensor  # [slots]
+    kv: Tensor  # [cached, layers, 2, kv_width]
+    mask: Tensor  # [slots, cached + slots]
     guides: Tensor
-    """`[slots, 3]`: the previous token, the hint and its match length."""
     weights: Tensor
     top_ids: Tensor
     top_logits: Tensor
@@ -39,18 +38,19 @@ class _Part(NamedTuple):
 
 @dataclass
 class Batch:
+    """The denoiser's inputs and targets for one training step."""
+
     block: Block[Tensor]
-    scored: Tensor
-    """The rows of `block` that are masked and have a target. The fields below cover only these."""
-    guides: Tensor
-    weights: Tensor
-    top_ids: Tensor
-    top_logits: Tensor
+    scored: Tensor  # [scored]: the rows of `block` that are masked and have a target.
+    guides: Tensor  # [scored, 3]: the previous token, the n-gram hint and its match length.
+    weights: Tensor  # [scored]: each row's weight in the loss.
+    top_ids: Tensor  # [scored, top]: the base model's likeliest tokens.
+    top_logits: Tensor  # [scored, top]
     attend: "BlockAttention"
 
 
 class BlockAttention:
-    """Many blocks of one example share its cache, each seeing only what came before it."""
+    """Attention in which an example's blocks share its KV cache, and each sees itself and earlier tokens."""
 
     def __init__(self, parts: Sequence[_Part], base: DecoderConfig, config: DenoiserConfig) -> None:
         self._parts = parts
@@ -60,29 +60,30 @@ class BlockAttention:
         self._angles = [torch.from_numpy(table) for table in rotation(positions, self._shape.rope)]
 
     def __call__(self, cache_layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """`q` and the result are `[slots, heads * head_size]`. `k` and `v` are `[slots, kv_width]`."""
         sizes = [len(part.positions) for part in self._parts]
         cos, sin = self._angles
         q, k = (rotate(x, cos, sin, self._shape.head_size) for x in (q, k))
         rows = (x.split(sizes) for x in (q, k, v))
-        mixed = []
+        outputs = []
         for part, own_q, own_k, own_v in zip(self._parts, *rows, strict=True):
             cached = part.kv[:, self._cache_layers.index(cache_layer)].to(q)
             keys, values = torch.cat([cached[:, 0], own_k]), torch.cat([cached[:, 1], own_v])
-            mixed.append(
-                attention(own_q[None], keys[None], values[None], part.mask, self._shape)[0]
-            )
-        return torch.cat(mixed)
+            attended = attention(own_q[None], keys[None], values[None], part.mask, self._shape)
+            outputs.append(attended[0])
+        return torch.cat(outputs)
 
 
 def make_batch(
-    picks: Picks,
+    anchored: Picks,
     base: DecoderConfig,
     config: DenoiserConfig,
     reveal_share: float,
     rng: random.Random,
     device: torch.device,
 ) -> Batch:
-    parts = [_part(example, anchors, config, reveal_share, rng) for example, anchors in picks]
+    """Builds one block for each anchor. About `reveal_share` of the blocks start partly revealed."""
+    parts = [_part(example, anchors, config, reveal_share, rng) for example, anchors in anchored]
 
     def joined(tensors: Sequence[Tensor]) -> Tensor:
         return torch.cat(list(tensors)).to(device)
@@ -113,14 +114,13 @@ def _part(
         position = example.prompt_length + anchor
         chosen, future = tokens[position], tokens[position + 1 : position + 1 + size]
         ngrams.extend(tokens[ngrams.length : position + 1])
-        partly = len(future) > 1 and rng.random() < reveal_share
-        revealed = rng.randrange(1, len(future)) if partly else 0
+        is_partly_revealed = len(future) > 1 and rng.random() < reveal_share
+        revealed = rng.randrange(1, len(future)) if is_partly_revealed else 0
         for slot, (token, state) in enumerate(slot_inputs(ngrams, chosen, future[:revealed], size)):
             ids.append((chosen, token, state, slot))
             guides.append(([chosen, *future[:slot]][-1], *ngrams.hint(future[:slot])))
-            weights.append(
-                _LATER_SLOT_WEIGHT ** (slot - revealed) if revealed <= slot < len(future) else 0.0
-            )
+            is_scored = revealed <= slot < len(future)
+            weights.append(_LATER_SLOT_WEIGHT ** (slot - revealed) if is_scored else 0.0)
 
     rows = torch.tensor(anchors).repeat_interleave(size)
     slots = torch.arange(size).repeat(len(anchors))

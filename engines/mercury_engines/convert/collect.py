@@ -1,4 +1,4 @@
-"""Lets the base model answer prompts, and records what it computed on the way."""
+"""Has the base model answer prompts, and records its hidden states, logits and KV cache as examples."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ _TOP_TOKENS = 8
 
 
 class _Recorder(SpeculativeDecoding):
-    """Autoregressive decoding that keeps its by-products, so no second pass is needed."""
+    """Autoregressive decoding that records its activations, so that no second forward pass is needed."""
 
     def __init__(self, kv_cache: KVCache, cache_layers: Sequence[int]) -> None:
         super().__init__(drafter=None)
@@ -26,24 +26,21 @@ class _Recorder(SpeculativeDecoding):
         self._rows: defaultdict[str, list[tuple[Tensor, Tensor, Tensor]]] = defaultdict(list)
         self.examples: list[Example] = []
 
-    def update(self, work: Work, hidden: Tensor, picks: SamplerOutput) -> Advance:
-        (row,) = picks.logits(0, 1)
-        advance = super().update(work, hidden, picks)
+    def update(self, work: Work, hidden: Tensor, sampled: SamplerOutput) -> Advance:
+        (row,) = sampled.logits(0, 1)
+        advance = super().update(work, hidden, sampled)
         sequence, (token,) = work.sequence, advance.tokens
         top = row.topk(min(_TOP_TOKENS, row.shape[1]))
         self._rows[sequence.request.id].append((hidden.bfloat16(), top.indices.int(), top.values))
         if sequence.ends_with(token, len(sequence.tokens)):
             rows = self._rows.pop(sequence.request.id)
             if len(rows) > 1:  # One token leaves nothing to draft.
-                pages = torch.tensor(sequence.pages)
-                planes = [
-                    gather_pages(p, pages)[: len(sequence.tokens) - 1].cpu() for p in self._planes
-                ]
+                pages, cached = torch.tensor(sequence.pages), len(sequence.tokens) - 1
+                planes = [gather_pages(plane, pages)[:cached].cpu() for plane in self._planes]
                 kv = torch.stack(planes, dim=1).unflatten(1, (-1, 2)).bfloat16()
                 recorded = (torch.cat(column) for column in zip(*rows, strict=True))
-                self.examples.append(
-                    Example(torch.tensor([*sequence.tokens, token]), kv, *recorded)
-                )
+                tokens = torch.tensor([*sequence.tokens, token])
+                self.examples.append(Example(tokens, kv, *recorded))
         return advance
 
 
@@ -53,11 +50,11 @@ def collect(
     cache_layers: Sequence[int],
     answer_tokens: int,
 ) -> list[Example]:
-    """Greedy answers to `prompts`, in the order in which they end."""
+    """Returns the greedy answers to `prompts` as examples, in the order in which they finish."""
     recorder = _Recorder(engine.loop.backend.kv_cache, cache_layers)
-    engine.loop.method, usual = recorder, engine.loop.method
+    engine.loop.method, original = recorder, engine.loop.method
     try:
         engine.generate(prompts, Sampling(max_new_tokens=answer_tokens, temperature=0))
     finally:
-        engine.loop.method = usual
+        engine.loop.method = original
     return recorder.examples

@@ -12,15 +12,13 @@ from mercury_engines.files import replacing
 
 
 class Example(NamedTuple):
-    tokens: Tensor
-    """`[length]`: the prompt and then the answer."""
-    kv: Tensor
-    """`[length - 2, layers, 2, kv_width]`: the base's cache in the layers that the denoiser reads."""
-    hidden: Tensor
-    """`[answer, hidden]`: the state from which each token of the answer was chosen."""
-    top_ids: Tensor
-    """`[answer, top]`: the base's likeliest tokens at each of those, best first."""
-    top_logits: Tensor
+    """One prompt and the base model's answer. Shards store these fields by name."""
+
+    tokens: Tensor  # [length]: the prompt and then the answer.
+    kv: Tensor  # [length - 2, layers, 2, kv_width]: the KV cache of the layers the denoiser reads.
+    hidden: Tensor  # [answer, hidden]: the state from which each answer token was chosen.
+    top_ids: Tensor  # [answer, top]: the likeliest tokens at each of those positions, best first.
+    top_logits: Tensor  # [answer, top]
 
     @property
     def prompt_length(self) -> int:
@@ -38,26 +36,23 @@ def save_shard(path: Path, examples: Sequence[Example]) -> None:
 
 
 def load_shard(path: Path) -> list[Example]:
-    """The tensors are mapped from the file, so the data set may be larger than memory."""
+    """Memory-maps a shard's examples, so that the data set may be larger than memory."""
     tensors = load_file(path)
     count = len(tensors) // len(Example._fields)
-    return [
-        Example(*(tensors[f"{index}.{name}"] for name in Example._fields)) for index in range(count)
-    ]
+    return [Example(*(tensors[f"{i}.{name}"] for name in Example._fields)) for i in range(count)]
 
 
 def common_tokens(
     examples: Sequence[Example], vocab_size: int, count: int, known: Tensor | None = None
 ) -> Tensor:
-    """The ids that the base most often ranks near the top. Ties go to low ids, which BPE made first.
+    """Returns the ids that the base model most often ranks near the top, `[count]`, in ascending order.
 
-    Each of the `known` counts as seen once more.
+    Ties go to low ids, which BPE merged first. Each id in `known`, `[ids]`, counts as seen once more.
     """
     weights = torch.zeros(vocab_size, dtype=torch.float64)
     if known is not None:
         weights[known] = 1
     for example in examples:
-        weights.index_add_(
-            0, example.top_ids.flatten(), example.top_logits.double().softmax(-1).flatten()
-        )
+        probabilities = example.top_logits.double().softmax(-1)
+        weights.index_add_(0, example.top_ids.flatten(), probabilities.flatten())
     return weights.sort(descending=True, stable=True).indices[:count].sort().values

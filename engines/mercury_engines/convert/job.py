@@ -1,4 +1,4 @@
-"""One conversion from start to end: record answers, train, save, and measure the yield."""
+"""A convert job: records answers, trains and saves the denoiser, and measures its tokens per step."""
 
 import hashlib
 import time
@@ -37,15 +37,17 @@ from mercury_engines.sampling import Sampling
 Prompts = Sequence[Sequence[int]]
 
 _PROMPTS_PER_SHARD = 128
-_MOST_HELD_OUT = 32
+_MAX_HELD_OUT = 32
 _SAVE_SECONDS = 30.0
 _DRAFT_VOCABULARY = 6144
 _WINDOW = 384
-_CACHE_DEPTHS = (0.6, 0.87)  # Of the way through the base model.
+_CACHE_DEPTHS = (0.6, 0.87)  # The layers whose KV cache is read, as shares of the base's depth.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
+    """A conversion's settings. Its `repr` is hashed to identify the job, so a rename orphans earlier work."""
+
     steps: int
     block_size: int
     answer_tokens: int
@@ -76,7 +78,7 @@ def convert(
     cache_dir: Path | None = None,
     progress: Progress = silent,
 ) -> dict[str, Any]:
-    """Make `output` a servable model, or finish making it. Returns the manifest's training record."""
+    """Makes `output` a servable model, resuming any earlier work. Returns the manifest's training record."""
     if len(prompts) < 2:
         raise MercuryError(
             "conversion needs at least two prompts: one to train on and one to measure with"
@@ -86,55 +88,53 @@ def convert(
     if base.config.decoding.methods != ("autoregressive",):
         raise MercuryError(f"{model} is already a diffusion model; serve it as it is")
     config = recipe.denoiser_config(base.config)
-    answers = _digest(base.fingerprint, [list(prompt) for prompt in prompts], recipe.answer_tokens)
-    earlier = _earlier(start_from, base, config) if start_from else None
-    job = _digest(answers, recipe, *([earlier.fingerprint] if earlier else []))
+    prompt_lists = [list(prompt) for prompt in prompts]
+    answers_id = _digest(base.fingerprint, prompt_lists, recipe.answer_tokens)
+    earlier = _starting_model(start_from, base, config) if start_from else None
+    job_id = _digest(answers_id, recipe, *([earlier.fingerprint] if earlier else []))
     workspace = Workspace(output)
-    if workspace.is_finished(job):
+    if workspace.is_finished(job_id):
         return dict(read_json(output / MANIFEST)["training"])
 
     context = max(map(len, prompts)) + recipe.answer_tokens
+    if backend == "auto" and precision != "int8" and visible_gpus():
+        # Compiling TensorRT plans for one pass over the prompts would take longer than it saves.
+        backend = "torch"
     load = partial(
         Engine.load,
-        # Compiling plans for one pass over the prompts would take longer than it saves.
-        backend="torch"
-        if backend == "auto" and precision != "int8" and visible_gpus()
-        else backend,
+        backend=backend,
         precision=precision,
         max_model_len=context,
         cache_dir=cache_dir,
         progress=progress,
     )
-    split = len(prompts) - min(_MOST_HELD_OUT, -(-len(prompts) // 10))
-    with workspace.working(answers, job):
-        examples = _record(
-            partial(load, folder), prompts[:split], config, recipe, workspace, progress
-        )
+    split = len(prompts) - min(_MAX_HELD_OUT, -(-len(prompts) // 10))
+    with workspace.locked(answers_id, job_id):
+        load_base = partial(load, folder)
+        examples = _record_examples(load_base, prompts[:split], config, recipe, workspace, progress)
         _train(base, earlier, config, examples, recipe, workspace, progress)
-        conversion = Conversion(output, _reference(folder, base, workspace), config)
+        conversion = Conversion(output, _base_reference(folder, base, workspace), config)
         engine = load(ModelSource(folder, conversion))
         progress("Measuring the yield", 0, 1)
-        results = engine.generate(
-            prompts[split:], Sampling(max_new_tokens=recipe.answer_tokens, temperature=0)
-        )
+        greedy = Sampling(max_new_tokens=recipe.answer_tokens, temperature=0)
+        results = engine.generate(prompts[split:], greedy)
         progress("Measuring the yield", 1, 1)
+        tokens_per_step = sum(len(r.token_ids) for r in results) / sum(r.steps for r in results)
         record = {
-            "job": job,
+            "job": job_id,
             "recipe": asdict(recipe),
             **({"started_from": earlier.fingerprint} if earlier else {}),
             "prompts": split,
             "answer_tokens": sum(len(example.hidden) for example in examples),
             "held_out_prompts": len(results),
-            "held_out_tokens_per_step": round(
-                sum(len(r.token_ids) for r in results) / sum(r.steps for r in results), 3
-            ),
+            "held_out_tokens_per_step": round(tokens_per_step, 3),
         }
-        del examples  # They map files that are about to be deleted.
+        del examples  # They memory-map files that are about to be deleted.
         write_manifest(conversion, record)
     return record
 
 
-def _earlier(name: str | Path, base: Model, config: DenoiserConfig) -> Model:
+def _starting_model(name: str | Path, base: Model, config: DenoiserConfig) -> Model:
     earlier = Model(locate(name))
     if earlier.denoiser is None:
         raise MercuryError(f"{name} has no denoiser to start from; give a converted model")
@@ -145,7 +145,7 @@ def _earlier(name: str | Path, base: Model, config: DenoiserConfig) -> Model:
     return earlier
 
 
-def _record(
+def _record_examples(
     load: Callable[[], Engine],
     prompts: Prompts,
     config: DenoiserConfig,
@@ -153,20 +153,17 @@ def _record(
     workspace: Workspace,
     progress: Progress,
 ) -> list[Example]:
-    engine = cache(load)  # Not needed at all if every shard is there.
+    engine = cache(load)  # Loaded on first use, and never if every shard exists already.
     examples: list[Example] = []
     for index, start in enumerate(range(0, len(prompts), _PROMPTS_PER_SHARD)):
         progress("Answering prompts", start, len(prompts))
-        if not workspace.shard(index).exists():
+        if not (path := workspace.shard(index)).exists():
             if engine().backend != "torch":
-                # Its idle threads would spin on the cores that do the work.
+                # Torch's idle threads would spin on the cores that the back end needs.
                 torch.set_num_threads(1)
             shard = prompts[start : start + _PROMPTS_PER_SHARD]
-            save_shard(
-                workspace.shard(index),
-                collect(engine(), shard, config.cache_layers, recipe.answer_tokens),
-            )
-        examples += load_shard(workspace.shard(index))
+            save_shard(path, collect(engine(), shard, config.cache_layers, recipe.answer_tokens))
+        examples += load_shard(path)
     progress("Answering prompts", len(prompts), len(prompts))
     if not examples:
         raise MercuryError(
@@ -185,7 +182,7 @@ def _train(
     progress: Progress,
 ) -> None:
     torch.set_num_threads(usable_cores())
-    torch.cuda.empty_cache()  # The base model is gone from the GPU by now.
+    torch.cuda.empty_cache()  # Frees the memory of the engine that recorded the answers.
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     known = earlier.draft_vocabulary if earlier else None
     vocabulary = common_tokens(examples, base.config.vocab_size, config.vocab_size, known)
@@ -211,8 +208,8 @@ def _train(
     save_denoiser(workspace.output, trainer.weights, vocabulary)
 
 
-def _reference(folder: Path, base: Model, workspace: Workspace) -> BaseReference:
-    """A base from the hub is named by its commit. Any other is kept beside the denoiser."""
+def _base_reference(folder: Path, base: Model, workspace: Workspace) -> BaseReference:
+    """Refers to a hub model by its commit. A local model is linked or copied beside the denoiser."""
     if snapshot := hub_snapshot(folder):
         return BaseReference(*snapshot, base.base_fingerprint)
     return BaseReference(workspace.keep_base(folder), None, base.base_fingerprint)

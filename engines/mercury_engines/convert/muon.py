@@ -1,6 +1,6 @@
 """The Muon optimiser, which learns more than AdamW from a short run.
 
-torch's own does its matrix iteration in bf16, which is many times slower than fp32 on most CPUs.
+Torch's own Muon orthogonalises in bf16, which is many times slower than fp32 on most CPUs.
 """
 
 from collections.abc import Iterable
@@ -14,7 +14,7 @@ _QUINTIC = (3.4445, -4.7750, 2.0315)  # Drives singular values towards 1 (Jordan
 
 
 class Muon(torch.optim.Optimizer):
-    """For matrices only. Updates are sized like AdamW's, so the two can share a learning rate."""
+    """An optimiser for matrices only. Its updates are scaled like AdamW's, so both can use one rate."""
 
     def __init__(self, parameters: Iterable[Tensor], lr: float, weight_decay: float) -> None:
         super().__init__(parameters, {"lr": lr, "weight_decay": weight_decay})

@@ -24,10 +24,11 @@ _WORK_VERSION = 1
 _JOB = "job.json"
 _LOCK = "lock"
 _BASE = "base"
+_BASE_METADATA = ("*.json", "*.jinja", "merges.txt")
 
 
 class Workspace:
-    """The manifest is written last, so a folder without one is never taken for a model."""
+    """A job's output folder. The manifest is written last, so an unfinished one never loads as a model."""
 
     def __init__(self, output: Path) -> None:
         self.output = output
@@ -37,19 +38,19 @@ class Workspace:
     def shard(self, index: int) -> Path:
         return self._work / f"examples-{index:05}.safetensors"
 
-    def is_finished(self, job: str) -> bool:
+    def is_finished(self, job_id: str) -> bool:
         if not (self.output / MANIFEST).exists():
             return False
-        if read_json(self.output / MANIFEST).get("training", {}).get("job") != job:
+        if read_json(self.output / MANIFEST).get("training", {}).get("job") != job_id:
             raise MercuryError(
                 f"{self.output} already holds another converted model; choose a new output folder"
             )
         return True
 
     @contextmanager
-    def working(self, answers: str, job: str) -> Iterator[None]:
-        """Hold the folder. `answers` identifies the recorded examples, and `job` those plus training."""
-        # The work folder is deleted at the end, so it must be ours beyond doubt.
+    def locked(self, answers_id: str, job_id: str) -> Iterator[None]:
+        """Locks the folder. `answers_id` identifies the recorded examples, and `job_id` also the training."""
+        # The work folder is deleted at the end, so refuse a folder that may hold the user's files.
         if not (self._work / _JOB).exists() and any(
             path.is_file() and path.name not in (_LOCK, f".{_JOB}.partial")
             for path in self.output.rglob("*")
@@ -58,21 +59,17 @@ class Workspace:
         require_writable(self._work, "choose another output folder")
         try:
             with FileLock(self._work / _LOCK, timeout=0):
-                self._claim(answers, job)
+                self._claim(answers_id, job_id)
                 yield
         except Timeout as error:
             raise MercuryError(f"another conversion is writing to {self.output}") from error
         shutil.rmtree(self._work)
 
     def keep_base(self, folder: Path) -> str:
-        """Link or copy a local base model into the output, so that the result can be moved."""
+        """Links or copies a local base model into the output, to make it movable. Returns the subfolder."""
         (self.output / _BASE).mkdir(exist_ok=True)
-        for path in {
-            *weight_files(folder),
-            *folder.glob("*.json"),
-            *folder.glob("*.jinja"),
-            *folder.glob("merges.txt"),
-        }:
+        metadata = (path for pattern in _BASE_METADATA for path in folder.glob(pattern))
+        for path in {*weight_files(folder), *metadata}:
             with replacing(self.output / _BASE / path.name) as scratch:
                 scratch.unlink(missing_ok=True)
                 try:
@@ -81,19 +78,19 @@ class Workspace:
                     shutil.copyfile(path, scratch)
         return _BASE
 
-    def _claim(self, answers: str, job: str) -> None:
+    def _claim(self, answers_id: str, job_id: str) -> None:
         path = self._work / _JOB
         if path.exists():
             earlier = read_json(path)
             require_version(earlier, _WORK_VERSION, path)
-            if earlier.get("answers") != answers:
+            if earlier.get("answers") != answers_id:
                 raise MercuryError(
                     f"{self.output} holds an unfinished conversion of another model, data or answer "
                     "length; repeat that command, or choose a new output folder"
                 )
-            if earlier.get("job") != job and self.training_state.exists():
+            if earlier.get("job") != job_id and self.training_state.exists():
                 raise MercuryError(
                     f"{self.output} was part trained with other settings; repeat them, or delete "
                     f"{self.training_state} to train afresh on the same answers"
                 )
-        write_json(path, {"format_version": _WORK_VERSION, "answers": answers, "job": job})
+        write_json(path, {"format_version": _WORK_VERSION, "answers": answers_id, "job": job_id})

@@ -1,1 +1,1 @@
-"""Chooses a precision for each weight, and rounds to it with calibration data."""
+"""Quantises a model: chooses a precision for each weight, and rounds to it using calibration data."""

@@ -1,4 +1,4 @@
-"""An output folder that appears whole or not at all."""
+"""Writes the output folder of an optimize job atomically, under a lock."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,8 +13,8 @@ _ADVICE = "choose another output folder"
 
 
 @contextmanager
-def appearing(output: Path) -> Iterator[Path]:
-    """A hidden folder, which takes the output's name if the block finishes."""
+def atomic_output(output: Path) -> Iterator[Path]:
+    """Yields a hidden folder, which is renamed to `output` if the block finishes without an error."""
     output = output.resolve()
     lock = output.with_name(f".{output.name}.lock")
     require_writable(output.parent, _ADVICE)

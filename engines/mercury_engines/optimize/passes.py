@@ -1,4 +1,4 @@
-"""The decoder in fp32 over whole samples, with no cache and one weight in memory at a time."""
+"""Forward passes in fp32 over whole samples, with no KV cache and one weight in memory at a time."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import accumulate
@@ -21,9 +21,9 @@ MakeOps = Callable[[Mapping[str, Tensor], float, Attend], TorchOps]
 def run(
     model: Model, samples: Sequence[Sample], device: torch.device, make_ops: MakeOps = TorchOps
 ) -> tuple[TorchOps, Tensor]:
-    """The operations that it used, and the hidden states of the samples' scored rows.
+    """Returns the `Ops` that were used, and the hidden states of the scored rows, `[rows, hidden]`.
 
-    Each product is called once, with the rows of all the samples.
+    Each matmul is called once, with the tokens of all the samples.
     """
     config, spans = model.config, [sample.span for sample in samples]
     kinds, lengths = config.attention_kinds, [len(span.tokens) for span in spans]
@@ -43,10 +43,8 @@ def run(
     ops = make_ops(StreamedWeights(model, device), config.norm_eps, attend)
     tokens = torch.tensor([token for span in spans for token in span.tokens])
     conditioning = conditioning_of(spans, config.hidden_size) if config.family.gemma else None
-    firsts = accumulate(lengths, initial=0)
-    rows = [
-        first + row for sample, first in zip(samples, firsts, strict=False) for row in sample.rows
-    ]
+    starts = accumulate(lengths[:-1], initial=0)
+    rows = [at + row for sample, at in zip(samples, starts, strict=True) for row in sample.rows]
     return ops, decode(ops, config, tokens, conditioning)[rows]
 
 

@@ -1,4 +1,4 @@
-"""One pass over all the samples, in which each product is judged or rounded when it is reached."""
+"""Forward passes over the samples that estimate each matmul's loss, or round its weight, on reaching it."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -14,21 +14,24 @@ from mercury_engines.models.model import Model
 from mercury_engines.models.ops import Ops
 from mercury_engines.models.packed import LEVELS, Packed, can_hold, mixed, nearest
 from mercury_engines.optimize import passes
-from mercury_engines.optimize.gradients import Stakes
+from mercury_engines.optimize.gradients import Sensitivity
 from mercury_engines.optimize.rounding import Curvature, rounded, with_residual
 from mercury_engines.optimize.samples import Sample
 from mercury_engines.progress import Progress
 
-_FP8_HEADROOM = 2.0  # For inputs larger than any sample's. It costs a float no precision.
+_FP8_HEADROOM = 2.0  # Allows for inputs larger than any sample's. A float loses no precision by it.
 _PROBED_ROWS = 256
-_SURVEYED_BATCHES = 4
+_ESTIMATE_BATCHES = 4
 
 Visit = Callable[[str, int | None, Tensor, Tensor, Tensor | None], Tensor]
-"""Given a module, an expert, its weight, its inputs and the exact ones, it returns the weight to go on with."""
+"""Takes a module, an expert, its weight, its inputs and the exact model's inputs. Returns the weight to use.
+
+Weights are `[outputs, inputs]`, and inputs are `[tokens, inputs]`.
+"""
 
 
-class _Visiting(TorchOps):
-    """With `is_paired`, the first half of the rows go through the exact model, as the others' guide."""
+class _VisitingOps(TorchOps):
+    """Calls `visit` at each matmul. If paired, the first half of the rows use exact weights, as a reference."""
 
     def __init__(self, visit: Visit, is_paired: bool, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -49,40 +52,40 @@ class _Visiting(TorchOps):
         weights: Tensor,
         run: Callable[[Ops[Tensor], Tensor], Tensor],
     ) -> Tensor:
-        """The halves may choose other experts, so their rows no longer pair up."""
+        """Runs each half's experts separately: the halves may be routed differently, so rows do not pair up."""
         if not self._is_paired:
             return super().mix(x, experts, weights, run)
         exact, own = zip(x.chunk(2), experts.chunk(2), weights.chunk(2), strict=True)
         return torch.cat([self._exact.mix(*exact, run), super().mix(*own, run)])
 
 
-def _curvature(stakes: Stakes | None, expert: int | None, inputs: Tensor) -> Curvature:
-    by_token = torch.cat(stakes.by_token) if stakes else torch.ones(1)
-    if expert is not None or stakes is None:
+def _curvature(stats: Sensitivity | None, expert: int | None, inputs: Tensor) -> Curvature:
+    by_token = torch.cat(stats.by_token) if stats else torch.ones(1)
+    if expert is not None or stats is None:
         by_token = by_token.mean().expand(len(inputs))
     return Curvature(inputs, by_token[: len(inputs)].to(inputs.device), expert is not None)
 
 
 @torch.no_grad()
-def survey(
+def estimate_losses(
     model: Model,
     samples: Sequence[Sample],
-    stakes: Mapping[str, Stakes],
+    sensitivity: Mapping[str, Sensitivity],
     device: torch.device,
     progress: Progress,
 ) -> dict[str, dict[str, float]]:
-    """For each module and precision, the divergence that it alone would add to a scored token."""
-    losses = {module: dict.fromkeys(LEVELS, 0.0) for module in stakes}
+    """Returns the divergence per scored token that each module would add by itself, at each precision."""
+    losses = {module: dict.fromkeys(LEVELS, 0.0) for module in sensitivity}
     seen: set[str] = set()
     all_rows = sum(len(sample.rows) for sample in samples)
-    samples = [s for batch in islice(passes.in_batches(samples), _SURVEYED_BATCHES) for s in batch]
+    samples = [s for batch in islice(passes.in_batches(samples), _ESTIMATE_BATCHES) for s in batch]
 
     def visit(module: str, expert: int | None, weight: Tensor, x: Tensor, _: object) -> Tensor:
         seen.add(module)
-        progress("Estimating each layer's loss", len(seen), len(stakes))
+        progress("Estimating each layer's loss", len(seen), len(sensitivity))
         rows = weight[:: max(1, len(weight) // _PROBED_ROWS)]
-        curvature = _curvature(stakes[module], expert, mixed(x))
-        cost = curvature.cost(is_passed_on=module != "head") / 2
+        curvature = _curvature(sensitivity[module], expert, mixed(x))
+        cost = curvature.cost(is_propagated=module != "head") / 2
         for precision in LEVELS:
             if can_hold(precision, f"{module}.weight", weight.shape):
                 noise = (nearest(rows, precision).widened() - mixed(rows)).square().sum()
@@ -90,11 +93,12 @@ def survey(
                 losses[module][precision] += share * cost
         return weight
 
-    _, hidden = passes.run(model, samples, device, partial(_Visiting, visit, False))
+    _, hidden = passes.run(model, samples, device, partial(_VisitingOps, visit, False))
     visit("head", None, model.read("head.weight").to(hidden), hidden, None)
     return {
         module: {
-            precision: loss / len(hidden) + stakes[module].of_inputs.get(precision, 0.0) / all_rows
+            precision: loss / len(hidden)
+            + sensitivity[module].of_inputs.get(precision, 0.0) / all_rows
             for precision, loss in each.items()
             if can_hold(precision, f"{module}.weight", model.shapes[f"{module}.weight"])
         }
@@ -104,32 +108,34 @@ def survey(
 
 @dataclass
 class _Rounder:
+    """A `Visit` that quantises each weight, so that later layers are calibrated on its rounded outputs."""
+
     precisions: Mapping[str, str]
-    stakes: Mapping[str, Stakes]
+    sensitivity: Mapping[str, Sensitivity]
     spare_bytes: float
     progress: Progress
-    made: dict[str, dict[int | None, Packed]] = field(default_factory=dict)
+    results: dict[str, dict[int | None, Packed]] = field(default_factory=dict)
 
     def __call__(
         self, module: str, expert: int | None, weight: Tensor, x: Tensor, exact: Tensor | None
     ) -> Tensor:
-        made, precision = self.made.setdefault(module, {}), self.precisions[module]
-        self.progress("Rounding", len(self.made), len(self.precisions) - 1)
+        results, precision = self.results.setdefault(module, {}), self.precisions[module]
+        self.progress("Rounding", len(self.results), len(self.precisions) - 1)
         if precision == "bf16":
             return weight
-        inputs, target, stakes = mixed(x), mixed(weight), self.stakes.get(module)
-        curvature = _curvature(stakes, expert, inputs)
+        inputs, target, stats = mixed(x), mixed(weight), self.sensitivity.get(module)
+        curvature = _curvature(stats, expert, inputs)
         if exact is not None:
             target = curvature.corrected(target, mixed(exact - x))
         packed = rounded(target, precision, curvature)
         if precision == "fp8":
             peak = inputs.abs().max().clamp(min=1e-6)
             packed = replace(packed, input_scale=peak * _FP8_HEADROOM / LEVELS["fp8"])
-        if precision == "int4" and expert is None and stakes:
-            by_output, before = torch.as_tensor(stakes.by_output).to(x.device), packed.nbytes
+        if precision == "int4" and expert is None and stats:
+            by_output, before = torch.as_tensor(stats.by_output).to(x.device), packed.nbytes
             packed = with_residual(packed, target, curvature, by_output, self.spare_bytes)
             self.spare_bytes -= packed.nbytes - before
-        made[expert] = packed.map(Tensor.cpu)
+        results[expert] = packed.map(Tensor.cpu)
         return mixed(packed.widened())
 
 
@@ -137,25 +143,25 @@ class _Rounder:
 def round_all(
     model: Model,
     samples: Sequence[Sample],
-    stakes: Mapping[str, Stakes],
+    sensitivity: Mapping[str, Sensitivity],
     precisions: Mapping[str, str],
     spare_bytes: float,
     device: torch.device,
     progress: Progress,
 ) -> dict[str, Tensor | Packed]:
-    """Every weight to store. Low-rank residuals may take `spare_bytes` in all."""
-    rounder = _Rounder(precisions, stakes, spare_bytes, progress)
-    passes.run(model, [*samples, *samples], device, partial(_Visiting, rounder, True))
+    """Quantises the model, and returns every weight to store. Low-rank residuals share `spare_bytes`."""
+    rounder = _Rounder(precisions, sensitivity, spare_bytes, progress)
+    passes.run(model, [*samples, *samples], device, partial(_VisitingOps, rounder, True))
     weights: dict[str, Tensor | Packed] = {}
     for name in model.own_names:
         module, weight = name.removesuffix(".weight"), model.read(name)
         precision = precisions.get("head" if module == "embed" else module)
-        made = rounder.made.get(module, {})
+        results = rounder.results.get(module, {})
         if precision in (None, "bf16"):
             weights[name] = weight.bfloat16() if precision else weight
         elif weight.dim() == 3:
-            each = (made.get(i) or nearest(one, precision) for i, one in enumerate(weight))
+            each = (results.get(i) or nearest(one, precision) for i, one in enumerate(weight))
             weights[name] = Packed.stacked(list(each))
-        else:  # A table's rows are also looked up, where error that was passed on would not cancel.
-            weights[name] = made.get(None) or nearest(weight, precision)
+        else:  # The embedding and head round to nearest: in a lookup, propagated error would not cancel.
+            weights[name] = results.get(None) or nearest(weight, precision)
     return weights

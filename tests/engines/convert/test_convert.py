@@ -1,3 +1,5 @@
+"""Training a denoiser, and resuming or refusing a convert job."""
+
 import json
 import random
 from dataclasses import replace
@@ -60,9 +62,8 @@ def test_training_sees_what_drafting_will_see(converted):
     )
     trained_on = denoise(ops, model.config, model.denoiser, batch.block)
     drafted_with = torch.cat([*seen.values()])
-    assert (
-        trained_on - drafted_with
-    ).norm() < 0.01 * drafted_with.norm()  # Examples are kept in bf16.
+    # The two differ slightly, because examples are stored in bf16.
+    assert (trained_on - drafted_with).norm() < 0.01 * drafted_with.norm()
 
 
 def test_revealed_slots_show_the_answer_and_are_not_scored(converted):
@@ -145,7 +146,9 @@ def test_a_folder_with_the_users_files_is_left_alone(llama, tmp_path, name):
     assert (tmp_path / name).read_text() == "mine"
 
 
-def test_training_can_go_on_from_a_denoiser_with_a_longer_block(converted, llama, tmp_path):
+def test_training_can_start_from_an_earlier_denoiser_and_lengthen_its_block(
+    converted, llama, tmp_path
+):
     trained = json.loads((converted / "mercury.json").read_text())["training"]
     barely = job.Recipe(**trained["recipe"] | {"epochs": 0.01, "block_size": 5})
     prompts = random_prompts([6] * 120, seed=99)

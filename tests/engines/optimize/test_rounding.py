@@ -22,7 +22,7 @@ def correlated(tokens, seed):
     ("precision", "features", "error"),
     [("int8", 96, 0.008), ("int8", 7, 0.008), ("fp8", 64, 0.03), ("int4", 96, 0.1)],
 )
-def test_a_packed_weight_has_its_size_and_comes_back(precision, features, error):
+def test_a_packed_weight_has_the_predicted_size_and_error(precision, features, error):
     weight = randn(3, 50, features)
     packed = nearest(weight, precision)
     assert packed.nbytes == packed_bytes(precision, weight.shape)
@@ -30,15 +30,17 @@ def test_a_packed_weight_has_its_size_and_comes_back(precision, features, error)
 
 
 @pytest.mark.parametrize("precision", ["int4", "int8", "fp8"])
-def test_passing_errors_on_beats_plain_rounding_on_new_inputs_by_as_much_as_expected(precision):
+def test_error_propagation_beats_plain_rounding_on_new_inputs_by_as_much_as_expected(precision):
     weight, unseen = randn(64, 128), mixed(correlated(2000, 2))
     curvature = Curvature(mixed(correlated(2000, 1)), torch.ones(2000))
-    plain, careful = (
+    plain, propagated = (
         (unseen @ (packed.widened() - mixed(weight)).T).square().sum()
         for packed in (nearest(weight, precision), rounded(mixed(weight), precision, curvature))
     )
-    assert careful / plain < 0.3
-    assert careful / plain == pytest.approx(curvature.cost(True) / curvature.cost(False), rel=0.6)
+    assert propagated / plain < 0.3
+    assert propagated / plain == pytest.approx(
+        curvature.cost(True) / curvature.cost(False), rel=0.6
+    )
 
 
 def test_a_weight_is_corrected_for_what_earlier_layers_did_to_its_inputs():
@@ -67,11 +69,9 @@ def test_bytes_go_where_they_remove_most_loss():
             Option("bf16", 4 * size, 0),
         ]
 
-    def chosen(most_bytes, most_loss):
-        menu = {"frail": options(10, 5.0), "large": options(100, 9.0), "hardy": options(10, 0.1)}
-        return [
-            o.precision for o in choose(menu, most_bytes, lambda loss: loss <= most_loss).values()
-        ]
+    def chosen(max_bytes, max_loss):
+        modules = {"frail": options(10, 5.0), "large": options(100, 9.0), "hardy": options(10, 0.1)}
+        return [option.precision for option in choose(modules, max_bytes, max_loss).values()]
 
     assert chosen(120, 0) == ["int4"] * 3
     assert chosen(130, 0) == chosen(math.inf, 9.2) == ["int8", "int4", "int4"]
@@ -82,8 +82,8 @@ def test_bytes_go_where_they_remove_most_loss():
 def test_an_expert_that_saw_few_tokens_is_not_fitted_to_them():
     weight, few = randn(64, 128), randn(16, 128, seed=1)
     plain = (nearest(weight, "int4").widened() - mixed(weight)).norm()
-    trusting, wary = (
+    undamped, damped = (
         (rounded(mixed(weight), "int4", curvature).widened() - mixed(weight)).norm()
         for curvature in (Curvature(few, torch.ones(16), is_expert) for is_expert in (False, True))
     )
-    assert wary < 1.02 * plain < trusting
+    assert damped < 1.02 * plain < undamped
