@@ -13,7 +13,7 @@ from mercury_serve.text.datasets import PromptRow
 
 
 class ServerError(MercuryError):
-    """`kind` groups failures in a report: an HTTP status, `connection` or `stream`."""
+    """A failed request. Reports group failures by `kind`: an HTTP status, `connection` or `stream`."""
 
     def __init__(self, kind: str, message: str) -> None:
         super().__init__(message)
@@ -22,6 +22,8 @@ class ServerError(MercuryError):
 
 @dataclass(frozen=True)
 class Chunk:
+    """One streamed event. A count is None unless the server gave it in this event."""
+
     text: str
     completion_tokens: int | None
     steps: int | None
@@ -29,14 +31,17 @@ class Chunk:
 
 
 class Client:
+    """Lists a server's models and streams its completions. `connect` makes one."""
+
     def __init__(self, session: aiohttp.ClientSession, url: str) -> None:
         self._session = session
         self._url = url.rstrip("/").removesuffix("/v1") + "/v1"
 
     async def models(self) -> dict[str, int | None]:
-        """Each one's context length, if the server gives it."""
+        """Returns each model's context length, or None where the server does not give it."""
         async with self._request("GET", "models") as response:
             listed = (await response.json(content_type=None))["data"]
+            # Indexing makes an empty list count as a malformed response.
             return {str(model["id"]): model.get("max_model_len") for model in [listed[0], *listed]}
 
     async def first_model(self) -> str:
@@ -45,25 +50,22 @@ class Client:
     async def stream(
         self, row: PromptRow, fields: dict[str, Any], deadline_ms: float | None = None
     ) -> AsyncIterator[Chunk]:
-        """The deadline goes as a header, which other servers pass over."""
-        prompt = (
-            {"messages": [m.model_dump(exclude_unset=True) for m in row.messages]}
-            if row.messages
-            else {"prompt": row.text}
-        )
+        """Streams the answer to `row`. The deadline is sent as a header, which other servers ignore."""
+        messages = [message.model_dump(exclude_unset=True) for message in row.messages or ()]
+        prompt = {"messages": messages} if messages else {"prompt": row.text}
+        route = "chat/completions" if messages else "completions"
         body = prompt | fields | {"stream": True, "stream_options": {"include_usage": True}}
         headers = {"x-deadline-ms": str(deadline_ms)} if deadline_ms else None
         finished = False
-        async with self._request(
-            "POST", "chat/completions" if row.messages else "completions", body, headers
-        ) as response:
+        async with self._request("POST", route, body, headers) as response:
             async for line in response.content:
                 data = line.removeprefix(b"data:").strip()
                 if not line.startswith(b"data:") or data == b"[DONE]":
                     continue
                 event = json.loads(data)
                 if event.get("error"):
-                    raise ServerError("stream", f"the stream failed: {_message(data.decode())}")
+                    reason = _error_message(data.decode())
+                    raise ServerError("stream", f"the stream failed: {reason}")
                 choice = (event.get("choices") or [{}])[0]
                 finished |= bool(choice.get("finish_reason"))
                 yield Chunk(
@@ -83,20 +85,18 @@ class Client:
         try:
             async with await self._send(method, url, json=body, headers=headers) as response:
                 if response.status != 200:
-                    reason = _message(await response.text(errors="replace"))
-                    raise ServerError(
-                        str(response.status), f"{url} answered {response.status}: {reason}"
-                    )
+                    reason = _error_message(await response.text(errors="replace"))
+                    status = str(response.status)
+                    raise ServerError(status, f"{url} answered {status}: {reason}")
                 yield response
         except (aiohttp.ClientError, TimeoutError) as error:
-            raise ServerError(
-                "connection", f"no answer from {url}: {str(error) or 'timed out'}"
-            ) from error
+            reason = str(error) or "timed out"
+            raise ServerError("connection", f"no answer from {url}: {reason}") from error
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise ServerError("stream", f"{url} did not answer in OpenAI's format") from error
 
     async def _send(self, method: str, url: str, **options: Any) -> aiohttp.ClientResponse:
-        """Some servers close a kept connection unannounced, as llama.cpp's does after a stream."""
+        """Retries if a keep-alive connection turns out closed, as llama.cpp leaves one after a stream."""
         while True:
             attempt = {"reused": False}
             try:
@@ -121,14 +121,14 @@ async def connect(url: str, api_key: str | None, timeout: float) -> AsyncIterato
     async with aiohttp.ClientSession(
         trace_configs=[tracing],
         headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
-        # A pool limit would quietly throttle an arrival rate.
+        # A limit on connections would silently throttle the arrival rate.
         connector=aiohttp.TCPConnector(limit=0),
         timeout=aiohttp.ClientTimeout(total=timeout),
     ) as session:
         yield Client(session, url)
 
 
-def _message(body: str) -> str:
+def _error_message(body: str) -> str:
     try:
         return str(json.loads(body)["error"]["message"])
     except (ValueError, LookupError, TypeError):

@@ -12,12 +12,14 @@ from mercury_serve.control.calibration import RungRecord, rungs_worth_keeping
 from mercury_serve.protocol.replica import Trial
 
 Trials = Mapping[str, Sequence[Trial]]
-"""For each rung or preset, one for each row."""
-_NEXT_TO_NOTHING = 0.02  # A score that lucky guesses reach even where there are no choices.
+"""For each rung or preset, the trial of each of the task's rows."""
+_MIN_CHANCE = 0.02  # Lucky guesses reach this score even in a task without choices.
 
 
 @dataclass(frozen=True)
 class RungResult:
+    """The speed and quality of one rung. `agreement` and `identical` compare its answers with `high`'s."""
+
     trials: Sequence[Trial]
     tokens_per_second: Estimate
     tokens_per_step: Estimate
@@ -39,24 +41,23 @@ class RungResult:
 
 
 class Evaluation:
+    """The results of every rung on one task."""
+
     def __init__(self, trials: Trials, task: Task) -> None:
         self.task = task
-        self.rungs = {
-            rung: RungResult.of(each, trials[HIGH], task) for rung, each in trials.items()
-        }
-        self._kept = rungs_worth_keeping(
-            {n: r.tokens_per_step.value for n, r in self.rungs.items() if n in RUNGS}
-        )
+        self.rungs = {n: RungResult.of(each, trials[HIGH], task) for n, each in trials.items()}
+        tokens_per_step = {n: r.tokens_per_step.value for n, r in self.rungs.items() if n in RUNGS}
+        self._kept = rungs_worth_keeping(tokens_per_step)
 
     @property
     def is_above_chance(self) -> bool | None:
-        """If not, the model is too weak for the task, and its scores say nothing of the rungs."""
+        """False if the model is too weak for the task to tell the rungs apart. None if there is no score."""
         accuracy = self.rungs[HIGH].accuracy
-        return None if accuracy is None else accuracy.low > max(self.task.chance, _NEXT_TO_NOTHING)
+        return None if accuracy is None else accuracy.low > max(self.task.chance, _MIN_CHANCE)
 
     @property
     def measure(self) -> str:
-        """What `quality` is. Accuracy counts only where it is known well enough to divide by."""
+        """Names what `quality` measures. Accuracy is used only if `high`'s is precise enough to divide by."""
         accuracy = self.rungs[HIGH].accuracy
         is_firm = self.is_above_chance and accuracy and accuracy.low > 0.75 * accuracy.value
         return "accuracy relative to high" if is_firm else "agreement with high"
@@ -68,11 +69,11 @@ class Evaluation:
         return self.rungs[rung].agreement.value
 
     def table(self) -> dict[str, dict[str, Any]]:
-        fastest = self.rungs[HIGH].tokens_per_second.value
+        speed_at_high = self.rungs[HIGH].tokens_per_second.value
         return {
             rung: {
                 "tokens_per_second": result.tokens_per_second.to_json(),
-                "speed_up": round(result.tokens_per_second.value / fastest, 3),
+                "speed_up": round(result.tokens_per_second.value / speed_at_high, 3),
                 "tokens_per_step": result.tokens_per_step.to_json(),
                 "score": (result.accuracy or result.agreement).to_json(),
                 "agreement": result.agreement.to_json(),
@@ -84,7 +85,7 @@ class Evaluation:
         }
 
     def examples(self, count: int) -> list[dict[str, str]]:
-        """The first rows, not the best or the worst."""
+        """Returns every rung's answer to the first `count` rows, which are not picked for their scores."""
         return [
             {"prompt": row.question}
             | {rung: result.trials[index].text for rung, result in self.rungs.items()}

@@ -13,17 +13,17 @@ from mercury_serve.bench.client import Client, ServerError
 from mercury_serve.bench.traces import Arrival
 from mercury_serve.text.datasets import PromptRow
 
-# In the vocabularies that we know, none is a control token. Nor is one a digit or a backtick, after
-# which an answer would be taken for a number or code, and held at `high`.
+# Token ids for made-up prompts. In the vocabularies that we know, none is a special token. Nor is any a digit
+# or a backtick, after which the answer would be taken for a number or code, and held at `high`.
 _PLAIN_IDS = range(100, 127)
 
 
 @dataclass
 class RequestTiming:
-    """Times are seconds from when the request was due."""
+    """The result of one request. Times are in seconds from when it was due to be sent."""
 
-    first_token: float | None = None
-    whole: float = 0.0
+    first_token: float | None = None  # TTFT.
+    whole: float = 0.0  # End-to-end latency.
     text: str = ""
     tokens: int | None = None
     steps: int | None = None
@@ -32,12 +32,16 @@ class RequestTiming:
 
 
 class Call(NamedTuple):
+    """One request to send: its prompt, the other fields of its body, and its deadline."""
+
     row: PromptRow
     fields: dict[str, Any]
     deadline_ms: float | None = None
 
 
 class Burst(NamedTuple):
+    """Multiplies the arrival rate by `factor` for `seconds`, from `start` seconds into the run."""
+
     factor: float = 1.0
     start: float = 0.0
     seconds: float = 0.0
@@ -47,37 +51,34 @@ Send = Callable[[Call, float], Awaitable[RequestTiming]]
 
 
 async def timed_request(client: Client, call: Call, due: float) -> RequestTiming:
-    sample = RequestTiming()
+    timing = RequestTiming()
     try:
         async for chunk in client.stream(*call):
-            if chunk.text and sample.first_token is None:
-                sample.first_token = time.perf_counter() - due
-            sample.text += chunk.text
-            sample.tokens = chunk.completion_tokens or sample.tokens
-            sample.steps = chunk.steps or sample.steps
-            sample.steps_by_quality = chunk.steps_by_quality or sample.steps_by_quality
+            if chunk.text and timing.first_token is None:
+                timing.first_token = time.perf_counter() - due
+            timing.text += chunk.text
+            timing.tokens = chunk.completion_tokens or timing.tokens
+            timing.steps = chunk.steps or timing.steps
+            timing.steps_by_quality = chunk.steps_by_quality or timing.steps_by_quality
     except ServerError as error:
-        sample.error = error
-    sample.whole = time.perf_counter() - due
-    return sample
+        timing.error = error
+    timing.whole = time.perf_counter() - due
+    return timing
 
 
 async def at_concurrency(send: Send, calls: Sequence[Call], clients: int) -> list[RequestTiming]:
-    """Each client sends its next request when its last one ends."""
+    """Runs a closed loop: each client sends its next request when its previous one ends."""
     pending = iter(calls)
 
     async def one_client() -> list[RequestTiming]:
         return [await send(call, time.perf_counter()) for call in pending]
 
-    return [
-        s
-        for samples in await asyncio.gather(*(one_client() for _ in range(clients)))
-        for s in samples
-    ]
+    by_client = await asyncio.gather(*(one_client() for _ in range(clients)))
+    return [timing for timings in by_client for timing in timings]
 
 
 def arrival_times(count: int, rate: float, seed: int, burst: Burst | None = None) -> list[float]:
-    """A Poisson process, in seconds from the first arrival. In a burst its clock runs faster."""
+    """Returns Poisson arrivals, in seconds from the first. A burst compresses the gaps between them."""
     rng, (factor, start, seconds) = random.Random(seed), burst or Burst()
     steady = accumulate((rng.expovariate(rate) for _ in range(count - 1)), initial=0.0)
     return [t - min(max(0.0, t - start), factor * seconds) * (1 - 1 / factor) for t in steady]
@@ -86,7 +87,7 @@ def arrival_times(count: int, rate: float, seed: int, burst: Burst | None = None
 async def on_schedule(
     send: Send, calls: Sequence[Call], offsets: Sequence[float]
 ) -> list[RequestTiming]:
-    """Requests arrive on time however slow the server is, so its backlog shows in the latency."""
+    """Runs an open loop: requests are sent on time however slow the server is, so queueing shows as latency."""
     start, tasks = time.perf_counter(), []
     for call, offset in zip(calls, offsets, strict=True):
         await asyncio.sleep(start + offset - time.perf_counter())
@@ -97,7 +98,7 @@ async def on_schedule(
 def replayed(
     arrivals: Sequence[Arrival], context: int | None, seed: int
 ) -> Iterator[dict[str, Any]]:
-    """The fields that give each request its lengths, cut to fit `context`. No two prompts share a prefix."""
+    """Yields body fields with each arrival's lengths, cut to fit `context`. Prompts share no prefix."""
     rng, room = random.Random(seed), context or sys.maxsize
     for _, prompt, answer in arrivals:
         answer = min(answer, room - min(prompt, room // 2))

@@ -14,11 +14,10 @@ _FORMATS = (".png", ".svg", ".pdf")
 
 
 def require_plottable(path: Path) -> None:
-    """Asked before the work, so that none is lost to a slip in the name."""
+    """Checks the plot's path. Call it before the work, so that a typo cannot waste a long run."""
     if path.suffix.lower() not in _FORMATS or path.is_dir():
-        raise MercuryError(
-            f"the plot must be a file that ends in {' or '.join(_FORMATS)}, not {path}"
-        )
+        endings = " or ".join(_FORMATS)
+        raise MercuryError(f"the plot must be a file that ends in {endings}, not {path}")
     require_writable(path.parent, "choose another --plot")
 
 
@@ -27,11 +26,11 @@ def plot_ladder(path: Path, title: str, score: str, rungs: Mapping[str, Mapping[
     axes = figure.subplots()
     for rung, figures in rungs.items():
         x, y = figures["tokens_per_second"], figures["score"]
-        across, up = (
+        x_error, y_error = (
             [[max(0, e["value"] - e["low"])], [max(0, e["high"] - e["value"])]] for e in (x, y)
         )
         label = f"{rung} (saves nothing)" if figures["kept"] is False else rung
-        axes.errorbar(x["value"], y["value"], up, across, "o", capsize=3, label=label)
+        axes.errorbar(x["value"], y["value"], y_error, x_error, "o", capsize=3, label=label)
     axes.set(xlabel="Tokens a second", ylabel=f"{score}, with 95% intervals", xlim=0, ylim=0)
     axes.set_title(title, parse_math=False)
     axes.legend()
@@ -51,26 +50,24 @@ def plot_precisions(path: Path, report: Mapping[str, Any]) -> None:
             axes.bar(list(points), list(points.values()), color=f"C{colour}", label=precision)
     marked = dict(list(enumerate(layers))[:: max(1, len(layers) // 8)])
     axes.set_xticks(list(marked), [name.removeprefix("layers.") for name in marked.values()])
-    axes.set(
-        xlabel="Product", ylabel="Estimated KL divergence at its lowest precision", yscale="log"
-    )
+    ylabel = "Estimated KL divergence at its lowest precision"
+    axes.set(xlabel="Product", ylabel=ylabel, yscale="log")
     title = "{bits_per_weight:.2f} bits a weight, perplexity {perplexity_ratio:.3f} times fp32's"
     axes.set_title(title.format_map(report))
     axes.legend(title="Chosen")
     _save(figure, path)
 
 
-def plot_simulation(path: Path, title: str, outcomes: Mapping[str, SimulationResult]) -> None:
+def plot_simulation(path: Path, title: str, results: Mapping[str, SimulationResult]) -> None:
     figure = Figure((9, 7.5), layout="constrained")
     gpus, on_time, quality = figure.subplots(3, sharex=True)
-    first = next(iter(outcomes.values())).timeline
+    first = next(iter(results.values())).timeline
     minutes = [moment.seconds / 60 for moment in first]
-    gpus.fill_between(
-        minutes, [m.demand for m in first], color="0.85", label="demand at full quality"
-    )
-    for name, outcome in outcomes.items():
+    demand = [moment.demand for moment in first]
+    gpus.fill_between(minutes, demand, color="0.85", label="demand at full quality")
+    for name, result in results.items():
         for axes, field in ((gpus, "gpus"), (on_time, "on_time"), (quality, "quality")):
-            axes.plot(minutes, [getattr(moment, field) for moment in outcome.timeline], label=name)
+            axes.plot(minutes, [getattr(moment, field) for moment in result.timeline], label=name)
     gpus.set(ylabel="GPUs", ylim=0)
     gpus.set_title(title, parse_math=False)
     gpus.legend()

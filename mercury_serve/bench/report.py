@@ -13,26 +13,23 @@ _LOOP_SHARE = 0.25
 
 
 def is_looping(text: str) -> bool:
-    """True if over a quarter of the text's runs of four words repeat an earlier run.
+    """Returns whether over a quarter of the text's four-word runs repeat an earlier run.
 
-    Such answers are easy to draft, so they would flatter tokens a step.
+    Such answers are easy to draft, so they would inflate the tokens per step.
     """
     words = text.split()
     runs = [tuple(words[i : i + _LOOP_WORDS]) for i in range(len(words) - _LOOP_WORDS + 1)]
     return len(runs) - len(set(runs)) > _LOOP_SHARE * len(runs)
 
 
-def tokens_per_step(samples: Sequence[RequestTiming]) -> dict[str, Any] | None:
-    """None for a server that does not report its steps."""
-    counted = [(s.tokens, s.steps, is_looping(s.text)) for s in samples if s.tokens and s.steps]
+def tokens_per_step(timings: Sequence[RequestTiming]) -> dict[str, Any] | None:
+    """Returns the tokens per step with and without looping answers, or None if the server gives no steps."""
+    counted = [(t.tokens, t.steps, is_looping(t.text)) for t in timings if t.tokens and t.steps]
 
     def ratio(*looping: bool) -> float | None:
         steps = sum(steps for _, steps, loops in counted if loops in looping)
-        return (
-            round(sum(tokens for tokens, _, loops in counted if loops in looping) / steps, 3)
-            if steps
-            else None
-        )
+        tokens = sum(tokens for tokens, _, loops in counted if loops in looping)
+        return round(tokens / steps, 3) if steps else None
 
     if not counted:
         return None
@@ -45,46 +42,43 @@ def tokens_per_step(samples: Sequence[RequestTiming]) -> dict[str, Any] | None:
 
 
 def summarise(
-    samples: Sequence[RequestTiming], seconds: float, deadline_ms: float | None = None
+    timings: Sequence[RequestTiming], seconds: float, deadline_ms: float | None = None
 ) -> dict[str, Any]:
-    answered = [sample for sample in samples if sample.error is None]
-    # Chunks are not tokens, so without the server's own count there is no honest figure.
-    tokens = sum(s.tokens or 0 for s in answered) if all(s.tokens for s in answered) else None
+    """Returns the report of a run that took `seconds`. Latencies cover only the requests that succeeded."""
+    answered = [timing for timing in timings if timing.error is None]
+    # A chunk may hold several tokens, so throughput is reported only from the server's own counts.
+    tokens = sum(t.tokens or 0 for t in answered) if all(t.tokens for t in answered) else None
+    ttfts = [t.first_token for t in answered if t.first_token is not None]
+    steps_by_quality = sum((Counter(t.steps_by_quality) for t in answered), Counter[str]())
     return {
-        "requests": len(samples),
+        "requests": len(timings),
         "succeeded": len(answered),
-        "failed": dict(Counter(sample.error.kind for sample in samples if sample.error)),
+        "failed": dict(Counter(timing.error.kind for timing in timings if timing.error)),
         "seconds": round(seconds, 3),
         "requests_per_second": round(len(answered) / seconds, 3),
         "completion_tokens": tokens,
         "tokens_per_second": None if tokens is None else round(tokens / seconds, 1),
-        "first_token_ms": _percentiles(
-            [s.first_token for s in answered if s.first_token is not None]
-        ),
-        "whole_answer_ms": _percentiles([sample.whole for sample in answered]),
+        "first_token_ms": _percentiles(ttfts),
+        "whole_answer_ms": _percentiles([timing.whole for timing in answered]),
         "tokens_per_step": tokens_per_step(answered),
-        "steps_by_quality": dict(
-            sum((Counter(s.steps_by_quality) for s in answered), Counter[str]())
-        ),
-        "deadlines": _deadlines(samples, deadline_ms) if deadline_ms else None,
+        "steps_by_quality": dict(steps_by_quality),
+        "deadlines": _deadlines(timings, deadline_ms) if deadline_ms else None,
     }
 
 
-def _deadlines(samples: Sequence[RequestTiming], deadline_ms: float) -> dict[str, float]:
-    """By this client's clock. A request that was refused or failed is not on time."""
-    met = sum(s.error is None and 1000 * s.whole <= deadline_ms for s in samples)
+def _deadlines(timings: Sequence[RequestTiming], deadline_ms: float) -> dict[str, float]:
+    """Counts the deadlines met by this client's clock. A refused or failed request is not on time."""
+    met = sum(t.error is None and 1000 * t.whole <= deadline_ms for t in timings)
     return {
         "deadline_ms": deadline_ms,
         "met": met,
-        "late": sum(s.error is None for s in samples) - met,
-        "refused": sum(s.error is not None and s.error.kind == "429" for s in samples),
-        "on_time": round(met / len(samples), 4),
+        "late": sum(t.error is None for t in timings) - met,
+        "refused": sum(t.error is not None and t.error.kind == "429" for t in timings),
+        "on_time": round(met / len(timings), 4),
     }
 
 
 def _percentiles(seconds: Sequence[float]) -> dict[str, float] | None:
     if not seconds:
         return None
-    return {
-        f"p{rank}": round(1000 * float(np.percentile(seconds, rank)), 1) for rank in (50, 90, 99)
-    }
+    return {f"p{p}": round(1000 * float(np.percentile(seconds, p)), 1) for p in (50, 90, 99)}

@@ -15,6 +15,8 @@ _NUMBER = re.compile(r"(?<![\w.])-?\d+(?:,\d{3})*(?:\.\d+)?")
 
 
 class Estimate(NamedTuple):
+    """A measured value and the bounds of its 95% confidence interval."""
+
     value: float
     low: float
     high: float
@@ -24,7 +26,7 @@ class Estimate(NamedTuple):
 
 
 def final_number(text: str) -> Decimal | None:
-    """The number after GSM8K's `####` if there is one, and otherwise the last."""
+    """Returns the number after GSM8K's `####` marker if there is one, and otherwise the last number."""
     _, marker, after = text.rpartition("####")
     numbers = _NUMBER.findall(after)[:1] if marker else []
     numbers = numbers or _NUMBER.findall(text)[-1:]
@@ -32,24 +34,22 @@ def final_number(text: str) -> Decimal | None:
 
 
 def agreement(answer: str, reference: str) -> float:
-    """The share of both texts' words that match in order; 1 only for the same words."""
+    """Returns the share of both texts' words that match in order. It is 1 only for the same words."""
     return SequenceMatcher(None, answer.split(), reference.split(), autojunk=False).ratio()
 
 
 def proportion(successes: Sequence[bool]) -> Estimate:
-    """Wilson's interval, which stays honest near 0 and 1."""
+    """Returns the share of successes with Wilson's interval, which stays accurate near 0 and 1."""
     count, share = len(successes), sum(successes) / len(successes)
     centre = (share + _Z**2 / (2 * count)) / (1 + _Z**2 / count)
-    reach = (
-        _Z * math.sqrt(share * (1 - share) / count + (_Z / (2 * count)) ** 2) / (1 + _Z**2 / count)
-    )
-    return Estimate(share, max(0.0, centre - reach), min(1.0, centre + reach))
+    deviation = math.sqrt(share * (1 - share) / count + (_Z / (2 * count)) ** 2)
+    margin = _Z * deviation / (1 + _Z**2 / count)
+    return Estimate(share, max(0.0, centre - margin), min(1.0, centre + margin))
 
 
-def ratio(tops: Sequence[float], bottoms: Sequence[float]) -> Estimate:
-    """Of the two sums, with a bootstrap interval over the rows."""
-    rows = np.random.default_rng(0).integers(len(tops), size=(_RESAMPLES, len(tops)))
-    low, high = np.percentile(
-        np.array(tops)[rows].sum(1) / np.array(bottoms)[rows].sum(1), (2.5, 97.5)
-    )
-    return Estimate(sum(tops) / sum(bottoms), float(low), float(high))
+def ratio(numerators: Sequence[float], denominators: Sequence[float]) -> Estimate:
+    """Returns the ratio of the two sums, with a bootstrap interval over the rows."""
+    rows = np.random.default_rng(0).integers(len(numerators), size=(_RESAMPLES, len(numerators)))
+    resampled = np.array(numerators)[rows].sum(1) / np.array(denominators)[rows].sum(1)
+    low, high = np.percentile(resampled, (2.5, 97.5))
+    return Estimate(sum(numerators) / sum(denominators), float(low), float(high))

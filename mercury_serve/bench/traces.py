@@ -12,45 +12,32 @@ from dateutil import parser as dates
 from mercury_engines import MercuryError
 from mercury_serve.readers import NoHeaderError, csv_records, lines_in
 
+# The accepted names of each column, best first, as `_plain` writes them.
 _NAMES = {
-    "time": (
-        "timestamp",
-        "time",
-        "arrival",
-        "arrivaltime",
-        "arrivedat",
-        "datetime",
-        "seconds",
-        "timestampms",
-    ),
-    "prompt": ("contexttokens", "prompttokens", "inputtokens", "requesttokens", "inputlength"),
-    "answer": (
-        "generatedtokens",
-        "completiontokens",
-        "outputtokens",
-        "responsetokens",
-        "outputlength",
-    ),
+    "time": "timestamp time arrival arrivaltime arrivedat datetime seconds timestampms",
+    "prompt": "contexttokens prompttokens inputtokens requesttokens inputlength",
+    "answer": "generatedtokens completiontokens outputtokens responsetokens outputlength",
 }
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
 _GROUPED = re.compile(r"\d{1,3}([,. '\u00a0\u202f]\d{3})+")
 _NUMERIC_DATE = re.compile(r"(\d{1,2})[./-](\d{1,2})[./-]\d{2,4}\b")
 _DAY_AND_TIME = re.compile(r"\S[ T]+\d{1,2}:\d\d")
-_DAY_NUMBERS = (36526, 73051)  # A spreadsheet's 2000 and 2100.
+_DAY_NUMBERS = (36526, 73051)  # How a spreadsheet numbers the first days of 2000 and 2100.
 _FEW_DAYS = 8
-_LONGEST_SECONDS = 31 * 86400
-_MOST_TOKENS = 10**7
+_MAX_SECONDS = 31 * 86400
+_MAX_TOKENS = 10**7
 
 
 class Arrival(NamedTuple):
+    """One request of a trace. `seconds` counts from the first arrival."""
+
     seconds: float
-    """From the first arrival."""
     prompt_tokens: int
     answer_tokens: int
 
 
 def read_trace(path: Path) -> list[Arrival]:
-    """In order of arrival. A request of no tokens counts as one of one."""
+    """Returns the requests in order of arrival. A length of 0 tokens is read as 1."""
     names, rows = _table(path)
     if not rows:
         raise MercuryError(f"{path} holds no requests")
@@ -63,27 +50,24 @@ def read_trace(path: Path) -> list[Arrival]:
         except ValueError as error:
             raise MercuryError(f"{path}, line {line}: {error}") from None
     parsed.sort()
-    first = parsed[0][0]
-    if (
-        is_numeric
-        and _DAY_NUMBERS[0] < first < _DAY_NUMBERS[1]
-        and parsed[-1][0] - first < _FEW_DAYS
-    ):
+    first, duration = parsed[0][0], parsed[-1][0] - parsed[0][0]
+    if is_numeric and _DAY_NUMBERS[0] < first < _DAY_NUMBERS[1] and duration < _FEW_DAYS:
         raise MercuryError(
             f"{path}: the times look like a spreadsheet's day numbers; format them as dates"
         )
-    if parsed[-1][0] - first > _LONGEST_SECONDS:
+    if duration > _MAX_SECONDS:
         raise MercuryError(f"{path} spans more than a month; check its earliest and latest times")
     return [Arrival(round(moment - first, 6), *lengths) for moment, *lengths in parsed]
 
 
 def _table(path: Path) -> tuple[list[str], list[tuple[int, list[str]]]]:
-    """The three columns' names, and their cells in each row with its line number."""
+    """Returns the three columns' names, and each row's line number and cells in those columns."""
     lines = (line if not str(line).lstrip().startswith("#") else "" for line in lines_in(path))
     columns: list[str] = []
 
     def is_header(cells: list[str]) -> bool:
-        found = [[c for n in names for c in cells if _plain(c) == n] for names in _NAMES.values()]
+        accepted = map(str.split, _NAMES.values())
+        found = [[c for n in names for c in cells if _plain(c) == n] for names in accepted]
         if all(found) and not columns:
             columns.extend(matches[0] for matches in found)
         return all(found)
@@ -93,7 +77,8 @@ def _table(path: Path) -> tuple[list[str], list[tuple[int, list[str]]]]:
         for line, record, fault in csv_records(lines, is_header, 0):
             if fault:
                 raise MercuryError(f"line {line}: {fault}")
-            if (cells := [record[name].strip() for name in columns]) != columns:  # A second header.
+            # Joined files repeat the header, which is skipped.
+            if (cells := [record[name].strip() for name in columns]) != columns:
                 rows.append((line, cells))
             if not rows[1:] and any(
                 list(map(_plain, record)).count(_plain(c)) > 1 for c in columns
@@ -113,7 +98,7 @@ def _plain(name: str) -> str:
 
 
 def _is_day_first(path: Path, rows: Sequence[tuple[int, list[str]]]) -> bool:
-    """Only gaps matter, so the order of day and month needs settling only if the date changes."""
+    """Only gaps between times matter, so an ambiguous date is an error only if the date changes."""
     pairs = {(int(m[1]), int(m[2])) for _, cells in rows if (m := _NUMERIC_DATE.match(cells[0]))}
     day_first, month_first = (any(pair[place] > 12 for pair in pairs) for place in (0, 1))
     if len(pairs) > 1 and day_first == month_first:
@@ -124,7 +109,7 @@ def _is_day_first(path: Path, rows: Sequence[tuple[int, list[str]]]) -> bool:
 
 
 def _number(cell: str, column: str) -> float:
-    """Seconds, unless the header or the size of a Unix time says otherwise."""
+    """Parses a time as seconds, unless the header or the size of a Unix time implies a smaller unit."""
     if not _NUMBER.fullmatch(cell) or not math.isfinite(value := float(cell.replace(",", "."))):
         raise ValueError(f"the time {cell[:40]!r} is not a number, as those above it are")
     if column.endswith("ms"):
@@ -150,9 +135,9 @@ def _date(cell: str, day_first: bool) -> float:
 
 
 def _count(cell: str) -> int:
-    """Tokens are whole, so 1,234 and 1.234 can only be grouped digits."""
+    """Parses a token count. Counts are whole, so in 1,234 and 1.234 the mark can only group digits."""
     plain = re.sub(r"\D", "", cell) if _GROUPED.fullmatch(cell) else cell.replace(",", ".")
     count = float(plain) if _NUMBER.fullmatch(plain) else math.nan
-    if not (count.is_integer() and 0 <= count <= _MOST_TOKENS):
+    if not (count.is_integer() and 0 <= count <= _MAX_TOKENS):
         raise ValueError(f"{cell[:40]!r} is not a number of tokens")
     return max(1, int(count))

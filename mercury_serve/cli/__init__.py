@@ -1,1 +1,1 @@
-"""The `mercury` command. Each command imports what it needs when it runs, so that help is quick."""
+"""The `mercury` command. Each subcommand imports its heavy modules when it runs, so that help is quick."""

@@ -1,4 +1,4 @@
-"""`mercury batch`"""
+"""`mercury batch`: runs a batch job over a file of prompts, in this process or on Ray."""
 
 import math
 import re
@@ -16,7 +16,7 @@ from mercury_engines import MercuryError
 from mercury_engines.sampling import RUNGS, Quality, is_below
 from mercury_serve.cli import options
 from mercury_serve.cli.output import note, show
-from mercury_serve.cli.preparing import prepared_here
+from mercury_serve.cli.preparing import prepare_locally
 from mercury_serve.config import Settings, load_settings
 from mercury_serve.protocol.body import seconds_in
 
@@ -122,46 +122,39 @@ def batch(
     from mercury_serve.batch.command.worker import WorkerConfig
     from mercury_serve.control.finishing import Goal
 
-    settings = load_settings(
-        {name: given[name] for name in given.keys() & Settings.model_fields.keys()}, config
-    ).only_model()
-    floor = min_quality or RUNGS[-1]  # Workers offer only the rungs that their calibration allows.
+    flags = {name: value for name, value in given.items() if name in Settings.model_fields}
+    settings = load_settings(flags, config).only_model()
+    floor = min_quality or RUNGS[-1]  # Batch workers raise this to what their calibration allows.
     if is_below(quality, floor):
         raise MercuryError(f"--min-quality is above --quality, which is {quality}")
     if raw and system:
         raise MercuryError("--system is for chats, and --raw turns those off")
     goal = Goal(
-        finish_by=_moment(finish_by, started) if finish_by else math.inf,
+        finish_by=_parse_finish_by(finish_by, started) if finish_by else math.inf,
         quality=quality,
         min_quality=floor,
         startup_seconds=settings.startup_seconds,
     )
-    places = StoragePath.of(source), StoragePath.of(output)
-    defaults = {
-        name: given[name]
-        for name in ("max_tokens", "temperature", "seed")
-        if given[name] is not None
-    }
+    input_path, output_path = StoragePath.of(source), StoragePath.of(output)
+    sampling = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed}
+    defaults: dict[str, Any] = {name: v for name, v in sampling.items() if v is not None}
     identity = identity_of(settings) | defaults | {"quality": quality}
     names = (settings.name, settings.model, Path(settings.model).name)
 
     def work(assignment: "Assignment", check: Callable[[], None]) -> "Status":
         from mercury_serve.batch.command.worker import in_this_process
-        from mercury_serve.cli.batch_progress import watching
+        from mercury_serve.cli.batch_progress import batch_progress
         from mercury_serve.deploy.batch_pool import on_ray
 
-        ready = settings if settings.address else prepared_here(settings)
-        with watching(assignment, check) as watch:
-            pool = in_this_process if settings.lite else on_ray
-            return pool(
-                assignment,
-                WorkerConfig(ready, names, identity["model"], defaults, quality, min_quality),
-                watch,
-            )
+        ready = settings if settings.address else prepare_locally(settings)
+        worker = WorkerConfig(ready, names, identity["model"], defaults, quality, min_quality)
+        run_workers = in_this_process if settings.lite else on_ray
+        with batch_progress(assignment, check) as watch:
+            return run_workers(assignment, worker, watch)
 
     job = BatchJob(
-        input=places[0],
-        output=places[1],
+        input=input_path,
+        output=output_path,
         layout=InputLayout(
             prompt_column=prompt_column,
             keep_columns=tuple(keep_column or ()),
@@ -182,10 +175,8 @@ def batch(
         counts, status = job.run(work)
     except KeyboardInterrupt:
         raise MercuryError("stopped; the same command goes on from the finished rows") from None
-    show(
-        _summary(counts, status, price, started, goal.finish_by) | {"output": str(places[1])},
-        as_json,
-    )
+    summary = _summary(counts, status, price, started, goal.finish_by)
+    show(summary | {"output": str(output_path)}, as_json)
     if counts["rows_failed"]:
         raise Exit(_ROWS_FAILED)
 
@@ -209,8 +200,8 @@ def _summary(
     }
 
 
-def _moment(text: str, now: float) -> float:
-    """A time of day is the next such, and a time without a zone is local."""
+def _parse_finish_by(text: str, now: float) -> float:
+    """Parses `--finish-by` as a Unix time. A time of day is its next occurrence. The default zone is local."""
     if (seconds := seconds_in(text)) is not None:
         return now + seconds
     try:

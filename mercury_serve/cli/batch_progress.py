@@ -3,7 +3,7 @@
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 
 from rich import progress as bars
@@ -17,8 +17,8 @@ _LOG_EVERY_SECONDS = 10.0
 
 
 @contextmanager
-def watching(assignment: Assignment, check: Callable[[], None]) -> Iterator[Watch]:
-    """A bar on a terminal, and an occasional line in a log."""
+def batch_progress(assignment: Assignment, check: Callable[[], None]) -> Iterator[Watch]:
+    """Yields a callback that shows a job's status, as a bar on a terminal or as occasional log lines."""
     on_terminal = sys.stderr.isatty()
     columns = (bars.BarColumn(), bars.MofNCompleteColumn(), bars.TextColumn("{task.description}"))
     display = bars.Progress(*columns, console=Console(stderr=True), disable=not on_terminal)
@@ -30,10 +30,10 @@ def watching(assignment: Assignment, check: Callable[[], None]) -> Iterator[Watc
         check()
         if status.failure:
             raise status.failure
-        outlook, is_open = status.outlook, status.done < assignment.rows
-        if outlook.rung != rung and is_open:
+        outlook, rows_remain = status.outlook, status.done < assignment.rows
+        if outlook.rung != rung and rows_remain:
             note(f"New rows now run at quality {(rung := outlook.rung)}")
-        if outlook.is_late and is_open and not was_late:
+        if outlook.is_late and rows_remain and not was_late:
             was_late = True
             note(f"Warning: --finish-by cannot be met, even at quality {rung}. {_pace(status)}")
         display.update(task, completed=status.done, description=_pace(status))
@@ -43,10 +43,7 @@ def watching(assignment: Assignment, check: Callable[[], None]) -> Iterator[Watc
 
     if assignment.goal.finish_by <= time.time():
         note("Warning: the time of --finish-by has passed already")
-    if not on_terminal:
-        yield watch
-        return
-    with display:
+    with display if on_terminal else nullcontext():
         yield watch
 
 

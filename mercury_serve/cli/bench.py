@@ -1,4 +1,4 @@
-"""`mercury bench`"""
+"""`mercury bench`: a load generator for any OpenAI-style server."""
 
 import asyncio
 import time
@@ -87,11 +87,10 @@ def bench(
     rows = read_rows(data) if data else [PromptRow.asking(prompt) for prompt in starter_prompts()]
     offsets = [arrival.seconds / speed for arrival in arrivals]
     if rate:
-        offsets = load.arrival_times(
-            count, rate, seed, load.Burst(burst or 1, burst_start, burst_seconds)
-        )
-    sent = deadline_ms if send_deadline else None
-    # Sent only when asked for, since OpenAI's own servers refuse them.
+        surge = load.Burst(burst or 1, burst_start, burst_seconds)
+        offsets = load.arrival_times(count, rate, seed, surge)
+    sent_ms = deadline_ms if send_deadline else None
+    # These fields are sent only if they are set, since OpenAI's own servers refuse them.
     extras = {"ignore_eos": ignore_eos, "quality": quality, "min_quality": min_quality}
     fields: dict[str, Any] = {"max_tokens": max_tokens, "temperature": temperature}
     fields |= {name: value for name, value in extras.items() if value}
@@ -100,44 +99,37 @@ def bench(
         async with connect(url or address, api_key, timeout) as client:
             contexts = await client.models() if trace or not model else {}
             fields["model"] = model or next(iter(contexts))
-            calls = [load.Call(row, fields, sent) for row in islice(cycle(rows), count)]
+            calls = [load.Call(row, fields, sent_ms) for row in islice(cycle(rows), count)]
             if trace:
                 lengths = load.replayed(arrivals, contexts.get(fields["model"]), seed)
-                calls = [load.Call(PromptRow(), fields | each, sent) for each in lengths]
+                calls = [load.Call(PromptRow(), fields | each, sent_ms) for each in lengths]
             request = partial(load.timed_request, client)
-            await load.at_concurrency(
-                request,
-                [load.Call(row, fields) for row in islice(cycle(reversed(rows)), warmup)],
-                1,
-            )
+            warmups = [load.Call(row, fields) for row in islice(cycle(reversed(rows)), warmup)]
+            await load.at_concurrency(request, warmups, 1)
             done = 0
 
             async def send(call: load.Call, due: float) -> load.RequestTiming:
                 nonlocal done
-                sample = await request(call, due)
+                timing = await request(call, due)
                 progress("Requests", done := done + 1, count)
-                return sample
+                return timing
 
             started = time.perf_counter()
-            samples = await (
+            timings = await (
                 load.on_schedule(send, calls, offsets)
                 if offsets
                 else load.at_concurrency(send, calls, concurrency or 1)
             )
-            return samples, time.perf_counter() - started
+            return timings, time.perf_counter() - started
 
     with progress_display() as progress:
-        samples, seconds = asyncio.run(run())
-    shape: dict[str, Any] = (
-        {"trace": str(trace)}
-        if trace
-        else {"rate": rate}
-        if rate
-        else {"concurrency": concurrency or 1}
-    )
-    show({"model": fields["model"]} | shape | summarise(samples, seconds, deadline_ms), as_json)
-    errors = [sample.error for sample in samples if sample.error]
+        timings, seconds = asyncio.run(run())
+    pattern: dict[str, Any] = {"rate": rate} if rate else {"concurrency": concurrency or 1}
+    if trace:
+        pattern = {"trace": str(trace)}
+    show({"model": fields["model"]} | pattern | summarise(timings, seconds, deadline_ms), as_json)
+    errors = [timing.error for timing in timings if timing.error]
     if errors:
         note(f"{len(errors)} requests failed. The first: {errors[0]}")
-    if len(errors) == len(samples):
+    if len(errors) == len(timings):
         raise typer.Exit(1)

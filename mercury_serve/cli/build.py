@@ -1,4 +1,4 @@
-"""`mercury build`"""
+"""`mercury build`: fills the build cache, so that a server starts without compiling."""
 
 from pathlib import Path
 from typing import Annotated

@@ -1,4 +1,4 @@
-"""`mercury chat`"""
+"""`mercury chat`: a terminal client that shows an answer as it is denoised."""
 
 import asyncio
 import sys
@@ -50,11 +50,11 @@ def chat(
     fields: dict[str, Any] = {"max_tokens": max_tokens, "temperature": temperature}
     flags = {"model": model, "backend": backend, "precision": precision, "method": method}
     history = [_message("system", system)] if system else []
-    with (
-        remote(url, api_key, model, fields)
-        if url
-        else in_process(load_settings(flags).only_model(), fields) as source
-    ):
+    if url:
+        source_context = remote(url, api_key, model, fields)
+    else:
+        source_context = in_process(load_settings(flags).only_model(), fields)
+    with source_context as source:
         if prompt is None:
             _converse(source, history)
         else:
@@ -94,9 +94,8 @@ async def _show(frames: AsyncIterator[Frame]) -> str:
             tokens, steps = frame.tokens or tokens, frame.steps or steps
     if tokens and steps:
         rate = tokens / (time.perf_counter() - started)
-        note(
-            f"[{tokens} tokens in {steps} steps: {tokens / steps:.2f} a step, {rate:.0f} a second]"
-        )
+        per_step = tokens / steps
+        note(f"[{tokens} tokens in {steps} steps: {per_step:.2f} a step, {rate:.0f} a second]")
     return answer
 
 
@@ -106,7 +105,7 @@ def _display() -> Iterator[Callable[[Frame], None]]:
         yield lambda frame: print(printable(frame.text), end="", flush=True)
         print()
         return
-    line = ""  # Finished lines scroll away, so only the open one is redrawn.
+    line = ""  # Finished lines scroll away, so only the unfinished one is redrawn.
     with Live(auto_refresh=False) as live:
 
         def draw(frame: Frame) -> None:
@@ -115,7 +114,7 @@ def _display() -> Iterator[Callable[[Frame], None]]:
             for ending in finished:
                 live.console.print(Text(line + ending))
                 line = ""
-            drafts = printable(frame.unsettled).replace("\n", " ")
+            drafts = printable(frame.draft).replace("\n", " ")
             live.update(Text.assemble(line, (fresh, "bold cyan"), (drafts, "dim")), refresh=True)
             line += fresh
 

@@ -17,9 +17,10 @@ _TIMEOUT_SECONDS = 3600.0
 
 @dataclass(frozen=True)
 class Frame:
+    """One update of the display: the newly committed text, and the draft that follows it."""
+
     text: str
-    """Newly settled."""
-    unsettled: str = ""
+    draft: str = ""
     tokens: int | None = None
     steps: int | None = None
 
@@ -36,25 +37,23 @@ def in_process(settings: Settings, fields: dict[str, Any]) -> Iterator[Source]:
 
     text = ModelText.load(settings)
     with progress_display() as progress:
-        worker = start_async_engine(load_engine(settings, text, progress), settings, text)
-    served, fields = (
-        ServedModel(settings, text, worker),
-        fields | {"stream": True, "diffusing": True},
-    )
+        async_engine = start_async_engine(load_engine(settings, text, progress), settings, text)
+    served = ServedModel(settings, text, async_engine)
+    fields = fields | {"stream": True, "diffusing": True}
 
     async def answer(messages: Sequence[Message]) -> AsyncIterator[Frame]:
         request = ChatRequest.parse(fields | {"model": settings.name, "messages": list(messages)})
         group = build_request_group(request, served, None, time.time())
-        async for change in group.run(worker):
-            steps = sum(change.stats.steps_by_quality.values())
+        async for delta in group.run(async_engine):
+            steps = sum(delta.stats.steps_by_quality.values())
             yield Frame(
-                change.reasoning + change.content, change.draft, change.completion_tokens, steps
+                delta.reasoning + delta.content, delta.draft, delta.completion_tokens, steps
             )
 
     try:
         yield answer
     finally:
-        worker.close()
+        async_engine.close()
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""`mercury convert`"""
+"""`mercury convert`: tokenises the training prompts, and runs a convert job."""
 
 from pathlib import Path
 from typing import Annotated
@@ -46,14 +46,8 @@ def convert(
     from mercury_engines.convert import job
     from mercury_serve.text.model_text import ModelText
 
-    flags = {
-        "model": source,
-        "revision": revision,
-        "backend": backend,
-        "precision": precision,
-        "cache_dir": cache_dir,
-    }
-    settings = load_settings(flags).only_model()
+    flags = {"model": source, "revision": revision, "backend": backend, "precision": precision}
+    settings = load_settings(flags | {"cache_dir": cache_dir}).only_model()
     text = ModelText.load(settings)
     if not rows:
         note(
@@ -70,18 +64,15 @@ def convert(
     if len(fitting) < len(prompts):
         note(f"Leaving out {len(prompts) - len(fitting)} prompts that do not fit in {room} tokens")
 
+    recipe = job.Recipe(
+        steps=steps, block_size=block_size, answer_tokens=max_tokens, epochs=epochs, seed=seed
+    )
     with progress_display() as progress:
         record = job.convert(
             source,
             fitting[:limit],
             output.expanduser(),
-            job.Recipe(
-                steps=steps,
-                block_size=block_size,
-                answer_tokens=max_tokens,
-                epochs=epochs,
-                seed=seed,
-            ),
+            recipe,
             start_from=start_from,
             revision=settings.revision,
             backend=settings.backend,

@@ -1,4 +1,4 @@
-"""`mercury doctor`"""
+"""`mercury doctor`: reports on the installation, the hardware and a model, without loading the model."""
 
 import platform
 from contextlib import suppress
@@ -60,7 +60,7 @@ def doctor(
 
 
 def _examine_model(settings: Settings, report: dict[str, Any]) -> None:
-    """Add to `report` as far as the first fault."""
+    """Adds the model's facts to `report` in place, so that those found before an error are kept."""
     from mercury_engines.backends import builds
     from mercury_engines.backends.registry import loader_of
     from mercury_engines.backends.selection import candidates
@@ -75,14 +75,13 @@ def _examine_model(settings: Settings, report: dict[str, Any]) -> None:
     model = None
     with suppress(NotDownloadedError):
         model = Model(settings.source(offline=True))
-    if model and (rounded := calibrated_folder(settings, model)) and rounded.exists():
-        model = Model(locate(rounded))
+    if model and (quantised := calibrated_folder(settings, model)) and quantised.exists():
+        model = Model(locate(quantised))
     engine_options = options_for(settings, model)
     report.update(downloaded=model is not None, method=engine_options.method or None)
     if model:
-        report["calibrated"] = (
-            read_calibration(settings, model.fingerprint, engine_options.method) is not None
-        )
+        calibration = read_calibration(settings, model.fingerprint, engine_options.method)
+        report["calibrated"] = calibration is not None
     choice, *fallbacks = candidates(engine_options, model)
     loader = loader_of(choice.backend)
     report.update(

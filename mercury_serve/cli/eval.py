@@ -1,4 +1,4 @@
-"""`mercury eval`"""
+"""`mercury eval`: compares a model's precision with fp32, and its rungs with `high`."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -60,7 +60,7 @@ def evaluate(
     from mercury_engines.backends.selection import candidates
     from mercury_engines.models.model import Model
     from mercury_serve.bench.plots import require_plottable
-    from mercury_serve.cli.eval_ladder import Climb
+    from mercury_serve.cli.eval_ladder import LadderEvaluation
     from mercury_serve.replica.evaluation import FIGURES, Baseline, sizes
     from mercury_serve.replica.loading import load_engine, options_for
     from mercury_serve.text.model_text import ModelText
@@ -72,9 +72,8 @@ def evaluate(
         require_plottable(plot)
     rows = read_rows(data) if data else None
     text = ModelText.load(settings)
-    test = make_task(
-        rows, task, limit=limit, run_code=run_code, can_chat=text.tokenizer.has_template
-    )
+    can_chat = text.tokenizer.has_template
+    test = make_task(rows, task, limit=limit, run_code=run_code, can_chat=can_chat)
     for remark in test.notes:
         note(remark)
     prompts = [row.token_ids(text.tokenizer) for row in test.rows]
@@ -84,14 +83,15 @@ def evaluate(
         except RequestError as error:
             raise MercuryError(f"row {number}: {error}") from None
 
-    model_now = Model(text.source)
-    candidates(options_for(settings, model_now), model_now)  # A refusal comes before the long work.
+    checkpoint = Model(text.source)
+    candidates(options_for(settings, checkpoint), checkpoint)  # Fails early if no back end can run.
     sampling = Sampling(max_new_tokens=max_tokens, temperature=0, seed=0, ignore_eos=ignore_eos)
-    is_rounded = text.source.quantised or {settings.precision, settings.kv_cache_dtype} != {"auto"}
+    precisions = {settings.precision, settings.kv_cache_dtype}
+    needs_baseline = text.source.quantised or precisions != {"auto"}
     with progress_display() as progress:
         baseline = None
         try:
-            if is_rounded or not ladder:
+            if needs_baseline or not ladder:
                 baseline = Baseline(settings, text, original, prompts, sampling, progress)
         except MercuryError as error:
             if not ladder or original:
@@ -108,10 +108,10 @@ def evaluate(
         }
         if ladder:
             source = data.name if data else "the built-in prompts"
-            climb = Climb(
+            evaluation = LadderEvaluation(
                 test, prompts, sampling, presets, concurrency, source if calibrate else None, plot
             )
-            result |= climb.run(engine, settings, text, progress)
+            result |= evaluation.run(engine, settings, text, progress)
     details = () if as_json else ("rungs", "examples")
     show({name: value for name, value in result.items() if name not in details}, as_json)
     if ladder and not as_json:

@@ -23,14 +23,15 @@ _EXAMPLES = 3
 
 
 @dataclass(frozen=True)
-class Climb:
+class LadderEvaluation:
+    """Runs a task at every rung. If `source` names the data, the result is stored as the calibration."""
+
     task: Task
     prompts: list[list[int]]
     sampling: Sampling
     with_presets: bool
     concurrency: int
     source: str | None
-    """If the result is to be stored, what the rows are called."""
     plot: Path
 
     def run(
@@ -41,12 +42,10 @@ class Climb:
             require_writable(stored.parent, "choose another calibration or cache_dir")
         profile = profile_of(engine, settings, calibrated=False)
         runner = TrialRunner(engine, profile, text.tokenizer.decode)
-        paces = self._paces(
-            cast("list[Quality]", list(profile.ladder.paces)), settings, engine.method
-        )
-        evaluation = Evaluation(
-            runner.run(self.prompts, paces, self.concurrency, progress), self.task
-        )
+        rungs = cast("list[Quality]", list(profile.ladder.paces))
+        samplings = self._samplings(rungs, settings, engine.method)
+        trials = runner.run(self.prompts, samplings, self.concurrency, progress)
+        evaluation = Evaluation(trials, self.task)
         if self.source:
             Calibration(
                 model=settings.name,
@@ -60,9 +59,8 @@ class Climb:
                 chunk_size=engine.loop.scheduler.chunk_size,
             ).save(stored)
         table = evaluation.table()
-        plot_ladder(
-            self.plot, f"{settings.name}, {len(self.prompts)} prompts", self.task.label, table
-        )
+        title = f"{settings.name}, {len(self.prompts)} prompts"
+        plot_ladder(self.plot, title, self.task.label, table)
         if evaluation.is_above_chance is False:
             note("The score at high is not clearly above chance, so it says nothing of the rungs")
         return {
@@ -76,16 +74,16 @@ class Climb:
             "examples": evaluation.examples(_EXAMPLES),
         }
 
-    def _paces(self, rungs: list[Quality], settings: Settings, method: str) -> dict[str, Sampling]:
-        """Presets are greedy too, so that only their steps differ from the rungs'."""
-        usual = self.sampling
+    def _samplings(
+        self, rungs: list[Quality], settings: Settings, method: str
+    ) -> dict[str, Sampling]:
+        """Returns the sampling of each rung and preset. Presets are greedy too, so only their steps differ."""
+        base = self.sampling
         if self.task.is_long:
-            usual = replace(usual, min_tokens=usual.max_new_tokens or 0)
+            base = replace(base, min_tokens=base.max_new_tokens or 0)
         presets = get_args(Preset) if self.with_presets else ()
-        paces: dict[str, Sampling] = {rung: replace(usual, quality=rung) for rung in rungs}
-        paces |= {preset: replace(usual, preset=preset) for preset in presets}
-        if method != "masked":
-            return paces
-        return {
-            name: for_masked_model(each, settings, has_limit=True) for name, each in paces.items()
-        }
+        samplings: dict[str, Sampling] = {rung: replace(base, quality=rung) for rung in rungs}
+        samplings |= {preset: replace(base, preset=preset) for preset in presets}
+        if method == "masked":
+            return {n: for_masked_model(s, settings, has_limit=True) for n, s in samplings.items()}
+        return samplings

@@ -1,4 +1,4 @@
-"""`mercury key`"""
+"""`mercury key`: makes an API key, of which the config file holds only the hash."""
 
 import json
 import secrets
@@ -17,9 +17,8 @@ def key(
 ) -> None:
     """Make an API key, and the entry that a config file needs for it."""
     secret = f"msk-{secrets.token_urlsafe(32)}"
-    entry = Key.parse({"name": name, "sha256": digest(secret.encode())}).model_dump(
-        exclude_unset=True
-    )
+    parsed = Key.parse({"name": name, "sha256": digest(secret.encode())})
+    entry = parsed.model_dump(exclude_unset=True)
     if as_json:
         print(json.dumps(entry | {"key": secret}))
         return

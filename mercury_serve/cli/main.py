@@ -1,7 +1,8 @@
-"""The entry point."""
+"""The entry points of `mercury` and `mercury-opt`."""
 
 import io
 import sys
+from functools import partial
 from itertools import pairwise
 from typing import Annotated, Any
 
@@ -29,29 +30,25 @@ from mercury_serve.protocol.errors import ApiError
 
 class _Command(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        """An option that takes one value is refused if it gets two, where the last would silently win."""
+        """Refuses two values for an option that takes one. By default, the last would silently win."""
         for option in self.params:
             is_single = not (option.multiple or getattr(option, "is_flag", True))
             if is_single and len(_values(option.opts, args)) > 1:
-                raise typer.BadParameter(
-                    "it is given twice, and takes one value", ctx, param_hint=option.opts[0]
-                )
+                message = "it is given twice, and takes one value"
+                raise typer.BadParameter(message, ctx, param_hint=option.opts[0])
         return super().parse_args(ctx, args)
 
 
 def _values(names: list[str], args: list[str]) -> set[str]:
     apart = {value for name, value in pairwise(args) if name in names}
-    return apart | {
-        arg.partition("=")[2] for arg in args if "=" in arg and arg.partition("=")[0] in names
-    }
+    joined = (arg.partition("=") for arg in args)
+    return apart | {value for name, equals, value in joined if equals and name in names}
 
 
-app = typer.Typer(
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
+_typer = partial(
+    typer.Typer, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
 )
+app = _typer(no_args_is_help=True)
 for command in (
     serve.serve,
     chat.chat,
@@ -91,13 +88,13 @@ def main() -> None:
 
 
 def optimize_main() -> None:
-    alone = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+    alone = _typer()
     alone.command(cls=_Command)(optimize.optimize)
     _run(alone, "mercury-opt")
 
 
 def _run(commands: typer.Typer, name: str) -> None:
-    # An answer may hold any character, whatever the locale.
+    # An answer may contain characters that the terminal's encoding lacks.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     try:

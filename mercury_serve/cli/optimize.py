@@ -1,4 +1,4 @@
-"""`mercury optimize`, which is also `mercury-opt`"""
+"""`mercury optimize`, also installed as `mercury-opt`: parses the budgets, and runs an optimize job."""
 
 import re
 from pathlib import Path
@@ -12,7 +12,7 @@ from mercury_serve.cli.output import note, progress_display, show
 from mercury_serve.config import load_settings
 from mercury_serve.text.datasets import read_rows
 
-_USUAL_RISE = 0.01
+_DEFAULT_RISE = 0.01
 _UNITS = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12}
 _UNITS |= {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 _PLOT = "report.png"
@@ -58,9 +58,9 @@ def optimize(
     as_json: options.Json = False,
 ) -> None:
     """Choose each layer's precision under a quality or a memory budget, and write a servable folder."""
-    max_bytes = None if max_size is None else _bytes(max_size)
-    usual = None if max_size or precision else _USUAL_RISE
-    max_rise = usual if max_loss is None else _share(max_loss)
+    max_bytes = None if max_size is None else _parse_size(max_size)
+    default_rise = None if max_size or precision else _DEFAULT_RISE
+    max_rise = default_rise if max_loss is None else _parse_loss(max_loss)
     rows = [row for path in data for row in read_rows(path)] if data else None
 
     from mercury_engines.models.model import Model
@@ -79,7 +79,7 @@ def optimize(
             "No --data was given, so built-in questions are used. Prompts like your own traffic lose less."
         )
     folder = (output or Path(f"{Path(settings.model).resolve().name}-optimized")).expanduser()
-    goal = job.QuantTarget(
+    target = job.QuantTarget(
         precision=precision or "int4",
         max_rise=max_rise,
         max_bytes=max_bytes,
@@ -90,7 +90,7 @@ def optimize(
             Model(text.source),
             prompts,
             folder,
-            goal,
+            target,
             options=calibration_options(settings, text),
             finish=lambda place, report: plot_precisions(place / _PLOT, report),
             progress=progress,
@@ -100,15 +100,15 @@ def optimize(
     show(files | {name: value for name, value in report.items() if name not in details}, as_json)
 
 
-def _bytes(text: str) -> int:
+def _parse_size(text: str) -> int:
     found = re.fullmatch(r"(\d+(?:\.\d+)?)\s*((?:[kmgt]i?)?)b?", text.strip().lower())
     if not found:
         raise MercuryError(f"--max-size must be a size such as 120MB or 6GiB, not {text!r}")
     return int(float(found[1]) * _UNITS[found[2]])
 
 
-def _share(text: str) -> float:
-    """A bare number is a fraction, and one of 1 or more is surely a slip."""
+def _parse_loss(text: str) -> float:
+    """Parses `--max-loss`. A bare number is a fraction, so 1 or more is refused as a likely mistake."""
     found = re.fullmatch(r"(\d*\.?\d+)\s*(%?)", text.strip())
     share = float(found[1]) / (100 if found[2] else 1) if found else 0
     if not 0 < share < 1:

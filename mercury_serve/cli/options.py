@@ -62,7 +62,7 @@ Plot = Annotated[Path, Option(help="Where to draw the plot: a .png, .svg or .pdf
 
 
 def require_finite(values: Mapping[str, object]) -> None:
-    """An option's bounds let NaN through, and infinity too where there is no upper one."""
+    """Refuses NaN and infinity. Typer's bounds let NaN through, and infinity if there is no maximum."""
     for name, value in values.items():
         if isinstance(value, float) and not math.isfinite(value):
             raise MercuryError(f"--{name.replace('_', '-')} must be a finite number")

@@ -18,45 +18,47 @@ _LOG_EVERY_SECONDS = 10.0
 
 
 def printable(text: str) -> str:
-    """Keeps a model's or a server's text from giving the terminal commands."""
+    """Removes control characters, so that a model's or a server's text cannot command the terminal."""
     return _CONTROL.sub("", text)
 
 
 def note(message: str) -> None:
+    """Prints a message to standard error, on one line."""
     print(printable(" ".join(message.splitlines())), file=sys.stderr, flush=True)
 
 
 def show(result: Mapping[str, Any], as_json: bool) -> None:
+    """Prints a command's result to standard output, as JSON or as aligned names and values."""
     if as_json:
         print(json.dumps(result, indent=2))
         return
     width = max(map(len, result))
     for name, value in result.items():
-        print(f"{name.replace('_', ' '):<{width}}  {printable(_phrase(value))}")
+        print(f"{name.replace('_', ' '):<{width}}  {printable(_format(value))}")
 
 
 def show_table(heading: str, rows: Mapping[str, Mapping[str, Any]], columns: Sequence[str]) -> None:
     lines = [[heading, *(column.replace("_", " ") for column in columns)]]
-    lines += [[name, *(_phrase(row[column]) for column in columns)] for name, row in rows.items()]
+    lines += [[name, *(_format(row[column]) for column in columns)] for name, row in rows.items()]
     widths = [max(map(len, cells)) for cells in zip(*lines, strict=True)]
     print()
     for line in lines:
         print("  ".join(map(str.ljust, line, widths)).rstrip())
 
 
-def _phrase(value: Any) -> str:
+def _format(value: Any) -> str:
     if isinstance(value, Mapping) and value.keys() == {"value", "low", "high"}:
         return "{value:.4g} ({low:.4g} to {high:.4g})".format(**value)
     if isinstance(value, Mapping):
-        return ", ".join(f"{name} {_phrase(item)}" for name, item in value.items()) or "none"
+        return ", ".join(f"{name} {_format(item)}" for name, item in value.items()) or "none"
     if isinstance(value, list):
-        return ", ".join(map(_phrase, value)) or "none"
+        return ", ".join(map(_format, value)) or "none"
     return "-" if value is None else str(value)
 
 
 @contextmanager
 def progress_display() -> Iterator[Progress]:
-    """Bars on a terminal, and an occasional line in a log."""
+    """Yields a progress callback, which draws bars on a terminal and otherwise logs occasional lines."""
     if not sys.stderr.isatty():
         yield _LogLines()
         return
@@ -66,7 +68,7 @@ def progress_display() -> Iterator[Progress]:
 
     def advance(task: str, done: int, total: int) -> None:
         if task not in tasks:
-            display.start()  # Not before there is something to show: downloads draw their own bars.
+            display.start()  # Started late, because downloads come first and draw their own bars.
             tasks[task] = display.add_task(task, total=total, completed=done)
         display.update(tasks[task], completed=done, total=total)
 

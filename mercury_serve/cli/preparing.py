@@ -10,36 +10,33 @@ from mercury_serve.cli.output import note, progress_display
 from mercury_serve.config import Settings
 
 
-def prepared_here(settings: Settings) -> Settings:
-    """Download and build with progress shown, and make paths mean the same in Ray's processes."""
+def prepare_locally(settings: Settings) -> Settings:
+    """Downloads and builds the model, and returns settings whose paths are absolute for Ray's processes."""
     from mercury_serve.replica.loading import prepare_to_serve
     from mercury_serve.text.content_filter import ContentFilter
     from mercury_serve.text.model_text import ModelText
 
     note_defaults(ModelText.load(settings).sampling_defaults)
     if settings.content_filter:
-        ContentFilter(settings.content_filter)  # A hook that cannot be loaded shows here.
+        ContentFilter(settings.content_filter)  # Fails early if its hook cannot be loaded.
     with progress_display() as progress:
         prepared = prepare_to_serve(settings, progress)
     note(prepared.choice.announcement(prepared.method))
     folder = Path(settings.model).expanduser()
     is_folder = settings.model != DEFAULT_MODEL and folder.is_dir()
     note_ladder(prepared.method, prepared.calibrated)
-    paths = {
-        name: value.expanduser().resolve() for name, value in settings if isinstance(value, Path)
+    paths = {name: _absolute(value) for name, value in settings if isinstance(value, Path)}
+    update = paths | {
+        "model": str(folder.resolve()) if is_folder else settings.model,
+        "adapters": {name: _absolute(path) for name, path in settings.adapters.items()},
+        "served_model_name": settings.name,
+        "batch_store": SecretStr(settings.batch_store_url),
     }
-    model = str(folder.resolve()) if is_folder else settings.model
-    return settings.model_copy(
-        update=paths
-        | {
-            "model": model,
-            "adapters": {
-                name: path.expanduser().resolve() for name, path in settings.adapters.items()
-            },
-            "served_model_name": settings.name,
-            "batch_store": SecretStr(settings.batch_store_url),
-        }
-    )
+    return settings.model_copy(update=update)
+
+
+def _absolute(path: Path) -> Path:
+    return path.expanduser().resolve()
 
 
 def note_defaults(defaults: Mapping[str, float]) -> None:

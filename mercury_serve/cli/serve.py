@@ -1,9 +1,9 @@
-"""`mercury serve`"""
+"""`mercury serve`: starts the service in one process or on Ray Serve, and reloads its config file."""
 
 import logging
 import socket
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -14,7 +14,7 @@ from mercury_engines import MercuryError
 from mercury_serve.batch.service import with_batch_api
 from mercury_serve.cli import options
 from mercury_serve.cli.output import note, progress_display
-from mercury_serve.cli.preparing import note_defaults, note_ladder, prepared_here
+from mercury_serve.cli.preparing import note_defaults, note_ladder, prepare_locally
 from mercury_serve.config import Settings, check_keys, load_settings
 from mercury_serve.deploy.process import base_url, bind, lean_start
 from mercury_serve.logs import configure_logs
@@ -84,9 +84,9 @@ def serve(
     """Serve a model over OpenAI's API."""
     flags = dict(locals())
     del flags["config"]
-    models = _read(flags, config)
+    models = _read_settings(flags, config)
     configure_logs(models[0])
-    _check_here(models)
+    _check_gateway_settings(models)
     follow = partial(_follow_file, flags, config, models)
     if models[0].lite:
         with bind(models[0].host, models[0].port) as listener:
@@ -95,7 +95,7 @@ def serve(
         _serve_on_ray(models, follow)
 
 
-def _read(flags: Mapping[str, Any], config: Path | None) -> list[Settings]:
+def _read_settings(flags: Mapping[str, Any], config: Path | None) -> list[Settings]:
     models = load_settings(flags, config).each_model()
     check_keys(models)
     return models
@@ -108,17 +108,17 @@ async def _follow_file(
     served: Sequence[Settings],
     apply: Apply,
 ) -> None:
-    """`first` is as the file was first read, and `served` the same with its paths resolved."""
+    """Applies edits to the config file. `first` is the settings at start; `served` has their paths resolved."""
 
     async def changed() -> None:
         nonlocal served
         with keeping_the_old(str(config)):
-            models = _read(flags, config)
+            models = _read_settings(flags, config)
             if stale := needing_restart(first, models):
                 raise MercuryError(f"changing {', '.join(stale)} takes a restart")
             if (values := live_values(models)) != live_values(served):
                 require_keys_stay(served[0], models[0])
-                _check_here(models)
+                _check_gateway_settings(models)
                 await apply(updated := with_live(served, values))
                 served = updated
                 logger.warning("The new settings in %s apply", config)
@@ -126,8 +126,8 @@ async def _follow_file(
     await watch(config if config and config.is_file() else None, changed)
 
 
-def _check_here(models: Sequence[Settings]) -> None:
-    """What a gateway would refuse. With `address`, its files are on other machines."""
+def _check_gateway_settings(models: Sequence[Settings]) -> None:
+    """Fails early on what a gateway would refuse, unless its files are on a remote cluster."""
     from mercury_serve.gateway.auth import Authenticator
     from mercury_serve.text.content_filter import ContentFilter
 
@@ -152,11 +152,13 @@ def _serve_lite(models: list[Settings], listener: socket.socket, follow: Follow)
                 text = ModelText.load(settings)
                 with progress_display() as progress:
                     engine = load_engine(settings, text, progress)
-                worker = cleanup.enter_context(closing(start_async_engine(engine, settings, text)))
+                async_engine = start_async_engine(engine, settings, text)
+                cleanup.callback(async_engine.close)
                 note(engine.choice.announcement(engine.method))
                 note_defaults(text.sampling_defaults)
-                note_ladder(engine.method, worker.controller.forecast.profile.ladder.calibrated)
-                served.append(ServedModel(settings, text, worker))
+                ladder = async_engine.controller.forecast.profile.ladder
+                note_ladder(engine.method, ladder.calibrated)
+                served.append(ServedModel(settings, text, async_engine))
         serve_lite(with_batch_api(Api(served)), models, listener, lambda: _announce(models), follow)
 
 
@@ -172,8 +174,8 @@ def _serve_on_ray(models: list[Settings], follow: Follow) -> None:
 
     if models[0].address is None:
         _check_store(models[0])
-        bind(models[0].host, models[0].port).close()  # HAProxy would quietly share a busy port.
-        models = list(map(prepared_here, models))
+        bind(models[0].host, models[0].port).close()  # HAProxy would silently share a busy port.
+        models = list(map(prepare_locally, models))
     note("Starting Ray Serve")
     serve_on_ray(models, lambda: _announce(models), follow)
 

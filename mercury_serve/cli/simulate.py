@@ -1,4 +1,4 @@
-"""`mercury simulate`"""
+"""`mercury simulate`: builds a scenario from a trace, and compares the scaling policies on it."""
 
 import math
 from dataclasses import asdict
@@ -16,8 +16,8 @@ from mercury_serve.config import Settings
 if TYPE_CHECKING:
     from mercury_serve.bench.simulation.fleet import SimulationResult
 
-_MOST_GPUS_FACTOR = 10
-_SERVICE = Settings.model_construct()  # The defaults.
+_MAX_GPUS_FACTOR = 10
+_DEFAULTS = Settings.model_construct()  # The service's default settings.
 
 
 def simulate(
@@ -46,10 +46,10 @@ def simulate(
     ] = 120.0,
     scale_down_seconds: Annotated[
         float, Option(min=0, help="As in the service.")
-    ] = _SERVICE.scale_down_seconds,
+    ] = _DEFAULTS.scale_down_seconds,
     target_utilization: Annotated[
         float, Option(min=0.01, max=1, help="As in the service.")
-    ] = _SERVICE.target_utilization,
+    ] = _DEFAULTS.target_utilization,
     gpu_price: Annotated[float, Option(min=0, help="For one GPU-hour, in any currency.")] = 2.5,
     sample_replicas: Annotated[
         int, Option(min=1, help="How many replicas stand for a scaled fleet.")
@@ -67,23 +67,28 @@ def simulate(
     from mercury_serve.control.calibration import Calibration
 
     require_plottable(plot)
-    most = max_replicas or max(min_replicas, math.ceil(_MOST_GPUS_FACTOR * (mean_gpus or 100)))
-    if min_replicas > most:
+    ceiling = max_replicas or max(min_replicas, math.ceil(_MAX_GPUS_FACTOR * (mean_gpus or 100)))
+    if min_replicas > ceiling:
         raise MercuryError("--min-replicas is above --max-replicas")
     measured = Calibration.read(profile) if profile else None
+    if measured:
+        quality = {name: rung.quality for name, rung in measured.rungs.items()}
+        cost_source = f"measured: {measured.model} on {measured.backend}"
+        quality_source = f"measured: {measured.measure}"
+    else:
+        quality = dict(assumed.ASSUMED_QUALITY)
+        cost_source, quality_source = assumed.ASSUMED_SOURCE, "assumed, not measured"
     scenario = assumed.Scenario(
         trace=read_trace(trace),
         profile=measured.profile if measured else assumed.ASSUMED_PROFILE,
-        quality={n: r.quality for n, r in measured.rungs.items()}
-        if measured
-        else assumed.ASSUMED_QUALITY,
+        quality=quality,
         mean_gpus=mean_gpus,
         deadline_seconds=deadline_ms / 1000,
         min_quality=min_quality,
         known_lengths=ignore_eos,
         min_replicas=min_replicas,
-        max_replicas=most,
-        max_queue=_SERVICE.max_queue,
+        max_replicas=ceiling,
+        max_queue=_DEFAULTS.max_queue,
         startup_seconds=startup_seconds,
         scale_down_seconds=scale_down_seconds,
         target_utilization=target_utilization,
@@ -91,58 +96,47 @@ def simulate(
         seed=seed,
     )
     with progress_display() as progress:
-        outcomes, tuning, trials = compare(scenario, progress)
-    plot_simulation(
-        plot, f"{trace.name} (simulated)", {n: outcomes[n] for n in ("adaptive", "stock")}
-    )
+        runs, tuning, trials = compare(scenario, progress)
+    plotted = {name: runs[name] for name in ("adaptive", "stock")}
+    plot_simulation(plot, f"{trace.name} (simulated)", plotted)
 
-    policies = {name: _figures(outcome, gpu_price) for name, outcome in outcomes.items()}
+    paces = scenario.profile.ladder.paces
+    policies = {name: _figures(run, gpu_price) for name, run in runs.items()}
     result: dict[str, Any] = {
         "simulated": True,
         "requests": round(len(scenario.trace) * scenario.copies),
         "seconds": round(scenario.seconds, 1),
         "mean_gpus": mean_gpus,
-        "costs": f"measured: {measured.model} on {measured.backend}"
-        if measured
-        else assumed.ASSUMED_SOURCE,
-        "tokens_per_step": {
-            n: round(p.tokens, 2) for n, p in scenario.profile.ladder.paces.items()
-        },
-        "rung_quality": {n: round(scenario.quality[n], 3) for n in scenario.profile.ladder.paces},
-        "rung_quality_source": f"measured: {measured.measure}"
-        if measured
-        else "assumed, not measured",
+        "costs": cost_source,
+        "tokens_per_step": {rung: round(pace.tokens, 2) for rung, pace in paces.items()},
+        "rung_quality": {rung: round(quality[rung], 3) for rung in paces},
+        "rung_quality_source": quality_source,
         "deadline_ms": deadline_ms,
         "min_quality": min_quality,
         "startup_seconds": startup_seconds,
-        "replicas": {"min": min_replicas, "max": most},
+        "replicas": {"min": min_replicas, "max": ceiling},
         "gpu_price_per_hour": gpu_price,
         "stock_tuning": asdict(tuning),
         "plot": str(plot),
     }
     if as_json:
-        result |= {
-            "policies": policies,
-            "stock_trials": [asdict(t) | _figures(o, gpu_price) for t, o in trials],
-        }
+        result["policies"] = policies
+        result["stock_trials"] = [asdict(t) | _figures(o, gpu_price) for t, o in trials]
     show(result, as_json)
     if not as_json:
         show_table("policy", policies, list(policies["adaptive"]))
 
 
-def _figures(outcome: "SimulationResult", gpu_price: float) -> dict[str, float | None]:
-    """Cost is of the tokens that were generated, on time or not."""
-    cost = (
-        outcome.gpu_seconds / 3600 * gpu_price / outcome.tokens * 1e6
-        if outcome.tokens
-        else math.nan
-    )
+def _figures(run: "SimulationResult", gpu_price: float) -> dict[str, float | None]:
+    """Returns a policy's row of the table. The cost is spread over all generated tokens, on time or not."""
+    spent = run.gpu_seconds / 3600 * gpu_price
+    cost = spent / run.tokens * 1e6 if run.tokens else math.nan
     figures = {
-        "on_time": round(outcome.on_time, 4),
-        "refused": round(outcome.refused, 4),
-        "mean_quality": round(outcome.mean_quality, 4),
-        "gpu_seconds": round(outcome.gpu_seconds, 1),
-        "peak_gpus": outcome.peak_gpus,
+        "on_time": round(run.on_time, 4),
+        "refused": round(run.refused, 4),
+        "mean_quality": round(run.mean_quality, 4),
+        "gpu_seconds": round(run.gpu_seconds, 1),
+        "peak_gpus": run.peak_gpus,
         "cost_per_million_tokens": round(cost, 4),
     }
     return {name: None if math.isnan(value) else value for name, value in figures.items()}

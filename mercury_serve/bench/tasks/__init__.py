@@ -1,1 +1,1 @@
-"""What `mercury eval` asks of a model, and how it marks the answers. docs/quality.md has the formats."""
+"""The tasks of `mercury eval`: their prompts, and how answers are scored. docs/quality.md has the formats."""

@@ -1,17 +1,17 @@
-"""Tells a task from the fields of its rows."""
+"""Builds a task from a data set's rows, detecting its kind from their fields."""
 
 from collections.abc import Sequence
 from decimal import Decimal
 from typing import Literal
 
 from mercury_engines import MercuryError
-from mercury_serve.bench.scores import final_number, proportion
+from mercury_serve.bench.scores import Estimate, final_number, proportion
 from mercury_serve.bench.tasks import choices, code, instructions, topic
-from mercury_serve.bench.tasks.task import Task, each_of
+from mercury_serve.bench.tasks.task import Task, parse_rows
 from mercury_serve.text.datasets import PromptRow, starter_prompts
 
 Kind = Literal["auto", "agreement", "gsm8k", "choices", "instructions", "on-topic", "code"]
-_BUILT_IN_STRIDE = 89  # The built-in questions are listed kind by kind.
+_BUILT_IN_STRIDE = 89  # The built-in questions are grouped by kind, so a stride mixes the kinds.
 
 
 def make_task(
@@ -22,7 +22,7 @@ def make_task(
     run_code: bool = False,
     can_chat: bool = True,
 ) -> Task:
-    """Without `rows`, the built-in questions are asked."""
+    """Builds a task from the first `limit` rows, or from the built-in questions if `rows` is None."""
     rows = (_built_in(kind) if rows is None else rows)[:limit]
     kind = _kind_of(rows) if kind == "auto" else kind
     if run_code and kind != "code":
@@ -73,12 +73,9 @@ def _arithmetic(rows: Sequence[PromptRow]) -> Task:
             raise ValueError('"answer" must hold a number')
         return number
 
-    wanted = each_of(rows, number_of)
-    return Task(
-        "gsm8k",
-        "GSM8K accuracy",
-        rows,
-        lambda texts: proportion(
-            [final_number(t) == n for t, n in zip(texts, wanted, strict=True)]
-        ),
-    )
+    wanted = parse_rows(rows, number_of)
+
+    def score(texts: Sequence[str]) -> Estimate:
+        return proportion([final_number(t) == n for t, n in zip(texts, wanted, strict=True)])
+
+    return Task("gsm8k", "GSM8K accuracy", rows, score)

@@ -1,4 +1,4 @@
-"""Multiple choice, as in MMLU. The model writes its answer, so that every method is marked alike."""
+"""Multiple choice, as in MMLU. The model generates its answer, so every decoding method is scored alike."""
 
 import re
 import statistics
@@ -7,7 +7,7 @@ from string import ascii_uppercase
 from typing import NamedTuple
 
 from mercury_serve.bench.scores import Estimate, proportion
-from mercury_serve.bench.tasks.task import Task, each_of, texts_in
+from mercury_serve.bench.tasks.task import Task, parse_rows, texts_in
 from mercury_serve.text.datasets import PromptRow
 
 # "A" and "I" are also words, so a letter counts only where no word follows it.
@@ -25,7 +25,7 @@ class _Question(NamedTuple):
 
 
 def task(rows: Sequence[PromptRow]) -> Task:
-    questions = each_of(rows, _read)
+    questions = parse_rows(rows, _read)
 
     def score(texts: Sequence[str]) -> Estimate:
         pairs = zip(texts, questions, strict=True)
@@ -36,7 +36,7 @@ def task(rows: Sequence[PromptRow]) -> Task:
 
 
 def chosen(text: str, options: Sequence[str]) -> int | None:
-    """The option that an answer names by its letter, or else the only one that it quotes."""
+    """Returns the index of the option that an answer names by letter, or else of the only one it quotes."""
     for pattern in _LETTERS:
         named = {ascii_uppercase.index(letter) for letter in pattern.findall(text)}
         if len(named) == 1 and max(named) < len(options):
@@ -54,14 +54,10 @@ def _read(row: PromptRow) -> _Question:
     if not 2 <= len(options) <= len(ascii_uppercase):
         raise ValueError('"choices" must list 2 to 26 texts')
     letters = ascii_uppercase[: len(options)]
-    answer = (row.answer or "").strip().upper().removesuffix(".0")  # As a data frame writes it.
-    places = {name: at for at, letter in enumerate(letters) for name in (letter, str(at))}
-    if answer not in places:
+    answer = (row.answer or "").strip().upper().removesuffix(".0")  # Data frames write 1 as 1.0.
+    indices = {name: at for at, letter in enumerate(letters) for name in (letter, str(at))}
+    if answer not in indices:
         raise ValueError(f'"answer" must be a letter up to {letters[-1]}, or an index from 0')
-    listed = "\n".join(
-        f"{letter}. {option}" for letter, option in zip(letters, options, strict=True)
-    )
-    asked = row.rephrased(
-        f"{row.question}\n\n{listed}\n\nAnswer with the letter of the right choice."
-    )
-    return _Question(asked, options, places[answer])
+    listed = "\n".join(f"{letter}. {text}" for letter, text in zip(letters, options, strict=True))
+    prompt = f"{row.question}\n\n{listed}\n\nAnswer with the letter of the right choice."
+    return _Question(row.rephrased(prompt), options, indices[answer])

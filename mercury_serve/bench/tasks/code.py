@@ -1,4 +1,4 @@
-"""Python problems in HumanEval's and MBPP's formats, marked by running their tests."""
+"""Python problems in HumanEval's and MBPP's formats, scored by running their tests."""
 
 import re
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from mercury_serve.bench.scores import Estimate, proportion
 from mercury_serve.bench.tasks import sandbox
-from mercury_serve.bench.tasks.task import Task, each_of, texts_in
+from mercury_serve.bench.tasks.task import Task, parse_rows, texts_in
 from mercury_serve.text.datasets import PromptRow
 
 _FENCED = re.compile(r"```[^\n`]*\n(.*?)(?:```|\Z)", re.DOTALL)
@@ -16,12 +16,12 @@ _NOT_RUN = "The code is not run, so answers are only compared with those at high
 
 
 class Problem(NamedTuple):
-    request: str
+    """A coding problem: the prompt for a chat model, and the tests that the answer must pass."""
+
+    prompt: str
     tests: str
-    start: str = ""
-    """The code to complete, if there is any..."""
-    function: str = ""
-    """...and the function that it ends in."""
+    start: str = ""  # The code to complete, if there is any.
+    function: str = ""  # The name of the unfinished function at the end of `start`.
 
     def program(self, answer: str) -> str:
         code = fenced[1] if (fenced := _FENCED.search(answer)) else answer
@@ -33,11 +33,11 @@ class Problem(NamedTuple):
 
 
 def task(rows: Sequence[PromptRow], may_run: bool, can_chat: bool) -> Task:
-    problems = each_of(rows, _read)
+    problems = parse_rows(rows, _read)
     asked = [
-        PromptRow.asking(each.request)
+        PromptRow.asking(each.prompt)
         if can_chat
-        else PromptRow(text=each.start or f'"""{each.request}"""\n')
+        else PromptRow(text=each.start or f'"""{each.prompt}"""\n')
         for each in problems
     ]
     if not may_run:
@@ -57,12 +57,11 @@ def _read(row: PromptRow) -> Problem:
     if "test_list" in fields:
         tests = texts_in(row, "test_list")
         imports = texts_in(row, "test_imports") if fields.get("test_imports") else []
-        request = f"{row.question}\nYour Python code must pass these tests:\n\n" + "\n".join(tests)
-        return Problem(
-            request, "\n".join([*imports, str(fields.get("test_setup_code") or ""), *tests])
-        )
+        prompt = f"{row.question}\nYour Python code must pass these tests:\n\n" + "\n".join(tests)
+        setup = str(fields.get("test_setup_code") or "")
+        return Problem(prompt, "\n".join([*imports, setup, *tests]))
     name, test = fields.get("entry_point"), fields.get("test")
     if not (isinstance(name, str) and name.isidentifier() and isinstance(test, str)):
         raise ValueError('code needs "test_list", or a "test" and the name of an "entry_point"')
-    request = f"Complete this Python function.\n\n```python\n{row.question.strip()}\n```"
-    return Problem(request, f"{test}\ncheck({name})", row.question, name)
+    prompt = f"Complete this Python function.\n\n```python\n{row.question.strip()}\n```"
+    return Problem(prompt, f"{test}\ncheck({name})", row.question, name)

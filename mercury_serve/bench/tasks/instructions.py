@@ -1,4 +1,4 @@
-"""Instructions that a program can check, in IFEval's format. An answer must follow all of its row's."""
+"""Instructions that a program can check, in IFEval's format. An answer must follow all those in its row."""
 
 import json
 import re
@@ -10,7 +10,7 @@ from typing import Any
 
 from mercury_engines import MercuryError
 from mercury_serve.bench.scores import Estimate, proportion
-from mercury_serve.bench.tasks.task import Task, each_of, texts_in
+from mercury_serve.bench.tasks.task import Task, parse_rows, texts_in
 from mercury_serve.text.datasets import PromptRow
 
 Check = Callable[[str], bool]
@@ -104,7 +104,7 @@ CHECKS: Mapping[str, Callable[..., Any]] = {
     "change_case:english_lowercase": lambda t: t.islower(),
     "punctuation:no_comma": lambda t: "," not in t,
 }
-"""Each takes the stripped answer and the row's `kwargs`, and gives a true value if it passes."""
+"""Each check takes the stripped answer and the row's `kwargs`, and returns a true value if it passes."""
 
 _BUILT_IN: Sequence[tuple[str, str, Mapping[str, Any]]] = (
     ("Use no commas.", "punctuation:no_comma", {}),
@@ -130,25 +130,24 @@ def with_instructions(questions: Sequence[str]) -> list[PromptRow]:
 
 
 def task(rows: Sequence[PromptRow]) -> Task:
-    kept = [(row, checks) for row, checks in zip(rows, each_of(rows, _read), strict=True) if checks]
+    parsed = parse_rows(rows, _read)
+    kept = [(row, checks) for row, checks in zip(rows, parsed, strict=True) if checks]
     if not kept:
         raise MercuryError(f"no row has only instructions that can be checked: {', '.join(CHECKS)}")
 
     def score(texts: Sequence[str]) -> Estimate:
         pairs = zip(map(str.strip, texts), kept, strict=True)
-        return proportion(
-            [bool(t) and all(check(t) for check in checks) for t, (_, checks) in pairs]
-        )
+        passed = [bool(t) and all(check(t) for check in checks) for t, (_, checks) in pairs]
+        return proportion(passed)
 
     left = len(rows) - len(kept)
     notes = [f"Leaving out {left} rows with an instruction that cannot be checked"] if left else []
-    return Task(
-        "instructions", "Instructions followed", [row for row, _ in kept], score, notes=notes
-    )
+    asked = [row for row, _ in kept]
+    return Task("instructions", "Instructions followed", asked, score, notes=notes)
 
 
 def _read(row: PromptRow) -> list[Check]:
-    """Empty if any of the row's instructions is unknown."""
+    """Returns the row's checks, or none at all if any of its instructions is unknown."""
     names = texts_in(row, "instruction_id_list")
     arguments = row.fields.get("kwargs") or [{}] * len(names)
     if not isinstance(arguments, list) or len(arguments) != len(names):
@@ -158,7 +157,7 @@ def _read(row: PromptRow) -> list[Check]:
     checks: list[Check] = []
     for name, given in zip(names, arguments, strict=True):
         try:
-            # A copy that went through a table has every other instruction's keys too, as nulls.
+            # A data set saved as a table also has every other instruction's keys, as nulls.
             named = {key: _whole(value) for key, value in given.items() if value is not None}
             checks.append(partial(CHECKS[name], **named))
             checks[-1]("A trial answer.")
@@ -168,7 +167,7 @@ def _read(row: PromptRow) -> list[Check]:
 
 
 def _whole(value: object) -> object:
-    """Such a copy also writes 3 as 3.0."""
+    """Turns 3.0 back into 3, since a data set saved as a table holds its integers as floats."""
     if isinstance(value, float) and not value.is_integer():
         raise TypeError
     return int(value) if isinstance(value, float) else value

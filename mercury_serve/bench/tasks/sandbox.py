@@ -1,6 +1,6 @@
-"""Runs a model's code in a process that can only compute, and read the standard library.
+"""Runs generated code in a process that can only compute and read the standard library.
 
-This file is also that process's script, so it imports nothing of ours at its top.
+This file is also that process's script, so it must not import any Mercury package at module level.
 """
 
 import ctypes
@@ -15,24 +15,14 @@ from contextlib import suppress
 
 SECONDS = 10
 _MEMORY_BYTES = 2**30
-# No exit that the code makes in passing gives the first.
+# Exit statuses. They are unusual, so that code which happens to exit early is not counted as passing.
 _PASSED, _FAILED, _UNCONFINED = 71, 72, 73
 _ALLOW, _REFUSE, _MASKED_EQUAL = 0x7FFF0000, 0x00050000 | errno.EPERM, 7  # As in seccomp.h.
-_NEW_RULES, _ADD_RULE, _RESTRICT = 444, 445, 446  # Landlock's calls, on every architecture.
+_NEW_RULES, _ADD_RULE, _RESTRICT = 444, 445, 446  # Landlock's system calls on any architecture.
 _BENEATH, _READ_FILE, _LIST_FOLDER, _NO_NEW_PRIVILEGES = 1, 1 << 2, 1 << 3, 38
-_LINKED = (
-    "_hashlib",
-    "zlib",
-    "binascii",
-    "_bz2",
-    "_lzma",
-    "_decimal",
-    "_sqlite3",
-    "_uuid",
-    "pyexpat",
-)
+_LINKED = "_hashlib zlib binascii _bz2 _lzma _decimal _sqlite3 _uuid pyexpat"
 # Every other system call is refused: sockets, new processes and threads, signals, and changing files.
-_HARMLESS = (
+_ALLOWED_CALLS = (
     "read pread64 write close lseek fstat stat lstat newfstatat statx getdents64 readlink readlinkat "
     "getcwd mmap munmap mremap mprotect madvise brk futex rt_sigaction rt_sigprocmask rt_sigreturn "
     "sigaltstack clock_gettime clock_nanosleep getrandom getpid gettid exit exit_group"
@@ -40,7 +30,7 @@ _HARMLESS = (
 
 
 def passes(program: str) -> bool:
-    """Whether it runs to its end, in time and without an exception."""
+    """Returns whether the program runs to its end, within the time limit and without an exception."""
     return _status(program) == _PASSED
 
 
@@ -80,13 +70,12 @@ class _Condition(ctypes.Structure):
 
 
 def _hide_files() -> None:
-    """Landlock leaves it the standard library and its own folder."""
-    folders = list(
-        filter(os.path.isdir, sys.path)
-    )  # Isolated and without `site`, it has no others.
+    """Uses Landlock to hide every file but the standard library and the empty working folder."""
+    # Under `-I -S`, `sys.path` holds only the standard library.
+    folders = list(filter(os.path.isdir, sys.path))
     places = [os.path.join(folder, name) for folder in folders for name in os.listdir(folder)]
-    # An extension may link to a library elsewhere, which cannot be opened later.
-    for name in _LINKED:
+    # Import these extensions now: they may link to shared libraries that are about to be hidden.
+    for name in _LINKED.split():
         with suppress(ImportError):
             __import__(name)
     libc = ctypes.CDLL(None)
@@ -111,8 +100,8 @@ def _confine() -> None:
     seccomp = ctypes.CDLL("libseccomp.so.2")
     _hide_files()
     limits = {"CPU": SECONDS, "AS": _MEMORY_BYTES, "FSIZE": 0, "CORE": 0, "NOFILE": 32}
-    for name, most in limits.items():
-        resource.setrlimit(getattr(resource, f"RLIMIT_{name}"), (most, most))
+    for name, limit in limits.items():
+        resource.setrlimit(getattr(resource, f"RLIMIT_{name}"), (limit, limit))
     seccomp.seccomp_init.restype = ctypes.c_void_p
     rules = ctypes.c_void_p(seccomp.seccomp_init(_REFUSE))
 
@@ -121,11 +110,10 @@ def _confine() -> None:
         listed = (_Condition * len(conditions))(*conditions)
         seccomp.seccomp_rule_add_array(rules, _ALLOW, number, len(conditions), listed)
 
-    for call in _HARMLESS.split():
+    for call in _ALLOWED_CALLS.split():
         allow(call)
-    allow(
-        "openat", _Condition(2, _MASKED_EQUAL, os.O_ACCMODE | os.O_CREAT | os.O_TRUNC, os.O_RDONLY)
-    )
+    write_flags = os.O_ACCMODE | os.O_CREAT | os.O_TRUNC
+    allow("openat", _Condition(2, _MASKED_EQUAL, write_flags, os.O_RDONLY))
     if seccomp.seccomp_load(rules):
         raise OSError("the filter was refused")
 

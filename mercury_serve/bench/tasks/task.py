@@ -1,4 +1,4 @@
-"""What every task gives the evaluation."""
+"""The type that every evaluation task has, and helpers for parsing a task's rows."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,22 +13,20 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Task:
+    """A set of prompts, and how to score the answers to them."""
+
     name: str
-    label: str
-    """Of its score, for a plot."""
-    rows: Sequence[PromptRow]
-    """As the model is asked them."""
+    label: str  # What a plot calls the score.
+    rows: Sequence[PromptRow]  # The prompts, as the model gets them.
     score: Callable[[Sequence[str]], Estimate] | None = None
-    """Of an answer to each row. Without it, answers are only compared with those at `high`."""
-    chance: float = 0.0
-    """The score of a model that knows nothing."""
-    is_long: bool = False
-    """Answers may not end before their limit."""
-    notes: Sequence[str] = ()
+    """Scores one answer per row. If it is None, answers are only compared with those at `high`."""
+    chance: float = 0.0  # The score of a model that knows nothing.
+    is_long: bool = False  # If true, answers must not end before their token limit.
+    notes: Sequence[str] = ()  # Remarks to show the user.
 
 
-def each_of(rows: Sequence[PromptRow], read: Callable[[PromptRow], T]) -> list[T]:
-    """`read` raises ValueError for a row that is not of its task."""
+def parse_rows(rows: Sequence[PromptRow], read: Callable[[PromptRow], T]) -> list[T]:
+    """Applies `read` to each row, and turns its ValueError into an error that names the row."""
     found = []
     for number, row in enumerate(rows, 1):
         try:

@@ -43,19 +43,19 @@ def test_refusals_are_counted_and_fail_the_command(serve_script):
 
 
 @pytest.mark.parametrize(
-    ("run", "most"),
+    ("run", "peak"),
     [
         (lambda send: at_concurrency(send, range(9), 3), 3),
         (lambda send: on_schedule(send, range(9), [0.001] * 9), 9),
     ],
 )
-def test_concurrency_waits_for_answers_and_a_rate_does_not(run, most):
+def test_concurrency_waits_for_answers_and_a_rate_does_not(run, peak):
     active, peaks, full = set(), [], asyncio.Event()
 
     async def send(row, due):
         active.add(row)
         peaks.append(len(active))
-        if len(active) == most:
+        if len(active) == peak:
             full.set()
         await full.wait()
         await asyncio.sleep(0)
@@ -63,7 +63,7 @@ def test_concurrency_waits_for_answers_and_a_rate_does_not(run, most):
         return row
 
     assert sorted(asyncio.run(run(send))) == list(range(9))
-    assert max(peaks) == most
+    assert max(peaks) == peak
 
 
 def test_arrivals_have_the_rate_asked_for():
@@ -94,12 +94,12 @@ def test_looping_answers_and_failures_are_kept_apart():
     loop = "I am sorry for that. " * 5
     prose = "Open the app, then open the card and choose to freeze it."
     assert (is_looping(loop), is_looping(prose), is_looping("")) == (True, False, False)
-    samples = [
+    timings = [
         RequestTiming(0.1, 1, loop, 40, 10),
         RequestTiming(0.3, 3, prose, 20, 10),
         RequestTiming(9, 9, "cut", 5, error=ServerError("stream", "")),
     ]
-    report = summarise(samples, seconds=4)
+    report = summarise(timings, seconds=4)
     assert report["tokens_per_step"] == {
         "all": 3,
         "not_looping": 2,
@@ -115,7 +115,7 @@ def test_no_speed_is_claimed_for_a_server_that_reports_no_usage():
 
 
 @pytest.mark.parametrize(("answers", "failed"), [(True, []), (False, ["connection"] * 3)])
-def test_only_a_kept_connection_that_was_closed_is_tried_again(answers, failed):
+def test_only_a_closed_keep_alive_connection_is_retried(answers, failed):
     event = b'data: {"choices": [{"text": "a", "finish_reason": "stop"}]}\n\n'
 
     async def once(reader, writer):
@@ -133,4 +133,4 @@ def test_only_a_kept_connection_that_was_closed_is_tried_again(answers, failed):
                     await timed_request(client, Call(PromptRow(text="?"), {}), 0) for _ in range(3)
                 ]
 
-    assert [sample.error.kind for sample in asyncio.run(run()) if sample.error] == failed
+    assert [timing.error.kind for timing in asyncio.run(run()) if timing.error] == failed

@@ -47,7 +47,7 @@ def test_intervals_and_agreement_have_their_known_values():
 @pytest.mark.parametrize(
     ("right_at_high", "measure", "quality"), [(80, "accuracy", 0.5), (2, "agreement", 0.99)]
 )
-def test_accuracy_stands_for_quality_only_where_it_is_firm(right_at_high, measure, quality):
+def test_accuracy_is_the_quality_measure_only_if_it_is_precise(right_at_high, measure, quality):
     def trials(right):
         return [Trial(str(int(row < right)), 10, 5, 1.0, 5, 5) for row in range(100)]
 
@@ -96,7 +96,7 @@ def test_calibrating_drops_a_rung_that_saves_nothing_and_the_controller_reads_it
         profile_of(engine, settings.model_copy(update={"calibration": VERSION_1}))
 
 
-def test_a_calibration_of_format_1_opens_whole(tmp_path):
+def test_a_calibration_of_format_1_round_trips(tmp_path):
     Calibration.read(VERSION_1).save(tmp_path / "again.json")
     assert json.loads((tmp_path / "again.json").read_text()) == json.loads(VERSION_1.read_text())
 

@@ -135,7 +135,7 @@ def test_every_instruction_passes_one_answer_and_fails_another(task_of):
         assert [task.score([text]).value for text in (good, bad, " ")] == [1, 0, 0], name
 
 
-def test_rows_that_cannot_be_checked_are_left_out_aloud(task_of):
+def test_rows_that_cannot_be_checked_are_left_out_with_a_note(task_of):
     rows = [
         {"prompt": "?", "instruction_id_list": [n]} for n in ("punctuation:no_comma", "language:x")
     ]

@@ -27,11 +27,7 @@ def test_build_fills_the_cache_that_doctor_and_serve_read(llama, tmp_path):
     def doctor():
         return json.loads(mercury("doctor", llama, "--cache-dir", tmp_path, "--json").stdout)
 
-    assert (doctor()["built"], doctor()["backend"], doctor()["problems"]) == (
-        False,
-        "native",
-        [],
-    )
+    assert (doctor()["built"], doctor()["backend"], doctor()["problems"]) == (False, "native", [])
     result = mercury("build", llama, "--cache-dir", tmp_path, "--json")
     assert "Packing int8 weights" in result.stderr
     assert (Path(json.loads(result.stdout)["folder"]) / "weights.bin").exists()

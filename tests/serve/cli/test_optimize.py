@@ -1,4 +1,4 @@
-"""`mercury optimize`, and the precision's figures of `mercury eval`."""
+"""`mercury optimize`, and the figures that `mercury eval` reports for a precision."""
 
 import json
 import math
