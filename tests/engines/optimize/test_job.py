@@ -24,11 +24,22 @@ from tests.support.goldens import GOLDENS, MASK
 
 PROMPTS = [[token % 90 + 5 for token in prompt] for prompt in random_prompts([12] * 24)]
 STORED = Path(__file__).with_name("stored") / "version-1"
+# For each family in int4: the range of the KL divergence, and the lowest top-token agreement (chance is 0.01).
+# Another processor may round one weight the other way, and error propagation then changes many more. So each
+# comment gives the extremes over three instruction sets and six runs with noise of up to 1e-4 on the weights.
+# Random weights quantise badly, and only 10 to 48 tokens are scored, so the agreement is coarse.
+FIDELITY = {
+    "dream": (0.3, 0.9, 0.45),  # 0.47 to 0.63, and 0.58.
+    "sdar": (0.8, 2.3, 0.3),  # 1.25 to 1.72, and 0.46.
+    "llada2_moe": (1.1, 3.5, 0.08),  # 1.74 to 2.66, and 0.17.
+    "gemma": (0.002, 0.016, 0.2),  # 0.0051 to 0.0103, and 0.4.
+    "converted": (0.0002, 0.001, 0.55),  # 0.00047 to 0.00057, and 0.71.
+}
 
 
-def optimized(folder, output, options=None, prompts=PROMPTS, **goal):
-    goal = QuantTarget(**{"answer_tokens": 12} | goal)
-    return optimize(Model(locate(folder)), prompts, output, goal, options=options)
+def optimized(folder, output, options=None, prompts=PROMPTS, **limits):
+    target = QuantTarget(**{"answer_tokens": 12} | limits)
+    return optimize(Model(locate(folder)), prompts, output, target, options=options)
 
 
 def logits(backend):
@@ -50,7 +61,7 @@ def test_one_folder_computes_the_same_on_every_back_end(llama, tmp_path, precisi
     optimized(llama, folder := tmp_path / "out", precision=precision)
     model = Model(locate(folder))
     weights = {name: model.packed(name, precision) or model.read(name) for name in model.own_names}
-    name = "layers.1.down.weight"  # With a residual that no back end could leave out unnoticed.
+    name = "layers.1.down.weight"  # Gets a residual so large that no back end could skip it.
     residual = {"down": torch.ones(1, 96).bfloat16(), "up": torch.ones(64, 1).bfloat16() / 4}
     before = logits(Engine.load(folder, backend="torch").loop.backend)
     save_weights(folder, weights | {name: Packed(**weights[name].tensors | residual)})
@@ -78,7 +89,7 @@ def test_the_report_gives_the_real_size_and_the_measured_loss(int4):
     assert 0.3 < report["kl_divergence"] / report["estimated_divergence"] < 4
 
 
-def test_budgets_are_kept(llama, int4, tmp_path):
+def test_size_and_loss_budgets_are_met(llama, int4, tmp_path):
     limit = int(1.4 * int4[1]["bytes"])
     sized = optimized(llama, tmp_path / "a", max_bytes=limit)
     assert 0.9 * limit < sized["bytes"] <= limit
@@ -89,7 +100,7 @@ def test_budgets_are_kept(llama, int4, tmp_path):
     assert Engine.load(tmp_path / "b").precision == "mixed"
 
 
-@pytest.mark.parametrize("family", ["dream", "sdar", "llada2_moe", "gemma", "converted"])
+@pytest.mark.parametrize("family", FIDELITY)
 def test_every_method_is_calibrated_and_served(request, tmp_path, family):
     folder = (
         request.getfixturevalue(family) if family in ("gemma", "converted") else GOLDENS / family
@@ -99,8 +110,9 @@ def test_every_method_is_calibrated_and_served(request, tmp_path, family):
         options = {"mask_token_id": MASK}
     report = optimized(folder, tmp_path / "out", options, PROMPTS[: 4 if family == "gemma" else 16])
     assert "int4" in {layer["precision"] for layer in report["layers"].values()}
-    assert report["kl_divergence"] > 0
-    assert report["top_token_agreement"] > 0.2  # Random weights are frail, but chance is 0.01.
+    min_divergence, max_divergence, min_agreement = FIDELITY[family]
+    assert min_divergence < report["kl_divergence"] < max_divergence
+    assert report["top_token_agreement"] > min_agreement
     engine = Engine.load(
         shutil.move(tmp_path / "out", tmp_path / "moved"), self_check=True, **options
     )
@@ -127,7 +139,7 @@ def test_a_diffusion_model_is_scored_on_partly_masked_answers(family, method):
 
 def test_an_interrupted_run_leaves_nothing_that_loads(llama, tmp_path):
     def interrupt(folder, report):
-        with pytest.raises(MercuryError, match="missing"):  # As a kill would leave it.
+        with pytest.raises(MercuryError, match="missing"):  # A kill would leave this folder.
             Engine.load(folder)
         raise KeyboardInterrupt
 
