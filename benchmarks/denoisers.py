@@ -20,11 +20,11 @@ from torch import Tensor
 
 from mercury_engines import Engine
 from mercury_engines.backends.eager.ops import TorchOps
-from mercury_engines.convert.batches import Batch, Picks, make_batch
+from mercury_engines.convert.batches import AnchoredExamples, Batch, make_batch
 from mercury_engines.convert.collect import collect
 from mercury_engines.convert.examples import Example, load_shard, save_shard
 from mercury_engines.convert.trainer import Trainer
-from mercury_engines.denoise.drafter import drop_twins, slot_inputs
+from mercury_engines.denoise.drafter import mask_duplicate_columns, slot_inputs
 from mercury_engines.models.denoiser import REVEALED, Slot, denoise, read_out
 from mercury_engines.models.layers import layer
 from mercury_engines.models.model import Model
@@ -70,9 +70,9 @@ class Plain(Trainer):
     def between(self, x: Tensor) -> Tensor:
         return x
 
-    def _batch(self, picks: Picks, rng: random.Random) -> Batch:
-        self.picks = picks
-        return super()._batch(picks, rng)
+    def _batch(self, anchored: AnchoredExamples, rng: random.Random) -> Batch:
+        self.anchored = anchored
+        return super()._batch(anchored, rng)
 
     def _denoise(self, batch: Batch) -> tuple[TorchOps, Tensor]:
         ops = TorchOps(self._frozen | self.weights, self._base.norm_eps, batch.attend)
@@ -85,8 +85,8 @@ class Plain(Trainer):
     def passes(self, example: Example, steps: int, plan_first: bool = False) -> int:
         """How many passes of the base model its recorded answer would take."""
         answer = example.tokens[example.prompt_length :].tolist()
-        self.picks = [(example, range(len(answer) - 1))]
-        batch = make_batch(self.picks, self._base, self._config, 0, random.Random(0), CPU)
+        self.anchored = [(example, range(len(answer) - 1))]
+        batch = make_batch(self.anchored, self._base, self._config, 0, random.Random(0), CPU)
         drafts: list[list[int]] = [[] for _ in answer[1:]]
         if plan_first:  # The surest slot of a first pass is shown to a second, and kept.
             sure = self._reveal(example, batch, drafts, SIZE).argmax(dim=0)
@@ -131,7 +131,9 @@ class Plain(Trainer):
                 for index, chosen, block in zip(_indices(example), answer, drafts, strict=False)
             ]
             slot = Slot(states[place::SIZE], *torch.tensor(guides).T)
-            logits = drop_twins(read_out(ops, self._config, slot)[0], self._vocabulary, slot)
+            logits = mask_duplicate_columns(
+                read_out(ops, self._config, slot)[0], self._vocabulary, slot
+            )
             best = logits.log_softmax(dim=1).max(dim=1)
             ids = torch.cat([self._vocabulary.expand(len(drafts), -1), slot.hint[:, None]], dim=1)
             for row, token in enumerate(ids.gather(1, best.indices[:, None])[:, 0].tolist()):
@@ -153,8 +155,8 @@ class Latent(Plain):
 
     def between(self, x: Tensor) -> Tensor:
         added, found = self.added, []
-        queries = (_unit(x) @ added["query"].T).split([SIZE * len(a) for _, a in self.picks])
-        for (example, _), query in zip(self.picks, queries, strict=True):
+        queries = (_unit(x) @ added["query"].T).split([SIZE * len(a) for _, a in self.anchored])
+        for (example, _), query in zip(self.anchored, queries, strict=True):
             prompt = _unit(example.kv[: example.prompt_length].float()).flatten(1) @ added["read"].T
             latents = _unit((added["pool"] @ prompt.T).softmax(dim=1) @ prompt)
             found.append((query @ latents.T / LATENT**0.5).softmax(dim=1) @ latents)
@@ -187,9 +189,9 @@ class UNet(Plain):
 class PlanFirst(Plain):
     """Three blocks in ten are shown the right token in one slot, anywhere."""
 
-    def _batch(self, picks: Picks, rng: random.Random) -> Batch:
-        batch = make_batch(picks, self._base, self._config, 0, rng, CPU)
-        starts = ((e.tokens, e.prompt_length + a + 1) for e, anchors in picks for a in anchors)
+    def _batch(self, anchored: AnchoredExamples, rng: random.Random) -> Batch:
+        batch = make_batch(anchored, self._base, self._config, 0, rng, CPU)
+        starts = ((e.tokens, e.prompt_length + a + 1) for e, anchors in anchored for a in anchors)
         for number, (tokens, start) in enumerate(starts):
             if rng.random() < 0.3 and start + (slot := rng.randrange(SIZE)) < len(tokens):
                 row = number * SIZE + slot

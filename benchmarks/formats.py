@@ -80,8 +80,8 @@ class Benchmark:
             kind.parse({"model": "mercury-mini", **fields}), self.model, None, time.time()
         )
         async for change in group.run(self.model.client):
-            group.reply.add(change)
-        return group.reply.whole(), time.perf_counter() - started
+            group.builder.add(change)
+        return group.builder.whole(), time.perf_counter() - started
 
     def question(self, number: int) -> list[Json]:
         return self.rows[number % len(self.rows)]["messages"][-1:]

@@ -64,7 +64,7 @@ def _bounded(text: IO[str], longest: int) -> Iterator[str | ApiError]:
         yield bad_row(f"the row is longer than {longest} characters", code="request_too_large")
 
 
-def lines_in(path: Path) -> Iterator[str | ApiError]:
+def read_lines(path: Path) -> Iterator[str | ApiError]:
     """Returns the lines of a file that the operator names. They may be of any length."""
     return iter(io.StringIO(read_text(path)))
 
@@ -76,7 +76,9 @@ def _to_utf8(text: str) -> bytes:
         raise bad_row("the row is not UTF-8; save the file as UTF-8") from None
 
 
-def objects_of(lines: Iterator[str | ApiError]) -> Iterator[tuple[int, dict[str, Any] | ApiError]]:
+def jsonl_objects(
+    lines: Iterator[str | ApiError],
+) -> Iterator[tuple[int, dict[str, Any] | ApiError]]:
     """Parses JSON Lines into pairs of a line number and an object or error. Empty lines are skipped."""
     for number, line in enumerate(lines, 1):
         if isinstance(line, ApiError):

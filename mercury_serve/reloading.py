@@ -15,7 +15,7 @@ logger = logging.getLogger(__name__)
 LIVE = frozenset(
     {"api_key", "keys", "max_body_bytes", "max_file_bytes", "deadline_ms", "content_filter"}
 )
-BOUNDS = frozenset({"min_replicas", "max_replicas"})
+REPLICA_BOUNDS = frozenset({"min_replicas", "max_replicas"})
 """Ray Serve applies these itself when its config changes. The gateways are only informed."""
 _POLL_SECONDS = 1.0
 
@@ -25,7 +25,7 @@ Follow = Callable[[Sequence[Settings], Apply], Awaitable[None]]
 
 
 def live_values(models: Sequence[Settings]) -> dict[str, Any]:
-    """Returns the live settings as JSON, in the shape that `with_live` takes. `api_key` is sent as a hash."""
+    """Returns the live settings as the JSON that `with_live_values` takes, with `api_key` as a hash."""
     keys = [key.model_dump(mode="json", exclude_none=True) for key in models[0].listed_keys()]
     return models[0].model_dump(mode="json", include=set(LIVE & WHOLE_SERVICE)) | {
         "api_key": None,
@@ -34,7 +34,7 @@ def live_values(models: Sequence[Settings]) -> dict[str, Any]:
     }
 
 
-def with_live(models: Sequence[Settings], values: Mapping[str, Any]) -> list[Settings]:
+def with_live_values(models: Sequence[Settings], values: Mapping[str, Any]) -> list[Settings]:
     """Applies `values` to every model's settings, and then each entry of `values["models"]` to its model's."""
     shared = {name: value for name, value in values.items() if name != "models"}
     entries = values.get("models") or [{}] * len(models)
@@ -42,7 +42,9 @@ def with_live(models: Sequence[Settings], values: Mapping[str, Any]) -> list[Set
         raise MercuryError(f"models has {len(entries)} entries, and {len(models)} are served")
     updated = []
     for settings, entry in zip(models, entries, strict=True):
-        if wrong := sorted((shared.keys() - LIVE | entry.keys() - (LIVE - WHOLE_SERVICE)) - BOUNDS):
+        if wrong := sorted(
+            (shared.keys() - LIVE | entry.keys() - (LIVE - WHOLE_SERVICE)) - REPLICA_BOUNDS
+        ):
             raise MercuryError(f"{wrong[0]} is not a setting that can change there while serving")
         updated.append(validated(settings.model_dump(exclude_unset=True) | shared | entry))
     check_keys(updated)
@@ -65,7 +67,7 @@ def needing_restart(before: Sequence[Settings], after: Sequence[Settings]) -> li
 
 
 @contextmanager
-def keeping_the_old(
+def log_if_refused(
     source: str, report: Callable[[str, bool], None] | None = None
 ) -> Iterator[None]:
     """Logs a refusal of new settings instead of raising it. `report` is told whether there was one."""

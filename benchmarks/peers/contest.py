@@ -15,7 +15,7 @@ import psutil
 from benchmarks.peers.entrants import OURS, Entrant
 from benchmarks.servers import Server, family, paused, running
 from mercury_serve.bench.client import connect
-from mercury_serve.bench.load import Call, RequestTiming, at_concurrency, timed_request
+from mercury_serve.bench.load import BenchRequest, RequestTiming, at_concurrency, timed_request
 from mercury_serve.bench.report import is_looping
 from mercury_serve.text.datasets import PromptRow, read_rows
 from mercury_serve.text.model_text import ModelText
@@ -150,7 +150,7 @@ class Contest:
             if length > SHORT:  # The model would seldom write so much of its own accord.
                 stops = self._text.tokenizer.added_ids.values()
                 fields["logit_bias"] = dict.fromkeys(map(str, stops), -100)
-            calls = [Call(row, fields | dict(entrant.fields)) for row in rows]
+            calls = [BenchRequest(row, fields | dict(entrant.fields)) for row in rows]
             samples = await at_concurrency(partial(timed_request, client), calls, clients)
         if errors := [sample.error for sample in samples if sample.error]:
             raise RuntimeError(f"{entrant.name} failed {len(errors)} requests: {errors[0]}")

@@ -26,7 +26,7 @@ def is_intact(manifest: Path) -> bool:
         return False
 
 
-def note_rebuild(path: Path) -> None:
+def warn_of_rebuild(path: Path) -> None:
     if path.exists():
         logger.warning("%s is damaged or has no checksums, so it is made again", path)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from mercury_engines.backends.choice import BackendChoice
 from mercury_engines.backends.loading import open_backend
-from mercury_engines.backends.memory import PASS_POSITIONS, holds_scores
+from mercury_engines.backends.memory import MAX_STEP_TOKENS, materialises_scores
 from mercury_engines.denoise.factory import make_method
 from mercury_engines.errors import RequestError
 from mercury_engines.models.adapter_paths import AdapterPaths
@@ -130,10 +130,10 @@ class Engine:
             chunk_size=options.prefill_tokens(opened.choice.kernels),
             # On a CPU, the prefix cache may keep only half of the default KV cache in memory.
             resident_pages=None if on_gpu or kv_cache_tokens else runner.kv_cache.num_pages // 2,
-            max_positions=PASS_POSITIONS if on_gpu else None,
+            max_positions=MAX_STEP_TOKENS if on_gpu else None,
             max_span=opened.max_span,
             adapters=adapter_cache,
-            holds_scores=holds_scores(opened.choice),
+            materialises_scores=materialises_scores(opened.choice),
             gpus=opened.choice.gpus,
         )
         if opened.choice.kernels == "triton" and opened.choice.gpus[0].device.type == "cuda":

@@ -14,15 +14,15 @@ def halves(key: int) -> tuple[int, int]:
     return key >> 32, key % 2**32 - 2**31
 
 
-def spread(token_ids: Tensor) -> Tensor:
+def hash_token_ids(token_ids: Tensor) -> Tensor:
     """Applies the hash's first round, which does not depend on the key, to token ids of any shape."""
     return _mixed(token_ids.int(), MIX_B)
 
 
 @cache
-def spread_vocabulary(size: int, device: torch.device) -> Tensor:
-    """Returns `spread` of every token id, `[size]`."""
-    return spread(torch.arange(size, device=device))
+def hash_vocabulary(size: int, device: torch.device) -> Tensor:
+    """Returns `hash_token_ids` of every token id, `[size]`."""
+    return hash_token_ids(torch.arange(size, device=device))
 
 
 def gumbel(spread_ids: Tensor, high: int | Tensor, low: int | Tensor) -> Tensor:

@@ -21,7 +21,7 @@ class Variant(NamedTuple):
     adapters: bool = False
 
 
-USUAL = Variant()
+DEFAULT_VARIANT = Variant()
 
 
 @dataclass(frozen=True, kw_only=True)

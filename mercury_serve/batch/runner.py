@@ -137,15 +137,15 @@ async def _generate(
     deltas = group.run(model.client, waits_for_room=True)
     if quota:
         await quota.wait_for(group.stated_tokens)
-        deltas = quota.account.following(deltas, group.reply)
+        deltas = quota.account.following(deltas, group.builder)
     started, deadline = time.monotonic(), group.requests[0].deadline_seconds
     try:
         async for delta in deltas:
-            group.reply.add(delta)
+            group.builder.add(delta)
     finally:
         if quota:
-            used = group.reply.usage()["total_tokens"] * bool(group.reply.choices)
+            used = group.builder.usage()["total_tokens"] * bool(group.builder.choices)
             await quota.account.settle(used)
     if deadline:
-        group.reply.deadline_met = time.monotonic() - started <= deadline
-    return Outcome(200, group.reply.whole())
+        group.builder.deadline_met = time.monotonic() - started <= deadline
+    return Outcome(200, group.builder.whole())

@@ -31,7 +31,7 @@ class RequestTiming:
     error: ServerError | None = None
 
 
-class Call(NamedTuple):
+class BenchRequest(NamedTuple):
     """One request to send: its prompt, the other fields of its body, and its deadline."""
 
     row: PromptRow
@@ -47,10 +47,10 @@ class Burst(NamedTuple):
     seconds: float = 0.0
 
 
-Send = Callable[[Call, float], Awaitable[RequestTiming]]
+Send = Callable[[BenchRequest, float], Awaitable[RequestTiming]]
 
 
-async def timed_request(client: Client, call: Call, due: float) -> RequestTiming:
+async def timed_request(client: Client, call: BenchRequest, due: float) -> RequestTiming:
     timing = RequestTiming()
     try:
         async for chunk in client.stream(*call):
@@ -66,7 +66,9 @@ async def timed_request(client: Client, call: Call, due: float) -> RequestTiming
     return timing
 
 
-async def at_concurrency(send: Send, calls: Sequence[Call], clients: int) -> list[RequestTiming]:
+async def at_concurrency(
+    send: Send, calls: Sequence[BenchRequest], clients: int
+) -> list[RequestTiming]:
     """Runs a closed loop: each client sends its next request when its previous one ends."""
     pending = iter(calls)
 
@@ -85,7 +87,7 @@ def arrival_times(count: int, rate: float, seed: int, burst: Burst | None = None
 
 
 async def on_schedule(
-    send: Send, calls: Sequence[Call], offsets: Sequence[float]
+    send: Send, calls: Sequence[BenchRequest], offsets: Sequence[float]
 ) -> list[RequestTiming]:
     """Runs an open loop: requests are sent on time however slow the server is, so queueing shows as latency."""
     start, tasks = time.perf_counter(), []

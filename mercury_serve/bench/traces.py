@@ -10,7 +10,7 @@ from typing import NamedTuple
 from dateutil import parser as dates
 
 from mercury_engines import MercuryError
-from mercury_serve.readers import NoHeaderError, csv_records, lines_in
+from mercury_serve.readers import NoHeaderError, csv_records, read_lines
 
 # The accepted names of each column, best first, as `_plain` writes them.
 _NAMES = {
@@ -62,7 +62,7 @@ def read_trace(path: Path) -> list[Arrival]:
 
 def _table(path: Path) -> tuple[list[str], list[tuple[int, list[str]]]]:
     """Returns the three columns' names, and each row's line number and cells in those columns."""
-    lines = (line if not str(line).lstrip().startswith("#") else "" for line in lines_in(path))
+    lines = (line if not str(line).lstrip().startswith("#") else "" for line in read_lines(path))
     columns: list[str] = []
 
     def is_header(cells: list[str]) -> bool:

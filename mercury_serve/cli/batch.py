@@ -18,7 +18,7 @@ from mercury_serve.cli import options
 from mercury_serve.cli.output import note, show
 from mercury_serve.cli.preparing import prepare_locally
 from mercury_serve.config import Settings, load_settings
-from mercury_serve.protocol.body import seconds_in
+from mercury_serve.protocol.body import parse_duration
 
 if TYPE_CHECKING:
     from mercury_serve.batch.command.coordinator import Assignment, Status
@@ -120,7 +120,7 @@ def batch(
     from mercury_serve.batch.command.job import BatchJob
     from mercury_serve.batch.command.source import InputLayout
     from mercury_serve.batch.command.worker import WorkerConfig
-    from mercury_serve.control.finishing import Goal
+    from mercury_serve.control.job_planner import JobGoal
 
     flags = {name: value for name, value in given.items() if name in Settings.model_fields}
     settings = load_settings(flags, config).only_model()
@@ -129,7 +129,7 @@ def batch(
         raise MercuryError(f"--min-quality is above --quality, which is {quality}")
     if raw and system:
         raise MercuryError("--system is for chats, and --raw turns those off")
-    goal = Goal(
+    goal = JobGoal(
         finish_by=_parse_finish_by(finish_by, started) if finish_by else math.inf,
         quality=quality,
         min_quality=floor,
@@ -142,13 +142,13 @@ def batch(
     names = (settings.name, settings.model, Path(settings.model).name)
 
     def work(assignment: "Assignment", check: Callable[[], None]) -> "Status":
-        from mercury_serve.batch.command.worker import in_this_process
+        from mercury_serve.batch.command.worker import run_in_process
         from mercury_serve.cli.batch_progress import batch_progress
-        from mercury_serve.deploy.batch_pool import on_ray
+        from mercury_serve.deploy.batch_pool import run_on_ray
 
         ready = settings if settings.address else prepare_locally(settings)
         worker = WorkerConfig(ready, names, identity["model"], defaults, quality, min_quality)
-        run_workers = in_this_process if settings.lite else on_ray
+        run_workers = run_in_process if settings.lite else run_on_ray
         with batch_progress(assignment, check) as watch:
             return run_workers(assignment, worker, watch)
 
@@ -164,7 +164,7 @@ def batch(
             system=system,
             raw=raw,
         ),
-        longest_row=settings.max_body_bytes,
+        max_row_length=settings.max_body_bytes,
         identity=identity,
         goal=goal,
         overwrite=overwrite,
@@ -192,7 +192,7 @@ def _summary(
     return counts | {
         "tokens": counts["prompt_tokens"] + counts["completion_tokens"],
         "seconds": round(time.time() - started, 2),
-        "most_workers": status.most_workers if status else 0,
+        "most_workers": status.peak_workers if status else 0,
         "worker_seconds": round(worker_seconds, 2),
         "price_per_worker_hour": price,
         "cost": None if price is None else round(worker_seconds / 3600 * price, 6),
@@ -202,7 +202,7 @@ def _summary(
 
 def _parse_finish_by(text: str, now: float) -> float:
     """Parses `--finish-by` as a Unix time. A time of day is its next occurrence. The default zone is local."""
-    if (seconds := seconds_in(text)) is not None:
+    if (seconds := parse_duration(text)) is not None:
         return now + seconds
     try:
         if re.fullmatch(r"\d{1,2}:\d\d(:\d\d)?", text):

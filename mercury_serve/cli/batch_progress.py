@@ -10,14 +10,14 @@ from rich import progress as bars
 from rich.console import Console
 
 from mercury_serve.batch.command.coordinator import Assignment, Status
-from mercury_serve.batch.command.worker import Watch
+from mercury_serve.batch.command.worker import StatusCallback
 from mercury_serve.cli.output import note
 
 _LOG_EVERY_SECONDS = 10.0
 
 
 @contextmanager
-def batch_progress(assignment: Assignment, check: Callable[[], None]) -> Iterator[Watch]:
+def batch_progress(assignment: Assignment, check: Callable[[], None]) -> Iterator[StatusCallback]:
     """Yields a callback that shows a job's status, as a bar on a terminal or as occasional log lines."""
     on_terminal = sys.stderr.isatty()
     columns = (bars.BarColumn(), bars.MofNCompleteColumn(), bars.TextColumn("{task.description}"))
@@ -30,10 +30,10 @@ def batch_progress(assignment: Assignment, check: Callable[[], None]) -> Iterato
         check()
         if status.failure:
             raise status.failure
-        outlook, rows_remain = status.outlook, status.done < assignment.rows
-        if outlook.rung != rung and rows_remain:
-            note(f"New rows now run at quality {(rung := outlook.rung)}")
-        if outlook.is_late and rows_remain and not was_late:
+        estimate, rows_remain = status.estimate, status.done < assignment.rows
+        if estimate.rung != rung and rows_remain:
+            note(f"New rows now run at quality {(rung := estimate.rung)}")
+        if estimate.is_late and rows_remain and not was_late:
             was_late = True
             note(f"Warning: --finish-by cannot be met, even at quality {rung}. {_pace(status)}")
         display.update(task, completed=status.done, description=_pace(status))
@@ -48,7 +48,7 @@ def batch_progress(assignment: Assignment, check: Callable[[], None]) -> Iterato
 
 
 def _pace(status: Status) -> str:
-    rate, left = status.outlook.rows_per_second, status.outlook.seconds_left
+    rate, left = status.estimate.rows_per_second, status.estimate.seconds_left
     workers = f"{status.workers} worker{'s' * (status.workers != 1)}"
     if rate is None or left is None:
         return workers

@@ -99,16 +99,18 @@ def bench(
         async with connect(url or address, api_key, timeout) as client:
             contexts = await client.models() if trace or not model else {}
             fields["model"] = model or next(iter(contexts))
-            calls = [load.Call(row, fields, sent_ms) for row in islice(cycle(rows), count)]
+            calls = [load.BenchRequest(row, fields, sent_ms) for row in islice(cycle(rows), count)]
             if trace:
                 lengths = load.replayed(arrivals, contexts.get(fields["model"]), seed)
-                calls = [load.Call(PromptRow(), fields | each, sent_ms) for each in lengths]
+                calls = [load.BenchRequest(PromptRow(), fields | each, sent_ms) for each in lengths]
             request = partial(load.timed_request, client)
-            warmups = [load.Call(row, fields) for row in islice(cycle(reversed(rows)), warmup)]
+            warmups = [
+                load.BenchRequest(row, fields) for row in islice(cycle(reversed(rows)), warmup)
+            ]
             await load.at_concurrency(request, warmups, 1)
             done = 0
 
-            async def send(call: load.Call, due: float) -> load.RequestTiming:
+            async def send(call: load.BenchRequest, due: float) -> load.RequestTiming:
                 nonlocal done
                 timing = await request(call, due)
                 progress("Requests", done := done + 1, count)

@@ -67,7 +67,7 @@ def _examine_model(settings: Settings, report: dict[str, Any]) -> None:
     from mercury_engines.models.hub import NotDownloadedError
     from mercury_engines.models.model import Model
     from mercury_engines.models.source import locate
-    from mercury_serve.replica.loading import calibrated_folder, options_for
+    from mercury_serve.replica.loading import options_for, quantised_folder
     from mercury_serve.replica.profile import read_calibration
 
     cache_dir = builds.cache_root(settings.cache_dir)
@@ -75,7 +75,7 @@ def _examine_model(settings: Settings, report: dict[str, Any]) -> None:
     model = None
     with suppress(NotDownloadedError):
         model = Model(settings.source(offline=True))
-    if model and (quantised := calibrated_folder(settings, model)) and quantised.exists():
+    if model and (quantised := quantised_folder(settings, model)) and quantised.exists():
         model = Model(locate(quantised))
     engine_options = options_for(settings, model)
     report.update(downloaded=model is not None, method=engine_options.method or None)

@@ -67,13 +67,13 @@ def optimize(
     from mercury_engines.optimize import job
     from mercury_serve.bench.plots import plot_precisions
     from mercury_serve.replica.loading import calibration_options
-    from mercury_serve.text.datasets import USUAL_PROMPTS, calibration_prompts
+    from mercury_serve.text.datasets import DEFAULT_CALIBRATION_PROMPTS, calibration_prompts
     from mercury_serve.text.model_text import ModelText
 
     flags = {"model": model, "revision": revision, "method": method, "merge_adapter": merge_adapter}
     settings = load_settings(flags, config).only_model()
     text = ModelText.load(settings)
-    prompts = calibration_prompts(rows, text, limit or USUAL_PROMPTS, max_tokens)
+    prompts = calibration_prompts(rows, text, limit or DEFAULT_CALIBRATION_PROMPTS, max_tokens)
     if rows is None:
         note(
             "No --data was given, so built-in questions are used. Prompts like your own traffic lose less."

@@ -17,17 +17,17 @@ from mercury_serve.cli.output import note, progress_display
 from mercury_serve.cli.preparing import note_defaults, note_ladder, prepare_locally
 from mercury_serve.config import Settings, check_keys, load_settings
 from mercury_serve.deploy.process import base_url, bind, lean_start
+from mercury_serve.gateway.responses import DUMMY_WARNING
 from mercury_serve.logs import configure_logs
-from mercury_serve.protocol.responses import DUMMY_WARNING
 from mercury_serve.reloading import (
     Apply,
     Follow,
-    keeping_the_old,
     live_values,
+    log_if_refused,
     needing_restart,
     require_keys_stay,
     watch,
-    with_live,
+    with_live_values,
 )
 
 logger = logging.getLogger(__name__)
@@ -112,14 +112,14 @@ async def _follow_file(
 
     async def changed() -> None:
         nonlocal served
-        with keeping_the_old(str(config)):
+        with log_if_refused(str(config)):
             models = _read_settings(flags, config)
             if stale := needing_restart(first, models):
                 raise MercuryError(f"changing {', '.join(stale)} takes a restart")
             if (values := live_values(models)) != live_values(served):
                 require_keys_stay(served[0], models[0])
                 _check_gateway_settings(models)
-                await apply(updated := with_live(served, values))
+                await apply(updated := with_live_values(served, values))
                 served = updated
                 logger.warning("The new settings in %s apply", config)
 

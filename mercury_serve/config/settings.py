@@ -157,7 +157,7 @@ class Settings(BaseSettings):
         return given if "://" in given else f"sqlite:///{Path(given).expanduser().resolve()}"
 
     @property
-    def most_replicas(self) -> int:
+    def replica_limit(self) -> int:
         return self.max_replicas or max(1, self.min_replicas)
 
     @property
@@ -212,9 +212,9 @@ class Settings(BaseSettings):
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
-        if self.min_replicas > self.most_replicas:
+        if self.min_replicas > self.replica_limit:
             raise ValueError("min_replicas is above max_replicas")
-        is_single = {self.min_replicas, self.most_replicas, self.gateways} == {1}
+        is_single = {self.min_replicas, self.replica_limit, self.gateways} == {1}
         if self.lite and (self.address or not is_single):
             raise ValueError(
                 "lite runs one replica without Ray, so it takes no address, gateways or replica counts"

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from mercury_serve.control.deadline_state import DeadlineState, QueueState
 from mercury_serve.control.forecast import Forecast
-from mercury_serve.control.rungs import saved_by_pausing
+from mercury_serve.control.rung_planner import saved_by_pausing
 
 _LENGTH_QUANTILE = 0.3  # A request is refused only if even a rather short answer would be late.
 _WAIT_MARGIN = 1.0  # A share of the wait, added since arrivals with nearer deadlines will go first.
@@ -37,7 +37,7 @@ def predict_times(state: DeadlineState, forecast: Forecast, queue: QueueState) -
         if not other.is_throttled or other.priority < state.priority
     ]
     length = mean_length = float(state.max_tokens)
-    if not state.fills_limit:
+    if not state.has_known_length:
         length = min(length, float(forecast.lengths.quantile(0.0, _LENGTH_QUANTILE)))
         mean_length = forecast.lengths.mean(mean_length)
 

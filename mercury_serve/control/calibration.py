@@ -14,7 +14,7 @@ from mercury_engines.files import read_json, require_version, require_writable, 
 from mercury_engines.hooks import HIGH
 from mercury_engines.sampling import RUNGS
 from mercury_serve.control.cost import CostModel
-from mercury_serve.control.forecast import Profile
+from mercury_serve.control.forecast import ReplicaProfile
 from mercury_serve.control.ladder import Ladder, Pace
 
 FORMAT_VERSION = 1
@@ -64,8 +64,8 @@ class Calibration:
         return Ladder(paces, calibrated=True, floor=[HIGH, *harmless][-1])
 
     @property
-    def profile(self) -> Profile:
-        return Profile(self.cost, self.ladder, self.max_sequences, self.chunk_size)
+    def profile(self) -> ReplicaProfile:
+        return ReplicaProfile(self.cost, self.ladder, self.max_sequences, self.chunk_size)
 
     def save(self, path: Path) -> None:
         require_writable(path.parent, "choose another calibration or cache_dir")

@@ -12,9 +12,9 @@ from mercury_serve.control.admission import predict_times
 from mercury_serve.control.background import BackgroundBudget
 from mercury_serve.control.cost import StepSize
 from mercury_serve.control.deadline_state import PATIENCE_SECONDS, DeadlineState, QueueState
-from mercury_serve.control.forecast import Forecast, Profile
+from mercury_serve.control.forecast import Forecast, ReplicaProfile
 from mercury_serve.control.routing import RoutingStats
-from mercury_serve.control.rungs import RungPlanner
+from mercury_serve.control.rung_planner import RungPlanner
 from mercury_serve.control.scaling import DemandMeter, Load
 from mercury_serve.control.width import WidthController
 
@@ -33,7 +33,7 @@ _IN_BACKGROUND = DeadlineState(id="", arrived=0, prompt_tokens=0, max_tokens=0)
 class Controller:
     """The `StepPolicy` of a replica. `load` and `routing_stats` may be called from another thread."""
 
-    def __init__(self, profile: Profile, clock: Callable[[], float]) -> None:
+    def __init__(self, profile: ReplicaProfile, clock: Callable[[], float]) -> None:
         self.forecast = Forecast(profile)
         self._clock = clock
         self._rung_names = list(profile.ladder.paces)
@@ -112,7 +112,7 @@ class Controller:
         self._without_deadline.pop(request_id, None)
         self.background.work.pop(request_id, None)
         state = self.states.pop(request_id, None)
-        if state and state.generated and not state.fills_limit:
+        if state and state.generated and not state.has_known_length:
             self.forecast.lengths.observe(state.generated, ended)
 
     def has_time(self, request_id: str, tokens: int) -> bool:
@@ -235,10 +235,13 @@ class Controller:
         if not timed:
             return math.inf
         rows = [
-            (s.deadline, s.generated, s.max_tokens, s.prefill_left, s.fills_limit) for s in timed
+            (s.deadline, s.generated, s.max_tokens, s.prefill_left, s.has_known_length)
+            for s in timed
         ]
-        deadline, generated, limit, prefill_left, fills_limit = np.array(rows).T
-        guess = np.where(fills_limit, limit, forecast.lengths.quantile(generated, _SLACK_QUANTILE))
+        deadline, generated, limit, prefill_left, has_known_length = np.array(rows).T
+        guess = np.where(
+            has_known_length, limit, forecast.lengths.quantile(generated, _SLACK_QUANTILE)
+        )
         pace = max(1.0, forecast.rungs.paces[HIGH].tokens)
         steps = 1 + np.maximum(0, np.minimum(limit, guess) - generated) / pace
         size = min(len(self.states), forecast.profile.max_sequences)
@@ -260,10 +263,10 @@ class Controller:
 
     def _expected_length(self, state: DeadlineState) -> float:
         limit = state.max_tokens
-        return limit if state.fills_limit else self.forecast.lengths.mean(limit)
+        return limit if state.has_known_length else self.forecast.lengths.mean(limit)
 
     def _work_left(self, state: DeadlineState) -> float:
         length = self._expected_length(state)
-        left = max(length - state.generated, 0 if state.fills_limit else length / 2)
+        left = max(length - state.generated, 0 if state.has_known_length else length / 2)
         context = state.prompt_tokens + state.generated
         return self.forecast.work(state.prefill_left, context, left, self._rung_names[state.best])

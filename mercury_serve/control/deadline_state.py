@@ -24,7 +24,7 @@ class DeadlineState:
     prompt_tokens: int
     cached_tokens: int = 0
     max_tokens: int
-    fills_limit: bool = False
+    has_known_length: bool = False
     """The answer's length is known, since nothing but `max_tokens` will end it."""
     has_begun: bool = False
     """The request started on a replica that was lost, so it is run to its end however late it is."""

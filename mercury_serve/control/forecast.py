@@ -12,7 +12,7 @@ _MIN_TOKENS = 0.05  # Per step. Steps that only edit a block must not predict an
 
 
 @dataclass(frozen=True)
-class Profile:
+class ReplicaProfile:
     """What is known of a replica before it serves."""
 
     cost: CostModel
@@ -24,7 +24,7 @@ class Profile:
 class Forecast:
     """Holds the three estimates that are learnt while serving, and combines them into times."""
 
-    def __init__(self, profile: Profile) -> None:
+    def __init__(self, profile: ReplicaProfile) -> None:
         self.profile = profile
         self.costs = CostTracker(profile.cost)
         self.rungs = PaceTracker(profile.ladder)

@@ -53,7 +53,7 @@ class ScalingRules:
     max_sequences: int
 
 
-class Sighting(NamedTuple):
+class FleetSnapshot(NamedTuple):
     """The state of a model's replicas at one moment."""
 
     now: float
@@ -76,7 +76,7 @@ class Autoscaler:
         self._known_target = 0
         self._averages = [0.0] * len(_SPANS)
 
-    def decide(self, fleet: Sighting) -> int:
+    def decide(self, fleet: FleetSnapshot) -> int:
         """Returns the target number of replicas. The caller applies the minimum and the maximum."""
         wanted = self._wanted(fleet)
         # A replica that has not reported may be busy, so nothing is removed then. Replicas that
@@ -92,7 +92,7 @@ class Autoscaler:
         self._known_target = max(fleet.target, self._peaks[0][1])
         return self._peaks[0][1]
 
-    def _wanted(self, fleet: Sighting) -> int:
+    def _wanted(self, fleet: FleetSnapshot) -> int:
         rules = self._rules
         if not fleet.loads:
             return math.ceil(fleet.requests / rules.max_sequences)

@@ -76,7 +76,7 @@ def _replicas(
     rules = settings.model_dump(include={field.name for field in fields(ScalingRules)})
     scaling = {
         "min_replicas": settings.min_replicas,
-        "max_replicas": settings.most_replicas,
+        "max_replicas": settings.replica_limit,
         # One replica shows at once if a model cannot load. But each config update would reset to this count.
         "initial_replicas": None if from_serve_config else max(1, settings.min_replicas),
         "policy": {

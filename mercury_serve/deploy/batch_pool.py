@@ -17,7 +17,7 @@ from mercury_serve.batch.command.worker import (
     SHARDS_AT_ONCE,
     WATCH_SECONDS,
     BatchWorker,
-    Watch,
+    StatusCallback,
     WorkerConfig,
     shards,
 )
@@ -47,7 +47,7 @@ class BatchActor:
         return shard
 
 
-def on_ray(assignment: Assignment, config: WorkerConfig, watch: Watch) -> Status:
+def run_on_ray(assignment: Assignment, config: WorkerConfig, watch: StatusCallback) -> Status:
     """Runs an assignment on Ray, and returns the final status. The coordinator stays on this node."""
     on_term = signal.getsignal(signal.SIGTERM)
     # Ray prints cluster events, but standard output is reserved for the summary.
@@ -58,7 +58,7 @@ def on_ray(assignment: Assignment, config: WorkerConfig, watch: Watch) -> Status
         signal.signal(signal.SIGTERM, on_term)  # Ray installs a handler of its own.
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         settings, resources = _placed(config.settings, nodes)
-        goal = replace(assignment.goal, max_workers=settings.most_replicas)
+        goal = replace(assignment.goal, max_workers=settings.replica_limit)
         assignment, config = assignment._replace(goal=goal), replace(config, settings=settings)
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         coordinator: Any = (
@@ -105,11 +105,11 @@ def _start(
     warnings.filterwarnings("ignore", "`ray_remote_args`")  # Retries have no named parameter yet.
     context.execution_options.preserve_order = False
     logging.getLogger("ray.data").setLevel(logging.ERROR)
-    bounds = shards(rows, settings.max_sequences, settings.most_replicas)
+    bounds = shards(rows, settings.max_sequences, settings.replica_limit)
     parts = [{"start": start, "end": end} for start, end in bounds]
     pool = ray.data.ActorPoolStrategy(
         min_size=min(settings.min_replicas, len(parts)),
-        max_size=settings.most_replicas,
+        max_size=settings.replica_limit,
         max_concurrent_calls_per_actor=SHARDS_AT_ONCE,
         max_tasks_in_flight_per_actor=SHARDS_AT_ONCE,
         enable_true_multi_threading=True,

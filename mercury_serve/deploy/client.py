@@ -19,7 +19,13 @@ from ray.serve.handle import DeploymentHandle
 from mercury_serve.config import Settings
 from mercury_serve.deploy import ray_compat
 from mercury_serve.deploy.replica import HEARTBEAT_SECONDS
-from mercury_serve.protocol.errors import ApiError, not_ready, overloaded, replica_lost, too_late
+from mercury_serve.protocol.errors import (
+    ApiError,
+    deadline_unreachable,
+    not_ready,
+    overloaded,
+    replica_lost,
+)
 from mercury_serve.protocol.replica import ReplicaRequest, ReplicaStats, RequestOutput
 
 _TIMEOUT_SECONDS = 3.0
@@ -130,7 +136,7 @@ class RayReplicaClient:
                 await self._is_scaled_to_zero()
                 and (wait := self._wake()) > request.deadline_seconds
             ):
-                raise too_late(wait)
+                raise deadline_unreachable(wait)
         # Only a failure starts this timeout, because scaling from zero may wait longer than it for a node.
         give_up = time.time() + self.settings.failover_seconds if request.losses else math.inf
         for offer in count():
@@ -152,7 +158,7 @@ class RayReplicaClient:
             except (ApiError, *_GONE):
                 give_up = min(give_up, time.time() + self.settings.failover_seconds)
             if time.time() >= due:
-                raise too_late(self._wake() if await self._is_scaled_to_zero() else 1.0)
+                raise deadline_unreachable(self._wake() if await self._is_scaled_to_zero() else 1.0)
             if time.time() >= give_up:
                 break
             await asyncio.sleep(_RETRY_SECONDS)

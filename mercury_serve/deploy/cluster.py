@@ -47,7 +47,7 @@ def _private_ray(models: Sequence[Settings]) -> Iterator[None]:
         import ray
 
         # Ray's CPUs are only bookkeeping, so declare enough for every replica that was asked for.
-        needed = sum(model.most_replicas * (model.threads or 1) for model in models)
+        needed = sum(model.replica_limit * (model.threads or 1) for model in models)
         try:
             with _stop_signals_blocked():
                 ray.init(

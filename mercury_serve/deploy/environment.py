@@ -41,8 +41,10 @@ _LOCAL = {
 
 
 def configure_for_serving() -> None:
-    """Makes every Ray worker, proxies included, run `ray_compat.adjust`. On a cluster, the image sets this."""
-    os.environ["__RAY_WORKER_PROCESS_SETUP_HOOK_ENV_VAR"] = "mercury_serve.deploy.ray_compat.adjust"
+    """Makes every Ray worker and proxy run `ray_compat.patch_serve`. On a cluster, the image does so."""
+    os.environ["__RAY_WORKER_PROCESS_SETUP_HOOK_ENV_VAR"] = (
+        "mercury_serve.deploy.ray_compat.patch_serve"
+    )
 
 
 def configure_for_cluster() -> None:

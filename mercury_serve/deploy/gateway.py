@@ -19,7 +19,7 @@ from mercury_serve.gateway.failover import Failover
 from mercury_serve.gateway.metrics import Metrics
 from mercury_serve.gateway.models import ServedModel
 from mercury_serve.logs import configure_logs
-from mercury_serve.reloading import keeping_the_old, with_live
+from mercury_serve.reloading import log_if_refused, with_live_values
 from mercury_serve.text.model_text import ModelText
 
 logger = logging.getLogger(__name__)
@@ -61,7 +61,7 @@ class Gateway:
         if not self._is_configured:
             self._apply(values)
             return
-        with keeping_the_old("settings", self._metrics.rejected):
+        with log_if_refused("settings", self._metrics.rejected):
             self._apply(values)
 
     async def drain(self, seconds: float) -> None:
@@ -71,7 +71,7 @@ class Gateway:
         return self._metrics.counts()
 
     def _apply(self, values: Mapping[str, Any]) -> None:
-        models = with_live(self._models, values)
+        models = with_live_values(self._models, values)
         self._api.reconfigure(models)
         for client, settings in zip(self._clients, models, strict=True):
             client.settings = settings

@@ -33,7 +33,7 @@ def place(
         )
     else:
         cpus = [int(node.get("CPU", 0)) for node in nodes]
-        replicas = sum(each.most_replicas for each in (settings, *others))
+        replicas = sum(each.replica_limit for each in (settings, *others))
         threads = settings.threads or max(1, min(max(cpus), sum(cpus) // replicas))
         resources = {"CPU": threads, "GPU": 0}
         settings = settings.model_copy(update={"threads": threads})

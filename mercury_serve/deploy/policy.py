@@ -8,7 +8,7 @@ from typing import Any
 from ray.serve.config import AutoscalingContext
 
 from mercury_serve.config import Settings
-from mercury_serve.control.scaling import Autoscaler, Load, ScalingRules, Sighting
+from mercury_serve.control.scaling import Autoscaler, FleetSnapshot, Load, ScalingRules
 
 _STALE_SECONDS = 10.0
 
@@ -36,5 +36,5 @@ class FullQualityPolicy:
             if len(latest) == len(Load._fields) and is_valid:
                 loads.append(Load(*(point.value for point in latest)))
         current, target = context.current_num_replicas, context.target_num_replicas
-        observed = Sighting(now, current, target, loads, context.total_num_requests)
+        observed = FleetSnapshot(now, current, target, loads, context.total_num_requests)
         return self._autoscaler.decide(observed), {}

@@ -37,7 +37,7 @@ def run_to_end(dataset: Any) -> None:
         pass
 
 
-def adjust() -> None:
+def patch_serve() -> None:
     """Changes what Ray Serve has no setting for. Each Ray worker process calls it as it starts."""
     _replace_error_page()
     if os.environ.get("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER") == "0":  # A private, one-machine Ray.

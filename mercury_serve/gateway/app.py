@@ -34,7 +34,7 @@ from mercury_serve.protocol.context import RequestContext
 from mercury_serve.protocol.errors import ApiError, internal_error, not_ready, shutting_down
 from mercury_serve.protocol.replica import ReplicaClient
 from mercury_serve.protocol.requests import ROUTES, DetokenizeRequest, TokenizeRequest
-from mercury_serve.reloading import keeping_the_old, watch
+from mercury_serve.reloading import log_if_refused, watch
 
 _ROUTES_WITH_MODELS = ("/v1/chat/completions", "/v1/fim/completions", "/v1/edit/completions")
 
@@ -112,7 +112,7 @@ class Api:
             await asyncio.to_thread(self._tracing.close)
 
     async def _reread_keys(self) -> None:
-        with keeping_the_old("keys_file", self.metrics.rejected):
+        with log_if_refused("keys_file", self.metrics.rejected):
             await asyncio.to_thread(self.auth.reread_file)
 
     async def drain(self, seconds: float) -> None:

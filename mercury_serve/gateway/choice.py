@@ -3,12 +3,12 @@
 import uuid
 from copy import copy
 
+from mercury_serve.gateway.responses import CallPart, ChoiceDelta
 from mercury_serve.protocol.replica import RequestOutput, TokenLogprob
-from mercury_serve.protocol.responses import CallPart, ChoiceDelta
 from mercury_serve.text.content_filter import ContentFilter, Place, StreamFilter
-from mercury_serve.text.glossary import Rewriter
+from mercury_serve.text.glossary import GlossaryRewriter
 from mercury_serve.text.json_glossary import JsonRewriter
-from mercury_serve.text.parts import Channel, Part, Splitter
+from mercury_serve.text.output_parser import Channel, OutputParser, Part
 
 
 class ChoiceProcessor:
@@ -17,8 +17,8 @@ class ChoiceProcessor:
     def __init__(
         self,
         index: int,
-        splitter: Splitter,
-        rewriter: Rewriter | JsonRewriter | None,
+        splitter: OutputParser,
+        rewriter: GlossaryRewriter | JsonRewriter | None,
         rules: ContentFilter | None,
         around: tuple[str, str],
     ) -> None:

@@ -14,8 +14,8 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from mercury_serve.gateway.metrics import Metrics
+from mercury_serve.gateway.responses import ChoiceDelta, ResponseBuilder
 from mercury_serve.protocol.errors import ApiError, internal_error, shutting_down
-from mercury_serve.protocol.responses import ChoiceDelta, ResponseBuilder
 
 logger = logging.getLogger(__name__)
 

@@ -9,9 +9,9 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, gene
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from mercury_engines.sampling import RUNGS
+from mercury_serve.gateway.responses import ResponseBuilder
 from mercury_serve.protocol.access import Key, tenant_of
 from mercury_serve.protocol.replica import ReplicaStats
-from mercury_serve.protocol.responses import ResponseBuilder
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 # These map a field of `ReplicaStats` to its metric's name and description.

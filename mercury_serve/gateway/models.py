@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from mercury_serve.config import Settings
+from mercury_serve.gateway.responses import DUMMY_WARNING
 from mercury_serve.protocol.access import Key
 from mercury_serve.protocol.errors import unknown_model
 from mercury_serve.protocol.replica import ReplicaClient
 from mercury_serve.protocol.requests import DetokenizeRequest, TokenizeRequest
-from mercury_serve.protocol.responses import DUMMY_WARNING
 from mercury_serve.text.content_filter import ContentFilter
 from mercury_serve.text.model_text import ModelText
 from mercury_serve.text.tokenizer import too_long
@@ -129,10 +129,10 @@ class Catalogue:
                 body.chat_template_kwargs,
                 add_generation_prompt=body.add_generation_prompt,
                 continue_final_message=body.continue_final_message,
-                most_tokens=text.most_tokens,
+                max_text_tokens=text.max_text_tokens,
             )
         else:
-            text.tokenizer.require_within(body.prompt or "", text.most_tokens, "prompt")
+            text.tokenizer.require_within(body.prompt or "", text.max_text_tokens, "prompt")
             ids = text.tokenizer.encode_text(body.prompt or "", body.add_special_tokens)
         return {
             "count": len(ids),
@@ -143,7 +143,7 @@ class Catalogue:
 
     def detokenize(self, body: DetokenizeRequest, key: Key | None) -> dict[str, Any]:
         text = self.require(body.model, key).text
-        if len(body.tokens) > text.most_tokens:
-            raise too_long(text.most_tokens, "tokens")
+        if len(body.tokens) > text.max_text_tokens:
+            raise too_long(text.max_text_tokens, "tokens")
         text.limits.check_ids(body.tokens, "tokens")
         return {"prompt": text.tokenizer.decode(body.tokens, with_control=True)}

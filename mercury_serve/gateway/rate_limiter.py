@@ -6,9 +6,9 @@ from contextlib import aclosing
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+from mercury_serve.gateway.responses import ChoiceDelta, ResponseBuilder
 from mercury_serve.protocol.access import Key, tenant_of
 from mercury_serve.protocol.errors import ApiError
-from mercury_serve.protocol.responses import ChoiceDelta, ResponseBuilder
 
 _TOKENS_PER_CHARGE = (
     16  # A shared rate limiter costs a remote call, so tokens are charged in groups.

@@ -14,6 +14,7 @@ from typing import Any
 from mercury_engines import RequestError
 from mercury_serve.gateway.choice import ChoiceProcessor
 from mercury_serve.gateway.models import ServedModel
+from mercury_serve.gateway.responses import ChoiceDelta, Kind, ResponseBuilder
 from mercury_serve.protocol.access import Key, digest, tenant_of
 from mercury_serve.protocol.context import ChoiceTiming, RequestContext, current_context
 from mercury_serve.protocol.errors import ApiError
@@ -27,14 +28,13 @@ from mercury_serve.protocol.requests import (
     FimRequest,
     GenerationRequest,
 )
-from mercury_serve.protocol.responses import ChoiceDelta, Kind, ResponseBuilder
 from mercury_serve.text.code.context import code_task
 from mercury_serve.text.defaults import for_masked_model
-from mercury_serve.text.glossary import Rewriter, Spellings
+from mercury_serve.text.glossary import GlossaryRewriter, Spellings
 from mercury_serve.text.grammar import grammar_for
 from mercury_serve.text.infill import FENCE
 from mercury_serve.text.json_glossary import JsonRewriter
-from mercury_serve.text.parts import Splitter
+from mercury_serve.text.output_parser import OutputParser
 from mercury_serve.text.prompts import Prompt, prompts_of
 
 # The content filter has its own threads, so that a slow hook delays nothing else.
@@ -45,7 +45,7 @@ _FILTER_THREADS = ThreadPoolExecutor(16, "filter")
 class RequestGroup:
     """The replica requests of one HTTP request (`n` for each prompt), and the builder of their response."""
 
-    reply: ResponseBuilder
+    builder: ResponseBuilder
     requests: list[ReplicaRequest]
     choices: list[ChoiceProcessor]
     """One for each request."""
@@ -56,7 +56,7 @@ class RequestGroup:
     def stated_tokens(self) -> int:
         """The tokens to charge up front: the prompts, plus the token limit of each answer that has one."""
         limits = (request.sampling.max_new_tokens or 0 for request in self.requests)
-        return sum(self.reply.prompt_lengths) + sum(limits)
+        return sum(self.builder.prompt_lengths) + sum(limits)
 
     async def run(
         self, client: ReplicaClient, waits_for_room: bool = False
@@ -200,10 +200,12 @@ def _thinking(chat: ChatRequest | None, prompt: Prompt) -> Thinking | None:
     return Thinking(chat.thinking_tokens, prompt.thinking == "begun")
 
 
-def _rewriter(glossary: Spellings | None, form: Format | None) -> Rewriter | JsonRewriter | None:
+def _rewriter(
+    glossary: Spellings | None, form: Format | None
+) -> GlossaryRewriter | JsonRewriter | None:
     """Returns what applies the glossary. A regex or a choice leaves no free text to apply it to."""
     if glossary is None or form is None:
-        return Rewriter(glossary) if glossary else None
+        return GlossaryRewriter(glossary) if glossary else None
     if form.kind != "json":
         return None
     schema = json.loads(form.value) if isinstance(form.value, str) else form.value
@@ -246,13 +248,15 @@ def _request_for_choice(request: ReplicaRequest, index: int, draw: int) -> Repli
     return replace(request, id=f"{request.id}-{index}", sampling=replace(sampling, seed=seed))
 
 
-def _splitter(chat: ChatRequest | None, form: Format | None, prompt: Prompt) -> Splitter:
+def _splitter(chat: ChatRequest | None, form: Format | None, prompt: Prompt) -> OutputParser:
     if chat is None:
-        return Splitter("content")
+        return OutputParser("content")
     finds_calls = bool(chat.offered_tools)
     # With structured output, a tool call can only open the answer. A later tag is part of that output.
     only_first = form is not None
-    return Splitter("reasoning" if prompt.thinking == "begun" else "start", finds_calls, only_first)
+    return OutputParser(
+        "reasoning" if prompt.thinking == "begun" else "start", finds_calls, only_first
+    )
 
 
 def _around(body: GenerationRequest, prompt: Prompt) -> tuple[str, str]:

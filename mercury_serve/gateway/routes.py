@@ -83,7 +83,7 @@ class TextRoutes:
         stream, model, group = await self._with_body(request, kind, prepare)
         if not self.responses.accepting:
             raise shutting_down()
-        account, builder = Account(self.rate_limiter, Rates.of(key)), group.reply
+        account, builder = Account(self.rate_limiter, Rates.of(key)), group.builder
         if refusal := await account.open(group.stated_tokens):
             raise refusal
 

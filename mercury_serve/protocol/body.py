@@ -113,7 +113,7 @@ _UNITS = {"d": 86_400, "h": 3_600, "m": 60, "s": 1}
 _PART = r"([0-9]{1,9}(?:\.[0-9]{1,9})?) ?([dhms]) ?"
 
 
-def seconds_in(text: str) -> float | None:
+def parse_duration(text: str) -> float | None:
     """Parses a duration such as `24h` or `1h30m` into seconds. Returns None for any other text."""
     if not re.fullmatch(f"(?:{_PART})+", text):
         return None

@@ -53,7 +53,7 @@ def overloaded() -> ApiError:
     return ApiError(429, "the queue is full; retry shortly", "overloaded")
 
 
-def too_late(retry_seconds: float) -> ApiError:
+def deadline_unreachable(retry_seconds: float) -> ApiError:
     message = "this request cannot be served within its deadline now; retry, or allow more time"
     return ApiError(429, message, "deadline_unreachable", None, retry_seconds)
 

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from mercury_engines import RequestError
 from mercury_engines.runtime.loop import StepLoop
-from mercury_serve.control.forecast import Profile
+from mercury_serve.control.forecast import ReplicaProfile
 from mercury_serve.protocol.errors import ApiError, overloaded
 from mercury_serve.protocol.replica import ReplicaRequest, ReplicaStats, RequestOutput
 from mercury_serve.replica.engine_thread import EngineThread
@@ -30,7 +30,7 @@ class AsyncEngine:
         self,
         loop: StepLoop,
         tokenizer: Tokenizer,
-        profile: Profile,
+        profile: ReplicaProfile,
         *,
         name: str,
         max_requests: int,

@@ -17,8 +17,13 @@ from mercury_engines.state.request import EngineRequest, StepOutput
 from mercury_engines.state.sequence import SequenceState
 from mercury_serve.control.controller import Controller
 from mercury_serve.control.deadline_state import DeadlineState
-from mercury_serve.control.forecast import Profile
-from mercury_serve.protocol.errors import ApiError, internal_error, shutting_down, too_late
+from mercury_serve.control.forecast import ReplicaProfile
+from mercury_serve.protocol.errors import (
+    ApiError,
+    deadline_unreachable,
+    internal_error,
+    shutting_down,
+)
 from mercury_serve.protocol.replica import ReplicaRequest, ReplicaStats, RequestOutput
 from mercury_serve.replica.request_state import RequestState
 from mercury_serve.replica.structured_output import (
@@ -35,7 +40,9 @@ logger = logging.getLogger(__name__)
 class EngineThread:
     """Owns the step loop. Other threads only put calls in its inbox, which it runs between steps."""
 
-    def __init__(self, loop: StepLoop, table: TokenTable, profile: Profile, name: str) -> None:
+    def __init__(
+        self, loop: StepLoop, table: TokenTable, profile: ReplicaProfile, name: str
+    ) -> None:
         self._loop = loop
         self.controller = loop.policy = Controller(profile, time.monotonic)
         loop.scheduler.spare_positions = self.controller.spare_positions
@@ -124,7 +131,7 @@ class EngineThread:
                 state.start(sequence, self._loop.limits, self._table, has_time)
                 self._active[request.id] = state
                 return
-            refusal = too_late(retry_seconds)
+            refusal = deadline_unreachable(retry_seconds)
         except RequestError as error:
             state.deliver(ApiError.of(error))
             return
@@ -154,7 +161,7 @@ class EngineThread:
 
     def _copy_engine_state(self, deadline: DeadlineState, sequence: SequenceState) -> None:
         """Completes the controller's view of a request with what only the engine knows."""
-        deadline.cached_tokens = self._loop.scheduler.num_reusable(sequence)
+        deadline.cached_tokens = self._loop.scheduler.num_prefix_cached(sequence)
         deadline.quality = sequence.rung
         deadline.generated = deadline.expected = sequence.num_generated
         if sequence.rung == CUSTOM:  # The request sets its own pace, so it is never lowered.
@@ -173,12 +180,12 @@ class EngineThread:
             priority=request.priority,
             prompt_tokens=len(request.prompt),
             max_tokens=request.sampling.max_new_tokens or room,
-            fills_limit=request.sampling.ignore_eos and not request.stop,
+            has_known_length=request.sampling.ignore_eos and not request.stop,
         )
 
     def _expire_and_promote(self) -> None:
         for request_id in self.controller.expired():
-            self._finish(request_id, too_late(self.controller.backlog_seconds()))
+            self._finish(request_id, deadline_unreachable(self.controller.backlog_seconds()))
         starving = self.controller.starving()
         if starving and (sequence := self._loop.scheduler.find(starving)):
             self._loop.scheduler.promote(sequence)

@@ -14,11 +14,11 @@ from mercury_engines.hooks import HIGH, Decision, SequenceStep, SequenceView, St
 from mercury_engines.models.model import Model
 from mercury_engines.models.source import locate
 from mercury_engines.optimize import fidelity
-from mercury_engines.optimize.samples import answered
+from mercury_engines.optimize.samples import generate_samples
 from mercury_engines.progress import Progress
 from mercury_serve.config import Settings
 from mercury_serve.control.cost import CostTracker, StepSize
-from mercury_serve.control.forecast import Profile
+from mercury_serve.control.forecast import ReplicaProfile
 from mercury_serve.control.width import WidthController
 from mercury_serve.protocol.replica import Trial
 from mercury_serve.replica.loading import calibration_options
@@ -30,7 +30,7 @@ from mercury_serve.text.strict import StrictText
 class TrialRunner:
     """Times answers. It is the loop's `StepPolicy`: it picks widths as a replica does, but keeps each rung."""
 
-    def __init__(self, engine: Engine, profile: Profile, decode: Decode) -> None:
+    def __init__(self, engine: Engine, profile: ReplicaProfile, decode: Decode) -> None:
         self._engine, self._decode = engine, decode
         self._is_strict = StrictText(decode).after(())
         self._width = WidthController(profile.cost)
@@ -109,7 +109,7 @@ class Baseline:
             progress=progress,
             **options,
         )
-        self._samples = answered(
+        self._samples = generate_samples(
             engine, model.config, prompts, [sampling] * len(prompts), progress, "Answering in fp32"
         )
         logits = fidelity.served_logits(engine, self._samples)

@@ -10,11 +10,11 @@ from filelock import FileLock
 from mercury_engines import Engine, MercuryError, devices
 from mercury_engines.backends.builds import cache_root, require_writable_cache
 from mercury_engines.backends.choice import BackendChoice
-from mercury_engines.backends.loading import make_ready
+from mercury_engines.backends.loading import prepare_backend
 from mercury_engines.backends.registry import BACKENDS, loader_of
 from mercury_engines.backends.selection import candidates, needs_calibration
 from mercury_engines.backends.tensorrt.loader import build_plans, plan_spec_for
-from mercury_engines.checksums import is_intact, note_rebuild, write_checksums
+from mercury_engines.checksums import is_intact, warn_of_rebuild, write_checksums
 from mercury_engines.machine import usable_cores
 from mercury_engines.models.config import context_length
 from mercury_engines.models.methods import choose_method
@@ -26,7 +26,7 @@ from mercury_engines.runtime.adapter_cache import AdapterCache
 from mercury_serve.config import Settings
 from mercury_serve.replica.async_engine import AsyncEngine
 from mercury_serve.replica.profile import profile_of, read_calibration
-from mercury_serve.text.datasets import USUAL_PROMPTS, calibration_prompts
+from mercury_serve.text.datasets import DEFAULT_CALIBRATION_PROMPTS, calibration_prompts
 from mercury_serve.text.defaults import require_suitable_cache
 from mercury_serve.text.model_text import ModelText
 
@@ -34,7 +34,7 @@ _CHECKSUMS = "checksums.json"
 _FOR_CALIBRATION = {"method", "mask_token_id", "threads", "cache_dir", "gpu_memory_utilization"}
 
 
-def calibrated_folder(settings: Settings, model: Model) -> Path | None:
+def quantised_folder(settings: Settings, model: Model) -> Path | None:
     """Returns where the model's quantised copy is cached, or None if its precision needs no calibration."""
     if not needs_calibration(model.source, settings.precision):
         return None
@@ -44,18 +44,18 @@ def calibrated_folder(settings: Settings, model: Model) -> Path | None:
 
 def calibrated(settings: Settings, model: Model, progress: Progress) -> Model:
     """Returns the model, or its quantised copy if the precision needs one. A missing copy is made first."""
-    folder = calibrated_folder(settings, model)
+    folder = quantised_folder(settings, model)
     if folder is None:
         return model
     if not _is_usable(folder):
         from mercury_engines.optimize.job import QuantTarget, optimize
 
         text, target = ModelText.load(settings), QuantTarget(precision=settings.precision)
-        prompts = calibration_prompts(None, text, USUAL_PROMPTS, target.answer_tokens)
+        prompts = calibration_prompts(None, text, DEFAULT_CALIBRATION_PROMPTS, target.answer_tokens)
         require_writable_cache(folder.parent)
         with FileLock(folder.with_suffix(".lock")):
             if not _is_usable(folder):
-                note_rebuild(folder)
+                warn_of_rebuild(folder)
                 shutil.rmtree(folder, ignore_errors=True)
                 options = calibration_options(settings, text)
                 optimize(model, prompts, folder, target, options=options, progress=progress)
@@ -99,7 +99,7 @@ def options_for(settings: Settings, model: Model | None) -> EngineOptions:
 def model_for(settings: Settings, source: ModelSource, progress: Progress) -> Model:
     """Returns the model to load. Settings that this machine cannot run are refused before any calibration."""
     model = Model(source)
-    if calibrated_folder(settings, model):
+    if quantised_folder(settings, model):
         candidates(options_for(settings, model), model)
     return calibrated(settings, model, progress)
 
@@ -110,7 +110,7 @@ def prepare_to_serve(settings: Settings, progress: Progress) -> Prepared:
     options = options_for(settings, model)
     AdapterCache(model, settings.adapter_paths, settings.max_adapters)  # Checks the adapters.
     stored = read_calibration(settings, model.fingerprint, options.method)
-    choice = make_ready(model, options, progress)
+    choice = prepare_backend(model, options, progress)
     if settings.plans:  # `is_built` raises if the given plans do not fit.
         loader_of(choice.backend).is_built(model, choice, options)
     return Prepared(choice, options.method, calibrated=stored is not None)

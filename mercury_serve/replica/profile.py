@@ -12,7 +12,7 @@ from mercury_engines.backends.builds import cache_root
 from mercury_serve.config import Settings
 from mercury_serve.control.calibration import Calibration
 from mercury_serve.control.cost import CostModel
-from mercury_serve.control.forecast import Profile
+from mercury_serve.control.forecast import ReplicaProfile
 from mercury_serve.control.ladder import Ladder
 
 _WIDTHS = (1, 4, 16, 48, 128, 512, 2048)
@@ -22,14 +22,14 @@ _REPEATS = 3
 _SECONDS_PER_SEQUENCE = 1e-4  # A guess at the step loop's overhead. The first steps correct it.
 
 
-def profile_of(engine: Engine, settings: Settings, calibrated: bool = True) -> Profile:
+def profile_of(engine: Engine, settings: Settings, calibrated: bool = True) -> ReplicaProfile:
     loop = engine.loop
     fingerprint = loop.model_fingerprint
     stored = read_calibration(settings, fingerprint, engine.method) if calibrated else None
     ladder = stored.ladder if stored else Ladder.assumed(engine.method, loop.method.block_size)
     largest = settings.max_sequences * loop.method.block_size
     cost = measure_cost(loop.backend, loop.limits.max_model_len, largest)
-    return Profile(cost, ladder, settings.max_sequences, loop.scheduler.chunk_size)
+    return ReplicaProfile(cost, ladder, settings.max_sequences, loop.scheduler.chunk_size)
 
 
 def calibration_path(settings: Settings, fingerprint: str, method: str) -> Path:

@@ -11,8 +11,8 @@ from mercury_engines.state.sequence import SequenceState
 from mercury_serve.protocol.errors import ApiError
 from mercury_serve.protocol.replica import ReplicaRequest, RequestOutput, RequestStats, TokenLogprob
 from mercury_serve.replica.structured_output import CompiledGrammar, TokenTable
-from mercury_serve.text.answer import Answer, Detokenizer, EndRules
-from mercury_serve.text.code.review import Review
+from mercury_serve.text.answer import Answer, Detokenizer, StopConditions
+from mercury_serve.text.code.checker import CodeChecker
 
 _CHECKPOINT_SECONDS = 2.0
 # Each delivery costs CPU time, so beyond this many streams the interval grows in proportion, up to a factor.
@@ -55,7 +55,7 @@ class RequestState:
         request, sampling = self.request, self.request.sampling
         self.sequence = sequence
         """The sequence as it first started, which fixes the seed for any restart."""
-        rules = EndRules(
+        rules = StopConditions(
             sequence.max_length - sequence.prompt_length,
             () if sampling.ignore_eos else limits.stop_token_ids,
             request.stop,
@@ -68,7 +68,7 @@ class RequestState:
         self._answer = Answer(detokenizer, rules)
         resumed = request.resume.tokens if request.resume else ()
         code = request.code
-        self.review = Review(code, self._answer, has_time, len(resumed)) if code else None
+        self.review = CodeChecker(code, self._answer, has_time, len(resumed)) if code else None
         self._table = table
         self._start: ResumeRecord | None = replace(sequence.record(), tokens=())
         self._pieces: list[str] = []

@@ -14,9 +14,9 @@ from mercury_engines import RequestError
 from mercury_engines.hooks import Constraint
 from mercury_engines.state.request import Limits
 from mercury_serve.protocol.replica import Grammar, Thinking
-from mercury_serve.text.compiling import LIMITS
-from mercury_serve.text.grammar import first_line
-from mercury_serve.text.special_tokens import THOUGHT
+from mercury_serve.text.grammar import error_summary
+from mercury_serve.text.grammar_sandbox import LIMITS
+from mercury_serve.text.special_tokens import THINK_TAGS
 from mercury_serve.text.strict import StrictText
 from mercury_serve.text.tokenizer import Tokenizer
 
@@ -27,7 +27,7 @@ class TokenTable:
     def __init__(self, tokenizer: Tokenizer, limits: Limits) -> None:
         self.decode = tokenizer.decode
         self.strict = StrictText(tokenizer.decode)
-        self.thought_ids = [tokenizer.tag_ids.get(tag) for tag in THOUGHT]
+        self.thought_ids = [tokenizer.tag_ids.get(tag) for tag in THINK_TAGS]
         self.size = limits.vocab_size
         self._tokenizer, self.stop_ids = tokenizer, sorted(limits.stop_token_ids)
 
@@ -120,7 +120,7 @@ class GrammarConstraint(Constraint):
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            cause = first_line(self._matcher.get_error())
+            cause = error_summary(self._matcher.get_error())
             reason = "no text satisfies it" if cause.startswith("NoExtension") else cause
             raise RequestError(f"{self._param} cannot be followed: {reason}", self._param)
 

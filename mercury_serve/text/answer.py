@@ -38,7 +38,7 @@ class Detokenizer:
 
 
 @dataclass(frozen=True)
-class EndRules:
+class StopConditions:
     """The stop conditions of one request."""
 
     max_tokens: int
@@ -55,7 +55,7 @@ class EndRules:
 
 
 def find_end(
-    rules: EndRules, token: int, num_tokens: int, unsent: str
+    rules: StopConditions, token: int, num_tokens: int, unsent: str
 ) -> tuple[int, FinishReason | None]:
     """Returns how much of `unsent` may be sent now that `token` has arrived, and any finish reason."""
     found = [(at, at + len(stop)) for stop in rules.stop_strings if (at := unsent.find(stop)) >= 0]
@@ -80,7 +80,7 @@ def safe_length(text: str, marks: Sequence[str]) -> int:
 class Answer:
     """Detokenises and applies stop conditions token by token, so how steps grouped tokens does not matter."""
 
-    def __init__(self, detokenizer: Detokenizer, rules: EndRules) -> None:
+    def __init__(self, detokenizer: Detokenizer, rules: StopConditions) -> None:
         self._detokenizer = detokenizer
         self._rules = rules
         self._unsent = ""

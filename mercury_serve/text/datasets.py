@@ -13,11 +13,11 @@ from mercury_engines import MercuryError
 from mercury_engines.files import read_text
 from mercury_serve.protocol.errors import ApiError
 from mercury_serve.protocol.messages import Message
-from mercury_serve.readers import lines_in, objects_of
+from mercury_serve.readers import jsonl_objects, read_lines
 from mercury_serve.text.model_text import ModelText
 from mercury_serve.text.tokenizer import Tokenizer
 
-USUAL_PROMPTS = 128
+DEFAULT_CALIBRATION_PROMPTS = 128
 _TEXT_WINDOW = 192  # Tokens.
 _SHAPES = 'each line must be a JSON object with "messages", "prompt" or "text"'
 
@@ -68,7 +68,7 @@ def read_rows(path: Path) -> list[PromptRow]:
         rows = [PromptRow(text=paragraph) for paragraph in paragraphs if paragraph]
     else:
         rows = []
-        for number, fields in objects_of(lines_in(path)):
+        for number, fields in jsonl_objects(read_lines(path)):
             try:
                 if isinstance(fields, ApiError):
                     raise ValueError(f"{fields}; {_SHAPES}")

@@ -22,7 +22,7 @@ class Spellings:
 
 
 @dataclass
-class Rewriter:
+class GlossaryRewriter:
     """Applies a glossary to one stream, holding back what may become a term. A shallow copy is independent."""
 
     spellings: Spellings

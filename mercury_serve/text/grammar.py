@@ -13,9 +13,9 @@ from mercury_engines import RequestError
 from mercury_serve.protocol.formats import Format
 from mercury_serve.protocol.replica import Grammar
 from mercury_serve.protocol.requests import ChatRequest
-from mercury_serve.text.compiling import SECONDS, TOO_COMPLEX, compile_error
+from mercury_serve.text.grammar_sandbox import SECONDS, TOO_COMPLEX, compile_error
 from mercury_serve.text.schemas import error_location, looser_schemas, prepare_schema
-from mercury_serve.text.special_tokens import CALL, THOUGHT
+from mercury_serve.text.special_tokens import CALL, THINK_TAGS
 
 Thinking = Literal["never", "optional", "begun"]
 
@@ -73,16 +73,16 @@ def grammar_for(
             answers.append(f"{tag(CALL.open)} call {more}")
     lead = {
         "never": "",
-        "optional": f"({tag(THOUGHT.open)} thought /\\n{{1,2}}/?)?",
+        "optional": f"({tag(THINK_TAGS.open)} thought /\\n{{1,2}}/?)?",
         "begun": "thought /\\n{1,2}/?",
     }
     if thinking != "never":
-        rules.append(up_to("thought", THOUGHT.close))
+        rules.append(up_to("thought", THINK_TAGS.close))
     start = f"start: {lead[thinking]} ({' | '.join(answers)})"
     return Grammar("\n".join([start, *rules]), form.param if form else "tools")
 
 
-def first_line(error: str) -> str:
+def error_summary(error: str) -> str:
     """Returns the part of an llguidance error that is worth showing to the caller."""
     cause = re.search(r"(?m)^error: .*", error)
     summary = cause[0].removeprefix("error: ") if cause else error.partition("\n")[0]
@@ -134,7 +134,7 @@ def _checked_rule(form: Format, salt: str) -> str:
     else:
         rule = "/" + "|".join(map(_escape, value)) + "/"
     if error := compile_error(f"start: {rule}"):
-        raise RequestError(f"{param} cannot be used: {first_line(error)}", param)
+        raise RequestError(f"{param} cannot be used: {error_summary(error)}", param)
     return rule
 
 
@@ -152,7 +152,9 @@ def _json_rule(schema: dict[str, Any], form: Format) -> str:
     if looser := next(filter(compiles, fallbacks), None):
         return rule_of(looser)
     where = error_location(schema, error)
-    raise RequestError(f"{form.param} cannot be used{where:.200}: {first_line(error)}", form.param)
+    raise RequestError(
+        f"{form.param} cannot be used{where:.200}: {error_summary(error)}", form.param
+    )
 
 
 def _limit_size(value: Any, param: str) -> str:

@@ -7,7 +7,7 @@ from copy import copy
 from dataclasses import dataclass, replace
 from typing import Any
 
-from mercury_serve.text.glossary import Rewriter, Spellings
+from mercury_serve.text.glossary import GlossaryRewriter, Spellings
 from mercury_serve.text.schemas import Schema, resolve_ref
 
 Path = tuple[str | int, ...]
@@ -27,7 +27,7 @@ class JsonRewriter:
     _escape: str = ""
     _string: str = ""
     """Collects a key, or a value that must be complete before its length can be checked."""
-    _rewriter: Rewriter | None = None
+    _rewriter: GlossaryRewriter | None = None
     _lengths: tuple[float, float] | None = None
 
     def __copy__(self) -> "JsonRewriter":
@@ -83,7 +83,7 @@ class JsonRewriter:
             return
         shortest = max((part.get("minLength", 0) for part in levels[-1]), default=0)
         longest = min((part.get("maxLength", math.inf) for part in levels[-1]), default=math.inf)
-        self._rewriter = Rewriter(self.spellings)
+        self._rewriter = GlossaryRewriter(self.spellings)
         self._lengths = (shortest, longest) if shortest or longest < math.inf else None
 
     def _end_value(self) -> str:

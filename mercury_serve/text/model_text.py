@@ -47,6 +47,6 @@ class ModelText:
         return cls(source, tokenizer, limits, method == "masked", defaults)
 
     @property
-    def most_tokens(self) -> int:
+    def max_text_tokens(self) -> int:
         """The limit for any text that is tokenised. Text to be counted or truncated may exceed the context."""
         return max(_MIN_TOKENISED, _CONTEXTS_TOKENISED * self.limits.max_model_len)

@@ -17,7 +17,7 @@ from mercury_serve.protocol.requests import (
 from mercury_serve.text.grammar import Thinking
 from mercury_serve.text.infill import FENCE, Edit, FimTokens, suffix_stop_string
 from mercury_serve.text.model_text import ModelText
-from mercury_serve.text.special_tokens import THOUGHT
+from mercury_serve.text.special_tokens import THINK_TAGS
 
 _ROOM_TO_ANSWER = 256  # What truncation leaves for an answer that has no limit.
 _MAX_HEALING_PREFIX = 64
@@ -84,7 +84,7 @@ def _chat(request: ChatRequest, model: ModelText) -> Prompt:
             request.template_options,
             add_generation_prompt=request.add_generation_prompt,
             continue_final_message=request.continue_final_message,
-            most_tokens=model.most_tokens,
+            max_text_tokens=model.max_text_tokens,
         )
 
     messages = _with_verbosity(request)
@@ -108,9 +108,11 @@ def _chat(request: ChatRequest, model: ModelText) -> Prompt:
         messages = kept(0 if fits(0) else cuts[bisect_left(cuts, True, hi=len(cuts) - 1, key=fits)])
     ids = encode(messages)
     end = tokenizer.decode(ids[-16:]).rstrip()
-    may_think = THOUGHT.open in tokenizer.tag_ids and not end.endswith(THOUGHT.close)
-    is_typed = end.endswith(THOUGHT.open) and messages[-1].content.rstrip().endswith(THOUGHT.open)
-    has_begun = end.endswith(THOUGHT.open) and not is_typed
+    may_think = THINK_TAGS.open in tokenizer.tag_ids and not end.endswith(THINK_TAGS.close)
+    is_typed = end.endswith(THINK_TAGS.open) and messages[-1].content.rstrip().endswith(
+        THINK_TAGS.open
+    )
+    has_begun = end.endswith(THINK_TAGS.open) and not is_typed
     texts = [json.dumps(tool.model_dump(), ensure_ascii=False) for tool in tools]
     texts += map(str, request.chat_template_kwargs.values())
     texts += (text for message in messages for text in message.texts)
@@ -137,10 +139,10 @@ def _completion(request: CompletionRequest, model: ModelText, given: str | list[
     tokenizer, suffix = model.tokenizer, request.suffix
     if isinstance(given, list):
         model.limits.check_ids(given, "prompt")
-        if len(given) > model.most_tokens:
+        if len(given) > model.max_text_tokens:
             model.limits.check(given, None)
     text = given if isinstance(given, str) else tokenizer.decode(given)
-    tokenizer.require_within(text + suffix, model.most_tokens, "prompt")
+    tokenizer.require_within(text + suffix, model.max_text_tokens, "prompt")
 
     fim = FimTokens.among(tokenizer.added_ids) if suffix and not model.fills_in_place else None
     is_code = suffix or request.code_language or isinstance(request, FimRequest)
@@ -170,7 +172,7 @@ def _completion(request: CompletionRequest, model: ModelText, given: str | list[
 def _edit(request: EditRequest, model: ModelText) -> Prompt:
     """Ends the prompt with the answer's opening fence, so that the model has only code to generate."""
     (message,), tokenizer = request.messages, model.tokenizer
-    tokenizer.require_within(message.content, model.most_tokens, "messages")
+    tokenizer.require_within(message.content, model.max_text_tokens, "messages")
     edit = Edit.parse(message)
     if tokenizer.has_template:
         asking = [Message(role="user", content=edit.instruction())]

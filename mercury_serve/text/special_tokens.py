@@ -13,7 +13,7 @@ class Tags(NamedTuple):
 
 CALL = Tags("<tool_call>", "</tool_call>")
 RESULT = Tags("<tool_response>", "</tool_response>")
-THOUGHT = Tags("<think>", "</think>")
+THINK_TAGS = Tags("<think>", "</think>")
 
 
 class SpecialTokenEscaper:

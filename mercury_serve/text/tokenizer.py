@@ -15,7 +15,7 @@ import tokenizers
 from mercury_engines import RequestError
 from mercury_engines.files import read_json
 from mercury_serve.protocol.messages import Message, Tool
-from mercury_serve.text.special_tokens import CALL, RESULT, THOUGHT, SpecialTokenEscaper
+from mercury_serve.text.special_tokens import CALL, RESULT, THINK_TAGS, SpecialTokenEscaper
 from mercury_serve.text.template import ChatTemplate, read_template
 from mercury_serve.text.tool_turns import in_plain_turns
 from mercury_serve.text.vocabulary import has_tokenizer, read_vocabulary, stand_in_vocabulary
@@ -44,7 +44,7 @@ class Tokenizer:
         added = self._base.get_added_tokens_decoder()
         self._control_ids = {token.content: i for i, token in added.items() if token.special}
         self.added_ids = ids = {token.content: i for i, token in added.items()}
-        self.tag_ids = {tag: ids[tag] for tag in (*CALL, *THOUGHT) if tag in ids}
+        self.tag_ids = {tag: ids[tag] for tag in (*CALL, *THINK_TAGS) if tag in ids}
         self._controls = frozenset(self._control_ids.values())
         self._hidden_ids = self._controls - set(self.tag_ids.values())
         longest_first = sorted(self._control_ids, key=len, reverse=True)
@@ -97,15 +97,15 @@ class Tokenizer:
     def names(self, ids: Sequence[int]) -> list[str | None]:
         return [self._base.id_to_token(token) for token in ids]
 
-    def require_within(self, text: str, most_tokens: int, param: str) -> None:
+    def require_within(self, text: str, max_text_tokens: int, param: str) -> None:
         """Refuses text that surely has too many tokens, while tokenising only about as many as the limit."""
-        if len(text) <= max(most_tokens // _MAX_BYTES_PER_CHARACTER, _SLICE_CHARACTERS):
+        if len(text) <= max(max_text_tokens // _MAX_BYTES_PER_CHARACTER, _SLICE_CHARACTERS):
             return
         starts = range(0, len(text), _SLICE_CHARACTERS)
         slices = (text[at : at + _SLICE_CHARACTERS] for at in starts)
         counts = (len(_encode(self._base, each)) - _SEAM_TOKENS for each in slices)
-        if any(total > most_tokens for total in accumulate(counts)):
-            raise too_long(most_tokens, param)
+        if any(total > max_text_tokens for total in accumulate(counts)):
+            raise too_long(max_text_tokens, param)
 
     def encode_text(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """Encodes plain text. `_literal` is a second copy in memory, so it is built only if text needs it."""
@@ -130,7 +130,7 @@ class Tokenizer:
         *,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
-        most_tokens: int | None = None,
+        max_text_tokens: int | None = None,
     ) -> list[int]:
         template = self._template
         if template is None:
@@ -148,8 +148,8 @@ class Tokenizer:
         opens_answer = add_generation_prompt and not end
         rendered = template.render(turns, offered, escaper.escape(options), opens_answer)
         rendered = rendered.partition(end)[0] if end else rendered
-        if most_tokens:
-            self.require_within(rendered, most_tokens, "messages")
+        if max_text_tokens:
+            self.require_within(rendered, max_text_tokens, "messages")
         if not escaper.is_in(rendered):
             return _encode(self._base, rendered)
         ids: list[int] = []
@@ -168,8 +168,10 @@ class Tokenizer:
         return text
 
 
-def too_long(most_tokens: int, param: str) -> RequestError:
-    message = f"{param} is far longer than this model's context; a text may have {most_tokens} tokens at most"
+def too_long(limit: int, param: str) -> RequestError:
+    message = (
+        f"{param} is far longer than this model's context; a text may have {limit} tokens at most"
+    )
     return RequestError(message, param, "context_length_exceeded")
 
 

@@ -10,7 +10,7 @@ import yaml
 from mercury_serve.config import Settings, load_settings, read_keys
 from mercury_serve.control.scaling import ScalingRules
 from mercury_serve.protocol.access import digest
-from mercury_serve.reloading import BOUNDS, LIVE, with_live
+from mercury_serve.reloading import LIVE, REPLICA_BOUNDS, with_live_values
 from tests.support.chart import (
     CHART,
     container,
@@ -84,7 +84,7 @@ def test_the_chart_and_the_service_agree_on_the_replicas(values, file, bounds, c
     deployments, overrides = built(render(values, [CHART / file]))
     assert overrides.keys() == deployments.keys() - {"Ledger"}
     gateway = overrides.pop("Gateway")
-    models = with_live(deployments["Gateway"].init_args[0], gateway["user_config"])
+    models = with_live_values(deployments["Gateway"].init_args[0], gateway["user_config"])
     assert [(model.min_replicas, model.max_replicas) for model in models] == bounds
     for (name, override), model in zip(overrides.items(), models, strict=True):
         scaling, own = override["autoscaling_config"], deployments[name]._deployment_config
@@ -111,12 +111,12 @@ def test_live_settings_change_neither_the_pods_nor_the_applications_arguments():
         "min_replicas": 0,
         "max_replicas": 3,
     }
-    assert live.keys() == (LIVE | BOUNDS) - {"api_key"}
+    assert live.keys() == (LIVE | REPLICA_BOUNDS) - {"api_key"}
     before, after = render(), render({"settings": live})
     assert service_groups(before) == service_groups(after)
     old, new = (serve_config(each)["applications"][0] for each in (before, after))
     assert old["args"] == new["args"]
-    (taken,) = with_live([Settings()], new["deployments"][0]["user_config"])
+    (taken,) = with_live_values([Settings()], new["deployments"][0]["user_config"])
     assert taken == Settings(**live | {"keys": None}, api_key=None)
 
 

@@ -7,7 +7,7 @@ import pytest
 from mercury_engines import MercuryError
 from mercury_serve.config import Settings
 from mercury_serve.protocol.access import digest
-from mercury_serve.reloading import live_values, needing_restart, with_live
+from mercury_serve.reloading import live_values, needing_restart, with_live_values
 from tests.support.checkpoints import EOS
 from tests.support.servers import eventually, mercury_serve, refusal, saying
 
@@ -72,7 +72,7 @@ def test_live_values_carry_each_models_own_and_no_secret():
     ).each_model()
     values = live_values(after)
     assert "hush" not in json.dumps(values)
-    changed = with_live(before, values)
+    changed = with_live_values(before, values)
     assert [(each.deadline_ms, each.listed_keys()) for each in changed] == [
         (each.deadline_ms, each.listed_keys()) for each in after
     ]
@@ -89,7 +89,7 @@ def test_live_values_carry_each_models_own_and_no_secret():
 )
 def test_what_cannot_change_while_serving_is_refused(values, cause):
     with pytest.raises(MercuryError, match=cause):
-        with_live([Settings()], values)
+        with_live_values([Settings()], values)
 
 
 def test_batch_routes_can_be_turned_off(serve_script):

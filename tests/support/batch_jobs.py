@@ -7,7 +7,7 @@ from mercury_serve.batch.command.files import StoragePath
 from mercury_serve.batch.command.job import BatchJob
 from mercury_serve.batch.command.source import InputLayout
 from mercury_serve.batch.rows import Outcome
-from mercury_serve.control.finishing import Goal
+from mercury_serve.control.job_planner import JobGoal
 from tests.support.servers import json_lines
 
 
@@ -40,9 +40,9 @@ def job_for(source, output, **layout):
         input=StoragePath.of(str(source)),
         output=StoragePath.of(str(output)),
         layout=InputLayout(**layout),
-        longest_row=2000,
+        max_row_length=2000,
         identity={"model": "m"},
-        goal=Goal(),
+        goal=JobGoal(),
         note=lambda message: None,
     )
 

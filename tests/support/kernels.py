@@ -12,7 +12,7 @@ from mercury_engines.backends.kv_cache import gather_pages
 from mercury_engines.backends.layout import lay_out
 from mercury_engines.denoise import sampler
 from mercury_engines.models.config import AttentionConfig, MoeConfig
-from mercury_engines.models.packed import Packed, nearest
+from mercury_engines.models.packed import Packed, round_to_nearest
 from mercury_engines.models.rope import Rope
 
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -162,7 +162,7 @@ def weight_in(precision, shape, dtype, device):
     weight = random(*shape, dtype=dtype, device=device) / shape[-1] ** 0.5
     if precision == "dense":
         return weight
-    packed = nearest(weight, precision)
+    packed = round_to_nearest(weight, precision)
     return replace(packed, input_scale=torch.tensor(0.01)) if precision == "fp8" else packed
 
 
@@ -225,7 +225,7 @@ def check_sampling(tempered, device, size=9000):
     torch.manual_seed(0)
     settings = [(0, 1, 0), (0, 0.5, 3), (1, 1, 0), (0.7, 0.9, 0),
                 (1.3, 1, 40), (0.8, 0.6, 50), (1e-30, 1, 0), (1, 1e-30, 0), (2, 0.99, 10**9)]  # fmt: skip
-    rules = [sampler.Rule(*row, key=hash((at, 1))) for at, row in enumerate(2 * settings)]
+    rules = [sampler.RowSampling(*row, key=hash((at, 1))) for at, row in enumerate(2 * settings)]
     logits = 3 * torch.randn(len(rules), size)
     logits[9:].masked_fill_(torch.rand(9, size) < 0.5, -torch.inf)
     logits[11, :8192] = logits[13, 20:] = -torch.inf

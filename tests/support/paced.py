@@ -8,7 +8,7 @@ from mercury_engines.sampling import RUNGS
 from mercury_serve.control.controller import Controller
 from mercury_serve.control.cost import CostModel, StepSize
 from mercury_serve.control.deadline_state import DeadlineState
-from mercury_serve.control.forecast import Profile
+from mercury_serve.control.forecast import ReplicaProfile
 from mercury_serve.control.ladder import Ladder, Pace
 
 # A step takes 10 ms for each sequence in it, and yields 1, 2, 4 or 8 tokens.
@@ -19,7 +19,9 @@ LADDER = Ladder({rung: Pace(2**index, 1, 1) for index, rung in enumerate(RUNGS)}
 class PacedReplica:
     def __init__(self, ladder=LADDER, max_sequences=8, slowness=1.0):
         self.now, self.slowness = 1.0, slowness
-        self.controller = Controller(Profile(COST, ladder, max_sequences, 256), lambda: self.now)
+        self.controller = Controller(
+            ReplicaProfile(COST, ladder, max_sequences, 256), lambda: self.now
+        )
         self._slots = max_sequences
         self._waiting, self._running, self._left, self._ease, self._promoted = [], [], {}, {}, set()
         self.states, self.ended, self.refused = {}, {}, {}
@@ -33,7 +35,7 @@ class PacedReplica:
             "max_tokens": tokens if known else 10**5,
         } | fields
         state = DeadlineState(
-            id=name, arrived=self.now, deadline=self.now + seconds, fills_limit=known, **fields
+            id=name, arrived=self.now, deadline=self.now + seconds, has_known_length=known, **fields
         )
         self.states[name], self._left[name], self._ease[name] = state, tokens, ease
         if (retry := self.controller.admit(state)) is None:

@@ -11,7 +11,7 @@ from mercury_engines.denoise.speculative import SpeculativeDecoding
 from mercury_engines.runtime.loop import StepLoop
 from mercury_engines.state.request import Limits
 from mercury_serve.control.cost import CostModel
-from mercury_serve.control.forecast import Profile
+from mercury_serve.control.forecast import ReplicaProfile
 from mercury_serve.control.ladder import Ladder
 from tests.support.checkpoints import EOS, TURN_START, VOCAB_SIZE
 
@@ -105,7 +105,7 @@ def scripted_loop(
 def scripted_profile(loop):
     """Positions are nearly free, so the controller lets every draft be checked."""
     ladder = Ladder.assumed("verify" if loop.method.block_size > 1 else "autoregressive", 8)
-    return Profile(CostModel((1, 4096), (1e-3, 1.1e-3), 1e-12), ladder, 64, 256)
+    return ReplicaProfile(CostModel((1, 4096), (1e-3, 1.1e-3), 1e-12), ladder, 64, 256)
 
 
 def run_to_end(loop):

@@ -53,18 +53,14 @@ def observe(model):
     def where(actor):
         return ray.get_runtime_context().get_node_id(), os.environ["CUDA_VISIBLE_DEVICES"]
 
+    def route(prompt):
+        reply = server.chat(messages=[{"role": "user", "content": prompt}], max_tokens=1).json()
+        cached_tokens = reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+        return reply["denoising"]["replica"], cached_tokens
+
     seen["single"] = deploy()
     time.sleep(3)  # For every replica's first report to reach the router.
-    seen["routes"] = [
-        {
-            server.chat(messages=[{"role": "user", "content": topic * 400}], max_tokens=1).json()[
-                "denoising"
-            ]["replica"]
-            for _ in range(8)
-        }
-        for topic in "abc"
-    ]
-    seen["routes"] = list(map(len, seen["routes"]))
+    seen["routes"] = [[route(topic * 400) for _ in range(8)] for topic in "abc"]
     seen["grouped"] = deploy(tensor_parallel_size=2)
     groups = [g for g in ray.util.placement_group_table().values() if g["state"] == "CREATED"]
     seen["placement_groups"] = [

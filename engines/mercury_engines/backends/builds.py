@@ -9,7 +9,7 @@ from filelock import FileLock
 
 from mercury_engines.backends.choice import BackendChoice
 from mercury_engines.backends.loader import BackendLoader
-from mercury_engines.checksums import is_intact, note_rebuild, write_checksums
+from mercury_engines.checksums import is_intact, warn_of_rebuild, write_checksums
 from mercury_engines.files import replacing_folder, require_writable
 from mercury_engines.models.model import Model
 from mercury_engines.options import EngineOptions, Variant
@@ -65,7 +65,7 @@ class PrebuiltLoader(BackendLoader):
         require_writable_cache(folder.parent)
         with FileLock(folder.with_suffix(".lock")):
             if not is_intact(folder / _MANIFEST):
-                note_rebuild(folder)
+                warn_of_rebuild(folder)
                 shutil.rmtree(folder, ignore_errors=True)
                 with replacing_folder(folder, _ADVICE) as scratch:
                     self.export(model, choice.precision, scratch, progress, options.variant)

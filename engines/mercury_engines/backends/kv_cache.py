@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mercury_engines.tensors import beside
+from mercury_engines.tensors import to_device_of
 
 CPU = torch.device("cpu")
 ALIGNMENT = 256  # Bytes. TensorRT refuses other addresses.
@@ -64,12 +64,14 @@ class KVCache:
         """Stores `rows` of the last forward pass's `kv`, `[tokens, cache_width]`, in `slots`."""
         # A slot is `page * page_size + offset`.
         places = np.divmod(np.array(slots, np.int64), self.page_size)
-        pages, offsets, *chosen = beside(kv, np.array(places if rows is None else (*places, rows)))
+        pages, offsets, *chosen = to_device_of(
+            kv, np.array(places if rows is None else (*places, rows))
+        )
         kv = kv.index_select(0, *chosen) if chosen else kv
         shapes = [(len(run), run.shape[2], run.shape[4]) for run in self._runs]
         parts = kv.split([math.prod(shape) for shape in shapes], dim=1)
         for number, (run, shape, part) in enumerate(zip(self._runs, shapes, parts, strict=True)):
-            place = (slice(None), beside(run, pages), slice(None), beside(run, offsets))
+            place = (slice(None), to_device_of(run, pages), slice(None), to_device_of(run, offsets))
             heads = part.to(run.device).unflatten(1, shape)
             if self._scale_runs:
                 peaks = heads.abs().amax(dim=-1, keepdim=True).float()
@@ -80,7 +82,7 @@ class KVCache:
 
     def clear(self, pages: Sequence[int]) -> None:
         for run in (*self._runs, *self._scale_runs):
-            run[:, beside(run, pages)] = 0
+            run[:, to_device_of(run, pages)] = 0
 
     def by_graph_input(self) -> dict[str, Tensor]:
         """Returns the planes by their ONNX input names, as `[pages * kv_heads, page_size, head_size]`."""

@@ -15,7 +15,7 @@ from mercury_engines.backends.base import Span
 from mercury_engines.models.config import AttentionConfig
 from mercury_engines.models.gemma import Conditioning
 from mercury_engines.models.rope import Rope
-from mercury_engines.tensors import beside
+from mercury_engines.tensors import to_device_of
 
 # This many padded attention scores cost about as much as reading the weights again in another forward pass.
 _MAX_PADDED_SCORES = 16384
@@ -88,7 +88,7 @@ def conditioning_of(spans: Sequence[Span], hidden_size: int) -> Conditioning[Ten
     added, on_canvas = [], []
     for span, canvas in zip(spans, canvases, strict=True):
         num_text = len(span.tokens) - len(canvas)
-        added += [like.new_zeros(num_text, hidden_size), beside(like, canvas, like.dtype)]
+        added += [like.new_zeros(num_text, hidden_size), to_device_of(like, canvas, like.dtype)]
         on_canvas += [0] * num_text + [1] * len(canvas)
     return Conditioning(torch.cat(added), torch.tensor(on_canvas))
 

@@ -14,7 +14,7 @@ from mercury_engines.options import EngineOptions
 from mercury_engines.progress import Progress
 
 
-class Opened(NamedTuple):
+class OpenedBackend(NamedTuple):
     """A loaded back end, and the choice that it was loaded for."""
 
     backend: Backend
@@ -29,7 +29,7 @@ class BackendLoader(ABC):
     def __init__(self, name: str) -> None:
         self.name = name
 
-    def obstacle(self, model: Model | None, options: EngineOptions) -> str | None:
+    def unsupported_reason(self, model: Model | None, options: EngineOptions) -> str | None:
         """Returns the reason why the back end cannot run this model with these options, or None if it can."""
         return None
 
@@ -61,7 +61,7 @@ class BackendLoader(ABC):
     @abstractmethod
     def open(
         self, model: Model, choice: BackendChoice, options: EngineOptions, progress: Progress
-    ) -> Opened: ...
+    ) -> OpenedBackend: ...
 
 
 def precision_for(

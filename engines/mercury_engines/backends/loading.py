@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from mercury_engines.backends import memory
 from mercury_engines.backends.choice import BackendChoice
-from mercury_engines.backends.loader import Opened
+from mercury_engines.backends.loader import OpenedBackend
 from mercury_engines.backends.registry import loader_of
 from mercury_engines.backends.selection import candidates, needs_calibration
 from mercury_engines.backends.self_check import Reference
@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 def open_backend(
     model: Model, options: EngineOptions, self_check: bool | None, progress: Progress
-) -> Opened:
+) -> OpenedBackend:
     """`self_check` defaults to true on a GPU, and to false on a CPU."""
     choices = _built_choices(model, options, progress)  # Refusals precede the slow reference.
     should_check = bool(choices[-1].gpus) if self_check is None else self_check
@@ -31,7 +31,7 @@ def open_backend(
     return _first_success(choices, lambda c: _open_checked(model, c, options, reference, progress))
 
 
-def make_ready(model: Model, options: EngineOptions, progress: Progress) -> BackendChoice:
+def prepare_backend(model: Model, options: EngineOptions, progress: Progress) -> BackendChoice:
     """Does the checks and builds that need no GPU, leaving its memory to the process that will serve."""
     return _built_choices(model, options, progress)[0]
 
@@ -83,7 +83,7 @@ def _open_checked(
     options: EngineOptions,
     reference: Reference | None,
     progress: Progress,
-) -> Opened:
+) -> OpenedBackend:
     opened = loader_of(choice.backend).open(model, choice, options, progress)
     try:
         if reference:

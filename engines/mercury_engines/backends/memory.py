@@ -5,7 +5,7 @@ from typing import cast
 import torch
 
 from mercury_engines.backends.choice import BackendChoice
-from mercury_engines.backends.cuda.packing import MOST_CAPTURED_ROWS, bucket
+from mercury_engines.backends.cuda.packing import MAX_CAPTURED_ROWS, bucket
 from mercury_engines.backends.registry import BACKENDS
 from mercury_engines.devices import AMPERE, Gpu
 from mercury_engines.errors import MercuryError
@@ -15,10 +15,10 @@ from mercury_engines.options import EngineOptions
 
 PAGE_SIZE = 16
 _FLASH_PAGE_SIZE = 256  # flash-attn accepts no smaller page.
-LOGIT_ROWS = 64
+CPU_LOGIT_ROWS = 64
 DEVICE_LOGIT_ROWS = 256
-"""A GPU computes and samples this many rows of logits at a time, and a CPU at most `LOGIT_ROWS`."""
-PASS_POSITIONS = 4096
+"""A GPU computes and samples this many rows of logits at a time, and a CPU at most `CPU_LOGIT_ROWS`."""
+MAX_STEP_TOKENS = 4096
 """A step's token budget on a GPU. Sequences that do not fit wait for a later step."""
 _SHRINK_CACHE = "lower max_model_len or kv_cache_tokens"
 _ADD_GPU_MEMORY = "raise tensor_parallel_size or use a larger GPU"
@@ -29,7 +29,7 @@ _KV_COPIES = 3  # New keys and values: the fixed buffer, the caller's copy and t
 _LAYER_COPIES = 6  # A layer's widest activation.
 
 
-def float_type(precision: str, on_gpu: bool) -> torch.dtype:
+def activation_dtype(precision: str, on_gpu: bool) -> torch.dtype:
     """Returns the dtype of activations, keys and values. With quantised weights, the device decides."""
     is_bf16 = precision == "bf16" or (on_gpu and precision != "fp32")
     return torch.bfloat16 if is_bf16 else torch.float32
@@ -38,16 +38,18 @@ def float_type(precision: str, on_gpu: bool) -> torch.dtype:
 def dtype_of(choice: BackendChoice) -> torch.dtype:
     if name := BACKENDS[choice.backend].kv_dtype:
         return cast(torch.dtype, getattr(torch, name))
-    return float_type(choice.precision, any(gpu.capability >= AMPERE for gpu in choice.gpus[:1]))
+    return activation_dtype(
+        choice.precision, any(gpu.capability >= AMPERE for gpu in choice.gpus[:1])
+    )
 
 
 def page_size(choice: BackendChoice) -> int:
     return _FLASH_PAGE_SIZE if choice.kernels == "flash-attn" else PAGE_SIZE
 
 
-def holds_scores(choice: BackendChoice) -> bool:
+def materialises_scores(choice: BackendChoice) -> bool:
     """Returns whether attention materialises its scores, needing memory for every query-key pair."""
-    return BACKENDS[choice.backend].holds_scores or choice.kernels == "plain"
+    return BACKENDS[choice.backend].materialises_scores or choice.kernels == "plain"
 
 
 def weight_bytes(model: Model, choice: BackendChoice) -> int:
@@ -57,13 +59,13 @@ def weight_bytes(model: Model, choice: BackendChoice) -> int:
 def step_bytes(model: Model, choice: BackendChoice, options: EngineOptions) -> int:
     """Estimates the memory that the largest step needs besides the weights and the KV cache."""
     config, moe = model.config, model.config.moe
-    positions = max(PASS_POSITIONS, options.context if options.method == "masked" else 0)
+    positions = max(MAX_STEP_TOKENS, options.context if options.method == "masked" else 0)
     widest = max(
         2 * config.mlp_size, moe.top_k * max(config.hidden_size, 2 * moe.expert_size) if moe else 0
     )
     per_position = _KV_COPIES * config.cache_width + _LAYER_COPIES * widest
     # CUDA graphs keep the activations of their largest forward pass in a memory pool of their own.
-    rows = bucket(positions + options.prefill_tokens(choice.kernels)) + MOST_CAPTURED_ROWS
+    rows = bucket(positions + options.prefill_tokens(choice.kernels)) + MAX_CAPTURED_ROWS
     activations = rows * per_position * dtype_of(choice).itemsize
     return activations + _LOGIT_COPIES * DEVICE_LOGIT_ROWS * config.vocab_size * 4
 

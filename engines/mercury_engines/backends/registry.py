@@ -19,14 +19,16 @@ class BackendSpec:
     devices: tuple[str, ...]
     kv_dtype: str | None = None
     """The torch dtype of its KV cache, if that does not follow from the precision."""
-    holds_scores: bool = False
+    materialises_scores: bool = False
     """Whether attention materialises its scores, needing memory for every query-key pair."""
     uses_torch_threads: bool = False
 
 
 BACKENDS = {
     "native": BackendSpec(".native", ("int8",), ("cpu",), kv_dtype="float16"),
-    "onnxruntime": BackendSpec(".onnx", ("int8", "fp32", "int4"), ("cpu",), holds_scores=True),
+    "onnxruntime": BackendSpec(
+        ".onnx", ("int8", "fp32", "int4"), ("cpu",), materialises_scores=True
+    ),
     "torch": BackendSpec(
         ".eager", ("fp32", "bf16", "int8", "fp8", "int4"), ("cpu", "cuda"), uses_torch_threads=True
     ),

@@ -20,7 +20,7 @@ def candidates(options: EngineOptions, model: Model | None) -> list[BackendChoic
     # Listing GPUs fails with an old driver, so it is done only if one might be used.
     gpus = tuple(devices.visible_gpus()) if may_use_gpu else ()
     if backend != "auto":
-        if fault := loader_of(backend).obstacle(model, options):
+        if fault := loader_of(backend).unsupported_reason(model, options):
             raise MercuryError(f"cannot use back end {backend}, because {fault}")
         return loader_of(backend).choices(model, options, gpus, reason)
     if gpus:
@@ -74,7 +74,7 @@ def _on_cpu(options: EngineOptions, model: Model | None, reason: str) -> list[Ba
     (general,) = loader_of("onnxruntime").choices(model, options, (), reason)
     if general.precision not in BACKENDS["native"].precisions:
         return [general]
-    if fault := loader_of("native").obstacle(model, options):
+    if fault := loader_of("native").unsupported_reason(model, options):
         return [replace(general, reason=f"{reason}; not native, because {fault}")]
     fastest = replace(general, backend="native", reason=f"{reason}, and it is the fastest on a CPU")
     return [fastest, general]

@@ -16,7 +16,7 @@ import torch
 
 from mercury_engines import devices
 from mercury_engines.backends.kv_cache import CPU
-from mercury_engines.backends.memory import float_type
+from mercury_engines.backends.memory import activation_dtype
 from mercury_engines.backends.registry import BACKENDS
 from mercury_engines.benchmark import measure
 from mercury_engines.benchmark.shapes import SHAPES, ResidentDummy
@@ -67,7 +67,7 @@ def run(shape: str, cases: Cases, show: Show) -> Row:
         _time_engine(model, device, cases, report, show)
     gc.collect()
     torch.cuda.empty_cache()
-    dtype = float_type(report["precision"], device.type == "cuda")
+    dtype = activation_dtype(report["precision"], device.type == "cuda")
     baseline = measure.load_baseline(SHAPES[shape], dtype, device) if cases.with_baseline else None
     if baseline is None:
         _record(report, show, transformers="not installed" if cases.with_baseline else "not run")

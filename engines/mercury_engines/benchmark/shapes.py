@@ -53,4 +53,4 @@ class ResidentDummy(Model):
         self._device = device
 
     def read(self, name: str) -> Tensor:
-        return random_weight(self.own_name(name), self.shapes[name], self._device)
+        return random_weight(self.canonical_name(name), self.shapes[name], self._device)

@@ -17,7 +17,7 @@ from mercury_engines.models.config import DecoderConfig
 from mercury_engines.models.denoiser import Block, DenoiserConfig
 from mercury_engines.state.ngrams import NgramIndex
 
-Picks = Sequence[tuple[Example, Sequence[int]]]
+AnchoredExamples = Sequence[tuple[Example, Sequence[int]]]
 """Examples, each with its anchors: the ascending indices of the answer tokens after which to draft."""
 
 _LATER_SLOT_WEIGHT = 0.75  # A draft token is useful only if all those before it are accepted.
@@ -75,7 +75,7 @@ class BlockAttention:
 
 
 def make_batch(
-    anchored: Picks,
+    anchored: AnchoredExamples,
     base: DecoderConfig,
     config: DenoiserConfig,
     reveal_share: float,

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mercury_engines.backends.kv_cache import KVCache, gather_pages
 from mercury_engines.convert.examples import Example
-from mercury_engines.denoise.method import Advance, Work
+from mercury_engines.denoise.method import StepResult, StepWork
 from mercury_engines.denoise.sampler_output import SamplerOutput
 from mercury_engines.denoise.speculative import SpeculativeDecoding
 from mercury_engines.engine import Engine
@@ -26,7 +26,7 @@ class _Recorder(SpeculativeDecoding):
         self._rows: defaultdict[str, list[tuple[Tensor, Tensor, Tensor]]] = defaultdict(list)
         self.examples: list[Example] = []
 
-    def update(self, work: Work, hidden: Tensor, sampled: SamplerOutput) -> Advance:
+    def update(self, work: StepWork, hidden: Tensor, sampled: SamplerOutput) -> StepResult:
         (row,) = sampled.logits(0, 1)
         advance = super().update(work, hidden, sampled)
         sequence, (token,) = work.sequence, advance.tokens

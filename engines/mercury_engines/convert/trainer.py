@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from mercury_engines.backends.eager.ops import TorchOps
-from mercury_engines.convert.batches import Batch, Picks, make_batch
+from mercury_engines.convert.batches import AnchoredExamples, Batch, make_batch
 from mercury_engines.convert.examples import Example
 from mercury_engines.convert.muon import Muon
-from mercury_engines.denoise.drafter import corrected, drop_twins
+from mercury_engines.denoise.drafter import acceptance_logit, mask_duplicate_columns
 from mercury_engines.files import replacing
 from mercury_engines.models.denoiser import DenoiserConfig, Slot, denoise, denoiser_shapes, read_out
 from mercury_engines.models.model import Model
@@ -113,7 +113,7 @@ class Trainer:
         for optimiser, saved in zip(self._optimisers, state["optimisers"], strict=True):
             optimiser.load_state_dict(saved)
 
-    def _batch(self, anchored: Picks, rng: random.Random) -> Batch:
+    def _batch(self, anchored: AnchoredExamples, rng: random.Random) -> Batch:
         return make_batch(anchored, self._base, self._config, _REVEAL_SHARE, rng, self._device)
 
     def _denoise(self, batch: Batch) -> tuple[TorchOps, Tensor]:
@@ -125,7 +125,7 @@ class Trainer:
         ops, states = self._denoise(batch)
         slot = Slot(states[batch.scored], *batch.guides.T)
         logits, correction = read_out(ops, self._config, slot)
-        logprobs = drop_twins(logits, self._vocabulary, slot).log_softmax(dim=1)
+        logprobs = mask_duplicate_columns(logits, self._vocabulary, slot).log_softmax(dim=1)
 
         is_hint = (batch.top_ids == slot.hint[:, None]) & (slot.match > 0)[:, None]
         columns = torch.where(is_hint, len(self._vocabulary), self._columns[batch.top_ids])
@@ -136,7 +136,7 @@ class Trainer:
         best = logprobs.detach().max(dim=1)
         accepted = (best.indices == columns[:, 0]).float()
         confidence = functional.binary_cross_entropy_with_logits(
-            corrected(best.values.exp(), correction), accepted, reduction="none"
+            acceptance_logit(best.values.exp(), correction), accepted, reduction="none"
         )
         losses = distillation + _CONFIDENCE_WEIGHT * confidence
         return (losses * batch.weights).sum() / batch.weights.sum()

@@ -5,9 +5,9 @@ from torch import Tensor
 from mercury_engines.denoise.constraints import allowed_next, feed_constraint
 from mercury_engines.denoise.logits_processors import processors_for
 from mercury_engines.denoise.mask_filler import MaskFiller
-from mercury_engines.denoise.method import Advance, FixedWidth, Needs, Work, context_span
+from mercury_engines.denoise.method import FixedWidth, Needs, StepResult, StepWork, context_span
 from mercury_engines.denoise.open_block import OpenBlock
-from mercury_engines.denoise.sampler import GREEDY, Rule
+from mercury_engines.denoise.sampler import GREEDY, RowSampling
 from mercury_engines.denoise.sampler_output import SamplerInput, SamplerOutput
 from mercury_engines.errors import RequestError
 from mercury_engines.state.grid import Grid
@@ -43,7 +43,7 @@ class BlockDiffusion(FixedWidth):
     def needs(self, sequence: SequenceState) -> Needs:
         return block_needs(sequence)
 
-    def update(self, work: Work, hidden: Tensor, sampled: SamplerOutput) -> Advance:
+    def update(self, work: StepWork, hidden: Tensor, sampled: SamplerOutput) -> StepResult:
         sequence, block = work.sequence, work.sequence.block
         if isinstance(block, OpenBlock):
             advance = self._filler.fill(work, sampled)
@@ -54,9 +54,9 @@ class BlockDiffusion(FixedWidth):
             sequence.logprobs[end] = sampled.logprobs[0].of(seed[0])
         # If the constraint rejects the seed, the pass is repeated, so its last row must stay uncached.
         is_allowed = feed_constraint(sequence, seed)
-        return Advance(seed, len(work.span.tokens)) if is_allowed else Advance([])
+        return StepResult(seed, len(work.span.tokens)) if is_allowed else StepResult([])
 
-    def _work(self, sequence: SequenceState, rung: str) -> Work:
+    def _work(self, sequence: SequenceState, rung: str) -> StepWork:
         start = sequence.grid.block_start(len(sequence.tokens))
         if not isinstance(sequence.block, OpenBlock):
             if self._decoding.seed != "none" and start == len(sequence.tokens):
@@ -68,17 +68,17 @@ class BlockDiffusion(FixedWidth):
         rows = [first_row + offset for offset in block.to_predict()]
         span = context_span(sequence, start, block.tokens)
         inputs = self._filler.sampler_input(sequence, block)
-        return Work(sequence, span, rows, block.plan.rung, sampler_input=inputs)
+        return StepWork(sequence, span, rows, block.plan.rung, sampler_input=inputs)
 
-    def _seed_work(self, sequence: SequenceState, rung: str) -> Work:
+    def _seed_work(self, sequence: SequenceState, rung: str) -> StepWork:
         """Returns an autoregressive step that samples the next block's first token."""
         end = len(sequence.tokens)
         greedy = self._decoding.seed == "greedy"
         inputs = SamplerInput(
-            [GREEDY if greedy else Rule.at(sequence.sampling, sequence.seed, end)],
+            [GREEDY if greedy else RowSampling.at(sequence.sampling, sequence.seed, end)],
             self._filler.mask_id,
             logprobs=sequence.sampling.logprobs,
             processors=processors_for(sequence, end, (), [end]),
         )
         span = context_span(sequence, end)
-        return Work(sequence, span, [sequence.num_uncached - 1], rung, sampler_input=inputs)
+        return StepWork(sequence, span, [sequence.num_uncached - 1], rung, sampler_input=inputs)

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from mercury_engines.backends.base import Backend, Span
-from mercury_engines.denoise.sampler import Rule, draw
+from mercury_engines.denoise.sampler import RowSampling, draw
 from mercury_engines.hooks import Decision
 from mercury_engines.models.denoiser import REVEALED, Block, DenoiserConfig, Slot
 from mercury_engines.state.ngrams import NgramIndex
 from mercury_engines.state.sequence import SequenceState
-from mercury_engines.tensors import beside
+from mercury_engines.tensors import to_device_of
 
 _BAN_PENALTY = 1e4  # Subtracted from the logits of tokens that a constraint forbids.
 _PROBABILITY_EPS = 1e-4  # How near to 0 or 1 a probability may come.
@@ -31,7 +31,7 @@ def slot_inputs(
     ]
 
 
-def drop_twins(logits: Tensor, vocabulary: Tensor, slot: Slot[Tensor]) -> Tensor:
+def mask_duplicate_columns(logits: Tensor, vocabulary: Tensor, slot: Slot[Tensor]) -> Tensor:
     """Masks `[slots, draft_vocab + 1]` logits so that each token has only one column.
 
     The columns are `vocabulary`, `[draft_vocab]`, and then the hint. With a hint, its twin in `vocabulary` is
@@ -39,10 +39,10 @@ def drop_twins(logits: Tensor, vocabulary: Tensor, slot: Slot[Tensor]) -> Tensor
     """
     hinted = (slot.match > 0)[:, None]
     twins = torch.cat([hinted & (vocabulary == slot.hint[:, None]), ~hinted], dim=1)
-    return logits.masked_fill(beside(logits, twins, torch.bool), -torch.inf)
+    return logits.masked_fill(to_device_of(logits, twins, torch.bool), -torch.inf)
 
 
-def corrected(probability: Tensor, correction: Tensor) -> Tensor:
+def acceptance_logit(probability: Tensor, correction: Tensor) -> Tensor:
     """Returns `[slots]` log-odds of acceptance, from `[slots]` probabilities and learnt `[slots, 1]` shifts."""
     return torch.logit(probability, eps=_PROBABILITY_EPS) + correction[:, 0]
 
@@ -106,7 +106,7 @@ class DenoiserDrafter:
                     row * self.block_size + min(len(unfinished[row].drafts), self.block_size - 1)
                     for row in rows
                 ]
-                self._reveal([unfinished[row] for row in rows], states[beside(states, slots)])
+                self._reveal([unfinished[row] for row in rows], states[to_device_of(states, slots)])
         return [block.drafts for block in blocks]
 
     def _denoise(self, blocks: Sequence[_Draft]) -> Tensor:
@@ -161,16 +161,18 @@ class DenoiserDrafter:
     ) -> list[tuple[int, float]]:
         """Returns each block's next draft token, and the probability that it is accepted."""
         token_ids = torch.cat([self._vocabulary.expand(len(blocks), -1), slot.hint[:, None]], dim=1)
-        logits = drop_twins(logits, self._vocabulary, slot)
+        logits = mask_duplicate_columns(logits, self._vocabulary, slot)
         for row, block in enumerate(blocks):
             for token in block.sequence.undraftable:
                 logits[row, token_ids[row] == token] = -torch.inf
             constraint = block.sequence.constraint
             if constraint and (allowed := constraint.mask_after(block.drafts)) is not None:
                 # The penalty is finite, so that a row with no allowed token still has a softmax.
-                logits[row] -= _BAN_PENALTY * beside(logits, ~allowed[token_ids[row]], logits.dtype)
+                logits[row] -= _BAN_PENALTY * to_device_of(
+                    logits, ~allowed[token_ids[row]], logits.dtype
+                )
         drawn = draw(logits, [_rule(block) for block in blocks], token_ids=token_ids)
-        acceptance = corrected(drawn.confidence, correction).sigmoid()
+        acceptance = acceptance_logit(drawn.confidence, correction).sigmoid()
         copied = torch.stack([drawn.columns.float(), acceptance], dim=1).tolist()
         return [
             (int(ids[int(column)]), kept)
@@ -196,9 +198,11 @@ class DenoiserDrafter:
         return drawn
 
 
-def _rule(block: _Draft) -> Rule:
+def _rule(block: _Draft) -> RowSampling:
     """Uses the noise that the model will use at this position, so that the two samples often agree."""
     sequence = block.sequence
-    rule = Rule.at(sequence.sampling, sequence.seed, len(sequence.tokens) + len(block.drafts))
+    rule = RowSampling.at(
+        sequence.sampling, sequence.seed, len(sequence.tokens) + len(block.drafts)
+    )
     # Top-p is turned off, since the denoiser is less confident than the model and its nucleus differs.
     return replace(rule, top_p=1.0)

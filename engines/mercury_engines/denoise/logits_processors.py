@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from mercury_engines.state.sequence import SequenceState
-from mercury_engines.tensors import beside
+from mercury_engines.tensors import to_device_of
 
 # This is finite, so that a banned token is still sampled if a constraint allows nothing else.
 _BAN_PENALTY = 1e4
@@ -77,13 +77,15 @@ def apply_processors(logits: Tensor, rows: Sequence[LogitsProcessor | None]) -> 
             own[:, :1] if own.size else nothing
         )  # Padding repeats an entry, which is harmless.
         padded[:, : own.shape[1]] = own
-    by_row = beside(logits, table, logits.dtype)[beside(logits, [distinct[row] for row in rows])]
+    by_row = to_device_of(logits, table, logits.dtype)[
+        to_device_of(logits, [distinct[row] for row in rows])
+    ]
     ids, ratios, shifts = by_row.unbind(dim=1)
     scores = logits.gather(1, ids.long())
     scores = torch.where(scores > 0, scores / ratios, scores * ratios) + shifts
     logits = logits.scatter(1, ids.long(), scores)
     gaps = [row.min_gap if row else -math.inf for row in rows]
     if max(gaps) > -math.inf:
-        floors = logits.amax(dim=1) + beside(logits, gaps, logits.dtype)
+        floors = logits.amax(dim=1) + to_device_of(logits, gaps, logits.dtype)
         logits -= _BAN_PENALTY * (logits < floors[:, None])
     return logits

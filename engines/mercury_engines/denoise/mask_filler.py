@@ -7,10 +7,10 @@ from functools import partial
 from mercury_engines.denoise import pace
 from mercury_engines.denoise.constraints import allowed_next, feed_constraint
 from mercury_engines.denoise.logits_processors import processors_for
-from mercury_engines.denoise.method import Advance, Work
+from mercury_engines.denoise.method import StepResult, StepWork
 from mercury_engines.denoise.open_block import BlockPlan, OpenBlock
 from mercury_engines.denoise.orders import Proposal, measures_for, propose
-from mercury_engines.denoise.sampler import GREEDY, Rule
+from mercury_engines.denoise.sampler import GREEDY, RowSampling
 from mercury_engines.denoise.sampler_output import SamplerInput, SamplerOutput
 from mercury_engines.denoise.schedules import DEFAULT_EPS, quotas
 from mercury_engines.errors import RequestError
@@ -80,7 +80,7 @@ class MaskFiller:
         """Returns how to sample the positions that the block's next step predicts."""
         sampling, positions = sequence.sampling, [block.start + at for at in block.to_predict()]
         if sampling.temperature or block.plan.order == "random":
-            rules = [Rule.at(sampling, sequence.seed, at, block.step) for at in positions]
+            rules = [RowSampling.at(sampling, sequence.seed, at, block.step) for at in positions]
         else:
             rules = [GREEDY] * len(positions)
         tempered, measures = self.decoding.tempered_confidence, measures_for(block.plan.order)
@@ -90,7 +90,7 @@ class MaskFiller:
         start = block.start + block.num_fixed
         return inputs._replace(processors=processors_for(sequence, start, block.written, positions))
 
-    def fill(self, work: Work, sampled: SamplerOutput, always: int | None = None) -> Advance:
+    def fill(self, work: StepWork, sampled: SamplerOutput, always: int | None = None) -> StepResult:
         """Takes one denoising step, and closes the block if it is finished. `always` is an offset to fill.
 
         The block is also closed if the constraint rejects a token, because everything to the right was written
@@ -117,7 +117,7 @@ class MaskFiller:
         # A constraint can be replayed only from where a block opens, so tokens are held until the block closes.
         held = sequence.constraint and sequence.block
         tokens = [] if held else block.tokens[num_sent : block.num_checked]
-        return Advance(tokens, unsettled=block.guesses(proposals)[num_sent + len(tokens) :])
+        return StepResult(tokens, unsettled=block.guesses(proposals)[num_sent + len(tokens) :])
 
     def _must_wait(
         self, sequence: SequenceState, block: OpenBlock, proposals: dict[int, Proposal], offset: int
@@ -132,7 +132,7 @@ class MaskFiller:
         return sequence.is_strict(block.guesses(proposals)[num_sent:offset], token)
 
     def _proposals(
-        self, work: Work, block: OpenBlock, sampled: SamplerOutput
+        self, work: StepWork, block: OpenBlock, sampled: SamplerOutput
     ) -> dict[int, Proposal]:
         assert work.sampler_input is not None
         sequence, offsets = work.sequence, block.to_predict()

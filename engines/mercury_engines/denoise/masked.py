@@ -4,7 +4,7 @@ from torch import Tensor
 
 from mercury_engines.backends.base import Span
 from mercury_engines.denoise.mask_filler import MaskFiller
-from mercury_engines.denoise.method import Advance, FixedWidth, Needs, Work
+from mercury_engines.denoise.method import FixedWidth, Needs, StepResult, StepWork
 from mercury_engines.denoise.open_block import OpenBlock
 from mercury_engines.denoise.sampler_output import SamplerOutput
 from mercury_engines.state.grid import Grid
@@ -37,7 +37,7 @@ class MaskedDiffusion(FixedWidth):
         canvas = _canvas_end(sequence) + len(sequence.sampling.suffix or ())
         return Needs(backlog=0, reserve=canvas, reusable=0, width=canvas)
 
-    def update(self, work: Work, hidden: Tensor, sampled: SamplerOutput) -> Advance:
+    def update(self, work: StepWork, hidden: Tensor, sampled: SamplerOutput) -> StepResult:
         block, cache = work.sequence.block, work.sequence.sampling.cache
         assert isinstance(block, OpenBlock)
         if cache is None or block.step > 0:
@@ -48,7 +48,7 @@ class MaskedDiffusion(FixedWidth):
         after = range(block.end, len(work.span.tokens)) if cache == "dual" else ()
         return advance._replace(stored=[*range(block.start), *after])
 
-    def _work(self, sequence: SequenceState, rung: str) -> Work:
+    def _work(self, sequence: SequenceState, rung: str) -> StepWork:
         if not isinstance(sequence.block, OpenBlock):
             start = sequence.grid.block_start(len(sequence.tokens))
             sequence.block = self._filler.open(sequence, start, rung)
@@ -69,7 +69,7 @@ class MaskedDiffusion(FixedWidth):
         first_row = block.start - positions.start - self._shifted
         rows = [first_row + offset for offset in offsets]
         inputs = self._filler.sampler_input(sequence, block)
-        return Work(sequence, span, rows, block.plan.rung, sampler_input=inputs)
+        return StepWork(sequence, span, rows, block.plan.rung, sampler_input=inputs)
 
 
 def _canvas_end(sequence: SequenceState) -> int:

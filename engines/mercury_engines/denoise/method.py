@@ -25,7 +25,7 @@ class Needs(NamedTuple):
     """The most positions in an ordinary step."""
 
 
-class Work(NamedTuple):
+class StepWork(NamedTuple):
     """One sequence's share of a step: its input to the forward pass, and how to sample from it."""
 
     sequence: SequenceState
@@ -42,7 +42,7 @@ class Work(NamedTuple):
     """How to sample `logit_rows`. It is None for a method that reads their raw logits."""
 
 
-class Advance(NamedTuple):
+class StepResult(NamedTuple):
     """What a method concludes from one step of one sequence."""
 
     tokens: list[int]
@@ -71,10 +71,10 @@ class Method(Protocol):
 
     def open_blocks(
         self, sequences: Sequence[SequenceState], decisions: Sequence[Decision]
-    ) -> list[Work]:
+    ) -> list[StepWork]:
         """Lays out each sequence's uncached tokens and its open block for the next forward pass."""
 
-    def update(self, work: Work, hidden: Tensor, sampled: SamplerOutput) -> Advance:
+    def update(self, work: StepWork, hidden: Tensor, sampled: SamplerOutput) -> StepResult:
         """Advances the open block. `hidden` is `[logit_rows, hidden]`."""
 
 
@@ -86,11 +86,11 @@ class FixedWidth(ABC):
 
     def open_blocks(
         self, sequences: Sequence[SequenceState], decisions: Sequence[Decision]
-    ) -> list[Work]:
+    ) -> list[StepWork]:
         return [self._work(s, d.rung) for s, d in zip(sequences, decisions, strict=True)]
 
     @abstractmethod
-    def _work(self, sequence: SequenceState, rung: str) -> Work:
+    def _work(self, sequence: SequenceState, rung: str) -> StepWork:
         """Lays out one sequence's step. A block that was opened at another rung continues at `rung`."""
 
 

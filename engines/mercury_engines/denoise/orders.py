@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import takewhile
 from typing import NamedTuple
 
-from mercury_engines.denoise.sampler import Rule
+from mercury_engines.denoise.sampler import RowSampling
 from mercury_engines.denoise.sampler_output import SampledRow
 
 _OUTLINE_STRIDE = 4  # `plan_first` starts by filling in one position of each segment of this size.
@@ -24,7 +24,7 @@ def measures_for(order: str) -> tuple[str, ...]:
     return ("confidence", order) if order in ("entropy", "margin") else ("confidence",)
 
 
-def propose(order: str, sample: SampledRow, rule: Rule) -> Proposal:
+def propose(order: str, sample: SampledRow, rule: RowSampling) -> Proposal:
     match order:
         case "entropy":
             rank = -sample.entropy

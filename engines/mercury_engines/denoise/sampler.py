@@ -19,14 +19,14 @@ from torch import Tensor
 
 from mercury_engines import kernels, noise
 from mercury_engines.sampling import Sampling
-from mercury_engines.tensors import beside
+from mercury_engines.tensors import to_device_of
 
 _LIKELY_NUCLEUS = 256  # Top-p nearly always keeps fewer tokens than this, which avoids a full sort.
 _TINY = 1e-20  # The lowest temperature or top-p that is safe in fp32.
 
 
 @dataclass(frozen=True)
-class Rule:
+class RowSampling:
     """The sampling parameters of one row, and the key of its noise."""
 
     temperature: float
@@ -35,7 +35,7 @@ class Rule:
     key: int
 
     @classmethod
-    def at(cls, sampling: Sampling, seed: int, position: int, step: int = 0) -> "Rule":
+    def at(cls, sampling: Sampling, seed: int, position: int, step: int = 0) -> "RowSampling":
         digest = hashlib.blake2b(f"{seed} {position} {step}".encode(), digest_size=8).digest()
         key = int.from_bytes(digest, "little", signed=True)
         return cls(sampling.temperature, sampling.top_p, sampling.top_k, key)
@@ -45,7 +45,7 @@ class Rule:
         return 0 < self.top_k < size or self.top_p < 1
 
 
-GREEDY = Rule(temperature=0, top_p=1, top_k=0, key=0)
+GREEDY = RowSampling(temperature=0, top_p=1, top_k=0, key=0)
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ def masked(logits: Tensor, allowed: Tensor | None) -> Tensor:
 
 def draw(
     logits: Tensor,
-    rules: Sequence[Rule],
+    rules: Sequence[RowSampling],
     allowed: Tensor | None = None,
     *,
     token_ids: Tensor | None = None,
@@ -100,7 +100,7 @@ def draw(
     return how(logits, rules, token_ids, banned, tempered)
 
 
-def are_candidates(logits: Tensor, rules: Sequence[Rule], columns: Tensor) -> Tensor:
+def are_candidates(logits: Tensor, rules: Sequence[RowSampling], columns: Tensor) -> Tensor:
     """Returns `[rows]`: whether top-k and top-p keep each of `columns`, `[rows]`, in `[rows, vocab]` logits."""
     if not logits.is_cpu:
         own = logits.gather(1, columns[:, None])[:, 0]
@@ -118,7 +118,7 @@ def are_candidates(logits: Tensor, rules: Sequence[Rule], columns: Tensor) -> Te
 
 def _draw_by_row(
     logits: Tensor,
-    rules: Sequence[Rule],
+    rules: Sequence[RowSampling],
     token_ids: Tensor | None,
     banned: int | None,
     tempered: bool,
@@ -135,9 +135,9 @@ def _draw_by_row(
                 scaled[banned] = -torch.inf
             kept = _candidates(scaled, rule)
             if token_ids is None:
-                ids = noise.spread_vocabulary(len(scores), scores.device)
+                ids = noise.hash_vocabulary(len(scores), scores.device)
             else:
-                ids = noise.spread(token_ids[row])
+                ids = noise.hash_token_ids(token_ids[row])
             noisy = scaled[kept] + noise.gumbel(ids[kept], *noise.halves(rule.key))
             (best,) = _argmax(noisy[None])
             columns[row] = best if isinstance(kept, slice) else int(kept[best])
@@ -149,7 +149,7 @@ def _draw_by_row(
     return Draw(torch.tensor(columns), torch.stack(shaped) if reshaped else logits)
 
 
-def _scaled(logits: Tensor, rule: Rule, best: Tensor) -> Tensor:
+def _scaled(logits: Tensor, rule: RowSampling, best: Tensor) -> Tensor:
     return (logits - best).div_(max(rule.temperature, _TINY))
 
 
@@ -159,7 +159,7 @@ def _argmax(scores: Tensor) -> list[int]:
     return columns
 
 
-def _candidates(scaled: Tensor, rule: Rule) -> Tensor | slice:
+def _candidates(scaled: Tensor, rule: RowSampling) -> Tensor | slice:
     """Returns the columns of one row that top-k and then top-p keep."""
     top_k = rule.top_k if rule.top_k < len(scaled) else 0
     if not top_k and rule.top_p == 1:
@@ -175,7 +175,7 @@ def _candidates(scaled: Tensor, rule: Rule) -> Tensor | slice:
 
 
 def draw_fused(
-    logits: Tensor, rules: Sequence[Rule], banned: int | None, tempered: bool
+    logits: Tensor, rules: Sequence[RowSampling], banned: int | None, tempered: bool
 ) -> dict[str, Tensor]:
     """Does `draw` on `[rows, vocab]` logits with Triton kernels. Returns each `[rows]` statistic by name."""
     from mercury_engines.kernels import sampling
@@ -189,14 +189,14 @@ def draw_fused(
 
 def _draw_batched(
     logits: Tensor,
-    rules: Sequence[Rule],
+    rules: Sequence[RowSampling],
     token_ids: Tensor | None,
     banned: int | None,
     tempered: bool,
 ) -> Draw:
     scores = logits
     if banned is not None:
-        scores = logits.index_fill(1, beside(logits, [banned]), -torch.inf)
+        scores = logits.index_fill(1, to_device_of(logits, [banned]), -torch.inf)
     if not any(rule.temperature for rule in rules):
         return Draw(scores.argmax(dim=1), logits)
     scaled = _tempered_batched(scores, rules)
@@ -205,14 +205,14 @@ def _draw_batched(
         columns = draw_fused(logits, rules, banned, tempered)["token"].long()
     else:
         if token_ids is None:
-            ids = noise.spread_vocabulary(logits.shape[1], logits.device)
+            ids = noise.hash_vocabulary(logits.shape[1], logits.device)
         else:
-            ids = noise.spread(beside(logits, token_ids))
+            ids = noise.hash_token_ids(to_device_of(logits, token_ids))
         columns = (scaled + noise.gumbel(ids, high, low) * takes_noise).argmax(dim=1)
     return Draw(columns, scaled.where(takes_noise.bool(), logits) if tempered else logits)
 
 
-def _tempered_batched(logits: Tensor, rules: Sequence[Rule]) -> Tensor:
+def _tempered_batched(logits: Tensor, rules: Sequence[RowSampling]) -> Tensor:
     """Returns the logits after temperature, with minus infinity where top-k and then top-p drop them."""
     settings = _settings(logits, rules)
     scaled: Tensor = (logits - logits.amax(dim=1, keepdim=True)) / settings[:, :1]
@@ -221,7 +221,7 @@ def _tempered_batched(logits: Tensor, rules: Sequence[Rule]) -> Tensor:
     return scaled.where(logits >= _floors(logits, rules, settings)[:, None], -torch.inf)
 
 
-def _floors(logits: Tensor, rules: Sequence[Rule], settings: Tensor) -> Tensor:
+def _floors(logits: Tensor, rules: Sequence[RowSampling], settings: Tensor) -> Tensor:
     """Returns `[rows]`: the lowest logit of each row that top-k and then top-p keep."""
     if kernels.are_available(logits.device):
         from mercury_engines.kernels.sampling import floors
@@ -237,14 +237,14 @@ def _floors(logits: Tensor, rules: Sequence[Rule], settings: Tensor) -> Tensor:
     return least.where(((top_k < size) | (top_p < 1))[:, 0], -torch.inf)
 
 
-def _settings(logits: Tensor, rules: Sequence[Rule]) -> Tensor:
+def _settings(logits: Tensor, rules: Sequence[RowSampling]) -> Tensor:
     """Returns `[rows, 3]`: temperature, top-k and top-p."""
     size = logits.shape[1]
     rows = [(r.temperature, min(r.top_k or size, size), r.top_p) for r in rules]
-    return beside(logits, np.array(rows, np.float32).clip(min=_TINY), torch.float32)
+    return to_device_of(logits, np.array(rows, np.float32).clip(min=_TINY), torch.float32)
 
 
-def _keys(logits: Tensor, rules: Sequence[Rule]) -> Tensor:
+def _keys(logits: Tensor, rules: Sequence[RowSampling]) -> Tensor:
     """Returns `[rows, 3]`: the two halves of each key, and 1 if the row takes noise."""
     rows = [(*noise.halves(rule.key), rule.temperature > 0) for rule in rules]
-    return beside(logits, np.array(rows, np.int32), torch.int32)
+    return to_device_of(logits, np.array(rows, np.int32), torch.int32)

@@ -13,9 +13,9 @@ from torch import Tensor
 from mercury_engines import kernels
 from mercury_engines.denoise.logits_processors import LogitsProcessor, apply_processors
 from mercury_engines.denoise.logprobs import RowLogprobs, logprob_table
-from mercury_engines.denoise.sampler import Rule, are_candidates, draw, draw_fused, masked
+from mercury_engines.denoise.sampler import RowSampling, are_candidates, draw, draw_fused, masked
 from mercury_engines.errors import MercuryError
-from mercury_engines.tensors import beside
+from mercury_engines.tensors import to_device_of
 
 NOT_FINITE = "the model produced values that are not finite"
 _CANDIDATES = 3  # A row may be written as its sample, its draft token or its stop token.
@@ -24,7 +24,7 @@ _CANDIDATES = 3  # A row may be written as its sample, its draft token or its st
 class SamplerInput(NamedTuple):
     """How to sample some rows of logits, and which statistics to return for them."""
 
-    rules: Sequence[Rule]
+    rules: Sequence[RowSampling]
     """One for each row. `banned` and `tempered` are as in `draw`."""
     banned: int | None = None
     tempered: bool = False
@@ -93,11 +93,11 @@ def reduce(logits: Tensor, inputs: SamplerInput, allowed: Tensor | None = None) 
         fields |= {name: getattr(drawn, name) for name in inputs.measures}
     best, candidates = fields["best_logit"], [fields["token"]] * _CANDIDATES
     if inputs.drafts:
-        candidates[1] = drafts = beside(scores, inputs.drafts)
+        candidates[1] = drafts = to_device_of(scores, inputs.drafts)
         fields["draft_gap"] = scores.gather(1, drafts[:, None])[:, 0] - best
         fields["draft_is_candidate"] = are_candidates(scores, inputs.rules, drafts).float()
     if inputs.stops:
-        stops = beside(scores, inputs.stops)
+        stops = to_device_of(scores, inputs.stops)
         likeliest = scores[:, stops].max(dim=1)
         candidates[2] = stops[likeliest.indices]
         fields.update(stop=candidates[2].float(), stop_gap=likeliest.values - best)

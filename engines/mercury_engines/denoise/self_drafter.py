@@ -9,11 +9,11 @@ from torch import Tensor
 
 from mercury_engines.backends.base import Backend
 from mercury_engines.denoise.method import context_span
-from mercury_engines.denoise.sampler import Rule
+from mercury_engines.denoise.sampler import RowSampling
 from mercury_engines.denoise.sampler_output import SampledRow, SamplerInput, reduce
 from mercury_engines.hooks import Decision
 from mercury_engines.state.sequence import SequenceState
-from mercury_engines.tensors import beside
+from mercury_engines.tensors import to_device_of
 
 
 class SelfDrafter:
@@ -50,7 +50,9 @@ class SelfDrafter:
 
     def _reduce(self, sequence: SequenceState, hidden: Tensor) -> Tensor:
         logits = self._backend.head(hidden)
-        logits.index_fill_(1, beside(logits, sequence.undraftable), -torch.inf)
+        logits.index_fill_(1, to_device_of(logits, sequence.undraftable), -torch.inf)
         positions = range(len(sequence.tokens), len(sequence.tokens) + len(hidden))
-        rules = [Rule.at(sequence.sampling, sequence.seed, position) for position in positions]
+        rules = [
+            RowSampling.at(sequence.sampling, sequence.seed, position) for position in positions
+        ]
         return reduce(logits, SamplerInput(rules, self._mask_id, measures=["confidence"]))

@@ -11,8 +11,8 @@ from mercury_engines.backends.base import Span
 from mercury_engines.denoise import pace
 from mercury_engines.denoise.constraints import allowed_next
 from mercury_engines.denoise.logits_processors import processors_for
-from mercury_engines.denoise.method import Advance, Needs, Work, context_span
-from mercury_engines.denoise.sampler import GREEDY, Rule
+from mercury_engines.denoise.method import Needs, StepResult, StepWork, context_span
+from mercury_engines.denoise.sampler import GREEDY, RowSampling
 from mercury_engines.denoise.sampler_output import SampledRow, SamplerInput, SamplerOutput
 from mercury_engines.hooks import HIGH, Decision
 from mercury_engines.sampling import CUSTOM, STEP_WINDOW
@@ -76,7 +76,7 @@ class SpeculativeDecoding:
 
     def open_blocks(
         self, sequences: Sequence[SequenceState], decisions: Sequence[Decision]
-    ) -> list[Work]:
+    ) -> list[StepWork]:
         if self._drafter is None:
             return [self._work(sequence, [], Decision(0)) for sequence in sequences]
         decisions = [
@@ -86,11 +86,11 @@ class SpeculativeDecoding:
         blocks = self._drafter.draft(sequences, decisions)
         return [self._work(*parts) for parts in zip(sequences, blocks, decisions, strict=True)]
 
-    def update(self, work: Work, hidden: Tensor, sampled: SamplerOutput) -> Advance:
+    def update(self, work: StepWork, hidden: Tensor, sampled: SamplerOutput) -> StepResult:
         sequence = work.sequence
         if work.rung is None:
             sequence.last_hidden = hidden[0].clone()
-            return Advance([], len(work.span.tokens))
+            return StepResult([], len(work.span.tokens))
         known = work.logit_rows[0]
         drafts, forced = work.span.tokens[known + 1 :], self._num_forced(sequence)
         rung = pace.LADDER.get(work.rung)
@@ -111,17 +111,20 @@ class SpeculativeDecoding:
                 break
         sequence.last_hidden = hidden[len(tokens) - 1].clone()
         # The newest token has not been through the model yet, so it starts the next span.
-        return Advance(tokens, known + len(tokens), drafts[len(tokens) :])
+        return StepResult(tokens, known + len(tokens), drafts[len(tokens) :])
 
-    def _work(self, sequence: SequenceState, drafts: list[int], decision: Decision) -> Work:
+    def _work(self, sequence: SequenceState, drafts: list[int], decision: Decision) -> StepWork:
         known, end = sequence.num_uncached - 1, len(sequence.tokens)
         if self._is_resuming(sequence) and known:
             # Recompute the hidden state that drafting starts from, so that a resume drafts the same block.
             span, inputs = context_span(sequence, end - 1), SamplerInput([GREEDY], self._banned)
-            return Work(sequence, span, [known - 1], sampler_input=inputs)
+            return StepWork(sequence, span, [known - 1], sampler_input=inputs)
         tokens, adapter = sequence.uncached + drafts, sequence.request.adapter
         span = Span.causal(tokens, sequence.pages, sequence.num_cached, adapter)
-        rules = [Rule.at(sequence.sampling, sequence.seed, end + i) for i in range(len(drafts) + 1)]
+        rules = [
+            RowSampling.at(sequence.sampling, sequence.seed, end + i)
+            for i in range(len(drafts) + 1)
+        ]
         tried, rung = decision.width > 0, pace.LADDER.get(decision.rung)
         inputs = SamplerInput(
             rules,
@@ -138,7 +141,7 @@ class SpeculativeDecoding:
         )
         passes, num_drafts = (self._passes, len(drafts)) if tried else (1, None)
         rows = range(known, len(span.tokens))
-        return Work(sequence, span, rows, decision.rung, passes, num_drafts, inputs)
+        return StepWork(sequence, span, rows, decision.rung, passes, num_drafts, inputs)
 
     def _is_resuming(self, sequence: SequenceState) -> bool:
         lost_state = sequence.last_hidden is None and sequence.num_generated > 0

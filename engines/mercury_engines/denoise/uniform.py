@@ -8,21 +8,21 @@ import torch
 from torch import Tensor
 
 from mercury_engines.backends.base import Backend
-from mercury_engines.backends.memory import LOGIT_ROWS
+from mercury_engines.backends.memory import CPU_LOGIT_ROWS
 from mercury_engines.denoise import pace
 from mercury_engines.denoise.block import block_needs
 from mercury_engines.denoise.constraints import allowed_next, feed_constraint
 from mercury_engines.denoise.logits_processors import apply_processors, processors_for
 from mercury_engines.denoise.logprobs import RowLogprobs, logprob_table
-from mercury_engines.denoise.method import Advance, FixedWidth, Needs, Work, context_span
-from mercury_engines.denoise.sampler import GREEDY, Rule, draw, masked
+from mercury_engines.denoise.method import FixedWidth, Needs, StepResult, StepWork, context_span
+from mercury_engines.denoise.sampler import GREEDY, RowSampling, draw, masked
 from mercury_engines.denoise.sampler_output import SamplerOutput
 from mercury_engines.hooks import HIGH
 from mercury_engines.models.config import DecoderConfig
 from mercury_engines.sampling import STEP_WINDOW
 from mercury_engines.state.grid import Grid
 from mercury_engines.state.sequence import SequenceState
-from mercury_engines.tensors import beside
+from mercury_engines.tensors import to_device_of
 
 # The reference sampler's settings.
 _STEPS, _ENTROPY_BOUND = 48, 0.1
@@ -68,7 +68,7 @@ class UniformDiffusion(FixedWidth):
     def needs(self, sequence: SequenceState) -> Needs:
         return block_needs(sequence)
 
-    def update(self, work: Work, hidden: Tensor, sampled: SamplerOutput) -> Advance:
+    def update(self, work: StepWork, hidden: Tensor, sampled: SamplerOutput) -> StepResult:
         sequence, canvas, start = work.sequence, work.sequence.block, len(work.sequence.tokens)
         assert isinstance(canvas, _Canvas)
         left = 1 - canvas.step / canvas.num_steps
@@ -78,7 +78,9 @@ class UniformDiffusion(FixedWidth):
         for chunk in sampled.logits(0, len(work.logit_rows)):
             positions = range(start + len(drawn), start + len(drawn) + len(chunk))
             chunk = _processed(sequence, chunk, canvas.best, len(drawn))
-            rules = [Rule.at(sequence.sampling, sequence.seed, p, canvas.step) for p in positions]
+            rules = [
+                RowSampling.at(sequence.sampling, sequence.seed, p, canvas.step) for p in positions
+            ]
             result = draw(chunk / temperature, rules)
             drawn += result.columns.tolist()
             best += draw(chunk, [GREEDY] * len(chunk)).columns.tolist()
@@ -99,7 +101,7 @@ class UniformDiffusion(FixedWidth):
             sequence.block = None
             tokens = self._constrained(sequence, best, hidden)
             self._record_logprobs(sequence, tokens, hidden)
-            return Advance(tokens, sequence.num_uncached)
+            return StepResult(tokens, sequence.num_uncached)
 
         canvas.best = best
         canvas.added = torch.cat(added)
@@ -109,9 +111,9 @@ class UniformDiffusion(FixedWidth):
         for offset, before in zip(surest, entropy_before, strict=False):
             if before <= canvas.entropy_bound:
                 canvas.tokens[offset] = drawn[offset]
-        return Advance([], sequence.num_uncached, best)
+        return StepResult([], sequence.num_uncached, best)
 
-    def _work(self, sequence: SequenceState, rung: str) -> Work:
+    def _work(self, sequence: SequenceState, rung: str) -> StepWork:
         if not isinstance(sequence.block, _Canvas):
             sequence.block = self._open(sequence, rung)
         canvas = sequence.block
@@ -124,7 +126,7 @@ class UniformDiffusion(FixedWidth):
             canvas.num_steps = canvas.step + max(1, round(left * wanted.num_steps))
             canvas.rung, canvas.entropy_bound = rung, wanted.entropy_bound
         span = context_span(sequence, len(sequence.tokens), canvas.tokens, canvas.added)
-        return Work(sequence, span, range(sequence.num_uncached, len(span.tokens)), canvas.rung)
+        return StepWork(sequence, span, range(sequence.num_uncached, len(span.tokens)), canvas.rung)
 
     def _open(self, sequence: SequenceState, rung: str) -> _Canvas:
         lower = pace.LADDER.get(rung)
@@ -162,10 +164,10 @@ class UniformDiffusion(FixedWidth):
     def _record_logprobs(self, sequence: SequenceState, tokens: list[int], hidden: Tensor) -> None:
         if (top := sequence.sampling.logprobs) is None:
             return
-        for first in range(0, len(tokens), LOGIT_ROWS):
-            part = tokens[first : first + LOGIT_ROWS]
+        for first in range(0, len(tokens), CPU_LOGIT_ROWS):
+            part = tokens[first : first + CPU_LOGIT_ROWS]
             logits = self._backend.head(hidden[first : first + len(part)])
-            table = logprob_table(logits, top, beside(logits, part)[:, None]).tolist()
+            table = logprob_table(logits, top, to_device_of(logits, part)[:, None]).tolist()
             for at, row in enumerate(table, first):
                 logprob = RowLogprobs.read(row, 1, top).of(tokens[at])
                 sequence.logprobs[len(sequence.tokens) + at] = logprob

@@ -11,8 +11,8 @@ from mercury_engines.kernels.launch import Target, await_inputs
 from mercury_engines.models import packed
 from mercury_engines.models.packed import Packed
 
-_RUN = tl.constexpr(packed.LARGEST_BLOCK)
-_FP8_LIMIT = tl.constexpr(packed.LEVELS["fp8"])
+_RUN = tl.constexpr(packed.MAX_HADAMARD_BLOCK)
+_FP8_LIMIT = tl.constexpr(packed.MAX_LEVEL["fp8"])
 _TILE_RUNS = 32
 PLANES = {"int4": 4, "int8": 2, "fp8": 1, "dense": 1}
 """The number of weights that the matmul kernel unpacks from each stored word."""
@@ -52,10 +52,10 @@ def _operand(
 def operand(x: Tensor, weight: Packed, target: Target) -> Tensor:
     """Transforms `x`, `[rows, inputs]`, for the matmul kernel: scaled to fp8, or reordered into planes."""
     rows, width = x.shape
-    block = math.gcd(width, packed.LARGEST_BLOCK)
+    block = math.gcd(width, packed.MAX_HADAMARD_BLOCK)
     dtype = torch.float8_e4m3fn if weight.precision == "fp8" else x.dtype
     out = x.new_empty(x.shape, dtype=dtype)
-    _operand[rows, triton.cdiv(width, _TILE_RUNS * packed.LARGEST_BLOCK)](
+    _operand[rows, triton.cdiv(width, _TILE_RUNS * packed.MAX_HADAMARD_BLOCK)](
         x, weight.input_scale, out, x.stride(0), block**-0.5,
         width, block, PLANES[weight.precision], _TILE_RUNS, **target.options,
     )  # fmt: skip

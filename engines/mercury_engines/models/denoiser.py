@@ -12,9 +12,9 @@ from mercury_engines.models.config import DecoderConfig
 from mercury_engines.models.layers import layer, layer_shapes, mlp
 from mercury_engines.models.ops import Ops, Shapes, T
 
-LONGEST_MATCH = 6
+MAX_MATCH = 6
 """N-gram matches of this many tokens or more look alike to the denoiser."""
-REVEALED = LONGEST_MATCH + 1
+REVEALED = MAX_MATCH + 1
 """The state id of a filled slot. A masked slot has 0, and one seeded by an n-gram match has its length."""
 
 
@@ -69,7 +69,7 @@ class Slot(NamedTuple, Generic[T]):
     hint: T
     """`[slots]`: the token that followed the longest earlier n-gram match, or `previous` if there is none."""
     match: T
-    """`[slots]`: the length of that match, up to `LONGEST_MATCH`."""
+    """`[slots]`: the length of that match, up to `MAX_MATCH`."""
 
 
 def denoise(ops: Ops[T], base: DecoderConfig, config: DenoiserConfig, block: Block[T]) -> T:
@@ -111,7 +111,7 @@ def denoiser_shapes(base: DecoderConfig, config: DenoiserConfig) -> Shapes:
         "input": (hidden, 3 * hidden),
         "state_embed": (REVEALED + 1, hidden),
         "slot_embed": (config.block_size, hidden),
-        "match_embed": (LONGEST_MATCH + 1, hidden),
+        "match_embed": (MAX_MATCH + 1, hidden),
         "readout.input": (hidden, 2 * hidden),
         "readout.mlp_norm": (hidden,),
         "readout.gate_up": (2 * config.mlp_size, hidden),

@@ -21,7 +21,13 @@ from mercury_engines.models.denoiser import denoiser_shapes
 from mercury_engines.models.dummy import random_weight
 from mercury_engines.models.hub import hub_snapshot
 from mercury_engines.models.ops import Shapes
-from mercury_engines.models.packed import LEVELS, Packed, can_hold, nearest, packed_bytes
+from mercury_engines.models.packed import (
+    MAX_LEVEL,
+    Packed,
+    can_quantise,
+    packed_bytes,
+    round_to_nearest,
+)
 from mercury_engines.models.quantised import QuantisedCheckpoint
 from mercury_engines.models.source import DENOISER_WEIGHTS, BaseReference, Conversion, ModelSource
 
@@ -38,7 +44,7 @@ class Model:
         self.config = read_config(source.folder)
         self.denoiser = source.conversion.denoiser if source.conversion else None
         self.shapes = decoder_shapes(self.config)
-        self.own_names = [name for name in self.shapes if name == self.own_name(name)]
+        self.canonical_names = [name for name in self.shapes if name == self.canonical_name(name)]
         """The names of the decoder's weights, leaving out a tied head."""
         reader = QuantisedCheckpoint if source.quantised else Checkpoint
         self._checkpoint = None if source.dummy else reader(source.folder, self.config)
@@ -68,7 +74,7 @@ class Model:
 
     def read(self, name: str) -> Tensor:
         """Returns the weight of shape `shapes[name]` in floating point, in its stored type if it has one."""
-        name = self.own_name(name)
+        name = self.canonical_name(name)
         if name == "denoiser.head.weight":
             return self.read("head.weight")[self.draft_vocabulary]
         if self._checkpoint is None:
@@ -87,9 +93,9 @@ class Model:
     def packed(self, name: str, precision: str) -> Packed | None:
         """Returns the weight quantised for `precision`, or None if it stays in floating point."""
         if (stored := self._quantised_source(name)) is not None:
-            return stored.packed(self.own_name(name))
+            return stored.packed(self.canonical_name(name))
         kind = self._load_precision(name, precision)
-        packed = nearest(self.read(name), kind) if kind else None
+        packed = round_to_nearest(self.read(name), kind) if kind else None
         if packed and kind == "fp8":
             # Only dummy weights get here. An input scale makes them take as long as real ones would.
             return replace(packed, input_scale=torch.tensor(1.0))
@@ -126,13 +132,13 @@ class Model:
         """Counts the parameters whose names start with `prefix`. A tied head is not counted again."""
         return sum(map(math.prod, self._distinct_shapes(prefix).values()))
 
-    def own_name(self, name: str) -> str:
+    def canonical_name(self, name: str) -> str:
         """Returns the name under which a weight is stored. A tied head is stored as the embedding."""
         return "embed.weight" if name == "head.weight" and self.config.tied_head else name
 
     def _distinct_shapes(self, prefix: str) -> Shapes:
         shapes = self.shapes.items()
-        return {n: s for n, s in shapes if n.startswith(prefix) and n == self.own_name(n)}
+        return {n: s for n, s in shapes if n.startswith(prefix) and n == self.canonical_name(n)}
 
     def _quantised_source(self, name: str) -> QuantisedCheckpoint | None:
         if isinstance(self._checkpoint, QuantisedCheckpoint) and not name.startswith("denoiser."):
@@ -141,10 +147,10 @@ class Model:
 
     def _load_precision(self, name: str, precision: str) -> str | None:
         """Returns the precision to which a weight is quantised while loading, or None if it is not."""
-        if precision not in (*LEVELS, "mixed"):
+        if precision not in (*MAX_LEVEL, "mixed"):
             return None
         kinds = ("int8",) if self.source.quantised else (precision, "int8")
-        return next((kind for kind in kinds if can_hold(kind, name, self.shapes[name])), None)
+        return next((kind for kind in kinds if can_quantise(kind, name, self.shapes[name])), None)
 
     def _open_adapter(self, folder: Path) -> Adapter:
         try:

@@ -15,11 +15,11 @@ from torch import Tensor
 
 GROUP = 32
 """In int4, this many inputs of one output share a scale. Other precisions have one scale per output."""
-LEVELS = {"int8": 127.0, "fp8": 448.0, "int4": 7.0}
+MAX_LEVEL = {"int8": 127.0, "fp8": 448.0, "int4": 7.0}
 """The largest level of each precision. A level is a quantised value before scaling. int4 also has -8."""
-STORED = {"int8": torch.int8, "fp8": torch.float8_e4m3fn, "int4": torch.uint8}
+STORAGE_DTYPES = {"int8": torch.int8, "fp8": torch.float8_e4m3fn, "int4": torch.uint8}
 PARTS = ("scales", "input_scale", "down", "up")
-LARGEST_BLOCK = 64
+MAX_HADAMARD_BLOCK = 64
 # The candidates for a group's largest magnitude divided by its scale.
 _INT4_PEAK_LEVELS = (6.5, 7.0, 7.25, 7.5, 7.75, 8.0, 8.5, 9.0)
 
@@ -29,12 +29,12 @@ def hadamard(features: int, device: torch.device | None = None) -> Tensor:
     """Returns the `[block, block]` matrix that rotates each block of a row of `features` elements."""
     with torch.inference_mode(False):  # The matrix is cached, and autograd may use it later.
         matrix = torch.ones(1, 1)
-        while len(matrix) < math.gcd(features, LARGEST_BLOCK):
+        while len(matrix) < math.gcd(features, MAX_HADAMARD_BLOCK):
             matrix = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), matrix)
         return (matrix / math.sqrt(len(matrix))).to(device)
 
 
-def mixed(x: Tensor) -> Tensor:
+def hadamard_rotate(x: Tensor) -> Tensor:
     """Applies the Hadamard rotation to `[..., features]`. Applying it again undoes it."""
     matrix = hadamard(x.shape[-1], x.device)
     return (x.reshape(-1, len(matrix)) @ matrix.to(x.dtype)).view(x.shape)
@@ -57,8 +57,8 @@ class Packed:
     @classmethod
     def of(cls, precision: str, levels: Tensor, scales: Tensor) -> "Packed":
         if precision != "int4":
-            return cls(levels.to(STORED[precision]).contiguous(), scales.contiguous())
-        return cls(paired((levels + 8).to(torch.uint8)), scales.half().contiguous())
+            return cls(levels.to(STORAGE_DTYPES[precision]).contiguous(), scales.contiguous())
+        return cls(pack_nibbles((levels + 8).to(torch.uint8)), scales.half().contiguous())
 
     @classmethod
     def stacked(cls, experts: Sequence["Packed"]) -> "Packed":
@@ -71,7 +71,7 @@ class Packed:
 
     @property
     def precision(self) -> str:
-        return next(name for name, dtype in STORED.items() if dtype == self.values.dtype)
+        return next(name for name, dtype in STORAGE_DTYPES.items() if dtype == self.values.dtype)
 
     @property
     def tensors(self) -> dict[str, Tensor]:
@@ -95,7 +95,7 @@ class Packed:
             return self.values
         return torch.stack([self.values & 15, self.values >> 4], -1).flatten(-2).to(torch.int8) - 8
 
-    def widened(self, dtype: torch.dtype = torch.float32) -> Tensor:
+    def dequantised(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """Returns the dequantised weight, `[outputs, inputs]`, which is still rotated."""
         groups: Tensor = self.levels().to(dtype).unflatten(-1, (self.scales.shape[-1], -1))
         weight = groups.mul_(self.scales.to(dtype)[..., None]).flatten(-2)
@@ -104,29 +104,29 @@ class Packed:
         return weight
 
     def operand(self, x: Tensor) -> Tensor:
-        """Prepares inputs `[tokens, inputs]` for a matmul with `widened`: rotated, and rounded too for fp8."""
+        """Rotates `[tokens, inputs]` for a matmul with `dequantised`, and for fp8 rounds them too."""
         if self.input_scale is None:
-            return mixed(x)
-        levels = to_levels(mixed(x).float().div(self.input_scale), "fp8")
+            return hadamard_rotate(x)
+        levels = to_levels(hadamard_rotate(x).float().div(self.input_scale), "fp8")
         return levels.mul_(self.input_scale).to(x.dtype)
 
 
-def paired(nibbles: Tensor) -> Tensor:
+def pack_nibbles(nibbles: Tensor) -> Tensor:
     """Packs 4-bit values `[..., n]` into bytes `[..., n / 2]`."""
     return (nibbles[..., 0::2] | nibbles[..., 1::2] << 4).contiguous()
 
 
 def to_levels(x: Tensor, precision: str) -> Tensor:
-    limit = LEVELS[precision]
+    limit = MAX_LEVEL[precision]
     clamped = x.clamp(-limit - (precision == "int4"), limit)
-    return clamped.to(STORED["fp8"]).to(x.dtype) if precision == "fp8" else clamped.round_()
+    return clamped.to(STORAGE_DTYPES["fp8"]).to(x.dtype) if precision == "fp8" else clamped.round_()
 
 
 def scales_for(groups: Tensor, precision: str, importance: Tensor | float = 1.0) -> Tensor:
     """Returns scales `[..., 1]` for `[..., group]`. int4 clips the largest weights if that lowers the error."""
     peak = groups.abs().amax(dim=-1, keepdim=True)
     if precision != "int4":
-        return peak.clamp(min=1e-12) / LEVELS[precision]
+        return peak.clamp(min=1e-12) / MAX_LEVEL[precision]
     tried = torch.stack([(peak / n).clamp(1e-7, 6e4).half().float() for n in _INT4_PEAK_LEVELS])
     errors = [
         ((to_levels(groups / scale, "int4") * scale - groups).square_() * importance).sum(-1)
@@ -135,12 +135,12 @@ def scales_for(groups: Tensor, precision: str, importance: Tensor | float = 1.0)
     return tried.gather(0, torch.stack(errors).argmin(dim=0)[None, ..., None])[0]
 
 
-def nearest(weight: Tensor, precision: str) -> Packed:
+def round_to_nearest(weight: Tensor, precision: str) -> Packed:
     """Rounds `[outputs, inputs]` to nearest, uncalibrated. That suits int8, but ruins a small model in int4."""
     if weight.dim() == 3:  # Experts are quantised one at a time, to keep the fp32 copy small.
-        return Packed.stacked([nearest(expert, precision) for expert in weight])
+        return Packed.stacked([round_to_nearest(expert, precision) for expert in weight])
     size = GROUP if precision == "int4" else weight.shape[1]
-    groups = mixed(weight.float()).unflatten(1, (-1, size))
+    groups = hadamard_rotate(weight.float()).unflatten(1, (-1, size))
     scales = scales_for(groups, precision)
     levels = to_levels(groups.div_(scales), precision).flatten(1)
     return Packed.of(precision, levels, scales[..., 0])
@@ -151,7 +151,7 @@ def is_matmul(name: str, shape: Sequence[int]) -> bool:
     return len(shape) > 1 and not name.endswith(("embed.weight", "router.weight", "scalar.weight"))
 
 
-def can_hold(precision: str, name: str, shape: Sequence[int]) -> bool:
+def can_quantise(precision: str, name: str, shape: Sequence[int]) -> bool:
     """Whether a weight may be stored in `precision`. The embedding, head and denoiser never go below int8."""
     if precision == "int8":
         return is_matmul(name, shape) or name == "embed.weight"

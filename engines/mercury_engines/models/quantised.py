@@ -11,7 +11,7 @@ from mercury_engines.models.checkpoint import Checkpoint, TensorFiles
 from mercury_engines.models.config import DecoderConfig
 from mercury_engines.models.decoder import decoder_shapes
 from mercury_engines.models.hub import QUANTISED_WEIGHTS
-from mercury_engines.models.packed import GROUP, PARTS, Packed, mixed
+from mercury_engines.models.packed import GROUP, PARTS, Packed, hadamard_rotate
 
 
 class QuantisedCheckpoint(Checkpoint):
@@ -44,7 +44,7 @@ class QuantisedCheckpoint(Checkpoint):
 
     def parts(self, name: str) -> list[Tensor]:
         packed = self.packed(name)
-        return [mixed(packed.widened()) if packed else self._files.read(name)]
+        return [hadamard_rotate(packed.dequantised()) if packed else self._files.read(name)]
 
 
 def save_weights(folder: Path, weights: Mapping[str, Tensor | Packed]) -> None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from mercury_engines.backends.base import Span
-from mercury_engines.backends.memory import LOGIT_ROWS
+from mercury_engines.backends.memory import CPU_LOGIT_ROWS
 from mercury_engines.engine import Engine
 from mercury_engines.models.decoder import head
 from mercury_engines.models.model import Model
@@ -47,7 +47,7 @@ def exact_logits(model: Model, samples: Sequence[Sample], device: torch.device) 
     """Yields the scored rows' logits in fp32, in chunks of `[rows, vocab]`."""
     for batch in passes.in_batches(samples):
         ops, hidden = passes.run(model, batch, device)
-        yield from (head(ops, model.config, rows) for rows in hidden.split(LOGIT_ROWS))
+        yield from (head(ops, model.config, rows) for rows in hidden.split(CPU_LOGIT_ROWS))
 
 
 @torch.inference_mode()
@@ -73,7 +73,7 @@ def served_logits(engine: Engine, samples: Sequence[Sample]) -> Iterator[Tensor]
                 start = end
         finally:
             allocator.release(pages)
-        yield from map(backend.head, torch.cat(states).split(LOGIT_ROWS))
+        yield from map(backend.head, torch.cat(states).split(CPU_LOGIT_ROWS))
 
 
 def _slice_span(span: Span, start: int, end: int, pages: Sequence[int]) -> Span:

@@ -17,7 +17,7 @@ from torch.nn import functional
 from mercury_engines.backends.eager.ops import TorchOps
 from mercury_engines.models.decoder import head
 from mercury_engines.models.model import Model
-from mercury_engines.models.packed import LEVELS, mixed
+from mercury_engines.models.packed import MAX_LEVEL, hadamard_rotate
 from mercury_engines.optimize import passes
 from mercury_engines.optimize.samples import Sample
 from mercury_engines.progress import Progress
@@ -45,8 +45,8 @@ class _Matmul(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, read: Callable[[], Tensor], stats: Sensitivity, at: int
     ) -> Tensor:
-        inputs = mixed(x)
-        step = inputs.abs().amax(dim=1) / LEVELS["int8"]
+        inputs = hadamard_rotate(x)
+        step = inputs.abs().amax(dim=1) / MAX_LEVEL["int8"]
         noise = {"int8": step.square() / 12, "fp8": FP8_NOISE * inputs.square().mean(dim=1)}
         ctx.held = (read, stats, at, noise)
         return functional.linear(x, read())

@@ -16,7 +16,7 @@ from mercury_engines.engine import Engine
 from mercury_engines.errors import MercuryError
 from mercury_engines.files import read_json, write_json
 from mercury_engines.models.model import Model
-from mercury_engines.models.packed import Packed, can_hold, is_matmul, packed_bytes
+from mercury_engines.models.packed import Packed, can_quantise, is_matmul, packed_bytes
 from mercury_engines.models.quantised import save_weights
 from mercury_engines.models.source import (
     DENOISER_WEIGHTS,
@@ -29,7 +29,7 @@ from mercury_engines.optimize import budget, fidelity, sweep
 from mercury_engines.optimize.budget import ModuleOptions, Option
 from mercury_engines.optimize.gradients import measure_sensitivity
 from mercury_engines.optimize.output import atomic_output
-from mercury_engines.optimize.samples import BATCH, Sample, answered
+from mercury_engines.optimize.samples import BATCH, Sample, generate_samples
 from mercury_engines.progress import Progress, silent
 from mercury_engines.sampling import Sampling
 
@@ -102,7 +102,9 @@ class _Job:
         self._device = next((gpu.device for gpu in devices.visible_gpus()), CPU)
         self._candidates = _candidates(model, target.precision)
         chosen = {*self._candidates, "embed"}
-        rest = (name for name in model.own_names if name.removesuffix(".weight") not in chosen)
+        rest = (
+            name for name in model.canonical_names if name.removesuffix(".weight") not in chosen
+        )
         self._fixed_bytes = _denoiser_bytes(model) + sum(model.read(name).nbytes for name in rest)
         smallest = sum(options[0].nbytes for options in self._candidates.values())
         self._min_bytes = self._fixed_bytes + smallest
@@ -166,7 +168,9 @@ class _Job:
         greedy = Sampling(max_new_tokens=self._target.answer_tokens, temperature=0)
         temperatures = (_TEMPERATURE if number % _HELD_OUT else 0 for number in range(len(prompts)))
         samplings = [replace(greedy, temperature=value) for value in temperatures]
-        samples = answered(engine, model.config, prompts, samplings, progress, "Answering prompts")
+        samples = generate_samples(
+            engine, model.config, prompts, samplings, progress, "Answering prompts"
+        )
         return [s for number, s in enumerate(samples) if number % _HELD_OUT], samples[::_HELD_OUT]
 
     def _description(self, precisions: Mapping[str, str]) -> Quantisation:
@@ -221,7 +225,7 @@ def _candidates(model: Model, lowest: str) -> ModuleOptions:
     candidates = {}
     for name, shape in model.shapes.items():
         if is_matmul(name, shape) and not name.startswith("denoiser."):
-            ladder = _LADDERS[lowest if can_hold(lowest, name, shape) else "int8"]
+            ladder = _LADDERS[lowest if can_quantise(lowest, name, shape) else "int8"]
             copies = 1 + (name == "head.weight" and not model.config.tied_head)
             candidates[name.removesuffix(".weight")] = [
                 Option(p, copies * (packed_bytes(p, shape) + 4 * (p == "fp8")), 0.0) for p in ladder

@@ -82,7 +82,7 @@ def with_residual(
     `by_output` is each output's importance, `[outputs]`.
     """
     gain = (by_output / by_output.mean().clamp(min=1e-30) + _FLOOR).sqrt()[:, None]
-    error = gain * (weight - packed.widened()) @ curvature.root
+    error = gain * (weight - packed.dequantised()) @ curvature.root
     with torch.random.fork_rng():
         torch.manual_seed(0)
         left, sizes, right = torch.svd_lowrank(error, min(2 * _RANKS[-1], *error.shape))

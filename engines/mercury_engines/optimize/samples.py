@@ -26,7 +26,7 @@ class Sample(NamedTuple):
     targets: Sequence[int]  # The token that each of those should predict.
 
 
-def answered(
+def generate_samples(
     engine: Engine,
     config: DecoderConfig,
     prompts: Sequence[Sequence[int]],

@@ -12,7 +12,13 @@ from torch import Tensor
 from mercury_engines.backends.eager.ops import TorchOps
 from mercury_engines.models.model import Model
 from mercury_engines.models.ops import Ops
-from mercury_engines.models.packed import LEVELS, Packed, can_hold, mixed, nearest
+from mercury_engines.models.packed import (
+    MAX_LEVEL,
+    Packed,
+    can_quantise,
+    hadamard_rotate,
+    round_to_nearest,
+)
 from mercury_engines.optimize import passes
 from mercury_engines.optimize.gradients import Sensitivity
 from mercury_engines.optimize.rounding import Curvature, rounded, with_residual
@@ -75,7 +81,7 @@ def estimate_losses(
     progress: Progress,
 ) -> dict[str, dict[str, float]]:
     """Returns the divergence per scored token that each module would add by itself, at each precision."""
-    losses = {module: dict.fromkeys(LEVELS, 0.0) for module in sensitivity}
+    losses = {module: dict.fromkeys(MAX_LEVEL, 0.0) for module in sensitivity}
     seen: set[str] = set()
     all_rows = sum(len(sample.rows) for sample in samples)
     samples = [s for batch in islice(passes.in_batches(samples), _ESTIMATE_BATCHES) for s in batch]
@@ -84,11 +90,15 @@ def estimate_losses(
         seen.add(module)
         progress("Estimating each layer's loss", len(seen), len(sensitivity))
         rows = weight[:: max(1, len(weight) // _PROBED_ROWS)]
-        curvature = _curvature(sensitivity[module], expert, mixed(x))
+        curvature = _curvature(sensitivity[module], expert, hadamard_rotate(x))
         cost = curvature.cost(is_propagated=module != "head") / 2
-        for precision in LEVELS:
-            if can_hold(precision, f"{module}.weight", weight.shape):
-                noise = (nearest(rows, precision).widened() - mixed(rows)).square().sum()
+        for precision in MAX_LEVEL:
+            if can_quantise(precision, f"{module}.weight", weight.shape):
+                noise = (
+                    (round_to_nearest(rows, precision).dequantised() - hadamard_rotate(rows))
+                    .square()
+                    .sum()
+                )
                 share = float(noise / rows.square().sum().clamp(min=1e-30))
                 losses[module][precision] += share * cost
         return weight
@@ -100,7 +110,7 @@ def estimate_losses(
             precision: loss / len(hidden)
             + sensitivity[module].of_inputs.get(precision, 0.0) / all_rows
             for precision, loss in each.items()
-            if can_hold(precision, f"{module}.weight", model.shapes[f"{module}.weight"])
+            if can_quantise(precision, f"{module}.weight", model.shapes[f"{module}.weight"])
         }
         for module, each in losses.items()
     }
@@ -123,20 +133,24 @@ class _Rounder:
         self.progress("Rounding", len(self.results), len(self.precisions) - 1)
         if precision == "bf16":
             return weight
-        inputs, target, stats = mixed(x), mixed(weight), self.sensitivity.get(module)
+        inputs, target, stats = (
+            hadamard_rotate(x),
+            hadamard_rotate(weight),
+            self.sensitivity.get(module),
+        )
         curvature = _curvature(stats, expert, inputs)
         if exact is not None:
-            target = curvature.corrected(target, mixed(exact - x))
+            target = curvature.corrected(target, hadamard_rotate(exact - x))
         packed = rounded(target, precision, curvature)
         if precision == "fp8":
             peak = inputs.abs().max().clamp(min=1e-6)
-            packed = replace(packed, input_scale=peak * _FP8_HEADROOM / LEVELS["fp8"])
+            packed = replace(packed, input_scale=peak * _FP8_HEADROOM / MAX_LEVEL["fp8"])
         if precision == "int4" and expert is None and stats:
             by_output, before = torch.as_tensor(stats.by_output).to(x.device), packed.nbytes
             packed = with_residual(packed, target, curvature, by_output, self.spare_bytes)
             self.spare_bytes -= packed.nbytes - before
         results[expert] = packed.map(Tensor.cpu)
-        return mixed(packed.widened())
+        return hadamard_rotate(packed.dequantised())
 
 
 @torch.no_grad()
@@ -153,15 +167,17 @@ def round_all(
     rounder = _Rounder(precisions, sensitivity, spare_bytes, progress)
     passes.run(model, [*samples, *samples], device, partial(_VisitingOps, rounder, True))
     weights: dict[str, Tensor | Packed] = {}
-    for name in model.own_names:
+    for name in model.canonical_names:
         module, weight = name.removesuffix(".weight"), model.read(name)
         precision = precisions.get("head" if module == "embed" else module)
         results = rounder.results.get(module, {})
         if precision in (None, "bf16"):
             weights[name] = weight.bfloat16() if precision else weight
         elif weight.dim() == 3:
-            each = (results.get(i) or nearest(one, precision) for i, one in enumerate(weight))
+            each = (
+                results.get(i) or round_to_nearest(one, precision) for i, one in enumerate(weight)
+            )
             weights[name] = Packed.stacked(list(each))
         else:  # The embedding and head round to nearest: in a lookup, propagated error would not cancel.
-            weights[name] = results.get(None) or nearest(weight, precision)
+            weights[name] = results.get(None) or round_to_nearest(weight, precision)
     return weights

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from mercury_engines.backends.base import Activations
-from mercury_engines.backends.memory import DEVICE_LOGIT_ROWS, LOGIT_ROWS
-from mercury_engines.denoise.method import Work
+from mercury_engines.backends.memory import CPU_LOGIT_ROWS, DEVICE_LOGIT_ROWS
+from mercury_engines.denoise.method import StepWork
 from mercury_engines.denoise.sampler_output import SamplerInput, SamplerOutput, reduce
-from mercury_engines.tensors import beside
+from mercury_engines.tensors import to_device_of
 
 Head = Callable[[Tensor], Tensor]  # The LM head, from `[rows, hidden]` to `[rows, vocab]`.
 
@@ -19,7 +19,7 @@ Head = Callable[[Tensor], Tensor]  # The LM head, from `[rows, hidden]` to `[row
 class LogitReader:
     """Computes logits of `[rows, hidden]` on demand. Chunks span sequences, so short ones share a head call."""
 
-    def __init__(self, head: Head, hidden: Tensor, cpu_rows: int = LOGIT_ROWS) -> None:
+    def __init__(self, head: Head, hidden: Tensor, cpu_rows: int = CPU_LOGIT_ROWS) -> None:
         self._head = head
         self._hidden = hidden
         self._size = cpu_rows if hidden.is_cpu else DEVICE_LOGIT_ROWS
@@ -38,12 +38,12 @@ class LogitReader:
             yield piece
 
 
-def first_rows(batch: Sequence[Work]) -> list[int]:
+def first_rows(batch: Sequence[StepWork]) -> list[int]:
     return list(accumulate((len(work.span.tokens) for work in batch[:-1]), initial=0))
 
 
 def sample_pass(
-    head: Head, batch: Sequence[Work], activations: Activations, cpu_rows: int
+    head: Head, batch: Sequence[StepWork], activations: Activations, cpu_rows: int
 ) -> Iterator[tuple[Tensor, SamplerOutput] | None]:
     """Yields each work's `[logit_rows, hidden]` states and sampler output, or None after a NaN or infinity.
 
@@ -51,7 +51,7 @@ def sample_pass(
     """
     firsts = first_rows(batch)
     rows = [first + i for work, first in zip(batch, firsts, strict=True) for i in work.logit_rows]
-    hidden = activations.hidden[beside(activations.hidden, rows)]
+    hidden = activations.hidden[to_device_of(activations.hidden, rows)]
     inputs = [work.sampler_input for work in batch if work.sampler_input]
     tables = _reduce_all(head, hidden, inputs) if inputs and not hidden.is_cpu else []
     # A sum is finite only if its terms are. One NaN in the KV cache would spread to other requests.

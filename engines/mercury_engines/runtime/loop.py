@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from mercury_engines.backends.base import Backend
-from mercury_engines.backends.memory import LOGIT_ROWS
-from mercury_engines.denoise.method import Advance, Method, Work, context_span
+from mercury_engines.backends.memory import CPU_LOGIT_ROWS
+from mercury_engines.denoise.method import Method, StepResult, StepWork, context_span
 from mercury_engines.denoise.sampler_output import NOT_FINITE, SamplerOutput
 from mercury_engines.devices import Gpu
 from mercury_engines.errors import MercuryError, RequestError
@@ -28,7 +28,7 @@ from mercury_engines.state.sequence import SequenceState
 
 logger = logging.getLogger(__name__)
 
-Outcome = Advance | MercuryError
+Outcome = StepResult | MercuryError
 
 
 class StepLoop:
@@ -52,12 +52,12 @@ class StepLoop:
         max_positions: int | None = None,
         max_span: int | None = None,
         adapters: AdapterCache | None = None,
-        holds_scores: bool = False,
+        materialises_scores: bool = False,
         gpus: Sequence[Gpu] = (),
     ) -> None:
         """A forward pass has at most `max_positions` besides prefill, and at most `max_span` of one sequence.
 
-        `holds_scores` means that the back end's attention needs memory for every pair of a query and a key.
+        `materialises_scores` means that attention needs memory for every pair of a query and a key.
         """
         self._adapters = adapters
         self._gpus, self._gpus_respond = gpus, True
@@ -73,10 +73,10 @@ class StepLoop:
             max_sequences,
             chunk_size,
             max_positions,
-            holds_scores,
+            materialises_scores,
             adapters.capacity if adapters else 0,
         )
-        self._logit_rows = min(LOGIT_ROWS, chunk_size)
+        self._logit_rows = min(CPU_LOGIT_ROWS, chunk_size)
         self._arrivals = count()
 
     @property
@@ -159,7 +159,7 @@ class StepLoop:
             self.scheduler.remove(sequence)
         return [sequence.output([], error=failure) for sequence in sequences]
 
-    def _open_blocks(self, ready: Sequence[SequenceState]) -> list[Work]:
+    def _open_blocks(self, ready: Sequence[SequenceState]) -> list[StepWork]:
         max_width = self.method.max_width
         views = [
             SequenceView(s.request.id, s.num_cached, s.num_generated, max_width(s, s.rung), s.rung)
@@ -174,7 +174,7 @@ class StepLoop:
                 decisions.append(replace(decision, width=width))
         return self.method.open_blocks(stepping, decisions)
 
-    def _refuse_oversize(self, batch: list[Work]) -> tuple[list[Work], list[StepOutput]]:
+    def _refuse_oversize(self, batch: list[StepWork]) -> tuple[list[StepWork], list[StepOutput]]:
         limit = self._max_span
         if limit is None:
             return batch, []
@@ -186,11 +186,11 @@ class StepLoop:
         refused = [self._emit(work, error) for work in batch if len(work.span.tokens) > limit]
         return [work for work in batch if len(work.span.tokens) <= limit], refused
 
-    def _update(self, work: Work, sampled: tuple[Tensor, SamplerOutput] | None) -> Outcome:
+    def _update(self, work: StepWork, sampled: tuple[Tensor, SamplerOutput] | None) -> Outcome:
         if sampled is None:
             return MercuryError(NOT_FINITE)
         if not work.logit_rows:
-            return Advance([], len(work.span.tokens))
+            return StepResult([], len(work.span.tokens))
         try:
             advance = self.method.update(work, *sampled)
         except MercuryError as error:
@@ -199,13 +199,13 @@ class StepLoop:
             work.sequence.steps_by_quality[work.rung] += work.passes
         return advance
 
-    def _commit(self, batch: Sequence[Work], outcomes: Sequence[Outcome], kv: Tensor) -> None:
+    def _commit(self, batch: Sequence[StepWork], outcomes: Sequence[Outcome], kv: Tensor) -> None:
         """Copies the rows of `kv`, `[tokens, kv_width]`, that the methods chose to keep into the KV cache."""
         size = self.backend.kv_cache.page_size
         rows: list[int] = []
         slots: list[int] = []
         for work, first, outcome in zip(batch, first_rows(batch), outcomes, strict=True):
-            if isinstance(outcome, Advance):
+            if isinstance(outcome, StepResult):
                 kept, span = outcome.stored or range(outcome.num_committed), work.span
                 rows += (first + row for row in kept)
                 keys = range(span.num_cached, span.num_cached + len(kept))
@@ -213,7 +213,7 @@ class StepLoop:
         if rows:
             self.backend.kv_cache.commit(kv, slots, rows)
 
-    def _emit(self, work: Work, outcome: Outcome) -> StepOutput:
+    def _emit(self, work: StepWork, outcome: Outcome) -> StepOutput:
         sequence = work.sequence
         if isinstance(outcome, MercuryError):
             self.scheduler.remove(sequence)
@@ -229,14 +229,14 @@ class StepLoop:
         return sequence.output(tokens, outcome.unsettled)
 
 
-def _prefill(sequence: SequenceState, size: int) -> Work:
+def _prefill(sequence: SequenceState, size: int) -> StepWork:
     """Returns a prefill chunk of about `size` tokens, extended to all that its last token attends to."""
     end = sequence.grid.visible_until(sequence.num_cached + size - 1)
-    return Work(sequence, context_span(sequence, end))
+    return StepWork(sequence, context_span(sequence, end))
 
 
 def _report(
-    batch: Sequence[Work],
+    batch: Sequence[StepWork],
     outputs: Sequence[StepOutput],
     progress_before: Sequence[float],
     draft_seconds: float,

@@ -81,10 +81,10 @@ class Scheduler:
         max_sequences: int,
         chunk_size: int,
         max_positions: int | None = None,
-        holds_scores: bool = False,
+        materialises_scores: bool = False,
         max_adapters: int = 0,
     ) -> None:
-        self._full_chunk_keys = _FULL_CHUNK_KEYS if holds_scores else math.inf
+        self._full_chunk_keys = _FULL_CHUNK_KEYS if materialises_scores else math.inf
         self._max_adapters = max_adapters
         self._step_limit = math.inf
         """After running out of memory, this caps a step's prefill and, separately, its other positions."""
@@ -117,7 +117,7 @@ class Scheduler:
         sequence.rank = (-math.inf, *sequence.rank[1:])
         (self.running if sequence in self.running else self.waiting).sort(key=_RANK)
 
-    def num_reusable(self, sequence: SequenceState) -> int:
+    def num_prefix_cached(self, sequence: SequenceState) -> int:
         """Returns how many of the sequence's tokens the prefix cache would supply now."""
         reusable = self._needs(sequence).reusable
         pages = self.allocator.take_prefix(sequence.tokens, reusable, sequence.grid)
@@ -181,7 +181,9 @@ class Scheduler:
         for sequence in self.waiting:
             if not sequence.request.background:
                 if sequence.expected_backlog is None:
-                    sequence.expected_backlog = len(sequence.tokens) - self.num_reusable(sequence)
+                    sequence.expected_backlog = len(sequence.tokens) - self.num_prefix_cached(
+                        sequence
+                    )
                 backlogs[sequence] = sequence.expected_backlog
         has_room, shares, max_backlog = True, {}, min(backlogs[long] - 1, len(long.tokens) // 2)
         for sequence in sorted(backlogs, key=backlogs.__getitem__):
@@ -252,7 +254,7 @@ class Scheduler:
         prefilling = self._prefilling()
         if not prefilling:
             return False
-        end = self.num_reusable(sequence) + _PAGES_WORTH_A_WAIT * self.allocator.page_size
+        end = self.num_prefix_cached(sequence) + _PAGES_WORTH_A_WAIT * self.allocator.page_size
         return end <= self._needs(sequence).reusable and any(
             other.num_cached < end <= self._needs(other).reusable
             and other.grid.salt == sequence.grid.salt

@@ -3,23 +3,23 @@
 import torch
 
 from mercury_engines.backends.base import Backend, Span
-from mercury_engines.backends.cuda.graph_runner import SIGHTINGS
-from mercury_engines.backends.cuda.packing import MOST_CAPTURED_ROWS, padded_rows
+from mercury_engines.backends.cuda.graph_runner import RUNS_BEFORE_CAPTURE
+from mercury_engines.backends.cuda.packing import MAX_CAPTURED_ROWS, padded_rows
 from mercury_engines.backends.memory import DEVICE_LOGIT_ROWS
-from mercury_engines.denoise.sampler import GREEDY, Rule
+from mercury_engines.denoise.sampler import GREEDY, RowSampling
 from mercury_engines.denoise.sampler_output import SamplerInput, reduce
 from mercury_engines.progress import Progress
 
-_NUCLEUS = Rule(temperature=1, top_p=0.9, top_k=0, key=0)
+_NUCLEUS = RowSampling(temperature=1, top_p=0.9, top_k=0, key=0)
 
 
 @torch.inference_mode()
 def warm_up(backend: Backend, max_tokens: int, progress: Progress) -> None:
     """Captures the largest graph first, so that the smaller ones fit in its buffers and scratch memory."""
-    tokens = range(1, min(max_tokens, MOST_CAPTURED_ROWS) + 1)
+    tokens = range(1, min(max_tokens, MAX_CAPTURED_ROWS) + 1)
     sizes = sorted(set(map(padded_rows, tokens)), reverse=True)
     for done, size in enumerate(sizes, 1):
-        for _ in range(SIGHTINGS):
+        for _ in range(RUNS_BEFORE_CAPTURE):
             hidden = backend.forward([Span.causal([0] * size, [], 0)]).hidden
         if size <= DEVICE_LOGIT_ROWS:
             logits = backend.head(hidden)

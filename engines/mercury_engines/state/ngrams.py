@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from mercury_engines.models.denoiser import LONGEST_MATCH
+from mercury_engines.models.denoiser import MAX_MATCH
 
 
 class Hint(NamedTuple):
@@ -26,12 +26,12 @@ class NgramIndex:
         for token in tokens:
             for start in range(len(self._recent)):
                 self._follower[self._recent[start:]] = token
-            self._recent = (*self._recent, token)[-LONGEST_MATCH:]
+            self._recent = (*self._recent, token)[-MAX_MATCH:]
         self.length += len(tokens)
 
     def hint(self, drafts: Sequence[int] = ()) -> Hint:
         """Returns the token that last followed the longest known suffix of the text plus `drafts`."""
-        ending = (*self._recent, *drafts)[-LONGEST_MATCH:]
+        ending = (*self._recent, *drafts)[-MAX_MATCH:]
         for start in range(len(ending)):
             if (token := self._follower.get(ending[start:])) is not None:
                 return Hint(token, len(ending) - start)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from mercury_serve.batch.command.files import StoragePath
 from mercury_serve.batch.command.store import Index, Journal
 from mercury_serve.batch.rows import Json, Outcome, RowRequest
-from mercury_serve.control.finishing import Finisher, FinishEstimate, Goal
+from mercury_serve.control.job_planner import FinishEstimate, JobGoal, JobPlanner
 
 _SILENCE_SECONDS = 15.0  # A worker that has not reported for this long is taken to be gone.
 
@@ -21,7 +21,7 @@ class Assignment(NamedTuple):
     database: Path
     journal: StoragePath
     rows: int
-    goal: Goal
+    goal: JobGoal
 
 
 class FinishedRow(NamedTuple):
@@ -37,9 +37,9 @@ class Status(NamedTuple):
 
     done: int
     workers: int
-    most_workers: int
+    peak_workers: int
     worker_seconds: float
-    outlook: FinishEstimate
+    estimate: FinishEstimate
     failure: Exception | None
 
 
@@ -49,7 +49,7 @@ class Coordinator:
     def __init__(self, assignment: Assignment) -> None:
         self._index, self._journal = Index(assignment.database), Journal(assignment.journal)
         self._rows, self._done = assignment.rows, 0
-        self._finisher = Finisher(assignment.goal)
+        self._finisher = JobPlanner(assignment.goal)
         self._rung = assignment.goal.quality
         self._last_reports: dict[str, tuple[float, int]] = {}  # The time, and the rows running.
         self._peak_workers, self._worker_seconds = 0, 0.0
@@ -87,7 +87,7 @@ class Coordinator:
         ]
         workers = len(present)
         self._peak_workers = max(self._peak_workers, workers)
-        estimate = self._finisher.outlook(now, self._rows - self._done, workers, sum(present))
+        estimate = self._finisher.estimate(now, self._rows - self._done, workers, sum(present))
         self._rung = estimate.rung
         return Status(
             self._done, workers, self._peak_workers, self._worker_seconds, estimate, self._failure

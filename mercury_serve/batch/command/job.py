@@ -18,7 +18,7 @@ from mercury_serve.batch.command.source import InputLayout, Source
 from mercury_serve.batch.command.store import Index, Journal, Manifest
 from mercury_serve.batch.command.workbooks import MAX_ROWS
 from mercury_serve.batch.rows import Json
-from mercury_serve.control.finishing import Goal
+from mercury_serve.control.job_planner import JobGoal
 from mercury_serve.protocol.errors import ApiError
 
 Work = Callable[[Assignment, Callable[[], None]], Status]
@@ -32,10 +32,10 @@ class BatchJob:
     input: StoragePath
     output: StoragePath
     layout: InputLayout
-    longest_row: int
+    max_row_length: int
     identity: Json
     """The model and the settings that the answers depend on."""
-    goal: Goal
+    goal: JobGoal
     overwrite: bool = False
     note: Callable[[str], None]
 
@@ -91,7 +91,7 @@ class BatchJob:
             while chunk := original.read(2**20):
                 digest.update(chunk)
                 file.write(chunk)
-        return Source(copy, self.input.suffix, self.layout, self.longest_row), digest.hexdigest()
+        return Source(copy, self.input.suffix, self.layout, self.max_row_length), digest.hexdigest()
 
     def _manifest(self, identity: Json) -> Manifest:
         """Loads or starts a manifest. `overwrite` discards only another job's work, so this one resumes."""
@@ -195,7 +195,7 @@ class BatchJob:
             yield
         except (OSError, sqlite3.OperationalError) as error:
             code = getattr(error, "errno", None)
-            is_full = code in (errno.ENOSPC, errno.EDQUOT) or "full" in str(error)
+            is_full = code in (errno.ENOSPC, errno.EDQUOT) or "disk is full" in str(error)
             cause = "the disk is full" if is_full else error
             raise MercuryError(
                 f"cannot write {self.output}: {cause}. "

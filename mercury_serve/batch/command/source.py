@@ -21,7 +21,7 @@ from mercury_serve.batch.rows import Json, Row, RowRequest, openai_row
 from mercury_serve.protocol.body import parse_json
 from mercury_serve.protocol.errors import ApiError, bad_row
 from mercury_serve.protocol.requests import ChatRequest, CompletionRequest
-from mercury_serve.readers import NoHeaderError, Record, csv_records, lines_of, objects_of
+from mercury_serve.readers import NoHeaderError, Record, csv_records, jsonl_objects, lines_of
 
 PARQUET_ROWS = 512
 _PROMPTS = ("messages", "prompt")
@@ -87,7 +87,7 @@ class Source:
             return "xlsx"
         if self.suffix in (".csv", ".tsv"):
             return "csv"
-        top = (raw for _, raw in islice(objects_of(self._lines()), 100) if isinstance(raw, dict))
+        top = (raw for _, raw in islice(jsonl_objects(self._lines()), 100) if isinstance(raw, dict))
         names = [set(map(str.lower, raw)) for raw in top]
         is_openai = any(
             "body" in each and each & {"url", "custom_id"} and each.isdisjoint(self._wanted)
@@ -97,7 +97,7 @@ class Source:
 
     def rows(self) -> Iterator[Row]:
         if self.kind == "openai":
-            return (openai_row(*line) for line in objects_of(self._lines()))
+            return (openai_row(*line) for line in jsonl_objects(self._lines()))
         return map(self._plain_row, self._records())
 
     @cached_property
@@ -149,7 +149,7 @@ class Source:
             return self._csv_records()
         return (
             (line, {}, raw) if isinstance(raw, ApiError) else (line, raw, None)
-            for line, raw in objects_of(self._lines())
+            for line, raw in jsonl_objects(self._lines())
         )
 
     def _plain_row(self, record: Record) -> Row:

@@ -128,7 +128,7 @@ class BatchWorker:
         return {rung: work[HIGH] / seconds for rung, seconds in work.items()}
 
 
-Watch = Callable[[Status], None]
+StatusCallback = Callable[[Status], None]
 """A callback that gets the status about twice a second. It raises to stop the run."""
 
 WATCH_SECONDS = 0.5
@@ -147,7 +147,7 @@ def shards(
     return [(start, start + size) for start in range(0, rows, size)]
 
 
-def in_this_process(assignment: Assignment, config: WorkerConfig, watch: Watch) -> Status:
+def run_in_process(assignment: Assignment, config: WorkerConfig, watch: StatusCallback) -> Status:
     """Runs an assignment with one worker and no Ray, and returns the final status."""
     coordinator, writer = Coordinator(assignment), ThreadPoolExecutor(1, "coordinator")
 

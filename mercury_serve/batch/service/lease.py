@@ -17,7 +17,7 @@ from mercury_serve.batch.service.jobs import OPEN_STATUSES, lock_job, set_status
 from mercury_serve.batch.service.store import Store, jobs, rows
 from mercury_serve.batch.service.uploads import UploadStore
 from mercury_serve.protocol.errors import ApiError
-from mercury_serve.readers import lines_of, objects_of
+from mercury_serve.readers import jsonl_objects, lines_of
 
 LEASE_SECONDS = 15.0
 _PAGE_ROWS = 500
@@ -59,12 +59,12 @@ class JobLease:
         self._store, self._uploads, self._holder = store, UploadStore(store), holder
         self._own = rows.c.job == job.id
 
-    def stage(self, longest_row: int) -> None:
+    def stage(self, max_row_length: int) -> None:
         """Copies the input's rows into the store. A file that cannot be used fails the job."""
         with self._leased() as connection:
             connection.execute(rows.delete().where(self._own))
         try:
-            total, failed = self._copy_rows(longest_row)
+            total, failed = self._copy_rows(max_row_length)
             errors = (
                 self._repeated_ids() if total else [_error("empty_file", "the file has no rows")]
             )
@@ -150,9 +150,11 @@ class JobLease:
             update_job(connection, self.job.id, held_until=time.time() + LEASE_SECONDS)
             self.job = lock_job(connection, self.job.id)
 
-    def _copy_rows(self, longest_row: int) -> tuple[int, int]:
+    def _copy_rows(self, max_row_length: int) -> tuple[int, int]:
         file = self._uploads.get(self.job.owner, self.job.fields["input_file_id"])
-        objects = objects_of(lines_of(self._uploads.open(file["id"], file["bytes"]), longest_row))
+        objects = jsonl_objects(
+            lines_of(self._uploads.open(file["id"], file["bytes"]), max_row_length)
+        )
         staged = (self._stored(openai_row(*line, self.job.fields["endpoint"])) for line in objects)
         total = failed = 0
         while part := list(islice(staged, _PAGE_ROWS)):

@@ -23,7 +23,7 @@ from mercury_serve.gateway.app import Api
 from mercury_serve.gateway.models import Catalogue
 from mercury_serve.gateway.routes import read_body
 from mercury_serve.protocol.access import Key
-from mercury_serve.protocol.body import Body, parse_json, seconds_in
+from mercury_serve.protocol.body import Body, parse_duration, parse_json
 from mercury_serve.protocol.errors import ApiError
 from mercury_serve.protocol.requests import ROUTES
 
@@ -179,7 +179,7 @@ class Batches:
         owner = await asyncio.to_thread(self._owners.of, key)
         if new.endpoint not in ROUTES:
             raise _invalid(f"endpoint must be {' or '.join(ROUTES)}", "endpoint")
-        if not 1 <= (seconds := seconds_in(new.completion_window) or 0) <= RETENTION_SECONDS:
+        if not 1 <= (seconds := parse_duration(new.completion_window) or 0) <= RETENTION_SECONDS:
             message = "completion_window must be a duration such as 24h, from 1s to 30d"
             raise _invalid(message, "completion_window")
         file = await asyncio.to_thread(self._uploads.get, owner, new.input_file_id, "input_file_id")

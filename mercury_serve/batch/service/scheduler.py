@@ -94,8 +94,8 @@ class BatchScheduler:
     async def _work_on(self, lease: JobLease) -> None:
         try:
             if lease.job.status == "validating" and lease.job.expires > time.time():
-                longest_row = next(iter(self._models.values())).settings.max_body_bytes
-                await asyncio.to_thread(lease.stage, longest_row)
+                max_row_length = next(iter(self._models.values())).settings.max_body_bytes
+                await asyncio.to_thread(lease.stage, max_row_length)
             if lease.job.status == "in_progress":
                 if lease.job.losses >= _SUSPECT_LOSSES:
                     await self._answer_alone(lease)

@@ -146,7 +146,8 @@ class Store:
             ):
                 yield connection
         except (OSError, OperationalError, PoolTimeout) as error:
-            if "full" in (cause := str(getattr(error, "orig", error))) or "No space" in cause:
+            cause = str(getattr(error, "orig", error))
+            if "disk is full" in cause or "No space left" in cause:
                 message = "the disk that holds files and jobs is full"
                 raise ApiError(507, message, "storage_full") from error
             message = "the store of files and jobs cannot be reached; retry"

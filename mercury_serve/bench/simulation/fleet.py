@@ -21,7 +21,7 @@ from mercury_serve.bench.simulation.scenario import SPREAD_SECONDS, Scenario
 from mercury_serve.bench.simulation.stock import StockAutoscaler, StockTuning
 from mercury_serve.control.deadline_state import DeadlineState
 from mercury_serve.control.routing import Router, RoutingKey
-from mercury_serve.control.scaling import Autoscaler, DemandMeter, Load, ScalingRules, Sighting
+from mercury_serve.control.scaling import Autoscaler, DemandMeter, FleetSnapshot, Load, ScalingRules
 
 _REPORT_SECONDS = 1.0
 _TIMELINE_POINTS = 180
@@ -143,7 +143,7 @@ class SimulatedFleet:
             min_quality=policy.min_quality,
             prompt_tokens=prompt,
             max_tokens=answer if scenario.known_lengths else _NO_LIMIT,
-            fills_limit=scenario.known_lengths,
+            has_known_length=scenario.known_lengths,
         )
         rank = arrived if policy.stock else state.rank[1]
         return SimulatedRequest(state, answer, weight, rank, prompt, policy.quality)
@@ -171,7 +171,7 @@ class SimulatedFleet:
             loads = [Load(demand, backlog, requests)] * self._running
         requests = sum(replica.weight() for replica in self._sample)
         started = self._running + len(self._starting)
-        sighting = Sighting(now, self._running, started, loads, requests)
+        sighting = FleetSnapshot(now, self._running, started, loads, requests)
         target = self._bounded(self._autoscaler.decide(sighting))
         self._peak = max(self._peak, target)
         self._starting += [now + self._scenario.startup_seconds] * (target - started)

@@ -7,7 +7,7 @@ from functools import cached_property
 from mercury_engines.hooks import HIGH
 from mercury_serve.bench.traces import Arrival
 from mercury_serve.control.cost import CostModel
-from mercury_serve.control.forecast import Forecast, Profile
+from mercury_serve.control.forecast import Forecast, ReplicaProfile
 from mercury_serve.control.ladder import Ladder, Pace
 
 SPREAD_SECONDS = 10
@@ -19,7 +19,7 @@ ASSUMED_SOURCE = (
 )
 ASSUMED_QUALITY = {HIGH: 1.0, "medium": 0.95, "low": 0.85, "instant": 0.6}
 _ASSUMED_TOKENS = {HIGH: 2.0, "medium": 2.7, "low": 4.0, "instant": 6.4}
-ASSUMED_PROFILE = Profile(
+ASSUMED_PROFILE = ReplicaProfile(
     # Memory-bound up to 185 positions, then compute-bound. Python adds 0.5 ms, plus 30 us a sequence.
     CostModel((1, 185, 2048), (0.0066, 0.0066, 0.0677), 147e3 / 2.7e12, 0.0, 30e-6),
     Ladder({rung: Pace(tokens, 32, 32) for rung, tokens in _ASSUMED_TOKENS.items()}),
@@ -33,7 +33,7 @@ class Scenario:
     """The inputs that all policies share in one comparison."""
 
     trace: Sequence[Arrival]
-    profile: Profile
+    profile: ReplicaProfile
     quality: Mapping[str, float]
     mean_gpus: float | None
     """The mean demand, in GPUs, that the trace is scaled to. None replays the trace as it is."""

@@ -4,7 +4,7 @@ import math
 from collections import deque
 from dataclasses import dataclass
 
-from mercury_serve.control.scaling import Sighting
+from mercury_serve.control.scaling import FleetSnapshot
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class StockAutoscaler:
         self._counts: deque[tuple[float, float]] = deque()
         self._direction, self._since = 0, 0.0
 
-    def decide(self, fleet: Sighting) -> int:
+    def decide(self, fleet: FleetSnapshot) -> int:
         tuning, counts = self._tuning, self._counts
         counts.append((fleet.now, fleet.requests))
         while counts[0][0] <= fleet.now - tuning.look_back_period_s:

@@ -160,7 +160,7 @@ def test_the_kv_cache_takes_what_is_free_after_the_weights_and_a_step(llama, gpu
 
 
 def test_positions_beyond_a_steps_budget_wait(monkeypatch):
-    monkeypatch.setattr("mercury_engines.engine.PASS_POSITIONS", 100)
+    monkeypatch.setattr("mercury_engines.engine.MAX_STEP_TOKENS", 100)
     engine, sizes = load_golden("llada", kernels="plain", **SMALL), []
     forward = engine.loop.backend.forward
     engine.loop.backend.forward = lambda s: (

@@ -14,7 +14,7 @@ from mercury_engines.backends.base import Span
 from mercury_engines.backends.native import library, loader
 from mercury_engines.backends.native.backend import NativeBackend
 from mercury_engines.models.denoiser import Block, Slot
-from mercury_engines.models.packed import mixed
+from mercury_engines.models.packed import hadamard_rotate
 from mercury_engines.options import EngineOptions
 from mercury_engines.progress import silent
 from tests.support.checkpoints import random_prompts, write_checkpoint
@@ -128,13 +128,15 @@ def test_the_denoiser_agrees_with_torch(converted, each_instruction_set):
 def test_the_largest_weights_and_inputs_do_not_saturate(tmp_path, each_instruction_set):
     # After the Hadamard rotation, every weight of the head is the largest that a byte holds.
     def flatten(name, weight):
-        return mixed(torch.ones_like(weight)) if name == "lm_head.weight" else weight
+        return hadamard_rotate(torch.ones_like(weight)) if name == "lm_head.weight" else weight
 
     file = write_checkpoint(tmp_path, "llama") / "model.safetensors"
     save_file(
         {name: flatten(name, weight.clone()) for name, weight in load_file(file).items()}, file
     )
-    logits = backend_of(tmp_path).head(mixed(torch.tensor([[1.0], [-1.0], [0.0]]).repeat(1, 64)))
+    logits = backend_of(tmp_path).head(
+        hadamard_rotate(torch.tensor([[1.0], [-1.0], [0.0]]).repeat(1, 64))
+    )
     assert logits[:, 5].tolist() == pytest.approx([64, -64, 0], rel=0.01)
 
 
@@ -209,7 +211,7 @@ def test_a_read_only_cache_without_its_weights_serves_the_graphs_that_it_has(
     Engine.load(llama_copy, backend="onnxruntime")
     monkeypatch.setattr(builds, "require_writable_cache", refuse)
     engine = Engine.load(llama_copy)
-    for choice in (engine.choice, loading.make_ready(engine.model, EngineOptions(), silent)):
+    for choice in (engine.choice, loading.prepare_backend(engine.model, EngineOptions(), silent)):
         assert (choice.backend, "read-only" in choice.reason) == ("onnxruntime", True)
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from mercury_engines import Sampling
-from mercury_engines.denoise.sampler import Rule, draw
+from mercury_engines.denoise.sampler import RowSampling, draw
 from mercury_engines.denoise.sampler_output import SamplerInput, reduce
 from tests.support.pretend_gpu import OnDevice
 
@@ -15,7 +15,9 @@ LOGITS = torch.tensor([0.1, 0.5, 0.25, 0.15]).log()
 
 
 def shares(logits, count=3000, allowed=None, **settings):
-    rules = [Rule.at(Sampling(**settings), seed=1, position=position) for position in range(count)]
+    rules = [
+        RowSampling.at(Sampling(**settings), seed=1, position=position) for position in range(count)
+    ]
     drawn = Counter(draw(logits.expand(count, -1), rules, allowed).columns.tolist())
     return [drawn[column] / count for column in range(len(logits))]
 
@@ -51,18 +53,18 @@ def test_a_wide_nucleus_is_not_cut_short():
 
 def test_a_draw_follows_token_ids_and_not_columns():
     order = torch.tensor([2, 0, 3, 1])
-    rules = [Rule.at(Sampling(), 5, position) for position in range(50)]
+    rules = [RowSampling.at(Sampling(), 5, position) for position in range(50)]
     shuffled = draw(LOGITS[order].expand(50, -1), rules, token_ids=order.expand(50, -1))
     assert order[shuffled.columns].tolist() == draw(LOGITS.expand(50, -1), rules).columns.tolist()
 
 
 def test_noise_is_keyed_by_seed_position_and_step():
     keys = [(1, 2, 0), (2, 1, 0), (1, 2, 1), (12, 0, 0), (1, 20, 0)]
-    assert len({Rule.at(Sampling(), *key).key for key in keys}) == len(keys)
+    assert len({RowSampling.at(Sampling(), *key).key for key in keys}) == len(keys)
 
 
 def test_the_statistics_are_of_the_untempered_softmax():
-    drawn = draw(LOGITS[None] + 3, [Rule.at(Sampling(temperature=0), 0, 0)])
+    drawn = draw(LOGITS[None] + 3, [RowSampling.at(Sampling(temperature=0), 0, 0)])
     assert drawn.confidence.item() == pytest.approx(0.5)
     assert drawn.entropy.item() == pytest.approx(
         -sum(p * math.log(p) for p in (0.1, 0.5, 0.25, 0.15))
@@ -81,7 +83,7 @@ def test_a_device_draws_a_mixed_batch_as_the_cpu_draws_each_row(tempered):
     logits = 2 * torch.randn(len(settings), 600, generator=generator)
     logits[::3, 9] = 20  # The banned token is often the best.
     inputs = SamplerInput(
-        [Rule.at(sampling, 3, row) for row, sampling in enumerate(settings)],
+        [RowSampling.at(sampling, 3, row) for row, sampling in enumerate(settings)],
         9,
         tempered,
         ("confidence", "entropy", "margin"),

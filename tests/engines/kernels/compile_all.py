@@ -18,7 +18,7 @@ from mercury_engines.backends.cuda.packing import pack_ragged
 from mercury_engines.kernels import attention, experts, matmul, rows, sampling
 from mercury_engines.kernels.launch import Target
 from mercury_engines.models.config import AttentionConfig, MoeConfig
-from mercury_engines.models.packed import STORED, Packed
+from mercury_engines.models.packed import STORAGE_DTYPES, Packed
 from mercury_engines.models.rope import Rope
 
 CAPABILITY = int(sys.argv[1])
@@ -51,7 +51,7 @@ def weight(precision, *shape):
     if precision == "dense":
         return empty(*shape, 4096)
     is_int4 = precision == "int4"
-    values = empty(*shape, 2048 if is_int4 else 4096, dtype=STORED[precision])
+    values = empty(*shape, 2048 if is_int4 else 4096, dtype=STORAGE_DTYPES[precision])
     scales = empty(*shape, 128, dtype=torch.float16) if is_int4 else floats(*shape, 1)
     return Packed(values, scales, floats(()) if precision == "fp8" else None)
 

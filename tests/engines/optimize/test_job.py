@@ -60,7 +60,9 @@ def int4(llama, tmp_path_factory):
 def test_one_folder_computes_the_same_on_every_back_end(llama, tmp_path, precision):
     optimized(llama, folder := tmp_path / "out", precision=precision)
     model = Model(locate(folder))
-    weights = {name: model.packed(name, precision) or model.read(name) for name in model.own_names}
+    weights = {
+        name: model.packed(name, precision) or model.read(name) for name in model.canonical_names
+    }
     name = "layers.1.down.weight"  # Gets a residual so large that no back end could skip it.
     residual = {"down": torch.ones(1, 96).bfloat16(), "up": torch.ones(64, 1).bfloat16() / 4}
     before = logits(Engine.load(folder, backend="torch").loop.backend)
@@ -70,7 +72,9 @@ def test_one_folder_computes_the_same_on_every_back_end(llama, tmp_path, precisi
     expected = logits(backend)
     assert error(before, oracle(llama)(torch.tensor(PROMPTS[:1])).logits[0]) < 0.4
     assert error(before, expected) > 0.1
-    assert sum(backend._weights[name].nbytes for name in model.own_names) < 1.3 * model.count()
+    assert (
+        sum(backend._weights[name].nbytes for name in model.canonical_names) < 1.3 * model.count()
+    )
     export(Model(locate(folder)), precision, tmp_path, fused_attention=True, dtype=torch.float32)
     assert error(logits(OnnxRuntimeBackend(model, 2, 16, tmp_path, 1)), expected) < 0.05
     if precision == "fp8":

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from mercury_engines.models.packed import mixed, nearest, packed_bytes
+from mercury_engines.models.packed import hadamard_rotate, packed_bytes, round_to_nearest
 from mercury_engines.optimize.budget import Option, choose
 from mercury_engines.optimize.rounding import Curvature, rounded, with_residual
 
@@ -24,18 +24,23 @@ def correlated(tokens, seed):
 )
 def test_a_packed_weight_has_the_predicted_size_and_error(precision, features, error):
     weight = randn(3, 50, features)
-    packed = nearest(weight, precision)
+    packed = round_to_nearest(weight, precision)
     assert packed.nbytes == packed_bytes(precision, weight.shape)
-    assert error / 3 < (mixed(packed.widened()) - weight).norm() / weight.norm() < error
+    assert (
+        error / 3 < (hadamard_rotate(packed.dequantised()) - weight).norm() / weight.norm() < error
+    )
 
 
 @pytest.mark.parametrize("precision", ["int4", "int8", "fp8"])
 def test_error_propagation_beats_plain_rounding_on_new_inputs_by_as_much_as_expected(precision):
-    weight, unseen = randn(64, 128), mixed(correlated(2000, 2))
-    curvature = Curvature(mixed(correlated(2000, 1)), torch.ones(2000))
+    weight, unseen = randn(64, 128), hadamard_rotate(correlated(2000, 2))
+    curvature = Curvature(hadamard_rotate(correlated(2000, 1)), torch.ones(2000))
     plain, propagated = (
-        (unseen @ (packed.widened() - mixed(weight)).T).square().sum()
-        for packed in (nearest(weight, precision), rounded(mixed(weight), precision, curvature))
+        (unseen @ (packed.dequantised() - hadamard_rotate(weight)).T).square().sum()
+        for packed in (
+            round_to_nearest(weight, precision),
+            rounded(hadamard_rotate(weight), precision, curvature),
+        )
     )
     assert propagated / plain < 0.3
     assert propagated / plain == pytest.approx(
@@ -57,7 +62,7 @@ def test_a_residual_is_added_only_where_it_pays_and_fits():
     assert with_residual(packed, weight, curvature, even, math.inf) is packed
     assert with_residual(packed, weight, curvature, uneven, 100) is packed
     better = with_residual(packed, weight, curvature, uneven, math.inf)
-    before, after = ((each.widened() - weight)[:4].norm() for each in (packed, better))
+    before, after = ((each.dequantised() - weight)[:4].norm() for each in (packed, better))
     assert (len(better.down), after < 0.2 * before) == (4, True)
 
 
@@ -81,9 +86,12 @@ def test_bytes_go_where_they_remove_most_loss():
 
 def test_an_expert_that_saw_few_tokens_is_not_fitted_to_them():
     weight, few = randn(64, 128), randn(16, 128, seed=1)
-    plain = (nearest(weight, "int4").widened() - mixed(weight)).norm()
+    plain = (round_to_nearest(weight, "int4").dequantised() - hadamard_rotate(weight)).norm()
     undamped, damped = (
-        (rounded(mixed(weight), "int4", curvature).widened() - mixed(weight)).norm()
+        (
+            rounded(hadamard_rotate(weight), "int4", curvature).dequantised()
+            - hadamard_rotate(weight)
+        ).norm()
         for curvature in (Curvature(few, torch.ones(16), is_expert) for is_expert in (False, True))
     )
     assert damped < 1.02 * plain < undamped

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from mercury_engines import RequestError, Sampling
 from mercury_engines.hooks import Constraint, Decision
-from mercury_engines.runtime.logits import LOGIT_ROWS
+from mercury_engines.runtime.logits import CPU_LOGIT_ROWS
 from mercury_engines.state.request import EngineRequest, ResumeRecord
 from tests.support.checkpoints import EOS, VOCAB_SIZE
 from tests.support.scripted import (
@@ -78,7 +78,7 @@ def test_with_every_slot_at_full_width_and_the_cache_nearly_full_work_waits():
         loop.add(request(str(index), filler=bytes([index + 1])))
     outputs = run_to_end(loop)
     assert [bytes(tokens_of(each)) for each in outputs.values()] == [ALPHABET] * 64
-    assert max(loop.backend.head_rows) <= LOGIT_ROWS < max(map(sum, loop.backend.passes[1:]))
+    assert max(loop.backend.head_rows) <= CPU_LOGIT_ROWS < max(map(sum, loop.backend.passes[1:]))
     assert loop.scheduler.num_preemptions > 0
     assert all_pages_are_back(loop)
 

@@ -6,8 +6,8 @@ from typer.testing import CliRunner
 
 from mercury_serve.bench.client import ServerError, connect
 from mercury_serve.bench.load import (
+    BenchRequest,
     Burst,
-    Call,
     RequestTiming,
     arrival_times,
     at_concurrency,
@@ -130,7 +130,8 @@ def test_only_a_closed_keep_alive_connection_is_retried(answers, failed):
             url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
             async with connect(url, None, 30) as client:
                 return [
-                    await timed_request(client, Call(PromptRow(text="?"), {}), 0) for _ in range(3)
+                    await timed_request(client, BenchRequest(PromptRow(text="?"), {}), 0)
+                    for _ in range(3)
                 ]
 
     assert [timing.error.kind for timing in asyncio.run(run()) if timing.error] == failed

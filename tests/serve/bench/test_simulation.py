@@ -16,7 +16,7 @@ from mercury_serve.bench.traces import Arrival
 from mercury_serve.cli.main import app
 from mercury_serve.control.controller import Controller
 from mercury_serve.control.routing import Router
-from mercury_serve.control.scaling import Autoscaler, Sighting
+from mercury_serve.control.scaling import Autoscaler, FleetSnapshot
 
 # A minute of calm, half a minute at three times that, and calm again.
 RNG = random.Random(0)
@@ -109,7 +109,7 @@ def test_the_baseline_scales_as_rays_default_policy_does(monkeypatch, factors):
             policy_state=state,
             config=config,
         )
-        found = ours.decide(Sighting(now, running, target, [], requests))
+        found = ours.decide(FleetSnapshot(now, running, target, [], requests))
         target, state = theirs(context)
         assert found == target
         seen.add(target)

@@ -8,7 +8,7 @@ from mercury_serve.control.background import BackgroundBudget
 from mercury_serve.control.controller import Controller
 from mercury_serve.control.cost import CostModel
 from mercury_serve.control.deadline_state import DeadlineState
-from mercury_serve.control.finishing import Finisher, Goal
+from mercury_serve.control.job_planner import JobGoal, JobPlanner
 from tests.support.scripted import (
     START,
     all_pages_are_back,
@@ -85,9 +85,11 @@ def test_a_job_adds_demand_by_its_window_and_is_not_part_of_the_queue():
 
 def play(goal, rows, workers_at):
     """Runs a job whose workers each do 10 rows a second at `high`, and returns each second's estimate."""
-    finisher, seen, rung = Finisher(goal), [], goal.quality
+    finisher, seen, rung = JobPlanner(goal), [], goal.quality
     while rows > 0:
-        seen.append(estimate := finisher.outlook(len(seen), rows, workers := workers_at(len(seen))))
+        seen.append(
+            estimate := finisher.estimate(len(seen), rows, workers := workers_at(len(seen)))
+        )
         rung = estimate.rung
         for _ in range(round(10 * workers * SPEEDS[rung])):
             finisher.finished(rung, SPEEDS)
@@ -99,18 +101,18 @@ GOAL = {"finish_by": 300, "min_quality": "low", "max_workers": 4}
 
 
 def test_workers_come_before_lower_rungs():
-    seen = play(Goal(**GOAL), 8000, lambda now: 1 if now < 40 else 4)
+    seen = play(JobGoal(**GOAL), 8000, lambda now: 1 if now < 40 else 4)
     assert ({estimate.rung for estimate in seen}, len(seen) <= 300) == ({"high"}, True)
 
 
 def test_where_no_worker_comes_rungs_fall_as_far_as_needed():
-    seen = play(Goal(**GOAL), 3600, lambda now: 1)
+    seen = play(JobGoal(**GOAL), 3600, lambda now: 1)
     assert ({estimate.rung for estimate in seen} - {"high"}, len(seen) <= 300) == ({"medium"}, True)
     assert not any(estimate.is_late for estimate in seen)
 
 
 def test_a_time_that_cannot_be_met_is_reported_early_and_the_floor_holds():
-    seen = play(Goal(**GOAL), 50_000, lambda now: 4)
+    seen = play(JobGoal(**GOAL), 50_000, lambda now: 4)
     assert seen[5].is_late
     assert {estimate.rung for estimate in seen[5:]} == {"low"}
     assert seen[20].seconds_left == pytest.approx(len(seen) - 20, abs=2)

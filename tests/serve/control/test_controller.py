@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from mercury_engines.sampling import RUNGS
 from mercury_serve.control.deadline_state import PATIENCE_SECONDS
 from mercury_serve.control.ladder import Ladder
-from mercury_serve.control.rungs import PAUSED_STEPS, STEPS_BEFORE_RISING
+from mercury_serve.control.rung_planner import PAUSED_STEPS, STEPS_BEFORE_RISING
 from tests.support.paced import LADDER, PacedReplica
 
 

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mercury_serve.control.scaling import Autoscaler, Load, ScalingRules, Sighting
+from mercury_serve.control.scaling import Autoscaler, FleetSnapshot, Load, ScalingRules
 from mercury_serve.deploy.policy import FullQualityPolicy
 
 RULES = {
@@ -23,7 +23,7 @@ def follow(demands, replicas=1, backlog=0.0, **rules):
     autoscaler, targets = Autoscaler(ScalingRules(**RULES | rules)), []
     for now, demand in enumerate(demands):
         loads = [Load(demand / replicas, backlog / replicas, bool(demand)) for _ in range(replicas)]
-        replicas = autoscaler.decide(Sighting(now, replicas, replicas, loads, bool(demand)))
+        replicas = autoscaler.decide(FleetSnapshot(now, replicas, replicas, loads, bool(demand)))
         targets.append(replicas)
     return targets
 
@@ -47,8 +47,10 @@ def test_it_allows_for_the_trend_and_the_backlog():
 
 def test_a_fleet_that_a_request_woke_is_not_put_straight_back_to_sleep():
     autoscaler = Autoscaler(ScalingRules(**RULES))
-    assert autoscaler.decide(Sighting(0, 0, 0, [], 0)) == 0
-    idle = [autoscaler.decide(Sighting(now, 1, 1, [Load(0, 0, 0)], 0)) for now in (500, 599, 601)]
+    assert autoscaler.decide(FleetSnapshot(0, 0, 0, [], 0)) == 0
+    idle = [
+        autoscaler.decide(FleetSnapshot(now, 1, 1, [Load(0, 0, 0)], 0)) for now in (500, 599, 601)
+    ]
     assert idle == [1, 1, 0]
 
 
@@ -62,7 +64,7 @@ def test_missing_reports_never_shrink_a_fleet_and_work_never_empties_it(moments)
     autoscaler = Autoscaler(ScalingRules(**RULES | {"scale_down_seconds": 0}))
     for now, (running, reporting, demand, requests) in enumerate(moments):
         loads = [Load(demand, 0, requests)] * min(running, reporting)
-        target = autoscaler.decide(Sighting(now, running, running, loads, requests))
+        target = autoscaler.decide(FleetSnapshot(now, running, running, loads, requests))
         assert target >= (running if reporting < running else int(demand > 0 or requests > 0))
 
 

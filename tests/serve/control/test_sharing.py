@@ -9,7 +9,7 @@ from mercury_engines.state.request import EngineRequest
 from mercury_serve.control.controller import Controller
 from mercury_serve.control.cost import CostModel
 from mercury_serve.control.deadline_state import DeadlineState
-from mercury_serve.control.forecast import Profile
+from mercury_serve.control.forecast import ReplicaProfile
 from mercury_serve.control.ladder import Ladder
 from tests.support.scripted import START, scripted_loop
 
@@ -22,7 +22,7 @@ class Replica:
         self.loop = loop = scripted_loop(
             b"x", drafts=0, num_pages=4096, page_size=16, max_model_len=8192
         )
-        profile = Profile(COST, Ladder.assumed("autoregressive", 1), 64, 256)
+        profile = ReplicaProfile(COST, Ladder.assumed("autoregressive", 1), 64, 256)
         self.controller = loop.policy = Controller(profile, lambda: self.now)
         loop.scheduler.spare_positions = self.controller.spare_positions
         loop.scheduler.prefill_limit = getattr(self.controller, "prefill_limit", None)
@@ -35,7 +35,7 @@ class Replica:
         loop.backend.forward = timed
 
     def add(self, name, prompt, answer, seconds=math.inf, window=None):
-        sizes = {"prompt_tokens": prompt, "max_tokens": answer, "fills_limit": True}
+        sizes = {"prompt_tokens": prompt, "max_tokens": answer, "has_known_length": True}
         state = DeadlineState(id=name, arrived=self.now, deadline=self.now + seconds, **sizes)
         if window:
             self.controller.admit_background(state, 1, self.now + 0.8 * window)

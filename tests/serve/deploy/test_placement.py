@@ -27,7 +27,7 @@ NODES = [{"CPU": 4}, {"CPU": 32, "GPU": 8}, {"CPU": 16, "GPU": 3}]
 )
 def test_every_gpu_gets_a_replica_unless_a_bound_says_otherwise(options, replicas, gpus):
     settings, resources = place(Settings(**options), NODES)
-    assert (settings.min_replicas, settings.most_replicas) == replicas
+    assert (settings.min_replicas, settings.replica_limit) == replicas
     assert resources["ray_actor_options"]["num_gpus"] == gpus
 
 
@@ -68,4 +68,4 @@ def test_several_models_leave_room_for_each_others_max_replicas():
         == place(large, [{"CPU": 8}], [small])[0].threads
         == 2
     )
-    assert place(small, NODES, [large])[0].most_replicas == 5
+    assert place(small, NODES, [large])[0].replica_limit == 5

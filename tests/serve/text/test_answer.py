@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mercury_serve.text.answer import Answer, Detokenizer, EndRules
+from mercury_serve.text.answer import Answer, Detokenizer, StopConditions
 
 EOS = b"<eos>"
 
@@ -16,7 +16,7 @@ def decode(tokens):
 
 
 def run(steps, max_tokens=99, stop=(), before=()):
-    answer = Answer(Detokenizer(decode, before), EndRules(max_tokens, [EOS], stop))
+    answer = Answer(Detokenizer(decode, before), StopConditions(max_tokens, [EOS], stop))
     return ["".join(answer.push(step)) for step in steps], answer.num_tokens, answer.finish_reason
 
 

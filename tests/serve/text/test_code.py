@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mercury_serve.text.answer import Answer, Detokenizer, EndRules
+from mercury_serve.text.answer import Answer, Detokenizer, StopConditions
+from mercury_serve.text.code.checker import CodeChecker
 from mercury_serve.text.code.context import code_task
 from mercury_serve.text.code.names import unknown_names
-from mercury_serve.text.code.review import Review
 from mercury_serve.text.code.syntax import check_syntax
 from tests.support.checkpoints import EOS
 from tests.support.servers import choice_of, joined
@@ -41,8 +41,8 @@ def write(
     *drafts, language="python", limit=200, has_time=True, group=3, stop=(), before=None, after=""
 ):
     """Returns the text that is sent, and the report. With no draft left, the model writes lines of `?`."""
-    rules = EndRules(limit, [END], stop)
-    review = Review(
+    rules = StopConditions(limit, [END], stop)
+    review = CodeChecker(
         code_task(language, before, after), Answer(Detokenizer("".join), rules), lambda _: has_time
     )
     drafts, pieces = [[*draft, END] for draft in drafts], []

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from mercury_serve.protocol.access import FilterSettings
 from mercury_serve.text.content_filter import ContentFilter, StreamFilter
-from mercury_serve.text.glossary import Rewriter, Spellings
+from mercury_serve.text.glossary import GlossaryRewriter, Spellings
 
 SPELLINGS = Spellings(
     {"Acme Pay": "Acme Pay", "acme": "the firm", "C++": "cpp", "東京": "Tokyo", "a": "a a"}
@@ -27,12 +27,18 @@ def through(stage, pieces):
     ],
 )
 def test_whole_terms_are_rewritten_once_and_the_longest_wins(text, expected):
-    assert through(Rewriter(SPELLINGS), [text]) == through(Rewriter(SPELLINGS), text) == expected
+    assert (
+        through(GlossaryRewriter(SPELLINGS), [text])
+        == through(GlossaryRewriter(SPELLINGS), text)
+        == expected
+    )
 
 
 @given(st.lists(st.sampled_from(["ac", "me", " ", "pay", "a", "c++", "東", "京", "."])))
 def test_a_glossary_gives_the_same_text_however_it_is_split(pieces):
-    assert through(Rewriter(SPELLINGS), pieces) == through(Rewriter(SPELLINGS), ["".join(pieces)])
+    assert through(GlossaryRewriter(SPELLINGS), pieces) == through(
+        GlossaryRewriter(SPELLINGS), ["".join(pieces)]
+    )
 
 
 RULES = ContentFilter(FilterSettings(words=["no go"], patterns=[r"\bcat\b", r"x\d+y", r"n.*z|o1"]))

@@ -4,15 +4,15 @@ import torch
 
 from mercury_engines.backends import memory
 from mercury_engines.backends.eager.backend import TorchBackend
-from mercury_engines.backends.loader import BackendLoader, Opened
+from mercury_engines.backends.loader import BackendLoader, OpenedBackend
 
 
 class Loader(BackendLoader):
-    def obstacle(self, model, options):
+    def unsupported_reason(self, model, options):
         return "it cannot mix adapters" if options.has_adapters else None
 
     def open(self, model, choice, options, progress):
         num_pages = memory.affordable_pages(model, choice, options)
         devices = [torch.device("cpu")] * model.config.num_layers
         backend = TorchBackend(model, num_pages, memory.PAGE_SIZE, torch.float32, devices)
-        return Opened(backend, choice)
+        return OpenedBackend(backend, choice)

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from mercury_engines.backends.adapted import LoraBatch
 from mercury_engines.backends.cuda.attention import PassAttention
 from mercury_engines.backends.eager.ops import Attend, TorchOps, Weights
+from mercury_engines.backends.lora import LoraBatch
 from mercury_engines.kernels import experts as routing
 from mercury_engines.kernels import matmul, rows
 from mercury_engines.kernels.launch import Target
@@ -88,7 +88,7 @@ class FusedOps(TorchOps):
             return functional.linear(x, weight)
         if not matmul.supports(weight, target):
             if tiles:
-                return matmul.matmul(weight.operand(x), weight.widened(x.dtype), target, tiles)
+                return matmul.matmul(weight.operand(x), weight.dequantised(x.dtype), target, tiles)
             return super()._matmul(module, x)
         y = matmul.matmul(x, weight, target, tiles, dtype)
         if weight.up is not None and weight.down is not None:

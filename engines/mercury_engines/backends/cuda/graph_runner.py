@@ -14,13 +14,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from mercury_engines.backends.cuda.packing import MOST_CAPTURED_ROWS
+from mercury_engines.backends.cuda.packing import MAX_CAPTURED_ROWS
 from mercury_engines.backends.kv_cache import ALIGNMENT, aligned_zeros
 
 logger = logging.getLogger(__name__)
 
 _MAX_GRAPHS = 256
-SIGHTINGS = 2
+RUNS_BEFORE_CAPTURE = 2
 """A shape is captured once it has run this many times."""
 
 Launch = Callable[[], None]
@@ -95,8 +95,8 @@ class GraphRunner:
             self.counts.replays += 1
         else:
             self._run_counts[key] += 1
-            is_common = self._run_counts[key] >= SIGHTINGS
-            capture = is_common and call.rows <= MOST_CAPTURED_ROWS and key not in self._failed
+            is_common = self._run_counts[key] >= RUNS_BEFORE_CAPTURE
+            capture = is_common and call.rows <= MAX_CAPTURED_ROWS and key not in self._failed
             with self._on_stream():
                 _fill(binding := self._bind(call), call)
                 launch = prepare(binding.by_name, capture)

@@ -13,7 +13,7 @@ from torch import Tensor
 from mercury_engines.backends.base import Span
 from mercury_engines.models.rope import Rope
 
-MOST_CAPTURED_ROWS = 2048
+MAX_CAPTURED_ROWS = 2048
 """A larger forward pass gets no CUDA graph, because launches are a small share of its time."""
 _MIN_SPANS = 64
 
@@ -47,7 +47,7 @@ def bucket(size: int) -> int:
 
 def padded_rows(tokens: int) -> int:
     """Returns the rows of the CUDA graph that serves `tokens`. A pass too large to capture is not padded."""
-    if tokens > MOST_CAPTURED_ROWS:
+    if tokens > MAX_CAPTURED_ROWS:
         return tokens
     power = 1 << (tokens - 1).bit_length()
     step = min(power, max(16, min(64, power // 8)))

@@ -7,17 +7,17 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from mercury_engines.backends.adapted import LoraBatch, adapters_of
 from mercury_engines.backends.base import Activations, Backend, Span
 from mercury_engines.backends.eager.ops import Attend, TorchOps, Weights, attention, rotate
 from mercury_engines.backends.kv_cache import KVCache
 from mercury_engines.backends.layout import conditioning_of, lay_out, run_grouped
+from mercury_engines.backends.lora import LoraBatch, adapters_of
 from mercury_engines.models.adapters import Adapter, Factors
 from mercury_engines.models.decoder import decode, head
 from mercury_engines.models.denoiser import Block, Slot, denoise, read_out
 from mercury_engines.models.model import Model
 from mercury_engines.models.ops import Ops
-from mercury_engines.models.packed import Packed, mixed
+from mercury_engines.models.packed import Packed, hadamard_rotate
 
 Wrap = Callable[[Ops[Tensor]], Ops[Tensor]]
 
@@ -70,7 +70,7 @@ class TorchBackend(Backend):
     def expected_embedding(self, probabilities: Tensor) -> Tensor:
         table = self._weights["embed.weight"]
         if isinstance(table, Packed):
-            return mixed(probabilities.to(table.scales) @ table.widened())
+            return hadamard_rotate(probabilities.to(table.scales) @ table.dequantised())
         return (probabilities.to(table) @ table).float()
 
     def denoise(self, spans: Sequence[Span], block: Block[Tensor]) -> Tensor:

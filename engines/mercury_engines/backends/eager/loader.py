@@ -8,7 +8,7 @@ from mercury_engines.backends.base import Backend
 from mercury_engines.backends.choice import BackendChoice
 from mercury_engines.backends.eager.backend import TorchBackend
 from mercury_engines.backends.eager.placement import backend_kwargs, open_torch, place_layers
-from mercury_engines.backends.loader import BackendLoader, Opened, precision_for
+from mercury_engines.backends.loader import BackendLoader, OpenedBackend, precision_for
 from mercury_engines.backends.parallel.leader import ShardedBackend
 from mercury_engines.backends.parallel.shard import shard_config
 from mercury_engines.devices import AMPERE, Gpu
@@ -54,17 +54,17 @@ class Loader(BackendLoader):
 
     def open(
         self, model: Model, choice: BackendChoice, options: EngineOptions, progress: Progress
-    ) -> Opened:
+    ) -> OpenedBackend:
         if options.tensor_parallel_size > 1:
-            return Opened(ShardedBackend(model, choice, options), choice)
+            return OpenedBackend(ShardedBackend(model, choice, options), choice)
         gpu = choice.gpus[0] if choice.gpus else None
         try:
             num_pages = memory.affordable_pages(model, choice, options, gpu)
         except MercuryError:
             if len(choice.gpus) < 2:
                 raise
-            return Opened(_spread_by_layer(model, choice, options), choice)
-        return Opened(open_torch(model, choice, options, num_pages, gpu), choice)
+            return OpenedBackend(_spread_by_layer(model, choice, options), choice)
+        return OpenedBackend(open_torch(model, choice, options, num_pages, gpu), choice)
 
 
 def _kernels_obstacle(

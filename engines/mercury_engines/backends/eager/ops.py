@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from mercury_engines.backends.adapted import LoraBatch
+from mercury_engines.backends.lora import LoraBatch
 from mercury_engines.models.config import AttentionConfig, MoeConfig
 from mercury_engines.models.ops import Ops
-from mercury_engines.models.packed import Packed, mixed
-from mercury_engines.tensors import beside
+from mercury_engines.models.packed import Packed, hadamard_rotate
+from mercury_engines.tensors import to_device_of
 
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 Weights = Mapping[str, Tensor | Packed]
@@ -34,9 +34,9 @@ class TorchOps(Ops[Tensor]):
     def embed(self, module: str, ids: Tensor) -> Tensor:
         table = self._weights[f"{module}.weight"]
         if isinstance(table, Packed):
-            rows = mixed(table[beside(table.values, ids)].widened())
+            rows = hadamard_rotate(table[to_device_of(table.values, ids)].dequantised())
             return rows.to(self._dense("norm.weight").dtype)
-        return functional.embedding(beside(table, ids), table)
+        return functional.embedding(to_device_of(table, ids), table)
 
     def linear(self, module: str, x: Tensor) -> Tensor:
         y = self._matmul(module, x)
@@ -46,7 +46,7 @@ class TorchOps(Ops[Tensor]):
         for index, factors in enumerate(adapters):
             if module in factors:
                 down, up = factors[module]
-                is_own = (beside(y, owners) == index)[:, None]
+                is_own = (to_device_of(y, owners) == index)[:, None]
                 y = y + functional.linear(functional.linear(x.to(down), down).where(is_own, 0), up)
         return y
 
@@ -130,7 +130,7 @@ class TorchOps(Ops[Tensor]):
         x = weight.operand(x.to(weight.values.device, self._dense("norm.weight").dtype))
         step = max(1, _DEQUANTISED_ELEMENTS // x.shape[-1])
         starts = range(0, len(weight.values), step)
-        parts = [functional.linear(x, weight[at : at + step].widened(x.dtype)) for at in starts]
+        parts = [functional.linear(x, weight[at : at + step].dequantised(x.dtype)) for at in starts]
         return parts[0] if len(parts) == 1 else torch.cat(parts, dim=-1)
 
     def _dense(self, name: str) -> Tensor:

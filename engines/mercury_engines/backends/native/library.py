@@ -16,7 +16,7 @@ from typing import NamedTuple
 from filelock import FileLock
 
 from mercury_engines.backends.builds import cache_root, require_writable_cache
-from mercury_engines.checksums import is_intact, note_rebuild, write_checksums
+from mercury_engines.checksums import is_intact, warn_of_rebuild, write_checksums
 from mercury_engines.errors import MercuryError
 from mercury_engines.files import replacing
 from mercury_engines.machine import usable_cores
@@ -105,7 +105,7 @@ def _compiled(name: str, cache_dir: Path | None) -> Path:
     require_writable_cache(path.parent)
     with FileLock(path.with_suffix(".lock")):
         if not is_intact(manifest):
-            note_rebuild(path)
+            warn_of_rebuild(path)
             with replacing(path) as scratch:
                 _compile(compiler, INSTRUCTION_SETS[name], scratch)
             write_checksums(manifest, [path])

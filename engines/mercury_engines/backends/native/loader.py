@@ -5,7 +5,7 @@ from pathlib import Path
 from mercury_engines.backends import memory
 from mercury_engines.backends.builds import PrebuiltLoader
 from mercury_engines.backends.choice import BackendChoice
-from mercury_engines.backends.loader import Opened
+from mercury_engines.backends.loader import OpenedBackend
 from mercury_engines.backends.native.backend import NativeBackend
 from mercury_engines.backends.native.export import export
 from mercury_engines.backends.native.library import compile_all, load_kernels
@@ -24,7 +24,7 @@ class Loader(PrebuiltLoader):
 
     cache_name, version = "native", PROGRAM_VERSION
 
-    def obstacle(self, model: Model | None, options: EngineOptions) -> str | None:
+    def unsupported_reason(self, model: Model | None, options: EngineOptions) -> str | None:
         """The first call compiles the kernels, since that is the only way to know that they compile."""
         if options.has_adapters:
             return "it cannot mix adapters"
@@ -57,9 +57,9 @@ class Loader(PrebuiltLoader):
 
     def open(
         self, model: Model, choice: BackendChoice, options: EngineOptions, progress: Progress
-    ) -> Opened:
+    ) -> OpenedBackend:
         num_pages = memory.affordable_pages(model, choice, options)
         folder = self.build(model, choice, options, progress)
         kernels = load_kernels(options.cache_dir)
         threads = options.threads or usable_cores()
-        return Opened(NativeBackend(model, num_pages, folder, threads, kernels), choice)
+        return OpenedBackend(NativeBackend(model, num_pages, folder, threads, kernels), choice)

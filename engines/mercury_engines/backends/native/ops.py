@@ -78,7 +78,7 @@ class NativeOps(Ops[Value]):
         self._kv_used = 0
 
     def embed(self, module: str, ids: Value) -> Value:
-        name = self._files.model.own_name(f"{module}.weight")
+        name = self._files.model.canonical_name(f"{module}.weight")
         (code, table), (rows, width) = self._files.table(name), self._shapes[name]
         return self._emit(code, Value.new(width), ids, table, size=rows)
 

@@ -12,15 +12,15 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from mercury_engines.backends.adapted import adapters_of
 from mercury_engines.backends.base import Activations, Backend, Span
 from mercury_engines.backends.kv_cache import KVCache
 from mercury_engines.backends.layout import conditioning_of, lay_out, run_grouped
+from mercury_engines.backends.lora import adapters_of
 from mercury_engines.models.adapters import Adapter, Factors, adaptable
 from mercury_engines.models.denoiser import Block, Slot
 from mercury_engines.models.gemma import Conditioning
 from mercury_engines.models.model import Model
-from mercury_engines.options import USUAL, Variant
+from mercury_engines.options import DEFAULT_VARIANT, Variant
 
 Arrays = Mapping[str, NDArray[Any]]
 
@@ -37,7 +37,7 @@ class OnnxRuntimeBackend(Backend):
         page_size: int,
         folder: Path,
         threads: int,
-        variant: Variant = USUAL,
+        variant: Variant = DEFAULT_VARIANT,
     ) -> None:
         config = model.config
         self._config = config

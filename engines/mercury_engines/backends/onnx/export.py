@@ -4,7 +4,7 @@ from pathlib import Path
 
 import torch
 
-from mercury_engines.backends.memory import float_type
+from mercury_engines.backends.memory import activation_dtype
 from mercury_engines.backends.onnx.attention import PagedAttention, SplitAttention
 from mercury_engines.backends.onnx.ops import OnnxOps
 from mercury_engines.backends.onnx.packed_ops import IntegerOps, QdqOps
@@ -13,7 +13,7 @@ from mercury_engines.models.decoder import decode, head
 from mercury_engines.models.denoiser import Block, Slot, denoise, read_out
 from mercury_engines.models.gemma import Conditioning
 from mercury_engines.models.model import Model
-from mercury_engines.options import USUAL, Variant
+from mercury_engines.options import DEFAULT_VARIANT, Variant
 from mercury_engines.progress import Progress, by_name, silent
 
 
@@ -24,14 +24,14 @@ def export(
     progress: Progress = silent,
     *,
     fused_attention: bool = False,
-    variant: Variant = USUAL,
+    variant: Variant = DEFAULT_VARIANT,
     dtype: torch.dtype | None = None,
 ) -> None:
     """Set `fused_attention` for a GPU compiler, to get ONNX's Attention operator and Q/DQ nodes."""
     is_float = precision in ("fp32", "bf16")
     operations = OnnxOps if is_float else QdqOps if fused_attention else IntegerOps
     attention = PagedAttention if fused_attention else SplitAttention
-    config, floats = model.config, dtype or float_type(precision, on_gpu=fused_attention)
+    config, floats = model.config, dtype or activation_dtype(precision, on_gpu=fused_attention)
     hidden_size, vocab_size = config.hidden_size, config.vocab_size
     rows = ("tokens", hidden_size)
     on_read = by_name(progress, f"Building {precision} graphs", len(model.shapes))

@@ -5,7 +5,7 @@ from pathlib import Path
 from mercury_engines.backends import memory
 from mercury_engines.backends.builds import PrebuiltLoader
 from mercury_engines.backends.choice import BackendChoice
-from mercury_engines.backends.loader import Opened
+from mercury_engines.backends.loader import OpenedBackend
 from mercury_engines.machine import usable_cores
 from mercury_engines.models.model import Model
 from mercury_engines.options import EngineOptions, Variant
@@ -29,10 +29,12 @@ class Loader(PrebuiltLoader):
 
     def open(
         self, model: Model, choice: BackendChoice, options: EngineOptions, progress: Progress
-    ) -> Opened:
+    ) -> OpenedBackend:
         from mercury_engines.backends.onnx.backend import OnnxRuntimeBackend
 
         sizes = memory.affordable_pages(model, choice, options), memory.PAGE_SIZE
         folder = self.build(model, choice, options, progress)
         threads = options.threads or usable_cores()
-        return Opened(OnnxRuntimeBackend(model, *sizes, folder, threads, options.variant), choice)
+        return OpenedBackend(
+            OnnxRuntimeBackend(model, *sizes, folder, threads, options.variant), choice
+        )

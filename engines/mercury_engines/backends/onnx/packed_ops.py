@@ -8,7 +8,14 @@ from torch import Tensor
 
 from mercury_engines.backends.onnx.ops import OnnxOps
 from mercury_engines.backends.onnx.writer import ORT_DOMAIN
-from mercury_engines.models.packed import GROUP, LEVELS, Packed, hadamard, nearest, paired
+from mercury_engines.models.packed import (
+    GROUP,
+    MAX_LEVEL,
+    Packed,
+    hadamard,
+    pack_nibbles,
+    round_to_nearest,
+)
 
 _ZERO_POINT = 128  # Both operands are unsigned: on AVX2, the signed kernel's 16-bit sums saturate.
 _INT8_ACTIVATIONS = 4  # The MatMulNBits accuracy level that gives each group of each row a scale.
@@ -37,7 +44,7 @@ class QdqOps(OnnxOps):
         return self._packed(name)
 
     def _matmul(self, name: str, read: Callable[[], Tensor], features: int, x: str) -> str:
-        packed = self._packed(name) if name in self._shapes else nearest(read(), "int8")
+        packed = self._packed(name) if name in self._shapes else round_to_nearest(read(), "int8")
         if packed is None:
             return super()._matmul(name, read, features, x)
         x = self._rotated(x, features)
@@ -53,7 +60,9 @@ class QdqOps(OnnxOps):
         graph, levels = self._graph, packed.levels().T
         if packed.precision == "int4":
             values = graph.constant(
-                name, lambda: paired(levels.contiguous().view(torch.uint8) & 15), TensorProto.INT4
+                name,
+                lambda: pack_nibbles(levels.contiguous().view(torch.uint8) & 15),
+                TensorProto.INT4,
             )
             scales = graph.constant(f"{name}_scale", lambda: packed.scales.T.to(self._dtype))
             weight = graph.node("DequantizeLinear", values, scales, axis=0, block_size=GROUP)
@@ -90,7 +99,7 @@ class IntegerOps(QdqOps):
         return (self._int4 if packed.precision == "int4" else self._int8)(name, packed, x)
 
     def _int8(self, name: str, packed: Packed, x: str) -> str:
-        graph, limit = self._graph, LEVELS["int8"]
+        graph, limit = self._graph, MAX_LEVEL["int8"]
         # A row of zeros divides to NaN, which quantises to some integer and is scaled back by zero.
         peak = graph.node("ReduceMax", graph.node("Abs", x), graph.integers(1))
         zero = graph.scalar(_ZERO_POINT, torch.uint8)

@@ -12,14 +12,14 @@ from mercury_engines.backends.base import Activations, Backend, Span
 from mercury_engines.backends.cuda.graph_runner import GraphCall, GraphRunner, Launch
 from mercury_engines.backends.cuda.packing import PassShape, Rotation, bucket, pack
 from mercury_engines.backends.kv_cache import KVCache
-from mercury_engines.backends.memory import DEVICE_LOGIT_ROWS, PAGE_SIZE, float_type
+from mercury_engines.backends.memory import DEVICE_LOGIT_ROWS, PAGE_SIZE, activation_dtype
 from mercury_engines.backends.tensorrt.plans import PlanSpec
 from mercury_engines.backends.tensorrt.ranges import split_into_passes
 from mercury_engines.backends.tensorrt.runner import PlanRunner
 from mercury_engines.devices import Gpu
 from mercury_engines.errors import MercuryError
 from mercury_engines.models.denoiser import Block, Slot
-from mercury_engines.tensors import beside
+from mercury_engines.tensors import to_device_of
 
 
 class TensorRtBackend(Backend):
@@ -31,7 +31,7 @@ class TensorRtBackend(Backend):
         """`count_pages` sizes the KV cache. It is called once the plans and their scratch memory are loaded."""
         self._config = config = spec.model.config
         self._denoiser = spec.model.denoiser
-        self._dtype = float_type(spec.precision, on_gpu=True)
+        self._dtype = activation_dtype(spec.precision, on_gpu=True)
         self._profiles = {graph: spec.ranges.profiles(graph) for graph in spec.graphs}
         self.graph_runner = GraphRunner(gpu.device, self._dtype)
         self._runner = PlanRunner(spec.library, folder, spec.graphs, self.graph_runner)
@@ -86,7 +86,7 @@ class TensorRtBackend(Backend):
         for profile, shape, indices in split_into_passes(spans, self._profiles[graph]):
             rows = [row for index in indices for row in range(firsts[index], firsts[index + 1])]
             arrays = pack([spans[index] for index in indices], shape, PAGE_SIZE)
-            tensors = {name: tensor[beside(tensor, rows)] for name, tensor in inputs.items()}
+            tensors = {name: tensor[to_device_of(tensor, rows)] for name, tensor in inputs.items()}
             call = GraphCall(graph, (profile, shape), shape.tokens, arrays, tensors, outputs)
             prepare = partial(self._prepare, graph, profile, shape)
             results.append(self.graph_runner.run(call, len(rows), prepare))
@@ -94,7 +94,7 @@ class TensorRtBackend(Backend):
         if len(results) == 1:
             return results[0]
         places = torch.tensor(order).argsort()
-        return [joined[beside(joined, places)] for joined in _joined(results)]
+        return [joined[to_device_of(joined, places)] for joined in _joined(results)]
 
     def _prepare(
         self, graph: str, profile: int, shape: PassShape, bound: dict[str, Tensor], capture: bool

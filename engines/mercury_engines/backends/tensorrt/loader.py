@@ -5,7 +5,7 @@ from pathlib import Path
 from mercury_engines.backends import memory
 from mercury_engines.backends.builds import cache_root, require_writable_cache
 from mercury_engines.backends.choice import BackendChoice
-from mercury_engines.backends.loader import BackendLoader, Opened, has_fp8, precision_for
+from mercury_engines.backends.loader import BackendLoader, OpenedBackend, has_fp8, precision_for
 from mercury_engines.backends.tensorrt import plans
 from mercury_engines.backends.tensorrt.backend import TensorRtBackend
 from mercury_engines.backends.tensorrt.library import find_library
@@ -48,7 +48,7 @@ class Loader(BackendLoader):
 
     def open(
         self, model: Model, choice: BackendChoice, options: EngineOptions, progress: Progress
-    ) -> Opened:
+    ) -> OpenedBackend:
         (gpu,) = choice.gpus
         memory.affordable_pages(model, choice, options, gpu)  # Fails before the long build.
         spec = plan_spec_for(options, model, gpu)
@@ -63,7 +63,9 @@ class Loader(BackendLoader):
             tokens = memory.gpu_cache_tokens(model, choice, options, free, loaded)
             return memory.pages_for(tokens, choice)
 
-        return Opened(TensorRtBackend(spec, folder, gpu, count_pages), choice, spec.ranges.widest)
+        return OpenedBackend(
+            TensorRtBackend(spec, folder, gpu, count_pages), choice, spec.ranges.widest
+        )
 
 
 def build_plans(spec: PlanSpec, options: EngineOptions, progress: Progress) -> Path:

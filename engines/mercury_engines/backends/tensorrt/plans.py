@@ -24,7 +24,7 @@ from mercury_engines.files import (
     write_json,
 )
 from mercury_engines.models.model import Model
-from mercury_engines.options import USUAL, Variant
+from mercury_engines.options import DEFAULT_VARIANT, Variant
 from mercury_engines.progress import Progress, silent
 
 logger = logging.getLogger(__name__)
@@ -45,7 +45,7 @@ class PlanSpec:
     library: Library
     precision: str
     ranges: Ranges
-    variant: Variant = USUAL
+    variant: Variant = DEFAULT_VARIANT
 
     @property
     def graphs(self) -> list[str]:

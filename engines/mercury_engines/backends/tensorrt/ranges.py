@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from mercury_engines.backends.base import Span
 from mercury_engines.backends.cuda.packing import PassShape, bucket
-from mercury_engines.backends.memory import DEVICE_LOGIT_ROWS, PAGE_SIZE, PASS_POSITIONS
+from mercury_engines.backends.memory import DEVICE_LOGIT_ROWS, MAX_STEP_TOKENS, PAGE_SIZE
 from mercury_engines.errors import MercuryError
 from mercury_engines.models.config import DecoderConfig
 
@@ -50,7 +50,7 @@ class Ranges:
         layer = config.attention[0]
         block = bucket(max(64, 2 * (config.decoding.block_size or 1)))
         chunk = bucket(chunk_size + 2 * block)
-        canvas = bucket(min(context, 2 * PASS_POSITIONS)) if method == "masked" else 0
+        canvas = bucket(min(context, 2 * MAX_STEP_TOKENS)) if method == "masked" else 0
         return cls(
             context,
             block,
@@ -68,7 +68,7 @@ class Ranges:
         budget = max(context_pages, self.keys // PAGE_SIZE)
 
         def profile(spans: int, queries: int) -> PassShape:
-            tokens = max(queries, min(spans * queries, PASS_POSITIONS))
+            tokens = max(queries, min(spans * queries, MAX_STEP_TOKENS))
             return PassShape(tokens, spans, queries, min(context_pages, budget // spans))
 
         chosen = [

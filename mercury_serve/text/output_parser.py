@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from mercury_serve.text.answer import safe_length
-from mercury_serve.text.special_tokens import CALL, THOUGHT
+from mercury_serve.text.special_tokens import CALL, THINK_TAGS
 
 Channel = Literal["reasoning", "content", "name", "arguments"]
 
@@ -20,7 +20,7 @@ class Part(NamedTuple):
 
 
 @dataclass
-class Splitter:
+class OutputParser:
     """A streaming reasoning and tool-call parser. The grammar keeps calls valid. A copy is independent."""
 
     state: Literal["start", "reasoning", "content", "head", "arguments"]
@@ -48,14 +48,14 @@ class Splitter:
         match self.state:
             case "start":
                 opening = self.held.lstrip()
-                if opening.startswith(THOUGHT.open):
-                    self.held = opening.removeprefix(THOUGHT.open)
+                if opening.startswith(THINK_TAGS.open):
+                    self.held = opening.removeprefix(THINK_TAGS.open)
                     self.state, self._skips_space = "reasoning", True
-                elif final or not THOUGHT.open.startswith(opening):
+                elif final or not THINK_TAGS.open.startswith(opening):
                     self.state = "content"
                 return []
             case "reasoning":
-                text, closed = self._take_until(THOUGHT.close, final)
+                text, closed = self._take_until(THINK_TAGS.close, final)
                 if closed:
                     self.state, self._skips_space = "content", True
                 return [Part("reasoning", text)]

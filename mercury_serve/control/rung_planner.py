@@ -29,7 +29,7 @@ _DELIVERY_SECONDS = 0.01  # From the last step to the caller.
 _EASE_PRIOR_TOKENS = 24.0
 _COLUMNS = attrgetter(
     "arrived", "deadline", "best", "floor", "rung", "steps_at_rung", "generated", "expected",
-    "max_tokens", "fills_limit",
+    "max_tokens", "has_known_length",
 )  # fmt: skip
 
 

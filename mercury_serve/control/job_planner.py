@@ -15,7 +15,7 @@ _MARGIN, _MARGIN_TO_RISE = 1.1, 1.3  # Rising needs more, or a job would flap be
 
 
 @dataclass(frozen=True, kw_only=True)
-class Goal:
+class JobGoal:
     """When a batch job must finish, and the quality and workers that it may spend on that."""
 
     finish_by: float = math.inf
@@ -35,10 +35,10 @@ class FinishEstimate(NamedTuple):
     """The job would be late even with every worker that it can get, at the lowest rung allowed."""
 
 
-class Finisher:
-    """Measures a batch job's throughput, and chooses the best rung that meets its `Goal`."""
+class JobPlanner:
+    """Measures a batch job's throughput, and chooses the best rung that meets its `JobGoal`."""
 
-    def __init__(self, goal: Goal) -> None:
+    def __init__(self, goal: JobGoal) -> None:
         self._goal = goal
         self._rung = goal.quality
         self._speeds: Mapping[str, float] = {}
@@ -52,7 +52,7 @@ class Finisher:
         self._speeds = speeds
         self._work += 1 / speeds.get(rung, 1.0)
 
-    def outlook(
+    def estimate(
         self, now: float, rows_left: int, workers: int, rows_running: int = 0
     ) -> FinishEstimate:
         goal = self._goal

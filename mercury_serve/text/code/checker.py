@@ -10,7 +10,7 @@ from typing import NamedTuple
 from mercury_serve.protocol.replica import CodeReport, CodeTask
 from mercury_serve.text.answer import Answer
 from mercury_serve.text.code.names import unknown_names
-from mercury_serve.text.code.reading import CodeScan, is_valid
+from mercury_serve.text.code.scan import CodeScan, is_valid
 
 _MAX_SPAN_TRIES, _MAX_ANSWER_TRIES = 4, 16
 _MAX_HELD_LINES = 24
@@ -28,7 +28,7 @@ class _Attempt(NamedTuple):
     answer: Answer
 
 
-class Review:
+class CodeChecker:
     """Checks one answer's code token by token, so the outcome does not depend on how steps grouped them."""
 
     def __init__(
