@@ -56,7 +56,7 @@ def chats(path: Path) -> list[Json]:
 
 
 def run_batch(source: Path, *flags: str) -> Json:
-    """Its summary, with the peak memory of the driver and of its desk."""
+    """Its summary, with the peak memory of the driver and of its coordinator."""
     output = source.with_name(f"{time.time_ns()}.jsonl")
     run = psutil.Popen(
         [*MERCURY, "batch", source, output, "--json", *flags], stdout=subprocess.PIPE
@@ -67,7 +67,7 @@ def run_batch(source: Path, *flags: str) -> Json:
             peaks["driver MB"] = peak_memory(run.pid) // 10**6
             for child in run.children(recursive=True):
                 if "".join(child.cmdline()[:1]).startswith("ray::Coordinator"):
-                    peaks["desk MB"] = peak_memory(child.pid) // 10**6
+                    peaks["coordinator MB"] = peak_memory(child.pid) // 10**6
         time.sleep(1)
     return dict(json.loads(run.stdout.read()), **peaks)
 
@@ -113,7 +113,7 @@ def scale(folder: Path, data: None) -> Json:
             "--load-format",
             "dummy",
         )
-        names = ("rows_generated", "seconds", "worker_seconds", "driver MB", "desk MB")
+        names = ("rows_generated", "seconds", "worker_seconds", "driver MB", "coordinator MB")
         report[count] = {name: summary[name] for name in names}
     return report
 
