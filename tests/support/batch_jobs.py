@@ -21,7 +21,7 @@ class Echo:
             if len(self.asked) == self._limit:
                 raise KeyboardInterrupt
             self.asked.append(request.body)
-            text = request.body.get("prompt") or request.body["messages"][-1]["content"]
+            text = request.body.get("prompt") or request.body["messages"][-1].get("content")
             choice = {"text": text, "finish_reason": "stop", "logprobs": None}
             body = {
                 "id": f"cmpl-{number}",
