@@ -12,12 +12,14 @@ from mercury_engines.backends.memory import MAX_STEP_TOKENS, materialises_scores
 from mercury_engines.denoise.factory import make_method
 from mercury_engines.errors import RequestError
 from mercury_engines.models.adapter_paths import AdapterPaths
+from mercury_engines.models.drafts import draft_model_for
 from mercury_engines.models.methods import choose_method
 from mercury_engines.models.model import Model
 from mercury_engines.models.source import ModelSource, locate
 from mercury_engines.options import EngineOptions
 from mercury_engines.progress import Progress, silent
 from mercury_engines.runtime.adapter_cache import AdapterCache
+from mercury_engines.runtime.drafting import MAX_DRAFTS, ExactDrafter, open_draft_model
 from mercury_engines.runtime.limits import read_limits
 from mercury_engines.runtime.loop import StepLoop
 from mercury_engines.runtime.warm_up import warm_up
@@ -82,6 +84,7 @@ class Engine:
         adapter_dir: str | Path | None = None,
         max_adapters: int = EngineOptions.max_adapters,
         merge_adapter: str | Path | None = None,
+        draft_model: str | Path | None = None,
         self_check: bool | None = None,
         progress: Progress = silent,
     ) -> "Engine":
@@ -102,6 +105,8 @@ class Engine:
             kv_cache_dtype=kv_cache_dtype,
             max_adapters=max_adapters,
         )
+        draft_model = draft_model_for(model, draft_model, method)
+        may_draft = method in (None, "auto")
         if isinstance(model, str | os.PathLike):
             model = locate(model, revision, load_format=load_format, merged=_path(merge_adapter))
         weights = model if isinstance(model, Model) else Model(model)
@@ -119,11 +124,22 @@ class Engine:
         options = replace(
             options, method=method, context=limits.max_model_len, has_adapters=bool(paths)
         )
+        # The draft model comes first, because on a GPU the target's KV cache takes all that is left.
+        draft = (
+            open_draft_model(draft_model, weights, limits, options, progress)
+            if draft_model
+            else None
+        )
         opened = open_backend(weights, options, self_check, progress)
         runner, on_gpu = opened.backend, bool(opened.choice.gpus)
+        drafter = None
+        if may_draft and method == "autoregressive":
+            drafter = ExactDrafter(
+                draft, min(MAX_DRAFTS, (opened.max_span or limits.max_model_len) - 1)
+            )
         loop = StepLoop(
             runner,
-            make_method(method, weights, runner, limits),
+            make_method(method, weights, runner, limits, drafter),
             limits,
             weights.fingerprint,
             max_sequences=max_sequences,
@@ -135,6 +151,7 @@ class Engine:
             adapters=adapter_cache,
             materialises_scores=materialises_scores(opened.choice),
             gpus=opened.choice.gpus,
+            drafter=drafter,
         )
         if opened.choice.kernels == "triton" and opened.choice.gpus[0].device.type == "cuda":
             warm_up(runner, max_sequences * limits.max_model_len, progress)

@@ -24,6 +24,8 @@ class SequenceView(NamedTuple):
     """The most draft tokens that its method, its settings and its remaining length allow."""
     rung: str = HIGH
     """The rung that the request asked for."""
+    prices_drafts: bool = False
+    """Its drafter weighs each source against the decision's prices, so the width need never be cut."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,8 @@ class Decision:
     rung: str = HIGH
     paused: bool = False
     """The sequence skips this step, but keeps its KV cache pages."""
+    tokens_per_second: float = 0.0
+    """The batch's throughput, which turns a drafter's time into tokens lost. 0 means unknown."""
 
 
 class SequenceStep(NamedTuple):

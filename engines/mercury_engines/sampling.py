@@ -65,6 +65,7 @@ class Sampling:
     logit_bias: Mapping[int, float] | None = field(default=None, hash=False)
     logprobs: int | None = None
     adapter: str | None = None
+    prediction: Sequence[int] | None = field(default=None, hash=False)
 
     quality: Quality | None = None
     preset: Preset | None = None

@@ -51,6 +51,7 @@ def batch(
     cache_dir: options.CacheDir = None,
     kv_cache_dtype: options.KvCacheDtype = None,
     merge_adapter: options.MergeAdapter = None,
+    draft_model: options.DraftModel = None,
     max_tokens: Annotated[int | None, Option(min=1, help="For rows that have none.")] = None,
     temperature: Annotated[
         float | None,

@@ -24,6 +24,7 @@ def build(
     kv_cache_dtype: options.KvCacheDtype = None,
     adapter_dir: options.AdapterDir = None,
     merge_adapter: options.MergeAdapter = None,
+    draft_model: options.DraftModel = None,
     target: Annotated[
         str | None,
         Option(help="For TensorRT: the GPU's architecture, such as sm89. Default: this one's."),

@@ -47,6 +47,7 @@ def evaluate(
     cache_dir: options.CacheDir = None,
     kv_cache_dtype: options.KvCacheDtype = None,
     merge_adapter: options.MergeAdapter = None,
+    draft_model: options.DraftModel = None,
     original: Annotated[
         str | None, Option(help="For a quantised folder: where its unquantised model is now.")
     ] = None,

@@ -47,6 +47,9 @@ KvCacheDtype = Annotated[
     config.KvCacheDtype | None,
     Option(help="int8 halves a 16-bit cache. Default: as the activations."),
 ]
+DraftModel = Annotated[
+    str | None, Option(help="A small model with the same vocabulary, to draft tokens for this one.")
+]
 MergeAdapter = Annotated[
     Path | None, Option(help="A LoRA adapter to add to the weights as they load.")
 ]

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from pydantic import SecretStr
 
-from mercury_engines.models.source import DEFAULT_MODEL
+from mercury_engines.models.drafts import NO_DRAFT_MODEL
+from mercury_engines.models.source import DEFAULT_MODEL, SMALL_MODEL
 from mercury_serve.cli.output import note, progress_display
 from mercury_serve.config import Settings
 
@@ -22,17 +23,23 @@ def prepare_locally(settings: Settings) -> Settings:
     with progress_display() as progress:
         prepared = prepare_to_serve(settings, progress)
     note(prepared.choice.announcement(prepared.method))
-    folder = Path(settings.model).expanduser()
-    is_folder = settings.model != DEFAULT_MODEL and folder.is_dir()
+    note_drafts(settings, prepared.method)
     note_ladder(prepared.method, prepared.calibrated)
     paths = {name: _absolute(value) for name, value in settings if isinstance(value, Path)}
     update = paths | {
-        "model": str(folder.resolve()) if is_folder else settings.model,
+        "model": _resolved(settings.model),
+        "draft_model": settings.draft_model and _resolved(settings.draft_model),
         "adapters": {name: _absolute(path) for name, path in settings.adapters.items()},
         "served_model_name": settings.name,
         "batch_store": SecretStr(settings.batch_store_url),
     }
     return settings.model_copy(update=update)
+
+
+def _resolved(model: str) -> str:
+    folder = _absolute(Path(model))
+    is_name = model in (DEFAULT_MODEL, SMALL_MODEL, NO_DRAFT_MODEL)
+    return str(folder) if not is_name and folder.is_dir() else model
 
 
 def _absolute(path: Path) -> Path:
@@ -43,6 +50,16 @@ def note_defaults(defaults: Mapping[str, float]) -> None:
     if defaults:
         listed = ", ".join(f"{name} {value:g}" for name, value in defaults.items())
         note(f"Sampling defaults, from generation_config.json and sampling_defaults: {listed}")
+
+
+def note_drafts(settings: Settings, method: str) -> None:
+    if settings.drafter:
+        note(f"Speculative decoding drafts with {settings.drafter}, and by lookup in earlier text")
+    elif method == "autoregressive" and settings.method in (None, "auto"):
+        note(
+            "This model drafts only by lookup. For more speed, give --draft-model a small model of its "
+            "family, or run `mercury convert`"
+        )
 
 
 def note_ladder(method: str, calibrated: bool) -> None:

@@ -14,7 +14,7 @@ from mercury_engines import MercuryError
 from mercury_serve.batch.service import with_batch_api
 from mercury_serve.cli import options
 from mercury_serve.cli.output import note, progress_display
-from mercury_serve.cli.preparing import note_defaults, note_ladder, prepare_locally
+from mercury_serve.cli.preparing import note_defaults, note_drafts, note_ladder, prepare_locally
 from mercury_serve.config import Settings, check_keys, load_settings
 from mercury_serve.deploy.process import base_url, bind, lean_start
 from mercury_serve.gateway.responses import DUMMY_WARNING
@@ -66,6 +66,7 @@ def serve(
     kv_cache_dtype: options.KvCacheDtype = None,
     adapter_dir: options.AdapterDir = None,
     merge_adapter: options.MergeAdapter = None,
+    draft_model: options.DraftModel = None,
     plans: options.Plans = None,
     deadline_ms: Annotated[float | None, Option(help="For requests that name none.")] = None,
     calibration: options.Calibration = None,
@@ -155,6 +156,7 @@ def _serve_lite(models: list[Settings], listener: socket.socket, follow: Follow)
                 async_engine = start_async_engine(engine, settings, text)
                 cleanup.callback(async_engine.close)
                 note(engine.choice.announcement(engine.method))
+                note_drafts(settings, engine.method)
                 note_defaults(text.sampling_defaults)
                 ladder = async_engine.controller.forecast.profile.ladder
                 note_ladder(engine.method, ladder.calibrated)

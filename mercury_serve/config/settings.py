@@ -12,6 +12,7 @@ from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, Settings
 from mercury_engines import MercuryError
 from mercury_engines.backends.registry import BACKENDS
 from mercury_engines.models.adapter_paths import AdapterPaths
+from mercury_engines.models.drafts import draft_model_for
 from mercury_engines.models.source import DEFAULT_MODEL, ModelSource, locate
 from mercury_engines.options import EngineOptions
 from mercury_serve.protocol.access import (
@@ -74,6 +75,7 @@ class Settings(BaseSettings):
     backend: Backend = "auto"
     precision: Precision = "auto"
     method: str | None = None
+    draft_model: str | None = Field(None, min_length=1)
     load_format: LoadFormat = "auto"
     mask_token_id: int | None = None
     generation_config: Literal["auto", "none"] = "auto"
@@ -159,6 +161,11 @@ class Settings(BaseSettings):
     @property
     def replica_limit(self) -> int:
         return self.max_replicas or max(1, self.min_replicas)
+
+    @property
+    def drafter(self) -> str | Path | None:
+        """The draft model in use, which may be the one that comes with the model."""
+        return draft_model_for(self.model, self.draft_model, self.method)
 
     @property
     def adapter_paths(self) -> AdapterPaths:

@@ -53,11 +53,16 @@ class WidthController:
         self._costs = CostTracker(cost)
         self._recent = DraftStats()
         self._steps_without = 0
+        self.tokens_per_second = 0.0
+        """What the batch of the last `plan` is expected to produce."""
 
     def plan(self, sequences: int, keys: int) -> tuple[bool, float]:
         """Returns whether this step drafts, and the lowest confidence worth checking a draft token at."""
         cost = self._costs.model
         pays, min_confidence = choose_width(cost, self._recent, max(1, sequences), keys)
+        recent = self._recent
+        seconds = cost.pass_seconds(sequences * (1 + recent.drafted), keys) * (1 + recent.overhead)
+        self.tokens_per_second = sequences * (1 + recent.accepted) / seconds
         self._steps_without = 0 if pays else (self._steps_without + 1) % _PROBE_EVERY
         return not self._steps_without, min_confidence
 

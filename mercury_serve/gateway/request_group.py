@@ -110,6 +110,10 @@ def build_request_group(
         )
     if model.text.fills_in_place:
         sampling = for_masked_model(sampling, model.settings, body.token_limit is not None)
+    if body.prediction:  # It is only a hint, so what could never fit in an answer is cut off.
+        context = model.text.limits.max_model_len
+        predicted = model.text.tokenizer.encode_text(body.prediction.text[: 8 * context], False)
+        sampling = replace(sampling, prediction=predicted[:context])
     default_deadline_ms = (key and key.deadline_ms) or model.settings.deadline_ms
     shared = ReplicaRequest(
         id=builder.id,

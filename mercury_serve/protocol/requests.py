@@ -11,7 +11,7 @@ from pydantic import Field, PositiveInt, ValidationInfo, field_validator, model_
 
 from mercury_engines import RequestError, Sampling
 from mercury_engines.sampling import Order, Preset, Quality, Schedule, is_below
-from mercury_serve.protocol.body import ANY, Body, invalid
+from mercury_serve.protocol.body import ANY, Body, Echoed, invalid
 from mercury_serve.protocol.formats import (
     Choices,
     Format,
@@ -65,6 +65,21 @@ class StreamOptions(Body):
 
 
 # The fields that every completion route shares: OpenAI's, vLLM's, Inception's and this server's own.
+class TextPart(Echoed):
+    type: Literal["text"]
+    text: str
+
+
+class Prediction(Body):
+    type: Literal["content"]
+    content: str | list[TextPart]
+
+    @property
+    def text(self) -> str:
+        parts = self.content
+        return parts if isinstance(parts, str) else "".join(part.text for part in parts)
+
+
 class GenerationRequest(Body):
     neutral = {
         "n": (1,),
@@ -86,7 +101,6 @@ class GenerationRequest(Body):
         "safety_identifier": (ANY,),
         "service_tier": (ANY,),
         "prompt_cache_key": (ANY,),
-        "prediction": (ANY,),
         "request_id": (ANY,),
         "prompt_cache_retention": (ANY,),
         "prompt_cache_options": (ANY,),
@@ -131,6 +145,7 @@ class GenerationRequest(Body):
     logit_bias: dict[TokenId, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=1024)
     truncate_prompt_tokens: int | None = Field(None, ge=-1)
     priority: Int64 = 0
+    prediction: Prediction | None = None
     cache_salt: str = Field("", max_length=1024)
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()

@@ -40,7 +40,11 @@ class TrialRunner:
 
     def decide(self, sequences: Sequence[SequenceView]) -> Sequence[Decision]:
         drafts, bar = self._width.plan(len(sequences), sum(s.num_cached for s in sequences))
-        return [Decision(s.max_width * drafts, bar, s.rung) for s in sequences]
+        rate = self._width.tokens_per_second
+        return [
+            Decision(s.max_width * (drafts or s.prices_drafts), bar, s.rung, False, rate)
+            for s in sequences
+        ]
 
     def observe(self, report: StepReport) -> None:
         self._width.observe(report)

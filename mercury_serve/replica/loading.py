@@ -23,6 +23,7 @@ from mercury_engines.models.source import QUANTISATION_VERSION, ModelSource, loc
 from mercury_engines.options import EngineOptions
 from mercury_engines.progress import Progress, silent
 from mercury_engines.runtime.adapter_cache import AdapterCache
+from mercury_engines.runtime.drafting import locate_draft_model
 from mercury_serve.config import Settings
 from mercury_serve.replica.async_engine import AsyncEngine
 from mercury_serve.replica.profile import profile_of, read_calibration
@@ -110,6 +111,7 @@ def prepare_to_serve(settings: Settings, progress: Progress) -> Prepared:
     options = options_for(settings, model)
     AdapterCache(model, settings.adapter_paths, settings.max_adapters)  # Checks the adapters.
     stored = read_calibration(settings, model.fingerprint, options.method)
+    _build_draft_model(settings, model, options, progress)
     choice = prepare_backend(model, options, progress)
     if settings.plans:  # `is_built` raises if the given plans do not fit.
         loader_of(choice.backend).is_built(model, choice, options)
@@ -122,6 +124,7 @@ def build_ahead(
     """Builds for `mercury build`. The result may be for another machine, so it need not fit this one."""
     model = Model(settings.source())
     options = options_for(settings, model)
+    _build_draft_model(settings, model, options, progress)
     if target is None and output is None:
         choice = candidates(options, model)[0]
         loader = loader_of(choice.backend)
@@ -139,12 +142,21 @@ def build_ahead(
     return Prepared(choice, options.method, folder, spec.library.target)
 
 
+def _build_draft_model(
+    settings: Settings, model: Model, options: EngineOptions, progress: Progress
+) -> None:
+    if name := settings.drafter:
+        draft, _, own_options = locate_draft_model(name, model, options)
+        prepare_backend(draft, own_options, progress)
+
+
 def load_engine(settings: Settings, text: ModelText, progress: Progress = silent) -> Engine:
     engine = Engine.load(
         model_for(settings, text.source, progress),
         method=settings.method,
         mask_token_id=text.limits.mask_token_id,
         stop_token_ids=text.limits.stop_token_ids,
+        draft_model=settings.drafter,
         self_check=settings.self_check,
         adapters=settings.adapters,
         adapter_dir=settings.adapter_dir,

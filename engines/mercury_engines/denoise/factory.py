@@ -7,18 +7,20 @@ from mercury_engines.denoise.mask_filler import MaskFiller
 from mercury_engines.denoise.masked import MaskedDiffusion
 from mercury_engines.denoise.method import Method
 from mercury_engines.denoise.self_drafter import SelfDrafter
-from mercury_engines.denoise.speculative import SpeculativeDecoding
+from mercury_engines.denoise.speculative import Drafter, SpeculativeDecoding
 from mercury_engines.denoise.uniform import UniformDiffusion
 from mercury_engines.models.model import Model
 from mercury_engines.state.request import Limits
 
 
-def make_method(name: str, model: Model, backend: Backend, limits: Limits) -> Method:
+def make_method(
+    name: str, model: Model, backend: Backend, limits: Limits, drafter: Drafter | None = None
+) -> Method:
     decoding, mask_id = model.config.decoding, limits.mask_token_id
     if name == "uniform":
         return UniformDiffusion(backend, model.config)
     if name == "autoregressive":
-        return SpeculativeDecoding(None, mask_id)
+        return SpeculativeDecoding(drafter, mask_id, is_exact=True)
     if model.denoiser:
         return SpeculativeDecoding(DenoiserDrafter(backend, model.denoiser, model.draft_vocabulary))
     assert mask_id is not None

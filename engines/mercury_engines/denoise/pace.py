@@ -45,7 +45,7 @@ LADDER = {
 _FOR_EVERY_METHOD = {
     "max_new_tokens", "temperature", "top_p", "top_k", "seed", "ignore_eos",
     "min_p", "min_tokens", "presence_penalty", "frequency_penalty", "repetition_penalty",
-    "logit_bias", "logprobs", "quality", "preset", "denoising_steps", "adapter",
+    "logit_bias", "logprobs", "quality", "preset", "denoising_steps", "adapter", "prediction",
 }  # fmt: skip
 
 

@@ -18,9 +18,8 @@ from mercury_engines.hooks import HIGH, Decision
 from mercury_engines.sampling import CUSTOM, STEP_WINDOW
 from mercury_engines.state.sequence import SequenceState
 
-_BANNED_GAP = (
-    -60.0
-)  # Not even a step cap forces a draft that a logits processor put this far behind.
+# Not even a step cap forces a draft that a logits processor put this far behind.
+_BANNED_GAP = -60.0
 
 
 class Drafter(Protocol):
@@ -45,19 +44,23 @@ class SpeculativeDecoding:
     no rejection sampling. Lower rungs also accept drafts that are merely likely.
     """
 
-    def __init__(self, drafter: Drafter | None, banned: int | None = None) -> None:
+    def __init__(
+        self, drafter: Drafter | None, banned: int | None = None, is_exact: bool = False
+    ) -> None:
+        """With `is_exact` there is no ladder: every request is answered at `high`."""
+        self._has_ladder = drafter is not None and not is_exact
         self._drafter = drafter
         self._banned = banned
         self.block_size = 1 + (drafter.block_size if drafter else 0)
         self._passes = 1 + (drafter.full_passes if drafter else 0)
 
     def start(self, sequence: SequenceState) -> None:
-        name = "verify" if self._drafter else "autoregressive"
+        name = "verify" if self._has_ladder else "autoregressive"
         settings = self._drafter.settings if self._drafter else ["block_size"]
         pace.check_settings(sequence.sampling, name, settings, self._fewest_steps(sequence))
         # A preset's step cap could be met only by forcing drafts through, so it is ignored here.
         sampling = replace(sequence.sampling, preset=None)
-        sequence.rung = pace.rung_of(sampling) if self._drafter else HIGH
+        sequence.rung = pace.rung_of(sampling) if self._has_ladder else HIGH
 
     def needs(self, sequence: SequenceState) -> Needs:
         kept_back = 2 if self._is_resuming(sequence) else 1
@@ -65,7 +68,9 @@ class SpeculativeDecoding:
         # Below `high` the width changes the answer, so it must not depend on how many pages are free.
         drafts = 0 if sequence.rung == HIGH else min(block_size + 1, sequence.num_remaining - 1)
         backlog = max(0, sequence.num_uncached - kept_back)
-        return Needs(backlog, length + drafts, length - kept_back, block_size + 2)
+        # Exact drafts are verified only where they pay, so they need no room set aside.
+        width = 2 + (block_size if self._has_ladder else 0)
+        return Needs(backlog, length + drafts, length - kept_back, width)
 
     def max_width(self, sequence: SequenceState, rung: str) -> int:
         if sequence.last_hidden is None or self._drafter is None:
@@ -79,6 +84,8 @@ class SpeculativeDecoding:
     ) -> list[StepWork]:
         if self._drafter is None:
             return [self._work(sequence, [], Decision(0)) for sequence in sequences]
+        if not self._has_ladder:
+            decisions = [replace(decision, rung=HIGH) for decision in decisions]
         decisions = [
             d if s.rung == HIGH else replace(d, width=self.max_width(s, d.rung), min_confidence=0.0)
             for s, d in zip(sequences, decisions, strict=True)
@@ -145,13 +152,15 @@ class SpeculativeDecoding:
 
     def _is_resuming(self, sequence: SequenceState) -> bool:
         lost_state = sequence.last_hidden is None and sequence.num_generated > 0
-        return lost_state and self._drafter is not None
+        return lost_state and self._has_ladder
 
     def _block_size(self, sequence: SequenceState) -> int:
         limit = self._drafter.block_size if self._drafter else 0
         return min(limit, sequence.sampling.block_size or limit)
 
     def _fewest_steps(self, sequence: SequenceState) -> int:
+        if not self._has_ladder:
+            return STEP_WINDOW
         return -(-STEP_WINDOW // (1 + self._block_size(sequence))) * self._passes + self._passes - 1
 
     def _num_forced(self, sequence: SequenceState) -> int:

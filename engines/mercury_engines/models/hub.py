@@ -1,6 +1,7 @@
 """Downloads models from the Hugging Face Hub, which is the only outbound call that Mercury Serve makes."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from mercury_engines.errors import MercuryError
@@ -8,6 +9,11 @@ from mercury_engines.files import read_json, require_writable
 
 QUANTISATION, QUANTISED_WEIGHTS = "quantisation.json", "quantised.safetensors"
 _METADATA = ["*.json", "*.jinja", "merges.txt"]
+_OPTIONAL_FILES = (
+    "generation_config.json", "chat_template.jinja", "model.safetensors.index.json", QUANTISATION,
+    "special_tokens_map.json", "added_tokens.json", "merges.txt", "vocab.json", "tokenizer.json",
+    "tokenizer_config.json",
+)  # fmt: skip
 _UNWANTED = ["*/*"]  # Subfolders hold copies for other runtimes.
 
 
@@ -19,6 +25,7 @@ def download(repo: str, revision: str | None, *, weights: bool, offline: bool) -
     """Returns the snapshot's folder. A complete cached copy is used without contacting the hub."""
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     from huggingface_hub import constants, snapshot_download, try_to_load_from_cache
+    from huggingface_hub.errors import HfHubHTTPError
 
     try:
         for name in ("config.json", "mercury.json"):
@@ -29,11 +36,13 @@ def download(repo: str, revision: str | None, *, weights: bool, offline: bool) -
             raise NotDownloadedError(f"{repo} is not in the model cache")
         require_writable(Path(constants.HF_HUB_CACHE), "set HF_HOME to a writable folder")
         wanted = _METADATA + ["*.safetensors"] * weights
-        return Path(
-            snapshot_download(
+        try:
+            folder = snapshot_download(
                 repo, revision=revision, allow_patterns=wanted, ignore_patterns=_UNWANTED
             )
-        )
+        except HfHubHTTPError:  # Some mirrors serve single files, but list none.
+            return _download_by_name(repo, revision, weights)
+        return Path(folder)
     except MercuryError:
         raise
     except Exception as error:  # The hub client also lets its HTTP library's errors through.
@@ -41,6 +50,20 @@ def download(repo: str, revision: str | None, *, weights: bool, offline: bool) -
         raise MercuryError(
             f"{repo} is not a folder, is not in the model cache and could not be downloaded: {reason}"
         ) from error
+
+
+def _download_by_name(repo: str, revision: str | None, weights: bool) -> Path:
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import RemoteEntryNotFoundError
+
+    folder = Path(hf_hub_download(repo, "config.json", revision=revision)).parent
+    # Every other file comes from the same commit. The tokenizer is last, as it marks the copy complete.
+    for name in _OPTIONAL_FILES:
+        with suppress(RemoteEntryNotFoundError):
+            hf_hub_download(repo, name, revision=folder.name)
+    for path in weight_files(folder) if weights else ():
+        hf_hub_download(repo, path.name, revision=folder.name)
+    return folder
 
 
 def hub_snapshot(folder: Path) -> tuple[str, str] | None:

@@ -11,6 +11,9 @@ from mercury_engines.models.denoiser import DenoiserConfig
 from mercury_engines.models.hub import QUANTISATION, download, hub_snapshot
 
 DEFAULT_MODEL = "mercury-mini"
+SMALL_MODEL = "mercury-small"
+"""A published model, unchanged, for which `DEFAULT_MODEL` drafts."""
+_HUB_IDS = {SMALL_MODEL: "HuggingFaceTB/SmolLM2-1.7B-Instruct"}
 MANIFEST = "mercury.json"
 DENOISER_WEIGHTS = "denoiser.safetensors"
 FORMAT_VERSION = 1
@@ -87,7 +90,8 @@ def locate(
         raise MercuryError(f"load_format must be auto or dummy, not {load_format!r}")
     dummy = load_format == "dummy"
     find = partial(_find_folder, weights=weights and not dummy, offline=offline)
-    folder = _SHIPPED if model == DEFAULT_MODEL else find(model, revision)
+    named = _HUB_IDS.get(model, model) if isinstance(model, str) else model
+    folder = _SHIPPED if model == DEFAULT_MODEL else find(named, revision)
     conversion = read_manifest(folder) if (folder / MANIFEST).exists() else None
     if conversion:
         base, relative = conversion.base, folder / conversion.base.model

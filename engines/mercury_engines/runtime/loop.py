@@ -19,6 +19,7 @@ from mercury_engines.errors import MercuryError, RequestError
 from mercury_engines.hooks import FullWidth, SequenceStep, SequenceView, StepPolicy, StepReport
 from mercury_engines.models.adapters import Adapter
 from mercury_engines.runtime.adapter_cache import AdapterCache
+from mercury_engines.runtime.drafting import ExactDrafter
 from mercury_engines.runtime.logits import first_rows, sample_pass
 from mercury_engines.runtime.out_of_memory import is_out_of_memory, retry_in_halves
 from mercury_engines.runtime.pages import PageAllocator
@@ -54,6 +55,7 @@ class StepLoop:
         adapters: AdapterCache | None = None,
         materialises_scores: bool = False,
         gpus: Sequence[Gpu] = (),
+        drafter: ExactDrafter | None = None,
     ) -> None:
         """A forward pass has at most `max_positions` besides prefill, and at most `max_span` of one sequence.
 
@@ -64,6 +66,7 @@ class StepLoop:
         self._max_span = max_span
         self.backend = backend
         self.method = method
+        self.drafter = drafter
         self.limits = limits
         self.model_fingerprint = model_fingerprint
         self.policy: StepPolicy = FullWidth()
@@ -76,6 +79,8 @@ class StepLoop:
             materialises_scores,
             adapters.capacity if adapters else 0,
         )
+        if drafter:
+            self.scheduler.on_remove = drafter.release
         self._logit_rows = min(CPU_LOGIT_ROWS, chunk_size)
         self._arrivals = count()
 
@@ -160,9 +165,11 @@ class StepLoop:
         return [sequence.output([], error=failure) for sequence in sequences]
 
     def _open_blocks(self, ready: Sequence[SequenceState]) -> list[StepWork]:
-        max_width = self.method.max_width
+        max_width, priced = self.method.max_width, self.drafter is not None
         views = [
-            SequenceView(s.request.id, s.num_cached, s.num_generated, max_width(s, s.rung), s.rung)
+            SequenceView(
+                s.request.id, s.num_cached, s.num_generated, max_width(s, s.rung), s.rung, priced
+            )
             for s in ready
         ]
         stepping, decisions = [], []

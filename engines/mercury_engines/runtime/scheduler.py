@@ -101,6 +101,7 @@ class Scheduler:
         """Given the positions that other requests take in a step, returns how many background work may add."""
         self.prefill_limit: Callable[[str], float] = lambda request_id: math.inf
         """Given a long prompt's request id, returns the most prefill in a step that includes it."""
+        self.on_remove: Callable[[SequenceState], None] = lambda sequence: None
 
     def add(self, sequence: SequenceState) -> None:
         insort(self.waiting, sequence, key=_RANK)
@@ -112,6 +113,7 @@ class Scheduler:
         (self.running if sequence in self.running else self.waiting).remove(sequence)
         self.allocator.release(sequence.pages)
         sequence.pages = []
+        self.on_remove(sequence)
 
     def promote(self, sequence: SequenceState) -> None:
         sequence.rank = (-math.inf, *sequence.rank[1:])

@@ -29,6 +29,11 @@ class NgramIndex:
             self._recent = (*self._recent, token)[-MAX_MATCH:]
         self.length += len(tokens)
 
+    def rewind(self, tokens: Sequence[int], length: int) -> None:
+        """Goes back to `tokens[:length]`. What it learnt from the rest remains, as guesses."""
+        if length < self.length:
+            self._recent, self.length = tuple(tokens[max(0, length - MAX_MATCH) : length]), length
+
     def hint(self, drafts: Sequence[int] = ()) -> Hint:
         """Returns the token that last followed the longest known suffix of the text plus `drafts`."""
         ending = (*self._recent, *drafts)[-MAX_MATCH:]

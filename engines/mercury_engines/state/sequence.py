@@ -58,6 +58,7 @@ class SequenceState:
             [*request.prompt, *(self.sampling.suffix or ())], self.sampling.max_new_tokens
         )
         limits.check_ids(self.sampling.logit_bias or (), "logit_bias")
+        limits.check_ids(self.sampling.prediction or (), "prediction")
         self._model_fingerprint = model_fingerprint
         model_fingerprint += request.adapter.digest if request.adapter else ""
         self._start = request.resume or ResumeRecord(

@@ -1,0 +1,47 @@
+"""Which model drafts for which. Settings use this too, so it must not import torch."""
+
+from pathlib import Path
+
+from mercury_engines.errors import MercuryError
+from mercury_engines.files import read_json
+from mercury_engines.models.config import read_config
+from mercury_engines.models.source import DEFAULT_MODEL, SMALL_MODEL, ModelSource
+
+NO_DRAFT_MODEL = "none"
+
+
+def draft_model_for(
+    model: object, named: str | Path | None, method: str | None
+) -> str | Path | None:
+    """Returns the draft model that was named, or else the one that comes with `model`."""
+    if named == NO_DRAFT_MODEL:
+        return None
+    if named is not None and method not in (None, "auto"):
+        raise MercuryError(f"method {method} uses no draft model; leave out method or draft_model")
+    is_default = named is None and model == SMALL_MODEL and method in (None, "auto")
+    return DEFAULT_MODEL if is_default else named
+
+
+def require_compatible(target: ModelSource, draft: ModelSource) -> None:
+    if target.conversion:
+        raise MercuryError(
+            "this model drafts with its own denoiser; serve its base model to use draft_model"
+        )
+    for role, source in (("the served model", target), ("draft_model", draft)):
+        if read_config(source.folder).decoding.methods != ("autoregressive",):
+            raise MercuryError(
+                f"draft_model needs two causal models, and {role} is a diffusion model"
+            )
+    ours, theirs = _vocabulary(target), _vocabulary(draft)
+    sizes = {read_config(source.folder).vocab_size for source in (target, draft)}
+    if ours != theirs if ours and theirs else len(sizes) > 1:
+        raise MercuryError(
+            f"{draft.name} cannot draft for {target.name}, because their vocabularies differ; "
+            "choose a draft model of the same family"
+        )
+
+
+def _vocabulary(source: ModelSource) -> object:
+    """Returns the tokens and their ids, without the added ones, in which variants of a family differ."""
+    path = source.folder / "tokenizer.json"
+    return read_json(path).get("model", {}).get("vocab") if path.exists() else None

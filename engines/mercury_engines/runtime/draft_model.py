@@ -1,0 +1,233 @@
+"""Drafts with a second, smaller model, which has a KV cache and a prefix cache of its own."""
+
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from mercury_engines.backends.base import Backend, Span
+from mercury_engines.denoise.acceptance import AcceptanceRates, Proposal
+from mercury_engines.denoise.logits_processors import processors_for
+from mercury_engines.denoise.sampler import RowSampling
+from mercury_engines.denoise.sampler_output import SampledRow, SamplerInput, reduce
+from mercury_engines.denoise.speculative import Drafter
+from mercury_engines.hooks import Decision
+from mercury_engines.runtime.pages import PageAllocator
+from mercury_engines.state.request import Limits
+from mercury_engines.state.sequence import SequenceState
+
+_PREFILL_TOKENS = (
+    512  # In one step. A longer prompt is drafted for once the draft model has caught up.
+)
+_GUESS_CONFIDENCE = 0.3  # The draft model checks its own denoiser's guesses down to this chance.
+_PAYBACK_STEPS = 16  # A prefill must pay for itself within this many steps.
+_DECAY = 0.9
+_USUAL_CHANCE, _RETURN_RATE = 0.7, 0.002
+
+
+@dataclass
+class _Shadow:
+    """A sequence as the draft model sees it: the target's tokens, and then the drafts so far."""
+
+    state: SequenceState
+    num_final: int = 0
+    hidden: dict[int, Tensor] = field(default_factory=dict)
+    """By position, for the newest rows. The denoiser starts from the one before the last token."""
+
+
+@dataclass
+class DraftWork:
+    """One sequence's drafts in one step. The draft model extends `proposal`."""
+
+    sequence: SequenceState
+    decision: Decision
+    proposal: Proposal
+
+    @property
+    def room(self) -> int:
+        tokens = self.proposal.tokens
+        has_ended = tokens and self.sequence.stops_at(tokens[-1])
+        return 0 if has_ended else self.decision.width - len(tokens)
+
+
+class DraftModel:
+    """Runs only when its tokens are expected to be worth its time, so a full batch pays nothing for it."""
+
+    def __init__(
+        self, backend: Backend, limits: Limits, denoiser: Drafter | None, target: Limits
+    ) -> None:
+        self.backend, self._limits, self._denoiser, self._target = backend, limits, denoiser, target
+        num_pages = backend.kv_cache.num_pages
+        self.allocator = PageAllocator(num_pages, backend.kv_cache.page_size, num_pages // 4)
+        self._shadows: dict[SequenceState, _Shadow] = {}
+        self._chance = _USUAL_CHANCE
+        """The average chance of its draft tokens, which predicts that of the next."""
+        self._pass_seconds: dict[int, float] = {}
+        """By the bit length of the number of sequences in a forward pass."""
+        self._prefill_token_seconds = 0.0
+
+    def extend(self, works: Sequence[DraftWork], rates: AcceptanceRates) -> None:
+        # Unused estimates drift back, or one bad spell would turn the draft model off for good.
+        self._chance += _RETURN_RATE * max(0.0, _USUAL_CHANCE - self._chance)
+        self._pass_seconds = {n: s * (1 - _RETURN_RATE) for n, s in self._pass_seconds.items()}
+        active = self._catch_up(self._worth_a_pass(works))
+        while active:
+            active = self._worth_a_pass(self._draft(active, rates))
+
+    def release(self, sequence: SequenceState) -> None:
+        if shadow := self._shadows.pop(sequence, None):
+            self.allocator.release(shadow.state.pages)
+
+    def _gain(self, work: DraftWork) -> float:
+        return work.proposal.survival * self._chance - work.decision.min_confidence
+
+    def _worth_a_pass(self, works: Sequence[DraftWork]) -> list[DraftWork]:
+        """Returns those that gain from another draft token, if together they gain more than it costs."""
+        wanting = [work for work in works if work.room > 0 and self._gain(work) > 0]
+        seconds = self._pass_seconds.get(len(wanting).bit_length(), 0.0)
+        cost = seconds * works[0].decision.tokens_per_second if works else 0.0
+        return wanting if sum(map(self._gain, wanting)) > cost else []
+
+    def _catch_up(self, works: Sequence[DraftWork]) -> list[DraftWork]:
+        """Rolls back rejected drafts and prefills what is missing. Returns the works that are then ready."""
+        ready, chunks, budget = [], [], _PREFILL_TOKENS
+        for work in works:
+            sequence = work.sequence
+            end = len(sequence.tokens) + work.decision.width
+            if end >= self._limits.max_model_len:
+                continue
+            state = self._synchronised(sequence, work.proposal.tokens)
+            backlog = len(sequence.tokens) - 1 - state.num_cached
+            cost = backlog * self._prefill_token_seconds * work.decision.tokens_per_second
+            if cost > self._gain(work) * min(_PAYBACK_STEPS, sequence.num_remaining):
+                continue
+            if not self.allocator.grow(state.pages, end):
+                self.release(sequence)
+            elif backlog <= self.allocator.page_size:
+                ready.append(work)
+            elif size := min(backlog, budget):
+                chunks.append((state, state.uncached[:size]))
+                ready += [work] * (size == backlog)
+                budget -= size
+        if chunks:
+            started = time.perf_counter()
+            _, kv = self._forward(chunks)
+            self._commit([(state, len(tokens), len(tokens)) for state, tokens in chunks], kv)
+            self._prefill_token_seconds = (time.perf_counter() - started) / (
+                _PREFILL_TOKENS - budget
+            )
+        return ready
+
+    def _synchronised(self, sequence: SequenceState, drafts: Sequence[int]) -> SequenceState:
+        if (shadow := self._shadows.get(sequence)) is None:
+            shadow = self._shadows[sequence] = self._new_shadow(sequence)
+        state, final = shadow.state, sequence.tokens
+        same, limit = shadow.num_final, min(state.num_cached, len(final) - 1)
+        while same < limit and state.tokens[same] == final[same]:
+            same += 1
+        state.tokens[shadow.num_final :] = [*final[shadow.num_final :], *drafts]
+        state.num_cached = min(same, limit)
+        state.ngrams.rewind(state.tokens, same)
+        # Only final tokens are published, since a page of drafts may yet be overwritten.
+        self.allocator.publish(state.pages, final, shadow.num_final, state.num_cached, state.grid)
+        shadow.num_final = state.num_cached
+        shadow.hidden = {at: row for at, row in shadow.hidden.items() if at == same - 1}
+        return state
+
+    def _new_shadow(self, sequence: SequenceState) -> _Shadow:
+        sampling = replace(sequence.sampling, seed=sequence.seed)
+        request = replace(
+            sequence.request, sampling=sampling, make_constraint=None, resume=None, adapter=None
+        )
+        state = SequenceState(request, self._target, "", 0)
+        state.tokens, state.grid = list(sequence.tokens), replace(sequence.grid, adapter="")
+        state.pages = self.allocator.take_prefix(state.tokens, len(state.tokens) - 1, state.grid)
+        state.num_cached = len(state.pages) * self.allocator.page_size
+        return _Shadow(state, state.num_cached)
+
+    def _draft(self, works: Sequence[DraftWork], rates: AcceptanceRates) -> list[DraftWork]:
+        """Runs one forward pass, which drafts at least a token each. Returns the works that may go on."""
+        started = time.perf_counter()
+        shadows = [self._shadows[work.sequence] for work in works]
+        guesses = self._guesses(works, shadows)
+        parts = [(s.state, s.state.uncached + own) for s, own in zip(shadows, guesses, strict=True)]
+        hidden, kv = self._forward(parts)
+        spans = hidden.split([len(tokens) for _, tokens in parts])
+        rows = [span[-1 - len(own) :] for span, own in zip(spans, guesses, strict=True)]
+        logits = self.backend.head(torch.cat(rows))
+        # Models with one tokenizer may pad their vocabularies differently.
+        padding = self._target.vocab_size - logits.shape[1]
+        logits = (
+            torch.nn.functional.pad(logits, (0, padding), value=-math.inf) if padding else logits
+        )
+        open_works, kept = [], []
+        each = zip(works, shadows, guesses, rows, logits.split(list(map(len, rows))), strict=True)
+        for work, shadow, own, states, scores in each:
+            state, known = shadow.state, shadow.state.num_uncached
+            for at, guess in enumerate([*own, None]):
+                shadow.hidden[len(state.tokens) - 1] = states[at]
+                token = self._next_token(work, scores[at : at + 1], rates)
+                if token is not None:
+                    state.tokens.append(token)
+                if token is None or token != guess or not work.room:
+                    break
+            open_works += [work] * (token is not None)
+            kept.append((state, known + at, known + len(own)))
+        self._commit(kept, kv)
+        seconds, size = time.perf_counter() - started, len(works).bit_length()
+        usual = self._pass_seconds.get(size, seconds)
+        self._pass_seconds[size] = _DECAY * usual + (1 - _DECAY) * min(seconds, 2 * usual)
+        return open_works
+
+    def _guesses(self, works: Sequence[DraftWork], shadows: Sequence[_Shadow]) -> list[list[int]]:
+        """Returns what the draft model's own denoiser expects it to write, for it to verify in one pass."""
+        if self._denoiser is None:
+            return [[] for _ in works]
+        decisions = []
+        for work, shadow in zip(works, shadows, strict=True):
+            state = shadow.state
+            state.last_hidden = shadow.hidden.get(state.num_cached - 1)
+            known = state.num_uncached == 1 and state.tokens[-1] < self._limits.vocab_size
+            width = min(work.room - 1, self._denoiser.block_size)
+            can_guess = known and state.last_hidden is not None
+            decisions.append(Decision(width if can_guess else 0, _GUESS_CONFIDENCE))
+        return self._denoiser.draft([shadow.state for shadow in shadows], decisions)
+
+    def _next_token(self, work: DraftWork, logits: Tensor, rates: AcceptanceRates) -> int | None:
+        """Samples `[1, vocab]` as the target will, and adds the token if it is likely enough to pay."""
+        sequence, proposal = work.sequence, work.proposal
+        end, drafts = len(sequence.tokens), proposal.tokens
+        rule = RowSampling.at(sequence.sampling, sequence.seed, end + len(drafts))
+        processors = processors_for(sequence, end, drafts, [end + len(drafts)])
+        inputs = SamplerInput([rule], None, True, ["confidence"], processors=processors)
+        allowed = sequence.constraint.mask_after(drafts) if sequence.constraint else None
+        sample = SampledRow._make(reduce(logits, inputs, allowed)[0].tolist())
+        if not sample.confidence > 0:  # Also true for NaN.
+            return None
+        level = int(10 * min(sample.confidence, 0.999))
+        kind = "model", level, rule.temperature > 0
+        chance = rates.chance(kind, 0.33 + 0.07 * level)
+        self._chance += (chance - self._chance) / 50
+        if proposal.survival * chance < work.decision.min_confidence:
+            return None
+        proposal.add(int(sample.token), kind, chance)
+        return int(sample.token)
+
+    def _forward(self, parts: Sequence[tuple[SequenceState, list[int]]]) -> tuple[Tensor, Tensor]:
+        last = self._limits.vocab_size - 1
+        return self.backend.forward(
+            [Span.causal([min(t, last) for t in new], s.pages, s.num_cached) for s, new in parts]
+        )
+
+    def _commit(self, parts: Sequence[tuple[SequenceState, int, int]], kv: Tensor) -> None:
+        """Each part is a sequence, how many of its rows of `kv` to keep, and how many it has."""
+        size, first, slots, rows = self.allocator.page_size, 0, list[int](), list[int]()
+        for state, count, length in parts:
+            keys = range(state.num_cached, state.num_cached + count)
+            slots += (state.pages[key // size] * size + key % size for key in keys)
+            rows += range(first, first + count)
+            state.num_cached, first = keys.stop, first + length
+        self.backend.kv_cache.commit(kv, slots, rows)
