@@ -55,6 +55,7 @@ def test_two_adapters_and_the_base_share_passes_and_no_cache(llama, adapters, ex
     assert max(map(len, passes)) == 3
 
 
+@pytest.mark.slow
 def test_adapters_also_share_a_batch_in_replayed_cuda_graphs(llama, adapters, expected, gpu):
     engine = Engine.load(llama, precision="fp32", kernels="triton", adapter_dir=adapters[0])
     results = engine.generate([PROMPT] * 3, [greedy(name, 4) for name in NAMES])

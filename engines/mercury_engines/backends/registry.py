@@ -25,7 +25,7 @@ class BackendSpec:
 
 
 BACKENDS = {
-    "native": BackendSpec(".native", ("int8",), ("cpu",), kv_dtype="float16"),
+    "native": BackendSpec(".native", ("int8", "int4"), ("cpu",), kv_dtype="float16"),
     "onnxruntime": BackendSpec(
         ".onnx", ("int8", "fp32", "int4"), ("cpu",), materialises_scores=True
     ),

@@ -72,7 +72,7 @@ def _on_gpu(
 
 def _on_cpu(options: EngineOptions, model: Model | None, reason: str) -> list[BackendChoice]:
     (general,) = loader_of("onnxruntime").choices(model, options, (), reason)
-    if general.precision not in BACKENDS["native"].precisions:
+    if general.precision not in (*BACKENDS["native"].precisions, "mixed"):
         return [general]
     if fault := loader_of("native").unsupported_reason(model, options):
         return [replace(general, reason=f"{reason}; not native, because {fault}")]

@@ -38,6 +38,7 @@ def test_replayed_graphs_give_the_goldens_tokens(family, gpu):
 
 
 @pytest.mark.parametrize("name", ["nemotron_labs_diffusion", "gemma", "converted"])
+@pytest.mark.slow
 def test_the_triton_kernels_pass_the_self_check(gemma, converted, name):
     options = {"backend": "torch", "kernels": "triton", "precision": "fp32", "kv_cache_tokens": 64}
     if folder := {"gemma": gemma[0], "converted": converted}.get(name):
@@ -60,6 +61,7 @@ def assert_same_passes(found, expected, passes):
         torch.testing.assert_close(found.forward(spans), expected.forward(spans), atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 def test_graphs_are_bounded(llama, gpu, monkeypatch):
     monkeypatch.setattr(graph_runner, "_MAX_GRAPHS", 1)
     assert_same_passes(*backends(llama), [[1], [1], [2], [2], [1], [1], [1]])

@@ -9,6 +9,7 @@ import torch
 from mercury_engines import Engine, MercuryError, Sampling
 from mercury_engines.backends.base import Span
 from mercury_engines.backends.kv_cache import CPU
+from mercury_engines.backends.native.library import usable_sets
 from mercury_engines.backends.onnx.backend import OnnxRuntimeBackend
 from mercury_engines.backends.onnx.export import export
 from mercury_engines.models.config import read_config
@@ -66,6 +67,7 @@ def test_one_folder_computes_the_same_on_every_back_end(llama, tmp_path, precisi
     name = "layers.1.down.weight"  # Gets a residual so large that no back end could skip it.
     residual = {"down": torch.ones(1, 96).bfloat16(), "up": torch.ones(64, 1).bfloat16() / 4}
     before = logits(Engine.load(folder, backend="torch").loop.backend)
+    weights["layers.2.qkv.weight"] = model.read("layers.2.qkv.weight").bfloat16()
     save_weights(folder, weights | {name: Packed(**weights[name].tensors | residual)})
 
     backend = Engine.load(folder, backend="torch", self_check=True).loop.backend
@@ -81,7 +83,9 @@ def test_one_folder_computes_the_same_on_every_back_end(llama, tmp_path, precisi
         with pytest.raises(MercuryError, match="needs a GPU of sm89 or later"):
             Engine.load(folder)
     else:
-        assert error(logits(Engine.load(folder).loop.backend), expected) < 0.05
+        engine = Engine.load(folder)
+        assert engine.backend == ("native" if usable_sets() else "onnxruntime")
+        assert error(logits(engine.loop.backend), expected) < 0.05
 
 
 def test_the_report_gives_the_real_size_and_the_measured_loss(int4):

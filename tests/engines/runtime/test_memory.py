@@ -36,6 +36,7 @@ def test_an_int8_cache_is_small_and_nearly_exact(llama, backend):
 
 
 @pytest.mark.parametrize("options", [{"kernels": "triton"}, {"backend": "tensorrt"}], ids=str)
+@pytest.mark.slow
 def test_an_int8_cache_is_small_and_nearly_exact_in_the_gpu_back_ends(
     llama, gpu, monkeypatch, options
 ):

@@ -1,7 +1,9 @@
 """Runs a model's exported programs on the native kernels."""
 
+import mmap
 import weakref
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,10 +18,12 @@ from mercury_engines.backends.memory import PAGE_SIZE
 from mercury_engines.backends.native.export import PROGRAMS_FILE, TABLES_FILE, WEIGHTS_FILE
 from mercury_engines.backends.native.kv_cache import NativeKVCache, require_within
 from mercury_engines.backends.native.library import Kernels
+from mercury_engines.backends.native.lora import LoraTables
 from mercury_engines.backends.native.program import CACHE_LINE
 from mercury_engines.files import read_json
 from mercury_engines.models.denoiser import Block, Slot
 from mercury_engines.models.model import Model
+from mercury_engines.options import Variant
 
 
 class _Program(NamedTuple):
@@ -41,15 +45,24 @@ class NativeBackend(Backend):
     kv_cache: NativeKVCache
 
     def __init__(
-        self, model: Model, num_pages: int, folder: Path, threads: int, kernels: Kernels
+        self,
+        model: Model,
+        num_pages: int,
+        folder: Path,
+        threads: int,
+        kernels: Kernels,
+        variant: Variant,
     ) -> None:
         self._config, self._attention = model.config, model.config.attention[0]
-        self.kv_cache = NativeKVCache(kernels, model.config.layer_heads, num_pages)
+        self.kv_cache = NativeKVCache(
+            kernels, model.config.layer_heads, num_pages, variant.int8_cache
+        )
+        self._lora = LoraTables(model.config) if variant.adapters else None
         self._programs = {
             name: _Program(np.array(p["instructions"], np.int64), p["scratch_bytes"], p["outputs"])
             for name, p in read_json(folder / PROGRAMS_FILE).items()
         }
-        self._weights = _read_whole(folder / WEIGHTS_FILE)
+        self._weights = _mapped(folder / WEIGHTS_FILE)
         self._tables = np.memmap(folder / TABLES_FILE, mode="r")
         self._weight_spaces = [self._weights.ctypes.data, 0, self._tables.ctypes.data, 0]
         self._functions = kernels.functions
@@ -61,7 +74,8 @@ class NativeBackend(Backend):
 
     def forward(self, spans: Sequence[Span]) -> Activations:
         tokens = np.array([token for span in spans for token in span.tokens], np.int64)
-        return Activations(*self._run("decoder", [tokens], self._lay_out(spans)))
+        inputs = [tokens, self._lora.for_rows(spans)] if self._lora else [tokens]
+        return Activations(*self._run("decoder", inputs, self._lay_out(spans)))
 
     def head(self, hidden: Tensor) -> Tensor:
         return self._run("head", self._arrays([hidden]))[0]
@@ -141,9 +155,12 @@ def _aligned_bytes(size: int) -> NDArray[np.uint8]:
     return raw[-raw.ctypes.data % CACHE_LINE :][:size]
 
 
-def _read_whole(path: Path) -> NDArray[np.uint8]:
-    """Reads a file instead of mapping it, since numpy asks for huge pages, from which weights stream faster."""
-    data = _aligned_bytes(path.stat().st_size)
+def _mapped(path: Path) -> NDArray[np.uint8]:
+    """Maps a file, so that the replicas on a machine share it, and reads it into memory."""
     with path.open("rb") as file:
-        file.readinto(data.data)
+        mapping = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
+    with suppress(OSError):  # Weights stream faster from huge pages, but not every kernel has them.
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    data = np.frombuffer(mapping, np.uint8)
+    data[:: mmap.PAGESIZE].max()  # The first request should not wait for the disk.
     return data

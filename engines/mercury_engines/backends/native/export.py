@@ -2,8 +2,9 @@
 
 from pathlib import Path
 
-from mercury_engines.backends.native.ops import NativeOps, WeightFiles
+from mercury_engines.backends.native.ops import NativeOps
 from mercury_engines.backends.native.program import Program, Value
+from mercury_engines.backends.native.weights import WeightFiles
 from mercury_engines.files import write_json
 from mercury_engines.models.decoder import decode, head
 from mercury_engines.models.denoiser import Block, Slot, denoise, read_out
@@ -13,19 +14,20 @@ from mercury_engines.progress import Progress, by_name
 PROGRAMS_FILE, WEIGHTS_FILE, TABLES_FILE = "programs.json", "weights.bin", "tables.bin"
 
 
-def export(model: Model, folder: Path, progress: Progress) -> None:
+def export(model: Model, precision: str, folder: Path, progress: Progress, adapters: bool) -> None:
     config, programs = model.config, {}
-    on_read = by_name(progress, "Packing int8 weights", len(model.shapes))
+    on_read = by_name(progress, f"Packing {precision} weights", len(model.shapes))
 
     def inputs(program: Program, count: int) -> list[Value]:
         """Declares hidden states `[rows, hidden]`, followed by `count - 1` id vectors `[rows]`."""
         return [program.input(config.hidden_size), *(program.input() for _ in range(count - 1))]
 
     with (folder / WEIGHTS_FILE).open("wb") as weights, (folder / TABLES_FILE).open("wb") as tables:
-        files = WeightFiles(model, weights, tables, on_read)
+        files = WeightFiles(model, precision, weights, tables, on_read)
 
-        ops = NativeOps(program := Program(), files, config.cache_width)
-        hidden = decode(ops, config, program.input(), None)
+        tokens = (program := Program()).input()
+        ops = NativeOps(program, files, config.cache_width, program.input() if adapters else None)
+        hidden = decode(ops, config, tokens, None)
         programs["decoder"] = program.finish(hidden, ops.kv)
 
         ops = NativeOps(program := Program(), files)

@@ -12,20 +12,25 @@ from mercury_engines.backends.native.library import Kernels
 
 
 class NativeKVCache(KVCache):
-    """An fp16 KV cache that stores each page's keys transposed, as `[kv_heads, head_size, page_size]`."""
+    """An fp16 or int8 KV cache that stores each page's keys transposed, `[kv_heads, head_size, page_size]`."""
 
     def __init__(
-        self, kernels: Kernels, layer_heads: Sequence[tuple[int, int]], num_pages: int
+        self, kernels: Kernels, layer_heads: Sequence[tuple[int, int]], num_pages: int, int8: bool
     ) -> None:
-        super().__init__(layer_heads, num_pages, PAGE_SIZE, torch.float16)
-        (planes,), (heads, size) = self._runs, layer_heads[0]
-        self.layers = [
-            (keys.view(num_pages, heads, size, PAGE_SIZE).mT, values)
-            for keys, values in self.layers
-        ]
+        # In int8, each head's levels in a page are followed by their scales, of two bytes a token.
+        heads, size = layer_heads[0]
+        stored = [(heads, size + 2 * int8)] * len(layer_heads)
+        super().__init__(stored, num_pages, PAGE_SIZE, torch.int8 if int8 else torch.float16)
+        (planes,), self._dtype = self._runs, torch.float16
+        levels, scales = planes.flatten(-2).tensor_split([PAGE_SIZE * size], dim=-1)
+        keys = levels[::2].unflatten(-1, (size, PAGE_SIZE)).mT
+        self.layers = list(zip(keys, levels[1::2].unflatten(-1, (PAGE_SIZE, size)), strict=True))
+        if int8:
+            scales = scales.view(torch.float16)[..., None]
+            self.scales = list(zip(scales[::2], scales[1::2], strict=True))
         self._commit = kernels.functions.mercury_commit
         self._width = 2 * len(layer_heads) * heads * size
-        self._struct = np.array([planes.data_ptr(), len(layer_heads), num_pages, heads, size])
+        self._struct = np.array([planes.data_ptr(), len(layer_heads), num_pages, heads, size, int8])
         self.address: int = self._struct.ctypes.data
         """The address of the C struct `KVCache` in `kernels.h`."""
 

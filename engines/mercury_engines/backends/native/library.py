@@ -29,13 +29,31 @@ _FLAGS = (
 )
 _AVX2 = ("avx2", "fma", "f16c")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
+_REQUEST_AMX = (158, 0x1023, 18)  # arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA)
+
+
+class InstructionSet(NamedTuple):
+    """The CPU features that a build of the kernels needs, as Linux names them, and its compiler flags."""
+
+    features: Sequence[str]
+    flags: Sequence[str]
+
+
+def _x86(*features: str) -> InstructionSet:
+    flags = (f"-m{name}".replace("amx_", "amx-").replace("_", "") for name in features)
+    return InstructionSet(features, list(flags))
+
+
 INSTRUCTION_SETS = {
-    "avx512-vnni": (*_AVX512, "avx512_vnni"),
-    "avx512": _AVX512,
-    "avx2-vnni": (*_AVX2, "avx_vnni"),
-    "avx2": _AVX2,
+    "amx": _x86(*_AVX512, "avx512_vnni", "amx_tile", "amx_int8"),
+    "avx512-vnni": _x86(*_AVX512, "avx512_vnni"),
+    "avx512": _x86(*_AVX512),
+    "avx2-vnni": _x86(*_AVX2, "avx_vnni"),
+    "avx2": _x86(*_AVX2),
+    "arm-i8mm": InstructionSet(["asimddp", "i8mm"], ["-march=armv8.2-a+dotprod+i8mm"]),
+    "arm-dotprod": InstructionSet(["asimddp"], ["-march=armv8.2-a+dotprod"]),
 }
-"""The CPU features that each instruction set needs, as Linux names them. The fastest set is first."""
+"""For each architecture, the fastest set is first."""
 _SIGNATURES = {
     "open": (c_void_p, c_int64),
     "close": (None, c_void_p),
@@ -57,7 +75,7 @@ def usable_sets() -> list[str]:
         features = set(Path("/proc/cpuinfo").read_text().split())
     except OSError:
         return []
-    return [name for name, needed in INSTRUCTION_SETS.items() if features.issuperset(needed)]
+    return [name for name, each in INSTRUCTION_SETS.items() if features.issuperset(each.features)]
 
 
 def find_compiler() -> list[str] | None:
@@ -68,7 +86,7 @@ def find_compiler() -> list[str] | None:
 
 def load_kernels(cache_dir: Path | None) -> Kernels:
     """Loads the fastest kernels that this processor can run and that are cached or can be compiled."""
-    failure = MercuryError("the processor lacks AVX2")
+    failure = MercuryError("the processor has neither AVX2 nor Arm's dot-product instructions")
     for name in usable_sets():
         try:
             return load_set(name, cache_dir)
@@ -78,6 +96,8 @@ def load_kernels(cache_dir: Path | None) -> Kernels:
 
 
 def load_set(name: str, cache_dir: Path | None) -> Kernels:
+    if name == "amx" and ctypes.CDLL(None).syscall(*map(c_int64, _REQUEST_AMX)):
+        raise MercuryError("the operating system does not allow AMX")
     path = _compiled(name, cache_dir)
     try:
         functions = ctypes.CDLL(str(path))
@@ -107,15 +127,15 @@ def _compiled(name: str, cache_dir: Path | None) -> Path:
         if not is_intact(manifest):
             warn_of_rebuild(path)
             with replacing(path) as scratch:
-                _compile(compiler, INSTRUCTION_SETS[name], scratch)
+                compile_kernels([*compiler, *INSTRUCTION_SETS[name].flags], scratch)
             write_checksums(manifest, [path])
     return path
 
 
-def _compile(compiler: list[str], features: Sequence[str], output: Path) -> None:
-    flags = [*_FLAGS.split(), *(f"-m{feature.replace('_', '')}" for feature in features)]
+def compile_kernels(compiler: Sequence[str], output: Path) -> None:
+    """`compiler` is the command with the flags of one instruction set."""
     sources = map(str, sorted(_SOURCES.glob("*.c")))
-    command = [*compiler, *flags, *sources, "-lm", "-o", str(output)]
+    command = [*compiler, *_FLAGS.split(), *sources, "-lm", "-o", str(output)]
     done = subprocess.run(command, capture_output=True, errors="replace")
     if done.returncode:
         lines = done.stderr.splitlines() or [f"status {done.returncode}"]

@@ -1,5 +1,6 @@
 """Decides which models the native kernels can run, and builds and opens the back end."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from mercury_engines.backends import memory
@@ -26,16 +27,10 @@ class Loader(PrebuiltLoader):
 
     def unsupported_reason(self, model: Model | None, options: EngineOptions) -> str | None:
         """The first call compiles the kernels, since that is the only way to know that they compile."""
-        if options.has_adapters:
-            return "it cannot mix adapters"
-        if options.variant.int8_cache:
-            return "it does not read an int8 cache"
         if model:
             config, (kind, *others) = model.config, model.config.attention_kinds
-            if model.source.quantised:
-                return "it does not read weights that `mercury optimize` wrote"
-            if config.moe or config.family.gemma or config.logit_cap:
-                return "it runs neither experts nor Gemma's layers"
+            if config.family.gemma or config.logit_cap:
+                return "it does not run Gemma's layers"
             if others or kind.window or kind.head_size not in _HEAD_SIZES:
                 return "it does not take this model's head size or sliding window"
         try:
@@ -50,10 +45,14 @@ class Loader(PrebuiltLoader):
     def build_for_other_machines(self, options: EngineOptions) -> None:
         compile_all(options.cache_dir)
 
+    def folder(self, model: Model, choice: BackendChoice, options: EngineOptions) -> Path:
+        """One build serves both types of KV cache."""
+        return super().folder(model, choice, replace(options, kv_cache_dtype="auto"))
+
     def export(
         self, model: Model, precision: str, folder: Path, progress: Progress, variant: Variant
     ) -> None:
-        export(model, folder, progress)
+        export(model, precision, folder, progress, variant.adapters)
 
     def open(
         self, model: Model, choice: BackendChoice, options: EngineOptions, progress: Progress
@@ -62,4 +61,5 @@ class Loader(PrebuiltLoader):
         folder = self.build(model, choice, options, progress)
         kernels = load_kernels(options.cache_dir)
         threads = options.threads or usable_cores()
-        return OpenedBackend(NativeBackend(model, num_pages, folder, threads, kernels), choice)
+        backend = NativeBackend(model, num_pages, folder, threads, kernels, options.variant)
+        return OpenedBackend(backend, choice)

@@ -2,80 +2,37 @@
 
 from collections.abc import Callable, Sequence
 from itertools import accumulate
-from typing import BinaryIO, NoReturn
+from typing import NoReturn
 
 import torch
-from torch import Tensor
-from torch.nn import functional
 
-from mercury_engines.backends.native.program import (
-    CACHE_LINE,
-    TABLES,
-    WEIGHTS,
-    Opcode,
-    Program,
-    Value,
-)
-from mercury_engines.models.model import Model
+from mercury_engines.backends.native.lora import FACTORS_WIDTH
+from mercury_engines.backends.native.program import Opcode, Program, Value
+from mercury_engines.backends.native.weights import WeightFiles
+from mercury_engines.models.adapters import adaptable
+from mercury_engines.models.config import MoeConfig
 from mercury_engines.models.ops import Ops
-from mercury_engines.models.packed import hadamard
-
-_BLOCK, _PANEL = 64, 32  # These must match `kernels.h`.
-
-
-class WeightFiles:
-    """Writes each weight when a program uses it, so that none stays in memory. `on_read` reports progress."""
-
-    def __init__(
-        self, model: Model, weights: BinaryIO, tables: BinaryIO, on_read: Callable[[str], None]
-    ) -> None:
-        self.model = model
-        self._files = {WEIGHTS: weights, TABLES: tables}
-        self._on_read = on_read
-        self._tables: dict[str, tuple[Opcode, Value]] = {}
-
-    def vector(self, name: str) -> Value:
-        self._on_read(name)
-        return self._write(WEIGHTS, self.model.read(name).float())
-
-    def table(self, name: str) -> tuple[Opcode, Value]:
-        """Writes an embedding table. It is not quantised: being mapped, only its used rows cost memory."""
-        if name not in self._tables:
-            self._on_read(name)
-            table = self.model.read(name)
-            is_bf16 = table.dtype == torch.bfloat16
-            code = Opcode.EMBED_BF16 if is_bf16 else Opcode.EMBED
-            self._tables[name] = code, self._write(TABLES, table if is_bf16 else table.float())
-        return self._tables[name]
-
-    def matmul_weights(self, name: str) -> tuple[Value, Value]:
-        """Writes the int8 levels as `[panels, inputs / 4, PANEL, 4]` for `matmul.c`, and the scales."""
-        self._on_read(name)
-        packed = self.model.packed(name, "int8")
-        assert packed is not None
-        outputs, inputs = packed.values.shape
-        levels = functional.pad(packed.values, (0, -inputs % _BLOCK, 0, -outputs % _PANEL))
-        panels = (levels.view(torch.uint8) ^ 128).unflatten(0, (-1, _PANEL)).unflatten(2, (-1, 4))
-        weights = self._write(WEIGHTS, panels.transpose(1, 2))
-        return weights, self._write(WEIGHTS, packed.scales.float())
-
-    def _write(self, space: int, tensor: Tensor) -> Value:
-        file = self._files[space]
-        offset = file.seek(-file.tell() % CACHE_LINE, 1)
-        file.write(tensor.contiguous().flatten().view(torch.uint8).numpy().data)
-        return Value.new(tensor.shape[-1], space, offset)
+from mercury_engines.models.packed import Packed, hadamard, hadamard_rotate, round_to_nearest
 
 
 class NativeOps(Ops[Value]):
-    """The operations of dense models other than Gemma. `Loader.obstacle` refuses the rest."""
+    """The operations of every family but Gemma, which `Loader.unsupported_reason` refuses."""
 
-    def __init__(self, program: Program, files: WeightFiles, kv_width: int = 0) -> None:
-        self._emit = program.emit
+    def __init__(
+        self, program: Program, files: WeightFiles, kv_width: int = 0, lora: Value | None = None
+    ) -> None:
+        """`lora` is the input that `LoraTables` fills, if the program takes adapters."""
+        self._program, self._emit = program, program.emit
         self._files = files
         self._shapes = files.model.shapes
         self.kv = Value.new(kv_width)
         """`[tokens, kv_width]`: the new keys and values of every attention layer, side by side."""
         self._kv_used = 0
+        self._factors = {
+            module: lora.part(index * FACTORS_WIDTH, FACTORS_WIDTH)
+            for index, module in enumerate(adaptable(files.model.config))
+            if lora
+        }
 
     def embed(self, module: str, ids: Value) -> Value:
         name = self._files.model.canonical_name(f"{module}.weight")
@@ -83,16 +40,25 @@ class NativeOps(Ops[Value]):
         return self._emit(code, Value.new(width), ids, table, size=rows)
 
     def linear(self, module: str, x: Value) -> Value:
-        outputs, inputs = self._shapes[name := f"{module}.weight"]
-        self._emit(Opcode.QUANTISE, x, x, size=len(hadamard(inputs)))
-        weights, scales = self._files.matmul_weights(name)
-        y = self._emit(Opcode.MATMUL, Value.new(outputs), weights, scales, size=inputs)
+        if packed := self._files.packed(name := f"{module}.weight"):
+            y = self._matmul(packed, x)
+        else:
+            y, weights = Value.new(self._shapes[name][-2]), self._files.fp16_panels(name)
+            self._emit(Opcode.MATMUL_FP16, y, weights, x, size=x.width)
+        if packed and packed.down is not None and packed.up is not None:
+            # The low-rank residual is small, so rounding it to int8 loses next to nothing.
+            down = round_to_nearest(hadamard_rotate(packed.down.float()), "int8")
+            y = self.add(
+                y, self._matmul(round_to_nearest(packed.up, "int8"), self._matmul(down, x))
+            )
         if f"{module}.bias" in self._shapes:
-            return self.add(y, self._files.vector(f"{module}.bias"))
+            y = self.add(y, self._files.floats(f"{module}.bias"))
+        if module in self._factors:
+            self._emit(Opcode.ADD_LORA, y, x, self._factors[module], size=x.width)
         return y
 
     def norm(self, module: str, x: Value) -> Value:
-        weight = self._files.vector(f"{module}.weight")
+        weight = self._files.floats(f"{module}.weight")
         return self._emit(Opcode.NORM, Value.new(x.width), x, weight, size=weight.width)
 
     def add(self, a: Value, b: Value) -> Value:
@@ -124,7 +90,42 @@ class NativeOps(Ops[Value]):
         self._kv_used += width
         return self._emit(Opcode.ATTEND, Value.new(q.width), q, k, v, kv, size=cache_layer)
 
+    def route(self, module: str, x: Value, moe: MoeConfig) -> tuple[Value, Value]:
+        """Returns one value twice: every expert's weight, `[tokens, experts]`, or 0 if it is not chosen."""
+        files, count = self._files, moe.num_experts
+        router = files.floats(f"{module}.weight")
+        logits = self._emit(Opcode.PROJECT, Value.new(count), x, router, size=x.width)
+        has_bias = f"{module}.bias" in self._shapes
+        bias = files.floats(f"{module}.bias") if has_bias else files.write(torch.zeros(count))
+        fields = moe.top_k, moe.num_groups, moe.top_groups, moe.sigmoid, moe.normalise, moe.scale
+        rule = files.write(torch.tensor(fields, dtype=torch.float32))
+        weights = self._emit(Opcode.ROUTE, Value.new(count), logits, bias, rule)
+        return weights, weights
+
+    def mix(
+        self, x: Value, experts: Value, weights: Value, run: Callable[[Ops[Value], Value], Value]
+    ) -> Value:
+        total, instructions = (
+            self._emit(Opcode.ZERO, Value.new(x.width)),
+            self._program.instructions,
+        )
+        start = len(instructions)
+        self._emit(Opcode.EXPERTS, weights)
+        # `x` is an operand only so that its memory is not reused before the last expert has read it.
+        self._emit(Opcode.ADD_EXPERT, total, run(self, x), weights, x)
+        instructions[start] = instructions[start]._replace(size=len(instructions) - start - 1)
+        return total
+
+    def _matmul(self, packed: Packed, x: Value) -> Value:
+        is_int4 = packed.precision == "int4"
+        quantise = Opcode.QUANTISE_FOR_INT4 if is_int4 else Opcode.QUANTISE
+        self._emit(quantise, x, x, size=len(hadamard(x.width)))
+        y, operands = Value.new(packed.values.shape[-2]), self._files.matmul_operands(packed)
+        return self._emit(
+            Opcode.MATMUL_INT4 if is_int4 else Opcode.MATMUL, y, *operands, size=x.width
+        )
+
     def _unsupported(self, *arguments: object, **named: object) -> NoReturn:
         raise NotImplementedError
 
-    unit_norm = scale = select = gelu = tanh = route = mix = _unsupported
+    unit_norm = scale = select = gelu = tanh = _unsupported

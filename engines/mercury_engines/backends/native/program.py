@@ -6,10 +6,10 @@ input or an output. Weights live in spaces with a row stride of 0, so that every
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from enum import IntEnum
+from enum import IntEnum, auto
 from typing import Any, NamedTuple
 
-PROGRAM_VERSION = 1
+PROGRAM_VERSION = 2
 """Raise this when the instructions or the weight layout change, so that older builds are ignored."""
 SCRATCH, WEIGHTS, TABLES = range(3)
 """The first spaces of every program. Its inputs follow, and then its outputs."""
@@ -21,16 +21,25 @@ class Opcode(IntEnum):
     """What an instruction does. `kernels.h` lists the same opcodes in the same order."""
 
     COPY = 0
-    ADD = 1
-    MULTIPLY = 2
-    DOT = 3
-    SILU = 4
-    NORM = 5
-    EMBED = 6
-    EMBED_BF16 = 7
-    QUANTISE = 8
-    MATMUL = 9
-    ATTEND = 10
+    ZERO = auto()
+    ADD = auto()
+    MULTIPLY = auto()
+    DOT = auto()
+    SILU = auto()
+    NORM = auto()
+    EMBED = auto()
+    EMBED_BF16 = auto()
+    PROJECT = auto()
+    ADD_LORA = auto()
+    ROUTE = auto()
+    ADD_EXPERT = auto()
+    QUANTISE = auto()
+    QUANTISE_FOR_INT4 = auto()
+    MATMUL = auto()
+    MATMUL_INT4 = auto()
+    MATMUL_FP16 = auto()
+    ATTEND = auto()
+    EXPERTS = auto()
 
 
 @dataclass(eq=False)

@@ -10,7 +10,7 @@
 #include "kernels.h"
 
 enum { TILE_ROWS = 6 };                    // Query heads that share each read of a key.
-enum { VECTORS = LANES == 16 ? 4 : 2 };    // A tile's width, in vectors.
+enum { VECTORS = LANES == 8 ? 2 : 4 };     // A tile's width, in vectors.
 enum { STRIDE = VECTORS * LANES };
 enum { MAX_HEAD_SIZE = 256 };
 
@@ -20,31 +20,47 @@ struct Attention {
     const Layout *layout;
     Item *staged, *tiles;  // `index` counts a span's staged pages, or its tiles of query heads.
     int64_t num_staged, num_tiles, pitch;
-    Half *pages;    // [num_staged][keys, values][kv_heads][PAGE * head_size]
+    char *pages;    // [num_staged][keys, values][kv_heads][head_bytes]
     float *scores;  // [threads][TILE_ROWS][pitch]
 };
 
-static int64_t head_halves(const KVCache *cache) { return PAGE * cache->head_size; }
+// Returns the size of one head's keys or values in a page.
+static int64_t head_bytes(const KVCache *cache) {
+    return PAGE * (cache->is_int8 ? cache->head_size + 2 : 2 * cache->head_size);
+}
 
-static Half *cached_page(const KVCache *cache, int64_t plane, int64_t page) {
-    return cache->planes + (plane * cache->pages + page) * cache->kv_heads * head_halves(cache);
+static char *cached_page(const KVCache *cache, int64_t plane, int64_t page) {
+    return cache->planes + (plane * cache->pages + page) * cache->kv_heads * head_bytes(cache);
 }
 
 // Returns the current layer's keys or values for the span's page `number`, whether cached or staged.
-static Half *page_of(const Pass *pass, const Item *item, int is_value, int64_t number) {
+static char *page_of(const Pass *pass, const Item *item, int is_value, int64_t number) {
     const Layout *layout = pass->attention->layout;
     const KVCache *cache = layout->cache;
     int64_t past = number - item->span->cached / PAGE, plane = 2 * pass->now->size + is_value;
     if (past < 0) return cached_page(cache, plane, layout->pages[item->span->first_page + number]);
     int64_t staged = 2 * (item->first_staged + past) + is_value;
-    return pass->attention->pages + staged * cache->kv_heads * head_halves(cache);
+    return pass->attention->pages + staged * cache->kv_heads * head_bytes(cache);
 }
 
-static void write_token(const KVCache *cache, Half *page, int is_value, int64_t slot, const float *x) {
-    int64_t size = cache->head_size;
-    for (int64_t head = 0; head < cache->kv_heads; head++, page += PAGE * size, x += size) {
-        if (is_value) for (int64_t i = 0; i < size; i++) page[slot * size + i] = to_half(x[i]);
-        else for (int64_t i = 0; i < size; i++) page[i * PAGE + slot] = to_half(x[i]);
+// Writes one head of one token to every `step`th level from `levels`, and returns its scale.
+static Half write_levels(int8_t *levels, int64_t step, const float *x, int64_t size) {
+    Floats peaks = splat(0), poison = splat(0);  // The second carries a NaN into the scale.
+    for (int64_t i = 0; i < size; i += LANES)
+        peaks = larger(peaks, magnitude(load(x + i))), poison += load(x + i) * 0;
+    Half scale = to_half(MIN(MAX(largest_of(peaks) / 127, 6e-8f), 6e4f) + total_of(poison));
+    int8_t whole[MAX_HEAD_SIZE];
+    for (int64_t i = 0; i < size; i += LANES) store_bytes(whole + i, rounded(load(x + i) / from_half(scale)));
+    for (int64_t i = 0; i < size; i++) levels[i * step] = whole[i];
+    return scale;
+}
+
+static void write_token(const KVCache *cache, char *page, int is_value, int64_t slot, const float *x) {
+    int64_t size = cache->head_size, first = is_value ? slot * size : slot, step = is_value ? 1 : PAGE;
+    for (int64_t head = 0; head < cache->kv_heads; head++, page += head_bytes(cache), x += size) {
+        Half *halves = (Half *)page;
+        if (cache->is_int8) halves[PAGE * size / 2 + slot] = write_levels((int8_t *)page + first, step, x, size);
+        else for (int64_t i = 0; i < size; i++) halves[first + i * step] = to_half(x[i]);
     }
 }
 
@@ -65,10 +81,10 @@ static void stage_page(const Pass *pass, int64_t index, int thread) {
     const Item *item = &pass->attention->staged[index];
     const Span *span = item->span;
     int64_t number = span->cached / PAGE + item->index, width = cache->kv_heads * cache->head_size;
-    Half *pages[] = {page_of(pass, item, 0, number), page_of(pass, item, 1, number)};
+    char *pages[] = {page_of(pass, item, 0, number), page_of(pass, item, 1, number)};
     for (int is_value = 0; is_value < 2 && number * PAGE < span->cached; is_value++) {
         int64_t plane = 2 * pass->now->size + is_value, page = layout->pages[span->first_page + number];
-        memcpy(pages[is_value], cached_page(cache, plane, page), PAGE * width * sizeof(Half));
+        memcpy(pages[is_value], cached_page(cache, plane, page), cache->kv_heads * head_bytes(cache));
     }
     int64_t end = MIN((number + 1) * PAGE, span->cached + span->rows);
     for (int64_t key = MAX(number * PAGE, span->cached); key < end; key++) {
@@ -82,15 +98,16 @@ static void stage_page(const Pass *pass, int64_t index, int thread) {
     }
 }
 
-// Computes sums[r][v] += factors[r][i] * halves[v][i] for each i, while prefetching `later`.
+// Computes sums[r][v] += factors[r][i] * from[v][i] for each i, while prefetching `later`.
+// The elements of `from` take `bytes` each, which is 1 for int8 and 2 for fp16.
 INLINE void accumulate(Floats sums[TILE_ROWS][VECTORS], const int rows, const float *factors,
-                       int64_t pitch, const Half *halves[VECTORS], const Half *later[VECTORS],
-                       int64_t stride, int64_t count) {
+                       int64_t pitch, const char *from[VECTORS], const char *later[VECTORS],
+                       const int bytes, int64_t stride, int64_t count) {
     for (int64_t i = 0; i < count; i++) {
         Floats x[VECTORS];
         UNROLLED for (int v = 0; v < VECTORS; v++) {
-            x[v] = load_halves(halves[v] + i * stride);
-            __builtin_prefetch(later[v] + i * stride, 0, 2);
+            x[v] = bytes == 1 ? load_levels(from[v] + i * stride) : load_halves(from[v] + 2 * i * stride);
+            __builtin_prefetch(later[v] + bytes * i * stride, 0, 2);
         }
         UNROLLED for (int r = 0; r < rows; r++) {
             Floats factor = splat(factors[r * pitch + i]);
@@ -119,10 +136,21 @@ static float softmax_weights(float *scores, int64_t visible, int64_t keys) {
 #define EACH_SUM(rows) \
     UNROLLED for (int r = 0; r < rows; r++) UNROLLED for (int v = 0; v < VECTORS; v++)
 
-INLINE void attend(const Pass *pass, const Item *item, int64_t kv_head, float *scores, const int rows) {
+// Multiplies each row's scores by the scales of the int8 keys or values, up to page `last`.
+static void apply_scales(const Pass *pass, const Item *item, int is_value, int64_t offset, float *scores,
+                         int rows, int64_t last) {
+    for (int64_t key = 0; key < (last + 1) * PAGE; key += LANES) {
+        Floats scales = load_halves(page_of(pass, item, is_value, key / PAGE) + offset + 2 * (key % PAGE));
+        for (float *at = scores + key; at < scores + rows * pass->attention->pitch; at += pass->attention->pitch)
+            store(at, load(at) * scales);
+    }
+}
+
+INLINE void attend(const Pass *pass, const Item *item, int64_t kv_head, float *scores, const int rows,
+                   const int bytes) {
     const Layout *layout = pass->attention->layout;
     const int64_t size = layout->cache->head_size, group = layout->heads / layout->cache->kv_heads;
-    const int64_t pitch = pass->attention->pitch, head_offset = kv_head * PAGE * size;
+    const int64_t pitch = pass->attention->pitch, head_offset = kv_head * head_bytes(layout->cache);
     float queries[TILE_ROWS][MAX_HEAD_SIZE], *outs[TILE_ROWS], inverse_sums[TILE_ROWS];
     int64_t visible[TILE_ROWS], keys = 1;
     for (int r = 0; r < rows; r++) {
@@ -135,32 +163,34 @@ INLINE void attend(const Pass *pass, const Item *item, int64_t kv_head, float *s
         keys = MAX(keys, visible[r]);
     }
     const int64_t last = (keys - 1) / PAGE;
-    const Half *halves[VECTORS], *later[VECTORS];
+    const char *from[VECTORS], *later[VECTORS];
     Floats sums[TILE_ROWS][VECTORS];
 
     for (int64_t first = 0; first < keys; first += STRIDE) {
         UNROLLED for (int v = 0; v < VECTORS; v++) {  // Past the end, the last page is read again.
             int64_t key = first + v * LANES, next = (key + STRIDE) / PAGE;
-            halves[v] = page_of(pass, item, 0, MIN(key / PAGE, last)) + head_offset + key % PAGE;
+            from[v] = page_of(pass, item, 0, MIN(key / PAGE, last)) + head_offset + bytes * (key % PAGE);
             later[v] = page_of(pass, item, next > last, next > last ? MIN(v, last) : next) + head_offset;
         }
         EACH_SUM(rows) sums[r][v] = splat(0);
-        accumulate(sums, rows, queries[0], MAX_HEAD_SIZE, halves, later, PAGE, size);
+        accumulate(sums, rows, queries[0], MAX_HEAD_SIZE, from, later, bytes, PAGE, size);
         EACH_SUM(rows) store(scores + r * pitch + first + v * LANES, sums[r][v]);
     }
+    if (bytes == 1) apply_scales(pass, item, 0, head_offset + PAGE * size, scores, rows, last);
     for (int r = 0; r < rows; r++) inverse_sums[r] = 1 / softmax_weights(scores + r * pitch, visible[r], keys);
+    if (bytes == 1) apply_scales(pass, item, 1, head_offset + PAGE * size, scores, rows, last);
 
     for (int64_t first = 0; first < size; first += STRIDE) {
         int64_t columns[VECTORS];
         UNROLLED for (int v = 0; v < VECTORS; v++) columns[v] = MIN(first + v * LANES, size - LANES);
         EACH_SUM(rows) sums[r][v] = splat(0);
         for (int64_t number = 0; number <= last; number++) {
-            const Half *page = page_of(pass, item, 1, number) + head_offset;
-            const Half *next = page_of(pass, item, 1, MIN(number + 3, last)) + head_offset;
+            const char *page = page_of(pass, item, 1, number) + head_offset;
+            const char *next = page_of(pass, item, 1, MIN(number + 3, last)) + head_offset;
             UNROLLED for (int v = 0; v < VECTORS; v++)
-                halves[v] = page + columns[v], later[v] = next + columns[v];
+                from[v] = page + bytes * columns[v], later[v] = next + bytes * columns[v];
             int64_t count = MIN(PAGE, keys - number * PAGE);
-            accumulate(sums, rows, scores + number * PAGE, pitch, halves, later, size, count);
+            accumulate(sums, rows, scores + number * PAGE, pitch, from, later, bytes, size, count);
         }
         EACH_SUM(rows) store(outs[r] + columns[v], sums[r][v] * inverse_sums[r]);
     }
@@ -171,7 +201,11 @@ static void run_tile(const Pass *pass, int64_t index, int thread) {
     const Item *item = &plan->tiles[index % plan->num_tiles];
     int64_t kv_head = index / plan->num_tiles, group = plan->layout->heads / plan->layout->cache->kv_heads;
     float *scores = plan->scores + thread * TILE_ROWS * plan->pitch;
-#define ROWS(n) case n: attend(pass, item, kv_head, scores, n); break;
+#define ROWS(n)                                                                   \
+    case n:                                                                       \
+        if (plan->layout->cache->is_int8) attend(pass, item, kv_head, scores, n, 1); \
+        else attend(pass, item, kv_head, scores, n, 2);                           \
+        break;
     switch (MIN(TILE_ROWS, item->span->rows * group - item->index * TILE_ROWS)) {
         ROWS(1) ROWS(2) ROWS(3) ROWS(4) ROWS(5) ROWS(6)
     }
@@ -205,16 +239,16 @@ Attention *plan_attention(const Layout *layout, int threads) {
     if (!plan) return NULL;
     plan->layout = layout;
     list_items(plan);
-    size_t staged = plan->num_staged * 2 * layout->cache->kv_heads * head_halves(layout->cache);
+    size_t staged = plan->num_staged * 2 * layout->cache->kv_heads * head_bytes(layout->cache);
     plan->staged = malloc(plan->num_staged * sizeof(Item));
     plan->tiles = malloc(plan->num_tiles * sizeof(Item));
-    plan->pages = aligned_alloc(64, staged * sizeof(Half));
+    plan->pages = aligned_alloc(64, staged);
     plan->scores = aligned_alloc(64, threads * TILE_ROWS * plan->pitch * sizeof(float));
     if (!(plan->staged && plan->tiles && plan->pages && plan->scores)) {
         free_attention(plan);
         return NULL;
     }
-    memset(plan->pages, 0, staged * sizeof(Half));
+    memset(plan->pages, 0, staged);
     list_items(plan);
     return plan;
 }

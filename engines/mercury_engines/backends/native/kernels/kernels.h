@@ -8,21 +8,28 @@
 #define EXPORTED __attribute__((visibility("default")))
 
 enum { BLOCK = 64 };  // The number of a matmul's inputs that share a scale.
+enum { GROUP = 32 };  // The number of int4 weights of one output that share a scale.
 enum { PANEL = 32 };  // The number of a matmul's outputs whose weights are interleaved.
 enum { PAGE = 16 };   // The number of tokens in a page of the KV cache.
 
-enum { COPY, ADD, MULTIPLY, DOT, SILU, NORM, EMBED, EMBED_BF16, QUANTISE, MATMUL, ATTEND };
+// Those before MATMUL read only their own row.
+enum {
+    COPY, ZERO, ADD, MULTIPLY, DOT, SILU, NORM, EMBED, EMBED_BF16, PROJECT, ADD_LORA, ROUTE, ADD_EXPERT,
+    QUANTISE, QUANTISE_FOR_INT4, MATMUL, MATMUL_INT4, MATMUL_FP16, ATTEND, EXPERTS
+};
 
 // A matrix with one row per token. The stride is in bytes, and is 0 for weights.
 typedef struct { char *start; int64_t stride; } Space;
 typedef struct { int64_t space, offset; } Place;
 // `size` is the group size for NORM, the table's rows for EMBED, the Hadamard block for QUANTISE, the number
-// of inputs for MATMUL, and the KV cache layer for ATTEND.
+// of inputs for a matmul, PROJECT and ADD_LORA, the KV cache layer for ATTEND, and for EXPERTS the number of
+// instructions after it that make up one expert.
 typedef struct { int64_t code, width, size; Place out, a, b, c, d; } Instruction;
 
 // Each layer has a plane of keys and then one of values, each [pages][kv_heads][PAGE * head_size].
 // Within a page, the values are [PAGE][head_size] and the keys are transposed, [head_size][PAGE].
-typedef struct { Half *planes; int64_t layers, pages, kv_heads, head_size; } KVCache;
+// They are in fp16, or else in int8 and followed by the PAGE tokens' scales in fp16.
+typedef struct { char *planes; int64_t layers, pages, kv_heads, head_size, is_int8; } KVCache;
 
 typedef struct { int64_t first_row, rows, cached, first_page; } Span;
 
@@ -36,7 +43,8 @@ typedef struct {
 } Layout;
 
 // The next matmul's input: [blocks][pitch][BLOCK] levels, [blocks][pitch] scales and [pitch] row sums.
-typedef struct { int8_t *levels; float *scales, *sums; int64_t pitch; } Quantised;
+// For int4, `starts` holds what cancels the weights' offset of 8 in each group's sum.
+typedef struct { int8_t *levels; float *scales, *sums; int32_t (*starts)[BLOCK / GROUP]; int64_t pitch; } Quantised;
 
 typedef struct ThreadPool ThreadPool;
 typedef struct Attention Attention;
@@ -50,11 +58,12 @@ typedef struct {
     const Instruction *now, *until;
     Quantised quantised;
     Attention *attention;
+    int64_t expert, *routed;  // While an expert runs, `routed` lists the rows that it takes. Otherwise null.
 } Pass;
 
 INLINE void *at(const Pass *pass, Place place, int64_t row) {
     const Space *space = &pass->spaces[place.space];
-    return space->start + place.offset + row * space->stride;
+    return space->start + place.offset + (pass->routed ? pass->routed[row] : row) * space->stride;
 }
 
 typedef void Task(const Pass *pass, int64_t item, int thread);
@@ -65,7 +74,8 @@ void pool_release(ThreadPool *pool);
 void parallel_for(const Pass *pass, Task *task, int64_t items);
 
 void run_rows(const Pass *pass);
-void quantise(const Pass *pass, const float *x, int64_t width, int64_t hadamard_size, int64_t row);
+void quantise(const Pass *pass, const Instruction *op, const float *inputs, int64_t row);
+void route(const Pass *pass, const Instruction *op, int64_t row);
 void run_matmul(const Pass *pass);
 Attention *plan_attention(const Layout *layout, int threads);
 void run_attention(const Pass *pass);

@@ -40,6 +40,20 @@ static void embed(float *out, const Instruction *op, const void *table, uint64_t
     }
 }
 
+// One module's LoRA factors, `down` [rank][inputs] and `up` [rank][outputs]. A row without any has rank 0.
+typedef struct { const float *down, *up; int64_t rank; } Factors;
+
+static void add_scaled(float *restrict out, const float *x, float factor, int64_t width) {
+    int64_t i = 0;
+    for (; i + LANES <= width; i += LANES) store(out + i, multiply_add(load(x + i), splat(factor), load(out + i)));
+    for (; i < width; i++) out[i] += x[i] * factor;
+}
+
+static void add_lora(float *out, const Instruction *op, const float *x, const Factors *lora) {
+    for (int64_t r = 0; r < lora->rank; r++)
+        add_scaled(out, lora->up + r * op->width, dot(lora->down + r * op->size, x, op->size), op->width);
+}
+
 static void run_row(const Pass *pass, int64_t row, int thread) {
     (void)thread;
     for (const Instruction *op = pass->now; op < pass->until; op++) {
@@ -48,6 +62,7 @@ static void run_row(const Pass *pass, int64_t row, int thread) {
         int64_t width = op->width;
         switch (op->code) {
         case COPY: memcpy(out, a, width * sizeof(float)); break;
+        case ZERO: memset(out, 0, width * sizeof(float)); break;
         case ADD: for (int64_t i = 0; i < width; i++) out[i] = a[i] + b[i]; break;
         case MULTIPLY: for (int64_t i = 0; i < width; i++) out[i] = a[i] * b[i]; break;
         case DOT: *out = dot(a, b, width); break;
@@ -58,7 +73,12 @@ static void run_row(const Pass *pass, int64_t row, int thread) {
             break;
         case EMBED:
         case EMBED_BF16: embed(out, op, b, *(const uint64_t *)at(pass, op->a, row)); break;
-        case QUANTISE: quantise(pass, a, width, op->size, row); break;
+        case PROJECT: for (int64_t i = 0; i < width; i++) out[i] = dot(a, b + i * op->size, op->size); break;
+        case ADD_LORA: add_lora(out, op, a, at(pass, op->b, row)); break;
+        case ROUTE: route(pass, op, row); break;
+        case ADD_EXPERT: add_scaled(out, a, b[pass->expert], width); break;
+        case QUANTISE:
+        case QUANTISE_FOR_INT4: quantise(pass, op, a, row); break;
         }
     }
 }

@@ -62,7 +62,7 @@ static void work(ThreadPool *pool, int thread) {
 }
 
 static int spin(unsigned *spins) {
-    _mm_pause();
+    relax();
     return ++*spins % SPINS_PER_YIELD == 0 && sched_yield() == 0;
 }
 
