@@ -235,10 +235,8 @@ def main() -> None:
             rows, count = read_rows(path), HELD_OUT if is_test else TRAINING_TOKENS // 70
             rows = [rows[at * len(rows) // count] for at in range(count)]
             prompts = [row.token_ids(tokenizer) for row in rows]
-            save_shard(
-                shard,
-                collect(engine(), prompts, model.denoiser.cache_layers, 64 if is_test else 96),
-            )
+            steps = collect(engine(), prompts, model.denoiser.cache_layers, 64 if is_test else 96)
+            save_shard(shard, [example for _, finished in steps for example in finished])
         examples = load_shard(shard)
         while not is_test and sum(len(example.hidden) for example in examples) > TRAINING_TOKENS:
             examples.pop(random.Random(len(examples)).randrange(len(examples)))

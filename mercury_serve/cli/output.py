@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from datetime import timedelta
 from typing import Any
 
 from rich import progress as bars
@@ -82,10 +83,18 @@ def progress_display() -> Iterator[Progress]:
 class _LogLines:
     def __init__(self) -> None:
         self._last: tuple[str, int, float] = ("", 0, 0.0)
+        self._first = (0, 0.0)
+        """What was done, and when, at the current task's first report. A resumed task does not start at 0."""
 
     def __call__(self, task: str, done: int, total: int) -> None:
         last_task, last_done, last_time = self._last
         now = time.monotonic()
+        if task != last_task or done < last_done:
+            self._first = (done, now)
         if task != last_task or last_done != done == total or now - last_time >= _LOG_EVERY_SECONDS:
-            note(f"{task}: {done}/{total}")
+            (first_done, started), left = self._first, ""
+            if first_done < done < total:
+                seconds = (now - started) * (total - done) / (done - first_done)
+                left = f", about {timedelta(seconds=round(seconds))} left"
+            note(f"{task}: {done}/{total}{left}")
             self._last = (task, done, now)

@@ -1,7 +1,8 @@
 """Has the base model answer prompts, and records its hidden states, logits and KV cache as examples."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import islice
 
 import torch
 from torch import Tensor
@@ -13,8 +14,10 @@ from mercury_engines.denoise.sampler_output import SamplerOutput
 from mercury_engines.denoise.speculative import SpeculativeDecoding
 from mercury_engines.engine import Engine
 from mercury_engines.sampling import Sampling
+from mercury_engines.state.request import EngineRequest
 
 _TOP_TOKENS = 8
+_MAX_IN_FLIGHT = 128
 
 
 class _Recorder(SpeculativeDecoding):
@@ -49,12 +52,29 @@ def collect(
     prompts: Sequence[Sequence[int]],
     cache_layers: Sequence[int],
     answer_tokens: int,
-) -> list[Example]:
-    """Returns the greedy answers to `prompts` as examples, in the order in which they finish."""
-    recorder = _Recorder(engine.loop.backend.kv_cache, cache_layers)
-    engine.loop.method, original = recorder, engine.loop.method
+) -> Iterator[tuple[int, list[Example]]]:
+    """Answers `prompts` greedily. After each step, yields the tokens so far and the examples just finished.
+
+    An answer that has ended counts as `answer_tokens` tokens, however short it was.
+    """
+    loop, greedy = engine.loop, Sampling(max_new_tokens=answer_tokens, temperature=0)
+    recorder = _Recorder(loop.backend.kv_cache, cache_layers)
+    waiting, written, ended = enumerate(prompts), dict[str, int](), 0
+    loop.method, original = recorder, loop.method
     try:
-        engine.generate(prompts, Sampling(max_new_tokens=answer_tokens, temperature=0))
+        while ended < len(prompts):
+            for index, prompt in islice(waiting, _MAX_IN_FLIGHT - len(written)):
+                written[loop.add(EngineRequest(str(index), prompt, greedy)).request.id] = 0
+            for output in loop.step():
+                if output.error:
+                    raise output.error
+                written[output.request_id] += len(output.tokens)
+                if output.finish_reason:
+                    ended += 1
+                    del written[output.request_id]
+            finished, recorder.examples = recorder.examples, []
+            yield ended * answer_tokens + sum(written.values()), finished
     finally:
-        engine.loop.method = original
-    return recorder.examples
+        loop.method = original
+        for request_id in written:
+            loop.abort(request_id)

@@ -24,6 +24,10 @@ class Example(NamedTuple):
     def prompt_length(self) -> int:
         return len(self.tokens) - len(self.hidden)
 
+    @property
+    def prompt(self) -> tuple[int, ...]:
+        return tuple(self.tokens[: self.prompt_length].tolist())
+
 
 def save_shard(path: Path, examples: Sequence[Example]) -> None:
     tensors = {

@@ -2,16 +2,17 @@
 
 import hashlib
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from mercury_engines.convert.collect import collect
-from mercury_engines.convert.examples import Example, common_tokens, load_shard, save_shard
+from mercury_engines.convert.examples import Example, common_tokens
 from mercury_engines.convert.trainer import Trainer
 from mercury_engines.convert.workspace import Workspace
 from mercury_engines.devices import visible_gpus
@@ -36,9 +37,9 @@ from mercury_engines.sampling import Sampling
 
 Prompts = Sequence[Sequence[int]]
 
-_PROMPTS_PER_SHARD = 128
 _MAX_HELD_OUT = 32
-_SAVE_SECONDS = 30.0
+_ANSWER_SAVE_SECONDS = 10.0
+_SAVE_SECONDS = 30.0  # The training state is far larger than a few answers.
 _DRAFT_VOCABULARY = 6144
 _WINDOW = 384
 _CACHE_DEPTHS = (0.6, 0.87)  # The layers whose KV cache is read, as shares of the base's depth.
@@ -110,7 +111,7 @@ def convert(
     )
     split = len(prompts) - min(_MAX_HELD_OUT, -(-len(prompts) // 10))
     with workspace.locked(answers_id, job_id):
-        load_base = partial(load, folder)
+        load_base = partial(load, folder, method="autoregressive")
         examples = _record_examples(load_base, prompts[:split], config, recipe, workspace, progress)
         _train(base, earlier, config, examples, recipe, workspace, progress)
         conversion = Conversion(output, _base_reference(folder, base, workspace), config)
@@ -153,18 +154,27 @@ def _record_examples(
     workspace: Workspace,
     progress: Progress,
 ) -> list[Example]:
-    engine = cache(load)  # Loaded on first use, and never if every shard exists already.
-    examples: list[Example] = []
-    for index, start in enumerate(range(0, len(prompts), _PROMPTS_PER_SHARD)):
-        progress("Answering prompts", start, len(prompts))
-        if not (path := workspace.shard(index)).exists():
-            if engine().backend != "torch":
-                # Torch's idle threads would spin on the cores that the back end needs.
-                torch.set_num_threads(1)
-            shard = prompts[start : start + _PROMPTS_PER_SHARD]
-            save_shard(path, collect(engine(), shard, config.cache_layers, recipe.answer_tokens))
-        examples += load_shard(path)
-    progress("Answering prompts", len(prompts), len(prompts))
+    """Returns the examples in the order of their prompts, so that an interruption changes no result."""
+    task, length = "Writing answer tokens", recipe.answer_tokens
+    saved = Counter(example.prompt for example in workspace.examples())
+    missing = list((Counter(map(tuple, prompts)) - saved).elements())
+    if missing:
+        engine, unsaved, last_save = load(), list[Example](), time.monotonic()
+        if engine.backend != "torch":
+            # Torch's idle threads would spin on the cores that the back end needs.
+            torch.set_num_threads(1)
+        before, total = saved.total() * length, len(prompts) * length
+        for tokens, finished in collect(engine, missing, config.cache_layers, length):
+            unsaved += finished
+            is_due = (
+                time.monotonic() - last_save >= _ANSWER_SAVE_SECONDS or before + tokens == total
+            )
+            if unsaved and is_due:
+                workspace.save_examples(unsaved)
+                unsaved, last_save = [], time.monotonic()
+            progress(task, before + tokens, total)
+    places = {tuple(prompt): index for index, prompt in enumerate(prompts)}
+    examples = sorted(workspace.examples(), key=lambda example: places[example.prompt])
     if not examples:
         raise MercuryError(
             "the model ended every answer at once, so there is nothing to learn; try other prompts"

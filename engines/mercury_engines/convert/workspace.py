@@ -2,12 +2,13 @@
 
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from mercury_engines.convert.examples import Example, load_shard, save_shard
 from mercury_engines.errors import MercuryError
 from mercury_engines.files import (
     read_json,
@@ -35,8 +36,11 @@ class Workspace:
         self._work = output / _WORK
         self.training_state = self._work / "training.pt"
 
-    def shard(self, index: int) -> Path:
-        return self._work / f"examples-{index:05}.safetensors"
+    def examples(self) -> list[Example]:
+        return [example for path in self._shards() for example in load_shard(path)]
+
+    def save_examples(self, examples: Sequence[Example]) -> None:
+        save_shard(self._work / f"examples-{len(self._shards()):05}.safetensors", examples)
 
     def is_finished(self, job_id: str) -> bool:
         if not (self.output / MANIFEST).exists():
@@ -77,6 +81,9 @@ class Workspace:
                 except OSError:
                     shutil.copyfile(path, scratch)
         return _BASE
+
+    def _shards(self) -> list[Path]:
+        return sorted(self._work.glob("examples-*.safetensors"))
 
     def _claim(self, answers_id: str, job_id: str) -> None:
         path = self._work / _JOB

@@ -26,6 +26,10 @@ class Killed(BaseException):
     pass
 
 
+def examples_of(*arguments):
+    return [example for _, finished in collect(*arguments) for example in finished]
+
+
 def killed_at(task, done):
     def progress(name, count, total):
         if name.startswith(task) and count >= done:
@@ -52,7 +56,7 @@ def test_training_sees_what_drafting_will_see(converted):
     )
     engine.generate([PROMPTS[0]], Sampling(max_new_tokens=20, temperature=0))
 
-    (example,) = collect(engine, [PROMPTS[0]], model.denoiser.cache_layers, 20)
+    (example,) = examples_of(engine, [PROMPTS[0]], model.denoiser.cache_layers, 20)
     anchors = [cached - len(PROMPTS[0]) for cached in seen]
     batch = make_batch(
         [(example, anchors)], model.config, model.denoiser, 0, random.Random(0), torch.device("cpu")
@@ -68,7 +72,7 @@ def test_training_sees_what_drafting_will_see(converted):
 
 def test_revealed_slots_show_the_answer_and_are_not_scored(converted):
     model = Model(locate(converted))
-    (example,) = collect(Engine.load(converted), [PROMPTS[0]], model.denoiser.cache_layers, 8)
+    (example,) = examples_of(Engine.load(converted), [PROMPTS[0]], model.denoiser.cache_layers, 8)
     batch = make_batch(
         [(example, [1])], model.config, model.denoiser, 1, random.Random(0), torch.device("cpu")
     )
@@ -80,24 +84,30 @@ def test_revealed_slots_show_the_answer_and_are_not_scored(converted):
 
 
 def test_a_killed_conversion_resumes_to_the_same_bytes(llama, tmp_path, monkeypatch):
-    monkeypatch.setattr(job, "_PROMPTS_PER_SHARD", 4)
+    monkeypatch.setattr(job, "_ANSWER_SAVE_SECONDS", 0)
     monkeypatch.setattr(job, "_SAVE_SECONDS", 0)
     job.convert(llama, PROMPTS, tmp_path / "unbroken", RECIPE)
+    monkeypatch.setattr("mercury_engines.convert.collect._MAX_IN_FLIGHT", 4)
 
     output, answered, reports = tmp_path / "resumed", [], []
     monkeypatch.setattr(
         job,
         "collect",
-        lambda engine, prompts, *rest: answered.extend(prompts) or collect(engine, prompts, *rest),
+        lambda engine, prompts, *rest: (
+            answered.extend(map(list, prompts)) or collect(engine, prompts, *rest)
+        ),
     )
-    for progress in (killed_at("Answering", 4), killed_at("Training", 5)):
+    for progress in (killed_at("Writing", 5 * RECIPE.answer_tokens), killed_at("Training", 5)):
         with pytest.raises(Killed):
             job.convert(llama, PROMPTS, output, RECIPE, progress=progress)
         with pytest.raises(MercuryError):
             Engine.load(output)
     job.convert(llama, PROMPTS, output, RECIPE, progress=lambda *report: reports.append(report))
 
-    assert answered == PROMPTS[:10]
+    assert answered[:10] == PROMPTS[:10]
+    assert (
+        0 < len(answered[10:]) <= 6
+    )  # At least the first four were saved, and none is answered a third time.
     assert min(done for task, done, _ in reports if task.startswith("Training")) == 6
     assert {path.name for path in output.iterdir()} == {
         "base",
@@ -107,6 +117,15 @@ def test_a_killed_conversion_resumes_to_the_same_bytes(llama, tmp_path, monkeypa
     for name in ("denoiser.safetensors", "mercury.json"):
         assert (output / name).read_bytes() == (tmp_path / "unbroken" / name).read_bytes()
     assert Model(locate(output)).denoiser.steps == 2
+
+
+def test_progress_moves_with_every_step_of_the_answers(llama, tmp_path):
+    reports = []
+    job.convert(llama, PROMPTS, tmp_path, RECIPE, progress=lambda *report: reports.append(report))
+    done = [done for task, done, _ in reports if task.startswith("Writing")]
+    assert done == sorted(done)
+    assert (min(done) <= 10, done[-1]) == (True, 10 * RECIPE.answer_tokens)
+    assert len(set(done)) >= RECIPE.answer_tokens
 
 
 def test_a_finished_conversion_is_neither_repeated_nor_overwritten(llama, tmp_path):
