@@ -47,7 +47,8 @@ def optimize(
     limit: Annotated[
         int | None,
         Option(
-            min=2, help="How many prompts to draw. A quarter only check the result. Default: 128."
+            min=2,
+            help="How many prompts to draw. A quarter only check the result. Default: 32 to 128.",
         ),
     ] = None,
     max_tokens: options.MaxTokens = 96,
@@ -67,13 +68,16 @@ def optimize(
     from mercury_engines.optimize import job
     from mercury_serve.bench.plots import plot_precisions
     from mercury_serve.replica.loading import calibration_options
-    from mercury_serve.text.datasets import DEFAULT_CALIBRATION_PROMPTS, calibration_prompts
+    from mercury_serve.text.datasets import calibration_prompts
     from mercury_serve.text.model_text import ModelText
 
     flags = {"model": model, "revision": revision, "method": method, "merge_adapter": merge_adapter}
     settings = load_settings(flags, config).only_model()
     text = ModelText.load(settings)
-    prompts = calibration_prompts(rows, text, limit or DEFAULT_CALIBRATION_PROMPTS, max_tokens)
+    weights = Model(text.source)
+    prompts = calibration_prompts(
+        rows, text, limit or job.default_prompt_count(weights), max_tokens
+    )
     if rows is None:
         note(
             "No --data was given, so built-in questions are used. Prompts like your own traffic lose less."
@@ -87,7 +91,7 @@ def optimize(
     )
     with progress_display() as progress:
         report = job.optimize(
-            Model(text.source),
+            weights,
             prompts,
             folder,
             target,

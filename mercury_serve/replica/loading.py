@@ -27,7 +27,7 @@ from mercury_engines.runtime.drafting import locate_draft_model
 from mercury_serve.config import Settings
 from mercury_serve.replica.async_engine import AsyncEngine
 from mercury_serve.replica.profile import profile_of, read_calibration
-from mercury_serve.text.datasets import DEFAULT_CALIBRATION_PROMPTS, calibration_prompts
+from mercury_serve.text.datasets import calibration_prompts
 from mercury_serve.text.defaults import require_suitable_cache
 from mercury_serve.text.model_text import ModelText
 
@@ -49,10 +49,10 @@ def calibrated(settings: Settings, model: Model, progress: Progress) -> Model:
     if folder is None:
         return model
     if not _is_usable(folder):
-        from mercury_engines.optimize.job import QuantTarget, optimize
+        from mercury_engines.optimize.job import QuantTarget, default_prompt_count, optimize
 
         text, target = ModelText.load(settings), QuantTarget(precision=settings.precision)
-        prompts = calibration_prompts(None, text, DEFAULT_CALIBRATION_PROMPTS, target.answer_tokens)
+        prompts = calibration_prompts(None, text, default_prompt_count(model), target.answer_tokens)
         require_writable_cache(folder.parent)
         with FileLock(folder.with_suffix(".lock")):
             if not _is_usable(folder):

@@ -17,7 +17,6 @@ from mercury_serve.readers import jsonl_objects, read_lines
 from mercury_serve.text.model_text import ModelText
 from mercury_serve.text.tokenizer import Tokenizer
 
-DEFAULT_CALIBRATION_PROMPTS = 128
 _TEXT_WINDOW = 192  # Tokens.
 _SHAPES = 'each line must be a JSON object with "messages", "prompt" or "text"'
 

@@ -41,6 +41,10 @@ _TEMPERATURE = 0.8  # Sampled answers are more varied than greedy ones.
 _RISE_PER_DIVERGENCE = 3.0  # A first guess at perplexity rise per unit of KL. Each try corrects it.
 _BUDGET_SHARE = 0.8  # Aim for this share of the loss budget, since other text will differ.
 _MAX_TRIES = 4
+_MIN_PROMPTS, _MAX_PROMPTS = 32, 128
+_CPU_WEIGHT_PROMPTS = (
+    50 * 10**9
+)  # The weights times the prompts that two cores calibrate in about 15 minutes.
 _RESIDUAL_SHARE = 0.005  # The share of a size limit that is reserved for low-rank residuals.
 _COPIED = ("*.json", "*.jinja", "merges.txt", "LICENSE*", "NOTICE*")
 
@@ -57,6 +61,12 @@ class QuantTarget:
     """How far perplexity may rise: 0.01 allows 1.01 times fp32's."""
     max_bytes: int | None = None
     answer_tokens: int = 96
+
+
+def default_prompt_count(model: Model) -> int:
+    """A large model on a CPU gets fewer prompts, since each one costs time in proportion to its size."""
+    affordable = _MAX_PROMPTS if devices.visible_gpus() else _CPU_WEIGHT_PROMPTS // model.count()
+    return min(max(affordable, _MIN_PROMPTS), _MAX_PROMPTS)
 
 
 def optimize(

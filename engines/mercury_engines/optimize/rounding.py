@@ -29,17 +29,19 @@ class Curvature:
         energy = (by_token + _FLOOR * by_token.mean()) * norms
         energy = energy.clamp(max=_CEILING * float(energy.quantile(0.9)))
         self._weighted = inputs * (energy / norms)[:, None]
-        hessian = (self._weighted.T @ inputs).double()
+        hessian = self._weighted.T @ inputs
         # An expert may have seen few tokens. The fewer it saw, the less they are trusted.
         damping = max(_DAMPING, is_expert * size / len(inputs))
         hessian.diagonal().add_(damping * float(hessian.trace()) / size + 1e-30)
         # The root is `[inputs, inputs]` and upper triangular, with `root @ root.T == hessian`.
         root = torch.linalg.cholesky(hessian.flip(0, 1)).flip(0, 1)
         self._unit = float(root.diagonal().mean())
-        self.root = (root / self._unit).float()
-        identity = torch.eye(size, device=inputs.device)
-        # Row i of the inverse says how column i's error is propagated to the later columns.
-        self.inverse_root = torch.linalg.solve_triangular(self.root, identity, upper=True)
+        self.root = root.div_(self._unit)
+
+    def over_root(self, rows: Tensor) -> Tensor:
+        """Multiplies `[rows, inputs]` by the root's inverse, which would be slow to compute."""
+        result: Tensor = torch.linalg.solve_triangular(self.root, rows, upper=True, left=False)
+        return result
 
     def cost(self, is_propagated: bool) -> float:
         """Returns the cost of a unit-variance error in every column, with or without error propagation."""
@@ -48,29 +50,29 @@ class Curvature:
 
     def corrected(self, weight: Tensor, drift: Tensor) -> Tensor:
         """Adjusts `weight` to come closer to its output on `inputs + drift`. `drift` is `[tokens, inputs]`."""
-        cross = drift.T @ self._weighted / self._unit**2
-        adjustment = cross @ self.inverse_root.T @ self.inverse_root
-        return weight.addmm(weight, adjustment, alpha=_CORRECTION)
+        cross = torch.linalg.multi_dot([weight, drift.T, self._weighted]) / self._unit**2
+        half = torch.linalg.solve_triangular(self.root.T, cross, upper=False, left=False)
+        return weight.add(self.over_root(half), alpha=_CORRECTION)
 
 
 def rounded(weight: Tensor, precision: str, curvature: Curvature) -> Packed:
     """Quantises `weight`, `[outputs, inputs]`, column by column, propagating each column's error."""
-    inverse_root = curvature.inverse_root
-    left = weight.T.clone(memory_format=torch.contiguous_format)  # [inputs, outputs]
-    levels, scales = torch.empty_like(left), []
-    for start in range(0, len(left), GROUP):
-        end = min(start + GROUP, len(left))
-        block, within = left[start:end], inverse_root[start:end, start:end]
+    root, columns = curvature.root, weight.T.contiguous()  # [inputs, outputs]
+    levels, errors, scales = torch.empty_like(columns), torch.empty_like(columns), []
+    for start in range(0, len(columns), GROUP):
+        end = min(start + GROUP, len(columns))
+        # Row i of `within` says how column i's error is propagated to the group's later columns.
+        within = root[start:end, start:end].inverse()
+        block = columns[start:end].addmm(within.T, root[:start, start:end].T @ errors[:start])
         if precision == "int4":
             scales.append(scales_for(block.T, precision, within.diagonal() ** -2)[:, 0])
         elif not scales:
             scales.append(scales_for(weight, precision)[:, 0])
-        errors = torch.empty_like(block)
         for i, column in enumerate(block):
             levels[start + i] = to_levels(column / scales[-1], precision)
-            errors[i] = (column - levels[start + i] * scales[-1]) / within[i, i]
-            block[i + 1 :].addr_(within[i, i + 1 :], errors[i], alpha=-1)
-        left[end:].addmm_(inverse_root[start:end, end:].T, errors, alpha=-1)
+            error = (column - levels[start + i] * scales[-1]) / within[i, i]
+            block[i + 1 :].addr_(within[i, i + 1 :], error, alpha=-1)
+        errors[start:end] = columns[start:end] - levels[start:end] * scales[-1]
     return Packed.of(precision, levels.T, torch.stack(scales, dim=1))
 
 
@@ -97,6 +99,6 @@ def with_residual(
     rank = max(net_gains, key=net_gains.__getitem__, default=0)
     if not rank or net_gains[rank] <= 0:
         return packed
-    down = right[:, :rank].T @ curvature.inverse_root
+    down = curvature.over_root(right[:, :rank].T)
     up = left[:, :rank] * sizes[:rank] / gain
     return replace(packed, down=down.bfloat16(), up=up.bfloat16())

@@ -64,7 +64,7 @@ def test_an_optimized_folder_has_its_report_and_is_judged_against_its_original(
 
 
 def test_int4_of_a_plain_checkpoint_is_calibrated_once_into_the_cache(llama, tmp_path, monkeypatch):
-    monkeypatch.setattr("mercury_serve.replica.loading.DEFAULT_CALIBRATION_PROMPTS", 4)
+    monkeypatch.setattr("mercury_engines.optimize.job._MAX_PROMPTS", 4)
     flags = [llama, "--precision", "int4", "--cache-dir", tmp_path]
     assert not mercury("doctor", *flags)["built"]
     first = mercury("build", *flags)
