@@ -21,7 +21,7 @@ serve: .venv/.installed
 test: .venv/.installed-dev
 	$(PYTEST) -m 'not slow' $(ARGS)
 
-## Run those that take minutes: whole Ray clusters, and the GPU kernels with no GPU.
+## Run those that take minutes: whole Ray clusters, and the kernels of a GPU or an Arm processor, emulated.
 test-slow: .venv/.installed-dev
 	$(PYTEST) -m slow $(ARGS)
 
@@ -37,10 +37,10 @@ gpu-check: .venv/.installed-dev
 test-k8s: .venv/.installed-dev $(K8S)/bin/promtool
 	PATH="$(K8S)/bin:$$PATH" $(BIN)/python -m pytest tests/k8s $(ARGS)
 
-## Race llama.cpp: make bench DATA="a.jsonl b.jsonl" LLAMA_SERVER=/your/llama-server ARGS="--clients 1"
-bench: $(DATA) $(LLAMA_SERVER) .venv/.installed-dev $(PEERS)/.installed
-	$(BIN)/python -m benchmarks.peers $(DATA) --python $(PEERS)/pip/bin/python \
-		$(addprefix --llama-server ,$(LLAMA_SERVER)) $(ARGS)
+## Race llama.cpp and OpenVINO: make bench DATA="a.jsonl b.jsonl" LLAMA_SERVER=/your/llama-server ARGS="--clients 1"
+bench: $(DATA) $(LLAMA_SERVER) .venv/.installed-dev $(PEERS)/.installed $(PEERS)/openvino/.installed
+	$(BIN)/python -m benchmarks.peers $(DATA) --llama-cpp-python $(PEERS)/pip/bin/python \
+		--openvino $(PEERS)/openvino/bin/python $(addprefix --llama-server ,$(LLAMA_SERVER)) $(ARGS)
 
 ## Check style, types and the direction of imports.
 lint: .venv/.installed-dev
@@ -84,6 +84,12 @@ $(PEERS)/.installed: | $(BIN)/pip
 	@echo "Installing llama-cpp-python, which takes about ten minutes to compile."
 	$(PYTHON) -m venv $(PEERS)/pip
 	$(PEERS)/pip/bin/python -m pip install --quiet 'llama-cpp-python[server]==0.3.38'
+	@touch $@
+
+$(PEERS)/openvino/.installed: | $(BIN)/pip
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet openvino-genai 'optimum-intel[openvino]' fastapi uvicorn
+	$(@D)/bin/opt_in_out --opt_out
 	@touch $@
 
 $(PEERS)/conda/bin/llama-server: | $(BIN)/pip

@@ -64,6 +64,15 @@ def family(process: psutil.Process) -> list[psutil.Process]:
     return [process, *process.children(recursive=True)]
 
 
+def held_bytes(process: psutil.Process) -> int:
+    """Proportional set size, so that what a server's processes share is counted once."""
+    total = 0
+    for member in family(process):
+        with suppress(psutil.NoSuchProcess):
+            total += member.memory_full_info().pss
+    return total
+
+
 def peak_memory(pid: int) -> int:
     """The most resident bytes that a Linux process has had."""
     return 1024 * int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0])

@@ -3,26 +3,23 @@
 import asyncio
 import statistics
 import time
+import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-import psutil
-
 from benchmarks.peers.entrants import OURS, Entrant
-from benchmarks.servers import Server, family, paused, running
+from benchmarks.servers import Server, held_bytes, paused, running
 from mercury_serve.bench.client import connect
 from mercury_serve.bench.load import BenchRequest, RequestTiming, at_concurrency, timed_request
-from mercury_serve.bench.report import is_looping
 from mercury_serve.text.datasets import PromptRow, read_rows
 from mercury_serve.text.model_text import ModelText
 
-SHORT, LONG = 64, 576
 _PATIENCE_SECONDS = 30.0
-_OUT_OF_THE_RACE = 0.6  # Of the fastest peer's rate. A slower one takes no further turn.
+_OUT_OF_THE_RACE = 0.75  # Of the fastest peer's rate. A slower one takes no further turn.
 _STRIDE = 37  # Through a file that is sorted by kind, so that each turn gets some of every kind.
 
 
@@ -30,18 +27,16 @@ class Workload(NamedTuple):
     file: Path
     clients: int
     answer_tokens: int
-
-    @property
-    def requests(self) -> int:
-        return max(self.clients, 6 if self.answer_tokens == SHORT else 1)
+    requests: int
 
 
 @dataclass(frozen=True, kw_only=True)
 class Turn:
     contest: str
+    weights: str
+    """The model and its bits."""
     data: str
     clients: int
-    answer_tokens: int
     round: int
     entrant: str
     is_peer: bool
@@ -49,12 +44,15 @@ class Turn:
     tokens_per_second: float | None = None
     """None if it was stopped, having taken longer than another peer."""
     first_token_ms: float | None = None
-    looping: float | None = None
+    text_checksum: int | None = None
     megabytes: float | None = None
 
 
 class Contest:
-    def __init__(self, name: str, entrants: Sequence[Entrant], text: ModelText, logs: Path) -> None:
+    def __init__(
+        self, name: str, weights: str, entrants: Sequence[Entrant], text: ModelText, logs: Path
+    ) -> None:
+        self._weights = weights
         self._name, self._entrants, self._text, self._logs = name, entrants, text, logs
         self._used: dict[Path, int] = {}
 
@@ -89,10 +87,9 @@ class Contest:
 
     def _fresh_rows(self, workload: Workload) -> list[PromptRow]:
         """No server has them in its cache, unless the file has been gone through."""
-        rows, start = read_rows(workload.file), self._used.get(workload.file, 0)
-        order = sorted(range(len(rows)), key=lambda index: index % _STRIDE)
+        rows, start = in_mixed_order(read_rows(workload.file)), self._used.get(workload.file, 0)
         self._used[workload.file] = start + workload.requests
-        return [rows[order[at % len(rows)]] for at in range(start, start + workload.requests)]
+        return [rows[at % len(rows)] for at in range(start, start + workload.requests)]
 
     def _warm_up(
         self, entrant: Entrant, server: Server, workload: Workload, row: PromptRow
@@ -110,13 +107,13 @@ class Contest:
         rows: Sequence[PromptRow],
         limit: float | None,
     ) -> Turn:
-        file, clients, length = workload
+        file, clients, length, _ = workload
         turn = partial(
             Turn,
             contest=self._name,
+            weights=self._weights,
             data=file.stem,
             clients=clients,
-            answer_tokens=length,
             round=number,
             entrant=entrant.name,
             is_peer=entrant.is_peer,
@@ -138,8 +135,8 @@ class Contest:
             seconds=seconds,
             tokens_per_second=tokens / seconds,
             first_token_ms=1000 * statistics.median(s.first_token or s.whole for s in samples),
-            looping=statistics.mean(is_looping(sample.text) for sample in samples),
-            megabytes=_held_bytes(server.process) / 1e6,
+            text_checksum=zlib.crc32(repr(sorted(sample.text for sample in samples)).encode()),
+            megabytes=held_bytes(server.process) / 1e6,
         )
 
     async def _ask(
@@ -147,9 +144,6 @@ class Contest:
     ) -> list[RequestTiming]:
         async with connect(server.url, None, timeout=86400) as client:
             fields = {"model": await client.first_model(), "max_tokens": length, "temperature": 0}
-            if length > SHORT:  # The model would seldom write so much of its own accord.
-                stops = self._text.tokenizer.added_ids.values()
-                fields["logit_bias"] = dict.fromkeys(map(str, stops), -100)
             calls = [BenchRequest(row, fields | dict(entrant.fields)) for row in rows]
             samples = await at_concurrency(partial(timed_request, client), calls, clients)
         if errors := [sample.error for sample in samples if sample.error]:
@@ -157,10 +151,5 @@ class Contest:
         return samples
 
 
-def _held_bytes(process: psutil.Process) -> int:
-    """Proportional set size, so that what a server's processes share is counted once."""
-    total = 0
-    for member in family(process):
-        with suppress(psutil.NoSuchProcess):
-            total += member.memory_full_info().pss
-    return total
+def in_mixed_order(rows: Sequence[PromptRow]) -> list[PromptRow]:
+    return [rows[at] for at in sorted(range(len(rows)), key=lambda at: at % _STRIDE)]

@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 OURS = LITE, RAY, PLAIN = "Mercury --lite", "Mercury on Ray", "Mercury autoregressive"
-TRANSFORMERS = "transformers"
-CONTEXT = 2560  # The longest prompt of `mixed`, and a long answer.
-_MOST_CLIENTS = 32
+LLAMA_CPP, OPENVINO = "llama", "OpenVINO"
+"""Every peer's name starts with one of these."""
+CONTEXT = 2560  # The longest prompt of `mixed`, and an answer.
+MAX_CLIENTS = 32
 
 
 @dataclass(frozen=True)
@@ -19,13 +20,13 @@ class Entrant:
     command: Sequence[str]
     """It is given `--port`."""
     is_peer: bool = False
-    most_clients: int = _MOST_CLIENTS
-    """Drafting is raced where it gains most: with one client."""
+    most_clients: int = MAX_CLIENTS
+    """A peer's drafting is raced where it gains most: with one client."""
     fields: Mapping[str, Any] = field(default_factory=dict)
 
 
-def mercury(threads: int) -> dict[str, Entrant]:
-    serve = [sys.executable, "-m", "mercury_serve", "serve", "--precision", "int8"]
+def mercury(model: str, bits: int, threads: int) -> dict[str, Entrant]:
+    serve = [sys.executable, "-m", "mercury_serve", "serve", model, "--precision", f"int{bits}"]
     serve += ["--threads", str(threads), "--max-replicas", "1"]
     return {
         LITE: Entrant(LITE, [*serve, "--lite"]),
@@ -34,9 +35,11 @@ def mercury(threads: int) -> dict[str, Entrant]:
     }
 
 
-def transformers(folder: Path, threads: int) -> Entrant:
-    command = [sys.executable, "-m", "benchmarks.peers.transformers_server", str(folder)]
-    return Entrant(TRANSFORMERS, [*command, "--threads", str(threads)], most_clients=1)
+def openvino(python: Path, folder: Path, draft: Path | None, threads: int) -> list[Entrant]:
+    script = Path(__file__).with_name("openvino_server.py")
+    command = [str(python), "-P", str(script), str(folder), "--threads", str(threads)]
+    drafting = Entrant(f"{OPENVINO}, draft model", [*command, "--draft", str(draft)], True, 1)
+    return [Entrant(OPENVINO, command, True), *[drafting] * bool(draft)]
 
 
 def llama_cpp_python(python: Path, gguf: Path, threads: int) -> list[Entrant]:
@@ -54,23 +57,32 @@ def llama_cpp_python(python: Path, gguf: Path, threads: int) -> list[Entrant]:
     ]
 
 
-def llama_server(program: Path, gguf: Path, threads: int, drafting: Sequence[str]) -> list[Entrant]:
+def llama_server(
+    program: Path, gguf: Path, draft: Path | None, threads: int, clients: int
+) -> list[Entrant]:
+    """Without a draft model, its second form drafts from n-grams."""
     command = [str(program), "--model", str(gguf), "--host", "127.0.0.1", "--threads", str(threads)]
-    command += ["--parallel", str(_MOST_CLIENTS), "--ctx-size", str(_MOST_CLIENTS * CONTEXT)]
+    slots = ["--parallel", str(clients), "--ctx-size", str(clients * CONTEXT)]
+    drafting = [*command, "--parallel", "1", "--ctx-size", str(CONTEXT), "--spec-type"]
+    drafting += ["draft-simple", "--model-draft", str(draft)] if draft else ["ngram-mod"]
     return [
-        Entrant("llama-server", command, True),
-        Entrant("llama-server, n-grams", [*command, *drafting], True, 1),
+        Entrant("llama-server", [*command, *slots], True),
+        Entrant(f"llama-server, {'draft model' if draft else 'n-grams'}", drafting, True, 1),
     ]
 
 
-def builds(python: Path, program: Path | None) -> dict[str, str]:
+def builds(llama_cpp: Path | None, server: Path | None, openvino: Path | None) -> dict[str, str]:
     """What each peer says of its version, and of the instructions that it was compiled for."""
     describe = "import llama_cpp as l; print(l.__version__, l.llama_print_system_info().decode())"
-    commands = {"llama-cpp-python": [python, "-c", describe]}
-    commands |= {"llama-server": [program, "--version"]} if program else {}
+    commands = {
+        "llama-cpp-python": (llama_cpp, "-c", describe),
+        "llama-server": (server, "--version"),
+        OPENVINO: (openvino, "-c", "import openvino_genai as g; print(g.__version__)"),
+    }
     return {
         name: " ".join(
-            subprocess.check_output(command, stderr=subprocess.STDOUT, text=True).split()
+            subprocess.check_output([program, *rest], stderr=subprocess.STDOUT, text=True).split()
         )
-        for name, command in commands.items()
+        for name, (program, *rest) in commands.items()
+        if program
     }

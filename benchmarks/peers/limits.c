@@ -1,6 +1,12 @@
 // Two loops that bound any int8 decoder on this machine. `limits.py` times them on each core.
 #include "simd.h"
 
+#ifdef __aarch64__
+#define IN_REGISTER "+w"
+#else
+#define IN_REGISTER "+v"
+#endif
+
 // Reads `size` bytes once.
 int32_t stream(const uint8_t *bytes, int64_t size) {
     Words sums = {0};
@@ -17,7 +23,7 @@ int32_t multiply(const uint8_t *bytes, int64_t count) {
     Integers sums[CHAINS] = {0}, x = load_bytes(bytes);
     for (; count > 0; count -= CHAINS * 4 * LANES) {
         UNROLLED for (int i = 0; i < CHAINS; i++) {
-            __asm__ volatile("" : "+v"(x));  // Or the product is computed only once.
+            __asm__ volatile("" : IN_REGISTER(x));  // Or the product is computed only once.
             sums[i] = add_products(sums[i], x, x);
         }
     }

@@ -1,4 +1,4 @@
-"""This machine's memory bandwidth and int8 arithmetic, and the rates that they allow a model."""
+"""This machine's memory bandwidth and int8 arithmetic, which bound any decoder."""
 
 import ctypes
 import statistics
@@ -7,21 +7,32 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from mercury_engines.backends.native import library
-from mercury_engines.models.model import Model
 
 _BYTES = 2**29  # Far more than any cache holds.
 _PRODUCTS = 10**10
 _REPEATS = 9
 
 
-def measure_limits(model: Model, threads: int, folder: Path) -> dict[str, float]:
-    """Empty where there is no compiler or no AVX2."""
+class MachineLimits(NamedTuple):
+    bytes_per_second: float
+    products_per_second: float
+
+    def described(self) -> dict[str, str]:
+        return {
+            "GB read a second": f"{self.bytes_per_second / 1e9:.1f}",
+            "billion int8 multiply-adds a second": f"{self.products_per_second / 1e9:.0f}",
+        }
+
+
+def measure_limits(threads: int, folder: Path) -> MachineLimits | None:
+    """Returns None where the native kernels cannot be compiled."""
     if not (library.usable_sets() and (compiler := library.find_compiler())):
-        return {}
+        return None
     loops, headers = folder.resolve() / "limits.so", Path(library.__file__).with_name("kernels")
     source = Path(__file__).with_suffix(".c")
     flags = ["-O3", "-march=native", "-shared", "-fPIC", f"-I{headers}"]
@@ -41,11 +52,4 @@ def measure_limits(model: Model, threads: int, folder: Path) -> dict[str, float]
                 seconds.append(time.perf_counter() - started)
         return total / statistics.median(seconds)
 
-    weights = model.count() - model.count("denoiser.")
-    bandwidth, products = rate(functions.stream, _BYTES), rate(functions.multiply, _PRODUCTS)
-    return {
-        "GB read a second": round(bandwidth / 1e9, 1),
-        "billion int8 multiply-adds a second": round(products / 1e9),
-        "passes a second, by bandwidth": round(bandwidth / weights),
-        "positions a second, by arithmetic": round(products / weights),
-    }
+    return MachineLimits(rate(functions.stream, _BYTES), rate(functions.multiply, _PRODUCTS))

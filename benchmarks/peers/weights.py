@@ -1,20 +1,45 @@
-"""Gives llama.cpp the very weights that we serve, as a Q8_0 GGUF file."""
+"""Gives each peer the very weights that we serve, quantised in its own format."""
 
 import json
+import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
 import gguf
 from torch import Tensor
 
-from mercury_engines.files import read_json, replacing
+from mercury_engines.files import read_json, replacing, replacing_folder
 from mercury_engines.models.model import Model
+from mercury_engines.models.source import DEFAULT_MODEL, locate
 
-_Q8 = gguf.GGMLQuantizationType.Q8_0
+_TYPES = {8: gguf.GGMLQuantizationType.Q8_0, 4: gguf.GGMLQuantizationType.Q4_0}
 
 
-def write_gguf(model: Model, path: Path) -> None:
-    """For SmolLM2: a Llama with a tied head and a byte-level vocabulary."""
+def openvino_of(python: Path, model: str, bits: int, folder: Path) -> Path:
+    if not (path := folder / f"{model}-openvino-{bits}").exists():
+        export = [
+            python.with_name("optimum-cli"),
+            "export",
+            "openvino",
+            "--model",
+            locate(model).folder,
+        ]
+        export += ["--task", "text-generation-with-past", "--weight-format", f"int{bits}"]
+        # The default groups of 128 do not divide the smaller model's width.
+        export += ["--group-size", "64"] if bits == 4 and model == DEFAULT_MODEL else []
+        with replacing_folder(path, "choose another --output") as scratch:
+            subprocess.run([*export, scratch], check=True, capture_output=True)
+    return path
+
+
+def gguf_of(model: str, bits: int, folder: Path) -> Path:
+    if not (path := folder / f"{model}-q{bits}_0.gguf").exists():
+        write_gguf(Model(locate(model)), bits, path)
+    return path
+
+
+def write_gguf(model: Model, bits: int, path: Path) -> None:
+    """For SmolLM2: a Llama with a tied head and a byte-level vocabulary. As in ours, the head keeps 8 bits."""
     with replacing(path) as scratch:
         writer = gguf.GGUFWriter(scratch, "llama")
         for key, value in (_sizes(model) | _vocabulary(model.source.folder)).items():
@@ -26,7 +51,8 @@ def write_gguf(model: Model, path: Path) -> None:
             if array.ndim == 1:
                 writer.add_tensor(f"{name}.weight", array)
             else:
-                writer.add_tensor(f"{name}.weight", gguf.quantize(array, _Q8), raw_dtype=_Q8)
+                dtype = _TYPES[8 if name == "token_embd" else bits]
+                writer.add_tensor(f"{name}.weight", gguf.quantize(array, dtype), raw_dtype=dtype)
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()
@@ -36,7 +62,6 @@ def write_gguf(model: Model, path: Path) -> None:
 def _sizes(model: Model) -> dict[str, object]:
     config, attention = model.config, model.config.attention[0]
     return {
-        "general.file_type": int(gguf.LlamaFileType.MOSTLY_Q8_0),
         "llama.block_count": config.num_layers,
         "llama.context_length": config.max_positions,
         "llama.embedding_length": config.hidden_size,
