@@ -89,6 +89,11 @@ class SequenceState:
         self.logprobs: dict[int, Logprob] = {}
         """The logprobs of tokens that have been written but not yet output, by position."""
         self.ngrams = NgramIndex()
+        if (
+            predicted := self.sampling.prediction
+        ):  # A denoiser gets its hints from the prediction too.
+            self.ngrams.extend([*request.prompt, *predicted])
+            self.ngrams.rewind(request.prompt, len(request.prompt))
         self.constraint = request.make_constraint() if request.make_constraint else None
         if self.constraint:
             for token in self._start.tokens:

@@ -193,3 +193,10 @@ def test_a_draft_model_that_cannot_work_is_refused(llama, llama_copy, converted)
     ):
         with pytest.raises(MercuryError, match=cause):
             load(model, **options)
+
+
+def test_a_prediction_gives_a_denoiser_its_hints(converted):
+    loop, (prompt,) = load(converted).loop, random_prompts([9])
+    sequence = loop.add(EngineRequest("a", prompt, replace(GREEDY, prediction=[7, 8, 9])))
+    assert sequence.ngrams.length == len(prompt)
+    assert [hint.token for hint in sequence.ngrams.seed(3)] == [7, 8, 9]
