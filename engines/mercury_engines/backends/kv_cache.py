@@ -1,6 +1,7 @@
 """The tensors of the paged KV cache. The runtime decides which sequence owns each page."""
 
 import math
+import mmap
 from collections.abc import Sequence
 from itertools import groupby
 
@@ -117,9 +118,10 @@ def _aligned_scales(shape: Sequence[int], device: torch.device) -> Tensor:
 
 def aligned_zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
     size = math.prod(shape) * dtype.itemsize
-    # numpy's zeros cost no memory until they are written; torch's cost it all at once.
+    # A mapping costs memory only where it is written. torch's zeros cost it all at once, and numpy's come in
+    # huge pages, of which the first token would touch one in every plane.
     raw = (
-        torch.from_numpy(np.zeros(size + ALIGNMENT, np.uint8))
+        torch.frombuffer(mmap.mmap(-1, size + ALIGNMENT, mmap.MAP_PRIVATE), dtype=torch.uint8)
         if device.type == "cpu"
         else torch.zeros(size + ALIGNMENT, dtype=torch.uint8, device=device)
     )

@@ -31,7 +31,7 @@ class LoraTables:
 
     def _table(self, adapter: Adapter) -> NDArray[np.int64]:
         if adapter not in self._tables:
-            table, held = self._none.copy(), []
+            table, held = self._none.copy(), list[Tensor]()
             for module, factors in adapter.factors.items():
                 down, up = factors.down.contiguous(), factors.up.T.contiguous()
                 table[self._modules.index(module)] = down.data_ptr(), up.data_ptr(), len(down)
