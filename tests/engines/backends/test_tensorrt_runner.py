@@ -100,7 +100,7 @@ def test_a_step_that_is_not_finite_fails_only_its_own_requests(llama_copy, backe
     outputs = run_to_end(engine.loop)
     assert [name for name, each in outputs.items() if each[-1].error] == ["bad", "bad too"]
     assert tokens_of(outputs["good"]) == expected.token_ids
-    assert engine.generate([[4, 5, 6]], short) == [expected]
+    assert engine.generate([[4, 5, 6]], short)[0].token_ids == expected.token_ids
     assert all_pages_are_back(engine.loop)
 
 

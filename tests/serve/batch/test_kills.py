@@ -35,6 +35,7 @@ def test_on_ray_the_pool_grows_and_a_lost_worker_node_and_driver_lose_no_row(lla
     assert counts == [len(seen["before"]), 1500 - len(seen["before"]), 0]
 
 
+@pytest.mark.slow
 def test_lite_runs_exclude_each_other_and_resume_after_any_signal(llama, tmp_path, monkeypatch):
     monkeypatch.setenv("MERCURY_MAX_SEQUENCES", "4")
     source, output = write_rows(tmp_path / "in.jsonl", 400, **ENDLESS), tmp_path / "out.jsonl"

@@ -66,7 +66,12 @@ def logprobs_of(events):
 
 @pytest.mark.parametrize(
     ("name", "method"),
-    [("llada", "masked"), ("sdar", "block"), ("gemma", "uniform"), ("converted", "verify")],
+    [
+        ("llada", "masked"),
+        ("sdar", "block"),
+        pytest.param("gemma", "uniform", marks=pytest.mark.slow),
+        ("converted", "verify"),
+    ],
 )
 def test_a_moved_stream_equals_an_undisturbed_one(serve, name, method):
     client = DyingReplicas()
