@@ -41,6 +41,12 @@ class Decision:
     """The sequence skips this step, but keeps its KV cache pages."""
     tokens_per_second: float = 0.0
     """The batch's throughput, which turns a drafter's time into tokens lost. 0 means unknown."""
+    prices: Sequence[float] = ()
+    """The tokens lost by verifying each draft token in turn. The last price holds for the rest."""
+
+    def price(self, index: int) -> float:
+        """Returns the chance of acceptance at which the draft token at `index` pays for its position."""
+        return self.prices[min(index, len(self.prices) - 1)] if self.prices else self.min_confidence
 
 
 class SequenceStep(NamedTuple):

@@ -152,18 +152,16 @@ class Controller:
         self._keys = sum([sequence.num_cached for sequence in sequences])
         live = [s for s in states if s is not _IN_BACKGROUND] if self.background.work else states
         paused = self._planner.plan(live, self._queue_state(), self._clock())
-        drafts, min_confidence = self._width.plan(len(sequences), int(self._keys))
-        rate = self._width.tokens_per_second
-        wanted = [(v.max_width * (drafts or v.prices_drafts), v.rung) for v in sequences]
-        usual = {key: Decision(key[0], min_confidence, key[1], False, rate) for key in set(wanted)}
         decisions = []
-        for key, state in zip(wanted, states, strict=True):
+        for usual, state in zip(
+            self._width.decide(sequences, int(self._keys)), states, strict=True
+        ):
             if state in paused:
                 decisions.append(_PAUSED)
             elif state.rung > state.best:
                 decisions.append(self._lowered[state.rung])
             else:
-                decisions.append(usual[key])
+                decisions.append(usual)
         return decisions
 
     def observe(self, report: StepReport) -> None:

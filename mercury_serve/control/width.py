@@ -1,12 +1,15 @@
 """Chooses how many draft tokens a step checks. At `high`, this changes the speed and never the answer."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
 
-from mercury_engines.hooks import HIGH, StepReport
+from mercury_engines.hooks import HIGH, Decision, SequenceView, StepReport
 from mercury_serve.control.cost import CostModel, CostTracker, StepSize
 
 _DECAY = 0.97  # Of the running averages, per step.
 _PROBE_EVERY = 12  # While drafting does not pay, one step in this many drafts, to notice a change.
+_PRICED_DRAFTS = 8
 
 
 @dataclass(frozen=True)
@@ -53,18 +56,39 @@ class WidthController:
         self._costs = CostTracker(cost)
         self._recent = DraftStats()
         self._steps_without = 0
-        self.tokens_per_second = 0.0
-        """What the batch of the last `plan` is expected to produce."""
 
     def plan(self, sequences: int, keys: int) -> tuple[bool, float]:
         """Returns whether this step drafts, and the lowest confidence worth checking a draft token at."""
-        cost = self._costs.model
-        pays, min_confidence = choose_width(cost, self._recent, max(1, sequences), keys)
-        recent = self._recent
-        seconds = cost.pass_seconds(sequences * (1 + recent.drafted), keys) * (1 + recent.overhead)
-        self.tokens_per_second = sequences * (1 + recent.accepted) / seconds
+        pays, min_confidence = choose_width(
+            self._costs.model, self._recent, max(1, sequences), keys
+        )
         self._steps_without = 0 if pays else (self._steps_without + 1) % _PROBE_EVERY
         return not self._steps_without, min_confidence
+
+    def decide(self, views: Sequence[SequenceView], keys: int) -> list[Decision]:
+        """Returns each sequence's decision at the rung that it asked for."""
+        if views and views[0].prices_drafts:
+            drafts, shared = True, self._priced(len(views), keys)
+        else:
+            drafts, min_confidence = self.plan(len(views), keys)
+            shared = Decision(0, min_confidence)
+        wanted = [(view.max_width * drafts, view.rung) for view in views]
+        distinct = {key: replace(shared, width=key[0], rung=key[1]) for key in set(wanted)}
+        return [distinct[key] for key in wanted]
+
+    def _priced(self, sequences: int, keys: int) -> Decision:
+        """Returns the costs for a drafter that weighs its own sources.
+
+        The first draft tokens are nearly free while memory bandwidth is the limit, so each has its own price.
+        """
+        cost, recent = self._costs.model, self._recent
+        seconds = cost.pass_seconds(sequences * (1 + recent.drafted), keys) * (1 + recent.overhead)
+        passes = [
+            cost.pass_seconds(sequences * width, keys) for width in range(1, _PRICED_DRAFTS + 2)
+        ]
+        rate = sequences * max((1 + recent.accepted) / seconds, 1 / passes[0])
+        prices = [min(0.95, (wider - own) * rate / sequences) for own, wider in pairwise(passes)]
+        return Decision(0, tokens_per_second=rate, prices=prices)
 
     def observe(self, report: StepReport) -> None:
         self._costs.observe(StepSize.of(report), report.pass_seconds)

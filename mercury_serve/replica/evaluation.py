@@ -39,12 +39,7 @@ class TrialRunner:
         engine.loop.policy = self
 
     def decide(self, sequences: Sequence[SequenceView]) -> Sequence[Decision]:
-        drafts, bar = self._width.plan(len(sequences), sum(s.num_cached for s in sequences))
-        rate = self._width.tokens_per_second
-        return [
-            Decision(s.max_width * (drafts or s.prices_drafts), bar, s.rung, False, rate)
-            for s in sequences
-        ]
+        return self._width.decide(sequences, sum(s.num_cached for s in sequences))
 
     def observe(self, report: StepReport) -> None:
         self._width.observe(report)

@@ -1,6 +1,6 @@
 """Learns how often each kind of draft token is accepted, so that drafts from any source can be compared."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 
 _PRIOR_WEIGHT, _MAX_WEIGHT = 8.0, 200.0  # In draft tokens.
@@ -26,16 +26,18 @@ class Proposal:
         self.tokens.append(token)
         self.kinds.append(kind)
 
-    def cut(self, survival: float = 0.0, each: float = 0.0) -> "Proposal":
-        """Returns a copy that ends where the survival, or one token's own chance, falls below these."""
+    def cut(self, price: Callable[[int], float] = lambda index: 0, each: float = 0.0) -> "Proposal":
+        """Returns a copy that ends where a survival falls below its price, or a chance below `each`."""
         count, before = 0, 1.0
-        while count < len(self.tokens) and self.survivals[count] >= max(survival, each * before):
+        while count < len(self.tokens) and self.survivals[count] >= max(
+            price(count), each * before
+        ):
             count, before = count + 1, self.survivals[count]
         return Proposal(self.tokens[:count], self.kinds[:count], self.survivals[:count])
 
-    def gain(self, price: float) -> float:
-        """Returns the expected tokens gained, if verifying each draft token costs `price` tokens."""
-        return sum(self.survivals) - price * len(self.tokens)
+    def gain(self, price: Callable[[int], float]) -> float:
+        """Returns the expected tokens gained, if verifying the draft token at an index costs `price` tokens."""
+        return sum(survival - price(index) for index, survival in enumerate(self.survivals))
 
 
 class AcceptanceRates:

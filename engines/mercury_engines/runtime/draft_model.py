@@ -19,9 +19,8 @@ from mercury_engines.runtime.pages import PageAllocator
 from mercury_engines.state.request import Limits
 from mercury_engines.state.sequence import SequenceState
 
-_PREFILL_TOKENS = (
-    512  # In one step. A longer prompt is drafted for once the draft model has caught up.
-)
+# The most prefill in one step. A longer prompt is drafted for once the draft model has caught up.
+_PREFILL_TOKENS = 512
 _GUESS_CONFIDENCE = 0.3  # The draft model checks its own denoiser's guesses down to this chance.
 _PAYBACK_STEPS = 16  # A prefill must pay for itself within this many steps.
 _DECAY = 0.9
@@ -45,6 +44,10 @@ class DraftWork:
     sequence: SequenceState
     decision: Decision
     proposal: Proposal
+
+    @property
+    def price(self) -> float:
+        return self.decision.price(len(self.proposal.tokens))
 
     @property
     def room(self) -> int:
@@ -82,7 +85,7 @@ class DraftModel:
             self.allocator.release(shadow.state.pages)
 
     def _gain(self, work: DraftWork) -> float:
-        return work.proposal.survival * self._chance - work.decision.min_confidence
+        return work.proposal.survival * self._chance - work.price
 
     def _worth_a_pass(self, works: Sequence[DraftWork]) -> list[DraftWork]:
         """Returns those that gain from another draft token, if together they gain more than it costs."""
@@ -211,7 +214,7 @@ class DraftModel:
         kind = "model", level, rule.temperature > 0
         chance = rates.chance(kind, 0.33 + 0.07 * level)
         self._chance += (chance - self._chance) / 50
-        if proposal.survival * chance < work.decision.min_confidence:
+        if proposal.survival * chance < work.price:
             return None
         proposal.add(int(sample.token), kind, chance)
         return int(sample.token)

@@ -20,9 +20,8 @@ from mercury_engines.state.request import Limits
 from mercury_engines.state.sequence import SequenceState
 
 MAX_DRAFTS = 16
-_MIN_PRICE = (
-    0.1  # Where positions are nearly free, a less likely draft still costs the host's time.
-)
+# Where positions are nearly free, a less likely draft still costs the host's time.
+_MIN_PRICE = 0.05
 _SURER_THAN_A_MODEL = 0.75
 _DRAFT_CACHE_TOKENS = 16384
 
@@ -58,10 +57,9 @@ class ExactDrafter:
         works = []
         for sequence, decision in zip(sequences, decisions, strict=True):
             # A policy that knows no costs gets a price that rises with the batch, as it does on a CPU.
-            usual = (
-                _MIN_PRICE if decision.tokens_per_second else min(0.9, 0.1 + 0.1 * len(sequences))
-            )
-            priced = replace(decision, min_confidence=max(decision.min_confidence, usual))
+            guess = max(decision.min_confidence, min(0.9, 0.1 + 0.1 * len(sequences)))
+            prices = [max(price, _MIN_PRICE) for price in decision.prices or [guess]]
+            priced = replace(decision, prices=prices)
             proposal = self._free_drafts(sequence, priced) if decision.width else Proposal()
             works.append(DraftWork(sequence, priced, proposal))
         if self.model:
@@ -92,10 +90,10 @@ class ExactDrafter:
             "request": seen.text,
             "store": self.store.get(sequence.grid.salt),
         }
-        is_greedy, price = not sequence.sampling.temperature, decision.min_confidence
+        is_greedy, price = not sequence.sampling.temperature, decision.price
         # Each source's first token is scored even if it is not used, so that a low rate can recover.
         seen.proposals = [
-            look_up(text, seen.text, (name, is_greedy), self._rates, decision.width, _MIN_PRICE / 2)
+            look_up(text, seen.text, (name, is_greedy), self._rates, decision.width, _MIN_PRICE)
             for name, text in sources.items()
         ]
         forced = Proposal()
@@ -110,7 +108,7 @@ class ExactDrafter:
         starts = [len(trial.proposal.tokens) for trial in trials]
         model.extend(trials, self._rates)
         for work, trial, start in zip(works, trials, starts, strict=True):
-            price, proposal = work.decision.min_confidence, trial.proposal
+            price, proposal = work.decision.price, trial.proposal
             if len(proposal.tokens) > start:
                 self._seen[work.sequence].proposals.append(replace(proposal, first_scored=start))
                 work.proposal = max(work.proposal, proposal, key=lambda each: each.gain(price))

@@ -2,7 +2,7 @@
 
 import pytest
 
-from mercury_engines.hooks import HIGH, SequenceStep, StepReport
+from mercury_engines.hooks import HIGH, SequenceStep, SequenceView, StepReport
 from mercury_serve.control.cost import CostModel
 from mercury_serve.control.width import DraftStats, WidthController, choose_width
 
@@ -69,3 +69,12 @@ def test_costs_that_were_mistimed_at_the_start_are_corrected():
     assert not any(drafts[:10])
     assert sum(drafts[-50:]) > 40
     assert min_confidences[-1] < min_confidences[0] / 2
+
+
+def test_drafts_are_cheap_until_arithmetic_is_the_limit_and_dear_in_a_full_batch():
+    # Four positions take as long as one, and each further one takes a fifth as long again.
+    controller = WidthController(CostModel((1, 4, 16), (0.05, 0.05, 0.17), 0.0))
+    views = [SequenceView(str(number), 0, 1, 16, prices_drafts=True) for number in range(16)]
+    (alone,), (crowded, *_) = controller.decide(views[:1], 0), controller.decide(views, 0)
+    assert [alone.price(index) for index in (0, 2, 3, 15)] == pytest.approx([0, 0, 0.4, 0.4])
+    assert (alone.width, crowded.price(0) > 0.9) == (16, True)
