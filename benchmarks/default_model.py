@@ -29,7 +29,8 @@ Report = dict[str, Any]
 
 
 class Benchmark:
-    def __init__(self, files: list[Path], rows: int, max_tokens: int) -> None:
+    def __init__(self, files: list[Path], rows: int, max_tokens: int, model: str) -> None:
+        self.model = model
         self.files, self.rows, self.max_tokens = files, rows, max_tokens
         self.text = ModelText.load(Settings())
         self.greedy = Sampling(max_new_tokens=max_tokens, temperature=0)
@@ -102,16 +103,21 @@ class Benchmark:
 
     def profile(self) -> Report:
         """Where an engine's time goes, with one prompt at a time and with eight."""
-        report = {}
+        report, settings = {}, Settings(model=self.model, self_check=False)
         for path, batch in product(self.files, (1, 8)):
-            engine, prompts = load_engine(Settings(), self.text), self.prompts(path)
-            TrialRunner(engine, profile_of(engine, Settings()), self.text.tokenizer.decode)
+            engine, prompts = load_engine(settings, ModelText.load(settings)), self.prompts(path)
+            TrialRunner(engine, profile_of(engine, settings), self.text.tokenizer.decode)
             engine.generate(prompts[:1], Sampling(max_new_tokens=1))  # Any shared prefix is cached.
             spent = timed_calls(engine.loop.backend)
+            drafter = engine.loop.drafter
+            drafting = (
+                timed_calls(drafter.model.backend) if drafter and drafter.model else Counter()
+            )
             began, results = time.perf_counter(), []
             for start in range(0, len(prompts), batch):
                 results += engine.generate(prompts[start : start + batch], self.greedy)
             seconds = time.perf_counter() - began
+            spent["draft model"] = drafting.total()
             spent["Python"] = seconds - spent.total()
             report[f"{path.stem}, {batch} at once"] = {
                 "tokens a second": round(sum(len(r.token_ids) for r in results) / seconds),
@@ -146,8 +152,9 @@ def main() -> None:
     parser.add_argument("files", nargs="+", type=Path)
     parser.add_argument("--rows", type=int, default=8, help="prompts from each file")
     parser.add_argument("--max-tokens", type=int, default=64)
+    parser.add_argument("--model", default="mercury-mini", help="for the profile")
     options = parser.parse_args()
-    benchmark = Benchmark(options.files, options.rows, options.max_tokens)
+    benchmark = Benchmark(options.files, options.rows, options.max_tokens, options.model)
     print(json.dumps(parts[options.part](benchmark), indent=2))
 
 

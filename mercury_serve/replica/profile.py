@@ -15,7 +15,7 @@ from mercury_serve.control.cost import CostModel
 from mercury_serve.control.forecast import ReplicaProfile
 from mercury_serve.control.ladder import Ladder
 
-_WIDTHS = (1, 4, 16, 48, 128, 512, 2048)
+_WIDTHS = (1, 4, 8, 16, 48, 128, 512, 2048)
 _LONG_PASS_SECONDS = 0.06  # Widths are timed up to the first whose forward pass takes this long.
 _SPAN, _ROWS, _FEW_ROWS, _KEYS = 32, 48, 16, 512  # Tokens per span, rows of logits, cached tokens.
 _REPEATS = 3

@@ -41,6 +41,7 @@ _TEMPERATURE = 0.8  # Sampled answers are more varied than greedy ones.
 _RISE_PER_DIVERGENCE = 3.0  # A first guess at perplexity rise per unit of KL. Each try corrects it.
 _BUDGET_SHARE = 0.8  # Aim for this share of the loss budget, since other text will differ.
 _MAX_TRIES = 4
+_SAMPLING_CACHE_BYTES = 2 * 2**30
 _MIN_PROMPTS, _MAX_PROMPTS = 32, 128
 _CPU_WEIGHT_PROMPTS = (
     50 * 10**9
@@ -172,8 +173,15 @@ class _Job:
     def _samples(self, prompts: Sequence[Sequence[int]]) -> tuple[list[Sample], list[Sample]]:
         """Answers the prompts, and returns the calibration samples and the held-out samples."""
         model, progress = self._model, self._progress
+        options = dict(self._options)
+        if (
+            self._device == CPU
+        ):  # The default KV cache would hold only a few of a large model's answers.
+            context = options["max_model_len"]
+            affordable = _SAMPLING_CACHE_BYTES // (4 * model.config.cache_width)
+            options["kv_cache_tokens"] = max(context, min(affordable, BATCH * context))
         engine = Engine.load(
-            model, backend="torch", max_sequences=BATCH, progress=progress, **self._options
+            model, backend="torch", max_sequences=BATCH, progress=progress, **options
         )
         greedy = Sampling(max_new_tokens=self._target.answer_tokens, temperature=0)
         temperatures = (_TEMPERATURE if number % _HELD_OUT else 0 for number in range(len(prompts)))
