@@ -6,6 +6,7 @@ The method is GPTQ (Frantar et al., 2022), with tokens weighted by their effect 
 """
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,6 +19,7 @@ _FLOOR = 0.1  # This share of the mean importance is added to each, so that none
 _CEILING = 30.0
 _CORRECTION = 0.5  # The share of earlier layers' error to correct. Correcting all would overfit.
 _RANKS = (4, 8, 16, 32)
+_STRIP = 512
 
 
 class Curvature:
@@ -29,7 +31,10 @@ class Curvature:
         energy = (by_token + _FLOOR * by_token.mean()) * norms
         energy = energy.clamp(max=_CEILING * float(energy.quantile(0.9)))
         self._weighted = inputs * (energy / norms)[:, None]
-        hessian = self._weighted.T @ inputs
+        hessian = inputs.new_zeros(size, size)
+        for at in range(0, size, _STRIP):  # The factorisation reads only the upper triangle.
+            strip = slice(at, at + _STRIP)
+            hessian[strip, at:] = self._weighted[:, strip].T @ inputs[:, at:]
         # An expert may have seen few tokens. The fewer it saw, the less they are trusted.
         damping = max(_DAMPING, is_expert * size / len(inputs))
         hessian.diagonal().add_(damping * float(hessian.trace()) / size + 1e-30)
@@ -48,49 +53,66 @@ class Curvature:
         factor = self.root.diagonal() if is_propagated else self.root
         return float(factor.square().sum()) * self._unit**2
 
-    def corrected(self, weight: Tensor, drift: Tensor) -> Tensor:
-        """Adjusts `weight` to come closer to its output on `inputs + drift`. `drift` is `[tokens, inputs]`."""
-        cross = torch.linalg.multi_dot([weight, drift.T, self._weighted]) / self._unit**2
-        half = torch.linalg.solve_triangular(self.root.T, cross, upper=False, left=False)
-        return weight.add(self.over_root(half), alpha=_CORRECTION)
+    def correction(self, weight: Tensor, drift: Tensor) -> Tensor:
+        """Returns the change, times the root, that brings `weight` closer to its output on `inputs + drift`.
+
+        `drift` is `[tokens, inputs]`.
+        """
+        cross = torch.linalg.multi_dot([weight, drift.T, self._weighted])
+        half: Tensor = torch.linalg.solve_triangular(self.root.T, cross, upper=False, left=False)
+        return half.mul_(_CORRECTION / self._unit**2)
 
 
-def rounded(weight: Tensor, precision: str, curvature: Curvature) -> Packed:
+class Rounded(NamedTuple):
+    """A quantised weight, and its error times the root, `[outputs, inputs]`, whose squares sum to its cost."""
+
+    packed: Packed
+    error: Tensor
+
+
+def rounded(
+    weight: Tensor, precision: str, curvature: Curvature, correction: Tensor | None = None
+) -> Rounded:
     """Quantises `weight`, `[outputs, inputs]`, column by column, propagating each column's error."""
     root, columns = curvature.root, weight.T.contiguous()  # [inputs, outputs]
     levels, errors, scales = torch.empty_like(columns), torch.empty_like(columns), []
+    weighted = torch.zeros_like(columns)
+    weighted += 0.0 if correction is None else correction.T
     for start in range(0, len(columns), GROUP):
         end = min(start + GROUP, len(columns))
         # Row i of `within` says how column i's error is propagated to the group's later columns.
         within = root[start:end, start:end].inverse()
-        block = columns[start:end].addmm(within.T, root[:start, start:end].T @ errors[:start])
+        carried = weighted[start:end].addmm_(root[:start, start:end].T, errors[:start])
+        block = columns[start:end].addmm(within.T, carried)
         if precision == "int4":
             scales.append(scales_for(block.T, precision, within.diagonal() ** -2)[:, 0])
         elif not scales:
-            scales.append(scales_for(weight, precision)[:, 0])
+            change = 0.0 if correction is None else curvature.over_root(correction)
+            scales.append(scales_for(weight + change, precision)[:, 0])
         for i, column in enumerate(block):
             levels[start + i] = to_levels(column / scales[-1], precision)
             error = (column - levels[start + i] * scales[-1]) / within[i, i]
             block[i + 1 :].addr_(within[i, i + 1 :], error, alpha=-1)
         errors[start:end] = columns[start:end] - levels[start:end] * scales[-1]
-    return Packed.of(precision, levels.T, torch.stack(scales, dim=1))
+        carried.addmm_(root[start:end, start:end].T, errors[start:end])
+    return Rounded(Packed.of(precision, levels.T, torch.stack(scales, dim=1)), weighted.T)
 
 
 def with_residual(
-    packed: Packed, weight: Tensor, curvature: Curvature, by_output: Tensor, spare_bytes: float
+    result: Rounded, curvature: Curvature, by_output: Tensor, spare_bytes: float
 ) -> Packed:
     """Adds a low-rank residual that fits `spare_bytes`, if it removes more error per byte than int8 would.
 
     `by_output` is each output's importance, `[outputs]`.
     """
     gain = (by_output / by_output.mean().clamp(min=1e-30) + _FLOOR).sqrt()[:, None]
-    error = gain * (weight - packed.dequantised()) @ curvature.root
+    packed, error = result.packed, gain * result.error
     with torch.random.fork_rng():
         torch.manual_seed(0)
         left, sizes, right = torch.svd_lowrank(error, min(2 * _RANKS[-1], *error.shape))
     removed = sizes.square().cumsum(dim=0) / error.square().sum().clamp(min=1e-30)
-    per_rank = 2 * sum(weight.shape)
-    price = per_rank / (packed_bytes("int8", weight.shape) - packed.nbytes)
+    per_rank = 2 * sum(error.shape)
+    price = per_rank / (packed_bytes("int8", error.shape) - packed.nbytes)
     net_gains = {
         rank: float(removed[rank - 1]) - rank * price
         for rank in _RANKS

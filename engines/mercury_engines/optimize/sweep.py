@@ -139,15 +139,17 @@ class _Rounder:
             self.sensitivity.get(module),
         )
         curvature = _curvature(stats, expert, inputs)
-        if exact is not None:
-            target = curvature.corrected(target, hadamard_rotate(exact - x))
-        packed = rounded(target, precision, curvature)
+        correction = (
+            None if exact is None else curvature.correction(target, hadamard_rotate(exact - x))
+        )
+        result = rounded(target, precision, curvature, correction)
+        packed = result.packed
         if precision == "fp8":
             peak = inputs.abs().max().clamp(min=1e-6)
             packed = replace(packed, input_scale=peak * _FP8_HEADROOM / MAX_LEVEL["fp8"])
         if precision == "int4" and expert is None and stats:
             by_output, before = torch.as_tensor(stats.by_output).to(x.device), packed.nbytes
-            packed = with_residual(packed, target, curvature, by_output, self.spare_bytes)
+            packed = with_residual(result, curvature, by_output, self.spare_bytes)
             self.spare_bytes -= packed.nbytes - before
         results[expert] = packed.map(Tensor.cpu)
         return hadamard_rotate(packed.dequantised())

@@ -39,7 +39,7 @@ def test_error_propagation_beats_plain_rounding_on_new_inputs_by_as_much_as_expe
         (unseen @ (packed.dequantised() - hadamard_rotate(weight)).T).square().sum()
         for packed in (
             round_to_nearest(weight, precision),
-            rounded(hadamard_rotate(weight), precision, curvature),
+            rounded(hadamard_rotate(weight), precision, curvature).packed,
         )
     )
     assert propagated / plain < 0.3
@@ -51,17 +51,33 @@ def test_error_propagation_beats_plain_rounding_on_new_inputs_by_as_much_as_expe
 def test_a_weight_is_corrected_for_what_earlier_layers_did_to_its_inputs():
     weight, exact = randn(64, 128), randn(4000, 128, seed=1)
     shrunk = 0.8 * exact
-    corrected = Curvature(shrunk, torch.ones(4000)).corrected(weight, exact - shrunk)
+    curvature = Curvature(shrunk, torch.ones(4000))
+    correction = curvature.correction(weight, exact - shrunk)
+    corrected = rounded(weight, "int8", curvature, correction).packed.dequantised()
     assert (0.8 * corrected - weight).norm() < 0.55 * (0.8 * weight - weight).norm()
+
+
+def test_the_error_that_rounding_reports_is_the_corrected_weights():
+    weight, inputs = randn(64, 640), randn(2000, 640, seed=1)
+    curvature = Curvature(inputs, torch.ones(2000))
+    hessian, product = inputs.T @ inputs, curvature.root @ curvature.root.T
+    assert torch.cosine_similarity(hessian.triu(1).flatten(), product.triu(1).flatten(), 0) > 0.999
+    correction = curvature.correction(weight, 0.1 * inputs)
+    target = weight + curvature.over_root(correction)
+    packed, error = rounded(weight, "int4", curvature, correction)
+    torch.testing.assert_close(
+        error, (target - packed.dequantised()) @ curvature.root, atol=1e-3, rtol=0
+    )
 
 
 def test_a_residual_is_added_only_where_it_pays_and_fits():
     weight, curvature = randn(512, 256), Curvature(randn(2000, 256, seed=1), torch.ones(2000))
-    packed, even = rounded(weight, "int4", curvature), torch.ones(512)
+    result, even = rounded(weight, "int4", curvature), torch.ones(512)
+    packed = result.packed
     uneven = torch.cat([torch.full((4,), 1e4), even[4:]])
-    assert with_residual(packed, weight, curvature, even, math.inf) is packed
-    assert with_residual(packed, weight, curvature, uneven, 100) is packed
-    better = with_residual(packed, weight, curvature, uneven, math.inf)
+    assert with_residual(result, curvature, even, math.inf) is packed
+    assert with_residual(result, curvature, uneven, 100) is packed
+    better = with_residual(result, curvature, uneven, math.inf)
     before, after = ((each.dequantised() - weight)[:4].norm() for each in (packed, better))
     assert (len(better.down), after < 0.2 * before) == (4, True)
 
@@ -89,7 +105,7 @@ def test_an_expert_that_saw_few_tokens_is_not_fitted_to_them():
     plain = (round_to_nearest(weight, "int4").dequantised() - hadamard_rotate(weight)).norm()
     undamped, damped = (
         (
-            rounded(hadamard_rotate(weight), "int4", curvature).dequantised()
+            rounded(hadamard_rotate(weight), "int4", curvature).packed.dequantised()
             - hadamard_rotate(weight)
         ).norm()
         for curvature in (Curvature(few, torch.ones(16), is_expert) for is_expert in (False, True))
