@@ -1,7 +1,6 @@
 """This machine's memory bandwidth and int8 arithmetic, which bound any decoder."""
 
 import ctypes
-import statistics
 import subprocess
 import time
 from collections.abc import Callable
@@ -15,7 +14,7 @@ from mercury_engines.backends.native import library
 
 _BYTES = 2**29  # Far more than any cache holds.
 _PRODUCTS = 10**10
-_REPEATS = 9
+_REPEATS = 60  # Enough seconds to outlast a busy spell of a shared host.
 
 
 class MachineLimits(NamedTuple):
@@ -50,6 +49,6 @@ def measure_limits(threads: int, folder: Path) -> MachineLimits | None:
                 started = time.perf_counter()
                 list(pool.map(run, shares))
                 seconds.append(time.perf_counter() - started)
-        return total / statistics.median(seconds)
+        return total / min(seconds)  # A limit is the best that the machine ever does.
 
     return MachineLimits(rate(functions.stream, _BYTES), rate(functions.multiply, _PRODUCTS))
