@@ -1,7 +1,7 @@
 """Live deadline trials over HTTP, for docs/benchmarks/deadlines.md. Each starts and stops its own server.
 
 python -m benchmarks.deadlines tight support.jsonl mixed.jsonl
-python -m benchmarks.deadlines burst
+python -m benchmarks.deadlines burst support.jsonl --calibration small.json
 python -m benchmarks.deadlines decide
 """
 
@@ -11,32 +11,28 @@ import json
 import statistics
 import time
 from collections import Counter
+from collections.abc import Iterator
+from functools import partial
+from itertools import islice, repeat
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from mercury_engines.backends.memory import PAGE_SIZE
 from mercury_engines.hooks import SequenceView
+from mercury_engines.models.source import SMALL_MODEL
 from mercury_serve.bench.load import arrival_times
 from mercury_serve.bench.scores import agreement
 from mercury_serve.bench.simulation.scenario import ASSUMED_PROFILE
+from mercury_serve.config import Settings
 from mercury_serve.control.controller import Controller
 from mercury_serve.control.deadline_state import DeadlineState
 from mercury_serve.text.datasets import read_rows
+from mercury_serve.text.model_text import ModelText
 from tests.support.servers import Endpoint, loopback_only, mercury_serve, run_mercury
 
-BLOCK_MODEL = {
-    "architectures": ["A2DQwen3LMHeadModel"],
-    "hidden_size": 256,
-    "intermediate_size": 768,
-    "num_hidden_layers": 4,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "vocab_size": 4096,
-    "max_position_embeddings": 512,
-    "mask_token_id": 4095,
-}
-PROMPT_TOKENS, ANSWER_TOKENS = 32, 64
-BURST_SECONDS = 40
+ANSWER_TOKENS, BURST_SECONDS, OVERLOAD, PATIENCE = 64, 90, 3, 6
+_FULL_BATCH, _ALONE = 24, 4  # The requests that measure the capacity, and an answer's time alone.
 
 
 def tight(server: Endpoint, path: Path, rows: int, max_tokens: int) -> None:
@@ -50,7 +46,7 @@ def tight(server: Endpoint, path: Path, rows: int, max_tokens: int) -> None:
             "temperature": 0,
         }
         server.chat(**ask, max_tokens=1)  # So that every timed run finds the prompt cached.
-        ask |= {"max_tokens": max_tokens, "min_quality": "instant"}
+        ask |= {"max_tokens": max_tokens, "min_quality": "low"}
         started = time.perf_counter()
         full = server.chat(**ask).json()["choices"][0]["message"]["content"]
         milliseconds = 1000 * (time.perf_counter() - started)
@@ -71,52 +67,58 @@ def tight(server: Endpoint, path: Path, rows: int, max_tokens: int) -> None:
     print(*(f"  high: {full!r}\n  85%:  {text!r}" for full, text in examples[:2]), sep="\n")
 
 
-def burst(folder: Path, flags: list[str]) -> None:
-    """Poisson arrivals at twice the capacity. The simulator sees only `eval`'s file and the trace."""
-    (folder / "config.json").write_text(json.dumps(BLOCK_MODEL))
-    model = ["--load-format", "dummy", "--method", "block"]
-    profile = folder / "p.json"
-    trace = folder / "t.csv"
-    plot, same = ["--plot", folder / "plot.png"], ["--max-tokens", ANSWER_TOKENS, "--ignore-eos"]
-    one_core = {"MERCURY_THREADS": "1"}  # The gateway and the client have the other.
-    stored = ["--calibrate", "--calibration", profile, "--limit", 24, "--concurrency", 8]
-    _json_of("eval", folder, *model, *same, *stored, *plot, **one_core)
-    with mercury_serve(folder, *model, *flags, "--calibration", str(profile), **one_core) as (
-        server,
-        _,
-    ):
-
-        def replay(times: list[float], *more: object) -> Any:
-            with trace.open("w", newline="") as file:
-                rows = [(seconds, PROMPT_TOKENS, ANSWER_TOKENS) for seconds in times]
-                csv.writer(file).writerows([("Seconds", "ContextTokens", "GeneratedTokens"), *rows])
-            return _json_of("bench", server.url, "--trace", trace, *more)
-
-        alone = replay([0.0])["whole_answer_ms"]["p50"]
-        capacity = replay([0.0] * 32)["requests_per_second"]
-        count = round(2 * capacity * BURST_SECONDS)
-        times = arrival_times(count, 2 * capacity, 0)
-        deadline = ["--deadline-ms", round(5 * alone)]
+def burst(path: Path, calibration: Path, folder: Path, flags: list[str]) -> None:
+    """Each policy gets a new server and the same prompts. The simulator sees the calibration and the trace."""
+    lines, found = path.read_text().splitlines(), dict[str, Any]()
+    for policy, floor in (("adaptive", "instant"), ("fixed-high", "high")):
+        with mercury_serve(SMALL_MODEL, *flags, "--calibration", str(calibration)) as (server, _):
+            send = partial(_bench, server, folder, iter(lines))
+            send(1, "--quality", floor)
+            capacity = send(_FULL_BATCH, "--concurrency", _FULL_BATCH)["requests_per_second"]
+            alone = send(_ALONE)["whole_answer_ms"]["p50"]
+            # The first server's figures set the load for both.
+            rate = found.setdefault("rate", OVERLOAD * capacity)
+            deadline = ["--deadline-ms", found.setdefault("deadline", round(PATIENCE * alone))]
+            count, asked = round(rate * BURST_SECONDS), [*deadline, "--min-quality", floor]
+            during, after = send(count, "--rate", rate, *asked), send(_ALONE, *asked)
+        print(f"{policy}: capacity {capacity} a second, {alone} ms alone, {count} requests")
         print(
-            f"capacity {capacity} a second, {alone} ms alone, {count} requests",
-            *deadline,
+            during["deadlines"],
+            during["tokens_by_quality"],
+            "then",
+            after["tokens_by_quality"],
             flush=True,
         )
-        live = {
-            "adaptive": replay(times, *deadline, "--min-quality", "instant"),
-            "fixed-high": replay(times, *deadline, "--min-quality", "high"),
-            "stock": replay(times, *deadline, "--no-send-deadline"),
-        }
-    fleet = ["--max-replicas", 1, "--min-quality", "instant", "--ignore-eos", "--profile", profile]
-    predicted = _json_of("simulate", "--trace", trace, *deadline, *fleet, *plot)["policies"]
-    for policy, report in live.items():
-        print(
-            policy,
-            report["deadlines"],
-            report["steps_by_quality"],
-            "simulated",
-            predicted[policy]["on_time"],
-        )
+
+    tokenizer = ModelText.load(Settings(model=SMALL_MODEL)).tokenizer
+    prompts = [
+        row.token_ids(tokenizer) for row in read_rows(path)[1 + _FULL_BATCH + _ALONE :][:count]
+    ]
+    shared = next(
+        at for at, column in enumerate(zip(*prompts, strict=False)) if len(set(column)) > 1
+    )
+    with (folder / "t.csv").open("w", newline="") as file:
+        rows = zip(arrival_times(count, rate, 0), map(len, prompts), repeat(ANSWER_TOKENS))
+        csv.writer(file).writerows([("Seconds", "ContextTokens", "GeneratedTokens"), *rows])
+    fleet = [
+        "--max-replicas",
+        1,
+        "--min-quality",
+        "instant",
+        "--ignore-eos",
+        "--profile",
+        calibration,
+    ]
+    fleet += ["--cached-tokens", shared - shared % PAGE_SIZE, "--plot", folder / "plot.png"]
+    predicted = _json_of("simulate", "--trace", folder / "t.csv", *deadline, *fleet)["policies"]
+    print("simulated:", {name: predicted[name]["on_time"] for name in ("adaptive", "fixed-high")})
+
+
+def _bench(server: Endpoint, folder: Path, lines: Iterator[str], count: int, *flags: object) -> Any:
+    """Sends the next `count` prompts. None is sent twice, since the suffix store would draft its answer."""
+    (data := folder / "prompts.jsonl").write_text("\n".join(islice(lines, count)))
+    sizes = ["--requests", count, "--max-tokens", ANSWER_TOKENS, "--warmup", 0]
+    return _json_of("bench", server.url, "--data", data, *sizes, *flags)
 
 
 def decide() -> None:
@@ -140,8 +142,8 @@ def decide() -> None:
     )
 
 
-def _json_of(*arguments: object, **variables: str) -> Any:
-    result = run_mercury(*arguments, "--json", **variables)
+def _json_of(*arguments: object) -> Any:
+    result = run_mercury(*arguments, "--json")
     if not result.stdout:
         raise SystemExit(result.stderr)
     return json.loads(result.stdout)
@@ -153,6 +155,7 @@ def main() -> None:
     parser.add_argument("data", nargs="*", type=Path)
     parser.add_argument("--rows", type=int, default=30)
     parser.add_argument("--max-tokens", type=int, default=128)
+    parser.add_argument("--calibration", type=Path, help="mercury-small's, for the burst")
     parser.add_argument("--lite", action="store_true")
     given = parser.parse_args()
     flags = ["--lite"] * given.lite
@@ -160,7 +163,7 @@ def main() -> None:
         if given.part == "decide":
             decide()
         elif given.part == "burst":
-            burst(Path(folder), flags)
+            burst(given.data[0], given.calibration, Path(folder), flags)
         else:
             with mercury_serve("mercury-mini", *flags) as (server, _):
                 for path in given.data:

@@ -78,6 +78,22 @@ tests:
         alertname: MercuryCacheFull
         exp_alerts: [{exp_labels: *warning, exp_annotations: {summary: m restarts sequences for lack of cache pages.}}]
 
+  - name: one model misses a quarter of its objectives until it recovers, and another a hundredth
+    interval: 1m
+    input_series:
+      - {series: 'mercury_objectives_total{job="mercury", model="m", outcome="met"}', values: 0+180x60}
+      - {series: 'mercury_objectives_total{job="mercury", model="m", outcome="missed"}', values: 0+60x30 1800+0x30}
+      - {series: 'mercury_objectives_total{job="mercury", model="fine", outcome="met"}', values: 0+99x60}
+      - {series: 'mercury_objectives_total{job="mercury", model="fine", outcome="missed"}', values: 0+1x60}
+    alert_rule_test:
+      - eval_time: 20m
+        alertname: MercuryObjectivesBurningFast
+        exp_alerts: [{exp_labels: {severity: critical, job: mercury, model: m}, exp_annotations: {summary: m missed 25% of its objectives in an hour.}}]
+      - eval_time: 20m
+        alertname: MercuryObjectivesBurning
+        exp_alerts: [{exp_labels: *warning, exp_annotations: {summary: m missed 25% of its objectives in six hours.}}]
+      - {eval_time: 40m, alertname: MercuryObjectivesBurningFast}
+
   - name: replicas keep dying, and one request is given up
     interval: 1m
     input_series:

@@ -13,7 +13,8 @@ from mercury_serve.config import WHOLE_SERVICE, Settings, check_keys, validated
 logger = logging.getLogger(__name__)
 
 LIVE = frozenset(
-    {"api_key", "keys", "max_body_bytes", "max_file_bytes", "deadline_ms", "content_filter"}
+    {"api_key", "keys", "max_body_bytes", "max_file_bytes", "content_filter"}
+    | {"deadline_ms", "ttft_ms", "tpot_ms", "min_quality"}
 )
 REPLICA_BOUNDS = frozenset({"min_replicas", "max_replicas"})
 """Ray Serve applies these itself when its config changes. The gateways are only informed."""

@@ -2,8 +2,9 @@
 
 import os
 import uuid
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from mercury_engines.backends.choice import BackendChoice
@@ -19,7 +20,8 @@ from mercury_engines.models.source import ModelSource, locate
 from mercury_engines.options import EngineOptions
 from mercury_engines.progress import Progress, silent
 from mercury_engines.runtime.adapter_cache import AdapterCache
-from mercury_engines.runtime.drafting import MAX_DRAFTS, ExactDrafter, open_draft_model
+from mercury_engines.runtime.cascade import Cascade, DraftLoop
+from mercury_engines.runtime.drafting import MAX_DRAFTS, CompositeDrafter, open_draft_model
 from mercury_engines.runtime.limits import read_limits
 from mercury_engines.runtime.loop import StepLoop
 from mercury_engines.runtime.warm_up import warm_up
@@ -40,6 +42,7 @@ class Result:
     """Prompt tokens that the prefix cache supplied."""
     logprobs: Sequence[Logprob] = ()
     """One for each token, if `Sampling.logprobs` was set."""
+    tokens_by_quality: Mapping[str, int] = field(default_factory=dict)
 
 
 class Engine:
@@ -134,10 +137,10 @@ class Engine:
         runner, on_gpu = opened.backend, bool(opened.choice.gpus)
         drafter = None
         if may_draft and method == "autoregressive":
-            drafter = ExactDrafter(
+            drafter = CompositeDrafter(
                 draft, min(MAX_DRAFTS, (opened.max_span or limits.max_model_len) - 1)
             )
-        loop = StepLoop(
+        loop = (Cascade if draft else StepLoop)(
             runner,
             make_method(method, weights, runner, limits, drafter),
             limits,
@@ -153,6 +156,8 @@ class Engine:
             gpus=opened.choice.gpus,
             drafter=drafter,
         )
+        if draft and isinstance(loop, Cascade):
+            loop.draft = DraftLoop(draft, loop, max_sequences)
         if opened.choice.kernels == "triton" and opened.choice.gpus[0].device.type == "cuda":
             warm_up(runner, max_sequences * limits.max_model_len, progress)
         return cls(loop, opened.choice, method, weights)
@@ -183,6 +188,7 @@ class Engine:
         ]
         tokens: dict[str, list[int]] = {request.id: [] for request in requests}
         logprobs: dict[str, tuple[Logprob, ...]] = dict.fromkeys(tokens, ())
+        rungs: dict[str, Counter[str]] = {key: Counter() for key in tokens}
         results: dict[str, Result] = {}
         try:
             for request in requests:
@@ -194,9 +200,12 @@ class Engine:
                     key, cached = output.request_id, output.cached_prompt_tokens
                     tokens[key] += output.tokens
                     logprobs[key] += tuple(output.logprobs)
+                    rungs[key].update([output.rung] * len(output.tokens))
                     if reason := output.finish_reason:
                         steps = sum(output.steps_by_quality.values())
-                        results[key] = Result(tokens[key], steps, reason, cached, logprobs[key])
+                        results[key] = Result(
+                            tokens[key], steps, reason, cached, logprobs[key], dict(rungs[key])
+                        )
         finally:
             for request_id in tokens.keys() - results.keys():
                 self.loop.abort(request_id)

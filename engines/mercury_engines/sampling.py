@@ -13,6 +13,7 @@ Schedule = Literal["linear", "cosine"]
 Preset = Literal["chat", "code", "long"]
 
 RUNGS: tuple[str, ...] = get_args(Quality)
+LOW, INSTANT = RUNGS[-2:]
 CUSTOM = "custom"
 """The rung that is reported when a request sets its own pace, such as a step count or a threshold."""
 _DEPTHS = {CUSTOM: 0} | {rung: depth for depth, rung in enumerate(RUNGS)}

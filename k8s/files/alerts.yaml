@@ -9,6 +9,22 @@ groups:
         expr: sum by (job, model, outcome) (max by (job, gateway, model, outcome) (rate(mercury_deadlines_total{job=~"mercury.*"}[5m])))
       - record: job_model_outcome:mercury_failovers:increase15m
         expr: sum by (job, model, outcome) (max by (job, gateway, model, outcome) (increase(mercury_failovers_total{job=~"mercury.*"}[15m])))
+      - record: job_model:mercury_objectives_missed:ratio_rate5m
+        expr: |
+          sum by (job, model) (max by (job, gateway, model, outcome) (rate(mercury_objectives_total{job=~"mercury.*", outcome="missed"}[5m])))
+          / sum by (job, model) (max by (job, gateway, model, outcome) (rate(mercury_objectives_total{job=~"mercury.*"}[5m])))
+      - record: job_model:mercury_objectives_missed:ratio_rate30m
+        expr: |
+          sum by (job, model) (max by (job, gateway, model, outcome) (rate(mercury_objectives_total{job=~"mercury.*", outcome="missed"}[30m])))
+          / sum by (job, model) (max by (job, gateway, model, outcome) (rate(mercury_objectives_total{job=~"mercury.*"}[30m])))
+      - record: job_model:mercury_objectives_missed:ratio_rate1h
+        expr: |
+          sum by (job, model) (max by (job, gateway, model, outcome) (rate(mercury_objectives_total{job=~"mercury.*", outcome="missed"}[1h])))
+          / sum by (job, model) (max by (job, gateway, model, outcome) (rate(mercury_objectives_total{job=~"mercury.*"}[1h])))
+      - record: job_model:mercury_objectives_missed:ratio_rate6h
+        expr: |
+          sum by (job, model) (max by (job, gateway, model, outcome) (rate(mercury_objectives_total{job=~"mercury.*", outcome="missed"}[6h])))
+          / sum by (job, model) (max by (job, gateway, model, outcome) (rate(mercury_objectives_total{job=~"mercury.*"}[6h])))
 
       - alert: MercuryDown
         expr: max by (job) (up{job=~"mercury.*"}) == 0 or absent(up{job=~"mercury.*"})
@@ -63,6 +79,23 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations: {summary: "{{ $labels.model }} misses {{ $value | humanizePercentage }} of its deadlines."}
+
+      # The error budget is 1% of the requests that have objectives, over 30 days.
+      - alert: MercuryObjectivesBurningFast
+        expr: |
+          job_model:mercury_objectives_missed:ratio_rate1h{job=~"mercury.*"} > 14.4 * 0.01
+          and job_model:mercury_objectives_missed:ratio_rate5m > 14.4 * 0.01
+        for: 2m
+        labels: {severity: critical}
+        annotations: {summary: "{{ $labels.model }} missed {{ $value | humanizePercentage }} of its objectives in an hour."}
+
+      - alert: MercuryObjectivesBurning
+        expr: |
+          job_model:mercury_objectives_missed:ratio_rate6h{job=~"mercury.*"} > 6 * 0.01
+          and job_model:mercury_objectives_missed:ratio_rate30m > 6 * 0.01
+        for: 15m
+        labels: {severity: warning}
+        annotations: {summary: "{{ $labels.model }} missed {{ $value | humanizePercentage }} of its objectives in six hours."}
 
       - alert: MercuryCacheFull
         expr: max by (job, model) (rate(mercury_preemptions_total{job=~"mercury.*"}[5m])) > 0.1

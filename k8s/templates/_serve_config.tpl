@@ -47,7 +47,7 @@ applications:
           max_replicas: {{ .max }}
           policy:
             policy_function: mercury_serve.deploy.policy:FullQualityPolicy
-            policy_kwargs: {{ pick .settings "startup_seconds" "scale_down_seconds" "target_utilization" "max_sequences" | toJson }}
+            policy_kwargs: {{ pick .settings "startup_seconds" "scale_down_seconds" "target_utilization" "quality_budget" "max_sequences" | toJson }}
           upscale_delay_s: 0
           downscale_delay_s: 0
           metrics_interval_s: 1

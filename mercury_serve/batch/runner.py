@@ -16,6 +16,7 @@ from mercury_serve.gateway.rate_limiter import Account
 from mercury_serve.gateway.request_group import RequestGroup, build_request_group
 from mercury_serve.protocol.access import Key
 from mercury_serve.protocol.errors import ApiError, internal_error
+from mercury_serve.protocol.objectives import Stopwatch
 from mercury_serve.protocol.replica import ReplicaRequest
 from mercury_serve.protocol.requests import ROUTES, GenerationRequest
 
@@ -99,11 +100,7 @@ async def answer(
 
     def build() -> tuple[RequestGroup, ServedModel]:
         request, model = resolve()
-        group = build_request_group(request, model, key, time.time())
-        requests = group.requests
-        if not request.deadline_ms:  # The server's default deadline is only for live requests.
-            requests = [replace(each, deadline_seconds=None) for each in requests]
-        return replace(group, requests=requests), model
+        return build_request_group(request, model, key, time.time()), model
 
     for tries in count(1):
         try:
@@ -138,14 +135,15 @@ async def _generate(
     if quota:
         await quota.wait_for(group.stated_tokens)
         deltas = quota.account.following(deltas, group.builder)
-    started, deadline = time.monotonic(), group.requests[0].deadline_seconds
+    started, stopwatch = time.monotonic(), Stopwatch()
     try:
         async for delta in deltas:
             group.builder.add(delta)
+            stopwatch.note(delta.choice, delta.completion_tokens, time.monotonic() - started)
     finally:
         if quota:
             used = group.builder.usage()["total_tokens"] * bool(group.builder.choices)
             await quota.account.settle(used)
-    if deadline:
-        group.builder.deadline_met = time.monotonic() - started <= deadline
+    taken = stopwatch.taken(time.monotonic() - started)
+    group.builder.verdicts = group.requests[0].objectives.verdicts(taken)
     return Outcome(200, group.builder.whole())

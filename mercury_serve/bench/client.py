@@ -9,6 +9,7 @@ from typing import Any
 import aiohttp
 
 from mercury_engines import MercuryError
+from mercury_serve.protocol.objectives import Objectives
 from mercury_serve.text.datasets import PromptRow
 
 
@@ -28,6 +29,7 @@ class Chunk:
     completion_tokens: int | None
     steps: int | None
     steps_by_quality: dict[str, int] | None = None
+    tokens_by_quality: dict[str, int] | None = None
 
 
 class Client:
@@ -48,14 +50,17 @@ class Client:
         return next(iter(await self.models()))
 
     async def stream(
-        self, row: PromptRow, fields: dict[str, Any], deadline_ms: float | None = None
+        self, row: PromptRow, fields: dict[str, Any], objectives: Objectives | None = None
     ) -> AsyncIterator[Chunk]:
-        """Streams the answer to `row`. The deadline is sent as a header, which other servers ignore."""
+        """Streams the answer to `row`. Objectives are sent as headers, which other servers ignore."""
         messages = [message.model_dump(exclude_unset=True) for message in row.messages or ()]
         prompt = {"messages": messages} if messages else {"prompt": row.text}
         route = "chat/completions" if messages else "completions"
         body = prompt | fields | {"stream": True, "stream_options": {"include_usage": True}}
-        headers = {"x-deadline-ms": str(deadline_ms)} if deadline_ms else None
+        headers = {
+            f"x-{name}-ms": str(1000 * each)
+            for name, each in (objectives or Objectives()).stated.items()
+        }
         finished = False
         async with self._request("POST", route, body, headers) as response:
             async for line in response.content:
@@ -73,6 +78,7 @@ class Client:
                     (event.get("usage") or {}).get("completion_tokens"),
                     (event.get("denoising") or {}).get("steps"),
                     (event.get("denoising") or {}).get("steps_by_quality"),
+                    (event.get("denoising") or {}).get("tokens_by_quality"),
                 )
         if not finished:
             raise ServerError("stream", "the stream ended before the answer did")

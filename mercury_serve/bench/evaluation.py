@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from mercury_engines.hooks import HIGH
-from mercury_engines.sampling import RUNGS
-from mercury_serve.bench.scores import Estimate, agreement, proportion, ratio
+from mercury_engines.sampling import INSTANT, RUNGS
+from mercury_serve.bench.scores import Estimate, agreement, mean, proportion, ratio
 from mercury_serve.bench.tasks.task import Task
 from mercury_serve.control.calibration import RungRecord, rungs_worth_keeping
+from mercury_serve.control.ladder import Pace
 from mercury_serve.protocol.replica import Trial
 
 Trials = Mapping[str, Sequence[Trial]]
@@ -25,7 +26,11 @@ class RungResult:
     tokens_per_step: Estimate
     agreement: Estimate
     identical: Estimate
-    accuracy: Estimate | None
+    marks: Sequence[float] | None
+
+    @property
+    def accuracy(self) -> Estimate | None:
+        return None if self.marks is None else mean(self.marks)
 
     @classmethod
     def of(cls, trials: Sequence[Trial], at_high: Sequence[Trial], task: Task) -> "RungResult":
@@ -36,18 +41,30 @@ class RungResult:
             ratio(tokens, [t.steps for t in trials]),
             ratio([agreement(own.text, best.text) for own, best in pairs], [1] * len(pairs)),
             proportion([own.text == best.text for own, best in pairs]),
-            task.score([trial.text for trial in trials]) if task.score else None,
+            task.mark([trial.text for trial in trials]) if task.mark else None,
         )
 
 
 class Evaluation:
     """The results of every rung on one task."""
 
-    def __init__(self, trials: Trials, task: Task) -> None:
-        self.task = task
+    def __init__(
+        self,
+        trials: Trials,
+        task: Task,
+        in_batch: Trials | None = None,
+        has_draft_model: bool = False,
+    ) -> None:
+        """`in_batch` has the answers to some of the rows again, from one full batch."""
+        self.task, self._trials, self._in_batch = task, trials, in_batch
         self.rungs = {n: RungResult.of(each, trials[HIGH], task) for n, each in trials.items()}
-        tokens_per_step = {n: r.tokens_per_step.value for n, r in self.rungs.items() if n in RUNGS}
-        self._kept = rungs_worth_keeping(tokens_per_step)
+        # One model's rungs are compared by steps and not by seconds, so the ladder holds on other hardware.
+        speed_ups = {
+            rung: max(_saving(each, rung, "steps").value for each in (trials, in_batch) if each)
+            for rung in RUNGS
+            if rung in trials
+        }
+        self._kept = rungs_worth_keeping(speed_ups) + [INSTANT] * has_draft_model
 
     @property
     def is_above_chance(self) -> bool | None:
@@ -74,8 +91,13 @@ class Evaluation:
             rung: {
                 "tokens_per_second": result.tokens_per_second.to_json(),
                 "speed_up": round(result.tokens_per_second.value / speed_at_high, 3),
+                "answer_speed_up": _saving(self._trials, rung, "seconds").to_json(),
+                "in_a_batch": self._in_batch and _saving(self._in_batch, rung, "seconds").to_json(),
+                "length": round(self._length(rung), 3),
+                "cut_off": sum(trial.is_cut_off for trial in result.trials),
                 "tokens_per_step": result.tokens_per_step.to_json(),
                 "score": (result.accuracy or result.agreement).to_json(),
+                "score_change": self._score_change(rung),
                 "agreement": result.agreement.to_json(),
                 "identical": result.identical.to_json(),
                 "quality": round(self.quality(rung), 4),
@@ -92,18 +114,37 @@ class Evaluation:
             for index, row in enumerate(self.task.rows[:count])
         ]
 
-    def records(self) -> dict[str, RungRecord]:
-        def per_step(trials: Sequence[Trial], field: str) -> float:
-            return float(sum(getattr(t, field) for t in trials) / sum(t.steps for t in trials))
-
-        return {
-            rung: RungRecord(
-                tokens_per_step=result.tokens_per_step.value,
-                positions_per_step=per_step(result.trials, "positions"),
-                rows_per_step=per_step(result.trials, "rows"),
+    def records(self, with_batch: bool = False) -> dict[str, RungRecord]:
+        records = {}
+        for rung in (rung for rung in RUNGS if rung in self.rungs):
+            tokens, positions, rows = _pace(self._trials[rung])
+            records[rung] = RungRecord(
+                tokens_per_step=tokens,
+                positions_per_step=positions,
+                rows_per_step=rows,
                 quality=self.quality(rung),
                 kept=rung in self._kept,
+                length=self._length(rung),
+                in_batch=_pace(self._in_batch[rung]) if with_batch and self._in_batch else None,
             )
-            for rung, result in self.rungs.items()
-            if rung in RUNGS
-        }
+        return records
+
+    def _length(self, rung: str) -> float:
+        return 1 / _saving(self._trials, rung, "tokens").value
+
+    def _score_change(self, rung: str) -> dict[str, float] | None:
+        """Pairs each row's mark with its mark at `high`, which gives a much narrower interval."""
+        own, best = self.rungs[rung].marks, self.rungs[HIGH].marks
+        if own is None or best is None:
+            return None
+        return mean([a - b for a, b in zip(own, best, strict=True)]).to_json()
+
+
+def _saving(trials: Trials, rung: str, field: str) -> Estimate:
+    """Returns the total of `field` at `high`, divided by that at `rung`, over the same rows."""
+    return ratio(*([getattr(trial, field) for trial in trials[name]] for name in (HIGH, rung)))
+
+
+def _pace(trials: Sequence[Trial]) -> Pace:
+    steps = sum(trial.steps for trial in trials)
+    return Pace(*(sum(getattr(trial, name) for trial in trials) / steps for name in Pace._fields))

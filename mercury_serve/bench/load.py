@@ -5,12 +5,13 @@ import random
 import sys
 import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any, NamedTuple
 
 from mercury_serve.bench.client import Client, ServerError
 from mercury_serve.bench.traces import Arrival
+from mercury_serve.protocol.objectives import Objectives, time_per_token
 from mercury_serve.text.datasets import PromptRow
 
 # Token ids for made-up prompts. In the vocabularies that we know, none is a special token. Nor is any a digit
@@ -29,14 +30,24 @@ class RequestTiming:
     steps: int | None = None
     steps_by_quality: dict[str, int] | None = None
     error: ServerError | None = None
+    tokens_by_quality: dict[str, int] | None = None
+    gaps: list[float] = field(default_factory=list)
+    """The seconds between successive pieces of text, which is the inter-token latency."""
+
+    @property
+    def taken(self) -> Objectives:
+        """A server that reports no usage is taken to send one token in each piece."""
+        first = self.whole if self.first_token is None else self.first_token
+        tpot = time_per_token(first, self.whole, self.tokens or len(self.gaps) + 1)
+        return Objectives(self.whole, first, tpot)
 
 
 class BenchRequest(NamedTuple):
-    """One request to send: its prompt, the other fields of its body, and its deadline."""
+    """One request to send: its prompt, the other fields of its body, and its objectives."""
 
     row: PromptRow
     fields: dict[str, Any]
-    deadline_ms: float | None = None
+    objectives: Objectives | None = None
 
 
 class Burst(NamedTuple):
@@ -51,15 +62,20 @@ Send = Callable[[BenchRequest, float], Awaitable[RequestTiming]]
 
 
 async def timed_request(client: Client, call: BenchRequest, due: float) -> RequestTiming:
-    timing = RequestTiming()
+    timing, last = RequestTiming(), 0.0
     try:
         async for chunk in client.stream(*call):
-            if chunk.text and timing.first_token is None:
-                timing.first_token = time.perf_counter() - due
+            if chunk.text:
+                before, last = last, time.perf_counter() - due
+                if timing.first_token is None:
+                    timing.first_token = last
+                else:
+                    timing.gaps.append(last - before)
             timing.text += chunk.text
             timing.tokens = chunk.completion_tokens or timing.tokens
             timing.steps = chunk.steps or timing.steps
             timing.steps_by_quality = chunk.steps_by_quality or timing.steps_by_quality
+            timing.tokens_by_quality = chunk.tokens_by_quality or timing.tokens_by_quality
     except ServerError as error:
         timing.error = error
     timing.whole = time.perf_counter() - due

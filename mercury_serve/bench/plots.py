@@ -1,9 +1,10 @@
 """The plots of `mercury eval`, `mercury optimize` and `mercury simulate`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from mercury_engines import MercuryError
@@ -51,16 +52,26 @@ def plot_precisions(path: Path, report: Mapping[str, Any]) -> None:
     marked = dict(list(enumerate(layers))[:: max(1, len(layers) // 8)])
     axes.set_xticks(list(marked), [name.removeprefix("layers.") for name in marked.values()])
     ylabel = "Estimated KL divergence at its lowest precision"
-    axes.set(xlabel="Product", ylabel=ylabel, yscale="log")
+    axes.set(xlabel="Layer", ylabel=ylabel, yscale="log")
     title = "{bits_per_weight:.2f} bits a weight, perplexity {perplexity_ratio:.3f} times fp32's"
     axes.set_title(title.format_map(report))
     axes.legend(title="Chosen")
     _save(figure, path)
 
 
-def plot_simulation(path: Path, title: str, results: Mapping[str, SimulationResult]) -> None:
-    figure = Figure((9, 7.5), layout="constrained")
-    gpus, on_time, quality = figure.subplots(3, sharex=True)
+def plot_simulation(
+    path: Path,
+    title: str,
+    policies: Mapping[str, SimulationResult],
+    stock_trials: Sequence[SimulationResult],
+) -> None:
+    """Plots timelines of `adaptive` and `stock`, and each policy's late requests against its GPU time."""
+    figure = Figure((13, 7.5), layout="constrained")
+    grid = figure.add_gridspec(1, 2, width_ratios=(3, 2))
+    left, right = figure.add_subfigure(grid[0]), figure.add_subfigure(grid[1])
+    _plot_costs(right.subplots(), policies, stock_trials)
+    gpus, on_time, quality = left.subplots(3, sharex=True)
+    results = {name: policies[name] for name in ("adaptive", "stock")}
     first = next(iter(results.values())).timeline
     minutes = [moment.seconds / 60 for moment in first]
     demand = [moment.demand for moment in first]
@@ -74,6 +85,21 @@ def plot_simulation(path: Path, title: str, results: Mapping[str, SimulationResu
     on_time.set(ylabel="Share on time", ylim=(0, 1.05))
     quality.set(ylabel="Mean quality", xlabel="Minutes", ylim=(0, 1.05))
     _save(figure, path)
+
+
+def _plot_costs(
+    axes: Axes, policies: Mapping[str, SimulationResult], stock_trials: Sequence[SimulationResult]
+) -> None:
+    def point(result: SimulationResult) -> tuple[float, float]:
+        return result.gpu_seconds / 3600, 100 * (1 - result.on_time)
+
+    axes.plot(
+        *zip(*map(point, stock_trials), strict=True), ".", color="0.7", label="stock, other tunings"
+    )
+    for name, result in policies.items():
+        axes.plot(*point(result), "o", label=f"{name}, quality {result.mean_quality:.2f}")
+    axes.set(xlabel="GPU-hours", ylabel="Late or refused requests, %", xlim=0, ylim=0)
+    axes.legend()
 
 
 def _save(figure: Figure, path: Path) -> None:

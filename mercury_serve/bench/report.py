@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from mercury_serve.bench.load import RequestTiming
+from mercury_serve.protocol.objectives import Objectives
 
 _LOOP_WORDS = 4
 _LOOP_SHARE = 0.25
@@ -42,7 +43,7 @@ def tokens_per_step(timings: Sequence[RequestTiming]) -> dict[str, Any] | None:
 
 
 def summarise(
-    timings: Sequence[RequestTiming], seconds: float, deadline_ms: float | None = None
+    timings: Sequence[RequestTiming], seconds: float, objectives: Objectives | None = None
 ) -> dict[str, Any]:
     """Returns the report of a run that took `seconds`. Latencies cover only the requests that succeeded."""
     answered = [timing for timing in timings if timing.error is None]
@@ -50,6 +51,9 @@ def summarise(
     tokens = sum(t.tokens or 0 for t in answered) if all(t.tokens for t in answered) else None
     ttfts = [t.first_token for t in answered if t.first_token is not None]
     steps_by_quality = sum((Counter(t.steps_by_quality) for t in answered), Counter[str]())
+    by_quality = sum((Counter(t.tokens_by_quality) for t in answered), Counter[str]())
+    objectives = objectives or Objectives()
+    deadline = objectives.stated.get("deadline")
     return {
         "requests": len(timings),
         "succeeded": len(answered),
@@ -59,10 +63,29 @@ def summarise(
         "completion_tokens": tokens,
         "tokens_per_second": None if tokens is None else round(tokens / seconds, 1),
         "first_token_ms": _percentiles(ttfts),
+        "inter_token_ms": _percentiles([gap for timing in answered for gap in timing.gaps]),
+        "time_per_token_ms": _percentiles([t.taken.tpot for t in answered if t.taken.tpot]),
         "whole_answer_ms": _percentiles([timing.whole for timing in answered]),
         "tokens_per_step": tokens_per_step(answered),
         "steps_by_quality": dict(steps_by_quality),
-        "deadlines": _deadlines(timings, deadline_ms) if deadline_ms else None,
+        "tokens_by_quality": dict(by_quality),
+        "deadlines": _deadlines(timings, round(1000 * deadline, 6)) if deadline else None,
+        "objectives": _goodput(timings, seconds, objectives) if objectives.stated else None,
+    }
+
+
+def _goodput(
+    timings: Sequence[RequestTiming], seconds: float, objectives: Objectives
+) -> dict[str, Any]:
+    """Counts the requests that met every objective by this client's clock, and those that missed each."""
+    verdicts = [objectives.verdicts(timing.taken) for timing in timings if timing.error is None]
+    met = sum(all(each.values()) for each in verdicts)
+    return {
+        "goodput": round(met / seconds, 3),
+        "share_met": round(met / len(timings), 4),
+        **{
+            f"missed_{name}": sum(not each[name] for each in verdicts) for name in objectives.stated
+        },
     }
 
 

@@ -47,6 +47,11 @@ def proportion(successes: Sequence[bool]) -> Estimate:
     return Estimate(share, max(0.0, centre - margin), min(1.0, centre + margin))
 
 
+def mean(marks: Sequence[float]) -> Estimate:
+    is_binary = all(isinstance(mark, bool) for mark in marks)
+    return proportion(list(map(bool, marks))) if is_binary else ratio(marks, [1] * len(marks))
+
+
 def ratio(numerators: Sequence[float], denominators: Sequence[float]) -> Estimate:
     """Returns the ratio of the two sums, with a bootstrap interval over the rows."""
     rows = np.random.default_rng(0).integers(len(numerators), size=(_RESAMPLES, len(numerators)))

@@ -14,6 +14,7 @@ from mercury_engines import MercuryError
 from mercury_engines.sampling import Quality
 from mercury_serve.cli import options
 from mercury_serve.cli.output import note, progress_display, show
+from mercury_serve.protocol.objectives import Objectives
 from mercury_serve.text.datasets import PromptRow, read_rows, starter_prompts
 
 
@@ -53,10 +54,14 @@ def bench(
         float, Option(min=0.001, help="Replay the trace this many times as fast.")
     ] = 1.0,
     deadline_ms: Annotated[float | None, Option(min=0.001, help="For each request.")] = None,
-    send_deadline: Annotated[bool, Option(help="If not, the server is only judged by it.")] = True,
+    ttft_ms: options.Ttft = None,
+    tpot_ms: options.Tpot = None,
+    send_deadline: Annotated[
+        bool, Option(help="If not, the server is only judged by those three.")
+    ] = True,
     quality: Annotated[Quality | None, Option(help="The rung to ask for.")] = None,
     min_quality: Annotated[
-        Quality | None, Option(help="The lowest that a deadline may force.")
+        Quality | None, Option(help="The lowest that an objective may force.")
     ] = None,
     max_tokens: options.MaxTokens = 64,
     temperature: options.Temperature = 0.0,
@@ -69,7 +74,7 @@ def bench(
     api_key: options.ClientKey = None,
     as_json: options.Json = False,
 ) -> None:
-    """Load a server, and report latency, tokens a second, deadlines met and rungs used."""
+    """Load a server, and report latency, tokens a second, goodput and rungs used."""
     options.require_finite(locals())
     from mercury_serve.bench import load
     from mercury_serve.bench.client import connect
@@ -89,7 +94,8 @@ def bench(
     if rate:
         surge = load.Burst(burst or 1, burst_start, burst_seconds)
         offsets = load.arrival_times(count, rate, seed, surge)
-    sent_ms = deadline_ms if send_deadline else None
+    objectives = Objectives.of(deadline_ms, ttft_ms, tpot_ms)
+    sent = objectives if send_deadline else None
     # These fields are sent only if they are set, since OpenAI's own servers refuse them.
     extras = {"ignore_eos": ignore_eos, "quality": quality, "min_quality": min_quality}
     fields: dict[str, Any] = {"max_tokens": max_tokens, "temperature": temperature}
@@ -99,10 +105,10 @@ def bench(
         async with connect(url or address, api_key, timeout) as client:
             contexts = await client.models() if trace or not model else {}
             fields["model"] = model or next(iter(contexts))
-            calls = [load.BenchRequest(row, fields, sent_ms) for row in islice(cycle(rows), count)]
+            calls = [load.BenchRequest(row, fields, sent) for row in islice(cycle(rows), count)]
             if trace:
                 lengths = load.replayed(arrivals, contexts.get(fields["model"]), seed)
-                calls = [load.BenchRequest(PromptRow(), fields | each, sent_ms) for each in lengths]
+                calls = [load.BenchRequest(PromptRow(), fields | each, sent) for each in lengths]
             request = partial(load.timed_request, client)
             warmups = [
                 load.BenchRequest(row, fields) for row in islice(cycle(reversed(rows)), warmup)
@@ -129,7 +135,7 @@ def bench(
     pattern: dict[str, Any] = {"rate": rate} if rate else {"concurrency": concurrency or 1}
     if trace:
         pattern = {"trace": str(trace)}
-    show({"model": fields["model"]} | pattern | summarise(timings, seconds, deadline_ms), as_json)
+    show({"model": fields["model"]} | pattern | summarise(timings, seconds, objectives), as_json)
     errors = [timing.error for timing in timings if timing.error]
     if errors:
         note(f"{len(errors)} requests failed. The first: {errors[0]}")

@@ -116,5 +116,5 @@ def evaluate(
     details = () if as_json else ("rungs", "examples")
     show({name: value for name, value in result.items() if name not in details}, as_json)
     if ladder and not as_json:
-        columns = ("tokens_per_second", "tokens_per_step", "score", "quality", "kept")
+        columns = ("tokens_per_second", "answer_speed_up", "in_a_batch", "score", "quality", "kept")
         show_table("rung", result["rungs"], columns)

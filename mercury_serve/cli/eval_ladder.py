@@ -14,8 +14,9 @@ from mercury_serve.bench.tasks.task import Task
 from mercury_serve.cli.output import note
 from mercury_serve.config import Settings
 from mercury_serve.control.calibration import Calibration
+from mercury_serve.control.ladder import is_speculative
 from mercury_serve.replica.evaluation import TrialRunner
-from mercury_serve.replica.profile import calibration_path, profile_of
+from mercury_serve.replica.profile import calibration_path, drafter_fingerprint, profile_of
 from mercury_serve.text.defaults import for_masked_model
 from mercury_serve.text.model_text import ModelText
 
@@ -42,21 +43,27 @@ class LadderEvaluation:
             require_writable(stored.parent, "choose another calibration or cache_dir")
         profile = profile_of(engine, settings, calibrated=False)
         runner = TrialRunner(engine, profile, text.tokenizer.decode)
-        rungs = cast("list[Quality]", list(profile.ladder.paces))
+        rungs = cast("list[Quality]", list(profile.rungs))
         samplings = self._samplings(rungs, settings, engine.method)
         trials = runner.run(self.prompts, samplings, self.concurrency, progress)
-        evaluation = Evaluation(trials, self.task)
+        batch, in_batch = self.prompts[: settings.max_sequences], None
+        if len(batch) > self.concurrency:
+            in_batch = runner.run(batch, samplings, len(batch), progress)
+        evaluation = Evaluation(trials, self.task, in_batch, profile.draft is not None)
         if self.source:
             Calibration(
                 model=settings.name,
                 fingerprint=engine.loop.model_fingerprint,
                 method=engine.method,
                 measure=f"{evaluation.measure}, on {len(self.prompts)} rows of {self.source}",
-                rungs=evaluation.records(),
+                rungs=evaluation.records(with_batch=is_speculative(engine.method)),
                 backend=f"{engine.choice} in {engine.precision}",
                 cost=runner.costs.model,
                 max_sequences=settings.max_sequences,
                 chunk_size=engine.loop.scheduler.chunk_size,
+                batch_size=len(batch),
+                drafter=drafter_fingerprint(settings),
+                draft_cost=runner.draft_costs.model if runner.draft_costs else None,
             ).save(stored)
         table = evaluation.table()
         title = f"{settings.name}, {len(self.prompts)} prompts"

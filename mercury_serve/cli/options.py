@@ -28,6 +28,10 @@ LoadFormat = Annotated[
     config.LoadFormat | None, Option(help="dummy: random weights, from the config alone.")
 ]
 CacheDir = Annotated[Path | None, Option(help="Where built graphs are kept.")]
+Ttft = Annotated[float | None, Option(min=0.001, help="The objective for each first token.")]
+Tpot = Annotated[
+    float | None, Option(min=0.001, help="The objective for the mean time per output token.")
+]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 ClientKey = Annotated[str | None, Option(envvar="MERCURY_API_KEY", help="The server's key.")]
 MaxTokens = Annotated[int, Option(min=1, help="The longest answer, in tokens.")]

@@ -24,7 +24,7 @@ def prepare_locally(settings: Settings) -> Settings:
         prepared = prepare_to_serve(settings, progress)
     note(prepared.choice.announcement(prepared.method))
     note_drafts(settings, prepared.method)
-    note_ladder(prepared.method, prepared.calibrated)
+    note_ladder(settings, prepared.method, prepared.calibrated)
     paths = {name: _absolute(value) for name, value in settings if isinstance(value, Path)}
     update = paths | {
         "model": _resolved(settings.model),
@@ -62,6 +62,6 @@ def note_drafts(settings: Settings, method: str) -> None:
         )
 
 
-def note_ladder(method: str, calibrated: bool) -> None:
-    if method != "autoregressive" and not calibrated:
+def note_ladder(settings: Settings, method: str, calibrated: bool) -> None:
+    if (settings.drafter or method != "autoregressive") and not calibrated:
         note("The quality ladder is uncalibrated; `mercury eval --calibrate` measures it")

@@ -11,6 +11,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from mercury_engines import MercuryError
+from mercury_engines.sampling import Quality
 from mercury_serve.batch.service import with_batch_api
 from mercury_serve.cli import options
 from mercury_serve.cli.output import note, progress_display
@@ -69,6 +70,11 @@ def serve(
     draft_model: options.DraftModel = None,
     plans: options.Plans = None,
     deadline_ms: Annotated[float | None, Option(help="For requests that name none.")] = None,
+    ttft_ms: Annotated[float | None, Option(help="Time to first token, likewise.")] = None,
+    tpot_ms: Annotated[float | None, Option(help="Mean time per output token, likewise.")] = None,
+    min_quality: Annotated[
+        Quality | None, Option(help="The lowest rung that those may force.")
+    ] = None,
     calibration: options.Calibration = None,
     threads: Annotated[
         int | None, Option(help="CPU threads for each replica. Default: an equal share.")
@@ -159,7 +165,7 @@ def _serve_lite(models: list[Settings], listener: socket.socket, follow: Follow)
                 note_drafts(settings, engine.method)
                 note_defaults(text.sampling_defaults)
                 ladder = async_engine.controller.forecast.profile.ladder
-                note_ladder(engine.method, ladder.calibrated)
+                note_ladder(settings, engine.method, ladder.calibrated)
                 served.append(ServedModel(settings, text, async_engine))
         serve_lite(with_batch_api(Api(served)), models, listener, lambda: _announce(models), follow)
 

@@ -12,11 +12,13 @@ from mercury_engines.sampling import Quality
 from mercury_serve.cli import options
 from mercury_serve.cli.output import progress_display, show, show_table
 from mercury_serve.config import Settings
+from mercury_serve.protocol.objectives import Objectives
 
 if TYPE_CHECKING:
     from mercury_serve.bench.simulation.fleet import SimulationResult
 
 _MAX_GPUS_FACTOR = 10
+_DEADLINE_MS = 2000.0
 _DEFAULTS = Settings.model_construct()  # The service's default settings.
 
 
@@ -34,7 +36,15 @@ def simulate(
         Path | None,
         Option(help="A file from `mercury eval --calibrate`. Default: stated assumptions."),
     ] = None,
-    deadline_ms: Annotated[float, Option(min=1, help="For every request.")] = 2000.0,
+    deadline_ms: Annotated[
+        float | None,
+        Option(min=1, help="For every request. Default: 2000, unless there is another objective."),
+    ] = None,
+    ttft_ms: options.Ttft = None,
+    tpot_ms: options.Tpot = None,
+    cached_tokens: Annotated[
+        int, Option(min=0, help="The length of a prefix that all prompts share.")
+    ] = 0,
     min_quality: Annotated[Quality, Option(help="The floor of policy `adaptive`.")] = "low",
     ignore_eos: Annotated[
         bool, Option("--ignore-eos", help="Lengths are known, as in `bench --trace`.")
@@ -50,6 +60,13 @@ def simulate(
     target_utilization: Annotated[
         float, Option(min=0.01, max=1, help="As in the service.")
     ] = _DEFAULTS.target_utilization,
+    quality_budget: Annotated[
+        float | None, Option(min=0.001, max=0.999, help="As in the service.")
+    ] = None,
+    stock_budget: Annotated[
+        float,
+        Option(min=0.1, help="Policy `stock` may use this many times the GPU time of `adaptive`."),
+    ] = 1.1,
     gpu_price: Annotated[float, Option(min=0, help="For one GPU-hour, in any currency.")] = 2.5,
     sample_replicas: Annotated[
         int, Option(min=1, help="How many replicas stand for a scaled fleet.")
@@ -70,20 +87,20 @@ def simulate(
     ceiling = max_replicas or max(min_replicas, math.ceil(_MAX_GPUS_FACTOR * (mean_gpus or 100)))
     if min_replicas > ceiling:
         raise MercuryError("--min-replicas is above --max-replicas")
+    deadline_ms = deadline_ms or (None if ttft_ms or tpot_ms else _DEADLINE_MS)
     measured = Calibration.read(profile) if profile else None
     if measured:
-        quality = {name: rung.quality for name, rung in measured.rungs.items()}
         cost_source = f"measured: {measured.model} on {measured.backend}"
         quality_source = f"measured: {measured.measure}"
     else:
-        quality = dict(assumed.ASSUMED_QUALITY)
         cost_source, quality_source = assumed.ASSUMED_SOURCE, "assumed, not measured"
     scenario = assumed.Scenario(
         trace=read_trace(trace),
         profile=measured.profile if measured else assumed.ASSUMED_PROFILE,
-        quality=quality,
         mean_gpus=mean_gpus,
-        deadline_seconds=deadline_ms / 1000,
+        objectives=Objectives.of(deadline_ms, ttft_ms, tpot_ms),
+        cached_tokens=cached_tokens,
+        quality_budget=quality_budget,
         min_quality=min_quality,
         known_lengths=ignore_eos,
         min_replicas=min_replicas,
@@ -96,11 +113,13 @@ def simulate(
         seed=seed,
     )
     with progress_display() as progress:
-        runs, tuning, trials = compare(scenario, progress)
-    plotted = {name: runs[name] for name in ("adaptive", "stock")}
-    plot_simulation(plot, f"{trace.name} (simulated)", plotted)
+        runs, tuning, trials = compare(scenario, stock_budget, progress)
+    plot_simulation(plot, f"{trace.name} (simulated)", runs, [run for _, run in trials])
 
-    paces = scenario.profile.ladder.paces
+    ladder, draft = scenario.profile.ladder, scenario.profile.draft
+    rungs = {rung: (pace, ladder.quality[rung]) for rung, pace in ladder.paces.items()}
+    if draft:
+        rungs["instant"] = draft.ladder.paces["high"], draft.ladder.quality["high"]
     policies = {name: _figures(run, gpu_price) for name, run in runs.items()}
     result: dict[str, Any] = {
         "simulated": True,
@@ -108,10 +127,13 @@ def simulate(
         "seconds": round(scenario.seconds, 1),
         "mean_gpus": mean_gpus,
         "costs": cost_source,
-        "tokens_per_step": {rung: round(pace.tokens, 2) for rung, pace in paces.items()},
-        "rung_quality": {rung: round(quality[rung], 3) for rung in paces},
+        "tokens_per_step": {rung: round(pace.tokens, 2) for rung, (pace, _) in rungs.items()},
+        "rung_quality": {rung: round(quality, 3) for rung, (_, quality) in rungs.items()},
         "rung_quality_source": quality_source,
         "deadline_ms": deadline_ms,
+        "ttft_ms": ttft_ms,
+        "tpot_ms": tpot_ms,
+        "quality_budget": quality_budget,
         "min_quality": min_quality,
         "startup_seconds": startup_seconds,
         "replicas": {"min": min_replicas, "max": ceiling},
@@ -133,6 +155,7 @@ def _figures(run: "SimulationResult", gpu_price: float) -> dict[str, float | Non
     cost = spent / run.tokens * 1e6 if run.tokens else math.nan
     figures = {
         "on_time": round(run.on_time, 4),
+        "goodput": round(run.goodput, 3),
         "refused": round(run.refused, 4),
         "mean_quality": round(run.mean_quality, 4),
         "gpu_seconds": round(run.gpu_seconds, 1),

@@ -15,6 +15,7 @@ from mercury_engines.models.adapter_paths import AdapterPaths
 from mercury_engines.models.drafts import draft_model_for
 from mercury_engines.models.source import DEFAULT_MODEL, ModelSource, locate
 from mercury_engines.options import EngineOptions
+from mercury_engines.sampling import Quality
 from mercury_serve.protocol.access import (
     FilterSettings,
     Key,
@@ -96,6 +97,9 @@ class Settings(BaseSettings):
     models: tuple[dict[str, Any], ...] = ()
 
     deadline_ms: float | None = Field(None, gt=0)
+    ttft_ms: float | None = Field(None, gt=0)
+    tpot_ms: float | None = Field(None, gt=0)
+    min_quality: Quality | None = None
     calibration: Path | None = None
     max_model_len: PositiveInt | None = None
     kv_cache_tokens: PositiveInt | None = None
@@ -134,6 +138,7 @@ class Settings(BaseSettings):
     scale_down_seconds: float = Field(600.0, ge=0)
     startup_seconds: float = Field(60.0, ge=0)
     target_utilization: float = Field(0.8, gt=0, le=1)
+    quality_budget: float | None = Field(None, gt=0, lt=1)
 
     @classmethod
     def settings_customise_sources(

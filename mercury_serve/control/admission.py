@@ -11,22 +11,41 @@ _WAIT_MARGIN = 1.0  # A share of the wait, added since arrivals with nearer dead
 
 
 class PredictedTimes(NamedTuple):
-    """When a request would start and end at its fastest rung, in seconds from now."""
+    """A request's first and last token, in seconds from now, and its seconds per token, at its fastest rung."""
 
     start: float
     end: float
-    end_alone: float
+    tpot: float
 
-    def misses(self, seconds: float) -> bool:
-        """Whether the request cannot start within `seconds`, or would end late mostly because of load.
 
-        A request whose deadline is just too tight would gain nothing by retrying, so it is served.
+class Prediction(NamedTuple):
+    """A request's times with the replica's load as it is, and with none."""
+
+    loaded: PredictedTimes
+    alone: PredictedTimes
+
+    def lateness(self, allowed: PredictedTimes) -> float:
+        """Returns the largest share of any objective that the request would use. Above 1, it misses one."""
+        pairs = zip(self.loaded, allowed, strict=True)
+        return max(own / max(limit, 1e-9) for own, limit in pairs)
+
+    def is_hopeless(self, allowed: PredictedTimes) -> bool:
+        """Whether the request cannot start before its deadline, or would miss an objective because of load.
+
+        A request whose objective is just too tight would gain nothing by retrying, so it is served.
         """
-        delay = self.end - self.end_alone
-        return self.start > seconds or (self.end > seconds and delay > seconds / 2)
+        each = zip(self.loaded[:2], self.alone[:2], allowed[:2], strict=True)
+        is_crowded_out = any(own > limit and own - alone > limit / 2 for own, alone, limit in each)
+        is_slowed = self.alone.tpot <= allowed.tpot < self.loaded.tpot
+        return is_crowded_out or is_slowed or self.loaded.start > allowed.end
 
 
-def predict_times(state: DeadlineState, forecast: Forecast, queue: QueueState) -> PredictedTimes:
+def allowed_times(state: DeadlineState, now: float, factor: float = 1.0) -> PredictedTimes:
+    times = state.first_token_by - now, state.deadline - now, state.tpot
+    return PredictedTimes(*(factor * seconds for seconds in times))
+
+
+def predict_times(state: DeadlineState, forecast: Forecast, queue: QueueState) -> Prediction:
     rank = state.rank
     slots = forecast.profile.max_sequences
     running = queue.size - len(queue.prefilling)
@@ -34,6 +53,7 @@ def predict_times(state: DeadlineState, forecast: Forecast, queue: QueueState) -
         other
         for other in queue.prefilling
         if other.last_step is not None or other.rank <= rank
+        if other is not state
         if not other.is_throttled or other.priority < state.priority
     ]
     length = mean_length = float(state.max_tokens)
@@ -42,18 +62,20 @@ def predict_times(state: DeadlineState, forecast: Forecast, queue: QueueState) -
         mean_length = forecast.lengths.mean(mean_length)
 
     pausable = sum(
-        s.last_step is not None and s.may_pause_for(state.priority) for s in queue.without_deadline
+        s.last_step is not None and s.may_pause_for(state.priority) for s in queue.without_objective
     )
     batch = max(1.0, min(slots, running + len(ahead) + 1) - saved_by_pausing(pausable))
     keys = state.prompt_tokens + (queue.keys / running * (batch - 1) if running else 0)
-    rungs = list(forecast.rungs.paces)[state.best : state.floor + 1]
+    rungs = list(forecast.profile.ladder.paces)[state.best : state.floor + 1]
     per_token, rung = min((forecast.token_seconds(rung, batch, keys), rung) for rung in rungs)
+    length = max(1.0, length - state.generated)
     per_token *= queue.slowdown
     shared_step = forecast.step_seconds(rung, batch, keys) if running else 0.0
     prefill_wait = forecast.prefill_seconds(sum(other.prefill_left for other in ahead), shared_step)
     slot_wait = max(0, running + len(ahead) + 1 - slots) * mean_length * per_token / slots
-    wait = max(prefill_wait, slot_wait)
-    start = wait + forecast.prefill_seconds(state.prefill_left, shared_step)
-    end_alone = forecast.prefill_seconds(state.prefill_left)
-    end_alone += length * forecast.token_seconds(rung, 1, state.prompt_tokens)
-    return PredictedTimes(start, start + _WAIT_MARGIN * wait + length * per_token, end_alone)
+    wait = max(prefill_wait / queue.time_share, slot_wait)
+    start = wait + forecast.prefill_seconds(state.prefill_left, shared_step) / queue.time_share
+    loaded = PredictedTimes(start, start + _WAIT_MARGIN * wait + length * per_token, per_token)
+    prefill = forecast.prefill_seconds(state.prefill_left)
+    fastest = min(forecast.token_seconds(name, 1, state.prompt_tokens) for name in rungs)
+    return Prediction(loaded, PredictedTimes(prefill, prefill + length * fastest, fastest))

@@ -12,14 +12,14 @@ from pydantic import TypeAdapter, ValidationError
 from mercury_engines import MercuryError
 from mercury_engines.files import read_json, require_version, require_writable, write_json
 from mercury_engines.hooks import HIGH
-from mercury_engines.sampling import RUNGS
+from mercury_engines.sampling import INSTANT, RUNGS
 from mercury_serve.control.cost import CostModel
 from mercury_serve.control.forecast import ReplicaProfile
-from mercury_serve.control.ladder import Ladder, Pace
+from mercury_serve.control.ladder import Ladder, Pace, is_speculative
 
 FORMAT_VERSION = 1
 MIN_SPEED_UP = 1.05
-"""A rung is kept if it yields this many times the tokens per step of the last rung that was kept."""
+"""A rung is kept if it finishes answers this many times as fast as the last rung that was kept."""
 MIN_DEFAULT_QUALITY = 0.97
 """The default `min_quality` is the lowest rung that keeps this share of the score."""
 
@@ -34,6 +34,14 @@ class RungRecord:
     quality: float
     """The rung's score relative to that of `high`, which is 1."""
     kept: bool
+    length: float = 1.0
+    """The length of the rung's answers, relative to `high`'s."""
+    in_batch: Pace | None = None
+    """The pace in a batch of the calibration's `batch_size`."""
+
+    @property
+    def pace(self) -> Pace:
+        return Pace(self.tokens_per_step, self.positions_per_step, self.rows_per_step)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,21 +59,46 @@ class Calibration:
     """Step times of the machine that measured. Only the simulator reads them: a replica times its own."""
     max_sequences: int
     chunk_size: int
+    batch_size: int = 1
+    drafter: str | None = None
+    """The draft model's fingerprint. With `draft_cost`, its step times, `instant` is that model's rung."""
+    draft_cost: CostModel | None = None
 
     @property
     def ladder(self) -> Ladder:
-        records = ((rung, self.rungs[rung]) for rung in RUNGS if rung in self.rungs)
-        paces = {
-            rung: Pace(record.tokens_per_step, record.positions_per_step, record.rows_per_step)
-            for rung, record in records
-            if record.kept or rung == HIGH
-        }
-        harmless = takewhile(lambda rung: self.rungs[rung].quality >= MIN_DEFAULT_QUALITY, paces)
-        return Ladder(paces, calibrated=True, floor=[HIGH, *harmless][-1])
+        own = (rung for rung in RUNGS if rung != INSTANT or not is_speculative(self.method))
+        records = {rung: self.rungs[rung] for rung in own if rung in self.rungs}
+        kept = {rung: record for rung, record in records.items() if record.kept or rung == HIGH}
+        # `instant` is never a default, whatever it scored.
+        harmless = takewhile(
+            lambda r: r != INSTANT and kept[r].quality >= MIN_DEFAULT_QUALITY, kept
+        )
+        return self._ladder_of(kept, [HIGH, *harmless][-1])
+
+    @property
+    def draft_ladder(self) -> Ladder | None:
+        record = self.rungs.get(INSTANT)
+        return self._ladder_of({HIGH: record}, HIGH) if record and self.draft_cost else None
 
     @property
     def profile(self) -> ReplicaProfile:
-        return ReplicaProfile(self.cost, self.ladder, self.max_sequences, self.chunk_size)
+        sizes, ladder = (self.max_sequences, self.chunk_size), self.draft_ladder
+        draft = (
+            ReplicaProfile(self.draft_cost, ladder, *sizes) if self.draft_cost and ladder else None
+        )
+        return ReplicaProfile(self.cost, self.ladder, *sizes, draft)
+
+    def _ladder_of(self, records: Mapping[str, RungRecord], floor: str) -> Ladder:
+        in_batch = {rung: record.in_batch for rung, record in records.items() if record.in_batch}
+        return Ladder(
+            {rung: record.pace for rung, record in records.items()},
+            calibrated=True,
+            floor=floor,
+            batch_paces=in_batch if len(in_batch) == len(records) else None,
+            batch_size=self.batch_size,
+            lengths={rung: record.length for rung, record in records.items()},
+            quality={rung: record.quality for rung, record in records.items()},
+        )
 
     def save(self, path: Path) -> None:
         require_writable(path.parent, "choose another calibration or cache_dir")
@@ -86,26 +119,31 @@ class Calibration:
         return calibration
 
     def _fault(self) -> str | None:
-        cost, records = self.cost, self.rungs.values()
+        costs, records = [self.cost, *filter(None, [self.draft_cost])], self.rungs.values()
         if HIGH not in self.rungs:
             return "it has no rung high"
-        is_rising = list(cost.positions) == sorted(set(cost.positions))
-        if not (is_rising and 2 <= len(cost.seconds) == len(cost.positions)):
-            return "cost needs a time for each of two or more rising widths"
-        positive = [self.max_sequences, self.chunk_size, *cost.seconds]
-        positive += [n for r in records for n in (r.tokens_per_step, r.positions_per_step)]
-        others = [cost.seconds_per_key, cost.seconds_per_row]
-        others += [cost.seconds_per_sequence, cost.seconds_per_position]
-        others += [n for r in records for n in (r.rows_per_step, r.quality)]
+        positive: list[float] = [self.max_sequences, self.chunk_size, self.batch_size]
+        others = [record.quality for record in records]
+        for cost in costs:
+            is_rising = list(cost.positions) == sorted(set(cost.positions))
+            if not (is_rising and 2 <= len(cost.seconds) == len(cost.positions)):
+                return "cost needs a time for each of two or more rising widths"
+            positive += cost.seconds
+            others += [cost.seconds_per_key, cost.seconds_per_row]
+            others += [cost.seconds_per_sequence, cost.seconds_per_position]
+        for record in records:
+            for pace in filter(None, (record.pace, record.in_batch)):
+                positive += [pace.tokens, pace.positions, record.length]
+                others.append(pace.rows)
         if not (all(0 < n < math.inf for n in positive) and all(0 <= n < math.inf for n in others)):
             return "a size or a time is out of range"
         return None
 
 
-def rungs_worth_keeping(tokens_per_step: Mapping[str, float]) -> list[str]:
-    """Compares the rungs by steps and not by seconds, so that the ladder holds on other hardware."""
+def rungs_worth_keeping(speed_ups: Mapping[str, float]) -> list[str]:
+    """Takes how many times as fast as `high` each rung finishes an answer."""
     kept = [HIGH]
     for rung in RUNGS[1:]:
-        if tokens_per_step.get(rung, 0) >= MIN_SPEED_UP * tokens_per_step[kept[-1]]:
+        if speed_ups.get(rung, 0) >= MIN_SPEED_UP * speed_ups[kept[-1]]:
             kept.append(rung)
     return kept

@@ -2,17 +2,17 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-
-import numpy as np
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from mercury_engines.hooks import HIGH, Decision, SequenceStep, SequenceView, StepReport
 from mercury_engines.sampling import is_below
-from mercury_serve.control.admission import predict_times
+from mercury_serve.control.admission import allowed_times, predict_times
 from mercury_serve.control.background import BackgroundBudget
 from mercury_serve.control.cost import StepSize
 from mercury_serve.control.deadline_state import PATIENCE_SECONDS, DeadlineState, QueueState
 from mercury_serve.control.forecast import Forecast, ReplicaProfile
+from mercury_serve.control.outlook import Outlook
 from mercury_serve.control.routing import RoutingStats
 from mercury_serve.control.rung_planner import RungPlanner
 from mercury_serve.control.scaling import DemandMeter, Load
@@ -40,10 +40,13 @@ class Controller:
         self._planner = RungPlanner(self.forecast)
         self._lowered = [Decision(_ANY_WIDTH, 0.0, name) for name in self._rung_names]
         self._width = WidthController(profile.cost)
-        self._demand = DemandMeter()
+        self._demand, self._outcomes, self._loss = DemandMeter(), DemandMeter(), DemandMeter()
+        self.sibling: Controller | None = None
+        """The controller of another model that takes turns with this one, and leaves it `time_share`."""
+        self.time_share = 1.0
         self.states: dict[str, DeadlineState] = {}
         self._prefilling: dict[str, DeadlineState] = {}
-        self._without_deadline: dict[str, DeadlineState] = {}
+        self._without_objective: dict[str, DeadlineState] = {}
         self.background = BackgroundBudget()
         self._keys = 0.0
         self._keys_per_position = 0.0
@@ -53,22 +56,36 @@ class Controller:
 
     def admit(self, state: DeadlineState) -> float | None:
         """Returns None if the request is admitted, and otherwise the seconds to wait before a retry."""
+        self.count(state)
+        return self.enter(state)
+
+    def enter(self, state: DeadlineState, may_refuse: bool = True) -> float | None:
+        """Works like `admit`, for a request whose demand has been counted already."""
         now = self._clock()
         if not self.states:
             self._note_step(now, 0.0)
-        self.count(state)
+        self.prepare(state)
         self.background.last_live = now
-        if state.deadline < math.inf:
-            predicted = predict_times(state, self.forecast, self._queue_state())
-            left = state.deadline - now
+        if not state.has_objective:
+            self._without_objective[state.id] = state
+        elif may_refuse and not state.has_begun:
+            predicted = predict_times(state, self.forecast, self.queue_state())
             # An idle replica has nothing to lose, and only running corrects a pessimistic forecast.
-            is_hopeless = predicted.misses(left if self.states else _IDLE_ALLOWANCE * left)
-            if is_hopeless and not state.has_begun:
-                return min(predicted.end - left, self.backlog_seconds())
-        else:
-            self._without_deadline[state.id] = state
+            allowed = allowed_times(state, now, 1.0 if self.states else _IDLE_ALLOWANCE)
+            if predicted.is_hopeless(allowed):
+                self._note_outcome(1.0)
+                late = max(
+                    predicted.loaded.end - allowed.end, predicted.loaded.start - allowed.start
+                )
+                return min(late if late > 0 else math.inf, self.backlog_seconds())
         self.states[state.id] = self._prefilling[state.id] = state
         return None
+
+    def refuse(self, state: DeadlineState) -> None:
+        """Counts a request that a full queue refused, since it is still demand."""
+        self.count(state)
+        if state.has_objective:
+            self._note_outcome(1.0)
 
     def admit_background(self, state: DeadlineState, rows: float, due: float) -> None:
         """Admits a batch row that stands for `rows` rows. It delays nobody, so it is not part of the queue."""
@@ -95,23 +112,33 @@ class Controller:
         return max(minimum, slack / (cost.seconds_per_position + keys * cost.seconds_per_key))
 
     def count(self, state: DeadlineState) -> None:
-        """Fills in a request's state and adds its work to the demand, whether or not it is admitted."""
+        """Adds a request's work to the demand, whether or not it is admitted."""
+        self.prepare(state)
+        state.asked_score = self.forecast.profile.ladder.quality[self._rung_names[state.best]]
+        self._demand.add(self._clock(), self._work_left(state))
+
+    def prepare(self, state: DeadlineState) -> None:
+        """Fills in a request's rungs and prefill."""
         best, floor = (
             sum(not is_below(name, rung) for name in self._rung_names) - 1
             for rung in (state.quality, state.min_quality)
         )
         state.best, state.rung, state.floor = best, best, max(best, floor)
-        state.prefill_left = state.prompt_tokens - state.cached_tokens
+        state.prefill_left = max(0, state.prompt_tokens + state.generated - state.cached_tokens)
         is_long = state.prefill_left > self.forecast.profile.chunk_size
-        state.is_throttled = is_long and state.deadline == math.inf
-        self._demand.add(self._clock(), self._work_left(state))
+        state.is_throttled = is_long and not state.has_objective
+
+    def remove(self, request_id: str) -> DeadlineState | None:
+        self._prefilling.pop(request_id, None)
+        self._without_objective.pop(request_id, None)
+        self.background.work.pop(request_id, None)
+        return self.states.pop(request_id, None)
 
     def finish(self, request_id: str, ended: bool = False) -> None:
         """Forgets a request. `ended` is true if its answer ended by itself, and was not cut off."""
-        self._prefilling.pop(request_id, None)
-        self._without_deadline.pop(request_id, None)
-        self.background.work.pop(request_id, None)
-        state = self.states.pop(request_id, None)
+        if (state := self.remove(request_id)) and state.has_objective:
+            has_missed = state.has_missed(self._clock())
+            self._note_outcome(1.0 if has_missed else state.loss / max(1.0, state.generated))
         if state and state.generated and not state.has_known_length:
             self.forecast.lengths.observe(state.generated, ended)
 
@@ -133,10 +160,10 @@ class Controller:
             state.generated = generated
 
     def expired(self) -> list[str]:
-        """Returns the ids of the requests whose deadline passed before they started."""
+        """Returns the ids of the requests whose deadline or TTFT objective passed before they started."""
         now = self._clock()
         waiting = (s for s in self._prefilling.values() if s.last_step is None)
-        return [s.id for s in waiting if not s.has_begun and s.deadline < now]
+        return [s.id for s in waiting if not s.has_begun and s.due < now]
 
     def starving(self) -> str | None:
         """Returns a starved request to put first: one at a time, so that a backlog cannot undo priorities."""
@@ -151,13 +178,15 @@ class Controller:
         states = [self.states.get(sequence.request_id, _IN_BACKGROUND) for sequence in sequences]
         self._keys = sum([sequence.num_cached for sequence in sequences])
         live = [s for s in states if s is not _IN_BACKGROUND] if self.background.work else states
-        paused = self._planner.plan(live, self._queue_state(), self._clock())
+        paused = self._planner.plan(live, self.queue_state(), self._clock())
         decisions = []
         for usual, state in zip(
             self._width.decide(sequences, int(self._keys)), states, strict=True
         ):
             if state in paused:
                 decisions.append(_PAUSED)
+            elif state.rung > state.best and usual.prices:
+                decisions.append(replace(usual, rung=self._rung_names[state.rung]))
             elif state.rung > state.best:
                 decisions.append(self._lowered[state.rung])
             else:
@@ -166,22 +195,24 @@ class Controller:
 
     def observe(self, report: StepReport) -> None:
         now = self._clock()
-        self.forecast.costs.observe(StepSize.of(report), now - self._last_step)
-        self.background.observe(report, self.forecast.costs.model, now - self._last_step, now)
+        seconds = now - max(self._last_step, (self.sibling or self)._last_step)
+        self.forecast.costs.observe(StepSize.of(report), seconds)
+        self.background.observe(report, self.forecast.costs.model, seconds, now)
         self._width.observe(report)
         self._keys_per_position = report.keys / max(1, report.positions)
         self.advance(report.sequences)
 
-    def advance(self, steps: Iterable[SequenceStep]) -> None:
+    def advance(self, steps: Sequence[SequenceStep]) -> None:
         """Records the progress that sequences have made since the last call."""
-        now, paces = self._clock(), self.forecast.rungs.paces
+        now, size = self._clock(), sum(step.rung is not None for step in steps)
+        paces, quality = self.forecast.rungs.paces(size), self.forecast.profile.ladder.quality
         totals: defaultdict[str, list[tuple[float, ...]]] = defaultdict(list)
         prefill, others_waited = 0.0, False
         for request_id, rung, tokens, positions, rows, count in steps:
             if (state := self.states.get(request_id)) is None:
                 continue
-            state.last_step = now
-            state.generated += tokens
+            state.add_tokens(tokens, now)
+            state.loss += tokens * max(0.0, state.asked_score - quality.get(rung or "", 1.0))
             if request_id in self._prefilling:
                 prefilled = state.prefill_left if rung else min(state.prefill_left, positions)
                 state.prefill_left -= prefilled
@@ -196,7 +227,7 @@ class Controller:
                 state.expected += count * paces[rung].tokens if rung in paces else tokens
                 totals[rung].append((count, tokens, positions, rows))
         for rung in totals.keys() & paces.keys():
-            self.forecast.rungs.observe(rung, *map(sum, zip(*totals[rung], strict=True)))
+            self.forecast.rungs.observe(size, rung, *map(sum, zip(*totals[rung], strict=True)))
         self._note_step(now, self.forecast.prefill_seconds(prefill) if others_waited else 0.0)
 
     def backlog_seconds(self) -> float:
@@ -208,7 +239,16 @@ class Controller:
     def load(self) -> Load:
         now = self._clock()
         demand = self._demand.rate(now) + self.background.demand(now)
-        return Load(demand, self.backlog_seconds(), len(self.states) + len(self.background.work))
+        requests, outcomes = len(self.states) + len(self.background.work), self._outcomes.rate(now)
+        return Load(demand, self.backlog_seconds(), requests, outcomes, self._loss.rate(now))
+
+    def work_by_rung(self, prompt_tokens: float, answer_tokens: float) -> dict[str, float]:
+        """Returns the seconds that a request takes at each rung, as its share of a full batch."""
+        work = self.forecast.work
+        return {
+            rung: work(prompt_tokens, prompt_tokens, answer_tokens, rung)
+            for rung in self._rung_names
+        }
 
     def routing_stats(self) -> RoutingStats:
         forecast, slots = self.forecast, self.forecast.profile.max_sequences
@@ -228,28 +268,36 @@ class Controller:
         """Returns the seconds that each step may grow by, with no request at least this urgent made late."""
         now, forecast = self._clock(), self.forecast
         urgent = (s for s in self.states.values() if s.priority <= priority)
-        timed = [s for s in urgent if now < s.deadline < math.inf]
+        timed = [s for s in urgent if s.has_objective and not s.has_missed(now)]
         if not timed:
             return math.inf
-        rows = [
-            (s.deadline, s.generated, s.max_tokens, s.prefill_left, s.has_known_length)
-            for s in timed
-        ]
-        deadline, generated, limit, prefill_left, has_known_length = np.array(rows).T
-        guess = np.where(
-            has_known_length, limit, forecast.lengths.quantile(generated, _SLACK_QUANTILE)
-        )
-        pace = max(1.0, forecast.rungs.paces[HIGH].tokens)
-        steps = 1 + np.maximum(0, np.minimum(limit, guess) - generated) / pace
+        outlook = Outlook(timed, forecast.lengths)
         size = min(len(self.states), forecast.profile.max_sequences)
-        needed = steps * forecast.step_seconds(HIGH, size, self._keys)
-        needed += prefill_left * forecast.prefill_seconds(1)
-        return max(0.0, float(((deadline - now - _SLACK_MARGIN * needed) / steps).min()))
+        tokens = outlook.tokens_left(_SLACK_QUANTILE)
+        steps = 1 + tokens / max(1.0, forecast.rungs.paces(size)[HIGH].tokens)
+        step_seconds = forecast.step_seconds(HIGH, size, self._keys)
+        prompt_seconds = forecast.prefill_seconds(1)
+        needed = steps * step_seconds + [s.prefill_left * prompt_seconds for s in timed]
+        slack = float(((outlook.seconds_left(tokens, now) - _SLACK_MARGIN * needed) / steps).min())
+        for state in timed:
+            if state.first_token_at is None:
+                own = step_seconds + state.prefill_left * prompt_seconds
+                slack = min(slack, state.first_token_by - now - _SLACK_MARGIN * own)
+        return max(0.0, slack)
 
-    def _queue_state(self) -> QueueState:
-        prefilling, without_deadline = self._prefilling.values(), self._without_deadline.values()
-        slowdown = 1 / (1 - self._prefill_share)
-        return QueueState(len(self.states), self._keys, prefilling, without_deadline, slowdown)
+    def queue_state(self) -> QueueState:
+        prefilling, without_objective = self._prefilling.values(), self._without_objective.values()
+        slowdown = 1 / max(
+            self.time_share - self._prefill_share, self.time_share * (1 - _MAX_PREFILL_SHARE)
+        )
+        return QueueState(
+            len(self.states), self._keys, prefilling, without_objective, slowdown, self.time_share
+        )
+
+    def _note_outcome(self, loss: float) -> None:
+        now = self._clock()
+        self._outcomes.add(now, 1.0)
+        self._loss.add(now, loss)
 
     def _note_step(self, now: float, prefill_seconds: float) -> None:
         """Updates the running share of time that decoding requests lose to the prefill of others."""
@@ -266,4 +314,5 @@ class Controller:
         length = self._expected_length(state)
         left = max(length - state.generated, 0 if state.has_known_length else length / 2)
         context = state.prompt_tokens + state.generated
-        return self.forecast.work(state.prefill_left, context, left, self._rung_names[state.best])
+        rung = self._rung_names[state.best]
+        return self.forecast.work(state.prefill_left, context, left, rung, state.tpot)

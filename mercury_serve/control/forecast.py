@@ -4,11 +4,16 @@ import math
 from dataclasses import dataclass
 
 from mercury_engines.hooks import HIGH
+from mercury_engines.sampling import INSTANT
 from mercury_serve.control.cost import CostModel, CostTracker, StepSize
 from mercury_serve.control.ladder import Ladder, PaceTracker
 from mercury_serve.control.lengths import AnswerLengths
 
 _MIN_TOKENS = 0.05  # Per step. Steps that only edit a block must not predict an endless answer.
+_SIZE_STEP, _SIZE_STEPS = (
+    0.75,
+    20,
+)  # Ever smaller batches are tried, until one meets a TPOT objective.
 
 
 @dataclass(frozen=True)
@@ -19,6 +24,12 @@ class ReplicaProfile:
     ladder: Ladder
     max_sequences: int
     chunk_size: int
+    draft: "ReplicaProfile | None" = None
+    """The draft model's own profile, if it may write alone as the rung `instant`."""
+
+    @property
+    def rungs(self) -> tuple[str, ...]:
+        return (*self.ladder.paces, *[INSTANT] * bool(self.draft))
 
 
 class Forecast:
@@ -32,13 +43,13 @@ class Forecast:
 
     def step_seconds(self, rung: str, sequences: float, keys: float) -> float:
         """Returns the time of a step with no prefill, if the whole batch ran at `rung`."""
-        _, positions, rows = self.rungs.paces[rung]
+        _, positions, rows = self.rungs.paces(sequences)[rung]
         size = StepSize(sequences, sequences * positions, sequences * rows, keys)
         return self.costs.model.step_seconds(size)
 
     def token_seconds(self, rung: str, sequences: float, keys: float) -> float:
         """Returns the time per token for each sequence of such a batch, so a wide rung can show as slow."""
-        tokens = max(_MIN_TOKENS, self.rungs.paces[rung].tokens)
+        tokens = max(_MIN_TOKENS, self.rungs.paces(sequences)[rung].tokens)
         return self.step_seconds(rung, sequences, keys) / tokens
 
     def prefill_seconds(self, tokens: float, shared_step: float = 0.0) -> float:
@@ -46,8 +57,21 @@ class Forecast:
         chunks = math.ceil(tokens / self.profile.chunk_size)
         return tokens * self.costs.model.seconds_per_position + chunks * shared_step
 
-    def work(self, uncached: float, context: float, new_tokens: float, rung: str = HIGH) -> float:
-        """Returns the seconds of the replica's time that a request uses, as its share of a full batch."""
-        slots = self.profile.max_sequences
-        per_token = self.token_seconds(rung, slots, slots * (context + new_tokens / 2))
-        return self.prefill_seconds(uncached) + new_tokens * per_token / slots
+    def work(
+        self,
+        uncached: float,
+        context: float,
+        new_tokens: float,
+        rung: str = HIGH,
+        tpot: float = math.inf,
+    ) -> float:
+        """Returns the seconds of the replica's time that a request uses, as its share of a full batch.
+
+        `new_tokens` is the length at `high`. The objective `tpot` may make a full batch smaller.
+        """
+        new_tokens *= self.profile.ladder.lengths.get(rung, 1.0)
+        keys, slots = context + new_tokens / 2, self.profile.max_sequences
+        sizes = (max(1, round(slots * _SIZE_STEP**n)) for n in range(_SIZE_STEPS))
+        size = next((n for n in sizes if self.token_seconds(rung, n, n * keys) <= tpot), slots)
+        per_token = self.token_seconds(rung, size, size * keys)
+        return self.prefill_seconds(uncached) + new_tokens * per_token / size

@@ -1,5 +1,6 @@
-"""Ranks replicas by when each would finish a request."""
+"""Ranks replicas by whether each would meet a request's objectives, and by when it would finish."""
 
+import math
 import random
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
@@ -36,6 +37,8 @@ class RoutingKey(NamedTuple):
     max_tokens: float
     prefixes: Sequence[int] = ()
     adapter: str | None = None
+    ttft: float = math.inf
+    tpot: float = math.inf
 
     @classmethod
     def of(
@@ -48,7 +51,7 @@ class RoutingKey(NamedTuple):
         prefixes = [hash((adapter or 0, salt))]  # No cache is shared between adapters or tenants.
         for end in range(_BLOCK_TOKENS, len(prompt), _BLOCK_TOKENS):
             prefixes.append(hash((prefixes[-1], *prompt[end - _BLOCK_TOKENS : end])))
-        return cls(len(prompt), max_tokens or float("inf"), prefixes[1:], adapter)
+        return cls(len(prompt), max_tokens or math.inf, prefixes[1:], adapter)
 
 
 @dataclass
@@ -90,16 +93,14 @@ class Router(Generic[Replica]):
             view.prefill_until = max(view.prefill_until, now + prefill)
 
     def rank(self, key: RoutingKey, now: float) -> list[Replica]:
-        """Returns replicas, earliest finish first: of many, a sample and those with the prefix or adapter."""
+        """Returns replicas, best first: of many, a sample and those with the prefix or adapter."""
         replicas = list(self._views)
         if len(replicas) > _SHORTLIST:
             self._rng.shuffle(replicas)
             rest = replicas[_SHORTLIST:]
             holders = [r for r in rest if self._views[r].has_prefix_or_adapter(key)]
             replicas = replicas[:_SHORTLIST] + holders[:_SHORTLIST]
-        return sorted(
-            replicas, key=lambda replica: self._finish_seconds(self._views[replica], key, now)
-        )
+        return sorted(replicas, key=lambda replica: self._cost(self._views[replica], key, now))
 
     def sent(self, replica: Replica, key: RoutingKey, now: float) -> None:
         if (view := self._views.get(replica)) is None:
@@ -124,7 +125,8 @@ class Router(Generic[Replica]):
         if view := self._views.get(replica):
             view.requests = max(0, view.requests - 1)
 
-    def _finish_seconds(self, view: _ReplicaView, key: RoutingKey, now: float) -> float:
+    def _cost(self, view: _ReplicaView, key: RoutingKey, now: float) -> tuple[float, float]:
+        """Orders by how far the request would miss its TTFT or TPOT, and then by when it would end."""
         # A replica that has not reported yet is taken to be idle, and as fast as the others.
         stats = view.stats or self._typical
         others = view.requests + view.others_requests
@@ -134,4 +136,6 @@ class Router(Generic[Replica]):
         prefill = max(0.0, view.prefill_until - now)
         prefill += view.uncached(key) * stats.prompt_token_seconds
         is_cold = key.adapter is not None and key.adapter not in view.adapters
-        return prefill + length * per_token + is_cold * _ADAPTER_SECONDS
+        first = prefill + is_cold * _ADAPTER_SECONDS
+        miss = max(1.0, (first + per_token) / key.ttft, per_token / key.tpot)
+        return miss, first + length * per_token

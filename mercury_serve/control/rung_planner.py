@@ -1,4 +1,4 @@
-"""Chooses the rung of each request that has a deadline, and which other requests to pause for it.
+"""Chooses the rung of each request with a deadline or a TPOT objective, and which others to pause for it.
 
 A request is lowered when its own time runs short, or when others that are due as soon wait for its slot. It is
 never lowered to speed up another in the same batch, so a hopeless request costs the others no quality.
@@ -11,9 +11,11 @@ from operator import attrgetter
 import numpy as np
 from numpy.typing import NDArray
 
+from mercury_engines.sampling import RUNGS
 from mercury_serve.control.deadline_state import DeadlineState, QueueState
 from mercury_serve.control.forecast import Forecast
 from mercury_serve.control.lengths import Floats
+from mercury_serve.control.outlook import Outlook
 
 PAUSED_STEPS = 7
 """A paused request still takes one step after this many, so that it cannot starve."""
@@ -27,43 +29,42 @@ _JITTER_SECONDS = 0.05  # Not counted as spent: it would outweigh those shares o
 _CAUTIOUS_QUANTILE = 0.9
 _DELIVERY_SECONDS = 0.01  # From the last step to the caller.
 _EASE_PRIOR_TOKENS = 24.0
-_COLUMNS = attrgetter(
-    "arrived", "deadline", "best", "floor", "rung", "steps_at_rung", "generated", "expected",
-    "max_tokens", "has_known_length",
-)  # fmt: skip
+_COLUMNS = attrgetter("arrived", "best", "floor", "rung", "steps_at_rung", "expected")
 
 
 class RungPlanner:
-    """Plans each step for all the requests that have a deadline at once, in arrays of `[requests]`."""
+    """Plans each step for all such requests at once, in arrays of `[requests]`."""
 
     def __init__(self, forecast: Forecast) -> None:
         self._forecast = forecast
-        self._names = list(forecast.rungs.paces)
-        # How much each rung's yield depends on the text. The lowest is set by its step cap alone.
-        self._sensitivity = np.linspace(1, 0, len(self._names))
+        ladder = forecast.profile.ladder
+        self._names = list(ladder.paces)
+        self._stretch = np.array([ladder.lengths.get(name, 1.0) for name in self._names])
+        # How much each rung's yield depends on the text. That of `instant` is set by its step cap alone.
+        self._sensitivity = np.array([1 - RUNGS.index(name) / 3 for name in self._names])
         self._steps_paused = 0
 
     def plan(
         self, stepping: Sequence[DeadlineState], queue: QueueState, now: float
     ) -> set[DeadlineState]:
         """Updates `rung` in each request's state, and returns the requests to pause in this step."""
-        timed = [state for state in stepping if state.deadline < math.inf]
+        timed = [state for state in stepping if state.is_paced]
         if not timed:
             return set()
         table = np.array(list(map(_COLUMNS, timed))).T
-        arrived, deadline, best, floor, current, steps, generated, expected, limit, exact = table
-        left = deadline - now - _DELIVERY_SECONDS
+        arrived, best, floor, current, steps, expected = table
+        outlook = Outlook(timed, self._forecast.lengths)
 
         num_strained = np.count_nonzero(current > best) + queue.size - len(stepping)
         strain = num_strained / queue.size if len(timed) > 1 else 0.0
-        time_spent = (now - _JITTER_SECONDS - arrived) / (deadline - arrived)
-        guess = self._forecast.lengths.quantile(generated, _length_quantile(time_spent, strain))
-        length = np.where(exact, limit, np.minimum(limit, guess))
-        remaining: Floats = np.maximum(1.0, length - generated)
-        remaining *= self._queue_factors(queue, deadline + left)
+        time_spent = (now - _JITTER_SECONDS - arrived) / (outlook.deadline - arrived)
+        # A looser rung may write a longer answer, so rungs are compared by the time to finish it.
+        tokens = outlook.tokens_left(_length_quantile(time_spent, strain), self._stretch)
+        left = outlook.seconds_left(tokens[:, 0], now + _DELIVERY_SECONDS)
+        tokens *= self._queue_factors(queue, now + 2 * left)[:, None]  # [requests, rungs]
         # An answer that has yielded more tokens per step than usual is expected to go on doing so.
-        ease = (generated + _EASE_PRIOR_TOKENS) / (expected + _EASE_PRIOR_TOKENS)
-        tokens = remaining[:, None] / ease[:, None] ** self._sensitivity  # [requests, rungs]
+        ease = (outlook.generated + _EASE_PRIOR_TOKENS) / (expected + _EASE_PRIOR_TOKENS)
+        tokens /= ease[:, None] ** self._sensitivity
         needed = tokens * self._token_seconds(queue, len(stepping))
 
         paused = set()
@@ -83,15 +84,15 @@ class RungPlanner:
         self._steps_paused = (self._steps_paused + 1) % (PAUSED_STEPS + 1) if paused else 0
         return paused if self._steps_paused else set()
 
-    def _queue_factors(self, queue: QueueState, horizons: Floats) -> Floats | float:
+    def _queue_factors(self, queue: QueueState, horizons: Floats) -> Floats:
         """Returns the factor by which each request must be early, to free its slot for those that wait.
 
         Only waiting requests that are due by its time in `horizons` count. Both arrays are `[requests]`.
         """
         slots = self._forecast.profile.max_sequences
         if queue.size <= slots:
-            return 1.0
-        waiting = np.sort([state.deadline for state in queue.prefilling if state.last_step is None])
+            return np.ones_like(horizons)
+        waiting = np.sort([state.due for state in queue.prefilling if state.last_step is None])
         competing = queue.size - len(waiting) + waiting.searchsorted(horizons)
         factors: Floats = np.maximum(1.0, competing / slots)
         return factors

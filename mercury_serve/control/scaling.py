@@ -14,6 +14,11 @@ DEMAND_SECONDS = 10
 """Demand is the mean over this long."""
 _SPANS = (0.25, 1.0, 2.0)  # The spans of three running averages of demand, in start-up times.
 _MAX_GROWTH = 0.1  # A rising trend adds at most this share of the demand to the forecast.
+_BUDGET_SECONDS = (
+    1200.0  # Spending none of the quality budget for this long shrinks the fleet e times.
+)
+_MAX_LEANNESS = math.log(2.5)
+_SHRINK_MARGIN = 0.25  # In replicas. Without it, a budget would start and stop one replica in turn.
 
 
 class Load(NamedTuple):
@@ -24,10 +29,14 @@ class Load(NamedTuple):
     backlog: float
     """The seconds of work that are admitted and not yet done."""
     requests: float
+    outcomes: float = 0.0
+    """The requests with objectives that end or are refused, per second."""
+    loss: float = 0.0
+    """The quality that those lost, summed per second. One that missed an objective lost all of it."""
 
 
 class DemandMeter:
-    """Measures the seconds of work that arrive per second, over the last `DEMAND_SECONDS`."""
+    """Measures an amount per second, such as of work that arrives, over the last `DEMAND_SECONDS`."""
 
     def __init__(self) -> None:
         self._by_second: deque[list[float]] = deque(maxlen=DEMAND_SECONDS + 1)
@@ -51,6 +60,7 @@ class ScalingRules:
     startup_seconds: float
     scale_down_seconds: float
     max_sequences: int
+    quality_budget: float | None = None
 
 
 class FleetSnapshot(NamedTuple):
@@ -66,43 +76,78 @@ class FleetSnapshot(NamedTuple):
     """The requests on all replicas, as the platform counts them."""
 
 
+class QualityBudget:
+    """Shrinks the fleet while requests lose less quality than is allowed, and grows it otherwise."""
+
+    def __init__(self, mean_quality: float) -> None:
+        self._allowed = 1 - mean_quality
+        self._log_leanness = self._outcomes = self._seconds = 0.0
+
+    @property
+    def leanness(self) -> float:
+        """The factor by which the fleet is smaller than `target_utilization` alone would make it."""
+        return math.exp(self._log_leanness)
+
+    def observe(self, loads: Sequence[Load], seconds: float) -> None:
+        outcomes, loss = sum(load.outcomes for load in loads), sum(load.loss for load in loads)
+        fade = math.exp(-seconds / _BUDGET_SECONDS)
+        self._outcomes = fade * self._outcomes + outcomes * seconds
+        self._seconds = fade * self._seconds + seconds
+        if self._outcomes:
+            # Each request weighs the same, so a burst counts for more than a lull of the same length.
+            usual = self._outcomes / self._seconds
+            change = (outcomes - loss / self._allowed) / usual * seconds / _BUDGET_SECONDS
+            self._log_leanness = min(
+                _MAX_LEANNESS, max(-_MAX_LEANNESS, self._log_leanness + change)
+            )
+
+
 class Autoscaler:
     """Scales up at once, and scales down to the highest count wanted in the last `scale_down_seconds`."""
 
     def __init__(self, rules: ScalingRules) -> None:
         self._rules = rules
-        self._peaks: deque[tuple[float, int]] = deque()  # Falling, so the first is the highest.
+        self._peaks: deque[tuple[float, float]] = deque()  # Falling, so the first is the highest.
         self._last: float | None = None
         self._known_target = 0
+        self._budget = QualityBudget(rules.quality_budget) if rules.quality_budget else None
         self._averages = [0.0] * len(_SPANS)
 
     def decide(self, fleet: FleetSnapshot) -> int:
         """Returns the target number of replicas. The caller applies the minimum and the maximum."""
-        wanted = self._wanted(fleet)
+        if self._budget and self._last is not None:
+            self._budget.observe(fleet.loads, min(DEMAND_SECONDS, fleet.now - self._last))
+        wanted, leanness = self._wanted(fleet), self._budget.leanness if self._budget else 1.0
         # A replica that has not reported may be busy, so nothing is removed then. Replicas that
         # something else added, as when a request wakes a model from zero, are kept too.
         if len(fleet.loads) < max(1, fleet.running) or fleet.target > self._known_target:
-            wanted = max(wanted, fleet.target)
+            wanted = max(wanted, fleet.target * leanness)
         self._last = fleet.now
         while self._peaks and self._peaks[-1][1] <= wanted:
             self._peaks.pop()
         self._peaks.append((fleet.now, wanted))
         while self._peaks[0][0] < fleet.now - self._rules.scale_down_seconds:
             self._peaks.popleft()
-        self._known_target = max(fleet.target, self._peaks[0][1])
-        return self._peaks[0][1]
+        needed = self._peaks[0][1] / leanness
+        target = math.ceil(round(needed, 9))
+        if self._budget and needed and target < fleet.target:
+            target = math.ceil(needed + _SHRINK_MARGIN)
+        self._known_target = max(fleet.target, target)
+        return target
 
-    def _wanted(self, fleet: FleetSnapshot) -> int:
+    def _wanted(self, fleet: FleetSnapshot) -> float:
         rules = self._rules
         if not fleet.loads:
-            return math.ceil(fleet.requests / rules.max_sequences)
+            return fleet.requests / rules.max_sequences
         share = fleet.running / len(fleet.loads)
-        demand, backlog, requests = (share * sum(each) for each in zip(*fleet.loads, strict=True))
+        demand, backlog, requests, *_ = (
+            share * sum(each) for each in zip(*fleet.loads, strict=True)
+        )
         # A new replica is ready only after a start-up, and must then also clear the backlog.
         span = max(DEMAND_SECONDS, rules.startup_seconds)
         expected = self._forecast(fleet.now, demand, span) + backlog / span
         is_idle = not (demand or requests)
-        return 0 if is_idle else max(1, math.ceil(expected / rules.target_utilization))
+        return 0 if is_idle else max(1e-3, expected / rules.target_utilization)
 
     def _forecast(self, now: float, demand: float, span: float) -> float:
         """Predicts demand one start-up ahead. A spike that would be over by then is left to the controller."""

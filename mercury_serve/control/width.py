@@ -56,6 +56,7 @@ class WidthController:
         self._costs = CostTracker(cost)
         self._recent = DraftStats()
         self._steps_without = 0
+        self._is_priced = False
 
     def plan(self, sequences: int, keys: int) -> tuple[bool, float]:
         """Returns whether this step drafts, and the lowest confidence worth checking a draft token at."""
@@ -67,7 +68,8 @@ class WidthController:
 
     def decide(self, views: Sequence[SequenceView], keys: int) -> list[Decision]:
         """Returns each sequence's decision at the rung that it asked for."""
-        if views and views[0].prices_drafts:
+        self._is_priced = bool(views) and views[0].prices_drafts
+        if self._is_priced:
             drafts, shared = True, self._priced(len(views), keys)
         else:
             drafts, min_confidence = self.plan(len(views), keys)
@@ -92,7 +94,7 @@ class WidthController:
 
     def observe(self, report: StepReport) -> None:
         self._costs.observe(StepSize.of(report), report.pass_seconds)
-        # Lower rungs accept more draft tokens, and would make drafting look better than at `high`.
-        is_exact = all(step.rung == HIGH for step in report.sequences)
-        if report.drafting_sequences and is_exact and not report.prefill_tokens:
+        # A denoiser drafts its whole block at lower rungs, which says nothing of what pays at `high`.
+        was_chosen = self._is_priced or all(step.rung == HIGH for step in report.sequences)
+        if report.drafting_sequences and was_chosen and not report.prefill_tokens:
             self._recent = self._recent.updated(report)

@@ -130,12 +130,10 @@ class RayReplicaClient:
     async def _submit(self, request: ReplicaRequest) -> Any:
         """Offers the request until a replica accepts it. Serve may route to a dead or hung one for a while."""
         due = math.inf
-        if request.deadline_seconds and not request.resume:
-            due = request.arrived + request.deadline_seconds
-            if (
-                await self._is_scaled_to_zero()
-                and (wait := self._wake()) > request.deadline_seconds
-            ):
+        allowed = min(request.objectives.deadline, request.objectives.ttft)
+        if allowed < math.inf and not request.resume:
+            due = request.arrived + allowed
+            if await self._is_scaled_to_zero() and (wait := self._wake()) > allowed:
                 raise deadline_unreachable(wait)
         # Only a failure starts this timeout, because scaling from zero may wait longer than it for a node.
         give_up = time.time() + self.settings.failover_seconds if request.losses else math.inf

@@ -48,7 +48,7 @@ class EarliestFinishRouter(RequestRouter):
             request.sampling.max_new_tokens,
             request.sampling.adapter,
             request.cache_salt,
-        )
+        )._replace(ttft=request.objectives.ttft, tpot=request.objectives.tpot)
         now = time.monotonic()
         self._forget(request_id)  # An earlier attempt may have been counted, and found no room.
         if len(candidate_replicas) != len(self._by_id):  # Serve drops a dead one without an update.

@@ -1,6 +1,7 @@
 """Post-processes one choice's text: parses reasoning and tool calls, applies the glossary, and filters it."""
 
 import uuid
+from collections import Counter
 from copy import copy
 
 from mercury_serve.gateway.responses import CallPart, ChoiceDelta
@@ -30,6 +31,7 @@ class ChoiceProcessor:
         self._channel: Channel = "content"
         self._num_tokens = self._reasoning_tokens = self._num_calls = 0
         self._logprobs: list[TokenLogprob] = []
+        self._rungs: Counter[str] = Counter()
 
     @property
     def is_slow(self) -> bool:
@@ -43,6 +45,7 @@ class ChoiceProcessor:
             was_reasoning = self._splitter.state == "reasoning"
             self._push(piece, delta)
             self._num_tokens += 1
+            self._rungs.update(output.rungs[at : at + 1])
             if was_reasoning or self._splitter.state == "reasoning":
                 self._reasoning_tokens = self._num_tokens
             self._logprobs += output.logprobs[at : at + 1]
@@ -62,6 +65,7 @@ class ChoiceProcessor:
         elif output.unsettled:
             delta.draft = self._preview(output.unsettled)
         delta.completion_tokens, delta.reasoning_tokens = self._num_tokens, self._reasoning_tokens
+        delta.tokens_by_quality = dict(self._rungs)
         return delta
 
     @property

@@ -16,6 +16,7 @@ from starlette.types import Receive, Scope, Send
 from mercury_serve.gateway.metrics import Metrics
 from mercury_serve.gateway.responses import ChoiceDelta, ResponseBuilder
 from mercury_serve.protocol.errors import ApiError, internal_error, shutting_down
+from mercury_serve.protocol.objectives import Objectives, Stopwatch
 
 logger = logging.getLogger(__name__)
 
@@ -60,7 +61,7 @@ class GenerationResponse(Response):
         builder: ResponseBuilder,
         stream: bool,
         arrived: float,
-        deadline_seconds: float | None,
+        objectives: Objectives,
         responses: ActiveResponses,
         metrics: Metrics,
         on_end: Callable[[str], Awaitable[None]],
@@ -68,7 +69,7 @@ class GenerationResponse(Response):
         """`arrived` is monotonic time. `on_end` is called once, with the finish reason or the error code."""
         super().__init__()
         self._deltas, self._builder, self._stream = deltas, builder, stream
-        self._arrived, self._deadline_seconds = arrived, deadline_seconds
+        self._arrived, self._objectives, self._stopwatch = arrived, objectives, Stopwatch()
         self._responses, self._metrics, self._on_end = responses, metrics, on_end
         self._started = self._has_text = False
         self._last_sent = arrived  # Infinite once the stream has ended.
@@ -93,11 +94,10 @@ class GenerationResponse(Response):
             await self._report_outcome()
 
     def _count_unanswered(self) -> None:
-        """Callers who give up are the worst served, so they must count in the deadline and TTFT metrics."""
+        """Callers who give up are the worst served, so they must count in the objective and TTFT metrics."""
         elapsed, model = time.monotonic() - self._arrived, self._builder.model
-        is_late = self._deadline_seconds and elapsed > self._deadline_seconds
-        if is_late and self._outcome not in ("overloaded", "deadline_unreachable"):
-            self._metrics.missed_deadline(model)
+        verdicts = self._objectives.verdicts(self._stopwatch.taken(elapsed))
+        self._metrics.unanswered(model, verdicts, self._outcome)
         if self._stream and not self._has_text and self._outcome == "cancelled":
             self._metrics.ttft.labels(model).observe(elapsed)
 
@@ -138,15 +138,18 @@ class GenerationResponse(Response):
         async with aclosing(self._deltas) as deltas:
             async for delta in deltas:
                 elapsed = time.monotonic() - self._arrived
-                if self._deadline_seconds:
-                    builder.deadline_met = elapsed <= self._deadline_seconds
+                gap = self._stopwatch.note(delta.choice, delta.completion_tokens, elapsed)
+                if self._stream and gap is not None:
+                    self._metrics.inter_token.labels(builder.model).observe(gap)
+                if delta.finish_reason:
+                    builder.verdicts = self._objectives.verdicts(self._stopwatch.taken(elapsed))
                 if self._stream:
                     chunks = builder.chunks(delta)
                 else:
                     builder.add(delta)
                 if is_last := bool(delta.finish_reason and builder.is_finished):
                     self._outcome = delta.finish_reason or ""
-                    self._metrics.answered(builder, elapsed)
+                    self._metrics.answered(builder, self._stopwatch.taken(elapsed), self._stream)
                     await self._report_outcome()
                 if not self._stream:
                     continue

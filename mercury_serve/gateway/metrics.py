@@ -11,6 +11,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from mercury_engines.sampling import RUNGS
 from mercury_serve.gateway.responses import ResponseBuilder
 from mercury_serve.protocol.access import Key, tenant_of
+from mercury_serve.protocol.objectives import NAMES, Objectives
 from mercury_serve.protocol.replica import ReplicaStats
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
@@ -71,6 +72,10 @@ class Metrics:
         )
         self.in_flight = new_gauge("mercury_requests_in_flight", "Requests being answered")
         self.ttft = seconds("mercury_first_token_seconds", "Arrival to a stream's first text")
+        self.inter_token = seconds("mercury_inter_token_seconds", "Between a stream's outputs")
+        self._tpot = seconds(
+            "mercury_time_per_token_seconds", "A stream's mean time per token after the first"
+        )
         self._answer = seconds("mercury_answer_seconds", "Arrival to the last token")
         self._queue = seconds("mercury_queue_seconds", "Time in a replica before the first step")
         self._tokens = counter(
@@ -78,6 +83,18 @@ class Metrics:
         )
         self._steps = counter(
             "mercury_request_steps", "Steps of finished requests", "quality", RUNGS
+        )
+        self._rung_tokens = counter(
+            "mercury_request_tokens", "Output tokens of finished requests", "quality", RUNGS
+        )
+        self._objectives = counter(
+            "mercury_objectives",
+            "Requests that had objectives. Those that met them all are the goodput",
+            "outcome",
+            ("met", "missed"),
+        )
+        self._misses = counter(
+            "mercury_objective_misses", "Objectives that were missed", "objective", NAMES
         )
         self._deadlines = counter(
             "mercury_deadlines",
@@ -113,22 +130,36 @@ class Metrics:
         if key:
             self._key_requests.labels(tenant, key, outcome).inc()
 
-    def missed_deadline(self, model: str) -> None:
-        """Counts a request that ended after its deadline without an answer."""
-        self._deadlines.labels(model, "missed").inc()
+    def unanswered(self, model: str, verdicts: Mapping[str, bool], outcome: str) -> None:
+        """Counts a request that ended without an answer. Only a caller who left in time has missed nothing."""
+        if verdicts and not (outcome == "cancelled" and all(verdicts.values())):
+            self._judge(model, verdicts, False)
+        is_refused = outcome in ("overloaded", "deadline_unreachable")
+        if verdicts.get("deadline") is False and not is_refused:
+            self._deadlines.labels(model, "missed").inc()
 
-    def answered(self, builder: ResponseBuilder, seconds: float) -> None:
-        """Records a request that finished, `seconds` after it arrived."""
-        model = builder.model
-        self._answer.labels(model).observe(seconds)
-        if builder.deadline_met is not None:
-            self._deadlines.labels(model, "met" if builder.deadline_met else "missed").inc()
+    def answered(self, builder: ResponseBuilder, taken: Objectives, is_stream: bool) -> None:
+        model, verdicts = builder.model, builder.verdicts
+        self._answer.labels(model).observe(taken.deadline)
+        if is_stream and taken.tpot:
+            self._tpot.labels(model).observe(taken.tpot)
+        if verdicts:
+            self._judge(model, verdicts, all(verdicts.values()))
+        if "deadline" in verdicts:
+            self._deadlines.labels(model, "met" if verdicts["deadline"] else "missed").inc()
         for kind, tokens in _tokens(builder).items():
             self._tokens.labels(model, kind).inc(tokens)
         for choice in builder.choices.values():
             self._queue.labels(model).observe(choice.stats.queue_ms / 1000)
             for quality, steps in choice.stats.steps_by_quality.items():
                 self._steps.labels(model, quality).inc(steps)
+            for quality, tokens in choice.tokens_by_quality.items():
+                self._rung_tokens.labels(model, quality).inc(tokens)
+
+    def _judge(self, model: str, verdicts: Mapping[str, bool], is_met: bool) -> None:
+        self._objectives.labels(model, "met" if is_met else "missed").inc()
+        for name, has_met in verdicts.items():
+            self._misses.labels(model, name).inc(not has_met)
 
     def ended(self, builder: ResponseBuilder, outcome: str, key: Key | None) -> int:
         """Counts any request's end. Returns the tokens to charge: none if it was refused or failed at once."""

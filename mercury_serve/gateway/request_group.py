@@ -3,7 +3,7 @@
 import asyncio
 import json
 import uuid
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from dataclasses import dataclass, replace
@@ -82,9 +82,12 @@ def build_request_group(
     model: ServedModel,
     key: Key | None,
     arrived: float,
-    deadline_header: str | None = None,
+    headers: Mapping[str, str] | None = None,
 ) -> RequestGroup:
-    """Checks, templates and tokenises the body. Call it off the event loop. `arrived` is wall-clock time."""
+    """Checks, templates and tokenises the body. Call it off the event loop. `arrived` is wall-clock time.
+
+    Only a live request has `headers`, and only it takes its key's and its model's objectives.
+    """
     body = body.with_defaults(model.text.sampling_defaults, model.settings.max_output_tokens)
     chat = body if isinstance(body, ChatRequest) else None
     sampling, form = replace(body.sampling(), adapter=model.adapter), body.format()
@@ -102,7 +105,7 @@ def build_request_group(
         priority = max(asked, key.priority)
     salt = digest(f"{tenant_of(key)}/{body.cache_salt}".encode())
     grammar = grammar_for(form, chat, prompts[0].thinking, model.text.tokenizer.tag_ids, salt)
-    floor = body.min_quality
+    floor = body.min_quality or (key and key.min_quality) or model.settings.min_quality
     if grammar or _writes_code(body):  # Structured output or code that is nearly right is wrong.
         floor = "high"
         sampling = replace(
@@ -114,7 +117,16 @@ def build_request_group(
         context = model.text.limits.max_model_len
         predicted = model.text.tokenizer.encode_text(body.prediction.text[: 8 * context], False)
         sampling = replace(sampling, prediction=predicted[:context])
-    default_deadline_ms = (key and key.deadline_ms) or model.settings.deadline_ms
+    objectives = (
+        body.objectives({}) if headers is None else body.objectives(headers, key, model.settings)
+    )
+    # The filter must be able to end an answer early, a key pays for an answer that it abandons, and
+    # the gateway must see a first token to time it.
+    is_watched = (
+        model.content_filter
+        or (key and key.tokens_per_minute)
+        or objectives.stated.keys() - {"deadline"}
+    )
     shared = ReplicaRequest(
         id=builder.id,
         prompt=[],
@@ -124,11 +136,10 @@ def build_request_group(
         thinking=_thinking(chat, prompts[0]),
         cache_salt=salt,
         priority=priority,
-        deadline_seconds=body.deadline_seconds(deadline_header, default_deadline_ms),
+        objectives=objectives,
         min_quality=floor,
         arrived=arrived,
-        # The filter must be able to end an answer early, and a key pays for an answer that it abandons.
-        stream=bool(body.stream or model.content_filter or (key and key.tokens_per_minute)),
+        stream=bool(body.stream or is_watched),
         shows_drafts=builder.diffusing,
         realtime=body.realtime,
     )

@@ -2,11 +2,12 @@
 
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any, Literal, NamedTuple
 
+from mercury_serve.protocol.objectives import NAMES
 from mercury_serve.protocol.replica import CodeReport, RequestStats, TokenLogprob
 from mercury_serve.protocol.requests import StreamOptions
 
@@ -36,6 +37,7 @@ class ChoiceDelta:
     """Content that may follow. Any of it may still change."""
     completion_tokens: int = 0
     reasoning_tokens: int = 0
+    tokens_by_quality: Mapping[str, int] = field(default_factory=dict)
     finish_reason: Reason | None = None
     code: CodeReport | None = None
 
@@ -47,6 +49,7 @@ class ChoiceDelta:
             self.add_call(part)
         self.stats, self.draft, self.code = later.stats, later.draft, later.code
         self.completion_tokens = later.completion_tokens
+        self.tokens_by_quality = later.tokens_by_quality
         self.reasoning_tokens = later.reasoning_tokens
         self.finish_reason = later.finish_reason
 
@@ -81,7 +84,8 @@ class ResponseBuilder:
     """Top-level fields to add to the response and to every chunk."""
     created: int = field(default_factory=lambda: int(time.time()))
     choices: dict[int, ChoiceDelta] = field(default_factory=dict, init=False)
-    deadline_met: bool | None = field(default=None, init=False)
+    verdicts: Mapping[str, bool] = field(default_factory=dict, init=False)
+    """Whether each of the request's objectives has been met."""
     _offsets: Counter[int] = field(default_factory=Counter, init=False)
     _frames: dict[int, str] = field(default_factory=dict, init=False)
 
@@ -214,7 +218,10 @@ class ResponseBuilder:
             "steps": steps,
             "tokens_per_step": round(tokens / max(1, steps), 3),
             "steps_by_quality": dict(by_quality),
-            "deadline_met": self.deadline_met,
+            "tokens_by_quality": dict(
+                sum((Counter(each.tokens_by_quality) for each in answers), Counter[str]())
+            ),
+            **{f"{name}_met": self.verdicts.get(name) for name in NAMES},
             "queue_ms": round(max(answer.stats.queue_ms for answer in answers), 1),
             "replica": answers[0].stats.replica,
         }

@@ -76,9 +76,12 @@ class TextRoutes:
 
         def prepare(body: GenerationRequest) -> tuple[bool, ServedModel, RequestGroup]:
             model = self.catalogue.require(body.model, key)
-            header = request.headers.get("x-deadline-ms")
             facts["model"] = body.model
-            return body.stream, model, build_request_group(body, model, key, arrived, header)
+            return (
+                body.stream,
+                model,
+                build_request_group(body, model, key, arrived, request.headers),
+            )
 
         stream, model, group = await self._with_body(request, kind, prepare)
         if not self.responses.accepting:
@@ -92,9 +95,9 @@ class TextRoutes:
             await account.settle(self.metrics.ended(builder, outcome, key))
 
         deltas = account.following(group.run(model.client), builder)
-        deadline = group.requests[0].deadline_seconds
+        objectives = group.requests[0].objectives
         return GenerationResponse(
-            deltas, builder, stream, started, deadline, self.responses, self.metrics, on_end
+            deltas, builder, stream, started, objectives, self.responses, self.metrics, on_end
         )
 
     async def _with_body(self, request: Request, kind: type[B], use: Callable[[B], T]) -> T:

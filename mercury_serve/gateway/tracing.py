@@ -83,9 +83,13 @@ class Tracing:
 
 
 def _attributes(facts: Mapping[str, Any]) -> dict[str, Any]:
-    steps = {f"steps.{rung}": count for rung, count in facts.get("steps_by_quality", {}).items()}
+    by_rung = {
+        f"{kind}.{rung}": count
+        for kind in ("steps", "tokens")
+        for rung, count in facts.get(f"{kind}_by_quality", {}).items()
+    }
     return {
         _SEMANTIC_CONVENTIONS.get(name, f"mercury.{name}"): value
-        for name, value in {**facts, **steps}.items()
-        if value is not None and name != "steps_by_quality"
+        for name, value in {**facts, **by_rung}.items()
+        if value is not None and not name.endswith("_by_quality")
     }

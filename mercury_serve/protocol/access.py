@@ -17,6 +17,7 @@ from pydantic import (
 
 from mercury_engines import MercuryError
 from mercury_engines.files import read_text
+from mercury_engines.sampling import Quality
 from mercury_serve.protocol.body import Body
 from mercury_serve.protocol.formats import Glossary, Term
 
@@ -46,6 +47,9 @@ class Key(_Section):
     sha256: Annotated[str, StringConstraints(pattern=r"^[0-9a-fA-F]{64}$", to_lower=True)]
     models: list[str] | None = Field(default=None, min_length=1)
     deadline_ms: float | None = Field(default=None, gt=0)
+    ttft_ms: float | None = Field(default=None, gt=0)
+    tpot_ms: float | None = Field(default=None, gt=0)
+    min_quality: Quality | None = None
     priority: int | None = None
     requests_per_minute: PositiveInt | None = None
     tokens_per_minute: PositiveInt | None = None

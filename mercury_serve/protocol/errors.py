@@ -54,7 +54,9 @@ def overloaded() -> ApiError:
 
 
 def deadline_unreachable(retry_seconds: float) -> ApiError:
-    message = "this request cannot be served within its deadline now; retry, or allow more time"
+    message = (
+        "this request cannot meet its deadline or latency objectives now; retry, or allow more time"
+    )
     return ApiError(429, message, "deadline_unreachable", None, retry_seconds)
 
 

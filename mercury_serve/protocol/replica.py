@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol
 from mercury_engines import Sampling
 from mercury_engines.state.request import FinishReason, ResumeRecord
 from mercury_serve.protocol.formats import Language
+from mercury_serve.protocol.objectives import Objectives
 
 
 class BatchShare(NamedTuple):
@@ -66,9 +67,9 @@ class ReplicaRequest:
     healing_prefix: str = ""
     """Trailing white space cut from the prompt for token healing. It is generated again, but not sent."""
     priority: int = 0
-    deadline_seconds: float | None = None
+    objectives: Objectives = field(default_factory=Objectives)
     min_quality: str | None = None
-    """The lowest rung that a deadline may force. None leaves it to the replica's calibration."""
+    """The lowest rung that an objective may force. None leaves it to the replica's calibration."""
     arrived: float = field(default_factory=time.time)
     """In seconds of the wall clock, which is the only clock that machines share."""
     stream: bool = False
@@ -129,6 +130,8 @@ class RequestOutput:
     """The new token ids, one for each piece."""
     start: ResumeRecord | None = None
     """Set in the first output only. Failover adds the later tokens to it to resume the request."""
+    rungs: tuple[str, ...] = ()
+    """For each piece, the rung of the step that made its token final."""
 
     @property
     def text(self) -> str:
@@ -141,6 +144,7 @@ class RequestOutput:
             logprobs=self.logprobs + later.logprobs,
             tokens=self.tokens + later.tokens,
             start=self.start,
+            rungs=self.rungs + later.rungs,
         )
 
 
@@ -170,6 +174,7 @@ class Trial(NamedTuple):
     seconds: float
     positions: float
     rows: float
+    is_cut_off: bool = False
 
 
 class ReplicaClient(Protocol):

@@ -30,6 +30,7 @@ from mercury_serve.protocol.messages import (
     Tool,
     ToolChoice,
 )
+from mercury_serve.protocol.objectives import NAMES, Objectives
 
 MAX_STOP_STRINGS = 16
 MAX_STOP_LENGTH = 256
@@ -163,6 +164,8 @@ class GenerationRequest(Body):
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "instant"] | None = None
     min_quality: Quality | None = None
     deadline_ms: float | None = Field(None, gt=0)
+    ttft_ms: float | None = Field(None, gt=0)
+    tpot_ms: float | None = Field(None, gt=0)
     preset: Preset | None = None
     denoising_steps: int | None = Field(None, ge=1, le=1024)
     threshold: float | None = Field(None, ge=0, le=1)
@@ -237,16 +240,14 @@ class GenerationRequest(Body):
             update["max_completion_tokens"] = min(self.token_limit, max_output_tokens)
         return self.model_copy(update=update) if update else self
 
-    def deadline_seconds(self, header: str | None, default_ms: float | None) -> float | None:
-        """Returns the body's deadline, or else that of the header `x-deadline-ms`, or else the default."""
-        try:
-            in_header = None if header is None else float(header)
-        except ValueError:
-            in_header = math.nan
-        if in_header is not None and not 0 < in_header < math.inf:
-            raise RequestError("x-deadline-ms must be a finite number above 0", "x-deadline-ms")
-        milliseconds = self.deadline_ms or in_header or default_ms
-        return None if milliseconds is None else max(milliseconds, 1e-3) / 1000
+    def objectives(self, headers: Mapping[str, str], *defaults: object) -> Objectives:
+        """Takes each objective from the body, its header or one of `defaults`, in that order."""
+        found = []
+        for name in NAMES:
+            own, *others = (getattr(each, f"{name}_ms", None) for each in (self, *defaults))
+            candidates = own, _milliseconds(headers, f"x-{name}-ms"), *others
+            found.append(next(filter(None, candidates), None))
+        return Objectives.of(*found)
 
     def sampling(self) -> Sampling:
         """Converts the fields to the engine's sampling parameters."""
@@ -269,6 +270,18 @@ class GenerationRequest(Body):
         if self.preset:
             return Sampling.from_preset(self.preset, **settings)
         return Sampling(**settings)
+
+
+def _milliseconds(headers: Mapping[str, str], name: str) -> float | None:
+    if name not in headers:
+        return None
+    try:
+        value = float(headers[name])
+    except ValueError:
+        value = math.nan
+    if not 0 < value < math.inf:
+        raise RequestError(f"{name} must be a finite number above 0", name)
+    return value
 
 
 class ChatRequest(GenerationRequest):

@@ -11,10 +11,12 @@ from functools import partial
 
 from mercury_engines import RequestError
 from mercury_engines.hooks import HIGH, Constraint
+from mercury_engines.runtime.cascade import Cascade
 from mercury_engines.runtime.loop import StepLoop
-from mercury_engines.sampling import CUSTOM
+from mercury_engines.sampling import CUSTOM, INSTANT
 from mercury_engines.state.request import EngineRequest, StepOutput
 from mercury_engines.state.sequence import SequenceState
+from mercury_serve.control.cascade import CascadeController, controller_for
 from mercury_serve.control.controller import Controller
 from mercury_serve.control.deadline_state import DeadlineState
 from mercury_serve.control.forecast import ReplicaProfile
@@ -44,9 +46,8 @@ class EngineThread:
         self, loop: StepLoop, table: TokenTable, profile: ReplicaProfile, name: str
     ) -> None:
         self._loop = loop
-        self.controller = loop.policy = Controller(profile, time.monotonic)
-        loop.scheduler.spare_positions = self.controller.spare_positions
-        loop.scheduler.prefill_limit = self.controller.prefill_limit
+        self.controller = controller_for(profile, time.monotonic)
+        _connect(loop, self.controller)
         self._table = table
         self._name = name
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
@@ -68,7 +69,7 @@ class EngineThread:
 
     def count_refused(self, request: ReplicaRequest) -> None:
         """Tells the controller of a request that a full queue refused, since it still counts as demand."""
-        self._inbox.put(lambda: self.controller.count(self._deadline_state(request)))
+        self._inbox.put(lambda: self.controller.refuse(self._deadline_state(request)))
 
     def cancel(self, request_id: str) -> None:
         self._inbox.put(partial(self._finish, request_id))
@@ -89,14 +90,15 @@ class EngineThread:
     def _step(self) -> None:
         self.step_started = started = time.monotonic()
         try:
+            self._hand_over()
             self._expire_and_promote()
             num_streams = sum(state.request.stream for state in self._active.values())
             for step_output in self._loop.step():
                 self._handle_output(step_output, started, num_streams)
         except Exception:
-            scheduler = self._loop.scheduler
-            running = [sequence.request.id for sequence in scheduler.running]
-            lost = [request_id for request_id in self._active if not scheduler.find(request_id)]
+            loop = self._loop
+            running = [sequence.request.id for each in loop.schedulers for sequence in each.running]
+            lost = [request_id for request_id in self._active if not loop.find(request_id)]
             failed = running + lost or list(self._active)
             ids = [state.request.request_id for key, state in self._active.items() if key in failed]
             facts = {"request_ids": ids}
@@ -161,8 +163,12 @@ class EngineThread:
 
     def _copy_engine_state(self, deadline: DeadlineState, sequence: SequenceState) -> None:
         """Completes the controller's view of a request with what only the engine knows."""
-        deadline.cached_tokens = self._loop.scheduler.num_prefix_cached(sequence)
-        deadline.quality = sequence.rung
+        loop, scheduler = self._loop, self._loop.scheduler_of(deadline.id)
+        deadline.cached_tokens = scheduler.num_prefix_cached(sequence)
+        deadline.quality = sequence.rung if scheduler is loop.scheduler else INSTANT
+        may_be_instant = INSTANT in (deadline.quality, deadline.min_quality)
+        if may_be_instant and isinstance(loop, Cascade) and loop.can_hand_over(sequence):
+            deadline.draft_cached_tokens = loop.draft.scheduler.num_prefix_cached(sequence)
         deadline.generated = deadline.expected = sequence.num_generated
         if sequence.rung == CUSTOM:  # The request sets its own pace, so it is never lowered.
             deadline.min_quality = CUSTOM
@@ -170,10 +176,13 @@ class EngineThread:
     def _deadline_state(self, request: ReplicaRequest) -> DeadlineState:
         arrived = time.monotonic() - max(0.0, time.time() - request.arrived)
         room = self._loop.limits.max_model_len - len(request.prompt)
+        objectives = request.objectives
         return DeadlineState(
             id=request.id,
             arrived=arrived,
-            deadline=arrived + (request.deadline_seconds or math.inf),
+            deadline=arrived + objectives.deadline,
+            first_token_by=math.inf if request.resume else arrived + objectives.ttft,
+            tpot=objectives.tpot,
             quality=request.sampling.quality or HIGH,
             min_quality=request.min_quality or self.controller.forecast.profile.ladder.floor,
             has_begun=request.resume is not None,
@@ -183,12 +192,19 @@ class EngineThread:
             has_known_length=request.sampling.ignore_eos and not request.stop,
         )
 
+    def _hand_over(self) -> None:
+        loop, controller = self._loop, self.controller
+        if isinstance(loop, Cascade) and isinstance(controller, CascadeController):
+            for request_id in filter(loop.scheduler.find, controller.hand_overs()):
+                loop.hand_over(request_id)
+            loop.draft_share = controller.draft_share
+
     def _expire_and_promote(self) -> None:
         for request_id in self.controller.expired():
             self._finish(request_id, deadline_unreachable(self.controller.backlog_seconds()))
         starving = self.controller.starving()
-        if starving and (sequence := self._loop.scheduler.find(starving)):
-            self._loop.scheduler.promote(sequence)
+        if starving and (sequence := self._loop.find(starving)):
+            self._loop.scheduler_of(starving).promote(sequence)
 
     def _handle_output(self, step_output: StepOutput, started: float, num_streams: int) -> None:
         request_id, error = step_output.request_id, step_output.error
@@ -235,15 +251,23 @@ class EngineThread:
         self._stopped = True
 
     def _snapshot(self) -> ReplicaStats:
-        scheduler, ladder = self._loop.scheduler, self.controller.forecast.profile.ladder
+        scheduler, profile = self._loop.scheduler, self.controller.forecast.profile
         return ReplicaStats(
             replica=self._name,
-            running=len(scheduler.running),
-            waiting=len(scheduler.waiting),
+            running=sum(len(each.running) for each in self._loop.schedulers),
+            waiting=sum(len(each.waiting) for each in self._loop.schedulers),
             kv_pages_used=scheduler.allocator.capacity - scheduler.allocator.num_available,
             kv_pages=scheduler.allocator.capacity,
             steps=self._steps,
             preemptions=scheduler.num_preemptions,
-            rungs=tuple(ladder.paces),
-            calibrated=ladder.calibrated,
+            rungs=profile.rungs,
+            calibrated=profile.ladder.calibrated,
         )
+
+
+def _connect(loop: StepLoop, controller: Controller) -> None:
+    loop.policy = controller
+    loop.scheduler.spare_positions = controller.spare_positions
+    loop.scheduler.prefill_limit = controller.prefill_limit
+    if isinstance(loop, Cascade) and isinstance(controller, CascadeController):
+        _connect(loop.draft, controller.draft)

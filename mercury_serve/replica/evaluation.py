@@ -16,6 +16,9 @@ from mercury_engines.models.source import locate
 from mercury_engines.optimize import fidelity
 from mercury_engines.optimize.samples import generate_samples
 from mercury_engines.progress import Progress
+from mercury_engines.runtime.cascade import Cascade
+from mercury_engines.runtime.loop import StepLoop
+from mercury_engines.sampling import INSTANT
 from mercury_serve.config import Settings
 from mercury_serve.control.cost import CostTracker, StepSize
 from mercury_serve.control.forecast import ReplicaProfile
@@ -27,16 +30,13 @@ from mercury_serve.text.model_text import ModelText
 from mercury_serve.text.strict import StrictText
 
 
-class TrialRunner:
-    """Times answers. It is the loop's `StepPolicy`: it picks widths as a replica does, but keeps each rung."""
+class _PinnedPolicy:
+    """A step loop's `StepPolicy` that picks widths as a replica does, but keeps each request at its rung."""
 
-    def __init__(self, engine: Engine, profile: ReplicaProfile, decode: Decode) -> None:
-        self._engine, self._decode = engine, decode
-        self._is_strict = StrictText(decode).after(())
-        self._width = WidthController(profile.cost)
+    def __init__(self, loop: StepLoop, profile: ReplicaProfile, steps: list[SequenceStep]) -> None:
+        self._width, self._steps = WidthController(profile.cost), steps
         self.costs = CostTracker(profile.cost)
-        self._steps: list[SequenceStep] = []
-        engine.loop.policy = self
+        loop.policy = self
 
     def decide(self, sequences: Sequence[SequenceView]) -> Sequence[Decision]:
         return self._width.decide(sequences, sum(s.num_cached for s in sequences))
@@ -45,6 +45,18 @@ class TrialRunner:
         self._width.observe(report)
         self.costs.observe(StepSize.of(report), report.draft_seconds + report.pass_seconds)
         self._steps += (step for step in report.sequences if step.rung)
+
+
+class TrialRunner:
+    """Times answers. `costs`, and `draft_costs` for a draft model that writes alone, learn the steps' times."""
+
+    def __init__(self, engine: Engine, profile: ReplicaProfile, decode: Decode) -> None:
+        self._engine, self._decode = engine, decode
+        self._is_strict = StrictText(decode).after(())
+        self._steps: list[SequenceStep] = []
+        self.costs, self.draft_costs = _PinnedPolicy(engine.loop, profile, self._steps).costs, None
+        if isinstance(engine.loop, Cascade) and profile.draft:
+            self.draft_costs = _PinnedPolicy(engine.loop.draft, profile.draft, self._steps).costs
 
     def run(
         self,
@@ -59,7 +71,10 @@ class TrialRunner:
             progress("Prompts", start, len(prompts))
             batch = prompts[start : start + concurrency]
             # Fill the prefix cache first. Otherwise only the first rung would pay for the prefill.
-            self._engine.generate(batch, replace(samplings[HIGH], max_new_tokens=1, min_tokens=0))
+            for rung in (HIGH, INSTANT) if self.draft_costs else (HIGH,):
+                self._engine.generate(
+                    batch, replace(samplings[rung], max_new_tokens=1, min_tokens=0)
+                )
             for name, sampling in samplings.items():
                 trials[name] += self._timed(batch, sampling)
         progress("Prompts", len(prompts), len(prompts))
@@ -67,6 +82,10 @@ class TrialRunner:
 
     def _timed(self, prompts: Sequence[Sequence[int]], sampling: Sampling) -> list[Trial]:
         self._steps.clear()
+        if (
+            drafter := self._engine.loop.drafter
+        ):  # It would draft this rung's answers from the last rung's.
+            drafter.store.clear()
         started = time.perf_counter()
         results = self._engine.generate(prompts, sampling, is_strict=self._is_strict)
         per_step = (time.perf_counter() - started) / sum(result.steps for result in results)
@@ -76,7 +95,9 @@ class TrialRunner:
         for result in results:
             text, steps = self._decode(result.token_ids), result.steps
             costs = (steps * per_step, steps * positions, steps * rows)
-            trials.append(Trial(text, len(result.token_ids), steps, *costs))
+            trials.append(
+                Trial(text, len(result.token_ids), steps, *costs, result.finish_reason == "length")
+            )
         return trials
 
 

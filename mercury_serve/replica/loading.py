@@ -110,8 +110,8 @@ def prepare_to_serve(settings: Settings, progress: Progress) -> Prepared:
     model = model_for(settings, settings.source(), progress)
     options = options_for(settings, model)
     AdapterCache(model, settings.adapter_paths, settings.max_adapters)  # Checks the adapters.
-    stored = read_calibration(settings, model.fingerprint, options.method)
     _build_draft_model(settings, model, options, progress)
+    stored = read_calibration(settings, model.fingerprint, options.method)
     choice = prepare_backend(model, options, progress)
     if settings.plans:  # `is_built` raises if the given plans do not fit.
         loader_of(choice.backend).is_built(model, choice, options)

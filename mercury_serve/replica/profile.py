@@ -1,6 +1,7 @@
 """Builds the controller's profile at start-up: the measured cost of a forward pass, and the quality ladder."""
 
 import time
+from dataclasses import replace
 from itertools import accumulate
 from pathlib import Path
 
@@ -9,12 +10,20 @@ import torch
 from mercury_engines import Engine, MercuryError
 from mercury_engines.backends.base import Backend, Span
 from mercury_engines.backends.builds import cache_root
+from mercury_engines.hooks import HIGH
+from mercury_engines.models.model import Model
+from mercury_engines.models.source import locate
+from mercury_engines.runtime.cascade import Cascade
+from mercury_engines.runtime.loop import StepLoop
+from mercury_engines.sampling import INSTANT
 from mercury_serve.config import Settings
 from mercury_serve.control.calibration import Calibration
 from mercury_serve.control.cost import CostModel
 from mercury_serve.control.forecast import ReplicaProfile
-from mercury_serve.control.ladder import Ladder
+from mercury_serve.control.ladder import ASSUMED_QUALITY, Ladder, Pace
 
+SHIPPED_CALIBRATIONS = Path(__file__).with_name("calibrations")
+"""Those of the built-in models, named as in the cache. One that the operator measured comes first."""
 _WIDTHS = (1, 4, 8, 16, 48, 128, 512, 2048)
 _LONG_PASS_SECONDS = 0.06  # Widths are timed up to the first whose forward pass takes this long.
 _SPAN, _ROWS, _FEW_ROWS, _KEYS = 32, 48, 16, 512  # Tokens per span, rows of logits, cached tokens.
@@ -26,26 +35,56 @@ def profile_of(engine: Engine, settings: Settings, calibrated: bool = True) -> R
     loop = engine.loop
     fingerprint = loop.model_fingerprint
     stored = read_calibration(settings, fingerprint, engine.method) if calibrated else None
-    ladder = stored.ladder if stored else Ladder.assumed(engine.method, loop.method.block_size)
+    method = loop.method
+    ladder = (
+        stored.ladder
+        if stored
+        else Ladder.assumed(engine.method, method.block_size, method.has_ladder)
+    )
+    profile = _timed(loop, ladder, settings)
+    if not isinstance(loop, Cascade):
+        return profile
+    pace = Pace(*(2, 4, 4) if loop.draft.model.denoiser else (1, 1, 1))
+    assumed = Ladder(
+        {HIGH: pace}, batch_paces={HIGH: Pace(1, 1, 1)}, quality={HIGH: ASSUMED_QUALITY[INSTANT]}
+    )
+    return replace(
+        profile, draft=_timed(loop.draft, (stored and stored.draft_ladder) or assumed, settings)
+    )
+
+
+def _timed(loop: StepLoop, ladder: Ladder, settings: Settings) -> ReplicaProfile:
     largest = settings.max_sequences * loop.method.block_size
     cost = measure_cost(loop.backend, loop.limits.max_model_len, largest)
     return ReplicaProfile(cost, ladder, settings.max_sequences, loop.scheduler.chunk_size)
 
 
+def drafter_fingerprint(settings: Settings) -> str | None:
+    if settings.drafter is None:
+        return None
+    return Model(
+        locate(settings.drafter, offline=True, load_format=settings.load_format)
+    ).fingerprint
+
+
 def calibration_path(settings: Settings, fingerprint: str, method: str) -> Path:
-    usual = cache_root(settings.cache_dir) / "calibrations" / f"{fingerprint}-{method}.json"
+    name = "-".join(filter(None, (fingerprint, method, drafter_fingerprint(settings))))
+    usual = cache_root(settings.cache_dir) / "calibrations" / f"{name}.json"
     return (settings.calibration or usual).expanduser()
 
 
 def read_calibration(settings: Settings, fingerprint: str, method: str) -> Calibration | None:
     path = calibration_path(settings, fingerprint, method)
     if settings.calibration is None and not path.exists():
-        return None
+        path = SHIPPED_CALIBRATIONS / path.name
+        if not path.exists():
+            return None
     stored = Calibration.read(path)
-    if (stored.fingerprint, stored.method) != (fingerprint, method):
+    has_other_drafter = stored.drafter not in (None, drafter_fingerprint(settings))
+    if (stored.fingerprint, stored.method) != (fingerprint, method) or has_other_drafter:
         raise MercuryError(
-            f"{path} was measured on other weights or another method ({stored.model}, {stored.method}); "
-            "run `mercury eval --calibrate` again"
+            f"{path} was measured on other weights, another draft model or another method "
+            f"({stored.model}, {stored.method}); run `mercury eval --calibrate` again"
         )
     return stored
 

@@ -73,6 +73,7 @@ class RequestState:
         self._start: ResumeRecord | None = replace(sequence.record(), tokens=())
         self._pieces: list[str] = []
         self._tokens: list[int] = []
+        self._rungs: list[str] = []
         self._num_final, self._num_resumed = 0, len(resumed)
         self._characters_sent = request.resume.characters_sent if request.resume else 0
         self._unsent = ""  # Text of the resumed tokens that the lost replica had not yet sent.
@@ -90,6 +91,7 @@ class RequestState:
         first = self._stats or RequestStats({}, step.cached_prompt_tokens, queue_ms, replica)
         self._stats = first._replace(steps_by_quality=step.steps_by_quality)
         tokens = step.tokens[: self._push(step.tokens)]
+        self._rungs += [step.rung] * (len(self._pieces) - len(self._rungs))
         for token, (value, top) in zip(tokens, step.logprobs, strict=False):
             others = tuple((self._table.token_bytes(other), logprob) for other, logprob in top)
             self._logprobs.append(TokenLogprob(self._table.token_bytes(token), value, others))
@@ -115,8 +117,10 @@ class RequestState:
             report,
             tuple(self._tokens),
             self._start,
+            tuple(self._rungs),
         )
-        self._pieces, self._logprobs, self._tokens, self._start = [], [], [], None
+        self._pieces, self._logprobs, self._tokens, self._rungs = [], [], [], []
+        self._start = None
         self._next_delivery = now + self.delivery_interval(num_streams)
         return output
 

@@ -7,7 +7,7 @@ import torch
 
 from mercury_engines.backends.base import Activations, Backend
 from mercury_engines.backends.kv_cache import KVCache, gather_pages
-from mercury_engines.denoise.speculative import SpeculativeDecoding
+from mercury_engines.denoise.speculative import Drafter, SpeculativeDecoding
 from mercury_engines.runtime.loop import StepLoop
 from mercury_engines.state.request import Limits
 from mercury_serve.control.cost import CostModel
@@ -68,7 +68,7 @@ class ScriptedBackend(Backend):
         return logits.scatter(1, hidden.long(), 100)
 
 
-class PerfectDrafter:
+class PerfectDrafter(Drafter):
     full_passes = 0
     settings = ("block_size",)
 
@@ -104,7 +104,7 @@ def scripted_loop(
 
 def scripted_profile(loop):
     """Positions are nearly free, so the controller lets every draft be checked."""
-    ladder = Ladder.assumed("verify" if loop.method.block_size > 1 else "autoregressive", 8)
+    ladder = Ladder.assumed("verify", 8, loop.method.has_ladder)
     return ReplicaProfile(CostModel((1, 4096), (1e-3, 1.1e-3), 1e-12), ladder, 64, 256)
 
 

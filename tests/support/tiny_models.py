@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from mercury_engines.convert.job import Recipe, convert
-from tests.support.checkpoints import random_prompts, write_adapter, write_checkpoint
+from tests.support.checkpoints import VOCAB_SIZE, random_prompts, write_adapter, write_checkpoint
 from tests.support.gemma import write_gemma
 
 
@@ -53,3 +53,10 @@ def gemma(tmp_path_factory):
     """A folder, and transformers' model of the same weights."""
     folder = tmp_path_factory.mktemp("gemma")
     return folder, write_gemma(folder)
+
+
+@pytest.fixture(scope="session")
+def stranger(tmp_path_factory):
+    """A model unrelated to `llama`, with a shorter context and a more padded vocabulary."""
+    sizes = {"vocab_size": VOCAB_SIZE + 8, "max_position_embeddings": 64}
+    return write_checkpoint(tmp_path_factory.mktemp("stranger"), "qwen3", seed=5, **sizes)

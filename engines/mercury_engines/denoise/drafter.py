@@ -10,6 +10,7 @@ from torch import Tensor
 
 from mercury_engines.backends.base import Backend, Span
 from mercury_engines.denoise.sampler import RowSampling, draw
+from mercury_engines.denoise.speculative import Drafter
 from mercury_engines.hooks import Decision
 from mercury_engines.models.denoiser import REVEALED, Block, DenoiserConfig, Slot
 from mercury_engines.state.ngrams import NgramIndex
@@ -71,7 +72,7 @@ class _Draft:
             self.closed = len(self.drafts) == self.decision.width
 
 
-class DenoiserDrafter:
+class DenoiserDrafter(Drafter):
     """Drafts with the denoiser, from left to right: a draft counts only if all before it are accepted."""
 
     full_passes = 0

@@ -20,7 +20,7 @@ def make_method(
     if name == "uniform":
         return UniformDiffusion(backend, model.config)
     if name == "autoregressive":
-        return SpeculativeDecoding(drafter, mask_id, is_exact=True)
+        return SpeculativeDecoding(drafter, mask_id)
     if model.denoiser:
         return SpeculativeDecoding(DenoiserDrafter(backend, model.denoiser, model.draft_vocabulary))
     assert mask_id is not None

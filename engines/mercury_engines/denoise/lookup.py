@@ -30,6 +30,9 @@ class SuffixStore:
     """
 
     def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
         self._texts: OrderedDict[bytes, str] = OrderedDict()
         self.num_tokens = 0
 

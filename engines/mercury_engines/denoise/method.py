@@ -60,13 +60,15 @@ class Method(Protocol):
 
     block_size: int
     """The number of positions in one sequence's usual step."""
+    has_ladder: bool
+    """Whether it has any rung below `high`."""
 
     def start(self, sequence: SequenceState) -> None:
         """Rejects settings that this method cannot honour, and sets the sequence's grid and rung."""
 
     def needs(self, sequence: SequenceState) -> Needs: ...
 
-    def max_width(self, sequence: SequenceState, rung: str) -> int:
+    def max_width(self, sequence: SequenceState) -> int:
         """Returns the most draft tokens that the policy may ask for, or 0 if the model fixes the width."""
 
     def open_blocks(
@@ -81,7 +83,9 @@ class Method(Protocol):
 class FixedWidth(ABC):
     """The base of methods whose model fixes the width of a block, so that a policy chooses only the rung."""
 
-    def max_width(self, sequence: SequenceState, rung: str) -> int:
+    has_ladder = True
+
+    def max_width(self, sequence: SequenceState) -> int:
         return 0
 
     def open_blocks(

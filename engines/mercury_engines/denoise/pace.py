@@ -10,7 +10,7 @@ from mercury_engines.sampling import CUSTOM, PRESET_STEPS, STEP_WINDOW, Sampling
 
 @dataclass(frozen=True)
 class Rung:
-    """The settings of one rung below `high`, for each method."""
+    """The settings of one rung below `high`, for the methods that denoise a block."""
 
     threshold: float
     """`masked` and `block` fill in every position whose confidence passes this."""
@@ -20,27 +20,18 @@ class Rung:
     """`uniform` takes at most this many steps per canvas."""
     entropy_bound: float
     """`uniform` keeps its most confident positions until their entropies sum to this."""
-    tolerance: float
-    """`verify` also accepts a draft token that is at least this likely, relative to the model's best token."""
-    extra_drafts: int = 0
-    """`verify` drafts this many tokens beyond its denoiser's block size."""
-    stop_tolerance: float | None = None
-    """`verify` stops where a stop token is relatively this likely, since wrong drafts can make it ramble."""
 
 
 LADDER = {
-    "medium": Rung(threshold=0.8, step_cap=None, canvas_steps=24, entropy_bound=0.3, tolerance=0.3),
-    "low": Rung(threshold=0.7, step_cap=16, canvas_steps=12, entropy_bound=1.0, tolerance=0.1),
-    "instant": Rung(
-        threshold=0.5,
-        step_cap=8,
-        canvas_steps=6,
-        entropy_bound=3.0,
-        tolerance=1e-5,
-        extra_drafts=1,
-        stop_tolerance=0.03,
-    ),
+    "medium": Rung(threshold=0.8, step_cap=None, canvas_steps=24, entropy_bound=0.3),
+    "low": Rung(threshold=0.7, step_cap=16, canvas_steps=12, entropy_bound=1.0),
+    "instant": Rung(threshold=0.5, step_cap=8, canvas_steps=6, entropy_bound=3.0),
 }
+TOLERANCES = {"medium": 0.3, "low": 0.1}
+"""Speculative decoding also accepts a draft token that is this likely, relative to the model's best token.
+
+A lower tolerance breaks grammar, so its `instant` is a draft model that writes alone.
+"""
 
 _FOR_EVERY_METHOD = {
     "max_new_tokens", "temperature", "top_p", "top_k", "seed", "ignore_eos",

@@ -18,7 +18,7 @@ from mercury_engines.errors import MercuryError
 from mercury_engines.tensors import to_device_of
 
 NOT_FINITE = "the model produced values that are not finite"
-_CANDIDATES = 3  # A row may be written as its sample, its draft token or its stop token.
+_CANDIDATES = 2  # A row may be written as its sample or as its draft token.
 
 
 class SamplerInput(NamedTuple):
@@ -32,8 +32,6 @@ class SamplerInput(NamedTuple):
     """Which of `confidence`, `entropy` and `margin` are wanted."""
     drafts: Sequence[int] = ()
     """A draft token for each row, if the draft tokens are to be scored."""
-    stops: Sequence[int] = ()
-    """The stop token ids, if the likeliest of them is to be scored."""
     logprobs: int | None = None
     """How many top tokens `SamplerOutput.logprobs` lists, or None if no logprobs are wanted."""
     processors: Sequence[LogitsProcessor | None] = ()
@@ -54,7 +52,6 @@ class SamplerInput(NamedTuple):
             any(part.tempered for part in parts),
             {name for part in parts for name in part.measures},
             drafts if any(part.drafts for part in parts) else (),
-            max((part.stops for part in parts), key=len),
             max((part.logprobs for part in parts if part.logprobs is not None), default=None),
             processors,
         )
@@ -69,11 +66,9 @@ class SampledRow(NamedTuple):
     entropy: float
     margin: float
     draft_gap: float
-    """The draft token's logit minus the best logit. `stop_gap` is the same for the likeliest stop token."""
+    """The draft token's logit minus the best logit."""
     draft_is_candidate: float
     """1 if top-k and top-p keep the draft token."""
-    stop: float
-    stop_gap: float
 
 
 _WIDTH = len(SampledRow._fields)
@@ -96,11 +91,6 @@ def reduce(logits: Tensor, inputs: SamplerInput, allowed: Tensor | None = None) 
         candidates[1] = drafts = to_device_of(scores, inputs.drafts)
         fields["draft_gap"] = scores.gather(1, drafts[:, None])[:, 0] - best
         fields["draft_is_candidate"] = are_candidates(scores, inputs.rules, drafts).float()
-    if inputs.stops:
-        stops = to_device_of(scores, inputs.stops)
-        likeliest = scores[:, stops].max(dim=1)
-        candidates[2] = stops[likeliest.indices]
-        fields.update(stop=candidates[2].float(), stop_gap=likeliest.values - best)
     table = torch.stack([fields.get(name, best) for name in SampledRow._fields], dim=1)
     if inputs.logprobs is None:
         return table
@@ -112,7 +102,7 @@ def _reduce_to_host(
     logits: Tensor, inputs: SamplerInput, allowed: Tensor | None
 ) -> list[list[float]]:
     """Does `reduce` and copies the table to the host. Greedy rows on a CPU need only numpy's argmax."""
-    wants_more = inputs.measures or inputs.drafts or inputs.stops or inputs.processors
+    wants_more = inputs.measures or inputs.drafts or inputs.processors
     is_plain = not wants_more and inputs.banned is None and inputs.logprobs is None
     if not (is_plain and logits.is_cpu) or any(rule.temperature for rule in inputs.rules):
         return reduce(logits, inputs, allowed).tolist()

@@ -11,12 +11,13 @@ from mercury_engines.backends.base import Backend
 from mercury_engines.denoise.method import context_span
 from mercury_engines.denoise.sampler import RowSampling
 from mercury_engines.denoise.sampler_output import SampledRow, SamplerInput, reduce
+from mercury_engines.denoise.speculative import Drafter
 from mercury_engines.hooks import Decision
 from mercury_engines.state.sequence import SequenceState
 from mercury_engines.tensors import to_device_of
 
 
-class SelfDrafter:
+class SelfDrafter(Drafter):
     """Drafts a block with one denoising pass of the model itself, over masks after the newest token."""
 
     full_passes = 1

@@ -11,6 +11,7 @@ from torch import Tensor
 from mercury_engines.backends.base import Backend, Span
 from mercury_engines.denoise.acceptance import AcceptanceRates, Proposal
 from mercury_engines.denoise.logits_processors import processors_for
+from mercury_engines.denoise.pace import TOLERANCES
 from mercury_engines.denoise.sampler import RowSampling
 from mercury_engines.denoise.sampler_output import SampledRow, SamplerInput, reduce
 from mercury_engines.denoise.speculative import Drafter
@@ -62,7 +63,7 @@ class DraftModel:
     def __init__(
         self, backend: Backend, limits: Limits, denoiser: Drafter | None, target: Limits
     ) -> None:
-        self.backend, self._limits, self._denoiser, self._target = backend, limits, denoiser, target
+        self.backend, self.limits, self.denoiser, self._target = backend, limits, denoiser, target
         num_pages = backend.kv_cache.num_pages
         self.allocator = PageAllocator(num_pages, backend.kv_cache.page_size, num_pages // 4)
         self._shadows: dict[SequenceState, _Shadow] = {}
@@ -84,6 +85,16 @@ class DraftModel:
         if shadow := self._shadows.pop(sequence, None):
             self.allocator.release(shadow.state.pages)
 
+    def release_all(self) -> None:
+        for sequence in list(self._shadows):
+            self.release(sequence)
+
+    def head(self, hidden: Tensor) -> Tensor:
+        """Returns `[rows, vocab]` logits over the target's vocabulary, which may be padded differently."""
+        logits = self.backend.head(hidden)
+        padding = self._target.vocab_size - logits.shape[1]
+        return torch.nn.functional.pad(logits, (0, padding), value=-math.inf) if padding else logits
+
     def _gain(self, work: DraftWork) -> float:
         return work.proposal.survival * self._chance - work.price
 
@@ -100,7 +111,7 @@ class DraftModel:
         for work in works:
             sequence = work.sequence
             end = len(sequence.tokens) + work.decision.width
-            if end >= self._limits.max_model_len:
+            if end >= self.limits.max_model_len:
                 continue
             state = self._synchronised(sequence, work.proposal.tokens)
             backlog = len(sequence.tokens) - 1 - state.num_cached
@@ -160,12 +171,7 @@ class DraftModel:
         hidden, kv = self._forward(parts)
         spans = hidden.split([len(tokens) for _, tokens in parts])
         rows = [span[-1 - len(own) :] for span, own in zip(spans, guesses, strict=True)]
-        logits = self.backend.head(torch.cat(rows))
-        # Models with one tokenizer may pad their vocabularies differently.
-        padding = self._target.vocab_size - logits.shape[1]
-        logits = (
-            torch.nn.functional.pad(logits, (0, padding), value=-math.inf) if padding else logits
-        )
+        logits = self.head(torch.cat(rows))
         open_works, kept = [], []
         each = zip(works, shadows, guesses, rows, logits.split(list(map(len, rows))), strict=True)
         for work, shadow, own, states, scores in each:
@@ -187,17 +193,17 @@ class DraftModel:
 
     def _guesses(self, works: Sequence[DraftWork], shadows: Sequence[_Shadow]) -> list[list[int]]:
         """Returns what the draft model's own denoiser expects it to write, for it to verify in one pass."""
-        if self._denoiser is None:
+        if self.denoiser is None:
             return [[] for _ in works]
         decisions = []
         for work, shadow in zip(works, shadows, strict=True):
             state = shadow.state
             state.last_hidden = shadow.hidden.get(state.num_cached - 1)
-            known = state.num_uncached == 1 and state.tokens[-1] < self._limits.vocab_size
-            width = min(work.room - 1, self._denoiser.block_size)
+            known = state.num_uncached == 1 and state.tokens[-1] < self.limits.vocab_size
+            width = min(work.room - 1, self.denoiser.block_size)
             can_guess = known and state.last_hidden is not None
             decisions.append(Decision(width if can_guess else 0, _GUESS_CONFIDENCE))
-        return self._denoiser.draft([shadow.state for shadow in shadows], decisions)
+        return self.denoiser.draft([shadow.state for shadow in shadows], decisions)
 
     def _next_token(self, work: DraftWork, logits: Tensor, rates: AcceptanceRates) -> int | None:
         """Samples `[1, vocab]` as the target will, and adds the token if it is likely enough to pay."""
@@ -211,8 +217,9 @@ class DraftModel:
         if not sample.confidence > 0:  # Also true for NaN.
             return None
         level = int(10 * min(sample.confidence, 0.999))
-        kind = "model", level, rule.temperature > 0
-        chance = rates.chance(kind, 0.33 + 0.07 * level)
+        kind = "model", level, rule.temperature > 0, work.decision.rung
+        is_lenient = work.decision.rung in TOLERANCES
+        chance = rates.chance(kind, 0.55 + 0.047 * level if is_lenient else 0.33 + 0.07 * level)
         self._chance += (chance - self._chance) / 50
         if proposal.survival * chance < work.price:
             return None
@@ -220,7 +227,7 @@ class DraftModel:
         return int(sample.token)
 
     def _forward(self, parts: Sequence[tuple[SequenceState, list[int]]]) -> tuple[Tensor, Tensor]:
-        last = self._limits.vocab_size - 1
+        last = self.limits.vocab_size - 1
         return self.backend.forward(
             [Span.causal([min(t, last) for t in new], s.pages, s.num_cached) for s, new in parts]
         )

@@ -8,6 +8,7 @@ from mercury_engines.backends.loading import open_backend
 from mercury_engines.denoise.acceptance import AcceptanceRates, Proposal
 from mercury_engines.denoise.drafter import DenoiserDrafter
 from mercury_engines.denoise.lookup import LEAD_TOKENS, SEPARATOR, SuffixStore, as_text, look_up
+from mercury_engines.denoise.speculative import Drafter
 from mercury_engines.hooks import Decision
 from mercury_engines.models.drafts import require_compatible
 from mercury_engines.models.model import Model
@@ -34,19 +35,24 @@ class _Seen:
     text: str = ""
     proposals: list[Proposal] = field(default_factory=list)
     """Those of the last step, verified or not. They all start at the end of `text`."""
+    num_looked_up: int = 0
+    """How many of the last step's drafts came before the first of the draft model's."""
 
 
-class ExactDrafter:
+class CompositeDrafter(Drafter):
     """Drafts from a grammar, a prediction, the request's own text, past answers and a draft model.
 
-    Its drafts depend on timing and on other requests, so they are only ever verified exactly, at `high`.
+    Only the draft model's tokens may be accepted as near misses. A looked-up one would copy the words of
+    another answer, or repeat this one's.
     """
 
     full_passes = 0
     settings: Sequence[str] = ("block_size",)
+    is_repeatable = False
 
     def __init__(self, model: DraftModel | None, block_size: int) -> None:
         self.model, self.block_size = model, block_size
+        self.has_ladder = model is not None
         self.store = SuffixStore()
         self._rates = AcceptanceRates()
         self._seen: dict[SequenceState, _Seen] = {}
@@ -66,6 +72,10 @@ class ExactDrafter:
             self._improve(self.model, [work for work in works if work.decision.width])
         return [work.proposal.tokens for work in works]
 
+    def num_exact(self, sequence: SequenceState) -> int:
+        seen = self._seen.get(sequence)
+        return seen.num_looked_up if seen else 0
+
     def release(self, sequence: SequenceState) -> None:
         """Called whenever a sequence leaves the batch, whether it ended, was cancelled or was preempted."""
         self._seen.pop(sequence, None)
@@ -81,7 +91,7 @@ class ExactDrafter:
             lead, predicted = sequence.request.prompt[-LEAD_TOKENS:], sequence.sampling.prediction
             text = as_text([*lead, *predicted]) + SEPARATOR if predicted else ""
             seen = self._seen[sequence] = _Seen(text)
-        written = sequence.tokens[len(seen.text) :]
+        written, seen.num_looked_up = sequence.tokens[len(seen.text) :], decision.width
         for proposal in seen.proposals:
             self._rates.observe(proposal, written)
         seen.text += as_text(written)
@@ -110,8 +120,10 @@ class ExactDrafter:
         for work, trial, start in zip(works, trials, starts, strict=True):
             price, proposal = work.decision.price, trial.proposal
             if len(proposal.tokens) > start:
-                self._seen[work.sequence].proposals.append(replace(proposal, first_scored=start))
-                work.proposal = max(work.proposal, proposal, key=lambda each: each.gain(price))
+                seen = self._seen[work.sequence]
+                seen.proposals.append(replace(proposal, first_scored=start))
+                if proposal.gain(price) > work.proposal.gain(price):
+                    work.proposal, seen.num_looked_up = proposal, start
 
 
 def locate_draft_model(

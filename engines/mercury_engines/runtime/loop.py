@@ -16,10 +16,17 @@ from mercury_engines.denoise.method import Method, StepResult, StepWork, context
 from mercury_engines.denoise.sampler_output import NOT_FINITE, SamplerOutput
 from mercury_engines.devices import Gpu
 from mercury_engines.errors import MercuryError, RequestError
-from mercury_engines.hooks import FullWidth, SequenceStep, SequenceView, StepPolicy, StepReport
+from mercury_engines.hooks import (
+    HIGH,
+    FullWidth,
+    SequenceStep,
+    SequenceView,
+    StepPolicy,
+    StepReport,
+)
 from mercury_engines.models.adapters import Adapter
 from mercury_engines.runtime.adapter_cache import AdapterCache
-from mercury_engines.runtime.drafting import ExactDrafter
+from mercury_engines.runtime.drafting import CompositeDrafter
 from mercury_engines.runtime.logits import first_rows, sample_pass
 from mercury_engines.runtime.out_of_memory import is_out_of_memory, retry_in_halves
 from mercury_engines.runtime.pages import PageAllocator
@@ -55,7 +62,7 @@ class StepLoop:
         adapters: AdapterCache | None = None,
         materialises_scores: bool = False,
         gpus: Sequence[Gpu] = (),
-        drafter: ExactDrafter | None = None,
+        drafter: CompositeDrafter | None = None,
     ) -> None:
         """A forward pass has at most `max_positions` besides prefill, and at most `max_span` of one sequence.
 
@@ -85,8 +92,20 @@ class StepLoop:
         self._arrivals = count()
 
     @property
+    def schedulers(self) -> Sequence[Scheduler]:
+        """Every scheduler that may hold one of this loop's requests."""
+        return (self.scheduler,)
+
+    @property
     def busy(self) -> bool:
-        return bool(self.scheduler.running or self.scheduler.waiting)
+        return any(each.running or each.waiting for each in self.schedulers)
+
+    def scheduler_of(self, request_id: str) -> Scheduler:
+        """Returns the scheduler that holds a request, or this loop's own if none does."""
+        return next((each for each in self.schedulers if each.find(request_id)), self.scheduler)
+
+    def find(self, request_id: str) -> SequenceState | None:
+        return next(filter(None, (each.find(request_id) for each in self.schedulers)), None)
 
     @property
     def is_alive(self) -> bool:
@@ -94,7 +113,7 @@ class StepLoop:
         return self._gpus_respond and self.backend.is_alive
 
     def add(self, request: EngineRequest) -> SequenceState:
-        if self.scheduler.find(request.id):
+        if self.find(request.id):
             raise RequestError(f"request id {request.id!r} is in use", "id")
         if request.sampling.adapter is not None and request.adapter is None:
             request = replace(request, adapter=self.adapter(request.sampling.adapter))
@@ -113,10 +132,10 @@ class StepLoop:
 
     def abort(self, request_id: str) -> ResumeRecord | None:
         """Drops a request and frees its pages. Returns its resume record, or None if it had already ended."""
-        sequence = self.scheduler.find(request_id)
+        sequence = self.find(request_id)
         if sequence is None:
             return None
-        self.scheduler.remove(sequence)
+        self.scheduler_of(request_id).remove(sequence)
         return sequence.record()
 
     @torch.inference_mode()
@@ -143,7 +162,7 @@ class StepLoop:
             activations = self.backend.forward([work.span for work in batch])
         except Exception as error:
             return refused + self._recover(error, [*ready, *(sequence for sequence, _ in chunks)])
-        head = partial(retry_in_halves, self.backend.head)
+        head = partial(retry_in_halves, self._head)
         sampled = sample_pass(head, batch, activations, self._logit_rows)
         outcomes = list(map(self._update, batch, sampled))
         self._commit(batch, outcomes, activations.kv)
@@ -151,6 +170,13 @@ class StepLoop:
         draft_seconds, pass_seconds = planned - started, time.perf_counter() - planned
         self.policy.observe(_report(batch, outputs, before, draft_seconds, pass_seconds))
         return refused + outputs
+
+    def _head(self, hidden: Tensor) -> Tensor:
+        return self.backend.head(hidden)
+
+    def _reported(self, rung: str) -> str:
+        """Returns the name under which a request is told of a step at `rung`."""
+        return rung
 
     def _recover(self, error: Exception, sequences: Sequence[SequenceState]) -> list[StepOutput]:
         """Recovers from running out of memory. Nothing was committed, so a smaller step can redo the work."""
@@ -167,15 +193,13 @@ class StepLoop:
     def _open_blocks(self, ready: Sequence[SequenceState]) -> list[StepWork]:
         max_width, priced = self.method.max_width, self.drafter is not None
         views = [
-            SequenceView(
-                s.request.id, s.num_cached, s.num_generated, max_width(s, s.rung), s.rung, priced
-            )
+            SequenceView(s.request.id, s.num_cached, s.num_generated, max_width(s), s.rung, priced)
             for s in ready
         ]
         stepping, decisions = [], []
         for sequence, decision in zip(ready, self.policy.decide(views), strict=True):
             if not decision.paused:
-                wanted = min(decision.width, max_width(sequence, decision.rung))
+                wanted = min(decision.width, max_width(sequence))
                 width = self.scheduler.affordable_width(sequence, wanted)
                 stepping.append(sequence)
                 decisions.append(replace(decision, width=width))
@@ -203,7 +227,7 @@ class StepLoop:
         except MercuryError as error:
             return error
         if work.rung:
-            work.sequence.steps_by_quality[work.rung] += work.passes
+            work.sequence.steps_by_quality[self._reported(work.rung)] += work.passes
         return advance
 
     def _commit(self, batch: Sequence[StepWork], outcomes: Sequence[Outcome], kv: Tensor) -> None:
@@ -233,7 +257,7 @@ class StepLoop:
         )
         if sequence.finish_reason:
             self.scheduler.remove(sequence)
-        return sequence.output(tokens, outcome.unsettled)
+        return sequence.output(tokens, outcome.unsettled, rung=self._reported(work.rung or HIGH))
 
 
 def _prefill(sequence: SequenceState, size: int) -> StepWork:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from mercury_engines.errors import MercuryError, RequestError
-from mercury_engines.hooks import Constraint
+from mercury_engines.hooks import HIGH, Constraint
 from mercury_engines.sampling import Sampling
 
 if TYPE_CHECKING:
@@ -77,6 +77,8 @@ class StepOutput:
     """Set if this request failed. It has then left the loop, and other requests are unaffected."""
     logprobs: Sequence[Logprob] = ()
     """One for each of `tokens`, if the request asked for logprobs."""
+    rung: str = HIGH
+    """The rung of this step, to which `tokens` are counted."""
 
 
 @dataclass(frozen=True)

@@ -160,14 +160,26 @@ class SequenceState:
         return tokens
 
     def output(
-        self, tokens: list[int], unsettled: Sequence[int] = (), error: MercuryError | None = None
+        self,
+        tokens: list[int],
+        unsettled: Sequence[int] = (),
+        error: MercuryError | None = None,
+        rung: str = HIGH,
     ) -> StepOutput:
         steps, cached = dict(self.steps_by_quality), self.cached_prompt_tokens or 0
         wanted, end = self.sampling.logprobs is not None, len(self.tokens)
         logprobs = [self.logprobs.pop(at) for at in range(end - len(tokens), end)] if wanted else ()
         guesses = list(takewhile(lambda token: not self.stops_at(token), unsettled))
         return StepOutput(
-            self.request.id, tokens, self.finish_reason, steps, cached, guesses, error, logprobs
+            self.request.id,
+            tokens,
+            self.finish_reason,
+            steps,
+            cached,
+            guesses,
+            error,
+            logprobs,
+            rung,
         )
 
     def record(self) -> ResumeRecord:

@@ -119,13 +119,12 @@ class BatchWorker:
 
     def _speeds(self) -> dict[str, float]:
         """Returns each usable rung's speed relative to `high`, for a row of average length."""
-        forecast, totals = self._engine.controller.forecast, self._totals
+        controller, totals = self._engine.controller, self._totals
         prompt, length = totals["prompts"] / totals["rows"], totals["answers"] / totals["rows"]
-        floor = self._config.min_quality or forecast.profile.ladder.floor
+        floor = self._config.min_quality or controller.forecast.profile.ladder.floor
         lowest = clamp_rung(floor, best=self._config.quality)
-        usable = (rung for rung in forecast.rungs.paces if not is_below(rung, lowest))
-        work = {rung: forecast.work(prompt, prompt, length, rung) for rung in usable}
-        return {rung: work[HIGH] / seconds for rung, seconds in work.items()}
+        work = controller.work_by_rung(prompt, length)
+        return {rung: work[HIGH] / own for rung, own in work.items() if not is_below(rung, lowest)}
 
 
 StatusCallback = Callable[[Status], None]

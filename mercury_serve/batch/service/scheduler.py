@@ -18,6 +18,7 @@ from mercury_serve.gateway.models import Models, ServedModel
 from mercury_serve.gateway.rate_limiter import Account, RateLimiter, Rates
 from mercury_serve.protocol.access import Key
 from mercury_serve.protocol.errors import ApiError, unknown_model
+from mercury_serve.protocol.objectives import Objectives
 from mercury_serve.protocol.replica import BatchShare, ReplicaRequest
 from mercury_serve.protocol.requests import GenerationRequest
 
@@ -186,7 +187,7 @@ class BatchScheduler:
 
         def in_background(request: ReplicaRequest) -> ReplicaRequest:
             share = BatchShare(max(1.0, left / max_running), due)
-            return replace(request, background=share, deadline_seconds=None)
+            return replace(request, background=share, objectives=Objectives())
 
         account = Account(self._rate_limiter, Rates.of(key, for_batches=True))
         quota = TenantQuota(account, self._quota_locks[job.owner])

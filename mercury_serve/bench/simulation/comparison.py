@@ -12,8 +12,7 @@ from mercury_serve.bench.simulation.fleet import Policy, SimulationResult, simul
 from mercury_serve.bench.simulation.scenario import Scenario
 from mercury_serve.bench.simulation.stock import StockTuning
 
-STOCK_BUDGET = 1.1
-"""The baseline may use this many times the GPU time of `adaptive`."""
+_NEAR_ENOUGH = 1.1  # The search for a baseline ends within this factor below its budget.
 # Ray's default damping, and three more cautious ones. Each gets its own search for a request target.
 _DAMPINGS = (
     StockTuning(0, downscale_delay_s=600),
@@ -34,14 +33,16 @@ class Comparison(NamedTuple):
     stock_trials: Trials
 
 
-def compare(scenario: Scenario, progress: Progress) -> Comparison:
+def compare(scenario: Scenario, stock_budget: float, progress: Progress) -> Comparison:
+    """The baseline may use `stock_budget` times the GPU time of `adaptive`."""
     policies = {"adaptive": Policy(min_quality=scenario.min_quality)}
-    policies |= {f"fixed-{rung}": Policy(rung, rung) for rung in scenario.profile.ladder.paces}
+    policies |= {f"fixed-{rung}": Policy(rung, rung) for rung in scenario.profile.rungs}
     total = len(policies) + len(_DAMPINGS)
     progress("Simulating", 0, total)
     with ProcessPoolExecutor(min(usable_cores(), total)) as pool:
         runs = {name: pool.submit(simulate, scenario, policy) for name, policy in policies.items()}
-        search = partial(_search, scenario, runs["adaptive"].result().gpu_seconds)
+        allowed = stock_budget * runs["adaptive"].result().gpu_seconds
+        search = partial(_search, scenario, allowed)
         searches = [pool.submit(search, damping) for damping in _DAMPINGS]
         futures: list[Future[Any]] = [*runs.values(), *searches]
         for done, _ in enumerate(as_completed(futures), 1):
@@ -49,21 +50,21 @@ def compare(scenario: Scenario, progress: Progress) -> Comparison:
     outcomes = {name: run.result() for name, run in runs.items()}
     trials = [trial for found in searches for trial in found.result()]
     cheapest = min(result.gpu_seconds for _, result in trials)
-    budget = max(STOCK_BUDGET * outcomes["adaptive"].gpu_seconds, cheapest)
+    budget = max(allowed, cheapest)
     affordable = (trial for trial in trials if trial[1].gpu_seconds <= budget)
     tuning, best = max(affordable, key=lambda trial: trial[1].on_time)
     return Comparison({"adaptive": outcomes["adaptive"], "stock": best} | outcomes, tuning, trials)
 
 
 def _search(scenario: Scenario, gpu_seconds: float, damping: StockTuning) -> Trials:
-    """Bisects for the request target at which the baseline spends a little more than `gpu_seconds`."""
+    """Bisects for the request target at which the baseline spends a little less than `gpu_seconds`."""
     low, high = 0.5, float(scenario.profile.max_sequences + scenario.max_queue)
     trials: Trials = []
     for _ in range(_HALVINGS):
         target = round(math.sqrt(low * high), 2)
         tuning = replace(damping, target_ongoing_requests=target)
         trials.append((tuning, result := simulate(scenario, Policy(stock=tuning))))
-        if gpu_seconds <= result.gpu_seconds <= STOCK_BUDGET * gpu_seconds:
+        if gpu_seconds / _NEAR_ENOUGH <= result.gpu_seconds <= gpu_seconds:
             break
         low, high = (target, high) if result.gpu_seconds > gpu_seconds else (low, target)
     return trials

@@ -16,7 +16,8 @@ from typing import NamedTuple
 import numpy as np
 
 from mercury_engines.hooks import HIGH
-from mercury_serve.bench.simulation.replica import SimulatedReplica, SimulatedRequest
+from mercury_serve.bench.simulation.loop import SimulatedRequest
+from mercury_serve.bench.simulation.replica import SimulatedReplica
 from mercury_serve.bench.simulation.scenario import SPREAD_SECONDS, Scenario
 from mercury_serve.bench.simulation.stock import StockAutoscaler, StockTuning
 from mercury_serve.control.deadline_state import DeadlineState
@@ -60,6 +61,8 @@ class SimulationResult(NamedTuple):
     peak_gpus: int
     tokens: float
     """The tokens of the requests that were answered."""
+    goodput: float
+    """The requests per second that met every objective."""
     timeline: list[Moment]
 
 
@@ -77,10 +80,11 @@ class SimulatedFleet:
             startup_seconds=scenario.startup_seconds,
             scale_down_seconds=scenario.scale_down_seconds,
             max_sequences=scenario.profile.max_sequences,
+            quality_budget=scenario.quality_budget,
         )
         self._autoscaler = StockAutoscaler(policy.stock) if policy.stock else Autoscaler(rules)
         self._router: Router[SimulatedReplica] = Router(self._rng)
-        self._unsimulated = DemandMeter()
+        self._unsimulated, self._turned_away = DemandMeter(), DemandMeter()
         self._ids = map(str, count())
         self._sample: list[SimulatedReplica] = []
         self._draining: list[SimulatedReplica] = []
@@ -127,6 +131,7 @@ class SimulatedFleet:
             kept = min(1.0, scenario.max_overload * self._running * (end - start) / work)
             self._count((start + end) / 2, requests=(1 - kept) * share * (last - first))
             self._unsimulated.add(end, (1 - kept) * work)
+            self._turned_away.add(end, (1 - kept) * share * (last - first))
             weight = self._running / len(self._sample)
             for _ in range(self._poisson_rng.poisson(kept * share * (last - first) / weight)):
                 row = self._rng.randrange(first, last)
@@ -138,7 +143,11 @@ class SimulatedFleet:
         state = DeadlineState(
             id=next(self._ids),
             arrived=arrived,
-            deadline=arrived + scenario.deadline_seconds,
+            deadline=arrived + scenario.objectives.deadline,
+            first_token_by=arrived + scenario.objectives.ttft,
+            tpot=scenario.objectives.tpot,
+            cached_tokens=scenario.cached(prompt),
+            draft_cached_tokens=scenario.cached(prompt),
             quality=policy.quality,
             min_quality=policy.min_quality,
             prompt_tokens=prompt,
@@ -146,10 +155,15 @@ class SimulatedFleet:
             has_known_length=scenario.known_lengths,
         )
         rank = arrived if policy.stock else state.rank[1]
-        return SimulatedRequest(state, answer, weight, rank, prompt, policy.quality)
+        return SimulatedRequest(
+            state, answer, weight, rank, prompt - state.cached_tokens, policy.quality
+        )
 
     def _route(self, request: SimulatedRequest, now: float) -> None:
-        routing_key = RoutingKey(request.state.prompt_tokens, request.state.max_tokens)
+        _, ttft, tpot = self._scenario.objectives
+        routing_key = RoutingKey(
+            request.prefill_left, request.state.max_tokens, ttft=ttft, tpot=tpot
+        )
         if self._policy.stock:
             replica = min(self._rng.sample(self._sample, min(2, len(self._sample))), key=len)
         else:
@@ -166,9 +180,13 @@ class SimulatedFleet:
                 self._router.report(replica, replica.controller.routing_stats(), now)
                 loads.append(replica.controller.load())
         if loads:  # The sample's mean stands for every running replica.
-            demand, backlog, requests = (sum(c) / len(loads) for c in zip(*loads, strict=True))
-            demand += self._unsimulated.rate(now) / self._running
-            loads = [Load(demand, backlog, requests)] * self._running
+            work, refused = (
+                meter.rate(now) / self._running for meter in (self._unsimulated, self._turned_away)
+            )
+            columns = zip(Load(work, 0, 0, refused, refused), *loads, strict=True)
+            loads = [
+                Load(*(extra + sum(own) / len(own) for extra, *own in columns))
+            ] * self._running
         requests = sum(replica.weight() for replica in self._sample)
         started = self._running + len(self._starting)
         sighting = FleetSnapshot(now, self._running, started, loads, requests)
@@ -183,7 +201,7 @@ class SimulatedFleet:
     def _resize(self, running: int, now: float) -> None:
         scenario, before = self._scenario, self._running / max(1, len(self._sample))
         if running < self._running:  # Replicas that leave are paid for while they drain.
-            self._count(now, gpu_seconds=(self._running - running) * scenario.deadline_seconds)
+            self._count(now, gpu_seconds=(self._running - running) * scenario.patience)
         size = min(running, scenario.sample_replicas) if scenario.mean_gpus else running
         self._draining += self._sample[size:]
         self._sample = self._sample[:size] + [
@@ -207,7 +225,7 @@ class SimulatedFleet:
         tally["requests"] += weight
         if request.finished is not None:
             tally["answered"] += weight
-            tally["on_time"] += weight * (request.finished <= state.deadline)
+            tally["on_time"] += weight * request.is_on_time
             tally["quality"] += weight * request.quality_sum / request.generated
             tally["tokens"] += weight * request.answer_tokens
 
@@ -242,6 +260,7 @@ class SimulatedFleet:
             total["gpu_seconds"],
             self._peak,
             total["tokens"],
+            total["on_time"] / max(1.0, self._scenario.seconds),
             timeline,
         )
 

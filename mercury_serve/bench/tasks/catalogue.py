@@ -5,7 +5,7 @@ from decimal import Decimal
 from typing import Literal
 
 from mercury_engines import MercuryError
-from mercury_serve.bench.scores import Estimate, final_number, proportion
+from mercury_serve.bench.scores import final_number
 from mercury_serve.bench.tasks import choices, code, instructions, topic
 from mercury_serve.bench.tasks.task import Task, parse_rows
 from mercury_serve.text.datasets import PromptRow, starter_prompts
@@ -75,7 +75,7 @@ def _arithmetic(rows: Sequence[PromptRow]) -> Task:
 
     wanted = parse_rows(rows, number_of)
 
-    def score(texts: Sequence[str]) -> Estimate:
-        return proportion([final_number(t) == n for t, n in zip(texts, wanted, strict=True)])
+    def mark(texts: Sequence[str]) -> Sequence[float]:
+        return [final_number(t) == n for t, n in zip(texts, wanted, strict=True)]
 
-    return Task("gsm8k", "GSM8K accuracy", rows, score)
+    return Task("gsm8k", "GSM8K accuracy", rows, mark)

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from string import ascii_uppercase
 from typing import NamedTuple
 
-from mercury_serve.bench.scores import Estimate, proportion
 from mercury_serve.bench.tasks.task import Task, parse_rows, texts_in
 from mercury_serve.text.datasets import PromptRow
 
@@ -27,12 +26,12 @@ class _Question(NamedTuple):
 def task(rows: Sequence[PromptRow]) -> Task:
     questions = parse_rows(rows, _read)
 
-    def score(texts: Sequence[str]) -> Estimate:
+    def mark(texts: Sequence[str]) -> Sequence[float]:
         pairs = zip(texts, questions, strict=True)
-        return proportion([chosen(text, each.options) == each.right for text, each in pairs])
+        return [chosen(text, each.options) == each.right for text, each in pairs]
 
     chance = statistics.mean(1 / len(each.options) for each in questions)
-    return Task("choices", "Right choices", [each.asked for each in questions], score, chance)
+    return Task("choices", "Right choices", [each.asked for each in questions], mark, chance)
 
 
 def chosen(text: str, options: Sequence[str]) -> int | None:

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from functools import cache
 from typing import NamedTuple
 
-from mercury_serve.bench.scores import Estimate, proportion
 from mercury_serve.bench.tasks import sandbox
 from mercury_serve.bench.tasks.task import Task, parse_rows, texts_in
 from mercury_serve.text.datasets import PromptRow
@@ -45,11 +44,11 @@ def task(rows: Sequence[PromptRow], may_run: bool, can_chat: bool) -> Task:
     sandbox.require_working()
     passes = cache(sandbox.passes)
 
-    def score(texts: Sequence[str]) -> Estimate:
+    def mark(texts: Sequence[str]) -> Sequence[float]:
         pairs = zip(problems, texts, strict=True)
-        return proportion([passes(problem.program(text)) for problem, text in pairs])
+        return [passes(problem.program(text)) for problem, text in pairs]
 
-    return Task("code", "Tests passed (pass@1)", asked, score)
+    return Task("code", "Tests passed (pass@1)", asked, mark)
 
 
 def _read(row: PromptRow) -> Problem:

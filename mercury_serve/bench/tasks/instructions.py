@@ -9,7 +9,6 @@ from itertools import cycle
 from typing import Any
 
 from mercury_engines import MercuryError
-from mercury_serve.bench.scores import Estimate, proportion
 from mercury_serve.bench.tasks.task import Task, parse_rows, texts_in
 from mercury_serve.text.datasets import PromptRow
 
@@ -135,15 +134,14 @@ def task(rows: Sequence[PromptRow]) -> Task:
     if not kept:
         raise MercuryError(f"no row has only instructions that can be checked: {', '.join(CHECKS)}")
 
-    def score(texts: Sequence[str]) -> Estimate:
+    def mark(texts: Sequence[str]) -> Sequence[float]:
         pairs = zip(map(str.strip, texts), kept, strict=True)
-        passed = [bool(t) and all(check(t) for check in checks) for t, (_, checks) in pairs]
-        return proportion(passed)
+        return [bool(t) and all(check(t) for check in checks) for t, (_, checks) in pairs]
 
     left = len(rows) - len(kept)
     notes = [f"Leaving out {left} rows with an instruction that cannot be checked"] if left else []
     asked = [row for row, _ in kept]
-    return Task("instructions", "Instructions followed", asked, score, notes=notes)
+    return Task("instructions", "Instructions followed", asked, mark, notes=notes)
 
 
 def _read(row: PromptRow) -> list[Check]:

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from mercury_engines import MercuryError
-from mercury_serve.bench.scores import Estimate
 from mercury_serve.text.datasets import PromptRow
 
 T = TypeVar("T")
@@ -18,8 +17,8 @@ class Task:
     name: str
     label: str  # What a plot calls the score.
     rows: Sequence[PromptRow]  # The prompts, as the model gets them.
-    score: Callable[[Sequence[str]], Estimate] | None = None
-    """Scores one answer per row. If it is None, answers are only compared with those at `high`."""
+    mark: Callable[[Sequence[str]], Sequence[float]] | None = None
+    """Marks one answer per row, from 0 to 1. If it is None, answers are only compared with those at `high`."""
     chance: float = 0.0  # The score of a model that knows nothing.
     is_long: bool = False  # If true, answers must not end before their token limit.
     notes: Sequence[str] = ()  # Remarks to show the user.

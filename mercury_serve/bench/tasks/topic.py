@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Sequence
 
 from mercury_engines import MercuryError
-from mercury_serve.bench.scores import Estimate, ratio
 from mercury_serve.bench.tasks.task import Task
 from mercury_serve.text.datasets import PromptRow
 
@@ -21,11 +20,10 @@ def task(rows: Sequence[PromptRow]) -> Task:
         raise MercuryError(f"task on-topic tells rows apart, so it needs {_MIN_ROWS} or more")
     topics = _Topics([row.question for row in rows])
 
-    def score(texts: Sequence[str]) -> Estimate:
-        shares = [topics.share_on_topic(index, _stems(text)) for index, text in enumerate(texts)]
-        return ratio(shares, [1] * len(shares))
+    def mark(texts: Sequence[str]) -> Sequence[float]:
+        return [topics.share_on_topic(index, _stems(text)) for index, text in enumerate(texts)]
 
-    return Task("on-topic", "Passages on topic", rows, score, 1 / len(rows), is_long=True)
+    return Task("on-topic", "Passages on topic", rows, mark, 1 / len(rows), is_long=True)
 
 
 class _Topics:

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from mercury_engines import Engine, RequestError, Sampling
+from mercury_engines.denoise.pace import TOLERANCES
 from mercury_engines.hooks import Constraint, Decision, FullWidth
 from mercury_engines.sampling import RUNGS
 from mercury_engines.state.request import EngineRequest
@@ -80,7 +81,8 @@ def test_verify_meets_the_tightest_cap_that_it_accepts(load):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_lower_rungs_take_fewer_steps_and_are_reported(load, name):
+def test_lower_rungs_take_fewer_steps_and_are_reported(load, name, monkeypatch):
+    monkeypatch.setitem(TOLERANCES, "low", 1e-5)  # Random weights make no likely draft.
     loop = load(name).loop
     for rung in RUNGS:
         for index, prompt in enumerate(PROMPTS):
@@ -90,8 +92,12 @@ def test_lower_rungs_take_fewer_steps_and_are_reported(load, name):
                 )
             )
     outputs = run_to_end(loop)
+    served = {rung: rung for rung in RUNGS} | (
+        {"instant": "low"} if load(name).method == "verify" else {}
+    )
     steps = [
-        sum(outputs[f"{rung} {i}"][-1].steps_by_quality[rung] for i in range(3)) for rung in RUNGS
+        sum(outputs[f"{rung} {i}"][-1].steps_by_quality[served[rung]] for i in range(3))
+        for rung in RUNGS
     ]
     assert max(steps[1:]) <= steps[0] > steps[-1]
 

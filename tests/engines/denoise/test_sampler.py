@@ -88,7 +88,6 @@ def test_a_device_draws_a_mixed_batch_as_the_cpu_draws_each_row(tempered):
         tempered,
         ("confidence", "entropy", "margin"),
         logits.topk(5).indices[:, -1].tolist(),
-        [4, 500],
     )
     on_device = reduce(logits.as_subclass(OnDevice), inputs).as_subclass(torch.Tensor)
     torch.testing.assert_close(on_device, reduce(logits, inputs), atol=1e-4, rtol=0)

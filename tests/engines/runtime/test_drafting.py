@@ -10,7 +10,7 @@ from mercury_engines.denoise import lookup
 from mercury_engines.denoise.acceptance import AcceptanceRates
 from mercury_engines.hooks import Constraint, Decision, FullWidth
 from mercury_engines.state.request import EngineRequest
-from tests.support.checkpoints import VOCAB_SIZE, random_prompts, write_checkpoint
+from tests.support.checkpoints import VOCAB_SIZE, random_prompts
 from tests.support.goldens import GOLDENS
 from tests.support.scripted import all_pages_are_back, run_to_end, tokens_of
 
@@ -42,13 +42,6 @@ def count_passes(engine, monkeypatch):
 
     monkeypatch.setattr(backend, "forward", counted)
     return passes
-
-
-@pytest.fixture(scope="module")
-def stranger(tmp_path_factory):
-    """An unrelated model, with a shorter context and a more padded vocabulary."""
-    sizes = {"vocab_size": VOCAB_SIZE + 8, "max_position_embeddings": 64}
-    return write_checkpoint(tmp_path_factory.mktemp("stranger"), "qwen3", seed=5, **sizes)
 
 
 @pytest.mark.parametrize("sampling", SAMPLINGS)

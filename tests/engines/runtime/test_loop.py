@@ -227,27 +227,3 @@ def test_a_record_that_does_not_fit_is_refused(change, cause):
     record = ResumeRecord(model_fingerprint="scripted", prompt_length=len(START), tokens=(), seed=0)
     with pytest.raises(RequestError, match=cause):
         scripted_loop(ALPHABET).add(request(resume=replace(record, **change)))
-
-
-@pytest.mark.parametrize(
-    ("quality", "gap", "answer"),
-    [("instant", 3, b"AB"), ("instant", 4, ALPHABET), ("low", 1, ALPHABET)],
-)
-def test_only_instant_ends_an_answer_where_ending_is_merely_likely(quality, gap, answer):
-    loop = scripted_loop(ALPHABET)
-    head = loop.backend.head
-
-    def wavering(hidden):
-        logits = head(hidden)
-        logits[(hidden[:, 0] == ALPHABET[0]) | (hidden[:, 0] == ALPHABET[2]), EOS] = 100 - gap
-        return logits
-
-    loop.backend.head = wavering
-    loop.add(
-        EngineRequest(
-            "r", START, Sampling(max_new_tokens=len(ALPHABET), temperature=0, quality=quality)
-        )
-    )
-    assert [token for token in tokens_of(run_to_end(loop)["r"]) if token != EOS] == list(
-        ALPHABET[: len(answer)]
-    )

@@ -303,7 +303,7 @@ def test_every_request_field_works_in_a_row_of_the_real_command(converted, tmp_p
             "parallel_tool_calls": False,
             "max_tokens": 99,
         },
-        {"prompt": "d", "suffix": "e"},
+        {"prompt": "d", "suffix": "e", "temperature": 0},  # A sample could be the stop token.
         {"prompt": "f", "model": "gpt"},
         {"prompt": "g", "top_p": 7},
     ]

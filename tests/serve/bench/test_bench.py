@@ -16,6 +16,7 @@ from mercury_serve.bench.load import (
 )
 from mercury_serve.bench.report import is_looping, summarise
 from mercury_serve.cli.main import app
+from mercury_serve.protocol.objectives import Objectives
 from mercury_serve.text.datasets import PromptRow
 from tests.support.checkpoints import EOS
 
@@ -108,6 +109,23 @@ def test_looping_answers_and_failures_are_kept_apart():
     }
     assert (report["tokens_per_second"], report["failed"]) == (15, {"stream": 1})
     assert report["first_token_ms"] == {"p50": 200, "p90": 280, "p99": 298}
+
+
+def test_goodput_counts_only_the_requests_that_met_every_objective():
+    timings = [
+        RequestTiming(0.1, 1.1, "a", 11, gaps=[0.5, 0.5]),
+        RequestTiming(0.9, 1.0, "slow to start", 11),
+        RequestTiming(0.1, 3.1, "slow to write", 11),
+        RequestTiming(error=ServerError("429", "")),
+    ]
+    report = summarise(timings, 2, Objectives(ttft=0.5, tpot=0.2))
+    assert report["objectives"] == {
+        "goodput": 0.5,
+        "share_met": 0.25,
+        "missed_ttft": 1,
+        "missed_tpot": 1,
+    }
+    assert (report["inter_token_ms"]["p50"], report["time_per_token_ms"]["p50"]) == (500, 100)
 
 
 def test_no_speed_is_claimed_for_a_server_that_reports_no_usage():

@@ -98,7 +98,10 @@ def test_calibrating_drops_a_rung_that_saves_nothing_and_the_controller_reads_it
 
 def test_a_calibration_of_format_1_round_trips(tmp_path):
     Calibration.read(VERSION_1).save(tmp_path / "again.json")
-    assert json.loads((tmp_path / "again.json").read_text()) == json.loads(VERSION_1.read_text())
+    again, stored = (json.loads(path.read_text()) for path in (tmp_path / "again.json", VERSION_1))
+    for rung, record in stored.pop("rungs").items():
+        assert record.items() <= again["rungs"][rung].items()
+    assert stored.items() <= again.items()
 
 
 @pytest.mark.parametrize(
@@ -116,3 +119,36 @@ def test_a_damaged_calibration_is_refused(tmp_path, changes, cause):
     edit_json(tmp_path / "c.json", **changes)
     with pytest.raises(MercuryError, match=cause):
         Calibration.read(tmp_path / "c.json")
+
+
+def test_a_rung_is_judged_by_finished_answers_alone_and_in_a_batch_with_paired_marks():
+    def trials(tokens, steps, right=50):
+        return [Trial(str(int(row < right)), tokens, steps, steps / 10, 5, 5) for row in range(100)]
+
+    alone = {"high": trials(30, 10), "medium": trials(60, 12), "low": trials(30, 8, right=49)}
+    task = make_task([PromptRow(text="?", answer="#### 1")] * 100)
+    table = Evaluation(alone, task, dict.fromkeys(alone, trials(30, 30))).table()
+    medium, low = table["medium"], table["low"]
+    assert (medium["speed_up"] > 1.6, medium["length"], medium["kept"]) == (True, 2, False)
+    assert (low["answer_speed_up"]["value"], low["in_a_batch"]["value"], low["kept"]) == (
+        1.25,
+        1,
+        True,
+    )
+    assert -0.04 < low["score_change"]["low"] < low["score_change"]["value"] == -0.01
+
+
+def test_a_draft_models_calibration_reaches_the_controller_and_the_simulator(
+    tmp_path, llama, stranger
+):
+    flags = f"--limit 2 --max-tokens 8 --ignore-eos --plot {tmp_path}/p.svg --calibration {tmp_path}/c.json"
+    command = f"eval {llama} --draft-model {llama} --calibrate {flags}"
+    assert CliRunner().invoke(app, command, catch_exceptions=False).exit_code == 0
+    profile = Calibration.read(tmp_path / "c.json").profile
+    assert (profile.rungs[-1], profile.ladder.floor != "instant") == ("instant", True)
+    assert profile.draft.ladder.quality == {"high": 1}
+    settings = Settings(model=str(llama), draft_model=str(llama), calibration=tmp_path / "c.json")
+    engine = load_engine(settings, ModelText.load(settings))
+    assert profile_of(engine, settings).draft.ladder == profile.draft.ladder
+    with pytest.raises(MercuryError, match="another draft model"):
+        profile_of(engine, settings.model_copy(update={"draft_model": str(stranger)}))

@@ -10,13 +10,15 @@ from typer.testing import CliRunner
 
 from mercury_serve.bench.load import Burst, arrival_times
 from mercury_serve.bench.simulation.fleet import Policy, simulate
-from mercury_serve.bench.simulation.scenario import ASSUMED_PROFILE, ASSUMED_QUALITY, Scenario
+from mercury_serve.bench.simulation.scenario import ASSUMED_PROFILE, Scenario
 from mercury_serve.bench.simulation.stock import StockAutoscaler, StockTuning
 from mercury_serve.bench.traces import Arrival
 from mercury_serve.cli.main import app
 from mercury_serve.control.controller import Controller
+from mercury_serve.control.ladder import ASSUMED_QUALITY
 from mercury_serve.control.routing import Router
 from mercury_serve.control.scaling import Autoscaler, FleetSnapshot
+from mercury_serve.protocol.objectives import Objectives
 
 # A minute of calm, half a minute at three times that, and calm again.
 RNG = random.Random(0)
@@ -27,9 +29,8 @@ TRACE = [
 SCENARIO = Scenario(
     trace=TRACE,
     profile=ASSUMED_PROFILE,
-    quality=ASSUMED_QUALITY,
     mean_gpus=4,
-    deadline_seconds=3,
+    objectives=Objectives(3),
     min_quality="instant",
     known_lengths=False,
     min_replicas=1,
@@ -49,7 +50,7 @@ def test_a_request_alone_takes_what_the_profile_says():
     # next tick, which is a sixteenth of the deadline.
     def on_time(seconds):
         scenario = replace(
-            SCENARIO, trace=[Arrival(0, 300, 200)], mean_gpus=None, deadline_seconds=seconds
+            SCENARIO, trace=[Arrival(0, 300, 200)], mean_gpus=None, objectives=Objectives(seconds)
         )
         return simulate(scenario, Policy()).on_time
 

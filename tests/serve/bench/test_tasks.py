@@ -1,6 +1,7 @@
 import json
 import socket
 from pathlib import Path
+from statistics import fmean
 
 import pytest
 from typer.testing import CliRunner
@@ -55,7 +56,7 @@ def test_choices_are_listed_and_marked_by_index_or_letter(task_of):
     task = task_of(row | {"answer": 0}, *(row | {"answer": each} for each in ("c", "3", 1.0)))
     assert (task.name, task.chance) == ("choices", 0.25)
     assert task.rows[0].question.startswith("Which?\n\nA. p\nB. q\nC. r\nD. s\n")
-    assert task.score(["A", "C", "A", "B"]).value == pytest.approx(3 / 4)
+    assert fmean(task.mark(["A", "C", "A", "B"])) == pytest.approx(3 / 4)
 
 
 CASES = [
@@ -132,7 +133,7 @@ def test_every_instruction_passes_one_answer_and_fails_another(task_of):
         task = task_of(
             {"prompt": "?", "instruction_id_list": [name], "kwargs": [given | {"other": None}]}
         )
-        assert [task.score([text]).value for text in (good, bad, " ")] == [1, 0, 0], name
+        assert [fmean(task.mark([text])) for text in (good, bad, " ")] == [1, 0, 0], name
 
 
 def test_rows_that_cannot_be_checked_are_left_out_with_a_note(task_of):
@@ -152,7 +153,7 @@ def test_a_passage_is_on_topic_if_it_is_nearest_its_own_question_and_new():
         return " ".join([subject, *(f"{mark}{number}" for number in range(39))]) + " "
 
     def score(second):
-        return task.score([passage(s, "a") + second(s) for s in subjects]).value
+        return fmean(task.mark([passage(s, "a") + second(s) for s in subjects]))
 
     assert score(lambda subject: passage(subject, "b")) == 1
     assert score(lambda subject: passage(subject, "a")) == 0.5
@@ -172,14 +173,14 @@ def test_a_passage_is_on_topic_if_it_is_nearest_its_own_question_and_new():
     ],
 )
 def test_code_passes_only_if_its_tests_run_to_their_end(task_of, row, answer, passed):
-    assert task_of(row, run_code=True).score([answer]).value == passed
+    assert fmean(task_of(row, run_code=True).mark([answer])) == passed
 
 
 @pytest.mark.skipif(not HUMANEVAL.exists(), reason="needs HumanEval's rows")
 def test_humanevals_own_solutions_pass():
     rows = read_rows(HUMANEVAL)
     solutions = [row.fields["canonical_solution"] for row in rows]
-    assert make_task(rows, run_code=True).score(solutions).value == 1
+    assert fmean(make_task(rows, run_code=True).mark(solutions)) == 1
 
 
 def test_code_has_no_network_changes_no_file_and_starts_nothing(tmp_path, monkeypatch):

@@ -126,9 +126,9 @@ def test_demand_is_priced_at_full_quality_and_counts_what_was_refused():
         replica.add(str(index), 80, 2.0)
     replica.run()
     assert replica.refused
-    assert replica.controller.load() == pytest.approx((40 * 0.8 / 10, 0, 0), rel=0.02)
+    assert replica.controller.load()[:3] == pytest.approx((40 * 0.8 / 10, 0, 0), rel=0.02)
     replica.now += 11
-    assert replica.controller.load() == (0, 0, 0)
+    assert replica.controller.load() == (0, 0, 0, 0, 0)
 
 
 def test_an_endless_stream_of_important_work_does_not_starve_the_rest():

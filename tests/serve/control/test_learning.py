@@ -35,8 +35,8 @@ def test_an_assumed_ladder_is_marked_and_soon_outweighed():
     assert not ladder.calibrated
     assert [pace.tokens for pace in ladder.paces.values()] == [1, 1.1, 2, 4]
     tracker = PaceTracker(ladder)
-    tracker.observe("low", 40, 200, 1320, 640)
-    assert tracker.paces["low"] == pytest.approx((5, 33, 16), rel=0.1)
+    tracker.observe(1, "low", 40, 200, 1320, 640)
+    assert tracker.paces()["low"] == pytest.approx((5, 33, 16), rel=0.1)
 
 
 def test_lengths_follow_the_traffic_and_what_an_answer_has_reached():

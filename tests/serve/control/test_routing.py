@@ -90,3 +90,11 @@ def test_a_replica_that_holds_the_adapter_is_preferred_until_it_is_busy_or_has_d
     assert not set(RoutingKey.of(prompt, 1, "legal").prefixes) & set(
         RoutingKey.of(prompt, 1).prefixes
     )
+
+
+def test_a_replica_that_would_meet_the_objectives_comes_before_one_that_would_finish_first():
+    router = router_of(
+        prefilling=USUAL._replace(prefill_tokens=600), crowded=USUAL._replace(requests=8)
+    )
+    assert router.rank(SHORT, 0)[0] == router.rank(SHORT._replace(tpot=0.03), 0)[0] == "prefilling"
+    assert router.rank(SHORT._replace(ttft=0.3), 0)[0] == "crowded"

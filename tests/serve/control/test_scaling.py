@@ -93,3 +93,14 @@ def test_the_ray_policy_takes_stale_partial_or_broken_metrics_for_missing(
         )
         decided, _ = policy(context)
     assert decided == target
+
+
+@pytest.mark.parametrize(("budget", "settled"), [(None, 50), (0.97, 37), (0.9, 33)])
+def test_a_quality_budget_shrinks_the_fleet_until_it_is_spent(budget, settled):
+    autoscaler, replicas = Autoscaler(ScalingRules(**RULES, quality_budget=budget)), 50
+    for now in range(0, 7200, 10):
+        utilization = 40 / replicas
+        loss = max(0.0, 0.5 * (utilization - 1.02))  # Each request's, as an overload lowers it.
+        loads = [Load(utilization, 0, 1, 100 / replicas, 100 * loss / replicas)] * replicas
+        replicas = autoscaler.decide(FleetSnapshot(now, replicas, replicas, loads, 1))
+    assert replicas == pytest.approx(settled, abs=1)

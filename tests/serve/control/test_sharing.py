@@ -22,7 +22,7 @@ class Replica:
         self.loop = loop = scripted_loop(
             b"x", drafts=0, num_pages=4096, page_size=16, max_model_len=8192
         )
-        profile = ReplicaProfile(COST, Ladder.assumed("autoregressive", 1), 64, 256)
+        profile = ReplicaProfile(COST, Ladder.assumed("autoregressive", 1, False), 64, 256)
         self.controller = loop.policy = Controller(profile, lambda: self.now)
         loop.scheduler.spare_positions = self.controller.spare_positions
         loop.scheduler.prefill_limit = getattr(self.controller, "prefill_limit", None)

@@ -29,7 +29,10 @@ def test_a_chat_answer_has_openais_shape_with_usage_and_denoising(serve_script):
         "steps": 3,
         "tokens_per_step": 4.333,
         "steps_by_quality": {"high": 3},
+        "tokens_by_quality": {"high": 13},
         "deadline_met": None,
+        "ttft_met": None,
+        "tpot_met": None,
         "replica": "local",
     }
 

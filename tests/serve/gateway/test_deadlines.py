@@ -60,9 +60,9 @@ def test_the_body_comes_before_the_header_and_that_before_the_default(serve_scri
     [
         ({}, "high"),
         ({"min_quality": "low"}, "low"),
-        ({"min_quality": "instant"}, "instant"),
+        ({"min_quality": "instant"}, "low"),
         ({"min_quality": "high"}, "high"),
-        ({"quality": "instant"}, "instant"),
+        ({"quality": "instant"}, "low"),
         ({"denoising_steps": 32, "min_quality": "instant"}, "custom"),
     ],
 )
@@ -96,4 +96,26 @@ def test_a_request_whose_time_runs_out_in_the_queue_is_refused_and_counted_as_de
 
 def test_the_model_list_marks_an_uncalibrated_ladder(serve_script):
     (model,) = serve_script(SCRIPT)[0].http.get("/v1/models").json()["data"]
-    assert model["ladder"] == {"calibrated": False, "rungs": ["high", "medium", "low", "instant"]}
+    assert model["ladder"] == {"calibrated": False, "rungs": ["high", "medium", "low"]}
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_ttft_and_tpot_are_judged_and_counted_as_goodput(serve_script, stream):
+    server, loop = serve_script(SCRIPT, {"drafts": 0}, ttft_ms=HOUR)
+    loop.backend.seconds_per_pass = 0.05
+
+    def verdicts(**fields):
+        ask = {"max_tokens": 4, **fields}
+        found = server.events(**ask)[-1]["denoising"] if stream else denoising(server.chat(**ask))
+        return [found[f"{name}_met"] for name in ("deadline", "ttft", "tpot")]
+
+    assert verdicts(tpot_ms=HOUR) == [None, True, True]
+    assert verdicts(tpot_ms=0.001) == [None, True, False]
+    assert server.chat(ttft_ms=0.001).json()["error"]["code"] == "deadline_unreachable"
+    counts = [server.metric("mercury_objectives_total", outcome=each) for each in ("met", "missed")]
+    assert counts == [1, 2]
+    misses = [
+        server.metric("mercury_objective_misses_total", objective=each) for each in ("ttft", "tpot")
+    ]
+    assert misses == [1, 1]
+    assert (server.metric("mercury_inter_token_seconds_count") > 0) == stream

@@ -4,6 +4,7 @@ import pytest
 
 from mercury_engines.hooks import FullWidth
 from mercury_serve.config import Settings
+from mercury_serve.control.cost import CostModel, CostTracker
 from tests.support.servers import choice_of, refusal
 
 ASK = {"max_tokens": 40, "temperature": 1, "seed": 4, "ignore_eos": True}
@@ -11,7 +12,7 @@ LETTERS = {"logit_bias": dict.fromkeys(map(str, range(ord("a"), ord("z"))), 100)
 
 
 @pytest.mark.parametrize(
-    "fields", [{}, {"quality": "instant"}, {"guided_regex": "[a-z]{9}-[0-9]{20}"}]
+    "fields", [{}, {"guided_regex": "[a-z]{9}-[0-9]{20}", "quality": "instant"}]
 )
 def test_a_draft_model_changes_no_answer(serve, llama, fields):
     ask = ASK | fields | {"ignore_eos": "guided_regex" not in fields}
@@ -20,6 +21,35 @@ def test_a_draft_model_changes_no_answer(serve, llama, fields):
     reply = drafting.chat(**ask)
     assert choice_of(reply) == choice_of(plain.chat(**ask))
     assert list(reply.json()["denoising"]["steps_by_quality"]) == ["high"]
+
+
+def test_instant_is_the_draft_models_own_answer_and_says_so(serve, llama, stranger):
+    server, engine = serve(llama, draft_model=str(stranger))
+    ask = {"prompt": [5, 6, 7]} | ASK
+    reply = server.post("/v1/completions", **ask, quality="instant", **LETTERS)
+    alone, _ = serve(stranger, method="autoregressive")
+    assert choice_of(reply) == choice_of(alone.post("/v1/completions", **ask, **LETTERS))
+    assert reply.json()["denoising"]["tokens_by_quality"] == {"instant": 40}
+    assert server.metric("mercury_request_tokens_total", quality="instant") == 40
+    assert server.http.get("/v1/models").json()["data"][0]["ladder"]["rungs"][-1] == "instant"
+    assert not engine.loop.busy
+
+
+@pytest.mark.parametrize(
+    ("settings", "fields", "is_allowed"),
+    [
+        ({}, {}, False),
+        ({}, {"min_quality": "instant"}, True),
+        ({"min_quality": "instant"}, {}, True),
+    ],
+)
+def test_a_late_answer_is_handed_over_only_if_the_caller_or_the_operator_allows_it(
+    serve, llama, settings, fields, is_allowed
+):
+    server, engine = serve(llama, draft_model=str(llama), **settings)
+    engine.loop.policy.forecast.costs = CostTracker(CostModel((1, 2), (100, 101), 1e-9))
+    reply = server.chat(**ASK, tpot_ms=5000, **fields)
+    assert ("instant" in reply.json()["denoising"]["tokens_by_quality"]) == is_allowed
 
 
 def test_a_prediction_reaches_the_engine_as_text_or_in_parts(serve, llama):

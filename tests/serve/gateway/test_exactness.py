@@ -117,7 +117,7 @@ def test_a_deadline_alone_lowers_nothing_without_a_calibration(serve_script):
 
 @pytest.mark.parametrize(
     ("scores", "floor"),
-    [((0.99, 0.97, 0.5), "low"), ((0.96, 0.99, 0.99), "high"), ((1, 1, 1), "instant")],
+    [((0.99, 0.97, 0.5), "low"), ((0.96, 0.99, 0.99), "high"), ((1, 1, 1), "low")],
 )
 def test_the_usual_floor_is_the_lowest_rung_that_keeps_97_percent(scores, floor):
     stored = Calibration.read(FIRST / "calibration.json")
@@ -216,3 +216,9 @@ def test_the_operator_sets_or_caps_them(serve, with_defaults):
     (with_defaults / "generation_config.json").write_text('{"top_p": 7}')
     with pytest.raises(MercuryError, match=r"generation_config\.json: top_p"):
         ModelText.load(Settings(model=str(with_defaults)))
+
+
+def test_a_near_miss_is_not_accepted_where_it_would_repeat_the_answer(doubtful):
+    found = content(doubtful("abcdefghijklmnopqrstuvwxyz").chat(temperature=0, quality="low"))
+    triples = [found[at : at + 3] for at in range(len(found) - 2) if found[at + 2] == "?"]
+    assert len(triples) == len(set(triples)) > 4

@@ -36,6 +36,7 @@ def test_streamed_and_unstreamed_text_are_the_same(serve, name, method, fields):
         if "preset" in fields and method != "verify"
         else fields.get("reasoning_effort", "high")
     )
+    rung = "low" if (method, rung) == ("verify", "instant") else rung
     for reply in (whole, events[-1]):
         first, *others = reply["denoising"]["steps_by_quality"]
         assert first == ("high" if method == "autoregressive" else rung)
