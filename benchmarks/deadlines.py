@@ -1,6 +1,5 @@
-"""Live deadline trials over HTTP, for docs/benchmarks/deadlines.md. Each starts and stops its own server.
+"""Measures docs/benchmarks/deadlines.md. The burst starts and stops its own servers.
 
-python -m benchmarks.deadlines tight support.jsonl mixed.jsonl
 python -m benchmarks.deadlines burst support.jsonl --calibration small.json
 python -m benchmarks.deadlines decide
 """
@@ -22,7 +21,6 @@ from mercury_engines.backends.memory import PAGE_SIZE
 from mercury_engines.hooks import SequenceView
 from mercury_engines.models.source import SMALL_MODEL
 from mercury_serve.bench.load import arrival_times
-from mercury_serve.bench.scores import agreement
 from mercury_serve.bench.simulation.scenario import ASSUMED_PROFILE
 from mercury_serve.config import Settings
 from mercury_serve.control.controller import Controller
@@ -33,38 +31,6 @@ from tests.support.servers import Endpoint, loopback_only, mercury_serve, run_me
 
 ANSWER_TOKENS, BURST_SECONDS, OVERLOAD, PATIENCE = 64, 90, 3, 6
 _FULL_BATCH, _ALONE = 24, 4  # The requests that measure the capacity, and an answer's time alone.
-
-
-def tight(server: Endpoint, path: Path, rows: int, max_tokens: int) -> None:
-    """Each prompt is timed alone at `high`, and then given 85% and 300% of that."""
-    counts: Counter[str] = Counter()
-    steps: Counter[str] = Counter()
-    kept, examples = [], []
-    for row in read_rows(path)[::7][:rows]:
-        ask = {
-            "messages": [m.model_dump(exclude_unset=True) for m in row.messages],
-            "temperature": 0,
-        }
-        server.chat(**ask, max_tokens=1)  # So that every timed run finds the prompt cached.
-        ask |= {"max_tokens": max_tokens, "min_quality": "low"}
-        started = time.perf_counter()
-        full = server.chat(**ask).json()["choices"][0]["message"]["content"]
-        milliseconds = 1000 * (time.perf_counter() - started)
-        hurried, relaxed = (
-            server.chat(**ask, deadline_ms=k * milliseconds).json() for k in (0.85, 3)
-        )
-        counts["requests"] += 1
-        counts["left high at 300%"] += list(relaxed["denoising"]["steps_by_quality"]) != ["high"]
-        if "error" not in hurried:
-            text = hurried["choices"][0]["message"]["content"]
-            counts["on time at 85%"] += hurried["denoising"]["deadline_met"]
-            steps += hurried["denoising"]["steps_by_quality"]
-            kept.append(agreement(text, full))
-            examples.append((full, text))
-    print(
-        path.name, dict(counts), dict(steps), f"agreement {statistics.mean(kept):.2f}", flush=True
-    )
-    print(*(f"  high: {full!r}\n  85%:  {text!r}" for full, text in examples[:2]), sep="\n")
 
 
 def burst(path: Path, calibration: Path, folder: Path, flags: list[str]) -> None:
@@ -151,23 +117,18 @@ def _json_of(*arguments: object) -> Any:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["tight", "burst", "decide"])
-    parser.add_argument("data", nargs="*", type=Path)
-    parser.add_argument("--rows", type=int, default=30)
-    parser.add_argument("--max-tokens", type=int, default=128)
+    parser.add_argument("part", choices=["burst", "decide"])
+    parser.add_argument("data", nargs="?", type=Path)
     parser.add_argument("--calibration", type=Path, help="mercury-small's, for the burst")
     parser.add_argument("--lite", action="store_true")
     given = parser.parse_args()
-    flags = ["--lite"] * given.lite
-    with loopback_only(), TemporaryDirectory() as folder:
-        if given.part == "decide":
-            decide()
-        elif given.part == "burst":
-            burst(given.data[0], given.calibration, Path(folder), flags)
-        else:
-            with mercury_serve("mercury-mini", *flags) as (server, _):
-                for path in given.data:
-                    tight(server, path, given.rows, given.max_tokens)
+    if given.part == "decide":
+        decide()
+    elif not (given.data and given.calibration):
+        parser.error("the burst needs a prompt file and --calibration")
+    else:
+        with loopback_only(), TemporaryDirectory() as folder:
+            burst(given.data, given.calibration, Path(folder), ["--lite"] * given.lite)
 
 
 if __name__ == "__main__":

@@ -43,9 +43,8 @@ _BUDGET_SHARE = 0.8  # Aim for this share of the loss budget, since other text w
 _MAX_TRIES = 4
 _SAMPLING_CACHE_BYTES = 2 * 2**30
 _MIN_PROMPTS, _MAX_PROMPTS = 32, 128
-_CPU_WEIGHT_PROMPTS = (
-    50 * 10**9
-)  # The weights times the prompts that two cores calibrate in about 15 minutes.
+# The weights times the prompts that two cores calibrate in about 25 minutes.
+_CPU_WEIGHT_PROMPTS = 50 * 10**9
 _RESIDUAL_SHARE = 0.005  # The share of a size limit that is reserved for low-rank residuals.
 _COPIED = ("*.json", "*.jinja", "merges.txt", "LICENSE*", "NOTICE*")
 
