@@ -4,7 +4,7 @@ mercury_serve.reloading lists those settings, and mercury_serve.deploy.applicati
 */}}
 {{- define "mercury.serveConfig" -}}
 {{- $models := (include "mercury.models" . | fromJson).models }}
-{{- $fixed := omit .Values.settings "keys" "gateways" "max_body_bytes" "max_file_bytes" "deadline_ms" "content_filter" "min_replicas" "max_replicas" }}
+{{- $fixed := omit .Values.settings "keys" "gateways" "max_body_bytes" "max_file_bytes" "deadline_ms" "ttft_ms" "tpot_ms" "min_quality" "content_filter" "min_replicas" "max_replicas" }}
 {{- $_ := set $fixed "batch_api" (dig "batch_api" (not (not .Values.secrets.batchStore)) $fixed) }}
 {{- if not $fixed.model }}{{ $_ := unset $fixed "model" }}{{ end }}
 {{- $entries := list }}
@@ -12,12 +12,12 @@ mercury_serve.reloading lists those settings, and mercury_serve.deploy.applicati
 {{- range $index, $model := $models }}
   {{- $threads := ternary dict (dict "threads" $model.cpus) (not (not $model.gpus)) }}
   {{- if $.Values.settings.models }}
-    {{- $entry := omit (index $.Values.settings.models $index) "deadline_ms" "content_filter" "min_replicas" "max_replicas" }}
+    {{- $entry := omit (index $.Values.settings.models $index) "deadline_ms" "ttft_ms" "tpot_ms" "min_quality" "content_filter" "min_replicas" "max_replicas" }}
     {{- $entries = append $entries (merge $threads $entry) }}
   {{- else }}
     {{- $fixed = merge $fixed $threads }}
   {{- end }}
-  {{- $live = append $live (merge (dict "min_replicas" $model.min "max_replicas" $model.max) (pick $model.settings "deadline_ms" "content_filter")) }}
+  {{- $live = append $live (merge (dict "min_replicas" $model.min "max_replicas" $model.max) (pick $model.settings "deadline_ms" "ttft_ms" "tpot_ms" "min_quality" "content_filter")) }}
 {{- end }}
 {{- if $entries }}{{ $_ := set $fixed "models" $entries }}{{ end -}}
 proxy_location: EveryNode
