@@ -65,12 +65,12 @@ def family(process: psutil.Process) -> list[psutil.Process]:
 
 
 def held_bytes(process: psutil.Process) -> int:
-    """Proportional set size, so that what a server's processes share is counted once."""
-    total = 0
-    for member in family(process):
+    """Counts what the processes share only once, but in full, even if another server maps it too."""
+    total = process.memory_info().rss
+    for child in process.children(recursive=True):
         with suppress(psutil.NoSuchProcess):
-            total += member.memory_full_info().pss
-    return total
+            total += child.memory_full_info().uss
+    return int(total)
 
 
 def peak_memory(pid: int) -> int:

@@ -65,7 +65,7 @@ def store(rows: Sequence[PromptRow]) -> Report:
 
 
 def replicas(rows: Sequence[PromptRow]) -> Report:
-    """Returns the megabytes that one server holds after eight answers at once, and that a second adds."""
+    """Returns the megabytes that one server holds after eight answers at once, and a second's own."""
     report = {}
     for model in (DEFAULT_MODEL, SMALL_MODEL):
         with serving(model, "--lite") as first:
@@ -73,8 +73,8 @@ def replicas(rows: Sequence[PromptRow]) -> Report:
             alone = held_bytes(first.process)
             with serving(model, "--lite") as second:
                 rate(second, rows[:8], 8, "a")
-                both = held_bytes(first.process) + held_bytes(second.process)
-        report[model] = {"first": round(alone / 1e6), "second": round((both - alone) / 1e6)}
+                added = second.process.memory_full_info().uss
+        report[model] = {"first": round(alone / 1e6), "second": round(added / 1e6)}
     return report
 
 
