@@ -1,6 +1,7 @@
 """Tests mercury-mini itself, which is the shipped denoiser on its real base model."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -8,8 +9,12 @@ import pytest
 from mercury_engines import Engine, MercuryError, Sampling
 from mercury_engines.backends.native.library import find_compiler, usable_sets
 from mercury_engines.backends.self_check import TOLERANCES
+from mercury_engines.models.model import Model
 from mercury_engines.models.source import DENOISER_WEIGHTS, locate
+from mercury_serve.config import Settings
+from mercury_serve.control.calibration import Calibration
 from mercury_serve.protocol.messages import Message
+from mercury_serve.replica.profile import SHIPPED_CALIBRATIONS, calibration_path, read_calibration
 from mercury_serve.text.tokenizer import Tokenizer
 from tests.support.checkpoints import greedy_answer, oracle
 from tests.support.servers import run_mercury
@@ -55,6 +60,22 @@ def test_int8_passes_the_self_check_within_20_percent(source, backend, monkeypat
     monkeypatch.setitem(TOLERANCES, "int8", 0.2)
     engine = Engine.load("mercury-mini", backend=backend, precision="int8", self_check=True)
     assert (engine.backend, engine.choice.precision) == (backend, "int8")
+
+
+def test_the_shipped_calibrations_are_for_these_weights_and_yield_to_the_operators(
+    source, tmp_path
+):
+    settings, fingerprint = Settings(cache_dir=tmp_path), Model(source).fingerprint
+    shipped = read_calibration(settings, fingerprint, "verify")
+    assert list(shipped.ladder.paces) == ["high", "medium", "low"]
+    assert shipped.ladder.floor == "high"
+    (small,) = map(
+        Calibration.read, SHIPPED_CALIBRATIONS.glob(f"*-autoregressive-{fingerprint}.json")
+    )
+    assert (small.model, small.drafter) == ("mercury-small", fingerprint)
+
+    replace(shipped, measure="mine").save(calibration_path(settings, fingerprint, "verify"))
+    assert read_calibration(settings, fingerprint, "verify").measure == "mine"
 
 
 def test_chat_answers(source):
