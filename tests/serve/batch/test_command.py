@@ -320,6 +320,7 @@ def test_every_request_field_works_in_a_row_of_the_real_command(converted, tmp_p
         "1h",
         "--json",
         *(f"--field-column={name}" for name in ("n", "quality", "tools", "suffix", "model")),
+        "--field-column=temperature",
     ]
     summary = json.loads(
         run_mercury("batch", tmp_path / "in.jsonl", tmp_path / "out.jsonl", *flags).stdout
