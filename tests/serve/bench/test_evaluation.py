@@ -99,9 +99,9 @@ def test_calibrating_drops_a_rung_that_saves_nothing_and_the_controller_reads_it
 def test_a_calibration_of_format_1_round_trips(tmp_path):
     Calibration.read(VERSION_1).save(tmp_path / "again.json")
     again, stored = (json.loads(path.read_text()) for path in (tmp_path / "again.json", VERSION_1))
-    for rung, record in stored.pop("rungs").items():
-        assert record.items() <= again["rungs"][rung].items()
-    assert stored.items() <= again.items()
+    for record in stored["rungs"].values():
+        record |= {"length": 1, "in_batch": None}
+    assert again == stored | {"batch_size": 1, "drafter": None, "draft_cost": None}
 
 
 @pytest.mark.parametrize(
