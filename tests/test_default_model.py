@@ -74,7 +74,7 @@ def test_the_shipped_calibrations_are_for_these_weights_and_yield_to_the_operato
     )
     assert (small.model, small.drafter) == ("mercury-small", fingerprint)
 
-    replace(shipped, measure="mine").save(calibration_path(settings, fingerprint, "verify"))
+    replace(shipped, measure="mine").save(calibration_path(settings, fingerprint, "verify", None))
     assert read_calibration(settings, fingerprint, "verify").measure == "mine"
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from mercury_engines.hooks import HIGH
@@ -28,7 +29,7 @@ class RungResult:
     identical: Estimate
     marks: Sequence[float] | None
 
-    @property
+    @cached_property
     def accuracy(self) -> Estimate | None:
         return None if self.marks is None else mean(self.marks)
 
@@ -39,7 +40,7 @@ class RungResult:
             trials,
             ratio(tokens, [t.seconds for t in trials]),
             ratio(tokens, [t.steps for t in trials]),
-            ratio([agreement(own.text, best.text) for own, best in pairs], [1] * len(pairs)),
+            mean([agreement(own.text, best.text) for own, best in pairs]),
             proportion([own.text == best.text for own, best in pairs]),
             task.mark([trial.text for trial in trials]) if task.mark else None,
         )

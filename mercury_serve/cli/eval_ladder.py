@@ -38,7 +38,8 @@ class LadderEvaluation:
     def run(
         self, engine: Engine, settings: Settings, text: ModelText, progress: Progress
     ) -> dict[str, Any]:
-        stored = calibration_path(settings, engine.loop.model_fingerprint, engine.method)
+        drafter = drafter_fingerprint(settings)
+        stored = calibration_path(settings, engine.loop.model_fingerprint, engine.method, drafter)
         if self.source:
             require_writable(stored.parent, "choose another calibration or cache_dir")
         profile = profile_of(engine, settings, calibrated=False)
@@ -62,7 +63,7 @@ class LadderEvaluation:
                 max_sequences=settings.max_sequences,
                 chunk_size=engine.loop.scheduler.chunk_size,
                 batch_size=len(batch),
-                drafter=drafter_fingerprint(settings),
+                drafter=drafter,
                 draft_cost=runner.draft_costs.model if runner.draft_costs else None,
             ).save(stored)
         table = evaluation.table()

@@ -15,7 +15,7 @@ from mercury_engines.hooks import HIGH
 from mercury_engines.sampling import INSTANT, RUNGS
 from mercury_serve.control.cost import CostModel
 from mercury_serve.control.forecast import ReplicaProfile
-from mercury_serve.control.ladder import Ladder, Pace, is_speculative
+from mercury_serve.control.ladder import Ladder, Pace, own_rungs
 
 FORMAT_VERSION = 1
 MIN_SPEED_UP = 1.05
@@ -66,8 +66,7 @@ class Calibration:
 
     @property
     def ladder(self) -> Ladder:
-        own = (rung for rung in RUNGS if rung != INSTANT or not is_speculative(self.method))
-        records = {rung: self.rungs[rung] for rung in own if rung in self.rungs}
+        records = {rung: self.rungs[rung] for rung in own_rungs(self.method) if rung in self.rungs}
         kept = {rung: record for rung, record in records.items() if record.kept or rung == HIGH}
         # `instant` is never a default, whatever it scored.
         harmless = takewhile(

@@ -10,10 +10,8 @@ from mercury_serve.control.ladder import Ladder, PaceTracker
 from mercury_serve.control.lengths import AnswerLengths
 
 _MIN_TOKENS = 0.05  # Per step. Steps that only edit a block must not predict an endless answer.
-_SIZE_STEP, _SIZE_STEPS = (
-    0.75,
-    20,
-)  # Ever smaller batches are tried, until one meets a TPOT objective.
+# Ever smaller batches are tried, until one meets a TPOT objective.
+_SIZE_STEP, _SIZE_STEPS = 0.75, 20
 
 
 @dataclass(frozen=True)
@@ -70,8 +68,9 @@ class Forecast:
         `new_tokens` is the length at `high`. The objective `tpot` may make a full batch smaller.
         """
         new_tokens *= self.profile.ladder.lengths.get(rung, 1.0)
-        keys, slots = context + new_tokens / 2, self.profile.max_sequences
-        sizes = (max(1, round(slots * _SIZE_STEP**n)) for n in range(_SIZE_STEPS))
-        size = next((n for n in sizes if self.token_seconds(rung, n, n * keys) <= tpot), slots)
+        keys, size = context + new_tokens / 2, self.profile.max_sequences
+        if tpot < math.inf:
+            sizes = [max(1, round(size * _SIZE_STEP**n)) for n in range(_SIZE_STEPS)]
+            size = next((n for n in sizes if self.token_seconds(rung, n, n * keys) <= tpot), size)
         per_token = self.token_seconds(rung, size, size * keys)
         return self.prefill_seconds(uncached) + new_tokens * per_token / size

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from mercury_engines.denoise.pace import LADDER
 from mercury_engines.hooks import HIGH
-from mercury_engines.sampling import INSTANT, STEP_WINDOW
+from mercury_engines.sampling import INSTANT, RUNGS, STEP_WINDOW
 
 _PRIOR_STEPS = 4.0
 _MEMORY_STEPS = 400.0
@@ -46,15 +46,14 @@ class Ladder:
         if not has_ladder:
             return cls({HIGH: Pace(1, 1, 1)})
         paces = {}
-        for rung, speed_up in _ASSUMED_SPEED_UPS.items():
-            tokens = speed_up * (2.0 if is_speculative(method) else 1.0)
+        for rung in own_rungs(method):
+            tokens = _ASSUMED_SPEED_UPS[rung] * (2.0 if is_speculative(method) else 1.0)
             if rung in LADDER and method == "uniform":
                 tokens = block_size / LADDER[rung].canvas_steps
             elif rung in LADDER and not is_speculative(method):
                 tokens = max(tokens, STEP_WINDOW / (LADDER[rung].step_cap or STEP_WINDOW))
             width = 4 if method == "autoregressive" else block_size
-            if rung != INSTANT or not is_speculative(method):
-                paces[rung] = Pace(min(tokens, width), width, width)
+            paces[rung] = Pace(min(tokens, width), width, width)
         undrafted = dict.fromkeys(paces, Pace(1, 1, 1)) if method == "autoregressive" else None
         return cls(paces, batch_paces=undrafted)
 
@@ -72,8 +71,12 @@ class Ladder:
 
 
 def is_speculative(method: str) -> bool:
-    """Such a method has no `instant` of its own: that rung belongs to a draft model, if there is one."""
     return method in ("verify", "autoregressive")
+
+
+def own_rungs(method: str) -> list[str]:
+    """A speculative method has no `instant` of its own: that rung belongs to a draft model, if there is one."""
+    return [rung for rung in RUNGS if rung != INSTANT or not is_speculative(method)]
 
 
 class PaceTracker:

@@ -14,9 +14,8 @@ DEMAND_SECONDS = 10
 """Demand is the mean over this long."""
 _SPANS = (0.25, 1.0, 2.0)  # The spans of three running averages of demand, in start-up times.
 _MAX_GROWTH = 0.1  # A rising trend adds at most this share of the demand to the forecast.
-_BUDGET_SECONDS = (
-    1200.0  # Spending none of the quality budget for this long shrinks the fleet e times.
-)
+# Spending none of the quality budget for this long shrinks the fleet e times.
+_BUDGET_SECONDS = 1200.0
 _MAX_LEANNESS = math.log(2.5)
 _SHRINK_MARGIN = 0.25  # In replicas. Without it, a budget would start and stop one replica in turn.
 

@@ -82,9 +82,8 @@ class TrialRunner:
 
     def _timed(self, prompts: Sequence[Sequence[int]], sampling: Sampling) -> list[Trial]:
         self._steps.clear()
-        if (
-            drafter := self._engine.loop.drafter
-        ):  # It would draft this rung's answers from the last rung's.
+        # The store would draft this rung's answers from the last rung's.
+        if drafter := self._engine.loop.drafter:
             drafter.store.clear()
         started = time.perf_counter()
         results = self._engine.generate(prompts, sampling, is_strict=self._is_strict)

@@ -67,20 +67,23 @@ def drafter_fingerprint(settings: Settings) -> str | None:
     ).fingerprint
 
 
-def calibration_path(settings: Settings, fingerprint: str, method: str) -> Path:
-    name = "-".join(filter(None, (fingerprint, method, drafter_fingerprint(settings))))
+def calibration_path(
+    settings: Settings, fingerprint: str, method: str, drafter: str | None
+) -> Path:
+    name = "-".join(filter(None, (fingerprint, method, drafter)))
     usual = cache_root(settings.cache_dir) / "calibrations" / f"{name}.json"
     return (settings.calibration or usual).expanduser()
 
 
 def read_calibration(settings: Settings, fingerprint: str, method: str) -> Calibration | None:
-    path = calibration_path(settings, fingerprint, method)
+    drafter = drafter_fingerprint(settings)
+    path = calibration_path(settings, fingerprint, method, drafter)
     if settings.calibration is None and not path.exists():
         path = SHIPPED_CALIBRATIONS / path.name
         if not path.exists():
             return None
     stored = Calibration.read(path)
-    has_other_drafter = stored.drafter not in (None, drafter_fingerprint(settings))
+    has_other_drafter = stored.drafter not in (None, drafter)
     if (stored.fingerprint, stored.method) != (fingerprint, method) or has_other_drafter:
         raise MercuryError(
             f"{path} was measured on other weights, another draft model or another method "
