@@ -7,20 +7,22 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from mercury_engines.backends.base import DFlashBackend
 from mercury_engines.backends.choice import BackendChoice
 from mercury_engines.backends.loading import open_backend
 from mercury_engines.backends.memory import MAX_STEP_TOKENS, materialises_scores
 from mercury_engines.denoise.factory import make_method
 from mercury_engines.errors import RequestError
 from mercury_engines.models.adapter_paths import AdapterPaths
-from mercury_engines.models.drafts import draft_model_for
-from mercury_engines.models.methods import choose_method
+from mercury_engines.models.drafts import draft_model_for, with_drafter
+from mercury_engines.models.methods import choose_editing, choose_method
 from mercury_engines.models.model import Model
 from mercury_engines.models.source import ModelSource, locate
 from mercury_engines.options import EngineOptions
 from mercury_engines.progress import Progress, silent
 from mercury_engines.runtime.adapter_cache import AdapterCache
 from mercury_engines.runtime.cascade import Cascade, DraftLoop
+from mercury_engines.runtime.dflash_drafter import DFlashDrafter
 from mercury_engines.runtime.drafting import MAX_DRAFTS, CompositeDrafter, open_draft_model
 from mercury_engines.runtime.limits import read_limits
 from mercury_engines.runtime.loop import StepLoop
@@ -68,6 +70,7 @@ class Engine:
         backend: str = "auto",
         precision: str = "auto",
         method: str | None = None,
+        token_editing: bool | None = None,
         mask_token_id: int | None = None,
         stop_token_ids: Iterable[int] | None = None,
         revision: str | None = None,
@@ -112,8 +115,10 @@ class Engine:
         may_draft = method in (None, "auto")
         if isinstance(model, str | os.PathLike):
             model = locate(model, revision, load_format=load_format, merged=_path(merge_adapter))
-        weights = model if isinstance(model, Model) else Model(model)
+        source = with_drafter(model.source if isinstance(model, Model) else model, draft_model)
+        weights = model if isinstance(model, Model) and model.source == source else Model(source)
         method = choose_method(method, weights.source)
+        edits = bool(choose_editing(token_editing, weights.source))
         limits = read_limits(
             weights.source,
             max_model_len=max_model_len,
@@ -130,19 +135,21 @@ class Engine:
         # The draft model comes first, because on a GPU the target's KV cache takes all that is left.
         draft = (
             open_draft_model(draft_model, weights, limits, options, progress)
-            if draft_model
+            if draft_model and not weights.drafter
             else None
         )
         opened = open_backend(weights, options, self_check, progress)
         runner, on_gpu = opened.backend, bool(opened.choice.gpus)
         drafter = None
         if may_draft and method == "autoregressive":
-            drafter = CompositeDrafter(
-                draft, min(MAX_DRAFTS, (opened.max_span or limits.max_model_len) - 1)
-            )
+            most = min(MAX_DRAFTS, (opened.max_span or limits.max_model_len) - 1)
+            if weights.drafter and isinstance(runner, DFlashBackend):
+                drafter = CompositeDrafter(DFlashDrafter(runner, weights.drafter), most)
+            else:
+                drafter = CompositeDrafter(draft, most)
         loop = (Cascade if draft else StepLoop)(
             runner,
-            make_method(method, weights, runner, limits, drafter),
+            make_method(method, weights, runner, limits, drafter, edits),
             limits,
             weights.fingerprint,
             max_sequences=max_sequences,

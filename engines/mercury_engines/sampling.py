@@ -72,6 +72,8 @@ class Sampling:
     preset: Preset | None = None
     denoising_steps: int | None = None
     threshold: float | None = None
+    factor: float | None = None
+    credit: bool | None = None
     steps_per_block: int | None = None
     steps: int | None = None
 
@@ -116,6 +118,7 @@ class Sampling:
             _require(value is None or 0 <= value <= 1, name, "from 0 to 1")
         for name, choices in _CHOICES.items():
             _require(getattr(self, name) in (None, *choices), name, f"one of {', '.join(choices)}")
+        _require(self.factor is None or 0 < self.factor < math.inf, "factor", "above 0")
         _require(0 <= self.temperature < math.inf, "temperature", "0 or more")
         for name in ("presence_penalty", "frequency_penalty"):
             _require(-2 <= getattr(self, name) <= 2, name, "from -2 to 2")

@@ -52,6 +52,8 @@ def batch(
     kv_cache_dtype: options.KvCacheDtype = None,
     merge_adapter: options.MergeAdapter = None,
     draft_model: options.DraftModel = None,
+    chat_template: options.ChatTemplate = None,
+    token_editing: options.TokenEditing = None,
     max_tokens: Annotated[int | None, Option(min=1, help="For rows that have none.")] = None,
     temperature: Annotated[
         float | None,

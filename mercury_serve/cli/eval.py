@@ -48,6 +48,8 @@ def evaluate(
     kv_cache_dtype: options.KvCacheDtype = None,
     merge_adapter: options.MergeAdapter = None,
     draft_model: options.DraftModel = None,
+    chat_template: options.ChatTemplate = None,
+    token_editing: options.TokenEditing = None,
     original: Annotated[
         str | None, Option(help="For a quantised folder: where its unquantised model is now.")
     ] = None,

@@ -12,7 +12,10 @@ from mercury_serve import config
 
 Model = Annotated[
     str | None,
-    Argument(help="A hub id, a folder, or mercury-mini (the default).", metavar="[MODEL]"),
+    Argument(
+        help="A hub id, a folder, an s3:// or gs:// URL, or mercury-mini (the default).",
+        metavar="[MODEL]",
+    ),
 ]
 Config = Annotated[Path | None, Option("--config", help="A YAML file of settings.")]
 Revision = Annotated[str | None, Option(help="The hub branch, tag or commit.")]
@@ -52,7 +55,18 @@ KvCacheDtype = Annotated[
     Option(help="int8 halves a 16-bit cache. Default: as the activations."),
 ]
 DraftModel = Annotated[
-    str | None, Option(help="A small model with the same vocabulary, to draft tokens for this one.")
+    str | None,
+    Option(help="A DFlash or DSpark drafter, or a small model with the same vocabulary."),
+]
+ChatTemplate = Annotated[
+    str | None, Option(help="A Jinja file to use instead of the model's template.")
+]
+TokenEditing = Annotated[
+    bool | None,
+    Option(
+        "--token-editing/--no-token-editing",
+        help="On for LLaDA2.1 and off for LLaDA2.0. Default: by hub id.",
+    ),
 ]
 MergeAdapter = Annotated[
     Path | None, Option(help="A LoRA adapter to add to the weights as they load.")

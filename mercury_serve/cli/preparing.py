@@ -6,6 +6,7 @@ from pathlib import Path
 from pydantic import SecretStr
 
 from mercury_engines.models.drafts import NO_DRAFT_MODEL
+from mercury_engines.models.methods import choose_editing
 from mercury_engines.models.source import DEFAULT_MODEL, SMALL_MODEL
 from mercury_serve.cli.output import note, progress_display
 from mercury_serve.config import Settings
@@ -16,6 +17,7 @@ def prepare_locally(settings: Settings) -> Settings:
     from mercury_serve.replica.loading import prepare_to_serve
     from mercury_serve.text.content_filter import ContentFilter
     from mercury_serve.text.model_text import ModelText
+    from mercury_serve.text.template import template_source
 
     note_defaults(ModelText.load(settings).sampling_defaults)
     if settings.content_filter:
@@ -23,12 +25,13 @@ def prepare_locally(settings: Settings) -> Settings:
     with progress_display() as progress:
         prepared = prepare_to_serve(settings, progress)
     note(prepared.choice.announcement(prepared.method))
-    note_drafts(settings, prepared.method)
+    note_decoding(settings, prepared.method)
     note_ladder(settings, prepared.method, prepared.calibrated)
     paths = {name: _absolute(value) for name, value in settings if isinstance(value, Path)}
     update = paths | {
         "model": _resolved(settings.model),
         "draft_model": settings.draft_model and _resolved(settings.draft_model),
+        "chat_template": settings.chat_template and template_source(settings.chat_template),
         "adapters": {name: _absolute(path) for name, path in settings.adapters.items()},
         "served_model_name": settings.name,
         "batch_store": SecretStr(settings.batch_store_url),
@@ -52,9 +55,16 @@ def note_defaults(defaults: Mapping[str, float]) -> None:
         note(f"Sampling defaults, from generation_config.json and sampling_defaults: {listed}")
 
 
-def note_drafts(settings: Settings, method: str) -> None:
+def note_decoding(settings: Settings, method: str) -> None:
     if settings.drafter:
         note(f"Speculative decoding drafts with {settings.drafter}, and by lookup in earlier text")
+    elif (
+        choose_editing(settings.token_editing, settings.source(weights=False, offline=True)) is None
+    ):
+        note(
+            "Warning: LLaDA2.0 and LLaDA2.1 have the same files, and this one is served as 2.0. Give "
+            "--token-editing for 2.1, or --no-token-editing"
+        )
     elif method == "autoregressive" and settings.method in (None, "auto"):
         note(
             "This model drafts only by lookup. For more speed, give --draft-model a small model of its "

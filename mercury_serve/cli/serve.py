@@ -15,7 +15,7 @@ from mercury_engines.sampling import Quality
 from mercury_serve.batch.service import with_batch_api
 from mercury_serve.cli import options
 from mercury_serve.cli.output import note, progress_display
-from mercury_serve.cli.preparing import note_defaults, note_drafts, note_ladder, prepare_locally
+from mercury_serve.cli.preparing import note_decoding, note_defaults, note_ladder, prepare_locally
 from mercury_serve.config import Settings, check_keys, load_settings
 from mercury_serve.deploy.process import base_url, bind, lean_start
 from mercury_serve.gateway.responses import DUMMY_WARNING
@@ -68,6 +68,8 @@ def serve(
     adapter_dir: options.AdapterDir = None,
     merge_adapter: options.MergeAdapter = None,
     draft_model: options.DraftModel = None,
+    chat_template: options.ChatTemplate = None,
+    token_editing: options.TokenEditing = None,
     plans: options.Plans = None,
     deadline_ms: Annotated[float | None, Option(help="For requests that name none.")] = None,
     ttft_ms: Annotated[float | None, Option(help="Time to first token, likewise.")] = None,
@@ -162,7 +164,7 @@ def _serve_lite(models: list[Settings], listener: socket.socket, follow: Follow)
                 async_engine = start_async_engine(engine, settings, text)
                 cleanup.callback(async_engine.close)
                 note(engine.choice.announcement(engine.method))
-                note_drafts(settings, engine.method)
+                note_decoding(settings, engine.method)
                 note_defaults(text.sampling_defaults)
                 ladder = async_engine.controller.forecast.profile.ladder
                 note_ladder(settings, engine.method, ladder.calibrated)

@@ -79,6 +79,8 @@ class Settings(BaseSettings):
     draft_model: str | None = Field(None, min_length=1)
     load_format: LoadFormat = "auto"
     mask_token_id: int | None = None
+    token_editing: bool | None = None
+    chat_template: str | None = Field(None, min_length=1)
     generation_config: Literal["auto", "none"] = "auto"
     sampling_defaults: SamplingDefaults = SamplingDefaults()
     max_output_tokens: PositiveInt | None = None

@@ -31,7 +31,7 @@ from mercury_serve.protocol.requests import (
 from mercury_serve.text.code.context import code_task
 from mercury_serve.text.defaults import for_masked_model
 from mercury_serve.text.glossary import GlossaryRewriter, Spellings
-from mercury_serve.text.grammar import grammar_for
+from mercury_serve.text.grammar import Markup, grammar_for
 from mercury_serve.text.infill import FENCE
 from mercury_serve.text.json_glossary import JsonRewriter
 from mercury_serve.text.output_parser import OutputParser
@@ -104,18 +104,26 @@ def build_request_group(
         asked = body.priority if "priority" in body.model_fields_set else key.priority
         priority = max(asked, key.priority)
     salt = digest(f"{tenant_of(key)}/{body.cache_salt}".encode())
-    grammar = grammar_for(form, chat, prompts[0].thinking, model.text.tokenizer.tag_ids, salt)
+    tokenizer, chat_format = model.text.tokenizer, prompts[0].chat_format
+    markup = Markup(chat_format, tokenizer.added_ids, tokenizer.is_native(chat_format))
+    grammar = grammar_for(form, chat, prompts[0].thinking, markup, salt)
     floor = body.min_quality or (key and key.min_quality) or model.settings.min_quality
     if grammar or _writes_code(body):  # Structured output or code that is nearly right is wrong.
         floor = "high"
         sampling = replace(
-            sampling, quality=floor, preset=None, denoising_steps=None, threshold=None
+            sampling,
+            quality=floor,
+            preset=None,
+            denoising_steps=None,
+            threshold=None,
+            factor=None,
+            credit=None,
         )
     if model.text.fills_in_place:
         sampling = for_masked_model(sampling, model.settings, body.token_limit is not None)
     if body.prediction:  # It is only a hint, so what could never fit in an answer is cut off.
         context = model.text.limits.max_model_len
-        predicted = model.text.tokenizer.encode_text(body.prediction.text[: 8 * context], False)
+        predicted = tokenizer.encode_text(body.prediction.text[: 8 * context], False)
         sampling = replace(sampling, prediction=predicted[:context])
     objectives = (
         body.objectives({}) if headers is None else body.objectives(headers, key, model.settings)
@@ -266,11 +274,14 @@ def _request_for_choice(request: ReplicaRequest, index: int, draw: int) -> Repli
 def _splitter(chat: ChatRequest | None, form: Format | None, prompt: Prompt) -> OutputParser:
     if chat is None:
         return OutputParser("content")
-    finds_calls = bool(chat.offered_tools)
+    functions = [tool.function.name for tool in chat.offered_tools if chat.tool_choice.allows(tool)]
     # With structured output, a tool call can only open the answer. A later tag is part of that output.
     only_first = form is not None
     return OutputParser(
-        "reasoning" if prompt.thinking == "begun" else "start", finds_calls, only_first
+        "reasoning" if prompt.thinking == "begun" else "start",
+        functions,
+        only_first,
+        prompt.chat_format,
     )
 
 

@@ -162,3 +162,6 @@ class ToolChoice(Body):
         if self.allowed_tools:
             return [tool.function.name for tool in self.allowed_tools.tools]
         return [self.function.name] if self.function else None
+
+    def allows(self, tool: Tool) -> bool:
+        return self.names is None or tool.function.name in self.names

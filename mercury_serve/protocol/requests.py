@@ -40,6 +40,7 @@ _SAMPLING_FIELDS = {
     "temperature", "top_p", "seed", "ignore_eos", "min_p", "min_tokens",
     "presence_penalty", "frequency_penalty", "repetition_penalty",
     "denoising_steps", "threshold", "schedule", "order", "refine_steps", "cache",
+    "factor", "credit", "editing_threshold",
 }  # fmt: skip
 _LANGUAGES = {"py": "python", "js": "javascript", "ts": "typescript", "golang": "go", "c++": "cpp"}
 _ALIASES = {"reasoning_effort": {"xhigh": "high", "max": "high"}, "code_language": _LANGUAGES}
@@ -96,6 +97,7 @@ class GenerationRequest(Body):
         "store": (ANY,),
         "skip_special_tokens": (True,),
         "diffusing": (False,),
+        "credit": (False,),
         "parallel_tool_calls": (ANY,),
         "user": (ANY,),
         "metadata": (ANY,),
@@ -169,6 +171,9 @@ class GenerationRequest(Body):
     preset: Preset | None = None
     denoising_steps: int | None = Field(None, ge=1, le=1024)
     threshold: float | None = Field(None, ge=0, le=1)
+    factor: float | None = Field(None, gt=0)
+    credit: bool | None = None
+    editing_threshold: float | None = Field(None, ge=0, le=1)
     schedule: Schedule | None = None
     order: Order | None = None
     refine_steps: int | None = Field(None, ge=0, le=1024)

@@ -145,7 +145,7 @@ class Baseline:
 def sizes(engine: Engine) -> dict[str, Any]:
     """Reports sizes: `bytes` of the weights as stored, and `memory_bytes` as this back end holds them."""
     model, choice, kv_cache = engine.model, engine.choice, engine.loop.backend.kv_cache
-    float_bytes = None if model.source.quantised else 4 if choice.precision == "fp32" else 2
+    float_bytes = None if model.source.is_quantised else 4 if choice.precision == "fp32" else 2
     stored = model.nbytes(choice.precision, float_bytes)
     return {
         "bytes": stored,
@@ -158,6 +158,10 @@ def sizes(engine: Engine) -> dict[str, Any]:
 def _original_of(text: ModelText, place: str | None) -> Model:
     """Returns the unquantised, unconverted model. `place` overrides its recorded location."""
     stored = text.source.quantised
+    if text.source.imported:
+        if place is None:
+            raise MercuryError("--original says where the unquantised model is")
+        return Model(locate(place))
     if stored is None:
         return Model(replace(text.source, conversion=None))
     known, merged = stored.original, Path(stored.merged) if stored.merged else None

@@ -17,7 +17,8 @@ from mercury_engines.backends.tensorrt.loader import build_plans, plan_spec_for
 from mercury_engines.checksums import is_intact, warn_of_rebuild, write_checksums
 from mercury_engines.machine import usable_cores
 from mercury_engines.models.config import context_length
-from mercury_engines.models.methods import choose_method
+from mercury_engines.models.drafts import with_drafter
+from mercury_engines.models.methods import choose_editing, choose_method
 from mercury_engines.models.model import Model
 from mercury_engines.models.source import QUANTISATION_VERSION, ModelSource, locate
 from mercury_engines.options import EngineOptions
@@ -32,7 +33,14 @@ from mercury_serve.text.defaults import require_suitable_cache
 from mercury_serve.text.model_text import ModelText
 
 _CHECKSUMS = "checksums.json"
-_FOR_CALIBRATION = {"method", "mask_token_id", "threads", "cache_dir", "gpu_memory_utilization"}
+_FOR_CALIBRATION = {
+    "method",
+    "token_editing",
+    "mask_token_id",
+    "threads",
+    "cache_dir",
+    "gpu_memory_utilization",
+}
 
 
 def quantised_folder(settings: Settings, model: Model) -> Path | None:
@@ -92,6 +100,7 @@ def options_for(settings: Settings, model: Model | None) -> EngineOptions:
     if model is None:
         return options
     method = choose_method(settings.method, model.source)
+    choose_editing(settings.token_editing, model.source)  # Raises if the model cannot edit.
     require_suitable_cache(settings, method)
     context = context_length(model.config, settings.max_model_len, settings.kv_cache_tokens)
     return replace(options, method=method, context=context)
@@ -107,7 +116,7 @@ def model_for(settings: Settings, source: ModelSource, progress: Progress) -> Mo
 
 def prepare_to_serve(settings: Settings, progress: Progress) -> Prepared:
     """Checks and builds all but TensorRT plans. Compiling those here would hold memory on GPU 0 for good."""
-    model = model_for(settings, settings.source(), progress)
+    model = _with_drafter(settings, model_for(settings, settings.source(), progress))
     options = options_for(settings, model)
     AdapterCache(model, settings.adapter_paths, settings.max_adapters)  # Checks the adapters.
     _build_draft_model(settings, model, options, progress)
@@ -122,14 +131,16 @@ def build_ahead(
     settings: Settings, progress: Progress, target: str | None, output: Path | None
 ) -> Prepared:
     """Builds for `mercury build`. The result may be for another machine, so it need not fit this one."""
-    model = Model(settings.source())
+    original = Model(settings.source())
+    model = _with_drafter(settings, original)
     options = options_for(settings, model)
     _build_draft_model(settings, model, options, progress)
     if target is None and output is None:
         choice = candidates(options, model)[0]
         loader = loader_of(choice.backend)
         loader.build_for_other_machines(options)
-        folder = loader.build(calibrated(settings, model, progress), choice, options, progress)
+        model = _with_drafter(settings, calibrated(settings, original, progress))
+        folder = loader.build(model, choice, options, progress)
         target = choice.gpus[0].target if folder and choice.gpus else None
         return Prepared(choice, options.method, folder, target)
     if options.backend not in ("auto", "tensorrt"):
@@ -142,10 +153,15 @@ def build_ahead(
     return Prepared(choice, options.method, folder, spec.library.target)
 
 
+def _with_drafter(settings: Settings, model: Model) -> Model:
+    source = with_drafter(model.source, settings.drafter)
+    return Model(source) if source.drafter else model
+
+
 def _build_draft_model(
     settings: Settings, model: Model, options: EngineOptions, progress: Progress
 ) -> None:
-    if name := settings.drafter:
+    if (name := settings.drafter) and not model.drafter:
         draft, _, own_options = locate_draft_model(name, model, options)
         prepare_backend(draft, own_options, progress)
 
@@ -154,6 +170,7 @@ def load_engine(settings: Settings, text: ModelText, progress: Progress = silent
     engine = Engine.load(
         model_for(settings, text.source, progress),
         method=settings.method,
+        token_editing=settings.token_editing,
         mask_token_id=text.limits.mask_token_id,
         stop_token_ids=text.limits.stop_token_ids,
         draft_model=settings.drafter,

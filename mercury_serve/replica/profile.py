@@ -11,8 +11,8 @@ from mercury_engines import Engine, MercuryError
 from mercury_engines.backends.base import Backend, Span
 from mercury_engines.backends.builds import cache_root
 from mercury_engines.hooks import HIGH
+from mercury_engines.models.drafts import locate_draft, with_drafter
 from mercury_engines.models.model import Model
-from mercury_engines.models.source import locate
 from mercury_engines.runtime.cascade import Cascade
 from mercury_engines.runtime.loop import StepLoop
 from mercury_engines.sampling import INSTANT
@@ -62,9 +62,10 @@ def _timed(loop: StepLoop, ladder: Ladder, settings: Settings) -> ReplicaProfile
 def drafter_fingerprint(settings: Settings) -> str | None:
     if settings.drafter is None:
         return None
-    return Model(
-        locate(settings.drafter, offline=True, load_format=settings.load_format)
-    ).fingerprint
+    target = with_drafter(settings.source(offline=True), settings.drafter)
+    if drafter := target.drafter and Model(target).drafter:
+        return drafter.identity
+    return Model(locate_draft(settings.drafter, target, offline=True)).fingerprint
 
 
 def calibration_path(

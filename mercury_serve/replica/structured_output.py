@@ -16,7 +16,6 @@ from mercury_engines.state.request import Limits
 from mercury_serve.protocol.replica import Grammar, Thinking
 from mercury_serve.text.grammar import error_summary
 from mercury_serve.text.grammar_sandbox import LIMITS
-from mercury_serve.text.special_tokens import THINK_TAGS
 from mercury_serve.text.strict import StrictText
 from mercury_serve.text.tokenizer import Tokenizer
 
@@ -27,7 +26,7 @@ class TokenTable:
     def __init__(self, tokenizer: Tokenizer, limits: Limits) -> None:
         self.decode = tokenizer.decode
         self.strict = StrictText(tokenizer.decode)
-        self.thought_ids = [tokenizer.tag_ids.get(tag) for tag in THINK_TAGS]
+        self.thought_ids = [tokenizer.tag_ids.get(tag) for tag in tokenizer.chat_format.think]
         self.size = limits.vocab_size
         self._tokenizer, self.stop_ids = tokenizer, sorted(limits.stop_token_ids)
 

@@ -4,6 +4,7 @@ import json
 import re
 import time
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, Literal
 
@@ -13,9 +14,11 @@ from mercury_engines import RequestError
 from mercury_serve.protocol.formats import Format
 from mercury_serve.protocol.replica import Grammar
 from mercury_serve.protocol.requests import ChatRequest
+from mercury_serve.text.chat_formats import HERMES, ChatFormat
+from mercury_serve.text.gemma_arguments import arguments_rule
 from mercury_serve.text.grammar_sandbox import SECONDS, TOO_COMPLEX, compile_error
+from mercury_serve.text.lark import ANY_TEXT, escape, without
 from mercury_serve.text.schemas import error_location, looser_schemas, prepare_schema
-from mercury_serve.text.special_tokens import CALL, THINK_TAGS
 
 Thinking = Literal["never", "optional", "begun"]
 
@@ -23,63 +26,96 @@ MAX_CHARACTERS = 100_000
 MAX_CALLS = 16
 
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
-_ANY_TEXT = "/(?s:.*)/"
+
+
+@dataclass(frozen=True)
+class Markup:
+    """How a model marks reasoning and calls."""
+
+    form: ChatFormat = HERMES
+    ids: Mapping[str, int] = field(default_factory=dict)
+    """The tags that are single tokens, which llguidance does not match as text."""
+    is_native: bool = False
+    """Whether the model's own template writes calls so."""
+
+    def tag(self, text: str) -> str:
+        return f"<[{self.ids[text]}]>" if text in self.ids else _literal(text)
+
+    def up_to(self, name: str, text: str) -> str:
+        """Returns a rule for any text, and then a tag."""
+        if text in self.ids:
+            return f"{name}: {name.upper()} {self.tag(text)}\n{name.upper()}: {without(text)}"
+        return f"{name}[lazy]: {ANY_TEXT} {self.tag(text)}"
 
 
 def grammar_for(
     form: Format | None,
     chat: ChatRequest | None,
     thinking: Thinking,
-    tag_ids: Mapping[str, int],
+    markup: Markup,
     salt: str = "",
 ) -> Grammar | None:
     """Returns the grammar that the answer must follow, or None if the answer is unconstrained.
 
-    `tag_ids` has the tags that are single tokens, which llguidance does not match as text. Compiled rules are
-    cached per `salt`, since a fast reply would reveal to one tenant what another has sent.
+    Compiled rules are cached per `salt`, since a fast reply would reveal to one tenant what another has sent.
     """
-    functions = _argument_rules(chat, salt) if chat else {}
+    functions = _argument_rules(chat, markup, salt) if chat else {}
     if not form and not functions:
         return None
-
-    def tag(text: str) -> str:
-        return f"<[{tag_ids[text]}]>" if text in tag_ids else json.dumps(text)
-
-    def up_to(name: str, text: str) -> str:
-        if text in tag_ids:
-            return f"{name}: {name.upper()} {tag(text)}\n{name.upper()}: {_without(text)}"
-        return f"{name}[lazy]: {_ANY_TEXT} {tag(text)}"
-
-    rules, answers = [], []
+    rules, answers, think = [], [], markup.form.think
     is_free = chat is None or not functions or chat.tool_choice.mode == "auto"
     if form and (shaped := _rule(form, salt)) and is_free:
         rules.append(f"shaped: {shaped}")
         answers.append("shaped")
     if chat and functions:
         is_single = chat.tool_choice.function is not None or not chat.parallel_tool_calls
-        # Only models trained on the tags get a line break between calls. Others take it for prose.
-        gap = '"\\n"? ' if CALL.open in tag_ids else ""
-        more = "" if is_single else f"({gap}{tag(CALL.open)} call){{0,{MAX_CALLS - 1}}}"
-        bodies = []
-        for index, (name, arguments) in enumerate(functions.items()):
-            head = json.dumps(f'{{"name": "{name}", "arguments": ', ensure_ascii=False)
-            rules.append(f"arguments_{index}: {arguments}")
-            bodies.append(f"{head} arguments_{index}")
-        rules.append(f'call: "\\n" ({" | ".join(bodies)}) "}}\\n" {tag(CALL.close)}')
-        if is_free and not form:
-            rules.append(up_to("lead", CALL.open))
-            answers += [f"lead call {more}", "LEAD" if CALL.open in tag_ids else _ANY_TEXT]
+        rules += _call_rules(functions, markup, is_single)
+        opening = markup.form.call.open
+        if not opening:
+            token = markup.form.call_token
+            answers.append(
+                f"{markup.tag(token)}? calls" if token and token in markup.ids else "calls"
+            )
+            heads = "|".join(escape(markup.form.head_of(name)) for name in functions)
+            rules += [f"PROSE: {ANY_TEXT} & ~/({heads})(?s:.*)/"] * is_free
+            answers += ["PROSE"] * is_free
+        elif is_free and not form:
+            rules.append(markup.up_to("lead", opening))
+            answers += ["lead calls", "LEAD" if opening in markup.ids else ANY_TEXT]
         else:
-            answers.append(f"{tag(CALL.open)} call {more}")
+            answers.append(f"{markup.tag(opening)} calls")
     lead = {
         "never": "",
-        "optional": f"({tag(THINK_TAGS.open)} thought /\\n{{1,2}}/?)?",
+        "optional": f"({markup.tag(think.open)} thought /\\n{{1,2}}/?)?",
         "begun": "thought /\\n{1,2}/?",
     }
     if thinking != "never":
-        rules.append(up_to("thought", THINK_TAGS.close))
+        rules.append(markup.up_to("thought", think.close))
     start = f"start: {lead[thinking]} ({' | '.join(answers)})"
     return Grammar("\n".join([start, *rules]), form.param if form else "tools")
+
+
+def _call_rules(functions: Mapping[str, str], markup: Markup, is_single: bool) -> list[str]:
+    """Returns the rules of `calls`, which is all that follows the first opening tag."""
+    form, rules, bodies = markup.form, [], []
+    for index, (name, arguments) in enumerate(functions.items()):
+        rules.append(f"arguments_{index}: {arguments}")
+        bodies.append(f"{_literal(form.head_of(name))} arguments_{index}")
+    rules.append(f"call: ({' | '.join(bodies)}) {_literal(form.tail)}")
+    before, after = _literal(form.padding.open), _literal(form.padding.close)
+    close = markup.tag(form.call.close)
+    if form.separator:
+        another = f"{_literal(form.separator)} call"
+    else:
+        # Only models trained on the tags get a line break between calls. Others take it for prose.
+        gap = '"\\n"?' if markup.is_native or form.call.open in markup.ids else ""
+        another = f"{after} {close} {gap} {markup.tag(form.call.open)} {before} call"
+    more = "" if is_single or not form.call.open else f"({another}){{0,{MAX_CALLS - 1}}}"
+    return [*rules, f"calls: {before} call {more} {after} {close}"]
+
+
+def _literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False) if text else ""
 
 
 def error_summary(error: str) -> str:
@@ -90,7 +126,7 @@ def error_summary(error: str) -> str:
     return f"{summary:.300}"
 
 
-def _argument_rules(chat: ChatRequest, salt: str) -> dict[str, str]:
+def _argument_rules(chat: ChatRequest, markup: Markup, salt: str) -> dict[str, str]:
     """Returns the grammar rule for the arguments of each function that may be called, by name."""
     names, choice = [tool.function.name for tool in chat.tools], chat.tool_choice
     callable_names = names if choice.names is None else choice.names
@@ -113,7 +149,9 @@ def _argument_rules(chat: ChatRequest, salt: str) -> dict[str, str]:
             raise RequestError(f"tools cannot be used: {TOO_COMPLEX}", "tools")
         if name in callable_names:
             form = Format("json", schema, f"{param}.parameters", tool.function.strict)
-            functions[name] = _rule(form, salt)
+            functions[name] = _rule(form, salt)  # This also checks the schema, for either syntax.
+            if quote := markup.form.quote:
+                functions[name] = arguments_rule(form, f"a{index}", quote, markup.tag(quote))
     return functions
 
 
@@ -132,7 +170,7 @@ def _checked_rule(form: Format, salt: str) -> str:
             raise RequestError(f"{param} ends in the middle of an escape", param)
         rule = f"/{regex_to_lark(value, 'd')}/" if value else '""'
     else:
-        rule = "/" + "|".join(map(_escape, value)) + "/"
+        rule = "/" + "|".join(map(escape, value)) + "/"
     if error := compile_error(f"start: {rule}"):
         raise RequestError(f"{param} cannot be used: {error_summary(error)}", param)
     return rule
@@ -162,12 +200,3 @@ def _limit_size(value: Any, param: str) -> str:
     if len(encoded) > MAX_CHARACTERS:
         raise RequestError(f"{param} is too large: the limit is {MAX_CHARACTERS} characters", param)
     return encoded
-
-
-def _without(text: str) -> str:
-    return f"{_ANY_TEXT} & ~/(?s:.*){_escape(text)}(?s:.*)/"
-
-
-def _escape(text: str) -> str:
-    """Returns a pattern that matches exactly `text`. `re.escape` writes escapes that llguidance rejects."""
-    return "(?:" + "".join(c if c.isalnum() else f"\\x{{{ord(c):x}}}" for c in text) + ")"

@@ -38,7 +38,7 @@ class ModelText:
         if limits.mask_token_id is not None:
             control_ids.add(limits.mask_token_id)
         stand_in_size = limits.vocab_size if source.dummy else None
-        tokenizer = Tokenizer(source.folder, control_ids, stand_in_size)
+        tokenizer = Tokenizer(source.folder, control_ids, stand_in_size, settings.chat_template)
         if (eos := tokenizer.eos_token_id) is not None and eos < limits.vocab_size:
             limits = replace(limits, stop_token_ids=limits.stop_token_ids | {eos})
         method = choose_method(settings.method, source)

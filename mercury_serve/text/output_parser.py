@@ -1,15 +1,15 @@
 """Splits a chat answer, as it arrives, into reasoning, content and tool calls."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from mercury_serve.text.answer import safe_length
-from mercury_serve.text.special_tokens import CALL, THINK_TAGS
+from mercury_serve.text.chat_formats import HERMES, ChatFormat
+from mercury_serve.text.gemma_arguments import Translator
 
 Channel = Literal["reasoning", "content", "name", "arguments"]
-
-_HEAD = re.compile(r'\{"name": "([^"]+)", "arguments": \s*(?=\{)')
 
 
 class Part(NamedTuple):
@@ -24,13 +24,16 @@ class OutputParser:
     """A streaming reasoning and tool-call parser. The grammar keeps calls valid. A copy is independent."""
 
     state: Literal["start", "reasoning", "content", "head", "arguments"]
-    finds_calls: bool = False
+    functions: Sequence[str] = ()
+    """The names of the tools that the model was offered."""
     calls_come_first: bool = False
+    form: ChatFormat = HERMES
     held: str = ""
     _skips_space: bool = False
     _depth: int = 0
     _in_string: bool = False
     _escaped: bool = False
+    _translator: Translator = field(default_factory=Translator)
 
     def push(self, text: str, final: bool = False) -> list[Part]:
         self.held += text
@@ -45,40 +48,51 @@ class OutputParser:
                 return parts
 
     def _read(self, final: bool) -> list[Part]:
+        think, call, label = self.form.think, self.form.call, self.form.think_label
         match self.state:
             case "start":
-                opening = self.held.lstrip()
-                if opening.startswith(THINK_TAGS.open):
-                    self.held = opening.removeprefix(THINK_TAGS.open)
+                opening, whole = self.held.lstrip(), think.open + label
+                if opening != whole and whole.startswith(opening) and not final:
+                    return []
+                if opening.startswith(think.open):
+                    self.held = opening.removeprefix(think.open).removeprefix(label)
                     self.state, self._skips_space = "reasoning", True
-                elif final or not THINK_TAGS.open.startswith(opening):
+                else:
                     self.state = "content"
                 return []
             case "reasoning":
-                text, closed = self._take_until(THINK_TAGS.close, final)
+                text, closed = self._take_until(think.close, final)
                 if closed:
                     self.state, self._skips_space = "content", True
                 return [Part("reasoning", text)]
-            case "content" if self.finds_calls and self.calls_come_first:
-                if self.held.startswith(CALL.open):
+            case "content" if self.functions and (self.calls_come_first or not call.open):
+                openings = (
+                    (call.open,) if call.open else tuple(map(self.form.head_of, self.functions))
+                )
+                if self.held.startswith(openings):
                     self.state = "head"
-                elif final or not CALL.open.startswith(self.held):
-                    self.finds_calls = False
+                elif final or not any(each.startswith(self.held) for each in openings):
+                    self.functions = ()
                     return self._read(final)
                 return []
-            case "content" if self.finds_calls:
-                text, opened = self._take_until(CALL.open, final)
+            case "content" if self.functions:
+                text, opened = self._take_until(call.open, final)
                 self.state = "head" if opened else "content"
                 return [Part("content", text)]
             case "content":
                 text, self.held = self.held, ""
                 return [Part("content", text)]
             case "head":
-                if not (head := _HEAD.search(self.held)):
+                before, after = map(re.escape, self.form.head.split("NAME"))
+                if not (head := re.search(rf"{before}([\w.:-]+){after}\s*(?=\{{)", self.held)):
                     return []
                 self.state, self.held = "arguments", self.held[head.end() :]
                 return [Part("name", head[1])]
-        return [Part("arguments", self._take_object())]
+        if self.form.quote is None:
+            return [Part("arguments", self._take_object())]
+        text, self.held, self._translator = self._translator.translate(self.held, self.form.quote)
+        self.state = "arguments" if self._translator.open_brackets else "head"
+        return [Part("arguments", text)]
 
     def _take_until(self, tag: str, final: bool) -> tuple[str, bool]:
         """Returns the text before `tag`, less the white space next to the tag, and whether it was found."""

@@ -14,10 +14,10 @@ from mercury_serve.protocol.requests import (
     FimRequest,
     GenerationRequest,
 )
+from mercury_serve.text.chat_formats import HERMES, ChatFormat
 from mercury_serve.text.grammar import Thinking
 from mercury_serve.text.infill import FENCE, Edit, FimTokens, suffix_stop_string
 from mercury_serve.text.model_text import ModelText
-from mercury_serve.text.special_tokens import THINK_TAGS
 
 _ROOM_TO_ANSWER = 256  # What truncation leaves for an answer that has no limit.
 _MAX_HEALING_PREFIX = 64
@@ -43,6 +43,7 @@ class Prompt:
     stop: tuple[str, ...] = ()
     stop_token_ids: frozenset[int] = frozenset()
     thinking: Thinking = "never"
+    chat_format: ChatFormat = HERMES
     dropped_messages: int = 0
 
 
@@ -76,6 +77,9 @@ def _budget(request: GenerationRequest, model: ModelText) -> int:
 
 def _chat(request: ChatRequest, model: ModelText) -> Prompt:
     tools, tokenizer = request.offered_tools, model.tokenizer
+    form = tokenizer.chat_format
+    if tools and request.format() and not form.call.open:
+        form = HERMES  # Without tags, a call could not be told from structured output.
 
     def encode(messages: Sequence[Message]) -> list[int]:
         return tokenizer.encode_chat(
@@ -85,6 +89,7 @@ def _chat(request: ChatRequest, model: ModelText) -> Prompt:
             add_generation_prompt=request.add_generation_prompt,
             continue_final_message=request.continue_final_message,
             max_text_tokens=model.max_text_tokens,
+            chat_format=form,
         )
 
     messages = _with_verbosity(request)
@@ -108,11 +113,9 @@ def _chat(request: ChatRequest, model: ModelText) -> Prompt:
         messages = kept(0 if fits(0) else cuts[bisect_left(cuts, True, hi=len(cuts) - 1, key=fits)])
     ids = encode(messages)
     end = tokenizer.decode(ids[-16:]).rstrip()
-    may_think = THINK_TAGS.open in tokenizer.tag_ids and not end.endswith(THINK_TAGS.close)
-    is_typed = end.endswith(THINK_TAGS.open) and messages[-1].content.rstrip().endswith(
-        THINK_TAGS.open
-    )
-    has_begun = end.endswith(THINK_TAGS.open) and not is_typed
+    may_think = form.think.open in tokenizer.tag_ids and not end.endswith(form.think.close)
+    opening = form.think.open + form.think_label
+    has_begun = end.endswith(opening) and not messages[-1].content.rstrip().endswith(opening)
     texts = [json.dumps(tool.model_dump(), ensure_ascii=False) for tool in tools]
     texts += map(str, request.chat_template_kwargs.values())
     texts += (text for message in messages for text in message.texts)
@@ -120,6 +123,7 @@ def _chat(request: ChatRequest, model: ModelText) -> Prompt:
         ids,
         texts,
         thinking="begun" if has_begun else "optional" if may_think else "never",
+        chat_format=form,
         dropped_messages=len(request.messages) - len(messages),
     )
 

@@ -1,19 +1,9 @@
-"""The tags that mark reasoning and tool calls, and the escaping of special tokens that users type."""
+"""Escapes the special tokens that users type."""
 
 import re
 import secrets
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, NamedTuple
-
-
-class Tags(NamedTuple):
-    open: str
-    close: str
-
-
-CALL = Tags("<tool_call>", "</tool_call>")
-RESULT = Tags("<tool_response>", "</tool_response>")
-THINK_TAGS = Tags("<think>", "</think>")
+from typing import Any
 
 
 class SpecialTokenEscaper:

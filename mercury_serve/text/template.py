@@ -13,7 +13,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from mercury_engines import MercuryError, RequestError
 from mercury_engines.files import read_text
-from mercury_serve.text.tool_turns import call_text
+from mercury_serve.text.chat_formats import GEMMA, HERMES, LLAMA3, SMOLLM2, ChatFormat
 
 Messages = Sequence[Mapping[str, Any]]
 
@@ -43,7 +43,7 @@ class ChatTemplate:
         try:
             self._template = environment.from_string(source)
         except TemplateError as error:
-            raise MercuryError(f"the model's chat template is not valid: {error}") from error
+            raise MercuryError(f"the chat template is not valid: {error}") from error
 
     def render(
         self,
@@ -72,8 +72,8 @@ class ChatTemplate:
         return "<policy>" in self._probe([{"role": "system", "content": "<policy>"}, _QUESTION])
 
     @cached_property
-    def has_tools(self) -> bool:
-        """Whether the template lists tools, shows their results, and writes calls as the grammar does."""
+    def native_format(self) -> ChatFormat | None:
+        """The form in which the template writes calls, if it also lists tools and shows their results."""
         function = {"name": "look_up", "arguments": {"x": 1}}
         call = {"id": "call00001", "type": "function", "function": function}
         turns: Messages = [
@@ -84,7 +84,17 @@ class ChatTemplate:
         parameters = {"type": "object", "properties": {}}
         tool = {"name": "look_up", "description": "a purpose", "parameters": parameters}
         rendered = self._probe(turns, [{"type": "function", "function": tool}])
-        return all(part in rendered for part in ("a purpose", call_text(function), "a result"))
+        if not ("a purpose" in rendered and "a result" in rendered):
+            return None
+        if f"{GEMMA.call.open}{GEMMA.head_of('look_up')}{{x:1}}" in rendered:
+            return GEMMA
+        forms = (HERMES, LLAMA3, SMOLLM2)
+        return next((form for form in forms if form.calls_text([function]) in rendered), None)
+
+    @cached_property
+    def chat_format(self) -> ChatFormat:
+        """SmolLM2's template has no tools, but its default system message names the model."""
+        return self.native_format or (SMOLLM2 if "SmolLM" in self._probe([_QUESTION]) else HERMES)
 
     def _probe(self, messages: Messages, tools: Messages = ()) -> str:
         try:
@@ -93,9 +103,21 @@ class ChatTemplate:
             return ""
 
 
-def read_template(folder: Path, tokenizer_config: Mapping[str, Any]) -> ChatTemplate | None:
+def template_source(given: str) -> str:
+    """Takes a template, or the path of a file that holds one."""
+    return given if "{{" in given or "{%" in given else read_text(Path(given).expanduser())
+
+
+def read_template(
+    folder: Path, tokenizer_config: Mapping[str, Any], replacement: str | None
+) -> ChatTemplate | None:
     path = folder / "chat_template.jinja"
-    source = read_text(path) if path.exists() else tokenizer_config.get("chat_template")
+    if replacement:
+        source: Any = template_source(replacement)
+        if "messages" not in source:
+            raise MercuryError("chat_template must be a Jinja template that reads `messages`")
+    else:
+        source = read_text(path) if path.exists() else tokenizer_config.get("chat_template")
     if isinstance(source, list):
         source = next((entry["template"] for entry in source if entry["name"] == "default"), None)
     if not source:

@@ -15,8 +15,9 @@ import tokenizers
 from mercury_engines import RequestError
 from mercury_engines.files import read_json
 from mercury_serve.protocol.messages import Message, Tool
-from mercury_serve.text.special_tokens import CALL, RESULT, THINK_TAGS, SpecialTokenEscaper
-from mercury_serve.text.template import ChatTemplate, read_template
+from mercury_serve.text.chat_formats import HERMES, ChatFormat
+from mercury_serve.text.special_tokens import SpecialTokenEscaper
+from mercury_serve.text.template import read_template
 from mercury_serve.text.tool_turns import in_plain_turns
 from mercury_serve.text.vocabulary import has_tokenizer, read_vocabulary, stand_in_vocabulary
 
@@ -30,7 +31,11 @@ class Tokenizer:
     """A model's tokenizer and chat template. `_base` parses control tokens, and `_literal` does not."""
 
     def __init__(
-        self, folder: Path, control_ids: Collection[int] = (), stand_in_size: int | None = None
+        self,
+        folder: Path,
+        control_ids: Collection[int] = (),
+        stand_in_size: int | None = None,
+        chat_template: str | None = None,
     ) -> None:
         """With `stand_in_size`, a folder that has no tokenizer gets a made-up one of that many tokens."""
         made_up = stand_in_size is not None and not has_tokenizer(folder)
@@ -41,20 +46,23 @@ class Tokenizer:
         self._base.no_truncation()
         self._base.no_padding()
 
+        path = folder / "tokenizer_config.json"
+        config = read_json(path) if path.exists() else {}
+        self._template = read_template(
+            folder, config, chat_template or (_PLAIN_TEMPLATE if made_up else None)
+        )
+
         added = self._base.get_added_tokens_decoder()
         self._control_ids = {token.content: i for i, token in added.items() if token.special}
         self.added_ids = ids = {token.content: i for i, token in added.items()}
-        self.tag_ids = {tag: ids[tag] for tag in (*CALL, *THINK_TAGS) if tag in ids}
+        form = self._template.chat_format if self._template else HERMES
+        self.chat_format = form if form.quote in (None, *ids) else HERMES
+        self.tag_ids = {tag: ids[tag] for tag in self.chat_format.tags if tag in ids}
         self._controls = frozenset(self._control_ids.values())
         self._hidden_ids = self._controls - set(self.tag_ids.values())
         longest_first = sorted(self._control_ids, key=len, reverse=True)
         self._control_pattern = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
-        path = folder / "tokenizer_config.json"
-        config = read_json(path) if path.exists() else {}
-        self._template = (
-            ChatTemplate(_PLAIN_TEMPLATE, {}) if made_up else read_template(folder, config)
-        )
         eos = config.get("eos_token")
         eos = eos["content"] if isinstance(eos, dict) else eos
         self.eos_token_id: int | None = self._base.token_to_id(eos) if eos else None
@@ -78,6 +86,10 @@ class Tokenizer:
     @property
     def has_template(self) -> bool:
         return self._template is not None
+
+    def is_native(self, form: ChatFormat) -> bool:
+        """Whether the chat template itself writes tool calls in this form."""
+        return self._template is not None and self._template.native_format is form
 
     @property
     def size(self) -> int:
@@ -131,17 +143,23 @@ class Tokenizer:
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         max_text_tokens: int | None = None,
+        chat_format: ChatFormat | None = None,
     ) -> list[int]:
         template = self._template
         if template is None:
             raise RequestError("this model has no chat template; use /v1/completions", "messages")
         uses_tools = bool(tools) or any(message.concerns_tools for message in messages)
-        tool_tags = self.added_ids.keys() & {*CALL, *RESULT} if uses_tools else set()
+        form = chat_format or self.chat_format
+        tool_tags = (
+            self.added_ids.keys() & {*form.call, *form.result, form.quote or ""}
+            if uses_tools
+            else set()
+        )
         escaper = SpecialTokenEscaper({*self._control_ids, *tool_tags})
         turns = escaper.escape([message.for_template() for message in messages])
         offered = escaper.escape([tool.model_dump(exclude_none=True) for tool in tools])
-        if uses_tools and not template.has_tools:
-            turns, offered = in_plain_turns(turns, offered, template.has_system), []
+        if uses_tools and not self.is_native(form):
+            turns, offered = in_plain_turns(turns, offered, template.has_system, form), []
         end = uuid.uuid4().hex if continue_final_message else ""
         if end:  # This marks the end of the message, so that what the template adds can be cut off.
             turns[-1] = {**turns[-1], "content": turns[-1]["content"] + end}

@@ -1,24 +1,18 @@
-"""Tool calling for a model whose chat template has no tools, or writes calls in a format of its own."""
+"""Tool calling for a model whose chat template has no tools, or writes calls in an unknown form."""
 
 import json
 from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
-from mercury_serve.text.special_tokens import CALL
+from mercury_serve.text.chat_formats import ChatFormat
 
 Turn = dict[str, Any]
 
-_HOW_TO_CALL = (
-    f'To call one, write:\n{CALL.open}\n{{"name": NAME, "arguments": {{...}}}}\n{CALL.close}'
-)
 
-
-def call_text(function: Mapping[str, Any]) -> str:
-    return f"{CALL.open}\n{json.dumps(function, ensure_ascii=False)}\n{CALL.close}"
-
-
-def in_plain_turns(turns: Sequence[Turn], tools: Sequence[Turn], has_system: bool) -> list[Turn]:
+def in_plain_turns(
+    turns: Sequence[Turn], tools: Sequence[Turn], has_system: bool, form: ChatFormat
+) -> list[Turn]:
     """Returns the same chat with the tools, their calls and their results written into ordinary turns."""
     if not tools:
         return _without_calls(turns)
@@ -27,11 +21,14 @@ def in_plain_turns(turns: Sequence[Turn], tools: Sequence[Turn], has_system: boo
     for are_results, group in groupby(turns, lambda turn: turn["role"] == "tool"):
         if are_results:
             results = (_result(turn, names) for turn in group)
-            plain.append({"role": "user", "content": "\n".join(results)})
+            plain.append({"role": "user", "content": "\n".join(results) + form.after_results})
         else:
-            plain += map(_with_calls_written, group)
-    listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-    offer = f"You have these tools:\n{listed}\n{_HOW_TO_CALL}"
+            plain += (_with_calls_written(turn, form) for turn in group)
+    if form.lists_tools_as_array:
+        listed = json.dumps(tools, ensure_ascii=False)
+    else:
+        listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+    offer = form.offer.replace("TOOLS", listed)
     first, *rest = plain
     if first["role"] == "system":
         return [first | {"content": f"{first['content']}\n\n{offer}"}, *rest]
@@ -66,7 +63,7 @@ def _result(turn: Turn, callers: Mapping[str, str]) -> str:
     return f"{caller} returned: {turn['content']}"
 
 
-def _with_calls_written(turn: Turn) -> Turn:
-    parts = [turn["content"], *(call_text(call["function"]) for call in turn.get("tool_calls", ()))]
+def _with_calls_written(turn: Turn, form: ChatFormat) -> Turn:
+    parts = [turn["content"], form.calls_text([call["function"] for call in _calls([turn])])]
     others = {name: value for name, value in turn.items() if name != "tool_calls"}
     return others | {"content": "\n".join(filter(None, parts))}

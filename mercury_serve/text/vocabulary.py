@@ -7,7 +7,7 @@ from pathlib import Path
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from mercury_engines import MercuryError
-from mercury_engines.files import read_text
+from mercury_engines.files import read_json, read_text
 from mercury_engines.models.tokens import read_added_tokens
 
 # The pre-tokeniser pattern of Qwen2, which Dream's tokenizer copies.
@@ -55,8 +55,10 @@ def _from_merges(folder: Path) -> Tokenizer:
     model = models.BPE.from_file(str(folder / "vocab.json"), str(folder / "merges.txt"))
     tokenizer = _byte_level(model)
     tokenizer.normalizer = normalizers.NFC()
+    path = folder / "tokenizer_config.json"
+    listed = read_json(path).get("added_tokens_decoder", {}) if path.exists() else {}
     for text, index in sorted(read_added_tokens(folder).items(), key=lambda item: item[1]):
-        is_control = text.startswith("<|")
+        is_control = listed.get(str(index), {}).get("special", text.startswith("<|"))
         tokenizer.add_tokens([AddedToken(text, special=is_control, normalized=False)])
         if tokenizer.token_to_id(text) != index:
             raise ValueError(f"the added token {text} cannot be given its id, {index}")

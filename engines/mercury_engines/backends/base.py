@@ -1,8 +1,8 @@
 """The interface between the step loop and the back end that runs the model."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from torch import Tensor
 
@@ -79,3 +79,16 @@ class Backend(Protocol):
 
     def read_out(self, slot: Slot[Tensor]) -> tuple[Tensor, Tensor]:
         """Returns draft logits, `[slots, draft_vocab + 1]`, and confidence corrections, `[slots, 1]`."""
+
+
+@runtime_checkable
+class DFlashBackend(Protocol):
+    """What a back end adds to run a DFlash drafter. `models/dflash.py` describes the three networks."""
+
+    def denoise_block(self, spans: Sequence[Span]) -> Tensor:
+        """Returns `[rows, hidden]`. It reads the KV cache, and keeps nothing."""
+
+    def draft_head(self, states: Tensor) -> Tensor:
+        """Returns fp32 logits, `[rows, draft_vocab]`."""
+
+    def sequential_heads(self, states: Tensor, previous: Tensor) -> Mapping[str, Tensor]: ...

@@ -47,7 +47,7 @@ class PrebuiltLoader(BackendLoader):
 
     def folder(self, model: Model, choice: BackendChoice, options: EngineOptions) -> Path:
         suffix = "".join(f"-{name}" for name, is_set in options.variant._asdict().items() if is_set)
-        name = f"{model.fingerprint}-{choice.precision}{suffix}-v{self.version}"
+        name = f"{model.build_name}-{choice.precision}{suffix}-v{self.version}"
         return cache_root(options.cache_dir) / self.cache_name / name
 
     def is_built(self, model: Model | None, choice: BackendChoice, options: EngineOptions) -> bool:

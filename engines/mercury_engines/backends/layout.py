@@ -68,15 +68,17 @@ def lay_out(spans: Sequence[Span], page_size: int, kinds: Sequence[AttentionConf
     seen = keys < by_query(span.visible_until for span in spans)
     positions = np.concatenate([span.positions for span in spans])
 
+    own_key = (cached[:, None] + pad - pad[:, :1])[:, None, :, None]
     views = []
     for kind in kinds:
-        mask = seen
-        # The window counts back from the start of the query's block: the queries with the same `visible_until`.
-        if kind.window:
+        mask = seen & (keys <= own_key) if kind.is_causal else seen
+        if kind.window and kind.window_from_query:
+            mask = mask & (keys > own_key - kind.window)
+        elif kind.window:  # A query's block is the queries with the same `visible_until`.
             starts = (
                 s.num_cached + np.searchsorted(s.visible_until, s.visible_until) for s in spans
             )
-            mask = seen & (keys > by_query(starts) - kind.window)
+            mask = mask & (keys > by_query(starts) - kind.window)
         views.append(View(*rotation(positions, kind.rope), mask, query_gain(positions, kind.rope)))
     return Layout(pad, np.flatnonzero(queries < lengths[:, None]), page_table, views)
 

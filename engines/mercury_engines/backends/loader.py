@@ -67,6 +67,14 @@ class BackendLoader(ABC):
 def precision_for(
     backend: str, requested: str, gpus: tuple[Gpu, ...] = (), model: Model | None = None
 ) -> str:
+    if imported := model and model.source.imported:
+        if requested in ("auto", imported.precision):
+            return imported.precision
+        if requested not in ("fp32", "bf16"):
+            raise MercuryError(
+                f"this model's weights are already {imported.precision}, and {requested} would round "
+                "them again; leave out precision, or use the unquantised model"
+            )
     offered, stored = BACKENDS[backend].precisions, model.source.quantised if model else None
     if stored and requested not in ("auto", stored.precision):
         raise MercuryError(
@@ -84,6 +92,15 @@ def precision_for(
             f"{backend} cannot run precision {requested!r}; use {' or '.join(offered)}"
         )
     return stored.precision if stored else requested
+
+
+def onnx_obstacle(model: Model | None, options: EngineOptions) -> str | None:
+    """Returns what keeps a model from being exported to ONNX, if anything does."""
+    if model and model.drafter:
+        return "it does not run a DFlash or DSpark drafter"
+    if model and model.source.imported and options.precision not in ("fp32", "bf16"):
+        return f"it does not hold weights that {model.source.imported.method} quantised"
+    return None
 
 
 def has_fp8(model: Model | None, precision: str) -> bool:

@@ -53,7 +53,10 @@ def materialises_scores(choice: BackendChoice) -> bool:
 
 
 def weight_bytes(model: Model, choice: BackendChoice) -> int:
-    return model.nbytes(choice.precision, dtype_of(choice).itemsize)
+    is_multiplied_out = (choice.backend, choice.precision) == ("native", "fp8")
+    return model.nbytes(
+        "bf16" if is_multiplied_out else choice.precision, dtype_of(choice).itemsize
+    )
 
 
 def step_bytes(model: Model, choice: BackendChoice, options: EngineOptions) -> int:

@@ -32,7 +32,7 @@ def candidates(options: EngineOptions, model: Model | None) -> list[BackendChoic
 
 
 def needs_calibration(source: ModelSource, precision: str) -> bool:
-    return precision in ("int4", "fp8") and not (source.quantised or source.dummy)
+    return precision in ("int4", "fp8") and not (source.is_quantised or source.dummy)
 
 
 def _named_backend(options: EngineOptions) -> tuple[str, str]:
@@ -71,10 +71,16 @@ def _on_gpu(
 
 
 def _on_cpu(options: EngineOptions, model: Model | None, reason: str) -> list[BackendChoice]:
-    (general,) = loader_of("onnxruntime").choices(model, options, (), reason)
-    if general.precision not in (*BACKENDS["native"].precisions, "mixed"):
+    name = "torch" if loader_of("onnxruntime").unsupported_reason(model, options) else "onnxruntime"
+    (general,) = loader_of(name).choices(model, options, (), reason)
+    if general.precision == "fp32" and options.precision == "auto":
+        general = replace(general, precision="int8")
+    is_imported = model and model.source.imported
+    if general.precision == "fp32" or (general.precision == "fp8" and not is_imported):
         return [general]
     if fault := loader_of("native").unsupported_reason(model, options):
         return [replace(general, reason=f"{reason}; not native, because {fault}")]
-    fastest = replace(general, backend="native", reason=f"{reason}, and it is the fastest on a CPU")
+    fastest = replace(
+        general, backend="native", kernels=None, reason=f"{reason}, and it is the fastest on a CPU"
+    )
     return [fastest, general]

@@ -10,7 +10,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from mercury_engines.backends.base import Backend, Span
+from mercury_engines.backends.base import Backend, DFlashBackend, Span
 from mercury_engines.backends.choice import BackendChoice
 from mercury_engines.backends.eager.backend import TorchBackend, read_weight
 from mercury_engines.backends.kv_cache import CPU
@@ -22,7 +22,8 @@ from mercury_engines.progress import Progress, silent
 
 TOLERANCES = {"fp32": 0.01, "bf16": 0.25, "int8": 0.45, "fp8": 0.45, "int4": 0.45, "mixed": 0.45}
 """The error allowed in the median row of logits, relative to the spread of that row."""
-_PREFIX, _BLOCK = 11, 5  # Together they fit one page, the smallest possible KV cache.
+_PREFIX, _LENGTH = 11, 16  # The tokens fit one page, the smallest possible KV cache.
+_EVEN_PREFIX = 8  # Needs no padding rows, which would take part in their block's routing.
 _PAGES = [1]
 
 
@@ -35,12 +36,13 @@ class Reference:
         # Few distinct tokens are used, since one whose own weights are damaged should fail only its requests.
         rng = random.Random(0)
         distinct = rng.choices(range(model.config.vocab_size // 2), k=6)
-        self._tokens = rng.choices(distinct, k=_PREFIX + _BLOCK)
+        self._tokens = rng.choices(distinct, k=_LENGTH)
         device = choice.gpus[0].device if choice.gpus else CPU
         weights = StreamedWeights(model, device, progress)
         devices = [device] * model.config.num_layers
         eager = TorchBackend(model, 2, PAGE_SIZE, torch.float32, devices, weights=weights)
-        self._expected = self._outputs(eager, through_cache=False)
+        # Routing by block depends on which tokens share a pass, so both sides then take the same two.
+        self._expected = self._outputs(eager, through_cache=bool(model.config.routing_block))
         if not all(logits.isfinite().all() for logits in self._expected.values()):
             raise MercuryError(
                 "the model's output is not finite even in fp32; its weights are damaged"
@@ -63,25 +65,30 @@ class Reference:
 
     def _outputs(self, backend: Backend, through_cache: bool) -> dict[str, Tensor]:
         """Returns the logits of a causal prefill, and then of a block with bidirectional attention."""
-        tokens, end = self._tokens, _PREFIX + _BLOCK
-        slots = range(backend.kv_cache.page_size, backend.kv_cache.page_size + _PREFIX)
-        until = [end] * _BLOCK
+        tokens, end = self._tokens, _LENGTH
+        prefix = _EVEN_PREFIX if self._model.config.routing_block else _PREFIX
+        slots = range(backend.kv_cache.page_size, backend.kv_cache.page_size + prefix)
+        until = [end] * (end - prefix)
         first = (
-            Span.causal(tokens[:_PREFIX], _PAGES, 0)
+            Span.causal(tokens[:prefix], _PAGES, 0)
             if through_cache
-            else Span(tokens, range(end), [*range(1, _PREFIX + 1), *until], _PAGES, 0)
+            else Span(tokens, range(end), [*range(1, prefix + 1), *until], _PAGES, 0)
         )
         hidden, kv = backend.forward([first])
-        backend.kv_cache.commit(kv, slots, range(_PREFIX))
+        backend.kv_cache.commit(kv, slots, range(prefix))
         if through_cache:
-            block = Span(tokens[_PREFIX:], range(_PREFIX, end), until, _PAGES, _PREFIX)
+            block = Span(tokens[prefix:], range(prefix, end), until, _PAGES, prefix)
             for _ in range(3):  # The third run replays a CUDA graph, if the back end uses them.
                 last = backend.forward([block]).hidden
             hidden = torch.cat([hidden, last])
         logits = backend.head(hidden).cpu()
-        outputs = {"a prompt": logits[:_PREFIX], "a block after cached keys": logits[_PREFIX:]}
+        outputs = {"a prompt": logits[:prefix], "a block after cached keys": logits[prefix:]}
         if denoiser := self._model.denoiser:
-            outputs["the denoiser"] = self._draft(backend, hidden[_PREFIX - 1], denoiser.block_size)
+            outputs["the denoiser"] = self._draft(backend, hidden[prefix - 1], denoiser.block_size)
+        if self._model.drafter:
+            assert isinstance(backend, DFlashBackend)
+            block = Span(tokens[prefix:], range(prefix, end), until, _PAGES, prefix)
+            outputs["the drafter"] = backend.draft_head(backend.denoise_block([block])).cpu()
         backend.kv_cache.clear(_PAGES)
         return outputs
 

@@ -25,7 +25,8 @@ def block_needs(sequence: SequenceState) -> Needs:
 class BlockDiffusion(FixedWidth):
     """Block diffusion, as in SDAR and LLaDA2. Some families seed each block with an autoregressive token."""
 
-    def __init__(self, filler: MaskFiller) -> None:
+    def __init__(self, filler: MaskFiller, routing_block: int = 0) -> None:
+        self._routing_block = routing_block
         self._filler = filler
         self._decoding = filler.decoding
         self.block_size = filler.block_size
@@ -36,8 +37,13 @@ class BlockDiffusion(FixedWidth):
         if size == 1 and decoding.seed != "none":
             message = "block_size must be 2 or more: this model seeds each block's first token"
             raise RequestError(message, "block_size")
+        if self._routing_block not in (0, size):
+            message = (
+                f"block_size must be {self._routing_block}: this model routes each block as one"
+            )
+            raise RequestError(message, "block_size")
         origin = sequence.prompt_length * decoding.blocks_from_prompt
-        sequence.grid = Grid(size, origin, decoding.causal_context)
+        sequence.grid = Grid(size, origin, decoding.causal_context, bool(self._routing_block))
         self._filler.check(sequence, "block")
 
     def needs(self, sequence: SequenceState) -> Needs:

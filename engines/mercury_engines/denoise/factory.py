@@ -3,6 +3,7 @@
 from mercury_engines.backends.base import Backend
 from mercury_engines.denoise.block import BlockDiffusion
 from mercury_engines.denoise.drafter import DenoiserDrafter
+from mercury_engines.denoise.indel import IndelFiller
 from mercury_engines.denoise.mask_filler import MaskFiller
 from mercury_engines.denoise.masked import MaskedDiffusion
 from mercury_engines.denoise.method import Method
@@ -14,7 +15,12 @@ from mercury_engines.state.request import Limits
 
 
 def make_method(
-    name: str, model: Model, backend: Backend, limits: Limits, drafter: Drafter | None = None
+    name: str,
+    model: Model,
+    backend: Backend,
+    limits: Limits,
+    drafter: Drafter | None = None,
+    edits: bool = False,
 ) -> Method:
     decoding, mask_id = model.config.decoding, limits.mask_token_id
     if name == "uniform":
@@ -26,6 +32,10 @@ def make_method(
     assert mask_id is not None
     if name == "verify":
         return SpeculativeDecoding(SelfDrafter(backend, decoding.block_size or 1, mask_id), mask_id)
-    edits = decoding.editing_in_name is not None and decoding.editing_in_name in model.name
-    filler = MaskFiller(decoding, mask_id, edits, limits.max_model_len)
-    return MaskedDiffusion(filler) if name == "masked" else BlockDiffusion(filler)
+    kind = IndelFiller if decoding.indel_ids else MaskFiller
+    filler = kind(decoding, mask_id, edits, limits.max_model_len)
+    return (
+        MaskedDiffusion(filler)
+        if name == "masked"
+        else BlockDiffusion(filler, model.config.routing_block)
+    )

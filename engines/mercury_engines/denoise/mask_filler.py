@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from mercury_engines.denoise import pace
+from mercury_engines.denoise import credit, pace
 from mercury_engines.denoise.constraints import allowed_next, feed_constraint
 from mercury_engines.denoise.logits_processors import processors_for
 from mercury_engines.denoise.method import StepResult, StepWork
@@ -21,14 +21,17 @@ from mercury_engines.state.sequence import SequenceState
 
 _SETTINGS = (
     "threshold", "steps_per_block", "steps", "block_size", "sub_block_size",
-    "schedule", "eps", "order", "confidence", "refine_steps",
+    "schedule", "eps", "order", "confidence", "refine_steps", "factor", "credit",
 )  # fmt: skip
 _EDITING_SETTINGS = ("editing_threshold", "max_post_steps")
-_EDITING_THRESHOLD, _MAX_POST_STEPS = 0.9, 16  # These are LLaDA2.1's defaults.
+_MAX_POST_STEPS = 16  # LLaDA2.1's default.
 
 
 class MaskFiller:
     """Opens blocks according to a request's settings and rung, and advances them one step at a time."""
+
+    settings: Sequence[str] = _SETTINGS
+    """The method-specific fields of `Sampling` that it honours, besides those of token editing."""
 
     def __init__(
         self, decoding: Decoding, mask_id: int, edits_by_default: bool, max_model_len: int
@@ -43,15 +46,15 @@ class MaskFiller:
     def check(self, sequence: SequenceState, method: str, own_settings: Sequence[str] = ()) -> None:
         """Validates the request's settings and sets its rung. The sequence must already have its grid."""
         sampling = sequence.sampling
-        editing = _EDITING_SETTINGS if self.decoding.editing_in_name else ()
-        honoured = (*_SETTINGS, *editing, *own_settings)
+        editing = () if self.decoding.editing_threshold is None else _EDITING_SETTINGS
+        honoured = (*self.settings, *editing, *own_settings)
         pace.check_settings(sampling, method, honoured, self._fewest_steps(sequence))
         for name in ("block_size", "steps", "steps_per_block"):
             if (getattr(sampling, name) or 0) > self._max_model_len:
                 message = f"{name} must be at most the context length, {self._max_model_len}"
                 raise RequestError(message, name)
         own_pace = sampling.threshold, sampling.steps, sampling.steps_per_block
-        sequence.rung = pace.rung_of(sampling, *own_pace)
+        sequence.rung = pace.rung_of(sampling, *own_pace, sampling.factor, sampling.credit or None)
 
     def open(self, sequence: SequenceState, start: int, rung: str) -> OpenBlock:
         """Opens the block at `start`. After a restart, it is denoised again and gives the same tokens."""
@@ -85,6 +88,10 @@ class MaskFiller:
             rules = [GREEDY] * len(positions)
         tempered, measures = self.decoding.tempered_confidence, measures_for(block.plan.order)
         inputs = SamplerInput(rules, self.mask_id, tempered, measures, logprobs=sampling.logprobs)
+        if sampling.credit:
+            offsets = block.to_predict()
+            credits = [block.credits.get(at, {}) if at in block.masked else None for at in offsets]
+            inputs = inputs._replace(credits=credits)
         if not sampling.alters_logits:
             return inputs
         start = block.start + block.num_fixed
@@ -99,13 +106,8 @@ class MaskFiller:
         sequence, block = work.sequence, work.sequence.block
         assert isinstance(block, OpenBlock)
         num_sent = len(sequence.tokens) - block.start
-        proposals, before = self._proposals(work, block, sampled), list(block.tokens)
-        logprobs = dict(zip(proposals, sampled.logprobs, strict=False))
-        must_wait = partial(self._must_wait, sequence, block, proposals)
-        block.advance(proposals, always if always in proposals else None, must_wait)
-        for offset in logprobs.keys() - block.masked:
-            if offset >= num_sent and block.tokens[offset] != before[offset]:
-                sequence.logprobs[block.start + offset] = logprobs[offset].of(block.tokens[offset])
+        proposals = self._proposals(work, block, sampled)
+        self._advance(sequence, block, proposals, sampled, always)
 
         first = block.start + block.num_checked
         run = sequence.until_end(block.tokens[block.num_checked : block.num_final], first)
@@ -118,6 +120,22 @@ class MaskFiller:
         held = sequence.constraint and sequence.block
         tokens = [] if held else block.tokens[num_sent : block.num_checked]
         return StepResult(tokens, unsettled=block.guesses(proposals)[num_sent + len(tokens) :])
+
+    def _advance(
+        self,
+        sequence: SequenceState,
+        block: OpenBlock,
+        proposals: dict[int, Proposal],
+        sampled: SamplerOutput,
+        always: int | None,
+    ) -> None:
+        num_sent, before = len(sequence.tokens) - block.start, list(block.tokens)
+        logprobs = dict(zip(proposals, sampled.logprobs, strict=False))
+        must_wait = partial(self._must_wait, sequence, block, proposals)
+        block.advance(proposals, always if always in proposals else None, must_wait)
+        for offset in logprobs.keys() - block.masked:
+            if offset >= num_sent and block.tokens[offset] != before[offset]:
+                sequence.logprobs[block.start + offset] = logprobs[offset].of(block.tokens[offset])
 
     def _must_wait(
         self, sequence: SequenceState, block: OpenBlock, proposals: dict[int, Proposal], offset: int
@@ -139,6 +157,10 @@ class MaskFiller:
         # The constraint's allowed tokens are known only for the leftmost open position.
         allowed = allowed_next(sequence) if offsets[0] == block.num_checked else None
         samples = sampled.take(len(offsets), allowed)
+        for offset, row in zip(offsets, samples, strict=True):
+            if sequence.sampling.credit and offset in block.masked:
+                earlier = block.credits.get(offset, {})
+                block.credits[offset] = credit.after_step(earlier, int(row.favourite), row.credit)
         rows = zip(offsets, samples, work.sampler_input.rules, strict=True)
         proposals = {offset: propose(block.plan.order, row, rule) for offset, row, rule in rows}
         # When a restart replays a block, rounding differences must not change tokens that were already output.
@@ -157,14 +179,17 @@ class MaskFiller:
         threshold, editing = sampling.threshold, sampling.editing_threshold
         cap = pace.step_cap(sampling, self._fewest_steps(sequence))
         if rung in pace.LADDER:
-            threshold, cap = pace.LADDER[rung].threshold, pace.LADDER[rung].step_cap
+            threshold = min(pace.LADDER[rung].threshold, decoding.threshold or 1)
+            cap = pace.LADDER[rung].step_cap
         elif rung == HIGH and sampling.quality:  # If no quality is set, a step fills one token.
             threshold = decoding.threshold
         elif sampling.preset and threshold is None:
             # Without the threshold, a preset would be slower than `high` on easy text.
             threshold = decoding.threshold
+        elif sampling.credit and threshold is None and not sampling.factor:
+            threshold = decoding.threshold or credit.DEFAULT_THRESHOLD
         if editing is None and self._edits_by_default and sampling.quality:
-            editing = _EDITING_THRESHOLD
+            editing = decoding.editing_threshold
 
         total, max_steps = sequence.max_length - sequence.prompt_length, None
         if cap:
@@ -189,7 +214,8 @@ class MaskFiller:
         return BlockPlan(
             rung=rung,
             quotas=tuple(quotas(schedule, width, steps - refine if steps else masks, eps)),
-            order=sampling.ranking or decoding.order,
+            order=sampling.ranking or ("confidence" if sampling.factor else decoding.order),
+            factor=sampling.factor,
             threshold=threshold,
             threshold_inclusive=decoding.threshold_inclusive,
             sub_block_size=sampling.sub_block_size or decoding.sub_block_size,

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
-from mercury_engines.denoise.orders import Proposal, choose
+from mercury_engines.denoise.credit import Credits
+from mercury_engines.denoise.orders import Proposal, by_factor, choose
 
 # Refinement does not mask a token again if it was written with at least this confidence.
 _KEEP_CONFIDENCE = 0.9
@@ -19,6 +20,7 @@ class BlockPlan:
     order: str
     threshold: float | None = None
     threshold_inclusive: bool = False
+    factor: float | None = None
     sub_block_size: int | None = None
     refine_steps: int = 0
     refines_from_savings: bool = False
@@ -49,6 +51,8 @@ class OpenBlock:
     masked: set[int] = field(init=False)
     num_checked: int = field(init=False)
     """How many leading tokens are final and have passed the sequence's constraint."""
+    credits: dict[int, Credits] = field(default_factory=dict)
+    """By offset, for credit decoding."""
     _confidence: dict[int, float] = field(default_factory=dict)
     _refined: int = 0
     _saved: int = 0
@@ -119,6 +123,8 @@ class OpenBlock:
         self._edited = bool(edits or self.masked)
         eligible = {offset: proposals[offset] for offset in self._candidates()}
         fills = choose(self.plan.order, eligible, self.masked, self._quota(), self.plan.is_sure)
+        if self.plan.factor:
+            fills = list(dict.fromkeys(fills + by_factor(eligible, self.plan.factor)))
         fills[1:] = [offset for offset in fills[1:] if not must_wait(offset)]
         self._saved += sum(not self.plan.is_sure(proposals[at].confidence) for at in fills[1:])
         fills_all = not (self.masked - {*fills}) and not self._refined

@@ -59,6 +59,16 @@ def choose(
     return ranked[:quota] + list(filter(sure, ranked[quota:]))
 
 
+def by_factor(proposals: Mapping[int, Proposal], factor: float) -> list[int]:
+    """The factor rule of Fast-dLLM (arXiv 2505.22618): each further token must be surer than the last."""
+    ranked = sorted(proposals, key=lambda offset: -proposals[offset].confidence)
+    count = 1
+    while count < len(ranked) and proposals[ranked[count]].confidence >= 1 - factor / (count + 2):
+        count += 1
+    # As in its authors' code, a single mask is not left over.
+    return ranked[: count + (count == len(ranked) - 1)]
+
+
 def _outline(ranked: Sequence[int], masked: Collection[int]) -> list[int]:
     """Returns the best position of each segment that is still entirely masked."""
     best: dict[int, int] = {}

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from mercury_engines import kernels
+from mercury_engines.denoise.credit import Credits, credited
 from mercury_engines.denoise.logits_processors import LogitsProcessor, apply_processors
 from mercury_engines.denoise.logprobs import RowLogprobs, logprob_table
 from mercury_engines.denoise.sampler import RowSampling, are_candidates, draw, draw_fused, masked
@@ -36,10 +37,13 @@ class SamplerInput(NamedTuple):
     """How many top tokens `SamplerOutput.logprobs` lists, or None if no logprobs are wanted."""
     processors: Sequence[LogitsProcessor | None] = ()
     """A logits processor or None for each row. This may be empty if no row has one."""
+    credits: Sequence[Credits | None] = ()
+    """Likewise for credit decoding."""
 
     def rows(self, start: int, end: int) -> "SamplerInput":
         rules, drafts = self.rules[start:end], self.drafts[start:end]
-        return self._replace(rules=rules, drafts=drafts, processors=self.processors[start:end])
+        processors, credits = self.processors[start:end], self.credits[start:end]
+        return self._replace(rules=rules, drafts=drafts, processors=processors, credits=credits)
 
     @classmethod
     def joined(cls, parts: Sequence["SamplerInput"]) -> "SamplerInput":
@@ -54,6 +58,7 @@ class SamplerInput(NamedTuple):
             drafts if any(part.drafts for part in parts) else (),
             max((part.logprobs for part in parts if part.logprobs is not None), default=None),
             processors,
+            [row for part in parts for row in part.credits or [None] * len(part.rules)],
         )
 
 
@@ -69,6 +74,9 @@ class SampledRow(NamedTuple):
     """The draft token's logit minus the best logit."""
     draft_is_candidate: float
     """1 if top-k and top-p keep the draft token."""
+    favourite: float
+    """For credit decoding, the likeliest token before credit, which gained `credit`."""
+    credit: float
 
 
 _WIDTH = len(SampledRow._fields)
@@ -80,11 +88,14 @@ def reduce(logits: Tensor, inputs: SamplerInput, allowed: Tensor | None = None) 
     The columns are the fields of `SampledRow`, and then any `logprob_table`. fp32 holds any token id exactly.
     """
     scores = apply_processors(masked(logits, allowed), inputs.processors)
+    fields = {}
+    if any(row is not None for row in inputs.credits):
+        scores, fields["favourite"], fields["credit"] = credited(scores, inputs.credits)
     if kernels.are_available(logits.device):
-        fields = draw_fused(scores, inputs.rules, inputs.banned, inputs.tempered)
+        fields |= draw_fused(scores, inputs.rules, inputs.banned, inputs.tempered)
     else:
         drawn = draw(scores, inputs.rules, banned=inputs.banned, tempered=inputs.tempered)
-        fields = {"token": drawn.columns.float(), "best_logit": scores.amax(dim=1)}
+        fields |= {"token": drawn.columns.float(), "best_logit": scores.amax(dim=1)}
         fields |= {name: getattr(drawn, name) for name in inputs.measures}
     best, candidates = fields["best_logit"], [fields["token"]] * _CANDIDATES
     if inputs.drafts:
@@ -143,6 +154,20 @@ class SamplerOutput:
         if (top := self._inputs.logprobs) is not None:
             self.logprobs += (RowLogprobs.read(row[_WIDTH:], _CANDIDATES, top) for row in rows)
         return [SampledRow(int(row[0]), *row[1:_WIDTH]) for row in rows]
+
+    def again(self, index: int, excluded: Sequence[int], allowed: Tensor | None) -> SampledRow:
+        """Samples a row that was taken once more, without `excluded`. The first still counts in statistics."""
+        assert self._inputs is not None
+        (logits,) = self.logits(index, index + 1)
+        allowed = (
+            torch.ones(logits.shape[1], dtype=torch.bool) if allowed is None else allowed.clone()
+        )
+        allowed[list(excluded[1:])] = False
+        inputs = self._inputs.rows(index, index + 1)._replace(banned=excluded[0])
+        (row,) = reduce(logits, inputs, allowed).tolist()
+        if (top := inputs.logprobs) is not None:
+            self.logprobs[index] = RowLogprobs.read(row[_WIDTH:], _CANDIDATES, top)
+        return SampledRow(int(row[0]), *row[1:_WIDTH])
 
     def _drawn(self, start: int, end: int, allowed: Tensor | None) -> list[Sequence[float]]:
         assert self._inputs is not None

@@ -15,7 +15,7 @@ _TILE = 512
 
 @triton.jit
 def _route(
-    logits, bias, gains, experts, weights, scale,
+    logits, bias, gains, experts, weights, scale, bias_stride,
     EXPERTS: tl.constexpr, TOP_K: tl.constexpr, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr,
     SIGMOID: tl.constexpr, NORMALISE: tl.constexpr, TILE: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
@@ -26,7 +26,7 @@ def _route(
     scores = tl.sigmoid(scores) if SIGMOID else tl.softmax(scores)
     ranking = scores
     if bias is not None:
-        ranking += tl.load(bias + ids, real, other=0.0)
+        ranking += tl.load(bias + row * bias_stride + ids, real, other=0.0)
     # Padding rows may hold NaN, and must still be routed to experts that exist.
     ranking = tl.where(real & (ranking == ranking), ranking, float("-inf"))
     if TOP_GROUPS < GROUPS:  # A group's merit is the sum of its two best experts' scores.
@@ -60,11 +60,15 @@ def _route(
 def route(
     logits: Tensor, bias: Tensor | None, gains: Tensor | None, moe: MoeConfig, target: Target
 ) -> tuple[Tensor, Tensor]:
-    """Turns fp32 router logits, `[tokens, experts]`, into expert ids and weights, each `[tokens, top_k]`."""
+    """Turns fp32 router logits, `[tokens, experts]`, into expert ids and weights, each `[tokens, top_k]`.
+
+    `bias` is `[experts]`, or `[tokens, experts]`.
+    """
     weights = logits.new_empty((len(logits), moe.top_k))
     experts = torch.empty_like(weights, dtype=torch.int32)
     _route[(len(logits),)](
         logits, bias, gains, experts, weights, moe.scale,
+        moe.num_experts if bias is not None and bias.dim() == 2 else 0,
         moe.num_experts, moe.top_k, moe.num_groups, moe.top_groups, moe.sigmoid, moe.normalise,
         triton.next_power_of_2(moe.num_experts), num_warps=1, **target.options,
     )  # fmt: skip

@@ -1,7 +1,5 @@
 """Applies a quantised weight's Hadamard transform to the activations: `Packed.operand` in one launch."""
 
-import math
-
 import torch
 import triton
 import triton.language as tl
@@ -52,8 +50,8 @@ def _operand(
 def operand(x: Tensor, weight: Packed, target: Target) -> Tensor:
     """Transforms `x`, `[rows, inputs]`, for the matmul kernel: scaled to fp8, or reordered into planes."""
     rows, width = x.shape
-    block = math.gcd(width, packed.MAX_HADAMARD_BLOCK)
-    dtype = torch.float8_e4m3fn if weight.precision == "fp8" else x.dtype
+    block = weight.hadamard_block(width)
+    dtype = torch.float8_e4m3fn if weight.input_scale is not None else x.dtype
     out = x.new_empty(x.shape, dtype=dtype)
     _operand[rows, triton.cdiv(width, _TILE_RUNS * packed.MAX_HADAMARD_BLOCK)](
         x, weight.input_scale, out, x.stride(0), block**-0.5,

@@ -114,14 +114,18 @@ def _matmul(
                 levels = _levels(tile, plane * 16 // PLANES, KIND, inputs.dtype, ASSEMBLY)
             if KIND == "int4":
                 levels *= steps
-            if KIND == "fp8":  # Hopper sums fp8 products in too few bits to carry a long total.
+            if KIND == "fp8" and input_scale is None:
+                levels = levels.to(inputs.dtype)
+            if (
+                input_scale is not None
+            ):  # Hopper sums fp8 products in too few bits for a long total.
                 total = tl.dot(levels, inputs, total, max_num_imprecise_acc=TILE_WIDTH)
             else:
                 total = tl.dot(levels, inputs, total, input_precision="ieee")
 
     if KIND == "int8" or KIND == "fp8":
         total *= tl.load(scales + weight_rows).to(tl.float32)[:, None]
-    if KIND == "fp8":
+    if input_scale is not None:
         total *= tl.load(input_scale)
     places = rows.to(tl.int64)[None, :] * num_outputs + outputs[:, None]
     real = (rows < end)[None, :] & (outputs < num_outputs)[:, None]

@@ -13,7 +13,8 @@ from torch import Tensor
 from mercury_engines.errors import MercuryError
 from mercury_engines.models.config import DecoderConfig
 from mercury_engines.models.decoder import decoder_shapes
-from mercury_engines.models.hub import weight_files
+from mercury_engines.models.hub import NO_GGUF, weight_files
+from mercury_engines.models.ops import Shapes
 
 _SAMPLE_SIZE = (
     1024  # A fingerprint hashes this many elements from the start, middle and end of each tensor.
@@ -47,6 +48,8 @@ class TensorFiles:
 
 
 def _advice_for_missing(path: Path) -> str:
+    if any(path.parent.glob("*.gguf")):
+        return NO_GGUF
     if path.name == "model.safetensors":
         return "pickled weights (.bin, .pt) can run code and are never loaded: convert them to safetensors"
     return "fetch the model again"
@@ -70,22 +73,30 @@ class Checkpoint:
     """A decoder's weights on disk. Opening it checks their shapes against the config."""
 
     def __init__(self, folder: Path, config: DecoderConfig) -> None:
+        shapes = decoder_shapes(config)
+        self._open(folder, shapes, {name: stored_names(config, name) for name in shapes})
+
+    def _open(self, folder: Path, shapes: Shapes, stored_as: dict[str, list[str]]) -> None:
         self._files = TensorFiles(weight_files(folder))
-        self._shapes = decoder_shapes(config)
-        self._parts = {name: stored_names(config, name) for name in self._shapes}
+        self._shapes, self._parts = shapes, stored_as
         for name, parts in self._parts.items():
+            found, shape = [], self._shapes[name]
             for part in parts:
-                if part not in self._files.shapes:
+                if (stored := self._stored_shape(part, shape[-1])) is None:
                     raise MercuryError(
                         f"the checkpoint in {folder} lacks the tensor {part}; {_MISMATCH}"
                     )
-            found, shape = [self._files.shapes[part] for part in parts], self._shapes[name]
+                found.append(stored)
             inputs_differ = any(len(each) > 1 and each[-1] != shape[-1] for each in found)
             if inputs_differ or sum(map(math.prod, found)) != math.prod(shape):
                 raise MercuryError(
                     f"in {folder}, {' + '.join(parts[:3])} is shaped {found[:3]}, "
                     f"but config.json implies {shape} in all; {_MISMATCH}"
                 )
+
+    def _stored_shape(self, part: str, inputs: int) -> tuple[int, ...] | None:
+        """Returns the shape of one of the tensors that make a weight of `inputs` columns, if it exists."""
+        return self._files.shapes.get(part)
 
     def read(self, name: str) -> Tensor:
         """Returns a weight in its stored precision, shaped as `decoder_shapes` says."""

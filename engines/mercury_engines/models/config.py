@@ -3,21 +3,21 @@
 Fingerprints hash these classes' `repr`, so renaming or reordering a field orphans builds and calibrations.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mercury_engines.errors import MercuryError
 from mercury_engines.files import read_json
 from mercury_engines.models.families import FAMILIES, Decoding, Family
 from mercury_engines.models.rope import Rope, read_rope, scaled_length
 
-_ALWAYS_REQUIRED = {
-    "quantization_config": None,
-    "use_sliding_window": False,
-    "rope_interleaved": False,
-}
+if TYPE_CHECKING:
+    from mercury_engines.models.dflash_config import DFlashConfig
+
+_ALWAYS_REQUIRED = {"use_sliding_window": False, "rope_interleaved": False}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +32,11 @@ class AttentionConfig:
     window: int | None = None
     """The sliding window: a block attends to itself and to the `window - 1` keys before it."""
     values_from_keys: bool = False
+    # Only a DFlash drafter's layers set the fields below, and its own fingerprint covers them.
+    is_causal: bool = field(default=False, repr=False)
+    """A query sees no later key, even within its block."""
+    window_from_query: bool = field(default=False, repr=False)
+    """The window counts back from each query, and not from the start of its block."""
 
     @property
     def query_width(self) -> int:
@@ -57,6 +62,9 @@ class MoeConfig:
     top_groups: int = 1
     normalise: bool = True
     scale: float = 1.0
+    capacity: int = field(default=0, repr=False)
+    """If set, each `routing_block` tokens first keep this many experts, and then each token chooses."""
+    routing_block: int = field(default=0, repr=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,6 +91,8 @@ class DecoderConfig:
     eos_token_ids: frozenset[int] = field(repr=False)
     scaled_positions: int = field(default=0, repr=False)
     """The longest context that may be requested, if RoPE scaling extends it past `max_positions`."""
+    dflash: "DFlashConfig | None" = field(default=None, repr=False)
+    """A drafter whose keys and values each forward pass computes too, as further layers of the KV cache."""
 
     @property
     def family(self) -> Family:
@@ -93,24 +103,41 @@ class DecoderConfig:
         return len(self.attention)
 
     @property
+    def cache_layers(self) -> tuple[AttentionConfig, ...]:
+        """The layers of the KV cache: the decoder's, and then any drafter's."""
+        return self.attention + (self.dflash.layers.attention if self.dflash else ())
+
+    @property
+    def routing_block(self) -> int:
+        """How many tokens are routed to experts together, or 0 if each is routed alone."""
+        return self.moe.routing_block if self.moe else 0
+
+    @property
     def attention_kinds(self) -> list[AttentionConfig]:
         """The distinct attention configs. Layers of one kind share their rotary tables and their mask."""
-        return list(dict.fromkeys(self.attention))
+        return list(dict.fromkeys(self.cache_layers))
 
     @property
     def layer_heads(self) -> list[tuple[int, int]]:
-        return [(layer.num_kv_heads, layer.head_size) for layer in self.attention]
+        return [(layer.num_kv_heads, layer.head_size) for layer in self.cache_layers]
 
     @property
     def cache_width(self) -> int:
         """The number of elements that one token takes in the KV cache, over all layers."""
-        return 2 * sum(layer.kv_width for layer in self.attention)
+        return 2 * sum(layer.kv_width for layer in self.cache_layers)
 
 
 def read_config(folder: Path) -> DecoderConfig:
     path = folder / "config.json"
-    try:
+    with naming_faults(path):
         return parse_config(read_json(path))
+
+
+@contextmanager
+def naming_faults(path: Path) -> Iterator[None]:
+    """Turns the errors of parsing a config into one that names its file."""
+    try:
+        yield
     except KeyError as error:
         raise MercuryError(f"{path} lacks the key {error}") from error
     except (TypeError, ValueError) as error:
@@ -136,8 +163,18 @@ def context_length(
     )
 
 
+def is_drafter(stored: Mapping[str, Any]) -> bool:
+    """Whether a config is that of a drafter which reads its target's hidden states."""
+    architecture = str((stored.get("architectures") or [""])[0]).lower()
+    return "speculators_model_type" in stored or any(
+        word in architecture for word in ("dflash", "dspark", "eagle")
+    )
+
+
 def parse_config(stored: Mapping[str, Any]) -> DecoderConfig:
     architecture = (stored.get("architectures") or [None])[0]
+    if is_drafter(stored):
+        raise ValueError("this is a drafter; serve its target, and name this one with draft_model")
     if architecture not in FAMILIES:
         raise ValueError(
             f"architecture {architecture!r} is not supported; use one of {', '.join(FAMILIES)}"
@@ -146,9 +183,15 @@ def parse_config(stored: Mapping[str, Any]) -> DecoderConfig:
     raw = _standard_keys(stored, family)
     hidden_size, num_layers = _size(raw, "hidden_size"), _size(raw, "num_hidden_layers")
     block_size = _size(raw, "block_size") if "block_size" in raw else family.decoding.block_size
-    attention = (
-        _gemma_attention(raw, num_layers) if family.gemma else (_attention(raw),) * num_layers
-    )
+    if family.gemma:
+        attention = _gemma_attention(raw, num_layers)
+    else:
+        window = _size(raw, "window") if family.keys.get("window") in raw else None
+        attention = (replace(_attention(raw), window=window),) * num_layers
+    decoding = replace(family.decoding, block_size=block_size)
+    if family.with_indels and "delete_token_id" in raw:
+        indel_ids = _size(raw, "delete_token_id"), _size(raw, "split_token_id")
+        decoding = replace(family.with_indels, block_size=block_size, indel_ids=indel_ids)
     return DecoderConfig(
         architecture=architecture,
         vocab_size=_size(raw, "vocab_size"),
@@ -163,9 +206,9 @@ def parse_config(stored: Mapping[str, Any]) -> DecoderConfig:
         mlp_bias=bool(raw.get("mlp_bias")),
         qk_norm=bool(raw.get("use_qk_norm")),
         tied_head=bool(raw.get("tie_word_embeddings")),
-        moe=_moe(raw) if raw.get("num_experts") or family.gemma else None,
+        moe=_moe(raw, block_size) if raw.get("num_experts") or family.gemma else None,
         logit_cap=raw.get("final_logit_softcapping"),
-        decoding=replace(family.decoding, block_size=block_size),
+        decoding=decoding,
         eos_token_ids=id_set(stored.get("eos_token_id")) | id_set(raw.get("eos_token_id")),
     )
 
@@ -173,7 +216,7 @@ def parse_config(stored: Mapping[str, Any]) -> DecoderConfig:
 def _standard_keys(stored: Mapping[str, Any], family: Family) -> dict[str, Any]:
     given = {k: v for k, v in {**stored, **stored.get("text_config", {})}.items() if v is not None}
     renamed = {key: given[alias] for key, alias in family.keys.items() if alias in given}
-    raw = {**family.defaults, **given, **renamed}
+    raw = {**family.defaults, **given, **renamed, **family.fixed}
     activation = {"hidden_act": family.defaults.get("hidden_act", "silu")}
     for key, value in {**_ALWAYS_REQUIRED, **activation, **family.requires}.items():
         if raw.get(key, value) != value:
@@ -228,9 +271,11 @@ def _gemma_attention(raw: Mapping[str, Any], num_layers: int) -> tuple[Attention
     return tuple(layers)
 
 
-def _moe(raw: Mapping[str, Any]) -> MoeConfig:
+def _moe(raw: Mapping[str, Any], block_size: int | None) -> MoeConfig:
     expert_size = _size(raw, "moe_intermediate_size")
-    return MoeConfig(
+    if isinstance(kinds := raw.get("moe_layer_freq"), list) and not all(kinds):
+        raise ValueError("moe_layer_freq with dense layers is not supported")
+    moe = MoeConfig(
         num_experts=_size(raw, "num_experts"),
         top_k=_size(raw, "num_experts_per_tok"),
         expert_size=expert_size,
@@ -242,3 +287,9 @@ def _moe(raw: Mapping[str, Any]) -> MoeConfig:
         normalise=bool(raw.get("norm_topk_prob")),
         scale=float(raw.get("routed_scaling_factor", 1.0)),
     )
+    if "expert_capacity" not in raw:
+        return moe
+    capacity = _size(raw, "expert_capacity")
+    if not (block_size and moe.top_k <= capacity <= moe.num_experts):
+        raise ValueError("expert_capacity must be from num_experts_per_tok to num_experts")
+    return replace(moe, capacity=capacity, routing_block=block_size, num_groups=1, top_groups=1)

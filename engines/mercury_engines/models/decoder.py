@@ -1,6 +1,6 @@
 """The decoder that all families and back ends share, from token ids to hidden states to logits."""
 
-from mercury_engines.models import gemma, layers
+from mercury_engines.models import dflash, gemma, layers
 from mercury_engines.models.config import DecoderConfig
 from mercury_engines.models.gemma import Conditioning
 from mercury_engines.models.ops import Ops, Shapes, T
@@ -15,13 +15,20 @@ def decode(
         if conditioning
         else ops.embed("embed", tokens)
     )
-    update = None
+    update, wanted, states = None, config.dflash.target_states if config.dflash else (), {}
     for index in range(config.num_layers):
+        if index in wanted:
+            states[index] = x = x if update is None else ops.add(x, update)
+            update = None
         if conditioning:
             x = gemma.layer(ops, config, f"layers.{index}", index, x, conditioning.on_canvas)
         else:
             x, update = layers.layer(ops, config, f"layers.{index}", index, x, update)
-    return ops.add_norm("norm", x, update)[1]
+    x, hidden = ops.add_norm("norm", x, update)
+    if config.dflash:
+        states |= {config.num_layers: x, config.num_layers + 1: hidden}
+        dflash.store_context(ops, config, config.dflash, [states[index] for index in wanted])
+    return hidden
 
 
 def head(ops: Ops[T], config: DecoderConfig, hidden: T) -> T:

@@ -1,11 +1,12 @@
 """Which model drafts for which. Settings use this too, so it must not import torch."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from mercury_engines.errors import MercuryError
 from mercury_engines.files import read_json
-from mercury_engines.models.config import read_config
-from mercury_engines.models.source import DEFAULT_MODEL, SMALL_MODEL, ModelSource
+from mercury_engines.models.config import is_drafter, read_config
+from mercury_engines.models.source import DEFAULT_MODEL, SMALL_MODEL, ModelSource, locate
 
 NO_DRAFT_MODEL = "none"
 
@@ -22,16 +23,33 @@ def draft_model_for(
     return DEFAULT_MODEL if is_default else named
 
 
-def require_compatible(target: ModelSource, draft: ModelSource) -> None:
-    if target.conversion:
+def locate_draft(name: str | Path, target: ModelSource, offline: bool = False) -> ModelSource:
+    return locate(name, load_format="dummy" if target.dummy else "auto", offline=offline)
+
+
+def with_drafter(target: ModelSource, name: str | Path | None) -> ModelSource:
+    """Adds the draft model to the target if it is a DFlash or DSpark drafter, which runs as a part of it."""
+    if name is None:
+        return target
+    folder = locate_draft(name, target).folder
+    if not is_drafter(read_json(folder / "config.json")):
+        return target
+    _require_causal("the served model", target)
+    return replace(target, drafter=folder)
+
+
+def _require_causal(role: str, source: ModelSource) -> None:
+    if source.conversion and role != "draft_model":
         raise MercuryError(
             "this model drafts with its own denoiser; serve its base model to use draft_model"
         )
-    for role, source in (("the served model", target), ("draft_model", draft)):
-        if read_config(source.folder).decoding.methods != ("autoregressive",):
-            raise MercuryError(
-                f"draft_model needs two causal models, and {role} is a diffusion model"
-            )
+    if read_config(source.folder).decoding.methods != ("autoregressive",):
+        raise MercuryError(f"draft_model needs two causal models, and {role} is a diffusion model")
+
+
+def require_compatible(target: ModelSource, draft: ModelSource) -> None:
+    _require_causal("the served model", target)
+    _require_causal("draft_model", draft)
     ours, theirs = _vocabulary(target), _vocabulary(draft)
     sizes = {read_config(source.folder).vocab_size for source in (target, draft)}
     if ours != theirs if ours and theirs else len(sizes) > 1:

@@ -49,9 +49,9 @@ class Decoding:
     """How a family's reference implementation decodes. These are the defaults of rung `high`."""
 
     methods: tuple[str, ...] = ("autoregressive",)
-    """The first is the default, unless `method_in_name` is set."""
-    method_in_name: Mapping[str, str] = field(default_factory=dict)
-    """For variants that share one config, maps a word in the model's name to the method that it implies."""
+    """The first is the default, unless `method_in_hub_id` is set."""
+    method_in_hub_id: Mapping[str, str] = field(default_factory=dict)
+    """For variants that share one config, maps a word in the hub id to the method that it implies."""
     causal_context: bool = True
     """Whether attention over finished text is causal. Otherwise each token sees all of its own block."""
     blocks_from_prompt: bool = True
@@ -71,8 +71,12 @@ class Decoding:
     """Whether confidence is measured after temperature, top-k and top-p have been applied."""
     order: str = "confidence"
     schedule: str = "linear"
-    editing_in_name: str | None = None
-    """Set if the family can edit revealed tokens. Models with this text in their name do so by default."""
+    editing_threshold: float | None = None
+    """Set if the family can edit revealed tokens, which it does above this confidence."""
+    editing_in_hub_id: Mapping[str, bool] = field(default_factory=dict)
+    """For variants that share one config, maps a word in the hub id to whether it was trained to edit."""
+    indel_ids: tuple[int, int] | None = None
+    """The tokens with which the model deletes a position, and inserts a mask before one."""
     usable_context: int | None = None
     mask_token_id: int | None = None
     """Used only if neither the config nor the tokenizer names the mask token."""
@@ -90,10 +94,14 @@ class Family:
     """Maps standard config keys to this family's names for them."""
     defaults: Mapping[str, Any] = field(default_factory=dict)
     """Values for the standard keys that the config leaves out."""
+    fixed: Mapping[str, Any] = field(default_factory=dict)
+    """Values for the standard keys that the family's own code ignores."""
     requires: Mapping[str, Any] = field(default_factory=dict)
     """Config keys that must be absent or have these values, since the decoder implements no others."""
     gemma: bool = False
     decoding: Decoding = field(default_factory=Decoding)
+    with_indels: Decoding | None = None
+    """Replaces `decoding` if the config names a token that deletes."""
 
 
 _QWEN2 = {"qkv_bias": True}
@@ -106,22 +114,26 @@ _BLOCK_CAUSAL = Decoding(
     full_last_block=True,
     tempered_confidence=True,
 )
-_SDAR = Family(
+_QWEN3_MOE = Family(
     keys={"num_experts": "num_local_experts"},
     defaults=_QWEN3,
     requires={"decoder_sparse_step": 1, "mlp_only_layers": []},
+)
+_SDAR = replace(
+    _QWEN3_MOE,
     decoding=replace(
         _BLOCK_CAUSAL, block_size=4, threshold=0.85, mask_token_id=151669, stop_texts=_CHATML
     ),
 )
 _A2D = Decoding(
     methods=("masked", "block"),
-    method_in_name={"mdlm": "masked", "bd3lm": "block"},
+    method_in_hub_id={"mdlm": "masked", "bd3lm": "block"},
     causal_context=False,
     schedule="rounded",
     mask_text="<|mask|>",
     stop_texts=_CHATML,
 )
+_LLADA2 = replace(_BLOCK_CAUSAL, mask_token_id=156895, stop_texts=("<|role_end|>",))
 _LLADA_UNSUPPORTED = (
     "alibi",
     "include_bias",
@@ -165,6 +177,8 @@ FAMILIES: dict[str, Family] = {
     "LlamaForCausalLM": Family(),
     "Qwen2ForCausalLM": Family(defaults=_QWEN2),
     "Qwen3ForCausalLM": Family(defaults=_QWEN3),
+    "Qwen3MoeForCausalLM": _QWEN3_MOE,
+    "MistralForCausalLM": Family(keys={"window": "sliding_window"}),
     "LLaDAModelLM": Family(
         names={
             "embed": ("model.transformer.wte",),
@@ -190,6 +204,26 @@ FAMILIES: dict[str, Family] = {
             threshold_inclusive=True,
             mask_text="<|mdm_mask|>",
             stop_texts=("<|eot_id|>",),
+        ),
+    ),
+    "LLaDAMoEModel": Family(
+        keys={
+            "use_qk_norm": "qk_layernorm",
+            "moe_intermediate_size": "expert_intermediate_size",
+            "intermediate_size": "expert_intermediate_size",
+        },
+        defaults={"rms_norm_eps": 1e-5},
+        fixed={"norm_topk_prob": False, "routed_scaling_factor": 1.0},
+        requires={
+            "shared_expert_intermediate_size": None,
+            "moe_router_enable_expert_bias": False,
+            "clip_qkv": None,
+        },
+        decoding=Decoding(
+            methods=("masked",),
+            threshold_inclusive=True,
+            mask_token_id=156895,
+            stop_texts=("<|role_end|>",),
         ),
     ),
     # Dream-Coder and DiffuCoder use this architecture too.
@@ -219,15 +253,14 @@ FAMILIES: dict[str, Family] = {
             "norm_topk_prob": True,
             "eos_token_id": 156892,
         },
-        # `expert_capacity` marks LLaDA2.2, whose routing and sampler are different.
-        requires={"use_bias": False, "norm_head": False, "expert_capacity": None},
+        requires={"use_bias": False, "norm_head": False},
         decoding=replace(
-            _BLOCK_CAUSAL,
+            _LLADA2,
             threshold=0.95,
-            editing_in_name="2.1",
-            mask_token_id=156895,
-            stop_texts=("<|role_end|>",),
+            editing_threshold=0.9,
+            editing_in_hub_id={"llada2.0": False, "llada2.1": True},
         ),
+        with_indels=replace(_LLADA2, threshold=0.5, editing_threshold=0.0),
     ),
     "Fast_dLLM_QwenForCausalLM": Family(
         keys={"block_size": "bd_size"},
@@ -289,7 +322,10 @@ FAMILIES: dict[str, Family] = {
         },
         gemma=True,
         decoding=Decoding(
-            methods=("uniform",), full_last_block=True, block_size=256, stop_texts=("<turn|>",)
+            methods=("uniform",),
+            full_last_block=True,
+            block_size=256,
+            stop_texts=("<turn|>", "<|tool_response>"),
         ),
     ),
 }

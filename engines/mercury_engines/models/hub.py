@@ -1,4 +1,4 @@
-"""Downloads models from the Hugging Face Hub, which is the only outbound call that Mercury Serve makes."""
+"""Downloads models from the Hugging Face Hub, and knows which files a model's folder holds."""
 
 import os
 from contextlib import suppress
@@ -6,9 +6,14 @@ from pathlib import Path
 
 from mercury_engines.errors import MercuryError
 from mercury_engines.files import read_json, require_writable
+from mercury_engines.models.config import is_drafter
 
 QUANTISATION, QUANTISED_WEIGHTS = "quantisation.json", "quantised.safetensors"
-_METADATA = ["*.json", "*.jinja", "merges.txt"]
+METADATA = ["*.json", "*.jinja", "merges.txt"]
+NO_GGUF = (
+    "GGUF files are not supported; use the safetensors model that this was made from, with precision "
+    "int8 or int4, or its AWQ, GPTQ or compressed-tensors version"
+)
 _OPTIONAL_FILES = (
     "generation_config.json", "chat_template.jinja", "model.safetensors.index.json", QUANTISATION,
     "special_tokens_map.json", "added_tokens.json", "merges.txt", "vocab.json", "tokenizer.json",
@@ -35,7 +40,7 @@ def download(repo: str, revision: str | None, *, weights: bool, offline: bool) -
         if offline:
             raise NotDownloadedError(f"{repo} is not in the model cache")
         require_writable(Path(constants.HF_HUB_CACHE), "set HF_HOME to a writable folder")
-        wanted = _METADATA + ["*.safetensors"] * weights
+        wanted = METADATA + ["*.safetensors"] * weights
         try:
             folder = snapshot_download(
                 repo, revision=revision, allow_patterns=wanted, ignore_patterns=_UNWANTED
@@ -74,6 +79,18 @@ def hub_snapshot(folder: Path) -> tuple[str, str] | None:
     return repository.removeprefix("models--").replace("--", "/", 1), folder.name
 
 
+def require_config(folder: Path) -> None:
+    """Names the format of a folder that holds a model which cannot be read."""
+    if (folder / "config.json").exists():
+        return
+    if any(folder.glob("*.gguf")) or "gguf" in folder.parent.parent.name.lower():
+        raise MercuryError(f"{folder}: {NO_GGUF}")
+    if (folder / "params.json").exists():
+        raise MercuryError(
+            f"{folder} is in Meta's or Mistral's own format; use the model's version for transformers"
+        )
+
+
 def weight_files(folder: Path) -> list[Path]:
     """Returns the safetensors files that a checkpoint should have, whether or not they exist."""
     if (folder / QUANTISATION).exists():
@@ -96,4 +113,7 @@ def _is_complete(folder: Path, weights: bool) -> bool:
     has_tokenizer = has("tokenizer_config.json") and (
         has("tokenizer.json") or has("vocab.json", "merges.txt")
     )
-    return has_tokenizer and (not weights or all(path.exists() for path in weight_files(folder)))
+    needs_tokenizer = not is_drafter(read_json(folder / "config.json"))
+    return (has_tokenizer or not needs_tokenizer) and (
+        not weights or all(path.exists() for path in weight_files(folder))
+    )

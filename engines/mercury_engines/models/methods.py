@@ -1,8 +1,13 @@
-"""Chooses a model's decoding method. Gateways use this too, so it must not import torch."""
+"""Chooses how a model decodes. Gateways use this too, so it must not import torch."""
+
+from collections.abc import Mapping
+from typing import TypeVar
 
 from mercury_engines.errors import MercuryError
 from mercury_engines.models.config import read_config
 from mercury_engines.models.source import ModelSource
+
+T = TypeVar("T")
 
 
 def choose_method(requested: str | None, source: ModelSource) -> str:
@@ -18,11 +23,27 @@ def choose_method(requested: str | None, source: ModelSource) -> str:
         raise MercuryError(
             f"method {requested!r} is not available for this model; use {' or '.join(offered)}"
         )
-    by_word = decoding.method_in_name
-    named = [method for word, method in by_word.items() if word in source.name.lower()]
-    if by_word and len(named) != 1:
+    by_word = decoding.method_in_hub_id
+    named = _implied(by_word, source)
+    if by_word and named is None:
         choices = " or ".join(f"{method} for {word.upper()}" for word, method in by_word.items())
         raise MercuryError(
-            f"neither this model's config nor its name says how it was trained; set method to {choices}"
+            f"this model's files do not say how it was trained; set method to {choices}"
         )
-    return (named or offered)[0]
+    return named or offered[0]
+
+
+def choose_editing(requested: bool | None, source: ModelSource) -> bool | None:
+    """Returns whether the model edits its tokens by default, or None if nothing says whether it should."""
+    decoding = read_config(source.folder).decoding
+    can_edit = decoding.editing_threshold is not None
+    if requested and not can_edit:
+        raise MercuryError("token_editing is only for LLaDA2 models")
+    if requested is not None:
+        return requested
+    return _implied(decoding.editing_in_hub_id, source) if decoding.editing_in_hub_id else can_edit
+
+
+def _implied(by_word: Mapping[str, T], source: ModelSource) -> T | None:
+    named = [value for word, value in by_word.items() if word in source.hub_id.lower()]
+    return named[0] if len(named) == 1 else None

@@ -15,11 +15,13 @@ from mercury_engines.errors import MercuryError
 from mercury_engines.files import replacing
 from mercury_engines.models.adapters import Adapter, AdapterFiles
 from mercury_engines.models.checkpoint import Checkpoint, TensorFiles
-from mercury_engines.models.config import read_config
+from mercury_engines.models.config import DecoderConfig, read_config
 from mercury_engines.models.decoder import decoder_shapes
 from mercury_engines.models.denoiser import denoiser_shapes
+from mercury_engines.models.dflash_checkpoint import DFlashCheckpoint
 from mercury_engines.models.dummy import random_weight
 from mercury_engines.models.hub import hub_snapshot
+from mercury_engines.models.imported import ImportedCheckpoint
 from mercury_engines.models.ops import Shapes
 from mercury_engines.models.packed import (
     MAX_LEVEL,
@@ -36,22 +38,22 @@ _MIN_PACKED_SIZE = 16384  # A denoiser tensor with fewer elements than this is s
 
 
 class Model:
-    """A decoder, and its denoiser if it has one. Weights are read from disk on demand and never kept."""
+    """A decoder, and its denoiser or drafter if it has one. Weights are read on demand and never kept."""
 
     def __init__(self, source: ModelSource) -> None:
         self.source = source
-        self.name = source.name
         self.config = read_config(source.folder)
         self.denoiser = source.conversion.denoiser if source.conversion else None
         self.shapes = decoder_shapes(self.config)
         self.canonical_names = [name for name in self.shapes if name == self.canonical_name(name)]
         """The names of the decoder's weights, leaving out a tied head."""
-        reader = QuantisedCheckpoint if source.quantised else Checkpoint
-        self._checkpoint = None if source.dummy else reader(source.folder, self.config)
+        self._checkpoint = _open_checkpoint(source, self.config)
         self.base_fingerprint = self._checkpoint.fingerprint() if self._checkpoint else "dummy"
         self.draft_vocabulary = torch.arange(self.denoiser.vocab_size if self.denoiser else 0)
         """`[draft_vocab]`: the token id of each column of the denoiser's logits."""
         identity = f"{self.base_fingerprint}{self.config}".encode()
+        if self.config.moe and self.config.routing_block:
+            identity += f"{self.config.moe.capacity} {self.config.routing_block}".encode()
         self._merged = self._open_adapter(source.merged) if source.merged else None
         identity += self._merged.digest.encode() if self._merged else b""
         if source.conversion:
@@ -63,6 +65,16 @@ class Model:
             identity += b"" if source.dummy else self._open_denoiser(source.conversion)
         self.fingerprint = hashlib.sha256(identity).hexdigest()[:32]
         """A hash that differs between any two models that may compute different things."""
+        self.drafter = None
+        if source.drafter:
+            self.drafter = DFlashCheckpoint(source.drafter, self.config, source.dummy)
+            self.config = replace(self.config, dflash=self.drafter.config)
+            self.shapes |= self.drafter.shapes
+
+    @property
+    def build_name(self) -> str:
+        """Identifies what a back end builds. A drafter changes that, although it changes no answer."""
+        return self.fingerprint + (f"-{self.drafter.identity}" if self.drafter else "")
 
     @property
     def original(self) -> BaseReference:
@@ -79,6 +91,8 @@ class Model:
             return self.read("head.weight")[self.draft_vocabulary]
         if self._checkpoint is None:
             return random_weight(name, self.shapes[name])
+        if self.drafter and name.startswith("drafter."):
+            return self.drafter.read(name)
         if not name.startswith("denoiser."):
             weight = self._checkpoint.read(name)
             lora = self._merged and self._merged.factors.get(name.removesuffix(".weight"))
@@ -92,6 +106,8 @@ class Model:
 
     def packed(self, name: str, precision: str) -> Packed | None:
         """Returns the weight quantised for `precision`, or None if it stays in floating point."""
+        if self.source.imported and precision not in MAX_LEVEL:
+            return None
         if (stored := self._quantised_source(name)) is not None:
             return stored.packed(self.canonical_name(name))
         kind = self._load_precision(name, precision)
@@ -109,7 +125,12 @@ class Model:
         total = 0
         for name, shape in self._distinct_shapes(prefix).items():
             stored = self._quantised_source(name)
-            if packed := stored and stored.packed(name):
+            if isinstance(stored, ImportedCheckpoint):
+                kind = stored.precision_of(name) if precision in MAX_LEVEL else None
+                total += (
+                    packed_bytes(kind, shape) if kind else (float_bytes or 2) * math.prod(shape)
+                )
+            elif packed := stored and stored.packed(name):
                 total += packed.nbytes
             elif not stored and (kind := self._load_precision(name, precision)):
                 total += packed_bytes(kind, shape)
@@ -140,8 +161,9 @@ class Model:
         shapes = self.shapes.items()
         return {n: s for n, s in shapes if n.startswith(prefix) and n == self.canonical_name(n)}
 
-    def _quantised_source(self, name: str) -> QuantisedCheckpoint | None:
-        if isinstance(self._checkpoint, QuantisedCheckpoint) and not name.startswith("denoiser."):
+    def _quantised_source(self, name: str) -> QuantisedCheckpoint | ImportedCheckpoint | None:
+        is_own = not name.startswith(("denoiser.", "drafter."))
+        if is_own and isinstance(self._checkpoint, QuantisedCheckpoint | ImportedCheckpoint):
             return self._checkpoint
         return None
 
@@ -149,12 +171,12 @@ class Model:
         """Returns the precision to which a weight is quantised while loading, or None if it is not."""
         if precision not in (*MAX_LEVEL, "mixed"):
             return None
-        kinds = ("int8",) if self.source.quantised else (precision, "int8")
+        kinds = ("int8",) if self.source.is_quantised else (precision, "int8")
         return next((kind for kind in kinds if can_quantise(kind, name, self.shapes[name])), None)
 
     def _open_adapter(self, folder: Path) -> Adapter:
         try:
-            if self.source.quantised or self.source.dummy:
+            if self.source.is_quantised or self.source.dummy:
                 raise MercuryError("merge it into the original weights, and optimize those")
             return AdapterFiles(folder, self.config, self.original).read()
         except MercuryError as error:
@@ -176,6 +198,14 @@ class Model:
                 raise MercuryError(f"{path} lacks the tensor {name} of shape {shape}")
         self.draft_vocabulary = self._denoiser_files.read(_VOCABULARY).long()
         return hashlib.sha256(path.read_bytes()).digest()
+
+
+def _open_checkpoint(source: ModelSource, config: DecoderConfig) -> Checkpoint | None:
+    if source.dummy:
+        return None
+    if source.imported:
+        return ImportedCheckpoint(source.folder, config, source.imported)
+    return (QuantisedCheckpoint if source.quantised else Checkpoint)(source.folder, config)
 
 
 def save_denoiser(folder: Path, weights: Mapping[str, Tensor], vocabulary: Tensor) -> None:

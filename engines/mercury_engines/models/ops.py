@@ -55,6 +55,9 @@ class Ops(Protocol[T]):
         `q` and the result are `[tokens, heads * head_size]`; `k` and `v` are `[tokens, kv_heads * head_size]`.
         """
 
+    def store(self, cache_layer: int, k: T, v: T) -> None:
+        """Applies RoPE to `k`, and records it and `v` for the KV cache, as `attend` does, without attending."""
+
     def route(self, module: str, x: T, moe: MoeConfig) -> tuple[T, T]:
         """Returns each row's experts and their weights, both `[tokens, top_k]`. It always computes in fp32."""
 

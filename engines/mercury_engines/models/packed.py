@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -49,10 +50,12 @@ class Packed:
     scales: Tensor
     """`[outputs, groups]`"""
     input_scale: Tensor | None = None
-    """For fp8, the scalar by which the rotated inputs are divided before they are quantised too."""
+    """For fp8, the scalar by which the inputs are divided before they are quantised too, if they are."""
     down: Tensor | None = None
     """`[rank, inputs]`. With `up`, `[outputs, rank]`, it is a low-rank correction of the rounding error."""
     up: Tensor | None = None
+    is_rotated: bool = True
+    """False for a weight that another tool quantised. Its inputs are then not rotated either."""
 
     @classmethod
     def of(cls, precision: str, levels: Tensor, scales: Tensor) -> "Packed":
@@ -73,16 +76,21 @@ class Packed:
     def precision(self) -> str:
         return next(name for name, dtype in STORAGE_DTYPES.items() if dtype == self.values.dtype)
 
+    def hadamard_block(self, inputs: int) -> int:
+        """Returns how many inputs are rotated together."""
+        return math.gcd(inputs, MAX_HADAMARD_BLOCK) if self.is_rotated else 1
+
     @property
     def tensors(self) -> dict[str, Tensor]:
-        return {name: tensor for name, tensor in vars(self).items() if tensor is not None}
+        return {name: tensor for name, tensor in vars(self).items() if isinstance(tensor, Tensor)}
 
     @property
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.tensors.values())
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Packed":
-        return Packed(**{name: function(tensor) for name, tensor in self.tensors.items()})
+        changed: dict[str, Any] = {name: function(tensor) for name, tensor in self.tensors.items()}
+        return replace(self, **changed)
 
     def __getitem__(self, index: int | slice | Tensor) -> "Packed":
         """Selects one expert of a stack, or some outputs of a matrix."""
@@ -100,13 +108,13 @@ class Packed:
         groups: Tensor = self.levels().to(dtype).unflatten(-1, (self.scales.shape[-1], -1))
         weight = groups.mul_(self.scales.to(dtype)[..., None]).flatten(-2)
         if self.up is not None and self.down is not None:
-            weight.addmm_(self.up.to(dtype), self.down.to(dtype))
+            weight += self.up.to(dtype) @ self.down.to(dtype)
         return weight
 
     def operand(self, x: Tensor) -> Tensor:
         """Rotates `[tokens, inputs]` for a matmul with `dequantised`, and for fp8 rounds them too."""
         if self.input_scale is None:
-            return hadamard_rotate(x)
+            return hadamard_rotate(x) if self.is_rotated else x
         levels = to_levels(hadamard_rotate(x).float().div(self.input_scale), "fp8")
         return levels.mul_(self.input_scale).to(x.dtype)
 
@@ -152,10 +160,10 @@ def is_matmul(name: str, shape: Sequence[int]) -> bool:
 
 
 def can_quantise(precision: str, name: str, shape: Sequence[int]) -> bool:
-    """Whether a weight may be stored in `precision`. The embedding, head and denoiser never go below int8."""
+    """Whether a weight may be stored in `precision`. The embedding, head and drafters never go below int8."""
     if precision == "int8":
         return is_matmul(name, shape) or name == "embed.weight"
-    is_inner = is_matmul(name, shape) and not name.startswith(("head.", "denoiser."))
+    is_inner = is_matmul(name, shape) and not name.startswith(("head.", "denoiser.", "drafter."))
     return is_inner and shape[-1] % GROUP == 0
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from safetensors.torch import save
 from torch import Tensor
@@ -39,7 +40,7 @@ class QuantisedCheckpoint(Checkpoint):
 
     def packed(self, name: str) -> Packed | None:
         values, *others = self._parts[name]
-        parts = {part.rpartition(".")[2]: self._files.read(part) for part in others}
+        parts: dict[str, Any] = {part.rpartition(".")[2]: self._files.read(part) for part in others}
         return Packed(self._files.read(values), **parts) if parts else None
 
     def parts(self, name: str) -> list[Tensor]:

@@ -1,4 +1,4 @@
-"""Finds a model's files, given a hub id, a folder or the default name. This module must not import torch."""
+"""Finds a model's files, given a hub id, a folder, a URL or a built-in name. It must not import torch."""
 
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -7,8 +7,10 @@ from typing import Any
 
 from mercury_engines.errors import MercuryError
 from mercury_engines.files import read_json, require_version, write_json
+from mercury_engines.models import object_store
 from mercury_engines.models.denoiser import DenoiserConfig
-from mercury_engines.models.hub import QUANTISATION, download, hub_snapshot
+from mercury_engines.models.hub import NO_GGUF, QUANTISATION, download, hub_snapshot, require_config
+from mercury_engines.models.imported_format import ImportedFormat, read_imported_format
 
 DEFAULT_MODEL = "mercury-mini"
 SMALL_MODEL = "mercury-small"
@@ -44,7 +46,7 @@ class Quantisation:
     """What `quantisation.json` records about a folder that `mercury optimize` wrote."""
 
     name: str
-    """The original model's name, which may say how it was trained."""
+    """The original model's hub id, which may say how it was trained. It is empty if there is none."""
     precision: str
     """`int8`, `fp8`, `int4`, or `mixed` if the precisions were chosen to fit a memory budget."""
     kinds: tuple[str, ...]
@@ -66,14 +68,26 @@ class ModelSource:
     quantised: Quantisation | None = None
     merged: Path | None = None
     """An adapter to add to the weights as they are read."""
+    imported: ImportedFormat | None = None
+    """Set if another tool quantised the weights."""
+    drafter: Path | None = None
+    """The folder of a DFlash or DSpark drafter, which is loaded as a part of the model."""
 
     @property
-    def name(self) -> str:
-        """The hub id or folder name, which is all that tells some variants of a family apart."""
+    def hub_id(self) -> str:
+        """The published name, which is all that tells some variants of a family apart, or else empty."""
         if self.quantised:
             return self.quantised.name
         snapshot = hub_snapshot(self.folder)
-        return snapshot[0] if snapshot else self.folder.name
+        return snapshot[0] if snapshot else ""
+
+    @property
+    def name(self) -> str:
+        return self.hub_id or self.folder.name
+
+    @property
+    def is_quantised(self) -> bool:
+        return bool(self.quantised or self.imported)
 
 
 def locate(
@@ -99,12 +113,20 @@ def locate(
             folder = relative if relative.is_dir() else find(base.model, base.revision)
         except MercuryError as error:
             raise type(error)(f"the base model of {model}: {error}") from error
+    require_config(folder)
     quantised = None if dummy else _read_quantisation(folder / QUANTISATION)
-    return ModelSource(folder, conversion, dummy, quantised, merged and merged.expanduser())
+    imported = None if quantised else read_imported_format(folder)
+    return ModelSource(
+        folder, conversion, dummy, quantised, merged and merged.expanduser(), imported
+    )
 
 
 def _find_folder(model: str | Path, revision: str | None, *, weights: bool, offline: bool) -> Path:
+    if isinstance(model, str) and "://" in model:
+        return object_store.download(model, weights=weights, offline=offline)
     path = Path(model).expanduser()
+    if path.suffix == ".gguf":
+        raise MercuryError(f"{model}: {NO_GGUF}")
     if path.is_dir():
         return path.resolve()
     if path.exists():

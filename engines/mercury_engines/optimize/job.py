@@ -80,7 +80,7 @@ def optimize(
     progress: Progress = silent,
 ) -> Report:
     """Runs the job. `options` go to `Engine.load`, and `finish` may add files before `output` appears."""
-    if model.source.quantised or model.source.dummy:
+    if model.source.is_quantised or model.source.dummy:
         raise MercuryError("only real weights that are not yet quantised can be optimized")
     if len(prompts) < 2:
         raise MercuryError("at least two prompts are needed: one to calibrate and one to check")
@@ -196,7 +196,7 @@ class _Job:
         kinds = tuple(sorted(set(precisions.values())))
         merged = self._model.source.merged
         adapter = str(merged.resolve()) if merged else None
-        return Quantisation(self._model.name, label, kinds, self._model.original, adapter)
+        return Quantisation(self._model.source.hub_id, label, kinds, self._model.original, adapter)
 
     def _measure(
         self, source: ModelSource, held_out: Sequence[Sample], reference: fidelity.Predictions

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -45,6 +45,15 @@ class DraftWork:
     sequence: SequenceState
     decision: Decision
     proposal: Proposal
+    rival_gain: float = 0.0
+    """The tokens that other drafts are expected to gain, which `proposal` must beat."""
+
+    def chance_of(self, confidence: float, rates: AcceptanceRates) -> tuple[Hashable, float]:
+        """Returns the kind of a draft model's token, and its chance of being accepted."""
+        level, rung = int(10 * min(confidence, 0.999)), self.decision.rung
+        kind = "model", level, self.sequence.sampling.temperature > 0, rung
+        prior = 0.55 + 0.047 * level if rung in TOLERANCES else 0.33 + 0.07 * level
+        return kind, rates.chance(kind, prior)
 
     @property
     def price(self) -> float:
@@ -59,6 +68,8 @@ class DraftWork:
 
 class DraftModel:
     """Runs only when its tokens are expected to be worth its time, so a full batch pays nothing for it."""
+
+    continues_drafts = True
 
     def __init__(
         self, backend: Backend, limits: Limits, denoiser: Drafter | None, target: Limits
@@ -216,10 +227,7 @@ class DraftModel:
         sample = SampledRow._make(reduce(logits, inputs, allowed)[0].tolist())
         if not sample.confidence > 0:  # Also true for NaN.
             return None
-        level = int(10 * min(sample.confidence, 0.999))
-        kind = "model", level, rule.temperature > 0, work.decision.rung
-        is_lenient = work.decision.rung in TOLERANCES
-        chance = rates.chance(kind, 0.55 + 0.047 * level if is_lenient else 0.33 + 0.07 * level)
+        kind, chance = work.chance_of(sample.confidence, rates)
         self._chance += (chance - self._chance) / 50
         if proposal.survival * chance < work.price:
             return None

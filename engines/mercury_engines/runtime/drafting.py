@@ -10,11 +10,11 @@ from mercury_engines.denoise.drafter import DenoiserDrafter
 from mercury_engines.denoise.lookup import LEAD_TOKENS, SEPARATOR, SuffixStore, as_text, look_up
 from mercury_engines.denoise.speculative import Drafter
 from mercury_engines.hooks import Decision
-from mercury_engines.models.drafts import require_compatible
+from mercury_engines.models.drafts import locate_draft, require_compatible
 from mercury_engines.models.model import Model
-from mercury_engines.models.source import locate
 from mercury_engines.options import EngineOptions
 from mercury_engines.progress import Progress
+from mercury_engines.runtime.dflash_drafter import DFlashDrafter
 from mercury_engines.runtime.draft_model import DraftModel, DraftWork
 from mercury_engines.runtime.limits import read_limits
 from mercury_engines.state.request import Limits
@@ -50,7 +50,7 @@ class CompositeDrafter(Drafter):
     settings: Sequence[str] = ("block_size",)
     is_repeatable = False
 
-    def __init__(self, model: DraftModel | None, block_size: int) -> None:
+    def __init__(self, model: DraftModel | DFlashDrafter | None, block_size: int) -> None:
         self.model, self.block_size = model, block_size
         self.has_ladder = model is not None
         self.store = SuffixStore()
@@ -112,9 +112,14 @@ class CompositeDrafter(Drafter):
         offers = (offer.cut(price) for offer in (forced, *seen.proposals))
         return max(offers, key=lambda offer: offer.gain(price))
 
-    def _improve(self, model: DraftModel, works: Sequence[DraftWork]) -> None:
-        """Lets the draft model go on from where the free drafts become less sure than its own."""
-        trials = [replace(w, proposal=w.proposal.cut(each=_SURER_THAN_A_MODEL)) for w in works]
+    def _improve(self, model: DraftModel | DFlashDrafter, works: Sequence[DraftWork]) -> None:
+        """Lets the model go on from where the free drafts become less sure than its own, or else rival them."""
+        trials = [
+            replace(w, proposal=w.proposal.cut(each=_SURER_THAN_A_MODEL))
+            if model.continues_drafts
+            else replace(w, proposal=Proposal(), rival_gain=w.proposal.gain(w.decision.price))
+            for w in works
+        ]
         starts = [len(trial.proposal.tokens) for trial in trials]
         model.extend(trials, self._rates)
         for work, trial, start in zip(works, trials, starts, strict=True):
@@ -130,11 +135,11 @@ def locate_draft_model(
     name: str | Path, target: Model, options: EngineOptions
 ) -> tuple[Model, Limits, EngineOptions]:
     """Returns the draft model, its limits and its options, which follow the target's where they can."""
-    source = locate(name, load_format="dummy" if target.source.dummy else "auto")
+    source = locate_draft(name, target.source)
     require_compatible(target.source, source)
     limits = read_limits(source)
     context = min(limits.max_model_len, options.context)
-    keeps_precision = options.precision in ("fp32", "bf16", "int8") and not source.quantised
+    keeps_precision = options.precision in ("fp32", "bf16", "int8") and not source.is_quantised
     own = EngineOptions(
         backend="auto" if options.backend == "tensorrt" else options.backend,
         precision=options.precision if keeps_precision else "auto",

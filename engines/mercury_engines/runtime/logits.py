@@ -27,10 +27,10 @@ class LogitReader:
         self._chunk = hidden[:0]
 
     def rows(self, offset: int, start: int, end: int) -> Iterator[Tensor]:
-        """Yields the logits of `hidden[offset:][start:end]` in `[rows, vocab]` pieces. Call in row order."""
+        """Yields the logits of `hidden[offset:][start:end]` in `[rows, vocab]` pieces, fastest in order."""
         start, end = offset + start, offset + end
         while start < end:
-            if start >= self._first + len(self._chunk):
+            if not self._first <= start < self._first + len(self._chunk):
                 self._first = start
                 self._chunk = self._head(self._hidden[start : start + self._size])
             piece = self._chunk[start - self._first : end - self._first]

@@ -41,6 +41,8 @@ class PageAllocator:
                 break
             self._hold(page)
             pages.append(page)
+        while grid.whole_blocks and len(pages) * self.page_size % grid.size:
+            self.release([pages.pop()])
         return pages
 
     def grow(self, pages: list[int], num_tokens: int) -> bool:

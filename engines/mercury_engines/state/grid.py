@@ -12,6 +12,8 @@ class Grid:
     """A block starts here, and at every multiple of `size` before and after."""
     causal: bool = True
     """If true, a finished token attends to nothing after it. If false, it also attends to its whole block."""
+    whole_blocks: bool = False
+    """If true, a forward pass must hold all of a block or none of it."""
     adapter: str = ""
     """The digest of the LoRA adapter that the keys and values are computed with."""
     cache_salt: str = ""

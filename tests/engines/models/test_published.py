@@ -14,7 +14,15 @@ from mercury_engines.models.denoiser import DenoiserConfig, denoiser_shapes
 from mercury_engines.models.model import Model, save_denoiser
 from mercury_engines.models.source import Conversion, locate, write_manifest
 from tests.support.checkpoints import edit_json, oracle, random_prompts, write_checkpoint
-from tests.support.goldens import BACKENDS, FAMILIES, GOLDENS, MASK, cases_of, load_golden
+from tests.support.goldens import (
+    BACKENDS,
+    FAMILIES,
+    GOLDENS,
+    MASK,
+    cases_of,
+    load_golden,
+    median_error,
+)
 
 
 def copy_of(family, tmp_path, name="model", **changes):
@@ -25,7 +33,7 @@ def copy_of(family, tmp_path, name="model", **changes):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_has_its_own_method(family):
-    is_masked = family in ("llada", "dream", "a2d_qwen3_mdlm")
+    is_masked = family in ("llada", "llada_moe", "dream", "a2d_qwen3_mdlm")
     assert load_golden(family).method == ("masked" if is_masked else "block")
 
 
@@ -113,10 +121,10 @@ def test_the_fingerprint_of_a_converted_model_never_changes(tmp_path):
 
 
 def test_the_mask_and_the_end_of_a_turn_are_found_in_the_tokenizer(tmp_path):
-    folder = copy_of("a2d_qwen3_mdlm", tmp_path, "x-mdlm")
+    folder = copy_of("a2d_qwen3_mdlm", tmp_path)
     added = {"240": {"content": "<|mask|>"}, "241": {"content": "<|im_end|>"}}
     (folder / "tokenizer_config.json").write_text(json.dumps({"added_tokens_decoder": added}))
-    limits = Engine.load(folder, backend="torch").loop.limits
+    limits = Engine.load(folder, backend="torch", method="masked").loop.limits
     assert (limits.mask_token_id, limits.stop_token_ids) == (240, {241, 251})
 
 
@@ -125,15 +133,12 @@ def test_the_mask_and_the_end_of_a_turn_are_found_in_the_tokenizer(tmp_path):
     [
         ("llada2_moe", {}, {}, "names the mask token; set mask_token_id"),
         ("llada", {}, {"mask_token_id": 256}, "from 0 to 255"),
-        ("llada2_moe", {"expert_capacity": 48}, {}, "expert_capacity 48 is not supported"),
+        ("llada2_moe", {"expert_capacity": 48}, {}, "expert_capacity must be from"),
         ("llada", {"alibi": True}, {}, "alibi True is not supported"),
         ("llada", {"activation_type": "gelu"}, {}, "'gelu' is not supported"),
-        (
-            "llada",
-            {"architectures": ["LLaDAMoEModel"]},
-            {},
-            "'LLaDAMoEModel' is not supported; use one of",
-        ),
+        ("llada", {"architectures": ["T5"]}, {}, "'T5' is not supported; use one of"),
+        ("llada_moe", {"moe_layer_freq": [0, 1]}, {}, "dense layers is not supported"),
+        ("sdar", {}, {"token_editing": True}, "only for LLaDA2"),
         ("llada2_moe", {"moe_intermediate_size": 8}, {}, "experts.gate_proj.weight .* is shaped"),
         ("llada", {}, {"method": "block"}, "'block' is not available for this model; use masked"),
         ("sdar", {}, {"method": "verify"}, "use block"),
@@ -154,19 +159,101 @@ def test_pickled_weights_are_not_loaded(tmp_path):
         Engine.load(folder)
 
 
-def test_only_a_model_named_2_1_edits_by_default(tmp_path):
+def test_the_setting_or_the_hub_id_turns_editing_on_and_a_folders_name_does_not(tmp_path):
     (case,) = [
         case for case in cases_of("llada2_moe")["generate"] if case["name"] == "token_editing"
     ]
     sampling = Sampling(**case["sampler"] | {"editing_threshold": None, "quality": "high"})
 
-    def answer(name):
-        engine = Engine.load(
-            copy_of("llada2_moe", tmp_path, name), backend="torch", mask_token_id=MASK
-        )
+    def answer(name, **options):
+        folder = copy_of("llada2_moe", tmp_path, name)
+        engine = Engine.load(folder, backend="torch", mask_token_id=MASK, **options)
         return engine.generate([case["prompt_ids"]], sampling)[0].token_ids
 
-    assert answer("LLaDA2.1-mini") == case["output_ids"] != answer("LLaDA2.0-mini")
+    hub = "models--inclusionAI--LLaDA2.{}-mini/snapshots/{}".format
+    assert answer("model", token_editing=True) == answer(hub(1, "a")) == case["output_ids"]
+    plain = answer(hub(1, "b"), token_editing=False)
+    assert plain == answer("LLaDA2.1-mini") == answer(hub(0, "a")) != case["output_ids"]
+
+
+def test_the_hub_id_tells_mdlm_from_bd3lm_and_a_folders_name_does_not(tmp_path):
+    published = copy_of("a2d_qwen3_mdlm", tmp_path, "models--x--Qwen3-bd3lm-v0.1/snapshots/a")
+    assert Engine.load(published, backend="torch", mask_token_id=MASK).method == "block"
+    with pytest.raises(MercuryError, match="set method to"):
+        Engine.load(GOLDENS / "a2d_qwen3_mdlm")
+
+
+@pytest.mark.parametrize("family", ["llada_moe", "llada22_moe"])
+def test_factor_credit_and_indel_decoding_take_as_many_steps_as_their_references(family):
+    engine = load_golden(family)
+    for case in cases_of(family)["generate"]:
+        if "dInfer" in case["reference"] or "InDel" in case["reference"]:
+            (result,) = engine.generate([case["prompt_ids"]], Sampling(**case["sampler"]))
+            assert result.steps == case["denoise_passes"], case["name"]
+
+
+@pytest.mark.parametrize("backend", [*BACKENDS, "native"])
+@pytest.mark.parametrize(
+    ("family", "sizes"),
+    [
+        ("mistral", {"sliding_window": 20}),
+        ("mistral", {"sliding_window": None}),
+        ("qwen3_moe", {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 32}),
+    ],
+)
+def test_mistral_and_qwen3_moe_are_transformers(tmp_path, backend, family, sizes):
+    folder, (prompt,) = (
+        write_checkpoint(tmp_path, family, head_dim=16, **sizes),
+        random_prompts([110]),
+    )
+    expected = oracle(folder)(torch.tensor([prompt])).logits[0, 90:]
+    precision = "int8" if backend == "native" else "fp32"
+    runner, pages = (
+        Engine.load(folder, backend=backend, precision=precision).loop.backend,
+        range(1, 8),
+    )
+    runner.kv_cache.commit(runner.forward([Span.causal(prompt[:90], pages, 0)]).kv, range(16, 106))
+    found = runner.head(runner.forward([Span.causal(prompt[90:], pages, 90)]).hidden)
+    errors = (found - expected).norm(dim=1) / expected.norm(dim=1)
+    assert errors.median() < 0.1 if backend == "native" else errors.max() < 1e-4
+
+
+def test_the_native_kernels_route_by_block():
+    assert (
+        median_error(load_golden("llada22_moe", "native", precision="int8"), "llada22_moe") < 0.06
+    )
+
+
+def test_a_block_that_is_routed_as_one_is_never_half_cached(tmp_path):
+    folder, (prompt,) = copy_of("llada22_moe", tmp_path, block_size=32), random_prompts([70])
+    prompt, sampling = (
+        [t % 240 for t in prompt],
+        Sampling(temperature=0, max_new_tokens=8, quality="high"),
+    )
+    engine = Engine.load(folder, backend="torch", self_check=True)
+    (first,) = engine.generate([prompt], sampling)
+    allocator = engine.loop.scheduler.allocator
+    while len(allocator._idle) > 3:
+        allocator._free.append(allocator._evict())
+    (second,) = engine.generate([prompt], sampling)
+    assert (second.cached_tokens, second.token_ids) == (32, first.token_ids)
+    with pytest.raises(MercuryError, match="block_size must be 32"):
+        engine.generate([prompt], Sampling(block_size=8))
+
+
+@pytest.mark.parametrize("quality", ["high", "low", "instant"])
+def test_no_edit_token_is_ever_output_and_logprobs_move_with_their_tokens(quality):
+    engine, prompts = (
+        load_golden("llada22_moe"),
+        [[t % 240 for t in p] for p in random_prompts(range(3, 9))],
+    )
+    sampling = Sampling(seed=1, max_new_tokens=16, ignore_eos=True, quality=quality, logprobs=256)
+    for result in engine.generate(prompts, sampling):
+        assert not {MASK, 252, 253} & set(result.token_ids)
+        assert [dict(p.top)[t] for t, p in zip(result.token_ids, result.logprobs, strict=True)] == [
+            p.value for p in result.logprobs
+        ]
+        assert quality != "instant" or result.steps <= 6
 
 
 @pytest.mark.parametrize("family", ["sdar", "llada2_moe", "dream"])

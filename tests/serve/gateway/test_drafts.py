@@ -5,6 +5,8 @@ import pytest
 from mercury_engines.hooks import FullWidth
 from mercury_serve.config import Settings
 from mercury_serve.control.cost import CostModel, CostTracker
+from tests.support.checkpoints import random_prompts, write_checkpoint
+from tests.support.drafters import write_drafter
 from tests.support.servers import choice_of, refusal
 
 ASK = {"max_tokens": 40, "temperature": 1, "seed": 4, "ignore_eos": True}
@@ -77,3 +79,29 @@ def test_a_prediction_reaches_the_engine_as_text_or_in_parts(serve, llama):
 )
 def test_mercury_small_comes_with_a_draft_model(settings, drafter):
     assert Settings(model="mercury-small", **settings).drafter == drafter
+
+
+def test_a_drafter_in_the_published_layout_saves_passes_and_changes_no_answer(tmp_path, serve):
+    """A wrong loader would still give the right text. Only the saving shows that the parts fit."""
+    target = write_checkpoint(tmp_path / "target", "qwen3", head_dim=16, initializer_range=0.1)
+    prompts = random_prompts([6] * 12)
+    drafter = write_drafter(target, tmp_path / "drafter", prompts, answer_tokens=16, steps=250)
+
+    def answers(server, **fields):
+        ask = {"max_tokens": 16, "ignore_eos": True, "temperature": 0} | fields
+        # Each has a salt of its own, so that none is drafted from an earlier answer.
+        replies = [
+            server.post(
+                "/v1/completions", prompt=prompt, cache_salt=f"{prompt}{fields}", **ask
+            ).json()
+            for prompt in prompts
+        ]
+        steps = sum(reply["denoising"]["steps"] for reply in replies)
+        return [reply["choices"][0]["text"] for reply in replies], 16 * len(prompts) / steps
+
+    (plain, _), (drafted, engine) = serve(target), serve(target, draft_model=str(drafter))
+    engine.loop.policy.decide = FullWidth().decide  # A model this small is not worth drafting for.
+    (expected, by_lookup), (found, tokens_a_pass) = answers(plain), answers(drafted)
+    assert found == expected
+    assert tokens_a_pass > max(2, 1.5 * by_lookup)
+    assert answers(drafted, temperature=1, seed=3)[0] == answers(plain, temperature=1, seed=3)[0]

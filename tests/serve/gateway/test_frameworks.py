@@ -330,7 +330,7 @@ AWKWARD = {
 @pytest.mark.parametrize("name", AWKWARD)
 def test_without_strict_what_a_grammar_cannot_enforce_is_left_to_the_model(serve_script, name):
     from mercury_serve.protocol.formats import Format
-    from mercury_serve.text.grammar import grammar_for
+    from mercury_serve.text.grammar import Markup, grammar_for
 
     model = Everything.model_json_schema()
     definitions = (
@@ -344,7 +344,7 @@ def test_without_strict_what_a_grammar_cannot_enforce_is_left_to_the_model(serve
         response_format={"type": "json_schema", "json_schema": {"name": "n", "schema": schema}},
     )
     assert '"1' not in choice_of(reply)["message"]["content"]  # The integer is still enforced.
-    assert "number" in grammar_for(Format("json", schema, "p", False), None, "never", {}).lark
+    assert "number" in grammar_for(Format("json", schema, "p", False), None, "never", Markup()).lark
 
 
 @pytest.mark.parametrize(("strict", "status"), [(None, 200), (False, 200), (True, 400)])

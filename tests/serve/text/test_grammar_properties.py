@@ -15,7 +15,7 @@ from llguidance import LLMatcher, LLTokenizer
 from mercury_engines import RequestError
 from mercury_serve.protocol.formats import Format
 from mercury_serve.text.glossary import Spellings
-from mercury_serve.text.grammar import grammar_for
+from mercury_serve.text.grammar import Markup, grammar_for
 
 BYTES = LLTokenizer("byte")
 NAMES = st.sampled_from("abc")
@@ -82,7 +82,7 @@ SCHEMAS = st.recursive(
 def some_answer(form):
     """A random text of the format, or None if it is refused or does not end soon."""
     with contextlib.suppress(RequestError):
-        lark = grammar_for(form, None, "never", {}).lark
+        lark = grammar_for(form, None, "never", Markup()).lark
         matcher, written, rng = LLMatcher(BYTES, lark, log_level=0), [], random.Random(0)
         while len(written) < 60 and not matcher.is_error() and not matcher.is_stopped():
             allowed = [byte for byte, bias in enumerate(matcher.compute_logit_bias()[:256]) if bias]

@@ -32,20 +32,29 @@ class PassAttention:
         self._rotations = {
             kind: Rotation.at(packed["positions"], kind.rope) for kind in config.attention_kinds
         }
-        widths = [2 * shape.kv_width for shape in config.attention]
+        widths = [2 * shape.kv_width for shape in config.cache_layers]
         self._kv = packed["kv"].split(widths, dim=1) if "kv" in packed else None
 
     def __call__(
         self, cache_layer: int, q: Tensor, k: Tensor, v: Tensor, norms: HeadNorms | None = None
     ) -> Tensor:
         """`q` and the result are `[tokens, query_width]`. `k` and `v` are `[tokens, kv_width]`."""
-        shape, planes = self._config.attention[cache_layer], self._kv_cache.layers[cache_layer]
+        shape, planes = self._config.cache_layers[cache_layer], self._kv_cache.layers[cache_layer]
         kv = self._kv[cache_layer] if self._kv else k.new_empty((len(k), 2 * shape.kv_width))
-        q = rotate(q, k, v, kv, self._rotations[shape], shape.head_size, norms, self._target)
+        rotation = self._rotations[shape]
+        if not q.shape[1]:  # The kernel needs queries, so the keys stand in.
+            return rotate(k, k, v, kv, rotation, shape.head_size, norms, self._target)[:, :0]
+        q = rotate(q, k, v, kv, rotation, shape.head_size, norms, self._target)
         k, v = kv.chunk(2, dim=1)
         if self._single_blocks is not None:
             from mercury_engines.backends.cuda.flash import flash_attention
 
             return flash_attention(q, k, v, planes, self._packed, shape, self._single_blocks)
         scales = self._kv_cache.scales[cache_layer] if self._kv_cache.scales else None
-        return paged_attention(q, k, v, planes, self._packed, shape, self._target, scales)
+        # In a drafter's block, a token's position is also its index among the keys.
+        packed = dict(self._packed)
+        if shape.is_causal:
+            packed["until"] = packed["positions"] + 1
+        if shape.window_from_query:
+            packed["block_start"] = packed["positions"]
+        return paged_attention(q, k, v, planes, packed, shape, self._target, scales)

@@ -19,6 +19,7 @@ from mercury_engines.devices import Gpu
 from mercury_engines.kernels.launch import Target
 from mercury_engines.models.decoder import decode
 from mercury_engines.models.denoiser import Block, denoise
+from mercury_engines.models.dflash import denoise_block
 from mercury_engines.models.gemma import Conditioning
 from mercury_engines.models.model import Model
 from mercury_engines.models.ops import Ops
@@ -47,7 +48,7 @@ class CudaBackend(TorchBackend):
         self._target = Target.of(gpu.device, gpu.processors, gpu.capability)
         self._operations = partial(FusedOps, self._target)
         self._flash = flash
-        self._has_windows = any(kind.window for kind in model.config.attention_kinds)
+        self._has_windows = any(kind.window for kind in model.config.attention)
         self.graph_runner = GraphRunner(gpu.device, dtype)
 
     def forward(self, spans: Sequence[Span]) -> Activations:
@@ -70,6 +71,13 @@ class CudaBackend(TorchBackend):
         outputs = {"result": self._config.hidden_size}
         return self._run("denoiser", network, spans, block._asdict(), outputs)[0]
 
+    def denoise_block(self, spans: Sequence[Span]) -> Tensor:
+        def network(ops: Ops[Tensor], bound: Mapping[str, Tensor]) -> Tensor:
+            return denoise_block(ops, self._config, self._dflash, bound["tokens"])
+
+        outputs = {"result": self._config.hidden_size}
+        return self._run("drafter", network, spans, {}, outputs, self._dflash.layers.norm_eps)[0]
+
     def _run(
         self,
         graph: str,
@@ -77,6 +85,7 @@ class CudaBackend(TorchBackend):
         spans: Sequence[Span],
         inputs: Mapping[str, Tensor],
         outputs: Mapping[str, int],
+        norm_eps: float = 0.0,
     ) -> list[Tensor]:
         page_size, tokens = self.kv_cache.page_size, sum(len(span.tokens) for span in spans)
         key: Hashable
@@ -99,7 +108,7 @@ class CudaBackend(TorchBackend):
             def launch() -> None:
                 attend = PassAttention(config, self.kv_cache, self._target, bound, single_blocks)
                 lora = LoraBatch(bound["owners"], factors) if factors else None
-                bound["result"].copy_(network(self._ops_with(attend, lora), bound))
+                bound["result"].copy_(network(self._ops_with(attend, lora, norm_eps), bound))
 
             return launch
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from mercury_engines.backends.cuda.attention import PassAttention
-from mercury_engines.backends.eager.ops import Attend, TorchOps, Weights
+from mercury_engines.backends.eager.ops import Attend, TorchOps, Weights, beyond_capacity
 from mercury_engines.backends.lora import LoraBatch
 from mercury_engines.kernels import experts as routing
 from mercury_engines.kernels import matmul, rows
@@ -64,6 +64,10 @@ class FusedOps(TorchOps):
             self._dense(name) if name in self._weights else None
             for name in (f"{module}.bias", f"{module}.scale")
         )
+        if moe.capacity:
+            scores = logits.sigmoid() if moe.sigmoid else logits.softmax(dim=-1)
+            bias = scores.new_zeros(1) if bias is None else bias
+            bias = bias + beyond_capacity(scores + bias, moe)
         return routing.route(logits, bias, gains, moe, self._target)
 
     def mix(
@@ -80,7 +84,8 @@ class FusedOps(TorchOps):
 
     def _matmul(self, module: str, x: Tensor) -> Tensor:
         weight, target, tiles = self._weights[f"{module}.weight"], self._target, self._tiles
-        dtype = torch.float32 if module == "head" else x.dtype  # In bf16 the best logits would tie.
+        # In bf16 the best logits would tie.
+        dtype = torch.float32 if module in ("head", "drafter.head") else x.dtype
         if not isinstance(weight, Packed):
             prefers_triton = target.is_compiled and (len(x) < _CUBLAS_ROWS or dtype != x.dtype)
             if tiles or prefers_triton:
@@ -93,5 +98,7 @@ class FusedOps(TorchOps):
         y = matmul.matmul(x, weight, target, tiles, dtype)
         if weight.up is not None and weight.down is not None:
             low_rank = functional.linear(weight.operand(x), weight.down.to(x.dtype))
+            if tiles:
+                return y + matmul.matmul(low_rank, weight.up.to(x.dtype), target, tiles)
             y.addmm_(low_rank.to(dtype), weight.up.to(dtype).T)
         return y

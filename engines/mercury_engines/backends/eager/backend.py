@@ -12,9 +12,11 @@ from mercury_engines.backends.eager.ops import Attend, TorchOps, Weights, attent
 from mercury_engines.backends.kv_cache import KVCache
 from mercury_engines.backends.layout import conditioning_of, lay_out, run_grouped
 from mercury_engines.backends.lora import LoraBatch, adapters_of
+from mercury_engines.models import dflash
 from mercury_engines.models.adapters import Adapter, Factors
 from mercury_engines.models.decoder import decode, head
 from mercury_engines.models.denoiser import Block, Slot, denoise, read_out
+from mercury_engines.models.dflash_config import DFlashConfig
 from mercury_engines.models.model import Model
 from mercury_engines.models.ops import Ops
 from mercury_engines.models.packed import Packed, hadamard_rotate
@@ -57,9 +59,10 @@ class TorchBackend(Backend):
             weights = _load(model, precision, dtype, layer_devices)
         self._weights = weights
         self._placed: WeakKeyDictionary[Adapter, Mapping[str, Factors]] = WeakKeyDictionary()
-        self.kv_cache = KVCache(
-            model.config.layer_heads, num_pages, page_size, dtype, layer_devices, int8_cache
-        )
+        heads = model.config.layer_heads
+        # A drafter's layers are on the first device.
+        devices = [*layer_devices, *[layer_devices[0]] * (len(heads) - len(layer_devices))]
+        self.kv_cache = KVCache(heads, num_pages, page_size, dtype, devices, int8_cache)
 
     def forward(self, spans: Sequence[Span]) -> Activations:
         return Activations(*run_grouped(spans, self._forward))
@@ -82,6 +85,26 @@ class TorchBackend(Backend):
         logits, correction = read_out(self._ops([], []), self._denoiser, slot)
         return logits.float(), correction.float()
 
+    def denoise_block(self, spans: Sequence[Span]) -> Tensor:
+        def run(group: Sequence[Span]) -> list[Tensor]:
+            tokens = torch.tensor([token for span in group for token in span.tokens])
+            ops = self._ops(group, [], self._dflash.layers.norm_eps)
+            return [dflash.denoise_block(ops, self._config, self._dflash, tokens)]
+
+        return run_grouped(spans, run)[0]
+
+    def draft_head(self, states: Tensor) -> Tensor:
+        return dflash.draft_head(self._ops([], []), self._dflash, states).float()
+
+    def sequential_heads(self, states: Tensor, previous: Tensor) -> Mapping[str, Tensor]:
+        outputs = dflash.sequential_heads(self._ops([], []), self._dflash, states, previous)
+        return {name: output.float() for name, output in outputs.items()}
+
+    @property
+    def _dflash(self) -> DFlashConfig:
+        assert self._config.dflash is not None
+        return self._config.dflash
+
     def _forward(self, spans: Sequence[Span]) -> Activations:
         kv: list[Tensor] = []
         tokens = torch.tensor([token for span in spans for token in span.tokens])
@@ -90,30 +113,33 @@ class TorchBackend(Backend):
         hidden = decode(self._ops(spans, kv), config, tokens, conditioning)
         return Activations(hidden, torch.cat([part.to(hidden.device) for part in kv], dim=1))
 
-    def _ops(self, spans: Sequence[Span], kv: list[Tensor]) -> Ops[Tensor]:
+    def _ops(self, spans: Sequence[Span], kv: list[Tensor], norm_eps: float = 0.0) -> Ops[Tensor]:
         """Returns operations whose attention serves `spans`, and appends the new keys and values to `kv`."""
         config, kinds = self._config, self._config.attention_kinds
         layout = lay_out(spans, self.kv_cache.page_size, kinds) if spans else None
 
         def attend(cache_layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             assert layout is not None
-            shape = config.attention[cache_layer]
+            shape = config.cache_layers[cache_layer]
             view = layout.views[kinds.index(shape)]
             arrays = (layout.pad, layout.unpad, layout.page_table, view.cos, view.sin, view.mask)
             pad, unpad, pages, cos, sin, mask = (torch.from_numpy(a).to(q.device) for a in arrays)
-            q, k = (rotate(x, cos, sin, shape.head_size) for x in (q, k))
+            kv.extend((k := rotate(k, cos, sin, shape.head_size), v))
+            if not q.shape[1]:
+                return q
+            q = rotate(q, cos, sin, shape.head_size)
             if view.query_gain is not None:
                 q = q * torch.from_numpy(view.query_gain).to(q)
-            kv.extend((k, v))
             pairs = zip(self.kv_cache.gather(cache_layer, pages), (k, v), strict=True)
             keys, values = (torch.cat([old.to(q.device), new[pad]], dim=1) for old, new in pairs)
             return attention(q[pad], keys, values, mask, shape).flatten(0, 1)[unpad]
 
         adapters, owners = adapters_of(spans)
-        return self._ops_with(attend, LoraBatch(owners, self._factors(adapters)))
+        return self._ops_with(attend, LoraBatch(owners, self._factors(adapters)), norm_eps)
 
-    def _ops_with(self, attend: Attend, lora: LoraBatch | None = None) -> Ops[Tensor]:
-        ops = self._operations(self._weights, self._config.norm_eps, attend, lora)
+    def _ops_with(self, attend: Attend, lora: LoraBatch | None, norm_eps: float) -> Ops[Tensor]:
+        """A `norm_eps` of 0 stands for the decoder's."""
+        ops = self._operations(self._weights, norm_eps or self._config.norm_eps, attend, lora)
         return self._wrap(ops) if self._wrap else ops
 
     def _factors(self, adapters: Sequence[Adapter]) -> list[Mapping[str, Factors]]:

@@ -35,6 +35,8 @@ class Loader(BackendLoader):
         choice = BackendChoice("torch", precision, reason, gpus)
         if size > 1 and precision not in ("fp32", "bf16"):
             raise MercuryError(f"tensor_parallel_size above 1 needs bf16 or fp32, not {precision}")
+        if size > 1 and model and model.drafter:
+            raise MercuryError("tensor_parallel_size above 1 cannot run a DFlash or DSpark drafter")
         if size > 1 and options.has_adapters:
             raise MercuryError(
                 "tensor_parallel_size above 1 cannot mix adapters; use merge_adapter"
@@ -83,9 +85,11 @@ def _kernels_obstacle(
         return "it does not run fp32"
     if options.variant.int8_cache:
         return "it does not read an int8 cache"
-    layers = model.config.attention if model else ()
+    layers = model.config.cache_layers if model else ()
     if any(layer.window or layer.head_size % 8 or layer.head_size > 256 for layer in layers):
         return "it does not take this model's head size or sliding window"
+    if any(layer.is_causal for layer in layers):
+        return "it does not take this drafter's causal layers"
     if model and model.denoiser:
         return "its pages are too long for the denoiser's window"
     return None

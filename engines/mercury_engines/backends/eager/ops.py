@@ -14,6 +14,7 @@ from mercury_engines.models.packed import Packed, hadamard_rotate
 from mercury_engines.tensors import to_device_of
 
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
+"""Takes a cache layer, queries, keys and values. With queries of no width, it only records the others."""
 Weights = Mapping[str, Tensor | Packed]
 
 _DEQUANTISED_ELEMENTS = 2**22  # A quantised weight is dequantised this many elements at a time.
@@ -77,7 +78,7 @@ class TorchOps(Ops[Tensor]):
         return torch.split(x, list(widths), dim=-1)
 
     def concat(self, parts: Sequence[Tensor]) -> Tensor:
-        return torch.cat(list(parts), dim=-1)
+        return torch.cat([part.to(parts[0].device) for part in parts], dim=-1)
 
     def silu(self, x: Tensor) -> Tensor:
         return functional.silu(x)
@@ -91,11 +92,16 @@ class TorchOps(Ops[Tensor]):
     def attend(self, cache_layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return self._attend(cache_layer, q, k, v)
 
+    def store(self, cache_layer: int, k: Tensor, v: Tensor) -> None:
+        self._attend(cache_layer, k[:, :0], k, v)
+
     def route(self, module: str, x: Tensor, moe: MoeConfig) -> tuple[Tensor, Tensor]:
         logits = functional.linear(x.float(), self._dense(f"{module}.weight"))
         scores = logits.sigmoid() if moe.sigmoid else logits.softmax(dim=-1)
         has_bias = f"{module}.bias" in self._weights
         ranking = scores + self._dense(f"{module}.bias") if has_bias else scores
+        if moe.capacity:
+            ranking = ranking + beyond_capacity(ranking, moe)
         if moe.top_groups < moe.num_groups:
             grouped = ranking.unflatten(-1, (moe.num_groups, -1))
             best = grouped.topk(2).values.sum(dim=-1).topk(moe.top_groups).indices
@@ -141,6 +147,18 @@ class TorchOps(Ops[Tensor]):
     def _normed_groups(self, x: Tensor, size: int) -> Tensor:
         groups: Tensor = x.float().unflatten(-1, (-1, size))
         return groups * torch.rsqrt(groups.square().mean(-1, keepdim=True) + self._norm_eps)
+
+
+def beyond_capacity(ranking: Tensor, moe: MoeConfig) -> Tensor:
+    """Returns `[tokens, experts]`: minus infinity for the experts that a token's block does not keep, else 0.
+
+    Every span of such a model is made of whole blocks, so the packed rows are too.
+    """
+    size = moe.routing_block
+    blocks = functional.pad(ranking, (0, 0, 0, -len(ranking) % size), value=-torch.inf)
+    best = blocks.unflatten(0, (-1, size)).amax(dim=1)
+    bias = torch.full_like(best, -torch.inf).scatter(1, best.topk(moe.capacity).indices, 0.0)
+    return bias[:, None].expand(-1, size, -1).flatten(0, 1)[: len(ranking)]
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, head_size: int) -> Tensor:

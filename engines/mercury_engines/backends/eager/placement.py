@@ -34,7 +34,8 @@ def place_layers(
         weights(f"layers.{index}.") + dtype.itemsize * 2 * layer.kv_width * cache_tokens
         for index, layer in enumerate(config.attention)
     ]
-    sizes[0] += weights() - weights("layers.")
+    drafter_width = config.cache_width - 2 * sum(layer.kv_width for layer in config.attention)
+    sizes[0] += weights() - weights("layers.") + dtype.itemsize * drafter_width * cache_tokens
 
     devices: list[torch.device] = []
     for index, free in enumerate(free_bytes):

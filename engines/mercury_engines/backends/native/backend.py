@@ -2,7 +2,7 @@
 
 import mmap
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,7 +21,9 @@ from mercury_engines.backends.native.library import Kernels
 from mercury_engines.backends.native.lora import LoraTables
 from mercury_engines.backends.native.program import CACHE_LINE
 from mercury_engines.files import read_json
+from mercury_engines.models.config import AttentionConfig
 from mercury_engines.models.denoiser import Block, Slot
+from mercury_engines.models.dflash import sequential_outputs
 from mercury_engines.models.model import Model
 from mercury_engines.options import Variant
 
@@ -57,6 +59,8 @@ class NativeBackend(Backend):
         self.kv_cache = NativeKVCache(
             kernels, model.config.layer_heads, num_pages, variant.int8_cache
         )
+        limits = [(layer.window or 0, layer.is_causal) for layer in model.config.cache_layers]
+        self._limits = np.array(limits, np.int64)
         self._lora = LoraTables(model.config) if variant.adapters else None
         self._programs = {
             name: _Program(np.array(p["instructions"], np.int64), p["scratch_bytes"], p["outputs"])
@@ -75,6 +79,9 @@ class NativeBackend(Backend):
     def forward(self, spans: Sequence[Span]) -> Activations:
         tokens = np.array([token for span in spans for token in span.tokens], np.int64)
         inputs = [tokens, self._lora.for_rows(spans)] if self._lora else [tokens]
+        if self._config.dflash:
+            positions = np.concatenate([span.positions for span in spans])
+            inputs.append(np.hstack(rotation(positions, self._config.cache_layers[-1].rope)))
         return Activations(*self._run("decoder", inputs, self._lay_out(spans)))
 
     def head(self, hidden: Tensor) -> Tensor:
@@ -90,6 +97,21 @@ class NativeBackend(Backend):
         logits, correction = self._run("readout", self._arrays(slot))
         return logits, correction
 
+    def denoise_block(self, spans: Sequence[Span]) -> Tensor:
+        assert self._config.dflash is not None
+        layers = self._config.dflash.layers
+        tokens = np.array([token for span in spans for token in span.tokens], np.int64)
+        layout = self._lay_out(spans, layers.attention[0])
+        return self._run("drafter", [tokens], layout, layers.norm_eps)[0]
+
+    def draft_head(self, states: Tensor) -> Tensor:
+        return self._run("draft_head", self._arrays([states]))[0]
+
+    def sequential_heads(self, states: Tensor, previous: Tensor) -> Mapping[str, Tensor]:
+        assert self._config.dflash is not None
+        outputs = self._run("sequential_heads", self._arrays([states, previous]))
+        return dict(zip(sequential_outputs(self._config.dflash), outputs, strict=True))
+
     def _arrays(self, tensors: Sequence[Tensor]) -> list[NDArray[Any]]:
         """Converts hidden states `[rows, hidden]`, followed by id vectors `[rows]`, for the kernels."""
         hidden, *ids = (tensor.numpy() for tensor in tensors)
@@ -98,7 +120,11 @@ class NativeBackend(Backend):
         return [rows, *(np.asarray(each, np.int64).reshape(len(rows)) for each in ids)]
 
     def _run(
-        self, name: str, inputs: Sequence[NDArray[Any]], layout: _Layout | None = None
+        self,
+        name: str,
+        inputs: Sequence[NDArray[Any]],
+        layout: _Layout | None = None,
+        norm_eps: float = 0.0,
     ) -> list[Tensor]:
         program, rows = self._programs[name], len(inputs[0])
         if layout and len(layout.arrays[-1]) != rows:
@@ -115,13 +141,13 @@ class NativeBackend(Backend):
             len(program.instructions),
             space_structs.ctypes.data,
             rows,
-            self._config.norm_eps,
+            norm_eps or self._config.norm_eps,
             layout and layout.struct.ctypes.data,
         ):
             raise MemoryError
         return [torch.from_numpy(output) for output in outputs]
 
-    def _lay_out(self, spans: Sequence[Span]) -> _Layout:
+    def _lay_out(self, spans: Sequence[Span], attention: AttentionConfig | None = None) -> _Layout:
         span_structs: list[int] = []
         pages: list[int] = []
         visible_until: list[int] = []
@@ -139,7 +165,7 @@ class NativeBackend(Backend):
             ):
                 raise ValueError("a span lacks pages or positions")
         require_within(pages, self.kv_cache.num_pages)
-        attention, position_ids = self._attention, np.array(positions, np.int64)
+        attention, position_ids = attention or self._attention, np.array(positions, np.int64)
         gain = np.full((len(position_ids), 1), attention.scale, np.float32)
         if (growth := query_gain(position_ids, attention.rope)) is not None:
             gain *= growth
@@ -147,7 +173,7 @@ class NativeBackend(Backend):
         arrays: list[NDArray[Any]] = [*integers, *rotation(position_ids, attention.rope), gain]
         counts = len(spans), attention.num_heads, len(attention.rope.frequencies)
         addresses = [self.kv_cache.address, *(array.ctypes.data for array in arrays)]
-        return _Layout(np.array([*addresses, *counts], np.int64), arrays)
+        return _Layout(np.array([*addresses, *counts, self._limits.ctypes.data], np.int64), arrays)
 
 
 def _aligned_bytes(size: int) -> NDArray[np.uint8]:

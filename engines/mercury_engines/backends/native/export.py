@@ -6,6 +6,7 @@ from mercury_engines.backends.native.ops import NativeOps
 from mercury_engines.backends.native.program import Program, Value
 from mercury_engines.backends.native.weights import WeightFiles
 from mercury_engines.files import write_json
+from mercury_engines.models import dflash
 from mercury_engines.models.decoder import decode, head
 from mercury_engines.models.denoiser import Block, Slot, denoise, read_out
 from mercury_engines.models.model import Model
@@ -26,7 +27,9 @@ def export(model: Model, precision: str, folder: Path, progress: Progress, adapt
         files = WeightFiles(model, precision, weights, tables, on_read)
 
         tokens = (program := Program()).input()
-        ops = NativeOps(program, files, config.cache_width, program.input() if adapters else None)
+        lora = program.input() if adapters else None
+        rotation = program.input(config.cache_layers[-1].head_size) if config.dflash else None
+        ops = NativeOps(program, files, config.cache_width, lora, rotation)
         hidden = decode(ops, config, tokens, None)
         programs["decoder"] = program.finish(hidden, ops.kv)
 
@@ -41,4 +44,17 @@ def export(model: Model, precision: str, folder: Path, progress: Progress, adapt
             ops = NativeOps(program := Program(), files)
             slot = Slot(*inputs(program, len(Slot._fields)))
             programs["readout"] = program.finish(*read_out(ops, model.denoiser, slot))
+
+        if drafter := config.dflash:
+            ops = NativeOps(program := Program(), files)
+            states = dflash.denoise_block(ops, config, drafter, program.input())
+            programs["drafter"] = program.finish(states)
+
+            ops = NativeOps(program := Program(), files)
+            logits = dflash.draft_head(ops, drafter, program.input(config.hidden_size))
+            programs["draft_head"] = program.finish(logits)
+
+            ops = NativeOps(program := Program(), files)
+            outputs = dflash.sequential_heads(ops, drafter, *inputs(program, 2))
+            programs["sequential_heads"] = program.finish(*outputs.values())
     write_json(folder / PROGRAMS_FILE, programs)

@@ -28,11 +28,14 @@ class Loader(PrebuiltLoader):
     def unsupported_reason(self, model: Model | None, options: EngineOptions) -> str | None:
         """The first call compiles the kernels, since that is the only way to know that they compile."""
         if model:
-            config, (kind, *others) = model.config, model.config.attention_kinds
+            config, last = model.config, model.config.cache_layers[-1]
             if config.family.gemma or config.logit_cap:
                 return "it does not run Gemma's layers"
-            if others or kind.window or kind.head_size not in _HEAD_SIZES:
-                return "it does not take this model's head size or sliding window"
+            if config.attention[0].head_size not in _HEAD_SIZES:
+                return "it does not take this model's head size"
+            is_partly_rotary = config.dflash and 2 * len(last.rope.frequencies) < last.head_size
+            if len(set(config.layer_heads)) > 1 or is_partly_rotary:
+                return "it needs a drafter whose key-value heads are like the model's"
         try:
             load_kernels(options.cache_dir)
         except MercuryError as error:

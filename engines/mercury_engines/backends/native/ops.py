@@ -5,6 +5,7 @@ from itertools import accumulate
 from typing import NoReturn
 
 import torch
+from torch import Tensor
 
 from mercury_engines.backends.native.lora import FACTORS_WIDTH
 from mercury_engines.backends.native.program import Opcode, Program, Value
@@ -12,16 +13,22 @@ from mercury_engines.backends.native.weights import WeightFiles
 from mercury_engines.models.adapters import adaptable
 from mercury_engines.models.config import MoeConfig
 from mercury_engines.models.ops import Ops
-from mercury_engines.models.packed import Packed, hadamard, hadamard_rotate, round_to_nearest
+from mercury_engines.models.packed import Packed, hadamard_rotate, round_to_nearest
 
 
 class NativeOps(Ops[Value]):
     """The operations of every family but Gemma, which `Loader.unsupported_reason` refuses."""
 
     def __init__(
-        self, program: Program, files: WeightFiles, kv_width: int = 0, lora: Value | None = None
+        self,
+        program: Program,
+        files: WeightFiles,
+        kv_width: int = 0,
+        lora: Value | None = None,
+        rotation: Value | None = None,
     ) -> None:
-        """`lora` is the input that `LoraTables` fills, if the program takes adapters."""
+        """`lora` is the input that `LoraTables` fills, and `rotation` a drafter's cosines and sines."""
+        self._rotation = rotation
         self._program, self._emit = program, program.emit
         self._files = files
         self._shapes = files.model.shapes
@@ -41,16 +48,11 @@ class NativeOps(Ops[Value]):
 
     def linear(self, module: str, x: Value) -> Value:
         if packed := self._files.packed(name := f"{module}.weight"):
-            y = self._matmul(packed, x)
+            y = self._matmul(packed, x, name)
         else:
-            y, weights = Value.new(self._shapes[name][-2]), self._files.fp16_panels(name)
-            self._emit(Opcode.MATMUL_FP16, y, weights, x, size=x.width)
+            y = self._float_matmul(self._files.model.read(name), x, name)
         if packed and packed.down is not None and packed.up is not None:
-            # The low-rank residual is small, so rounding it to int8 loses next to nothing.
-            down = round_to_nearest(hadamard_rotate(packed.down.float()), "int8")
-            y = self.add(
-                y, self._matmul(round_to_nearest(packed.up, "int8"), self._matmul(down, x))
-            )
+            y = self.add(y, self._low_rank(packed.down, packed.up, packed.is_rotated, x))
         if f"{module}.bias" in self._shapes:
             y = self.add(y, self._files.floats(f"{module}.bias"))
         if module in self._factors:
@@ -90,6 +92,13 @@ class NativeOps(Ops[Value]):
         self._kv_used += width
         return self._emit(Opcode.ATTEND, Value.new(q.width), q, k, v, kv, size=cache_layer)
 
+    def store(self, cache_layer: int, k: Value, v: Value) -> None:
+        assert self._rotation is not None
+        keys, values = self.split(self.kv.part(self._kv_used, 2 * k.width), (k.width, k.width))
+        self._kv_used += 2 * k.width
+        self._emit(Opcode.ROTATE, keys, k, self._rotation, size=self._rotation.width)
+        self._emit(Opcode.COPY, values, v)
+
     def route(self, module: str, x: Value, moe: MoeConfig) -> tuple[Value, Value]:
         """Returns one value twice: every expert's weight, `[tokens, experts]`, or 0 if it is not chosen."""
         files, count = self._files, moe.num_experts
@@ -98,8 +107,9 @@ class NativeOps(Ops[Value]):
         has_bias = f"{module}.bias" in self._shapes
         bias = files.floats(f"{module}.bias") if has_bias else files.write(torch.zeros(count))
         fields = moe.top_k, moe.num_groups, moe.top_groups, moe.sigmoid, moe.normalise, moe.scale
-        rule = files.write(torch.tensor(fields, dtype=torch.float32))
-        weights = self._emit(Opcode.ROUTE, Value.new(count), logits, bias, rule)
+        rule = files.write(torch.tensor([*fields, moe.capacity], dtype=torch.float32))
+        code = Opcode.ROUTE_BLOCKS if moe.capacity else Opcode.ROUTE
+        weights = self._emit(code, Value.new(count), logits, bias, rule, size=moe.routing_block)
         return weights, weights
 
     def mix(
@@ -116,11 +126,26 @@ class NativeOps(Ops[Value]):
         instructions[start] = instructions[start]._replace(size=len(instructions) - start - 1)
         return total
 
-    def _matmul(self, packed: Packed, x: Value) -> Value:
+    def _low_rank(self, down: Tensor, up: Tensor, is_rotated: bool, x: Value) -> Value:
+        if (
+            not is_rotated
+        ):  # These are zero points, which must stay as they are. Each expert has its own.
+            return self._float_matmul(
+                up, self._float_matmul(down.expand(*up.shape[:-2], -1, -1), x)
+            )
+        # This is a small residual, so rounding it to int8 loses next to nothing.
+        reduced = self._matmul(round_to_nearest(hadamard_rotate(down.float()), "int8"), x)
+        return self._matmul(round_to_nearest(up, "int8"), reduced)
+
+    def _float_matmul(self, weight: Tensor, x: Value, name: str | None = None) -> Value:
+        (panels,) = self._files.matmul_operands(weight, name)
+        return self._emit(Opcode.MATMUL_FP16, Value.new(weight.shape[-2]), panels, x, size=x.width)
+
+    def _matmul(self, packed: Packed, x: Value, name: str | None = None) -> Value:
         is_int4 = packed.precision == "int4"
         quantise = Opcode.QUANTISE_FOR_INT4 if is_int4 else Opcode.QUANTISE
-        self._emit(quantise, x, x, size=len(hadamard(x.width)))
-        y, operands = Value.new(packed.values.shape[-2]), self._files.matmul_operands(packed)
+        self._emit(quantise, x, x, size=packed.hadamard_block(x.width))
+        y, operands = Value.new(packed.values.shape[-2]), self._files.matmul_operands(packed, name)
         return self._emit(
             Opcode.MATMUL_INT4 if is_int4 else Opcode.MATMUL, y, *operands, size=x.width
         )

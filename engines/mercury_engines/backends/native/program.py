@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum, auto
 from typing import Any, NamedTuple
 
-PROGRAM_VERSION = 2
+PROGRAM_VERSION = 3
 """Raise this when the instructions or the weight layout change, so that older builds are ignored."""
 SCRATCH, WEIGHTS, TABLES = range(3)
 """The first spaces of every program. Its inputs follow, and then its outputs."""
@@ -33,6 +33,7 @@ class Opcode(IntEnum):
     ADD_LORA = auto()
     ROUTE = auto()
     ADD_EXPERT = auto()
+    ROTATE = auto()
     QUANTISE = auto()
     QUANTISE_FOR_INT4 = auto()
     MATMUL = auto()
@@ -40,6 +41,7 @@ class Opcode(IntEnum):
     MATMUL_FP16 = auto()
     ATTEND = auto()
     EXPERTS = auto()
+    ROUTE_BLOCKS = auto()
 
 
 @dataclass(eq=False)

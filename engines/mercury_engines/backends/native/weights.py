@@ -28,6 +28,7 @@ class WeightFiles:
         self.model, self._precision = model, precision
         self._files = {WEIGHTS: weights, TABLES: tables}
         self._on_read = on_read
+        self._matrices: dict[str | None, list[Value]] = {}
         self._tables: dict[str, tuple[Opcode, Value]] = {}
 
     def floats(self, name: str) -> Value:
@@ -45,14 +46,20 @@ class WeightFiles:
         return self._tables[name]
 
     def packed(self, name: str) -> Packed | None:
+        """Returns None for a weight that is held in fp16, as one in fp8 is."""
         self._on_read(name)
-        return self.model.packed(name, self._precision)
+        return None if self._precision == "fp8" else self.model.packed(name, self._precision)
 
-    def fp16_panels(self, name: str) -> Value:
-        return self.write(_in_panels(self.model.read(name).half()).mT)
+    def matmul_operands(self, weight: Packed | Tensor, name: str | None) -> list[Value]:
+        """Writes a matrix or a stack of experts. One with a name is written once for all programs."""
+        if name is None or name not in self._matrices:
+            self._matrices[name] = self._written(weight)
+        return self._matrices[name]
 
-    def matmul_operands(self, packed: Packed) -> list[Value]:
-        """Writes a matrix, or a stack of experts, as `tile_int4.h` or `tile_int8.h` describes."""
+    def _written(self, packed: Packed | Tensor) -> list[Value]:
+        """The layouts are those of `tile_fp16.h`, `tile_int4.h` and `tile_int8.h`."""
+        if isinstance(packed, Tensor):
+            return [self.write(_in_panels(packed.half()).mT)]
         if packed.precision == "int4":
             return [self.write(_int4_panels(packed))]
         levels = functional.pad(packed.values, (0, -packed.values.shape[-1] % _BLOCK))

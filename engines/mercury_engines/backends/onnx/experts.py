@@ -19,6 +19,8 @@ def route(
 
     scores = node("Sigmoid" if moe.sigmoid else "Softmax", logits)
     ranking = node("Add", scores, bias) if bias else scores
+    if moe.capacity:
+        ranking = _within_capacity(graph, ranking, moe)
     if moe.top_groups < moe.num_groups:
         grouped = graph.reshape(ranking, 0, moe.num_groups, -1)
         group_scores = node("ReduceSum", top(grouped, 2)[0], graph.integers(2), keepdims=0)
@@ -33,6 +35,27 @@ def route(
     if scales:
         weights = node("Mul", weights, node("Gather", scales, experts))
     return experts, node("Mul", weights, graph.scalar(moe.scale))
+
+
+def _within_capacity(graph: GraphWriter, ranking: str, moe: MoeConfig) -> str:
+    """Sets `[tokens, experts]` to minus infinity for the experts that a token's block does not keep."""
+    node, size, never = graph.node, graph.integers(moe.routing_block), graph.scalar(-torch.inf)
+    count = node("Shape", ranking, end=1)
+    pads = node(
+        "Concat",
+        graph.integers(0, 0),
+        node("Mod", node("Neg", count), size),
+        graph.integers(0),
+        axis=0,
+    )
+    blocks = graph.reshape(
+        node("Pad", ranking, pads, never), -1, moe.routing_block, moe.num_experts
+    )
+    best = node("ReduceMax", blocks, graph.integers(1))
+    kept = graph.nodes("TopK", [best, graph.integers(moe.capacity)], 2)[0]
+    is_kept = node("GreaterOrEqual", best, node("ReduceMin", kept, graph.integers(2)))
+    rows = graph.reshape(node("Where", is_kept, blocks, never), -1, moe.num_experts)
+    return node("Slice", rows, graph.integers(0), count)
 
 
 def mix(

@@ -5,7 +5,7 @@ from pathlib import Path
 from mercury_engines.backends import memory
 from mercury_engines.backends.builds import PrebuiltLoader
 from mercury_engines.backends.choice import BackendChoice
-from mercury_engines.backends.loader import OpenedBackend
+from mercury_engines.backends.loader import OpenedBackend, onnx_obstacle
 from mercury_engines.machine import usable_cores
 from mercury_engines.models.model import Model
 from mercury_engines.options import EngineOptions, Variant
@@ -19,6 +19,9 @@ class Loader(PrebuiltLoader):
     """The ONNX Runtime back end's entry in the registry."""
 
     cache_name, version = "onnx", GRAPH_VERSION
+
+    def unsupported_reason(self, model: Model | None, options: EngineOptions) -> str | None:
+        return onnx_obstacle(model, options)
 
     def export(
         self, model: Model, precision: str, folder: Path, progress: Progress, variant: Variant

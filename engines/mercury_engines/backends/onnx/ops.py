@@ -116,6 +116,9 @@ class OnnxOps(Ops[str]):
         self.kv += [k, v]
         return attention.attend(cache_layer, attention.rotate(q, shape.num_heads), k, v)
 
+    def store(self, cache_layer: int, k: str, v: str) -> None:
+        raise NotImplementedError  # Only a DFlash drafter needs this, and the loaders refuse one.
+
     def route(self, module: str, x: str, moe: MoeConfig) -> tuple[str, str]:
         weight, bias, scales = (
             self._weight(name, torch.float32) if name in self._shapes else None

@@ -5,7 +5,13 @@ from pathlib import Path
 from mercury_engines.backends import memory
 from mercury_engines.backends.builds import cache_root, require_writable_cache
 from mercury_engines.backends.choice import BackendChoice
-from mercury_engines.backends.loader import BackendLoader, OpenedBackend, has_fp8, precision_for
+from mercury_engines.backends.loader import (
+    BackendLoader,
+    OpenedBackend,
+    has_fp8,
+    onnx_obstacle,
+    precision_for,
+)
 from mercury_engines.backends.tensorrt import plans
 from mercury_engines.backends.tensorrt.backend import TensorRtBackend
 from mercury_engines.backends.tensorrt.library import find_library
@@ -78,6 +84,8 @@ def plan_spec_for(
 ) -> PlanSpec:
     """Describes the plans for `target`, which defaults to the compute capability of `gpu`."""
     require_compilable(model.config)
+    if fault := onnx_obstacle(model, options):
+        raise MercuryError(f"TensorRT cannot be used, because {fault}; use back end torch")
     library = find_library(target, gpu)
     precision = precision_for("tensorrt", options.precision, model=model)
     if has_fp8(model, precision) and int(library.target[2:]) < FIRST_WITH_FP8:

@@ -26,6 +26,8 @@ def require_compilable(config: DecoderConfig) -> None:
     if config.family.gemma or config.moe:
         what = "DiffusionGemma" if config.family.gemma else "a mixture of experts"
         raise MercuryError(f"TensorRT cannot run {what}; use back end torch")
+    if config.attention[0].window:
+        raise MercuryError("TensorRT cannot run a sliding window; use back end torch")
     size = config.attention[0].head_size
     if size % 8 or size > _MAX_HEAD_SIZE:
         raise MercuryError(

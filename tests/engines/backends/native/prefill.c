@@ -38,7 +38,7 @@ int main(void) {
         };
         Span span = {0, *rows, done, 0};
         Layout layout = {&size->cache, &span, counting, counting + done + 1, cos + done * size->pairs,
-                         sin + done * size->pairs, gain, 1, size->heads, size->pairs};
+                         sin + done * size->pairs, gain, 1, size->heads, size->pairs, NULL};
         if (!mercury_run(pool, mapped("program"), size->instructions, spaces, *rows, *epsilon, &layout)) return 1;
         mercury_commit(&size->cache, kv, counting, counting + done, *rows);
         fwrite(hidden, sizeof(float), *rows * size->hidden, stdout);

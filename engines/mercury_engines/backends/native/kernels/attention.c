@@ -64,14 +64,17 @@ static void write_token(const KVCache *cache, char *page, int is_value, int64_t 
     }
 }
 
-static void apply_rope(const Layout *layout, int64_t row, float *restrict out, const float *x) {
-    int64_t pairs = layout->pairs;
-    const float *cos = layout->cos + row * pairs, *sin = layout->sin + row * pairs;
+void rotate_head(float *restrict out, const float *x, const float *cos, const float *sin, int64_t pairs, int64_t size) {
     for (int64_t i = 0; i < pairs; i++) {
         out[i] = x[i] * cos[i] - x[pairs + i] * sin[i];
         out[pairs + i] = x[pairs + i] * cos[i] + x[i] * sin[i];
     }
-    for (int64_t i = 2 * pairs; i < layout->cache->head_size; i++) out[i] = x[i];
+    for (int64_t i = 2 * pairs; i < size; i++) out[i] = x[i];
+}
+
+static void apply_rope(const Layout *layout, int64_t row, float *restrict out, const float *x) {
+    int64_t pairs = layout->pairs;
+    rotate_head(out, x, layout->cos + row * pairs, layout->sin + row * pairs, pairs, layout->cache->head_size);
 }
 
 static void stage_page(const Pass *pass, int64_t index, int thread) {
@@ -116,9 +119,11 @@ INLINE void accumulate(Floats sums[TILE_ROWS][VECTORS], const int rows, const fl
     }
 }
 
-// Turns the first `visible` scores into unnormalised softmax weights, zeroes the rest, and returns the sum.
-static float softmax_weights(float *scores, int64_t visible, int64_t keys) {
+// Turns the scores from `since` up to `visible` into unnormalised softmax weights, zeroes the rest, and returns
+// the sum.
+static float softmax_weights(float *scores, int64_t since, int64_t visible, int64_t keys) {
     int64_t end = CEILING(keys, LANES) * LANES;
+    for (int64_t i = 0; i < since; i++) scores[i] = -INFINITY;
     for (int64_t i = visible; i < end; i++) scores[i] = -INFINITY;
     Floats peaks = splat(-INFINITY), sums = splat(0);
     for (int64_t i = 0; i < end; i += LANES) peaks = larger(peaks, load(scores + i));
@@ -152,7 +157,8 @@ INLINE void attend(const Pass *pass, const Item *item, int64_t kv_head, float *s
     const int64_t size = layout->cache->head_size, group = layout->heads / layout->cache->kv_heads;
     const int64_t pitch = pass->attention->pitch, head_offset = kv_head * head_bytes(layout->cache);
     float queries[TILE_ROWS][MAX_HEAD_SIZE], *outs[TILE_ROWS], inverse_sums[TILE_ROWS];
-    int64_t visible[TILE_ROWS], keys = 1;
+    int64_t since[TILE_ROWS], visible[TILE_ROWS], keys = 1;
+    const Limits limits = layout->limits ? layout->limits[pass->now->size] : (Limits){0, 0};
     for (int r = 0; r < rows; r++) {
         int64_t index = item->index * TILE_ROWS + r, row = item->span->first_row + index / group;
         int64_t column = (kv_head * group + index % group) * size;
@@ -160,13 +166,16 @@ INLINE void attend(const Pass *pass, const Item *item, int64_t kv_head, float *s
         for (int64_t i = 0; i < size; i++) queries[r][i] *= layout->query_gain[row];
         outs[r] = (float *)at(pass, pass->now->out, row) + column;
         visible[r] = MAX(1, MIN(layout->visible_until[row], item->span->cached + item->span->rows));
+        int64_t own = item->span->cached + index / group;
+        if (limits.is_causal) visible[r] = MIN(visible[r], own + 1);
+        since[r] = limits.window ? MAX(0, MIN(own, visible[r] - 1) + 1 - limits.window) : 0;
         keys = MAX(keys, visible[r]);
     }
     const int64_t last = (keys - 1) / PAGE;
     const char *from[VECTORS], *later[VECTORS];
     Floats sums[TILE_ROWS][VECTORS];
 
-    for (int64_t first = 0; first < keys; first += STRIDE) {
+    for (int64_t first = since[0] / STRIDE * STRIDE; first < keys; first += STRIDE) {
         UNROLLED for (int v = 0; v < VECTORS; v++) {  // Past the end, the last page is read again.
             int64_t key = first + v * LANES, next = (key + STRIDE) / PAGE;
             from[v] = page_of(pass, item, 0, MIN(key / PAGE, last)) + head_offset + bytes * (key % PAGE);
@@ -177,14 +186,15 @@ INLINE void attend(const Pass *pass, const Item *item, int64_t kv_head, float *s
         EACH_SUM(rows) store(scores + r * pitch + first + v * LANES, sums[r][v]);
     }
     if (bytes == 1) apply_scales(pass, item, 0, head_offset + PAGE * size, scores, rows, last);
-    for (int r = 0; r < rows; r++) inverse_sums[r] = 1 / softmax_weights(scores + r * pitch, visible[r], keys);
+    for (int r = 0; r < rows; r++)
+        inverse_sums[r] = 1 / softmax_weights(scores + r * pitch, since[r], visible[r], keys);
     if (bytes == 1) apply_scales(pass, item, 1, head_offset + PAGE * size, scores, rows, last);
 
     for (int64_t first = 0; first < size; first += STRIDE) {
         int64_t columns[VECTORS];
         UNROLLED for (int v = 0; v < VECTORS; v++) columns[v] = MIN(first + v * LANES, size - LANES);
         EACH_SUM(rows) sums[r][v] = splat(0);
-        for (int64_t number = 0; number <= last; number++) {
+        for (int64_t number = since[0] / PAGE; number <= last; number++) {
             const char *page = page_of(pass, item, 1, number) + head_offset;
             const char *next = page_of(pass, item, 1, MIN(number + 3, last)) + head_offset;
             UNROLLED for (int v = 0; v < VECTORS; v++)

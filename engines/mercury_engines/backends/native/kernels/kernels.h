@@ -15,15 +15,15 @@ enum { PAGE = 16 };   // The number of tokens in a page of the KV cache.
 // Those before MATMUL read only their own row.
 enum {
     COPY, ZERO, ADD, MULTIPLY, DOT, SILU, NORM, EMBED, EMBED_BF16, PROJECT, ADD_LORA, ROUTE, ADD_EXPERT,
-    QUANTISE, QUANTISE_FOR_INT4, MATMUL, MATMUL_INT4, MATMUL_FP16, ATTEND, EXPERTS
+    ROTATE, QUANTISE, QUANTISE_FOR_INT4, MATMUL, MATMUL_INT4, MATMUL_FP16, ATTEND, EXPERTS, ROUTE_BLOCKS
 };
 
 // A matrix with one row per token. The stride is in bytes, and is 0 for weights.
 typedef struct { char *start; int64_t stride; } Space;
 typedef struct { int64_t space, offset; } Place;
 // `size` is the group size for NORM, the table's rows for EMBED, the Hadamard block for QUANTISE, the number
-// of inputs for a matmul, PROJECT and ADD_LORA, the KV cache layer for ATTEND, and for EXPERTS the number of
-// instructions after it that make up one expert.
+// of inputs for a matmul, PROJECT and ADD_LORA, the KV cache layer for ATTEND, the head size for ROTATE, the
+// rows in a block for ROUTE_BLOCKS, and for EXPERTS the number of instructions after it that make up one expert.
 typedef struct { int64_t code, width, size; Place out, a, b, c, d; } Instruction;
 
 // Each layer has a plane of keys and then one of values, each [pages][kv_heads][PAGE * head_size].
@@ -33,6 +33,9 @@ typedef struct { char *planes; int64_t layers, pages, kv_heads, head_size, is_in
 
 typedef struct { int64_t first_row, rows, cached, first_page; } Span;
 
+// What one layer's queries may not see: keys `window` or more places back, unless that is 0, and later ones.
+typedef struct { int64_t window, is_causal; } Limits;
+
 // What attention needs to know about the batch.
 typedef struct {
     const KVCache *cache;
@@ -40,6 +43,7 @@ typedef struct {
     const int64_t *pages, *visible_until;  // The spans' page tables end to end, and [rows].
     const float *cos, *sin, *query_gain;   // [rows][pairs], [rows][pairs] and [rows].
     int64_t num_spans, heads, pairs;
+    const Limits *limits;  // [layers], or null if no layer has any.
 } Layout;
 
 // The next matmul's input: [blocks][pitch][BLOCK] levels, [blocks][pitch] scales and [pitch] row sums.
@@ -75,7 +79,9 @@ void parallel_for(const Pass *pass, Task *task, int64_t items);
 
 void run_rows(const Pass *pass);
 void quantise(const Pass *pass, const Instruction *op, const float *inputs, int64_t row);
-void route(const Pass *pass, const Instruction *op, int64_t row);
+void route(const Pass *pass, const Instruction *op, int64_t row, const float *bias);
+void route_blocks(const Pass *pass);
+void rotate_head(float *restrict out, const float *x, const float *cos, const float *sin, int64_t pairs, int64_t size);
 void run_matmul(const Pass *pass);
 Attention *plan_attention(const Layout *layout, int threads);
 void run_attention(const Pass *pass);

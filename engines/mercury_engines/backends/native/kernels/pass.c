@@ -26,6 +26,7 @@ static void run_stages(Pass *pass, const Instruction *end, int64_t *routed) {
         case MATMUL_INT4:
         case MATMUL_FP16: run_matmul(pass); break;
         case ATTEND: run_attention(pass); break;
+        case ROUTE_BLOCKS: route_blocks(pass); break;
         case EXPERTS: pass->until += pass->now->size, run_experts(pass, routed); break;
         default:
             while (pass->until < end && pass->until->code < MATMUL) pass->until++;

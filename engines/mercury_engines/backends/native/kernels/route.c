@@ -4,7 +4,7 @@
 #include "kernels.h"
 
 // `ops.py` stores these fields of `MoeConfig` among the weights.
-typedef struct { float top_k, num_groups, top_groups, sigmoid, normalise, scale; } Rule;
+typedef struct { float top_k, num_groups, top_groups, sigmoid, normalise, scale, capacity; } Rule;
 
 // Returns the index of the largest of `values`, and sets it to minus infinity. With NaNs it returns any index.
 static int64_t take_largest(float *values, int64_t count, float *largest) {
@@ -32,20 +32,21 @@ static void keep_best_groups(float *ranking, int64_t experts, const Rule *rule) 
     }
 }
 
-// Writes a weight for every expert, which is 0 for those that are not chosen.
-void route(const Pass *pass, const Instruction *op, int64_t row) {
-    const int64_t experts = op->width;
-    const float *logits = at(pass, op->a, row), *bias = at(pass, op->b, row);
-    const Rule *rule = at(pass, op->c, row);
-    float *weights = at(pass, op->out, row), scores[experts], ranking[experts];
-    float peak = -INFINITY, sum = 0, chosen_sum = 0, unused;
+static void score(float *scores, const float *logits, int64_t experts, const Rule *rule) {
+    float peak = -INFINITY, sum = 0;
     for (int64_t i = 0; i < experts; i++) peak = MAX(peak, logits[i]);
     for (int64_t i = 0; i < experts; i++)
         sum += scores[i] = rule->sigmoid ? 1 / (1 + expf(-logits[i])) : expf(logits[i] - peak);
-    for (int64_t i = 0; i < experts; i++) {
-        if (!rule->sigmoid) scores[i] /= sum;
-        ranking[i] = scores[i] + bias[i], weights[i] = 0;
-    }
+    for (int64_t i = 0; !rule->sigmoid && i < experts; i++) scores[i] /= sum;
+}
+
+// Writes a weight for every expert, which is 0 for those that are not chosen.
+void route(const Pass *pass, const Instruction *op, int64_t row, const float *bias) {
+    const int64_t experts = op->width;
+    const Rule *rule = at(pass, op->c, row);
+    float *weights = at(pass, op->out, row), scores[experts], ranking[experts], chosen_sum = 0, unused;
+    score(scores, at(pass, op->a, row), experts, rule);
+    for (int64_t i = 0; i < experts; i++) ranking[i] = scores[i] + bias[i], weights[i] = 0;
     if (rule->top_groups < rule->num_groups) keep_best_groups(ranking, experts, rule);
     for (int rank = 0; rank < rule->top_k; rank++) {
         int64_t expert = take_largest(ranking, experts, &unused);
@@ -54,3 +55,25 @@ void route(const Pass *pass, const Instruction *op, int64_t row) {
     float factor = rule->normalise ? rule->scale / chosen_sum : rule->scale;
     for (int64_t i = 0; i < experts; i++) weights[i] *= factor;
 }
+
+// Keeps the experts that rank highest for any row of the block, and routes each row among those.
+static void route_block(const Pass *pass, int64_t block, int thread) {
+    (void)thread;
+    const Instruction *op = pass->now;
+    const int64_t experts = op->width, first = block * op->size, end = MIN(first + op->size, pass->rows);
+    const Rule *rule = at(pass, op->c, 0);
+    const float *bias = at(pass, op->b, 0);
+    float scores[experts], best[experts], kept_bias[experts], unused;
+    for (int64_t i = 0; i < experts; i++) best[i] = kept_bias[i] = -INFINITY;
+    for (int64_t row = first; row < end; row++) {
+        score(scores, at(pass, op->a, row), experts, rule);
+        for (int64_t i = 0; i < experts; i++) best[i] = MAX(best[i], scores[i] + bias[i]);
+    }
+    for (int kept = 0; kept < rule->capacity; kept++) {
+        int64_t expert = take_largest(best, experts, &unused);
+        kept_bias[expert] = bias[expert];
+    }
+    for (int64_t row = first; row < end; row++) route(pass, op, row, kept_bias);
+}
+
+void route_blocks(const Pass *pass) { parallel_for(pass, route_block, CEILING(pass->rows, pass->now->size)); }

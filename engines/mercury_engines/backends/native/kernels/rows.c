@@ -75,7 +75,11 @@ static void run_row(const Pass *pass, int64_t row, int thread) {
         case EMBED_BF16: embed(out, op, b, *(const uint64_t *)at(pass, op->a, row)); break;
         case PROJECT: for (int64_t i = 0; i < width; i++) out[i] = dot(a, b + i * op->size, op->size); break;
         case ADD_LORA: add_lora(out, op, a, at(pass, op->b, row)); break;
-        case ROUTE: route(pass, op, row); break;
+        case ROUTE: route(pass, op, row, b); break;
+        case ROTATE:  // `b` holds the row's cosines, and then its sines.
+            for (int64_t i = 0; i < width; i += op->size)
+                rotate_head(out + i, a + i, b, b + op->size / 2, op->size / 2, op->size);
+            break;
         case ADD_EXPERT: add_scaled(out, a, b[pass->expert], width); break;
         case QUANTISE:
         case QUANTISE_FOR_INT4: quantise(pass, op, a, row); break;

@@ -1,0 +1,67 @@
+"""Models in an object store. A local folder stands in for the bucket, behind Arrow's file system interface."""
+
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import pytest
+from huggingface_hub import constants
+from pyarrow import fs
+
+from mercury_engines import Engine, MercuryError
+from mercury_engines.models.hub import NotDownloadedError
+from mercury_engines.models.source import locate
+from tests.support.checkpoints import edit_json
+
+URL = "s3://models/team/llama/"
+
+
+@pytest.fixture
+def bucket(llama_copy, tmp_path, monkeypatch):
+    state = SimpleNamespace(folder=llama_copy, copied=[], is_down=False)
+
+    def from_uri(url):
+        if state.is_down:
+            raise OSError("access denied")
+        return fs.LocalFileSystem(), str(llama_copy)
+
+    def copy_files(source, destination, source_filesystem):
+        state.copied.append(source.rpartition("/")[2])
+        shutil.copy(source, destination)
+
+    monkeypatch.setattr(constants, "HF_HOME", str(tmp_path / "home"))
+    monkeypatch.setattr(fs, "FileSystem", SimpleNamespace(from_uri=from_uri))
+    monkeypatch.setattr(fs, "copy_files", copy_files)
+    (llama_copy / "optimizer.pt").touch()
+    return state
+
+
+def test_processes_that_start_together_fetch_each_file_once(bucket):
+    locate(URL, weights=False)
+    assert "model.safetensors" not in bucket.copied
+    with ThreadPoolExecutor(4) as pool:
+        assert len({source.folder for source in pool.map(locate, [URL] * 4)}) == 1
+    assert sorted(bucket.copied) == sorted(
+        {p.name for p in bucket.folder.iterdir()} - {"optimizer.pt"}
+    )
+    assert Engine.load(URL, backend="torch").model.source.folder != bucket.folder
+
+
+def test_changed_objects_are_fetched_again_and_an_outage_leaves_the_copy_usable(bucket):
+    with pytest.raises(NotDownloadedError):
+        locate(URL, offline=True)
+    first = locate(URL).folder
+    edit_json(bucket.folder / "config.json", max_position_embeddings=64)
+    second = locate(URL).folder
+    bucket.is_down = True
+    assert first != second == locate(URL).folder == locate(URL, offline=True).folder
+    with pytest.raises(MercuryError, match="cannot fetch s3://models/other: access denied"):
+        locate("s3://models/other")
+
+
+def test_a_url_that_holds_no_model_is_refused(bucket):
+    (bucket.folder / "config.json").unlink()
+    with pytest.raises(MercuryError, match=r"has no config\.json"):
+        locate(URL)
+    with pytest.raises(MercuryError, match="must start with s3://"):
+        locate("https://example.com/model")
