@@ -60,7 +60,7 @@ def answer(llama_copy, servers):
         server = servers.enter_context(
             scripted_server(llama_copy, loop, chat_template=TEMPLATES[form])
         )
-        fields = {"temperature": 0, "max_tokens": 200} | fields
+        fields = {"temperature": 0, "max_tokens": len(text) + 1} | fields
         choice = choice_of(server.chat(**fields))
         message = choice["message"]
         assert joined(server.events(**fields)) == (message["content"] or "")
