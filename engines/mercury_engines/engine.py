@@ -18,7 +18,7 @@ from mercury_engines.models.drafts import draft_model_for, with_drafter
 from mercury_engines.models.methods import choose_editing, choose_method
 from mercury_engines.models.model import Model
 from mercury_engines.models.source import ModelSource, locate
-from mercury_engines.options import EngineOptions
+from mercury_engines.options import PLUGIN, EngineOptions
 from mercury_engines.progress import Progress, silent
 from mercury_engines.runtime.adapter_cache import AdapterCache
 from mercury_engines.runtime.cascade import Cascade, DraftLoop
@@ -26,6 +26,7 @@ from mercury_engines.runtime.dflash_drafter import DFlashDrafter
 from mercury_engines.runtime.drafting import MAX_DRAFTS, CompositeDrafter, open_draft_model
 from mercury_engines.runtime.limits import read_limits
 from mercury_engines.runtime.loop import StepLoop
+from mercury_engines.runtime.overlap import OverlapTuner
 from mercury_engines.runtime.warm_up import warm_up
 from mercury_engines.sampling import Sampling
 from mercury_engines.state.request import EngineRequest, FinishReason, Logprob
@@ -163,9 +164,14 @@ class Engine:
             gpus=opened.choice.gpus,
             drafter=drafter,
         )
+        # Tensor-parallel ranks commit from their latest pass, so they cannot have two in flight.
+        loop.overlap = OverlapTuner() if on_gpu and tensor_parallel_size == 1 else None
         if draft and isinstance(loop, Cascade):
             loop.draft = DraftLoop(draft, loop, max_sequences)
-        if opened.choice.kernels == "triton" and opened.choice.gpus[0].device.type == "cuda":
+        if (
+            opened.choice.kernels in ("triton", PLUGIN)
+            and opened.choice.gpus[0].device.type == "cuda"
+        ):
             warm_up(runner, max_sequences * limits.max_model_len, progress)
         return cls(loop, opened.choice, method, weights)
 

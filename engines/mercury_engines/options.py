@@ -8,6 +8,8 @@ from mercury_engines.errors import MercuryError
 
 KERNELS = ("triton", "flash-attn", "plain")
 """The attention kernels of the torch back end, best first."""
+PLUGIN = "plugin"
+"""The kernels of a TensorRT plan that holds our paged attention."""
 _SIZES = (
     "max_model_len", "kv_cache_tokens", "max_sequences", "chunk_size", "threads",
     "tensor_parallel_size", "max_adapters",
@@ -66,4 +68,4 @@ class EngineOptions:
 
     def prefill_tokens(self, kernels: str | None = None) -> int:
         """A step's prefill budget. Paged kernels store no attention scores, and a GPU needs many rows."""
-        return self.chunk_size or (2048 if kernels in ("triton", "flash-attn") else 256)
+        return self.chunk_size or (2048 if kernels in ("triton", "flash-attn", PLUGIN) else 256)

@@ -1,11 +1,35 @@
-"""Copies small values to a device without synchronising with it."""
+"""Copies small values to and from a device without synchronising with it."""
 
+from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 
 def to_device_of(other: Tensor, values: Any, dtype: torch.dtype = torch.int64) -> Tensor:
     """Returns `values` as a tensor on `other`'s device. A blocking copy would wait for all queued work."""
-    return torch.as_tensor(values, dtype=dtype).to(other.device, non_blocking=True)
+    return pinned_for(other, torch.as_tensor(values, dtype=dtype)).to(
+        other.device, non_blocking=True
+    )
+
+
+def pinned_for(other: Tensor, tensor: Tensor) -> Tensor:
+    """A large copy to a GPU from memory that is not pinned waits for the stream, even if asked not to."""
+    return tensor.pin_memory() if other.is_cuda and tensor.is_cpu else tensor
+
+
+def start_copy(tensor: Tensor) -> Callable[[], NDArray[np.float32]]:
+    """Queues a copy to the host. The result waits for that copy, but not for work that is queued after it."""
+    if not tensor.is_cuda:
+        return tensor.numpy
+    copy, done = tensor.to("cpu", non_blocking=True), torch.cuda.Event()
+    done.record(torch.cuda.current_stream(tensor.device))
+
+    def wait() -> NDArray[np.float32]:
+        done.synchronize()
+        return copy.numpy()
+
+    return wait

@@ -38,6 +38,10 @@ def optimize(
             help="Alone, the model's precision. With a budget, the lowest to use. Default: int4."
         ),
     ] = None,
+    group_size: Annotated[
+        Literal["32", "64", "128"],
+        Option(help="The int4 weights that share a scale. Data-centre TensorRT needs 64 or 128."),
+    ] = "32",
     data: Annotated[
         list[Path] | None,
         Option(
@@ -88,6 +92,7 @@ def optimize(
         max_rise=max_rise,
         max_bytes=max_bytes,
         answer_tokens=max_tokens,
+        group_size=int(group_size),
     )
     with progress_display() as progress:
         report = job.optimize(

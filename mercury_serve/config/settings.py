@@ -90,6 +90,7 @@ class Settings(BaseSettings):
     plans: Path | None = None
     kernels: Kernels = "auto"
     self_check: bool = True
+    require_gpu: bool | None = None
     kv_cache_dtype: KvCacheDtype = "auto"
     adapters: dict[Annotated[str, Field(min_length=1)], Path] = {}
     adapter_dir: Path | None = None
@@ -238,9 +239,10 @@ class Settings(BaseSettings):
         if self.keys_file is not None and not self.keys_file.name:
             raise ValueError("keys_file is empty")
         require_distinct(self.listed_keys())
-        if self.tensor_parallel_size > 1 and self.backend not in ("auto", "torch"):
+        if self.tensor_parallel_size > 1 and self.backend not in ("auto", "torch", "tensorrt"):
             raise ValueError(
-                f"tensor_parallel_size above 1 needs back end torch; {self.backend} scales by replicas"
+                f"tensor_parallel_size above 1 needs back end torch or tensorrt; {self.backend} scales by "
+                "replicas"
             )
         return self
 

@@ -27,6 +27,8 @@ def place(
         resources = {"CPU": 1, "GPU": size}
         slots = sum(count // size for count in gpus) // (1 + len(others))
         settings = _fill_gpus(settings, max(1, slots))
+        if settings.require_gpu is None:
+            settings = settings.model_copy(update={"require_gpu": True})
     elif "cpu" not in devices:
         raise MercuryError(
             f"back end {settings.backend} needs a CUDA device, and the cluster has none"

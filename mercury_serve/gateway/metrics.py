@@ -26,6 +26,7 @@ _REPLICA_GAUGES = {
 _REPLICA_COUNTERS = {
     "steps": ("mercury_engine_steps", "Passes of the model, over whole batches"),
     "preemptions": ("mercury_preemptions", "Sequences restarted for lack of pages"),
+    "graph_failures": ("mercury_graph_failures", "Shapes whose CUDA graph could not be captured"),
 }
 _TOKEN_KINDS = ("prompt", "cached", "completion")
 # A series that first appears at 1 shows no increase, so those that alerts watch start at 0.

@@ -163,6 +163,7 @@ class ReplicaStats:
     """The rungs that the replica's controller may use."""
     calibrated: bool
     demand: float = 0.0
+    graph_failures: int = 0
 
 
 class Trial(NamedTuple):

@@ -260,6 +260,7 @@ class EngineThread:
             kv_pages=scheduler.allocator.capacity,
             steps=self._steps,
             preemptions=scheduler.num_preemptions,
+            graph_failures=self._loop.backend.graph_failures,
             rungs=profile.rungs,
             calibrated=profile.ladder.calibrated,
         )

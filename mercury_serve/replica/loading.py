@@ -2,6 +2,7 @@
 
 import shutil
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -13,15 +14,19 @@ from mercury_engines.backends.choice import BackendChoice
 from mercury_engines.backends.loading import prepare_backend
 from mercury_engines.backends.registry import BACKENDS, loader_of
 from mercury_engines.backends.selection import candidates, needs_calibration
-from mercury_engines.backends.tensorrt.loader import build_plans, plan_spec_for
+from mercury_engines.backends.tensorrt.library import DATA_CENTRE, installed
+from mercury_engines.backends.tensorrt.loader import takes_plugin
+from mercury_engines.backends.tensorrt.specs import build_plans, plan_spec_for
+from mercury_engines.backends.timing import fastest_first
 from mercury_engines.checksums import is_intact, warn_of_rebuild, write_checksums
 from mercury_engines.machine import usable_cores
 from mercury_engines.models.config import context_length
 from mercury_engines.models.drafts import with_drafter
 from mercury_engines.models.methods import choose_editing, choose_method
 from mercury_engines.models.model import Model
+from mercury_engines.models.packed import GROUP, GROUP_SIZES
 from mercury_engines.models.source import QUANTISATION_VERSION, ModelSource, locate
-from mercury_engines.options import EngineOptions
+from mercury_engines.options import PLUGIN, EngineOptions
 from mercury_engines.progress import Progress, silent
 from mercury_engines.runtime.adapter_cache import AdapterCache
 from mercury_engines.runtime.drafting import locate_draft_model
@@ -47,8 +52,14 @@ def quantised_folder(settings: Settings, model: Model) -> Path | None:
     """Returns where the model's quantised copy is cached, or None if its precision needs no calibration."""
     if not needs_calibration(model.source, settings.precision):
         return None
-    name = f"{model.fingerprint}-{settings.precision}-v{QUANTISATION_VERSION}"
+    group = "" if _group_size(settings) == GROUP else f"-g{_group_size(settings)}"
+    name = f"{model.fingerprint}-{settings.precision}{group}-v{QUANTISATION_VERSION}"
     return cache_root(settings.cache_dir) / "quantised" / name
+
+
+def _group_size(settings: Settings) -> int:
+    is_compiled = settings.backend == "tensorrt" and DATA_CENTRE in installed()
+    return GROUP_SIZES[1] if is_compiled and settings.precision == "int4" else GROUP
 
 
 def calibrated(settings: Settings, model: Model, progress: Progress) -> Model:
@@ -59,7 +70,10 @@ def calibrated(settings: Settings, model: Model, progress: Progress) -> Model:
     if not _is_usable(folder):
         from mercury_engines.optimize.job import QuantTarget, default_prompt_count, optimize
 
-        text, target = ModelText.load(settings), QuantTarget(precision=settings.precision)
+        text, target = (
+            ModelText.load(settings),
+            QuantTarget(precision=settings.precision, group_size=_group_size(settings)),
+        )
         prompts = calibration_prompts(None, text, default_prompt_count(model), target.answer_tokens)
         require_writable_cache(folder.parent)
         with FileLock(folder.with_suffix(".lock")):
@@ -136,17 +150,25 @@ def build_ahead(
     options = options_for(settings, model)
     _build_draft_model(settings, model, options, progress)
     if target is None and output is None:
-        choice = candidates(options, model)[0]
+        candidates(options, model)  # Refusals precede the calibration.
+        model = _with_drafter(settings, calibrated(settings, original, progress))
+        choice = fastest_first(model, candidates(options, model), options, progress)[0]
         loader = loader_of(choice.backend)
         loader.build_for_other_machines(options)
-        model = _with_drafter(settings, calibrated(settings, original, progress))
         folder = loader.build(model, choice, options, progress)
         target = choice.gpus[0].target if folder and choice.gpus else None
         return Prepared(choice, options.method, folder, target)
     if options.backend not in ("auto", "tensorrt"):
         message = f"--target and --output are for back end tensorrt, not {options.backend}"
         raise MercuryError(message)
-    spec = plan_spec_for(options, model, next(iter(devices.visible_gpus()), None), target)
+    if options.tensor_parallel_size > 1:
+        raise MercuryError(
+            "each tensor-parallel rank has plans of its own; leave out --target and --output"
+        )
+    spec_for = partial(
+        plan_spec_for, options, model, next(iter(devices.visible_gpus()), None), target
+    )
+    spec = spec_for(PLUGIN if takes_plugin(spec_for().library, options) else None)
     spec = replace(spec, model=calibrated(settings, model, progress))
     folder = build_plans(spec, replace(options, plans=output or options.plans), progress)
     choice = BackendChoice("tensorrt", spec.precision, "it was asked for")
@@ -167,6 +189,12 @@ def _build_draft_model(
 
 
 def load_engine(settings: Settings, text: ModelText, progress: Progress = silent) -> Engine:
+    if settings.require_gpu and not devices.visible_gpus():
+        raise MercuryError(
+            "this replica was given a GPU, but torch sees none. Check that this is a CUDA build of torch, "
+            "that the driver's libraries are on LD_LIBRARY_PATH, and that the pod has NVIDIA's "
+            "runtimeClassName if the node needs one. To serve on the CPU, set require_gpu to false"
+        )
     engine = Engine.load(
         model_for(settings, text.source, progress),
         method=settings.method,

@@ -37,7 +37,7 @@ def test_an_empty_key_never_means_no_key(monkeypatch):
         ("backend: vllm", "setting backend"),
         ("min_replicas: 3\nmax_replicas: 2", "min_replicas is above"),
         ("lite: true\nmax_replicas: 2", "lite runs one replica"),
-        ("tensor_parallel_size: 2\nbackend: tensorrt", "needs back end torch"),
+        ("tensor_parallel_size: 2\nbackend: native", "needs back end torch"),
         ("port: 1\nport: 2", "'port' twice"),
         ("api_key:", "api_key is empty"),
         ("- port", "setting: value"),

@@ -15,21 +15,29 @@ import onnxruntime
 
 from mercury_engines.backends.tensorrt import library
 from tests.support.pretend_gpu import enqueue, install, machine
+from tests.support.pretend_operators import CUSTOM_OPERATORS, Session, pretend_plugins
 
 Severity = Enum("Severity", "ERROR WARNING INFO")
 Mode = Enum("Mode", "INPUT OUTPUT")
 SCRATCH_BYTES = 4096
 TYPES = {"tensor(float)": np.float32, "tensor(int64)": np.int64, "tensor(bool)": np.bool_}
-TYPES |= {"tensor(int8)": np.int8, "tensor(float16)": np.float16}
+TYPES |= {"tensor(int8)": np.int8, "tensor(float16)": np.float16, "tensor(int32)": np.int32}
 
 
-def pretend_tensorrt(patch):
-    """The module. `builds` lists what was compiled, `failing` names calls to fail, `skew` spoils results."""
+def pretend_tensorrt(patch, plugins=False):
+    """The module. `builds` lists what was compiled, `failing` names calls to fail, `skew` spoils results.
+
+    Without `plugins`, ours is not offered: it runs in Triton's interpreter, which is slow.
+    """
+    if not plugins:
+        for user in ("mercury_engines.backends.tensorrt.loader", "mercury_serve.replica.loading"):
+            patch.setattr(f"{user}.takes_plugin", lambda *_: False)
     module = install(
         patch,
         "tensorrt",
         __version__="11.0.pretend",
         ILogger=object,
+        float32="float32",
         Builder=lambda logger: Builder(module, logger),
         Runtime=lambda logger: Runtime(module, logger),
         OnnxParser=Parser,
@@ -43,6 +51,7 @@ def pretend_tensorrt(patch):
         enqueues=0,
     )
     library._logger.cache_clear()
+    pretend_plugins(patch)
     return module
 
 
@@ -107,7 +116,11 @@ class Engine(Checked):
         super().__init__(runtime.module, runtime.logger)
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1
-        self.session = onnxruntime.InferenceSession(graph, options)
+        model = onnx.load_from_string(graph)
+        is_standard = not {node.op_type for node in model.graph.node} & CUSTOM_OPERATORS
+        self.session = (
+            onnxruntime.InferenceSession(graph, options) if is_standard else Session(model)
+        )
         self.profiles = profiles
         self.inputs = {value.name: value for value in self.session.get_inputs()}
         self.outputs = {value.name: value for value in self.session.get_outputs()}
@@ -132,6 +145,10 @@ class Context(Checked):
     def set_optimization_profile_async(self, index, stream):
         self.profile = self.engine.profiles[index]
         return self.holds("set_optimization_profile_async")
+
+    def set_communicator(self, communicator):
+        self.engine.session.all_reduce = communicator
+        return True
 
     def set_device_memory(self, address, size):
         assert address % 256 == 0

@@ -40,7 +40,12 @@ def observe(model):
 
     def deploy(**options):
         settings = Settings(
-            model=model, served_model_name="tiny", backend="torch", threads=1, **options
+            model=model,
+            served_model_name="tiny",
+            backend="torch",
+            threads=1,
+            require_gpu=False,
+            **options,
         )
         serve.run(build_application([settings], list(nodes.values())), name="mercury")
         answer()

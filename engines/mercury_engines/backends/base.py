@@ -61,8 +61,13 @@ class Backend(Protocol):
         """False once the back end can never run again. Any thread may read this."""
         return True
 
+    @property
+    def graph_failures(self) -> int:
+        """How many shapes run without a CUDA graph, because their capture failed."""
+        return 0
+
     def close(self) -> None:
-        """Ends any processes that the back end started."""
+        """Ends any processes that the back end started, and frees its CUDA graphs."""
         return
 
     def forward(self, spans: Sequence[Span]) -> Activations:

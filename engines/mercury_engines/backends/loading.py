@@ -12,6 +12,7 @@ from mercury_engines.backends.loader import OpenedBackend
 from mercury_engines.backends.registry import loader_of
 from mercury_engines.backends.selection import candidates, needs_calibration
 from mercury_engines.backends.self_check import Reference
+from mercury_engines.backends.timing import fastest_first
 from mercury_engines.errors import MercuryError
 from mercury_engines.models.model import Model
 from mercury_engines.options import EngineOptions
@@ -26,6 +27,7 @@ def open_backend(
 ) -> OpenedBackend:
     """`self_check` defaults to true on a GPU, and to false on a CPU."""
     choices = _built_choices(model, options, progress)  # Refusals precede the slow reference.
+    choices = fastest_first(model, choices, options, progress)
     should_check = bool(choices[-1].gpus) if self_check is None else self_check
     reference = Reference(model, choices[-1], progress) if should_check else None
     return _first_success(choices, lambda c: _open_checked(model, c, options, reference, progress))

@@ -5,7 +5,7 @@ from dataclasses import replace
 from mercury_engines import devices
 from mercury_engines.backends.choice import BackendChoice
 from mercury_engines.backends.registry import BACKENDS, devices_for, loader_of
-from mercury_engines.backends.tensorrt.loader import plan_spec_for
+from mercury_engines.backends.tensorrt.specs import plan_spec_for
 from mercury_engines.devices import Gpu
 from mercury_engines.errors import MercuryError
 from mercury_engines.models.model import Model
@@ -41,7 +41,11 @@ def _named_backend(options: EngineOptions) -> tuple[str, str]:
     if backend not in ("auto", *BACKENDS):
         raise MercuryError(f"there is no back end {backend!r}; use {' or '.join(BACKENDS)}")
     implied = (
-        (options.tensor_parallel_size > 1, "torch", "tensor_parallel_size above 1"),
+        (
+            options.tensor_parallel_size > 1 and backend != "tensorrt",
+            "torch",
+            "tensor_parallel_size above 1",
+        ),
         (options.kernels != "auto", "torch", "the setting kernels"),
         (options.plans is not None, "tensorrt", "the setting plans"),
     )
@@ -56,7 +60,7 @@ def _named_backend(options: EngineOptions) -> tuple[str, str]:
 def _on_gpu(
     options: EngineOptions, model: Model | None, gpus: tuple[Gpu, ...], reason: str
 ) -> list[BackendChoice]:
-    """Prefers paged attention to TensorRT, which copies the KV cache out of its pages in every layer."""
+    """This order holds until `timing.fastest_first` has compared the first of each back end."""
     *paged, plain = loader_of("torch").choices(model, options, gpus, reason)
     try:
         reason = f"{plain.reason}; TensorRT can take the model"
@@ -66,7 +70,9 @@ def _on_gpu(
         if spec and spec.ranges.widest < options.context:
             raise MercuryError("its plans would not hold a canvas as long as max_model_len")
     except MercuryError as error:
-        return [*paged, replace(plain, reason=f"{plain.reason}; not tensorrt, because {error}")]
+        return [
+            replace(c, reason=f"{c.reason}; not tensorrt, because {error}") for c in (*paged, plain)
+        ]
     return [*paged, *compiled, plain]
 
 

@@ -16,6 +16,8 @@ from torch import Tensor
 
 GROUP = 32
 """In int4, this many inputs of one output share a scale. Other precisions have one scale per output."""
+GROUP_SIZES = (GROUP, 64, 128)
+"""What int4 may be rounded in. Data-centre TensorRT lists only the last two."""
 MAX_LEVEL = {"int8": 127.0, "fp8": 448.0, "int4": 7.0}
 """The largest level of each precision. A level is a quantised value before scaling. int4 also has -8."""
 STORAGE_DTYPES = {"int8": torch.int8, "fp8": torch.float8_e4m3fn, "int4": torch.uint8}
@@ -75,6 +77,16 @@ class Packed:
     @property
     def precision(self) -> str:
         return next(name for name, dtype in STORAGE_DTYPES.items() if dtype == self.values.dtype)
+
+    @property
+    def group_size(self) -> int:
+        """For int4, the most inputs that share a scale. A larger group's is stored once for each `GROUP`."""
+        for size in GROUP_SIZES[:0:-1]:
+            if self.scales.shape[-1] % (size // GROUP) == 0:
+                runs: Tensor = self.scales.unflatten(-1, (-1, size // GROUP))
+                if (runs == runs[..., :1]).all():
+                    return size
+        return GROUP
 
     def hadamard_block(self, inputs: int) -> int:
         """Returns how many inputs are rotated together."""

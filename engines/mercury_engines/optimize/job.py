@@ -16,7 +16,7 @@ from mercury_engines.engine import Engine
 from mercury_engines.errors import MercuryError
 from mercury_engines.files import read_json, write_json
 from mercury_engines.models.model import Model
-from mercury_engines.models.packed import Packed, can_quantise, is_matmul, packed_bytes
+from mercury_engines.models.packed import GROUP, Packed, can_quantise, is_matmul, packed_bytes
 from mercury_engines.models.quantised import save_weights
 from mercury_engines.models.source import (
     DENOISER_WEIGHTS,
@@ -61,6 +61,8 @@ class QuantTarget:
     """How far perplexity may rise: 0.01 allows 1.01 times fp32's."""
     max_bytes: int | None = None
     answer_tokens: int = 96
+    group_size: int = GROUP
+    """How many int4 weights share a scale."""
 
 
 def default_prompt_count(model: Model) -> int:
@@ -149,7 +151,9 @@ class _Job:
             chosen = budget.choose(candidates, room, max_loss)
             precisions = {module: option.precision for module, option in chosen.items()}
             spare = max_bytes - self._fixed_bytes - sum(option.nbytes for option in chosen.values())
-            weights = sweep.round_all(model, samples, stats, precisions, spare, device, progress)
+            weights = sweep.round_all(
+                model, samples, stats, precisions, spare, device, progress, self._target.group_size
+            )
             save_weights(folder, weights)
             layers = _layer_report(candidates, chosen, weights)
             nbytes = _denoiser_bytes(model) + sum(weight.nbytes for weight in weights.values())

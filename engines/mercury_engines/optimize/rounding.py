@@ -5,6 +5,7 @@ The method is GPTQ (Frantar et al., 2022), with tokens weighted by their effect 
 `[outputs, inputs]`. Weights and inputs are already Hadamard-rotated (see `models.packed`).
 """
 
+import math
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -71,21 +72,28 @@ class Rounded(NamedTuple):
 
 
 def rounded(
-    weight: Tensor, precision: str, curvature: Curvature, correction: Tensor | None = None
+    weight: Tensor,
+    precision: str,
+    curvature: Curvature,
+    correction: Tensor | None = None,
+    group: int = GROUP,
 ) -> Rounded:
     """Quantises `weight`, `[outputs, inputs]`, column by column, propagating each column's error."""
     root, columns = curvature.root, weight.T.contiguous()  # [inputs, outputs]
     levels, errors, scales = torch.empty_like(columns), torch.empty_like(columns), []
     weighted = torch.zeros_like(columns)
     weighted += 0.0 if correction is None else correction.T
-    for start in range(0, len(columns), GROUP):
-        end = min(start + GROUP, len(columns))
+    group = math.gcd(group, len(columns)) if precision == "int4" else GROUP
+    for start in range(0, len(columns), group):
+        end = min(start + group, len(columns))
         # Row i of `within` says how column i's error is propagated to the group's later columns.
         within = root[start:end, start:end].inverse()
         carried = weighted[start:end].addmm_(root[:start, start:end].T, errors[:start])
         block = columns[start:end].addmm(within.T, carried)
         if precision == "int4":
-            scales.append(scales_for(block.T, precision, within.diagonal() ** -2)[:, 0])
+            scales += [scales_for(block.T, precision, within.diagonal() ** -2)[:, 0]] * (
+                group // GROUP
+            )
         elif not scales:
             change = 0.0 if correction is None else curvature.over_root(correction)
             scales.append(scales_for(weight + change, precision)[:, 0])

@@ -124,6 +124,7 @@ class _Rounder:
     sensitivity: Mapping[str, Sensitivity]
     spare_bytes: float
     progress: Progress
+    group: int
     results: dict[str, dict[int | None, Packed]] = field(default_factory=dict)
 
     def __call__(
@@ -142,7 +143,7 @@ class _Rounder:
         correction = (
             None if exact is None else curvature.correction(target, hadamard_rotate(exact - x))
         )
-        result = rounded(target, precision, curvature, correction)
+        result = rounded(target, precision, curvature, correction, self.group)
         packed = result.packed
         if precision == "fp8":
             peak = inputs.abs().max().clamp(min=1e-6)
@@ -164,9 +165,10 @@ def round_all(
     spare_bytes: float,
     device: torch.device,
     progress: Progress,
+    group: int,
 ) -> dict[str, Tensor | Packed]:
     """Quantises the model, and returns every weight to store. Low-rank residuals share `spare_bytes`."""
-    rounder = _Rounder(precisions, sensitivity, spare_bytes, progress)
+    rounder = _Rounder(precisions, sensitivity, spare_bytes, progress, group)
     passes.run(model, [*samples, *samples], device, partial(_VisitingOps, rounder, True))
     weights: dict[str, Tensor | Packed] = {}
     for name in model.canonical_names:

@@ -11,7 +11,7 @@ from mercury_engines.backends.base import Activations
 from mercury_engines.backends.memory import CPU_LOGIT_ROWS, DEVICE_LOGIT_ROWS
 from mercury_engines.denoise.method import StepWork
 from mercury_engines.denoise.sampler_output import SamplerInput, SamplerOutput, reduce
-from mercury_engines.tensors import to_device_of
+from mercury_engines.tensors import start_copy, to_device_of
 
 Head = Callable[[Tensor], Tensor]  # The LM head, from `[rows, hidden]` to `[rows, vocab]`.
 
@@ -42,31 +42,34 @@ def first_rows(batch: Sequence[StepWork]) -> list[int]:
     return list(accumulate((len(work.span.tokens) for work in batch[:-1]), initial=0))
 
 
-def sample_pass(
-    head: Head, batch: Sequence[StepWork], activations: Activations, cpu_rows: int
-) -> Iterator[tuple[Tensor, SamplerOutput] | None]:
-    """Yields each work's `[logit_rows, hidden]` states and sampler output, or None after a NaN or infinity.
+class SampledPass:
+    """A CPU samples a row only when it is taken. A GPU samples all rows ahead, and is waited for only once."""
 
-    A CPU samples a row only when it is taken. A GPU samples all rows ahead, and is synchronised only once.
-    """
-    firsts = first_rows(batch)
-    rows = [first + i for work, first in zip(batch, firsts, strict=True) for i in work.logit_rows]
-    hidden = activations.hidden[to_device_of(activations.hidden, rows)]
-    inputs = [work.sampler_input for work in batch if work.sampler_input]
-    tables = _reduce_all(head, hidden, inputs) if inputs and not hidden.is_cpu else []
-    # A sum is finite only if its terms are. One NaN in the KV cache would spread to other requests.
-    finite = (activations.hidden.sum(dim=1) + activations.kv.sum(dim=1)).isfinite()
-    copied = torch.cat([finite.float(), *(table.flatten() for table in tables)]).tolist()
-    width = tables[0].shape[1] if tables else 1
-    ready = [copied[at : at + width] for at in range(len(finite), len(copied), width)]
+    def __init__(self, head: Head, batch: Sequence[StepWork], activations: Activations) -> None:
+        """Queues the sampling behind the forward pass, without waiting for either."""
+        self._head, self._batch, self._firsts = head, batch, first_rows(batch)
+        pairs = zip(batch, self._firsts, strict=True)
+        rows = [first + i for work, first in pairs for i in work.logit_rows]
+        self._hidden = hidden = activations.hidden[to_device_of(activations.hidden, rows)]
+        inputs = [work.sampler_input for work in batch if work.sampler_input]
+        tables = _reduce_all(head, hidden, inputs) if inputs and not hidden.is_cpu else []
+        # A sum is finite only if its terms are. One NaN in the KV cache would spread to other requests.
+        finite = (activations.hidden.sum(dim=1) + activations.kv.sum(dim=1)).isfinite()
+        self._num_tokens, self._width = len(finite), tables[0].shape[1] if tables else 0
+        self._copy = start_copy(torch.cat([finite.float(), *(table.flatten() for table in tables)]))
 
-    reader, end = LogitReader(head, hidden, cpu_rows), 0
-    for work, first in zip(batch, firsts, strict=True):
-        start, end = end, end + len(work.logit_rows)
-        own = ready[start:end] if tables else None
-        sampled = SamplerOutput(work.sampler_input, partial(reader.rows, start), own)
-        is_finite = all(copied[first : first + len(work.span.tokens)])
-        yield (hidden[start:end], sampled) if is_finite else None
+    def results(self, cpu_rows: int) -> Iterator[tuple[Tensor, SamplerOutput] | None]:
+        """Yields each work's `[logit_rows, hidden]` states and sampler output, or None after a NaN."""
+        copied = self._copy()
+        finite, table = copied[: self._num_tokens].tolist(), copied[self._num_tokens :]
+        ready = table.reshape(-1, self._width).tolist() if self._width else None
+        reader, end = LogitReader(self._head, self._hidden, cpu_rows), 0
+        for work, first in zip(self._batch, self._firsts, strict=True):
+            start, end = end, end + len(work.logit_rows)
+            own = None if ready is None else ready[start:end]
+            sampled = SamplerOutput(work.sampler_input, partial(reader.rows, start), own)
+            is_finite = all(finite[first : first + len(work.span.tokens)])
+            yield (self._hidden[start:end], sampled) if is_finite else None
 
 
 def _reduce_all(head: Head, hidden: Tensor, inputs: Sequence[SamplerInput]) -> list[Tensor]:

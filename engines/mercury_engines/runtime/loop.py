@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import count
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,8 +28,9 @@ from mercury_engines.hooks import (
 from mercury_engines.models.adapters import Adapter
 from mercury_engines.runtime.adapter_cache import AdapterCache
 from mercury_engines.runtime.drafting import CompositeDrafter
-from mercury_engines.runtime.logits import first_rows, sample_pass
+from mercury_engines.runtime.logits import SampledPass, first_rows
 from mercury_engines.runtime.out_of_memory import is_out_of_memory, retry_in_halves
+from mercury_engines.runtime.overlap import OverlapTuner, joined
 from mercury_engines.runtime.pages import PageAllocator
 from mercury_engines.runtime.scheduler import Scheduler
 from mercury_engines.state.request import EngineRequest, Limits, ResumeRecord, StepOutput
@@ -37,6 +39,16 @@ from mercury_engines.state.sequence import SequenceState
 logger = logging.getLogger(__name__)
 
 Outcome = StepResult | MercuryError
+
+
+class _Pass(NamedTuple):
+    """A forward pass that has been queued on the device."""
+
+    batch: list[StepWork]
+    kv: Tensor
+    sampled: SampledPass
+    draft_seconds: float
+    planned: float
 
 
 class StepLoop:
@@ -90,6 +102,11 @@ class StepLoop:
             self.scheduler.on_remove = drafter.release
         self._logit_rows = min(CPU_LOGIT_ROWS, chunk_size)
         self._arrivals = count()
+        self.overlap: OverlapTuner | None = None
+        """If set, a step may return while the pass of half of the batch is still running."""
+        self._in_flight: _Pass | None = None
+        self._reports: list[StepReport] = []
+        self._last_finish = self._last_report = time.perf_counter()
 
     @property
     def schedulers(self) -> Sequence[Scheduler]:
@@ -148,28 +165,69 @@ class StepLoop:
             raise
 
     def _step(self) -> list[StepOutput]:
-        ready, chunks = self.scheduler.schedule()
+        earlier, self._in_flight = self._in_flight, None
+        busy = {work.sequence for work in earlier.batch} if earlier else set()
+        size = len(self.scheduler.running) or len(self.scheduler.waiting)
+        overlaps = self.overlap is not None and self.overlap.wanted(size)
+        if earlier and not overlaps:
+            return self._finish(earlier, size, is_half=True)
+        ready, chunks = self.scheduler.schedule(busy)
+        now = (size + 1) // 2 if overlaps else len(ready)
+        others = [w.sequence for w in earlier.batch if w.rung] if earlier else []
+        others = [*ready[now:], *filter(set(self.scheduler.running).__contains__, others)]
+        launched, outputs = self._launch(ready[:now], chunks, others)
+        if overlaps:
+            self._in_flight, launched = launched, earlier
+        return outputs + (self._finish(launched, size, overlaps) if launched else [])
+
+    def _launch(
+        self,
+        ready: Sequence[SequenceState],
+        chunks: Sequence[tuple[SequenceState, int]],
+        others: Sequence[SequenceState],
+    ) -> tuple[_Pass | None, list[StepOutput]]:
+        """Queues a forward pass and its sampling. Also returns the outputs of requests that failed."""
         if not (ready or chunks):
-            return []
+            return None, []
         started = time.perf_counter()
         refused: list[StepOutput] = []
         try:
-            batch = self._open_blocks(ready) + [_prefill(*chunk) for chunk in chunks]
+            batch = self._open_blocks(ready, others) + [_prefill(*chunk) for chunk in chunks]
             batch, refused = self._refuse_oversize(batch)
             if not batch:
-                return refused
-            planned, before = time.perf_counter(), [work.sequence.progress for work in batch]
+                return None, refused
+            planned = time.perf_counter()
             activations = self.backend.forward([work.span for work in batch])
         except Exception as error:
-            return refused + self._recover(error, [*ready, *(sequence for sequence, _ in chunks)])
-        head = partial(retry_in_halves, self._head)
-        sampled = sample_pass(head, batch, activations, self._logit_rows)
-        outcomes = list(map(self._update, batch, sampled))
-        self._commit(batch, outcomes, activations.kv)
-        outputs = [self._emit(work, outcome) for work, outcome in zip(batch, outcomes, strict=True)]
-        draft_seconds, pass_seconds = planned - started, time.perf_counter() - planned
-        self.policy.observe(_report(batch, outputs, before, draft_seconds, pass_seconds))
-        return refused + outputs
+            sequences = [*ready, *(sequence for sequence, _ in chunks)]
+            return None, refused + self._recover(error, sequences)
+        sampled = SampledPass(partial(retry_in_halves, self._head), batch, activations)
+        return _Pass(batch, activations.kv, sampled, planned - started, planned), refused
+
+    def _finish(self, launched: _Pass, size: int, is_half: bool) -> list[StepOutput]:
+        """Waits for a pass and applies it, except to sequences that have left the batch since its launch."""
+        batch, running = launched.batch, set(self.scheduler.running)
+        before = [work.sequence.progress for work in batch]
+        outcomes = [
+            self._update(work, sampled) if work.sequence in running else None
+            for work, sampled in zip(batch, launched.sampled.results(self._logit_rows), strict=True)
+        ]
+        self._commit(batch, outcomes, launched.kv)
+        kept = [at for at, outcome in enumerate(outcomes) if outcome is not None]
+        outputs = [self._emit(w, o) for w, o in zip(batch, outcomes, strict=True) if o is not None]
+        now = time.perf_counter()
+        seconds = launched.draft_seconds, now - max(launched.planned, self._last_finish)
+        self._last_finish = now
+        if kept:
+            works, progress = [batch[at] for at in kept], [before[at] for at in kept]
+            self._reports.append(_report(works, outputs, progress, *seconds))
+        if self._reports and (len(self._reports) > 1 or self._in_flight is None):
+            report = joined(self._reports) if len(self._reports) > 1 else self._reports[0]
+            if self.overlap:
+                self.overlap.observe(size, is_half, report, now - self._last_report)
+            self._reports, self._last_report = [], now
+            self.policy.observe(report)
+        return outputs
 
     def _head(self, hidden: Tensor) -> Tensor:
         return self.backend.head(hidden)
@@ -190,19 +248,24 @@ class StepLoop:
             self.scheduler.remove(sequence)
         return [sequence.output([], error=failure) for sequence in sequences]
 
-    def _open_blocks(self, ready: Sequence[SequenceState]) -> list[StepWork]:
+    def _open_blocks(
+        self, ready: Sequence[SequenceState], others: Sequence[SequenceState]
+    ) -> list[StepWork]:
         max_width, priced = self.method.max_width, self.drafter is not None
+        # The policy plans for the whole batch, even if only half of it steps now.
         views = [
             SequenceView(s.request.id, s.num_cached, s.num_generated, max_width(s), s.rung, priced)
-            for s in ready
+            for s in (*ready, *others)
         ]
         stepping, decisions = [], []
-        for sequence, decision in zip(ready, self.policy.decide(views), strict=True):
+        for sequence, decision in zip(ready, self.policy.decide(views), strict=False):
             if not decision.paused:
                 wanted = min(decision.width, max_width(sequence))
                 width = self.scheduler.affordable_width(sequence, wanted)
                 stepping.append(sequence)
-                decisions.append(replace(decision, width=width))
+                decisions.append(
+                    decision if width == decision.width else replace(decision, width=width)
+                )
         return self.method.open_blocks(stepping, decisions)
 
     def _refuse_oversize(self, batch: list[StepWork]) -> tuple[list[StepWork], list[StepOutput]]:
@@ -230,7 +293,9 @@ class StepLoop:
             work.sequence.steps_by_quality[self._reported(work.rung)] += work.passes
         return advance
 
-    def _commit(self, batch: Sequence[StepWork], outcomes: Sequence[Outcome], kv: Tensor) -> None:
+    def _commit(
+        self, batch: Sequence[StepWork], outcomes: Sequence[Outcome | None], kv: Tensor
+    ) -> None:
         """Copies the rows of `kv`, `[tokens, kv_width]`, that the methods chose to keep into the KV cache."""
         size = self.backend.kv_cache.page_size
         rows: list[int] = []

@@ -2,7 +2,7 @@
 
 import math
 from bisect import insort
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from operator import attrgetter
 
@@ -31,6 +31,7 @@ class _Step:
     """The maximum number of attention scores (queries times cached keys) in one sequence's chunk."""
     is_narrow: bool = False
     """If true, prefill also counts against `room`. This is set for background requests."""
+    busy: Collection[SequenceState] = ()
     positions: int = 0
     prefilled: int = 0
     reserved: dict[SequenceState, int] = field(default_factory=dict)
@@ -52,6 +53,8 @@ class _Step:
         fits.
         """
         self.budget += self.reserved.pop(sequence, 0)
+        if sequence in self.busy:
+            return True
         if self.positions and needs.width > self.room:
             return False
         self.room -= needs.width
@@ -126,8 +129,13 @@ class Scheduler:
         self.allocator.release(pages)
         return len(pages) * self.allocator.page_size
 
-    def schedule(self) -> tuple[list[SequenceState], list[tuple[SequenceState, int]]]:
-        """Returns the sequences that decode in this step, and the prefill chunks with their sizes."""
+    def schedule(
+        self, busy: Collection[SequenceState] = ()
+    ) -> tuple[list[SequenceState], list[tuple[SequenceState, int]]]:
+        """Returns the sequences that decode in this step, and the prefill chunks with their sizes.
+
+        Those that are `busy` in a pass that is still running take no part.
+        """
         for sequence in list(self.running):
             while sequence in self.running and not self.allocator.grow(
                 sequence.pages, self._needs(sequence).reserve
@@ -148,6 +156,7 @@ class Scheduler:
         step = _Step(
             chunk, min(self._max_positions, self._step_limit), chunk * self._full_chunk_keys
         )
+        step.busy = busy
         step.reserved = self._share_with_short_prompts(chunk // 2)
         step.budget -= sum(step.reserved.values())
         foreground = [s for s in self.running if not s.request.background]

@@ -70,7 +70,7 @@ def test_an_old_driver_gets_advice_and_does_not_stop_the_cpus_back_ends(monkeypa
     ("options", "cause"),
     [
         ({"backend": "tensorrt"}, "TensorRT is not installed"),
-        ({"backend": "tensorrt", "tensor_parallel_size": 2}, "needs back end torch, not tensorrt"),
+        ({"backend": "native", "tensor_parallel_size": 2}, "needs back end torch, not native"),
         ({"tensor_parallel_size": 2}, "is 2, but this process sees 1 of the GPUs"),
         ({"tensor_parallel_size": 3}, "3 does not divide the model's 4 attention heads"),
         ({"kernels": "flash-attn"}, "flash-attn is not installed"),

@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 from mercury_engines import MercuryError
 from mercury_engines.backends.onnx.writer import GraphWriter, TensorStore
 from mercury_engines.backends.tensorrt.compiler import compile_graph
-from mercury_engines.backends.tensorrt.loader import plan_spec_for
+from mercury_engines.backends.tensorrt.specs import plan_spec_for
 from mercury_engines.models.model import Model
 from mercury_engines.models.source import locate
 from mercury_engines.options import EngineOptions
@@ -127,3 +127,22 @@ def test_the_stand_in_offers_no_call_that_the_real_library_lacks():
     }
     for ours, theirs in pairs.items():
         assert {name for name in vars(ours) if not name.startswith("_")} <= set(dir(theirs))
+
+
+def test_nvidias_parser_takes_a_ranks_all_reduces(tmp_path):
+    from mercury_engines.backends.onnx.export import export
+    from mercury_engines.backends.parallel.shard import Shard
+    from mercury_engines.backends.tensorrt.library import find_library
+
+    export(Shard(Model(locate(GOLDENS / "sdar")), 1, 2), "bf16", tmp_path, fused_attention=True)
+    logger = find_library("sm89", None).logger
+    builder = tensorrt_rtx.Builder(logger)
+    network = builder.create_network(
+        1 << int(tensorrt_rtx.NetworkDefinitionCreationFlag.STRONGLY_TYPED)
+    )
+    parser = tensorrt_rtx.OnnxParser(network, logger)
+    assert parser.parse_from_file(str(tmp_path / "decoder.onnx")), list(logger.lines)[-5:]
+    kinds = [network.get_layer(at).type.name for at in range(network.num_layers)]
+    assert (
+        kinds.count("DIST_COLLECTIVE") == 1 + 2 * Model(locate(GOLDENS / "sdar")).config.num_layers
+    )

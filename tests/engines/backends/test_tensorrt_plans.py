@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from mercury_engines import Engine, MercuryError, devices
 from mercury_engines.backends.tensorrt import plans
-from mercury_engines.backends.tensorrt.loader import plan_spec_for
+from mercury_engines.backends.tensorrt.specs import plan_spec_for
 from mercury_engines.models.model import Model
 from mercury_engines.models.source import locate
 from mercury_engines.options import EngineOptions

@@ -4,8 +4,13 @@ This runs as its own process, because Triton cannot both interpret and compile i
 """
 
 import json
+import re
+import subprocess
 import sys
+import tempfile
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 
 import torch
@@ -15,7 +20,7 @@ from triton.runtime.jit import JITFunction
 
 from mercury_engines.backends.base import Span
 from mercury_engines.backends.cuda.packing import pack_ragged
-from mercury_engines.kernels import attention, experts, matmul, rows, sampling
+from mercury_engines.kernels import attention, attention_plugin, experts, matmul, rows, sampling
 from mercury_engines.kernels.launch import Target
 from mercury_engines.models.config import AttentionConfig, MoeConfig
 from mercury_engines.models.packed import STORAGE_DTYPES, Packed
@@ -56,7 +61,22 @@ def weight(precision, *shape):
     return Packed(values, scales, floats(()) if precision == "fp8" else None)
 
 
+def compile_plugin():
+    """Its PTX is edited after Triton has written it, so it is assembled again."""
+    fixed = attention_plugin.constants(0.1, 8, 4, 128, 16, 256, 16, 2)
+    name, code, shared = attention_plugin.compile_ptx("bf16", CAPABILITY, fixed)
+    assert code.count(".param .u") == attention_plugin.attend.arg_names.index("SCALE")
+    assert shared <= 48 * 1024
+    ptxas = Path(triton.__file__).parent / "backends/nvidia/bin/ptxas"
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "k.ptx").write_text(code)
+        target = re.search(r"\.target (\w+)", code)[1]
+        subprocess.run([ptxas, "--gpu-name", target, "k.ptx", "-o", "k"], cwd=folder, check=True)
+        compiled.append({"name": name, "shared": shared, "bytes": Path(folder, "k").stat().st_size})
+
+
 def compile_all():
+    compile_plugin()
     attend(1, 32, 8, 128)  # SDAR-8B, in short and tall tiles.
     attend(32, 32, 8, 128)
     attend(32, 32, 8, 128, int8=True)
@@ -79,6 +99,8 @@ def compile_all():
             matmul.matmul(empty(count, 4096), weight(precision, 4096), TARGET)
         matmul.matmul(x, weight(precision, 256, 1024), TARGET, tiles)
 
+    if CAPABILITY >= 89:  # An imported fp8 weight, whose inputs are not quantised.
+        matmul.matmul(x, replace(weight("fp8", 4096), input_scale=None, is_rotated=False), TARGET)
     logits, settings = floats(32, 151936), floats(32, 3)
     sampling.draw(logits, settings, ints(32, 3), sampling.floors(logits, settings, 0), 0, True)
 

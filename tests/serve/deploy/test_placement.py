@@ -69,3 +69,13 @@ def test_several_models_leave_room_for_each_others_max_replicas():
         == 2
     )
     assert place(small, NODES, [large])[0].replica_limit == 5
+
+
+def test_a_replica_that_was_granted_a_gpu_and_sees_none_does_not_serve_on_the_cpu(llama):
+    from mercury_serve.replica.loading import load_engine
+    from mercury_serve.text.model_text import ModelText
+
+    assert place(Settings(), NODES[:1])[0].require_gpu is None
+    settings, _ = place(Settings(model=str(llama)), NODES)
+    with pytest.raises(MercuryError, match="given a GPU, but torch sees none"):
+        load_engine(settings, ModelText.load(settings))

@@ -51,6 +51,13 @@ class CudaBackend(TorchBackend):
         self._has_windows = any(kind.window for kind in model.config.attention)
         self.graph_runner = GraphRunner(gpu.device, dtype)
 
+    @property
+    def graph_failures(self) -> int:
+        return self.graph_runner.counts.failures
+
+    def close(self) -> None:
+        self.graph_runner.drop_graphs()
+
     def forward(self, spans: Sequence[Span]) -> Activations:
         config = self._config
         inputs = conditioning_of(spans, config.hidden_size)._asdict() if config.family.gemma else {}

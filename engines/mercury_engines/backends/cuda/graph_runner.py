@@ -16,6 +16,7 @@ from torch import Tensor
 
 from mercury_engines.backends.cuda.packing import MAX_CAPTURED_ROWS
 from mercury_engines.backends.kv_cache import ALIGNMENT, aligned_zeros
+from mercury_engines.tensors import pinned_for
 
 logger = logging.getLogger(__name__)
 
@@ -105,6 +106,9 @@ class GraphRunner:
                     self._capture(key, binding, launch)
         return [binding.by_name[name][:real_rows].clone() for name in call.outputs]
 
+    def drop_graphs(self) -> None:
+        self._graphs.clear()
+
     def buffer(self, name: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """Returns an aligned buffer. All callers that use one name share it, until one needs it larger."""
         size, held = math.prod(shape) * dtype.itemsize, len(self._buffers.get(name, ()))
@@ -175,6 +179,7 @@ def _fill(binding: _Binding, call: GraphCall) -> None:
         host = np.zeros(binding.starts[-1] + arrays[-1].size, np.int64)
         for start, array in zip(binding.starts, arrays, strict=True):
             host[start : start + array.size] = array.ravel()
-        binding.arrays[: len(host)].copy_(torch.from_numpy(host), non_blocking=True)
+        upload = pinned_for(binding.arrays, torch.from_numpy(host))
+        binding.arrays[: len(host)].copy_(upload, non_blocking=True)
     for name, tensor in call.tensors.items():
         binding.by_name[name][: len(tensor)].copy_(tensor, non_blocking=True)

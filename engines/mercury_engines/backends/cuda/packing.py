@@ -55,7 +55,7 @@ def padded_rows(tokens: int) -> int:
 
 
 def pack_ragged(
-    spans: Sequence[Span], rows: int, page_size: int, has_windows: bool
+    spans: Sequence[Span], rows: int, page_size: int, has_windows: bool, min_spans: int = _MIN_SPANS
 ) -> dict[str, NDArray[np.int64]]:
     """Packs the spans and their page tables end to end, for the Triton kernels. Padding spans are empty.
 
@@ -78,7 +78,7 @@ def pack_ragged(
             for end in s.visible_until
         ]
     spare_rows = [0] * (rows - len(tokens))
-    spare_spans = [0] * (max(_MIN_SPANS, 1 << (len(spans) - 1).bit_length()) - len(spans))
+    spare_spans = [0] * (max(min_spans, 1 << (len(spans) - 1).bit_length()) - len(spans))
     lists = {name: values + spare_rows for name, values in by_token.items()} | {
         "length": [len(span.tokens) for span in spans] + spare_spans,
         "cached": [span.num_cached for span in spans] + spare_spans,

@@ -10,7 +10,7 @@ from mercury_engines.backends.eager.backend import TorchBackend
 from mercury_engines.backends.eager.placement import backend_kwargs, open_torch, place_layers
 from mercury_engines.backends.loader import BackendLoader, OpenedBackend, precision_for
 from mercury_engines.backends.parallel.leader import ShardedBackend
-from mercury_engines.backends.parallel.shard import shard_config
+from mercury_engines.backends.parallel.shard import require_divisible
 from mercury_engines.devices import AMPERE, Gpu
 from mercury_engines.errors import MercuryError
 from mercury_engines.models.model import Model
@@ -25,18 +25,9 @@ class Loader(BackendLoader):
         self, model: Model | None, options: EngineOptions, gpus: tuple[Gpu, ...], reason: str
     ) -> list[BackendChoice]:
         size = options.tensor_parallel_size
-        if size > 1 and model:
-            shard_config(model, size)  # Raises if the model cannot be divided.
-        if 0 < len(gpus) < size:
-            raise MercuryError(
-                f"tensor_parallel_size is {size}, but this process sees {len(gpus)} of the GPUs"
-            )
         precision = precision_for("torch", options.precision, gpus, model)
+        require_divisible(model, size, len(gpus), precision)
         choice = BackendChoice("torch", precision, reason, gpus)
-        if size > 1 and precision not in ("fp32", "bf16"):
-            raise MercuryError(f"tensor_parallel_size above 1 needs bf16 or fp32, not {precision}")
-        if size > 1 and model and model.drafter:
-            raise MercuryError("tensor_parallel_size above 1 cannot run a DFlash or DSpark drafter")
         if size > 1 and options.has_adapters:
             raise MercuryError(
                 "tensor_parallel_size above 1 cannot mix adapters; use merge_adapter"

@@ -20,6 +20,8 @@ from mercury_engines.models.ops import Ops
 from mercury_engines.models.packed import Packed
 from mercury_engines.options import Variant
 
+MakeAttention = Callable[..., PagedAttention]
+
 
 class OnnxOps(Ops[str]):
     """`Ops` on the names of graph values, with floating-point weights. `on_read` reports progress."""
@@ -31,7 +33,7 @@ class OnnxOps(Ops[str]):
         precision: str,
         dtype: torch.dtype,
         on_read: Callable[[str], None],
-        attention: type[PagedAttention],
+        attention: MakeAttention,
         variant: Variant,
     ) -> None:
         self._graph = graph

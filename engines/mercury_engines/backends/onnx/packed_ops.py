@@ -64,8 +64,10 @@ class QdqOps(OnnxOps):
                 lambda: pack_nibbles(levels.contiguous().view(torch.uint8) & 15),
                 TensorProto.INT4,
             )
-            scales = graph.constant(f"{name}_scale", lambda: packed.scales.T.to(self._dtype))
-            weight = graph.node("DequantizeLinear", values, scales, axis=0, block_size=GROUP)
+            size = packed.group_size
+            steps = packed.scales[:, :: size // GROUP].T
+            scales = graph.constant(f"{name}_scale", lambda: steps.to(self._dtype))
+            weight = graph.node("DequantizeLinear", values, scales, axis=0, block_size=size)
         else:
             values = graph.constant(name, lambda: levels)
             scales = graph.constant(f"{name}_scale", lambda: packed.scales[:, 0].to(self._dtype))

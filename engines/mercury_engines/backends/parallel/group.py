@@ -1,6 +1,8 @@
 """The collectives among a replica's ranks: NCCL between GPUs, and gloo between CPU processes."""
 
+import ctypes
 import os
+import threading
 from datetime import timedelta
 from typing import Any
 
@@ -10,6 +12,8 @@ from torch import Tensor
 
 # This is long because a rank may be compiling kernels. A dead rank is noticed sooner, through its pipe.
 _TIMEOUT = timedelta(minutes=10)
+_ABORT_SECONDS = 10.0
+_CAPSULE = b"ncclComm_t"
 
 
 class Group:
@@ -33,6 +37,24 @@ class Group:
         """Sums a tensor of any shape over all ranks, in place."""
         self._group.allreduce([tensor]).wait()
         return tensor
+
+    def communicator(self) -> object:
+        """Returns the NCCL communicator in a capsule, which is how TensorRT takes it."""
+        self.all_reduce(
+            torch.zeros(1, device=self.device)
+        )  # torch makes it at the first collective.
+        signature = ctypes.PYFUNCTYPE(
+            ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p
+        )
+        return signature(("PyCapsule_New", ctypes.pythonapi))(
+            self._group._comm_ptr(), _CAPSULE, None
+        )
+
+    def abort(self) -> None:
+        """Gives up on the other ranks. NCCL may block even so, and then the process must still end."""
+        thread = threading.Thread(target=self._group.abort, daemon=True)
+        thread.start()
+        thread.join(_ABORT_SECONDS)
 
     def broadcast(self, tensor: Tensor) -> Tensor:
         """Overwrites a tensor of any shape with rank 0's."""

@@ -26,6 +26,7 @@ from mercury_engines.models.model import Model
 from mercury_engines.options import EngineOptions
 
 _FOLLOWER = "mercury_engines.backends.parallel.follower"
+_ENDED_EARLY = "a tensor-parallel worker ended while it was starting"
 _BROKEN = "a tensor-parallel worker has stopped, so the whole replica must restart"
 
 
@@ -37,26 +38,34 @@ class ShardedBackend(Backend):
         self._pipes: list[Connection] = []
         self._followers: list[subprocess.Popen[bytes]] = []
         folder = tempfile.mkdtemp(prefix="mercury-ranks-")
-        self._stop = weakref.finalize(self, _stop, self._followers, self._pipes, folder)
+        ranks: list[Rank] = []
+        self._stop = weakref.finalize(self, _stop, self._followers, self._pipes, ranks, folder)
         try:
             threads = max(1, (options.threads or usable_cores()) // size)
             for index in range(1, size):
                 self._start_follower().send((model.source, choice, options, index, threads))
             self._rank = rank = Rank(model, choice, options, 0)
+            ranks.append(rank)
             num_pages = min(rank.affordable_pages, *self._receive_all())
             self._send_all(num_pages)
             rank.load(num_pages)
             self._receive_all()
             self._send_all(f"{folder}/rendezvous")
             rank.join(f"{folder}/rendezvous")
-        except BaseException:
+        except BaseException as error:
             self.close()
+            if isinstance(error, BrokenPipeError):
+                raise MercuryError(_ENDED_EARLY) from error
             raise
         self.kv_cache = _MirroredKVCache(rank.backend.kv_cache, weakref.proxy(self))
 
     @property
     def is_alive(self) -> bool:
         return self._stop.alive and all(follower.poll() is None for follower in self._followers)
+
+    @property
+    def graph_failures(self) -> int:
+        return self._rank.backend.graph_failures
 
     def close(self) -> None:
         self._stop()
@@ -113,7 +122,7 @@ class ShardedBackend(Backend):
         try:
             replies = [pipe.recv() for pipe in self._pipes]
         except (EOFError, OSError) as error:
-            raise MercuryError("a tensor-parallel worker ended while it was starting") from error
+            raise MercuryError(_ENDED_EARLY) from error
         for reply in replies:
             if isinstance(reply, MercuryError):
                 raise reply
@@ -134,10 +143,17 @@ class _MirroredKVCache(KVCache):
         self._backend.call("clear", pages)
 
 
-def _stop(followers: "list[subprocess.Popen[bytes]]", pipes: list[Connection], folder: str) -> None:
+def _stop(
+    followers: "list[subprocess.Popen[bytes]]",
+    pipes: list[Connection],
+    ranks: list[Rank],
+    folder: str,
+) -> None:
     for follower in followers:
         follower.kill()
         follower.communicate()
     for pipe in pipes:
         pipe.close()
+    while ranks:
+        ranks.pop().close()
     shutil.rmtree(folder, ignore_errors=True)

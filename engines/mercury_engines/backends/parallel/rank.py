@@ -6,13 +6,15 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from mercury_engines.backends.base import Activations, Span
+from mercury_engines.backends.base import Activations, Backend, Span
 from mercury_engines.backends.choice import BackendChoice
 from mercury_engines.backends.eager.placement import open_torch
 from mercury_engines.backends.kv_cache import CPU
 from mercury_engines.backends.memory import affordable_pages
 from mercury_engines.backends.parallel.group import Group
 from mercury_engines.backends.parallel.shard import ROW_PARALLEL, VOCAB_PARALLEL, Shard
+from mercury_engines.backends.tensorrt.backend import TensorRtBackend, open_plans
+from mercury_engines.backends.tensorrt.specs import plan_spec_for
 from mercury_engines.models.model import Model
 from mercury_engines.models.ops import Ops
 from mercury_engines.options import EngineOptions
@@ -32,6 +34,16 @@ class Rank:
         self.affordable_pages = affordable_pages(resident, choice, options, self._gpu)
 
     def load(self, num_pages: int) -> None:
+        if self._choice.backend == "tensorrt":
+            assert self._gpu is not None
+            spec = plan_spec_for(
+                self._options, self._shard, self._gpu, kernels=self._choice.kernels
+            )
+            folder = spec.cache_folder(
+                self._options.cache_dir
+            )  # The leader has built every rank's.
+            self.backend: Backend = open_plans(spec, folder, self._gpu, lambda: num_pages)
+            return
         self.backend = open_torch(
             self._shard, self._choice, self._options, num_pages, self._gpu, self._wrap
         )
@@ -39,6 +51,14 @@ class Rank:
     def join(self, rendezvous: str) -> None:
         device = self._gpu.device if self._gpu else CPU
         self.group = Group(rendezvous, self._index, self._size, device)
+        if isinstance(self.backend, TensorRtBackend):
+            self.backend.runner.communicator = self.group.communicator()
+
+    def close(self) -> None:
+        """NCCL's teardown waits for every CUDA graph that captured a collective, so those go first."""
+        if hasattr(self, "group"):
+            self.backend.close()
+            self.group.abort()
 
     def forward(self, spans: Sequence[Span]) -> Activations:
         activations = self.backend.forward(spans)

@@ -23,6 +23,20 @@ ROW_PARALLEL = ("out", "down")
 """The matmuls whose input features are divided, so that each rank computes a partial sum."""
 
 
+def require_divisible(model: Model | None, size: int, gpus: int, precision: str) -> None:
+    """Raises unless the model can be divided among `size` ranks. With no `gpus`, they run on the CPU."""
+    if size > 1 and model:
+        shard_config(model, size)
+        if model.drafter:
+            raise MercuryError("tensor_parallel_size above 1 cannot run a DFlash or DSpark drafter")
+    if 0 < gpus < size:
+        raise MercuryError(
+            f"tensor_parallel_size is {size}, but this process sees {gpus} of the GPUs"
+        )
+    if size > 1 and precision not in ("fp32", "bf16"):
+        raise MercuryError(f"tensor_parallel_size above 1 needs bf16 or fp32, not {precision}")
+
+
 def shard_config(model: Model, size: int) -> tuple[DecoderConfig, DenoiserConfig | None]:
     def part(count: int, what: str) -> int:
         if count % size:
@@ -55,7 +69,7 @@ class Shard(Model):
 
     def __init__(self, whole: Model, rank: int, size: int) -> None:
         vars(self).update(vars(whole))
-        self._whole, self._rank, self._size = whole, rank, size
+        self._whole, self.rank, self.size = whole, rank, size
         self.config, self.denoiser = shard_config(whole, size)
         vocab = whole.config.vocab_size
         self.vocabulary = range(rank * vocab // size, (rank + 1) * vocab // size)
@@ -71,14 +85,14 @@ class Shard(Model):
         module, kind = name.rsplit(".", 1)
         shape, whole_shape = self.shapes[name], self._whole.shapes[name]
         is_row_parallel = module.rsplit(".", 1)[-1] in ROW_PARALLEL
-        if is_row_parallel and kind == "bias" and self._rank:
+        if is_row_parallel and kind == "bias" and self.rank:
             return torch.zeros(shape)
         if shape == whole_shape:
             return self._whole.read(name)
         width = whole_shape[-1] if kind == "weight" else 1
         parts = [part.view(-1, width) for part in self._whole.parts(name)]
         if is_row_parallel:
-            columns = slice(self._rank * shape[-1], (self._rank + 1) * shape[-1])
+            columns = slice(self.rank * shape[-1], (self.rank + 1) * shape[-1])
             return torch.cat([part[:, columns] for part in parts]).view(shape)
         return _take_rows(parts, self._rows(module, sum(map(len, parts)), shape)).view(shape)
 
@@ -87,13 +101,13 @@ class Shard(Model):
             return [self.vocabulary]
         if module.endswith("gate_up"):  # Each MLP or expert has its gate rows, then its up rows.
             own = shape[-2 if len(shape) > 1 else 0] // 2
-            return [range(at, at + own) for at in range(self._rank * own, total, own * self._size)]
+            return [range(at, at + own) for at in range(self.rank * own, total, own * self.size)]
         index = int(module.split(".")[-2])
         if self.denoiser and module.startswith("denoiser."):
             index = self.denoiser.cache_layers[index]
         whole, layer = self._whole.config.attention[index], self.config.attention[index]
-        query = self._rank * layer.query_width
-        key = whole.query_width + self._rank * whole.num_kv_heads // self._size * whole.head_size
+        query = self.rank * layer.query_width
+        key = whole.query_width + self.rank * whole.num_kv_heads // self.size * whole.head_size
         kv = [range(at, at + layer.kv_width) for at in range(key, total, whole.kv_width)]
         return [range(query, query + layer.query_width), *kv]
 

@@ -9,11 +9,19 @@ import torch
 from torch import Tensor
 
 from mercury_engines.backends.base import Activations, Backend, Span
-from mercury_engines.backends.cuda.graph_runner import GraphCall, GraphRunner, Launch
-from mercury_engines.backends.cuda.packing import PassShape, Rotation, bucket, pack
+from mercury_engines.backends.cuda.graph_runner import GraphCall, GraphRunner, Launch, Prepare
+from mercury_engines.backends.cuda.packing import (
+    PassShape,
+    Rotation,
+    bucket,
+    pack,
+    pack_ragged,
+    padded_rows,
+)
 from mercury_engines.backends.kv_cache import KVCache
 from mercury_engines.backends.memory import DEVICE_LOGIT_ROWS, PAGE_SIZE, activation_dtype
 from mercury_engines.backends.tensorrt.plans import PlanSpec
+from mercury_engines.backends.tensorrt.plugin import MAX_SPANS, workspace
 from mercury_engines.backends.tensorrt.ranges import split_into_passes
 from mercury_engines.backends.tensorrt.runner import PlanRunner
 from mercury_engines.devices import Gpu
@@ -30,11 +38,12 @@ class TensorRtBackend(Backend):
     ) -> None:
         """`count_pages` sizes the KV cache. It is called once the plans and their scratch memory are loaded."""
         self._config = config = spec.model.config
+        self._vocab_size = spec.model.shapes["head.weight"][0]
         self._denoiser = spec.model.denoiser
         self._dtype = activation_dtype(spec.precision, on_gpu=True)
         self._profiles = {graph: spec.ranges.profiles(graph) for graph in spec.graphs}
         self.graph_runner = GraphRunner(gpu.device, self._dtype)
-        self._runner = PlanRunner(spec.library, folder, spec.graphs, self.graph_runner)
+        self.runner = PlanRunner(spec.library, folder, spec.graphs, self.graph_runner)
         num_pages = min(count_pages(), spec.ranges.pool_rows // config.attention[0].num_kv_heads)
         devices = [gpu.device] * config.num_layers
         self.kv_cache = KVCache(
@@ -42,12 +51,19 @@ class TensorRtBackend(Backend):
         )
         self._planes = self.kv_cache.by_graph_input()
 
+    @property
+    def graph_failures(self) -> int:
+        return self.graph_runner.counts.failures
+
+    def close(self) -> None:
+        self.graph_runner.drop_graphs()
+
     def forward(self, spans: Sequence[Span]) -> Activations:
         outputs = {"hidden": self._config.hidden_size, "kv": self._config.cache_width}
         return Activations(*self._run_spans("decoder", spans, {}, outputs))
 
     def head(self, hidden: Tensor) -> Tensor:
-        return self._run_rows("head", {"hidden": hidden}, {"logits": self._config.vocab_size})[0]
+        return self._run_rows("head", {"hidden": hidden}, {"logits": self._vocab_size})[0]
 
     def expected_embedding(self, probabilities: Tensor) -> Tensor:
         raise MercuryError("TensorRT cannot run a model that conditions on itself")
@@ -70,7 +86,7 @@ class TensorRtBackend(Backend):
         for parts in zip(*chunks, strict=True):
             rows = bucket(len(parts[0]))
             call = GraphCall(graph, rows, rows, {}, dict(zip(inputs, parts, strict=True)), outputs)
-            prepare = partial(self._runner.bind, graph, 0)
+            prepare = partial(self.runner.bind, graph, 0)
             results.append(self.graph_runner.run(call, len(parts[0]), prepare))
         return [joined.float() for joined in _joined(results)]
 
@@ -85,10 +101,11 @@ class TensorRtBackend(Backend):
         results, order = [], []
         for profile, shape, indices in split_into_passes(spans, self._profiles[graph]):
             rows = [row for index in indices for row in range(firsts[index], firsts[index + 1])]
-            arrays = pack([spans[index] for index in indices], shape, PAGE_SIZE)
             tensors = {name: tensor[to_device_of(tensor, rows)] for name, tensor in inputs.items()}
-            call = GraphCall(graph, (profile, shape), shape.tokens, arrays, tensors, outputs)
-            prepare = partial(self._prepare, graph, profile, shape)
+            own = [spans[index] for index in indices]
+            call, prepare = self._call(
+                GraphCall(graph, (), 0, {}, tensors, outputs), own, profile, shape
+            )
             results.append(self.graph_runner.run(call, len(rows), prepare))
             order += rows
         if len(results) == 1:
@@ -96,27 +113,43 @@ class TensorRtBackend(Backend):
         places = torch.tensor(order).argsort()
         return [joined[to_device_of(joined, places)] for joined in _joined(results)]
 
+    def _call(
+        self, call: GraphCall, spans: Sequence[Span], profile: int, shape: PassShape
+    ) -> tuple[GraphCall, Prepare]:
+        """Completes the call of one pass with its spans."""
+        arrays = pack(spans, shape, PAGE_SIZE)
+        prepare = partial(self._prepare, call.graph, profile, shape)
+        return call._replace(key=(profile, shape), rows=shape.tokens, arrays=arrays), prepare
+
+    def _rotation(self, positions: Tensor) -> tuple[dict[str, Tensor], Launch]:
+        """Returns the inputs that hold the rotary embedding, and a launch that computes them."""
+        rope = self._config.attention[0].rope
+        widths = (len(rope.frequencies), len(rope.frequencies), 1)
+        buffers = {
+            f"{name}.0": self.graph_runner.buffer(name, (len(positions), width), self._dtype)
+            for name, width in zip(Rotation._fields, widths, strict=True)
+        }
+
+        def launch() -> None:
+            for buffer, values in zip(buffers.values(), Rotation.at(positions, rope), strict=True):
+                if values is not None:
+                    buffer.copy_(values)
+
+        return buffers, launch
+
     def _prepare(
         self, graph: str, profile: int, shape: PassShape, bound: dict[str, Tensor], capture: bool
     ) -> Launch:
         """The mask and the rotary embedding are large, so the device computes them from the lengths."""
-        rope, graph_runner = self._config.attention[0].rope, self.graph_runner
         num_slots = shape.pages * PAGE_SIZE
         mask_shape = (shape.spans, 1, shape.queries, num_slots + shape.queries)
-        mask = graph_runner.buffer("mask", mask_shape, torch.bool)
-        widths = (len(rope.frequencies), len(rope.frequencies), 1)
-        rotation = {
-            f"{name}.0": graph_runner.buffer(name, (shape.tokens, width), self._dtype)
-            for name, width in zip(Rotation._fields, widths, strict=True)
-        }
+        mask = self.graph_runner.buffer("mask", mask_shape, torch.bool)
+        rotation, rotate = self._rotation(bound["positions"])
         tensors = bound | self._planes | rotation | {"mask.0": mask}
-        enqueue = self._runner.bind(graph, profile, tensors, capture)
+        enqueue = self.runner.bind(graph, profile, tensors, capture)
 
         def launch() -> None:
-            computed = Rotation.at(bound["positions"], rope)
-            for buffer, values in zip(rotation.values(), computed, strict=True):
-                if values is not None:
-                    buffer.copy_(values)
+            rotate()
             cached, until = bound["cached"][:, None, None], bound["until"][bound["pad"]][..., None]
             slots, own = (torch.arange(n, device=mask.device) for n in (num_slots, shape.queries))
             mask[:, 0, :, :num_slots] = slots < torch.minimum(cached, until)
@@ -124,6 +157,45 @@ class TensorRtBackend(Backend):
             enqueue()
 
         return launch
+
+
+class PluginBackend(TensorRtBackend):
+    """Runs plans whose attention is our plugin. A graph then depends only on the number of tokens."""
+
+    def _call(
+        self, call: GraphCall, spans: Sequence[Span], profile: int, shape: PassShape
+    ) -> tuple[GraphCall, Prepare]:
+        largest = self._profiles[call.graph][profile]
+        rows = min(padded_rows(sum(len(span.tokens) for span in spans)), largest.tokens)
+        arrays, listed = (
+            pack_ragged(spans, rows, PAGE_SIZE, False, MAX_SPANS),
+            MAX_SPANS * largest.pages,
+        )
+
+        def prepare(bound: dict[str, Tensor], capture: bool) -> Launch:
+            rotation, rotate = self._rotation(bound["positions"])
+            scratch = {
+                name: self.graph_runner.buffer(name, size, dtype)
+                for name, (dtype, size) in workspace(self._config.attention[0]).items()
+            }
+            # Only the pages in use are uploaded, but the plan is always shown the whole buffer.
+            table = {"page_table": bound["page_table"].as_strided((listed,), (1,))}
+            tensors = bound | self._planes | rotation | scratch | table
+            enqueue = self.runner.bind(call.graph, profile, tensors, capture)
+
+            def launch() -> None:
+                rotate()
+                enqueue()
+
+            return launch
+
+        return call._replace(key=rows, rows=rows, arrays=arrays, capacity=listed), prepare
+
+
+def open_plans(
+    spec: PlanSpec, folder: Path, gpu: Gpu, count_pages: Callable[[], int]
+) -> TensorRtBackend:
+    return (PluginBackend if spec.has_plugin else TensorRtBackend)(spec, folder, gpu, count_pages)
 
 
 def _joined(results: Sequence[list[Tensor]]) -> list[Tensor]:

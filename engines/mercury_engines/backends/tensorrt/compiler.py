@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import onnx
 
+from mercury_engines.backends.tensorrt import plugin
 from mercury_engines.backends.tensorrt.library import RTX, Library
-from mercury_engines.backends.tensorrt.ranges import Ranges
+from mercury_engines.backends.tensorrt.ranges import PluginRanges, Ranges
 from mercury_engines.errors import MercuryError
 
 _SCRATCH = re.compile(r"Total Activation Memory: (\d+)")
@@ -24,6 +25,8 @@ class Compiled(NamedTuple):
 def compile_graph(library: Library, path: Path, ranges: Ranges, precision: str) -> Compiled:
     api, log = library.api, library.logger
     log.lines.clear()
+    if isinstance(ranges, PluginRanges):
+        plugin.register(library)
     builder = library.check(api.Builder(log), "start")
     strongly_typed = 1 << int(api.NetworkDefinitionCreationFlag.STRONGLY_TYPED)
     network = library.check(builder.create_network(strongly_typed), "make a network")

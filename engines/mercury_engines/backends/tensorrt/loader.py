@@ -1,26 +1,24 @@
-"""Decides which TensorRT plans a model needs, builds them or checks the user's, and opens them."""
+"""Builds a model's TensorRT plans or checks the user's, and opens them."""
 
+from dataclasses import replace
+from importlib import util
 from pathlib import Path
 
 from mercury_engines.backends import memory
 from mercury_engines.backends.builds import cache_root, require_writable_cache
 from mercury_engines.backends.choice import BackendChoice
-from mercury_engines.backends.loader import (
-    BackendLoader,
-    OpenedBackend,
-    has_fp8,
-    onnx_obstacle,
-    precision_for,
-)
+from mercury_engines.backends.loader import BackendLoader, OpenedBackend, precision_for
+from mercury_engines.backends.parallel.leader import ShardedBackend
+from mercury_engines.backends.parallel.shard import Shard, require_divisible
 from mercury_engines.backends.tensorrt import plans
-from mercury_engines.backends.tensorrt.backend import TensorRtBackend
-from mercury_engines.backends.tensorrt.library import find_library
+from mercury_engines.backends.tensorrt.backend import open_plans
+from mercury_engines.backends.tensorrt.library import DATA_CENTRE, Library, find_library
 from mercury_engines.backends.tensorrt.plans import PlanSpec
-from mercury_engines.backends.tensorrt.ranges import Ranges, require_compilable
-from mercury_engines.devices import FIRST_WITH_FP8, Gpu
+from mercury_engines.backends.tensorrt.specs import build_plans, plan_spec_for
+from mercury_engines.devices import Gpu
 from mercury_engines.errors import MercuryError
 from mercury_engines.models.model import Model
-from mercury_engines.options import EngineOptions
+from mercury_engines.options import PLUGIN, EngineOptions
 from mercury_engines.progress import Progress
 
 
@@ -30,19 +28,28 @@ class Loader(BackendLoader):
     def choices(
         self, model: Model | None, options: EngineOptions, gpus: tuple[Gpu, ...], reason: str
     ) -> list[BackendChoice]:
-        gpu = gpus[0] if gpus else None
+        """Offers our attention plugin where the compiler takes one, and then TensorRT's own attention."""
+        gpu, size = gpus[0] if gpus else None, options.tensor_parallel_size
         if model:
-            precision = plan_spec_for(options, model, gpu).precision
+            spec = plan_spec_for(options, model, gpu)
+            library, precision = spec.library, spec.precision
         else:
-            find_library(None, gpu)
+            library = find_library(None, gpu)
             precision = precision_for(self.name, options.precision, gpus)
-        return [BackendChoice(self.name, precision, reason, gpus[:1])]
+        if size > 1 and options.plans:
+            raise MercuryError("each tensor-parallel rank has plans of its own; leave out plans")
+        require_divisible(model, size, len(gpus), precision)
+        choice = BackendChoice(self.name, precision, reason, gpus[:size])
+        has_plugin = takes_plugin(library, options) and not options.plans
+        return [replace(choice, kernels=PLUGIN)] * has_plugin + [choice]
 
     def is_built(self, model: Model | None, choice: BackendChoice, options: EngineOptions) -> bool:
-        spec = model and plan_spec_for(options, model, choice.gpus[0])
-        if spec and options.plans:
-            plans.adopt(options.plans.expanduser(), spec)
-        elif not (spec and plans.is_built(spec.cache_folder(options.cache_dir), spec)):
+        specs = _specs(model, choice, options) if model else []
+        if specs and options.plans:
+            plans.adopt(options.plans.expanduser(), specs[0])
+        elif not (
+            specs and all(plans.is_built(s.cache_folder(options.cache_dir), s) for s in specs)
+        ):
             require_writable_cache(cache_root(options.cache_dir))
             return False
         return True
@@ -50,18 +57,20 @@ class Loader(BackendLoader):
     def build(
         self, model: Model, choice: BackendChoice, options: EngineOptions, progress: Progress
     ) -> Path:
-        return build_plans(plan_spec_for(options, model, choice.gpus[0]), options, progress)
+        folders = [build_plans(spec, options, progress) for spec in _specs(model, choice, options)]
+        return folders[0]
 
     def open(
         self, model: Model, choice: BackendChoice, options: EngineOptions, progress: Progress
     ) -> OpenedBackend:
-        (gpu,) = choice.gpus
-        memory.affordable_pages(model, choice, options, gpu)  # Fails before the long build.
-        spec = plan_spec_for(options, model, gpu)
+        gpu, spec = choice.gpus[0], _specs(model, choice, options)[0]
+        memory.affordable_pages(spec.model, choice, options, gpu)  # Fails before the long build.
         if options.plans:
             spec = plans.adopt(folder := options.plans.expanduser(), spec)
         else:
-            folder = build_plans(spec, options, progress)
+            folder = self.build(model, choice, options, progress)
+        if options.tensor_parallel_size > 1:
+            return OpenedBackend(ShardedBackend(model, choice, options), choice, spec.ranges.widest)
         free = gpu.free_bytes()
 
         def count_pages() -> int:
@@ -69,30 +78,18 @@ class Loader(BackendLoader):
             tokens = memory.gpu_cache_tokens(model, choice, options, free, loaded)
             return memory.pages_for(tokens, choice)
 
-        return OpenedBackend(
-            TensorRtBackend(spec, folder, gpu, count_pages), choice, spec.ranges.widest
-        )
+        choice = replace(choice, kernels=PLUGIN if spec.has_plugin else None)
+        return OpenedBackend(open_plans(spec, folder, gpu, count_pages), choice, spec.ranges.widest)
 
 
-def build_plans(spec: PlanSpec, options: EngineOptions, progress: Progress) -> Path:
-    folder = options.plans or spec.cache_folder(options.cache_dir)
-    return plans.build(folder.expanduser(), spec, progress)
+def takes_plugin(library: Library, options: EngineOptions) -> bool:
+    """TensorRT for RTX has no plugins, and ours does not read an int8 KV cache."""
+    has_tools = library.name == DATA_CENTRE and util.find_spec("triton") is not None
+    return has_tools and not options.variant.int8_cache
 
 
-def plan_spec_for(
-    options: EngineOptions, model: Model, gpu: Gpu | None, target: str | None = None
-) -> PlanSpec:
-    """Describes the plans for `target`, which defaults to the compute capability of `gpu`."""
-    require_compilable(model.config)
-    if fault := onnx_obstacle(model, options):
-        raise MercuryError(f"TensorRT cannot be used, because {fault}; use back end torch")
-    library = find_library(target, gpu)
-    precision = precision_for("tensorrt", options.precision, model=model)
-    if has_fp8(model, precision) and int(library.target[2:]) < FIRST_WITH_FP8:
-        raise MercuryError(
-            f"fp8 needs sm{FIRST_WITH_FP8} or later, not {library.target}; use int8 or int4"
-        )
-    if options.has_adapters:
-        raise MercuryError("TensorRT cannot mix adapters; use merge_adapter, or back end torch")
-    ranges = Ranges.of(model.config, options.method, options.context, options.prefill_tokens())
-    return PlanSpec(model, library, precision, ranges, options.variant)
+def _specs(model: Model, choice: BackendChoice, options: EngineOptions) -> list[PlanSpec]:
+    """Returns the spec of each rank."""
+    size = options.tensor_parallel_size
+    parts = [Shard(model, rank, size) for rank in range(size)] if size > 1 else [model]
+    return [plan_spec_for(options, part, choice.gpus[0], kernels=choice.kernels) for part in parts]

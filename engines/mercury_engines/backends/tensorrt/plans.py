@@ -12,8 +12,9 @@ from filelock import FileLock
 
 from mercury_engines.backends.builds import cache_root
 from mercury_engines.backends.onnx.loader import GRAPH_VERSION
-from mercury_engines.backends.tensorrt.library import Library
-from mercury_engines.backends.tensorrt.ranges import Ranges
+from mercury_engines.backends.parallel.shard import Shard
+from mercury_engines.backends.tensorrt.library import DATA_CENTRE, Library
+from mercury_engines.backends.tensorrt.ranges import PluginRanges, Ranges
 from mercury_engines.errors import MercuryError
 from mercury_engines.files import (
     read_json,
@@ -23,7 +24,9 @@ from mercury_engines.files import (
     scratch_folder,
     write_json,
 )
+from mercury_engines.machine import usable_memory
 from mercury_engines.models.model import Model
+from mercury_engines.models.packed import GROUP
 from mercury_engines.options import DEFAULT_VARIANT, Variant
 from mercury_engines.progress import Progress, silent
 
@@ -33,6 +36,7 @@ FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 _KIND = "mercury-serve TensorRT plans"
 _COMPILER_VERSION = 1  # Raise this when the builder's flags change.
+_BUILD_COPIES = 3  # The compiler's peak memory, in copies of the weights.
 _LOCK, _SCRATCH = ".lock", ".partial"
 _ADVICE = "choose another output folder or cache_dir"
 
@@ -51,8 +55,17 @@ class PlanSpec:
     def graphs(self) -> list[str]:
         return ["decoder", "head", *(["denoiser", "readout"] if self.model.denoiser else [])]
 
+    @property
+    def has_plugin(self) -> bool:
+        return isinstance(self.ranges, PluginRanges)
+
     def key(self) -> dict[str, Any]:
-        return {
+        model = self.model
+        optional = {
+            "attention": "plugin" if self.has_plugin else None,
+            "shard": [model.rank, model.size] if isinstance(model, Shard) else None,
+        }
+        return {name: value for name, value in optional.items() if value} | {
             "library": self.library.name,
             "library_version": self.library.version,
             "platform": f"{platform.system()}-{platform.machine()}",
@@ -75,7 +88,7 @@ class PlanSpec:
 def verify(folder: Path, spec: PlanSpec) -> None:
     """Raises if the plans were built for another spec, or have changed since they were built."""
     manifest = _read_manifest(folder)
-    for name, wanted in spec.key().items():
+    for name, wanted in ({"attention": None, "shard": None} | spec.key()).items():
         if (found := manifest["key"].get(name)) != wanted:
             raise MercuryError(
                 f"the plans in {folder} were built for {name.replace('_', ' ')} {found}, "
@@ -98,7 +111,8 @@ def is_built(folder: Path, spec: PlanSpec) -> bool:
 def adopt(folder: Path, spec: PlanSpec) -> PlanSpec:
     """Verifies the user's plans and returns their spec, which may allow longer inputs than `spec` does."""
     try:
-        built = Ranges(**_read_manifest(folder)["key"]["ranges"])
+        key = _read_manifest(folder)["key"]
+        built = (PluginRanges if key.get("attention") else Ranges)(**key["ranges"])
         if built.context < spec.ranges.context or built.widest < spec.ranges.widest:
             raise MercuryError(
                 f"the plans in {folder} take a context of {built.context} and {built.widest} positions "
@@ -118,6 +132,7 @@ def build(folder: Path, spec: PlanSpec, progress: Progress = silent) -> Path:
     if is_built(folder, spec):
         return folder
     _require_ours(folder)
+    _require_buildable(spec)
     require_writable(folder, _ADVICE)
     with FileLock(folder / _LOCK):
         if not is_built(folder, spec):
@@ -142,7 +157,13 @@ def _compile_all(scratch: Path, spec: PlanSpec, progress: Progress) -> dict[str,
     from mercury_engines.backends.tensorrt.compiler import compile_graph
 
     export(
-        spec.model, spec.precision, scratch, progress, fused_attention=True, variant=spec.variant
+        spec.model,
+        spec.precision,
+        scratch,
+        progress,
+        fused_attention=True,
+        variant=spec.variant,
+        plugin_for=int(spec.library.target[2:]) if spec.has_plugin else None,
     )
     task, entries = f"Compiling for {spec.library.target}", {}
     for done, graph in enumerate(spec.graphs):
@@ -154,6 +175,24 @@ def _compile_all(scratch: Path, spec: PlanSpec, progress: Progress) -> dict[str,
         entries[graph] = {"bytes": size, "sha256": _sha256(path), "scratch_bytes": scratch_bytes}
     progress(task, len(entries), len(entries))
     return entries
+
+
+def _require_buildable(spec: PlanSpec) -> None:
+    """Refuses in advance a build that would be killed, or rejected only at its end."""
+    model = spec.model
+    needed = _BUILD_COPIES * model.nbytes(spec.precision, 4 if spec.precision == "fp32" else 2)
+    if needed > (memory := usable_memory()):
+        raise MercuryError(
+            f"building TensorRT plans needs about {needed / 1e9:.0f} GB of host memory, and there are "
+            f"{memory / 1e9:.0f} GB; give it more, or use back end torch"
+        )
+    if spec.library.name == DATA_CENTRE and model.source.quantised:
+        weights = (model.packed(name, spec.precision) for name in model.canonical_names)
+        if any(w and w.precision == "int4" and w.group_size == GROUP for w in weights):
+            raise MercuryError(
+                "TensorRT takes int4 only in groups of 64 or 128; run `mercury optimize --group-size 64`, "
+                "or use back end torch"
+            )
 
 
 def _require_ours(folder: Path) -> None:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from mercury_engines.backends.base import Span
 from mercury_engines.backends.cuda.packing import PassShape, bucket
 from mercury_engines.backends.memory import DEVICE_LOGIT_ROWS, MAX_STEP_TOKENS, PAGE_SIZE
+from mercury_engines.backends.tensorrt.plugin import MAX_SPANS
 from mercury_engines.errors import MercuryError
 from mercury_engines.models.config import DecoderConfig
 
@@ -25,7 +26,10 @@ _SMALLEST = PassShape(1, 1, 1, 1)
 def require_compilable(config: DecoderConfig) -> None:
     if config.family.gemma or config.moe:
         what = "DiffusionGemma" if config.family.gemma else "a mixture of experts"
-        raise MercuryError(f"TensorRT cannot run {what}; use back end torch")
+        raise MercuryError(
+            f"TensorRT cannot run {what}, since its MoE layer is only for Blackwell GPUs and short "
+            "blocks; use back end torch"
+        )
     if config.attention[0].window:
         raise MercuryError("TensorRT cannot run a sliding window; use back end torch")
     size = config.attention[0].head_size
@@ -92,6 +96,19 @@ class Ranges:
         )
         sizes = {name: (low[name], opt[name], high[name]) for name in low}
         return sizes | {"pool_rows.0": (1, min(self.pool_rows, 2**14), self.pool_rows)}
+
+
+class PluginRanges(Ranges):
+    """With the attention plugin nothing is padded or gathered, so one profile takes any step."""
+
+    def profiles(self, graph: str) -> list[PassShape]:
+        if graph in ("head", "readout"):
+            return super().profiles(graph)
+        tokens = max(self.widest, MAX_STEP_TOKENS + self.chunk)
+        return [PassShape(tokens, MAX_SPANS, self.widest, -(-self.context // PAGE_SIZE))]
+
+    def dimensions(self, largest: PassShape) -> dict[str, tuple[int, int, int]]:
+        return super().dimensions(largest) | {"listed": (largest.spans * largest.pages,) * 3}
 
 
 def split_into_passes(

@@ -26,6 +26,8 @@ class PlanRunner:
         # The plans take turns on one stream, so they can share their scratch.
         size = max(1, *(engine.device_memory_size_v2 for engine in self._engines.values()))
         self._scratch = graph_runner.buffer("scratch", (size,), torch.uint8)
+        self.communicator: object = None
+        """For a tensor-parallel rank, its NCCL communicator in a capsule."""
         self._shared: dict[tuple[str, int], Any] = {}
 
     def bind(
@@ -66,5 +68,7 @@ class PlanRunner:
         )
         is_selected = context.set_optimization_profile_async(profile, self._stream)
         self._check(is_selected, "select a profile")
+        if self.communicator and graph != "head":
+            self._check(context.set_communicator(self.communicator), "take the NCCL communicator")
         context.set_device_memory(self._scratch.data_ptr(), len(self._scratch))
         return context

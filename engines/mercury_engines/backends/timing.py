@@ -1,0 +1,103 @@
+"""Lets `auto` choose between torch and TensorRT by timing both on the GPU, once for each model and machine."""
+
+import gc
+import hashlib
+import logging
+import math
+import statistics
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from filelock import FileLock
+
+from mercury_engines.backends.base import Backend, Span
+from mercury_engines.backends.builds import cache_root, require_writable_cache
+from mercury_engines.backends.choice import BackendChoice
+from mercury_engines.backends.registry import loader_of
+from mercury_engines.backends.tensorrt.library import find_library
+from mercury_engines.errors import MercuryError
+from mercury_engines.files import read_json, write_json
+from mercury_engines.models.model import Model
+from mercury_engines.options import EngineOptions
+from mercury_engines.progress import Progress
+
+logger = logging.getLogger(__name__)
+
+_BATCHES, _WIDTH, _CACHED = (1, 32), 8, 1024
+_WARM_UPS, _REPEATS = 3, 9
+
+
+def fastest_first(
+    model: Model, choices: Sequence[BackendChoice], options: EngineOptions, progress: Progress
+) -> list[BackendChoice]:
+    """Moves TensorRT to the front if it is the faster. If the result cannot be stored, nothing is timed."""
+    compiled = next((choice for choice in choices if choice.backend == "tensorrt"), None)
+    eager = next((choice for choice in choices if choice.backend == "torch"), None)
+    if compiled is None or eager is None:
+        return list(choices)
+    gpu = compiled.gpus[0]
+    versions = torch.__version__, find_library(None, gpu).version
+    key = (
+        model.build_name,
+        gpu.name,
+        versions,
+        options.context,
+        options.variant,
+        str(eager),
+        str(compiled),
+    )
+    name = hashlib.sha256(repr((key, eager.precision)).encode()).hexdigest()[:32]
+    path = cache_root(options.cache_dir) / "timings" / f"{name}.json"
+    try:
+        if not path.exists():
+            require_writable_cache(path.parent)
+            with FileLock(path.with_suffix(".lock")):
+                if not path.exists():
+                    rivals = (eager, compiled)
+                    write_json(
+                        path, {c.backend: _timed(model, c, options, progress) for c in rivals}
+                    )
+        stored = read_json(path)
+    except MercuryError as error:
+        logger.warning("torch and TensorRT are not compared: %s", error)
+        return list(choices)
+    ours, theirs = (stored.get(backend) or math.inf for backend in ("torch", "tensorrt"))
+    best = compiled if theirs < ours else choices[0]
+    times = f"a step took {1000 * ours:.1f} ms with torch and {1000 * theirs:.1f} with TensorRT ({path})"
+    return [replace(best, reason=f"{best.reason}; {times}"), *(c for c in choices if c is not best)]
+
+
+def _timed(
+    model: Model, choice: BackendChoice, options: EngineOptions, progress: Progress
+) -> float | None:
+    """Returns None for a back end that does not work here, so that its build is not tried at every start."""
+    try:
+        return step_seconds(
+            loader_of(choice.backend).open(model, choice, options, progress).backend, options
+        )
+    except Exception as error:  # A compiler, a driver or a kernel may raise anything.
+        logger.warning("Cannot time %s: %s", choice, error)
+        return None
+    finally:
+        gc.collect()  # The next one needs the memory that this one took.
+
+
+@torch.inference_mode()
+def step_seconds(backend: Backend, options: EngineOptions) -> float:
+    """Returns the geometric mean of a step's time for one sequence and for a batch."""
+    cached = max(0, min(_CACHED, options.context - _WIDTH))
+    span = Span.causal([0] * _WIDTH, [0] * -(-cached // backend.kv_cache.page_size), cached)
+
+    def seconds(batch: int) -> float:
+        started = time.perf_counter()
+        backend.head(backend.forward([span] * batch).hidden)[
+            0, 0
+        ].item()  # `item` waits for the GPU.
+        return time.perf_counter() - started
+
+    return statistics.geometric_mean(
+        statistics.median([seconds(batch) for _ in range(_WARM_UPS + _REPEATS)][_WARM_UPS:])
+        for batch in _BATCHES
+    )
