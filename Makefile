@@ -8,7 +8,7 @@ CONDA ?= $(firstword $(foreach name,micromamba mamba conda,$(shell command -v $(
 DATA ?= support.jsonl mixed.jsonl
 LLAMA_SERVER ?= $(if $(CONDA),$(PEERS)/conda/bin/llama-server)
 
-.PHONY: install serve test test-slow test-gpu gpu-check test-k8s bench lint format
+.PHONY: install serve test test-slow test-gpu gpu-check test-k8s test-pods bench lint format
 
 ## Set up .venv.
 install: .venv/.installed
@@ -36,6 +36,10 @@ gpu-check: .venv/.installed-dev
 ## Test the chart, the alerts, and failover on four local Ray nodes. Needs micromamba, mamba or conda.
 test-k8s: .venv/.installed-dev $(K8S)/bin/promtool
 	PATH="$(K8S)/bin:$$PATH" $(BIN)/python -m pytest tests/k8s $(ARGS)
+
+## Build the image and run the chart under a real kubelet. Needs root; docs/kubernetes.md lists the packages.
+test-pods: .venv/.installed-dev $(K8S)/bin/kubelet
+	PATH="$(K8S)/bin:$$PATH" $(BIN)/python -m tests.pods.run $(ARGS)
 
 ## Race llama.cpp and OpenVINO: make bench DATA="a.jsonl b.jsonl" LLAMA_SERVER=/your/llama-server ARGS="--clients 1"
 bench: $(DATA) $(LLAMA_SERVER) .venv/.installed-dev $(PEERS)/.installed $(PEERS)/openvino/.installed
@@ -71,6 +75,9 @@ $(K8S)/bin/helm: | $(BIN)/pip
 	$(if $(CONDA),,$(error micromamba, mamba or conda is needed to install helm and Kubernetes))
 	$(CONDA) create --yes --quiet --prefix $(K8S) --override-channels --channel conda-forge \
 		kubernetes-helm=4 kubernetes-server=1.34 kubernetes-client=1.34 etcd openssl
+
+$(K8S)/bin/kubelet: | $(K8S)/bin/helm
+	$(CONDA) install --yes --quiet --prefix $(K8S) --override-channels --channel conda-forge kubernetes-node=1.34
 
 # conda-forge's Prometheus has no promtool, so unless there is one already it comes from Debian's.
 $(K8S)/bin/promtool: | $(K8S)/bin/helm

@@ -9,8 +9,11 @@ provider:
 min_workers: 2
 max_workers: 2
 
+# Ray copies its token and this key into the container as their owner, so that user must have the image's id.
 auth:
-  ssh_user: ubuntu
+  ssh_user: mercury  # With user id 10001, in the group docker.
+  ssh_private_key: ~/.ssh/mercury  # The head starts the workers with it.
+auth_mode: token
 
 docker:
   image: mercury-serve:0.1.0-cuda
@@ -20,10 +23,10 @@ docker:
     - --ulimit nofile=65536:65536
     - --volume mercury-cache:/cache
     - --volume mercury-state:/home/mercury/.local
-    # Each machine has this folder, with `ray-token` and `keys.yaml`, readable by user 10001.
+    # Each machine has this folder, with `keys.yaml`.
     - --volume /etc/mercury:/etc/mercury:ro
-    - --env RAY_AUTH_MODE=token
-    - --env RAY_AUTH_TOKEN_PATH=/etc/mercury/ray-token
+  worker_run_options:
+    - --gpus all
 
 # The image has everything.
 setup_commands: []

@@ -1,6 +1,6 @@
 apiVersion: v2
 name: mercury-serve
-description: A self-hosted inference service for diffusion language models, as a KubeRay RayService
+description: A self-hosted inference service for diffusion language models, as a KubeRay RayService or a Deployment
 type: application
 version: 0.1.0
 appVersion: 0.1.0

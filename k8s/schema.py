@@ -31,6 +31,7 @@ class Secrets(Section):
     hub_token: str
     batch_store: str
     ray_token: str
+    tls: str
 
 
 class Pods(Section):
@@ -40,6 +41,7 @@ class Pods(Section):
     tolerations: Objects = []
     affinity: dict[str, Any] = {}
     priority_class_name: str = ""
+    runtime_class_name: str = ""
     annotations: Labels = {}
 
 
@@ -57,15 +59,26 @@ class Cache(Section):
     storage_class: str
     access_mode: Literal["ReadWriteMany", "ReadWriteOnce"]
     build: bool
-    target: str
+    build_on_gpu: bool
 
 
 class Upgrade(Section):
     strategy: Literal["NewCluster", "Incremental", "None"]
     surge_percent: int = Field(ge=0, le=100)
+    initial_replicas: NonNegativeInt
     gateway_class_name: str
     step_percent: int = Field(ge=1, le=100)
     interval_seconds: PositiveInt
+
+
+class Keda(Section):
+    enabled: bool | Literal["auto"]
+    prometheus_url: str = Field(pattern="^https?://")
+
+
+class InferencePool(Section):
+    endpoint_picker: str
+    port: PositiveInt
 
 
 class Redis(Section):
@@ -103,6 +116,7 @@ class Batch(Section):
 
 
 class Values(Section):
+    mode: Literal["rayservice", "standalone"]
     image: Image
     settings: Settings
     secrets: Secrets
@@ -112,6 +126,8 @@ class Values(Section):
     idle_seconds: NonNegativeInt
     cache: Cache
     upgrade: Upgrade
+    keda: Keda
+    inference_pool: InferencePool
     redis: Redis
     disruption_budgets: bool
     network_policy: NetworkPolicy

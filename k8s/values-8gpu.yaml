@@ -11,5 +11,5 @@ head: {cpus: 2, memory: 8Gi}
 gateway: {cpus: 2, memory: 4Gi}
 workers:
   main: {gpus: 8, cpus: 64, memory: 512Gi, minPods: 1, maxPods: 4}
-cache:
-  size: 500Gi
+# So that nodes share one download, give a storage class that offers ReadWriteMany:
+# cache: {size: 500Gi, storageClass: NAME}

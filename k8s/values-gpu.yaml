@@ -5,7 +5,8 @@ settings:
   model: GSAI-ML/LLaDA-8B-Instruct
   startup_seconds: 300
 workers:
-  main: {gpus: 1, cpus: 6, memory: 32Gi, minPods: 1, maxPods: 1}
+  main: {gpus: 1, cpus: 6, memory: 64Gi, minPods: 1, maxPods: 1}
 cache:
   size: 100Gi
+  accessMode: ReadWriteOnce
 upgrade: {strategy: None, surgePercent: 0}

@@ -1,5 +1,8 @@
 # docs/kubernetes.md explains the choices. These defaults serve mercury-mini on CPUs.
 
+# rayservice needs KubeRay. standalone is a plain Deployment, with one replica in each pod.
+mode: rayservice
+
 # Built from cluster/Dockerfile. The tag defaults to the chart's appVersion.
 image:
   repository: mercury-serve
@@ -21,9 +24,10 @@ secrets:
   hubToken: ""    # Holds `token`.
   batchStore: ""  # Holds `url`, of a PostgreSQL database. Without it, /v1/batches is off.
   rayToken: ""    # Holds `auth_token`. Without it, the operator makes one for each cluster.
+  tls: ""         # Of type kubernetes.io/tls, for TLS on the API's port. Only in standalone mode.
 
 # The head, the gateways and each group of workers also take nodeSelector, tolerations, affinity,
-# priorityClassName and annotations.
+# priorityClassName, runtimeClassName and annotations.
 head:
   cpus: 1
   memory: 4Gi
@@ -45,16 +49,27 @@ cache:
   size: ""
   existingClaim: ""
   storageClass: ""
-  accessMode: ReadWriteMany
-  build: true  # A Job fills the volume at each install and upgrade.
-  target: ""   # With a GPU architecture such as sm90, that Job compiles for TensorRT without taking a GPU.
+  accessMode: ReadWriteMany  # It needs a storageClass. ReadWriteOnce is for replicas that share one node.
+  build: true        # A Job fills a ReadWriteMany volume at each install and upgrade.
+  buildOnGpu: false  # That Job takes a replica's GPUs, and compiles. Otherwise it only downloads for them.
 
 upgrade:
   strategy: NewCluster  # Or Incremental, or None.
   surgePercent: 25      # Extra replicas during an update. With 0, old ones stop first.
+  initialReplicas: 0    # A new cluster starts this many before it takes traffic. With 0, min_replicas.
   gatewayClassName: ""  # These three are for Incremental.
   stepPercent: 10
   intervalSeconds: 60
+
+# In standalone mode, KEDA scales the pods on mercury_demand.
+keda:
+  enabled: auto  # true, false, or auto where its CRD exists.
+  prometheusUrl: http://prometheus-operated.monitoring:9090
+
+# In standalone mode, for the Gateway API inference extension.
+inferencePool:
+  endpointPicker: ""  # The name of its Service. Without it, no InferencePool is made.
+  port: 9002
 
 # With Redis, the service outlives its head.
 redis:

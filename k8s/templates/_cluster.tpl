@@ -28,8 +28,20 @@ object-store-memory: "268435456"
 - {name: RAY_SERVE_THROUGHPUT_OPTIMIZED, value: "1"}
 - {name: RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S, value: "3600"}
 - {name: RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS, value: "1"}
+- {name: RAY_SERVE_MAX_PER_REPLICA_RETRY_COUNT, value: "1000000"}
 - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
 - {name: RAY_USAGE_STATS_REPORT_URL, value: "off"}
+{{- end }}
+
+{{/* JSON: the least and the most pods of each group, with room for an update's extra replicas. */}}
+{{- define "mercury.podBounds" -}}
+{{- $gateways := .Values.settings.gateways | default 1 | int }}
+{{- $bounds := dict "gateway" (dict "minReplicas" $gateways "maxReplicas" (mul 2 $gateways)) }}
+{{- range $name, $group := .Values.workers }}
+  {{- $surge := divf (mul $group.maxPods $.Values.upgrade.surgePercent) 100 | ceil }}
+  {{- $_ := set $bounds $name (dict "minReplicas" $group.minPods "maxReplicas" (add $group.maxPods $surge)) }}
+{{- end }}
+{{- toJson $bounds }}
 {{- end }}
 
 {{- define "mercury.nodeProbe" -}}

@@ -26,8 +26,8 @@ replica, and its `min` and `max` replicas. It follows mercury_serve.deploy.place
   {{- $onGpus := and $mostGpus (not (has $backend (list "native" "onnxruntime"))) (or (ne $backend "auto") (ne ($settings.precision | default "") "int8")) }}
   {{- if and (gt $size 1) (gt $size $mostGpus) }}
     {{- fail (printf "%s: tensor_parallel_size is %d, but no pod of workers has more than %d gpus, and a replica does not span pods" $name $size $mostGpus) }}
-  {{- else if and (gt $size 1) (not (has $backend (list "auto" "torch"))) }}
-    {{- fail (printf "%s: tensor_parallel_size above 1 needs backend torch" $name) }}
+  {{- else if and (gt $size 1) (not (has $backend (list "auto" "torch" "tensorrt"))) }}
+    {{- fail (printf "%s: tensor_parallel_size above 1 needs backend torch or tensorrt" $name) }}
   {{- else if and (eq $backend "tensorrt") (not $mostGpus) }}
     {{- fail (printf "%s: backend tensorrt needs workers with gpus" $name) }}
   {{- end }}
@@ -53,6 +53,22 @@ replica, and its `min` and `max` replicas. It follows mercury_serve.deploy.place
   {{- fail "the models' min_replicas do not fit on the workers together; raise maxPods" }}
 {{- end }}
 {{- toJson (dict "models" $models) }}
+{{- end }}
+
+{{/* JSON: the first group of workers that fits the model, cut to one replica's share. Takes the root and it. */}}
+{{- define "mercury.replicaShare" -}}
+{{- $model := last . }}
+{{- $pods := dict }}
+{{- range (first .).Values.workers }}
+  {{- if and (not $pods) (ge (int .gpus) (int $model.gpus)) }}{{ $pods = deepCopy . }}{{ end }}
+{{- end }}
+{{- $share := max 1 (ternary (div $pods.gpus (max 1 $model.gpus)) (div $pods.cpus $model.cpus) (not (not $model.gpus))) }}
+{{- $amount := regexFind "^[0-9.]+" $pods.memory }}
+{{- if gt $share 1 }}
+  {{- $_ := set $pods "memory" (print (round (divf $amount $share) 3) (trimPrefix $amount $pods.memory)) }}
+{{- end }}
+{{- $_ := set $pods "cpus" (max 1 (div $pods.cpus $share)) }}
+{{- toJson (set $pods "gpus" $model.gpus) }}
 {{- end }}
 
 {{/* One model's settings as MERCURY_* variables, for the commands that read no Serve config. */}}

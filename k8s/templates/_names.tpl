@@ -33,6 +33,21 @@ labels:
 {{- .Values.secrets.metricsKey | default (print .Release.Name "-metrics") }}
 {{- end }}
 
+{{- define "mercury.keysSecret" -}}
+{{- .Values.secrets.keys | default (print .Release.Name "-keys") }}
+{{- end }}
+
+{{/* The role of the pods that serve the API. */}}
+{{- define "mercury.apiRole" -}}
+{{- ternary "server" "gateway" (eq .Values.mode "standalone") }}
+{{- end }}
+
+{{/* Takes the root, a value that is true, false or auto, and the kind that auto looks for. */}}
+{{- define "mercury.isWanted" -}}
+{{- $wanted := toString (index . 1) }}
+{{- if or (eq $wanted "true") (and (eq $wanted "auto") ((first .).Capabilities.APIVersions.Has (last .))) }}true{{ end }}
+{{- end }}
+
 {{/* Prometheus' label for this release's scrapes. */}}
 {{- define "mercury.job" -}}
 mercury/{{ .Release.Namespace }}/{{ .Release.Name }}

@@ -9,20 +9,45 @@ capabilities: {drop: [ALL]}
     secretKeyRef: {name: {{ index . 1 | quote }}, key: {{ index . 2 }}}
 {{- end }}
 
+{{- define "mercury.apiEnv" -}}
+- {name: MERCURY_KEYS_FILE, value: /etc/mercury/keys.yaml}
+{{ include "mercury.secretEnv" (list "MERCURY_METRICS_KEY" (include "mercury.metricsSecret" .) "key") }}
+{{- with .Values.secrets.batchStore }}
+{{ include "mercury.secretEnv" (list "MERCURY_BATCH_STORE" . "url") }}
+{{- end }}
+{{- end }}
+
+{{- define "mercury.spread" -}}
+topologySpreadConstraints:
+  - maxSkew: 1
+    topologyKey: kubernetes.io/hostname
+    whenUnsatisfiable: ScheduleAnyway
+    labelSelector:
+      matchLabels:
+        {{- include "mercury.selector" (list . (include "mercury.apiRole" .)) | nindent 8 }}
+{{- end }}
+
 {{/*
 A pod template. Takes `root`, `role`, `pods` (a section such as .Values.head), and optionally `env`,
-`container` and `spec`, which hold more YAML, and `annotations`.
+`container` and `spec`, which hold more YAML, `annotations` and `serviceAccountName`.
 */}}
 {{- define "mercury.pod" -}}
 {{- $values := .root.Values }}
-{{- $isGateway := eq .role "gateway" }}
-{{- $isHead := hasSuffix "head" .role }}
-{{- $claim := and (ne .role "head") (include "mercury.claim" .root) }}
-{{- $gpu := .pods.gpuResource | default "nvidia.com/gpu" -}}
+{{- $servesApi := eq .role (include "mercury.apiRole" .root) }}
+{{- $tls := and $servesApi $values.secrets.tls }}
+{{- $claim := and (not (has .role (list "head" "hook"))) (include "mercury.claim" .root) }}
+{{- /* A gateway needs only a tokenizer, so it stays off a volume that would tie it to the replicas' node. */}}
+{{- if and (eq .role "gateway") (eq $values.cache.accessMode "ReadWriteOnce") (not (contains "\"/cache/" (toJson $values.settings))) }}
+  {{- $claim = "" }}
+{{- end }}
+{{- $gpu := .pods.gpuResource | default "nvidia.com/gpu" }}
+{{- $annotations := merge (dict) (.annotations | default dict) (.pods.annotations | default dict) }}
+{{- /* KubeRay leaves tolerations out when it looks for changes. */}}
+{{- with .pods.tolerations }}{{ $_ := set $annotations "checksum/tolerations" (toJson . | sha256sum) }}{{ end -}}
 metadata:
   labels:
     {{- include "mercury.selector" (list .root .role) | nindent 4 }}
-  {{- with merge (dict) (.annotations | default dict) (.pods.annotations | default dict) }}
+  {{- with $annotations }}
   annotations:
     {{- toYaml . | nindent 4 }}
   {{- end }}
@@ -30,8 +55,8 @@ spec:
   {{- .spec | default "" | nindent 2 }}
   enableServiceLinks: false
   {{- /* The node autoscaler runs on the head. */}}
-  automountServiceAccountToken: {{ $isHead }}
-  {{- with $values.serviceAccountName }}
+  automountServiceAccountToken: {{ or (hasSuffix "head" .role) (eq .role "hook") }}
+  {{- with .serviceAccountName | default $values.serviceAccountName }}
   serviceAccountName: {{ quote . }}
   {{- end }}
   {{- with $values.image.pullSecrets }}
@@ -47,7 +72,7 @@ spec:
     fsGroup: 10001
     fsGroupChangePolicy: OnRootMismatch
     seccompProfile: {type: RuntimeDefault}
-  {{- $placing := pick .pods "nodeSelector" "tolerations" "affinity" "priorityClassName" }}
+  {{- $placing := pick .pods "nodeSelector" "tolerations" "affinity" "priorityClassName" "runtimeClassName" }}
   {{- if .pods.gpus }}
     {{- $_ := set $placing "tolerations" (append (.pods.tolerations | default list) (dict "key" $gpu "operator" "Exists" "effect" "NoSchedule")) }}
   {{- end }}
@@ -60,6 +85,7 @@ spec:
       imagePullPolicy: {{ $values.image.pullPolicy }}
       securityContext:
         {{- include "mercury.containerSecurity" . | nindent 8 }}
+        readOnlyRootFilesystem: true
       resources:
         requests: {cpu: {{ quote .pods.cpus }}, memory: {{ .pods.memory }}}
         # No limit on CPU: a throttled step stalls its whole batch.
@@ -71,6 +97,11 @@ spec:
       {{- .container | default "" | nindent 6 }}
       env:
         - {name: XDG_CACHE_HOME, value: /cache}
+        {{- if and $values.serve (ne .role "hook") }}
+        - name: MERCURY_PINNED_REVISIONS
+          valueFrom:
+            secretKeyRef: {name: {{ .root.Release.Name }}-revisions, key: commits, optional: true}
+        {{- end }}
         {{- with $values.secrets.hubToken }}
         {{- include "mercury.secretEnv" (list "HF_TOKEN" . "token") | nindent 8 }}
         {{- end }}
@@ -84,10 +115,15 @@ spec:
       {{- end }}
       volumeMounts:
         - {name: cache, mountPath: /cache}
-        {{- if $isGateway }}
+        - {name: scratch, mountPath: /tmp}
+        - {name: state, mountPath: /home/mercury/.local}
+        {{- if $servesApi }}
         - {name: keys, mountPath: /etc/mercury, readOnly: true}
         {{- end }}
-        {{- with $values.volumeMounts }}
+        {{- if $tls }}
+        - {name: tls, mountPath: /etc/mercury-tls, readOnly: true}
+        {{- end }}
+        {{- with ternary list $values.volumeMounts (eq .role "hook") }}
         {{- toYaml . | nindent 8 }}
         {{- end }}
   volumes:
@@ -97,13 +133,18 @@ spec:
       {{- else }}
       emptyDir: {}
       {{- end }}
-    {{- if $isGateway }}
+    - {name: scratch, emptyDir: {}}
+    - {name: state, emptyDir: {}}
+    {{- if $servesApi }}
     - name: keys
       secret:
-        secretName: {{ $values.secrets.keys | default (print .root.Release.Name "-keys") | quote }}
+        secretName: {{ include "mercury.keysSecret" .root | quote }}
         items: [{key: keys.yaml, path: keys.yaml}]
     {{- end }}
-    {{- with $values.volumes }}
+    {{- if $tls }}
+    - {name: tls, secret: {secretName: {{ quote $tls }}}}
+    {{- end }}
+    {{- with ternary list $values.volumes (eq .role "hook") }}
     {{- toYaml . | nindent 4 }}
     {{- end }}
 {{- end }}

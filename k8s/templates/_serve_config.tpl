@@ -4,7 +4,9 @@ mercury_serve.reloading lists those settings, and mercury_serve.deploy.applicati
 */}}
 {{- define "mercury.serveConfig" -}}
 {{- $models := (include "mercury.models" . | fromJson).models }}
-{{- $fixed := omit .Values.settings "keys" "gateways" "max_body_bytes" "max_file_bytes" "deadline_ms" "ttft_ms" "tpot_ms" "min_quality" "content_filter" "min_replicas" "max_replicas" }}
+{{- $liveOfModel := list "deadline_ms" "ttft_ms" "tpot_ms" "min_quality" "content_filter" "min_replicas" "max_replicas" }}
+{{- $fixed := omit .Values.settings "keys" "gateways" "max_body_bytes" "max_file_bytes" }}
+{{- range $liveOfModel }}{{ $_ := unset $fixed . }}{{ end }}
 {{- $_ := set $fixed "batch_api" (dig "batch_api" (not (not .Values.secrets.batchStore)) $fixed) }}
 {{- if not $fixed.model }}{{ $_ := unset $fixed "model" }}{{ end }}
 {{- $entries := list }}
@@ -12,12 +14,15 @@ mercury_serve.reloading lists those settings, and mercury_serve.deploy.applicati
 {{- range $index, $model := $models }}
   {{- $threads := ternary dict (dict "threads" $model.cpus) (not (not $model.gpus)) }}
   {{- if $.Values.settings.models }}
-    {{- $entry := omit (index $.Values.settings.models $index) "deadline_ms" "ttft_ms" "tpot_ms" "min_quality" "content_filter" "min_replicas" "max_replicas" }}
+    {{- $entry := deepCopy (index $.Values.settings.models $index) }}
+    {{- range $liveOfModel }}{{ $_ := unset $entry . }}{{ end }}
     {{- $entries = append $entries (merge $threads $entry) }}
   {{- else }}
     {{- $fixed = merge $fixed $threads }}
   {{- end }}
-  {{- $live = append $live (merge (dict "min_replicas" $model.min "max_replicas" $model.max) (pick $model.settings "deadline_ms" "ttft_ms" "tpot_ms" "min_quality" "content_filter")) }}
+  {{- $own := dict }}
+  {{- range $liveOfModel }}{{ if hasKey $model.settings . }}{{ $_ := set $own . (get $model.settings .) }}{{ end }}{{ end }}
+  {{- $live = append $live (set (set $own "min_replicas" $model.min) "max_replicas" $model.max) }}
 {{- end }}
 {{- if $entries }}{{ $_ := set $fixed "models" $entries }}{{ end -}}
 proxy_location: EveryNode
@@ -35,6 +40,7 @@ applications:
         {{- end }}
     deployments:
       - name: Gateway
+        max_surge_percent: {{ .Values.upgrade.surgePercent }}
         num_replicas: {{ .Values.settings.gateways | default 1 }}
         user_config:
           {{- toYaml (set (pick .Values.settings "max_body_bytes" "max_file_bytes") "models" $live) | nindent 10 }}
@@ -45,6 +51,9 @@ applications:
         autoscaling_config:
           min_replicas: {{ .min }}
           max_replicas: {{ .max }}
+          {{- if $.Values.upgrade.initialReplicas }}
+          initial_replicas: {{ max .min (min .max $.Values.upgrade.initialReplicas) }}
+          {{- end }}
           policy:
             policy_function: mercury_serve.deploy.policy:FullQualityPolicy
             policy_kwargs: {{ pick .settings "startup_seconds" "scale_down_seconds" "target_utilization" "quality_budget" "max_sequences" | toJson }}

@@ -6,6 +6,7 @@
   "head" (ternary 1 0 (not .Values.redis.address))
   "gateway" (sub (.Values.settings.gateways | default 1) 1)
   "worker" (max (sub $workers 1) 0) }}
+{{- if eq .Values.mode "standalone" }}{{ $least = dict "server" 1 }}{{ end }}
 {{- range $role, $count := $least }}
 {{- if $count }}
 ---
@@ -14,7 +15,7 @@ kind: PodDisruptionBudget
 metadata:
   {{- include "mercury.metadata" (list $ (print "-" $role)) | nindent 2 }}
 spec:
-  minAvailable: {{ $count }}
+  {{ ternary "maxUnavailable" "minAvailable" (eq $role "server") }}: {{ $count }}
   unhealthyPodEvictionPolicy: AlwaysAllow
   selector:
     matchLabels:

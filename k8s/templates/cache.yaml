@@ -1,6 +1,10 @@
 {{- $claim := include "mercury.claim" . }}
 {{- $cache := .Values.cache }}
+{{- $exists := and $claim (lookup "v1" "PersistentVolumeClaim" .Release.Namespace $claim) }}
 {{- if and $claim (not $cache.existingClaim) }}
+{{- if and (eq $cache.accessMode "ReadWriteMany") (not $cache.storageClass) (not $exists) }}
+  {{- fail "a ReadWriteMany cache needs a cache.storageClass that offers it, which a default class seldom does; if the replicas share one node, set cache.accessMode to ReadWriteOnce" }}
+{{- end }}
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:
@@ -16,24 +20,18 @@ spec:
     requests: {storage: {{ $cache.size }}}
 {{- end }}
 
-{{- if and $claim $cache.build }}
+{{- /* A Job might land on another node than the one that a ReadWriteOnce volume is attached to. */}}
+{{- if and $claim $cache.build (eq $cache.accessMode "ReadWriteMany") }}
 {{- /* Before the new settings apply, so that a model that cannot be built stops the upgrade. A new volume comes too late for that. */}}
-{{- $when := ternary "pre" "post" (not (not (or $cache.existingClaim (lookup "v1" "PersistentVolumeClaim" .Release.Namespace $claim)))) }}
+{{- $install := ternary "pre" "post" (not (not $cache.existingClaim)) }}
+{{- $upgrade := ternary "pre" "post" (not (not (or $cache.existingClaim $exists))) }}
 {{- range $index, $model := (include "mercury.models" . | fromJson).models }}
-{{- $pods := dict }}
-{{- range $.Values.workers }}
-  {{- if and (not $pods) (ge (int .gpus) (int $model.gpus)) }}{{ $pods = deepCopy . }}{{ end }}
-{{- end }}
+{{- $pods := include "mercury.replicaShare" (list $ $model) | fromJson }}
 {{- $command := list "mercury" "build" }}
-{{- /* One replica's share of a pod. */}}
-{{- $share := max 1 (div $pods.gpus (max 1 $model.gpus)) }}
-{{- $amount := regexFind "^[0-9.]+" $pods.memory }}
-{{- $_ := set $pods "memory" (print (divf $amount $share) (trimPrefix $amount $pods.memory)) }}
-{{- $_ := set $pods "cpus" (max 1 (div $pods.cpus $share)) }}
-{{- $_ := set $pods "gpus" $model.gpus }}
-{{- if and $model.gpus $cache.target }}
-  {{- $command = concat $command (list "--backend" "tensorrt" "--target" $cache.target) }}
-  {{- $_ := set $pods "gpus" 0 }}
+{{- /* Pods hold their GPUs even when idle, so by default none is free for this Job. */}}
+{{- if and $model.gpus (not $cache.buildOnGpu) }}
+  {{- $command = append $command "--download-only" }}
+  {{- $pods = merge (dict "cpus" 1 "memory" "2Gi") (pick $.Values.head "nodeSelector" "tolerations") }}
 {{- end }}
 ---
 apiVersion: batch/v1
@@ -41,7 +39,7 @@ kind: Job
 metadata:
   {{- include "mercury.metadata" (list $ (printf "-build-%d" $index)) | nindent 2 }}
   annotations:
-    helm.sh/hook: {{ $when }}-install,{{ $when }}-upgrade
+    helm.sh/hook: {{ $install }}-install,{{ $upgrade }}-upgrade
     helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded
 spec:
   backoffLimit: 2

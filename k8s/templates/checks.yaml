@@ -6,7 +6,9 @@
   "metrics_key" "name a Secret in secrets.metricsKey"
   "batch_store" "name a Secret in secrets.batchStore"
   "host" "the Service decides it" "port" "the Service decides it"
-  "lite" "the chart runs Ray" "address" "the chart runs its own Ray" }}
+  "ssl_certfile" "name a Secret in secrets.tls" "ssl_keyfile" "name a Secret in secrets.tls"
+  "ssl_cert_reqs" "the pods' probes have no certificate" "pinned_revisions" "set settings.revision"
+  "lite" "set mode to standalone" "address" "the chart runs its own Ray" }}
 {{- range $name, $instead := $elsewhere }}
   {{- if hasKey $.Values.settings $name }}{{ fail (printf "settings.%s has no place in the chart: %s" $name $instead) }}{{ end }}
 {{- end }}
@@ -19,6 +21,20 @@
     {{- end }}
   {{- end }}
   {{- $isIncremental := eq .upgrade.strategy "Incremental" }}
+  {{- if eq .mode "standalone" }}
+    {{- $models := (include "mercury.models" $ | fromJson).models }}
+    {{- if or (gt (len $models) 1) (gt (len .workers) 1) }}
+      {{- fail "standalone mode takes one model and one group of workers; install a release for each" }}
+    {{- else if not (first $models).min }}
+      {{- fail "in standalone mode nothing would wake a service with no pod; min_replicas must be 1 or more" }}
+    {{- else if or $isIncremental .redis.address .batch.input }}
+      {{- fail "upgrade.strategy Incremental, redis and batch need mode rayservice" }}
+    {{- end }}
+  {{- else if .secrets.tls }}
+    {{- fail "secrets.tls needs mode standalone, since KubeRay probes the API's port in plain HTTP; use ingress.tlsSecret" }}
+  {{- else if .inferencePool.endpointPicker }}
+    {{- fail "an InferencePool needs mode standalone, since a RayService picks its own replicas" }}
+  {{- end }}
   {{- if and .settings.keys .secrets.keys }}
     {{- fail "give settings.keys or secrets.keys, not both" }}
   {{- else if and .settings.model .settings.models }}

@@ -6,9 +6,11 @@
   "nginx.ingress.kubernetes.io/proxy-request-buffering" "off"
   "nginx.ingress.kubernetes.io/proxy-body-size" "0"
   "nginx.ingress.kubernetes.io/proxy-read-timeout" "3600" }}
+{{- if $.Values.secrets.tls }}{{ $_ := set $streaming "nginx.ingress.kubernetes.io/backend-protocol" "HTTPS" }}{{ end }}
+{{- $prefix := $.Values.settings.root_path | default "" | trimSuffix "/" }}
 {{- $paths := dict "/v1" "Prefix" "/tokenize" "Exact" "/detokenize" "Exact" }}
 {{- if .playground }}
-  {{- $paths = merge $paths (dict "/" "Exact" "/playground.css" "ImplementationSpecific" "/playground.js" "ImplementationSpecific") }}
+  {{- $paths = merge $paths (dict "/" "Exact" "/playground" "Prefix") }}
 {{- end }}
 apiVersion: networking.k8s.io/v1
 kind: Ingress
@@ -28,7 +30,7 @@ spec:
       http:
         paths:
           {{- range $path, $type := $paths }}
-          - path: {{ $path }}
+          - path: {{ print $prefix $path }}
             pathType: {{ $type }}
             backend:
               service: {name: {{ $.Release.Name }}-serve-svc, port: {name: serve}}

@@ -6,8 +6,7 @@
 {{- end }}
 
 {{- if .Values.serve }}
-{{- $wanted := toString .Values.monitoring.monitors }}
-{{- if or (eq $wanted "true") (and (eq $wanted "auto") (.Capabilities.APIVersions.Has "monitoring.coreos.com/v1/PodMonitor")) }}
+{{- if include "mercury.isWanted" (list . .Values.monitoring.monitors "monitoring.coreos.com/v1/PodMonitor") }}
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
 metadata:
@@ -15,12 +14,23 @@ metadata:
 spec:
   selector:
     matchLabels:
-      {{- include "mercury.selector" (list . "gateway") | nindent 6 }}
+      {{- include "mercury.selector" (list . (include "mercury.apiRole" .)) | nindent 6 }}
   podMetricsEndpoints:
     - port: api
       authorization:
         credentials: {name: {{ include "mercury.metricsSecret" . | quote }}, key: key}
       relabelings: [{action: replace, targetLabel: job, replacement: {{ include "mercury.job" . }}}]
+      {{- if .Values.secrets.tls }}
+      # Pods are scraped by their addresses, which no certificate names.
+      scheme: https
+      tlsConfig: {insecureSkipVerify: true}
+      {{- end }}
+      {{- if eq .Values.mode "standalone" }}
+      # The rules and the dashboard tell gateways and replicas apart by these labels.
+      metricRelabelings:
+        - {action: replace, sourceLabels: [pod], targetLabel: gateway}
+        - {action: replace, sourceLabels: [pod], targetLabel: replica}
+      {{- end }}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule

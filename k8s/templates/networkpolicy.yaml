@@ -18,8 +18,10 @@ spec:
       {{- with .clients }}
       from: {{ toJson . }}
       {{- end }}
+    {{- if eq $.Values.mode "rayservice" }}
     - ports: [{port: 8265}, {port: 8000}]
       from: {{ toJson .operator }}
+    {{- end }}
     - ports: [{port: 8000}, {port: 8080}]
       from: {{ toJson .prometheus }}
 {{- end }}

@@ -11,30 +11,10 @@ ports: [{name: api, containerPort: 8000}]
 {{ include "mercury.probes" (include "mercury.proxyProbe" .) }}
 {{- end }}
 
-{{- define "mercury.gatewayEnv" -}}
-{{ include "mercury.servingEnv" . }}
-- {name: MERCURY_KEYS_FILE, value: /etc/mercury/keys.yaml}
-{{ include "mercury.secretEnv" (list "MERCURY_METRICS_KEY" (include "mercury.metricsSecret" .) "key") }}
-{{- with .Values.secrets.batchStore }}
-{{ include "mercury.secretEnv" (list "MERCURY_BATCH_STORE" . "url") }}
-{{- end }}
-{{- end }}
-
-{{- define "mercury.gatewaySpec" -}}
-{{ include "mercury.grace" . }}
-topologySpreadConstraints:
-  - maxSkew: 1
-    topologyKey: kubernetes.io/hostname
-    whenUnsatisfiable: ScheduleAnyway
-    labelSelector:
-      matchLabels:
-        {{- include "mercury.selector" (list . "gateway") | nindent 8 }}
-{{- end }}
-
-{{- if .Values.serve }}
+{{- if and .Values.serve (eq .Values.mode "rayservice") }}
 {{- $upgrade := .Values.upgrade }}
 {{- $isIncremental := eq $upgrade.strategy "Incremental" }}
-{{- $gateways := .Values.settings.gateways | default 1 | int }}
+{{- $bounds := include "mercury.podBounds" . | fromJson }}
 {{- $weights := list }}
 {{- range (include "mercury.models" . | fromJson).models }}
   {{- $weights = append $weights (pick .settings "model" "revision") }}
@@ -87,27 +67,38 @@ spec:
           "env" (include "mercury.rayEnv" .) "container" (include "mercury.headContainer" .)) | nindent 8 }}
     workerGroupSpecs:
       - groupName: gateway
-        replicas: {{ $gateways }}
-        minReplicas: {{ $gateways }}
-        maxReplicas: {{ mul 2 $gateways }}
+        replicas: {{ $bounds.gateway.minReplicas }}
+        {{- toYaml $bounds.gateway | nindent 8 }}
         rayStartParams:
           {{- include "mercury.startParams" dict | nindent 10 }}
           resources: '"{\"gateway\": 1, \"ledger\": 1}"'
         template:
           {{- include "mercury.pod" (dict "root" . "role" "gateway" "pods" .Values.gateway
-            "env" (include "mercury.gatewayEnv" .) "container" (include "mercury.gatewayContainer" .)
-            "spec" (include "mercury.gatewaySpec" .)) | nindent 10 }}
+            "env" (print (include "mercury.servingEnv" .) "\n" (include "mercury.apiEnv" .))
+            "container" (include "mercury.gatewayContainer" .)
+            "spec" (print (include "mercury.grace" .) "\n" (include "mercury.spread" .))) | nindent 10 }}
       {{- /* An incremental upgrade's Services are KubeRay's own, and reach every pod that is ready. */}}
       {{- $probes := include "mercury.probes" (ternary (include "mercury.proxyProbe" .) "" $isIncremental) }}
       {{- range $name, $group := .Values.workers }}
       - groupName: {{ quote $name }}
         replicas: {{ $group.minPods }}
-        minReplicas: {{ $group.minPods }}
-        maxReplicas: {{ add $group.maxPods (divf (mul $group.maxPods $upgrade.surgePercent) 100 | ceil) }}
+        {{- toYaml (get $bounds $name) | nindent 8 }}
         rayStartParams:
           {{- include "mercury.startParams" $group | nindent 10 }}
         template:
           {{- include "mercury.pod" (dict "root" $ "role" "worker" "pods" $group
             "env" (include "mercury.servingEnv" $) "container" $probes "spec" (include "mercury.grace" $)) | nindent 10 }}
       {{- end }}
+{{- if and $isIncremental (.Capabilities.APIVersions.Has "gateway.envoyproxy.io/v1alpha1/BackendTrafficPolicy") }}
+---
+# KubeRay's route sets no timeout, and Envoy's default would cut answers after 15 seconds.
+apiVersion: gateway.envoyproxy.io/v1alpha1
+kind: BackendTrafficPolicy
+metadata:
+  {{- include "mercury.metadata" (list . "") | nindent 2 }}
+spec:
+  targetRefs: [{group: gateway.networking.k8s.io, kind: HTTPRoute, name: {{ .Release.Name }}-httproute}]
+  timeout:
+    http: {requestTimeout: 0s}
+{{- end }}
 {{- end }}

@@ -5,6 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
+from mercury_engines.models.source import locate
 from mercury_serve.cli import options
 from mercury_serve.cli.output import progress_display, show
 from mercury_serve.config import Settings, load_settings
@@ -33,13 +34,21 @@ def build(
         Path | None,
         Option(help="For TensorRT: a folder for `serve --plans`, instead of the cache."),
     ] = None,
+    download_only: Annotated[
+        bool, Option("--download-only", help="Only fetch the model, which needs no GPU.")
+    ] = False,
     as_json: options.Json = False,
 ) -> None:
     """Download, export and compile a model ahead of time, into the cache that `serve` reads."""
     flags = {name: value for name, value in locals().items() if name in Settings.model_fields}
+    settings = load_settings(flags, config).only_model()
+    if download_only:
+        if settings.drafter:
+            locate(settings.drafter, load_format=settings.load_format)
+        show({"model": settings.model, "folder": str(settings.source().folder)}, as_json)
+        return
     from mercury_serve.replica.loading import build_ahead
 
-    settings = load_settings(flags, config).only_model()
     with progress_display() as progress:
         prepared = build_ahead(settings, progress, target, output)
     folder = prepared.folder

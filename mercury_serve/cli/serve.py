@@ -16,8 +16,9 @@ from mercury_serve.batch.service import with_batch_api
 from mercury_serve.cli import options
 from mercury_serve.cli.output import note, progress_display
 from mercury_serve.cli.preparing import note_decoding, note_defaults, note_ladder, prepare_locally
-from mercury_serve.config import Settings, check_keys, load_settings
+from mercury_serve.config import Settings, check_keys, load_settings, with_pinned_revision
 from mercury_serve.deploy.process import base_url, bind, lean_start
+from mercury_serve.deploy.tls import server_context
 from mercury_serve.gateway.responses import DUMMY_WARNING
 from mercury_serve.logs import configure_logs
 from mercury_serve.reloading import (
@@ -41,6 +42,13 @@ def serve(
     revision: options.Revision = None,
     host: Annotated[str | None, Option(help="Default: 127.0.0.1.")] = None,
     port: Annotated[int | None, Option(help="Default: 8000.")] = None,
+    root_path: Annotated[str | None, Option(help="Also serve under this path prefix.")] = None,
+    ssl_certfile: Annotated[Path | None, Option(help="Serve TLS with this certificate.")] = None,
+    ssl_keyfile: Annotated[Path | None, Option(help="The certificate's private key.")] = None,
+    ssl_ca_certs: Annotated[Path | None, Option(help="What signs clients' certificates.")] = None,
+    ssl_cert_reqs: Annotated[
+        int | None, Option(help="A client's certificate is 0 ignored, 1 optional or 2 required.")
+    ] = None,
     backend: options.Backend = None,
     precision: options.Precision = None,
     method: options.Method = None,
@@ -142,6 +150,7 @@ def _check_gateway_settings(models: Sequence[Settings]) -> None:
 
     if models[0].address is None:
         Authenticator(models[0])
+        server_context(models[0])
         for rules in filter(None, (settings.content_filter for settings in models)):
             ContentFilter(rules)
 
@@ -186,17 +195,18 @@ def _serve_on_ray(models: list[Settings], follow: Follow) -> None:
         _check_store(models[0])
         bind(models[0].host, models[0].port).close()  # HAProxy would silently share a busy port.
         models = list(map(prepare_locally, models))
+    else:
+        models = list(map(with_pinned_revision, models))
     note("Starting Ray Serve")
     serve_on_ray(models, lambda: _announce(models), follow)
 
 
 def _announce(models: list[Settings]) -> None:
     first = models[0]
-    place = (
-        f"port {first.port} of the cluster"
-        if first.address
-        else f"{base_url(first.host, first.port)}/v1"
-    )
+    url = base_url(first.host, first.port, "https" if first.ssl_certfile else "http")
+    place = f"{url}{first.root_path.rstrip('/')}/v1"
+    if first.address:
+        place = f"port {first.port} of the cluster"
     if any(settings.load_format == "dummy" for settings in models):
         note(f"Warning: {DUMMY_WARNING}")
     note(f"Serving {', '.join(settings.name for settings in models)} at {place}")

@@ -10,7 +10,12 @@ from mercury_serve.config.settings import (
     check_keys,
     validated,
 )
-from mercury_serve.config.sources import load_settings, read_keys, with_secrets_of_this_node
+from mercury_serve.config.sources import (
+    load_settings,
+    read_keys,
+    with_pinned_revision,
+    with_secrets_of_this_node,
+)
 
 __all__ = [
     "WHOLE_SERVICE",
@@ -23,5 +28,6 @@ __all__ = [
     "load_settings",
     "read_keys",
     "validated",
+    "with_pinned_revision",
     "with_secrets_of_this_node",
 ]

@@ -40,6 +40,12 @@ WHOLE_SERVICE = {
     "models",
     "host",
     "port",
+    "root_path",
+    "ssl_certfile",
+    "ssl_keyfile",
+    "ssl_ca_certs",
+    "ssl_cert_reqs",
+    "pinned_revisions",
     "api_key",
     "keys",
     "keys_file",
@@ -72,6 +78,7 @@ class Settings(BaseSettings):
 
     model: str = DEFAULT_MODEL
     revision: str | None = None
+    pinned_revisions: dict[str, str] = {}
     served_model_name: str | None = None
     backend: Backend = "auto"
     precision: Precision = "auto"
@@ -115,6 +122,11 @@ class Settings(BaseSettings):
 
     host: str = "127.0.0.1"
     port: int = Field(8000, ge=1, le=65535)
+    root_path: str = Field("", pattern=r"^(/[\w.~-]+)*/?$")
+    ssl_certfile: Path | None = None
+    ssl_keyfile: Path | None = None
+    ssl_ca_certs: Path | None = None
+    ssl_cert_reqs: int = Field(0, ge=0, le=2)
     api_key: SecretStr | None = Field(None, min_length=1)
     keys: list[Key] | None = Field(None, min_length=1)
     keys_file: Path | None = None
@@ -159,6 +171,11 @@ class Settings(BaseSettings):
         return self.served_model_name or self.model
 
     @property
+    def model_at_revision(self) -> str:
+        """The model's key in `pinned_revisions`."""
+        return f"{self.model}@{self.revision or 'main'}"
+
+    @property
     def batch_store_url(self) -> str:
         """The database URL of the batch store. A plain path means an SQLite file."""
         state = Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state")
@@ -183,7 +200,7 @@ class Settings(BaseSettings):
         """Locates the model's files, and downloads them if necessary."""
         return locate(
             self.model,
-            self.revision,
+            self.pinned_revisions.get(self.model_at_revision, self.revision),
             load_format=self.load_format,
             offline=offline,
             weights=weights,
@@ -234,6 +251,16 @@ class Settings(BaseSettings):
             raise ValueError(
                 "lite runs one replica without Ray, so it takes no address, gateways or replica counts"
             )
+        if self.root_path.rstrip("/") == "/v1":
+            raise ValueError("root_path goes before /v1, which every route has already")
+        if not self.ssl_certfile and (self.ssl_keyfile or self.ssl_ca_certs or self.ssl_cert_reqs):
+            raise ValueError("the other ssl settings need ssl_certfile")
+        if self.ssl_cert_reqs and not self.ssl_ca_certs:
+            raise ValueError(
+                "ssl_cert_reqs needs ssl_ca_certs, which signs the clients' certificates"
+            )
+        if self.ssl_certfile and self.address:
+            raise ValueError("on a Ray cluster of your own, terminate TLS in front of it")
         if self.name in self.adapters:
             raise ValueError(f"the adapter {self.name} has the model's own name")
         if self.keys_file is not None and not self.keys_file.name:

@@ -1,5 +1,6 @@
 """Reads the settings. Flags take precedence over `MERCURY_*` variables, and those over a YAML file."""
 
+import logging
 import os
 import re
 from collections.abc import Mapping
@@ -10,8 +11,11 @@ import yaml
 from pydantic_settings import EnvSettingsSource, SettingsError
 
 from mercury_engines import MercuryError
+from mercury_engines.models.source import hub_commit
 from mercury_serve.config.settings import Settings, validated
 from mercury_serve.protocol.access import Key
+
+logger = logging.getLogger(__name__)
 
 _SECRETS = ("api_key", "keys", "keys_file")
 
@@ -29,6 +33,16 @@ def with_secrets_of_this_node(settings: Settings) -> Settings:
     names = (*_SECRETS, "batch_store", "metrics_key")
     secrets = {name: value for name, value in _environment().items() if name in names}
     return validated(secrets | settings.model_dump(exclude_unset=True))
+
+
+def with_pinned_revision(settings: Settings) -> Settings:
+    """Resolves a hub model's revision once, so that nodes which start later load the same weights."""
+    pinned = _environment().get("pinned_revisions", {}) | settings.pinned_revisions
+    commit = pinned.get(settings.model_at_revision) or hub_commit(settings.model, settings.revision)
+    if commit is None:
+        return settings
+    logger.warning("%s is commit %s", settings.model_at_revision, commit)
+    return settings.model_copy(update={"pinned_revisions": {settings.model_at_revision: commit}})
 
 
 def _environment() -> dict[str, Any]:

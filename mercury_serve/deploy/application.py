@@ -21,6 +21,7 @@ _LOGGING = {"enable_access_log": False, "log_level": "WARNING"}
 _REPORT_SECONDS = 1.0
 # Serve's limit is above the async engine's, so that the engine refuses, and probes and moved requests get in.
 _SPARE_SLOTS = 16
+_ENDLESS_RETRIES = 1_000_000
 _GATEWAY_SLOTS = 2**15  # This is effectively unlimited: the replicas' queues bound the load.
 
 
@@ -44,6 +45,8 @@ def build_application(
         "graceful_shutdown_timeout_s": max(1.0, models[0].drain_seconds),
         "max_surge_percent": surge_percent,
         "logging_config": _LOGGING,
+        # Nobody resends a Serve config, so replicas must keep trying through an outage of the hub.
+        **({"max_constructor_retry_count": _ENDLESS_RETRIES} if from_serve_config else {}),
         **ray_compat.pinned_version(version),
     }
 

@@ -127,6 +127,10 @@ class RayReplicaClient:
     async def num_wanted(self) -> int:
         return await self._status.num_wanted()
 
+    async def require_loadable(self) -> None:
+        """Waits until a replica has loaded the model, which starts one if the model may scale to zero."""
+        await self._replicas.options(method_name="wake").remote()
+
     async def _submit(self, request: ReplicaRequest) -> Any:
         """Offers the request until a replica accepts it. Serve may route to a dead or hung one for a while."""
         due = math.inf
@@ -143,7 +147,7 @@ class RayReplicaClient:
                 f"{request.id}.{request.losses}.{offer}" if request.losses or offer else request.id
             )
             seconds = min(_SILENCE_SECONDS, min(due, give_up) - time.time())
-            offered = replace(request, id=name, vocabulary=self._vocabulary)
+            offered = replace(request, id=name, vocabulary=self._vocabulary, sent=time.time())
             try:
                 return await self._offer(offered, seconds)
             except DeploymentUnavailableError:

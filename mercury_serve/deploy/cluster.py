@@ -1,6 +1,7 @@
 """Joins a Ray cluster, or starts a private one and leaves nothing of it behind."""
 
 import logging
+import os
 import signal
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -12,7 +13,9 @@ from mercury_engines.machine import usable_cores
 from mercury_serve.config import Settings
 from mercury_serve.deploy.environment import configure_for_cluster, configure_private_ray
 from mercury_serve.deploy.process import STOP_SIGNALS
+from mercury_serve.deploy.ray_compat import BIND_OPTIONS
 from mercury_serve.deploy.reaper import reaper
+from mercury_serve.deploy.tls import haproxy_bind_options
 
 _OBJECT_STORE_BYTES = 80 * 2**20  # Only token ids and text pass through it.
 
@@ -44,6 +47,7 @@ def _private_ray(models: Sequence[Settings]) -> Iterator[None]:
     private = tempfile.TemporaryDirectory(prefix="mercury-", dir="/tmp", ignore_cleanup_errors=True)
     with private as folder, reaper(folder):
         configure_private_ray(Path(folder))
+        os.environ[BIND_OPTIONS] = haproxy_bind_options(models[0], Path(folder))
         import ray
 
         # Ray's CPUs are only bookkeeping, so declare enough for every replica that was asked for.

@@ -1,5 +1,6 @@
 """The Gateway deployment, which runs the HTTP application on Ray Serve."""
 
+import asyncio
 import logging
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -60,6 +61,7 @@ class Gateway:
         """Applies Serve's `user_config`. Bad values fail a starting gateway, which has none to fall back on."""
         if not self._is_configured:
             self._apply(values)
+            await self._require_loadable_models()
             return
         with log_if_refused("settings", self._metrics.rejected):
             self._apply(values)
@@ -69,6 +71,17 @@ class Gateway:
 
     async def counts(self) -> list[Metric]:
         return self._metrics.counts()
+
+    async def _require_loadable_models(self) -> None:
+        """Keeps a new deployment from counting as ready until each model that may sleep has loaded once.
+
+        KubeRay moves traffic to a cluster as soon as it is ready, which with no replicas would prove nothing.
+        """
+        sleepers = [client for client in self._clients if client.settings.min_replicas == 0]
+        if self._from_serve_config and sleepers:
+            status = await asyncio.to_thread(serve.status)
+            if status.applications[self._context.app_name].status != "RUNNING":
+                await asyncio.gather(*(client.require_loadable() for client in sleepers))
 
     def _apply(self, values: Mapping[str, Any]) -> None:
         models = with_live_values(self._models, values)

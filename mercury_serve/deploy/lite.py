@@ -6,9 +6,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import uvicorn
+from starlette.types import Message, Receive, Scope, Send
 
 from mercury_serve.config import Settings
 from mercury_serve.deploy.process import drain_on_signal, listen
+from mercury_serve.deploy.tls import follow_renewals, server_context
 from mercury_serve.gateway.app import Api
 from mercury_serve.reloading import Follow
 
@@ -27,24 +29,44 @@ def serve_lite(
     on_ready: Callable[[], None],
     follow: Follow,
 ) -> None:
+    settings = models[0]
+
+    async def app(scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_or_close(message: Message) -> None:
+            if message["type"] == "http.response.start" and not api.responses.accepting:
+                message["headers"] = [*message["headers"], (b"connection", b"close")]
+            await send(message)
+
+        await api.app(scope, receive, send_or_close)
+
     config = uvicorn.Config(
-        api.app,
+        app,
         log_config=None,
         log_level="warning",
         access_log=False,
         timeout_keep_alive=90,
         timeout_graceful_shutdown=2,
     )
+    config.load()
+    config.ssl = tls = server_context(settings)
     listen(listener)
     server = _Server(config)
 
     async def reconfigure(changed: Sequence[Settings]) -> None:
         api.reconfigure(changed)
 
+    async def drain(seconds: float) -> None:
+        # A Service does not move the connections that clients keep open, so each may make a last request.
+        clients = [getattr(each, "client", None) for each in server.server_state.connections]
+        api.responses.lingering = set(filter(None, clients)) if seconds else set()
+        await api.drain(seconds)
+
     async def stop_on_signal() -> None:
-        following = asyncio.ensure_future(follow(models, reconfigure))
-        await drain_on_signal(api.drain, models[0].drain_seconds, on_ready)
-        following.cancel()
+        renewing = [follow_renewals(tls, settings)] if tls else []
+        following = list(map(asyncio.ensure_future, [follow(models, reconfigure), *renewing]))
+        await drain_on_signal(drain, settings.drain_seconds, on_ready)
+        for task in following:
+            task.cancel()
         server.should_exit = True
 
     async def run() -> None:

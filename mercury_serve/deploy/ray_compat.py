@@ -8,6 +8,8 @@ from typing import Any
 
 from mercury_serve.protocol.errors import ApiError
 
+BIND_OPTIONS = "RAY_SERVE_HAPROXY_BIND_OPTIONS"
+"""A variable of our own, which holds what to add to the `bind` line of the API's port."""
 _LOOPBACK = "127.0.0.1"
 _NO_GATEWAY = ApiError(503, "no gateway is ready; retry", "not_ready")
 
@@ -42,6 +44,18 @@ def patch_serve() -> None:
     _replace_error_page()
     if os.environ.get("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER") == "0":  # A private, one-machine Ray.
         _listen_on_loopback()
+    if options := os.environ.get(BIND_OPTIONS):
+        _add_bind_options(options)
+
+
+def _add_bind_options(options: str) -> None:
+    """Turns on TLS. Serve's own `ssl_certfile` does not reach HAProxy."""
+    from ray.serve._private import haproxy
+
+    proxy: Any = haproxy
+    line = "bind {{ config.frontend_host }}:{{ config.frontend_port }}"
+    assert line in proxy.HAPROXY_CONFIG_TEMPLATE, "this version of Ray would serve without TLS"
+    proxy.HAPROXY_CONFIG_TEMPLATE = proxy.HAPROXY_CONFIG_TEMPLATE.replace(line, f"{line} {options}")
 
 
 def _replace_error_page() -> None:

@@ -7,6 +7,7 @@ from contextlib import aclosing
 from ray import serve
 
 from mercury_serve.config import Settings
+from mercury_serve.deploy.watchdog import die_if_frozen
 from mercury_serve.logs import configure_logs
 from mercury_serve.protocol.errors import ApiError, not_ready
 from mercury_serve.protocol.replica import ReplicaRequest, ReplicaStats, RequestOutput
@@ -40,6 +41,7 @@ class Replica:
         self._fingerprint = engine.loop.model_fingerprint
         self._max_adapters = settings.max_adapters
         self._engine = start_async_engine(engine, settings, text, name)
+        die_if_frozen()
 
     async def generate(
         self, request: ReplicaRequest
@@ -49,6 +51,7 @@ class Replica:
         None is a heartbeat. It is sent when the replica accepts the request, and then during every long
         silence.
         """
+        request = request.on_this_clock()
         try:
             self._engine.require_healthy()
             self._require_same_model(request)

@@ -6,12 +6,12 @@ import ray
 from ray import serve
 
 from mercury_engines import MercuryError
-from mercury_serve.config import check_keys, validated
+from mercury_serve.config import check_keys, validated, with_pinned_revision
 from mercury_serve.deploy.application import build_application
 
 _SURGE_PERCENT = 25
 _ARGUMENTS = {"settings", "nodes", "gateway_nodes"}
-_NOT_OURS = {"host", "port", "lite", "address"}
+_NOT_OURS = {"host", "port", "lite", "address", "ssl_certfile"}
 
 
 def build(args: dict[str, Any]) -> serve.Application:
@@ -29,7 +29,7 @@ def build(args: dict[str, Any]) -> serve.Application:
     check_keys(models)
     nodes = args.get("nodes") or [node["Resources"] for node in ray.nodes() if node["Alive"]]
     return build_application(
-        models,
+        list(map(with_pinned_revision, models)),
         nodes,
         from_serve_config=True,
         on_gateway_nodes=bool(args.get("gateway_nodes")),

@@ -25,6 +25,7 @@ from mercury_serve.gateway.http_response import ActiveResponses, error_response
 from mercury_serve.gateway.metrics import Metrics, ModelState
 from mercury_serve.gateway.middleware import RequestMiddleware
 from mercury_serve.gateway.models import Catalogue, ServedModel
+from mercury_serve.gateway.pod_gauges import pod_gauges
 from mercury_serve.gateway.rate_limiter import LocalRateLimiter, RateLimiter
 from mercury_serve.gateway.routes import TextRoutes
 from mercury_serve.gateway.tracing import Tracing
@@ -91,7 +92,12 @@ class Api:
                 allow_headers=["*"],
                 expose_headers=["Retry-After", "X-Request-Id", "X-Should-Retry"],
             )
-        app.add_middleware(RequestMiddleware, tracing=self._tracing, host_echoes_id=host_echoes_id)
+        app.add_middleware(
+            RequestMiddleware,
+            tracing=self._tracing,
+            host_echoes_id=host_echoes_id,
+            root_path=settings.root_path,
+        )
 
     def reconfigure(self, models: Sequence[Settings]) -> None:
         """Applies all of the models' live settings, or raises `MercuryError` and applies none."""
@@ -136,7 +142,11 @@ class Api:
         models, is_visible = self.catalogue.models, self._metrics_filter(request)
         states = asyncio.gather(*(_state_of(model.client) for model in models.values()))
         counts = await self._peers() if self._peers else ()
-        body = self.metrics.render(dict(zip(models, await states, strict=True)), counts, is_visible)
+        by_model = dict(zip(models, await states, strict=True))
+        body = self.metrics.render(by_model, counts, is_visible)
+        if self.catalogue.settings.lite:
+            replicas = [stats for state in by_model.values() for stats in state.replicas]
+            body += pod_gauges(replicas, self.catalogue.settings.max_adapters, is_visible)
         return Response(body, media_type=CONTENT_TYPE_LATEST)
 
     def _metrics_filter(self, request: Request) -> Callable[[Mapping[str, str]], bool]:
@@ -154,7 +164,8 @@ class Api:
 
     @cached_property
     def _description(self) -> dict[str, Any]:
-        return describe(self.app, self.bodies)
+        servers = [{"url": self.catalogue.settings.root_path.rstrip("/") or "/"}]
+        return describe(self.app, self.bodies) | {"servers": servers}
 
     async def _models(self, request: Request) -> dict[str, Any]:
         route = request.scope["path"].removesuffix("/models")

@@ -27,6 +27,7 @@ _STREAM_HEADERS = [
 ]
 KEEP_ALIVE_SECONDS = 10.0
 """Proxies close a connection that is silent for a minute, so an idle stream sends a comment this often."""
+_LINGER_SECONDS = 1.0  # A client may send its next request just as its last one ends.
 _ERROR_SEND_SECONDS = 2.0  # A client that has stopped reading must not hold up a shutdown.
 
 
@@ -40,15 +41,23 @@ class ActiveResponses:
     def __init__(self) -> None:
         self.accepting = True
         self.aborted = asyncio.Event()
-        self.active: set[GenerationResponse] = set()
+        self.active: set[Response] = set()
+        self.lingering: set[tuple[str, int]] = set()
+        """The addresses of clients whose requests are still accepted during a drain."""
+
+    def require_accepting(self, scope: Scope) -> None:
+        if not self.accepting and scope.get("client") not in self.lingering:
+            raise shutting_down()
 
     async def drain(self, seconds: float) -> None:
         """Refuses new requests, gives the others `seconds` to finish, and then ends them with an error."""
         self.accepting = False
-        deadline = time.monotonic() + seconds
-        while self.active:
-            if time.monotonic() >= deadline:
+        started = last_busy = time.monotonic()
+        linger_seconds = min(seconds, _LINGER_SECONDS) if self.lingering else 0
+        while self.active or time.monotonic() < last_busy + linger_seconds:
+            if time.monotonic() >= started + seconds:
                 self.aborted.set()
+            last_busy = time.monotonic() if self.active else last_busy
             await asyncio.sleep(0.05)
 
 

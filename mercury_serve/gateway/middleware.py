@@ -6,6 +6,7 @@ import time
 import uuid
 
 from starlette.datastructures import Headers, MutableHeaders
+from starlette.responses import RedirectResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from mercury_serve.gateway.tracing import Tracing
@@ -19,14 +20,23 @@ _POLLED = ("/health", "/metrics")
 class RequestMiddleware:
     """Gives each request an id and a `RequestContext`, and writes its log line and trace when it ends."""
 
-    def __init__(self, app: ASGIApp, tracing: Tracing | None, host_echoes_id: bool) -> None:
+    def __init__(
+        self, app: ASGIApp, tracing: Tracing | None, host_echoes_id: bool, root_path: str
+    ) -> None:
         """`host_echoes_id` is for Ray Serve, which gives every request an id and adds it to the response."""
         self._app, self._tracing, self._host_echoes_id = app, tracing, host_echoes_id
+        self._prefix = root_path.rstrip("/")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
+        # A proxy may or may not strip the prefix, and probes never send it, so paths work both ways.
+        if scope["path"] == self._prefix:
+            await RedirectResponse(f"{self._prefix}/")(scope, receive, send)
+            return
+        if scope["path"].startswith(f"{self._prefix}/"):
+            scope["path"] = scope["path"].removeprefix(self._prefix)
         headers, started = Headers(scope=scope), time.monotonic()
         given = headers.get("x-request-id", "")
         request_id = given if _USABLE_ID.fullmatch(given) else uuid.uuid4().hex

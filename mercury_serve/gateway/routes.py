@@ -17,7 +17,7 @@ from mercury_serve.gateway.rate_limiter import Account, RateLimiter, Rates
 from mercury_serve.gateway.request_group import RequestGroup, build_request_group
 from mercury_serve.protocol.body import Body, parse_json
 from mercury_serve.protocol.context import current_context
-from mercury_serve.protocol.errors import ApiError, shutting_down
+from mercury_serve.protocol.errors import ApiError
 from mercury_serve.protocol.requests import (
     ROUTES,
     DetokenizeRequest,
@@ -84,8 +84,7 @@ class TextRoutes:
             )
 
         stream, model, group = await self._with_body(request, kind, prepare)
-        if not self.responses.accepting:
-            raise shutting_down()
+        self.responses.require_accepting(request.scope)
         account, builder = Account(self.rate_limiter, Rates.of(key)), group.builder
         if refusal := await account.open(group.stated_tokens):
             raise refusal

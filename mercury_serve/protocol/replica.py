@@ -71,7 +71,9 @@ class ReplicaRequest:
     min_quality: str | None = None
     """The lowest rung that an objective may force. None leaves it to the replica's calibration."""
     arrived: float = field(default_factory=time.time)
-    """In seconds of the wall clock, which is the only clock that machines share."""
+    """In seconds of the wall clock."""
+    sent: float | None = None
+    """When the request left for another machine, on the clock that `arrived` was read from."""
     stream: bool = False
     shows_drafts: bool = False
     realtime: bool = False
@@ -86,6 +88,12 @@ class ReplicaRequest:
     """A hash of the tenant and the body's `cache_salt`. Only requests with equal salts share cached state."""
     request_id: str | None = None
     """The id of the HTTP request, for the log."""
+
+    def on_this_clock(self) -> "ReplicaRequest":
+        """Moves the request's times to the clock of the machine that has just received it."""
+        shift = 0.0 if self.sent is None else time.time() - self.sent
+        share = self.background and self.background._replace(due=self.background.due + shift)
+        return replace(self, arrived=self.arrived + shift, background=share, sent=None)
 
 
 class RequestStats(NamedTuple):
@@ -164,6 +172,9 @@ class ReplicaStats:
     calibrated: bool
     demand: float = 0.0
     graph_failures: int = 0
+    page_size: int = 0
+    running_adapters: frozenset[str] = frozenset()
+    waiting_adapters: frozenset[str] = frozenset()
 
 
 class Trial(NamedTuple):

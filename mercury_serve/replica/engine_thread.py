@@ -5,7 +5,7 @@ import math
 import queue
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 
@@ -252,6 +252,10 @@ class EngineThread:
 
     def _snapshot(self) -> ReplicaStats:
         scheduler, profile = self._loop.scheduler, self.controller.forecast.profile
+
+        def adapters(sequences: Iterable[SequenceState]) -> frozenset[str]:
+            return frozenset(filter(None, (each.request.sampling.adapter for each in sequences)))
+
         return ReplicaStats(
             replica=self._name,
             running=sum(len(each.running) for each in self._loop.schedulers),
@@ -261,6 +265,9 @@ class EngineThread:
             steps=self._steps,
             preemptions=scheduler.num_preemptions,
             graph_failures=self._loop.backend.graph_failures,
+            page_size=self._loop.backend.kv_cache.page_size,
+            running_adapters=adapters(scheduler.running),
+            waiting_adapters=adapters(scheduler.waiting),
             rungs=profile.rungs,
             calibrated=profile.ladder.calibrated,
         )

@@ -9,9 +9,10 @@ gateway:
   nodeSelector: {pool: small}
   annotations: {team: support}
 workers:
-  main: {gpus: 4, minPods: 2, tolerations: [{key: spot, operator: Exists}]}
+  main: {gpus: 4, minPods: 2, tolerations: [{key: spot, operator: Exists}], runtimeClassName: nvidia}
   spare: {gpus: 1, cpus: 4, memory: 1.5Gi, minPods: 0, maxPods: 2}
-cache: {size: 1Ti, storageClass: shared, target: sm90}
+cache: {size: 1Ti, storageClass: shared, buildOnGpu: true}
+upgrade: {initialReplicas: 2}
 redis: {address: "redis:6379", passwordSecret: redis}
 networkPolicy:
   clients: [{namespaceSelector: {matchLabels: {team: support}}}]

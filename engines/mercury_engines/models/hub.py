@@ -1,12 +1,19 @@
 """Downloads models from the Hugging Face Hub, and knows which files a model's folder holds."""
 
+import logging
 import os
+import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import TypeVar
 
 from mercury_engines.errors import MercuryError
 from mercury_engines.files import read_json, require_writable
 from mercury_engines.models.config import is_drafter
+
+logger = logging.getLogger(__name__)
+T = TypeVar("T")
 
 QUANTISATION, QUANTISED_WEIGHTS = "quantisation.json", "quantised.safetensors"
 METADATA = ["*.json", "*.jinja", "merges.txt"]
@@ -19,7 +26,10 @@ _OPTIONAL_FILES = (
     "special_tokens_map.json", "added_tokens.json", "merges.txt", "vocab.json", "tokenizer.json",
     "tokenizer_config.json",
 )  # fmt: skip
-_UNWANTED = ["*/*"]  # Subfolders hold copies for other runtimes.
+_FETCHED_LAST = ("mercury.json", "config.json")
+"""A snapshot that has one of these has all of its other metadata, however its download ended."""
+_UNWANTED = "*/*"  # Subfolders hold copies for other runtimes.
+RETRY_PAUSES = (2, 4, 8, 15, 30, 60, 60)
 
 
 class NotDownloadedError(MercuryError):
@@ -28,47 +38,116 @@ class NotDownloadedError(MercuryError):
 
 def download(repo: str, revision: str | None, *, weights: bool, offline: bool) -> Path:
     """Returns the snapshot's folder. A complete cached copy is used without contacting the hub."""
+    folder = _cached(repo, revision)
+    if folder and _is_complete(folder, weights):
+        return folder
+    if offline:
+        raise NotDownloadedError(f"{repo} is not in the model cache")
+    from huggingface_hub import constants
+
+    require_writable(Path(constants.HF_HUB_CACHE), "set HF_HOME to a writable folder")
+    # Weights must match the metadata that is cached, even if the branch has moved since.
+    wanted = folder.name if folder else revision
+    return _asking_hub(repo, revision, lambda: _fetch(repo, wanted, weights))
+
+
+def commit_of(repo: str, revision: str | None) -> str:
+    """Returns the commit that `download` would use. It fetches the metadata, unless that is cached."""
+    return download(repo, revision, weights=False, offline=False).name
+
+
+def _cached(repo: str, revision: str | None) -> Path | None:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    from huggingface_hub import constants, snapshot_download, try_to_load_from_cache
-    from huggingface_hub.errors import HfHubHTTPError
+    from huggingface_hub import try_to_load_from_cache
+
+    for name in _FETCHED_LAST:
+        with suppress(ValueError):  # The hub will say what is wrong with the name.
+            if isinstance(path := try_to_load_from_cache(repo, name, revision=revision), str):
+                return Path(path).parent
+    return None
+
+
+def _fetch(repo: str, revision: str | None, weights: bool) -> Path:
+    from huggingface_hub import hf_hub_download, snapshot_download
+    from huggingface_hub.errors import HfHubHTTPError, RemoteEntryNotFoundError
+
+    folder: Path | None = None
+
+    def fetch_if_there(*names: str) -> None:
+        nonlocal folder
+        for name in names:  # The first file that is found decides the commit of all the others.
+            with suppress(RemoteEntryNotFoundError):
+                at = folder.name if folder else revision
+                folder = Path(hf_hub_download(repo, name, revision=at)).parent
+
+    def fetch_matching(patterns: list[str], *ignored: str) -> Path:
+        at, skipped = folder.name if folder else revision, [_UNWANTED, *ignored]
+        return Path(
+            snapshot_download(repo, revision=at, allow_patterns=patterns, ignore_patterns=skipped)
+        )
 
     try:
-        for name in ("config.json", "mercury.json"):
-            cached = try_to_load_from_cache(repo, name, revision=revision)
-            if isinstance(cached, str) and _is_complete(Path(cached).parent, weights):
-                return Path(cached).parent
-        if offline:
-            raise NotDownloadedError(f"{repo} is not in the model cache")
-        require_writable(Path(constants.HF_HUB_CACHE), "set HF_HOME to a writable folder")
-        wanted = METADATA + ["*.safetensors"] * weights
-        try:
-            folder = snapshot_download(
-                repo, revision=revision, allow_patterns=wanted, ignore_patterns=_UNWANTED
-            )
-        except HfHubHTTPError:  # Some mirrors serve single files, but list none.
-            return _download_by_name(repo, revision, weights)
-        return Path(folder)
-    except MercuryError:
-        raise
-    except Exception as error:  # The hub client also lets its HTTP library's errors through.
-        reason = (str(error).strip() or type(error).__name__).splitlines()[0]
-        raise MercuryError(
-            f"{repo} is not a folder, is not in the model cache and could not be downloaded: {reason}"
-        ) from error
-
-
-def _download_by_name(repo: str, revision: str | None, weights: bool) -> Path:
-    from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import RemoteEntryNotFoundError
-
-    folder = Path(hf_hub_download(repo, "config.json", revision=revision)).parent
-    # Every other file comes from the same commit. The tokenizer is last, as it marks the copy complete.
-    for name in _OPTIONAL_FILES:
-        with suppress(RemoteEntryNotFoundError):
-            hf_hub_download(repo, name, revision=folder.name)
-    for path in weight_files(folder) if weights else ():
-        hf_hub_download(repo, path.name, revision=folder.name)
+        folder, has_listing = fetch_matching(METADATA, *_FETCHED_LAST), True
+    except HfHubHTTPError:  # Some mirrors serve single files, but list none.
+        has_listing = False
+        fetch_if_there(*_OPTIONAL_FILES)
+    fetch_if_there(*_FETCHED_LAST)
+    if folder is None:
+        raise MercuryError(f"{repo} has no config.json on the hub, so it is not a model")
+    if weights and has_listing:
+        fetch_matching(["*.safetensors"])
+    elif weights:
+        is_converted = (folder / "mercury.json").exists()
+        fetch_if_there(*["denoiser.safetensors"] * is_converted)
+        fetch_if_there(*(path.name for path in weight_files(folder)))
     return folder
+
+
+def _asking_hub(repo: str, revision: str | None, ask: Callable[[], T]) -> T:
+    """Retries for three minutes while the hub is slow, busy or failing, and explains any other error."""
+    pauses = iter(RETRY_PAUSES)
+    while True:
+        try:
+            return ask()
+        except MercuryError:
+            raise
+        except Exception as error:  # The hub client also lets its HTTP library's errors through.
+            cause = _root_cause(error)
+            reason = _reason(cause, revision)
+            if not _is_temporary(cause) or (pause := next(pauses, None)) is None:
+                message = (
+                    f"{repo} is not a folder, is not in the model cache and could not be downloaded"
+                )
+                raise MercuryError(f"{message}: {reason}") from error
+        logger.warning("Downloading %s failed (%s); trying again in %d s", repo, reason, pause)
+        time.sleep(pause)
+
+
+def _root_cause(error: BaseException) -> BaseException:
+    """The hub client reports most failures as a file that is missing from the cache."""
+    from huggingface_hub.errors import LocalEntryNotFoundError
+
+    return error.__cause__ or error if isinstance(error, LocalEntryNotFoundError) else error
+
+
+def _is_temporary(error: BaseException) -> bool:
+    status = getattr(getattr(error, "response", None), "status_code", 0)
+    return status == 429 or status >= 500 or "Timeout" in type(error).__name__
+
+
+def _reason(error: BaseException, revision: str | None) -> str:
+    from huggingface_hub import errors
+
+    match error:
+        case errors.GatedRepoError():
+            return (
+                "it is gated; accept its terms on the hub, and set HF_TOKEN to that account's token"
+            )
+        case errors.RepositoryNotFoundError():
+            return "the hub has no such model; check the name, and set HF_TOKEN if it is private"
+        case errors.RevisionNotFoundError():
+            return f"it has no branch, tag or commit {revision!r}"
+    return (str(error).strip() or type(error).__name__).splitlines()[0]
 
 
 def hub_snapshot(folder: Path) -> tuple[str, str] | None:
@@ -109,7 +188,7 @@ def _is_complete(folder: Path, weights: bool) -> bool:
 
     if has("mercury.json"):
         needed = ["denoiser.safetensors", *[QUANTISED_WEIGHTS] * has(QUANTISATION)]
-        return has(*needed) or not weights
+        return has(*["config.json"] * has(QUANTISATION), *needed * weights)
     has_tokenizer = has("tokenizer_config.json") and (
         has("tokenizer.json") or has("vocab.json", "merges.txt")
     )

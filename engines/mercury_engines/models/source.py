@@ -9,7 +9,14 @@ from mercury_engines.errors import MercuryError
 from mercury_engines.files import read_json, require_version, write_json
 from mercury_engines.models import object_store
 from mercury_engines.models.denoiser import DenoiserConfig
-from mercury_engines.models.hub import NO_GGUF, QUANTISATION, download, hub_snapshot, require_config
+from mercury_engines.models.hub import (
+    NO_GGUF,
+    QUANTISATION,
+    commit_of,
+    download,
+    hub_snapshot,
+    require_config,
+)
 from mercury_engines.models.imported_format import ImportedFormat, read_imported_format
 
 DEFAULT_MODEL = "mercury-mini"
@@ -121,6 +128,18 @@ def locate(
     )
 
 
+def hub_commit(model: str, revision: str | None) -> str | None:
+    """Returns the commit that a hub model's revision means now, or None for any other kind of model."""
+    named = _HUB_IDS.get(model, model)
+    return commit_of(named, revision) if _is_hub_id(named) else None
+
+
+def _is_hub_id(model: str) -> bool:
+    return (
+        model.count("/") == 1 and not model.startswith((".", "/", "~")) and not Path(model).exists()
+    )
+
+
 def _find_folder(model: str | Path, revision: str | None, *, weights: bool, offline: bool) -> Path:
     if isinstance(model, str) and "://" in model:
         return object_store.download(model, weights=weights, offline=offline)
@@ -131,7 +150,7 @@ def _find_folder(model: str | Path, revision: str | None, *, weights: bool, offl
         return path.resolve()
     if path.exists():
         raise MercuryError(f"{path} is a file; give the folder that holds config.json")
-    if isinstance(model, Path) or model.startswith((".", "/", "~")) or model.count("/") != 1:
+    if isinstance(model, Path) or not _is_hub_id(model):
         raise MercuryError(f"model folder {path} does not exist (a hub id looks like owner/name)")
     return download(model, revision, weights=weights, offline=offline)
 

@@ -7,6 +7,7 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -80,30 +81,34 @@ class StoragePath:
 
     def write(self, data: bytes) -> None:
         """Replaces the file atomically."""
-        with self.writing(self.path, is_small=True) as file:
+        # A small upload is one request, so a failure leaves the old file as it was.
+        upload = partial(self.system.open_output_stream, self.path, compression=None)
+        with self.writing(self.path) if self.is_local else upload() as file:
             file.write(data)
 
     @contextmanager
-    def writing(self, near: str, is_small: bool = False) -> Iterator[Any]:
-        """Yields a temporary file, named `near` plus a suffix, that replaces this one if the block succeeds."""
-        if is_small and not self.is_local:  # A single upload request is already atomic.
-            with self._upload(self.path) as file:
-                yield file
+    def writing(self, near: str) -> Iterator[Any]:
+        """Yields a file that replaces this one if the block succeeds. On a disk, it starts at `near`."""
+        if not self.is_local:
+            # An upload appears only when it is closed, and not every store can move a file, or a large one.
+            upload = self.system.open_output_stream(self.path, compression=None)
+            try:
+                with upload:
+                    yield upload
+            except BaseException:
+                self.remove()  # Arrow commits an upload when it is closed, even after an error.
+                raise
             return
         temporary = f"{near}.{uuid.uuid4().hex[:8]}.partial"
         try:
-            with open(temporary, "wb") if self.is_local else self._upload(temporary) as file:
+            with open(temporary, "wb") as file:
                 yield file
-                if self.is_local:
-                    file.flush()
-                    os.fsync(file.fileno())
+                file.flush()
+                os.fsync(file.fileno())
             self.system.move(temporary, self.path)
         except BaseException:
             StoragePath(self.system, temporary).remove()
             raise
-
-    def _upload(self, path: str) -> Any:
-        return self.system.open_output_stream(path, compression=None)
 
     def make_folder(self) -> None:
         self.system.create_dir(self.path)

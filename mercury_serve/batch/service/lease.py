@@ -14,7 +14,7 @@ from sqlalchemy import Connection, func, select
 from mercury_engines import MercuryError
 from mercury_serve.batch.rows import Json, Outcome, Row, RowRequest, openai_row
 from mercury_serve.batch.service.jobs import OPEN_STATUSES, lock_job, set_status, update_job
-from mercury_serve.batch.service.store import Store, jobs, rows
+from mercury_serve.batch.service.store import Store, database_time, jobs, rows
 from mercury_serve.batch.service.uploads import UploadStore
 from mercury_serve.protocol.errors import ApiError
 from mercury_serve.readers import jsonl_objects, lines_of
@@ -34,7 +34,7 @@ class LeaseLost(Exception):
 def take_jobs(store: Store, owners: Collection[str], models: Collection[str]) -> list["JobLease"]:
     """Leases the open jobs that no gateway holds, if this gateway can answer them or they only need ending."""
     with store.transaction(writes=False) as connection:
-        free = jobs.c.status.in_(OPEN_STATUSES), jobs.c.held_until < time.time()
+        free = jobs.c.status.in_(OPEN_STATUSES), jobs.c.held_until < database_time(connection)
         found = connection.execute(select(jobs).where(*free).order_by(jobs.c.created)).all()
     taken = []
     for job in found:
@@ -43,7 +43,7 @@ def take_jobs(store: Store, owners: Collection[str], models: Collection[str]) ->
             holder = uuid.uuid4().hex
             with store.transaction() as connection:
                 claim = jobs.update().where(jobs.c.id == job.id, *free)
-                hold = {"holder": holder, "held_until": time.time() + LEASE_SECONDS}
+                hold = {"holder": holder, "held_until": database_time(connection) + LEASE_SECONDS}
                 losses = job.losses + (job.holder is not None)
                 if connection.execute(claim.values(**hold, losses=losses)).rowcount:
                     taken.append(JobLease(store, lock_job(connection, job.id), holder))
@@ -136,7 +136,7 @@ class JobLease:
         """Gives the job up. No gateway may lease it for `pause_seconds`."""
         with self._store.transaction() as connection:
             ours = jobs.c.id == self.job.id, jobs.c.holder == self._holder
-            until = time.time() + pause_seconds
+            until = database_time(connection) + pause_seconds
             connection.execute(jobs.update().where(*ours).values(holder=None, held_until=until))
 
     @contextmanager
@@ -147,7 +147,8 @@ class JobLease:
             if self.job.holder != self._holder:
                 raise LeaseLost
             yield connection
-            update_job(connection, self.job.id, held_until=time.time() + LEASE_SECONDS)
+            until = database_time(connection) + LEASE_SECONDS
+            update_job(connection, self.job.id, held_until=until)
             self.job = lock_job(connection, self.job.id)
 
     def _copy_rows(self, max_row_length: int) -> tuple[int, int]:

@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -106,6 +107,15 @@ rows = Table(
     Column("outcome", Text),
     Index("mercury_rows_in_order", "job", "place"),
 )
+
+
+def database_time(connection: Connection) -> float:
+    """Returns the time on the one clock that all of a store's gateways share."""
+    if connection.dialect.name == "sqlite":  # Its gateways are on one machine.
+        return time.time()
+    return float(
+        connection.execute(select(func.extract("epoch", func.clock_timestamp()))).scalar_one()
+    )
 
 
 class Store:
