@@ -6,11 +6,21 @@ import zlib
 from typing import Any, NamedTuple
 
 from mercury_serve.protocol.errors import ApiError, bad_row
-from mercury_serve.protocol.requests import ROUTES
+from mercury_serve.protocol.routes import ROUTES
 
 Json = dict[str, Any]
 
 _MAX_ID = 512  # In characters.
+_PROMPT_FIELDS = (
+    "model",
+    "tools",
+    "questions",
+    "instructions",
+    "system",
+    "messages",
+    "prompt",
+    "input",
+)
 _PREFIX_BYTES = (96, 256, 1024, 4096)  # These lengths include the JSON around the text.
 
 
@@ -22,7 +32,7 @@ class RowRequest(NamedTuple):
 
     def prefix_key(self) -> str:
         """Returns a sort key that groups rows for the prefix cache, and shuffles unrelated rows."""
-        start = list(filter(None, map(self.body.get, ("model", "tools", "messages", "prompt"))))
+        start = list(filter(None, map(self.body.get, _PROMPT_FIELDS)))
         text = json.dumps(start, ensure_ascii=False).encode(errors="replace")
         return "".join(f"{zlib.crc32(text[:length]):08x}" for length in _PREFIX_BYTES)
 
@@ -66,8 +76,17 @@ class Outcome(NamedTuple):
 
     @property
     def usage(self) -> Json:
+        """The usage under the chat route's names, whichever route answered."""
         usage: Json = self.body.get("usage", {})
-        return usage
+        if "input_tokens" not in usage:
+            return usage
+        apart = usage.get("cache_read_input_tokens", 0)  # Anthropic counts these separately.
+        return {
+            "prompt_tokens": usage["input_tokens"] + apart,
+            "prompt_tokens_details": usage.get("input_tokens_details", {"cached_tokens": apart}),
+            "completion_tokens": usage["output_tokens"],
+            "completion_tokens_details": usage.get("output_tokens_details", {}),
+        }
 
     def error(self, line: int) -> Json | None:
         if not self.failed:

@@ -13,12 +13,14 @@ from mercury_engines import RequestError
 from mercury_serve.batch.rows import Outcome, RowRequest
 from mercury_serve.gateway.models import ServedModel
 from mercury_serve.gateway.rate_limiter import Account
-from mercury_serve.gateway.request_group import RequestGroup, build_request_group
+from mercury_serve.gateway.request_builder import build_request_group
+from mercury_serve.gateway.request_group import RequestGroup
 from mercury_serve.protocol.access import Key
 from mercury_serve.protocol.errors import ApiError, internal_error
 from mercury_serve.protocol.objectives import Stopwatch
 from mercury_serve.protocol.replica import ReplicaRequest
-from mercury_serve.protocol.requests import ROUTES, GenerationRequest
+from mercury_serve.protocol.requests import GenerationRequest
+from mercury_serve.protocol.routes import ROUTES
 
 logger = logging.getLogger(__name__)
 
@@ -82,7 +84,7 @@ async def run_rows(
 def parse_request(request: RowRequest) -> GenerationRequest:
     """Parses a row's request. Streaming options are dropped, because a row is never streamed."""
     body = {name: value for name, value in request.body.items() if name not in _STREAMING_FIELDS}
-    return ROUTES[request.url].parse(body)
+    return ROUTES[request.url].parse(body).as_request()
 
 
 async def answer(

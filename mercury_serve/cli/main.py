@@ -25,6 +25,7 @@ from mercury_serve.cli import (
 )
 from mercury_serve.cli.eval import evaluate
 from mercury_serve.cli.output import note
+from mercury_serve.cli.serve_flags import split_flags
 from mercury_serve.protocol.errors import ApiError
 
 
@@ -39,6 +40,17 @@ class _Command(TyperCommand):
         return super().parse_args(ctx, args)
 
 
+class _ServeCommand(_Command):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        declared = {
+            name: not getattr(option, "is_flag", False)
+            for option in self.get_params(ctx)
+            for name in (*option.opts, *option.secondary_opts)
+        }
+        own, ctx.obj = split_flags(args, declared)
+        return super().parse_args(ctx, own)
+
+
 def _values(names: list[str], args: list[str]) -> set[str]:
     apart = {value for name, value in pairwise(args) if name in names}
     joined = (arg.partition("=") for arg in args)
@@ -49,8 +61,8 @@ _typer = partial(
     typer.Typer, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
 )
 app = _typer(no_args_is_help=True)
+app.command(cls=_ServeCommand)(serve.serve)
 for command in (
-    serve.serve,
     chat.chat,
     convert.convert,
     build.build,

@@ -40,7 +40,8 @@ ClientKey = Annotated[str | None, Option(envvar="MERCURY_API_KEY", help="The ser
 MaxTokens = Annotated[int, Option(min=1, help="The longest answer, in tokens.")]
 Temperature = Annotated[float, Option(min=0, max=2, help="0 always takes the likeliest token.")]
 MaxModelLen = Annotated[
-    int | None, Option(help="Prompt plus answer, in tokens. Default: the model's.")
+    str | None,
+    Option(help="Prompt plus answer, such as 8192 or 8K. Default: the model's.", metavar="TOKENS"),
 ]
 ChunkSize = Annotated[
     int | None,

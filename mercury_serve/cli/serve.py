@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Option
+from typer import Context, Option
 
 from mercury_engines import MercuryError
 from mercury_engines.sampling import Quality
@@ -36,6 +36,7 @@ logger = logging.getLogger(__name__)
 
 
 def serve(
+    context: Context,
     model: options.Model = None,
     config: options.Config = None,
     served_model_name: Annotated[str | None, Option(help="What requests call the model.")] = None,
@@ -98,9 +99,15 @@ def serve(
         bool | None, Option("--lite/--no-lite", help="One process, without Ray.")
     ] = None,
 ) -> None:
-    """Serve a model over OpenAI's API."""
-    flags = dict(locals())
-    del flags["config"]
+    """Serve a model over OpenAI's and Anthropic's APIs.
+
+    Any other setting is a flag too, and so are those of `vllm serve`.
+    """
+    flags = {name: value for name, value in locals().items() if name in Settings.model_fields}
+    for name, value in context.obj.items():
+        if flags.get(name) not in (None, value):
+            raise MercuryError(f"two arguments give {name}; leave one out")
+        flags[name] = value
     models = _read_settings(flags, config)
     configure_logs(models[0])
     _check_gateway_settings(models)

@@ -1,12 +1,22 @@
 """Declares every setting, with its default and the checks on it."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
+from decimal import Decimal
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt, SecretStr, ValidationError, model_validator
+from pydantic import (
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    SecretStr,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
 from mercury_engines import MercuryError
@@ -58,6 +68,7 @@ WHOLE_SERVICE = {
     "gateways",
     "batch_store",
     "max_file_bytes",
+    "response_store_seconds",
     "max_body_bytes",
     "drain_seconds",
     "lite",
@@ -137,6 +148,7 @@ class Settings(BaseSettings):
     batch_api: bool = True
     batch_store: SecretStr | None = Field(None, min_length=1)
     max_file_bytes: PositiveInt = 200 * 2**20
+    response_store_seconds: float = Field(86_400.0, ge=0)
     drain_seconds: float = Field(300.0, ge=0)
     stall_seconds: PositiveFloat = 120.0
     failover_retries: int = Field(2, ge=0, le=10)
@@ -241,6 +253,16 @@ class Settings(BaseSettings):
     def engine_options(self) -> dict[str, Any]:
         """Returns the settings that are passed to `Engine.load` unchanged."""
         return self.model_dump(include=_ENGINE_OPTIONS)
+
+    @field_validator("max_model_len", "chunk_size", mode="before")
+    @classmethod
+    def _read_abbreviation(cls, value: Any) -> Any:
+        """As in vLLM, 8k is 8,000 and 8K is 8,192, and `auto` or -1 leaves it to the server."""
+        if found := re.fullmatch(r"([0-9]+(?:\.[0-9]+)?)([kKmM])", str(value)):
+            return int(
+                Decimal(found[1]) * {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}[found[2]]
+            )
+        return None if str(value) in ("auto", "-1") else value
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:

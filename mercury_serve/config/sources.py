@@ -13,6 +13,7 @@ from pydantic_settings import EnvSettingsSource, SettingsError
 from mercury_engines import MercuryError
 from mercury_engines.models.source import hub_commit
 from mercury_serve.config.settings import Settings, validated
+from mercury_serve.config.vllm import translate
 from mercury_serve.protocol.access import Key
 
 logger = logging.getLogger(__name__)
@@ -85,11 +86,13 @@ def read_yaml(path: Path) -> dict[str, Any]:
     tree = yaml.compose(source, yaml.SafeLoader)
     names = [str(key.value).replace("-", "_") for key, _ in tree.value] if tree and values else []
     for name in names:
-        if name not in Settings.model_fields:
-            raise MercuryError(f"unknown setting {name!r} in {path}")
         if names.count(name) > 1:
             raise MercuryError(f"{path} sets {name!r} twice")
-    settings = dict(zip(names, values.values(), strict=True))
+    given = dict(zip(names, values.values(), strict=True))
+    translation = translate(given, lambda name: f"{name!r} in {path}")
+    for remark in translation.notes:
+        logger.warning(remark)
+    settings = translation.settings
     for name in _SECRETS:
         if name in settings and settings[name] is None:
             advice = "give a key, or remove the line to serve without one"

@@ -33,8 +33,10 @@ from mercury_serve.protocol.access import tenant_of
 from mercury_serve.protocol.body import Body
 from mercury_serve.protocol.context import RequestContext
 from mercury_serve.protocol.errors import ApiError, internal_error, not_ready, shutting_down
+from mercury_serve.protocol.messages_api import MessagesBody
 from mercury_serve.protocol.replica import ReplicaClient
-from mercury_serve.protocol.requests import ROUTES, DetokenizeRequest, TokenizeRequest
+from mercury_serve.protocol.requests import DetokenizeRequest, TokenizeRequest
+from mercury_serve.protocol.routes import ROUTES
 from mercury_serve.reloading import log_if_refused, watch
 
 _ROUTES_WITH_MODELS = ("/v1/chat/completions", "/v1/fim/completions", "/v1/edit/completions")
@@ -64,6 +66,7 @@ class Api:
         self._tracing = Tracing.configured(settings.otlp_endpoint)
         self.bodies: dict[str, type[Body]] = {
             **ROUTES,
+            "/v1/messages/count_tokens": MessagesBody,
             "/tokenize": TokenizeRequest,
             "/detokenize": DetokenizeRequest,
         }
@@ -80,7 +83,10 @@ class Api:
             app.get(path)(self._models)
         app.get("/v1/models/{name:path}")(self._model)
         self.rate_limiter = limiter = rate_limiter or LocalRateLimiter()
-        TextRoutes(self.catalogue, self.auth, limiter, self.responses, self.metrics).add_to(app)
+        self.text_routes = TextRoutes(
+            self.catalogue, self.auth, limiter, self.responses, self.metrics
+        )
+        self.text_routes.add_to(app)
         playground.add_to(app)
         for kind in (ApiError, RequestError, HTTPException, ClientDisconnect, Exception):
             app.add_exception_handler(kind, self._refuse)
@@ -176,7 +182,7 @@ class Api:
         return await self.catalogue.card(name, self.auth.caller(request))
 
     async def _refuse(self, request: Request, error: Exception) -> Response:
-        """Turns any exception from a route into an OpenAI-style error, and records the outcome."""
+        """Turns any exception from a route into an error in its API's shape, and records the outcome."""
         is_batch = request.url.path.startswith(("/v1/files", "/v1/batches"))
         match error:
             case ApiError():
@@ -198,7 +204,7 @@ class Api:
         if request.method == "POST" and not is_batch:
             model, tenant, key = map(context.facts.get, ("model", "tenant", "key"))
             self.metrics.count(refusal.code, model or "", tenant, key)
-        response = error_response(refusal)
+        response = error_response(refusal, request.scope)
         response.headers["x-request-id"] = context.id or ""  # A 500 bypasses the middleware.
         return response
 

@@ -1,4 +1,4 @@
-"""Identifies a caller by the API key in its Bearer token."""
+"""Identifies a caller by the API key in its Bearer token, or in the header `x-api-key`."""
 
 import hmac
 from collections.abc import Mapping, Sequence
@@ -35,13 +35,15 @@ class Authenticator:
         if not self._by_digest:
             return None
         if (key := self.find(request)) is None:
-            message = "the API key is missing or wrong; send it as a Bearer token"
+            message = "the API key is missing or wrong; send it as a Bearer token, or as x-api-key"
             raise ApiError(401, message, "invalid_api_key")
         current_context().facts.update(key=key.name, tenant=tenant_of(key))
         return key
 
     def find(self, request: Request) -> Key | None:
-        return self._by_digest.get(_bearer_digest(request))
+        given = request.headers.get("x-api-key", "").strip().encode("latin-1")
+        found = self._by_digest.get(_bearer_digest(request))
+        return found or (self._by_digest.get(digest(given)) if given else None)
 
     def is_operator(self, request: Request) -> bool:
         """Whether the caller may read every tenant's metrics."""

@@ -41,6 +41,7 @@ class ChoiceProcessor:
     def process(self, output: RequestOutput) -> ChoiceDelta:
         delta = ChoiceDelta(self.index, output.stats, content=self._prefix)
         self._prefix = ""
+        delta.readings, delta.spellings = output.readings, output.spellings
         for at, piece in enumerate(output.pieces):
             was_reasoning = self._splitter.state == "reasoning"
             self._push(piece, delta)
@@ -61,6 +62,7 @@ class ChoiceProcessor:
             ends_after_call = self._num_calls and self._splitter.state == "head"
             has_called = ends_after_call and output.finish_reason == "stop"
             delta.finish_reason = "tool_calls" if has_called else output.finish_reason
+            delta.stop_string = output.stop_string
             delta.content, delta.code = delta.content + self._suffix, output.code
         elif output.unsettled:
             delta.draft = self._preview(output.unsettled)

@@ -1,14 +1,12 @@
 """Sends a generation over HTTP, streamed or whole, and cancels it as soon as the caller disconnects."""
 
 import asyncio
-import json
 import logging
 import math
 import time
 import traceback
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing, suppress
-from typing import Any
 
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
@@ -31,8 +29,9 @@ _LINGER_SECONDS = 1.0  # A client may send its next request just as its last one
 _ERROR_SEND_SECONDS = 2.0  # A client that has stopped reading must not hold up a shutdown.
 
 
-def error_response(error: ApiError) -> Response:
-    return JSONResponse(error.body(), error.status, error.headers())
+def error_response(error: ApiError, scope: Scope) -> Response:
+    body = error.anthropic_body() if scope["path"].startswith("/v1/messages") else error.body()
+    return JSONResponse(body, error.status, error.headers())
 
 
 class ActiveResponses:
@@ -166,7 +165,7 @@ class GenerationResponse(Response):
                     self._has_text = True
                     self._metrics.ttft.labels(builder.model).observe(elapsed)
                 if chunks:
-                    await self._send(send, _events(chunks), is_last)
+                    await self._send(send, builder.encoded(chunks, is_last), is_last)
         if not self._stream:
             await JSONResponse(builder.whole())(scope, receive, send)
 
@@ -175,7 +174,7 @@ class GenerationResponse(Response):
             due = self._last_sent + KEEP_ALIVE_SECONDS - time.monotonic()
             await asyncio.sleep(min(due, KEEP_ALIVE_SECONDS))
             if time.monotonic() >= self._last_sent + KEEP_ALIVE_SECONDS:
-                await self._send(send, b": keep-alive\n\n")
+                await self._send(send, self._builder.keep_alive())
 
     async def _send(self, send: Send, body: bytes, last: bool = False) -> None:
         async with self._sending:
@@ -186,21 +185,15 @@ class GenerationResponse(Response):
                 self._started = True
                 start = {"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS}
                 await send(start)
-            body += b"data: [DONE]\n\n" * last
             await send({"type": "http.response.body", "body": body, "more_body": not last})
 
     async def _fail(self, error: ApiError, scope: Scope, receive: Receive, send: Send) -> None:
         if self._started:
-            await self._send(send, _events([error.body()]), last=True)
+            await self._send(
+                send, self._builder.encoded(self._builder.error_chunks(error), True), last=True
+            )
         else:
-            await error_response(error)(scope, receive, send)
-
-
-def _events(events: list[dict[str, Any]]) -> bytes:
-    # ASCII only: some clients split lines at Unicode separators, which an answer may contain.
-    return b"".join(
-        b"data: " + json.dumps(event, separators=(",", ":")).encode() + b"\n\n" for event in events
-    )
+            await error_response(error, scope)(scope, receive, send)
 
 
 async def _wait_for_disconnect(receive: Receive) -> None:

@@ -13,6 +13,7 @@ from mercury_serve.protocol.access import Key
 from mercury_serve.protocol.errors import unknown_model
 from mercury_serve.protocol.replica import ReplicaClient
 from mercury_serve.protocol.requests import DetokenizeRequest, TokenizeRequest
+from mercury_serve.protocol.routes import ROUTES
 from mercury_serve.text.content_filter import ContentFilter
 from mercury_serve.text.model_text import ModelText
 from mercury_serve.text.tokenizer import too_long
@@ -59,6 +60,7 @@ class Models(dict[str, ServedModel]):
 
 
 _FEATURES = ("tools", "json_mode", "structured_outputs", "logprobs", "diffusing", "code_checks")
+_NO_TEMPLATE = ("/v1/completions", "/v1/fim/completions", "/v1/edit/completions")
 _SAMPLING = (
     "temperature", "top_p", "top_k", "min_p", "seed", "stop", "max_tokens", "logit_bias",
     "frequency_penalty", "presence_penalty", "repetition_penalty",
@@ -99,7 +101,9 @@ class Catalogue:
         context = model.text.limits.max_model_len
         replicas = await model.client.stats()
         ladders = ({"calibrated": stats.calibrated, "rungs": stats.rungs} for stats in replicas)
-        routes = ["chat/"] * model.text.tokenizer.has_template + ["", "fim/", "edit/"]
+        routes = [
+            path for path in ROUTES if model.text.tokenizer.has_template or path in _NO_TEMPLATE
+        ]
         return {
             "id": name,
             "object": "model",
@@ -113,7 +117,7 @@ class Catalogue:
             "input_modalities": ["text"],
             "output_modalities": ["text"],
             "pricing": {"prompt": "0", "completion": "0"},
-            "supported_endpoints": [f"/v1/{route}completions" for route in routes],
+            "supported_endpoints": routes,
             "supported_features": _FEATURES,
             "supported_sampling_parameters": _SAMPLING,
             "ladder": next(ladders, None),

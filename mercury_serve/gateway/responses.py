@@ -1,12 +1,15 @@
 """Builds OpenAI's and Inception's response objects and stream chunks from each choice's deltas."""
 
+import json
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate
 from typing import Any, Literal, NamedTuple
 
+from mercury_engines.state.request import Score
+from mercury_serve.gateway import logprobs
+from mercury_serve.protocol.errors import ApiError
 from mercury_serve.protocol.objectives import NAMES
 from mercury_serve.protocol.replica import CodeReport, RequestStats, TokenLogprob
 from mercury_serve.protocol.requests import StreamOptions
@@ -40,6 +43,9 @@ class ChoiceDelta:
     tokens_by_quality: Mapping[str, int] = field(default_factory=dict)
     finish_reason: Reason | None = None
     code: CodeReport | None = None
+    stop_string: str | None = None
+    readings: Sequence[Sequence[Score]] = ()
+    spellings: Mapping[int, bytes] = field(default_factory=dict)
 
     def merge(self, later: "ChoiceDelta") -> None:
         self.content += later.content
@@ -51,7 +57,9 @@ class ChoiceDelta:
         self.completion_tokens = later.completion_tokens
         self.tokens_by_quality = later.tokens_by_quality
         self.reasoning_tokens = later.reasoning_tokens
-        self.finish_reason = later.finish_reason
+        self.finish_reason, self.stop_string = later.finish_reason, later.stop_string
+        if later.readings:
+            self.readings, self.spellings = later.readings, later.spellings
 
     def add_call(self, part: CallPart) -> None:
         if self.calls and (last := self.calls[-1]).number == part.number:
@@ -61,7 +69,7 @@ class ChoiceDelta:
 
 
 Json = dict[str, Any]
-Kind = Literal["chat.completion", "text_completion", "edit.completion"]
+Kind = Literal["chat.completion", "text_completion", "edit.completion", "decision"]
 
 DUMMY_WARNING = "the weights are random (load_format is dummy), so answers mean nothing"
 
@@ -77,6 +85,9 @@ class ResponseBuilder:
     n: int = 1
     options: StreamOptions = field(default_factory=StreamOptions)
     with_logprobs: bool = False
+    echoed_logprobs: int | None = None
+    """If set, the prompt's tokens come first among the logprobs, with this many alternatives."""
+    prompt_logprobs: int | None = None
     diffusing: bool = False
     has_functions: bool = False
     """Whether the request used OpenAI's legacy `functions`, so that its one call must take that form too."""
@@ -95,6 +106,10 @@ class ResponseBuilder:
         return finished == self.n * len(self.prompt_lengths)
 
     def add(self, delta: ChoiceDelta) -> None:
+        if delta.readings and self.echoed_logprobs is not None:
+            delta.logprobs = logprobs.echoed(delta.readings, delta.spellings, self.echoed_logprobs)
+        if delta.readings and delta.finish_reason and self.kind != "decision":
+            delta.finish_reason = "length"  # Its token limit was 0.
         self.choices.setdefault(delta.choice, ChoiceDelta(delta.choice)).merge(delta)
 
     def whole(self) -> Json:
@@ -105,7 +120,22 @@ class ResponseBuilder:
             for each in answers
         ]
         totals = {"usage": self.usage(), "denoising": self._denoising(answers)}
+        if (top := self.prompt_logprobs) is not None:
+            for place, each in zip(
+                choices if self.kind == "text_completion" else [totals], answers, strict=True
+            ):
+                place["prompt_logprobs"] = logprobs.of_prompt(each.readings, each.spellings, top)
         return self._envelope(self.kind, choices) | totals
+
+    def encoded(self, chunks: Sequence[Json], is_last: bool = False) -> bytes:
+        return b"".join(map(server_sent_event, chunks)) + b"data: [DONE]\n\n" * is_last
+
+    def keep_alive(self) -> bytes:
+        return b": keep-alive\n\n"
+
+    def error_chunks(self, error: ApiError) -> list[Json]:
+        """Returns what ends a stream that fails."""
+        return [error.body()]
 
     def chunks(self, delta: ChoiceDelta) -> list[Json]:
         """Adds the delta, and returns the chunks now due, in order: role, text, finish reason and usage."""
@@ -124,9 +154,11 @@ class ResponseBuilder:
         elif delta.calls:
             payload["tool_calls"] = [{"index": part.number, **_call(part)} for part in delta.calls]
         if payload or delta.logprobs:
-            logprobs = self._logprobs(delta, self._offsets[delta.choice])
-            self._offsets[delta.choice] += sum(_num_characters(p.token) for p in delta.logprobs)
-            chunks.append(self._chunk(delta, payload, logprobs))
+            scores = self._logprobs(delta, self._offsets[delta.choice])
+            self._offsets[delta.choice] += sum(
+                logprobs.num_characters(p.token) for p in delta.logprobs
+            )
+            chunks.append(self._chunk(delta, payload, scores))
         if delta.finish_reason:
             last = self._chunk(delta, {}, self._ending(delta))
             chunks.append(last | {"denoising": self._denoising([answer])})
@@ -147,6 +179,23 @@ class ResponseBuilder:
                 "cached_tokens": sum(c.stats.cached_tokens for c in one_per_prompt)
             },
         } | ({"completion_tokens_details": {"reasoning_tokens": reasoning}} if reasoning else {})
+
+    def input_output_usage(self) -> Json:
+        """Returns the usage under the names of OpenAI's newer routes."""
+        usage = self.usage()
+        return {
+            "input_tokens": usage["prompt_tokens"],
+            "input_tokens_details": usage["prompt_tokens_details"] | {"cache_write_tokens": 0},
+            "output_tokens": usage["completion_tokens"],
+            "output_tokens_details": usage.get(
+                "completion_tokens_details", {"reasoning_tokens": 0}
+            ),
+            "total_tokens": usage["total_tokens"],
+        }
+
+    def own_fields(self) -> Json:
+        """Returns what this server adds to a finished response of another API."""
+        return {"denoising": self._denoising(list(self.choices.values())), **self.extra_fields}
 
     def summary(self) -> Json:
         """Returns the figures for the request's log line. They include none of the text."""
@@ -204,8 +253,8 @@ class ResponseBuilder:
         if not self.with_logprobs:
             return {}
         if self.kind == "text_completion":
-            return {"logprobs": _completion_logprobs(delta.logprobs, offset)}
-        return {"logprobs": _chat_logprobs(delta.logprobs)}
+            return {"logprobs": logprobs.for_completion(delta.logprobs, offset)}
+        return {"logprobs": {"content": logprobs.for_chat(delta.logprobs), "refusal": None}}
 
     def _envelope(self, kind: str, choices: list[Json]) -> Json:
         head = {"id": self.id, "object": kind, "created": self.created, "model": self.model}
@@ -227,6 +276,12 @@ class ResponseBuilder:
         }
 
 
+def server_sent_event(data: Json, name: str | None = None) -> bytes:
+    # ASCII only: some clients split lines at Unicode separators, which an answer may contain.
+    head = f"event: {name}\n" if name else ""
+    return f"{head}data: {json.dumps(data, separators=(',', ':'))}\n\n".encode()
+
+
 def _reasoning(delta: ChoiceDelta) -> Json:
     """Sends the reasoning under both names, because clients differ in which they read."""
     text = delta.reasoning
@@ -238,50 +293,3 @@ def _call(part: CallPart) -> Json:
         return {"function": {"arguments": part.arguments}}
     function = {"name": part.name, "arguments": part.arguments}
     return {"id": part.id, "type": "function", "function": function}
-
-
-_MIN_LOGPROB = -9999.0  # JSON has no infinity.
-
-
-def _chat_logprobs(logprobs: Sequence[TokenLogprob]) -> dict[str, Any]:
-    def entry(token: bytes, value: float) -> dict[str, Any]:
-        return {
-            "token": _token_text(token),
-            "logprob": max(_MIN_LOGPROB, value),
-            "bytes": list(token),
-        }
-
-    content = [
-        entry(token, value) | {"top_logprobs": [entry(*other) for other in top]}
-        for token, value, top in logprobs
-    ]
-    return {"content": content, "refusal": None}
-
-
-def _completion_logprobs(logprobs: Sequence[TokenLogprob], offset: int) -> dict[str, Any]:
-    """`offset` is where the first token starts, in characters."""
-    lengths = (_num_characters(each.token) for each in logprobs)
-    return {
-        "tokens": [_token_text(each.token) for each in logprobs],
-        "token_logprobs": [max(_MIN_LOGPROB, each.value) for each in logprobs],
-        "top_logprobs": [
-            {
-                _token_text(other): max(_MIN_LOGPROB, logprob)
-                for other, logprob in (*top, (token, value))
-            }
-            for token, value, top in logprobs
-        ],
-        "text_offset": list(accumulate(lengths, initial=offset))[:-1],
-    }
-
-
-def _num_characters(token: bytes) -> int:
-    """Counts the UTF-8 characters that start in the token."""
-    return sum(not 0x80 <= byte < 0xC0 for byte in token)
-
-
-def _token_text(token: bytes) -> str:
-    try:
-        return token.decode()
-    except UnicodeDecodeError:
-        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in token)

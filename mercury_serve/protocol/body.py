@@ -1,6 +1,7 @@
 """Parses request bodies strictly: a field is honoured, harmless or refused, but never silently ignored."""
 
 import re
+from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
@@ -42,13 +43,16 @@ class Body(BaseModel):
         }
 
     @classmethod
-    def parse(cls, raw: Any) -> Self:
-        """Validates decoded JSON, or raises a 400 that names the first bad field."""
+    def parse(cls, raw: Any, callers_names: Mapping[str, str] | None = None) -> Self:
+        """Validates decoded JSON, or raises a 400 that names the first bad field, as its caller knows it."""
         try:
             return cls.model_validate(raw)
         except ValidationError as error:
             fault = error.errors(include_input=False, include_url=False)[0]
-        path = "".join(f"[{at}]" if isinstance(at, int) else f".{at}" for at in fault["loc"])
+        place = fault["loc"]
+        if callers_names and place and place[0] in callers_names:
+            place = (callers_names[str(place[0])],)  # A translation has moved what lies below it.
+        path = "".join(f"[{at}]" if isinstance(at, int) else f".{at}" for at in place)
         param = path.lstrip(".")[:200] or None
         if fault["type"] == "extra_forbidden":
             raise ApiError(400, f"{param} is not supported", "unsupported_parameter", param)
@@ -72,6 +76,19 @@ class Echoed(Body):
         for name in filter(raw.get, cls.refused) if isinstance(raw, dict) else ():
             raise invalid(f"{name} is not supported")
         return raw
+
+
+class Translated(Body):
+    """The body of another API. Fields that it does not declare are passed on, so ours work there too."""
+
+    model_config = ConfigDict(extra="allow")
+
+    def passing_on(self, translated: dict[str, Any]) -> dict[str, Any]:
+        """Adds the undeclared fields to those of the translation, none of which they may replace."""
+        extra = self.model_extra or {}
+        for name in extra.keys() & {*translated, "n", "diffusing", "prompt_logprobs", "logprobs"}:
+            raise ApiError(400, f"{name} is not supported", "unsupported_parameter", name)
+        return extra | translated
 
 
 def invalid(reason: str) -> PydanticCustomError:

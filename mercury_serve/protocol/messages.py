@@ -15,6 +15,24 @@ _REASONING_PARTS = ("thinking", "redacted_thinking", "reasoning")  # Dropped fro
 ToolName = Annotated[str, Field(pattern=r"^[\w.:-]+$", max_length=128)]
 
 
+def joined_text(content: Any) -> Any:
+    """Joins a list of text parts. Anything else is left for its field to check."""
+    if not isinstance(content, list):
+        return content
+    texts = []
+    for part in content:
+        kind = str(part.get("type")) if isinstance(part, dict) else None
+        if kind in _REASONING_PARTS:
+            continue
+        if kind not in _TEXT_PARTS:
+            reason = f"parts of type {kind!r:.40} are not supported; this model reads only text"
+            raise invalid(reason)
+        texts.append(part.get(_TEXT_PARTS[kind]))
+        if not isinstance(texts[-1], str):
+            raise invalid(f"a {kind} part needs a string named {_TEXT_PARTS[kind]}")
+    return "\n".join(texts)
+
+
 class Function(Echoed):
     name: ToolName
     description: str | None = None
@@ -77,20 +95,7 @@ class Message(Echoed):
     @field_validator("content", mode="before", json_schema_input_type=str | list[dict[str, str]])
     @classmethod
     def _join_text_parts(cls, content: Any) -> Any:
-        if not isinstance(content, list):
-            return content
-        texts = []
-        for part in content:
-            kind = str(part.get("type")) if isinstance(part, dict) else None
-            if kind in _REASONING_PARTS:
-                continue
-            if kind not in _TEXT_PARTS:
-                reason = f"parts of type {kind!r:.40} are not supported; this model reads only text"
-                raise invalid(reason)
-            texts.append(part.get(_TEXT_PARTS[kind]))
-            if not isinstance(texts[-1], str):
-                raise invalid(f"a {kind} part needs a string named {_TEXT_PARTS[kind]}")
-        return "\n".join(texts)
+        return joined_text(content)
 
     @model_validator(mode="after")
     def _check_role(self) -> Self:

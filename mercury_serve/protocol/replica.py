@@ -1,12 +1,12 @@
 """The messages between a gateway and a replica: a `ReplicaRequest` goes in, and `RequestOutput`s come back."""
 
 import time
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Protocol
 
 from mercury_engines import Sampling
-from mercury_engines.state.request import FinishReason, ResumeRecord
+from mercury_engines.state.request import FinishReason, Probe, ResumeRecord, Score
 from mercury_serve.protocol.formats import Language
 from mercury_serve.protocol.objectives import Objectives
 
@@ -62,6 +62,10 @@ class ReplicaRequest:
     grammar: Grammar | None = None
     thinking: Thinking | None = None
     code: CodeTask | None = None
+    allowed_token_ids: tuple[int, ...] = ()
+    shows_special_tokens: bool = False
+    probe: Probe | None = None
+    """If set, the replica generates nothing, and sends one output with `readings`."""
     continues_prompt: bool = False
     """Whether the answer continues the prompt's text, in which case a leading space matters."""
     healing_prefix: str = ""
@@ -140,6 +144,10 @@ class RequestOutput:
     """Set in the first output only. Failover adds the later tokens to it to resume the request."""
     rungs: tuple[str, ...] = ()
     """For each piece, the rung of the step that made its token final."""
+    stop_string: str | None = None
+    readings: Sequence[Sequence[Score]] = ()
+    spellings: Mapping[int, bytes] = field(default_factory=dict)
+    """The tokens in `readings`, if the request asked for logprobs."""
 
     @property
     def text(self) -> str:

@@ -7,7 +7,15 @@ import math
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, PositiveInt, ValidationInfo, field_validator, model_validator
+from pydantic import (
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    SkipValidation,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from mercury_engines import RequestError, Sampling
 from mercury_engines.sampling import Order, Preset, Quality, Schedule, is_below
@@ -66,7 +74,6 @@ class StreamOptions(Body):
     continuous_usage_stats: bool = False
 
 
-# The fields that every completion route shares: OpenAI's, vLLM's, Inception's and this server's own.
 class TextPart(Echoed):
     type: Literal["text"]
     text: str
@@ -82,6 +89,7 @@ class Prediction(Body):
         return parts if isinstance(parts, str) else "".join(part.text for part in parts)
 
 
+# The fields that every completion route shares: OpenAI's, vLLM's, Inception's and this server's own.
 class GenerationRequest(Body):
     neutral = {
         "n": (1,),
@@ -95,7 +103,6 @@ class GenerationRequest(Body):
         "tool_choice": ("none", "auto"),
         "modalities": (["text"],),
         "store": (ANY,),
-        "skip_special_tokens": (True,),
         "diffusing": (False,),
         "credit": (False,),
         "parallel_tool_calls": (ANY,),
@@ -139,6 +146,9 @@ class GenerationRequest(Body):
     stop: list[StopString] = Field([], max_length=MAX_STOP_STRINGS)
     stop_token_ids: list[int] = Field([], max_length=MAX_STOP_STRINGS)
     include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    allowed_token_ids: list[int] = Field([], fail_fast=True)
+    prompt_logprobs: TopLogprobs | None = None
     ignore_eos: bool = False
     min_tokens: int = Field(0, ge=0)
     min_p: float = Field(0.0, ge=0, le=1)
@@ -205,8 +215,21 @@ class GenerationRequest(Body):
         return None
 
     @property
+    def num_prompt_logprobs(self) -> int | None:
+        """The same for the prompt's tokens."""
+        return self.prompt_logprobs
+
+    @property
     def token_limit(self) -> int | None:
         return self.max_completion_tokens or self.max_tokens
+
+    @property
+    def token_cap(self) -> int | None:
+        """A limit that gives way to the room that the prompt leaves, whereas `token_limit` must fit."""
+        return None
+
+    def as_request(self, stored: object = None) -> Self:
+        return self
 
     @property
     def has_grammar(self) -> bool:
@@ -358,8 +381,19 @@ class ChatRequest(GenerationRequest):
         return [] if self.tool_choice.type == "none" else self.tools
 
 
+# A chat that was translated from another API's body, in whose shape it is answered.
+class TranslatedChat(ChatRequest):
+    original: SkipValidation[Body]
+    cap: PositiveInt | None = None
+
+    @property
+    def token_cap(self) -> int | None:
+        return self.cap
+
+
 class CompletionRequest(GenerationRequest):
     prompts: list[str | list[int]] = Field(alias="prompt", max_length=MAX_CHOICES)
+    max_tokens: NonNegativeInt | None = None
     suffix: str = ""
     echo: bool = False
     add_special_tokens: bool = True
@@ -384,10 +418,24 @@ class CompletionRequest(GenerationRequest):
 
     @property
     def num_logprobs(self) -> int | None:
-        if self.echo and self.logprobs is not None:
-            message = "echo cannot be combined with logprobs: a prompt's tokens are not scored"
-            raise RequestError(message, "echo", "unsupported_parameter")
         return self.logprobs
+
+    @property
+    def num_prompt_logprobs(self) -> int | None:
+        asked = (self.prompt_logprobs, self.logprobs if self.echo else None)
+        return max((count for count in asked if count is not None), default=None)
+
+    @property
+    def token_limit(self) -> int | None:
+        return 1 if self.max_tokens == 0 else super().token_limit
+
+    @model_validator(mode="after")
+    def _check_empty_answer(self) -> Self:
+        if self.max_tokens == 0 and self.num_prompt_logprobs is None:
+            raise invalid(
+                "max_tokens may be 0 only with prompt_logprobs, or with echo and logprobs"
+            )
+        return self
 
 
 class _EditorRequest(GenerationRequest):
@@ -407,14 +455,6 @@ class FimRequest(CompletionRequest, _EditorRequest):
 # Inception's next-edit request, whose answer is a rewritten region of a file.
 class EditRequest(_EditorRequest):
     messages: list[Message] = Field(min_length=1, max_length=1)
-
-
-ROUTES: dict[str, type[GenerationRequest]] = {
-    "/v1/chat/completions": ChatRequest,
-    "/v1/completions": CompletionRequest,
-    "/v1/fim/completions": FimRequest,
-    "/v1/edit/completions": EditRequest,
-}
 
 
 class TokenizeRequest(Body):

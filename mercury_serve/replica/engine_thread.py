@@ -29,6 +29,7 @@ from mercury_serve.protocol.errors import (
 from mercury_serve.protocol.replica import ReplicaRequest, ReplicaStats, RequestOutput
 from mercury_serve.replica.request_state import RequestState
 from mercury_serve.replica.structured_output import (
+    AllowedTokens,
     Bans,
     GrammarConstraint,
     HealingAndBans,
@@ -125,6 +126,7 @@ class EngineThread:
                 adapter=state.adapter,
                 cache_salt=request.cache_salt,
                 is_strict=self._table.strict.after(preceding),
+                probe=request.probe,
             )
             sequence = self._loop.add(engine_request)
             self._copy_engine_state(deadline, sequence)
@@ -157,6 +159,8 @@ class EngineThread:
         inner: Constraint | None = None
         if state.grammar:
             inner = GrammarConstraint(state.grammar)
+        elif request.allowed_token_ids:
+            inner = AllowedTokens(request.allowed_token_ids, self._table.size)
         elif request.healing_prefix or bans:
             inner = HealingAndBans(self._table, request.healing_prefix, bans)
         return ThinkingBudget(request.thinking, self._table, inner) if request.thinking else inner
@@ -240,7 +244,8 @@ class EngineThread:
     def _finish(self, request_id: str, last: RequestOutput | ApiError | None = None) -> None:
         """Removes the request from the engine and the controller, and delivers `last` if there is one."""
         self._loop.abort(request_id)
-        has_stopped = isinstance(last, RequestOutput) and last.finish_reason == "stop"
+        answer = last if isinstance(last, RequestOutput) and not last.readings else None
+        has_stopped = answer is not None and answer.finish_reason == "stop"
         self.controller.finish(request_id, ended=has_stopped)
         if (state := self._active.pop(request_id, None)) and last:
             state.deliver(last)

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 from mercury_engines.models.adapters import Adapter
 from mercury_engines.state.request import Limits, ResumeRecord, StepOutput
@@ -64,7 +65,8 @@ class RequestState:
             request.keeps_stop,
         )
         preceding = request.prompt if request.continues_prompt else ()
-        detokenizer = Detokenizer(table.decode, preceding, len(request.healing_prefix))
+        decode = partial(table.decode, with_control=request.shows_special_tokens)
+        detokenizer = Detokenizer(decode, preceding, len(request.healing_prefix))
         self._answer = Answer(detokenizer, rules)
         resumed = request.resume.tokens if request.resume else ()
         code = request.code
@@ -99,6 +101,8 @@ class RequestState:
     def output_if_due(self, step: StepOutput, now: float, num_streams: int) -> RequestOutput | None:
         """Returns what is to be delivered after this step, if anything."""
         assert self._stats is not None
+        if self.request.probe:
+            return self._readings(step, self._stats) if step.finish_reason else None
         request, reason, draft = self.request, self.answer.finish_reason, ""
         if not reason and now < self._next_delivery:
             return None
@@ -118,11 +122,18 @@ class RequestState:
             tuple(self._tokens),
             self._start,
             tuple(self._rungs),
+            self.answer.stop_string,
         )
         self._pieces, self._logprobs, self._tokens, self._rungs = [], [], [], []
         self._start = None
         self._next_delivery = now + self.delivery_interval(num_streams)
         return output
+
+    def _readings(self, step: StepOutput, stats: RequestStats) -> RequestOutput:
+        is_spelt = self.request.sampling.logprobs is not None
+        tokens = {score.token for scores in step.readings for score in scores} if is_spelt else ()
+        spellings = {token: self._table.token_bytes(token) for token in tokens}
+        return RequestOutput((), stats, "stop", readings=step.readings, spellings=spellings)
 
     def _push(self, tokens: Sequence[int]) -> int:
         """Queues the text that becomes final, less what a lost replica sent. Returns how many tokens did so."""

@@ -161,6 +161,20 @@ class ThinkingBudget(Constraint):
         return is_over and self._close not in self._tokens
 
 
+class AllowedTokens(Constraint):
+    """Allows the same tokens at every position."""
+
+    def __init__(self, tokens: Sequence[int], vocab_size: int) -> None:
+        self._mask = torch.zeros(vocab_size, dtype=torch.bool)
+        self._mask[list(tokens)] = True
+
+    def mask(self) -> Tensor:
+        return self._mask
+
+    def accept(self, token: int) -> None:
+        pass
+
+
 class HealingAndBans(Constraint):
     """Makes an answer start with its token-healing prefix, and forbids the tokens that a code review banned."""
 

@@ -21,8 +21,7 @@ class ModelText:
     source: ModelSource
     tokenizer: Tokenizer
     limits: Limits
-    fills_in_place: bool
-    """The model attends to the tokens after its masks, so a suffix can be placed there."""
+    method: str
     sampling_defaults: Mapping[str, float]
 
     @classmethod
@@ -44,7 +43,16 @@ class ModelText:
         method = choose_method(settings.method, source)
         require_suitable_cache(settings, method)
         defaults = sampling_defaults(source.folder, settings)
-        return cls(source, tokenizer, limits, method == "masked", defaults)
+        return cls(source, tokenizer, limits, method, defaults)
+
+    @property
+    def fills_in_place(self) -> bool:
+        """The model attends to the tokens after its masks, so a suffix can be placed there."""
+        return self.method == "masked"
+
+    @property
+    def is_causal(self) -> bool:
+        return self.method in ("verify", "autoregressive")
 
     @property
     def max_text_tokens(self) -> int:

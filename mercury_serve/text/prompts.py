@@ -55,7 +55,7 @@ def prompts_of(request: GenerationRequest, model: ModelText) -> list[Prompt]:
         param, prompts = "messages", [_edit(request, model)]
     else:
         assert isinstance(request, ChatRequest)
-        param, prompts = "messages", [_chat(request, model)]
+        param, prompts = "messages", [chat_prompt(request, model)]
     if request.truncate_prompt_tokens is not None:
         prompts = [replace(p, ids=p.ids[-_budget(request, model) :]) for p in prompts]
     for prompt in prompts:
@@ -70,12 +70,12 @@ def _budget(request: GenerationRequest, model: ModelText) -> int:
             "truncate_prompt_tokens must be 1 or more, or -1", "truncate_prompt_tokens"
         )
     context = model.limits.max_model_len
-    answer = request.token_limit or min(_ROOM_TO_ANSWER, context // 4)
+    answer = request.token_limit or min(request.token_cap or _ROOM_TO_ANSWER, context // 4)
     requested = request.truncate_prompt_tokens or -1
     return max(1, context - answer if requested < 0 else requested)
 
 
-def _chat(request: ChatRequest, model: ModelText) -> Prompt:
+def chat_prompt(request: ChatRequest, model: ModelText) -> Prompt:
     tools, tokenizer = request.offered_tools, model.tokenizer
     form = tokenizer.chat_format
     if tools and request.format() and not form.call.open:

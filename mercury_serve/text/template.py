@@ -72,6 +72,15 @@ class ChatTemplate:
         return "<policy>" in self._probe([{"role": "system", "content": "<policy>"}, _QUESTION])
 
     @cached_property
+    def has_late_system(self) -> bool:
+        """Whether a system turn may follow others, where agents put their reminders."""
+        answer, reminder = (
+            {"role": "assistant", "content": "!"},
+            {"role": "system", "content": "<note>"},
+        )
+        return "<note>" in self._probe([_QUESTION, answer, reminder, _QUESTION])
+
+    @cached_property
     def native_format(self) -> ChatFormat | None:
         """The form in which the template writes calls, if it also lists tools and shows their results."""
         function = {"name": "look_up", "arguments": {"x": 1}}

@@ -87,6 +87,10 @@ class Tokenizer:
     def has_template(self) -> bool:
         return self._template is not None
 
+    @property
+    def has_system(self) -> bool:
+        return self._template is not None and self._template.has_system
+
     def is_native(self, form: ChatFormat) -> bool:
         """Whether the chat template itself writes tool calls in this form."""
         return self._template is not None and self._template.native_format is form
@@ -157,6 +161,8 @@ class Tokenizer:
         )
         escaper = SpecialTokenEscaper({*self._control_ids, *tool_tags})
         turns = escaper.escape([message.for_template() for message in messages])
+        if any(turn["role"] == "system" for turn in turns[1:]) and not template.has_late_system:
+            turns = _with_one_system_turn(turns)
         offered = escaper.escape([tool.model_dump(exclude_none=True) for tool in tools])
         if uses_tools and not self.is_native(form):
             turns, offered = in_plain_turns(turns, offered, template.has_system, form), []
@@ -184,6 +190,22 @@ class Tokenizer:
         shown = [token for token in ids if with_control or token not in self._hidden_ids]
         text: str = self._base.decode(shown, skip_special_tokens=False)
         return text
+
+
+def _with_one_system_turn(turns: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Joins the leading system turns. A later one becomes the user's, which keeps the cached prefix."""
+    merged: list[dict[str, Any]] = []
+    was_converted = False
+    for turn in turns:
+        previous = merged[-1]["role"] if merged else "system"
+        converts = turn["role"] == "system" and previous != "system"
+        role = "user" if converts else turn["role"]
+        if merged and role == previous and (role == "system" or converts or was_converted):
+            merged[-1] = merged[-1] | {"content": f"{merged[-1]['content']}\n\n{turn['content']}"}
+        else:
+            merged.append(turn | {"role": role})
+        was_converted = converts
+    return merged
 
 
 def too_long(limit: int, param: str) -> RequestError:

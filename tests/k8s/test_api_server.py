@@ -1,21 +1,22 @@
 """The chart against a real Kubernetes API server. No operator runs, and no pod."""
 
+import base64
 import json
-import os
-import subprocess
 from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 
-from mercury_serve.deploy.process import free_port
-from tests.support.chart import CHART, ROOT, groups_of, render
-from tests.support.servers import eventually, loopback_only
+from mercury_serve.deploy import helm_hook
+from tests.support.chart import CHART, container, groups_of, render
+from tests.support.kubernetes import ControlPlane
+from tests.support.servers import loopback_only
 
-CRDS = Path(os.environ.get("KUBERAY_CRDS") or ROOT.parent / "shared" / "kuberay-crds")
 INCREMENTAL = {"upgrade": {"strategy": "Incremental", "gatewayClassName": "istio"}}
 CASES = {file.name: ({}, [file]) for file in sorted(CHART.glob("values*.yaml"))} | {
     "every option": ({}, [Path(__file__).with_name("every-option.yaml")]),
+    "standalone": ({"mode": "standalone", "secrets": {"tls": "tls"}}, []),
+    "standalone on GPUs": ({"mode": "standalone"}, [CHART / "values-8gpu.yaml"]),
     "incremental": (INCREMENTAL, []),
     "batch on GPUs": ({}, [CHART / "values-8gpu.yaml", CHART / "values-batch.yaml"]),
 }
@@ -23,72 +24,32 @@ STRICT = "apply --server-side --dry-run=server --validate=strict --namespace tea
 
 
 @pytest.fixture(scope="module")
-def run(tmp_path_factory):
-    """Runs kubectl or helm against a server that has a namespace `team`, for restricted pods only."""
-    folder = tmp_path_factory.mktemp("kubernetes")
+def plane(tmp_path_factory):
+    flags = "--endpoint-reconciler-type none --disable-admission-plugins ServiceAccount"
     with loopback_only(), ExitStack() as cleanup:
-        data, peers, api = (f"127.0.0.1:{free_port()}" for _ in range(3))
-        subprocess.run(["openssl", "genrsa", "-out", folder / "key"], check=True)
-        (folder / "tokens").write_text("token,admin,1,system:masters\n")
-        for command in (
-            f"etcd --listen-client-urls http://{data} --advertise-client-urls http://{data} "
-            f"--listen-peer-urls http://{peers}",
-            f"kube-apiserver --etcd-servers http://{data} --secure-port {api.split(':')[1]} "
-            "--bind-address 127.0.0.1 --advertise-address 127.0.0.1 --endpoint-reconciler-type none "
-            "--cert-dir . --token-auth-file tokens --service-cluster-ip-range 10.0.0.0/24 "
-            "--service-account-key-file key --service-account-signing-key-file key "
-            "--service-account-issuer test --disable-admission-plugins ServiceAccount",
-        ):
-            log = cleanup.enter_context((folder / f"{command.split()[0]}.log").open("w"))
-            server = cleanup.enter_context(
-                subprocess.Popen(command.split(), cwd=folder, stderr=log)
-            )
-            cleanup.callback(server.kill)
-        cluster = {"server": f"https://{api}", "certificate-authority": f"{folder}/apiserver.crt"}
-        config = {
-            "clusters": [{"name": "c", "cluster": cluster}],
-            "users": [{"name": "u", "user": {"token": "token"}}],
-            "contexts": [{"name": "x", "context": {"cluster": "c", "user": "u"}}],
-            "current-context": "x",
-        }
-        (folder / "config").write_text(json.dumps(config))
-        variables = {"PATH": os.environ["PATH"], "HOME": folder, "KUBECONFIG": folder / "config"}
-
-        def run(command, objects=(), check=True):
-            result = subprocess.run(
-                command.split(),
-                input="\n".join(map(json.dumps, objects)),  # kubectl would check a List itself.
-                env=variables,
-                cwd=ROOT,
-                capture_output=True,
-                text=True,
-            )
-            assert not check or result.returncode == 0, result.stderr
-            return result
-
-        eventually(lambda: run("kubectl get --raw /readyz", check=False).returncode == 0, 240)
-        run("kubectl create namespace team")
-        run("kubectl label namespace team pod-security.kubernetes.io/enforce=restricted")
-        yield run
+        yield ControlPlane(tmp_path_factory.mktemp("kubernetes"), cleanup, flags=flags)
 
 
 @pytest.fixture(scope="module")
-def kuberay(run):
-    if not CRDS.is_dir():
-        pytest.skip("KubeRay's CRDs are absent; KUBERAY_CRDS names a folder of them")
-    for name in ("rayservices", "rayjobs"):
-        run(f"kubectl create --filename {CRDS}/ray.io_{name}.yaml")
-    eventually(lambda: run("kubectl get rayservices,rayjobs", check=False).returncode == 0)
+def run(plane):
+    return plane.run
+
+
+@pytest.fixture(scope="module")
+def kuberay(plane):
+    plane.add_kuberay_crds()
 
 
 def pods_of(objects):
     """A CRD checks only the shape of a pod's template, so each is also sent as a pod."""
-    for (kind, _), each in objects.items():
+    for (kind, own_name), each in objects.items():
         spec = each.get("spec", {})
         cluster = spec.get("rayClusterConfig") or spec.get("rayClusterSpec")
-        groups = groups_of(cluster) if cluster else {"job": spec} if kind == "Job" else {}
+        groups = (
+            groups_of(cluster) if cluster else {kind.lower(): spec} if "template" in spec else {}
+        )
         for name, group in groups.items():
-            metadata = group["template"]["metadata"] | {"name": name}
+            metadata = group["template"]["metadata"] | {"name": f"{own_name}-{name}"}
             yield group["template"] | {"apiVersion": "v1", "kind": "Pod", "metadata": metadata}
 
 
@@ -100,7 +61,7 @@ def test_kubernetes_own_objects_and_every_pod_pass_strict_validation(run, case):
     assert run(f"kubectl {STRICT}", sent).stdout.count("serverside-applied") == len(sent) > 2
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", [name for name in CASES if "standalone" not in name])
 def test_kuberays_objects_pass_strict_validation(run, kuberay, case):
     sent = [each for each in render(*CASES[case]).values() if each["kind"].startswith("Ray")]
     assert run(f"kubectl {STRICT}", sent).stdout.count("serverside-applied") == 1
@@ -116,17 +77,62 @@ def test_the_server_refuses_a_misspelt_field_and_a_pod_that_is_root(run, kuberay
     assert "runAsUser=0" in refusals
 
 
-def test_an_upgrade_and_a_rollback_keep_the_generated_key(run, kuberay):
-    def state():
-        get = "kubectl get --namespace team --output jsonpath="
-        key = run(get + "{.data.api-key} secret/m-keys").stdout
-        return key, run(get + "{.spec.serveConfigV2} rayservice/m").stdout
+def run_hook(plane, values=None):
+    """Runs what the hook's pod would, with only the rights of its service account."""
+    objects = render(values)
+    plane.apply(*(objects[kind, "m-prepare"] for kind in ("ServiceAccount", "Role", "RoleBinding")))
+    token = plane.run("kubectl create token m-prepare").stdout.strip()
+    plan = json.loads(container(objects["Job", "m-prepare"]["spec"])["command"][-1])
+    helm_hook.run(helm_hook.Namespace(plane.url, "team", token, plane.authority), plan)
 
-    assert "m-serve-svc.team:8000" in run("helm install m k8s --namespace team").stdout
-    first = state()
-    run("helm upgrade m k8s --namespace team --set settings.deadline_ms=1500")
-    key, config = state()
-    assert key == first[0] != ""
-    assert "deadline_ms: 1500" in config
-    run("helm rollback m --namespace team")
-    assert state() == first
+
+def helm(plane, verb, values=None):
+    run_hook(plane, values)
+    return plane.run(f"helm {verb} m k8s --no-hooks --values -", [values or {}]).stdout
+
+
+def test_generated_keys_last_through_upgrades_and_give_way_to_listed_ones(plane, kuberay):
+    def secrets():
+        return [plane.get(f"secret m-{name}")["data"] for name in ("keys", "metrics")]
+
+    assert "m-serve-svc.team:8000" in helm(plane, "install")
+    first = secrets()
+    helm(plane, "upgrade", {"settings": {"deadline_ms": 1500}})
+    assert "deadline_ms: 1500" in plane.get("rayservice m")["spec"]["serveConfigV2"]
+    assert secrets() == first
+    helm(plane, "upgrade", {"settings": {"keys": [{"name": "bot", "sha256": "a" * 64}]}})
+    assert secrets()[0].keys() == {"keys.yaml"}
+    helm(plane, "upgrade")  # Helm stops rendering the Secret, as after an older chart.
+    assert secrets()[0].keys() == first[0].keys()
+    assert secrets()[1] == first[1]
+
+
+def test_the_hook_gives_a_live_cluster_its_new_bounds_and_keeps_its_count(plane, kuberay):
+    service = render()["RayService", "m"]
+    spec = service["spec"]["rayClusterConfig"]
+    spec["workerGroupSpecs"][1]["replicas"] = 3
+    cluster = {
+        "apiVersion": "ray.io/v1",
+        "kind": "RayCluster",
+        "metadata": {"name": "live"},
+        "spec": spec,
+    }
+    plane.apply(cluster, service)
+    status = json.dumps({"status": {"activeServiceStatus": {"rayClusterName": "live"}}})
+    plane.run(
+        [*["kubectl", "patch", "rayservice", "m", "--subresource", "status", "--type", "merge", "--patch"], status]
+    )
+    run_hook(plane, {"settings": {"gateways": 5}, "workers": {"main": {"maxPods": 8}}})
+    groups = plane.get("raycluster live")["spec"]["workerGroupSpecs"]
+    assert [(g["minReplicas"], g["replicas"], g["maxReplicas"]) for g in groups] == [
+        (5, 2, 10),
+        (1, 3, 10),
+    ]
+
+
+def test_a_models_commit_is_pinned_when_it_is_first_deployed(plane, kuberay, monkeypatch):
+    for commit, model in (("a", "org/one"), ("b", "org/two"), ("c", "org/one")):
+        monkeypatch.setattr(helm_hook, "hub_commit", lambda *_, commit=commit: commit)
+        run_hook(plane, {"settings": {"model": model}})
+    pinned = base64.b64decode(plane.get("secret m-revisions")["data"]["commits"])
+    assert json.loads(pinned) == {"org/one@main": "a", "org/two@main": "b"}

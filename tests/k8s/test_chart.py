@@ -22,6 +22,7 @@ from tests.support.chart import (
 )
 
 KEY = {"name": "bot", "sha256": digest(b"bot")}
+STANDALONE = {"mode": "standalone"}
 TWO_GPUS = {"workers": {"main": {"gpus": 2}}}
 TWO_MODELS = [{"model": "org/Big_one", "min_replicas": 0, "deadline_ms": 5}, {"model": "é" * 40}]
 
@@ -49,6 +50,10 @@ TWO_MODELS = [{"model": "org/Big_one", "min_replicas": 0, "deadline_ms": 5}, {"m
         ({"ingress": {"enabled": True}}, "needs ingress.host"),
         ({"upgrade": {"strategy": "Incremental"}}, "needs upgrade.gatewayClassName"),
         ({"batch": {"input": "a.csv"}}, "both batch.input and batch.output"),
+        ({"cache": {"size": "1Gi"}}, "needs a cache.storageClass"),
+        ({"secrets": {"tls": "t"}}, "needs mode standalone"),
+        (STANDALONE | {"settings": {"min_replicas": 0}}, "nothing would wake"),
+        (STANDALONE | {"settings": {"models": [{"model": m} for m in "ab"]}}, "one model"),
     ],
 )
 def test_bad_values_fail_with_the_cause(values, cause):
@@ -184,12 +189,61 @@ def test_the_ingress_offers_the_api_alone_and_the_service_only_gateways():
 
 def test_the_build_job_gets_each_models_settings_and_one_replicas_share(monkeypatch):
     settings = {"model": None, "models": [{"model": "a$(HOME)", "max_model_len": 1000000}]}
-    job = render({"settings": settings}, [CHART / "values-8gpu.yaml"])["Job", "m-build-0"]["spec"]
+    cache = {"existingClaim": "shared", "buildOnGpu": True}
+    objects = render({"settings": settings, "cache": cache}, [CHART / "values-8gpu.yaml"])
+    job = objects["Job", "m-build-0"]["spec"]
     assert container(job)["resources"]["limits"] == {"memory": "128Gi", "nvidia.com/gpu": 2}
     for name, value in variables(job).items():
         monkeypatch.setenv(name, value)
     read = load_settings({})
     assert (read.model, read.max_model_len, read.tensor_parallel_size) == ("a$(HOME)", 10**6, 2)
+
+
+def test_by_default_no_job_takes_a_gpu_and_gateways_stay_off_a_one_node_volume():
+    objects = render({"cache": {"existingClaim": "shared"}}, [CHART / "values-8gpu.yaml"])
+    job = container(objects["Job", "m-build-0"]["spec"])
+    assert (job["command"][-1], list(job["resources"]["limits"])) == ("--download-only", ["memory"])
+    objects = render(files=[CHART / "values-gpu.yaml"])
+    assert ("Job", "m-build-0") not in objects
+    assert [name for name, group in service_groups(objects).items() if "m-cache" in str(group)] == [
+        "main"
+    ]
+
+
+def test_rendering_twice_gives_the_same_objects_as_argo_cd_needs():
+    assert render() == render()
+
+
+def test_a_new_toleration_changes_what_kuberay_compares():
+    def metadata(key):
+        values = {"workers": {"main": {"tolerations": [{"key": key}]}}}
+        return service_groups(render(values))["main"]["template"]["metadata"]
+
+    assert metadata("a") != metadata("b")
+
+
+def test_the_surge_applies_to_every_deployment_and_a_new_cluster_can_start_large():
+    _, overrides = built(render({"upgrade": {"surgePercent": 0, "initialReplicas": 9}}))
+    assert [each["max_surge_percent"] for each in overrides.values()] == [0, 0]
+    assert overrides["Replica"]["autoscaling_config"]["initial_replicas"] == 4
+
+
+def test_a_standalone_pod_is_one_replica_and_keda_alone_sets_their_number(monkeypatch):
+    values = STANDALONE | {"keda": {"enabled": True}, "inferencePool": {"endpointPicker": "epp"}}
+    objects = render(values, [CHART / "values-8gpu.yaml"])
+    deployment, scaled = objects["Deployment", "m"]["spec"], objects["ScaledObject", "m"]["spec"]
+    assert not any(kind.startswith("Ray") for kind, _ in objects)
+    assert "replicas" not in deployment
+    assert (scaled["minReplicaCount"], scaled["maxReplicaCount"]) == (4, 16)
+    assert container(deployment)["resources"]["limits"] == {"memory": "128Gi", "nvidia.com/gpu": 2}
+    labels = deployment["template"]["metadata"]["labels"]
+    assert objects["Service", "m-serve-svc"]["spec"]["selector"] == labels
+    for selecting in (("InferencePool", "m"), ("PodDisruptionBudget", "m-server")):
+        assert objects[selecting]["spec"]["selector"] == {"matchLabels": labels}
+    for name, value in variables(deployment).items():
+        monkeypatch.setenv(name, value)
+    read = load_settings({"lite": True})
+    assert (read.tensor_parallel_size, read.require_gpu, read.batch_api) == (2, True, False)
 
 
 def test_the_chart_names_the_versions_that_the_image_holds():

@@ -3,7 +3,6 @@
 The tests share the cluster and run in order.
 """
 
-import base64
 import json
 import re
 import signal
@@ -13,7 +12,7 @@ import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -31,6 +30,7 @@ from tests.support.servers import (
     joined,
     json_lines,
     loopback_only,
+    none_survive,
     saying,
     write_rows,
 )
@@ -80,14 +80,13 @@ def fleet(converted):
         }
         values = {"settings": settings, "workers": {"main": {"cpus": 1, "maxPods": 2}}}
         objects = render(values)
-        secret = {k: base64.b64decode(v) for k, v in objects["Secret", "m-keys"]["data"].items()}
-        pods.keys_file.write_bytes(secret["keys.yaml"])
+        pods.keys_file.write_text(json.dumps({"keys": [{"name": "a", "sha256": digest(b"first")}]}))
         groups = service_groups(objects)
         pods.start(groups["head"])
         pods.start(groups["gateway"])
         nodes = [pods.start(groups["main"]) for _ in range(2)]
         server = Endpoint(pods.port)
-        server.http.headers["authorization"] = f"Bearer {secret['api-key'].decode()}"
+        server.http.headers["authorization"] = "Bearer first"
         server.http.timeout = TIMEOUT_SECONDS
 
         def upgrade(**changes):
@@ -138,16 +137,6 @@ def busy_replica(fleet, pid=None):
     return psutil.Process(eventually(lambda: next(filter(running, replicas), None))["pid"])
 
 
-def ray_can_kill_frozen_replicas(fleet):
-    """Whether every replica is old enough for Ray to kill it even if it is frozen.
-
-    A node kills a frozen process only over a connection that is already open. The dashboard's poll of node
-    statistics opens that connection, and runs every 15 seconds.
-    """
-    started = max(psutil.Process(pid).create_time() for pid in fleet.pods.replicas("Replica"))
-    return time.time() - started > 40
-
-
 def node_of(fleet, process):
     (node,) = set(fleet.nodes) & set(process.parents())
     return next(each for each in fleet.nodes if each == node)
@@ -188,33 +177,24 @@ def test_the_dashboard_and_the_alerts_use_only_what_the_service_exposes(fleet):
                 ), f"{file} uses {name} with {label}={value}"
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "hung"])
-def test_a_lost_replica_fails_no_request(fleet, number):
-    wait_until(lambda: number == signal.SIGKILL or ray_can_kill_frozen_replicas(fleet))
+def test_a_killed_replica_fails_no_request(fleet):
     before = moved(fleet)
     with streaming_load(fleet):
-        (replica := busy_replica(fleet)).send_signal(number)
+        (replica := busy_replica(fleet)).kill()
         wait_for_replacement(fleet, {replica.pid})
     assert moved(fleet) > before
     assert not replica.is_running()
 
 
-def test_a_replica_that_freezes_just_after_starting_fails_no_request(fleet):
-    """Ray may be unable to kill so young a replica, but failover needs only the missing heartbeats."""
-    old = fleet.pods.replicas("Replica")
-    psutil.Process(min(old)).kill()
-    wait_for_replacement(fleet, {min(old)})
-    (pid,) = fleet.pods.replicas("Replica") - old
-    young, before = psutil.Process(pid), moved(fleet)
-    try:
-        with streaming_load(fleet):
-            busy_replica(fleet, pid).send_signal(signal.SIGSTOP)
-            print(f"frozen {time.time() - young.create_time():.0f} s after it started")
-        assert moved(fleet) > before
-    finally:
-        with suppress(psutil.NoSuchProcess):
-            young.kill()  # The manual tells an operator to do this, to free the replica's resources.
-    wait_for_replacement(fleet, {pid})
+def test_a_replica_that_freezes_just_after_starting_is_ended_and_fails_no_request(fleet):
+    """Ray may be unable to kill so young a replica, which the last test has just started."""
+    young = max(map(psutil.Process, fleet.pods.replicas("Replica")), key=psutil.Process.create_time)
+    before = moved(fleet)
+    with streaming_load(fleet):
+        busy_replica(fleet, young.pid).send_signal(signal.SIGSTOP)
+        wait_for_replacement(fleet, {young.pid})
+    assert moved(fleet) > before
+    wait_until(lambda: none_survive([young]))
 
 
 def test_a_lost_node_fails_no_request(fleet):

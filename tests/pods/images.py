@@ -15,7 +15,14 @@ _CERTIFICATES = "/etc/ssl/certs/ca-certificates.crt"
 
 
 def buildah(*arguments, check=True):
-    storage = ["--root", STATE / "storage", "--runroot", STATE / "run", "--storage-driver", "overlay"]
+    storage = [
+        "--root",
+        STATE / "storage",
+        "--runroot",
+        STATE / "run",
+        "--storage-driver",
+        "overlay",
+    ]
     command = ["buildah", *storage, *arguments]
     return subprocess.run(command, cwd=ROOT, check=check, stdout=subprocess.PIPE, text=True).stdout
 
@@ -41,7 +48,9 @@ def build_images():
 def _build_base():
     (folder := STATE / "pause").mkdir(exist_ok=True)
     program = b"#include <unistd.h>\nint main(void) { pause(); }"
-    subprocess.run(["gcc", "-static", "-xc", "-o", folder / "pause", "-"], input=program, check=True)
+    subprocess.run(
+        ["gcc", "-static", "-xc", "-o", folder / "pause", "-"], input=program, check=True
+    )
     _commit(folder, PAUSE, "--entrypoint", '["/pause"]')
 
     shutil.rmtree(folder := STATE / "debian", ignore_errors=True)

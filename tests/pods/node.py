@@ -52,8 +52,15 @@ _KUBELET = {
     "evictionHard": {"nodefs.available": "0%", "imagefs.available": "0%"},
 }
 # Two cores cannot grant what the chart's pods request, so the API server lowers that, and nothing else.
-_POD_CREATION = {"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"], "resources": ["pods"]}
-_PATCH = '[JSONPatch{op: "replace", path: "/spec/containers/0/resources/requests/cpu", value: "100m"}]'
+_POD_CREATION = {
+    "apiGroups": [""],
+    "apiVersions": ["v1"],
+    "operations": ["CREATE"],
+    "resources": ["pods"],
+}
+_PATCH = (
+    '[JSONPatch{op: "replace", path: "/spec/containers/0/resources/requests/cpu", value: "100m"}]'
+)
 _SMALL_REQUESTS = {
     "MutatingAdmissionPolicy": {
         "matchConstraints": {"resourceRules": [_POD_CREATION]},

@@ -65,16 +65,22 @@ class Operator:
         if self._sent.get(address) != spec["serveConfigV2"]:
             self._dashboard.put(url, json=yaml.safe_load(spec["serveConfigV2"])).raise_for_status()
             self._sent[address] = spec["serveConfigV2"]
-        found = self._dashboard.get(url).raise_for_status().json()["applications"].get("mercury", {})
+        found = (
+            self._dashboard.get(url).raise_for_status().json()["applications"].get("mercury", {})
+        )
         self.applications[cluster] = found
         for name, group in list(groups.items())[1:]:
-            deployment = found.get("deployments", {}).get("Gateway" if name == "gateway" else "Replica")
+            deployment = found.get("deployments", {}).get(
+                "Gateway" if name == "gateway" else "Replica"
+            )
             replicas = (deployment or {}).get("replicas", [])
             count, now = len(self._live(pods, name)), time.monotonic()
             lacks_node = any(not replica["node_id"] for replica in replicas)
             if not lacks_node or len(self._ready(cluster, pods, name)) < count:
                 self._waiting_since[cluster, name] = now
-            has_waited = now - self._waiting_since.setdefault((cluster, name), now) > _PATIENCE_SECONDS
+            has_waited = (
+                now - self._waiting_since.setdefault((cluster, name), now) > _PATIENCE_SECONDS
+            )
             if count < group["replicas"] or (has_waited and count < group["maxReplicas"]):
                 self._create(cluster, name, group, address)
                 self._waiting_since[cluster, name] = now

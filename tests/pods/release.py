@@ -15,9 +15,13 @@ from tests.pods.operator import is_ready
 from tests.support.servers import events_of, eventually, joined, saying
 
 CLIENTS = 2
-_MANY_SMALL_PROCESSES = (
-    "for i in $(seq 200); do python -c 'import time; x = b\"x\" * 2**26; time.sleep(20)' & sleep .1; done"
-)
+_MANY_SMALL_PROCESSES = """
+for i in $(seq 60); do
+    python -c 'import time; held = b"x" * 2**26; time.sleep(20)' &
+    sleep .1
+done
+wait
+"""
 
 
 def wait_until(condition, seconds=600):
@@ -27,7 +31,10 @@ def wait_until(condition, seconds=600):
 class Release:
     def __init__(self, plane, hub, values):
         environment = [{"name": "HF_ENDPOINT", "value": hub.url}]
-        self.plane, self.values = plane, values | {"image": {"repository": IMAGE}, "env": environment}
+        self.plane, self.values = (
+            plane,
+            values | {"image": {"repository": IMAGE}, "env": environment},
+        )
         started = time.monotonic()
         self.helm("install")
         self.key = self.secret("m-keys")["api-key"]
@@ -113,7 +120,11 @@ class Release:
         return httpx.Client(base_url=self.url, timeout=300, trust_env=False)
 
     def _ask(self, client, number):
-        body = {"model": "mercury-mini", "messages": saying(f"Tell story {number}."), "stream": True}
+        body = {
+            "model": "mercury-mini",
+            "messages": saying(f"Tell story {number}."),
+            "stream": True,
+        }
         body |= {"max_tokens": 100, "ignore_eos": True, "seed": number, "quality": "high"}
         path = "/v1/chat/completions"
         with client.stream("POST", path, json=body, headers=_bearer(self.key)) as response:

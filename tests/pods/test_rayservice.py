@@ -42,7 +42,10 @@ def pod_of(release, replica):
 def wait_until_replaced(release, old, deployments=("Replica",), count=2):
     def is_done():
         now = running(release, *deployments)
-        return application(release)["status"] == "RUNNING" and len(now.keys() - old) == len(now) == count
+        return (
+            application(release)["status"] == "RUNNING"
+            and len(now.keys() - old) == len(now) == count
+        )
 
     wait_until(is_done)
 

@@ -55,7 +55,7 @@ class _Handler(BaseHTTPRequestHandler):
         etag = _entry(files[name], commit)["oid"]
         return self._send(200, {"X-Repo-Commit": commit, "ETag": etag}, file=files[name])
 
-    do_HEAD = do_GET  # noqa: N815
+    do_HEAD = do_GET
 
     def _send(self, status, headers, value=None, file=None):
         body = json.dumps(value or {}).encode()

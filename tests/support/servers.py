@@ -174,9 +174,9 @@ def serving(settings, text, worker, behind=None):
 
 
 @contextmanager
-def mercury_serve(folder, *flags, **variables):
+def mercury_serve(folder, *flags, endpoint=None, **variables):
     """Yields the endpoint and the process of `mercury serve`, once it is healthy."""
-    endpoint = Endpoint(free_port())
+    endpoint = endpoint or Endpoint(free_port())
     model = [folder, "--served-model-name", "tiny"] if folder else []
     command = [*MERCURY, "serve", *map(str, [*model, "--port", endpoint.port, *flags])]
     process = psutil.Popen(

@@ -1,7 +1,11 @@
 """The `block` method: fills in masks one block at a time, with an exact KV cache of the earlier blocks."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+
 from torch import Tensor
 
+from mercury_engines.backends.base import Span
 from mercury_engines.denoise.constraints import allowed_next, feed_constraint
 from mercury_engines.denoise.logits_processors import processors_for
 from mercury_engines.denoise.mask_filler import MaskFiller
@@ -61,6 +65,18 @@ class BlockDiffusion(FixedWidth):
         # If the constraint rejects the seed, the pass is repeated, so its last row must stay uncached.
         is_allowed = feed_constraint(sequence, seed)
         return StepResult(seed, len(work.span.tokens)) if is_allowed else StepResult([])
+
+    def canvas_span(
+        self, sequence: SequenceState, canvas: Sequence[int | None]
+    ) -> tuple[Span, int]:
+        grid = sequence.grid
+        start = max(0, grid.block_start(len(sequence.tokens)))
+        blocks = [*sequence.tokens[start:], *self._filler.with_masks(canvas)]
+        blocks += blocks[-1:] * (-len(blocks) % grid.size)
+        span = context_span(sequence, start, blocks)
+        ends = [grid.block_start(start + at) + grid.size for at in range(len(blocks))]
+        span = replace(span, visible_until=[*span.visible_until[: -len(blocks)], *ends])
+        return span, sequence.num_uncached - self._decoding.shifted
 
     def _work(self, sequence: SequenceState, rung: str) -> StepWork:
         start = sequence.grid.block_start(len(sequence.tokens))

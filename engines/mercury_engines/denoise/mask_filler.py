@@ -68,6 +68,9 @@ class MaskFiller:
         plan = self._plan(sequence, start, end, len(masks), rung)
         return OpenBlock(start, fixed + masks, len(fixed), self.mask_id, plan)
 
+    def with_masks(self, canvas: Sequence[int | None]) -> list[int]:
+        return [self.mask_id if token is None else token for token in canvas]
+
     def change_rung(self, sequence: SequenceState, block: OpenBlock, rung: str) -> None:
         """Replans the remaining masks as `rung` would plan a block of that size, if the rung has changed."""
         if rung != block.plan.rung and block.masked:

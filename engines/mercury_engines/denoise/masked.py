@@ -1,5 +1,7 @@
 """The `masked` method: fills in masks on a canvas with bidirectional attention, so no KV cache is exact."""
 
+from collections.abc import Sequence
+
 from torch import Tensor
 
 from mercury_engines.backends.base import Span
@@ -47,6 +49,14 @@ class MaskedDiffusion(FixedWidth):
         # Attention does not depend on the order of its keys, so the two sides are stored end to end.
         after = range(block.end, len(work.span.tokens)) if cache == "dual" else ()
         return advance._replace(stored=[*range(block.start), *after])
+
+    def canvas_span(
+        self, sequence: SequenceState, canvas: Sequence[int | None]
+    ) -> tuple[Span, int]:
+        tokens = [*sequence.tokens, *self._filler.with_masks(canvas)]
+        length, adapter = len(tokens), sequence.request.adapter
+        span = Span(tokens, range(length), [length] * length, sequence.pages, 0, adapter=adapter)
+        return span, sequence.prompt_length - self._shifted
 
     def _work(self, sequence: SequenceState, rung: str) -> StepWork:
         if not isinstance(sequence.block, OpenBlock):

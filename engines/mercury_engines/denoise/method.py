@@ -94,6 +94,12 @@ class FixedWidth(ABC):
         return [self._work(s, d.rung) for s, d in zip(sequences, decisions, strict=True)]
 
     @abstractmethod
+    def canvas_span(
+        self, sequence: SequenceState, canvas: Sequence[int | None]
+    ) -> tuple[Span, int]:
+        """Lays out a probe's canvas after the prompt. Also returns the row that predicts its first token."""
+
+    @abstractmethod
     def _work(self, sequence: SequenceState, rung: str) -> StepWork:
         """Lays out one sequence's step. A block that was opened at another rung continues at `rung`."""
 

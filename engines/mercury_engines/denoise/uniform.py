@@ -1,13 +1,14 @@
 """The `uniform` method: denoises a canvas of random tokens, randomising the uncertain ones again each step."""
 
 import random
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 
 import torch
 from torch import Tensor
 
-from mercury_engines.backends.base import Backend
+from mercury_engines.backends.base import Backend, Span
 from mercury_engines.backends.memory import CPU_LOGIT_ROWS
 from mercury_engines.denoise import pace
 from mercury_engines.denoise.block import block_needs
@@ -17,6 +18,7 @@ from mercury_engines.denoise.logprobs import RowLogprobs, logprob_table
 from mercury_engines.denoise.method import FixedWidth, Needs, StepResult, StepWork, context_span
 from mercury_engines.denoise.sampler import GREEDY, RowSampling, draw, masked
 from mercury_engines.denoise.sampler_output import SamplerOutput
+from mercury_engines.errors import RequestError
 from mercury_engines.hooks import HIGH
 from mercury_engines.models.config import DecoderConfig
 from mercury_engines.sampling import STEP_WINDOW
@@ -62,6 +64,9 @@ class UniformDiffusion(FixedWidth):
 
     def start(self, sequence: SequenceState) -> None:
         pace.check_settings(sequence.sampling, "uniform", ["steps_per_block"], self._fewest_steps)
+        if (probe := sequence.request.probe) and len(probe.canvas) > self.block_size:
+            message = f"these questions do not fit this model's canvas of {self.block_size} tokens"
+            raise RequestError(message, "questions")
         sequence.grid = Grid(self.block_size, sequence.prompt_length)
         sequence.rung = pace.rung_of(sequence.sampling, sequence.sampling.steps_per_block)
 
@@ -112,6 +117,17 @@ class UniformDiffusion(FixedWidth):
             if before <= canvas.entropy_bound:
                 canvas.tokens[offset] = drawn[offset]
         return StepResult([], sequence.num_uncached, best)
+
+    def canvas_span(
+        self, sequence: SequenceState, canvas: Sequence[int | None]
+    ) -> tuple[Span, int]:
+        opened = self._open(sequence, HIGH)
+        padded = [*canvas, *[canvas[-1]] * self.block_size]
+        tokens = [
+            n if given is None else given for given, n in zip(padded, opened.tokens, strict=False)
+        ]
+        span = context_span(sequence, len(sequence.tokens), tokens, opened.added)
+        return span, sequence.num_uncached
 
     def _work(self, sequence: SequenceState, rung: str) -> StepWork:
         if not isinstance(sequence.block, _Canvas):

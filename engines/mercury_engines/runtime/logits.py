@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, compress, islice
 
 import torch
 from torch import Tensor
@@ -52,7 +52,12 @@ class SampledPass:
         rows = [first + i for work, first in pairs for i in work.logit_rows]
         self._hidden = hidden = activations.hidden[to_device_of(activations.hidden, rows)]
         inputs = [work.sampler_input for work in batch if work.sampler_input]
-        tables = _reduce_all(head, hidden, inputs) if inputs and not hidden.is_cpu else []
+        tables = []
+        if inputs and not hidden.is_cpu:
+            is_sampled = [bool(work.sampler_input) for work in batch for _ in work.logit_rows]
+            if not all(is_sampled):
+                hidden = activations.hidden[to_device_of(hidden, list(compress(rows, is_sampled)))]
+            tables = _reduce_all(head, hidden, inputs)
         # A sum is finite only if its terms are. One NaN in the KV cache would spread to other requests.
         finite = (activations.hidden.sum(dim=1) + activations.kv.sum(dim=1)).isfinite()
         self._num_tokens, self._width = len(finite), tables[0].shape[1] if tables else 0
@@ -62,11 +67,11 @@ class SampledPass:
         """Yields each work's `[logit_rows, hidden]` states and sampler output, or None after a NaN."""
         copied = self._copy()
         finite, table = copied[: self._num_tokens].tolist(), copied[self._num_tokens :]
-        ready = table.reshape(-1, self._width).tolist() if self._width else None
+        ready = iter(table.reshape(-1, self._width).tolist()) if self._width else None
         reader, end = LogitReader(self._head, self._hidden, cpu_rows), 0
         for work, first in zip(self._batch, self._firsts, strict=True):
             start, end = end, end + len(work.logit_rows)
-            own = None if ready is None else ready[start:end]
+            own = list(islice(ready, end - start)) if ready and work.sampler_input else None
             sampled = SamplerOutput(work.sampler_input, partial(reader.rows, start), own)
             is_finite = all(finite[first : first + len(work.span.tokens)])
             yield (self._hidden[start:end], sampled) if is_finite else None

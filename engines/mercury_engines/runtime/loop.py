@@ -14,6 +14,7 @@ from torch import Tensor
 from mercury_engines.backends.base import Backend
 from mercury_engines.backends.memory import CPU_LOGIT_ROWS
 from mercury_engines.denoise.method import Method, StepResult, StepWork, context_span
+from mercury_engines.denoise.probing import Prober
 from mercury_engines.denoise.sampler_output import NOT_FINITE, SamplerOutput
 from mercury_engines.devices import Gpu
 from mercury_engines.errors import MercuryError, RequestError
@@ -89,9 +90,10 @@ class StepLoop:
         self.limits = limits
         self.model_fingerprint = model_fingerprint
         self.policy: StepPolicy = FullWidth()
+        self._prober = prober = Prober(method, limits)
         self.scheduler = Scheduler(
             PageAllocator(backend.kv_cache.num_pages, backend.kv_cache.page_size, resident_pages),
-            method.needs,
+            lambda sequence: (prober if sequence.request.probe else method).needs(sequence),
             max_sequences,
             chunk_size,
             max_positions,
@@ -136,6 +138,8 @@ class StepLoop:
             request = replace(request, adapter=self.adapter(request.sampling.adapter))
         sequence = SequenceState(request, self.limits, self.model_fingerprint, next(self._arrivals))
         self.method.start(sequence)
+        if request.probe:
+            self._prober.start(sequence)
         digest = request.adapter.digest if request.adapter else ""
         sequence.grid = replace(sequence.grid, adapter=digest, cache_salt=request.cache_salt)
         self.scheduler.add(sequence)
@@ -192,7 +196,9 @@ class StepLoop:
         started = time.perf_counter()
         refused: list[StepOutput] = []
         try:
-            batch = self._open_blocks(ready, others) + [_prefill(*chunk) for chunk in chunks]
+            batch = self._open_blocks(_generating(ready), _generating(others))
+            batch += (self._prober.work(sequence) for sequence in ready if sequence.request.probe)
+            batch += (_prefill(*chunk) for chunk in chunks)
             batch, refused = self._refuse_oversize(batch)
             if not batch:
                 return None, refused
@@ -283,6 +289,8 @@ class StepLoop:
     def _update(self, work: StepWork, sampled: tuple[Tensor, SamplerOutput] | None) -> Outcome:
         if sampled is None:
             return MercuryError(NOT_FINITE)
+        if work.sequence.request.probe and (work.logit_rows or work.sequence.readings):
+            return self._prober.update(work, sampled[1])
         if not work.logit_rows:
             return StepResult([], len(work.span.tokens))
         try:
@@ -323,6 +331,10 @@ class StepLoop:
         if sequence.finish_reason:
             self.scheduler.remove(sequence)
         return sequence.output(tokens, outcome.unsettled, rung=self._reported(work.rung or HIGH))
+
+
+def _generating(sequences: Sequence[SequenceState]) -> list[SequenceState]:
+    return [sequence for sequence in sequences if not sequence.request.probe]
 
 
 def _prefill(sequence: SequenceState, size: int) -> StepWork:

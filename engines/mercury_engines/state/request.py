@@ -28,6 +28,29 @@ class ResumeRecord:
     """Only the service uses this field, since the engine never sees text."""
 
 
+class Score(NamedTuple):
+    """A token's logprob at some position, and its rank there, from 1."""
+
+    token: int
+    logprob: float
+    rank: int
+
+
+@dataclass(frozen=True)
+class Probe:
+    """Asks for the logprobs of given tokens instead of an answer."""
+
+    reads: Sequence[tuple[int, Sequence[int]]]
+    """In order of position: a position, and the tokens to score there.
+
+    A causal method reads inside the prompt, or just after it. A diffusion method reads the canvas's slots.
+    """
+    top: int = 0
+    """How many of the likeliest tokens to score too."""
+    canvas: Sequence[int | None] = ()
+    """For a diffusion method, what follows the prompt. None is an open slot, and the last token also pads."""
+
+
 @dataclass(frozen=True)
 class EngineRequest:
     """One generation, as it is submitted to the step loop."""
@@ -50,6 +73,7 @@ class EngineRequest:
     """Requests share prefix cache entries only if they have the same salt."""
     is_strict: Callable[[Sequence[int], int], bool] | None = None
     """Takes the answer so far and a candidate token, and returns whether only rung `high` may write it."""
+    probe: Probe | None = None
 
 
 class Logprob(NamedTuple):
@@ -79,6 +103,8 @@ class StepOutput:
     """One for each of `tokens`, if the request asked for logprobs."""
     rung: str = HIGH
     """The rung of this step, to which `tokens` are counted."""
+    readings: Sequence[Sequence[Score]] = ()
+    """In a probe's last output, for each read: the scores of its tokens, and then of the likeliest."""
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ from mercury_engines.state.request import (
     Limits,
     Logprob,
     ResumeRecord,
+    Score,
     StepOutput,
 )
 
@@ -88,6 +89,9 @@ class SequenceState:
         """`[hidden]`: the hidden state from which the newest token was sampled."""
         self.logprobs: dict[int, Logprob] = {}
         """The logprobs of tokens that have been written but not yet output, by position."""
+        reads = request.probe.reads[:1] if request.probe else ()
+        self.readings = [[Score(ids[0], math.nan, 0)] for position, ids in reads if position == 0]
+        """The reads of the request's probe that are done. Nothing predicts a prompt's first token."""
         self.ngrams = NgramIndex()
         if (
             predicted := self.sampling.prediction
@@ -180,6 +184,7 @@ class SequenceState:
             error,
             logprobs,
             rung,
+            self.readings if self.finish_reason else (),
         )
 
     def record(self) -> ResumeRecord:

@@ -16,6 +16,7 @@ from starlette.responses import Response, StreamingResponse
 from mercury_serve.batch.rows import Json
 from mercury_serve.batch.service.jobs import Jobs
 from mercury_serve.batch.service.owners import Owners
+from mercury_serve.batch.service.responses import TenantResponses, add_response_routes
 from mercury_serve.batch.service.scheduler import BatchScheduler
 from mercury_serve.batch.service.store import Store
 from mercury_serve.batch.service.uploads import CHUNK_BYTES, UploadStore
@@ -25,7 +26,7 @@ from mercury_serve.gateway.routes import read_body
 from mercury_serve.protocol.access import Key
 from mercury_serve.protocol.body import Body, parse_duration, parse_json
 from mercury_serve.protocol.errors import ApiError
-from mercury_serve.protocol.requests import ROUTES
+from mercury_serve.protocol.routes import ROUTES
 
 Caller = Callable[[Request], Key | None]
 
@@ -220,3 +221,8 @@ def add_batch_routes(api: Api) -> None:
     Files(store, auth.caller, owners, catalogue).add_to(api.app)
     Batches(store, auth.caller, owners, catalogue, scheduler.wake).add_to(api.app)
     api.bodies["/v1/batches"], api.run_batch_jobs = NewBatch, scheduler.run
+    if seconds := settings.response_store_seconds:
+        api.text_routes.response_store = of_key = partial(
+            TenantResponses, store, owners, seconds=seconds
+        )
+        add_response_routes(api.app, lambda request: of_key(auth.caller(request)))

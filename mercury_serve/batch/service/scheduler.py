@@ -12,6 +12,7 @@ from mercury_serve.batch.rows import Json, Outcome, RowRequest
 from mercury_serve.batch.runner import TenantQuota, answer, parse_request, run_rows
 from mercury_serve.batch.service.lease import LEASE_SECONDS, JobLease, LeaseLost, take_jobs
 from mercury_serve.batch.service.owners import Owners
+from mercury_serve.batch.service.responses import sweep_responses
 from mercury_serve.batch.service.store import Store
 from mercury_serve.batch.service.uploads import UploadStore
 from mercury_serve.gateway.models import Models, ServedModel
@@ -74,6 +75,7 @@ class BatchScheduler:
                         if time.monotonic() - swept > _SWEEP_SECONDS:
                             swept = time.monotonic()
                             await asyncio.to_thread(UploadStore(self._store).sweep)
+                            await asyncio.to_thread(sweep_responses, self._store)
                 except Exception as error:
                     logger.warning("Batch jobs are waiting: %s", error)
                 with suppress(TimeoutError):

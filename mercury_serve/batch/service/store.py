@@ -1,4 +1,4 @@
-"""The database of files and jobs: SQLite by default, or PostgreSQL for gateways on several machines."""
+"""The database of files, jobs and responses: SQLite, or PostgreSQL for gateways on several machines."""
 
 import os
 import threading
@@ -106,6 +106,16 @@ rows = Table(
     Column("request", Text),
     Column("outcome", Text),
     Index("mercury_rows_in_order", "job", "place"),
+)
+responses = Table(
+    "mercury_responses",
+    _tables,
+    Column("id", String(64), primary_key=True),
+    Column("owner", String(64), nullable=False),
+    Column("expires", Double, nullable=False, index=True),
+    Column(
+        "content", Text, nullable=False
+    ),  # JSON: the items that the model was given, and the response.
 )
 
 
@@ -220,3 +230,4 @@ class Store:
                     f"batch_store has format version {found}, "
                     f"and this release reads version {FORMAT_VERSION}; upgrade mercury-serve"
                 )
+            responses.create(connection, checkfirst=True)  # A release without it can ignore it.

@@ -69,20 +69,21 @@ def test_missing_reports_never_shrink_a_fleet_and_work_never_empties_it(moments)
 
 
 @pytest.mark.parametrize(
-    ("age", "value", "names", "target"),
+    ("stamps", "value", "names", "target"),
     [
-        (1, 0.0, Load._fields, 0),
-        (60, 0.0, Load._fields, 3),
-        (1, math.nan, Load._fields, 3),
-        (1, 0.0, ["demand"], 3),
+        ((999, 1999), 0.0, Load._fields, 0),
+        ((1, 1001), 0.0, Load._fields, 0),  # The replica's clock is behind.
+        ((5000, 5000), 0.0, Load._fields, 3),  # It is ahead, and the replica has stopped reporting.
+        ((999, 1999), math.nan, Load._fields, 3),
+        ((999, 1999), 0.0, ["demand"], 3),
     ],
 )
 def test_the_ray_policy_takes_stale_partial_or_broken_metrics_for_missing(
-    age, value, names, target
+    stamps, value, names, target
 ):
     policy = FullQualityPolicy(**RULES)
-    for now in (1000, 2000):
-        series = [SimpleNamespace(timestamp=now - age, value=value)]
+    for now, stamp in zip((1000, 2000), stamps, strict=True):
+        series = [SimpleNamespace(timestamp=stamp, value=value)]
         context = SimpleNamespace(
             current_time=now,
             raw_metrics={name: dict.fromkeys("abc", series) for name in names},

@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from tests.support.servers import events_of, eventually, mercury_serve
+from tests.support.servers import Endpoint, events_of, eventually, mercury_serve
 
 ENDLESS = {"ignore_eos": True, "temperature": 1.5}
 
@@ -13,9 +13,13 @@ ENDLESS = {"ignore_eos": True, "temperature": 1.5}
 def test_sigterm_makes_the_server_unready_and_lets_a_stream_finish(converted):
     with mercury_serve(converted, "--lite") as (server, process):
         with server.stream(max_tokens=2500, **ENDLESS) as response:
+            assert (connected := Endpoint(server.port)).health() == 200
             process.send_signal(signal.SIGTERM)
             eventually(lambda: server.health() == 503)
             assert server.chat().json()["error"]["code"] == "shutting_down"
+            # A connection that was open may make one last request.
+            assert connected.chat(max_tokens=1).status_code == 200
+            assert connected.chat(max_tokens=1).status_code == 503
             assert events_of(response)[-1]["choices"][0]["finish_reason"] == "length"
         assert process.wait(60) == 0
 

@@ -12,10 +12,7 @@ from pydantic import AnyUrl, BaseModel, Field
 
 from tests.support.checkpoints import EOS
 from tests.support.servers import HELLO, choice_of, refusal
-
-CALL = '<tool_call>\n{"name": "order_status", "arguments": {"number": 1042}}\n</tool_call>'
-NUMBER = {"type": "object", "properties": {"number": {"type": "integer"}}, "required": ["number"]}
-QUESTION, RESULT, ANSWER = "Where is order 1042?", "shipped on Monday", "It has shipped."
+from tests.support.shop import ANSWER, NUMBER, QUESTION, RESULT, order_status, shop_server
 
 
 def tool(name="order_status", parameters=NUMBER, **fields):
@@ -24,36 +21,13 @@ def tool(name="order_status", parameters=NUMBER, **fields):
 
 @pytest.fixture
 def shop(llama_copy, servers, monkeypatch):
-    """Serves a model that calls the tool, and answers once it has read the result."""
-    from tests.support.scripted import scripted_loop
-    from tests.support.servers import scripted_server
-
     for name, value in {
         "LITELLM_LOCAL_MODEL_COST_MAP": "True",
         "LANGSMITH_TRACING": "false",
         "OTEL_SDK_DISABLED": "true",
     }.items():
         monkeypatch.setenv(name, value)
-    config = json.loads((llama_copy / "config.json").read_text()) | {
-        "max_position_embeddings": 2048
-    }
-    (llama_copy / "config.json").write_text(json.dumps(config))
-    loop = scripted_loop([], max_model_len=2048, num_pages=2048)
-    add = loop.add
-
-    def choose_script(request):
-        has_result = RESULT.encode() in bytes(token for token in request.prompt if token < 256)
-        loop.backend.script = [*(ANSWER if has_result else CALL).encode(), EOS]
-        return add(request)
-
-    loop.add = choose_script
-    return servers.enter_context(scripted_server(llama_copy, loop))
-
-
-def order_status(number: int) -> str:
-    """Where an order is."""
-    assert number == 1042
-    return RESULT
+    return servers.enter_context(shop_server(llama_copy))
 
 
 def result_for(call):

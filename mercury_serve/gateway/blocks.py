@@ -1,0 +1,103 @@
+"""What the Responses API and the Messages API share: an answer as a list of blocks, streamed one by one."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from mercury_serve.gateway.responses import (
+    CallPart,
+    ChoiceDelta,
+    Json,
+    ResponseBuilder,
+    server_sent_event,
+)
+from mercury_serve.protocol.replica import TokenLogprob
+
+BlockKind = Literal["reasoning", "text", "call"]
+
+
+@dataclass
+class Block:
+    """A run of reasoning, a run of text, or one tool call with its arguments as `text`."""
+
+    kind: BlockKind
+    index: int
+    call: CallPart | None
+    text: str = ""
+    logprobs: list[TokenLogprob] = field(default_factory=list)
+
+
+@dataclass(kw_only=True)
+class BlockBuilder(ResponseBuilder, ABC):
+    """Cuts one choice into blocks. A subclass gives the events that open, extend and close them."""
+
+    blocks: list[Block] = field(default_factory=list, init=False)
+    _has_started: bool = field(default=False, init=False)
+
+    @property
+    def answer(self) -> ChoiceDelta:
+        return self.choices[0]
+
+    def add(self, delta: ChoiceDelta) -> None:
+        self._events(delta)
+
+    def chunks(self, delta: ChoiceDelta) -> list[Json]:
+        events = self._events(delta)
+        return self._start_once() + events
+
+    def encoded(self, chunks: Sequence[Json], is_last: bool = False) -> bytes:
+        return b"".join(server_sent_event(chunk, chunk["type"]) for chunk in chunks)
+
+    def keep_alive(self) -> bytes:
+        """These clients' idle timers count events, so a comment would not do."""
+        return self.encoded([*self._start_once(), self._still_working()])
+
+    def _start_once(self) -> list[Json]:
+        had_started, self._has_started = self._has_started, True
+        return [] if had_started else self._started()
+
+    def _events(self, delta: ChoiceDelta) -> list[Json]:
+        super().add(delta)
+        events = []
+        for kind, text, call in _pieces(delta):
+            if not self.blocks or self.blocks[-1].kind != kind or (call and call.id):
+                events += self._closed(self.blocks[-1]) if self.blocks else []
+                self.blocks.append(Block(kind, len(self.blocks), call))
+                events += self._opened(self.blocks[-1])
+            block, logprobs = self.blocks[-1], delta.logprobs if kind == "text" else []
+            block.text += text
+            block.logprobs += logprobs
+            events += self._extended(block, text, logprobs) if text else []
+        if delta.finish_reason:
+            events += self._closed(self.blocks[-1]) if self.blocks else []
+            events += self._ended()
+        return events
+
+    @abstractmethod
+    def _started(self) -> list[Json]: ...
+
+    @abstractmethod
+    def _still_working(self) -> Json: ...
+
+    @abstractmethod
+    def _opened(self, block: Block) -> list[Json]: ...
+
+    @abstractmethod
+    def _extended(self, block: Block, text: str, scores: Sequence[TokenLogprob]) -> list[Json]: ...
+
+    @abstractmethod
+    def _closed(self, block: Block) -> list[Json]: ...
+
+    @abstractmethod
+    def _ended(self) -> list[Json]: ...
+
+
+def _pieces(delta: ChoiceDelta) -> Iterator[tuple[BlockKind, str, CallPart | None]]:
+    """The rest of an open call comes first, since nothing else can be written until it ends."""
+    yield from (("call", part.arguments, part) for part in delta.calls if not part.id)
+    if delta.reasoning:
+        yield "reasoning", delta.reasoning, None
+    if delta.content:
+        yield "text", delta.content, None
+    yield from (("call", part.arguments, part) for part in delta.calls if part.id)

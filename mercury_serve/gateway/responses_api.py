@@ -1,0 +1,149 @@
+"""Answers in the shape of OpenAI's `/v1/responses`."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import count
+
+from mercury_serve.gateway import logprobs
+from mercury_serve.gateway.blocks import Block, BlockBuilder
+from mercury_serve.gateway.responses import Json
+from mercury_serve.protocol.errors import ApiError
+from mercury_serve.protocol.items import qualified_name
+from mercury_serve.protocol.replica import TokenLogprob
+from mercury_serve.protocol.responses_api import ResponsesBody
+
+_ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
+_STREAMS = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
+_CUT_BY = {"length": "max_output_tokens", "content_filter": "content_filter"}
+_ECHOED = {
+    "instructions", "previous_response_id", "max_output_tokens", "tools", "tool_choice",
+    "parallel_tool_calls", "reasoning", "text", "truncation", "metadata", "top_logprobs",
+}  # fmt: skip
+
+
+def response_id_of(item_id: str) -> str:
+    """An output item's id is a prefix, its response's id and its index, so it needs no table of its own."""
+    return "resp_" + item_id.partition("_")[2][:32]
+
+
+@dataclass(kw_only=True)
+class ResponsesBuilder(BlockBuilder):
+    """Codex takes each item from its `done` event and the Agents SDK from the last event, so both are whole."""
+
+    body: ResponsesBody
+    _final: Json = field(default_factory=dict, init=False)
+    _numbers: Iterator[int] = field(default_factory=count, init=False)
+
+    def whole(self) -> Json:
+        """Always returns the same object, in which storing it sets `store`."""
+        return self._final
+
+    def encoded(self, chunks: Sequence[Json], is_last: bool = False) -> bytes:
+        return super().encoded([each | {"sequence_number": next(self._numbers)} for each in chunks])
+
+    def error_chunks(self, error: ApiError) -> list[Json]:
+        cause = {"code": error.code, "message": error.message}
+        return [
+            {"type": "response.failed", "response": self._response("failed") | {"error": cause}}
+        ]
+
+    def _started(self) -> list[Json]:
+        return [{"type": "response.created", "response": self._response("in_progress")}]
+
+    def _still_working(self) -> Json:
+        return {"type": "response.in_progress", "response": self._response("in_progress")}
+
+    def _opened(self, block: Block) -> list[Json]:
+        item = self._item(block, "in_progress")
+        if block.call:
+            return [_item_event("added", block, item)]
+        part = self._event("content_part.added", block, part=self._part(block))
+        return [_item_event("added", block, item | {"content": []}), part]
+
+    def _extended(self, block: Block, text: str, scores: Sequence[TokenLogprob]) -> list[Json]:
+        fields = {"logprobs": logprobs.for_chat(scores)} if block.kind == "text" else {}
+        return [self._event(f"{_STREAMS[block.kind]}.delta", block, delta=text, **fields)]
+
+    def _closed(self, block: Block) -> list[Json]:
+        item, done = self._item(block), f"{_STREAMS[block.kind]}.done"
+        if block.call:
+            events = [self._event(done, block, arguments=block.text, name=item["name"])]
+        else:
+            part = self._part(block)
+            fields = {name: part[name] for name in ("text", "logprobs") if name in part}
+            events = [
+                self._event(done, block, **fields),
+                self._event("content_part.done", block, part=part),
+            ]
+        return [*events, _item_event("done", block, item)]
+
+    def _ended(self) -> list[Json]:
+        cut_by = _CUT_BY.get(self.answer.finish_reason or "")
+        status = "incomplete" if cut_by else "completed"
+        self._final = self._response(status) | self.own_fields()
+        self._final.update(
+            output=list(map(self._item, self.blocks)),
+            usage=self.input_output_usage(),
+            incomplete_details=cut_by and {"reason": cut_by},
+            store=False,
+        )
+        return [{"type": f"response.{status}", "response": self._final}]
+
+    def _response(self, status: str) -> Json:
+        extra, ignored = self.body.model_extra or {}, self.body.ignored_tools
+        return {
+            "id": self.id,
+            "object": "response",
+            "created_at": self.created,
+            "status": status,
+            "model": self.model,
+            "output": [],
+            "error": None,
+            "incomplete_details": None,
+            "usage": None,
+            "temperature": extra.get("temperature"),
+            "top_p": extra.get("top_p"),
+            **self.body.model_dump(include=_ECHOED),
+            **({"ignored_tools": ignored} if ignored else {}),
+        }
+
+    def _item(self, block: Block, status: str = "") -> Json:
+        is_cut = block is self.blocks[-1] and self.answer.finish_reason in _CUT_BY
+        head = {
+            "id": self._id(block),
+            "status": status or ("incomplete" if is_cut else "completed"),
+        }
+        if block.call:
+            tool = next(t for t in self.body.functions if qualified_name(t) == block.call.name)
+            names = {name: tool[name] for name in ("name", "namespace") if tool[name]}
+            return head | {
+                "type": "function_call",
+                "call_id": block.call.id,
+                "arguments": block.text,
+                **names,
+            }
+        if block.kind == "reasoning":
+            return head | {"type": "reasoning", "summary": [], "content": [self._part(block)]}
+        return head | {"type": "message", "role": "assistant", "content": [self._part(block)]}
+
+    def _part(self, block: Block) -> Json:
+        if block.kind == "reasoning":
+            return {"type": "reasoning_text", "text": block.text}
+        scores = logprobs.for_chat(block.logprobs)
+        return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": scores}
+
+    def _id(self, block: Block) -> str:
+        return f"{_ID_PREFIXES[block.kind]}_{self.id.removeprefix('resp_')}{block.index}"
+
+    def _event(self, name: str, block: Block, /, **fields: object) -> Json:
+        place = {"item_id": self._id(block), "output_index": block.index}
+        return {
+            "type": f"response.{name}",
+            **place,
+            **({} if block.call else {"content_index": 0}),
+            **fields,
+        }
+
+
+def _item_event(verb: str, block: Block, item: Json) -> Json:
+    return {"type": f"response.output_item.{verb}", "output_index": block.index, "item": item}
