@@ -1,8 +1,22 @@
 """Text in, text out: the Mercury Serve service.
 
-Its public surface is the `mercury` command and the HTTP routes. Every module here is internal.
+Its public surface is the `mercury` command, the HTTP routes and `__all__`. Every module is internal.
 """
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
 import mercury_engines  # noqa: F401 (turns off ONNX Runtime's telemetry before anything imports it)
 
+if TYPE_CHECKING:
+    from mercury_serve.library import LLM, GenerationStage, SamplingParams
+
+__all__ = ["LLM", "GenerationStage", "SamplingParams"]
 __version__ = "0.1.0"
+
+
+def __getattr__(name: str) -> Any:
+    """Imports the library on first use, so that a gateway does not load Arrow."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module("mercury_serve.library"), name)

@@ -28,7 +28,7 @@ _ZIP_OR_GZIP = (b"PK\x03\x04", b"\x1f\x8b")
 
 
 class NoHeaderError(Exception):
-    """No line near the top of a CSV file has the columns that are needed."""
+    """No line near the top of a table has the columns that are needed."""
 
 
 def lines_of(
@@ -42,7 +42,8 @@ def lines_of(
     is_wide = encoding_of(head) == "utf-16"
     if (b"\0" in head and not (is_wide or encoding)) or head.startswith(_ZIP_OR_GZIP):
         raise MercuryError(
-            "the file is compressed, a workbook, or UTF-16 without a byte-order mark; save it as UTF-8"
+            "the file is compressed or a workbook, though its name does not say so, "
+            "or is UTF-16 without a byte-order mark; save it as UTF-8"
         )
     if encoding is None or head.startswith(codecs.BOM_UTF8):
         encoding = encoding_of(head)

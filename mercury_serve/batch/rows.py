@@ -46,6 +46,12 @@ class Row(NamedTuple):
     request: RowRequest | ApiError
     columns: Json
     """The user's own columns, which are written beside the answer."""
+    part: str = ""
+    """The name of its file, if the input has several."""
+
+    @property
+    def place(self) -> str:
+        return f"{self.part}, line {self.line}" if self.part else f"line {self.line}"
 
 
 class Outcome(NamedTuple):

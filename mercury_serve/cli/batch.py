@@ -1,27 +1,33 @@
 """`mercury batch`: runs a batch job over a file of prompts, in this process or on Ray."""
 
+import csv
 import math
 import re
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from datetime import datetime, timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import dateutil.parser
 from typer import Argument, Exit, Option
 
 from mercury_engines import MercuryError
+from mercury_engines.files import read_json
 from mercury_engines.sampling import RUNGS, Quality, is_below
 from mercury_serve.cli import options
-from mercury_serve.cli.output import note, show
+from mercury_serve.cli.output import note, printable, show
 from mercury_serve.cli.preparing import prepare_locally
 from mercury_serve.config import Settings, load_settings
 from mercury_serve.protocol.body import parse_duration
 
 if TYPE_CHECKING:
+    from mercury_serve.batch.command.answerer import WorkerConfig
     from mercury_serve.batch.command.coordinator import Assignment, Status
+    from mercury_serve.batch.command.job import BatchJob
+    from mercury_serve.text.model_text import ModelText
 
 _ROWS_FAILED = 3  # The exit status. 1 is for an error, and 2 for wrong usage.
 
@@ -30,11 +36,15 @@ def batch(
     source: Annotated[
         str,
         Argument(
-            metavar="IN", help="JSON Lines, CSV, .xlsx or Parquet: a path or a URL such as s3://."
+            metavar="IN",
+            help="A file, folder or quoted glob of JSON Lines, CSV, .xlsx or Parquet, also at a URL.",
         ),
     ],
     output: Annotated[
-        str, Argument(metavar="OUT", help="Ends in .jsonl, .csv, .xlsx or .parquet.")
+        str,
+        Argument(
+            metavar="OUT", help="Ends in .jsonl, .csv, .xlsx or .parquet, or in / for a folder."
+        ),
     ],
     model: Annotated[
         str | None, Option(help="A hub id, a folder, or mercury-mini (the default).")
@@ -68,6 +78,34 @@ def batch(
     finish_by: Annotated[
         str | None,
         Option(help="A duration such as 90m, or a time such as 18:00 or 2030-01-31T06:00Z."),
+    ] = None,
+    template: Annotated[
+        str | None, Option(help="Builds the prompt from columns, as in '{subject}: {body}'.")
+    ] = None,
+    json_schema: Annotated[
+        Path | None, Option(help="A file with the answers' schema. Its properties become columns.")
+    ] = None,
+    choices: Annotated[
+        str | None,
+        Option(help="Labels such as card,refund. Each row gets one, and its probability."),
+    ] = None,
+    question: Annotated[str | None, Option(help="What --choices answers.")] = None,
+    set_fields: Annotated[
+        list[str] | None,
+        Option("--set", metavar="FIELD=VALUE", help="Any request field, for rows that lack it."),
+    ] = None,
+    limit: Annotated[
+        int | None, Option(min=1, help="Answer only this many of the first rows.")
+    ] = None,
+    is_dry_run: Annotated[
+        bool,
+        Option(
+            "--dry-run", help="Show the first prompts, the tokens and the time, and write nothing."
+        ),
+    ] = False,
+    part_format: Annotated[
+        Literal["parquet", "csv", "jsonl"] | None,
+        Option(help="For a folder of parts. Default: parquet."),
     ] = None,
     prompt_column: Annotated[str | None, Option(help="Default: prompt or messages.")] = None,
     keep_column: Annotated[
@@ -105,7 +143,10 @@ def batch(
     threads: Annotated[int | None, Option(help="CPU threads for each worker.")] = None,
     address: Annotated[str | None, Option(help="Run on this Ray cluster.")] = None,
     lite: Annotated[
-        bool | None, Option("--lite/--no-lite", help="One process, without Ray.")
+        bool | None,
+        Option(
+            "--lite/--no-lite", help="One process, without Ray. Default: if there is one worker."
+        ),
     ] = None,
     price: Annotated[
         float | None, Option(min=0, help="For one worker-hour, in any currency.")
@@ -118,31 +159,41 @@ def batch(
     """Answer a file of prompts. After any interruption, the same command does only the missing rows."""
     given, started = dict(locals()), time.time()
     options.require_finite(given)
+    from mercury_serve.batch.command.answerer import WorkerConfig
     from mercury_serve.batch.command.files import StoragePath
     from mercury_serve.batch.command.identity import identity_of
     from mercury_serve.batch.command.job import BatchJob
-    from mercury_serve.batch.command.source import InputLayout
-    from mercury_serve.batch.command.worker import WorkerConfig
+    from mercury_serve.batch.command.layout import InputLayout
+    from mercury_serve.batch.command.output import Output
+    from mercury_serve.batch.command.task import Task
     from mercury_serve.control.job_planner import JobGoal
+    from mercury_serve.text.model_text import ModelText
 
     flags = {name: value for name, value in given.items() if name in Settings.model_fields}
     settings = load_settings(flags, config).only_model()
     floor = min_quality or RUNGS[-1]  # Batch workers raise this to what their calibration allows.
     if is_below(quality, floor):
         raise MercuryError(f"--min-quality is above --quality, which is {quality}")
-    if raw and system:
-        raise MercuryError("--system is for chats, and --raw turns those off")
     goal = JobGoal(
         finish_by=_parse_finish_by(finish_by, started) if finish_by else math.inf,
         quality=quality,
         min_quality=floor,
         startup_seconds=settings.startup_seconds,
     )
-    input_path, output_path = StoragePath.of(source), StoragePath.of(output)
+    input_path, output_path = StoragePath.of(source), Output.of(output, part_format)
     sampling = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed}
-    defaults: dict[str, Any] = {name: v for name, v in sampling.items() if v is not None}
-    identity = identity_of(settings) | defaults | {"quality": quality}
+    (labels,) = csv.reader([choices or ""], skipinitialspace=True)
+    task = Task(
+        fields=_request_fields(set_fields or (), sampling),
+        schema=read_json(json_schema) if json_schema else None,
+        choices=tuple(map(str.strip, labels)),
+        question=question,
+    )
+    identity, text = identity_of(settings) | {"quality": quality}, ModelText.load(settings)
     names = (settings.name, settings.model, Path(settings.model).name)
+    worker = WorkerConfig(settings, names, identity["model"], task, quality, min_quality)
+    if set_fields or json_schema or choices:
+        _require_usable(worker, text, raw)
 
     def work(assignment: "Assignment", check: Callable[[], None]) -> "Status":
         from mercury_serve.batch.command.worker import run_in_process
@@ -150,14 +201,15 @@ def batch(
         from mercury_serve.deploy.batch_pool import run_on_ray
 
         ready = settings if settings.address else prepare_locally(settings)
-        worker = WorkerConfig(ready, names, identity["model"], defaults, quality, min_quality)
-        run_workers = run_in_process if settings.lite else run_on_ray
+        run_workers = run_on_ray if _needs_ray(settings) else run_in_process
         with batch_progress(assignment, check) as watch:
-            return run_workers(assignment, worker, watch)
+            return run_workers(assignment, replace(worker, settings=ready), watch)
 
     job = BatchJob(
         input=input_path,
         output=output_path,
+        task=task,
+        model_defaults=dict(text.sampling_defaults),
         layout=InputLayout(
             prompt_column=prompt_column,
             keep_columns=tuple(keep_column or ()),
@@ -166,6 +218,8 @@ def batch(
             sheet=sheet,
             system=system,
             raw=raw,
+            template=template,
+            limit=limit,
         ),
         max_row_length=settings.max_body_bytes,
         identity=identity,
@@ -173,6 +227,9 @@ def batch(
         overwrite=overwrite,
         note=note,
     )
+    if is_dry_run:
+        _show_dry_run(job, worker, text, as_json)
+        return
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         counts, status = job.run(work)
@@ -182,6 +239,59 @@ def batch(
     show(summary | {"output": str(output_path)}, as_json)
     if counts["rows_failed"]:
         raise Exit(_ROWS_FAILED)
+
+
+def _request_fields(assignments: Sequence[str], flags: Mapping[str, Any]) -> dict[str, Any]:
+    from mercury_serve.batch.command.layout import field_value
+
+    fields = {name: value for name, value in flags.items() if value is not None}
+    for assignment in assignments:
+        written, equals, value = assignment.partition("=")
+        if (name := written.strip().replace("-", "_")) in (
+            *fields,
+            "quality",
+            "model",
+        ) or not equals:
+            raise MercuryError(
+                f"--set takes FIELD=VALUE for a field that no other flag sets; not {assignment!r}"
+            )
+        fields[name] = field_value(name, value)
+    return fields
+
+
+def _require_usable(config: "WorkerConfig", text: "ModelText", raw: bool) -> None:
+    """Tries the job's fields on a one-word prompt, since a bad one would fail every row."""
+    from mercury_serve.batch.rows import RowRequest
+
+    chat = RowRequest("/v1/chat/completions", {"messages": [{"role": "user", "content": "?"}]})
+    is_chat = text.tokenizer.has_template and not raw
+    config.prompts(chat if is_chat else RowRequest("/v1/completions", {"prompt": "?"}), text)
+
+
+def _needs_ray(settings: Settings) -> bool:
+    """One worker on one machine would only lose time to Ray's processes."""
+    from mercury_engines.backends.registry import devices_for
+    from mercury_engines.devices import visible_gpus
+
+    if "lite" in settings.model_fields_set:
+        return not settings.lite
+    if settings.address or settings.replica_limit > 1:
+        return True
+    uses_gpus = settings.max_replicas is None and "cuda" in devices_for(
+        settings.backend, settings.precision
+    )
+    return uses_gpus and len(visible_gpus()) >= 2 * settings.tensor_parallel_size
+
+
+def _show_dry_run(
+    job: "BatchJob", config: "WorkerConfig", text: "ModelText", as_json: bool
+) -> None:
+    from mercury_serve.batch.command.dry_run import dry_run
+
+    report = dry_run(job, config, text)
+    for prompt in () if as_json else report.pop("first_prompts"):
+        print(printable(prompt), end="\n\n")
+    show(report, as_json)
 
 
 def _summary(

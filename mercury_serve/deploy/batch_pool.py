@@ -12,13 +12,13 @@ from dataclasses import replace
 from typing import Any
 
 from mercury_engines import MercuryError
+from mercury_serve.batch.command.answerer import WorkerConfig
 from mercury_serve.batch.command.coordinator import Assignment, Coordinator, Status
 from mercury_serve.batch.command.worker import (
     SHARDS_AT_ONCE,
     WATCH_SECONDS,
     BatchWorker,
     StatusCallback,
-    WorkerConfig,
     shards,
 )
 from mercury_serve.config import Settings

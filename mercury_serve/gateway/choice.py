@@ -4,6 +4,7 @@ import uuid
 from collections import Counter
 from copy import copy
 
+from mercury_engines.hooks import HIGH
 from mercury_serve.gateway.responses import CallPart, ChoiceDelta
 from mercury_serve.protocol.replica import RequestOutput, TokenLogprob
 from mercury_serve.text.content_filter import ContentFilter, Place, StreamFilter
@@ -32,6 +33,7 @@ class ChoiceProcessor:
         self._num_tokens = self._reasoning_tokens = self._num_calls = 0
         self._logprobs: list[TokenLogprob] = []
         self._rungs: Counter[str] = Counter()
+        self._rung = HIGH
 
     @property
     def is_slow(self) -> bool:
@@ -44,6 +46,7 @@ class ChoiceProcessor:
         delta.readings, delta.spellings = output.readings, output.spellings
         for at, piece in enumerate(output.pieces):
             was_reasoning = self._splitter.state == "reasoning"
+            self._rung = output.rungs[at] if at < len(output.rungs) else self._rung
             self._push(piece, delta)
             self._num_tokens += 1
             self._rungs.update(output.rungs[at : at + 1])
@@ -119,6 +122,7 @@ class ChoiceProcessor:
             text = self._filter.push(text, final, place)
         if channel == "content":
             delta.content += text
+            delta.add_run(self._rung, len(text))
         elif channel == "reasoning":
             delta.reasoning += text
         elif text:

@@ -70,7 +70,9 @@ async def _probing(
     """Runs a request's probe, and then its generation, which finds the prompt in the prefix cache."""
     assert request.probe is not None
     given, room = request.sampling, len(request.probe.canvas) or 1
-    sampling = Sampling(max_new_tokens=room, adapter=given.adapter, logprobs=given.logprobs)
+    sampling = Sampling(
+        max_new_tokens=room, temperature=0, adapter=given.adapter, logprobs=given.logprobs
+    )
     probing = replace(request, id=f"{request.id}-probe", sampling=sampling, grammar=None)
     async with aclosing(generate(replace(probing, min_quality=HIGH))) as outputs:
         async for output in outputs:

@@ -36,6 +36,8 @@ class ChoiceDelta:
     reasoning: str = ""
     calls: list[CallPart] = field(default_factory=list)
     logprobs: list[TokenLogprob] = field(default_factory=list)
+    runs: list[tuple[str, int]] = field(default_factory=list)
+    """The content, as runs of characters that one rung wrote."""
     draft: str = ""
     """Content that may follow. Any of it may still change."""
     completion_tokens: int = 0
@@ -51,6 +53,8 @@ class ChoiceDelta:
         self.content += later.content
         self.reasoning += later.reasoning
         self.logprobs += later.logprobs
+        for run in later.runs:
+            self.add_run(*run)
         for part in later.calls:
             self.add_call(part)
         self.stats, self.draft, self.code = later.stats, later.draft, later.code
@@ -60,6 +64,12 @@ class ChoiceDelta:
         self.finish_reason, self.stop_string = later.finish_reason, later.stop_string
         if later.readings:
             self.readings, self.spellings = later.readings, later.spellings
+
+    def add_run(self, rung: str, length: int) -> None:
+        if self.runs and self.runs[-1][0] == rung:
+            self.runs[-1] = rung, self.runs[-1][1] + length
+        elif length:
+            self.runs.append((rung, length))
 
     def add_call(self, part: CallPart) -> None:
         if self.calls and (last := self.calls[-1]).number == part.number:
@@ -234,6 +244,7 @@ class ResponseBuilder:
             "diffusion_content": True,
             "diffusion_progress": float(answer.finish_reason is not None),
             "settled": len(answer.content),
+            "rungs": list(answer.runs),
             "steps": sum(answer.stats.steps_by_quality.values()),
         }
         return [self._chunk(answer, {"content": text}) | {"diffusion_meta": meta}]

@@ -120,7 +120,20 @@ def test_the_hook_gives_a_live_cluster_its_new_bounds_and_keeps_its_count(plane,
     plane.apply(cluster, service)
     status = json.dumps({"status": {"activeServiceStatus": {"rayClusterName": "live"}}})
     plane.run(
-        [*["kubectl", "patch", "rayservice", "m", "--subresource", "status", "--type", "merge", "--patch"], status]
+        [
+            *[
+                "kubectl",
+                "patch",
+                "rayservice",
+                "m",
+                "--subresource",
+                "status",
+                "--type",
+                "merge",
+                "--patch",
+            ],
+            status,
+        ]
     )
     run_hook(plane, {"settings": {"gateways": 5}, "workers": {"main": {"maxPods": 8}}})
     groups = plane.get("raycluster live")["spec"]["workerGroupSpecs"]

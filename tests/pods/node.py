@@ -85,8 +85,9 @@ def start_node(folder, cleanup):
     plane = ControlPlane(folder, cleanup, ADDRESS, flags)
     plane.start("containerd --config containerd.toml")
     eventually(Path(_SOCKET).exists)
-    for file in ("pause.tar", "image.tar"):
-        _run(f"ctr --namespace k8s.io images import {STATE / file}")
+    for file in STATE.glob("*.tar"):  # containerd keeps them from one run to the next.
+        _run(f"ctr --namespace k8s.io images import {file}")
+        file.unlink()
     client = f"--kubeconfig {plane.config}"
     alone = f"{client} --leader-elect=false --secure-port 0"
     plane.start(

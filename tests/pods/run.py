@@ -5,6 +5,7 @@ The node has its own network, mount, process, host-name and cgroup namespaces, a
 
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from contextlib import contextmanager, suppress
@@ -57,6 +58,7 @@ def main():
         sys.exit(f"This machine cannot run pods: {reason}.")
     locate(DEFAULT_MODEL)  # The node has no route out, so a stand-in hub serves it from the cache.
     build_images()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     with own_cgroups() as groups:
 
         def join():

@@ -5,7 +5,8 @@ from dataclasses import replace
 from mercury_serve.batch.command.coordinator import Coordinator, FinishedRow
 from mercury_serve.batch.command.files import StoragePath
 from mercury_serve.batch.command.job import BatchJob
-from mercury_serve.batch.command.source import InputLayout
+from mercury_serve.batch.command.layout import InputLayout
+from mercury_serve.batch.command.output import Output
 from mercury_serve.batch.rows import Outcome
 from mercury_serve.control.job_planner import JobGoal
 from tests.support.servers import json_lines
@@ -38,7 +39,7 @@ class Echo:
 def job_for(source, output, **layout):
     return BatchJob(
         input=StoragePath.of(str(source)),
-        output=StoragePath.of(str(output)),
+        output=Output.of(str(output)),
         layout=InputLayout(**layout),
         max_row_length=2000,
         identity={"model": "m"},

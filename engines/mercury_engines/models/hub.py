@@ -4,7 +4,9 @@ import logging
 import os
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import TypeVar
 
@@ -28,7 +30,7 @@ _OPTIONAL_FILES = (
 )  # fmt: skip
 _FETCHED_LAST = ("mercury.json", "config.json")
 """A snapshot that has one of these has all of its other metadata, however its download ended."""
-_UNWANTED = "*/*"  # Subfolders hold copies for other runtimes.
+_DOWNLOADS_AT_ONCE = 8
 RETRY_PAUSES = (2, 4, 8, 15, 30, 60, 60)
 
 
@@ -68,39 +70,46 @@ def _cached(repo: str, revision: str | None) -> Path | None:
 
 
 def _fetch(repo: str, revision: str | None, weights: bool) -> Path:
-    from huggingface_hub import hf_hub_download, snapshot_download
-    from huggingface_hub.errors import HfHubHTTPError, RemoteEntryNotFoundError
+    """Fetches file by file. When the hub fails, `snapshot_download` would return whatever part is cached."""
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import RemoteEntryNotFoundError
 
     folder: Path | None = None
 
-    def fetch_if_there(*names: str) -> None:
+    def fetch_if_there(name: str) -> None:
         nonlocal folder
-        for name in names:  # The first file that is found decides the commit of all the others.
-            with suppress(RemoteEntryNotFoundError):
-                at = folder.name if folder else revision
-                folder = Path(hf_hub_download(repo, name, revision=at)).parent
+        with suppress(RemoteEntryNotFoundError):
+            at = folder.name if folder else revision  # The first file decides the commit of all.
+            folder = Path(hf_hub_download(repo, name, revision=at)).parent
 
-    def fetch_matching(patterns: list[str], *ignored: str) -> Path:
-        at, skipped = folder.name if folder else revision, [_UNWANTED, *ignored]
-        return Path(
-            snapshot_download(repo, revision=at, allow_patterns=patterns, ignore_patterns=skipped)
+    names = _listed(repo, revision) or [*_OPTIONAL_FILES, *_FETCHED_LAST]
+    metadata = [name for name in names if any(fnmatch(name, pattern) for pattern in METADATA)]
+    for name in sorted(metadata, key=lambda name: (name in _FETCHED_LAST, name == "config.json")):
+        fetch_if_there(name)
+    if folder is None:
+        cause = (
+            NO_GGUF if any(name.endswith(".gguf") for name in names) else "it has no config.json"
         )
+        raise MercuryError(f"{repo}: {cause}")
+    if weights:
+        shards = [path.name for path in weight_files(folder)]
+        denoiser = ["denoiser.safetensors"] * (folder / "mercury.json").exists()
+        with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
+            list(pool.map(fetch_if_there, [*shards, *denoiser]))
+    return folder
+
+
+def _listed(repo: str, revision: str | None) -> list[str] | None:
+    """Returns None for a mirror that lists no files."""
+    from huggingface_hub import HfApi
+    from huggingface_hub.errors import HfHubHTTPError
 
     try:
-        folder, has_listing = fetch_matching(METADATA, *_FETCHED_LAST), True
-    except HfHubHTTPError:  # Some mirrors serve single files, but list none.
-        has_listing = False
-        fetch_if_there(*_OPTIONAL_FILES)
-    fetch_if_there(*_FETCHED_LAST)
-    if folder is None:
-        raise MercuryError(f"{repo} has no config.json on the hub, so it is not a model")
-    if weights and has_listing:
-        fetch_matching(["*.safetensors"])
-    elif weights:
-        is_converted = (folder / "mercury.json").exists()
-        fetch_if_there(*["denoiser.safetensors"] * is_converted)
-        fetch_if_there(*(path.name for path in weight_files(folder)))
-    return folder
+        return [entry.path for entry in HfApi().list_repo_tree(repo, revision=revision)]
+    except HfHubHTTPError as error:
+        if _is_temporary(error):
+            raise
+        return None
 
 
 def _asking_hub(repo: str, revision: str | None, ask: Callable[[], T]) -> T:

@@ -33,6 +33,7 @@ class StoragePath:
     def of(cls, name: str) -> "StoragePath":
         """Parses a path or a URI. Arrow has the large clouds built in, and other schemes go to fsspec."""
         scheme, is_uri, _ = name.partition("://")
+        name = name.rstrip("/") or name
         if not is_uri:
             return cls(fs.LocalFileSystem(), os.path.abspath(os.path.expanduser(name)))
         try:
@@ -116,6 +117,11 @@ class StoragePath:
     def children(self) -> list["StoragePath"]:
         found = self.system.get_file_info(fs.FileSelector(self.path, allow_not_found=True))
         return [StoragePath(self.system, path) for path in sorted(info.path for info in found)]
+
+    def files_below(self) -> list["StoragePath"]:
+        selector = fs.FileSelector(self.path, allow_not_found=True, recursive=True)
+        paths = (info.path for info in self.system.get_file_info(selector) if info.is_file)
+        return [StoragePath(self.system, path) for path in sorted(paths)]
 
     def remove(self) -> None:
         with suppress(OSError):

@@ -9,7 +9,7 @@ from mercury_serve.config import Settings
 _AFFECTS_ANSWERS = {
     "backend", "precision", "method", "load_format", "mask_token_id", "grow_canvas",
     "approximate_cache", "max_model_len", "content_filter", "kv_cache_dtype",
-    "generation_config", "sampling_defaults", "max_output_tokens",
+    "generation_config", "sampling_defaults", "max_output_tokens", "chat_template", "token_editing",
 }  # fmt: skip
 _TEXT_FILES = (
     "token*.json",

@@ -6,16 +6,20 @@ import shutil
 import sqlite3
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory, gettempdir
 
 from mercury_engines import MercuryError
 from mercury_serve.batch.command.coordinator import Assignment, JobTotals, Status
 from mercury_serve.batch.command.files import StoragePath, lock_output
-from mercury_serve.batch.command.sinks import SUFFIXES, write_answers
-from mercury_serve.batch.command.source import InputLayout, Source
+from mercury_serve.batch.command.layout import InputLayout, RowMaker
+from mercury_serve.batch.command.output import Output
+from mercury_serve.batch.command.parts import Input, InputFile, input_files
+from mercury_serve.batch.command.sinks import answer_writers
 from mercury_serve.batch.command.store import Index, Journal, Manifest
+from mercury_serve.batch.command.task import Task
 from mercury_serve.batch.command.workbooks import MAX_ROWS
 from mercury_serve.batch.rows import Json
 from mercury_serve.control.job_planner import JobGoal
@@ -30,68 +34,83 @@ class BatchJob:
     """A job as the command line describes it. Its progress is kept beside the output, in `OUT.mercury/`."""
 
     input: StoragePath
-    output: StoragePath
+    output: Output
     layout: InputLayout
     max_row_length: int
     identity: Json
     """The model and the settings that the answers depend on."""
+    task: Task = field(default_factory=Task)
+    model_defaults: Json = field(default_factory=dict)
+    """The model's sampling defaults, which say whether equal rows get equal answers."""
     goal: JobGoal
     overwrite: bool = False
     note: Callable[[str], None]
 
     def run(self, work: Work) -> tuple[Json, Status | None]:
         """Returns the counts of rows and tokens, and the workers' final status if any workers were needed."""
-        self._check_paths()
+        files = self._input_files()
         with self._explaining_errors():
             self._folder.make_folder()
-            with lock_output(self._folder, self.output) as check, self._scratch() as scratch:
-                source, digest = self._copy_input(scratch)
+            with lock_output(self._folder, self.output.path) as check, self._scratch() as scratch:
+                source = Input.copied(files, scratch, RowMaker(self.layout), self.max_row_length)
                 layout = {name: value for name, value in asdict(self.layout).items() if value}
-                manifest = self._manifest({"input": digest, **self.identity, **_as_json(layout)})
+                manifest = self._manifest(
+                    {
+                        "input": source.digest,
+                        **self.identity,
+                        **self.task.identity,
+                        **_as_json(layout),
+                    }
+                )
                 if manifest.summary is not None and not manifest.may_retry:
                     self.note(f"{self.output} is already complete")
                     return manifest.summary, None
                 manifest.summary = manifest.output_bytes = None
-                source.is_from_version_1 = manifest.is_from_version_1
+                source.maker.is_from_version_1 = manifest.is_from_version_1
                 with closing(Index(scratch / "index.sqlite")) as index:
                     return self._complete(source, index, scratch, manifest, work, check)
 
+    @contextmanager
+    def staged(self) -> Iterator[tuple[Assignment, int]]:
+        """Reads and checks the input as a run would, and yields its work and its number of rows.
+
+        It leaves the output and the job's state alone.
+        """
+        with TemporaryDirectory() as name, closing(Index(database := Path(name, "index"))) as index:
+            source = Input.copied(
+                self._input_files(), Path(name), RowMaker(self.layout), self.max_row_length
+            )
+            total = self._stage(source, index)
+            yield (
+                Assignment(database, StoragePath.of(name), index.queue_missing(), self.goal),
+                total,
+            )
+
     @property
     def _folder(self) -> StoragePath:
-        return StoragePath(self.output.system, f"{self.output.path}.mercury")
+        return StoragePath(self.output.path.system, f"{self.output}.mercury")
 
-    def _check_paths(self) -> None:
-        if self.output.suffix not in SUFFIXES or self.output.is_folder:
-            raise MercuryError(
-                f"the output must be a file that ends in .jsonl, .csv, .xlsx or .parquet, unlike {self.output}"
-            )
-        if Path(self.input.path).resolve() == Path(self.output.path).resolve():
+    def _input_files(self) -> list[InputFile]:
+        if Path(self.input.path).resolve() == Path(str(self.output)).resolve():
             raise MercuryError("the output cannot be the input")
         try:
+            files = input_files(self.input, self.output.path)
             if not self.input.is_local or not Path(self.input.path).is_fifo():
-                self.input.open().close()
+                files[0].path.open().close()
         except OSError as error:
             raise MercuryError(f"cannot read {self.input}: {error.strerror or error}") from None
+        return files
 
     @contextmanager
     def _scratch(self) -> Iterator[Path]:
         """Yields a temporary folder. Its prefix is fixed per output, so a killed run's can be removed."""
-        name = hashlib.sha256(self.output.path.encode()).hexdigest()[:16]
-        near = Path(self._folder.path) if self.output.is_local else Path(gettempdir())
-        prefix = "scratch-" if self.output.is_local else f"mercury-batch-{name}-"
+        name = hashlib.sha256(str(self.output).encode()).hexdigest()[:16]
+        near = Path(self._folder.path) if self.output.path.is_local else Path(gettempdir())
+        prefix = "scratch-" if self.output.path.is_local else f"mercury-batch-{name}-"
         for stale in near.glob(f"{prefix}*"):
             shutil.rmtree(stale, ignore_errors=True)
         with TemporaryDirectory(prefix=prefix, dir=near, ignore_cleanup_errors=True) as folder:
             yield Path(folder)
-
-    def _copy_input(self, scratch: Path) -> tuple[Source, str]:
-        """Copies the input, so that nobody can change it during the run. Also returns its digest."""
-        digest, copy = hashlib.sha256(), scratch / "input"
-        with self.input.open() as original, copy.open("wb") as file:
-            while chunk := original.read(2**20):
-                digest.update(chunk)
-                file.write(chunk)
-        return Source(copy, self.input.suffix, self.layout, self.max_row_length), digest.hexdigest()
 
     def _manifest(self, identity: Json) -> Manifest:
         """Loads or starts a manifest. `overwrite` discards only another job's work, so this one resumes."""
@@ -105,7 +124,7 @@ class BatchJob:
 
     def _own_manifest(self, identity: Json) -> Manifest | None:
         earlier, size = Manifest.read(self._folder), self.output.size
-        if earlier is None and size is not None:
+        if earlier is None and self.output.exists:
             raise MercuryError(f"{self.output} exists, and is not from this job")
         if earlier is None or (earlier.summary is not None and size is None):
             return None
@@ -117,7 +136,7 @@ class BatchJob:
 
     def _complete(
         self,
-        source: Source,
+        source: Input,
         index: Index,
         scratch: Path,
         manifest: Manifest,
@@ -139,9 +158,9 @@ class BatchJob:
             if left := missing - status.done:
                 raise MercuryError(f"{left} rows are not done; run the same command again")
         totals = JobTotals()
-        with self.output.writing(f"{journal.path}/output") as file:
-            write_answers(file, self.output.suffix, source, totals.counting(index.outcomes()))
-            check()
+        outcomes, in_parts = totals.counting(index.outcomes()), bool(self.output.part_suffix)
+        writers = answer_writers(self.output.suffix, source, self.task, outcomes, in_parts)
+        self.output.write(writers, f"{journal.path}/output", check)
         if totals.first_error:
             self.note(f"Rows that failed: {totals.rows_failed}. The first: {totals.first_error}")
         manifest.summary, manifest.output_bytes = totals.for_rerun().counts(), self.output.size
@@ -153,14 +172,20 @@ class BatchJob:
             journal.remove()
         return totals.counts(), status
 
-    def _stage(self, source: Source, index: Index) -> int:
+    def _stage(self, source: Input, index: Index) -> int:
         """Loads the input's rows into the index, refuses an unusable file, and returns the number of rows."""
+        source.check()
         try:
-            total, usable = index.add_rows(source.rows())
+            is_repeatable = partial(self.task.is_repeatable, model_defaults=self.model_defaults)
+            total, usable = index.add_rows(source.rows(), is_repeatable)
+            if usable and source.is_openai and (self.task.choices or self.task.schema is not None):
+                raise MercuryError(
+                    "--choices and --json-schema are for plain rows, not OpenAI's requests"
+                )
             if not usable:
                 first = next(source.rows(), None)
                 if first and isinstance(first.request, ApiError):
-                    raise MercuryError(f"no row can be used; line {first.line}: {first.request}")
+                    raise MercuryError(f"no row can be used; {first.place}: {first.request}")
                 raise MercuryError("no row can be used")
             index.refuse_repeated_ids()
             if self.output.suffix == ".xlsx" and total >= MAX_ROWS:
@@ -169,11 +194,11 @@ class BatchJob:
                 )
         except MercuryError as error:
             raise MercuryError(f"{self.input}: {error}") from None
-        if names := ", ".join(sorted(source.fields_used)):
+        if names := ", ".join(sorted(source.maker.fields_used)):
             self.note(
                 f"These columns are read as request fields: {names}. --keep-column leaves one as data"
             )
-        if names := ", ".join(sorted(source.fields_ignored)):
+        if names := ", ".join(sorted(source.maker.fields_ignored)):
             self.note(
                 f"These columns are data: {names}. --field-column reads one as a request field"
             )

@@ -1,9 +1,10 @@
 """A batch job's state: its manifest and journal in `OUT.mercury/`, and each run's scratch index."""
 
+import hashlib
 import json
 import sqlite3
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -98,7 +99,8 @@ class Index:
         self._db = sqlite3.connect(path, check_same_thread=False, isolation_level=None)
         self._db.executescript("""
             PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF;
-            CREATE TABLE IF NOT EXISTS rows (number INTEGER PRIMARY KEY, line, id, prefix, request);
+            CREATE TABLE IF NOT EXISTS rows (number INTEGER PRIMARY KEY, place, id, prefix, request, first);
+            CREATE TABLE IF NOT EXISTS firsts (digest BLOB PRIMARY KEY, number) WITHOUT ROWID;
             CREATE TABLE IF NOT EXISTS outcomes (number INTEGER PRIMARY KEY, outcome);
             CREATE TABLE IF NOT EXISTS queue (place INTEGER PRIMARY KEY, number INTEGER);
         """)
@@ -106,31 +108,55 @@ class Index:
     def close(self) -> None:
         self._db.close()
 
-    def add_rows(self, rows: Iterable[Row]) -> tuple[int, int]:
-        """Returns the number of rows, and how many of them have a valid request."""
+    def add_rows(
+        self, rows: Iterable[Row], is_repeatable: Callable[[RowRequest], bool]
+    ) -> tuple[int, int]:
+        """Returns the number of rows, and how many of them have a valid request.
+
+        A row's `first` is the earliest row that must get the same answer, which is usually the row itself.
+        """
         total = usable = 0
         self._db.execute("BEGIN")
-        for total, (line, row_id, request, _) in enumerate(rows, 1):
-            if isinstance(request, RowRequest):
-                usable += 1
-                prefix, encoded = request.prefix_key(), json.dumps(request)
+        for total, row in enumerate(rows, 1):
+            prefix, encoded, first = None, None, total
+            if isinstance(row.request, RowRequest):
+                usable, encoded = usable + 1, json.dumps(row.request)
+                first = self._first_with(encoded, total) if is_repeatable(row.request) else total
+                prefix, encoded = (
+                    (row.request.prefix_key(), encoded) if first == total else (None, None)
+                )
             else:
-                prefix, encoded, outcome = None, None, Outcome.of(request).encode()
+                outcome = Outcome.of(row.request).encode()
                 self._db.execute("INSERT INTO outcomes VALUES (?, ?)", (total, outcome))
-            values = total, line, row_id, prefix, encoded
-            self._db.execute("INSERT INTO rows VALUES (?, ?, ?, ?, ?)", values)
+            values = total, row.place, row.id, prefix, encoded, first
+            self._db.execute("INSERT INTO rows VALUES (?, ?, ?, ?, ?, ?)", values)
         self._db.execute("COMMIT")
         return total, usable
 
+    def _first_with(self, request: str, number: int) -> int:
+        digest = hashlib.blake2b(request.encode(), digest_size=16).digest()
+        if self._db.execute(
+            "INSERT OR IGNORE INTO firsts VALUES (?, ?)", (digest, number)
+        ).rowcount:
+            return number
+        return int(
+            self._db.execute("SELECT number FROM firsts WHERE digest = ?", (digest,)).fetchone()[0]
+        )
+
     def refuse_repeated_ids(self) -> None:
         repeats = self._db.execute(
-            "SELECT id, min(line), max(line) FROM rows WHERE id IS NOT NULL "
-            "GROUP BY id HAVING count(*) > 1 ORDER BY 2 LIMIT ?",
+            "SELECT found.id, a.place, b.place FROM (SELECT id, min(number) AS one, max(number) AS other "
+            "FROM rows WHERE id IS NOT NULL GROUP BY id HAVING count(*) > 1 ORDER BY 2 LIMIT ?) AS found "
+            "JOIN rows AS a ON a.number = one JOIN rows AS b ON b.number = other",
             (_SHOWN_REPEATS,),
         ).fetchall()
         if repeats:
-            listed = (f"{name!r:.60} on lines {first} and {last}" for name, first, last in repeats)
-            raise MercuryError(f"ids are repeated: {'; '.join(listed)}")
+            listed = "; ".join(
+                f"{name!r:.60} on {first} and {last}" for name, first, last in repeats
+            )
+            raise MercuryError(
+                f"ids are repeated: {listed}. --keep-column reads a column as plain data"
+            )
 
     def add_outcomes(self, outcomes: Iterable[tuple[int, str]]) -> None:
         """Stores the outcomes. A row that already has one keeps it."""
@@ -142,17 +168,23 @@ class Index:
         """Queues the rows that have no outcome, with shared prefixes together, and returns their number."""
         return self._db.execute(
             "INSERT INTO queue (number) SELECT number FROM rows "
-            "WHERE number NOT IN (SELECT number FROM outcomes) ORDER BY prefix, number"
+            "WHERE number = first AND number NOT IN (SELECT number FROM outcomes) ORDER BY prefix, number"
         ).rowcount
 
     def missing(self, start: int, end: int) -> list[tuple[int, RowRequest]]:
         """Returns the rows of the shard `queue[start:end]` that still have no outcome."""
         found = self._db.execute(
-            "SELECT number, request FROM queue JOIN rows USING (number) WHERE place > ? AND place <= ? "
-            "AND number NOT IN (SELECT number FROM outcomes) ORDER BY place",
+            "SELECT number, request FROM queue JOIN rows USING (number) WHERE queue.place > ? "
+            "AND queue.place <= ? AND number NOT IN (SELECT number FROM outcomes) ORDER BY queue.place",
             (start, end),
         )
         return [(number, RowRequest(*json.loads(request))) for number, request in found]
+
+    def first_requests(self, count: int) -> list[RowRequest]:
+        found = self._db.execute(
+            "SELECT request FROM rows WHERE request NOT NULL ORDER BY number LIMIT ?", (count,)
+        )
+        return [RowRequest(*json.loads(request)) for (request,) in found]
 
     def has_outcome(self, number: int) -> bool:
         found = self._db.execute("SELECT 1 FROM outcomes WHERE number = ?", (number,))
@@ -162,7 +194,12 @@ class Index:
         """Yields the outcomes in the input's order, each with whether its row was in this run's queue."""
         self._db.execute("CREATE INDEX IF NOT EXISTS queued ON queue (number)")
         found = self._db.execute(
-            "SELECT outcome, EXISTS (SELECT 1 FROM queue WHERE queue.number = outcomes.number) "
-            "FROM outcomes ORDER BY number"
+            "SELECT number, own.outcome, (SELECT outcome FROM outcomes WHERE number = first AND own.outcome "
+            "IS NULL), EXISTS (SELECT 1 FROM queue WHERE queue.number = rows.number) "
+            "FROM rows LEFT JOIN outcomes AS own USING (number) ORDER BY number"
         )
-        return ((Outcome.decode(text), bool(is_new)) for text, is_new in found)
+        for number, own, shared, is_new in found:
+            outcome = Outcome.decode(own or shared)
+            if not own and "id" in outcome.body:
+                outcome.body["id"] += f"{number:x}"
+            yield outcome, bool(is_new)

@@ -15,7 +15,7 @@ from openpyxl.cell import WriteOnlyCell
 from openpyxl.utils import get_column_letter
 
 from mercury_engines import MercuryError
-from mercury_serve.readers import TITLE_LINES, Record
+from mercury_serve.readers import TITLE_LINES, NoHeaderError, Record
 
 MAX_ROWS = 1_048_576
 _CELL_CHARACTERS = 16_000  # Excel's limit is 32,767 UTF-16 units.
@@ -33,7 +33,7 @@ def workbook_records(path: Path, wanted: Collection[str], sheet: str | None) -> 
             book = openpyxl.load_workbook(file, read_only=True, data_only=True)
             with closing(book):
                 yield from _records(_choose_sheet(book, wanted, sheet), wanted)
-    except MercuryError:
+    except (MercuryError, NoHeaderError):
         raise
     except Exception as error:  # openpyxl passes on whatever its ZIP and XML readers raise.
         raise MercuryError(f"the file cannot be read as an .xlsx workbook: {error}") from None
@@ -47,8 +47,7 @@ def _choose_sheet(book: Any, wanted: Collection[str], name: str | None) -> Any:
         sheet.reset_dimensions()  # Some programs state a wrong size, which would hide rows.
     found = [sheet for sheet in sheets if _header(sheet, wanted)]
     if not found:
-        names = " or ".join(wanted)
-        raise MercuryError(f"no header has a column named {names}; name it with --prompt-column")
+        raise NoHeaderError
     if len(found) > 1:
         titles = ", ".join(sheet.title for sheet in found)
         raise MercuryError(f"several sheets have prompts ({titles}); choose one with --sheet")

@@ -2,15 +2,12 @@
 
 from collections.abc import Awaitable, Callable
 from importlib.resources import files
+from pathlib import PurePath
 
 from fastapi import FastAPI
 from starlette.responses import Response
 
-_FILES = {
-    "/": ("index.html", "text/html"),
-    "/playground.css": ("playground.css", "text/css"),
-    "/playground.js": ("playground.js", "text/javascript"),
-}
+_MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
 _HEADERS = {
     "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; "
     "connect-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
@@ -20,9 +17,10 @@ _HEADERS = {
 
 
 def add_to(app: FastAPI) -> None:
-    for path, (name, media_type) in _FILES.items():
-        content = files(__name__).joinpath(name).read_bytes()
-        app.get(path, include_in_schema=False)(_sender(content, media_type))
+    for file in files(__name__).iterdir():
+        if media_type := _MEDIA_TYPES.get(PurePath(file.name).suffix):
+            path = "/" if file.name == "index.html" else f"/playground/{file.name}"
+            app.get(path, include_in_schema=False)(_sender(file.read_bytes(), media_type))
 
 
 def _sender(content: bytes, media_type: str) -> Callable[[], Awaitable[Response]]:

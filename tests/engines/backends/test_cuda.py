@@ -147,7 +147,12 @@ def test_the_kv_cache_takes_what_is_free_after_the_weights_and_a_step(llama, gpu
     def cache_bytes(free, **options):
         gpu.free_bytes = free
         engine = Engine.load(
-            llama, precision="fp32", self_check=False, max_sequences=4096, **options
+            llama,
+            backend="torch",
+            precision="fp32",
+            self_check=False,
+            max_sequences=4096,
+            **options,
         )
         return sum(plane.nbytes for layer in engine.loop.backend.kv_cache.layers for plane in layer)
 

@@ -15,7 +15,7 @@ from mercury_engines.models.source import locate
 from mercury_engines.options import EngineOptions
 from mercury_serve.cli.main import app
 from tests.support.checkpoints import edit_json, write_checkpoint
-from tests.support.goldens import DENSE, GOLDENS
+from tests.support.goldens import DENSE, GOLDENS, METHODS
 
 tensorrt_rtx = pytest.importorskip("tensorrt_rtx", reason="NVIDIA has no wheel for this platform")
 
@@ -44,7 +44,10 @@ def scratch_bound(folder, manifest, graph):
 @pytest.mark.parametrize("name", [*DENSE, "llama", "converted"])
 def test_every_dense_family_compiles_within_its_scratch_bound(name, request, tmp_path):
     folder = GOLDENS / name if name in DENSE else request.getfixturevalue(name)
-    manifest = build(folder, tmp_path, "--target", "sm89", "--precision", "bf16")
+    method = METHODS.get(name, "auto")
+    manifest = build(
+        folder, tmp_path, "--target", "sm89", "--precision", "bf16", "--method", method
+    )
     graphs = {"decoder", "head"} | ({"denoiser", "readout"} if name == "converted" else set())
     assert {path.stem for path in tmp_path.glob("*.plan")} == set(manifest["plans"]) == graphs
     assert manifest["format_version"] == 1
@@ -98,7 +101,7 @@ def test_a_graph_whose_input_the_compiler_drops_is_refused(llama, tmp_path):
         ("sdar", "--target sm75", "needs sm80 or later"),
         ("sdar", "--target sm86 --precision fp8", "fp8 needs sm89 or later, not sm86"),
         ("sdar", "--target sm89 --adapter-dir .", "cannot mix adapters; use merge_adapter"),
-        ("llada2_moe", "--target sm89", "cannot run a mixture of experts; use back end torch"),
+        ("llada2_moe", "--target sm89", "cannot run a mixture of experts, .*; use back end torch"),
         ("gemma", "--target sm89", "cannot run DiffusionGemma"),
         ("odd heads", "--target sm89", "multiple of 8 up to 256, and this model's is 20"),
     ],

@@ -102,6 +102,7 @@ def test_a_build_that_would_be_killed_is_refused_before_it_starts(small, trt, mo
     assert not trt.builds
 
 
+@pytest.mark.slow
 def test_int4_is_exported_in_the_groups_that_it_was_rounded_in(tmp_path, request):
     import onnx
 

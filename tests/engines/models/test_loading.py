@@ -59,7 +59,7 @@ def test_a_missing_folder(tmp_path):
         ({"intermediate_size": 128}, "config.json implies (256, 64)"),
         ({"hidden_size": "64"}, "hidden_size must be a positive integer"),
         ({"hidden_act": "gelu"}, "'gelu' is not supported"),
-        ({"quantization_config": {"bits": 4}}, "quantization_config"),
+        ({"quantization_config": {"bits": 4}}, "quant_method"),
         (
             {"rope_parameters": {"rope_type": "longrope", "factor": 2}},
             "'longrope' is not supported",

@@ -16,7 +16,7 @@ from pyarrow import parquet
 from mercury_engines import MercuryError
 from mercury_serve.batch.command import files
 from mercury_serve.batch.command.files import StoragePath
-from mercury_serve.batch.command.source import InputLayout
+from mercury_serve.batch.command.layout import InputLayout
 from mercury_serve.protocol.errors import ApiError
 from mercury_serve.protocol.requests import ChatRequest
 from tests.support.batch_jobs import Echo, answers, job_for
@@ -92,7 +92,7 @@ def test_a_bad_row_is_an_error_row_and_the_rest_go_on(tmp_path):
 @pytest.mark.parametrize(
     ("name", "data", "cause"),
     [
-        ("in.csv", b"id,prompt\na,x\nb,y\na,z\n", "'a' on lines 2 and 4"),
+        ("in.csv", b"id,prompt\na,x\nb,y\na,z\n", "'a' on line 2 and line 4"),
         ("in.csv", b"id,question\n1,x\n", "--prompt-column"),
         ("in.csv", b"prompt,Prompt\nx,y\n", "two columns"),
         ("in.csv", "prompt\nx\n".encode("utf-16-le"), "byte-order mark"),
@@ -200,7 +200,7 @@ def test_a_job_resumes_where_it_stopped_and_then_does_nothing(tmp_path, output):
             generated,
         )
         assert counts["prompt_tokens"] == 2 * generated
-    assert [row["custom_id"] for row in json_lines(job.output.read().decode())] == [
+    assert [row["custom_id"] for row in json_lines(job.output.path.read().decode())] == [
         f"r{i}" for i in range(10)
     ]
 

@@ -20,6 +20,8 @@ def with_tokenizer(family, folder):
     described["added_tokens"] = [{"id": MASK, "content": "<mask>", **flags}]
     (folder / "tokenizer.json").write_text(json.dumps(described))
     (folder / "chat_template.jinja").write_text("{{ messages[-1].content }}")
+    if family == "llada22_moe":  # Its files name no end-of-text token.
+        (folder / "generation_config.json").write_text('{"eos_token_id": 249}')
     return folder
 
 
@@ -35,7 +37,11 @@ def serve(request, tmp_path):
                 folder = (
                     name if not isinstance(name, str) else with_tokenizer(name, tmp_path / name)
                 )
-            if name in ("fast_dllm_v2", "llada2_moe"):  # Their files name no mask token.
+            if name in (
+                "fast_dllm_v2",
+                "llada2_moe",
+                "llada22_moe",
+            ):  # Their files name no mask token.
                 options["mask_token_id"] = MASK
             settings = Settings(
                 model=str(folder), served_model_name="tiny", precision="fp32", **options

@@ -204,10 +204,17 @@ def test_claude_codes_billing_block_is_dropped_and_a_late_system_turn_stays_in_p
         "context_management": {},
     }
     assert server.post("/v1/messages?beta=true", **fields).status_code == 200
-    assert (
-        server.prompts[-1].split()
-        == ["system", "Rules", "user", "Hello", "assistant", "Yes", "system", "Reminder", "assistant"]
-    )
+    assert server.prompts[-1].split() == [
+        "system",
+        "Rules",
+        "user",
+        "Hello",
+        "assistant",
+        "Yes",
+        "system",
+        "Reminder",
+        "assistant",
+    ]
 
 
 def test_stop_sequences_and_a_prefilled_answer(start):

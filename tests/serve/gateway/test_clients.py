@@ -158,13 +158,9 @@ def test_schemathesis_finds_no_server_error(server, mode):
         @settings(max_examples=15, suppress_health_check=list(HealthCheck))
         @given(st.data(), st.just(operation.ok()))
         def fuzz(data, route):
-            status = (
-                data.draw(route.as_strategy(generation_mode=mode))
-                .call(base_url=server.url)
-                .status_code
-            )
-            statuses.add(status)
-            assert status < 500
+            case = data.draw(route.as_strategy(generation_mode=mode))
+            statuses.add(status := case.call(base_url=server.url).status_code)
+            assert status < 500, (case.path, case.body)
 
         fuzz()
     assert 400 in statuses if mode.is_negative else 200 in statuses

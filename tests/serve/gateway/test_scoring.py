@@ -85,7 +85,9 @@ def test_a_diffusion_method_refuses_to_score_a_prompt(serve):
 
 @pytest.mark.parametrize("name", ["converted", "sdar", "llada"])
 def test_only_allowed_tokens_are_written(serve, name):
-    found = choice_of(serve(name)[0].chat(allowed_token_ids=[97, 98], max_tokens=12, seed=1))
+    server, _ = serve(name)
+    allowed = server.post("/tokenize", prompt="ab").json()["tokens"]
+    found = choice_of(server.chat(allowed_token_ids=allowed, max_tokens=12, seed=1))
     text = found["message"]["content"]
     assert (len(text), set(text) - {"a", "b"}) == (12, set())
 
@@ -126,15 +128,14 @@ QUESTIONS = [choice("x", "y", name="kind"), {"type": "predicate", "instructions"
 
 @pytest.mark.parametrize("name", ["llada", "dream", "sdar", "fast_dllm_v2", "llada22_moe", "gemma"])
 def test_a_diffusion_model_answers_every_question_in_one_pass(serve, name):
-    server, engine = serve(
-        name, max_model_len=512, **({"mask_token_id": MASK} if "22" in name else {})
-    )
+    server, engine = serve(name, max_model_len=512)
     passes, forward = [], engine.loop.backend.forward
     engine.loop.backend.forward = lambda spans: passes.extend(spans) or forward(spans)
     questions = QUESTIONS[:1] if name == "gemma" else QUESTIONS
     first, again = (
         server.post("/v1/decisions", input="Hi", questions=questions).json() for _ in range(2)
     )
+    assert "answers" in first, first
     assert [each["type"] for each in first["answers"]] == [each["type"] for each in questions]
     assert again["answers"][0]["confidence"] == pytest.approx(
         first["answers"][0]["confidence"], abs=1e-5
@@ -151,17 +152,17 @@ def test_a_slots_probabilities_are_those_of_its_row(serve, name, shift):
     _, predicate, score = server.post("/v1/decisions", input="Hi", questions=QUESTIONS).json()[
         "answers"
     ]
-    (request,) = requests
+    (request,), letters = requests, server.post("/tokenize", prompt="ABC").json()["tokens"]
     tokens = [*request.prompt, *(MASK if each is None else each for each in request.probe.canvas)]
     span = Span(tokens, range(len(tokens)), [len(tokens)] * len(tokens), [], 0)
     rows = [at - shift for at, token in enumerate(tokens) if token == MASK]
     with torch.inference_mode():
         logits = backend.head(backend.forward([span]).hidden[rows])
     assert predicate["probability"] == pytest.approx(
-        float(logits[1, [65, 66]].softmax(0)[0]), abs=1e-5
+        float(logits[1, letters[:2]].softmax(0)[0]), abs=1e-5
     )
     assert score["score"] == pytest.approx(
-        float(logits[2, 65:68].softmax(0) @ torch.arange(3.0)), abs=1e-5
+        float(logits[2, letters].softmax(0) @ torch.arange(3.0)), abs=1e-5
     )
     assert math.isclose(sum(each["probability"] for each in score["probabilities"]), 1)
 

@@ -1,0 +1,223 @@
+"""A job's whole input: one file, or the parts in a folder or a glob, copied so that they cannot change."""
+
+import hashlib
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import islice, takewhile
+from pathlib import Path, PurePosixPath
+from typing import Any, NamedTuple
+from urllib.parse import unquote
+
+import pyarrow
+from fsspec.utils import glob_translate
+from pyarrow import parquet
+
+from mercury_engines import MercuryError
+from mercury_serve.batch.command.files import StoragePath
+from mercury_serve.batch.command.layout import RowMaker
+from mercury_serve.batch.command.source import Source, parquet_batches
+from mercury_serve.batch.rows import Row
+
+_CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".zstd": "zstd", ".lz4": "lz4"}
+_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet", ".xlsx", ".xlsm")
+_HIDDEN = re.compile(r"(^|/)([._]|~\$)|\.mercury/|(^|/)(Thumbs\.db|desktop\.ini)$")
+_WILDCARD = re.compile(r"[*?\[]")
+
+
+class InputFile(NamedTuple):
+    path: StoragePath
+    name: str
+    """Its path within the folder. It is empty if the file is the whole input."""
+
+    @property
+    def suffix(self) -> str:
+        """The format's suffix, which any of compression follows."""
+        path = PurePosixPath(self.path.path.lower())
+        return PurePosixPath(path.stem).suffix if path.suffix in _CODECS else path.suffix
+
+    @property
+    def partition(self) -> dict[str, str]:
+        """The columns that folders such as `day=2030-01-31/` hold, as Hive and Spark write them."""
+        pairs = (folder.partition("=") for folder in self.name.split("/")[:-1])
+        return {unquote(name): unquote(value) for name, equals, value in pairs if equals}
+
+
+def input_files(given: StoragePath, output: StoragePath) -> list[InputFile]:
+    """Returns the parts in the order of their names, without markers, checksums or the job's own output."""
+    is_pattern = _WILDCARD.search(given.path) and not given.is_folder and given.size is None
+    if not (is_pattern or given.is_folder):
+        return [InputFile(given, "")]
+    fixed = takewhile(
+        lambda name: not (is_pattern and _WILDCARD.search(name)), given.path.split("/")
+    )
+    folder = StoragePath(given.system, "/".join(fixed))
+    pattern = re.compile(glob_translate(given.path) if is_pattern else "")
+    found = []
+    for path in folder.files_below():
+        name = path.path.removeprefix(f"{folder.path}/")
+        is_output = f"{path.path}/".startswith(f"{output.path}/")
+        if pattern.match(path.path) and not (is_output or _HIDDEN.search(name)):
+            found.append(InputFile(path, name))
+    if not found:
+        raise MercuryError(f"there is no file to read in {given}")
+    for file in found:
+        if file.suffix not in _SUFFIXES and not is_pattern:
+            raise MercuryError(
+                f"{given} holds {file.name}, whose format is unknown; "
+                f"name the parts with a pattern in quotes, such as '{given}/*.csv'"
+            )
+    return sorted(found, key=lambda file: _natural_order(file.name))
+
+
+def _natural_order(name: str) -> list[Any]:
+    return [int(piece) if at % 2 else piece for at, piece in enumerate(re.split("([0-9]+)", name))]
+
+
+class _Part(NamedTuple):
+    file: InputFile
+    source: Source
+    rows: int
+    counts: Counter[str]
+    """In how many rows each column occurs, by its name in lower case."""
+
+
+@dataclass
+class Input:
+    """The rows of all the parts, which can be read any number of times."""
+
+    maker: RowMaker
+    digest: str = ""
+    columns: dict[str, set[type]] = field(default_factory=dict)
+    """Each with the types of its values, once `check` has run."""
+    _copies: list[tuple[InputFile, Source]] = field(default_factory=list)
+    _parts: list[_Part] = field(default_factory=list)
+    _spellings: dict[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def copied(
+        cls, files: Sequence[InputFile], folder: Path, maker: RowMaker, longest: int
+    ) -> "Input":
+        """Copies and decompresses the files, or only those that hold the rows within the limit."""
+        made, digest, left = cls(maker), hashlib.sha256(), maker.layout.limit
+        for number, file in enumerate(files):
+            source = Source(folder / f"input-{number}", file.suffix, maker, longest)
+            digest.update(f"\0{file.name}\0".encode() if file.name else b"")
+            with source.path.open("wb") as copy:
+                for chunk in _chunks(file):
+                    digest.update(chunk)
+                    copy.write(chunk)
+            if source.path.stat().st_size or not file.name:
+                made._copies.append((file, source))
+                with _naming(file):
+                    if left and not (left := left - sum(1 for _ in islice(source.records(), left))):
+                        break
+        made.digest = digest.hexdigest()
+        return made
+
+    @property
+    def is_openai(self) -> bool:
+        return all(part.source.kind == "openai" for part in self._parts)
+
+    def check(self) -> None:
+        """Finds the columns, and refuses parts that lack those of the template or of the other parts."""
+        for file, source in self._copies:
+            with _naming(file):
+                if (part := self._survey(file, source)).rows:
+                    self.maker.layout.require_template_columns(list(part.counts))
+                    self._parts.append(part)
+        always = {
+            name: part for part in self._parts for name, n in part.counts.items() if n == part.rows
+        }
+        for part in self._parts:
+            for name in sorted(always.keys() - part.counts.keys()):
+                raise MercuryError(
+                    f"the parts' columns differ: {always[name].file.name} has {self._spellings[name]!r}, "
+                    f"and {part.file.name} does not"
+                )
+        self.arrow_schema()
+
+    def rows(self) -> Iterator[Row]:
+        rows = (row for part in self._parts for row in self._rows_of(part.file, part.source))
+        return islice(rows, self.maker.layout.limit)
+
+    def arrow_schema(self) -> Any:
+        """Returns the columns' own types if every part is Parquet, and otherwise None."""
+        if not self._parts or any(part.source.kind != "parquet" for part in self._parts):
+            return None
+        empty = (
+            self._table(p.file, parquet.read_schema(p.source.path).empty_table())
+            for p in self._parts
+        )
+        try:
+            return pyarrow.unify_schemas(
+                [each.schema for each in empty], promote_options="permissive"
+            )
+        except pyarrow.ArrowException as error:
+            raise MercuryError(f"the parts' columns differ: {error}") from None
+
+    def arrow_tables(self) -> Iterator[Any]:
+        """Yields the Parquet parts' rows in small tables. They may go on beyond the limit."""
+        schema = self.arrow_schema()
+        for part in self._parts:
+            for batch in parquet_batches(part.source.path):
+                table = self._table(part.file, pyarrow.Table.from_batches([batch]))
+                yield table if table.schema == schema else table.select(schema.names).cast(schema)
+
+    def _table(self, file: InputFile, table: Any) -> Any:
+        for name, value in file.partition.items():
+            if name not in table.column_names:
+                table = table.append_column(name, pyarrow.repeat(value, len(table)))
+        return table.rename_columns([self._spelt(file, name) for name in table.column_names])
+
+    def _survey(self, file: InputFile, source: Source) -> _Part:
+        rows, counts = 0, Counter[str]()
+        if source.kind == "openai":
+            self.columns.setdefault(self._spelt(file, "custom_id"), {str})
+            return _Part(file, source, 1, Counter(["custom_id"]))
+        for _, columns, _ in islice(source.records(), self.maker.layout.limit):
+            rows += 1
+            for name, value in (file.partition | columns).items():
+                counts[name.lower()] += 1
+                types = self.columns.setdefault(self._spelt(file, name), set())
+                if value is not None:
+                    types.add(
+                        str if isinstance(value, int) and abs(value) >= 2**63 else type(value)
+                    )
+        return _Part(file, source, rows, counts)
+
+    def _rows_of(self, file: InputFile, source: Source) -> Iterator[Row]:
+        if not file.name or source.kind == "openai":
+            return (row._replace(part=file.name) for row in source.rows())
+        partition = file.partition
+        records = (
+            (line, {self._spelt(file, name): v for name, v in (partition | columns).items()}, fault)
+            for line, columns, fault in source.records()
+        )
+        return (self.maker.row(record)._replace(part=file.name) for record in records)
+
+    def _spelt(self, file: InputFile, name: str) -> str:
+        """Parts may differ in the case of a column's name, and the first one's spelling holds."""
+        first = self._spellings.setdefault(name.lower(), name)
+        return first if file.name else name
+
+
+def _chunks(file: InputFile) -> Iterator[bytes]:
+    try:
+        with file.path.open() as stream:
+            codec = _CODECS.get(file.path.suffix)
+            plain = pyarrow.CompressedInputStream(stream, codec) if codec else stream
+            while chunk := plain.read(2**20):
+                yield chunk
+    except OSError as error:
+        raise MercuryError(f"cannot read {file.path}: {error.strerror or error}") from None
+
+
+@contextmanager
+def _naming(file: InputFile) -> Iterator[None]:
+    try:
+        yield
+    except MercuryError as error:
+        raise MercuryError(f"{file.path}: {error}") from None

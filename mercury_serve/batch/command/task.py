@@ -1,0 +1,230 @@
+"""What a job asks of every row, and the columns in which it gives the answers."""
+
+import json
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import pyarrow
+
+from mercury_engines import MercuryError
+from mercury_serve.batch.command.values import as_text
+from mercury_serve.batch.rows import Json, Outcome, RowRequest
+from mercury_serve.protocol.decisions import Question
+from mercury_serve.protocol.errors import bad_row
+
+DECISIONS = "/v1/decisions"
+_QUESTION = "Which of these does the user's text fit best?"
+_TEXT = pyarrow.string()
+_SCALARS = {
+    "string": _TEXT,
+    "integer": pyarrow.int64(),
+    "number": pyarrow.float64(),
+    "boolean": pyarrow.bool_(),
+}
+_JSON_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean"}
+_COMMON = {
+    "response": _TEXT,
+    "finish_reason": _TEXT,
+    "prompt_tokens": pyarrow.int64(),
+    "completion_tokens": pyarrow.int64(),
+    "choices": _TEXT,
+    "error": _TEXT,
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task:
+    """With `choices` alone, a row gets a label and no text. With a schema too, it gets both."""
+
+    fields: Json = field(default_factory=dict)
+    """Request fields, for the rows that lack them."""
+    schema: Json | None = None
+    choices: tuple[str, ...] = ()
+    question: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.question and not self.choices:
+            raise MercuryError("--question needs --choices")
+        if self.choices:
+            Question.parse(self._question)
+        if not isinstance(self.schema, dict | None):
+            raise MercuryError("a JSON schema must be an object")
+
+    @property
+    def identity(self) -> Json:
+        given = {
+            "json_schema": self.schema,
+            "choices": list(self.choices),
+            "question": self.question,
+        }
+        return self.fields | {name: value for name, value in given.items() if value}
+
+    @property
+    def _question(self) -> Json:
+        choices = [{"value": value} for value in self.choices]
+        return {"type": "choice", "instructions": self.question or _QUESTION, "choices": choices}
+
+    def requests(self, row: RowRequest) -> list[RowRequest]:
+        """Returns a row's requests: the one that generates, and then the one that decides."""
+        given = {name: value for name, value in row.body.items() if value is not None}
+        if row.url == DECISIONS:
+            return [RowRequest(row.url, given)]
+        form = {"type": "json_schema", "json_schema": {"schema": self.schema}}
+        shaped = {"response_format": form} if self.schema is not None else {}
+        requests = [RowRequest(row.url, self.fields | shaped | given)] * bool(
+            shaped or not self.choices
+        )
+        if self.choices:
+            turns = given.get("messages", given.get("prompt"))
+            if shaped and isinstance(turns, list):  # The system prompt is about the other request.
+                turns = [
+                    t for t in turns if not (isinstance(t, dict) and t.get("role") == "system")
+                ]
+            model = {"model": given["model"]} if "model" in given else {}
+            requests.append(
+                RowRequest(DECISIONS, model | {"input": turns, "questions": [self._question]})
+            )
+        return requests
+
+    def is_repeatable(self, row: RowRequest, model_defaults: Json) -> bool:
+        """Whether an equal row would get an equal answer."""
+        request = self.requests(row)[0]
+        body = ({} if "preset" in request.body else model_defaults) | request.body
+        is_greedy = 0 in (body.get("temperature"), body.get("top_p")) or body.get("top_k") == 1
+        return request.url == DECISIONS or is_greedy or "seed" in body
+
+    def joined(self, outcomes: list[Outcome]) -> Outcome:
+        """Makes one outcome of those of a row's requests."""
+        first, last = outcomes[0], outcomes[-1]
+        if failure := next((each for each in outcomes if each.failed), None):
+            return failure
+        if self.choices and last.body["answers"][0]["type"] == "refusal":
+            return Outcome.of(bad_row("the content filter refused the row", code="content_filter"))
+        if self.schema is not None and _text_and_reason(first.body)[1] == "length":
+            message = "the answer reached its token limit inside the JSON; raise max_tokens"
+            return Outcome.of(bad_row(message, "max_tokens", "incomplete_json"))
+        if first is last:
+            return first
+        usage = first.usage | {
+            "prompt_tokens": first.usage["prompt_tokens"] + last.usage["prompt_tokens"]
+        }
+        return Outcome(200, first.body | {"answers": last.body["answers"], "usage": usage})
+
+
+class AnswerColumns:
+    """The columns that a task adds. One whose name is taken gets the prefix `mercury_`."""
+
+    def __init__(self, task: Task, taken: Collection[str]) -> None:
+        self._task, names = task, {name.lower() for name in taken}
+        properties = _resolved(task.schema or {}, task.schema or {}).get("properties")
+        own = properties.items() if isinstance(properties, dict) else ()
+        self._properties = {name: _arrow_type(each, task.schema or {}) for name, each in own}
+        labels = {"label": _TEXT, "probability": pyarrow.float64()} if task.choices else {}
+        writes = task.schema is not None or not task.choices
+        self._fixed = labels | {
+            n: t for n, t in _COMMON.items() if writes or n in ("prompt_tokens", "error")
+        }
+
+        def unused(name: str) -> str:
+            while name.lower() in names:
+                name = f"mercury_{name}"
+            names.add(name.lower())
+            return name
+
+        # The fixed names are claimed first, so that `error` means the same in every job.
+        fixed = [(unused(name), kind) for name, kind in self._fixed.items()]
+        self.schema = pyarrow.schema(
+            [*((unused(n), t) for n, t in self._properties.items()), *fixed]
+        )
+        self._names: list[str] = self.schema.names
+
+    def of(self, outcome: Outcome, place: str = "") -> Json:
+        found, extracted = _values(outcome, place), {}
+        if self._properties and found.get("response"):
+            with suppress(ValueError):  # A stop string or the content filter may have cut it.
+                extracted = json.loads(found["response"])
+        given = extracted if isinstance(extracted, dict) else {}
+        values = [_fitted(given.get(name), kind) for name, kind in self._properties.items()]
+        return dict(zip(self._names, [*values, *map(found.get, self._fixed)], strict=True))
+
+
+def arrow_table(records: list[Json], schema: Any) -> Any:
+    """A text column takes any value, as JSON if it is not a string."""
+
+    def values(column: Any) -> list[Any]:
+        cells = (record.get(column.name) for record in records)
+        return list(map(as_text, cells) if column.type == _TEXT else cells)
+
+    return pyarrow.Table.from_arrays(
+        [pyarrow.array(values(c), c.type) for c in schema], schema=schema
+    )
+
+
+def with_columns(table: Any, records: list[Json], schema: Any) -> Any:
+    columns = table.columns + arrow_table(records, schema).columns
+    return pyarrow.Table.from_arrays(columns, schema=pyarrow.schema([*table.schema, *schema]))
+
+
+def _values(outcome: Outcome, place: str) -> Json:
+    """`choices` is set only if `response` would leave something out."""
+    body = outcome.body
+    if outcome.failed:
+        return {"error": ": ".join(filter(None, [place, body["error"]["message"]]))}
+    values = {name: outcome.usage[name] for name in ("prompt_tokens", "completion_tokens")}
+    for answer in body.get("answers", ())[:1]:
+        values |= {"label": answer.get("choice"), "probability": answer.get("confidence")}
+    values["response"], values["finish_reason"] = _text_and_reason(body)
+    first, *others = choices = body.get("choices") or [{}]
+    extras = first.get("message", {}).keys() & {"tool_calls", "function_call", "reasoning"}
+    has_more = (
+        others or extras or any(map(first.get, ("logprobs", "code_checks", "prompt_logprobs")))
+    )
+    return values | {"choices": choices if has_more else None}
+
+
+def _text_and_reason(body: Json) -> tuple[Any, str | None]:
+    """A reply of another API than chats and completions is given whole."""
+    if "choices" not in body:
+        return body, None
+    first = body["choices"][0]
+    return first.get("message", {}).get("content", first.get("text")), first["finish_reason"]
+
+
+def _resolved(schema: Any, root: Json) -> Json:
+    """Follows one reference within the schema, and drops the alternative `null`."""
+    if not isinstance(schema, dict):
+        return {}
+    ways = [
+        each
+        for each in schema.get("anyOf") or schema.get("oneOf") or ()
+        if each != {"type": "null"}
+    ]
+    target: Any = ways[0] if len(ways) == 1 else schema
+    if isinstance(target, dict) and str(path := target.get("$ref")).startswith("#/"):
+        target = root
+        for name in str(path).split("/")[1:]:
+            target = target.get(name) if isinstance(target, dict) else None
+    return target if isinstance(target, dict) else {}
+
+
+def _arrow_type(schema: Any, root: Json, is_item: bool = False) -> Any:
+    schema = _resolved(schema, root)
+    declared = schema.get(
+        "type", [_JSON_TYPES.get(type(v)) for v in schema.get("enum", ()) if v is not None]
+    )
+    kinds = set(declared if isinstance(declared, list) else [declared]) - {"null"}
+    if kinds == {"array"} and not is_item:
+        item = _arrow_type(schema.get("items"), root, is_item=True)
+        return pyarrow.list_(item) if item else _TEXT
+    scalar = _SCALARS.get(kinds.pop()) if len(kinds) == 1 else None
+    return scalar or (None if is_item else _TEXT)
+
+
+def _fitted(value: Any, kind: Any) -> Any:
+    """A number too large for its column is left out. `response` still has it."""
+    try:
+        return value if kind == _TEXT else pyarrow.scalar(value, kind).as_py()
+    except (pyarrow.ArrowException, OverflowError, TypeError):
+        return None
