@@ -3,12 +3,13 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 K8S := $(CURDIR)/.venv/k8s
+CLIENTS := $(CURDIR)/.venv/clients
 PEERS := $(CURDIR)/.venv/peers
 CONDA ?= $(firstword $(foreach name,micromamba mamba conda,$(shell command -v $(name))))
 DATA ?= support.jsonl mixed.jsonl
 LLAMA_SERVER ?= $(if $(CONDA),$(PEERS)/conda/bin/llama-server)
 
-.PHONY: install serve test test-slow test-gpu gpu-check test-k8s test-pods bench lint format
+.PHONY: install serve test test-slow test-gpu gpu-check test-k8s test-pods test-clients bench lint format
 
 ## Set up .venv.
 install: .venv/.installed
@@ -41,6 +42,10 @@ test-k8s: .venv/.installed-dev $(K8S)/bin/promtool
 test-pods: .venv/.installed-dev $(K8S)/bin/kubelet
 	PATH="$(K8S)/bin:$$PATH" $(BIN)/python -m tests.pods.run $(ARGS)
 
+## Run the clients that are too large for CI against a server: two agents' SDKs, Codex and lm-eval. Needs npm.
+test-clients: $(CLIENTS)/.installed
+	CLIENTS=$(CLIENTS) $(BIN)/python -m pytest tests/clients $(ARGS)
+
 ## Race llama.cpp and OpenVINO: make bench DATA="a.jsonl b.jsonl" LLAMA_SERVER=/your/llama-server ARGS="--clients 1"
 bench: $(DATA) $(LLAMA_SERVER) .venv/.installed-dev $(PEERS)/.installed $(PEERS)/openvino/.installed
 	$(BIN)/python -m benchmarks.peers $(DATA) --llama-cpp-python $(PEERS)/pip/bin/python \
@@ -69,6 +74,12 @@ $(BIN)/pip:
 
 .venv/.installed-dev: .venv/.installed
 	$(PIP) --editable '.[dev]'
+	@touch $@
+
+$(CLIENTS)/.installed: .venv/.installed-dev
+	$(PIP) --editable '.[clients]'
+	npm install --prefix $(CLIENTS) --no-audit --no-fund --silent \
+		ai@6.0.347 @ai-sdk/openai@3.0.141 @openai/codex@0.177.3 zod@4
 	@touch $@
 
 $(K8S)/bin/helm: | $(BIN)/pip

@@ -1,6 +1,6 @@
 """Measures batch generation for docs/benchmarks/batch.md. Run it with nothing else on the machine.
 
-python -m benchmarks.batch {throughput,latency} support.jsonl
+python -m benchmarks.batch {throughput,workers,latency} support.jsonl
 python -m benchmarks.batch scale
 """
 
@@ -11,6 +11,7 @@ import subprocess
 import time
 from collections import defaultdict
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -56,7 +57,7 @@ def chats(path: Path) -> list[Json]:
 
 
 def run_batch(source: Path, *flags: str) -> Json:
-    """Its summary, with the peak memory of the driver and of its coordinator."""
+    """Its summary, with the peak memory of its process."""
     output = source.with_name(f"{time.time_ns()}.jsonl")
     run = psutil.Popen(
         [*MERCURY, "batch", source, output, "--json", *flags], stdout=subprocess.PIPE
@@ -65,9 +66,6 @@ def run_batch(source: Path, *flags: str) -> Json:
     while run.poll() is None:
         with suppress(psutil.Error, OSError, IndexError):
             peaks["driver MB"] = peak_memory(run.pid) // 10**6
-            for child in run.children(recursive=True):
-                if "".join(child.cmdline()[:1]).startswith("ray::Coordinator"):
-                    peaks["coordinator MB"] = peak_memory(child.pid) // 10**6
         time.sleep(1)
     return dict(json.loads(run.stdout.read()), **peaks)
 
@@ -89,19 +87,36 @@ def throughput(folder: Path, data: Path) -> Json:
     for _ in range(3):
         # A bare engine checks every draft, even where that does not pay.
         rates["engine"].append(max(engine_rate(prompts, m) for m in ("verify", "autoregressive")))
-        for name, flags in (("ray", []), ("lite", ["--lite"])):
-            summary = run_batch(source, *flags)
-            rates[name].append(summary["completion_tokens"] / summary["worker_seconds"])
-    return {
-        name: {"rounds": values, "ratio": sum(values) / sum(rates["engine"])}
-        for name, values in rates.items()
-    }
+        rates["command"].append(rate_of(run_batch(source)))
+    return relative_to("engine", rates)
+
+
+def workers(folder: Path, data: Path) -> Json:
+    """Two one-thread workers on Ray, against two such commands that run together on half of the rows each."""
+    bodies, rates = chats(data), defaultdict(list)
+    whole = write_batch(folder / "in.jsonl", bodies)
+    halves = [write_batch(folder / f"in-{half}.jsonl", bodies[half::2]) for half in (0, 1)]
+    for _ in range(3):
+        with ThreadPoolExecutor() as pool:
+            apart = pool.map(lambda half: run_batch(half, "--threads", "1"), halves)
+            rates["processes"].append(sum(map(rate_of, apart)))
+        flags = "--threads", "1", "--min-workers", "2", "--max-workers", "2"
+        rates["ray"].append(2 * rate_of(run_batch(whole, *flags)))
+    return relative_to("processes", rates)
+
+
+def rate_of(summary: Json) -> float:
+    return float(summary["completion_tokens"] / summary["worker_seconds"])
+
+
+def relative_to(baseline: str, rates: dict[str, list[float]]) -> Json:
+    return {name: {"rounds": own, "ratio": sum(own) / sum(rates[baseline])} for name, own in rates.items()}
 
 
 def scale(folder: Path, data: None) -> Json:
     (folder / "config.json").write_text(json.dumps(TINY))
     report = {}
-    for count in (10_000, 100_000):
+    for count in (100_000, 1_000_000):
         bodies = (
             {"messages": [{"role": "user", "content": f"Row {n}"}], "max_tokens": 1}
             for n in range(count)
@@ -113,7 +128,7 @@ def scale(folder: Path, data: None) -> Json:
             "--load-format",
             "dummy",
         )
-        names = ("rows_generated", "seconds", "worker_seconds", "driver MB", "coordinator MB")
+        names = ("rows_generated", "seconds", "worker_seconds", "driver MB")
         report[count] = {name: summary[name] for name in names}
     return report
 
@@ -154,7 +169,7 @@ def latency(folder: Path, data: Path) -> Json:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (throughput, scale, latency)}
+    parts = {part.__name__: part for part in (throughput, workers, scale, latency)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("file", nargs="?", type=Path)

@@ -89,8 +89,8 @@ def test_litellm(shop, streams):
     assert reply().content == ANSWER
 
 
-@pytest.mark.parametrize("streams", [False, True])
-def test_langchain(shop, streams):
+@pytest.mark.parametrize(("streams", "uses_responses"), [(False, False), (True, False), (True, True)])
+def test_langchain(shop, streams, uses_responses):
     from langchain_core.messages import HumanMessage
     from langchain_core.tools import StructuredTool
     from langchain_openai import ChatOpenAI
@@ -98,6 +98,7 @@ def test_langchain(shop, streams):
     lookup = StructuredTool.from_function(order_status)
     options = {
         "streaming": streams,
+        "use_responses_api": uses_responses,
         "stream_usage": True,
         "reasoning_effort": "medium",
         "verbosity": "low",
@@ -108,16 +109,17 @@ def test_langchain(shop, streams):
     ).bind_tools([lookup])
     history = [HumanMessage(QUESTION, id="m-1", name="customer")]
     history += [message := model.invoke(history), lookup.invoke(message.tool_calls[0])]
-    assert model.invoke(history).content == ANSWER
+    assert model.invoke(history).text == ANSWER
 
 
+@pytest.mark.parametrize("api", ["OpenAIChatModel", "OpenAIResponsesModel"])
 @pytest.mark.parametrize("streams", [False, True])
-def test_pydantic_ai(shop, streams):
+def test_pydantic_ai(shop, streams, api):
     from pydantic_ai import Agent
-    from pydantic_ai.models.openai import OpenAIChatModel
+    from pydantic_ai.models import openai
     from pydantic_ai.providers.openai import OpenAIProvider
 
-    model = OpenAIChatModel(
+    model = getattr(openai, api)(
         "tiny", provider=OpenAIProvider(base_url=f"{shop.url}/v1", api_key="unused")
     )
     agent = Agent(
