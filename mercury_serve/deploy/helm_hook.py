@@ -89,12 +89,9 @@ def pin_revisions(namespace: Namespace, name: str, models: Sequence[Mapping[str,
     pinned = json.loads(namespace.secret(name).get("commits", "{}"))
     for entry in models:
         key = f"{entry['model']}@{entry.get('revision') or 'main'}"
-        try:
-            if commit := pinned.get(key) or hub_commit(entry["model"], entry.get("revision")):
-                pinned[key] = commit
-                print(f"{key} is commit {commit}")
-        except MercuryError as error:  # The pods may have it on a volume, and need no hub.
-            print(f"{key} is not pinned: {error}")
+        if commit := pinned.get(key) or hub_commit(entry["model"], entry.get("revision")):
+            pinned[key] = commit
+            print(f"{key} is commit {commit}")
     namespace.keep_secret(name, {"commits": json.dumps(pinned)})
 
 

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import count
 from typing import Literal
 
 from mercury_serve.gateway.responses import (
@@ -33,7 +34,7 @@ class BlockBuilder(ResponseBuilder, ABC):
     """Cuts one choice into blocks. A subclass gives the events that open, extend and close them."""
 
     blocks: list[Block] = field(default_factory=list, init=False)
-    _has_started: bool = field(default=False, init=False)
+    _num_sent: int = field(default=0, init=False)
 
     @property
     def answer(self) -> ChoiceDelta:
@@ -43,19 +44,21 @@ class BlockBuilder(ResponseBuilder, ABC):
         self._events(delta)
 
     def chunks(self, delta: ChoiceDelta) -> list[Json]:
-        events = self._events(delta)
-        return self._start_once() + events
+        return self._events(delta)
 
     def encoded(self, chunks: Sequence[Json], is_last: bool = False) -> bytes:
-        return b"".join(server_sent_event(chunk, chunk["type"]) for chunk in chunks)
+        """Whatever is sent first, the opening event goes before it."""
+        events = [*(() if self._num_sent else self._started()), *chunks]
+        first, self._num_sent = self._num_sent, self._num_sent + len(events)
+        numbered = map(self._numbered, events, count(first))
+        return b"".join(server_sent_event(event, event["type"]) for event in numbered)
 
     def keep_alive(self) -> bytes:
         """These clients' idle timers count events, so a comment would not do."""
-        return self.encoded([*self._start_once(), self._still_working()])
+        return self.encoded([self._still_working()])
 
-    def _start_once(self) -> list[Json]:
-        had_started, self._has_started = self._has_started, True
-        return [] if had_started else self._started()
+    def _numbered(self, event: Json, number: int) -> Json:
+        return event
 
     def _events(self, delta: ChoiceDelta) -> list[Json]:
         super().add(delta)

@@ -32,14 +32,13 @@ class ResponsesBuilder(BlockBuilder):
 
     body: ResponsesBody
     _final: Json = field(default_factory=dict, init=False)
-    _numbers: Iterator[int] = field(default_factory=count, init=False)
 
     def whole(self) -> Json:
         """Always returns the same object, in which storing it sets `store`."""
         return self._final
 
-    def encoded(self, chunks: Sequence[Json], is_last: bool = False) -> bytes:
-        return super().encoded([each | {"sequence_number": next(self._numbers)} for each in chunks])
+    def _numbered(self, event: Json, number: int) -> Json:
+        return event | {"sequence_number": number}
 
     def error_chunks(self, error: ApiError) -> list[Json]:
         cause = {"code": error.code, "message": error.message}
@@ -115,7 +114,7 @@ class ResponsesBuilder(BlockBuilder):
         }
         if block.call:
             tool = next(t for t in self.body.functions if qualified_name(t) == block.call.name)
-            names = {name: tool[name] for name in ("name", "namespace") if tool[name]}
+            names = {name: tool[name] for name in ("name", "namespace") if tool.get(name)}
             return head | {
                 "type": "function_call",
                 "call_id": block.call.id,

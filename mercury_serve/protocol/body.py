@@ -9,6 +9,7 @@ from pydantic_core import PydanticCustomError, from_json
 
 from mercury_serve.protocol.errors import ApiError
 
+_WITH_NO_PLACE_IN_A_REPLY = ("n", "diffusing", "functions", "logprobs", "prompt_logprobs")
 ANY = object()  # In `Body.neutral`, it stands for every value of a field.
 
 
@@ -86,7 +87,7 @@ class Translated(Body):
     def passing_on(self, translated: dict[str, Any]) -> dict[str, Any]:
         """Adds the undeclared fields to those of the translation, none of which they may replace."""
         extra = self.model_extra or {}
-        for name in extra.keys() & {*translated, "n", "diffusing", "prompt_logprobs", "logprobs"}:
+        for name in extra.keys() & {*translated, *_WITH_NO_PLACE_IN_A_REPLY}:
             raise ApiError(400, f"{name} is not supported", "unsupported_parameter", name)
         return extra | translated
 

@@ -3,6 +3,7 @@
 import base64
 import json
 from dataclasses import fields
+from unittest import mock
 
 import pytest
 import yaml
@@ -72,7 +73,8 @@ def built(objects):
     config = serve_config(objects)
     ServeDeploySchema.model_validate(config)
     (application,) = config["applications"]
-    deployments = build_app(build(application["args"]), name="mercury").deployments
+    with mock.patch("mercury_serve.config.sources.hub_commit", return_value=None):
+        deployments = build_app(build(application["args"]), name="mercury").deployments
     return {d.name: d for d in deployments}, {d["name"]: d for d in application["deployments"]}
 
 

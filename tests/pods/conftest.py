@@ -31,3 +31,9 @@ def hub(plane):
 def pytest_collection_modifyitems(items):
     for item in items:
         item.add_marker(pytest.mark.timeout(1500))
+
+
+def pytest_runtest_logreport(report):
+    """A run takes half an hour, so a failure is shown at once."""
+    if report.failed:
+        print(report.longreprtext, flush=True)

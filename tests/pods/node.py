@@ -44,6 +44,7 @@ _KUBELET = {
     "authorization": {"mode": "AlwaysAllow"},
     "containerRuntimeEndpoint": f"unix://{_SOCKET}",
     "volumePluginDir": "/run/volume-plugins",
+    "resolvConf": "",  # There is no name server, and a lookup must fail at once.
     "failSwapOn": False,
     "oomScoreAdj": 0,
     "maxOpenFiles": 0,

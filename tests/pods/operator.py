@@ -8,6 +8,7 @@ import hashlib
 import json
 import threading
 import time
+import traceback
 from contextlib import contextmanager, suppress
 from copy import deepcopy
 
@@ -29,7 +30,7 @@ class Operator:
         self._dashboard = httpx.Client(headers=authorization, timeout=30, trust_env=False)
 
     def reconcile(self):
-        services, pods = self.plane.get("rayservices")["items"], self.plane.get("pods")["items"]
+        services, pods = self.plane.listed("rayservices", "apis/ray.io/v1"), self.plane.listed("pods")
         if not services:
             return
         spec = services[0]["spec"]
@@ -75,7 +76,7 @@ class Operator:
             )
             replicas = (deployment or {}).get("replicas", [])
             count, now = len(self._live(pods, name)), time.monotonic()
-            lacks_node = any(not replica["node_id"] for replica in replicas)
+            lacks_node = any(not replica.get("node_id") for replica in replicas)
             if not lacks_node or len(self._ready(cluster, pods, name)) < count:
                 self._waiting_since[cluster, name] = now
             has_waited = (
@@ -126,7 +127,10 @@ def operating(plane):
 
     def run():
         while not stop.wait(3):
-            operator.reconcile()
+            try:
+                operator.reconcile()
+            except Exception:  # As a real operator does, it reports the error and tries again.
+                traceback.print_exc()
 
     (thread := threading.Thread(target=run, daemon=True)).start()
     try:

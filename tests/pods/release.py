@@ -38,8 +38,8 @@ class Release:
         started = time.monotonic()
         self.helm("install")
         self.key = self.secret("m-keys")["api-key"]
-        wait_until(lambda: self.plane.run("kubectl get service m-serve-svc", check=False).stdout)
-        self.url = f"http://{plane.get('service m-serve-svc')['spec']['clusterIP']}:8000"
+        (service,) = wait_until(lambda: plane.listed("services"))
+        self.url = f"http://{service['spec']['clusterIP']}:8000"
         wait_until(lambda: self.status(self.key) == 200)
         with self._client() as client:
             self.undisturbed = [self._ask(client, 0)]
@@ -55,7 +55,7 @@ class Release:
         return {key: base64.b64decode(value).decode() for key, value in data.items()}
 
     def pods(self, role):
-        found = self.plane.get(f"pods --selector app.kubernetes.io/component={role}")["items"]
+        found = self.plane.listed(f"pods?labelSelector=app.kubernetes.io/component={role}")
         return {pod["metadata"]["name"]: pod for pod in found}
 
     def ready(self, role):

@@ -8,6 +8,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -47,10 +48,11 @@ def own_cgroups():
     try:
         yield made
     finally:
-        for group in made:
-            for folder, _, _ in os.walk(group, topdown=False):
+        for _ in range(100):  # The node's processes take a moment to end.
+            for folder, _, _ in (each for group in made for each in os.walk(group, topdown=False)):
                 with suppress(OSError):
                     os.rmdir(folder)
+            time.sleep(0.2 * any(group.exists() for group in made))
 
 
 def main():

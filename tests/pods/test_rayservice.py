@@ -30,7 +30,8 @@ def application(release):
 
 
 def running(release, *deployments):
-    each = (application(release)["deployments"][name]["replicas"] for name in deployments)
+    listed = application(release).get("deployments", {})  # It is empty while a new config is built.
+    each = (listed.get(name, {}).get("replicas", ()) for name in deployments)
     return {r["replica_id"]: r for replicas in each for r in replicas if r["state"] == "RUNNING"}
 
 

@@ -2,9 +2,11 @@
 
 import json
 import os
+import ssl
 import subprocess
 from pathlib import Path
 
+import httpx
 import pytest
 
 from mercury_serve.deploy.process import free_port
@@ -43,6 +45,8 @@ class ControlPlane:
         }
         self.config.write_text(json.dumps(config))
         eventually(lambda: self.run("kubectl get --raw /readyz", check=False).returncode == 0, 240)
+        tls, token = ssl.create_default_context(cafile=self.authority), {"authorization": "Bearer token"}
+        self._http = httpx.Client(base_url=self.url, verify=tls, headers=token, timeout=60, trust_env=False)
         self.run("kubectl create namespace team")
         self.run("kubectl label namespace team pod-security.kubernetes.io/enforce=restricted")
 
@@ -67,6 +71,10 @@ class ControlPlane:
 
     def get(self, what):
         return json.loads(self.run(f"kubectl get --output json {what}").stdout)
+
+    def listed(self, kind, group="api/v1"):
+        """Like `get`, but cheap enough to poll."""
+        return self._http.get(f"/{group}/namespaces/team/{kind}").raise_for_status().json()["items"]
 
     def apply(self, *objects):
         self.run("kubectl apply --server-side --force-conflicts --filename -", objects)

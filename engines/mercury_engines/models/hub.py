@@ -3,19 +3,18 @@
 import logging
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from fnmatch import fnmatch
+from functools import partial
 from pathlib import Path
-from typing import TypeVar
 
 from mercury_engines.errors import MercuryError
 from mercury_engines.files import read_json, require_writable
 from mercury_engines.models.config import is_drafter
 
 logger = logging.getLogger(__name__)
-T = TypeVar("T")
 
 QUANTISATION, QUANTISED_WEIGHTS = "quantisation.json", "quantised.safetensors"
 METADATA = ["*.json", "*.jinja", "merges.txt"]
@@ -31,7 +30,7 @@ _OPTIONAL_FILES = (
 _FETCHED_LAST = ("mercury.json", "config.json")
 """A snapshot that has one of these has all of its other metadata, however its download ended."""
 _DOWNLOADS_AT_ONCE = 8
-RETRY_PAUSES = (2, 4, 8, 15, 30, 60, 60)
+_RETRY_PAUSES = (2, 4, 8, 15, 30, 60, 60)
 
 
 class NotDownloadedError(MercuryError):
@@ -50,12 +49,13 @@ def download(repo: str, revision: str | None, *, weights: bool, offline: bool) -
     require_writable(Path(constants.HF_HUB_CACHE), "set HF_HOME to a writable folder")
     # Weights must match the metadata that is cached, even if the branch has moved since.
     wanted = folder.name if folder else revision
-    return _asking_hub(repo, revision, lambda: _fetch(repo, wanted, weights))
+    return _asking_hub(repo, revision, partial(_fetch, repo, wanted, weights), _RETRY_PAUSES)
 
 
 def commit_of(repo: str, revision: str | None) -> str:
-    """Returns the commit that `download` would use. It fetches the metadata, unless that is cached."""
-    return download(repo, revision, weights=False, offline=False).name
+    """Returns the commit that `download` would use. It waits out no outage, since a pin can be done without."""
+    fetch = partial(_fetch, repo, revision, weights=False)
+    return (_cached(repo, revision) or _asking_hub(repo, revision, fetch, ())).name
 
 
 def _cached(repo: str, revision: str | None) -> Path | None:
@@ -112,9 +112,11 @@ def _listed(repo: str, revision: str | None) -> list[str] | None:
         return None
 
 
-def _asking_hub(repo: str, revision: str | None, ask: Callable[[], T]) -> T:
-    """Retries for three minutes while the hub is slow, busy or failing, and explains any other error."""
-    pauses = iter(RETRY_PAUSES)
+def _asking_hub(
+    repo: str, revision: str | None, ask: Callable[[], Path], retry_pauses: Sequence[int]
+) -> Path:
+    """Retries while the hub is slow, busy or failing, and explains any other error."""
+    pauses = iter(retry_pauses)
     while True:
         try:
             return ask()

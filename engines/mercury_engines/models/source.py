@@ -1,5 +1,6 @@
 """Finds a model's files, given a hub id, a folder, a URL or a built-in name. It must not import torch."""
 
+import logging
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
@@ -18,6 +19,8 @@ from mercury_engines.models.hub import (
     require_config,
 )
 from mercury_engines.models.imported_format import ImportedFormat, read_imported_format
+
+logger = logging.getLogger(__name__)
 
 DEFAULT_MODEL = "mercury-mini"
 SMALL_MODEL = "mercury-small"
@@ -129,9 +132,13 @@ def locate(
 
 
 def hub_commit(model: str, revision: str | None) -> str | None:
-    """Returns the commit that a hub model's revision means now, or None for any other kind of model."""
+    """Returns the commit that a hub model's revision means now, or None if there is none or it is unknown."""
     named = _HUB_IDS.get(model, model)
-    return commit_of(named, revision) if _is_hub_id(named) else None
+    try:
+        return commit_of(named, revision) if _is_hub_id(named) else None
+    except MercuryError as error:  # The nodes may have the model on a volume, and need no hub.
+        logger.warning("The revision is not pinned: %s", error)
+        return None
 
 
 def _is_hub_id(model: str) -> bool:

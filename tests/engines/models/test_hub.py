@@ -27,7 +27,7 @@ def hub(request, llama, tmp_path, monkeypatch):
         monkeypatch.setattr(constants, "ENDPOINT", hub.url)
         template = hub.url + "/{repo_id}/resolve/{revision}/{filename}"
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(downloads, "RETRY_PAUSES", (0, 0))
+        monkeypatch.setattr(downloads, "_RETRY_PAUSES", (0, 0))
         monkeypatch.setattr("huggingface_hub.utils._http.time.sleep", lambda seconds: None)
         yield hub
 
@@ -72,6 +72,11 @@ def test_a_refusal_says_what_to_do(hub, name, revision, fault, advice):
     hub.fault = lambda name: fault
     with pytest.raises(MercuryError, match=advice):
         locate(name, revision)
+
+
+def test_a_deployment_goes_on_unpinned_while_the_hub_is_down(hub):
+    hub.fault = lambda name: (503, "")
+    assert with_pinned_revision(Settings(model="owner/tiny")).pinned_revisions == {}
 
 
 def test_a_push_changes_neither_a_half_cached_model_nor_a_pinned_one(hub, llama, tmp_path):

@@ -5,6 +5,8 @@ import json
 import re
 import shlex
 import shutil
+import subprocess
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -21,7 +23,7 @@ from mercury_serve.batch.command.task import AnswerColumns, Task, arrow_table
 from mercury_serve.batch.rows import Outcome
 from mercury_serve.cli.main import app
 from tests.support.batch_jobs import Echo, answers, job_for
-from tests.support.servers import HELLO, json_lines, saying
+from tests.support.servers import HELLO, json_lines, loopback_only, saying
 
 ROOT = Path(__file__).parents[3]
 
@@ -292,3 +294,30 @@ def test_the_library_takes_text_and_agrees_with_the_stage(converted):
     assert (labelled["label"][0].as_py(), labelled["probability"][0].as_py()) == pytest.approx(
         next(iter(chances.items()))
     )
+
+
+_PIPELINE = """
+import sys
+from mercury_serve import GenerationStage
+from mercury_serve.config import Settings
+from mercury_serve.deploy.cluster import connect_ray
+
+with connect_ray([Settings()]):
+    import ray
+
+    options = {"model": sys.argv[1], "template": "{subject}: {body}", "choices": ["card", "refund"]}
+    pool = ray.data.ActorPoolStrategy(min_size=1, max_size=2)
+    tickets = ray.data.read_csv("examples/inbox").materialize()
+    stage = {"fn_constructor_kwargs": options, "compute": pool, "batch_size": 3, "num_cpus": 1}
+    tickets.map_batches(GenerationStage, **stage).write_parquet(sys.argv[2])
+"""
+
+
+@pytest.mark.ray
+@pytest.mark.slow
+def test_the_stage_runs_in_a_ray_data_pipeline(llama, tmp_path):
+    with loopback_only():
+        subprocess.run([sys.executable, "-c", _PIPELINE, llama, tmp_path], cwd=ROOT, check=True)
+    table = parquet.read_table(tmp_path)
+    assert sorted(table["id"].to_pylist()) == [f"T-{number}" for number in range(1, 7)]
+    assert set(table["label"].to_pylist()) <= {"card", "refund"}

@@ -12,9 +12,11 @@ from contextlib import suppress
 
 import psutil
 import pytest
+from playwright.sync_api import expect
 
 from mercury_serve.protocol.messages import Message
 from mercury_serve.text.tokenizer import Tokenizer
+from tests.support.browser import chromium, send
 from tests.support.checkpoints import greedy_answer, oracle
 from tests.support.servers import (
     HELLO,
@@ -161,6 +163,21 @@ def test_the_only_replica_dies_and_its_replacement_finishes_the_stream(service):
     assert moved[-1]["denoising"]["replica"] != undisturbed[-1]["denoising"]["replica"]
     assert server.metric("mercury_failovers_total", outcome="moved") == 1
     assert len(response.headers.get_list("x-request-id")) == 1
+
+
+def test_the_playground_and_the_other_apis_work_through_ray_serve(service):
+    server, _ = service
+    with chromium() as browser:
+        (page := browser.new_page()).goto(server.url)
+        page.get_by_label("Token limit").fill("5")
+        send(page, "Hello")
+        expect(page.locator(".stats")).to_contain_text("tokens a step")
+    question = {"type": "predicate", "instructions": "Is it?"}
+    (answer,) = server.openai.decisions.create(model="tiny", input="Hi", questions=[question]).answers
+    assert 0 < answer.probability < 1
+    first = server.openai.responses.create(model="tiny", input="Hi", max_output_tokens=2)
+    again = {"input": "Hi", "max_output_tokens": 2, "previous_response_id": first.id}
+    assert server.openai.responses.create(model="tiny", **again).usage.input_tokens > first.usage.input_tokens
 
 
 def test_sigterm_drains_a_stream_and_leaves_no_process(service):
