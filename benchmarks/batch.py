@@ -110,7 +110,10 @@ def rate_of(summary: Json) -> float:
 
 
 def relative_to(baseline: str, rates: dict[str, list[float]]) -> Json:
-    return {name: {"rounds": own, "ratio": sum(own) / sum(rates[baseline])} for name, own in rates.items()}
+    return {
+        name: {"rounds": own, "ratio": sum(own) / sum(rates[baseline])}
+        for name, own in rates.items()
+    }
 
 
 def scale(folder: Path, data: None) -> Json:

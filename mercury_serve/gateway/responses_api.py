@@ -1,8 +1,7 @@
 """Answers in the shape of OpenAI's `/v1/responses`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import count
 
 from mercury_serve.gateway import logprobs
 from mercury_serve.gateway.blocks import Block, BlockBuilder

@@ -96,4 +96,9 @@ SMOLLM2 = ChatFormat(
         "When you need one, reply in this format and with nothing else:\n"
         '<tool_call>[{"name": "function_name", "arguments": {"argument": "value"}}]</tool_call>'
     ),
+    # Without this, the model answers every result by making the same call again.
+    after_results=(
+        "\n\nIf this answers my question, tell me the answer in a sentence. "
+        "If not, call a different function."
+    ),
 )

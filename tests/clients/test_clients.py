@@ -43,12 +43,21 @@ def test_openais_agents_sdk(llama_copy):
     agents.set_tracing_disabled(True)
 
     async def converse(server):
-        agents.set_default_openai_client(openai.AsyncOpenAI(base_url=f"{server.url}/v1", api_key="unused"), False)
-        agent = agents.Agent("Shop", model="tiny", instructions="Be kind.", tools=[agents.function_tool(order_status)])
+        agents.set_default_openai_client(
+            openai.AsyncOpenAI(base_url=f"{server.url}/v1", api_key="unused"), False
+        )
+        agent = agents.Agent(
+            "Shop",
+            model="tiny",
+            instructions="Be kind.",
+            tools=[agents.function_tool(order_status)],
+        )
         first = agents.Runner.run_streamed(agent, QUESTION)
         kinds = [event.item.type async for event in first.stream_events() if hasattr(event, "item")]
         assert kinds == ["tool_call_item", "tool_call_output_item", "message_output_item"]
-        second = await agents.Runner.run(agent, "Thanks", previous_response_id=first.last_response_id)
+        second = await agents.Runner.run(
+            agent, "Thanks", previous_response_id=first.last_response_id
+        )
         return first.final_output, second.final_output
 
     with shop_server(llama_copy) as server:
@@ -65,7 +74,9 @@ def test_vercels_sdk(llama_copy, tmp_path):
 
 def test_codex_runs_a_command_and_reads_its_output(llama_copy, tmp_path):
     (tmp_path / "order.txt").write_text(RESULT)
-    with shop_server(llama_copy, call_of("exec_command", cmd="cat order.txt"), context=131_072) as server:
+    with shop_server(
+        llama_copy, call_of("exec_command", cmd="cat order.txt"), context=131_072
+    ) as server:
         provider = f'{{name="Mercury", base_url="{server.url}/v1", env_key="KEY"}}'
         settings = [f"model_providers.mercury={provider}", "model_provider=mercury", "model=tiny"]
         settings += ["analytics.enabled=false", "check_for_update_on_startup=false"]
@@ -90,16 +101,45 @@ def test_lm_eval_scores_as_it_does_through_transformers(llama, tmp_path):
     (tmp_path / "local.yaml").write_text(json.dumps(task))
 
     def scores(kind, arguments):
-        command = [sys.executable, "-m", "lm_eval", "--model", kind, "--model_args", arguments, "--device", "cpu"]
-        command += ["--tasks", "local", "--include_path", ".", "--log_samples", "--output_path", kind]
-        run(command, tmp_path, HF_HUB_OFFLINE="1", HF_DATASETS_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
-        (samples,), (results,) = (list((tmp_path / kind).rglob(f"{n}_*")) for n in ("samples", "results"))
+        command = [
+            sys.executable,
+            "-m",
+            "lm_eval",
+            "--model",
+            kind,
+            "--model_args",
+            arguments,
+            "--device",
+            "cpu",
+        ]
+        command += [
+            "--tasks",
+            "local",
+            "--include_path",
+            ".",
+            "--log_samples",
+            "--output_path",
+            kind,
+        ]
+        run(
+            command,
+            tmp_path,
+            HF_HUB_OFFLINE="1",
+            HF_DATASETS_OFFLINE="1",
+            HF_HUB_DISABLE_TELEMETRY="1",
+        )
+        (samples,), (results,) = (
+            list((tmp_path / kind).rglob(f"{n}_*")) for n in ("samples", "results")
+        )
         rows = map(json.loads, samples.read_text().splitlines())
         each = [float(logprob) for row in rows for logprob, _ in row["filtered_resps"]]
         return each, json.loads(results.read_text())["results"]["local"]
 
     with mercury_serve(llama, "--lite", "--dtype", "float32") as (server, _):
-        ours = scores("local-completions", f"model=tiny,tokenizer={llama},base_url={server.url}/v1/completions")
+        ours = scores(
+            "local-completions",
+            f"model=tiny,tokenizer={llama},base_url={server.url}/v1/completions",
+        )
     theirs = scores("hf", f"pretrained={llama},dtype=float32")
     assert ours[0] == pytest.approx(theirs[0], abs=1e-3)
     assert (len(ours[0]), ours[1]) == (12, theirs[1])

@@ -30,7 +30,10 @@ class Operator:
         self._dashboard = httpx.Client(headers=authorization, timeout=30, trust_env=False)
 
     def reconcile(self):
-        services, pods = self.plane.listed("rayservices", "apis/ray.io/v1"), self.plane.listed("pods")
+        services, pods = (
+            self.plane.listed("rayservices", "apis/ray.io/v1"),
+            self.plane.listed("pods"),
+        )
         if not services:
             return
         spec = services[0]["spec"]

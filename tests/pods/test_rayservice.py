@@ -91,10 +91,14 @@ def test_a_replica_over_its_pods_memory_limit_is_replaced_and_fails_no_request(r
         wait_until_replaced(release, {name})
 
 
-def test_a_model_that_cannot_load_gets_no_traffic_even_if_it_may_scale_to_zero(release, hub):
+def test_a_model_that_cannot_load_gets_no_traffic_even_if_it_may_scale_to_zero(
+    release, hub, monkeypatch
+):
     operator, (commits,) = release.operator, hub.commits.values()
     before, hub.commits["owner/no-weights"] = operator.active, commits
-    hub.fault = lambda file: file == "model.safetensors" and (403, "GatedRepo")
+    monkeypatch.setattr(
+        hub, "fault", lambda file: file == "model.safetensors" and (403, "GatedRepo")
+    )
 
     def pending():
         return [each for name, each in list(operator.applications.items()) if name != before]

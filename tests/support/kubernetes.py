@@ -45,8 +45,13 @@ class ControlPlane:
         }
         self.config.write_text(json.dumps(config))
         eventually(lambda: self.run("kubectl get --raw /readyz", check=False).returncode == 0, 240)
-        tls, token = ssl.create_default_context(cafile=self.authority), {"authorization": "Bearer token"}
-        self._http = httpx.Client(base_url=self.url, verify=tls, headers=token, timeout=60, trust_env=False)
+        tls, token = (
+            ssl.create_default_context(cafile=self.authority),
+            {"authorization": "Bearer token"},
+        )
+        self._http = httpx.Client(
+            base_url=self.url, verify=tls, headers=token, timeout=60, trust_env=False
+        )
         self.run("kubectl create namespace team")
         self.run("kubectl label namespace team pod-security.kubernetes.io/enforce=restricted")
 

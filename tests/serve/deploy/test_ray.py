@@ -173,11 +173,16 @@ def test_the_playground_and_the_other_apis_work_through_ray_serve(service):
         send(page, "Hello")
         expect(page.locator(".stats")).to_contain_text("tokens a step")
     question = {"type": "predicate", "instructions": "Is it?"}
-    (answer,) = server.openai.decisions.create(model="tiny", input="Hi", questions=[question]).answers
+    (answer,) = server.openai.decisions.create(
+        model="tiny", input="Hi", questions=[question]
+    ).answers
     assert 0 < answer.probability < 1
     first = server.openai.responses.create(model="tiny", input="Hi", max_output_tokens=2)
     again = {"input": "Hi", "max_output_tokens": 2, "previous_response_id": first.id}
-    assert server.openai.responses.create(model="tiny", **again).usage.input_tokens > first.usage.input_tokens
+    assert (
+        server.openai.responses.create(model="tiny", **again).usage.input_tokens
+        > first.usage.input_tokens
+    )
 
 
 def test_sigterm_drains_a_stream_and_leaves_no_process(service):

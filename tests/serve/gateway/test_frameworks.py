@@ -89,7 +89,9 @@ def test_litellm(shop, streams):
     assert reply().content == ANSWER
 
 
-@pytest.mark.parametrize(("streams", "uses_responses"), [(False, False), (True, False), (True, True)])
+@pytest.mark.parametrize(
+    ("streams", "uses_responses"), [(False, False), (True, False), (True, True)]
+)
 def test_langchain(shop, streams, uses_responses):
     from langchain_core.messages import HumanMessage
     from langchain_core.tools import StructuredTool
