@@ -173,7 +173,7 @@ def _translated(name: str, value: Any) -> tuple[Values, str]:
         return {}, f"not needed, as {NEEDLESS[name]}"
     if name in _RENAMED or name in Settings.model_fields:
         return {_RENAMED.get(name, name): value}, ""
-    close = get_close_matches(name, [*Settings.model_fields, *_RENAMED], n=1, cutoff=0.85)
+    close = get_close_matches(name, [*Settings.model_fields, *_RENAMED], n=1, cutoff=0.75)
     guess = f"did you mean {close[0]}?" if close else "docs/configuration.md lists them"
     raise _Impossible(_INSTEAD.get(name, f"unknown setting; {guess}"))
 

@@ -63,7 +63,9 @@ class WidthController:
         pays, min_confidence = choose_width(
             self._costs.model, self._recent, max(1, sequences), keys
         )
-        self._steps_without = 0 if pays else (self._steps_without + 1) % _PROBE_EVERY
+        # A probe costs as much as several steps of a large batch, so there it is rarer.
+        is_due = self._steps_without + 1 >= max(_PROBE_EVERY, 2 * sequences)
+        self._steps_without = 0 if pays or is_due else self._steps_without + 1
         return not self._steps_without, min_confidence
 
     def decide(self, views: Sequence[SequenceView], keys: int) -> list[Decision]:

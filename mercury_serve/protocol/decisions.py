@@ -61,7 +61,7 @@ class Question(Body):
         def label(value: str | bool) -> str:
             if isinstance(value, bool):
                 return str(value).lower()
-            return f'"{value}"' if value in booleans else value
+            return f"{value} (as text)" if value in booleans else value
 
         return [Option(label(each.value), each.description) for each in self.choices]
 

@@ -1,7 +1,8 @@
 """Turns closed questions into probes, and the probes' logprobs into each option's probability."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from string import ascii_uppercase
 from typing import NamedTuple
 
@@ -12,6 +13,8 @@ from mercury_serve.protocol.messages import Message
 from mercury_serve.text.model_text import ModelText
 
 MAX_PROBES = 128
+# The answer is begun for the model. Left to itself it starts a sentence, whose first word is no option.
+_OPENING = 'The best answer is "'
 
 
 class Fork(NamedTuple):
@@ -66,13 +69,18 @@ def _causal_probes(request: DecisionRequest, model: ModelText) -> Iterator[Plann
         listed = "\n".join(f"- {_described(option)}" for option in options)
         task = f"{question.instructions}\n\nAnswer with exactly one of these:\n{listed}"
         prompt = _prompt(request, model, task)
-        paths = [(*encode(option.label, False), _end_token(model)) for option in options]
-        capitals = [
-            encode(option.label[0].upper() + option.label[1:], False)[0] for option in options
+        labels = [option.label for option in options]
+        paths = [(*encode(f'{_OPENING}{label}"', False), _end_token(model)) for label in labels]
+        variants = [
+            [
+                encode(_OPENING + each, False)
+                for each in (f'{label[0].upper()}{label[1:]}"', f'{label}".')
+            ]
+            for label in labels
         ]
         forks = dict(_forks(number, paths, range(len(paths)), 0))
-        if () in forks:
-            _add_spellings(forks[()], capitals)
+        for stem, fork in forks.items():
+            _add_variants(fork, stem, variants)
         while forks:  # One pass reads every fork on the way to the deepest that is left.
             deepest = max(forks, key=len)
             stems = [
@@ -103,11 +111,17 @@ def _forks(
             yield from _forks(question, paths, along, depth + 1)
 
 
-def _add_spellings(fork: Fork, capitals: Sequence[int]) -> None:
-    """A reply tends to start with a capital letter, which counts for a branch if it can mean no other."""
-    for tokens, options in fork.branches:
-        others = {token for option, token in enumerate(capitals) if option not in options}
-        tokens += {capitals[option] for option in options} - others - {*fork.tokens}
+def _add_variants(fork: Fork, stem: Sequence[int], variants: Sequence[Sequence[list[int]]]) -> None:
+    """Another way to write an option, as with a capital letter, counts for its branch if it fits no other."""
+
+    def next_tokens(options: Iterable[int]) -> set[int]:
+        own = (path for option in options for path in variants[option] if len(path) > len(stem))
+        return {path[len(stem)] for path in own if path[: len(stem)] == list(stem)}
+
+    found = [next_tokens(options) - {*fork.tokens} for _, options in fork.branches]
+    counts = Counter(token for tokens in found for token in tokens)
+    for (tokens, _), more in zip(fork.branches, found, strict=True):
+        tokens += sorted(token for token in more if counts[token] == 1)
 
 
 def _canvas_probe(request: DecisionRequest, model: ModelText) -> Iterator[PlannedProbe]:

@@ -31,8 +31,8 @@ def test_an_empty_key_never_means_no_key(monkeypatch):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        ("prot: 80", "unknown setting 'prot'"),
-        ("_env_file: x", "unknown setting '_env_file'"),
+        ("prot: 80", "'prot' in .*: unknown setting; did you mean port"),
+        ("_env_file: x", "'_env_file' in .*: unknown setting"),
         ("port: 70000", "setting port"),
         ("backend: vllm", "setting backend"),
         ("min_replicas: 3\nmax_replicas: 2", "min_replicas is above"),

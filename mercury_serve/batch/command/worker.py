@@ -79,11 +79,9 @@ def shards(
     rows: int, max_sequences: int, workers: int, limit: int = _MAX_SHARDS
 ) -> list[tuple[int, int]]:
     """Returns shards that are long enough to fill a batch, and short enough that every worker gets some."""
-    size = max(
-        -(-rows // limit), min(2 * max_sequences, -(-rows // (4 * SHARDS_AT_ONCE * workers)))
-    )
-    if workers == 1:
-        size = max(size, max_sequences)
+    at_once = SHARDS_AT_ONCE * workers
+    filling = max_sequences if workers == 1 else min(max_sequences, -(-rows // at_once))
+    size = max(-(-rows // limit), filling, min(2 * max_sequences, -(-rows // (4 * at_once))))
     return [(start, start + size) for start in range(0, rows, size)]
 
 

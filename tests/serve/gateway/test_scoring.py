@@ -107,7 +107,7 @@ def test_a_causal_model_gives_each_option_its_chance_under_constrained_decoding(
     (request,) = requests  # The fork after "1" is read in the same pass as the first.
     root, after_one = logprobs_of(llama, list(request.prompt))[-2:].exp()
     first = torch.stack([root[ord("1")], root[ord("2")], root[ord("t")] + root[ord("T")]])
-    first, second = first / first.sum(), after_one[[ord("a"), ord("b"), EOS]]
+    first, second = first / first.sum(), after_one[[ord("a"), ord("b"), ord('"')]]
     expected = [*(first[0] * second / second.sum()).tolist(), *first[1:].tolist()]
     (answer,) = reply.answers
     assert [each.value for each in answer.probabilities] == values
