@@ -57,7 +57,7 @@ def chats(path: Path) -> list[Json]:
 
 
 def run_batch(source: Path, *flags: str) -> Json:
-    """Its summary, with the peak memory of its process."""
+    """Its summary, with the peak memory and the CPU time of its process."""
     output = source.with_name(f"{time.time_ns()}.jsonl")
     run = psutil.Popen(
         [*MERCURY, "batch", source, output, "--json", *flags], stdout=subprocess.PIPE
@@ -66,6 +66,7 @@ def run_batch(source: Path, *flags: str) -> Json:
     while run.poll() is None:
         with suppress(psutil.Error, OSError, IndexError):
             peaks["driver MB"] = peak_memory(run.pid) // 10**6
+            peaks["CPU seconds"] = round(sum(run.cpu_times()[:2]))
         time.sleep(1)
     return dict(json.loads(run.stdout.read()), **peaks)
 
@@ -130,8 +131,10 @@ def scale(folder: Path, data: None) -> Json:
             str(folder),
             "--load-format",
             "dummy",
+            "--threads",
+            "1",
         )
-        names = ("rows_generated", "seconds", "worker_seconds", "driver MB")
+        names = ("rows_generated", "seconds", "worker_seconds", "CPU seconds", "driver MB")
         report[count] = {name: summary[name] for name in names}
     return report
 
