@@ -20,6 +20,12 @@ CASES = {file.name: ({}, [file]) for file in sorted(CHART.glob("values*.yaml"))}
     "incremental": (INCREMENTAL, []),
     "batch on GPUs": ({}, [CHART / "values-8gpu.yaml", CHART / "values-batch.yaml"]),
 }
+NVIDIA_RUNTIME = {
+    "apiVersion": "node.k8s.io/v1",
+    "kind": "RuntimeClass",
+    "metadata": {"name": "nvidia"},
+    "handler": "nvidia",
+}
 STRICT = "apply --server-side --dry-run=server --validate=strict --namespace team --filename -"
 
 
@@ -27,7 +33,9 @@ STRICT = "apply --server-side --dry-run=server --validate=strict --namespace tea
 def plane(tmp_path_factory):
     flags = "--endpoint-reconciler-type none --disable-admission-plugins ServiceAccount"
     with loopback_only(), ExitStack() as cleanup:
-        yield ControlPlane(tmp_path_factory.mktemp("kubernetes"), cleanup, flags=flags)
+        plane = ControlPlane(tmp_path_factory.mktemp("kubernetes"), cleanup, flags=flags)
+        plane.apply(NVIDIA_RUNTIME)
+        yield plane
 
 
 @pytest.fixture(scope="module")
@@ -88,7 +96,9 @@ def run_hook(plane, values=None):
 
 def helm(plane, verb, values=None):
     run_hook(plane, values)
-    return plane.run(f"helm {verb} m k8s --no-hooks --values -", [values or {}]).stdout
+    # Given no values, an upgrade would keep the last ones, and so differ from the hook's.
+    reset = "--reset-values" if verb == "upgrade" else ""
+    return plane.run(f"helm {verb} m k8s {reset} --no-hooks --values -", [values or {}]).stdout
 
 
 def test_generated_keys_last_through_upgrades_and_give_way_to_listed_ones(plane, kuberay):
