@@ -23,6 +23,11 @@ def replicas():
     return descendants_titled("mercury:Replica")
 
 
+def ranks_of(leader):
+    followers = (p for p in leader.children() if "watchdog" not in " ".join(p.cmdline()))
+    return [leader, *followers]
+
+
 def observe(model):
     import ray
     from ray import serve
@@ -73,13 +78,13 @@ def observe(model):
     ]
 
     (leader,) = eventually(lambda: len(found := replicas()) == 1 and found)
-    ranks = [leader, *leader.children()]
+    ranks = ranks_of(leader)
     ranks[-1].kill()
     eventually(lambda: set(replicas()) - {leader}, 180)
     answer()
     (leader,) = eventually(lambda: len(found := replicas()) == 1 and found)
     seen["ranks_before"], seen["ranks_after"] = (
-        [p.pid for p in each] for each in (ranks, [leader, *leader.children()])
+        [p.pid for p in each] for each in (ranks, ranks_of(leader))
     )
     seen["survivors"] = [
         p.pid for p in ranks if p.is_running() and p.status() != psutil.STATUS_ZOMBIE

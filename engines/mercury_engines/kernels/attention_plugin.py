@@ -60,10 +60,12 @@ def compile_ptx(floats: str, capability: int, fixed: dict[str, Any]) -> Ptx:
     types = [*[f"*{floats}"] * 5, "*fp32", "*fp32", "*i32", *["*i64"] * 4, "i32", f"*{floats}"]
     signature = dict(zip(attend.arg_names, types + ["constexpr"] * len(fixed), strict=True))
     aligned = {(at,): [["tt.divisibility", 16]] for at, kind in enumerate(types) if kind != "i32"}
+    # The driver assembles this PTX, and refuses a version newer than itself. 8.7 is CUDA 12.8's.
+    version = 87 if capability < 100 else None
     kernel = triton.compile(
         triton.compiler.ASTSource(attend, signature, fixed, aligned),
         GPUTarget("cuda", capability, 32),
-        {"num_warps": NUM_WARPS, "num_stages": _STAGES},
+        {"num_warps": NUM_WARPS, "num_stages": _STAGES, "ptx_version": version},
     )
     name, code = kernel.metadata.name, kernel.asm["ptx"]
     # Triton appends pointers to scratch memory, which this kernel does not use and TensorRT does not pass.
