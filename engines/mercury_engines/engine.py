@@ -18,7 +18,7 @@ from mercury_engines.models.drafts import draft_model_for, with_drafter
 from mercury_engines.models.methods import choose_editing, choose_method
 from mercury_engines.models.model import Model
 from mercury_engines.models.source import ModelSource, locate
-from mercury_engines.options import PLUGIN, EngineOptions
+from mercury_engines.options import EngineOptions
 from mercury_engines.progress import Progress, silent
 from mercury_engines.runtime.adapter_cache import AdapterCache
 from mercury_engines.runtime.cascade import Cascade, DraftLoop
@@ -168,11 +168,7 @@ class Engine:
         loop.overlap = OverlapTuner() if on_gpu and tensor_parallel_size == 1 else None
         if draft and isinstance(loop, Cascade):
             loop.draft = DraftLoop(draft, loop, max_sequences)
-        if (
-            opened.choice.kernels in ("triton", PLUGIN)
-            and opened.choice.gpus[0].device.type == "cuda"
-        ):
-            warm_up(runner, max_sequences * limits.max_model_len, progress)
+        warm_up(runner, opened.choice, max_sequences * limits.max_model_len, progress)
         return cls(loop, opened.choice, method, weights)
 
     def close(self) -> None:

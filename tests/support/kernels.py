@@ -11,9 +11,11 @@ from mercury_engines.backends.eager import ops
 from mercury_engines.backends.kv_cache import gather_pages
 from mercury_engines.backends.layout import lay_out
 from mercury_engines.denoise import sampler
+from mercury_engines.denoise.batched_draw import BatchedDraw, pack_rules
 from mercury_engines.models.config import AttentionConfig, MoeConfig
 from mercury_engines.models.packed import Packed, round_to_nearest
 from mercury_engines.models.rope import Rope
+from mercury_engines.tensors import uploaded
 
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 _USUAL = AttentionConfig(num_heads=4, num_kv_heads=2, head_size=32, rope=Rope((1.0,)), scale=0.2)
@@ -230,7 +232,12 @@ def check_sampling(tempered, device, size=9000):
     logits[9:].masked_fill_(torch.rand(9, size) < 0.5, -torch.inf)
     logits[11, :8192] = logits[13, 20:] = -torch.inf
     logits[::2, 7] = 14
-    found = sampler.draw_fused(logits.to(device), rules, 7, tempered)
+
+    def draw_fused(count):
+        own, fused = logits[:count].to(device), BatchedDraw(True, True, frozenset(), size)
+        return fused.draw(own, uploaded(own, pack_rules(rules[:count])), 7, tempered)
+
+    found = draw_fused(len(rules))
     expected = sampler.draw(logits, rules, banned=7, tempered=tempered)
     assert found["token"].tolist() == expected.columns.tolist()
     assert found["best_logit"].tolist() == logits.amax(dim=1).tolist()
@@ -238,6 +245,6 @@ def check_sampling(tempered, device, size=9000):
         torch.testing.assert_close(found[name].cpu(), getattr(expected, name), atol=1e-5, rtol=1e-3)
 
     logits[:4, 5000], logits[4], logits[5, 3] = torch.nan, -torch.inf, torch.inf
-    found = sampler.draw_fused(logits[:7].to(device), rules[:7], 7, tempered)
+    found = draw_fused(7)
     assert found["best_logit"].isfinite().tolist() == [False] * 6 + [True]
     assert all(0 <= token < size for token in found["token"].tolist())

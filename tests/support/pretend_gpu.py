@@ -13,13 +13,14 @@ from types import ModuleType
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map
 
 from mercury_engines import devices
+from mercury_engines.backends.cuda.graph_runner import GraphRunner
 
 aten = torch.ops.aten
-# These read a value on the host.
-UNCAPTURABLE = {aten._local_scalar_dense, aten.nonzero, aten._unique2}
+# These read a value on the host, or take one from it.
+UNCAPTURABLE = {aten._local_scalar_dense, aten.nonzero, aten._unique2, aten.lift_fresh}
 
 
 @dataclass
@@ -72,7 +73,7 @@ def on_stream(stream):
 class Graph(TorchDispatchMode):
     def __init__(self):
         super().__init__()
-        self.steps = []
+        self.steps, self.allocated = [], []
 
     def capture_begin(self, pool, capture_error_mode):
         assert machine.stream is not None, "the default stream cannot be captured"
@@ -81,6 +82,8 @@ class Graph(TorchDispatchMode):
     def capture_end(self):
         machine.recording = None
         self.__exit__(None, None, None)
+        for tensor in self.allocated:  # A real capture computes nothing.
+            tensor.fill_(torch.nan if tensor.is_floating_point() else 0)
         if machine.capture_fails:
             raise RuntimeError("operation not permitted when stream is capturing")
         machine.captures += 1
@@ -91,7 +94,7 @@ class Graph(TorchDispatchMode):
             step()
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        assert func.overloadpacket not in UNCAPTURABLE, f"{func} waits for the device"
+        assert func.overloadpacket not in UNCAPTURABLE, f"{func} needs the host"
         made = func(*args, **kwargs or {})
 
         def again():
@@ -101,6 +104,8 @@ class Graph(TorchDispatchMode):
                     old.copy_(new)
 
         self.steps.append(again)
+        if isinstance(made, torch.Tensor) and not func.is_view and not func._schema.is_mutable:
+            self.allocated.append(made)
         return made
 
 
@@ -117,12 +122,18 @@ class PretendGpu(devices.Gpu):
         return machine.free_bytes
 
 
+def leaving_on_device(run):
+    return lambda *arguments: tree_map(lambda each: each.as_subclass(OnDevice), run(*arguments))
+
+
 def pretend_gpu(patch):
     from triton.runtime.interpreter import GridExecutor
 
     vars(machine).update(vars(Machine()))
     launch = GridExecutor.__call__
     patch.setattr(GridExecutor, "__call__", lambda *a, **k: enqueue(lambda: launch(*a, **k)))
+    for name in ("run", "run_program"):
+        patch.setattr(GraphRunner, name, leaving_on_device(getattr(GraphRunner, name)))
     patch.setattr(torch.cuda, "Stream", Stream)
     patch.setattr(torch.cuda, "stream", on_stream)
     patch.setattr(torch.cuda, "current_stream", lambda device: machine.stream or DEFAULT_STREAM)
@@ -158,3 +169,17 @@ class OnDevice(torch.Tensor):
             cls.reads.append(plain.numel())
             return func(plain, *args[1:], **kwargs or {})
         return super().__torch_function__(func, types, args, kwargs)
+
+
+def reads_by_step(engine):
+    """Returns a list that gains, after each step, the sizes of what the host read from the device in it."""
+    step, found = engine.loop.step, []
+
+    def counted_step():
+        OnDevice.reads.clear()
+        outputs = step()
+        found.append(list(OnDevice.reads))
+        return outputs
+
+    engine.loop.step = counted_step
+    return found

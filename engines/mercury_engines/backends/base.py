@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol, runtime_checkable
 from torch import Tensor
 
 from mercury_engines.backends.kv_cache import KVCache
+from mercury_engines.backends.program import Program
 from mercury_engines.models.adapters import Adapter
 from mercury_engines.models.denoiser import Block, Slot
 
@@ -76,6 +77,10 @@ class Backend(Protocol):
     def head(self, hidden: Tensor) -> Tensor:
         """Turns hidden states, `[rows, hidden]`, into fp32 logits, `[rows, vocab]`."""
 
+    def run(self, program: Program) -> Tensor:
+        """Queues a program on the device, and returns its result there."""
+        return program.run_eagerly()
+
     def expected_embedding(self, probabilities: Tensor) -> Tensor:
         """Multiplies `[rows, vocab]` by the embedding table, giving `[rows, hidden]` for self-conditioning."""
 
@@ -87,7 +92,7 @@ class Backend(Protocol):
 
 
 @runtime_checkable
-class DFlashBackend(Protocol):
+class DFlashBackend(Backend, Protocol):
     """What a back end adds to run a DFlash drafter. `models/dflash.py` describes the three networks."""
 
     def denoise_block(self, spans: Sequence[Span]) -> Tensor:

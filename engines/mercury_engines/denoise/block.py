@@ -12,7 +12,8 @@ from mercury_engines.denoise.mask_filler import MaskFiller
 from mercury_engines.denoise.method import FixedWidth, Needs, StepResult, StepWork, context_span
 from mercury_engines.denoise.open_block import OpenBlock
 from mercury_engines.denoise.sampler import GREEDY, RowSampling
-from mercury_engines.denoise.sampler_output import SamplerInput, SamplerOutput
+from mercury_engines.denoise.sampler_input import SamplerInput
+from mercury_engines.denoise.sampler_output import SamplerOutput
 from mercury_engines.errors import RequestError
 from mercury_engines.state.grid import Grid
 from mercury_engines.state.sequence import SequenceState

@@ -6,25 +6,31 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mercury_engines.tensors import to_device_of
+from mercury_engines.tensors import HostArrays, power_of_two
 
 Credits = Mapping[int, float]
 """One position's credit for each token that has been its favourite."""
 
 DEFAULT_THRESHOLD = 0.9
 _WEIGHT, _EXPONENT, _DECAY = 0.7, 0.2, 0.8
+_MIN_WIDTH = 8
 
 
-def credited(logits: Tensor, rows: Sequence[Credits | None]) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns `[rows, vocab]` logits with credit, and each row's favourite and the credit that it gained.
-
-    A row without credits is left as it is.
-    """
-    table = np.zeros((len(rows), 2, max(len(row or ()) for row in rows) + 1), np.float32)
+def pack_credits(rows: Sequence[Credits | None]) -> HostArrays:
+    """Returns `credits`, `[rows, 2, n]`: tokens and their credit, and last whether the row takes any."""
+    if all(row is None for row in rows):
+        return {}
+    width = power_of_two(max(_MIN_WIDTH, *(len(row or ()) + 1 for row in rows)))
+    table = np.zeros((len(rows), 2, width), np.float32)
     for padded, row in zip(table, rows, strict=True):
         padded[:, : len(row or ())] = np.array(list((row or {}).items())).reshape(-1, 2).T
         padded[1, -1] = row is not None
-    ids, amounts = to_device_of(logits, table, logits.dtype).unbind(dim=1)
+    return {"credits": table}
+
+
+def credited(logits: Tensor, credits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns `[rows, vocab]` logits with credit, and each row's favourite and the credit that it gained."""
+    ids, amounts = credits.unbind(dim=1)
     probability, favourite = logits.softmax(dim=1).max(dim=1)
     gain = probability.pow(_EXPONENT) * amounts[:, -1]
     credit = torch.zeros_like(logits).scatter_add_(1, ids[:, :-1].long(), amounts[:, :-1])

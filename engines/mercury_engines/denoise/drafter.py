@@ -1,18 +1,23 @@
 """Runs a converted model's denoiser, which is its draft model, to propose tokens for speculative decoding."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from mercury_engines.backends.base import Backend, Span
-from mercury_engines.denoise.sampler import RowSampling, draw
+from mercury_engines.backends.program import Program
+from mercury_engines.denoise.device_hints import DeviceHints, pack_histories
+from mercury_engines.denoise.sampler import GREEDY, RowSampling, draw
+from mercury_engines.denoise.sampler_input import SamplerInput
+from mercury_engines.denoise.sampler_table import CONFIDENCE, TOKEN, Sampler
 from mercury_engines.denoise.speculative import Drafter
 from mercury_engines.hooks import Decision
-from mercury_engines.models.denoiser import REVEALED, Block, DenoiserConfig, Slot
+from mercury_engines.models.denoiser import REVEALED, Block, Slot
+from mercury_engines.models.model import Model
 from mercury_engines.state.ngrams import NgramIndex
 from mercury_engines.state.sequence import SequenceState
 from mercury_engines.tensors import to_device_of
@@ -65,6 +70,23 @@ class _Draft:
         sequence = self.sequence
         return not (sequence.sampling.temperature or sequence.constraint or sequence.undraftable)
 
+    @property
+    def wants_more(self) -> bool:
+        return self.quota > 0 and not self.closed
+
+    def add(self, token: int, confidence: float) -> None:
+        """Adds a draft token, or closes the block if it is too unlikely to be accepted."""
+        self.survival *= confidence
+        if not self.survival >= self.decision.min_confidence:  # Also true for NaN.
+            self.closed = True
+            return
+        self.drafts.append(token)
+        self.closed = len(self.drafts) == self.decision.width or self.sequence.stops_at(token)
+        self.add_forced()
+        threshold = self.sequence.sampling.threshold
+        if threshold is None or confidence < threshold:
+            self.quota -= 1
+
     def add_forced(self) -> None:
         if self.sequence.constraint and not self.closed:
             self.drafts += self.sequence.constraint.forced(self.drafts)
@@ -78,11 +100,14 @@ class DenoiserDrafter(Drafter):
     full_passes = 0
     settings: Sequence[str] = ("block_size", "steps_per_block", "threshold")
 
-    def __init__(self, backend: Backend, config: DenoiserConfig, vocabulary: Tensor) -> None:
-        """`vocabulary` is `[draft_vocab]`: the ids of the tokens that the denoiser can draft."""
+    def __init__(self, backend: Backend, model: Model) -> None:
+        assert model.denoiser is not None
         self._backend = backend
-        self._config = config
-        self._vocabulary = vocabulary
+        self._config = config = model.denoiser
+        self._vocabulary = vocabulary = model.draft_vocabulary
+        """`[draft_vocab]`: the ids of the tokens that the denoiser can draft."""
+        self._device_vocabulary = vocabulary
+        self._vocab_size = model.config.vocab_size
         self._tokens: list[int] = vocabulary.tolist()
         self._columns = {token: column for column, token in enumerate(self._tokens)}
         self.block_size = config.block_size
@@ -101,12 +126,10 @@ class DenoiserDrafter(Drafter):
             for block in unfinished:
                 block.quota = -(-(block.decision.width - len(block.drafts)) // block.steps_left)
                 block.steps_left -= 1
-            while rows := [i for i, b in enumerate(unfinished) if b.quota and not b.closed]:
-                # A draft past the block's end is read from its last slot.
-                slots = [
-                    row * self.block_size + min(len(unfinished[row].drafts), self.block_size - 1)
-                    for row in rows
-                ]
+            if not states.is_cpu:
+                self._reveal_on_device(unfinished, states.unflatten(0, (len(unfinished), -1)))
+            while rows := [i for i, block in enumerate(unfinished) if block.wants_more]:
+                slots = [row * self.block_size + self._slot(unfinished[row], 0) for row in rows]
                 self._reveal([unfinished[row] for row in rows], states[to_device_of(states, slots)])
         return [block.drafts for block in blocks]
 
@@ -131,31 +154,64 @@ class DenoiserDrafter(Drafter):
         batch = Block(torch.stack(hidden), *map(torch.from_numpy, np.array(ids).T))
         return self._backend.denoise(spans, batch)
 
+    def _slot(self, block: _Draft, ahead: int) -> int:
+        """A draft past the block's end is read from its last slot."""
+        return min(len(block.drafts) + ahead, self.block_size - 1)
+
+    def _reveal_on_device(self, blocks: Sequence[_Draft], states: Tensor) -> None:
+        """Drafts from `[blocks, slots, hidden]` with one read. A constraint needs the host after each token."""
+        free = [block for block in blocks if not block.sequence.constraint]
+        if not free:
+            return
+        ahead = range(max(block.decision.width - len(block.drafts) for block in free))
+        excluded = [block.sequence.undraftable for block in blocks]
+        inputs = [
+            SamplerInput([_rule(b, at) for b in blocks], measures=["confidence"], excluded=excluded)
+            for at in ahead
+        ]
+        samplers, arrays = Sampler.in_turn(inputs, states)
+        arrays["slots"] = np.array([[self._slot(block, at) for at in ahead] for block in blocks])
+        arrays |= pack_histories([b.sequence.ngrams for b in blocks], [b.drafts for b in blocks])
+        self._device_vocabulary = self._device_vocabulary.to(states.device)
+        drawn = self._backend.run(Program(self._read_out_all, (samplers,), states, arrays))
+        for block, own in zip(blocks, drawn.tolist(), strict=True):
+            for token, confidence in own:
+                if block.wants_more and not block.sequence.constraint:
+                    block.add(int(token), confidence)
+
+    def _read_out_all(
+        self, samplers: Sequence[Sampler], states: Tensor, arrays: Mapping[str, Tensor]
+    ) -> Tensor:
+        """Returns `[blocks, drafts, 2]`: each draft token, and the probability that it is accepted."""
+        hints, vocabulary, drawn = DeviceHints(arrays), self._device_vocabulary, list[Tensor]()
+        states = states.take_along_dim(arrays["slots"][..., None], dim=1)
+        for sampler, state in zip(samplers, states.unbind(dim=1), strict=True):
+            slot = Slot(state, hints.previous, *hints.hint())
+            logits, correction = self._backend.read_out(slot)
+            whole = logits.new_full((len(logits), self._vocab_size), -torch.inf)
+            whole.index_copy_(1, vocabulary, logits[:, :-1])
+            hint = slot.hint[:, None]
+            is_hinted = slot.match[:, None] > 0
+            whole.scatter_(1, hint, logits[:, -1:].where(is_hinted, whole.gather(1, hint)))
+            table = sampler.table(whole, arrays)
+            hints.append(table[:, TOKEN].long())
+            drawn += table[:, TOKEN], acceptance_logit(table[:, CONFIDENCE], correction).sigmoid()
+        return torch.stack(drawn, dim=1).view(len(states), -1, 2)
+
     def _reveal(self, blocks: Sequence[_Draft], states: Tensor) -> None:
-        """Drafts each block's next token from `[blocks, hidden]`, or closes it if that is too unlikely."""
+        """Drafts each block's next token from `[blocks, hidden]`, sampling it on the host."""
         ids = [
             ((block.drafts or block.sequence.tokens)[-1], *block.sequence.ngrams.hint(block.drafts))
             for block in blocks
         ]
         slot = Slot(states, *map(torch.from_numpy, np.array(ids).T))
-        logits, correction = self._backend.read_out(slot)
-        if logits.is_cpu and all(block.is_plain for block in blocks):
+        logits, correction = (output.cpu() for output in self._backend.read_out(slot))
+        if all(block.is_plain for block in blocks):
             drawn = self._likeliest(logits, correction, ids)
         else:
             drawn = self._drawn(blocks, logits, correction, slot)
-
         for block, (token, confidence) in zip(blocks, drawn, strict=True):
-            block.survival *= confidence
-            if not block.survival >= block.decision.min_confidence:  # Also true for NaN.
-                block.closed = True
-                continue
-            block.drafts.append(token)
-            is_full = len(block.drafts) == block.decision.width
-            block.closed = is_full or block.sequence.stops_at(token)
-            block.add_forced()
-            threshold = block.sequence.sampling.threshold
-            if threshold is None or confidence < threshold:
-                block.quota -= 1
+            block.add(token, confidence)
 
     def _drawn(
         self, blocks: Sequence[_Draft], logits: Tensor, correction: Tensor, slot: Slot[Tensor]
@@ -169,9 +225,7 @@ class DenoiserDrafter(Drafter):
             constraint = block.sequence.constraint
             if constraint and (allowed := constraint.mask_after(block.drafts)) is not None:
                 # The penalty is finite, so that a row with no allowed token still has a softmax.
-                logits[row] -= _BAN_PENALTY * to_device_of(
-                    logits, ~allowed[token_ids[row]], logits.dtype
-                )
+                logits[row] -= _BAN_PENALTY * ~allowed[token_ids[row]]
         drawn = draw(logits, [_rule(block) for block in blocks], token_ids=token_ids)
         acceptance = acceptance_logit(drawn.confidence, correction).sigmoid()
         copied = torch.stack([drawn.columns.float(), acceptance], dim=1).tolist()
@@ -183,7 +237,7 @@ class DenoiserDrafter(Drafter):
     def _likeliest(
         self, logits: Tensor, correction: Tensor, ids: Sequence[tuple[int, int, int]]
     ) -> list[tuple[int, float]]:
-        """Does `_drawn` in numpy for greedy blocks on a CPU, where torch's overhead exceeds the read-out."""
+        """Does `_drawn` in numpy for greedy blocks, where torch's overhead exceeds the read-out."""
         drawn = []
         rows = zip(logits.numpy(), correction.tolist(), ids, strict=True)
         for row, (shift,), (_, hint, match) in rows:
@@ -199,11 +253,11 @@ class DenoiserDrafter(Drafter):
         return drawn
 
 
-def _rule(block: _Draft) -> RowSampling:
+def _rule(block: _Draft, ahead: int = 0) -> RowSampling:
     """Uses the noise that the model will use at this position, so that the two samples often agree."""
     sequence = block.sequence
-    rule = RowSampling.at(
-        sequence.sampling, sequence.seed, len(sequence.tokens) + len(block.drafts)
-    )
+    if not sequence.sampling.temperature:
+        return GREEDY
+    position = len(sequence.tokens) + len(block.drafts) + ahead
     # Top-p is turned off, since the denoiser is less confident than the model and its nucleus differs.
-    return replace(rule, top_p=1.0)
+    return RowSampling.at(sequence.sampling, sequence.seed, position)._replace(top_p=1.0)

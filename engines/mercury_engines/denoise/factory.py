@@ -28,7 +28,7 @@ def make_method(
     if name == "autoregressive":
         return SpeculativeDecoding(drafter, mask_id)
     if model.denoiser:
-        return SpeculativeDecoding(DenoiserDrafter(backend, model.denoiser, model.draft_vocabulary))
+        return SpeculativeDecoding(DenoiserDrafter(backend, model))
     assert mask_id is not None
     if name == "verify":
         return SpeculativeDecoding(SelfDrafter(backend, decoding.block_size or 1, mask_id), mask_id)

@@ -14,7 +14,8 @@ from mercury_engines.denoise.constraints import allowed_next
 from mercury_engines.denoise.mask_filler import MaskFiller
 from mercury_engines.denoise.open_block import BlockPlan, OpenBlock
 from mercury_engines.denoise.orders import Proposal
-from mercury_engines.denoise.sampler_output import SamplerInput, SamplerOutput
+from mercury_engines.denoise.sampler_input import SamplerInput
+from mercury_engines.denoise.sampler_output import SamplerOutput
 from mercury_engines.state.request import Logprob
 from mercury_engines.state.sequence import SequenceState
 

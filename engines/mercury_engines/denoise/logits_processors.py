@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,10 +11,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from mercury_engines.state.sequence import SequenceState
-from mercury_engines.tensors import to_device_of
+from mercury_engines.tensors import HostArrays, power_of_two
 
 # This is finite, so that a banned token is still sampled if a constraint allows nothing else.
 _BAN_PENALTY = 1e4
+_NO_CHANGE = np.array([[0], [1], [0]], np.float32)
+_MIN_WIDTH = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,28 +66,32 @@ def processors_for(
     return [early if position < first_stop else late for position in positions]
 
 
-def apply_processors(logits: Tensor, rows: Sequence[LogitsProcessor | None]) -> Tensor:
-    """Processes `[rows, vocab]` logits in a few batched operations, although each row has its own processor."""
+def pack_processors(rows: Sequence[LogitsProcessor | None]) -> HostArrays:
+    """Returns each distinct processor's padded `changes`, each row's index among them, and any `min_gap`."""
     if not any(rows):
-        return logits
+        return {}
     distinct = {each: index for index, each in enumerate(dict.fromkeys(rows))}
-    nothing = np.array([[0], [1], [0]], np.float32)
-    changes = [each.changes() if each else nothing for each in distinct]
-    table = np.empty((len(changes), 3, max(1, *(own.shape[1] for own in changes))), np.float32)
+    changes = [each.changes() if each else _NO_CHANGE for each in distinct]
+    width = power_of_two(max(_MIN_WIDTH, *(own.shape[1] for own in changes)))
+    table = np.empty((len(changes), 3, width), np.float32)
     for padded, own in zip(table, changes, strict=True):
-        padded[:] = (
-            own[:, :1] if own.size else nothing
-        )  # Padding repeats an entry, which is harmless.
+        # Padding repeats an entry, which is harmless.
+        padded[:] = own[:, :1] if own.size else _NO_CHANGE
         padded[:, : own.shape[1]] = own
-    by_row = to_device_of(logits, table, logits.dtype)[
-        to_device_of(logits, [distinct[row] for row in rows])
-    ]
-    ids, ratios, shifts = by_row.unbind(dim=1)
+    arrays = {"changes": table, "processor": np.array([distinct[row] for row in rows])}
+    gaps = np.array([row.min_gap if row else -math.inf for row in rows], np.float32)
+    return arrays | {"min_gap": gaps} if gaps.max() > -math.inf else arrays
+
+
+def apply_processors(logits: Tensor, arrays: Mapping[str, Tensor]) -> Tensor:
+    """Applies `pack_processors` to `[rows, vocab]` logits in a few operations, however the rows differ."""
+    if "changes" not in arrays:
+        return logits
+    ids, ratios, shifts = arrays["changes"][arrays["processor"]].unbind(dim=1)
     scores = logits.gather(1, ids.long())
     scores = torch.where(scores > 0, scores / ratios, scores * ratios) + shifts
     logits = logits.scatter(1, ids.long(), scores)
-    gaps = [row.min_gap if row else -math.inf for row in rows]
-    if max(gaps) > -math.inf:
-        floors = logits.amax(dim=1) + to_device_of(logits, gaps, logits.dtype)
+    if "min_gap" in arrays:
+        floors = logits.amax(dim=1) + arrays["min_gap"]
         logits -= _BAN_PENALTY * (logits < floors[:, None])
     return logits

@@ -11,7 +11,8 @@ from mercury_engines.denoise.method import StepResult, StepWork
 from mercury_engines.denoise.open_block import BlockPlan, OpenBlock
 from mercury_engines.denoise.orders import Proposal, measures_for, propose
 from mercury_engines.denoise.sampler import GREEDY, RowSampling
-from mercury_engines.denoise.sampler_output import SamplerInput, SamplerOutput
+from mercury_engines.denoise.sampler_input import SamplerInput
+from mercury_engines.denoise.sampler_output import SamplerOutput
 from mercury_engines.denoise.schedules import DEFAULT_EPS, quotas
 from mercury_engines.errors import RequestError
 from mercury_engines.hooks import HIGH

@@ -7,7 +7,8 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 from mercury_engines.backends.base import Span
-from mercury_engines.denoise.sampler_output import SamplerInput, SamplerOutput
+from mercury_engines.denoise.sampler_input import SamplerInput
+from mercury_engines.denoise.sampler_output import SamplerOutput
 from mercury_engines.hooks import Decision
 from mercury_engines.state.sequence import SequenceState
 

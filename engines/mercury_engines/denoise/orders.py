@@ -6,7 +6,7 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from mercury_engines.denoise.sampler import RowSampling
-from mercury_engines.denoise.sampler_output import SampledRow
+from mercury_engines.denoise.sampler_table import SampledRow
 
 _OUTLINE_STRIDE = 4  # `plan_first` starts by filling in one position of each segment of this size.
 

@@ -5,16 +5,15 @@ from itertools import accumulate, islice, takewhile
 from operator import mul
 
 import torch
-from torch import Tensor
 
 from mercury_engines.backends.base import Backend
 from mercury_engines.denoise.method import context_span
 from mercury_engines.denoise.sampler import RowSampling
-from mercury_engines.denoise.sampler_output import SampledRow, SamplerInput, reduce
+from mercury_engines.denoise.sampler_input import SamplerInput
+from mercury_engines.denoise.sampler_table import SampledRow, sample_states
 from mercury_engines.denoise.speculative import Drafter
 from mercury_engines.hooks import Decision
 from mercury_engines.state.sequence import SequenceState
-from mercury_engines.tensors import to_device_of
 
 
 class SelfDrafter(Drafter):
@@ -40,20 +39,19 @@ class SelfDrafter(Drafter):
             for s, d, _ in wanted
         ]
         hidden = self._backend.forward(spans).hidden.split([len(span.tokens) for span in spans])
-        tables = [self._reduce(s, rows[1:]) for (s, _, _), rows in zip(wanted, hidden, strict=True)]
-        samples = map(SampledRow._make, torch.cat(tables).tolist())
+        rules, excluded = list[RowSampling](), list[list[int]]()
+        for (sequence, _, _), own in zip(wanted, hidden, strict=True):
+            end = len(sequence.tokens)
+            positions = range(end, end + len(own) - 1)
+            rules += (RowSampling.at(sequence.sampling, sequence.seed, at) for at in positions)
+            excluded += [sequence.undraftable] * len(positions)
+        inputs = SamplerInput(rules, self._mask_id, measures=["confidence"], excluded=excluded)
+        states = torch.cat([own[1:] for own in hidden])
+        table = sample_states(self._backend, self._backend.head, states, inputs)
+        samples = map(SampledRow._make, table.tolist())
         for _, decision, block in wanted:
-            own = list(islice(samples, decision.width))
-            survivals = accumulate((sample.confidence for sample in own), mul)
+            drawn = list(islice(samples, decision.width))
+            survivals = accumulate((sample.confidence for sample in drawn), mul)
             worthwhile = takewhile(decision.min_confidence.__le__, survivals)
-            block += (int(sample.token) for sample, _ in zip(own, worthwhile, strict=False))
+            block += (int(sample.token) for sample, _ in zip(drawn, worthwhile, strict=False))
         return blocks
-
-    def _reduce(self, sequence: SequenceState, hidden: Tensor) -> Tensor:
-        logits = self._backend.head(hidden)
-        logits.index_fill_(1, to_device_of(logits, sequence.undraftable), -torch.inf)
-        positions = range(len(sequence.tokens), len(sequence.tokens) + len(hidden))
-        rules = [
-            RowSampling.at(sequence.sampling, sequence.seed, position) for position in positions
-        ]
-        return reduce(logits, SamplerInput(rules, self._mask_id, measures=["confidence"]))

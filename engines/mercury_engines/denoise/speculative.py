@@ -13,7 +13,9 @@ from mercury_engines.denoise.constraints import allowed_next
 from mercury_engines.denoise.logits_processors import processors_for
 from mercury_engines.denoise.method import Needs, StepResult, StepWork, context_span
 from mercury_engines.denoise.sampler import GREEDY, RowSampling
-from mercury_engines.denoise.sampler_output import SampledRow, SamplerInput, SamplerOutput
+from mercury_engines.denoise.sampler_input import SamplerInput
+from mercury_engines.denoise.sampler_output import SamplerOutput
+from mercury_engines.denoise.sampler_table import SampledRow
 from mercury_engines.hooks import HIGH, Decision
 from mercury_engines.sampling import CUSTOM, LOW, STEP_WINDOW, clamp_rung
 from mercury_engines.state.sequence import SequenceState

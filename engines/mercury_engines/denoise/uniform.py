@@ -13,18 +13,24 @@ from mercury_engines.backends.memory import CPU_LOGIT_ROWS
 from mercury_engines.denoise import pace
 from mercury_engines.denoise.block import block_needs
 from mercury_engines.denoise.constraints import allowed_next, feed_constraint
-from mercury_engines.denoise.logits_processors import apply_processors, processors_for
+from mercury_engines.denoise.logits_processors import (
+    apply_processors,
+    pack_processors,
+    processors_for,
+)
 from mercury_engines.denoise.logprobs import RowLogprobs, logprob_table
 from mercury_engines.denoise.method import FixedWidth, Needs, StepResult, StepWork, context_span
-from mercury_engines.denoise.sampler import GREEDY, RowSampling, draw, masked
+from mercury_engines.denoise.sampler import RowSampling, masked
+from mercury_engines.denoise.sampler_input import SamplerInput
 from mercury_engines.denoise.sampler_output import SamplerOutput
+from mercury_engines.denoise.sampler_table import ENTROPY, TOKEN, reduce
 from mercury_engines.errors import RequestError
 from mercury_engines.hooks import HIGH
 from mercury_engines.models.config import DecoderConfig
 from mercury_engines.sampling import STEP_WINDOW
 from mercury_engines.state.grid import Grid
 from mercury_engines.state.sequence import SequenceState
-from mercury_engines.tensors import to_device_of
+from mercury_engines.tensors import to_device_of, uploaded
 
 # The reference sampler's settings.
 _STEPS, _ENTROPY_BOUND = 48, 0.1
@@ -79,18 +85,22 @@ class UniformDiffusion(FixedWidth):
         left = 1 - canvas.step / canvas.num_steps
         temperature = _MIN_TEMPERATURE + (_MAX_TEMPERATURE - _MIN_TEMPERATURE) * left
         drawn: list[int] = []
-        best, entropies, added = [], [], []
+        best: list[int] = []
+        entropies, added = [], []
         for chunk in sampled.logits(0, len(work.logit_rows)):
             positions = range(start + len(drawn), start + len(drawn) + len(chunk))
             chunk = _processed(sequence, chunk, canvas.best, len(drawn))
             rules = [
                 RowSampling.at(sequence.sampling, sequence.seed, p, canvas.step) for p in positions
             ]
-            result = draw(chunk / temperature, rules)
-            drawn += result.columns.tolist()
-            best += draw(chunk, [GREEDY] * len(chunk)).columns.tolist()
-            entropies += result.entropy.tolist()
-            added.append(self._backend.expected_embedding(result.logprobs.exp()))
+            tempered = chunk / temperature
+            table = reduce(tempered, SamplerInput(rules, measures=["entropy"]))
+            columns = torch.stack([table[:, TOKEN], chunk.argmax(dim=1).float(), table[:, ENTROPY]])
+            sampled_tokens, likeliest, own_entropies = columns.tolist()
+            drawn += map(int, sampled_tokens)
+            best += map(int, likeliest)
+            entropies += own_entropies
+            added.append(self._backend.expected_embedding(tempered.softmax(dim=1)))
 
         canvas.num_pending += (len(best) - canvas.num_pending) / (canvas.num_steps - canvas.step)
         canvas.step += 1
@@ -169,7 +179,7 @@ class UniformDiffusion(FixedWidth):
         if done == len(run):
             return run
         logits = masked(self._backend.head(hidden[done : done + 1]), allowed_next(sequence))
-        (token,) = draw(_processed(sequence, logits, run, done), [GREEDY]).columns.tolist()
+        token = int(_processed(sequence, logits, run, done).argmax())
         if not feed_constraint(sequence, [token]):
             return run[:done]
         forced = sequence.constraint.forced() if sequence.constraint else ()
@@ -194,4 +204,4 @@ def _processed(sequence: SequenceState, logits: Tensor, guesses: list[int], firs
     start, rows = len(sequence.tokens), []
     for at in range(first, first + len(logits)):
         rows += processors_for(sequence, start, guesses[:at], [start + at])
-    return apply_processors(logits, rows)
+    return apply_processors(logits, uploaded(logits, pack_processors(rows)))

@@ -1,25 +1,32 @@
 """Drafts with a DFlash or DSpark drafter, which proposes a whole block in one forward pass."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from mercury_engines.backends.base import DFlashBackend, Span
 from mercury_engines.backends.memory import DEVICE_LOGIT_ROWS
+from mercury_engines.backends.program import Program
 from mercury_engines.denoise.acceptance import AcceptanceRates
 from mercury_engines.denoise.logits_processors import LogitsProcessor, processors_for
 from mercury_engines.denoise.sampler import RowSampling
-from mercury_engines.denoise.sampler_output import SampledRow, SamplerInput, reduce
+from mercury_engines.denoise.sampler_input import SamplerInput
+from mercury_engines.denoise.sampler_table import (
+    CONFIDENCE,
+    TOKEN,
+    Sampler,
+    sample_states,
+)
 from mercury_engines.models.dflash import sequential_outputs
 from mercury_engines.models.dflash_checkpoint import DFlashCheckpoint
 from mercury_engines.runtime.draft_model import DraftWork
+from mercury_engines.runtime.pass_times import RETURN_RATE, PassTimes
 from mercury_engines.state.sequence import SequenceState
-from mercury_engines.tensors import to_device_of
 
-_USUAL_CHANCE, _RETURN_RATE, _DECAY = 0.75, 0.002, 0.9
-_TOKEN, _CONFIDENCE = map(SampledRow._fields.index, ("token", "confidence"))
+_USUAL_CHANCE = 0.75
 
 
 class DFlashDrafter:
@@ -32,23 +39,19 @@ class DFlashDrafter:
         self._vocabulary = checkpoint.vocabulary
         self._chance = _USUAL_CHANCE
         """The average chance of its draft tokens, which predicts that of the next."""
-        self._pass_seconds: dict[int, float] = {}
-        """By the bit length of the number of sequences in a forward pass."""
+        self._times = PassTimes()
 
     def release(self, sequence: SequenceState) -> None:
         """Its keys and values are in the sequence's own pages."""
 
     def extend(self, works: Sequence[DraftWork], rates: AcceptanceRates) -> None:
-        # Unused estimates drift back, or one bad spell would turn the drafter off for good.
-        self._chance += _RETURN_RATE * max(0.0, _USUAL_CHANCE - self._chance)
-        self._pass_seconds = {n: s * (1 - _RETURN_RATE) for n, s in self._pass_seconds.items()}
+        self._chance += RETURN_RATE * max(0.0, _USUAL_CHANCE - self._chance)
+        self._times.drift()
         wanting = [w for w in works if w.sequence.num_uncached == 1 and self._gain(w) > 0]
-        size = len(wanting).bit_length()
-        usual = self._pass_seconds.get(size, 0.0)
-        if (
-            not wanting
-            or sum(map(self._gain, wanting)) <= usual * works[0].decision.tokens_per_second
-        ):
+        if not wanting:
+            return
+        cost = self._times.expected(len(wanting)) * works[0].decision.tokens_per_second
+        if sum(map(self._gain, wanting)) <= cost:
             return
         started = time.perf_counter()
         states = self._backend.denoise_block([self._span(work.sequence) for work in wanting])
@@ -56,10 +59,7 @@ class DFlashDrafter:
         step = max(1, DEVICE_LOGIT_ROWS // self._config.num_drafts)
         for at in range(0, len(wanting), step):
             self._read_out(wanting[at : at + step], states[at : at + step], rates)
-        seconds = time.perf_counter() - started
-        self._pass_seconds[size] = (
-            _DECAY * usual + (1 - _DECAY) * min(seconds, 2 * usual) if usual else seconds
-        )
+        self._times.record(time.perf_counter() - started, len(wanting))
 
     def _worthwhile(self, work: DraftWork, chance: float) -> list[float]:
         """Returns what each position would gain in turn, if every draft had `chance`."""
@@ -81,15 +81,15 @@ class DFlashDrafter:
     def _read_out(self, works: Sequence[DraftWork], states: Tensor, rates: AcceptanceRates) -> None:
         """Samples `[works, drafts, hidden]` with the target's noise, and adds the drafts that would pay."""
         width = max(len(self._worthwhile(work, 1.0)) for work in works)
-        states = states[:, :width]
-        logits = self._backend.draft_head(states.flatten(0, 1)).unflatten(0, (len(works), width))
         if sequential_outputs(self._config):
-            drawn = self._draw_in_turn(works, states, logits)
+            drawn = self._draw_in_turn(works, states[:, :width])
         else:
-            drawn = self._draw(works, logits, 0)
+            inputs, rows = _sampler_input(works, range(width)), states[:, :width].flatten(0, 1)
+            table = sample_states(self._backend, self._head, rows, inputs)
+            drawn = table.unflatten(0, (len(works), width))
         for work, own in zip(works, drawn.tolist(), strict=True):
             constraint = work.sequence.constraint
-            for token, confidence in own:
+            for token, confidence in ((row[TOKEN], row[CONFIDENCE]) for row in own):
                 allowed = constraint.mask_after(work.proposal.tokens) if constraint else None
                 if not (work.room and confidence > 0 and (allowed is None or allowed[int(token)])):
                     break
@@ -99,30 +99,46 @@ class DFlashDrafter:
                     break
                 work.proposal.add(int(token), kind, chance)
 
-    def _draw_in_turn(self, works: Sequence[DraftWork], states: Tensor, logits: Tensor) -> Tensor:
-        """DSpark's heads read the token to the left. It stays on the device, which is never waited for."""
-        previous, columns = to_device_of(logits, [work.sequence.tokens[-1] for work in works]), []
-        for index in range(logits.shape[1]):
-            heads = self._backend.sequential_heads(states[:, index], previous)
-            drawn = self._draw(works, (logits[:, index] + heads.get("bias", 0))[:, None], index)
-            if "confidence" in heads:
-                drawn[..., 1] = heads["confidence"].sigmoid()
-            previous = drawn[:, 0, 0].long().clamp(0, self._config.layers.vocab_size - 1)
-            columns.append(drawn)
-        return torch.cat(columns, dim=1)
+    def _draw_in_turn(self, works: Sequence[DraftWork], states: Tensor) -> Tensor:
+        """DSpark's heads read the token to the left. It stays on the device, so the draft is one program."""
+        inputs = [_sampler_input(works, [index]) for index in range(states.shape[1])]
+        samplers, arrays = Sampler.in_turn(inputs, states)
+        arrays["previous"] = np.array([work.sequence.tokens[-1] for work in works])
+        return self._backend.run(Program(self._dspark, (samplers,), states, arrays))
 
-    def _draw(self, works: Sequence[DraftWork], logits: Tensor, first: int) -> Tensor:
-        """Turns `[works, rows, draft_vocab]` into `[works, rows, 2]`: each token and its probability."""
-        rules, processors = list[RowSampling](), list[LogitsProcessor | None]()
-        for sequence in (work.sequence for work in works):
-            end = len(sequence.tokens)
-            positions = range(end + first, end + first + logits.shape[1])
-            rules += [RowSampling.at(sequence.sampling, sequence.seed, at) for at in positions]
-            processors += processors_for(sequence, end, (), positions) or [None] * len(positions)
-        rows = logits.flatten(0, 1)
-        if self._vocabulary is not None:
-            self._vocabulary = self._vocabulary.to(rows.device)
-            whole = rows.new_full((len(rows), self._config.layers.vocab_size), -torch.inf)
-            rows = whole.index_copy_(1, self._vocabulary, rows)
-        table = reduce(rows, SamplerInput(rules, None, True, ["confidence"], processors=processors))
-        return torch.stack([table[:, _TOKEN], table[:, _CONFIDENCE]], dim=1).view(len(works), -1, 2)
+    def _dspark(
+        self, samplers: Sequence[Sampler], states: Tensor, arrays: Mapping[str, Tensor]
+    ) -> Tensor:
+        """Turns `[works, drafts, hidden]` into each draft's row of the sampler's table."""
+        logits = self._backend.draft_head(states.flatten(0, 1)).unflatten(0, states.shape[:2])
+        previous, tables = arrays["previous"], []
+        for index, sampler in enumerate(samplers):
+            heads = self._backend.sequential_heads(states[:, index], previous)
+            table = sampler.table(self._widened(logits[:, index] + heads.get("bias", 0)), arrays)
+            if "confidence" in heads:
+                table[:, CONFIDENCE] = heads["confidence"][:, 0].sigmoid()
+            previous = table[:, TOKEN].long().clamp(0, self._config.layers.vocab_size - 1)
+            tables.append(table)
+        return torch.stack(tables, dim=1)
+
+    def _head(self, states: Tensor) -> Tensor:
+        return self._widened(self._backend.draft_head(states))
+
+    def _widened(self, logits: Tensor) -> Tensor:
+        """Turns `[rows, draft_vocab]` into `[rows, vocab]`."""
+        if self._vocabulary is None:
+            return logits
+        self._vocabulary = self._vocabulary.to(logits.device)
+        whole = logits.new_full((len(logits), self._config.layers.vocab_size), -torch.inf)
+        return whole.index_copy_(1, self._vocabulary, logits)
+
+
+def _sampler_input(works: Sequence[DraftWork], offsets: Sequence[int]) -> SamplerInput:
+    """Returns how to sample the drafts at `offsets` of each block in turn."""
+    rules, processors = list[RowSampling](), list[LogitsProcessor | None]()
+    for sequence in (work.sequence for work in works):
+        end = len(sequence.tokens)
+        positions = [end + offset for offset in offsets]
+        rules += [RowSampling.at(sequence.sampling, sequence.seed, at) for at in positions]
+        processors += processors_for(sequence, end, (), positions) or [None] * len(positions)
+    return SamplerInput(rules, None, True, ["confidence"], processors=processors)

@@ -9,23 +9,28 @@ import torch
 from torch import Tensor
 
 from mercury_engines.backends.base import Backend, Span
+from mercury_engines.backends.memory import CPU_LOGIT_ROWS
 from mercury_engines.denoise.acceptance import AcceptanceRates, Proposal
 from mercury_engines.denoise.logits_processors import processors_for
+from mercury_engines.denoise.method import StepWork
 from mercury_engines.denoise.pace import TOLERANCES
 from mercury_engines.denoise.sampler import RowSampling
-from mercury_engines.denoise.sampler_output import SampledRow, SamplerInput, reduce
+from mercury_engines.denoise.sampler_input import SamplerInput
+from mercury_engines.denoise.sampler_output import SamplerOutput
 from mercury_engines.denoise.speculative import Drafter
+from mercury_engines.errors import MercuryError
 from mercury_engines.hooks import Decision
+from mercury_engines.runtime.logits import SampledPass
 from mercury_engines.runtime.pages import PageAllocator
+from mercury_engines.runtime.pass_times import RETURN_RATE, PassTimes
 from mercury_engines.state.request import Limits
 from mercury_engines.state.sequence import SequenceState
 
-# The most prefill in one step. A longer prompt is drafted for once the draft model has caught up.
-_PREFILL_TOKENS = 512
+PREFILL_TOKENS = 512
+"""The most prefill in one step. A longer prompt is drafted for once the draft model has caught up."""
 _GUESS_CONFIDENCE = 0.3  # The draft model checks its own denoiser's guesses down to this chance.
 _PAYBACK_STEPS = 16  # A prefill must pay for itself within this many steps.
-_DECAY = 0.9
-_USUAL_CHANCE, _RETURN_RATE = 0.7, 0.002
+_USUAL_CHANCE = 0.7
 
 
 @dataclass
@@ -80,14 +85,12 @@ class DraftModel:
         self._shadows: dict[SequenceState, _Shadow] = {}
         self._chance = _USUAL_CHANCE
         """The average chance of its draft tokens, which predicts that of the next."""
-        self._pass_seconds: dict[int, float] = {}
-        """By the bit length of the number of sequences in a forward pass."""
-        self._prefill_token_seconds = 0.0
+        self._pass_times, self._prefill_token_times = PassTimes(), PassTimes()
 
     def extend(self, works: Sequence[DraftWork], rates: AcceptanceRates) -> None:
-        # Unused estimates drift back, or one bad spell would turn the draft model off for good.
-        self._chance += _RETURN_RATE * max(0.0, _USUAL_CHANCE - self._chance)
-        self._pass_seconds = {n: s * (1 - _RETURN_RATE) for n, s in self._pass_seconds.items()}
+        self._chance += RETURN_RATE * max(0.0, _USUAL_CHANCE - self._chance)
+        self._pass_times.drift()
+        self._prefill_token_times.drift()
         active = self._catch_up(self._worth_a_pass(works))
         while active:
             active = self._worth_a_pass(self._draft(active, rates))
@@ -112,13 +115,13 @@ class DraftModel:
     def _worth_a_pass(self, works: Sequence[DraftWork]) -> list[DraftWork]:
         """Returns those that gain from another draft token, if together they gain more than it costs."""
         wanting = [work for work in works if work.room > 0 and self._gain(work) > 0]
-        seconds = self._pass_seconds.get(len(wanting).bit_length(), 0.0)
+        seconds = self._pass_times.expected(len(wanting))
         cost = seconds * works[0].decision.tokens_per_second if works else 0.0
         return wanting if sum(map(self._gain, wanting)) > cost else []
 
     def _catch_up(self, works: Sequence[DraftWork]) -> list[DraftWork]:
         """Rolls back rejected drafts and prefills what is missing. Returns the works that are then ready."""
-        ready, chunks, budget = [], [], _PREFILL_TOKENS
+        ready, chunks, budget = [], [], PREFILL_TOKENS
         for work in works:
             sequence = work.sequence
             end = len(sequence.tokens) + work.decision.width
@@ -126,7 +129,7 @@ class DraftModel:
                 continue
             state = self._synchronised(sequence, work.proposal.tokens)
             backlog = len(sequence.tokens) - 1 - state.num_cached
-            cost = backlog * self._prefill_token_seconds * work.decision.tokens_per_second
+            cost = backlog * self._prefill_token_times.expected() * work.decision.tokens_per_second
             if cost > self._gain(work) * min(_PAYBACK_STEPS, sequence.num_remaining):
                 continue
             if not self.allocator.grow(state.pages, end):
@@ -139,11 +142,10 @@ class DraftModel:
                 budget -= size
         if chunks:
             started = time.perf_counter()
-            _, kv = self._forward(chunks)
+            kv = self.backend.forward([self._span(*chunk) for chunk in chunks]).kv
             self._commit([(state, len(tokens), len(tokens)) for state, tokens in chunks], kv)
-            self._prefill_token_seconds = (time.perf_counter() - started) / (
-                _PREFILL_TOKENS - budget
-            )
+            seconds = time.perf_counter() - started
+            self._prefill_token_times.record(seconds / (PREFILL_TOKENS - budget))
         return ready
 
     def _synchronised(self, sequence: SequenceState, drafts: Sequence[int]) -> SequenceState:
@@ -163,7 +165,7 @@ class DraftModel:
         return state
 
     def _new_shadow(self, sequence: SequenceState) -> _Shadow:
-        sampling = replace(sequence.sampling, seed=sequence.seed)
+        sampling = replace(sequence.sampling, seed=sequence.seed, prediction=None)
         request = replace(
             sequence.request, sampling=sampling, make_constraint=None, resume=None, adapter=None
         )
@@ -178,28 +180,27 @@ class DraftModel:
         started = time.perf_counter()
         shadows = [self._shadows[work.sequence] for work in works]
         guesses = self._guesses(works, shadows)
-        parts = [(s.state, s.state.uncached + own) for s, own in zip(shadows, guesses, strict=True)]
-        hidden, kv = self._forward(parts)
-        spans = hidden.split([len(tokens) for _, tokens in parts])
-        rows = [span[-1 - len(own) :] for span, own in zip(spans, guesses, strict=True)]
-        logits = self.head(torch.cat(rows))
+        batch = list(map(self._step_work, works, (shadow.state for shadow in shadows), guesses))
+        activations = self.backend.forward([each.span for each in batch])
+        outputs = SampledPass(self.backend, self.head, batch, activations).results(CPU_LOGIT_ROWS)
         open_works, kept = [], []
-        each = zip(works, shadows, guesses, rows, logits.split(list(map(len, rows))), strict=True)
-        for work, shadow, own, states, scores in each:
+        for work, shadow, own, output in zip(works, shadows, guesses, outputs, strict=True):
             state, known = shadow.state, shadow.state.num_uncached
+            if output is None:
+                kept.append((state, 0, known + len(own)))
+                continue
+            states, sampled = output
             for at, guess in enumerate([*own, None]):
                 shadow.hidden[len(state.tokens) - 1] = states[at]
-                token = self._next_token(work, scores[at : at + 1], rates)
+                token = self._next_token(work, sampled, rates)
                 if token is not None:
                     state.tokens.append(token)
                 if token is None or token != guess or not work.room:
                     break
             open_works += [work] * (token is not None)
             kept.append((state, known + at, known + len(own)))
-        self._commit(kept, kv)
-        seconds, size = time.perf_counter() - started, len(works).bit_length()
-        usual = self._pass_seconds.get(size, seconds)
-        self._pass_seconds[size] = _DECAY * usual + (1 - _DECAY) * min(seconds, 2 * usual)
+        self._commit(kept, activations.kv)
+        self._pass_times.record(time.perf_counter() - started, len(works))
         return open_works
 
     def _guesses(self, works: Sequence[DraftWork], shadows: Sequence[_Shadow]) -> list[list[int]]:
@@ -210,35 +211,47 @@ class DraftModel:
         for work, shadow in zip(works, shadows, strict=True):
             state = shadow.state
             state.last_hidden = shadow.hidden.get(state.num_cached - 1)
-            known = state.num_uncached == 1 and state.tokens[-1] < self.limits.vocab_size
+            # Any token that it has indexed may become a hint, and must then have an embedding.
+            newest = max(state.tokens[min(state.ngrams.length, len(state.tokens) - 1) :])
+            known = state.num_uncached == 1 and newest < self.limits.vocab_size
             width = min(work.room - 1, self.denoiser.block_size)
             can_guess = known and state.last_hidden is not None
             decisions.append(Decision(width if can_guess else 0, _GUESS_CONFIDENCE))
         return self.denoiser.draft([shadow.state for shadow in shadows], decisions)
 
-    def _next_token(self, work: DraftWork, logits: Tensor, rates: AcceptanceRates) -> int | None:
-        """Samples `[1, vocab]` as the target will, and adds the token if it is likely enough to pay."""
-        sequence, proposal = work.sequence, work.proposal
-        end, drafts = len(sequence.tokens), proposal.tokens
-        rule = RowSampling.at(sequence.sampling, sequence.seed, end + len(drafts))
-        processors = processors_for(sequence, end, drafts, [end + len(drafts)])
-        inputs = SamplerInput([rule], None, True, ["confidence"], processors=processors)
-        allowed = sequence.constraint.mask_after(drafts) if sequence.constraint else None
-        sample = SampledRow._make(reduce(logits, inputs, allowed)[0].tolist())
-        if not sample.confidence > 0:  # Also true for NaN.
+    def _next_token(
+        self, work: DraftWork, sampled: SamplerOutput, rates: AcceptanceRates
+    ) -> int | None:
+        """Takes the next sample, and adds its token if it is likely enough to pay."""
+        constraint, proposal = work.sequence.constraint, work.proposal
+        try:
+            (sample,) = sampled.take(
+                1, constraint.mask_after(proposal.tokens) if constraint else None
+            )
+        except MercuryError:  # The constraint allows no token after these drafts.
             return None
         kind, chance = work.chance_of(sample.confidence, rates)
         self._chance += (chance - self._chance) / 50
         if proposal.survival * chance < work.price:
             return None
-        proposal.add(int(sample.token), kind, chance)
-        return int(sample.token)
+        proposal.add(sample.token, kind, chance)
+        return sample.token
 
-    def _forward(self, parts: Sequence[tuple[SequenceState, list[int]]]) -> tuple[Tensor, Tensor]:
-        last = self.limits.vocab_size - 1
-        return self.backend.forward(
-            [Span.causal([min(t, last) for t in new], s.pages, s.num_cached) for s, new in parts]
-        )
+    def _span(self, state: SequenceState, tokens: Sequence[int]) -> Span:
+        known = [min(token, self.limits.vocab_size - 1) for token in tokens]
+        return Span.causal(known, state.pages, state.num_cached)
+
+    def _step_work(self, work: DraftWork, state: SequenceState, guesses: list[int]) -> StepWork:
+        """Lays out a pass that checks `guesses`. Each row is sampled as the target will sample it."""
+        sequence, span = work.sequence, self._span(state, state.uncached + guesses)
+        end, rules, processors = len(sequence.tokens), [], []
+        for at in range(len(guesses) + 1):
+            drafts = work.proposal.tokens + guesses[:at]
+            rules.append(RowSampling.at(sequence.sampling, sequence.seed, end + len(drafts)))
+            processors += processors_for(sequence, end, drafts, [end + len(drafts)])
+        inputs = SamplerInput(rules, None, True, ["confidence"], processors=processors)
+        rows = range(state.num_uncached - 1, len(span.tokens))
+        return StepWork(state, span, rows, sampler_input=inputs)
 
     def _commit(self, parts: Sequence[tuple[SequenceState, int, int]], kv: Tensor) -> None:
         """Each part is a sequence, how many of its rows of `kv` to keep, and how many it has."""

@@ -15,8 +15,9 @@ from mercury_engines.models.model import Model
 from mercury_engines.options import EngineOptions
 from mercury_engines.progress import Progress
 from mercury_engines.runtime.dflash_drafter import DFlashDrafter
-from mercury_engines.runtime.draft_model import DraftModel, DraftWork
+from mercury_engines.runtime.draft_model import PREFILL_TOKENS, DraftModel, DraftWork
 from mercury_engines.runtime.limits import read_limits
+from mercury_engines.runtime.warm_up import warm_up
 from mercury_engines.state.request import Limits
 from mercury_engines.state.sequence import SequenceState
 
@@ -158,7 +159,8 @@ def open_draft_model(
 ) -> DraftModel:
     """It gets no self-check, since a wrong draft can only cost time."""
     model, own_limits, own_options = locate_draft_model(name, target, options)
-    backend = open_backend(model, own_options, False, progress).backend
-    config = model.denoiser
-    denoiser = DenoiserDrafter(backend, config, model.draft_vocabulary) if config else None
+    opened = open_backend(model, own_options, False, progress)
+    backend = opened.backend
+    warm_up(backend, opened.choice, PREFILL_TOKENS, progress)
+    denoiser = DenoiserDrafter(backend, model) if model.denoiser else None
     return DraftModel(backend, own_limits, denoiser, limits)

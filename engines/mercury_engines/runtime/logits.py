@@ -1,19 +1,19 @@
 """Turns a forward pass into each sequence's sampler output, computing logits in chunks to bound memory."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import accumulate, compress, islice
 
 import torch
 from torch import Tensor
 
-from mercury_engines.backends.base import Activations
+from mercury_engines.backends.base import Activations, Backend
 from mercury_engines.backends.memory import CPU_LOGIT_ROWS, DEVICE_LOGIT_ROWS
 from mercury_engines.denoise.method import StepWork
-from mercury_engines.denoise.sampler_output import SamplerInput, SamplerOutput, reduce
+from mercury_engines.denoise.sampler_input import SamplerInput
+from mercury_engines.denoise.sampler_output import SamplerOutput
+from mercury_engines.denoise.sampler_table import Head, sample_states
 from mercury_engines.tensors import start_copy, to_device_of
-
-Head = Callable[[Tensor], Tensor]  # The LM head, from `[rows, hidden]` to `[rows, vocab]`.
 
 
 class LogitReader:
@@ -45,7 +45,9 @@ def first_rows(batch: Sequence[StepWork]) -> list[int]:
 class SampledPass:
     """A CPU samples a row only when it is taken. A GPU samples all rows ahead, and is waited for only once."""
 
-    def __init__(self, head: Head, batch: Sequence[StepWork], activations: Activations) -> None:
+    def __init__(
+        self, backend: Backend, head: Head, batch: Sequence[StepWork], activations: Activations
+    ) -> None:
         """Queues the sampling behind the forward pass, without waiting for either."""
         self._head, self._batch, self._firsts = head, batch, first_rows(batch)
         pairs = zip(batch, self._firsts, strict=True)
@@ -57,7 +59,7 @@ class SampledPass:
             is_sampled = [bool(work.sampler_input) for work in batch for _ in work.logit_rows]
             if not all(is_sampled):
                 hidden = activations.hidden[to_device_of(hidden, list(compress(rows, is_sampled)))]
-            tables = _reduce_all(head, hidden, inputs)
+            tables = [sample_states(backend, head, hidden, SamplerInput.joined(inputs))]
         # A sum is finite only if its terms are. One NaN in the KV cache would spread to other requests.
         finite = (activations.hidden.sum(dim=1) + activations.kv.sum(dim=1)).isfinite()
         self._num_tokens, self._width = len(finite), tables[0].shape[1] if tables else 0
@@ -75,11 +77,3 @@ class SampledPass:
             sampled = SamplerOutput(work.sampler_input, partial(reader.rows, start), own)
             is_finite = all(finite[first : first + len(work.span.tokens)])
             yield (self._hidden[start:end], sampled) if is_finite else None
-
-
-def _reduce_all(head: Head, hidden: Tensor, inputs: Sequence[SamplerInput]) -> list[Tensor]:
-    joined = SamplerInput.joined(inputs)
-    return [
-        reduce(head(hidden[at : at + DEVICE_LOGIT_ROWS]), joined.rows(at, at + DEVICE_LOGIT_ROWS))
-        for at in range(0, len(hidden), DEVICE_LOGIT_ROWS)
-    ]

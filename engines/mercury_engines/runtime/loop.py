@@ -103,6 +103,7 @@ class StepLoop:
         if drafter:
             self.scheduler.on_remove = drafter.release
         self._logit_rows = min(CPU_LOGIT_ROWS, chunk_size)
+        self._retrying_head = partial(retry_in_halves, self._head)
         self._arrivals = count()
         self.overlap: OverlapTuner | None = None
         """If set, a step may return while the pass of half of the batch is still running."""
@@ -207,7 +208,7 @@ class StepLoop:
         except Exception as error:
             sequences = [*ready, *(sequence for sequence, _ in chunks)]
             return None, refused + self._recover(error, sequences)
-        sampled = SampledPass(partial(retry_in_halves, self._head), batch, activations)
+        sampled = SampledPass(self.backend, self._retrying_head, batch, activations)
         return _Pass(batch, activations.kv, sampled, planned - started, planned), refused
 
     def _finish(self, launched: _Pass, size: int, is_half: bool) -> list[StepOutput]:

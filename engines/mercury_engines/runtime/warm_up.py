@@ -3,26 +3,39 @@
 import torch
 
 from mercury_engines.backends.base import Backend, Span
+from mercury_engines.backends.choice import BackendChoice
 from mercury_engines.backends.cuda.graph_runner import RUNS_BEFORE_CAPTURE
 from mercury_engines.backends.cuda.packing import MAX_CAPTURED_ROWS, padded_rows
 from mercury_engines.backends.memory import DEVICE_LOGIT_ROWS
 from mercury_engines.denoise.sampler import GREEDY, RowSampling
-from mercury_engines.denoise.sampler_output import SamplerInput, reduce
+from mercury_engines.denoise.sampler_input import SamplerInput
+from mercury_engines.denoise.sampler_table import sample_states
+from mercury_engines.options import PLUGIN
 from mercury_engines.progress import Progress
 
 _NUCLEUS = RowSampling(temperature=1, top_p=0.9, top_k=0, key=0)
 
 
 @torch.inference_mode()
-def warm_up(backend: Backend, max_tokens: int, progress: Progress) -> None:
-    """Captures the largest graph first, so that the smaller ones fit in its buffers and scratch memory."""
+def warm_up(backend: Backend, choice: BackendChoice, max_tokens: int, progress: Progress) -> None:
+    """Captures the largest graph first, so that the smaller ones fit in its buffers and scratch memory.
+
+    Only with our kernels does a graph depend on nothing but its size, so other back ends are left alone.
+    """
+    if choice.kernels not in ("triton", PLUGIN) or choice.gpus[0].device.type != "cuda":
+        return
     tokens = range(1, min(max_tokens, MAX_CAPTURED_ROWS) + 1)
     sizes = sorted(set(map(padded_rows, tokens)), reverse=True)
     for done, size in enumerate(sizes, 1):
         for _ in range(RUNS_BEFORE_CAPTURE):
             hidden = backend.forward([Span.causal([0] * size, [], 0)]).hidden
         if size <= DEVICE_LOGIT_ROWS:
-            logits = backend.head(hidden)
-            for rule in (GREEDY, _NUCLEUS):
-                reduce(logits, SamplerInput([rule] * size, logprobs=1))
+            # These compile the kernels. The largest is captured too, to make room in the graphs' memory.
+            for rule in (
+                GREEDY,
+                *[_NUCLEUS] * (RUNS_BEFORE_CAPTURE if size == DEVICE_LOGIT_ROWS else 1),
+            ):
+                sample_states(
+                    backend, backend.head, hidden, SamplerInput([rule] * size, logprobs=1)
+                )
         progress("Capturing CUDA graphs", done, len(sizes))

@@ -13,7 +13,7 @@ from mercury_engines.backends.tensorrt import ranges
 from mercury_engines.state.request import EngineRequest
 from tests.support.checkpoints import edit_json, random_prompts
 from tests.support.goldens import DENSE, check_generations, check_logits, generations, load_golden
-from tests.support.pretend_gpu import OnDevice
+from tests.support.pretend_gpu import reads_by_step
 from tests.support.pretend_tensorrt import pretend_tensorrt
 from tests.support.scripted import all_pages_are_back, run_to_end, tokens_of
 
@@ -123,24 +123,12 @@ def test_each_pass_ends_in_one_small_copy_to_the_host(family, method, copies):
     ]
     expected = engine.generate(prompts, settings)
 
-    graph_runner, step, reads_by_step = engine.loop.backend.graph_runner, engine.loop.step, []
-    run = graph_runner.run
-    graph_runner.run = lambda *arguments: [
-        result.as_subclass(OnDevice) for result in run(*arguments)
-    ]
-
-    def counted_step():
-        OnDevice.reads.clear()
-        outputs = step()
-        reads_by_step.append(list(OnDevice.reads))
-        return outputs
-
-    engine.loop.step = counted_step
+    reads = reads_by_step(engine)
     assert [r.token_ids for r in engine.generate(prompts, settings)] == [
         r.token_ids for r in expected
     ]
-    assert max(map(len, reads_by_step)) == copies
-    assert max(map(max, reads_by_step)) < 1500
+    assert max(map(len, reads)) == copies
+    assert max(map(max, reads)) < 1500
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,16 @@
 """N-gram hints, and drafting with a converted model's denoiser."""
 
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 from mercury_engines import Engine, Sampling
+from mercury_engines.denoise.device_hints import DeviceHints, pack_histories
 from mercury_engines.denoise.drafter import DenoiserDrafter, _Draft
 from mercury_engines.hooks import Decision
 from mercury_engines.models.denoiser import Slot
 from mercury_engines.state.ngrams import Hint, NgramIndex
+from mercury_engines.tensors import uploaded
 from tests.support.checkpoints import random_prompts
 
 
@@ -24,6 +28,25 @@ def test_the_longest_match_wins_and_then_the_latest():
 
 def test_ngram_seeds_continue_from_their_own_guesses():
     assert index_of(b"abcd a").seed(2, drafts=b"b") == [Hint(ord("c"), 2), Hint(ord("d"), 3)]
+
+
+TEXT = st.lists(st.integers(0, 2), min_size=1, max_size=30)
+
+
+@given(st.lists(st.tuples(TEXT, st.integers(1, 30), TEXT, TEXT), min_size=1, max_size=3))
+def test_a_device_finds_the_same_hints_even_after_a_rewind(cases):
+    indices = []
+    for text, length, rest, _ in cases:
+        indices.append(index := index_of(text))
+        index.rewind(text, length)
+        index.extend(rest[1:])
+    drafts = [own[3:5] for *_, own in cases]
+    hints = DeviceHints(uploaded(torch.empty(0), pack_histories(indices, drafts)))
+    for token in cases[0][3][:7]:
+        found = list(zip(*(each.tolist() for each in hints.hint()), strict=True))
+        assert found == list(map(NgramIndex.hint, indices, drafts))
+        hints.append(torch.full((len(cases),), token))
+        drafts = [[*own, token] for own in drafts]
 
 
 class Cutting:

@@ -8,7 +8,8 @@ import torch
 
 from mercury_engines import Sampling
 from mercury_engines.denoise.sampler import RowSampling, draw
-from mercury_engines.denoise.sampler_output import SamplerInput, reduce
+from mercury_engines.denoise.sampler_input import SamplerInput
+from mercury_engines.denoise.sampler_table import TOKEN, reduce
 from tests.support.pretend_gpu import OnDevice
 
 LOGITS = torch.tensor([0.1, 0.5, 0.25, 0.15]).log()
@@ -18,7 +19,9 @@ def shares(logits, count=3000, allowed=None, **settings):
     rules = [
         RowSampling.at(Sampling(**settings), seed=1, position=position) for position in range(count)
     ]
-    drawn = Counter(draw(logits.expand(count, -1), rules, allowed).columns.tolist())
+    drawn = Counter(
+        reduce(logits.expand(count, -1), SamplerInput(rules), allowed)[:, TOKEN].tolist()
+    )
     return [drawn[column] / count for column in range(len(logits))]
 
 

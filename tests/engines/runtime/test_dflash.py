@@ -8,6 +8,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from mercury_engines import Engine, MercuryError, Sampling
+from mercury_engines.denoise.sampler_table import CONFIDENCE, TOKEN
+from mercury_engines.models.dflash import sequential_outputs
 from mercury_engines.runtime.dflash_drafter import DFlashDrafter
 from mercury_engines.state.request import EngineRequest
 from tests.support.checkpoints import edit_json, random_prompts, write_checkpoint
@@ -30,25 +32,22 @@ def load(drafter, **options):
 @pytest.fixture
 def rounds(monkeypatch):
     """Makes the drafter run in every step, and records what it drew, by the position of each block."""
-    seen, draw, in_turn = {}, DFlashDrafter._draw, DFlashDrafter._draw_in_turn
+    seen, read_out = {}, DFlashDrafter._read_out
 
-    def record(works, **parts):
+    def reading_out(self, works, states, rates):
+        logits = self._backend.draft_head(states.flatten(0, 1)).unflatten(0, states.shape[:2])
+        parts = {"logits": logits}
+        if sequential_outputs(self._config):
+            table = self._draw_in_turn(works, states)
+            parts |= {"tokens": table[..., TOKEN].long(), "confidence": table[..., CONFIDENCE]}
         for row, work in enumerate(works):
-            own = {name: value[row].clone() for name, value in parts.items()}
-            seen.setdefault(len(work.sequence.tokens) - 1, {}).update(own)
-
-    def drawing(self, works, logits, first):
-        record(works, logits=logits)
-        return draw(self, works, logits, first)
-
-    def drawing_in_turn(self, works, states, logits):
-        drawn = in_turn(self, works, states, logits)
-        record(works, logits=logits, tokens=drawn[..., 0].long(), confidence=drawn[..., 1])
-        return drawn
+            seen[len(work.sequence.tokens) - 1] = {
+                name: own[row].cpu() for name, own in parts.items()
+            }
+        read_out(self, works, states, rates)
 
     monkeypatch.setattr(DFlashDrafter, "_gain", lambda self, work: 1.0)
-    monkeypatch.setattr(DFlashDrafter, "_draw", drawing)
-    monkeypatch.setattr(DFlashDrafter, "_draw_in_turn", drawing_in_turn)
+    monkeypatch.setattr(DFlashDrafter, "_read_out", reading_out)
     return seen
 
 

@@ -15,6 +15,7 @@ from mercury_engines.backends.cuda.packing import PassShape, pack, pack_ragged, 
 from mercury_engines.backends.eager.backend import TorchBackend
 from mercury_engines.backends.layout import conditioning_of
 from mercury_engines.backends.lora import LoraBatch, adapters_of
+from mercury_engines.backends.program import Program
 from mercury_engines.devices import Gpu
 from mercury_engines.kernels.launch import Target
 from mercury_engines.models.decoder import decode
@@ -23,8 +24,9 @@ from mercury_engines.models.dflash import denoise_block
 from mercury_engines.models.gemma import Conditioning
 from mercury_engines.models.model import Model
 from mercury_engines.models.ops import Ops
+from mercury_engines.tensors import power_of_two
 
-_PAGE_TABLE_CAPACITY = 2**18  # Only used entries are uploaded, so spare ones cost just their 2 MB.
+_PAGE_TABLE_BYTES = 2**21  # Only used entries are uploaded, so spare ones cost no time.
 
 Network = Callable[[Ops[Tensor], Mapping[str, Tensor]], Tensor]
 
@@ -57,6 +59,9 @@ class CudaBackend(TorchBackend):
 
     def close(self) -> None:
         self.graph_runner.drop_graphs()
+
+    def run(self, program: Program) -> Tensor:
+        return self.graph_runner.run_program(program)
 
     def forward(self, spans: Sequence[Span]) -> Activations:
         config = self._config
@@ -105,7 +110,7 @@ class CudaBackend(TorchBackend):
             rows, single_blocks = padded_rows(tokens), None
             arrays = pack_ragged(spans, rows, page_size, self._has_windows)
             # Spans that share a prefix may list more pages than the KV cache has.
-            capacity = max(_PAGE_TABLE_CAPACITY, 1 << len(arrays["page_table"]).bit_length())
+            capacity = max(_PAGE_TABLE_BYTES, power_of_two(arrays["page_table"].nbytes))
             key = (rows, len(arrays["length"]), capacity)
         adapters, owners = adapters_of(spans)
         config = self._config

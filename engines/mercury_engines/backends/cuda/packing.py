@@ -12,6 +12,7 @@ from torch import Tensor
 
 from mercury_engines.backends.base import Span
 from mercury_engines.models.rope import Rope
+from mercury_engines.tensors import power_of_two
 
 MAX_CAPTURED_ROWS = 2048
 """A larger forward pass gets no CUDA graph, because launches are a small share of its time."""
@@ -41,7 +42,7 @@ class PassShape(NamedTuple):
 
 def bucket(size: int) -> int:
     """Rounds up to a power of two or, above 32, to half way between two, so at most a third is padding."""
-    power = 1 << (size - 1).bit_length()
+    power = power_of_two(size)
     return power * 3 // 4 if 32 < size <= power * 3 // 4 else power
 
 
@@ -49,7 +50,7 @@ def padded_rows(tokens: int) -> int:
     """Returns the rows of the CUDA graph that serves `tokens`. A pass too large to capture is not padded."""
     if tokens > MAX_CAPTURED_ROWS:
         return tokens
-    power = 1 << (tokens - 1).bit_length()
+    power = power_of_two(tokens)
     step = min(power, max(16, min(64, power // 8)))
     return -(-tokens // step) * step
 
@@ -78,7 +79,7 @@ def pack_ragged(
             for end in s.visible_until
         ]
     spare_rows = [0] * (rows - len(tokens))
-    spare_spans = [0] * (max(min_spans, 1 << (len(spans) - 1).bit_length()) - len(spans))
+    spare_spans = [0] * (max(min_spans, power_of_two(len(spans))) - len(spans))
     lists = {name: values + spare_rows for name, values in by_token.items()} | {
         "length": [len(span.tokens) for span in spans] + spare_spans,
         "cached": [span.num_cached for span in spans] + spare_spans,

@@ -68,7 +68,7 @@ class TorchBackend(Backend):
         return Activations(*run_grouped(spans, self._forward))
 
     def head(self, hidden: Tensor) -> Tensor:
-        return head(self._ops([], []), self._config, hidden).float()
+        return head(self._row_ops(), self._config, hidden).float()
 
     def expected_embedding(self, probabilities: Tensor) -> Tensor:
         table = self._weights["embed.weight"]
@@ -82,7 +82,7 @@ class TorchBackend(Backend):
 
     def read_out(self, slot: Slot[Tensor]) -> tuple[Tensor, Tensor]:
         assert self._denoiser is not None
-        logits, correction = read_out(self._ops([], []), self._denoiser, slot)
+        logits, correction = read_out(self._row_ops(), self._denoiser, slot)
         return logits.float(), correction.float()
 
     def denoise_block(self, spans: Sequence[Span]) -> Tensor:
@@ -94,10 +94,10 @@ class TorchBackend(Backend):
         return run_grouped(spans, run)[0]
 
     def draft_head(self, states: Tensor) -> Tensor:
-        return dflash.draft_head(self._ops([], []), self._dflash, states).float()
+        return dflash.draft_head(self._row_ops(), self._dflash, states).float()
 
     def sequential_heads(self, states: Tensor, previous: Tensor) -> Mapping[str, Tensor]:
-        outputs = dflash.sequential_heads(self._ops([], []), self._dflash, states, previous)
+        outputs = dflash.sequential_heads(self._row_ops(), self._dflash, states, previous)
         return {name: output.float() for name, output in outputs.items()}
 
     @property
@@ -113,13 +113,16 @@ class TorchBackend(Backend):
         hidden = decode(self._ops(spans, kv), config, tokens, conditioning)
         return Activations(hidden, torch.cat([part.to(hidden.device) for part in kv], dim=1))
 
+    def _row_ops(self) -> Ops[Tensor]:
+        """Returns operations for the networks that take rows one by one, without attention or adapters."""
+        return self._ops_with(_no_attention, None, 0.0)
+
     def _ops(self, spans: Sequence[Span], kv: list[Tensor], norm_eps: float = 0.0) -> Ops[Tensor]:
         """Returns operations whose attention serves `spans`, and appends the new keys and values to `kv`."""
         config, kinds = self._config, self._config.attention_kinds
-        layout = lay_out(spans, self.kv_cache.page_size, kinds) if spans else None
+        layout = lay_out(spans, self.kv_cache.page_size, kinds)
 
         def attend(cache_layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            assert layout is not None
             shape = config.cache_layers[cache_layer]
             view = layout.views[kinds.index(shape)]
             arrays = (layout.pad, layout.unpad, layout.page_table, view.cos, view.sin, view.mask)
@@ -150,6 +153,10 @@ class TorchBackend(Backend):
                 for module, pair in adapter.factors.items()
             }
         return [self._placed[adapter] for adapter in adapters]
+
+
+def _no_attention(cache_layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    raise AssertionError("this network has no attention")
 
 
 def _device(name: str, layer_devices: Sequence[torch.device]) -> torch.device:

@@ -20,6 +20,7 @@ from mercury_engines.backends.cuda.packing import (
 )
 from mercury_engines.backends.kv_cache import KVCache
 from mercury_engines.backends.memory import DEVICE_LOGIT_ROWS, PAGE_SIZE, activation_dtype
+from mercury_engines.backends.program import Program
 from mercury_engines.backends.tensorrt.plans import PlanSpec
 from mercury_engines.backends.tensorrt.plugin import MAX_SPANS, workspace
 from mercury_engines.backends.tensorrt.ranges import split_into_passes
@@ -57,6 +58,9 @@ class TensorRtBackend(Backend):
 
     def close(self) -> None:
         self.graph_runner.drop_graphs()
+
+    def run(self, program: Program) -> Tensor:
+        return self.graph_runner.run_program(program)
 
     def forward(self, spans: Sequence[Span]) -> Activations:
         outputs = {"hidden": self._config.hidden_size, "kv": self._config.cache_width}
@@ -189,7 +193,8 @@ class PluginBackend(TensorRtBackend):
 
             return launch
 
-        return call._replace(key=rows, rows=rows, arrays=arrays, capacity=listed), prepare
+        capacity = listed * arrays["page_table"].itemsize
+        return call._replace(key=rows, rows=rows, arrays=arrays, capacity=capacity), prepare
 
 
 def open_plans(

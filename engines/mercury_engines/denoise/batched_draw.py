@@ -1,0 +1,98 @@
+"""The GPU's version of `sampler.draw`, which draws all rows at once and never waits for the device."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mercury_engines import kernels, noise
+from mercury_engines.denoise.sampler import TINY, Draw, RowSampling
+from mercury_engines.tensors import HostArrays, power_of_two
+
+_ALL_TOKENS = 2**24  # A top-k that no vocabulary reaches, and that fp32 holds exactly.
+
+
+def pack_rules(rules: Sequence[RowSampling]) -> HostArrays:
+    """Returns `settings` and `keys`, both `[rows, 3]`, as `kernels/sampling.py` describes them."""
+    distinct = {rule: index for index, rule in enumerate(dict.fromkeys(rules))}
+    settings = [(rule.temperature, _top_k(rule), rule.top_p) for rule in distinct]
+    keys = [(*noise.halves(rule.key), rule.temperature > 0) for rule in distinct]
+    rows = np.array([distinct[rule] for rule in rules])
+    return {
+        "settings": np.array(settings, np.float32).clip(min=TINY)[rows],
+        "keys": np.array(keys, np.int32)[rows],
+    }
+
+
+class BatchedDraw(NamedTuple):
+    """What the launches of a draw depend on. All else is in the arrays of `pack_rules`."""
+
+    is_fused: bool
+    """Whether Triton kernels draw. They need none of the shortcuts below, and so fewer CUDA graphs."""
+    takes_noise: bool
+    measures: frozenset[str]
+    widest: int
+    """At least the top-k of every row that top-k or top-p cuts, or 0 if they cut none."""
+
+    @classmethod
+    def of(
+        cls, rules: Sequence[RowSampling], measures: Collection[str], device: torch.device
+    ) -> "BatchedDraw":
+        distinct = set(rules)
+        cuts = [_top_k(r) for r in distinct if _top_k(r) < _ALL_TOKENS or r.top_p < 1]
+        if kernels.are_available(device):
+            return cls(True, True, frozenset(), _ALL_TOKENS if cuts else 0)
+        widest = power_of_two(max(cuts)) if cuts else 0
+        return cls(False, any(rule.temperature for rule in distinct), frozenset(measures), widest)
+
+    def draw(
+        self, logits: Tensor, arrays: Mapping[str, Tensor], banned: int | None, tempered: bool
+    ) -> dict[str, Tensor]:
+        """Draws from `[rows, vocab]` logits, and returns `Draw.fields`."""
+        settings, keys = arrays["settings"], arrays["keys"]
+        if self.is_fused:
+            from mercury_engines.kernels import sampling
+
+            floors = sampling.floors(logits, settings, banned) if self.widest else None
+            table = sampling.draw(logits, settings, keys, floors, banned, tempered)
+            return dict(zip(sampling.MEASURES, table.unbind(dim=1), strict=True))
+        scores, measured = logits, logits
+        if banned is not None:
+            scores = logits.clone()
+            scores[:, banned].fill_(-torch.inf)
+        if self.takes_noise:
+            high, low, is_hot = keys.split(1, dim=1)
+            scaled = (scores - scores.amax(dim=1, keepdim=True)) / settings[:, :1]
+            if self.widest:
+                scaled = scaled.where(scores >= self._floors(scores, settings)[:, None], -torch.inf)
+            ids = noise.hash_vocabulary(logits.shape[1], logits.device)
+            scores = scaled + noise.gumbel(ids, high, low) * is_hot
+            measured = scaled.where(is_hot.bool(), logits) if tempered else logits
+        return Draw(scores.argmax(dim=1), measured).fields(logits, self.measures)
+
+    def are_candidates(
+        self, logits: Tensor, arrays: Mapping[str, Tensor], columns: Tensor
+    ) -> Tensor:
+        """Does `sampler.are_candidates`."""
+        own = logits.gather(1, columns[:, None])[:, 0]
+        return own >= self._floors(logits, arrays["settings"]) if self.widest else own > -torch.inf
+
+    def _floors(self, logits: Tensor, settings: Tensor) -> Tensor:
+        """Returns `[rows]`: the lowest logit of each row that top-k and then top-p keep."""
+        if self.is_fused:
+            from mercury_engines.kernels.sampling import floors
+
+            return floors(logits, settings, None)
+        size, (temperature, top_k, top_p) = logits.shape[1], settings.split(1, dim=1)
+        values = logits.topk(min(self.widest, size)).values
+        within = torch.arange(values.shape[1], device=logits.device) < top_k
+        shares = ((values - values[:, :1]) / temperature).where(within, -torch.inf).softmax(dim=1)
+        within &= (shares.cumsum(dim=1) - shares < top_p) | (top_p == 1)
+        least = values.where(within, torch.inf).amin(dim=1)
+        return least.where(((top_k < size) | (top_p < 1))[:, 0], -torch.inf)
+
+
+def _top_k(rule: RowSampling) -> int:
+    return min(rule.top_k or _ALL_TOKENS, _ALL_TOKENS)
