@@ -143,7 +143,7 @@ class DenoiserDrafter(Drafter):
             sequence.ngrams.extend(sequence.tokens[sequence.ngrams.length :])
             inputs = slot_inputs(sequence.ngrams, chosen, block.drafts[: size - 1], size)
             ids += [(chosen, token, state, slot) for slot, (token, state) in enumerate(inputs)]
-            hidden += [sequence.last_hidden] * size
+            hidden.append(sequence.last_hidden)
 
             skipped = -(-max(0, sequence.num_cached - self._config.window) // page_size)
             seen = max(0, sequence.num_cached - skipped * page_size)
@@ -151,7 +151,8 @@ class DenoiserDrafter(Drafter):
             tokens = [token for token, _ in inputs]
             pages = sequence.pages[skipped:]
             spans.append(Span(tokens, positions, [seen + size] * size, pages, seen))
-        batch = Block(torch.stack(hidden), *map(torch.from_numpy, np.array(ids).T))
+        states = torch.stack(hidden)[:, None].expand(-1, size, -1).flatten(0, 1)
+        batch = Block(states.contiguous(), *map(torch.from_numpy, np.array(ids).T))
         return self._backend.denoise(spans, batch)
 
     def _slot(self, block: _Draft, ahead: int) -> int:

@@ -127,8 +127,9 @@ class OpenBlock:
             fills = list(dict.fromkeys(fills + by_factor(eligible, self.plan.factor)))
         fills[1:] = [offset for offset in fills[1:] if not must_wait(offset)]
         self._saved += sum(not self.plan.is_sure(proposals[at].confidence) for at in fills[1:])
-        fills_all = not (self.masked - {*fills}) and not self._refined
-        if fills_all and self.plan.refines_from_savings and self._saved <= self.plan.refine_steps:
+        is_last = self.masked <= {*fills} and not self._refined
+        may_skip = self.plan.refine_steps and self.plan.refines_from_savings
+        if is_last and may_skip and self._saved <= self.plan.refine_steps:
             self.plan = replace(self.plan, refine_steps=0)
         for offset in fills + edits + ([] if always is None else [always]):
             self.tokens[offset], self._confidence[offset], _ = proposals[offset]

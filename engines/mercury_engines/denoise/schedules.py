@@ -11,7 +11,7 @@ def quotas(schedule: str, masks: int, steps: int, eps: float = DEFAULT_EPS) -> l
     """Returns at most `steps` positive counts that sum to `masks`. Steps that fill nothing are dropped."""
     if schedule != "timed":
         steps = min(steps, masks)
-    times = torch.linspace(1, eps, steps + 1) if schedule == "timed" else torch.empty(0)
+    times = torch.linspace(1, eps, steps + 1) if schedule == "timed" else ()
     counts, left = [], masks
     for step in range(steps - 1):
         match schedule:

@@ -101,7 +101,7 @@ class SpeculativeDecoding:
     def update(self, work: StepWork, hidden: Tensor, sampled: SamplerOutput) -> StepResult:
         sequence = work.sequence
         if work.rung is None:
-            sequence.last_hidden = hidden[0].clone()
+            sequence.last_hidden = hidden[0]
             return StepResult([], len(work.span.tokens))
         known = work.logit_rows[0]
         drafts, forced = work.span.tokens[known + 1 :], self._num_forced(sequence)
@@ -119,7 +119,7 @@ class SpeculativeDecoding:
                 sequence.constraint.accept(tokens[-1])
             if tokens[-1] != draft or sequence.stops_at(tokens[-1]):
                 break
-        sequence.last_hidden = hidden[len(tokens) - 1].clone()
+        sequence.last_hidden = hidden[len(tokens) - 1]
         # The newest token has not been through the model yet, so it starts the next span.
         return StepResult(tokens, known + len(tokens), drafts[len(tokens) :])
 

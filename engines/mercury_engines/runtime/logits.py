@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import accumulate, compress, islice
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -68,12 +69,13 @@ class SampledPass:
     def results(self, cpu_rows: int) -> Iterator[tuple[Tensor, SamplerOutput] | None]:
         """Yields each work's `[logit_rows, hidden]` states and sampler output, or None after a NaN."""
         copied = self._copy()
-        finite, table = copied[: self._num_tokens].tolist(), copied[self._num_tokens :]
+        finite, table = copied[: self._num_tokens], copied[self._num_tokens :]
         ready = iter(table.reshape(-1, self._width).tolist()) if self._width else None
         reader, end = LogitReader(self._head, self._hidden, cpu_rows), 0
-        for work, first in zip(self._batch, self._firsts, strict=True):
+        states = self._hidden.split([len(work.logit_rows) for work in self._batch])
+        are_finite = np.minimum.reduceat(finite, self._firsts).tolist()
+        for work, hidden, is_finite in zip(self._batch, states, are_finite, strict=True):
             start, end = end, end + len(work.logit_rows)
             own = list(islice(ready, end - start)) if ready and work.sampler_input else None
             sampled = SamplerOutput(work.sampler_input, partial(reader.rows, start), own)
-            is_finite = all(finite[first : first + len(work.span.tokens)])
-            yield (self._hidden[start:end], sampled) if is_finite else None
+            yield (hidden, sampled) if is_finite else None
