@@ -30,6 +30,11 @@ def test_matmul(precision, rows):
         kernels.check_matmul(precision, rows, outputs, inputs, torch.bfloat16, "cuda")
 
 
+@pytest.mark.parametrize("precision", kernels.PRECISIONS[1:])
+def test_fused_operands(precision):
+    kernels.check_fused_operands(precision, torch.bfloat16, "cuda")
+
+
 @pytest.mark.parametrize("name", kernels.ROUTERS)
 def test_routing(name):
     kernels.check_routing(name, "cuda")

@@ -191,6 +191,38 @@ def check_matmul(precision, rows, outputs, inputs, dtype, device):
     assert_same_product(found, eager.linear("w", x.float().cpu()), precision)
 
 
+def check_fused_operands(precision, dtype, device):
+    """What a kernel stores for the next matmul must equal the transform of its ordinary result."""
+    from mercury_engines.kernels import hadamard, rows
+    from mercury_engines.kernels.attention import paged_attention
+
+    torch.manual_seed(0)
+
+    def checked(launch, count, width, num_real=None):
+        weight = weight_in(precision, (8, width), dtype, device)
+        operand = hadamard.Operand.of(weight, count, torch.empty(0, dtype=dtype, device=device))
+        result = launch(operand=operand)
+        expected = hadamard.transformed(result, weight, target_of(device))
+        found = operand.out[:num_real].float().to(dtype)
+        assert_same_product(found, expected[:num_real].float().cpu(), precision)
+        return result
+
+    for width in (96, 1216):
+        x, target = random(3, 2 * width, dtype=dtype, device=device), target_of(device)
+        norm = partial(rows.rms_norm, x[:, :width], width, x[0, width:], 1e-5, target, x[:, width:])
+        checked(lambda operand, norm=norm: norm(operand=operand)[1], 3, width)
+        checked(partial(rows.gate, x, width, False, target), 3, width)
+
+    spans = mixed_spans(16)[::2]
+    for head_size, processors in ((64, 1), (192, 132)):
+
+        def attend(q, *rest, target=target_of(device, processors)):  # noqa: B008
+            return checked(partial(paged_attention, q, *rest, target), *q.shape, num_real=9)
+
+        config = replace(_USUAL, head_size=head_size)
+        check_attention(attend, ragged, spans, config, 16, dtype, device)
+
+
 def check_routing(name, device):
     torch.manual_seed(0)
     moe, x = ROUTERS[name], torch.randn(9, 16)

@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from mercury_engines.kernels.hadamard import NO_OPERAND, RUN, Operand, store_operand
 from mercury_engines.kernels.launch import Target, arrives_last, await_inputs
 from mercury_engines.models.config import AttentionConfig
 
@@ -53,11 +54,33 @@ def _merge_splits(parts, lse, splits, real, TILE_ROWS: tl.constexpr, TILE_SIZE: 
     return acc / total[:, None]
 
 
+@triton.jit
+def _store(
+    acc, out, tokens, heads, real, operand, input_scale, BLOCK: tl.constexpr, PLANES: tl.constexpr,
+    HEADS: tl.constexpr, SIZE: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_SIZE: tl.constexpr,
+):  # fmt: skip
+    """Stores `[TILE_ROWS, TILE_SIZE]`, whose rows are the results of `heads` of `tokens`."""
+    result, features = acc.to(out.dtype.element_ty), tl.arange(0, TILE_SIZE)[None, :]
+    targets = out + ((tokens * HEADS + heads) * SIZE)[:, None] + features
+    tl.store(targets, result, real[:, None] & (features < SIZE))
+    if operand is not None:
+        runs: tl.constexpr = TILE_ROWS * TILE_SIZE // RUN
+        offsets = tl.arange(0, TILE_SIZE // RUN)[None, :] * RUN
+        starts = (heads * SIZE)[:, None] + offsets
+        rows = (tokens[:, None] + tl.zeros_like(offsets)).reshape(runs, 1)
+        inside = (real[:, None] & (offsets < SIZE)).reshape(runs, 1)
+        store_operand(
+            result.reshape(runs, RUN), operand + rows * (HEADS * SIZE), starts.reshape(runs, 1), inside,
+            input_scale, HEADS * SIZE, BLOCK, PLANES,
+        )  # fmt: skip
+
+
 @triton.jit(do_not_specialize=["wanted"])
 def _attend(
     q, k, v, cache_k, cache_v, scales_k, scales_v, out, parts, lse, counters,
     lengths, cached, page_table, untils, block_starts,
     q_stride, k_stride, v_stride, wanted, scale,
+    operand, input_scale, BLOCK: tl.constexpr, PLANES: tl.constexpr,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr,
     WINDOW: tl.constexpr, SPANS: tl.constexpr,
     TILE_ROWS: tl.constexpr, TILE_KEYS: tl.constexpr, TILE_SIZE: tl.constexpr, PDL: tl.constexpr,
@@ -130,10 +153,7 @@ def _attend(
 
     total = tl.where(total == 0, 1.0, total)  # This split held no key that the row sees.
     acc /= total[:, None]
-    targets = out + ((tokens * (KV_HEADS * GROUP) + heads) * SIZE)[:, None] + features
-    if high - low <= share:
-        tl.store(targets, acc.to(out.dtype.element_ty), real[:, None] & in_head)
-    else:
+    if high - low > share:
         used, slot = tl.cdiv(high - low, share), kv_head * wanted + tile * splits
         parts, lse = parts + slot * (TILE_ROWS * TILE_SIZE), lse + slot * TILE_ROWS
         mine = split * TILE_ROWS + tl.arange(0, TILE_ROWS)
@@ -141,7 +161,15 @@ def _attend(
         tl.store(lse + mine, peak + tl.log(total))
         if arrives_last(counters + slot, used):
             merged = _merge_splits(parts, lse, used, real, TILE_ROWS, TILE_SIZE)
-            tl.store(targets, merged.to(out.dtype.element_ty), real[:, None] & in_head)
+            _store(
+                merged, out, tokens, heads, real, operand, input_scale, BLOCK, PLANES,
+                KV_HEADS * GROUP, SIZE, TILE_ROWS, TILE_SIZE,
+            )  # fmt: skip
+    else:
+        _store(
+            acc, out, tokens, heads, real, operand, input_scale, BLOCK, PLANES,
+            KV_HEADS * GROUP, SIZE, TILE_ROWS, TILE_SIZE,
+        )  # fmt: skip
 
 
 def paged_attention(
@@ -153,11 +181,13 @@ def paged_attention(
     config: AttentionConfig,
     target: Target,
     scales: tuple[Tensor, Tensor] | None = None,
+    operand: Operand = NO_OPERAND,
 ) -> Tensor:
     """Attends for spans laid out by `pack_ragged`, after the rotary embedding. Padding rows are undefined.
 
     `q` and the result are `[tokens, query_width]`, and `k` and `v` are `[tokens, kv_width]`. Each of `kv_cache`
     is `[pages, kv_heads, page_size, head_size]`, and each of `scales` is `[pages, kv_heads, page_size, 1]`.
+    An `operand` needs a head size that is a multiple of `RUN`.
     """
     spans, kv_heads = len(packed["length"]), config.num_kv_heads
     size, group = config.head_size, config.num_heads // kv_heads
@@ -175,7 +205,7 @@ def paged_attention(
         q, k, v, *kv_cache, *(scales or (None, None)), out, parts, lse, target.counters,
         packed["length"], packed["cached"], packed["page_table"], packed["until"],
         packed["block_start"] if config.window else None,
-        q.stride(0), k.stride(0), v.stride(0), wanted, config.scale,
+        q.stride(0), k.stride(0), v.stride(0), wanted, config.scale, *operand,
         kv_heads, group, size, kv_cache[0].shape[2], config.window or 0, spans,
         tile_rows, tile_keys, tile_size, num_stages=_STAGES, **target.options,
     )  # fmt: skip

@@ -25,7 +25,7 @@ def attend(
     _attend(
         q, k, v, cache_k, cache_v, None, None, out, parts, lse, counters,
         lengths, cached, page_table, untils, None,
-        KV_HEADS * GROUP * SIZE, KV_HEADS * SIZE, KV_HEADS * SIZE, wanted, SCALE,
+        KV_HEADS * GROUP * SIZE, KV_HEADS * SIZE, KV_HEADS * SIZE, wanted, SCALE, None, None, 1, 1,
         KV_HEADS, GROUP, SIZE, PAGE, 0, SPANS, TILE_ROWS, TILE_KEYS, TILE_SIZE, False,
     )  # fmt: skip
 

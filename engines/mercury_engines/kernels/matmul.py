@@ -12,7 +12,7 @@ from torch import Tensor
 
 from mercury_engines.devices import FIRST_WITH_FP8
 from mercury_engines.kernels.experts import Tiles
-from mercury_engines.kernels.hadamard import PLANES, operand
+from mercury_engines.kernels.hadamard import PLANES, transformed
 from mercury_engines.kernels.launch import Target, arrives_last, await_inputs
 from mercury_engines.kernels.tiling import MAX_SPLITS, Tiling, choose_tiling
 from mercury_engines.models import packed
@@ -155,17 +155,18 @@ def matmul(
     tiles: Tiles | None = None,
     dtype: torch.dtype | None = None,
     tiling: Tiling | None = None,
+    operand: Tensor | None = None,
 ) -> Tensor:
     """Multiplies `[rows, inputs]` by a weight, `[outputs, inputs]`, giving `[rows, outputs]`.
 
     With `tiles`, the rows are sorted by expert and the weight is `[experts, outputs, inputs]`. The caller must
-    add a quantised weight's low-rank part.
+    add a quantised weight's low-rank part, and may supply its `operand`, which is `x` already transformed.
     """
     out_dtype, kind = dtype or x.dtype, "dense"
     if isinstance(weight, Packed):
         kind, scales, input_scale = weight.precision, weight.scales, weight.input_scale
         values = weight.values.view(torch.int16) if kind != "fp8" else weight.values
-        x = operand(x, weight, target)
+        x = transformed(x, weight, target) if operand is None else operand
     else:
         values, scales, input_scale = weight, None, None
     outputs, width = values.shape[-2:]

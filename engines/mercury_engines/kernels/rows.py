@@ -6,15 +6,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from mercury_engines.kernels.hadamard import MIN_RUNS, NO_OPERAND, RUN, Operand, store_row_operand
 from mercury_engines.kernels.launch import Target, await_inputs
 
 _NORM_TILE = 4096  # One program holds this many elements, unless a single run is longer.
-_GATE_TILE = 1024
+_GATE_TILE = _OPERAND_TILE = MIN_RUNS * RUN.value
 
 
 @triton.jit
 def _rms_norm(
     x, update, weight, total, out, x_stride, update_stride, eps,
+    operand, input_scale, BLOCK: tl.constexpr, PLANES: tl.constexpr,
     RUNS: tl.constexpr, SIZE: tl.constexpr, TILE_RUNS: tl.constexpr, TILE_SIZE: tl.constexpr,
     PDL: tl.constexpr,
 ):  # fmt: skip
@@ -32,7 +34,11 @@ def _rms_norm(
         values += tl.load(update + row * update_stride + columns, inside, other=0.0).to(tl.float32)
         tl.store(total + row * (RUNS * SIZE) + columns, values.to(total.dtype.element_ty), inside)
     values *= tl.rsqrt(tl.sum(values * values, axis=1) / SIZE + eps)[:, None] * gains
-    tl.store(out + row * (RUNS * SIZE) + columns, values.to(out.dtype.element_ty), inside)
+    normed = values.to(out.dtype.element_ty)
+    tl.store(out + row * (RUNS * SIZE) + columns, normed, inside)
+    if operand is not None:
+        tl.static_assert(RUNS == 1)
+        store_row_operand(normed, operand, row, 0, input_scale, SIZE, TILE_SIZE, BLOCK, PLANES)
 
 
 def rms_norm(
@@ -42,37 +48,46 @@ def rms_norm(
     eps: float,
     target: Target,
     update: Tensor | None = None,
+    operand: Operand = NO_OPERAND,
 ) -> tuple[Tensor, Tensor]:
     """Returns `x + update` and its RMS norm over each run of `size` features. All are `[rows, runs * size]`."""
     out, total = x.new_empty(x.shape), x if update is None else x.new_empty(x.shape)
     runs, tile_size = x.shape[1] // size, triton.next_power_of_2(size)
+    if operand.out is not None:
+        tile_size = max(tile_size, _OPERAND_TILE)
     tile_runs = min(triton.next_power_of_2(runs), max(1, _NORM_TILE // tile_size))
     _rms_norm[len(x), triton.cdiv(runs, tile_runs)](
         x, update, weight, total, out, x.stride(0), 0 if update is None else update.stride(0), eps,
-        runs, size, tile_runs, tile_size, num_warps=8, **target.options,
+        *operand, runs, size, tile_runs, tile_size, num_warps=8, **target.options,
     )  # fmt: skip
     return total, out
 
 
 @triton.jit
 def _gate(
-    x, out, stride, SIZE: tl.constexpr, GELU: tl.constexpr, TILE: tl.constexpr, PDL: tl.constexpr
-):
-    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
+    x, out, stride, operand, input_scale, BLOCK: tl.constexpr, PLANES: tl.constexpr,
+    SIZE: tl.constexpr, GELU: tl.constexpr, TILE: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    row, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE
+    columns = first + tl.arange(0, TILE)
     await_inputs(PDL)
     gate = tl.load(x + row * stride + columns, columns < SIZE, other=0.0).to(tl.float32)
     up = tl.load(x + row * stride + SIZE + columns, columns < SIZE, other=0.0).to(tl.float32)
     # This is GELU's tanh approximation, since (1 + tanh z) / 2 is the sigmoid of 2z.
     slope = 1.5957691216 * (gate + 0.044715 * gate * gate * gate) if GELU else gate
-    gated = gate * tl.sigmoid(slope) * up
-    tl.store(out + row * SIZE + columns, gated.to(out.dtype.element_ty), columns < SIZE)
+    gated = (gate * tl.sigmoid(slope) * up).to(out.dtype.element_ty)
+    tl.store(out + row * SIZE + columns, gated, columns < SIZE)
+    if operand is not None:
+        store_row_operand(gated, operand, row, first, input_scale, SIZE, TILE, BLOCK, PLANES)
 
 
-def gate(gate_up: Tensor, size: int, gelu: bool, target: Target) -> Tensor:
+def gate(
+    gate_up: Tensor, size: int, gelu: bool, target: Target, operand: Operand = NO_OPERAND
+) -> Tensor:
     """Applies SwiGLU, or GeGLU with `gelu`: `[rows, 2 * size]` to `[rows, size]`."""
     out = gate_up.new_empty((len(gate_up), size))
     _gate[len(out), triton.cdiv(size, _GATE_TILE)](
-        gate_up, out, gate_up.stride(0), size, gelu, _GATE_TILE, **target.options
+        gate_up, out, gate_up.stride(0), *operand, size, gelu, _GATE_TILE, **target.options
     )
     return out
 

@@ -35,8 +35,9 @@ def denoise_block(ops: Ops[T], target: DecoderConfig, config: DFlashConfig, toke
         x, normed = ops.add_norm(f"{name}.attention_norm", x, update)
         k, v = ops.split(ops.linear(f"{name}.kv", normed), (shape.kv_width, shape.kv_width))
         q = ops.linear(f"{name}.q", normed)
-        attended = ops.attend_normed(name, target.num_layers + index, q, k, v)
-        x, normed = ops.add_norm(f"{name}.mlp_norm", x, ops.linear(f"{name}.out", attended))
+        attended = ops.attend_layer(name, target.num_layers + index, q, k, v, is_normed=True)
+        update = ops.linear(f"{name}.out", attended)
+        x, normed = ops.add_norm(f"{name}.mlp_norm", x, update, into=f"{name}.gate_up")
         update = layers.mlp(ops, name, config.layers.mlp_size, normed)
     return ops.add_norm("drafter.norm", x, update)[1]
 

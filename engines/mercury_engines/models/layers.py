@@ -12,9 +12,10 @@ def layer(
     ops: Ops[T], config: DecoderConfig, name: str, index: int, x: T, update: T | None = None
 ) -> tuple[T, T]:
     """Takes and returns the residual stream as `x` and `update`, so that the next norm can fuse their sum."""
-    x, normed = ops.add_norm(f"{name}.attention_norm", x, update)
-    x, normed = ops.add_norm(f"{name}.mlp_norm", x, attention(ops, config, name, index, normed))
     moe = _moe_of(config, index)
+    x, normed = ops.add_norm(f"{name}.attention_norm", x, update, into=f"{name}.qkv")
+    attended, into = attention(ops, config, name, index, normed), f"{name}.shared" if moe else name
+    x, normed = ops.add_norm(f"{name}.mlp_norm", x, attended, into=f"{into}.gate_up")
     if moe is None:
         return x, mlp(ops, name, config.mlp_size, normed)
     if moe.shared_size:
@@ -32,13 +33,12 @@ def attention(ops: Ops[T], config: DecoderConfig, name: str, index: int, normed:
         q, k, v = ops.split(ops.linear(f"{name}.qkv", normed), widths)
     if config.family.gemma:
         v = ops.unit_norm(v, shape.head_size)
-    if config.qk_norm:
-        return ops.linear(f"{name}.out", ops.attend_normed(name, index, q, k, v))
-    return ops.linear(f"{name}.out", ops.attend(index, q, k, v))
+    return ops.linear(f"{name}.out", ops.attend_layer(name, index, q, k, v, config.qk_norm))
 
 
 def mlp(ops: Ops[T], name: str, size: int, x: T, gelu: bool = False) -> T:
-    return ops.linear(f"{name}.down", ops.gate(ops.linear(f"{name}.gate_up", x), size, gelu))
+    gated = ops.gate(ops.linear(f"{name}.gate_up", x), size, gelu, into=f"{name}.down")
+    return ops.linear(f"{name}.down", gated)
 
 
 def mixture(ops: Ops[T], name: str, moe: MoeConfig, router_in: T, x: T, gelu: bool = False) -> T:

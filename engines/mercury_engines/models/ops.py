@@ -68,18 +68,20 @@ class Ops(Protocol[T]):
         """
 
     # The rest are composed of the operations above. A back end with fused kernels overrides them.
+    # `into` names a module whose `linear` will take the result unchanged, so that a kernel may prepare for it.
 
-    def add_norm(self, module: str, x: T, update: T | None) -> tuple[T, T]:
+    def add_norm(self, module: str, x: T, update: T | None, into: str = "") -> tuple[T, T]:
         """Returns the residual stream `x + update` and its norm, both `[tokens, hidden]`."""
         total = x if update is None else self.add(x, update)
         return total, self.norm(module, total)
 
-    def gate(self, gate_up: T, size: int, gelu: bool) -> T:
+    def gate(self, gate_up: T, size: int, gelu: bool, into: str = "") -> T:
         """Applies SwiGLU or GeGLU, from `[tokens, 2 * size]` with the gate first to `[tokens, size]`."""
         gate, up = self.split(gate_up, (size, size))
         return self.multiply(self.gelu(gate) if gelu else self.silu(gate), up)
 
-    def attend_normed(self, layer: str, cache_layer: int, q: T, k: T, v: T) -> T:
-        """Applies the layer's norms to each query head and key head, and then `attend`."""
-        q, k = self.norm(f"{layer}.q_norm", q), self.norm(f"{layer}.k_norm", k)
+    def attend_layer(self, layer: str, cache_layer: int, q: T, k: T, v: T, is_normed: bool) -> T:
+        """Does `attend` into the layer's `out`, after its norms of each query and key head if it has them."""
+        if is_normed:
+            q, k = self.norm(f"{layer}.q_norm", q), self.norm(f"{layer}.k_norm", k)
         return self.attend(cache_layer, q, k, v)

@@ -11,12 +11,13 @@ from mercury_engines import Engine, MercuryError, Sampling
 from mercury_engines.backends.base import Span
 from mercury_engines.backends.cuda import graph_runner
 from mercury_engines.backends.cuda.packing import bucket, padded_rows
+from mercury_engines.backends.eager.backend import TorchBackend
 from mercury_engines.benchmark.shapes import SHAPES
 from mercury_engines.devices import Gpu
 from mercury_engines.models.model import Model
 from mercury_engines.models.source import ModelSource
 from mercury_engines.state.request import EngineRequest
-from tests.support.checkpoints import random_prompts
+from tests.support.checkpoints import random_prompts, write_checkpoint
 from tests.support.goldens import generations, load_golden
 from tests.support.pretend_flash import flash_attn_with_kvcache, pretend_flash
 from tests.support.scripted import run_to_end
@@ -124,10 +125,39 @@ def launches(folder, layers, precision, monkeypatch):
     return Counter(names)
 
 
-@pytest.mark.parametrize(("precision", "expected"), [("bf16", 9), ("int4", 13)])
-def test_a_layer_takes_few_launches(tmp_path, monkeypatch, precision, expected):
+@pytest.mark.parametrize("precision", ["bf16", "int4"])
+def test_a_layer_takes_nine_launches(tmp_path, monkeypatch, precision):
     one, two = (launches(tmp_path, layers, precision, monkeypatch) for layers in (1, 2))
-    assert (two - one).total() == expected
+    assert (two - one).total() == 9
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "sizes"),
+    [
+        ("llama", {"head_dim": 64}),
+        (
+            "qwen3_moe",
+            {
+                "head_dim": 32,
+                "num_experts": 4,
+                "num_experts_per_tok": 2,
+                "moe_intermediate_size": 32,
+            },
+        ),
+    ],
+)
+def test_a_quantised_pass_equals_eager_torch(tmp_path, family, sizes):
+    from mercury_engines.backends.cuda.backend import CudaBackend
+
+    model, cpu = (
+        Model(ModelSource(write_checkpoint(tmp_path, family, **sizes))),
+        torch.device("cpu"),
+    )
+    found = CudaBackend(model, 4, 16, torch.float32, Gpu(cpu, "", 90, 4), precision="int8")
+    devices = [cpu] * model.config.num_layers
+    expected = TorchBackend(model, 4, 16, torch.float32, devices, precision="int8")
+    assert_same_passes(found, expected, [[2, 1]] * 3)
 
 
 def test_flash_attn_is_used_where_asked_for_and_refused_where_it_is_wrong(monkeypatch):

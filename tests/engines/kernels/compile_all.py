@@ -21,6 +21,7 @@ from triton.runtime.jit import JITFunction
 from mercury_engines.backends.base import Span
 from mercury_engines.backends.cuda.packing import pack_ragged
 from mercury_engines.kernels import attention, attention_plugin, experts, matmul, rows, sampling
+from mercury_engines.kernels.hadamard import NO_OPERAND, Operand
 from mercury_engines.kernels.launch import Target
 from mercury_engines.models.config import AttentionConfig, MoeConfig
 from mercury_engines.models.packed import STORAGE_DTYPES, Packed
@@ -39,7 +40,7 @@ def compile_instead(kernel, *arguments, warmup, **options):
     compiled.append({"name": kernel.__name__, **facts})
 
 
-def attend(batch, heads, kv_heads, size, window=None, int8=False):
+def attend(batch, heads, kv_heads, size, window=None, int8=False, operand=NO_OPERAND):
     sizes = {"num_heads": heads, "num_kv_heads": kv_heads, "head_size": size}
     config = AttentionConfig(**sizes, rope=Rope(()), scale=0.1, window=window)
     arrays = pack_ragged(
@@ -49,7 +50,7 @@ def attend(batch, heads, kv_heads, size, window=None, int8=False):
     q, k = empty(32 * batch, config.query_width), empty(32 * batch, config.kv_width)
     plane = empty(9, kv_heads, 16, size, dtype=torch.int8 if int8 else torch.bfloat16)
     scales = (empty(9, kv_heads, 16, 1, dtype=torch.float16),) * 2 if int8 else None
-    attention.paged_attention(q, k, k, (plane, plane), packed, config, TARGET, scales)
+    attention.paged_attention(q, k, k, (plane, plane), packed, config, TARGET, scales, operand)
 
 
 def weight(precision, *shape):
@@ -98,6 +99,12 @@ def compile_all():
         for count in (4, 16, 32, 64, 2048):
             matmul.matmul(empty(count, 4096), weight(precision, 4096), TARGET)
         matmul.matmul(x, weight(precision, 256, 1024), TARGET, tiles)
+        if precision != "dense":
+            operand = Operand.of(weight(precision, 4096), 32, x)
+            rows.rms_norm(x, 4096, empty(4096), 1e-6, TARGET, x, operand)
+            rows.gate(empty(32, 8192), 4096, False, TARGET, operand)
+            attend(1, 32, 8, 128, operand=operand)
+            attend(32, 32, 8, 128, operand=operand)
 
     if CAPABILITY >= 89:  # An imported fp8 weight, whose inputs are not quantised.
         matmul.matmul(x, replace(weight("fp8", 4096), input_scale=None, is_rotated=False), TARGET)

@@ -10,7 +10,7 @@ import pytest
 
 SMALLEST_SHARED_MEMORY = 99 * 1024  # Bytes per thread block, on SM86 and SM89.
 KERNELS = {
-    "_attend", "attend", "_rms_norm", "_gate", "_rotate", "_operand", "_matmul",
+    "_attend", "attend", "_rms_norm", "_gate", "_rotate", "_transform", "_matmul",
     "_route", "_tile_by_expert", "_combine", "_floors", "_draw_tiles", "_draw_rows",
 }  # fmt: skip
 

@@ -63,6 +63,11 @@ def test_matmuls_equal_those_of_the_dequantised_weights(precision, rows, outputs
     kernels.check_matmul(precision, rows, outputs, inputs, torch.float32, "cpu")
 
 
+@pytest.mark.parametrize("precision", kernels.PRECISIONS[1:])
+def test_kernels_store_the_operand_of_the_next_matmul(precision):
+    kernels.check_fused_operands(precision, torch.float32, "cpu")
+
+
 @pytest.mark.parametrize("name", kernels.ROUTERS)
 def test_routing_equals_the_reference(name):
     kernels.check_routing(name, "cpu")

@@ -7,9 +7,11 @@ from torch import Tensor
 from mercury_engines.backends.cuda.packing import Rotation
 from mercury_engines.backends.kv_cache import KVCache
 from mercury_engines.kernels.attention import paged_attention
+from mercury_engines.kernels.hadamard import NO_OPERAND, Operand
 from mercury_engines.kernels.launch import Target
 from mercury_engines.kernels.rows import HeadNorms, rotate
 from mercury_engines.models.config import DecoderConfig
+from mercury_engines.models.packed import MAX_HADAMARD_BLOCK
 
 
 class PassAttention:
@@ -35,8 +37,19 @@ class PassAttention:
         widths = [2 * shape.kv_width for shape in config.cache_layers]
         self._kv = packed["kv"].split(widths, dim=1) if "kv" in packed else None
 
+    def stores_operand(self, cache_layer: int) -> bool:
+        """Whether the layer's attention can also store its result for a quantised matmul."""
+        head_size = self._config.cache_layers[cache_layer].head_size
+        return self._single_blocks is None and head_size % MAX_HADAMARD_BLOCK == 0
+
     def __call__(
-        self, cache_layer: int, q: Tensor, k: Tensor, v: Tensor, norms: HeadNorms | None = None
+        self,
+        cache_layer: int,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        norms: HeadNorms | None = None,
+        operand: Operand = NO_OPERAND,
     ) -> Tensor:
         """`q` and the result are `[tokens, query_width]`. `k` and `v` are `[tokens, kv_width]`."""
         shape, planes = self._config.cache_layers[cache_layer], self._kv_cache.layers[cache_layer]
@@ -57,4 +70,4 @@ class PassAttention:
             packed["until"] = packed["positions"] + 1
         if shape.window_from_query:
             packed["block_start"] = packed["positions"]
-        return paged_attention(q, k, v, planes, packed, shape, self._target, scales)
+        return paged_attention(q, k, v, planes, packed, shape, self._target, scales, operand)
