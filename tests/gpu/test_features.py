@@ -9,7 +9,9 @@ from mercury_engines import Engine, Sampling
 from mercury_engines.backends.base import Span
 from mercury_engines.benchmark.shapes import SHAPES, ResidentDummy
 from mercury_engines.models.source import ModelSource
+from mercury_engines.runtime.dflash_drafter import DFlashDrafter
 from tests.support.checkpoints import greedy_answer, oracle, random_prompts
+from tests.support.goldens import GOLDENS
 
 pytestmark = pytest.mark.gpu
 PROMPTS = random_prompts([3, 21, 40])
@@ -39,6 +41,17 @@ def test_a_denoiser_drafts_and_changes_no_token(converted, temperature):
     expected = answers(load(converted / "base", "plain"), sampling)
     assert [result.token_ids for result in results] == expected
     assert temperature or sum(result.steps for result in results) < 3 * 24
+    assert_replayed(engine)
+
+
+@pytest.mark.parametrize("layout", ["z-lab", "speculators"])
+def test_dflash_and_dspark_draft_and_change_no_token(layout, monkeypatch):
+    monkeypatch.setattr(DFlashDrafter, "_gain", lambda self, work: 1.0)
+    folder, prompts = GOLDENS / "drafters", [[token % 60 for token in prompt] for prompt in PROMPTS]
+    engine = load(folder / "target", draft_model=folder / layout)
+    plain = load(folder / "target", "plain", method="autoregressive")
+    found, expected = (each.generate(prompts, GREEDY) for each in (engine, plain))
+    assert [result.token_ids for result in found] == [result.token_ids for result in expected]
     assert_replayed(engine)
 
 

@@ -43,18 +43,22 @@ def test_flash_attn_stays_close(family):
     assert goldens.median_error(load(family, precision="bf16", kernels="flash-attn"), family) < 0.15
 
 
-def test_a_warm_step_waits_for_the_device_once():
+def test_a_warm_step_waits_for_the_device_once(monkeypatch):
+    """That wait is for an event. torch warns of every other kind, but not of that one."""
     engine, (prompts, settings, _) = load("sdar", kernels="triton"), goldens.generations("sdar")
     sampling = replace(settings[0], temperature=0.7, top_p=0.9, seed=1)
     for _ in range(3):
         engine.generate(prompts[:1], sampling)
+    waits, wait = [], torch.cuda.Event.synchronize
+    monkeypatch.setattr(torch.cuda.Event, "synchronize", lambda event: waits.append(wait(event)))
     with warnings.catch_warnings(record=True, action="always") as caught:
         torch.cuda.set_sync_debug_mode("warn")
         try:
             (result,) = engine.generate(prompts[:1], sampling)
         finally:
             torch.cuda.set_sync_debug_mode("default")
-    assert sum("called a synchronizing" in str(w.message) for w in caught) == result.steps
+    assert not [each for each in caught if "called a synchronizing" in str(each.message)]
+    assert len(waits) == result.steps
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="there are not two GPUs")

@@ -14,7 +14,7 @@ from mercury_engines.models.model import Model
 from mercury_engines.sampling import Sampling
 from mercury_engines.state.request import EngineRequest
 
-_WARM_STEPS, _TIMED_STEPS = 4, 12
+_WARM_RUNS, _TIMED_RUNS, _RUN_STEPS = 2, 3, 8
 _COPY_BYTES = {"cuda": 2**30, "cpu": 2**28}  # Far larger than any hardware cache.
 
 
@@ -44,17 +44,28 @@ def random_prompts(batch: int, length: int, vocab_size: int) -> list[list[int]]:
 def step_seconds(
     engine: Engine, prompts: Sequence[list[int]], sampling: Sampling, device: torch.device
 ) -> float:
-    """Returns the median time of a step after prefill, including sampling and Python overhead."""
+    """Returns the time in which every sequence advances once after prefill, including sampling and Python.
+
+    That may take two calls of the loop, which overlap, so the device is waited for only after a run of steps.
+    """
     loop = engine.loop
     for index, prompt in enumerate(prompts):
         loop.add(EngineRequest(str(index), prompt, sampling))
     decoding: set[str] = set()
     while loop.busy and len(decoding) < len(prompts):
         decoding |= {output.request_id for output in loop.step() if output.steps_by_quality}
-    times = [seconds_of(loop.step, device) for _ in range(_WARM_STEPS + _TIMED_STEPS)]
+    advances: list[int] = []
+
+    def run() -> None:
+        advances.append(0)
+        while loop.busy and advances[-1] < _RUN_STEPS * len(prompts):
+            advances[-1] += len(loop.step())
+
+    times = [seconds_of(run, device) for _ in range(_WARM_RUNS + _TIMED_RUNS)]
     if None in [loop.abort(str(index)) for index in range(len(prompts))]:
         raise MercuryError("a sequence ended while its steps were being timed")
-    return statistics.median(times[_WARM_STEPS:])
+    steps = [seconds * len(prompts) / count for seconds, count in zip(times, advances, strict=True)]
+    return statistics.median(steps[_WARM_RUNS:])
 
 
 def min_step_bytes(model: Model, engine: Engine, batch: int, width: int, context: int) -> float:

@@ -2,13 +2,18 @@
 
 import json
 
+import onnx
 import pytest
 import torch
 from typer.testing import CliRunner
 
 from mercury_engines import MercuryError
+from mercury_engines.backends.onnx.export import export
 from mercury_engines.backends.onnx.writer import GraphWriter, TensorStore
+from mercury_engines.backends.parallel.shard import Shard
 from mercury_engines.backends.tensorrt.compiler import compile_graph
+from mercury_engines.backends.tensorrt.library import find_library
+from mercury_engines.backends.tensorrt.ranges import Ranges
 from mercury_engines.backends.tensorrt.specs import plan_spec_for
 from mercury_engines.models.model import Model
 from mercury_engines.models.source import locate
@@ -53,6 +58,15 @@ def test_every_dense_family_compiles_within_its_scratch_bound(name, request, tmp
     assert manifest["format_version"] == 1
     for graph, plan in manifest["plans"].items():
         assert 0 <= plan["scratch_bytes"] < scratch_bound(folder, manifest, graph)
+
+
+def test_a_ranks_share_compiles_with_its_all_reduces(tmp_path):
+    shard = Shard(Model(locate(GOLDENS / "sdar")), 0, 2)
+    export(shard, "bf16", tmp_path, fused_attention=True)
+    path, ranges = tmp_path / "decoder.onnx", Ranges.of(shard.config, "block", 256, 64)
+    nodes = [node.op_type for node in onnx.load(path, load_external_data=False).graph.node]
+    assert nodes.count("DistCollective") == 1 + 2 * shard.config.num_layers
+    assert compile_graph(find_library("sm89", None), path, ranges, "bf16").plan.nbytes > 0
 
 
 def test_fp32_compiles_without_a_fused_kernel_and_the_bound_notices(tmp_path):

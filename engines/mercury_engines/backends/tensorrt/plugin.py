@@ -40,10 +40,11 @@ def register(library: Library) -> None:
 
 @cache
 def _register(api: Any, plugin: Any) -> None:
-    """TensorRT reads the functions' annotations, and allows an id to be registered only once."""
+    """TensorRT requires the functions' annotations, and allows an id to be registered only once."""
     from mercury_engines.kernels import attention_plugin as kernel
 
     desc: Any = plugin.TensorDesc
+    launched: Any = tuple[str, str, plugin.KernelLaunchParams, plugin.SymIntExprs]
     compiled: dict[str, kernel.Ptx] = {}
 
     def describe(
@@ -56,7 +57,7 @@ def _register(api: Any, plugin: Any) -> None:
     def launch(  # type: ignore[no-untyped-def]
         q, k, v, keys, values, parts, lse, counters, length, cached, page_table, until,
         scale, kv_heads, group, head_size, programs, capability, outputs, tactic,
-    ):  # fmt: skip
+    ) -> launched:  # fmt: skip
         floats, size = ("fp32", 4) if q.dtype == api.float32 else ("bf16", 2)
         fixed = kernel.constants(
             scale, kv_heads, group, head_size, PAGE_SIZE, MAX_SPANS, _TILE_ROWS, size
