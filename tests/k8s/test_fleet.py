@@ -9,10 +9,8 @@ import signal
 import subprocess
 import sys
 import tempfile
-import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -23,6 +21,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from mercury_serve.protocol.access import digest
 from tests.support.chart import CHART, groups_of, render, serve_config, service_groups
+from tests.support.load import unchanged_answers
 from tests.support.pods import Pods
 from tests.support.servers import (
     Endpoint,
@@ -101,25 +100,8 @@ def fleet(converted):
         yield SimpleNamespace(**locals())
 
 
-@contextmanager
 def streaming_load(fleet):
-    """Streams requests during the block. Every answer must arrive whole, and equal the undisturbed one."""
-    stop = threading.Event()
-
-    def client(number):
-        count = 0
-        while not (count and stop.is_set()):
-            assert ask(fleet.server, number) == fleet.undisturbed[number]
-            count += 1
-        return count
-
-    with ThreadPoolExecutor(CLIENTS) as pool:
-        clients = [pool.submit(client, number) for number in range(CLIENTS)]
-        try:
-            yield
-        finally:
-            stop.set()
-    print(sum(each.result() for each in clients), "answers;", moved(fleet), "moved by this gateway")
+    return unchanged_answers(lambda number: ask(fleet.server, number), fleet.undisturbed)
 
 
 def moved(fleet):

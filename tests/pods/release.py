@@ -2,16 +2,15 @@
 
 import base64
 import json
-import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 import httpx
 
 from mercury_serve.protocol.access import digest
 from tests.pods.images import IMAGE
 from tests.pods.operator import is_ready
+from tests.support.load import unchanged_answers
 from tests.support.servers import events_of, eventually, joined, saying
 
 CLIENTS = 2
@@ -94,23 +93,10 @@ class Release:
     @contextmanager
     def streaming_load(self):
         """Every answer must arrive whole and unchanged. Clients keep their connections, and never retry."""
-        stop = threading.Event()
-
-        def call(number):
-            count = 0
-            with self._client() as client:
-                while not (count and stop.is_set()):
-                    assert self._ask(client, number) == self.undisturbed[number]
-                    count += 1
-            return count
-
-        with ThreadPoolExecutor(CLIENTS) as pool:
-            calls = [pool.submit(call, number) for number in range(CLIENTS)]
-            try:
+        with ExitStack() as stack:
+            clients = [stack.enter_context(self._client()) for _ in self.undisturbed]
+            with unchanged_answers(lambda at: self._ask(clients[at], at), self.undisturbed):
                 yield
-            finally:
-                stop.set()
-        print(sum(each.result() for each in calls), "streams, none failed or changed")
 
     def uninstall(self):
         self.plane.run("helm uninstall m")
