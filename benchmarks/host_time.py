@@ -19,10 +19,10 @@ from torch import Tensor
 
 from mercury_engines import Sampling
 from mercury_engines.backends.base import Activations, Backend, Span
+from mercury_engines.backends.capturable import CapturableCall
 from mercury_engines.backends.cuda.packing import pack_ragged, padded_rows
 from mercury_engines.backends.kv_cache import KVCache
 from mercury_engines.backends.memory import PAGE_SIZE
-from mercury_engines.backends.program import Program
 from mercury_engines.benchmark.shapes import SHAPES
 from mercury_engines.denoise.factory import make_method
 from mercury_engines.denoise.sampler_table import CONFIDENCE, TOKEN, SampledRow
@@ -78,8 +78,8 @@ class SimulatedBackend(Backend):
         OnDevice.finishes.append(self._finish)
         return Activations(torch.zeros(tokens, 1).as_subclass(OnDevice), torch.zeros(tokens, 2))
 
-    def run(self, program: Program) -> Tensor:
-        table = self._random.random((len(program.states), len(SampledRow._fields)), np.float32)
+    def run(self, call: CapturableCall) -> Tensor:
+        table = self._random.random((len(call.states), len(SampledRow._fields)), np.float32)
         table[:, TOKEN] = 10 + 1000 * table[:, TOKEN]
         table[:, CONFIDENCE] **= 0.25  # A third are above SDAR's threshold.
         return torch.from_numpy(table)

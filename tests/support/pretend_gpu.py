@@ -132,7 +132,7 @@ def pretend_gpu(patch):
     vars(machine).update(vars(Machine()))
     launch = GridExecutor.__call__
     patch.setattr(GridExecutor, "__call__", lambda *a, **k: enqueue(lambda: launch(*a, **k)))
-    for name in ("run", "run_program"):
+    for name in ("run", "run_capturable"):
         patch.setattr(GraphRunner, name, leaving_on_device(getattr(GraphRunner, name)))
     patch.setattr(torch.cuda, "Stream", Stream)
     patch.setattr(torch.cuda, "stream", on_stream)

@@ -6,8 +6,8 @@ from typing import NamedTuple, Protocol, runtime_checkable
 
 from torch import Tensor
 
+from mercury_engines.backends.capturable import CapturableCall
 from mercury_engines.backends.kv_cache import KVCache
-from mercury_engines.backends.program import Program
 from mercury_engines.models.adapters import Adapter
 from mercury_engines.models.denoiser import Block, Slot
 
@@ -77,9 +77,9 @@ class Backend(Protocol):
     def head(self, hidden: Tensor) -> Tensor:
         """Turns hidden states, `[rows, hidden]`, into fp32 logits, `[rows, vocab]`."""
 
-    def run(self, program: Program) -> Tensor:
-        """Queues a program on the device, and returns its result there."""
-        return program.run_eagerly()
+    def run(self, call: CapturableCall) -> Tensor:
+        """Queues a call on the device, and returns its result there."""
+        return call.run_eagerly()
 
     def expected_embedding(self, probabilities: Tensor) -> Tensor:
         """Multiplies `[rows, vocab]` by the embedding table, giving `[rows, hidden]` for self-conditioning."""

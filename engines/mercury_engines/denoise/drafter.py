@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from mercury_engines.backends.base import Backend, Span
-from mercury_engines.backends.program import Program
+from mercury_engines.backends.capturable import CapturableCall
 from mercury_engines.denoise.device_hints import DeviceHints, pack_histories
 from mercury_engines.denoise.sampler import GREEDY, RowSampling, draw
 from mercury_engines.denoise.sampler_input import SamplerInput
@@ -174,7 +174,7 @@ class DenoiserDrafter(Drafter):
         arrays["slots"] = np.array([[self._slot(block, at) for at in ahead] for block in blocks])
         arrays |= pack_histories([b.sequence.ngrams for b in blocks], [b.drafts for b in blocks])
         self._device_vocabulary = self._device_vocabulary.to(states.device)
-        drawn = self._backend.run(Program(self._read_out_all, (samplers,), states, arrays))
+        drawn = self._backend.run(CapturableCall(self._read_out_all, (samplers,), states, arrays))
         for block, own in zip(blocks, drawn.tolist(), strict=True):
             for token, confidence in own:
                 if block.wants_more and not block.sequence.constraint:

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from mercury_engines.backends.base import Backend
+from mercury_engines.backends.capturable import CapturableCall
 from mercury_engines.backends.memory import CPU_LOGIT_ROWS, DEVICE_LOGIT_ROWS
-from mercury_engines.backends.program import Program
 from mercury_engines.denoise.batched_draw import BatchedDraw, pack_rules
 from mercury_engines.denoise.credit import credited
 from mercury_engines.denoise.logits_processors import apply_processors
@@ -55,7 +55,7 @@ class Sampler(NamedTuple):
     tempered: bool
     logprobs: int | None
     prefix: str
-    """The names of its arrays start with this, so that one program can have several samplers."""
+    """The names of its arrays start with this, so that one graph can have several samplers."""
 
     @classmethod
     def of(
@@ -74,7 +74,7 @@ class Sampler(NamedTuple):
     def in_turn(
         cls, inputs: Sequence[SamplerInput], other: Tensor
     ) -> "tuple[tuple[Sampler, ...], dict[str, NDArray[Any]]]":
-        """Does `of` for a program that samples one position after another."""
+        """Does `of` for a call that samples one position after another."""
         pairs = [cls.of(each, other, f"{index}.") for index, each in enumerate(inputs)]
         arrays = {name: array for _, own in pairs for name, array in own.items()}
         return tuple(sampler for sampler, _ in pairs), arrays
@@ -133,15 +133,15 @@ def reduce(logits: Tensor, inputs: SamplerInput, allowed: Tensor | None = None) 
 
 
 def sample_states(backend: Backend, head: Head, states: Tensor, inputs: SamplerInput) -> Tensor:
-    """Returns `Sampler.table` for `[rows, hidden]`. Each chunk's head and sampler are one program.
+    """Returns `Sampler.table` for `[rows, hidden]`. Each chunk's head and sampler are one CUDA graph.
 
-    `head` is one of the program's constants, so it must be equal from step to step.
+    `head` is one of the graph's constants, so it must be equal from step to step.
     """
     size, tables = CPU_LOGIT_ROWS if states.is_cpu else DEVICE_LOGIT_ROWS, []
     for at in range(0, len(states), size):
         sampler, arrays = Sampler.of(inputs.rows(at, at + size), states)
-        program = Program(_head_and_sampler, (head, sampler), states[at : at + size], arrays)
-        tables.append(backend.run(program))
+        call = CapturableCall(_head_and_sampler, (head, sampler), states[at : at + size], arrays)
+        tables.append(backend.run(call))
     return tables[0] if len(tables) == 1 else torch.cat(tables)
 
 

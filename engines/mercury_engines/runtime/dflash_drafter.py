@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from mercury_engines.backends.base import DFlashBackend, Span
+from mercury_engines.backends.capturable import CapturableCall
 from mercury_engines.backends.memory import DEVICE_LOGIT_ROWS
-from mercury_engines.backends.program import Program
 from mercury_engines.denoise.acceptance import AcceptanceRates
 from mercury_engines.denoise.logits_processors import LogitsProcessor, processors_for
 from mercury_engines.denoise.sampler import RowSampling
@@ -100,11 +100,11 @@ class DFlashDrafter:
                 work.proposal.add(int(token), kind, chance)
 
     def _draw_in_turn(self, works: Sequence[DraftWork], states: Tensor) -> Tensor:
-        """DSpark's heads read the token to the left. It stays on the device, so the draft is one program."""
+        """DSpark's heads read the token to the left. It stays on the device, so the draft is one graph."""
         inputs = [_sampler_input(works, [index]) for index in range(states.shape[1])]
         samplers, arrays = Sampler.in_turn(inputs, states)
         arrays["previous"] = np.array([work.sequence.tokens[-1] for work in works])
-        return self._backend.run(Program(self._dspark, (samplers,), states, arrays))
+        return self._backend.run(CapturableCall(self._dspark, (samplers,), states, arrays))
 
     def _dspark(
         self, samplers: Sequence[Sampler], states: Tensor, arrays: Mapping[str, Tensor]

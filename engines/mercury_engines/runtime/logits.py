@@ -55,16 +55,17 @@ class SampledPass:
         rows = [first + i for work, first in pairs for i in work.logit_rows]
         self._hidden = hidden = activations.hidden[to_device_of(activations.hidden, rows)]
         inputs = [work.sampler_input for work in batch if work.sampler_input]
-        tables = []
+        table = None
         if inputs and not hidden.is_cpu:
             is_sampled = [bool(work.sampler_input) for work in batch for _ in work.logit_rows]
             if not all(is_sampled):
                 hidden = activations.hidden[to_device_of(hidden, list(compress(rows, is_sampled)))]
-            tables = [sample_states(backend, head, hidden, SamplerInput.joined(inputs))]
+            table = sample_states(backend, head, hidden, SamplerInput.joined(inputs))
         # A sum is finite only if its terms are. One NaN in the KV cache would spread to other requests.
         finite = (activations.hidden.sum(dim=1) + activations.kv.sum(dim=1)).isfinite()
-        self._num_tokens, self._width = len(finite), tables[0].shape[1] if tables else 0
-        self._copy = start_copy(torch.cat([finite.float(), *(table.flatten() for table in tables)]))
+        self._num_tokens, self._width = len(finite), 0 if table is None else table.shape[1]
+        flags = finite.float()
+        self._copy = start_copy(flags if table is None else torch.cat([flags, table.flatten()]))
 
     def results(self, cpu_rows: int) -> Iterator[tuple[Tensor, SamplerOutput] | None]:
         """Yields each work's `[logit_rows, hidden]` states and sampler output, or None after a NaN."""

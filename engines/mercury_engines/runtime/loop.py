@@ -4,7 +4,6 @@ import logging
 import time
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from itertools import count
 from typing import NamedTuple
 
@@ -103,7 +102,6 @@ class StepLoop:
         if drafter:
             self.scheduler.on_remove = drafter.release
         self._logit_rows = min(CPU_LOGIT_ROWS, chunk_size)
-        self._retrying_head = partial(retry_in_halves, self._head)
         self._arrivals = count()
         self.overlap: OverlapTuner | None = None
         """If set, a step may return while the pass of half of the batch is still running."""
@@ -238,6 +236,9 @@ class StepLoop:
 
     def _head(self, hidden: Tensor) -> Tensor:
         return self.backend.head(hidden)
+
+    def _retrying_head(self, hidden: Tensor) -> Tensor:
+        return retry_in_halves(self._head, hidden)
 
     def _reported(self, rung: str) -> str:
         """Returns the name under which a request is told of a step at `rung`."""

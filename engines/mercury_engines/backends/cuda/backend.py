@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from mercury_engines.backends.base import Activations, Span
+from mercury_engines.backends.capturable import CapturableCall
 from mercury_engines.backends.cuda.attention import PassAttention
 from mercury_engines.backends.cuda.fused_ops import FusedOps
 from mercury_engines.backends.cuda.graph_runner import GraphCall, GraphRunner, Launch
@@ -15,7 +16,6 @@ from mercury_engines.backends.cuda.packing import PassShape, pack, pack_ragged, 
 from mercury_engines.backends.eager.backend import TorchBackend
 from mercury_engines.backends.layout import conditioning_of
 from mercury_engines.backends.lora import LoraBatch, adapters_of
-from mercury_engines.backends.program import Program
 from mercury_engines.devices import Gpu
 from mercury_engines.kernels.launch import Target
 from mercury_engines.models.decoder import decode
@@ -60,8 +60,8 @@ class CudaBackend(TorchBackend):
     def close(self) -> None:
         self.graph_runner.drop_graphs()
 
-    def run(self, program: Program) -> Tensor:
-        return self.graph_runner.run_program(program)
+    def run(self, call: CapturableCall) -> Tensor:
+        return self.graph_runner.run_capturable(call)
 
     def forward(self, spans: Sequence[Span]) -> Activations:
         config = self._config

@@ -1,4 +1,4 @@
-"""Captures forward passes and programs as CUDA graphs, and replays them."""
+"""Captures forward passes, sampling and drafts as CUDA graphs, and replays them."""
 
 import logging
 import math
@@ -14,14 +14,16 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from mercury_engines.backends.capturable import CapturableCall
 from mercury_engines.backends.cuda.packing import MAX_CAPTURED_ROWS, bucket
 from mercury_engines.backends.kv_cache import ALIGNMENT, aligned_zeros
-from mercury_engines.backends.program import Program
 from mercury_engines.tensors import HostArrays, pinned_for
 
 logger = logging.getLogger(__name__)
 
-_MAX_GRAPHS = 256  # Of each network, so that programs cannot evict forward passes.
+_MAX_GRAPHS = (
+    256  # Of each network, so that the many shapes of sampling cannot evict forward passes.
+)
 RUNS_BEFORE_CAPTURE = 2
 """A shape is captured once it has run this many times."""
 
@@ -95,8 +97,8 @@ class GraphRunner:
         return [bound[name][:real_rows].clone() for name in call.outputs]
 
     @torch.inference_mode()
-    def run_program(self, program: Program) -> Tensor:
-        function, constants, states, given = program
+    def run_capturable(self, capturable: CapturableCall) -> Tensor:
+        function, constants, states, given = capturable
         arrays = {name: _with_last_row_repeated(array) for name, array in given.items()}
         shapes = tuple((name, array.shape) for name, array in arrays.items())
         rows = bucket(len(states))
@@ -149,7 +151,7 @@ class GraphRunner:
         return computed
 
     def _run_nested(self, call: GraphCall, prepare: Prepare) -> Mapping[str, Tensor]:
-        """Makes a call part of the program that is running. All graphs that hold it share one launch."""
+        """Makes a call part of the running `CapturableCall`. All graphs that hold it share one launch."""
         assert not call.arrays, "a graph would replay this upload with stale values"
         if (key := (call.graph, call.key)) not in self._nested:
             binding = self._bind(call)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from mercury_engines.backends.base import Activations, Backend, Span
+from mercury_engines.backends.capturable import CapturableCall
 from mercury_engines.backends.cuda.graph_runner import GraphCall, GraphRunner, Launch, Prepare
 from mercury_engines.backends.cuda.packing import (
     PassShape,
@@ -20,7 +21,6 @@ from mercury_engines.backends.cuda.packing import (
 )
 from mercury_engines.backends.kv_cache import KVCache
 from mercury_engines.backends.memory import DEVICE_LOGIT_ROWS, PAGE_SIZE, activation_dtype
-from mercury_engines.backends.program import Program
 from mercury_engines.backends.tensorrt.plans import PlanSpec
 from mercury_engines.backends.tensorrt.plugin import MAX_SPANS, workspace
 from mercury_engines.backends.tensorrt.ranges import split_into_passes
@@ -59,8 +59,8 @@ class TensorRtBackend(Backend):
     def close(self) -> None:
         self.graph_runner.drop_graphs()
 
-    def run(self, program: Program) -> Tensor:
-        return self.graph_runner.run_program(program)
+    def run(self, call: CapturableCall) -> Tensor:
+        return self.graph_runner.run_capturable(call)
 
     def forward(self, spans: Sequence[Span]) -> Activations:
         outputs = {"hidden": self._config.hidden_size, "kv": self._config.cache_width}

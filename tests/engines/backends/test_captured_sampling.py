@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from mercury_engines import Engine, Sampling, kernels
+from mercury_engines.backends.capturable import CapturableCall
 from mercury_engines.backends.cuda.graph_runner import GraphRunner
-from mercury_engines.backends.program import Program
 from mercury_engines.runtime.dflash_drafter import DFlashDrafter
 from mercury_engines.state.request import EngineRequest
 from tests.support.checkpoints import random_prompts
@@ -38,15 +38,15 @@ def trt(gpu, monkeypatch, tmp_path):
 
 
 def replays_by_name(engine):
-    """Returns a counter of the replays of each program from now on."""
+    """Returns a counter of the replays of each capturable call from now on."""
     backend, counts = engine.loop.backend, Counter()
     run = backend.run
 
-    def counted(program):
+    def counted(call):
         before = backend.graph_runner.counts.replays
-        result = run(program)
+        result = run(call)
         assert not backend.graph_runner.counts.failures
-        counts[program.function.__name__] += backend.graph_runner.counts.replays - before
+        counts[call.function.__name__] += backend.graph_runner.counts.replays - before
         return result
 
     backend.run = counted
@@ -60,8 +60,8 @@ def test_a_graph_takes_new_values_and_any_number_of_rows_up_to_its_own(gpu):
     runner = GraphRunner(torch.device("cpu"), torch.float32)
     for rows, power in ((4, 2), (3, 2), (4, 2), (3, 2), (4, 3)):
         arrays = {"factors": torch.rand(3, 1).numpy(), "owner": torch.randint(3, (rows,)).numpy()}
-        program = Program(scaled, (power,), torch.rand(rows, 5), arrays)
-        assert torch.equal(runner.run_program(program).cpu(), program.run_eagerly())
+        call = CapturableCall(scaled, (power,), torch.rand(rows, 5), arrays)
+        assert torch.equal(runner.run_capturable(call).cpu(), call.run_eagerly())
     assert (gpu.captures, gpu.replays) == (1, 2)
 
 

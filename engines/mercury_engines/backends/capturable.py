@@ -8,7 +8,7 @@ from torch import Tensor
 from mercury_engines.tensors import HostArrays, uploaded
 
 
-class Program(NamedTuple):
+class CapturableCall(NamedTuple):
     """The call `function(*constants, states, arrays)`, which returns one row for each row of `states`.
 
     A back end may capture it as a CUDA graph, and replay that for equal constants and shapes. So the function
