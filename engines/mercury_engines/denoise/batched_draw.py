@@ -1,6 +1,6 @@
 """The GPU's version of `sampler.draw`, which draws all rows at once and never waits for the device."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from mercury_engines import kernels, noise
 from mercury_engines.denoise.sampler import TINY, Draw, RowSampling
+from mercury_engines.denoise.sampler_input import SamplerInput
 from mercury_engines.tensors import HostArrays, power_of_two
 
 _ALL_TOKENS = 2**24  # A top-k that no vocabulary reaches, and that fp32 holds exactly.
@@ -34,18 +35,17 @@ class BatchedDraw(NamedTuple):
     takes_noise: bool
     measures: frozenset[str]
     widest: int
-    """At least the top-k of every row that top-k or top-p cuts, or 0 if they cut none."""
+    """At least the top-k of every row where top-k or top-p matters, or 0 if there is none."""
 
     @classmethod
-    def of(
-        cls, rules: Sequence[RowSampling], measures: Collection[str], device: torch.device
-    ) -> "BatchedDraw":
-        distinct = set(rules)
-        cuts = [_top_k(r) for r in distinct if _top_k(r) < _ALL_TOKENS or r.top_p < 1]
+    def of(cls, inputs: SamplerInput, device: torch.device) -> "BatchedDraw":
+        # A cut cannot change a greedy row's token, so it matters there only for scoring a draft.
+        rules = {rule for rule in inputs.rules if rule.temperature or inputs.drafts}
+        cuts = [_top_k(rule) for rule in rules if _top_k(rule) < _ALL_TOKENS or rule.top_p < 1]
         if kernels.are_available(device):
             return cls(True, True, frozenset(), _ALL_TOKENS if cuts else 0)
         widest = power_of_two(max(cuts)) if cuts else 0
-        return cls(False, any(rule.temperature for rule in distinct), frozenset(measures), widest)
+        return cls(False, any(r.temperature for r in rules), frozenset(inputs.measures), widest)
 
     def draw(
         self, logits: Tensor, arrays: Mapping[str, Tensor], banned: int | None, tempered: bool
@@ -75,7 +75,7 @@ class BatchedDraw(NamedTuple):
     def are_candidates(
         self, logits: Tensor, arrays: Mapping[str, Tensor], columns: Tensor
     ) -> Tensor:
-        """Does `sampler.are_candidates`."""
+        """Does `RowDraw.are_candidates`."""
         own = logits.gather(1, columns[:, None])[:, 0]
         return own >= self._floors(logits, arrays["settings"]) if self.widest else own > -torch.inf
 

@@ -46,9 +46,8 @@ class DeviceHints:
         """Returns each sequence's guess and the length of its match, both `[sequences]`."""
         is_equal = self._contexts == self._ending[:, None]
         lengths = self._longest.where(is_equal, self._depths).amin(dim=2)
-        match, place = lengths.max(
-            dim=1
-        )  # Of equal matches this takes the first, which is the newest.
+        # Of equal matches this takes the first, which is the newest.
+        match, place = lengths.max(dim=1)
         follower = self._followers.gather(1, place[:, None])[:, 0]
         return follower.where(match > 0, self.previous), match.long()
 

@@ -9,7 +9,7 @@ has the GPU's.
 """
 
 import hashlib
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -120,15 +120,29 @@ def draw(
     return Draw(torch.tensor(columns), torch.stack(shaped) if reshaped else logits)
 
 
-def are_candidates(logits: Tensor, rules: Sequence[RowSampling], columns: Tensor) -> Tensor:
-    """Returns `[rows]`: whether top-k and top-p keep each of `columns`, `[rows]`, in `[rows, vocab]` logits."""
-    kept = (
-        _candidates(_scaled(row, rule, row.max()), rule)
-        for row, rule in zip(logits, rules, strict=True)
-    )
-    return torch.tensor(
-        [isinstance(k, slice) or column in k for k, column in zip(kept, columns, strict=True)]
-    )
+class RowDraw(NamedTuple):
+    """The CPU's counterpart of `BatchedDraw`. It holds each row's rule, and so needs no arrays."""
+
+    rules: tuple[RowSampling, ...]
+    measures: frozenset[str]
+
+    def draw(
+        self, logits: Tensor, arrays: Mapping[str, Tensor], banned: int | None, tempered: bool
+    ) -> dict[str, Tensor]:
+        drawn = draw(logits, self.rules, banned=banned, tempered=tempered)
+        return drawn.fields(logits, self.measures)
+
+    def are_candidates(
+        self, logits: Tensor, arrays: Mapping[str, Tensor], columns: Tensor
+    ) -> Tensor:
+        """Returns `[rows]`: whether top-k and top-p keep each of `columns`, `[rows]`, in `[rows, vocab]`."""
+        kept = (
+            _candidates(_scaled(row, rule, row.max()), rule)
+            for row, rule in zip(logits, self.rules, strict=True)
+        )
+        return torch.tensor(
+            [isinstance(k, slice) or column in k for k, column in zip(kept, columns, strict=True)]
+        )
 
 
 def _scaled(logits: Tensor, rule: RowSampling, best: Tensor) -> Tensor:

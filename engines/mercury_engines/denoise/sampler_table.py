@@ -14,7 +14,7 @@ from mercury_engines.denoise.batched_draw import BatchedDraw, pack_rules
 from mercury_engines.denoise.credit import credited
 from mercury_engines.denoise.logits_processors import apply_processors
 from mercury_engines.denoise.logprobs import logprob_table
-from mercury_engines.denoise.sampler import RowSampling, are_candidates, draw, masked
+from mercury_engines.denoise.sampler import RowDraw, masked
 from mercury_engines.denoise.sampler_input import SamplerInput
 from mercury_engines.tensors import HostArrays, uploaded
 
@@ -49,8 +49,7 @@ TOKEN, CONFIDENCE, ENTROPY = map(SampledRow._fields.index, ("token", "confidence
 class Sampler(NamedTuple):
     """The part of a `SamplerInput` that a CUDA graph depends on. The rest is in its arrays."""
 
-    how: BatchedDraw | tuple[tuple[RowSampling, ...], frozenset[str]]
-    """A CPU draws by each row's rule, and computes the measures that are named."""
+    how: RowDraw | BatchedDraw
     banned: int | None
     tempered: bool
     logprobs: int | None
@@ -64,9 +63,9 @@ class Sampler(NamedTuple):
         """Prepares to sample on `other`'s device."""
         arrays, rest = inputs.packed(), (inputs.banned, inputs.tempered, inputs.logprobs, prefix)
         if other.is_cpu:
-            sampler = cls((tuple(inputs.rules), frozenset(inputs.measures)), *rest)
+            sampler = cls(RowDraw(tuple(inputs.rules), frozenset(inputs.measures)), *rest)
         else:
-            sampler = cls(BatchedDraw.of(inputs.rules, inputs.measures, other.device), *rest)
+            sampler = cls(BatchedDraw.of(inputs, other.device), *rest)
             arrays = {**arrays, **pack_rules(inputs.rules)}
         return sampler, {prefix + name: array for name, array in arrays.items()}
 
@@ -92,38 +91,21 @@ class Sampler(NamedTuple):
         }
         scores, fields = apply_processors(masked(logits, allowed), arrays), {}
         if (excluded := arrays.get("excluded")) is not None:
-            shifts = torch.zeros_like(excluded, dtype=scores.dtype).masked_fill_(
-                excluded >= 0, -torch.inf
-            )
+            shifts = torch.where(excluded >= 0, -torch.inf, 0.0)
             scores = scores.scatter_add(1, excluded.clamp(min=0), shifts)
         if "credits" in arrays:
             scores, fields["favourite"], fields["credit"] = credited(scores, arrays["credits"])
-        fields |= self._draw(scores, arrays)
+        fields |= self.how.draw(scores, arrays, self.banned, self.tempered)
         best, candidates = fields["best_logit"], [fields["token"]] * NUM_CANDIDATES
         if (drafts := arrays.get("drafts")) is not None:
             candidates[1] = drafts
             fields["draft_gap"] = scores.gather(1, drafts[:, None])[:, 0] - best
-            fields["draft_is_candidate"] = self._are_candidates(scores, arrays, drafts).float()
+            fields["draft_is_candidate"] = self.how.are_candidates(scores, arrays, drafts).float()
         table = torch.stack([fields.get(name, best) for name in SampledRow._fields], dim=1)
         if self.logprobs is None:
             return table
         ids = torch.stack([each.long() for each in candidates], dim=1)
         return torch.cat([table, logprob_table(logits, self.logprobs, ids)], dim=1)
-
-    def _draw(self, scores: Tensor, arrays: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        if isinstance(self.how, BatchedDraw):
-            return self.how.draw(scores, arrays, self.banned, self.tempered)
-        rules, measures = self.how
-        return draw(scores, rules, banned=self.banned, tempered=self.tempered).fields(
-            scores, measures
-        )
-
-    def _are_candidates(
-        self, scores: Tensor, arrays: Mapping[str, Tensor], drafts: Tensor
-    ) -> Tensor:
-        if isinstance(self.how, BatchedDraw):
-            return self.how.are_candidates(scores, arrays, drafts)
-        return are_candidates(scores, self.how[0], drafts)
 
 
 def reduce(logits: Tensor, inputs: SamplerInput, allowed: Tensor | None = None) -> Tensor:

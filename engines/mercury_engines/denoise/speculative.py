@@ -10,7 +10,7 @@ from torch import Tensor
 from mercury_engines.backends.base import Span
 from mercury_engines.denoise import pace
 from mercury_engines.denoise.constraints import allowed_next
-from mercury_engines.denoise.logits_processors import processors_for
+from mercury_engines.denoise.logits_processors import LogitsProcessor, processors_for
 from mercury_engines.denoise.method import Needs, StepResult, StepWork, context_span
 from mercury_engines.denoise.sampler import GREEDY, RowSampling
 from mercury_engines.denoise.sampler_input import SamplerInput
@@ -143,21 +143,13 @@ class SpeculativeDecoding:
             return StepWork(sequence, span, [known - 1], sampler_input=inputs)
         tokens, adapter = sequence.uncached + drafts, sequence.request.adapter
         span = Span.causal(tokens, sequence.pages, sequence.num_cached, adapter)
-        rules = [
-            RowSampling.at(sequence.sampling, sequence.seed, end + i)
-            for i in range(len(drafts) + 1)
-        ]
+        rules, processors = draft_rows(sequence, drafts)
         inputs = SamplerInput(
             rules,
             self._banned,
             drafts=[*drafts, 0] if drafts and decision.rung != HIGH else (),
             logprobs=sequence.sampling.logprobs,
-            # A row is used only if all the draft tokens before it were accepted.
-            processors=[
-                row
-                for i in range(len(rules))
-                for row in processors_for(sequence, end, drafts[:i], [end + i])
-            ],
+            processors=processors,
         )
         passes, num_drafts = (self._passes, len(drafts)) if decision.width else (1, None)
         rows = range(known, len(span.tokens))
@@ -187,6 +179,20 @@ class SpeculativeDecoding:
         due = min((done // STEP_WINDOW + 1) * STEP_WINDOW, done + sequence.num_remaining)
         rounds = (-(-cap * due // STEP_WINDOW) - sequence.steps_by_quality.total()) // self._passes
         return min(-(-(due - done) // max(1, rounds)) - 1, self._block_size(sequence) + 1)
+
+
+def draft_rows(
+    sequence: SequenceState, drafts: Sequence[int], first: int = 0
+) -> tuple[list[RowSampling], list[LogitsProcessor]]:
+    """Returns the rules and processors of the rows that check `drafts[first:]`, and of the row after them.
+
+    A row is used only if all the draft tokens before it were accepted, so it takes them as written.
+    """
+    end, offsets = len(sequence.tokens), range(first, len(drafts) + 1)
+    rules = [RowSampling.at(sequence.sampling, sequence.seed, end + at) for at in offsets]
+    return rules, [
+        row for at in offsets for row in processors_for(sequence, end, drafts[:at], [end + at])
+    ]
 
 
 def _next_token(

@@ -11,13 +11,11 @@ from torch import Tensor
 from mercury_engines.backends.base import Backend, Span
 from mercury_engines.backends.memory import CPU_LOGIT_ROWS
 from mercury_engines.denoise.acceptance import AcceptanceRates, Proposal
-from mercury_engines.denoise.logits_processors import processors_for
 from mercury_engines.denoise.method import StepWork
 from mercury_engines.denoise.pace import TOLERANCES
-from mercury_engines.denoise.sampler import RowSampling
 from mercury_engines.denoise.sampler_input import SamplerInput
 from mercury_engines.denoise.sampler_output import SamplerOutput
-from mercury_engines.denoise.speculative import Drafter
+from mercury_engines.denoise.speculative import Drafter, draft_rows
 from mercury_engines.errors import MercuryError
 from mercury_engines.hooks import Decision
 from mercury_engines.runtime.logits import SampledPass
@@ -243,12 +241,8 @@ class DraftModel:
 
     def _step_work(self, work: DraftWork, state: SequenceState, guesses: list[int]) -> StepWork:
         """Lays out a pass that checks `guesses`. Each row is sampled as the target will sample it."""
-        sequence, span = work.sequence, self._span(state, state.uncached + guesses)
-        end, rules, processors = len(sequence.tokens), [], []
-        for at in range(len(guesses) + 1):
-            drafts = work.proposal.tokens + guesses[:at]
-            rules.append(RowSampling.at(sequence.sampling, sequence.seed, end + len(drafts)))
-            processors += processors_for(sequence, end, drafts, [end + len(drafts)])
+        span, drafts = self._span(state, state.uncached + guesses), work.proposal.tokens
+        rules, processors = draft_rows(work.sequence, drafts + guesses, len(drafts))
         inputs = SamplerInput(rules, None, True, ["confidence"], processors=processors)
         rows = range(state.num_uncached - 1, len(span.tokens))
         return StepWork(state, span, rows, sampler_input=inputs)

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from mercury_engines import Sampling
+from mercury_engines.denoise.batched_draw import BatchedDraw
 from mercury_engines.denoise.sampler import RowSampling, draw
 from mercury_engines.denoise.sampler_input import SamplerInput
 from mercury_engines.denoise.sampler_table import TOKEN, reduce
@@ -94,3 +95,9 @@ def test_a_device_draws_a_mixed_batch_as_the_cpu_draws_each_row(tempered):
     )
     on_device = reduce(logits.as_subclass(OnDevice), inputs).as_subclass(torch.Tensor)
     torch.testing.assert_close(on_device, reduce(logits, inputs), atol=1e-4, rtol=0)
+
+
+def test_a_device_searches_a_greedy_row_for_its_cut_only_to_score_a_draft():
+    inputs, cpu = SamplerInput([RowSampling(0, 0.9, 5, 0)]), torch.device("cpu")
+    assert BatchedDraw.of(inputs, cpu).widest == 0
+    assert BatchedDraw.of(inputs._replace(drafts=[3]), cpu).widest == 8

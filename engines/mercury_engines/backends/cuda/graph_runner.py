@@ -21,9 +21,8 @@ from mercury_engines.tensors import HostArrays, pinned_for
 
 logger = logging.getLogger(__name__)
 
-_MAX_GRAPHS = (
-    256  # Of each network, so that the many shapes of sampling cannot evict forward passes.
-)
+# The limit is for each network, so that the many shapes of sampling cannot evict forward passes.
+_MAX_GRAPHS = 256
 RUNS_BEFORE_CAPTURE = 2
 """A shape is captured once it has run this many times."""
 

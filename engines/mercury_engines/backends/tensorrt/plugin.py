@@ -12,6 +12,7 @@ import torch
 from mercury_engines.backends.memory import PAGE_SIZE
 from mercury_engines.backends.tensorrt.library import Library
 from mercury_engines.models.config import AttentionConfig
+from mercury_engines.tensors import power_of_two
 
 NAMESPACE, OPERATOR = "mercury", "paged_attention"
 MAX_SPANS = 256
@@ -22,7 +23,7 @@ _TILE_ROWS = 16
 def workspace(config: AttentionConfig) -> dict[str, tuple[torch.dtype, tuple[int, ...]]]:
     """Returns the inputs in which a row's splits are merged. The kernel leaves `counters` at zero."""
     slots = config.num_kv_heads * programs_for(config)
-    tile_size = max(16, 1 << (config.head_size - 1).bit_length())
+    tile_size = max(16, power_of_two(config.head_size))
     return {
         "parts": (torch.float32, (slots, _TILE_ROWS, tile_size)),
         "lse": (torch.float32, (slots, _TILE_ROWS)),
