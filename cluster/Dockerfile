@@ -1,6 +1,6 @@
 # From the repository's root:
-#   docker build --file cluster/Dockerfile --tag mercury-serve:0.1.0 .
-#   docker build --file cluster/Dockerfile --target cuda --tag mercury-serve:0.1.0-cuda .
+#   docker build --file cluster/Dockerfile --tag mercury-serve:0.2.0 .
+#   docker build --file cluster/Dockerfile --target cuda --tag mercury-serve:0.2.0-cuda .
 # torch's and TensorRT's wheels bring CUDA's libraries, and the node brings the driver.
 
 FROM python:3.11-slim-bookworm AS base

@@ -16,7 +16,7 @@ auth:
 auth_mode: token
 
 docker:
-  image: mercury-serve:0.1.0-cuda
+  image: mercury-serve:0.2.0-cuda
   container_name: mercury
   pull_before_run: false
   run_options:

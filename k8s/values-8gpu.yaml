@@ -1,6 +1,6 @@
 # One to four nodes of eight GPUs, with two GPUs for each replica.
 image:
-  tag: 0.1.0-cuda
+  tag: 0.2.0-cuda
 settings:
   model: inclusionAI/LLaDA2.0-mini
   tensor_parallel_size: 2

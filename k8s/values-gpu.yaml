@@ -1,6 +1,6 @@
 # One GPU. There is no second one for a new replica to start on, so updates interrupt the service.
 image:
-  tag: 0.1.0-cuda
+  tag: 0.2.0-cuda
 settings:
   model: GSAI-ML/LLaDA-8B-Instruct
   startup_seconds: 300

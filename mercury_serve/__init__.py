@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from mercury_serve.library import LLM, GenerationStage, SamplingParams
 
 __all__ = ["LLM", "GenerationStage", "SamplingParams"]
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 
 def __getattr__(name: str) -> Any:

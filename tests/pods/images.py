@@ -38,9 +38,9 @@ def build_images():
     ignored = ["--ignorefile", "cluster/Dockerfile.dockerignore"]
     print("Building the image, which takes some minutes the first time.", flush=True)
     buildah("build", "--layers", *flags, *ignored, "-f", "cluster/Dockerfile", "-t", IMAGE, ".")
-    for name, file in ((f"{IMAGE}:0.1.0", "image.tar"), (PAUSE, "pause.tar")):
+    for name, file in ((f"{IMAGE}:0.2.0", "image.tar"), (PAUSE, "pause.tar")):
         (STATE / file).unlink(missing_ok=True)
-        source = name.removesuffix(":0.1.0")
+        source = name.removesuffix(":0.2.0")
         buildah("push", "--quiet", source, f"docker-archive:{STATE / file}:{name}")
     print(f"The image holds {(STATE / 'image.tar').stat().st_size / 1e6:.0f} MB, uncompressed.")
 
