@@ -69,6 +69,8 @@ WHOLE_SERVICE = {
     "batch_store",
     "max_file_bytes",
     "response_store_seconds",
+    "response_store_bytes",
+    "deployment_id",
     "max_body_bytes",
     "drain_seconds",
     "lite",
@@ -91,6 +93,7 @@ class Settings(BaseSettings):
     revision: str | None = None
     pinned_revisions: dict[str, str] = {}
     served_model_name: str | None = None
+    served_model_aliases: tuple[Annotated[str, Field(min_length=1)], ...] = ()
     backend: Backend = "auto"
     precision: Precision = "auto"
     method: str | None = None
@@ -99,8 +102,10 @@ class Settings(BaseSettings):
     mask_token_id: int | None = None
     token_editing: bool | None = None
     chat_template: str | None = Field(None, min_length=1)
+    default_chat_template_kwargs: dict[str, Any] = {}
     generation_config: Literal["auto", "none"] = "auto"
     sampling_defaults: SamplingDefaults = SamplingDefaults()
+    seed: int | None = None
     max_output_tokens: PositiveInt | None = None
     grow_canvas: bool = True
     approximate_cache: Literal["prefix", "dual"] | None = None
@@ -149,6 +154,8 @@ class Settings(BaseSettings):
     batch_store: SecretStr | None = Field(None, min_length=1)
     max_file_bytes: PositiveInt = 200 * 2**20
     response_store_seconds: float = Field(86_400.0, ge=0)
+    response_store_bytes: PositiveInt = 2**30
+    deployment_id: str | None = Field(None, min_length=1, max_length=256)
     drain_seconds: float = Field(300.0, ge=0)
     stall_seconds: PositiveFloat = 120.0
     failover_retries: int = Field(2, ge=0, le=10)

@@ -31,7 +31,7 @@ def load_settings(flags: Mapping[str, Any], file: Path | None = None) -> Setting
 
 def with_secrets_of_this_node(settings: Settings) -> Settings:
     """Fills in missing secrets from this node's environment, because a Serve config should not hold them."""
-    names = (*_SECRETS, "batch_store", "metrics_key")
+    names = (*_SECRETS, "batch_store", "metrics_key", "deployment_id")
     secrets = {name: value for name, value in _environment().items() if name in names}
     return validated(secrets | settings.model_dump(exclude_unset=True))
 
