@@ -6,7 +6,7 @@ same memory. So a value that Python baked in, or a buffer that moved, gives a wr
 
 import sys
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.machinery import ModuleSpec
 from itertools import count
 from types import ModuleType
@@ -36,6 +36,8 @@ class Machine:
     replays: int = 0
     stream: "Stream | None" = None
     recording: "Graph | None" = None
+    open_pools: set = field(default_factory=set)
+    """The pools that the allocator still diverts memory to, as it does after a failed capture."""
 
 
 machine = Machine()
@@ -77,6 +79,8 @@ class Graph(TorchDispatchMode):
 
     def capture_begin(self, pool, capture_error_mode):
         assert machine.stream is not None, "the default stream cannot be captured"
+        machine.open_pools.add(pool)
+        self.pool = pool
         machine.recording = self.__enter__()
 
     def capture_end(self):
@@ -86,6 +90,7 @@ class Graph(TorchDispatchMode):
             tensor.fill_(torch.nan if tensor.is_floating_point() else 0)
         if machine.capture_fails:
             raise RuntimeError("operation not permitted when stream is capturing")
+        end_pool(0, self.pool)
         machine.captures += 1
 
     def replay(self):
@@ -107,6 +112,10 @@ class Graph(TorchDispatchMode):
         if isinstance(made, torch.Tensor) and not func.is_view and not func._schema.is_mutable:
             self.allocated.append(made)
         return made
+
+
+def end_pool(device, pool):
+    machine.open_pools.remove(pool)
 
 
 def enqueue(work):
@@ -139,6 +148,8 @@ def pretend_gpu(patch):
     patch.setattr(torch.cuda, "current_stream", lambda device: machine.stream or DEFAULT_STREAM)
     patch.setattr(torch.cuda, "CUDAGraph", Graph)
     patch.setattr(torch.cuda, "graph_pool_handle", object)
+    # The CPU build of torch lacks this function.
+    patch.setattr(torch._C, "_cuda_endAllocateToPool", end_pool, raising=False)
     patch.setattr(
         devices,
         "visible_gpus",

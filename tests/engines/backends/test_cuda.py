@@ -81,6 +81,7 @@ def test_a_failed_capture_costs_only_its_own_shape(llama, gpu):
     gpu.capture_fails = False
     assert_same_passes(found, expected, [[1], [2], [2], [2]])
     assert found.graph_runner.counts == graph_runner.GraphCounts(captures=1, replays=1, failures=1)
+    assert not gpu.open_pools
 
 
 @pytest.mark.parametrize("has_faulted", [False, True])

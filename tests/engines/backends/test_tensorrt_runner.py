@@ -53,6 +53,7 @@ def test_plain_calls_take_over_when_capture_fails(gpu, caplog):
     engine = load_golden("sdar", "tensorrt", **SMALL)
     check_generations(engine, "sdar")
     assert gpu.replays == 0
+    assert not gpu.open_pools
     assert (
         caplog.text.count("runs without a CUDA graph")
         == engine.loop.backend.graph_runner.counts.failures
