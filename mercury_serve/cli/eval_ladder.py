@@ -93,5 +93,5 @@ class LadderEvaluation:
         samplings: dict[str, Sampling] = {rung: replace(base, quality=rung) for rung in rungs}
         samplings |= {preset: replace(base, preset=preset) for preset in presets}
         if method == "masked":
-            return {n: for_masked_model(s, settings, has_limit=True) for n, s in samplings.items()}
+            return {n: for_masked_model(s, settings) for n, s in samplings.items()}
         return samplings

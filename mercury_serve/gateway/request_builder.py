@@ -87,7 +87,7 @@ def build_request_group(
             credit=None,
         )
     if model.text.fills_in_place:
-        sampling = for_masked_model(sampling, model.settings, body.token_limit is not None)
+        sampling = for_masked_model(sampling, model.settings)
     if body.prediction:  # It is only a hint, so what could never fit in an answer is cut off.
         context = model.text.limits.max_model_len
         predicted = tokenizer.encode_text(body.prediction.text[: 8 * context], False)

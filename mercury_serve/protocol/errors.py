@@ -87,6 +87,10 @@ def replica_lost() -> ApiError:
     return ApiError(503, "the replica that held this request is gone; retry", "replica_lost")
 
 
+def engine_stalled() -> ApiError:
+    return ApiError(503, "the model has stopped making progress", "engine_stalled")
+
+
 def not_ready() -> ApiError:
     return ApiError(503, "no replica is ready", "not_ready")
 

@@ -12,7 +12,7 @@ from dataclasses import replace
 from mercury_engines import RequestError
 from mercury_engines.runtime.loop import StepLoop
 from mercury_serve.control.forecast import ReplicaProfile
-from mercury_serve.protocol.errors import ApiError, overloaded
+from mercury_serve.protocol.errors import ApiError, engine_stalled, overloaded
 from mercury_serve.protocol.replica import ReplicaRequest, ReplicaStats, RequestOutput
 from mercury_serve.replica.engine_thread import EngineThread
 from mercury_serve.replica.request_state import RequestState
@@ -148,7 +148,7 @@ class AsyncEngine:
 
     def require_healthy(self) -> None:
         if not self.is_healthy:
-            raise ApiError(503, "the model has stopped making progress", "engine_stalled")
+            raise engine_stalled()
 
 
 def _output_or_raise(item: RequestOutput | ApiError) -> RequestOutput:

@@ -23,6 +23,7 @@ from mercury_serve.control.forecast import ReplicaProfile
 from mercury_serve.protocol.errors import (
     ApiError,
     deadline_unreachable,
+    engine_stalled,
     internal_error,
     shutting_down,
 )
@@ -104,8 +105,10 @@ class EngineThread:
             ids = [state.request.request_id for key, state in self._active.items() if key in failed]
             facts = {"request_ids": ids}
             logger.exception("A step failed; the requests in it are ended", extra={"facts": facts})
-            for request_id in failed:
-                self._finish(request_id, internal_error())
+            # After a 503 a request moves to another replica, as all must once this one is lost for good.
+            error = internal_error() if loop.is_alive else engine_stalled()
+            for request_id in failed if loop.is_alive else list(self._active):
+                self._finish(request_id, error)
         self.step_started = None
         self._steps += 1
 

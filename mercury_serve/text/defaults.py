@@ -35,12 +35,12 @@ def sampling_defaults(folder: Path, settings: Settings) -> dict[str, float]:
         ) from None
 
 
-def for_masked_model(sampling: Sampling, settings: Settings, has_limit: bool) -> Sampling:
+def for_masked_model(sampling: Sampling, settings: Settings) -> Sampling:
     """Applies the operator's canvas and cache settings to a request for a masked diffusion model.
 
-    With a token limit, `high` must match the reference sampler, which starts with a mask for every token.
+    `high` must match the reference sampler, which starts with a mask for every token that the answer may have.
     """
-    is_reference = has_limit and rung_of(sampling, sampling.threshold) == HIGH
+    is_reference = rung_of(sampling, sampling.threshold) == HIGH
     canvas = _GROWING_CANVAS if settings.grow_canvas and not is_reference else None
     return replace(sampling, canvas=canvas, cache=sampling.cache or settings.approximate_cache)
 
