@@ -51,7 +51,7 @@ class Model:
         self.base_fingerprint = self._checkpoint.fingerprint() if self._checkpoint else "dummy"
         self.draft_vocabulary = torch.arange(self.denoiser.vocab_size if self.denoiser else 0)
         """`[draft_vocab]`: the token id of each column of the denoiser's logits."""
-        identity = f"{self.base_fingerprint}{self.config}".encode()
+        identity = str(self.config).encode()
         if self.config.moe and self.config.routing_block:
             identity += f"{self.config.moe.capacity} {self.config.routing_block}".encode()
         self._merged = self._open_adapter(source.merged) if source.merged else None
@@ -63,8 +63,10 @@ class Model:
             # The default number of steps changes no graph, so editing it needs no new build.
             identity += repr(replace(config, steps=1)).encode()
             identity += b"" if source.dummy else self._open_denoiser(source.conversion)
-        self.fingerprint = hashlib.sha256(identity).hexdigest()[:32]
+        self.fingerprint = _hashed(self.base_fingerprint, identity)
         """A hash that differs between any two models that may compute different things."""
+        self.resume_fingerprint = _hashed(self._origin(), identity)
+        """Like `fingerprint`, but shared by all roundings of one model to one precision."""
         self.drafter = None
         if source.drafter:
             self.drafter = DFlashCheckpoint(source.drafter, self.config, source.dummy)
@@ -157,6 +159,16 @@ class Model:
         """Returns the name under which a weight is stored. A tied head is stored as the embedding."""
         return "embed.weight" if name == "head.weight" and self.config.tied_head else name
 
+    def _origin(self) -> str:
+        """Identifies the weights by what they were made from.
+
+        A calibration's sums depend on the processor and the thread count, so no two nodes need round alike.
+        """
+        stored = self.source.quantised
+        if stored is None or stored.merged:
+            return self.base_fingerprint
+        return f"{stored.original.fingerprint} {stored.precision}"
+
     def _distinct_shapes(self, prefix: str) -> Shapes:
         shapes = self.shapes.items()
         return {n: s for n, s in shapes if n.startswith(prefix) and n == self.canonical_name(n)}
@@ -198,6 +210,10 @@ class Model:
                 raise MercuryError(f"{path} lacks the tensor {name} of shape {shape}")
         self.draft_vocabulary = self._denoiser_files.read(_VOCABULARY).long()
         return hashlib.sha256(path.read_bytes()).digest()
+
+
+def _hashed(weights: str, rest: bytes) -> str:
+    return hashlib.sha256(weights.encode() + rest).hexdigest()[:32]
 
 
 def _open_checkpoint(source: ModelSource, config: DecoderConfig) -> Checkpoint | None:

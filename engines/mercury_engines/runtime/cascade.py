@@ -29,6 +29,7 @@ class DraftLoop(StepLoop):
             target.model_fingerprint,
             max_sequences=max_sequences,
             chunk_size=target.scheduler.chunk_size,
+            resume_fingerprint=target.resume_fingerprint,
         )
         self.model = model
         self.scheduler.allocator = model.allocator

@@ -75,6 +75,7 @@ class StepLoop:
         materialises_scores: bool = False,
         gpus: Sequence[Gpu] = (),
         drafter: CompositeDrafter | None = None,
+        resume_fingerprint: str | None = None,
     ) -> None:
         """A forward pass has at most `max_positions` besides prefill, and at most `max_span` of one sequence.
 
@@ -88,6 +89,8 @@ class StepLoop:
         self.drafter = drafter
         self.limits = limits
         self.model_fingerprint = model_fingerprint
+        self.resume_fingerprint = resume_fingerprint or model_fingerprint
+        """Loops that share it continue each other's requests."""
         self.policy: StepPolicy = FullWidth()
         self._prober = prober = Prober(method, limits)
         self.scheduler = Scheduler(
@@ -135,7 +138,9 @@ class StepLoop:
             raise RequestError(f"request id {request.id!r} is in use", "id")
         if request.sampling.adapter is not None and request.adapter is None:
             request = replace(request, adapter=self.adapter(request.sampling.adapter))
-        sequence = SequenceState(request, self.limits, self.model_fingerprint, next(self._arrivals))
+        sequence = SequenceState(
+            request, self.limits, self.resume_fingerprint, next(self._arrivals)
+        )
         self.method.start(sequence)
         if request.probe:
             self._prober.start(sequence)
