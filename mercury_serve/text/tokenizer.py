@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import re
 import uuid
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cached_property
@@ -16,9 +15,10 @@ from mercury_engines import RequestError
 from mercury_engines.files import read_json
 from mercury_serve.protocol.messages import Message, Tool
 from mercury_serve.text.chat_formats import HERMES, ChatFormat
-from mercury_serve.text.special_tokens import SpecialTokenEscaper
+from mercury_serve.text.special_tokens import SpecialTokenEscaper, any_of, markers_in
 from mercury_serve.text.template import read_template
 from mercury_serve.text.tool_turns import in_plain_turns
+from mercury_serve.text.turns import fitted, with_one_system_turn
 from mercury_serve.text.vocabulary import has_tokenizer, read_vocabulary, stand_in_vocabulary
 
 _PLAIN_TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
@@ -53,15 +53,23 @@ class Tokenizer:
         )
 
         added = self._base.get_added_tokens_decoder()
-        self._control_ids = {token.content: i for i, token in added.items() if token.special}
         self.added_ids = ids = {token.content: i for i, token in added.items()}
         form = self._template.chat_format if self._template else HERMES
         self.chat_format = form if form.quote in (None, *ids) else HERMES
         self.tag_ids = {tag: ids[tag] for tag in self.chat_format.tags if tag in ids}
-        self._controls = frozenset(self._control_ids.values())
-        self._hidden_ids = self._controls - set(self.tag_ids.values())
-        longest_first = sorted(self._control_ids, key=len, reverse=True)
-        self._control_pattern = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        special = {token.content for token in added.values() if token.special}
+        self._hidden_ids = {ids[text] for text in special} - set(self.tag_ids.values())
+
+        # Some vocabularies, such as DeepSeek's, do not mark the tokens of their roles as special.
+        ordinary = ids.keys() - special - {*self.chat_format.tags, *self.chat_format.result}
+        roles = markers_in(self._template.turn_markup, ordinary) if self._template else set()
+        self._controls = frozenset(special | roles)
+        self._control_ids = frozenset(ids[text] for text in self._controls)
+        named = markers_in(self._template.source, ordinary) if self._template else set()
+        self._markup = self._controls | named
+        self._normalises_controls = self._base.normalizer is not None and any(
+            added[token].normalized for token in self._control_ids
+        )
 
         eos = config.get("eos_token")
         eos = eos["content"] if isinstance(eos, dict) else eos
@@ -80,6 +88,7 @@ class Tokenizer:
     @cached_property
     def _literal(self) -> tokenizers.Tokenizer:
         literal: tokenizers.Tokenizer = tokenizers.Tokenizer.from_str(self._base.to_str())
+        literal.add_special_tokens(list(self._controls))
         literal.encode_special_tokens = True
         return literal
 
@@ -89,7 +98,7 @@ class Tokenizer:
 
     @property
     def has_system(self) -> bool:
-        return self._template is not None and self._template.has_system
+        return self._template is not None and self._template.shows_system()
 
     def is_native(self, form: ChatFormat) -> bool:
         """Whether the chat template itself writes tool calls in this form."""
@@ -131,7 +140,7 @@ class Tokenizer:
         return _encode(self._literal, text, add_special_tokens)
 
     def _num_control(self, ids: Sequence[int]) -> int:
-        return sum(token in self._controls for token in ids)
+        return sum(token in self._control_ids for token in ids)
 
     @cached_property
     def _num_added(self) -> int:
@@ -159,29 +168,44 @@ class Tokenizer:
             if uses_tools
             else set()
         )
-        escaper = SpecialTokenEscaper({*self._control_ids, *tool_tags})
-        turns = escaper.escape([message.for_template() for message in messages])
+        # An earlier answer may hold the tags that a model writes itself, which some templates read.
+        in_answers, elsewhere = any_of(self._controls | tool_tags), any_of(self._markup | tool_tags)
+        escaper = SpecialTokenEscaper()
+        turns = [
+            escaper.escape(m.for_template(), in_answers if m.role == "assistant" else elsewhere)
+            for m in messages
+        ]
         if any(turn["role"] == "system" for turn in turns[1:]) and not template.has_late_system:
-            turns = _with_one_system_turn(turns)
-        offered = escaper.escape([tool.model_dump(exclude_none=True) for tool in tools])
+            turns = with_one_system_turn(turns)
+        offered = escaper.escape([tool.model_dump(exclude_none=True) for tool in tools], elsewhere)
         if uses_tools and not self.is_native(form):
-            turns, offered = in_plain_turns(turns, offered, template.has_system, form), []
+            turns, offered = in_plain_turns(turns, offered, form), []
+        turns = fitted(turns, template, bool(offered))
         end = uuid.uuid4().hex if continue_final_message else ""
         if end:  # This marks the end of the message, so that what the template adds can be cut off.
             turns[-1] = {**turns[-1], "content": turns[-1]["content"] + end}
         opens_answer = add_generation_prompt and not end
-        rendered = template.render(turns, offered, escaper.escape(options), opens_answer)
+        rendered = template.render(turns, offered, escaper.escape(options, elsewhere), opens_answer)
         rendered = rendered.partition(end)[0] if end else rendered
         if max_text_tokens:
             self.require_within(rendered, max_text_tokens, "messages")
+        return self._encode_rendered(rendered, escaper)
+
+    def _encode_rendered(self, rendered: str, escaper: SpecialTokenEscaper) -> list[int]:
+        controls = any_of(self._controls)
         if not escaper.is_in(rendered):
-            return _encode(self._base, rendered)
-        ids: list[int] = []
-        for index, part in enumerate(self._control_pattern.split(rendered)):
+            ids = _encode(self._base, rendered)
+            if not self._normalises_controls:
+                return ids
+            # A normaliser can turn look-alike characters into the spelling of a control token.
+            if self._num_control(ids) <= len(controls.findall(rendered)):
+                return ids
+        ids = []
+        for index, part in enumerate(controls.split(rendered)):
             if index % 2:
-                ids.append(self._control_ids[part])
+                ids.append(self.added_ids[part])
                 continue
-            for text in escaper.unescape(part, lambda typed: typed not in self._control_ids):
+            for text in escaper.unescape(part, lambda typed: typed not in self._controls):
                 ids += _encode(self._literal, text)
         return ids
 
@@ -192,25 +216,10 @@ class Tokenizer:
         return text
 
 
-def _with_one_system_turn(turns: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Joins the leading system turns. A later one becomes the user's, which keeps the cached prefix."""
-    merged: list[dict[str, Any]] = []
-    was_converted = False
-    for turn in turns:
-        previous = merged[-1]["role"] if merged else "system"
-        converts = turn["role"] == "system" and previous != "system"
-        role = "user" if converts else turn["role"]
-        if merged and role == previous and (role == "system" or converts or was_converted):
-            merged[-1] = merged[-1] | {"content": f"{merged[-1]['content']}\n\n{turn['content']}"}
-        else:
-            merged.append(turn | {"role": role})
-        was_converted = converts
-    return merged
-
-
 def too_long(limit: int, param: str) -> RequestError:
     message = (
-        f"{param} is far longer than this model's context; a text may have {limit} tokens at most"
+        f"{param} is far too long: this model's maximum context length is exceeded by any text "
+        f"of more than {limit} tokens"
     )
     return RequestError(message, param, "context_length_exceeded")
 

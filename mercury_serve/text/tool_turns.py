@@ -3,16 +3,13 @@
 import json
 from collections.abc import Mapping, Sequence
 from itertools import groupby
-from typing import Any
 
+from mercury_engines import RequestError
 from mercury_serve.text.chat_formats import ChatFormat
+from mercury_serve.text.turns import Turn, joined
 
-Turn = dict[str, Any]
 
-
-def in_plain_turns(
-    turns: Sequence[Turn], tools: Sequence[Turn], has_system: bool, form: ChatFormat
-) -> list[Turn]:
+def in_plain_turns(turns: Sequence[Turn], tools: Sequence[Turn], form: ChatFormat) -> list[Turn]:
     """Returns the same chat with the tools, their calls and their results written into ordinary turns."""
     if not tools:
         return _without_calls(turns)
@@ -32,9 +29,7 @@ def in_plain_turns(
     first, *rest = plain
     if first["role"] == "system":
         return [first | {"content": f"{first['content']}\n\n{offer}"}, *rest]
-    if has_system:
-        return [{"role": "system", "content": offer}, *plain]
-    return [first | {"content": f"{offer}\n\n{first['content']}"}, *rest]
+    return [{"role": "system", "content": offer}, *plain]
 
 
 def _without_calls(turns: Sequence[Turn]) -> list[Turn]:
@@ -43,15 +38,19 @@ def _without_calls(turns: Sequence[Turn]) -> list[Turn]:
     for call in _calls(turns):
         arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
         described[call["id"]] = f"{call['function']['name']}({arguments})"
-    plain: list[Turn] = []
+    runs: list[list[Turn]] = []
     for turn in turns:
         if turn["role"] == "tool":
-            follows_user = plain and plain[-1]["role"] == "user"
-            before = f"{plain.pop()['content']}\n\n" if follows_user else ""
-            plain.append({"role": "user", "content": before + _result(turn, described)})
+            if not runs or runs[-1][0]["role"] != "user":
+                runs.append([])
+            runs[-1].append({"role": "user", "content": _result(turn, described)})
         elif turn["content"] or "tool_calls" not in turn:
-            plain.append({name: value for name, value in turn.items() if name != "tool_calls"})
-    return plain
+            runs.append([{name: value for name, value in turn.items() if name != "tool_calls"}])
+    if not runs:
+        raise RequestError(
+            "the messages hold only tool calls, and no tools are offered", "messages"
+        )
+    return list(map(joined, runs))
 
 
 def _calls(turns: Sequence[Turn]) -> list[Turn]:
