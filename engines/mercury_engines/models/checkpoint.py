@@ -14,12 +14,16 @@ from mercury_engines.errors import MercuryError
 from mercury_engines.models.config import DecoderConfig
 from mercury_engines.models.decoder import decoder_shapes
 from mercury_engines.models.hub import NO_GGUF, weight_files
+from mercury_engines.models.imported_format import ADVICE
 from mercury_engines.models.ops import Shapes
 
 _SAMPLE_SIZE = (
     1024  # A fingerprint hashes this many elements from the start, middle and end of each tensor.
 )
 _MISMATCH = "check that the config and the weights come from the same model"
+FLOAT_DTYPES = ("F16", "BF16", "F32", "F64")
+_SCALE = re.compile(r"scales?(_inv|_2)?$|zero_point$|qzeros$|\.SCB$")
+_KV_SCALE = re.compile(r"\.(k|v|kv|q|prob)_(scale|zero_point)$")
 
 
 class TensorFiles:
@@ -27,6 +31,8 @@ class TensorFiles:
 
     def __init__(self, paths: Iterable[Path]) -> None:
         self.shapes: dict[str, tuple[int, ...]] = {}
+        self.dtypes: dict[str, str] = {}
+        """As safetensors names them, such as `BF16`."""
         self._paths: dict[str, Path] = {}
         for path in paths:
             if not path.exists():
@@ -34,7 +40,9 @@ class TensorFiles:
             try:
                 with safe_open(path, "pt") as file:
                     for name in file.keys():  # noqa: SIM118 (not a dict)
-                        self.shapes[name] = tuple(file.get_slice(name).get_shape())
+                        header = file.get_slice(name)
+                        self.shapes[name] = tuple(header.get_shape())
+                        self.dtypes[name] = header.get_dtype()
                         self._paths[name] = path
             except (SafetensorError, OSError) as error:
                 raise MercuryError(
@@ -93,6 +101,34 @@ class Checkpoint:
                     f"in {folder}, {' + '.join(parts[:3])} is shaped {found[:3]}, "
                     f"but config.json implies {shape} in all; {_MISMATCH}"
                 )
+        self._require_understood(folder)
+
+    def _require_understood(self, folder: Path) -> None:
+        """Refuses quantised weights that would be taken at face value, and so write nonsense."""
+        advice = (
+            f"the checkpoint is quantised in a way that its config does not declare. Restore its "
+            f"quantization_config or hf_quant_config.json, or {ADVICE}"
+        )
+        for part in self._float_parts():
+            if (dtype := self._files.dtypes[part]) not in FLOAT_DTYPES:
+                raise MercuryError(f"in {folder}, {part} is stored as {dtype}; {advice}")
+        read = set(self._all_parts())
+        modules = {part.rpartition(".")[0] for part in read}
+        for name in sorted(self._files.shapes.keys() - read):
+            if _SCALE.search(name) and not self._is_needless(name):
+                parents = {name[: dot.start()] for dot in re.finditer(r"\.", name)}
+                if (
+                    parents & modules
+                ):  # A part that is not run, such as a vision tower, may have any.
+                    raise MercuryError(f"in {folder}, {name} would not be applied; {advice}")
+
+    def _float_parts(self) -> list[str]:
+        """Returns the stored tensors that are used as they are."""
+        return self._all_parts()
+
+    def _is_needless(self, scale: str) -> bool:
+        """Whether a scale only says how to round something that is not a weight."""
+        return bool(_KV_SCALE.search(scale))
 
     def _stored_shape(self, part: str, inputs: int) -> tuple[int, ...] | None:
         """Returns the shape of one of the tensors that make a weight of `inputs` columns, if it exists."""

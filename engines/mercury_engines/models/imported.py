@@ -13,17 +13,20 @@ import torch
 from torch import Tensor
 
 from mercury_engines.errors import MercuryError
-from mercury_engines.models.checkpoint import Checkpoint
+from mercury_engines.models.checkpoint import FLOAT_DTYPES, Checkpoint
 from mercury_engines.models.config import DecoderConfig
-from mercury_engines.models.imported_format import ImportedFormat
-from mercury_engines.models.packed import GROUP, Packed, can_quantise, pack_nibbles
+from mercury_engines.models.imported_format import ADVICE, ImportedFormat
+from mercury_engines.models.packed import GROUP, MAX_LEVEL, Packed, can_quantise, pack_nibbles
 
 _VALUES = ("qweight", "weight_packed", "weight")
 _SCALES = ("scales", "weight_scale", "weight_scale_inv")
 _ZEROS = ("qzeros", "weight_zero_point")
 _GROUPS = ("g_idx", "weight_g_idx")
 _AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]  # The nibble of a word that holds each of its eight outputs.
-_FP8_BLOCK = 128
+_FLOATS = {"F8_E4M3": "fp8", "F8_E5M2": "bf8"}  # No kernel has the second, so it is multiplied out.
+_LEVEL_DTYPES = ("I32", "I8", *_FLOATS)
+_OF_ACTIVATIONS = (".input_scale", ".input_zero_point", ".output_scale", ".activation_scale")
+_BLOCK_MULTIPLE = 16
 
 
 class _Layout(NamedTuple):
@@ -33,6 +36,8 @@ class _Layout(NamedTuple):
     inputs: int
     precision: str
     groups: int
+    block: tuple[int, int]
+    """The outputs and inputs that share a scale. The last block of a row or a column may be smaller."""
     is_in_order: bool
     """Whether each group is a run of inputs. Activation ordering scatters them."""
 
@@ -58,6 +63,11 @@ class ImportedCheckpoint(Checkpoint):
         self._layouts: dict[str, _Layout] = {}
         super().__init__(folder, config)
 
+    @property
+    def is_ragged(self) -> bool:
+        """Whether the last block of some matrix has fewer inputs than the others."""
+        return any(layout.inputs % layout.block[1] for layout in self._layouts.values())
+
     def parts(self, name: str) -> list[Tensor]:
         return [
             self._matrix(part).dequantised() if part in self._layouts else self._files.read(part)
@@ -68,14 +78,14 @@ class ImportedCheckpoint(Checkpoint):
         """Returns the precision in which the kernels hold a weight exactly, if there is one."""
         layouts = [self._layouts.get(part) for part in self._parts[name]]
         first, *others = {
-            (each.precision, each.groups, each.is_in_order) if each else None for each in layouts
+            (each.precision, each.block[1], each.is_in_order) if each else None for each in layouts
         }
         if first is None or others or not can_quantise("int4", name, self._shapes[name]):
             return None
-        precision, groups, is_in_order = first
+        precision, size, is_in_order = first
         inputs = self._shapes[name][-1]
-        fits = inputs % (groups * GROUP) == 0 if precision == "int4" else groups == 1
-        return precision if fits and is_in_order else None
+        fits = inputs % size == size % GROUP == 0 if precision == "int4" else size == inputs
+        return precision if fits and is_in_order and precision in MAX_LEVEL else None
 
     def packed(self, name: str) -> Packed | None:
         if (precision := self.precision_of(name)) is None:
@@ -110,12 +120,30 @@ class ImportedCheckpoint(Checkpoint):
             words = rows * columns if values.endswith("_packed") else 0
         if words and 32 * words not in (4 * inputs * outputs, 8 * inputs * outputs):
             return rows, columns
-        is_float = not words and self._files.read(values).is_floating_point()
-        precision = "fp8" if is_float else f"int{32 * words // (inputs * outputs) or 8}"
+        dtypes = self._files.dtypes[values], self._files.dtypes[scales]
+        if dtypes[0] not in _LEVEL_DTYPES or dtypes[1] not in (*FLOAT_DTYPES, "F8_E8M0"):
+            raise MercuryError(
+                f"{values} is stored as {dtypes[0]} with scales in {dtypes[1]}, which is not supported; "
+                + ADVICE
+            )
+        precision = _FLOATS.get(dtypes[0], f"int{32 * words // (inputs * outputs) or 8}")
         order = self._find(part, _GROUPS)
         is_in_order = not order or bool((self._files.read(order).diff() >= 0).all())
-        self._layouts[part] = _Layout(outputs, inputs, precision, groups, is_in_order)
-        return outputs, inputs if words else columns
+        if not words and columns != inputs:
+            return outputs, columns
+        heights, widths = ({block[axis] for block in self._format.blocks} for axis in (0, 1))
+        block = (
+            _block_size(scales, outputs, math.prod(scale_shape) // groups, heights),
+            _block_size(scales, inputs, groups, widths),
+        )
+        self._layouts[part] = _Layout(outputs, inputs, precision, groups, block, is_in_order)
+        return outputs, inputs
+
+    def _float_parts(self) -> list[str]:
+        return [part for part in super()._all_parts() if part not in self._layouts]
+
+    def _is_needless(self, scale: str) -> bool:
+        return scale.endswith(_OF_ACTIVATIONS) or super()._is_needless(scale)
 
     def _all_parts(self) -> list[str]:
         return [
@@ -155,22 +183,35 @@ class ImportedCheckpoint(Checkpoint):
             levels = _unpacked(levels, bits) if levels.dtype == torch.int32 else levels
             if zeros is not None and zeros.dtype == torch.int32:
                 zeros = _unpacked(zeros.T, bits).T[: layout.outputs]
-            scales = self._for_each_output(scales, layout)
-            zeros = scales.new_zeros(1) if zeros is None else self._for_each_output(zeros, layout)
+            scales = _for_each_output(scales, layout)
+            zeros = scales.new_zeros(1) if zeros is None else _for_each_output(zeros, layout)
         group_of = self._read(part, _GROUPS)
         if group_of is None or group_of.min() < 0:
-            is_ragged = layout.inputs % layout.groups
-            size = _FP8_BLOCK if is_ragged else layout.inputs // layout.groups
-            group_of = torch.arange(layout.inputs) // size
+            group_of = torch.arange(layout.inputs) // layout.block[1]
         return _Matrix(levels, scales, zeros.float().expand_as(scales), group_of.long())
 
-    def _for_each_output(self, tensor: Tensor, layout: _Layout) -> Tensor:
-        """Expands the scales or zeros of a whole matrix, or of its blocks, to `[outputs, groups]`."""
-        rows = tensor.reshape(-1, layout.groups)
-        if len(rows) == layout.outputs:
-            return rows
-        size = self._format.block_rows or math.ceil(layout.outputs / len(rows))
-        return rows[torch.arange(layout.outputs) // size]
+
+def _for_each_output(tensor: Tensor, layout: _Layout) -> Tensor:
+    """Expands the scales or zeros of a whole matrix, or of its blocks, to `[outputs, groups]`."""
+    return tensor.reshape(-1, layout.groups)[torch.arange(layout.outputs) // layout.block[0]]
+
+
+def _block_size(scales: str, length: int, count: int, declared: set[int]) -> int:
+    """Returns the size of the `count` blocks that cover one axis of a matrix.
+
+    The shapes alone do not say it: 8 blocks cover 960 inputs whether they are 120 or 128 wide.
+    """
+    if count in (1, length):
+        return length // count
+    fitting = [size for size in declared if size > 0 and math.ceil(length / size) == count]
+    if len(fitting) == 1:
+        return fitting[0]
+    if not fitting and length % (count * _BLOCK_MULTIPLE) == 0:  # A layer may have its own size.
+        return length // count
+    raise MercuryError(
+        f"{scales} has {count} scales for {length} weights, and the config does not say how many "
+        "share each; correct the weight_block_size or group_size of its quantization_config"
+    )
 
 
 def _unpacked(words: Tensor, bits: int, method: str = "", offset: int = 0) -> Tensor:

@@ -76,7 +76,10 @@ class Model:
     @property
     def build_name(self) -> str:
         """Identifies what a back end builds. A drafter changes that, although it changes no answer."""
-        return self.fingerprint + (f"-{self.drafter.identity}" if self.drafter else "")
+        name = self.fingerprint + (f"-{self.drafter.identity}" if self.drafter else "")
+        # A build of ragged blocks that 0.2.0 made has wrong scales, and must not be found.
+        is_ragged = isinstance(self._checkpoint, ImportedCheckpoint) and self._checkpoint.is_ragged
+        return f"{name}-ragged" if is_ragged else name
 
     @property
     def original(self) -> BaseReference:
