@@ -264,6 +264,7 @@ def check_sampling(tempered, device, size=9000):
     logits[9:].masked_fill_(torch.rand(9, size) < 0.5, -torch.inf)
     logits[11, :8192] = logits[13, 20:] = -torch.inf
     logits[::2, 7] = 14
+    logits[3:6] = logits[3:6].round()  # Tokens tie at each cut.
 
     def draw_fused(count):
         own, fused = logits[:count].to(device), BatchedDraw(True, True, frozenset(), size)

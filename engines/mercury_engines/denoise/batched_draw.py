@@ -67,8 +67,9 @@ class BatchedDraw(NamedTuple):
             scaled = (scores - scores.amax(dim=1, keepdim=True)) / settings[:, :1]
             if self.widest:
                 scaled = scaled.where(scores >= self._floors(scores, settings)[:, None], -torch.inf)
+            is_random = is_hot.bool() & (settings[:, 1:2] > 1)
             ids = noise.hash_vocabulary(logits.shape[1], logits.device)
-            scores = scaled + noise.gumbel(ids, high, low) * is_hot
+            scores = scaled + noise.gumbel(ids, high, low).where(is_random, 0.0)
             measured = scaled.where(is_hot.bool(), logits) if tempered else logits
         return Draw(scores.argmax(dim=1), measured).fields(logits, self.measures)
 
@@ -88,7 +89,10 @@ class BatchedDraw(NamedTuple):
         size, (temperature, top_k, top_p) = logits.shape[1], settings.split(1, dim=1)
         values = logits.topk(min(self.widest, size)).values
         within = torch.arange(values.shape[1], device=logits.device) < top_k
-        shares = ((values - values[:, :1]) / temperature).where(within, -torch.inf).softmax(dim=1)
+        peak, last = values[:, :1], values.where(within, torch.inf).amin(dim=1, keepdim=True)
+        # Top-p's shares are of all that top-k keeps, which includes ties that `values` may lack.
+        total = ((logits - peak) / temperature).exp().where(logits >= last, 0.0).sum(dim=1)
+        shares = ((values - peak) / temperature).exp() / total[:, None]
         within &= (shares.cumsum(dim=1) - shares < top_p) | (top_p == 1)
         least = values.where(within, torch.inf).amin(dim=1)
         return least.where(((top_k < size) | (top_p < 1))[:, 0], -torch.inf)

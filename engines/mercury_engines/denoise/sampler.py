@@ -4,6 +4,9 @@ A draw is the argmax of the logits plus Gumbel noise, and the noise is a hash of
 therefore depends on nothing else in the batch, is the same on every device, and tends to agree between a model
 and a denoiser that approximates it.
 
+Top-k, top-p and min-p keep every token that ties with the last one that they keep. A greedy draw, and one with
+a top-k of 1, takes the first of the best tokens.
+
 This is the CPU's version, which draws row by row with shortcuts that depend on the values. `batched_draw.py`
 has the GPU's.
 """
@@ -105,13 +108,9 @@ def draw(
             if banned is not None:
                 scaled[banned] = -torch.inf
             kept = _candidates(scaled, rule)
-            if token_ids is None:
-                ids = noise.hash_vocabulary(len(scores), scores.device)
-            else:
-                ids = noise.hash_token_ids(token_ids[row])
-            noisy = scaled[kept] + noise.gumbel(ids[kept], *noise.halves(rule.key))
-            (best,) = _argmax(noisy[None])
-            columns[row] = best if isinstance(kept, slice) else int(kept[best])
+            if rule.top_k != 1:
+                ids = None if token_ids is None else token_ids[row]
+                columns[row] = _noisy_best(scaled, kept, ids, rule.key)
             if tempered and not isinstance(kept, slice):
                 scaled = torch.full_like(scaled, -torch.inf).index_copy_(0, kept, scaled[kept])
             if tempered:
@@ -155,16 +154,36 @@ def _argmax(scores: Tensor) -> list[int]:
     return columns
 
 
+def _noisy_best(scaled: Tensor, kept: Tensor | slice, token_ids: Tensor | None, key: int) -> int:
+    if token_ids is None:
+        ids = noise.hash_vocabulary(len(scaled), scaled.device)
+    else:
+        ids = noise.hash_token_ids(token_ids)
+    noisy = scaled[kept] + noise.gumbel(ids[kept], *noise.halves(key))
+    (best,) = _argmax(noisy[None])
+    return best if isinstance(kept, slice) else int(kept[best])
+
+
 def _candidates(scaled: Tensor, rule: RowSampling) -> Tensor | slice:
     """Returns the columns of one row that top-k and then top-p keep."""
     top_k = rule.top_k if rule.top_k < len(scaled) else 0
     if not top_k and rule.top_p == 1:
         return slice(None)
-    values, columns = scaled.topk(top_k or min(_LIKELY_NUCLEUS, len(scaled)))
+    values, columns = scaled.topk(top_k + 1 if top_k else min(_LIKELY_NUCLEUS, len(scaled)))
+    kept = _best_with_ties(scaled, values, columns, top_k) if top_k else slice(None)
     if rule.top_p == 1:
-        return columns
-    log_total = (values if top_k else scaled).logsumexp(dim=0)
+        return kept
+    log_total = scaled[kept].logsumexp(dim=0)
     if not top_k and (values - log_total).exp().sum() < rule.top_p:
         values, columns = scaled.sort(descending=True)
     mass = (values - log_total).exp().cumsum(dim=0)
-    return columns[: int((mass < rule.top_p).sum()) + 1]
+    count = min(int((mass < rule.top_p).sum()) + 1, top_k or len(values))
+    return _best_with_ties(scaled, values, columns, count)
+
+
+def _best_with_ties(scaled: Tensor, values: Tensor, columns: Tensor, count: int) -> Tensor:
+    """Returns the first `count` of `columns`, whose `values` fall, and any that tie with the last of them."""
+    least, *following = values[count - 1 : count + 1].tolist()
+    if least == -torch.inf or (following and following[0] < least):
+        return columns[:count]
+    return (scaled >= least).nonzero()[:, 0]

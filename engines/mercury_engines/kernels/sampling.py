@@ -114,7 +114,7 @@ def _draw_tiles(logits, settings, keys, floors, parts, size, banned, tempered, T
         kept = tl.where(kept >= tl.load(floors + row), kept, -_INF)
     kept_peak = tl.max(kept, axis=0)
     scores = _shifted(kept, kept_peak, temperature)
-    if is_hot:
+    if is_hot & (tl.load(settings + 3 * row + 1) > 1):
         scores += _gumbel(ids, tl.load(keys + 3 * row), tl.load(keys + 3 * row + 1))
     score, winner = tl.max(scores, axis=0, return_indices=True)
     winner = tl.minimum(tile * TILE + winner, size - 1)

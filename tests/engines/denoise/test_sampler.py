@@ -7,10 +7,11 @@ import pytest
 import torch
 
 from mercury_engines import Sampling
-from mercury_engines.denoise.batched_draw import BatchedDraw
-from mercury_engines.denoise.sampler import RowSampling, draw
+from mercury_engines.denoise.batched_draw import BatchedDraw, pack_rules
+from mercury_engines.denoise.sampler import RowDraw, RowSampling, draw
 from mercury_engines.denoise.sampler_input import SamplerInput
 from mercury_engines.denoise.sampler_table import TOKEN, reduce
+from mercury_engines.tensors import uploaded
 from tests.support.pretend_gpu import OnDevice
 
 LOGITS = torch.tensor([0.1, 0.5, 0.25, 0.15]).log()
@@ -101,3 +102,39 @@ def test_a_device_searches_a_greedy_row_for_its_cut_only_to_score_a_draft():
     inputs, cpu = SamplerInput([RowSampling(0, 0.9, 5, 0)]), torch.device("cpu")
     assert BatchedDraw.of(inputs, cpu).widest == 0
     assert BatchedDraw.of(inputs._replace(drafts=[3]), cpu).widest == 8
+
+
+@pytest.mark.parametrize(
+    ("settings", "kept"),
+    [
+        ({"top_k": 1}, {1}),
+        ({"top_k": 2}, {1, 3, 4}),
+        ({"top_k": 4}, {0, 1, 3, 4, 5, 6}),
+        ({"top_p": 0.1}, {1, 3, 4}),
+        ({"top_p": 0.8}, {0, 1, 3, 4, 5, 6}),
+        # The best three are 73% of the six that top-k keeps, but 89% of exactly four.
+        ({"top_k": 4, "top_p": 0.8}, {0, 1, 3, 4, 5, 6}),
+        ({"top_k": 4, "top_p": 0.7}, {1, 3, 4}),
+    ],
+    ids=str,
+)
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # The interpreter subtracts infinities.
+@pytest.mark.parametrize("path", ["cpu", "torch", "triton"])
+def test_every_draw_keeps_the_tokens_that_tie_at_the_cut(path, settings, kept):
+    logits = torch.tensor([1.0, 2, 0, 2, 2, 1, 1, -torch.inf]).expand(40, -1).contiguous()
+    rules = [RowSampling.at(Sampling(**settings), 2, position) for position in range(len(logits))]
+    how, arrays = RowDraw(tuple(rules), frozenset()), {}
+    if path != "cpu":
+        how = BatchedDraw(path == "triton", True, frozenset(), settings.get("top_k", 8))
+        arrays = uploaded(logits, pack_rules(rules))
+    tokens = how.draw(logits, arrays, None, False)["token"].tolist()
+    assert set(tokens) == kept
+    assert tokens == draw(logits, rules).columns.tolist()
+    is_kept = how.are_candidates(logits, arrays, torch.arange(40) % 7)
+    assert set(is_kept[:7].nonzero()[:, 0].tolist()) == kept | {1, 3, 4}
+
+
+@pytest.mark.parametrize("kind", [torch.Tensor, OnDevice])
+def test_a_tie_wider_than_the_likely_nucleus_is_kept_whole(kind):
+    found = shares(torch.zeros(1000).as_subclass(kind), count=500, top_p=0.01)
+    assert sum(found[500:]) == pytest.approx(0.5, abs=0.08)
