@@ -6,8 +6,10 @@ import logging
 import math
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 
 import torch
 from filelock import FileLock
@@ -51,34 +53,49 @@ def fastest_first(
     name = hashlib.sha256(repr((key, eager.precision)).encode()).hexdigest()[:32]
     path = cache_root(options.cache_dir) / "timings" / f"{name}.json"
     try:
-        if not path.exists():
-            require_writable_cache(path.parent)
-            with FileLock(path.with_suffix(".lock")):
-                if not path.exists():
-                    rivals = (eager, compiled)
-                    write_json(
-                        path, {c.backend: _timed(model, c, options, progress) for c in rivals}
-                    )
-        stored = read_json(path)
+        stored = _stored_times(path, (eager, compiled), partial(_timed, model, options, progress))
     except MercuryError as error:
         logger.warning("torch and TensorRT are not compared: %s", error)
         return list(choices)
-    ours, theirs = (stored.get(backend) or math.inf for backend in ("torch", "tensorrt"))
+    ours, theirs = (stored.get(backend, math.inf) for backend in ("torch", "tensorrt"))
     best = compiled if theirs < ours else choices[0]
     times = f"a step took {1000 * ours:.1f} ms with torch and {1000 * theirs:.1f} with TensorRT ({path})"
     return [replace(best, reason=f"{best.reason}; {times}"), *(c for c in choices if c is not best)]
 
 
+def _stored_times(
+    path: Path, rivals: Sequence[BackendChoice], timed: Callable[[BackendChoice], float | None]
+) -> dict[str, float]:
+    """Times the rivals that have no stored time. A failure is not stored, since its cause may pass."""
+
+    def read() -> dict[str, float]:
+        stored = read_json(path) if path.exists() else {}
+        return {backend: seconds for backend, seconds in stored.items() if seconds}
+
+    if len(times := read()) == len(rivals):
+        return times
+    require_writable_cache(path.parent)
+    with FileLock(path.with_suffix(".lock")):
+        times = read()
+        for choice in rivals:
+            if choice.backend not in times and (seconds := timed(choice)):
+                times[choice.backend] = seconds
+                write_json(path, times)
+    return times
+
+
 def _timed(
-    model: Model, choice: BackendChoice, options: EngineOptions, progress: Progress
+    model: Model, options: EngineOptions, progress: Progress, choice: BackendChoice
 ) -> float | None:
-    """Returns None for a back end that does not work here, so that its build is not tried at every start."""
+    """Returns None for a back end that does not work now."""
     try:
         return step_seconds(
             loader_of(choice.backend).open(model, choice, options, progress).backend, options
         )
     except Exception as error:  # A compiler, a driver or a kernel may raise anything.
-        logger.warning("Cannot time %s: %s", choice, error)
+        logger.warning(
+            "Cannot time %s (each start tries it, unless you set backend): %s", choice, error
+        )
         return None
     finally:
         gc.collect()  # The next one needs the memory that this one took.
