@@ -2,12 +2,15 @@
 
 from dataclasses import replace
 
+from typer.testing import CliRunner
+
 from mercury_serve.batch.command.coordinator import Coordinator, FinishedRow
 from mercury_serve.batch.command.files import StoragePath
 from mercury_serve.batch.command.job import BatchJob
 from mercury_serve.batch.command.layout import InputLayout
 from mercury_serve.batch.command.output import Output
 from mercury_serve.batch.rows import Outcome
+from mercury_serve.cli.main import app
 from mercury_serve.control.job_planner import JobGoal
 from tests.support.servers import json_lines
 
@@ -52,3 +55,10 @@ def answers(tmp_path, data, name="in.csv", **layout):
     (tmp_path / name).write_bytes(data)
     replace(job_for(tmp_path / name, tmp_path / "out.jsonl", **layout), overwrite=True).run(Echo())
     return json_lines((tmp_path / "out.jsonl").read_text())
+
+
+def mercury(*arguments, status=0):
+    """Runs the real command in this process."""
+    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return result

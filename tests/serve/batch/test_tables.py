@@ -13,7 +13,6 @@ from pathlib import Path
 import pyarrow
 import pytest
 from pyarrow import parquet
-from typer.testing import CliRunner
 
 from mercury_engines import MercuryError, RequestError
 from mercury_serve import LLM, GenerationStage, SamplingParams
@@ -21,8 +20,7 @@ from mercury_serve.batch.command import files, sinks
 from mercury_serve.batch.command.files import StoragePath
 from mercury_serve.batch.command.task import AnswerColumns, Task, arrow_table
 from mercury_serve.batch.rows import Outcome
-from mercury_serve.cli.main import app
-from tests.support.batch_jobs import Echo, answers, job_for
+from tests.support.batch_jobs import Echo, answers, job_for, mercury
 from tests.support.servers import HELLO, json_lines, loopback_only, saying
 
 ROOT = Path(__file__).parents[3]
@@ -225,12 +223,6 @@ def test_a_schemas_properties_become_typed_columns():
     assert "token limit" in task.joined([Outcome(200, body)]).body["error"]["message"]
 
 
-def mercury(*arguments):
-    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
-    assert result.exit_code == 0, result.output
-    return result.stdout
-
-
 @pytest.mark.default_model
 def test_the_guides_first_example(tmp_path, monkeypatch):
     script = re.search(r"```sh\n(.*?)```", (ROOT / "docs" / "batch.md").read_text(), re.DOTALL)[1]
@@ -260,11 +252,11 @@ def test_a_dry_run_shows_prompts_and_counts_and_writes_nothing(converted, tmp_pa
         "Q: {text}",
     ]
     command += ["--precision", "fp32", "--set", "top_k=1", "--max-tokens", 2, "--json"]
-    report = json.loads(mercury(*command, "--dry-run"))
+    report = json.loads(mercury(*command, "--dry-run").stdout)
     assert [path.name for path in tmp_path.iterdir()] == ["in"]
     assert report["first_prompts"][1] == "<|im_start|>user\nQ: b<|im_end|>\n<|im_start|>assistant\n"
     assert (report["rows"], report["rows_to_answer"], report["rows_tried_that_failed"]) == (3, 2, 0)
-    assert json.loads(mercury(*command))["prompt_tokens"] == report["prompt_tokens"]
+    assert json.loads(mercury(*command).stdout)["prompt_tokens"] == report["prompt_tokens"]
     with pytest.raises(Exception, match="top_q is not supported"):
         mercury(*command, "--set", "top_q=1")
 
