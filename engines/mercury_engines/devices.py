@@ -11,7 +11,7 @@ AMPERE = 80
 FIRST_WITH_FP8 = 89
 _ADVICE = (
     "A CUDA 13 build of torch needs NVIDIA driver 580 or later. "
-    "To use the CPU instead, set CUDA_VISIBLE_DEVICES to an empty string"
+    "To use the CPU instead, set device to cpu"
 )
 
 
@@ -24,6 +24,7 @@ class Gpu:
     capability: int
     """The compute capability times ten, such as 90 for 9.0."""
     processors: int
+    total_bytes: int | None = None
 
     @property
     def target(self) -> str:
@@ -49,6 +50,12 @@ def visible_gpus() -> list[Gpu]:
         message = f"there is a GPU, but CUDA does not start: {error}. {_ADVICE}"
         raise MercuryError(message) from error
     return [
-        Gpu(torch.device("cuda", index), p.name, 10 * p.major + p.minor, p.multi_processor_count)
+        Gpu(
+            torch.device("cuda", index),
+            p.name,
+            10 * p.major + p.minor,
+            p.multi_processor_count,
+            p.total_memory,
+        )
         for index, p in enumerate(found)
     ]

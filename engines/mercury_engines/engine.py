@@ -14,7 +14,7 @@ from mercury_engines.backends.memory import MAX_STEP_TOKENS, materialises_scores
 from mercury_engines.denoise.factory import make_method
 from mercury_engines.errors import RequestError
 from mercury_engines.models.adapter_paths import AdapterPaths
-from mercury_engines.models.drafts import draft_model_for, with_drafter
+from mercury_engines.models.drafts import draft_model_for, locate_draft, with_drafter
 from mercury_engines.models.methods import choose_editing, choose_method
 from mercury_engines.models.model import Model
 from mercury_engines.models.source import ModelSource, locate
@@ -69,6 +69,7 @@ class Engine:
         model: str | Path | ModelSource | Model,
         *,
         backend: str = "auto",
+        device: str = "auto",
         precision: str = "auto",
         method: str | None = None,
         token_editing: bool | None = None,
@@ -83,6 +84,7 @@ class Engine:
         threads: int | None = None,
         cache_dir: str | Path | None = None,
         kernels: str = "auto",
+        cuda_graphs: bool = True,
         tensor_parallel_size: int = EngineOptions.tensor_parallel_size,
         gpu_memory_utilization: float = EngineOptions.gpu_memory_utilization,
         plans: str | Path | None = None,
@@ -91,15 +93,17 @@ class Engine:
         adapter_dir: str | Path | None = None,
         max_adapters: int = EngineOptions.max_adapters,
         merge_adapter: str | Path | None = None,
-        draft_model: str | Path | None = None,
+        draft_model: str | Path | ModelSource | None = None,
         self_check: bool | None = None,
         progress: Progress = silent,
     ) -> "Engine":
         """Loads a folder, a hub id or `mercury-mini`. docs/python.md describes the options."""
         options = EngineOptions(
             backend=backend,
+            device=device,
             precision=precision,
             kernels=kernels,
+            cuda_graphs=cuda_graphs,
             tensor_parallel_size=tensor_parallel_size,
             max_model_len=max_model_len,
             kv_cache_tokens=kv_cache_tokens,
@@ -112,11 +116,13 @@ class Engine:
             kv_cache_dtype=kv_cache_dtype,
             max_adapters=max_adapters,
         )
-        draft_model = draft_model_for(model, draft_model, method)
+        drafted_by = draft_model_for(model, draft_model, method)
         may_draft = method in (None, "auto")
         if isinstance(model, str | os.PathLike):
             model = locate(model, revision, load_format=load_format, merged=_path(merge_adapter))
-        source = with_drafter(model.source if isinstance(model, Model) else model, draft_model)
+        target = model.source if isinstance(model, Model) else model
+        draft_source = locate_draft(drafted_by, target) if drafted_by else None
+        source = with_drafter(target, draft_source)
         weights = model if isinstance(model, Model) and model.source == source else Model(source)
         method = choose_method(method, weights.source)
         edits = bool(choose_editing(token_editing, weights.source))
@@ -135,10 +141,15 @@ class Engine:
         )
         # The draft model comes first, because on a GPU the target's KV cache takes all that is left.
         draft = (
-            open_draft_model(draft_model, weights, limits, options, progress)
-            if draft_model and not weights.drafter
+            open_draft_model(draft_source, weights, limits, options, self_check, progress)
+            if draft_source and not weights.drafter
             else None
         )
+        if draft:
+            draft_cache = draft.backend.kv_cache
+            options = replace(
+                options, draft_cache_bytes=draft_cache.num_pages * draft_cache.page_bytes
+            )
         opened = open_backend(weights, options, self_check, progress)
         runner, on_gpu = opened.backend, bool(opened.choice.gpus)
         drafter = None

@@ -31,8 +31,10 @@ class EngineOptions:
     """How to load and run a model. docs/configuration.md describes the fields that users set."""
 
     backend: str = "auto"
+    device: str = "auto"
     precision: str = "auto"
     kernels: str = "auto"
+    cuda_graphs: bool = True
     tensor_parallel_size: int = 1
     max_model_len: int | None = None
     kv_cache_tokens: int | None = None
@@ -49,6 +51,8 @@ class EngineOptions:
     method: str = ""
     context: int = 1
     has_adapters: bool = False
+    draft_cache_bytes: int = 0
+    """The size of the draft model's KV cache, which takes memory only as it fills."""
 
     def __post_init__(self) -> None:
         for name in _SIZES:
@@ -56,6 +60,8 @@ class EngineOptions:
                 raise MercuryError(f"{name} must be 1 or more, not {size}")
         if not 0 < self.gpu_memory_utilization <= 1:
             raise MercuryError("gpu_memory_utilization must be above 0 and at most 1")
+        if self.device not in ("auto", "cpu", "cuda"):
+            raise MercuryError(f"device must be auto, cpu or cuda, not {self.device!r}")
         if self.kernels not in ("auto", *KERNELS):
             choices = " or ".join(KERNELS)
             raise MercuryError(f"kernels must be auto, {choices}, not {self.kernels!r}")

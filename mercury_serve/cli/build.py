@@ -5,7 +5,6 @@ from typing import Annotated
 
 from typer import Option
 
-from mercury_engines.models.source import locate
 from mercury_serve.cli import options
 from mercury_serve.cli.output import progress_display, show
 from mercury_serve.config import Settings, load_settings
@@ -16,6 +15,7 @@ def build(
     config: options.Config = None,
     revision: options.Revision = None,
     backend: options.Backend = None,
+    device: options.Device = None,
     precision: options.Precision = None,
     method: options.Method = None,
     load_format: options.LoadFormat = None,
@@ -26,6 +26,7 @@ def build(
     adapter_dir: options.AdapterDir = None,
     merge_adapter: options.MergeAdapter = None,
     draft_model: options.DraftModel = None,
+    token_editing: options.TokenEditing = None,
     target: Annotated[
         str | None,
         Option(help="For TensorRT: the GPU's architecture, such as sm89. Default: this one's."),
@@ -43,8 +44,7 @@ def build(
     flags = {name: value for name, value in locals().items() if name in Settings.model_fields}
     settings = load_settings(flags, config).only_model()
     if download_only:
-        if settings.drafter:
-            locate(settings.drafter, load_format=settings.load_format)
+        settings.draft_source()
         show({"model": settings.model, "folder": str(settings.source().folder)}, as_json)
         return
     from mercury_serve.replica.loading import build_ahead

@@ -34,8 +34,10 @@ def chat(
     max_tokens: options.MaxTokens = 256,
     temperature: options.Temperature = 0.0,
     backend: options.Backend = None,
+    device: options.Device = None,
     precision: options.Precision = None,
     method: options.Method = None,
+    token_editing: options.TokenEditing = None,
     api_key: options.ClientKey = None,
 ) -> None:
     """Chat in the terminal. The latest step's tokens are highlighted, and unsettled drafts are dim."""
@@ -43,17 +45,22 @@ def chat(
         prompt = sys.stdin.read()
     if prompt is not None and not prompt.strip():
         raise MercuryError("the prompt is empty")
-    if url and (backend or precision or method):
-        raise MercuryError(
-            "--backend, --precision and --method are the server's to choose; drop them or --url"
-        )
+    loading = {
+        "backend": backend,
+        "device": device,
+        "precision": precision,
+        "method": method,
+        "token_editing": token_editing,
+    }
+    if url and (given := [name for name, value in loading.items() if value is not None]):
+        flag = given[0].replace("_", "-")
+        raise MercuryError(f"--{flag} is the server's to choose; drop it or --url")
     fields: dict[str, Any] = {"max_tokens": max_tokens, "temperature": temperature}
-    flags = {"model": model, "backend": backend, "precision": precision, "method": method}
     history = [_message("system", system)] if system else []
     if url:
         source_context = remote(url, api_key, model, fields)
     else:
-        source_context = in_process(load_settings(flags).only_model(), fields)
+        source_context = in_process(load_settings(loading | {"model": model}).only_model(), fields)
     with source_context as source:
         if prompt is None:
             _converse(source, history)

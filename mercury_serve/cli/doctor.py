@@ -21,11 +21,13 @@ def doctor(
     model: options.Model = None,
     config: options.Config = None,
     backend: options.Backend = None,
+    device: options.Device = None,
     precision: options.Precision = None,
     cache_dir: options.CacheDir = None,
     max_model_len: options.MaxModelLen = None,
     tensor_parallel_size: options.TensorParallelSize = None,
     plans: options.Plans = None,
+    token_editing: options.TokenEditing = None,
     as_json: options.Json = False,
 ) -> None:
     """Show what is installed, and which back end `serve` would choose and why. Downloads nothing."""

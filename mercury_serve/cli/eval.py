@@ -41,6 +41,7 @@ def evaluate(
     config: options.Config = None,
     revision: options.Revision = None,
     backend: options.Backend = None,
+    device: options.Device = None,
     precision: options.Precision = None,
     method: options.Method = None,
     load_format: options.LoadFormat = None,

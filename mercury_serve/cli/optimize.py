@@ -60,6 +60,7 @@ def optimize(
     config: options.Config = None,
     revision: options.Revision = None,
     method: options.Method = None,
+    token_editing: options.TokenEditing = None,
     as_json: options.Json = False,
 ) -> None:
     """Choose each layer's precision under a quality or a memory budget, and write a servable folder."""
@@ -75,7 +76,13 @@ def optimize(
     from mercury_serve.text.datasets import calibration_prompts
     from mercury_serve.text.model_text import ModelText
 
-    flags = {"model": model, "revision": revision, "method": method, "merge_adapter": merge_adapter}
+    flags = {
+        "model": model,
+        "revision": revision,
+        "method": method,
+        "merge_adapter": merge_adapter,
+        "token_editing": token_editing,
+    }
     settings = load_settings(flags, config).only_model()
     text = ModelText.load(settings)
     weights = Model(text.source)

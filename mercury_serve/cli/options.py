@@ -20,6 +20,9 @@ Model = Annotated[
 Config = Annotated[Path | None, Option("--config", help="A YAML file of settings.")]
 Revision = Annotated[str | None, Option(help="The hub branch, tag or commit.")]
 Backend = Annotated[config.Backend | None, Option(help="What runs the model. Default: auto.")]
+Device = Annotated[
+    config.Device | None, Option(help="Default: auto, which is a GPU if there is one.")
+]
 Precision = Annotated[
     config.Precision | None, Option(help="Default: auto, which is int8 on a CPU and bf16 on a GPU.")
 ]
@@ -66,7 +69,7 @@ TokenEditing = Annotated[
     bool | None,
     Option(
         "--token-editing/--no-token-editing",
-        help="On for LLaDA2.1 and off for LLaDA2.0. Default: by hub id.",
+        help="On for LLaDA2.1 and off for LLaDA2.0. Default: by hub id, so a folder needs it.",
     ),
 ]
 MergeAdapter = Annotated[

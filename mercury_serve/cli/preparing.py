@@ -6,7 +6,6 @@ from pathlib import Path
 from pydantic import SecretStr
 
 from mercury_engines.models.drafts import NO_DRAFT_MODEL
-from mercury_engines.models.methods import choose_editing
 from mercury_engines.models.source import DEFAULT_MODEL, SMALL_MODEL
 from mercury_serve.cli.output import note, progress_display
 from mercury_serve.config import Settings
@@ -58,13 +57,6 @@ def note_defaults(defaults: Mapping[str, float]) -> None:
 def note_decoding(settings: Settings, method: str) -> None:
     if settings.drafter:
         note(f"Speculative decoding drafts with {settings.drafter}, and by lookup in earlier text")
-    elif (
-        choose_editing(settings.token_editing, settings.source(weights=False, offline=True)) is None
-    ):
-        note(
-            "Warning: LLaDA2.0 and LLaDA2.1 have the same files, and this one is served as 2.0. Give "
-            "--token-editing for 2.1, or --no-token-editing"
-        )
     elif method == "autoregressive" and settings.method in (None, "auto"):
         note(
             "This model drafts only by lookup. For more speed, give --draft-model a small model of its "

@@ -51,6 +51,7 @@ def serve(
         int | None, Option(help="A client's certificate is 0 ignored, 1 optional or 2 required.")
     ] = None,
     backend: options.Backend = None,
+    device: options.Device = None,
     precision: options.Precision = None,
     method: options.Method = None,
     load_format: options.LoadFormat = None,
@@ -61,7 +62,7 @@ def serve(
         bool | None,
         Option(
             "--grow-canvas/--no-grow-canvas",
-            help="For masked models, with no token limit or below high. Default: grow.",
+            help="For masked models below high. Default: grow.",
         ),
     ] = None,
     min_replicas: Annotated[
@@ -201,7 +202,7 @@ def _serve_on_ray(models: list[Settings], follow: Follow) -> None:
     if models[0].address is None:
         _check_store(models[0])
         bind(models[0].host, models[0].port).close()  # HAProxy would silently share a busy port.
-        models = list(map(prepare_locally, models))
+        models = [prepare_locally(with_pinned_revision(each)) for each in models]
     else:
         models = list(map(with_pinned_revision, models))
     note("Starting Ray Serve")

@@ -3,6 +3,7 @@
 from mercury_serve.config.settings import (
     WHOLE_SERVICE,
     Backend,
+    Device,
     KvCacheDtype,
     LoadFormat,
     Precision,
@@ -20,6 +21,7 @@ from mercury_serve.config.sources import (
 __all__ = [
     "WHOLE_SERVICE",
     "Backend",
+    "Device",
     "KvCacheDtype",
     "LoadFormat",
     "Precision",

@@ -20,7 +20,7 @@ from pydantic import (
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
 from mercury_engines import MercuryError
-from mercury_engines.backends.registry import BACKENDS
+from mercury_engines.backends.registry import BACKENDS, devices_for
 from mercury_engines.models.adapter_paths import AdapterPaths
 from mercury_engines.models.drafts import draft_model_for
 from mercury_engines.models.source import DEFAULT_MODEL, ModelSource, locate
@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     Backend = str
 else:  # A Literal, so that the command's flags and the Helm schema can list the values.
     Backend = Literal["auto", *BACKENDS]
+Device = Literal["auto", "cpu", "cuda"]
 Kernels = Literal["auto", "flash-attn", "triton", "plain"]
 KvCacheDtype = Literal["auto", "int8"]
 LoadFormat = Literal["auto", "dummy"]
@@ -95,9 +96,11 @@ class Settings(BaseSettings):
     served_model_name: str | None = None
     served_model_aliases: tuple[Annotated[str, Field(min_length=1)], ...] = ()
     backend: Backend = "auto"
+    device: Device = "auto"
     precision: Precision = "auto"
     method: str | None = None
     draft_model: str | None = Field(None, min_length=1)
+    draft_revision: str | None = None
     load_format: LoadFormat = "auto"
     mask_token_id: int | None = None
     token_editing: bool | None = None
@@ -112,6 +115,7 @@ class Settings(BaseSettings):
     cache_dir: Path | None = None
     plans: Path | None = None
     kernels: Kernels = "auto"
+    cuda_graphs: bool = True
     self_check: bool = True
     require_gpu: bool | None = None
     kv_cache_dtype: KvCacheDtype = "auto"
@@ -190,9 +194,9 @@ class Settings(BaseSettings):
         return self.served_model_name or self.model
 
     @property
-    def model_at_revision(self) -> str:
-        """The model's key in `pinned_revisions`."""
-        return f"{self.model}@{self.revision or 'main'}"
+    def devices(self) -> tuple[str, ...]:
+        """The kinds of device that the model may run on."""
+        return devices_for(self.backend, self.device)
 
     @property
     def batch_store_url(self) -> str:
@@ -207,7 +211,7 @@ class Settings(BaseSettings):
         return self.max_replicas or max(1, self.min_replicas)
 
     @property
-    def drafter(self) -> str | Path | None:
+    def drafter(self) -> str | None:
         """The draft model in use, which may be the one that comes with the model."""
         return draft_model_for(self.model, self.draft_model, self.method)
 
@@ -219,12 +223,22 @@ class Settings(BaseSettings):
         """Locates the model's files, and downloads them if necessary."""
         return locate(
             self.model,
-            self.pinned_revisions.get(self.model_at_revision, self.revision),
+            self._pinned(self.model, self.revision),
             load_format=self.load_format,
             offline=offline,
             weights=weights,
             merged=self.merge_adapter,
         )
+
+    def draft_source(self, *, offline: bool = False) -> ModelSource | None:
+        """Does the same for the draft model, if there is one."""
+        if self.drafter is None:
+            return None
+        revision = self._pinned(self.drafter, self.draft_revision)
+        return locate(self.drafter, revision, load_format=self.load_format, offline=offline)
+
+    def _pinned(self, model: str, revision: str | None) -> str | None:
+        return self.pinned_revisions.get(pin_key(model, revision), revision)
 
     def each_model(self) -> "list[Settings]":
         """Returns these settings merged with each entry of `models`. If `model` is set too, it picks one."""
@@ -290,6 +304,12 @@ class Settings(BaseSettings):
             )
         if self.ssl_certfile and self.address:
             raise ValueError("on a Ray cluster of your own, terminate TLS in front of it")
+        if not self.devices:
+            raise ValueError(f"back end {self.backend} does not run on device {self.device}")
+        if self.require_gpu and self.device == "cpu":
+            raise ValueError("require_gpu contradicts device cpu")
+        if self.draft_revision and not (self.drafter or self.models):
+            raise ValueError("draft_revision needs draft_model")
         if self.name in self.adapters:
             raise ValueError(f"the adapter {self.name} has the model's own name")
         if self.keys_file is not None and not self.keys_file.name:
@@ -301,6 +321,11 @@ class Settings(BaseSettings):
                 "replicas"
             )
         return self
+
+
+def pin_key(model: str, revision: str | None) -> str:
+    """Returns a model's key in `pinned_revisions`."""
+    return f"{model}@{revision or 'main'}"
 
 
 def check_keys(models: Sequence[Settings]) -> None:

@@ -11,8 +11,8 @@ import yaml
 from pydantic_settings import EnvSettingsSource, SettingsError
 
 from mercury_engines import MercuryError
-from mercury_engines.models.source import hub_commit
-from mercury_serve.config.settings import Settings, validated
+from mercury_engines.models.source import bucket_version, hub_commit
+from mercury_serve.config.settings import Settings, pin_key, validated
 from mercury_serve.config.vllm import translate
 from mercury_serve.protocol.access import Key
 
@@ -37,13 +37,25 @@ def with_secrets_of_this_node(settings: Settings) -> Settings:
 
 
 def with_pinned_revision(settings: Settings) -> Settings:
-    """Resolves a hub model's revision once, so that nodes which start later load the same weights."""
-    pinned = _environment().get("pinned_revisions", {}) | settings.pinned_revisions
-    commit = pinned.get(settings.model_at_revision) or hub_commit(settings.model, settings.revision)
-    if commit is None:
-        return settings
-    logger.warning("%s is commit %s", settings.model_at_revision, commit)
-    return settings.model_copy(update={"pinned_revisions": {settings.model_at_revision: commit}})
+    """Resolves the revisions of a model and its draft model, so that every replica loads the same weights."""
+    known = _environment().get("pinned_revisions", {}) | settings.pinned_revisions
+    wanted = ((settings.model, settings.revision), (settings.drafter, settings.draft_revision))
+    pinned = {}
+    for model, revision in wanted:
+        if model is None:
+            continue
+        key = pin_key(model, revision)
+        try:
+            pin = known.get(key) or hub_commit(model, revision) or bucket_version(model, revision)
+        except MercuryError as error:
+            raise MercuryError(
+                f"{error}. Replicas could load different weights, so the deployment is refused; "
+                "if the nodes have the model already, give its full commit as the revision"
+            ) from error
+        if pin:
+            logger.warning("%s is pinned to revision %s", model.partition("?")[0], pin)
+            pinned[key] = pin
+    return settings.model_copy(update={"pinned_revisions": pinned})
 
 
 def _environment() -> dict[str, Any]:

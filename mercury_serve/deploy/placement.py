@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mercury_engines import MercuryError
-from mercury_engines.backends.registry import devices_for
 from mercury_serve.config import Settings
 
 
@@ -16,8 +15,7 @@ def place(
     `nodes` holds each node's Ray resources, which this model shares with the `others` that are served.
     """
     size = settings.tensor_parallel_size
-    devices = devices_for(settings.backend, settings.precision)
-    gpus = [int(node.get("GPU", 0)) if "cuda" in devices else 0 for node in nodes]
+    gpus = [int(node.get("GPU", 0)) if "cuda" in settings.devices else 0 for node in nodes]
     if any(gpus):
         if max(gpus) < size:
             raise MercuryError(
@@ -29,10 +27,9 @@ def place(
         settings = _fill_gpus(settings, max(1, slots))
         if settings.require_gpu is None:
             settings = settings.model_copy(update={"require_gpu": True})
-    elif "cpu" not in devices:
-        raise MercuryError(
-            f"back end {settings.backend} needs a CUDA device, and the cluster has none"
-        )
+    elif "cpu" not in settings.devices:
+        asked = "device cuda" if settings.device == "cuda" else f"back end {settings.backend}"
+        raise MercuryError(f"{asked} needs a CUDA device, and the cluster has none")
     else:
         cpus = [int(node.get("CPU", 0)) for node in nodes]
         replicas = sum(each.replica_limit for each in (settings, *others))
@@ -42,9 +39,8 @@ def place(
     options: dict[str, Any] = {
         "ray_actor_options": {"num_cpus": resources["CPU"], "num_gpus": resources["GPU"]}
     }
-    if (
-        size > 1
-    ):  # The replica starts its tensor-parallel workers itself, on the GPUs of its one bundle.
+    # The replica starts its tensor-parallel workers itself, on the GPUs of its one bundle.
+    if size > 1:
         bundle = {name: amount for name, amount in resources.items() if amount}
         options |= {"placement_group_bundles": [bundle], "placement_group_strategy": "STRICT_PACK"}
     return settings, options

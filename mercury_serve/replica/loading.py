@@ -29,7 +29,7 @@ from mercury_engines.models.source import QUANTISATION_VERSION, ModelSource, loc
 from mercury_engines.options import PLUGIN, EngineOptions
 from mercury_engines.progress import Progress, silent
 from mercury_engines.runtime.adapter_cache import AdapterCache
-from mercury_engines.runtime.drafting import locate_draft_model
+from mercury_engines.runtime.drafting import plan_draft_model
 from mercury_serve.config import Settings
 from mercury_serve.replica.async_engine import AsyncEngine
 from mercury_serve.replica.profile import profile_of, read_calibration
@@ -42,6 +42,8 @@ _FOR_CALIBRATION = {
     "method",
     "token_editing",
     "mask_token_id",
+    "device",
+    "cuda_graphs",
     "threads",
     "cache_dir",
     "gpu_memory_utilization",
@@ -176,15 +178,15 @@ def build_ahead(
 
 
 def _with_drafter(settings: Settings, model: Model) -> Model:
-    source = with_drafter(model.source, settings.drafter)
+    source = with_drafter(model.source, settings.draft_source())
     return Model(source) if source.drafter else model
 
 
 def _build_draft_model(
     settings: Settings, model: Model, options: EngineOptions, progress: Progress
 ) -> None:
-    if (name := settings.drafter) and not model.drafter:
-        draft, _, own_options = locate_draft_model(name, model, options)
+    if (source := settings.draft_source()) and not model.drafter:
+        draft, _, own_options = plan_draft_model(source, model, options)
         prepare_backend(draft, own_options, progress)
 
 
@@ -201,7 +203,7 @@ def load_engine(settings: Settings, text: ModelText, progress: Progress = silent
         token_editing=settings.token_editing,
         mask_token_id=text.limits.mask_token_id,
         stop_token_ids=text.limits.stop_token_ids,
-        draft_model=settings.drafter,
+        draft_model=settings.draft_source(),
         self_check=settings.self_check,
         adapters=settings.adapters,
         adapter_dir=settings.adapter_dir,

@@ -42,8 +42,7 @@ def loader_of(backend: str) -> "BackendLoader":
     return loader
 
 
-def devices_for(backend: str, precision: str) -> tuple[str, ...]:
-    """Returns the usable kinds of device. `auto` keeps int8 on the CPU, as only a CPU multiplies in int8."""
-    if backend == "auto":
-        return ("cpu",) if precision == "int8" else ("cpu", "cuda")
-    return BACKENDS[backend].devices
+def devices_for(backend: str, device: str) -> tuple[str, ...]:
+    """Returns the kinds of device that both settings allow."""
+    offered = ("cpu", "cuda") if backend == "auto" else BACKENDS[backend].devices
+    return tuple(kind for kind in offered if device in ("auto", kind))

@@ -16,9 +16,13 @@ from mercury_engines.options import EngineOptions
 def candidates(options: EngineOptions, model: Model | None) -> list[BackendChoice]:
     """Returns the best choice followed by its fallbacks. Without a model, only the machine is considered."""
     backend, reason = _named_backend(options)
-    may_use_gpu = "cuda" in devices_for(backend, options.precision)
+    allowed = devices_for(backend, options.device)
+    if not allowed:
+        raise MercuryError(f"back end {backend} does not run on device {options.device}")
     # Listing GPUs fails with an old driver, so it is done only if one might be used.
-    gpus = tuple(devices.visible_gpus()) if may_use_gpu else ()
+    gpus = tuple(devices.visible_gpus()) if "cuda" in allowed else ()
+    if options.device == "cuda" and not gpus:
+        raise MercuryError("device is cuda, but torch sees no GPU; check that it is a CUDA build")
     if backend != "auto":
         if fault := loader_of(backend).unsupported_reason(model, options):
             raise MercuryError(f"cannot use back end {backend}, because {fault}")
@@ -27,7 +31,7 @@ def candidates(options: EngineOptions, model: Model | None) -> list[BackendChoic
         return _on_gpu(options, model, gpus, "a CUDA device is present")
     if options.precision == "bf16":
         return loader_of("torch").choices(model, options, gpus, "it alone runs bf16 here")
-    reason = "there is no CUDA device" if may_use_gpu else "only a CPU multiplies in int8"
+    reason = "there is no CUDA device" if "cuda" in allowed else "the CPU was asked for"
     return _on_cpu(options, model, reason)
 
 

@@ -2,8 +2,9 @@
 
 import logging
 import os
+import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from fnmatch import fnmatch
@@ -25,7 +26,7 @@ NO_GGUF = (
 _OPTIONAL_FILES = (
     "generation_config.json", "chat_template.jinja", "model.safetensors.index.json", QUANTISATION,
     "special_tokens_map.json", "added_tokens.json", "merges.txt", "vocab.json", "tokenizer.json",
-    "tokenizer_config.json",
+    "tokenizer_config.json", "hf_quant_config.json",
 )  # fmt: skip
 _FETCHED_LAST = ("mercury.json", "config.json")
 """A snapshot that has one of these has all of its other metadata, however its download ended."""
@@ -49,13 +50,14 @@ def download(repo: str, revision: str | None, *, weights: bool, offline: bool) -
     require_writable(Path(constants.HF_HUB_CACHE), "set HF_HOME to a writable folder")
     # Weights must match the metadata that is cached, even if the branch has moved since.
     wanted = folder.name if folder else revision
-    return _asking_hub(repo, revision, partial(_fetch, repo, wanted, weights), _RETRY_PAUSES)
+    return _asking_hub(repo, revision, partial(_fetch, repo, wanted, weights))
 
 
 def commit_of(repo: str, revision: str | None) -> str:
-    """Returns the commit that `download` would use. It waits out no outage, since a pin can be done without."""
-    fetch = partial(_fetch, repo, revision, weights=False)
-    return (_cached(repo, revision) or _asking_hub(repo, revision, fetch, ())).name
+    """Returns the commit that `download` would use. The hub is asked only if the cache does not know."""
+    if revision and re.fullmatch(r"[0-9a-f]{40}", revision):
+        return revision
+    return (_cached(repo, revision) or download(repo, revision, weights=False, offline=False)).name
 
 
 def _cached(repo: str, revision: str | None) -> Path | None:
@@ -112,11 +114,9 @@ def _listed(repo: str, revision: str | None) -> list[str] | None:
         return None
 
 
-def _asking_hub(
-    repo: str, revision: str | None, ask: Callable[[], Path], retry_pauses: Sequence[int]
-) -> Path:
+def _asking_hub(repo: str, revision: str | None, ask: Callable[[], Path]) -> Path:
     """Retries while the hub is slow, busy or failing, and explains any other error."""
-    pauses = iter(retry_pauses)
+    pauses = iter(_RETRY_PAUSES)
     while True:
         try:
             return ask()

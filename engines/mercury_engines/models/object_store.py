@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from filelock import FileLock
 
@@ -19,10 +19,11 @@ logger = logging.getLogger(__name__)
 _SCHEMES = ("s3", "gs", "gcs", "abfs", "abfss")
 
 
-def download(url: str, *, weights: bool, offline: bool) -> Path:
-    """Returns the local copy. If the objects have changed, a new copy is made beside the old one.
+def download(url: str, revision: str | None, *, weights: bool, offline: bool) -> Path:
+    """Returns the local copy of one version of the objects, which by default is the newest.
 
-    Processes that start together wait for the first, and one that is interrupted keeps its finished files.
+    Each version has its own folder. Processes that start together wait for the first, and one that is
+    interrupted keeps its finished files.
     """
     from huggingface_hub import constants
 
@@ -31,23 +32,42 @@ def download(url: str, *, weights: bool, offline: bool) -> Path:
         raise MercuryError(f"a model's URL must start with s3://, gs:// or abfs://, unlike {url}")
     root = Path(constants.HF_HOME) / "object-stores" / _digest(url)
     patterns = METADATA + ["*.safetensors"] * weights
-    if not offline:
-        try:
-            return _synchronised(url, root, patterns)
-        except _Unreachable as error:
-            if _last_copy(root, patterns) is None:
-                raise
-            logger.warning("Using the cached copy: %s", error)
-    if (folder := _last_copy(root, patterns)) is None:
+    version = None if revision == "main" else revision
+    cached = _cached(root, patterns, version)
+    if cached and (offline or version):
+        return cached
+    if offline:
         raise NotDownloadedError(f"{url} is not in the model cache")
-    return folder
+    try:
+        return _synchronised(url, root, patterns, version)
+    except _Unreachable as error:
+        if cached is None:
+            raise
+        logger.warning("Using the cached copy: %s", error)
+        return cached
+
+
+def version_of(url: str, revision: str | None) -> str:
+    """Returns the version that `download` would use."""
+    if revision and revision != "main":
+        return revision
+    return download(url, None, weights=False, offline=False).name
 
 
 class _Unreachable(MercuryError):
     """The store refused a call, or did not answer."""
 
 
-def _synchronised(url: str, root: Path, patterns: list[str]) -> Path:
+class _Listing(NamedTuple):
+    """A model's objects, as the store has them now."""
+
+    system: Any
+    paths: dict[str, str]
+    version: str
+    """A digest of their names, sizes and times."""
+
+
+def _listed(url: str) -> _Listing:
     from pyarrow import fs
 
     with _reaching(url):
@@ -58,26 +78,56 @@ def _synchronised(url: str, root: Path, patterns: list[str]) -> Path:
         is_gguf = any(name.endswith(".gguf") for name in (url, *objects))
         raise MercuryError(f"{url}: {NO_GGUF if is_gguf else 'this folder has no config.json'}")
     names = _matching(sorted(objects), [*METADATA, "*.safetensors"])
-    folder = root / _digest([(n, objects[n].size, objects[n].mtime_ns) for n in names])
-    if _last_copy(root, patterns) == folder:
+    version = _digest([(n, objects[n].size, objects[n].mtime_ns) for n in names])
+    return _Listing(system, {name: objects[name].path for name in names}, version)
+
+
+def _synchronised(url: str, root: Path, patterns: list[str], wanted: str | None) -> Path:
+    from pyarrow import fs
+
+    system, paths, version = _listed(url)
+    if wanted not in (None, version):
+        raise MercuryError(
+            f"the files at {_shown(url)} are no longer revision {wanted}, and this machine has no "
+            f"copy of it; to serve the present files, set the revision to {version}"
+        )
+    folder = root / version
+    if _cached(root, patterns, None) == folder:
         return folder
     require_writable(folder, "set HF_HOME to a writable folder")
     with FileLock(root / "lock"):
-        for name in _matching(names, patterns):
+        for name in _matching(list(paths), patterns):
             if not (folder / name).exists():
                 with _reaching(url), replacing(folder / name) as scratch:
-                    fs.copy_files(objects[name].path, str(scratch), source_filesystem=system)
-        write_json(root / "latest.json", {"folder": folder.name, "files": names})
+                    fs.copy_files(paths[name], str(scratch), source_filesystem=system)
+                    if _listed(url).version != version:
+                        raise MercuryError(f"the files at {_shown(url)} changed while being copied")
+        earlier = {name: files for name, files in _versions(root).items() if name != version}
+        record = {"folder": version, "files": list(paths), "earlier": earlier}
+        write_json(root / "latest.json", record)
     return folder
 
 
-def _last_copy(root: Path, patterns: list[str]) -> Path | None:
+def _versions(root: Path) -> dict[str, list[str]]:
+    """Returns the files of each version that was copied. The latest comes last."""
     if not (root / "latest.json").exists():
-        return None
+        return {}
     latest = read_json(root / "latest.json")
-    folder: Path = root / latest["folder"]
-    is_whole = all((folder / name).exists() for name in _matching(latest["files"], patterns))
-    return folder if is_whole else None
+    return {**latest.get("earlier", {}), latest["folder"]: latest["files"]}
+
+
+def _cached(root: Path, patterns: list[str], version: str | None) -> Path | None:
+    versions = _versions(root)
+    version = version or next(reversed(versions), "")
+    if version not in versions:
+        return None
+    needed = _matching(versions[version], patterns)
+    return root / version if all((root / version / name).exists() for name in needed) else None
+
+
+def _shown(url: str) -> str:
+    """Leaves out the query, which may hold credentials."""
+    return url.partition("?")[0]
 
 
 @contextmanager
@@ -85,7 +135,7 @@ def _reaching(url: str) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError) as error:
-        raise _Unreachable(f"cannot fetch {url.partition('?')[0]}: {error}") from error
+        raise _Unreachable(f"cannot fetch {_shown(url)}: {error}") from error
 
 
 def _matching(names: list[str], patterns: list[str]) -> list[str]:

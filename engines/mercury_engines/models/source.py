@@ -1,6 +1,5 @@
 """Finds a model's files, given a hub id, a folder, a URL or a built-in name. It must not import torch."""
 
-import logging
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
@@ -19,8 +18,6 @@ from mercury_engines.models.hub import (
     require_config,
 )
 from mercury_engines.models.imported_format import ImportedFormat, read_imported_format
-
-logger = logging.getLogger(__name__)
 
 DEFAULT_MODEL = "mercury-mini"
 SMALL_MODEL = "mercury-small"
@@ -64,6 +61,8 @@ class Quantisation:
     original: BaseReference
     merged: str | None = None
     """The adapter that was merged into the original before quantising."""
+    merged_digest: str | None = None
+    """That adapter's digest. Folders that 0.2.0 wrote lack it."""
 
 
 @dataclass(frozen=True)
@@ -116,6 +115,8 @@ def locate(
     find = partial(_find_folder, weights=weights and not dummy, offline=offline)
     named = _HUB_IDS.get(model, model) if isinstance(model, str) else model
     folder = _SHIPPED if model == DEFAULT_MODEL else find(named, revision)
+    if revision not in (None, "main") and not (_is_url(named) or _is_hub_id(named)):
+        raise MercuryError(f"{model} is on this machine and has no revisions; leave out {revision}")
     conversion = read_manifest(folder) if (folder / MANIFEST).exists() else None
     if conversion:
         base, relative = conversion.base, folder / conversion.base.model
@@ -132,24 +133,32 @@ def locate(
 
 
 def hub_commit(model: str, revision: str | None) -> str | None:
-    """Returns the commit that a hub model's revision means now, or None if there is none or it is unknown."""
+    """Returns the commit that a hub model's revision means now, or None for any other model."""
     named = _HUB_IDS.get(model, model)
-    try:
-        return commit_of(named, revision) if _is_hub_id(named) else None
-    except MercuryError as error:  # The nodes may have the model on a volume, and need no hub.
-        logger.warning("The revision is not pinned: %s", error)
-        return None
+    return commit_of(named, revision) if _is_hub_id(named) else None
 
 
-def _is_hub_id(model: str) -> bool:
+def bucket_version(model: str, revision: str | None) -> str | None:
+    """Returns the version of the files that a model's URL holds now, or None for any other model."""
+    return object_store.version_of(model, revision) if _is_url(model) else None
+
+
+def _is_url(model: str | Path) -> bool:
+    return isinstance(model, str) and "://" in model
+
+
+def _is_hub_id(model: str | Path) -> bool:
     return (
-        model.count("/") == 1 and not model.startswith((".", "/", "~")) and not Path(model).exists()
+        isinstance(model, str)
+        and model.count("/") == 1
+        and not model.startswith((".", "/", "~"))
+        and not Path(model).exists()
     )
 
 
 def _find_folder(model: str | Path, revision: str | None, *, weights: bool, offline: bool) -> Path:
-    if isinstance(model, str) and "://" in model:
-        return object_store.download(model, weights=weights, offline=offline)
+    if _is_url(model):
+        return object_store.download(str(model), revision, weights=weights, offline=offline)
     path = Path(model).expanduser()
     if path.suffix == ".gguf":
         raise MercuryError(f"{model}: {NO_GGUF}")
@@ -157,9 +166,9 @@ def _find_folder(model: str | Path, revision: str | None, *, weights: bool, offl
         return path.resolve()
     if path.exists():
         raise MercuryError(f"{path} is a file; give the folder that holds config.json")
-    if isinstance(model, Path) or not _is_hub_id(model):
+    if not _is_hub_id(model):
         raise MercuryError(f"model folder {path} does not exist (a hub id looks like owner/name)")
-    return download(model, revision, weights=weights, offline=offline)
+    return download(str(model), revision, weights=weights, offline=offline)
 
 
 def read_manifest(folder: Path) -> Conversion:
@@ -187,7 +196,12 @@ def _read_quantisation(path: Path) -> Quantisation | None:
     try:
         original = BaseReference(**raw["original"])
         found = Quantisation(
-            raw["name"], raw["precision"], tuple(raw["kinds"]), original, raw["merged"]
+            raw["name"],
+            raw["precision"],
+            tuple(raw["kinds"]),
+            original,
+            raw["merged"],
+            raw.get("merged_digest"),
         )
         if unknown := {found.precision, *found.kinds} - {"mixed", "bf16", "int8", "fp8", "int4"}:
             raise TypeError(f"no precision is called {unknown.pop()}")

@@ -2,16 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
 from mercury_engines.backends.loading import open_backend
 from mercury_engines.denoise.acceptance import AcceptanceRates, Proposal
 from mercury_engines.denoise.drafter import DenoiserDrafter
 from mercury_engines.denoise.lookup import LEAD_TOKENS, SEPARATOR, SuffixStore, as_text, look_up
 from mercury_engines.denoise.speculative import Drafter
+from mercury_engines.errors import MercuryError
 from mercury_engines.hooks import Decision
-from mercury_engines.models.drafts import locate_draft, require_compatible
+from mercury_engines.models.drafts import require_compatible
 from mercury_engines.models.model import Model
+from mercury_engines.models.source import ModelSource
 from mercury_engines.options import EngineOptions
 from mercury_engines.progress import Progress
 from mercury_engines.runtime.dflash_drafter import DFlashDrafter
@@ -132,19 +133,20 @@ class CompositeDrafter(Drafter):
                     work.proposal, seen.num_looked_up = proposal, start
 
 
-def locate_draft_model(
-    name: str | Path, target: Model, options: EngineOptions
+def plan_draft_model(
+    source: ModelSource, target: Model, options: EngineOptions
 ) -> tuple[Model, Limits, EngineOptions]:
     """Returns the draft model, its limits and its options, which follow the target's where they can."""
-    source = locate_draft(name, target.source)
     require_compatible(target.source, source)
     limits = read_limits(source)
     context = min(limits.max_model_len, options.context)
     keeps_precision = options.precision in ("fp32", "bf16", "int8") and not source.is_quantised
     own = EngineOptions(
         backend="auto" if options.backend == "tensorrt" else options.backend,
+        device=options.device,
         precision=options.precision if keeps_precision else "auto",
         kernels=options.kernels,
+        cuda_graphs=options.cuda_graphs,
         kv_cache_tokens=max(context, min(context * options.max_sequences, _DRAFT_CACHE_TOKENS)),
         threads=options.threads,
         cache_dir=options.cache_dir,
@@ -155,11 +157,19 @@ def locate_draft_model(
 
 
 def open_draft_model(
-    name: str | Path, target: Model, limits: Limits, options: EngineOptions, progress: Progress
+    source: ModelSource,
+    target: Model,
+    limits: Limits,
+    options: EngineOptions,
+    self_check: bool | None,
+    progress: Progress,
 ) -> DraftModel:
-    """It gets no self-check, since a wrong draft can only cost time."""
-    model, own_limits, own_options = locate_draft_model(name, target, options)
-    opened = open_backend(model, own_options, False, progress)
+    """It is checked as the target is, because at `instant` it writes the answer."""
+    model, own_limits, own_options = plan_draft_model(source, target, options)
+    try:
+        opened = open_backend(model, own_options, self_check, progress)
+    except MercuryError as error:
+        raise MercuryError(f"the draft model {source.name}: {error}") from error
     backend = opened.backend
     warm_up(backend, opened.choice, PREFILL_TOKENS, progress)
     denoiser = DenoiserDrafter(backend, model) if model.denoiser else None

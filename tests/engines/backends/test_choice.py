@@ -30,7 +30,14 @@ def choices(family="sdar", **options):
         ({"gpus": 0}, {"precision": "fp32"}, ["onnxruntime"], "fp32", "no CUDA device"),
         ({"gpus": 0}, {"precision": "bf16"}, ["torch"], "bf16", "alone runs bf16"),
         ({"gpus": 0}, {"backend": "torch"}, ["torch"], "fp32", "asked for"),
-        ({}, {"precision": "int8"}, ["native", "onnxruntime"], "int8", "multiplies in int8"),
+        (
+            {},
+            {"precision": "int8"},
+            [TRITON, "tensorrt", PLAIN],
+            "int8",
+            "a CUDA device is present",
+        ),
+        ({}, {"device": "cpu"}, ["native", "onnxruntime"], "int8", "the CPU was asked for"),
         ({}, {}, [TRITON, "tensorrt", PLAIN], "bf16", "a CUDA device is present"),
         ({}, {"backend": "tensorrt"}, ["tensorrt"], "bf16", "asked for"),
         ({}, {"family": "llada2_moe"}, [TRITON, PLAIN], "bf16", "cannot run a mixture of experts"),
@@ -54,6 +61,11 @@ def test_auto_suits_the_machine_and_the_model(gpu, machine, options, order, prec
     assert reason in found[-1].reason
 
 
+def test_a_gpu_that_was_asked_for_is_not_replaced_by_the_cpu():
+    with pytest.raises(MercuryError, match="device is cuda, but torch sees no GPU"):
+        choices(device="cuda")
+
+
 def test_an_old_driver_gets_advice_and_does_not_stop_the_cpus_back_ends(monkeypatch):
     def too_old(index):
         raise RuntimeError("The NVIDIA driver on your system is too old")
@@ -61,7 +73,7 @@ def test_an_old_driver_gets_advice_and_does_not_stop_the_cpus_back_ends(monkeypa
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch.cuda, "get_device_properties", too_old)
     assert choices(backend="onnxruntime")[0].backend == "onnxruntime"
-    assert not choices(precision="int8")[0].gpus
+    assert not choices(device="cpu")[0].gpus
     with pytest.raises(MercuryError, match=r"too old.* driver 580"):
         choices()
 
@@ -70,6 +82,7 @@ def test_an_old_driver_gets_advice_and_does_not_stop_the_cpus_back_ends(monkeypa
     ("options", "cause"),
     [
         ({"backend": "tensorrt"}, "TensorRT is not installed"),
+        ({"backend": "native", "device": "cuda"}, "native does not run on device cuda"),
         ({"backend": "native", "tensor_parallel_size": 2}, "needs back end torch, not native"),
         ({"tensor_parallel_size": 2}, "is 2, but this process sees 1 of the GPUs"),
         ({"tensor_parallel_size": 3}, "3 does not divide the model's 4 attention heads"),

@@ -49,9 +49,9 @@ def test_the_triton_kernels_pass_the_self_check(gemma, converted, name):
     assert not any(plane.any() for layer in engine.loop.backend.kv_cache.layers for plane in layer)
 
 
-def backends(folder):
+def backends(folder, **options):
     return [
-        Engine.load(folder, kernels=kernels, precision="fp32", **SMALL).loop.backend
+        Engine.load(folder, kernels=kernels, precision="fp32", **SMALL | options).loop.backend
         for kernels in ("triton", "plain")
     ]
 
@@ -72,6 +72,11 @@ def test_graphs_are_bounded(llama, gpu, monkeypatch):
 def test_a_graph_outlives_the_growth_of_buffers_and_serves_any_batch_of_its_size(llama, gpu):
     assert_same_passes(*backends(llama), [[4], [3], [7], [2, 1, 1], [1, 3]])
     assert (gpu.captures, gpu.replays) == (1, 2)
+
+
+def test_no_graph_is_captured_when_they_are_turned_off(llama, gpu):
+    assert_same_passes(*backends(llama, cuda_graphs=False), [[1]] * 3)
+    assert (gpu.captures, gpu.replays) == (0, 0)
 
 
 def test_a_failed_capture_costs_only_its_own_shape(llama, gpu):

@@ -48,6 +48,11 @@ def test_a_converted_model_drafts_and_answers_as_on_torch(converted):
     )
 
 
+def test_plans_run_without_graphs_when_those_are_turned_off(gpu):
+    check_generations(load_golden("sdar", "tensorrt", cuda_graphs=False, **SMALL), "sdar")
+    assert (gpu.captures, gpu.replays) == (0, 0)
+
+
 def test_plain_calls_take_over_when_capture_fails(gpu, caplog):
     gpu.capture_fails = True
     engine = load_golden("sdar", "tensorrt", **SMALL)

@@ -10,6 +10,8 @@ from mercury_engines import MercuryError
 from mercury_engines.models import hub as downloads
 from mercury_engines.models.source import locate
 from mercury_serve.config import Settings, with_pinned_revision
+from mercury_serve.replica.loading import load_engine
+from mercury_serve.text.model_text import ModelText
 from tests.support.hub import hub_on
 
 FIRST, SECOND = "a" * 40, "b" * 40
@@ -19,6 +21,7 @@ FIRST, SECOND = "a" * 40, "b" * 40
 def hub(request, llama, tmp_path, monkeypatch):
     published = shutil.copytree(llama, tmp_path / "published")
     (published / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    (published / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": null}}')
     with hub_on() as hub:
         hub.commits["owner/tiny"], hub.lists_files = {FIRST: published}, request.param
         hub.files = sorted(os.listdir(published))
@@ -74,9 +77,35 @@ def test_a_refusal_says_what_to_do(hub, name, revision, fault, advice):
         locate(name, revision)
 
 
-def test_a_deployment_goes_on_unpinned_while_the_hub_is_down(hub):
+def test_while_the_hub_is_down_a_deployment_takes_a_commit_that_it_knows_or_is_refused(hub):
+    def pins(**settings):
+        return with_pinned_revision(Settings(model="owner/tiny", **settings)).pinned_revisions
+
     hub.fault = lambda name: (503, "")
-    assert with_pinned_revision(Settings(model="owner/tiny")).pinned_revisions == {}
+    with pytest.raises(MercuryError, match=r"503.*give its full commit"):
+        pins()
+    assert pins(revision=SECOND) == {f"owner/tiny@{SECOND}": SECOND}
+    hub.fault = lambda name: None
+    locate("owner/tiny", weights=False)
+    hub.fault = lambda name: (503, "")
+    assert pins() == {"owner/tiny@main": FIRST}
+
+
+def test_a_push_does_not_change_the_draft_model_that_a_replica_loads(
+    hub, llama, stranger, tmp_path
+):
+    given = {"model": str(llama), "draft_model": "owner/tiny", "backend": "torch"}
+    settings = with_pinned_revision(Settings(**given))
+    hub.commits["owner/tiny"][SECOND] = stranger
+    shutil.rmtree(tmp_path / "cache", ignore_errors=True)
+    load_engine(settings, ModelText.load(settings))
+    assert os.listdir(tmp_path / "cache/models--owner--tiny/snapshots") == [FIRST]
+    assert Settings(**given, draft_revision=SECOND).draft_source().folder.name == SECOND
+
+
+def test_a_revision_of_a_folder_is_refused(llama):
+    with pytest.raises(MercuryError, match="has no revisions"):
+        locate(str(llama), "v2")
 
 
 def test_a_push_changes_neither_a_half_cached_model_nor_a_pinned_one(hub, llama, tmp_path):

@@ -11,6 +11,7 @@ from pyarrow import fs
 from mercury_engines import Engine, MercuryError
 from mercury_engines.models.hub import NotDownloadedError
 from mercury_engines.models.source import locate
+from mercury_serve.config import Settings, with_pinned_revision
 from tests.support.checkpoints import edit_json
 
 URL = "s3://models/team/llama/"
@@ -33,6 +34,7 @@ def bucket(llama_copy, tmp_path, monkeypatch):
     monkeypatch.setattr(fs, "FileSystem", SimpleNamespace(from_uri=from_uri))
     monkeypatch.setattr(fs, "copy_files", copy_files)
     (llama_copy / "optimizer.pt").touch()
+    (llama_copy / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": null}}')
     return state
 
 
@@ -57,6 +59,32 @@ def test_changed_objects_are_fetched_again_and_an_outage_leaves_the_copy_usable(
     assert first != second == locate(URL).folder == locate(URL, offline=True).folder
     with pytest.raises(MercuryError, match="cannot fetch s3://models/other: access denied"):
         locate("s3://models/other")
+
+
+def test_a_deployment_keeps_the_files_that_it_began_with_or_refuses_others(bucket, tmp_path):
+    settings = with_pinned_revision(Settings(model=URL))
+    first = settings.source().folder
+    edit_json(bucket.folder / "config.json", max_position_embeddings=64)
+    second = locate(URL).folder
+    assert settings.source().folder == first != second
+    shutil.rmtree(tmp_path / "home")
+    with pytest.raises(MercuryError, match=f"set the revision to {second.name}"):
+        settings.source()
+    assert Settings(model=URL, revision=second.name).source().folder == second
+
+
+def test_files_that_change_during_a_copy_are_not_kept_as_the_old_version(bucket, monkeypatch):
+    settings, copy = with_pinned_revision(Settings(model=URL)), fs.copy_files
+
+    def copy_after_an_upload(*arguments, **keywords):
+        (bucket.folder / "model.safetensors").write_bytes(b"other weights")
+        copy(*arguments, **keywords)
+
+    monkeypatch.setattr(fs, "copy_files", copy_after_an_upload)
+    with pytest.raises(MercuryError, match="changed while being copied"):
+        settings.source()
+    with pytest.raises(NotDownloadedError):
+        settings.source(offline=True)
 
 
 def test_a_url_that_holds_no_model_is_refused(bucket):

@@ -43,6 +43,7 @@ class CudaBackend(TorchBackend):
         gpu: Gpu,
         *,
         flash: bool = False,
+        cuda_graphs: bool = True,
         **kwargs: Any,
     ) -> None:
         devices = [gpu.device] * model.config.num_layers
@@ -51,7 +52,7 @@ class CudaBackend(TorchBackend):
         self._operations = partial(FusedOps, self._target)
         self._flash = flash
         self._has_windows = any(kind.window for kind in model.config.attention)
-        self.graph_runner = GraphRunner(gpu.device, dtype)
+        self.graph_runner = GraphRunner(gpu.device, dtype, cuda_graphs)
 
     @property
     def graph_failures(self) -> int:

@@ -76,8 +76,9 @@ class _Captured(NamedTuple):
 class GraphRunner:
     """Runs calls over fixed buffers on a stream of its own, and captures the shapes that recur."""
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, device: torch.device, dtype: torch.dtype, cuda_graphs: bool = True) -> None:
         self.device = device
+        self._cuda_graphs = cuda_graphs
         self._dtype = dtype
         self.stream = torch.cuda.Stream(device)
         self._buffers: dict[str, Tensor] = {}
@@ -136,7 +137,7 @@ class GraphRunner:
             self.counts.replays += 1
             return captured.binding.by_name
         self._run_counts[key] += 1
-        is_common = self._run_counts[key] >= RUNS_BEFORE_CAPTURE
+        is_common = self._cuda_graphs and self._run_counts[key] >= RUNS_BEFORE_CAPTURE
         capture = is_common and call.rows <= MAX_CAPTURED_ROWS and key not in self._failed
         with self._launching():
             _fill(binding := self._bind(call), call)

@@ -69,4 +69,5 @@ def open_torch(
         return TorchBackend(model, *sizes, devices, **kwargs)
     from mercury_engines.backends.cuda.backend import CudaBackend  # Needs Triton.
 
-    return CudaBackend(model, *sizes, gpu, flash=choice.kernels == "flash-attn", **kwargs)
+    flash = choice.kernels == "flash-attn"
+    return CudaBackend(model, *sizes, gpu, flash=flash, cuda_graphs=options.cuda_graphs, **kwargs)

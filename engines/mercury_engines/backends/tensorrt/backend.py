@@ -35,7 +35,12 @@ class TensorRtBackend(Backend):
     """Splits each call into passes that fit the plans' optimisation profiles, and runs them as CUDA graphs."""
 
     def __init__(
-        self, spec: PlanSpec, folder: Path, gpu: Gpu, count_pages: Callable[[], int]
+        self,
+        spec: PlanSpec,
+        folder: Path,
+        gpu: Gpu,
+        count_pages: Callable[[], int],
+        cuda_graphs: bool,
     ) -> None:
         """`count_pages` sizes the KV cache. It is called once the plans and their scratch memory are loaded."""
         self._config = config = spec.model.config
@@ -43,7 +48,7 @@ class TensorRtBackend(Backend):
         self._denoiser = spec.model.denoiser
         self._dtype = activation_dtype(spec.precision, on_gpu=True)
         self._profiles = {graph: spec.ranges.profiles(graph) for graph in spec.graphs}
-        self.graph_runner = GraphRunner(gpu.device, self._dtype)
+        self.graph_runner = GraphRunner(gpu.device, self._dtype, cuda_graphs)
         self.runner = PlanRunner(spec.library, folder, spec.graphs, self.graph_runner)
         num_pages = min(count_pages(), spec.ranges.pool_rows // config.attention[0].num_kv_heads)
         devices = [gpu.device] * config.num_layers
@@ -198,9 +203,10 @@ class PluginBackend(TensorRtBackend):
 
 
 def open_plans(
-    spec: PlanSpec, folder: Path, gpu: Gpu, count_pages: Callable[[], int]
+    spec: PlanSpec, folder: Path, gpu: Gpu, count_pages: Callable[[], int], cuda_graphs: bool = True
 ) -> TensorRtBackend:
-    return (PluginBackend if spec.has_plugin else TensorRtBackend)(spec, folder, gpu, count_pages)
+    kind = PluginBackend if spec.has_plugin else TensorRtBackend
+    return kind(spec, folder, gpu, count_pages, cuda_graphs)
 
 
 def _joined(results: Sequence[list[Tensor]]) -> list[Tensor]:

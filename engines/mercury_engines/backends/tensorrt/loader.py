@@ -79,7 +79,8 @@ class Loader(BackendLoader):
             return memory.pages_for(tokens, choice)
 
         choice = replace(choice, kernels=PLUGIN if spec.has_plugin else None)
-        return OpenedBackend(open_plans(spec, folder, gpu, count_pages), choice, spec.ranges.widest)
+        backend = open_plans(spec, folder, gpu, count_pages, options.cuda_graphs)
+        return OpenedBackend(backend, choice, spec.ranges.widest)
 
 
 def takes_plugin(library: Library, options: EngineOptions) -> bool:
