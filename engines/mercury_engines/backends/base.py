@@ -67,6 +67,10 @@ class Backend(Protocol):
         """How many shapes run without a CUDA graph, because their capture failed."""
         return 0
 
+    def require_intact(self) -> None:
+        """Raises if the weights have changed since they were loaded, and so spoilt what was computed."""
+        return
+
     def close(self) -> None:
         """Ends any processes that the back end started, and frees its CUDA graphs."""
         return

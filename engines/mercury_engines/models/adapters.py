@@ -4,11 +4,14 @@ import hashlib
 import math
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from safetensors import SafetensorError
+from safetensors.torch import load
 from torch import Tensor
 
 from mercury_engines.errors import MercuryError
@@ -72,9 +75,10 @@ class AdapterFiles:
         _require_same_base(settings.get("base_model_name_or_path"), base)
         if not (folder / ADAPTER_WEIGHTS).exists():
             raise MercuryError(f"it has no {ADAPTER_WEIGHTS}; pickled weights are never loaded")
-        self._files = TensorFiles([folder / ADAPTER_WEIGHTS])
+        self._path = folder / ADAPTER_WEIGHTS
+        self._shapes = TensorFiles([self._path]).shapes
         self._targets: dict[str, tuple[_Target, float]] = {}
-        targets, shapes = _find_targets(config), self._files.shapes
+        targets, shapes = _find_targets(config), self._shapes
         for tensor in sorted(shapes):
             stem = re.sub(r"\.lora_[AB]\.weight$", "", tensor)
             stored = stem.removeprefix("base_model.model.")
@@ -97,10 +101,10 @@ class AdapterFiles:
 
     def read(self) -> Adapter:
         """Loads the factors. Those of fused projections, such as `qkv`, are concatenated along the rank."""
-        digest = hashlib.sha256()
+        digest, tensors = hashlib.sha256(), self._tensors()
         parts: dict[str, list[Factors]] = {}
         for stem, (target, scale) in self._targets.items():
-            down, stored_up = (self._files.read(f"{stem}.lora_{s}.weight").float() for s in "AB")
+            down, stored_up = (tensors[f"{stem}.lora_{s}.weight"].float() for s in "AB")
             up = torch.zeros(target.shape[0], len(down))
             up[target.rows] = stored_up * scale
             if not (down.sum() + up.sum()).isfinite():
@@ -116,6 +120,14 @@ class AdapterFiles:
             for module, each in parts.items()
         }
         return Adapter(digest.hexdigest()[:32], factors)
+
+    def _tensors(self) -> dict[str, Tensor]:
+        """Reads the file without mapping it, since an operator may overwrite it while the server runs."""
+        with suppress(OSError, SafetensorError):
+            tensors = load(self._path.read_bytes())
+            if {name: tuple(each.shape) for name, each in tensors.items()} == self._shapes:
+                return tensors
+        raise MercuryError("its files are still being written")
 
 
 def _find_targets(config: DecoderConfig) -> dict[str, _Target]:

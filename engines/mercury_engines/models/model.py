@@ -107,7 +107,7 @@ class Model:
         stored = self._denoiser_files.read(name)
         if stored.dtype == torch.int8:
             return stored * self._denoiser_files.read(f"{name}_scale")
-        return stored
+        return stored.clone()  # A back end keeps it, and must not see later writes to the file.
 
     def packed(self, name: str, precision: str) -> Packed | None:
         """Returns the weight quantised for `precision`, or None if it stays in floating point."""

@@ -64,6 +64,14 @@ class Cascade(StepLoop):
     def schedulers(self) -> Sequence[Scheduler]:
         return self.scheduler, self.draft.scheduler
 
+    @property
+    def is_alive(self) -> bool:
+        return super().is_alive and self.draft.is_alive
+
+    def require_intact(self) -> None:
+        super().require_intact()
+        self.draft.require_intact()
+
     def add(self, request: EngineRequest) -> SequenceState:
         sequence = super().add(request)
         is_instant = request.sampling.quality == INSTANT and self.can_hand_over(sequence)

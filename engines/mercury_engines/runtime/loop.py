@@ -167,10 +167,16 @@ class StepLoop:
     def step(self) -> list[StepOutput]:
         """Runs one forward pass, and returns an output for every request that took part."""
         try:
-            return self._step()
+            outputs = self._step()
         except Exception:
             self._gpus_respond = all(gpu.responds() for gpu in self._gpus)
             raise
+        self.require_intact()
+        return outputs
+
+    def require_intact(self) -> None:
+        """Raises if a build's files have changed. Nothing that a step computed may be sent before this."""
+        self.backend.require_intact()
 
     def _step(self) -> list[StepOutput]:
         earlier, self._in_flight = self._in_flight, None

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from mercury_engines.backends.base import Activations, Backend, Span
 from mercury_engines.backends.layout import query_gain, rotation
+from mercury_engines.backends.mapped_files import MappedFiles
 from mercury_engines.backends.memory import PAGE_SIZE
 from mercury_engines.backends.native.export import PROGRAMS_FILE, TABLES_FILE, WEIGHTS_FILE
 from mercury_engines.backends.native.kv_cache import NativeKVCache, require_within
@@ -66,6 +67,7 @@ class NativeBackend(Backend):
             name: _Program(np.array(p["instructions"], np.int64), p["scratch_bytes"], p["outputs"])
             for name, p in read_json(folder / PROGRAMS_FILE).items()
         }
+        self._files = MappedFiles([folder / WEIGHTS_FILE, folder / TABLES_FILE])
         self._weights = _mapped(folder / WEIGHTS_FILE)
         self._tables = np.memmap(folder / TABLES_FILE, mode="r")
         self._weight_spaces = [self._weights.ctypes.data, 0, self._tables.ctypes.data, 0]
@@ -75,6 +77,13 @@ class NativeBackend(Backend):
             raise MemoryError
         # The pool is not closed at exit, when the engine thread may be in the middle of a forward pass.
         weakref.finalize(self, kernels.functions.mercury_close, self._thread_pool).atexit = False
+
+    @property
+    def is_alive(self) -> bool:
+        return self._files.seem_intact
+
+    def require_intact(self) -> None:
+        self._files.require_intact()
 
     def forward(self, spans: Sequence[Span]) -> Activations:
         tokens = np.array([token for span in spans for token in span.tokens], np.int64)

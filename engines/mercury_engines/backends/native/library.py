@@ -100,13 +100,24 @@ def load_set(name: str, cache_dir: Path | None) -> Kernels:
         raise MercuryError("the operating system does not allow AMX")
     path = _compiled(name, cache_dir)
     try:
-        functions = ctypes.CDLL(str(path))
+        functions = _loaded(path.read_bytes())
     except OSError as error:
         raise MercuryError(f"its kernels cannot be loaded: {error}") from error
     for function, (result, *arguments) in _SIGNATURES.items():
         found = getattr(functions, f"mercury_{function}")
         found.restype, found.argtypes = result, arguments
     return Kernels(name, functions)
+
+
+@cache
+def _loaded(library: bytes) -> ctypes.CDLL:
+    """Loads a copy in memory. The loader maps a file, and writing to that would change running code."""
+    descriptor = os.memfd_create(
+        "mercury-kernels"
+    )  # It stays open, so that its name is not reused.
+    with open(descriptor, "wb", closefd=False) as file:
+        file.write(library)
+    return ctypes.CDLL(f"/proc/self/fd/{descriptor}")
 
 
 def compile_all(cache_dir: Path | None) -> None:

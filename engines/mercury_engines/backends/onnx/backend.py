@@ -16,6 +16,8 @@ from mercury_engines.backends.base import Activations, Backend, Span
 from mercury_engines.backends.kv_cache import KVCache
 from mercury_engines.backends.layout import conditioning_of, lay_out, run_grouped
 from mercury_engines.backends.lora import adapters_of
+from mercury_engines.backends.mapped_files import MappedFiles
+from mercury_engines.backends.onnx.loader import WEIGHTS_FILE
 from mercury_engines.models.adapters import Adapter, Factors, adaptable
 from mercury_engines.models.denoiser import Block, Slot
 from mercury_engines.models.gemma import Conditioning
@@ -49,7 +51,15 @@ class OnnxRuntimeBackend(Backend):
         )
         self._bound_adapters: tuple[Adapter, ...] | None = None
         planes = {name: plane.numpy() for name, plane in self.kv_cache.by_graph_input().items()}
+        self._files = MappedFiles([folder / WEIGHTS_FILE])
         self._graphs = {path.stem: _Graph(path, threads, planes) for path in folder.glob("*.onnx")}
+
+    @property
+    def is_alive(self) -> bool:
+        return self._files.seem_intact
+
+    def require_intact(self) -> None:
+        self._files.require_intact()
 
     def forward(self, spans: Sequence[Span]) -> Activations:
         return Activations(*run_grouped(spans, self._forward))

@@ -7,6 +7,7 @@ import torch
 
 from mercury_engines.backends.memory import activation_dtype
 from mercury_engines.backends.onnx.attention import PagedAttention, SplitAttention
+from mercury_engines.backends.onnx.loader import WEIGHTS_FILE
 from mercury_engines.backends.onnx.ops import MakeAttention, OnnxOps
 from mercury_engines.backends.onnx.packed_ops import IntegerOps, QdqOps
 from mercury_engines.backends.onnx.plugin_attention import PluginAttention
@@ -47,7 +48,7 @@ def export(
     rows = ("tokens", hidden_size)
     on_read = by_name(progress, f"Building {precision} graphs", len(model.shapes))
 
-    with (folder / "weights.bin").open("wb") as file:
+    with (folder / WEIGHTS_FILE).open("wb") as file:
         store = TensorStore(file)
 
         def begin() -> tuple[GraphWriter, OnnxOps]:

@@ -13,6 +13,7 @@ from mercury_engines.progress import Progress
 
 GRAPH_VERSION = 2
 """Raise this when the exported graphs change, so that older builds are ignored."""
+WEIGHTS_FILE = "weights.bin"
 
 
 class Loader(PrebuiltLoader):

@@ -129,8 +129,9 @@ EXPORTED ThreadPool *mercury_open(int64_t threads) {
     if (!pool) return NULL;
     memset(pool, 0, bytes);
     pool->process = getpid();
-    sigset_t all, before;  // The workers block all signals, so that Python's threads receive them.
+    sigset_t all, before;  // The workers block other signals, so that Python's threads receive them.
     sigfillset(&all);
+    sigdelset(&all, SIGBUS);  // If it is blocked, a truncated build ends the process without a word.
     pthread_sigmask(SIG_SETMASK, &all, &before);
     for (pool->size = 1; pool->size < threads; pool->size++) {
         Worker *worker = &pool->workers[pool->size];
