@@ -148,7 +148,7 @@ class Engine:
         if draft:
             draft_cache = draft.backend.kv_cache
             options = replace(
-                options, draft_cache_bytes=draft_cache.num_pages * draft_cache.page_bytes
+                options, reserved_bytes=draft_cache.num_pages * draft_cache.page_bytes
             )
         opened = open_backend(weights, options, self_check, progress)
         runner, on_gpu = opened.backend, bool(opened.choice.gpus)

@@ -51,8 +51,8 @@ class EngineOptions:
     method: str = ""
     context: int = 1
     has_adapters: bool = False
-    draft_cache_bytes: int = 0
-    """The size of the draft model's KV cache, which takes memory only as it fills."""
+    reserved_bytes: int = 0
+    """Memory that is not in use yet but will be, such as a draft model's KV cache."""
 
     def __post_init__(self) -> None:
         for name in _SIZES:

@@ -9,6 +9,7 @@ import torch
 from filelock import FileLock
 
 from mercury_engines import Engine, MercuryError, devices
+from mercury_engines.backends import memory
 from mercury_engines.backends.builds import cache_root, require_writable_cache
 from mercury_engines.backends.choice import BackendChoice
 from mercury_engines.backends.loading import prepare_backend
@@ -38,6 +39,7 @@ from mercury_serve.text.defaults import require_suitable_cache
 from mercury_serve.text.model_text import ModelText
 
 _CHECKSUMS = "checksums.json"
+_RAY_BYTES = 1_400_000_000  # Ray's processes, a gateway, and a replica before it loads a model.
 _FOR_CALIBRATION = {
     "method",
     "token_editing",
@@ -135,9 +137,9 @@ def prepare_to_serve(settings: Settings, progress: Progress) -> Prepared:
     model = _with_drafter(settings, model_for(settings, settings.source(), progress))
     options = options_for(settings, model)
     AdapterCache(model, settings.adapter_paths, settings.max_adapters)  # Checks the adapters.
-    _build_draft_model(settings, model, options, progress)
+    reserved = _RAY_BYTES + _build_draft_model(settings, model, options, progress)
     stored = read_calibration(settings, model.fingerprint, options.method)
-    choice = prepare_backend(model, options, progress)
+    choice = prepare_backend(model, replace(options, reserved_bytes=reserved), progress)
     if settings.plans:  # `is_built` raises if the given plans do not fit.
         loader_of(choice.backend).is_built(model, choice, options)
     return Prepared(choice, options.method, calibrated=stored is not None)
@@ -184,10 +186,15 @@ def _with_drafter(settings: Settings, model: Model) -> Model:
 
 def _build_draft_model(
     settings: Settings, model: Model, options: EngineOptions, progress: Progress
-) -> None:
-    if (source := settings.draft_source()) and not model.drafter:
-        draft, _, own_options = plan_draft_model(source, model, options)
-        prepare_backend(draft, own_options, progress)
+) -> int:
+    """Returns the memory that it will take, with its KV cache."""
+    source = settings.draft_source()
+    if source is None or model.drafter:
+        return 0
+    draft, _, own_options = plan_draft_model(source, model, options)
+    choice = prepare_backend(draft, own_options, progress)
+    cache = (own_options.kv_cache_tokens or 0) * memory.token_bytes(draft, choice, own_options)
+    return memory.weight_bytes(draft, choice) + cache
 
 
 def load_engine(settings: Settings, text: ModelText, progress: Progress = silent) -> Engine:
