@@ -141,6 +141,7 @@ def test_each_family_runs_with_its_published_tensor_names_and_parameter_count(
 
 def test_a_model_too_large_for_memory_is_refused_before_anything_is_read(tmp_path, monkeypatch):
     monkeypatch.setattr("mercury_engines.backends.memory.usable_memory", lambda: 24 * 10**9)
+    monkeypatch.setattr("mercury_engines.backends.memory.used_memory", lambda: 10**9)
     (tmp_path / "config.json").write_text(json.dumps(MODELS["SDAR-8B"][0]))
     with pytest.raises(MercuryError, match=r"32\.8 GB in fp32 .* has 24\.0 GB; use precision int8"):
         Engine.load(tmp_path, load_format="dummy", backend="torch")
