@@ -28,7 +28,6 @@ from mercury_engines.models.source import (
     MANIFEST,
     BaseReference,
     Conversion,
-    ModelSource,
     locate,
     write_manifest,
 )
@@ -84,8 +83,8 @@ def convert(
         raise MercuryError(
             "conversion needs at least two prompts: one to train on and one to measure with"
         )
-    folder = locate(model, revision).folder
-    base = Model(ModelSource(folder))
+    source = replace(locate(model, revision), conversion=None)
+    folder, base = source.folder, Model(source)
     if base.config.decoding.methods != ("autoregressive",):
         raise MercuryError(f"{model} is already a diffusion model; serve it as it is")
     config = recipe.denoiser_config(base.config)
@@ -98,7 +97,7 @@ def convert(
         return dict(read_json(output / MANIFEST)["training"])
 
     context = max(map(len, prompts)) + recipe.answer_tokens
-    if backend == "auto" and precision != "int8" and visible_gpus():
+    if backend == "auto" and visible_gpus():
         # Compiling TensorRT plans for one pass over the prompts would take longer than it saves.
         backend = "torch"
     load = partial(
@@ -115,7 +114,7 @@ def convert(
         examples = _record_examples(load_base, prompts[:split], config, recipe, workspace, progress)
         _train(base, earlier, config, examples, recipe, workspace, progress)
         conversion = Conversion(output, _base_reference(folder, base, workspace), config)
-        engine = load(ModelSource(folder, conversion))
+        engine = load(replace(source, conversion=conversion))
         progress("Measuring the yield", 0, 1)
         greedy = Sampling(max_new_tokens=recipe.answer_tokens, temperature=0)
         results = engine.generate(prompts[split:], greedy)

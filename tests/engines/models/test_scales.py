@@ -7,9 +7,16 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from mercury_engines import Engine, MercuryError, Sampling
+from mercury_engines.convert.job import Recipe, convert
 from mercury_engines.models.model import Model
 from mercury_engines.models.source import locate
-from tests.support.checkpoints import edit_json, greedy_answer, oracle, write_checkpoint
+from tests.support.checkpoints import (
+    edit_json,
+    greedy_answer,
+    oracle,
+    random_prompts,
+    write_checkpoint,
+)
 
 DOWN = "model.layers.0.mlp.down_proj"
 FP8 = torch.float8_e4m3fn
@@ -137,3 +144,13 @@ def test_int4_whose_last_group_is_narrower_is_not_packed_in_even_groups(tmp_path
     model = Model(locate(folder))
     assert model.packed("layers.0.down.weight", "int4") is None
     assert model.read("layers.0.down.weight")[0].tolist() == [1] * 128 + [2] * 64
+
+
+def test_a_quantised_checkpoint_is_converted_with_its_scales(modelopt, tmp_path):
+    (folder, model), prompt = modelopt, [*b"Question"]
+    declare(folder, "hf_quant_config.json")
+    recipe = Recipe(steps=1, block_size=2, answer_tokens=8, epochs=1)
+    convert(folder, random_prompts([6] * 4), tmp_path / "converted", recipe)
+    engine = Engine.load(tmp_path / "converted", backend="torch")
+    (result,) = engine.generate([prompt], Sampling(max_new_tokens=6, temperature=0))
+    assert (engine.method, result.token_ids) == ("verify", greedy_answer(model, prompt, 6))
