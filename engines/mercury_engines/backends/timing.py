@@ -47,6 +47,7 @@ def fastest_first(
         versions,
         options.context,
         options.variant,
+        options.cuda_graphs,
         str(eager),
         str(compiled),
     )

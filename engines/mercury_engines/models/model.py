@@ -54,8 +54,8 @@ class Model:
         identity = str(self.config).encode()
         if self.config.moe and self.config.routing_block:
             identity += f"{self.config.moe.capacity} {self.config.routing_block}".encode()
-        self._merged = self._open_adapter(source.merged) if source.merged else None
-        identity += self._merged.digest.encode() if self._merged else b""
+        self.merged = self._open_adapter(source.merged) if source.merged else None
+        identity += self.merged.digest.encode() if self.merged else b""
         if source.conversion:
             config = source.conversion.denoiser
             self.shapes |= denoiser_shapes(self.config, config)
@@ -100,7 +100,7 @@ class Model:
             return self.drafter.read(name)
         if not name.startswith("denoiser."):
             weight = self._checkpoint.read(name)
-            lora = self._merged and self._merged.factors.get(name.removesuffix(".weight"))
+            lora = self.merged and self.merged.factors.get(name.removesuffix(".weight"))
             if lora and name.endswith(".weight"):
                 return weight.float().addmm_(lora.up, lora.down)
             return weight
@@ -145,7 +145,7 @@ class Model:
 
     def parts(self, name: str) -> list[Tensor]:
         """Returns tensors whose concatenated rows are the weight, so that a shard can read only its own."""
-        if self._checkpoint is None or self._merged or name.startswith("denoiser."):
+        if self._checkpoint is None or self.merged or name.startswith("denoiser."):
             return [self.read(name)]
         return self._checkpoint.parts(name)
 
@@ -168,9 +168,9 @@ class Model:
         A calibration's sums depend on the processor and the thread count, so no two nodes need round alike.
         """
         stored = self.source.quantised
-        if stored is None or stored.merged:
+        if stored is None or (stored.merged and not stored.merged_digest):
             return self.base_fingerprint
-        return f"{stored.original.fingerprint} {stored.precision}"
+        return f"{stored.original.fingerprint} {stored.precision} {stored.merged_digest}"
 
     def _distinct_shapes(self, prefix: str) -> Shapes:
         shapes = self.shapes.items()

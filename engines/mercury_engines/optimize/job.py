@@ -65,9 +65,10 @@ class QuantTarget:
     """How many int4 weights share a scale."""
 
 
-def default_prompt_count(model: Model) -> int:
+def default_prompt_count(model: Model, device: str = "auto") -> int:
     """A large model on a CPU gets fewer prompts, since each one costs time in proportion to its size."""
-    affordable = _MAX_PROMPTS if devices.visible_gpus() else _CPU_WEIGHT_PROMPTS // model.count()
+    on_gpu = device != "cpu" and devices.visible_gpus()
+    affordable = _MAX_PROMPTS if on_gpu else _CPU_WEIGHT_PROMPTS // model.count()
     return min(max(affordable, _MIN_PROMPTS), _MAX_PROMPTS)
 
 
@@ -111,7 +112,8 @@ class _Job:
         self, model: Model, target: QuantTarget, options: Mapping[str, Any], progress: Progress
     ) -> None:
         self._model, self._target, self._options, self._progress = model, target, options, progress
-        self._device = next((gpu.device for gpu in devices.visible_gpus()), CPU)
+        gpus = [] if options.get("device") == "cpu" else devices.visible_gpus()
+        self._device = gpus[0].device if gpus else CPU
         self._candidates = _candidates(model, target.precision)
         chosen = {*self._candidates, "embed"}
         rest = (
@@ -200,7 +202,9 @@ class _Job:
         kinds = tuple(sorted(set(precisions.values())))
         merged = self._model.source.merged
         adapter = str(merged.resolve()) if merged else None
-        return Quantisation(self._model.source.hub_id, label, kinds, self._model.original, adapter)
+        digest = self._model.merged.digest if self._model.merged else None
+        name, original = self._model.source.hub_id, self._model.original
+        return Quantisation(name, label, kinds, original, adapter, digest)
 
     def _measure(
         self, source: ModelSource, held_out: Sequence[Sample], reference: fidelity.Predictions

@@ -42,7 +42,9 @@ class Rank:
             folder = spec.cache_folder(
                 self._options.cache_dir
             )  # The leader has built every rank's.
-            self.backend: Backend = open_plans(spec, folder, self._gpu, lambda: num_pages)
+            self.backend: Backend = open_plans(
+                spec, folder, self._gpu, lambda: num_pages, self._options.cuda_graphs
+            )
             return
         self.backend = open_torch(
             self._shard, self._choice, self._options, num_pages, self._gpu, self._wrap
