@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from mercury_engines import Sampling
 from tests.support.goldens import GOLDENS, MASK
 from tests.support.servers import events_of, eventually
 
@@ -156,3 +157,16 @@ def test_every_method_can_go_back_and_write_a_span_again(serve, name):
     assert reply["denoising"]["steps_by_quality"]["high"] > 0
     assert "".join(event["choices"][0]["text"] for event in events) == reply["choices"][0]["text"]
     eventually(server.is_idle)
+
+
+@pytest.mark.parametrize("family", ["llada", "dream"])
+def test_a_masked_model_at_high_gives_the_references_answer_without_a_token_limit(serve, family):
+    server, engine = serve(family, max_model_len=165)
+    prompt = server.post("/tokenize", prompt="Hello").json()["tokens"]
+    (expected,) = engine.generate([prompt], Sampling(max_new_tokens=160, temperature=0, logprobs=0))
+    reply = server.chat(
+        messages=[{"role": "user", "content": "Hello"}], temperature=0, logprobs=True
+    )
+    (choice,) = reply.json()["choices"]
+    found = [each["logprob"] for each in choice["logprobs"]["content"]]
+    assert found == pytest.approx([each.value for each in expected.logprobs], abs=1e-4)
