@@ -15,6 +15,7 @@ DENSE = [family for family in FAMILIES if "moe" not in family]
 BACKENDS = ["torch", "onnxruntime"]
 MASK = 250
 METHODS = {"a2d_qwen3_mdlm": "masked", "a2d_qwen3_bd3lm": "block"}  # Their files are alike.
+EDITING = {"llada2_moe": False}  # So are LLaDA2.0's and LLaDA2.1's.
 
 
 def cases_of(family):
@@ -24,7 +25,7 @@ def cases_of(family):
 def load_golden(family, backend="torch", **options):
     cases = cases_of(family)
     ids = {name: cases[name] for name in ("mask_token_id", "stop_token_ids")}
-    ids |= {"method": METHODS.get(family)}
+    ids |= {"method": METHODS.get(family), "token_editing": EDITING.get(family)}
     return Engine.load(GOLDENS / family, backend=backend, **{"precision": "fp32"} | ids | options)
 
 

@@ -33,15 +33,21 @@ def choose_method(requested: str | None, source: ModelSource) -> str:
     return named or offered[0]
 
 
-def choose_editing(requested: bool | None, source: ModelSource) -> bool | None:
-    """Returns whether the model edits its tokens by default, or None if nothing says whether it should."""
+def choose_editing(requested: bool | None, source: ModelSource) -> bool:
+    """Returns whether the model edits its tokens by default."""
     decoding = read_config(source.folder).decoding
     can_edit = decoding.editing_threshold is not None
     if requested and not can_edit:
         raise MercuryError("token_editing is only for LLaDA2 models")
     if requested is not None:
         return requested
-    return _implied(decoding.editing_in_hub_id, source) if decoding.editing_in_hub_id else can_edit
+    edits = _implied(decoding.editing_in_hub_id, source) if decoding.editing_in_hub_id else can_edit
+    if edits is None and not source.dummy:
+        raise MercuryError(
+            "this model's files do not say whether it is LLaDA2.0 or LLaDA2.1; set token_editing to "
+            "true (--token-editing) for 2.1, or to false (--no-token-editing) for 2.0"
+        )
+    return bool(edits)
 
 
 def _implied(by_word: Mapping[str, T], source: ModelSource) -> T | None:

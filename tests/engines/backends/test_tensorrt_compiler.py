@@ -115,7 +115,11 @@ def test_a_graph_whose_input_the_compiler_drops_is_refused(llama, tmp_path):
         ("sdar", "--target sm75", "needs sm80 or later"),
         ("sdar", "--target sm86 --precision fp8", "fp8 needs sm89 or later, not sm86"),
         ("sdar", "--target sm89 --adapter-dir .", "cannot mix adapters; use merge_adapter"),
-        ("llada2_moe", "--target sm89", "cannot run a mixture of experts, .*; use back end torch"),
+        (
+            "llada2_moe",
+            "--target sm89 --no-token-editing",
+            "cannot run a mixture of experts, .*; use back end torch",
+        ),
         ("gemma", "--target sm89", "cannot run DiffusionGemma"),
         ("odd heads", "--target sm89", "multiple of 8 up to 256, and this model's is 20"),
     ],

@@ -69,7 +69,9 @@ def test_experts_that_are_not_chosen_are_not_computed(tmp_path, backend, monkeyp
         for unused in set(range(16)) - set(experts[0].tolist()):
             tensors[f"model.layers.{layer}.mlp.experts.{unused}.down_proj.weight"].fill_(torch.nan)
     save_file(tensors, folder / "model.safetensors")
-    engine = Engine.load(folder, backend=backend, precision="fp32", mask_token_id=MASK)
+    engine = Engine.load(
+        folder, backend=backend, precision="fp32", mask_token_id=MASK, token_editing=False
+    )
     torch.testing.assert_close(
         engine.loop.backend.forward([span]).hidden, expected, atol=1e-4, rtol=0
     )
@@ -131,7 +133,8 @@ def test_the_mask_and_the_end_of_a_turn_are_found_in_the_tokenizer(tmp_path):
 @pytest.mark.parametrize(
     ("family", "changes", "options", "cause"),
     [
-        ("llada2_moe", {}, {}, "names the mask token; set mask_token_id"),
+        ("llada2_moe", {}, {"mask_token_id": MASK}, "is LLaDA2.0 or LLaDA2.1; set token_editing"),
+        ("llada2_moe", {}, {"token_editing": False}, "names the mask token; set mask_token_id"),
         ("llada", {}, {"mask_token_id": 256}, "from 0 to 255"),
         ("llada2_moe", {"expert_capacity": 48}, {}, "expert_capacity must be from"),
         ("llada", {"alibi": True}, {}, "alibi True is not supported"),
@@ -173,7 +176,9 @@ def test_the_setting_or_the_hub_id_turns_editing_on_and_a_folders_name_does_not(
     hub = "models--inclusionAI--LLaDA2.{}-mini/snapshots/{}".format
     assert answer("model", token_editing=True) == answer(hub(1, "a")) == case["output_ids"]
     plain = answer(hub(1, "b"), token_editing=False)
-    assert plain == answer("LLaDA2.1-mini") == answer(hub(0, "a")) != case["output_ids"]
+    assert plain == answer(hub(0, "a")) != case["output_ids"]
+    with pytest.raises(MercuryError, match="set token_editing"):
+        answer("LLaDA2.1-mini")
 
 
 def test_the_hub_id_tells_mdlm_from_bd3lm_and_a_folders_name_does_not(tmp_path):

@@ -115,7 +115,7 @@ def test_every_method_is_calibrated_and_served(request, tmp_path, family):
     )
     folder, options = folder[0] if family == "gemma" else folder, {}
     if family == "llada2_moe":
-        options = {"mask_token_id": MASK}
+        options = {"mask_token_id": MASK, "token_editing": False}
     report = optimized(folder, tmp_path / "out", options, PROMPTS[: 4 if family == "gemma" else 16])
     assert "int4" in {layer["precision"] for layer in report["layers"].values()}
     min_divergence, max_divergence, min_agreement = FIDELITY[family]

@@ -43,6 +43,8 @@ def serve(request, tmp_path):
                 "llada22_moe",
             ):  # Their files name no mask token.
                 options["mask_token_id"] = MASK
+            if name == "llada2_moe":
+                options.setdefault("token_editing", False)
             settings = Settings(
                 model=str(folder), served_model_name="tiny", precision="fp32", **options
             )

@@ -81,7 +81,7 @@ def write_case(engine, folder):
         (False, {}),
         (False, {"kv_cache_dtype": "int8"}),
         (False, {"precision": "int4", "load_format": "dummy"}),
-        (True, {"mask_token_id": MASK}),
+        (True, {"mask_token_id": MASK, "token_editing": False}),
     ],
 )
 @pytest.mark.slow
