@@ -1,12 +1,10 @@
 """Tests mercury-mini itself, which is the shipped denoiser on its real base model."""
 
-import json
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 
-from mercury_engines import Engine, MercuryError, Sampling
+from mercury_engines import Engine, Sampling
 from mercury_engines.backends.native.library import find_compiler, usable_sets
 from mercury_engines.backends.self_check import TOLERANCES
 from mercury_engines.models.model import Model
@@ -21,15 +19,31 @@ from tests.support.servers import run_mercury
 
 pytestmark = pytest.mark.default_model
 
-SUPPORT = Path(__file__).parents[2] / "shared" / "data" / "support.jsonl"
+POLICY = """You answer the customers of an online shop for bicycle parts. Reply politely, in a few short \
+sentences, and use only these rules.
+
+Rules:
+- An order leaves our warehouse within one working day, and arrives within four working days.
+- To follow a parcel, open your account, choose Orders, and then choose Track.
+- You can return an unused part within thirty days. Print the label from your account, and take the \
+parcel to any post office.
+- We send a refund to the card that you paid with, within five working days of receiving the return.
+- If a part arrives damaged, send us a photo of it, and we will send a new one free of charge.
+- You can cancel an order or change its address until it leaves the warehouse.
+- To reset your password, choose Forgot password on the sign-in page, and follow the link in the email."""
+QUESTIONS = [
+    "How long will my order take to arrive?",
+    "Where can I see where my parcel is?",
+    "These pedals don't fit my bike. Can I send them back?",
+    "I returned a saddle last week, when do I get my money?",
+    "The wheel came with a bent rim!",
+    "i forgot my password",
+]
 
 
 @pytest.fixture(scope="module")
 def source():
-    try:
-        return locate("mercury-mini")
-    except MercuryError as error:
-        pytest.skip(str(error))
+    return locate("mercury-mini")
 
 
 def test_the_shipped_denoiser_is_small(source):
@@ -84,13 +98,16 @@ def test_chat_answers(source):
     )
 
 
-@pytest.mark.skipif(not SUPPORT.exists(), reason="the support workload is not beside the checkout")
 def test_support_questions_share_their_policy_and_take_several_tokens_a_step(source):
     tokenizer = Tokenizer(source.folder)
-    rows = [json.loads(line)["messages"] for line in SUPPORT.read_text().splitlines()[:6]]
-    prompts = [tokenizer.encode_chat([Message(**message) for message in row]) for row in rows]
+    policy = Message(role="system", content=POLICY)
+    prompts = [tokenizer.encode_chat([policy, Message(role="user", content=q)]) for q in QUESTIONS]
     results = Engine.load("mercury-mini").generate(
         prompts, Sampling(max_new_tokens=48, temperature=0)
     )
-    assert all(result.cached_tokens >= 240 for result in results[1:])
+    print(
+        [(r.cached_tokens, len(r.token_ids), r.steps) for r in results],
+        len(tokenizer.encode_text(POLICY)),
+    )
+    assert all(result.cached_tokens >= 160 for result in results[1:])
     assert sum(len(r.token_ids) for r in results) > 2 * sum(r.steps for r in results)

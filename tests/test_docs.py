@@ -16,7 +16,6 @@ from urllib.parse import unquote, urlsplit
 
 import pytest
 
-from mercury_engines import MercuryError
 from mercury_engines.models.source import locate
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -142,14 +141,18 @@ def in_background(script, ready_line, folder, environment):
         process.wait()
 
 
+def outcome_of(reply):
+    if "error" in reply:
+        assert reply["error"]["code"] == "deadline_unreachable"
+        return "refused"
+    assert {"high", "medium", "low"} >= set(reply["denoising"]["steps_by_quality"]) != set()
+    return {True: "met", False: "missed"}[reply["denoising"]["deadline_met"]]
+
+
 @pytest.mark.default_model
 @pytest.mark.skipif(not shutil.which("curl"), reason="the tutorial needs curl")
 def test_the_tutorial_works_as_written(tmp_path):
-    try:
-        locate("mercury-mini")
-    except MercuryError as error:
-        pytest.skip(str(error))
-
+    locate("mercury-mini")
     page = re.sub(r"\b8000\b", str(free_port()), (DOCS / "tutorial.md").read_text())
     blocks = {}
     for language, body in FENCED_BLOCK.findall(page):
@@ -195,13 +198,12 @@ def test_the_tutorial_works_as_written(tmp_path):
         assert list(denoising["steps_by_quality"]) == ["high"]
 
         # The outcome depends on the machine, but must be one of those that the page describes.
-        reply = json.loads(run(tight))
-        if "error" in reply:
-            assert reply["error"]["code"] == "deadline_unreachable"
-        else:
-            denoising = reply["denoising"]
-            assert denoising["deadline_met"] in (True, False)
-            assert {"high", "medium", "low"} >= set(denoising["steps_by_quality"]) != set()
+        began = time.monotonic()
+        if outcome_of(json.loads(run(tight))) == "missed":
+            assert time.monotonic() - began > 0.25
+        # No machine writes 128 tokens in 30 ms on one thread.
+        hopeless = tight.replace('"deadline_ms": 250', '"deadline_ms": 30, "ignore_eos": true')
+        assert outcome_of(json.loads(run(hopeless))) != "met"
 
     assert re.search(r"^rows generated +3$", run(batch), re.MULTILINE)
     assert run(show_answers) == shown_answers

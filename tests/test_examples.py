@@ -12,7 +12,6 @@ import jsonschema
 import pytest
 
 from benchmarks.formats import SCHEMAS
-from mercury_engines import MercuryError
 from mercury_engines.models.source import locate
 from tests.support.servers import choice_of, mercury_serve, saying
 
@@ -23,10 +22,7 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 
 @pytest.fixture(scope="module")
 def server():
-    try:
-        locate("mercury-mini")
-    except MercuryError as error:
-        pytest.skip(str(error))
+    locate("mercury-mini")
     with mercury_serve(None, "--lite", "--threads", "1", MERCURY_SELF_CHECK="false") as (
         endpoint,
         _,

@@ -1,6 +1,5 @@
 import json
 import socket
-from pathlib import Path
 from statistics import fmean
 
 import pytest
@@ -14,7 +13,6 @@ from mercury_serve.bench.tasks.instructions import CHECKS
 from mercury_serve.cli.main import app
 from mercury_serve.text.datasets import PromptRow, read_rows
 
-HUMANEVAL = Path(__file__).parents[4] / "shared/data/humaneval.jsonl"
 DOUBLING = {
     "prompt": 'import math\n\ndef double(x):\n    """Twice x."""\n',
     "entry_point": "double",
@@ -176,11 +174,34 @@ def test_code_passes_only_if_its_tests_run_to_their_end(task_of, row, answer, pa
     assert fmean(task_of(row, run_code=True).mark([answer])) == passed
 
 
-@pytest.mark.skipif(not HUMANEVAL.exists(), reason="needs HumanEval's rows")
-def test_humanevals_own_solutions_pass():
-    rows = read_rows(HUMANEVAL)
-    solutions = [row.fields["canonical_solution"] for row in rows]
-    assert fmean(make_task(rows, run_code=True).mark(solutions)) == 1
+# Each has a trait of HumanEval's rows: imports, a helper in the prompt, or a test that uses either.
+PROBLEMS = [
+    (
+        "from typing import List\n\n\ndef solve(xs: List[int]) -> int:\n    "
+        '"""Their range.\n    >>> solve([1, 4])\n    3\n    """\n',
+        "    low = min(xs)\n\n    return max(xs) - low\n",
+        "METADATA = {}\n\n\ndef check(candidate):\n    assert candidate([5, 2, 9]) == 7\n",
+    ),
+    (
+        '\n\ndef hide(text):\n    return text[::-1]\n\n\ndef solve(text):\n    """Undoes hide."""\n',
+        "    return hide(text)\n",
+        "def check(candidate):\n    import random\n    text = str(random.random())\n"
+        "    assert candidate(hide(text)) == text\n",
+    ),
+    (
+        '\ndef solve(text):\n    """Its hash ➞ in hex."""\n',
+        "    import hashlib\n    def digest(data):\n        return hashlib.sha256(data).hexdigest()\n"
+        "    return digest(text.encode())\n",
+        "def check(candidate):\n    print('testing')\n    assert candidate('')[:4] == 'e3b0'\n",
+    ),
+]
+
+
+def test_the_bodies_that_solve_problems_of_humanevals_kind_pass_and_others_fail(task_of):
+    rows = [{"prompt": p, "entry_point": "solve", "test": test} for p, _, test in PROBLEMS]
+    task = task_of(*rows, run_code=True)
+    assert list(task.mark([solution for _, solution, _ in PROBLEMS])) == [1, 1, 1]
+    assert list(task.mark(["    return ''\n"] * 3)) == [0, 0, 0]
 
 
 def test_code_has_no_network_changes_no_file_and_starts_nothing(tmp_path, monkeypatch):

@@ -8,7 +8,7 @@ import pytest
 
 from mercury_serve.gateway import http_response
 from tests.support.checkpoints import EOS
-from tests.support.servers import choice_of, eventually, mercury_serve, refusal, saying
+from tests.support.servers import choice_of, eventually, joined, mercury_serve, refusal, saying
 
 
 def chain(length, link):
@@ -90,7 +90,8 @@ def test_a_silent_stream_is_kept_alive(serve_script, monkeypatch):
         assert [next(lines), next(lines)] == [": keep-alive"] * 2
         loop.backend.running.set()
         *events, done = (line for line in lines if not line.startswith(":"))
-    assert ('"content":"ok"' in "".join(events) or len(events) > 2, done) == (True, "data: [DONE]")
+    chunks = [json.loads(event.removeprefix("data: ")) for event in events]
+    assert (joined(chunks), done) == ("ok", "data: [DONE]")
 
 
 def test_a_caller_who_hangs_up_late_counts_as_a_missed_deadline(serve_script):

@@ -95,6 +95,12 @@ def some_answer(form):
         )
 
 
+def test_a_plain_schema_is_not_refused():
+    """The property below would also hold if every schema were refused."""
+    schema = {"properties": {"v": {"enum": ["a"]}}, "required": ["v"], "type": "object"}
+    assert json.loads(some_answer(Format("json", schema, "schema"))) == {"v": "a"}
+
+
 @given(schema=SCHEMAS, definitions=st.dictionaries(NAMES, SCHEMAS), is_strict=st.booleans())
 def test_any_schema_is_refused_or_gives_valid_json(schema, definitions, is_strict):
     from mercury_serve.text.json_glossary import JsonRewriter
@@ -113,4 +119,5 @@ def test_any_schema_is_refused_or_gives_valid_json(schema, definitions, is_stric
 @given(pattern=PATTERNS)
 def test_any_pattern_is_refused_or_gives_a_working_grammar(pattern):
     text = some_answer(Format("regex", pattern, "pattern"))
-    assert text is None or not pattern.isalpha() or text == pattern
+    if pattern.isalpha():
+        assert text == pattern

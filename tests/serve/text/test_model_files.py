@@ -1,6 +1,7 @@
 """Published models' own configs, indexes, templates and vocabularies, without their weights.
 
-`MERCURY_TEST_MODEL_FILES` names a folder with a subfolder for each model. The files are not in this repository.
+The files are not in this repository. They are read from `../shared/data`, or from the folder that
+`MERCURY_TEST_MODEL_FILES` names, which has a subfolder for each model.
 """
 
 import json
@@ -20,18 +21,19 @@ from mercury_engines.models.dflash import dflash_shapes
 from mercury_engines.models.dflash_config import read_dflash_config
 from mercury_engines.models.tokens import read_added_tokens
 from mercury_serve.config import Settings
+from mercury_serve.protocol.messages import Message, Tool
 from mercury_serve.protocol.requests import ChatRequest
 from mercury_serve.replica.structured_output import CompiledGrammar, GrammarConstraint, TokenTable
 from mercury_serve.text.grammar import Markup, grammar_for
 from mercury_serve.text.model_text import ModelText
 from mercury_serve.text.output_parser import OutputParser
 from mercury_serve.text.prompts import prompts_of
+from mercury_serve.text.tokenizer import Tokenizer
 from mercury_serve.text.vocabulary import stand_in_vocabulary
+from tests.support.checkpoints import edit_json
 
-ROOT = Path(
-    os.environ.get("MERCURY_TEST_MODEL_FILES")
-    or Path(__file__).parents[4] / "shared/data/model-files"
-)
+DATA = Path(__file__).resolve().parents[3].parent / "shared/data"
+ROOT = Path(os.environ.get("MERCURY_TEST_MODEL_FILES") or DATA / "model-files")
 FOLDERS = sorted(path.parent for path in ROOT.glob("*/config.json"))
 DRAFTERS = [f for f in FOLDERS if is_drafter(json.loads((f / "config.json").read_text()))]
 MODELS = [folder for folder in FOLDERS if folder not in DRAFTERS]
@@ -52,7 +54,7 @@ TOOLS = [
 ]
 QUESTION = {"role": "user", "content": "What time is it?"}
 
-pytestmark = pytest.mark.skipif(not FOLDERS, reason="published models' small files are not here")
+pytestmark = pytest.mark.skipif(not FOLDERS, reason=f"{ROOT} has no published models' files")
 
 
 def each(folders):
@@ -200,3 +202,30 @@ def test_an_added_token_that_is_marked_ordinary_is_text(folder, texts):
 @each([folder for folder in CHATS if folder.name.startswith("SDAR")])
 def test_the_authors_sampling_defaults_apply(folder, texts):
     assert texts(folder).sampling_defaults == {"temperature": 0.6, "top_k": 20, "top_p": 0.95}
+
+
+def template_of(folder):
+    if (path := folder / "chat_template.jinja").exists():
+        return path.read_text()
+    path = folder / "tokenizer_config.json"
+    return path.exists() and json.loads(path.read_text()).get("chat_template")
+
+
+@each([folder for folder in sorted(DATA.glob("*model-files/*/")) if template_of(folder)])
+def test_no_turn_of_an_agents_chat_is_refused_or_left_out(folder, llama_copy):
+    edit_json(llama_copy / "tokenizer_config.json", bos_token="<|endoftext|>")
+    tokenizer = Tokenizer(llama_copy, chat_template=template_of(folder))
+    calls = [{"id": name, "function": {"name": "clock"}} for name in "ab"]
+    turns = [
+        *({"role": role} for role in ("system", "developer", "user", "user")),
+        {"role": "assistant", "tool_calls": calls},
+        *({"role": "tool", "tool_call_id": name} for name in "ab"),
+        *({"role": role} for role in ("user", "assistant", "system", "user", "assistant")),
+    ]
+    messages = [
+        Message.parse(turn if "tool_calls" in turn else turn | {"content": f"Text {at}."})
+        for at, turn in enumerate(turns)
+    ]
+    for chat, is_begun in ((messages[:-1], False), (messages, True)):
+        ids = tokenizer.encode_chat(chat, [Tool.parse(TOOLS[0])], continue_final_message=is_begun)
+        assert [each.content for each in chat if each.content not in tokenizer.decode(ids)] == []
