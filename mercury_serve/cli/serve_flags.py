@@ -4,16 +4,19 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from mercury_engines import MercuryError
+from mercury_engines.models.source import DEFAULT_MODEL, SMALL_MODEL
 from mercury_serve.cli.output import note
-from mercury_serve.config import Settings
-from mercury_serve.config.vllm import SHORT_FLAGS, SWITCHES, translate
+from mercury_serve.config.vllm import SHORT_FLAGS, is_switch, option_name, takes_value, translate
 
-_TAKE_SEVERAL = ("lora_modules", "served_model_name", "api_key")
+_TAKE_SEVERAL = ("lora_modules", "served_model_name", "served_model_aliases", "api_key")
 # These are our flags too, but vLLM gives them values that ours lack.
 _OTHER_VALUES = ("kv_cache_dtype", "load_format")
+
+Flag = tuple[str, list[str]]
 
 
 def split_flags(
@@ -24,61 +27,81 @@ def split_flags(
     `declared` says for each of the command's own flags whether it takes a value.
     """
     own: list[str] = []
-    others: dict[str, Any] = {}
+    positional: list[str] = []
+    flags: list[Flag] = []
     left = list(args)
     while left:
         argument = left.pop(0)
         if not _is_flag(argument):
-            own.append(argument)
+            positional.append(argument)
             continue
-        written, equals, attached = argument.partition("=")
-        name = written.lstrip("-").replace("-", "_")
-        name = SHORT_FLAGS.get(name, name)
-        values = [attached] if equals else []
+        written, equals, attached = re.sub(r"^-O(\d)$", r"-O=\1", argument).partition("=")
+        short, dot, keys = option_name(written.lstrip("-")).partition(".")
+        name = SHORT_FLAGS.get(short, short) + dot + keys
         if _spelt(name) in declared and name not in (*_TAKE_SEVERAL, *_OTHER_VALUES):
-            own += [_spelt(name) + equals + attached]
-            own += [left.pop(0)] if left and not equals and declared[_spelt(name)] else []
+            own.append(_spelt(name) + equals + attached)
+            if left and not equals and declared[_spelt(name)]:
+                own.append(left.pop(0))
             continue
-        is_switch = name in SWITCHES or _is_boolean(name.removeprefix("no_"))
-        while left and not (is_switch or _is_flag(left[0])) and _takes_more(name, values, args):
+        values = [attached] if equals else []
+        while left and not (equals or is_switch(name) or _is_flag(left[0])):
             values.append(left.pop(0))
-        name, value = _value_of(name, values, is_switch)
-        if others.setdefault(name, value) != value:
+            if name not in _TAKE_SEVERAL:
+                break
+        flags.append((name, values))
+    if not positional and "model" not in dict(flags):
+        positional = _take_trailing_model(flags, any(each.startswith("--config") for each in own))
+    others: dict[str, Any] = {}
+    for name, values in flags:
+        value = _value_of(name, values)
+        if others.setdefault(name.removesuffix("+"), value) != value:
             raise MercuryError(f"{_spelt(name)} is given twice, and takes one value")
     translation = translate(others, _spelt)
-    if bare := [name for name, value in translation.settings.items() if value is None]:
-        raise MercuryError(f"the flag that sets {bare[0]} needs a value")
     for remark in translation.notes:
         note(remark)
-    return own, translation.settings
+    return [*positional, *own], translation.settings
 
 
-def _takes_more(name: str, values: Sequence[str], args: Sequence[str]) -> bool:
-    """Unless the model is named first or by `--model`, a second word is taken to be the model."""
-    has_model = not _is_flag(args[0]) or "--model" in args
-    return not values or (name in _TAKE_SEVERAL and (has_model or name == "lora_modules"))
+def _take_trailing_model(flags: Sequence[Flag], has_config: bool) -> list[str]:
+    """The model may follow a flag that takes several values, as in `--served-model-name short org/model`."""
+    for name, values in flags:
+        if len(values) > 1 and _looks_like_model(values[-1]):
+            if has_config:
+                raise MercuryError(
+                    f"the last value of {_spelt(name)} could also be the model; put the model first"
+                )
+            return [values.pop()]
+    return []
 
 
-def _value_of(name: str, values: Sequence[str], is_switch: bool) -> tuple[str, Any]:
-    if is_switch and not values:
-        is_negated = name.startswith("no_") and name not in SWITCHES
-        return (name.removeprefix("no_"), False) if is_negated else (name, True)
+def _looks_like_model(word: str) -> bool:
+    if "=" in word.partition("?")[0] or word.startswith("{"):
+        return False
+    return "/" in word or word in (DEFAULT_MODEL, SMALL_MODEL) or Path(word).is_dir()
+
+
+def _value_of(name: str, values: Sequence[str]) -> Any:
+    if not values and takes_value(name):
+        raise MercuryError(f"{_spelt(name)} needs a value")
     if len(values) != 1:
-        return name, list(values) or None
-    if values[0].startswith(("{", "[")) and name not in _TAKE_SEVERAL:
+        return list(values) or True
+    (text,) = values
+    if name.endswith("+"):
+        return text.split(",")
+    if (
+        "." in name
+        or is_switch(name)
+        or (text.startswith(("{", "[")) and name not in _TAKE_SEVERAL)
+    ):
         with suppress(ValueError):
-            return name, json.loads(values[0])
-    return name, values[0]
+            return json.loads(text)
+    return text
 
 
 def _is_flag(argument: str) -> bool:
     return bool(re.match(r"--?[A-Za-z]", argument))
 
 
-def _is_boolean(name: str) -> bool:
-    field = Settings.model_fields.get(name)
-    return field is not None and field.annotation in (bool, bool | None)
-
-
 def _spelt(name: str) -> str:
-    return f"--{name.replace('_', '-')}"
+    head, dot, keys = name.partition(".")
+    return f"--{head.replace('_', '-')}{dot}{keys}"

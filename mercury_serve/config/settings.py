@@ -194,6 +194,11 @@ class Settings(BaseSettings):
         return self.served_model_name or self.model
 
     @property
+    def names(self) -> tuple[str, ...]:
+        """That name, and then its aliases."""
+        return tuple(dict.fromkeys((self.name, *self.served_model_aliases)))
+
+    @property
     def devices(self) -> tuple[str, ...]:
         """The kinds of device that the model may run on."""
         return devices_for(self.backend, self.device)
@@ -246,9 +251,9 @@ class Settings(BaseSettings):
             return [self]
         shared = self.model_dump(exclude_unset=True, exclude={"models", "model"})
         each = [_settings_for_entry(at, entry, shared) for at, entry in enumerate(self.models, 1)]
-        names = [settings.name for settings in each]
-        if len(set(names)) < len(names):
-            message = "two of the models have one name; give each its own served_model_name"
+        names = [name for settings in each for name in settings.names]
+        if twice := [name for name in names if names.count(name) > 1]:
+            message = f"two of the models have one name, {twice[0]!r}; give each its own served_model_name"
             raise MercuryError(message)
         adapters = [*names, *(name for settings in each for name in settings.adapters)]
         if len(set(adapters)) < len(adapters):
@@ -258,7 +263,7 @@ class Settings(BaseSettings):
             return each
         if self.model not in names:
             raise MercuryError(f"{self.model!r} is not one of the models: {', '.join(names)}")
-        return [each[names.index(self.model)]]
+        return [settings for settings in each if self.model in settings.names]
 
     def only_model(self) -> "Settings":
         first, *others = self.each_model()
@@ -274,6 +279,18 @@ class Settings(BaseSettings):
     def engine_options(self) -> dict[str, Any]:
         """Returns the settings that are passed to `Engine.load` unchanged."""
         return self.model_dump(include=_ENGINE_OPTIONS)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _split_names(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """As in vLLM, `served_model_name` may be a list. The names after the first are aliases."""
+        names, aliases = values.get("served_model_name"), values.get("served_model_aliases", ())
+        if not (names and isinstance(names, list | tuple) and isinstance(aliases, list | tuple)):
+            return values
+        return values | {
+            "served_model_name": names[0],
+            "served_model_aliases": (*names[1:], *aliases),
+        }
 
     @field_validator("max_model_len", "chunk_size", mode="before")
     @classmethod
@@ -310,8 +327,8 @@ class Settings(BaseSettings):
             raise ValueError("require_gpu contradicts device cpu")
         if self.draft_revision and not (self.drafter or self.models):
             raise ValueError("draft_revision needs draft_model")
-        if self.name in self.adapters:
-            raise ValueError(f"the adapter {self.name} has the model's own name")
+        if clashing := [name for name in self.names if name in self.adapters]:
+            raise ValueError(f"the adapter {clashing[0]} has the model's own name")
         if self.keys_file is not None and not self.keys_file.name:
             raise ValueError("keys_file is empty")
         require_distinct(self.listed_keys())
@@ -332,7 +349,7 @@ def check_keys(models: Sequence[Settings]) -> None:
     """Refuses a key that is limited to a model which is not served."""
     if any(settings.adapter_dir for settings in models):  # An adapter may arrive there later.
         return
-    names = {name for settings in models for name in (settings.name, *settings.adapters)}
+    names = {name for settings in models for name in (*settings.names, *settings.adapters)}
     for key in models[0].keys or ():
         if unknown := sorted(set(key.models or ()) - names):
             message = f"the key {key.name} names the model {unknown[0]!r}, which is not served"

@@ -13,7 +13,7 @@ from pydantic_settings import EnvSettingsSource, SettingsError
 from mercury_engines import MercuryError
 from mercury_engines.models.source import bucket_version, hub_commit
 from mercury_serve.config.settings import Settings, pin_key, validated
-from mercury_serve.config.vllm import translate
+from mercury_serve.config.vllm import option_name, translate
 from mercury_serve.protocol.access import Key
 
 logger = logging.getLogger(__name__)
@@ -24,16 +24,34 @@ _SECRETS = ("api_key", "keys", "keys_file")
 def load_settings(flags: Mapping[str, Any], file: Path | None = None) -> Settings:
     """Merges and checks all the sources. A flag whose value is None counts as not given."""
     given = {name: value for name, value in flags.items() if value is not None}
-    settings = validated((read_yaml(file) if file else {}) | _environment() | given)
+    values = (read_yaml(file) if file else {}) | _environment() | given
+    settings = validated(_with_vllm_key(values))
+    if settings.models:  # A flag also takes precedence over each entry's own value.
+        overridden = given.keys() - {"model"}
+        entries = [
+            {name: value for name, value in entry.items() if option_name(name) not in overridden}
+            for entry in settings.models
+        ]
+        settings = settings.model_copy(update={"models": tuple(entries)})
     settings.each_model()  # Checks the entries of `models`.
     return settings
+
+
+def _with_vllm_key(values: dict[str, Any]) -> dict[str, Any]:
+    """As in vLLM, the variable counts only if no key is given in another way."""
+    key = os.environ.get("VLLM_API_KEY")
+    if key is None or any(values.get(name) is not None for name in _SECRETS):
+        return values
+    if not key:
+        raise MercuryError("VLLM_API_KEY is empty; give a key, or unset it to serve without one")
+    return values | {"api_key": key}
 
 
 def with_secrets_of_this_node(settings: Settings) -> Settings:
     """Fills in missing secrets from this node's environment, because a Serve config should not hold them."""
     names = (*_SECRETS, "batch_store", "metrics_key", "deployment_id")
     secrets = {name: value for name, value in _environment().items() if name in names}
-    return validated(secrets | settings.model_dump(exclude_unset=True))
+    return validated(_with_vllm_key(secrets | settings.model_dump(exclude_unset=True)))
 
 
 def with_pinned_revision(settings: Settings) -> Settings:
@@ -96,7 +114,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
         raise MercuryError(f"{path} must hold `setting: value` lines")
     # The names are read from the syntax tree, where a repeated key has not yet replaced the earlier one.
     tree = yaml.compose(source, yaml.SafeLoader)
-    names = [str(key.value).replace("-", "_") for key, _ in tree.value] if tree and values else []
+    names = [option_name(str(key.value)) for key, _ in tree.value] if tree and values else []
     for name in names:
         if names.count(name) > 1:
             raise MercuryError(f"{path} sets {name!r} twice")

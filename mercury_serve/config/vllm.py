@@ -8,84 +8,54 @@ from typing import Any
 
 from mercury_engines import MercuryError
 from mercury_serve.config.settings import Settings
+from mercury_serve.config.vllm_advice import NEEDLESS, ON_BY_DEFAULT, advice_for
 
 Values = dict[str, Any]
+Meaning = tuple[Values, str]
+"""The settings that one option stands for, and any note about it."""
 
-_ALWAYS_ON = "it is always on"
-_FROM_TEMPLATE = "the form is read from the model's chat template"
-_AUTOMATIC = "the server chooses this itself"
-_LOGS = "requests are logged with log_format json, and never with their text"
-NEEDLESS = {
-    **dict.fromkeys(
-        [
-            "enable_prefix_caching", "enable_chunked_prefill", "enable_auto_tool_choice", "async_scheduling",
-            "enable_request_id_headers", "enable_prompt_tokens_details", "enable_ssl_refresh",
-        ],
-        _ALWAYS_ON,
-    ),
-    **dict.fromkeys(["tool_call_parser", "reasoning_parser", "chat_template_content_format"], _FROM_TEMPLATE),
-    **dict.fromkeys(
-        [
-            "block_size", "distributed_executor_backend", "disable_custom_all_reduce", "enforce_eager",
-            "compilation_config", "guided_decoding_backend", "structured_outputs_config", "tokenizer_mode",
-            "num_scheduler_steps", "max_seq_len_to_capture", "disable_frontend_multiprocessing", "device",
-        ],
-        _AUTOMATIC,
-    ),
-    **dict.fromkeys(
-        [
-            "enable_log_requests", "no_enable_log_requests", "disable_log_requests", "disable_log_stats",
-            "disable_uvicorn_access_log", "uvicorn_log_level", "max_log_len",
-        ],
-        _LOGS,
-    ),
-    **dict.fromkeys(["enable_lora", "max_lora_rank", "max_cpu_loras"], "adapters of any rank need no switch"),
-    "trust_remote_code": "a checkpoint's own code is never run",
-    "swap_space": "a preempted sequence is recomputed",
-    "scheduling_policy": "a request's priority always applies",
-    "max_logprobs": "a request may ask for 20",
-    "seed": "each request takes its own seed",
-    "disable_fastapi_docs": "there are no such pages",
-}  # fmt: skip
-_INSTEAD = {
-    "pipeline_parallel_size": "use --tensor-parallel-size within a node, and replicas across nodes",
-    "enable_expert_parallel": "use --tensor-parallel-size, which divides the experts too",
-    "cpu_offload_gb": "use --precision int8 or int4 to fit the model",
-    "download_dir": "set HF_HOME",
-    "hf_token": "set HF_TOKEN",
-    "tokenizer": "put the tokenizer's files in the model's folder",
-    "hf_overrides": "edit config.json in a copy of the model",
-    "rope_scaling": "edit config.json in a copy of the model",
-    "no_enable_prefix_caching": "tenants never share the cache, and a request's cache_salt divides it further",
-    "no_enable_chunked_prefill": "raise --chunk-size",
-    "limit_mm_per_prompt": "leave it out, since the models read only text",
-    "kv_transfer_config": "leave it out, since each replica does its own prefill",
-    "task": "leave it out; /v1/decisions classifies, and there are no embeddings",
-    "runner": "leave it out; /v1/decisions classifies, and there are no embeddings",
-    "middleware": "put a proxy in front, or use content_filter's hook",
-    "logits_processors": "send logit_bias or allowed_token_ids in requests",
-    "uds": "use --host and --port",
-    "api_server_count": "set gateways",
-}
-SWITCHES = {
-    *(name for name in (*NEEDLESS, *_INSTEAD) if name.startswith(("enable_", "disable_", "no_"))),
-    "async_scheduling", "enforce_eager", "trust_remote_code",
-}  # fmt: skip
-"""The flags that take no value."""
 SHORT_FLAGS = {
-    "tp": "tensor_parallel_size",
-    "dp": "data_parallel_size",
-    "pp": "pipeline_parallel_size",
-    "q": "quantization",
-}
+    "tp": "tensor_parallel_size", "dp": "data_parallel_size", "pp": "pipeline_parallel_size",
+    "q": "quantization", "sc": "speculative_config", "cc": "compilation_config", "O": "optimization_level",
+    "ac": "attention_config", "dc": "diffusion_config", "ep": "enable_expert_parallel", "n": "nnodes",
+    "r": "node_rank", "asc": "api_server_count", "dcp": "decode_context_parallel_size",
+    "pcp": "prefill_context_parallel_size", "dpn": "data_parallel_rank", "dpr": "data_parallel_start_rank",
+    "dpl": "data_parallel_size_local", "dpa": "data_parallel_address", "dpp": "data_parallel_rpc_port",
+    "dpb": "data_parallel_backend", "dph": "data_parallel_hybrid_lb", "dpe": "data_parallel_external_lb",
+    "dpm": "data_parallel_multi_port_external_lb",
+}  # fmt: skip
 _RENAMED = {
     "max_num_seqs": "max_sequences",
     "max_num_batched_tokens": "chunk_size",
     "max_loras": "max_adapters",
-    "otlp_traces_endpoint": "otlp_endpoint",
     "shutdown_timeout": "drain_seconds",
+    "device_memory_utilization": "gpu_memory_utilization",
 }
-_READ_FROM_CHECKPOINT = ("awq", "awq_marlin", "gptq", "gptq_marlin", "compressed-tensors")
+_DOTTED = {
+    "spec_method": "speculative_config.method",
+    "spec_model": "speculative_config.model",
+    "spec_tokens": "speculative_config.num_speculative_tokens",
+}
+_READ_FROM_CHECKPOINT = (
+    "awq",
+    "awq_marlin",
+    "gptq",
+    "gptq_marlin",
+    "compressed-tensors",
+    "modelopt",
+)
+_READS_SAFETENSORS = ("safetensors", "fastsafetensors", "runai_streamer", "hf")
+_DRAFT_TUNING = (
+    "num_speculative_tokens",
+    "prompt_lookup_",
+    "suffix_decoding_",
+    "draft_tensor_parallel_size",
+)
+_SIXTEEN_BITS = ("bfloat16", "float16", "half")
+_USE_PRECISION = "use --precision, which is fp32, bf16, fp8, int8 or int4"
+_OTLP_OVER_HTTP = (
+    "traces are sent over HTTP and not gRPC, and a collector's usual port for that is 4318"
+)
 
 
 class _Impossible(Exception):
@@ -98,19 +68,44 @@ class Translation:
     notes: list[str] = field(default_factory=list)
 
 
+def option_name(written: str) -> str:
+    """Dashes and underscores are the same in a name, but not in the keys that follow a dot."""
+    name, dot, keys = written.partition(".")
+    return name.replace("-", "_") + dot + keys
+
+
+def is_switch(name: str) -> bool:
+    """Whether the option is known to be a flag that takes no value."""
+    if name in Settings.model_fields:
+        return Settings.model_fields[name].annotation in (bool, bool | None)
+    if name in NEEDLESS:
+        return any(value is True for value in NEEDLESS[name].values)
+    return name == "enforce_eager" or name.startswith("no_")
+
+
+def takes_value(name: str) -> bool:
+    """Whether the option is known to need a value. A refused one may be of either kind."""
+    known = (Settings.model_fields, NEEDLESS, _RENAMED, _DOTTED, _CONVERTERS)
+    return "." in name or (any(name in names for names in known) and not is_switch(name))
+
+
 def translate(given: Mapping[str, Any], spelt: Callable[[str], str]) -> Translation:
     """Our own names pass through. Raises one error that lists all that cannot be honoured, as `spelt`."""
     result, refusals = Translation(), []
-    for name, value in given.items():
+    options = _nested(given, spelt)
+    for name, value in options.items():
         try:
-            settings, note = _translated(name, value)
-            if twice := sorted(settings.keys() & result.settings.keys()):
+            settings, note = _meaning(name, value, options)
+            if twice := [
+                key for key in settings if result.settings.get(key, settings[key]) != settings[key]
+            ]:
                 raise _Impossible(f"it sets {twice[0]} a second time; give only one")
         except _Impossible as instead:
             refusals.append(f"{spelt(name)}: {instead}")
             continue
         result.settings |= settings
-        result.notes += [f"{spelt(name)}: {note}"] * bool(note)
+        if note:
+            result.notes.append(f"{spelt(name)}: {note}")
     if refusals:
         raise MercuryError(
             "\n  ".join(["these cannot be used:", *refusals]) if refusals[1:] else refusals[0]
@@ -118,64 +113,51 @@ def translate(given: Mapping[str, Any], spelt: Callable[[str], str]) -> Translat
     return result
 
 
-def _translated(name: str, value: Any) -> tuple[Values, str]:
-    """Returns the settings that one option stands for, and any note about it."""
-    match name, value:
-        case "pipeline_parallel_size", 1 | "1":
-            return {}, ""
-        case "enable_prefix_caching", False:
-            raise _Impossible(_INSTEAD["no_enable_prefix_caching"])
-        case "data_parallel_size", count:
-            return {"min_replicas": count, "max_replicas": count}, ""
-        case "dtype", "auto":
-            return {}, ""
-        case "dtype", "float32" | "float":
-            return {"precision": "fp32"}, ""
-        case "dtype", "bfloat16" | "float16" | "half":
-            return (
-                {},
-                "a GPU computes in bf16 by default, and a CPU in int8; --precision changes that",
-            )
-        case "quantization", "fp8":
-            return {"precision": "fp8"}, ""
-        case "quantization", kind if kind in _READ_FROM_CHECKPOINT:
-            return {}, "not needed, as it is read from the checkpoint"
-        case "dtype" | "quantization", _:
-            raise _Impossible("use --precision, which is fp32, bf16, fp8, int8 or int4")
-        case "kv_cache_dtype", str(kind) if kind.startswith("fp8"):
-            return {"kv_cache_dtype": "int8"}, "the 8-bit KV cache here is int8"
-        case "load_format", "safetensors":
-            return {}, ""
-        case "generation_config", "vllm":
-            return {"generation_config": "none"}, ""
-        case "override_generation_config", _:
-            values = _parsed(value, dict)
-            return {"sampling_defaults": {k.replace("_new", ""): v for k, v in values.items()}}, ""
-        case "allowed_origins", _:
-            return {"cors_origins": _parsed(value, list)}, ""
-        case "lora_modules", _:
-            return {
-                "adapters": dict(map(_adapter, value if isinstance(value, list) else [value]))
-            }, ""
-        case "speculative_config", _:
-            return _speculation(_parsed(value, dict))
-        case "served_model_name" | "api_key", [only]:
-            return {name: only}, ""
-        case "served_model_name", list():
-            raise _Impossible(
-                "give one name; `models` in a config file serves a model under several"
-            )
-        case "api_key", list():
-            raise _Impossible(
-                "give one key, or list several under `keys`; `mercury key` makes them"
-            )
-    if name in NEEDLESS:
-        return {}, f"not needed, as {NEEDLESS[name]}"
+def _nested(given: Mapping[str, Any], spelt: Callable[[str], str]) -> Values:
+    """Gathers dotted names, such as `speculative_config.method`, into the object that they are parts of."""
+    options: Values = {}
+    for written, value in given.items():
+        name, *keys = _DOTTED.get(written, written).split(".")
+        for key in reversed(keys):
+            value = {key: value}
+        try:
+            options = _merged(options, {name: value})
+        except _Impossible as instead:
+            raise MercuryError(f"{spelt(written)}: {instead}") from None
+    return options
+
+
+def _merged(first: Any, second: Any) -> Values:
+    if not (isinstance(first, dict) and isinstance(second, dict)):
+        raise _Impossible("it is given twice, and takes one value")
+    shared = {key: _merged(first[key], second[key]) for key in first.keys() & second.keys()}
+    return first | second | shared
+
+
+def _meaning(name: str, value: Any, options: Values) -> Meaning:
+    if name.startswith("no_") and isinstance(value, bool):
+        name, value = name.removeprefix("no_"), not value
+    if name == "dtype" and options.get("quantization") and _type_name(value) in _SIXTEEN_BITS:
+        return {}, "not needed, as quantised weights are multiplied in bf16 on a GPU"
+    if name in _CONVERTERS and value is not None:
+        return _CONVERTERS[name](value)
     if name in _RENAMED or name in Settings.model_fields:
         return {_RENAMED.get(name, name): value}, ""
-    close = get_close_matches(name, [*Settings.model_fields, *_RENAMED], n=1, cutoff=0.75)
-    guess = f"did you mean {close[0]}?" if close else "docs/configuration.md lists them"
-    raise _Impossible(_INSTEAD.get(name, f"unknown setting; {guess}"))
+    needless, advice = NEEDLESS.get(name), advice_for(name)
+    if needless and value is not None and (not needless.values or value in needless.values):
+        return {}, f"not needed, as {needless.reason}"
+    asks_nothing = value is None or (value is False and name not in ON_BY_DEFAULT)
+    if asks_nothing and (needless or advice or name in _CONVERTERS):
+        return {}, ""
+    if needless:
+        raise _Impossible(advice or f"leave it out, as {needless.reason}")
+    raise _Impossible(advice or f"unknown setting; {_guess(name)}")
+
+
+def _guess(name: str) -> str:
+    known = [*Settings.model_fields, *_RENAMED, *_CONVERTERS, *NEEDLESS]
+    close = get_close_matches(name, known, n=1, cutoff=0.75)
+    return f"did you mean {close[0]}?" if close else "docs/configuration.md lists them"
 
 
 def _parsed(value: Any, kind: type) -> Any:
@@ -188,6 +170,116 @@ def _parsed(value: Any, kind: type) -> Any:
     return parsed
 
 
+def _listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _type_name(dtype: Any) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _dtype(value: Any) -> Meaning:
+    name = _type_name(value)
+    if name == "auto":
+        return {}, ""
+    if name in ("float32", "float"):
+        return {"precision": "fp32"}, ""
+    if name in _SIXTEEN_BITS:
+        note = "the weights are held in bf16; leave it out for a quantised checkpoint, or for speed on a CPU"
+        return {"precision": "bf16"}, note
+    raise _Impossible(_USE_PRECISION)
+
+
+def _quantization(kind: Any) -> Meaning:
+    if kind == "fp8":
+        return {"precision": "fp8"}, ""
+    if kind in _READ_FROM_CHECKPOINT:
+        return {}, "not needed, as it is read from the checkpoint"
+    raise _Impossible(_USE_PRECISION)
+
+
+def _kv_cache_dtype(kind: Any) -> Meaning:
+    if str(kind).startswith("fp8"):
+        return {"kv_cache_dtype": "int8"}, "the 8-bit KV cache here is int8"
+    return {"kv_cache_dtype": kind}, ""
+
+
+def _load_format(kind: Any) -> Meaning:
+    if kind in ("auto", "dummy"):
+        return {"load_format": kind}, ""
+    if kind in _READS_SAFETENSORS:
+        return {}, "not needed, as safetensors are read from a folder, the hub or an object store"
+    raise _Impossible(
+        "give auto or dummy; the model must be in safetensors, as transformers saves it"
+    )
+
+
+def _enforce_eager(is_on: Any) -> Meaning:
+    if not isinstance(is_on, bool):
+        raise _Impossible("give true or false")
+    return {"cuda_graphs": not is_on}, ""
+
+
+def _optimization_level(level: Any) -> Meaning:
+    if str(level) == "0":
+        return {"cuda_graphs": False}, ""
+    if str(level) in ("1", "2", "3"):
+        return {}, "not needed, as the server chooses what to compile"
+    raise _Impossible("give a level from 0 to 3")
+
+
+def _compilation(value: Any) -> Meaning:
+    """Its other keys steer torch.compile, which is never used, or choose among graphs."""
+    config = {} if str(value).isdigit() else _parsed(value, dict)
+    if config.get("cudagraph_mode") in ("NONE", "none", 0):
+        return {"cuda_graphs": False}, ""
+    return {}, "not needed, as the server chooses what to compile"
+
+
+def _structured_outputs(value: Any) -> Meaning:
+    config = _parsed(value, dict)
+    if asked := [
+        key for key in config if config[key] and key not in ("backend", "reasoning_parser")
+    ]:
+        raise _Impossible(f"leave out {asked[0]}, since a format depends only on its request")
+    return {}, "not needed, as formats are always on"
+
+
+def _generation_config(value: Any) -> Meaning:
+    if value not in ("auto", "none", "vllm"):
+        raise _Impossible(
+            "give auto or vllm, and put your own values in --override-generation-config"
+        )
+    return {"generation_config": "auto" if value == "auto" else "none"}, ""
+
+
+def _generation_overrides(value: Any) -> Meaning:
+    """`max_new_tokens` is both the default and a limit for every request."""
+    defaults = dict(_parsed(value, dict))
+    if (limit := defaults.pop("max_new_tokens", None)) is None:
+        return {"sampling_defaults": defaults}, ""
+    return {"sampling_defaults": {"max_tokens": limit} | defaults, "max_output_tokens": limit}, ""
+
+
+def _traces(url: Any) -> Meaning:
+    if str(url).rstrip("/").endswith(":4317") or not str(url).startswith(("http://", "https://")):
+        raise _Impossible(f"give an http:// or https:// URL for OTLP/HTTP; {_OTLP_OVER_HTTP}")
+    return {"otlp_endpoint": url}, _OTLP_OVER_HTTP if ":4318" not in url else ""
+
+
+def _api_key(value: Any) -> Meaning:
+    if len(keys := _listed(value)) != 1:
+        raise _Impossible("give one key, or list several under `keys`; `mercury key` makes them")
+    return {"api_key": keys[0]}, ""
+
+
+def _adapters(value: Any) -> Meaning:
+    pairs = [_adapter(entry) for entry in _listed(value)]
+    if len(dict(pairs)) < len(pairs):
+        raise _Impossible("two adapters have one name")
+    return {"adapters": dict(pairs)}, ""
+
+
 def _adapter(entry: Any) -> tuple[str, str]:
     if isinstance(entry, str) and not entry.startswith("{"):
         name, _, path = entry.partition("=")
@@ -198,12 +290,61 @@ def _adapter(entry: Any) -> tuple[str, str]:
     return name, path
 
 
-def _speculation(config: Values) -> tuple[Values, str]:
-    method = config.get("method")
-    if method in ("ngram", "suffix"):
+def _speculation(value: Any) -> Meaning:
+    config = dict(_parsed(value, dict))
+    method, model, revision = (config.pop(key, None) for key in ("method", "model", "revision"))
+    is_lookup = (method or model) in ("ngram", "suffix")
+    if not (is_lookup or (model and method in (None, "draft_model", "dflash", "dspark"))):
+        raise _Impossible(
+            "give --draft-model a DFlash or DSpark drafter, or a small model of the same family"
+        )
+    if others := [key for key in config if not str(key).startswith(_DRAFT_TUNING)]:
+        raise _Impossible(f"leave out {others[0]}; a draft model takes only its revision")
+    if is_lookup:
         return {}, "not needed, as drafts from earlier text are always on"
-    if method in (None, "draft_model", "dflash", "dspark") and config.get("model"):
-        return {"draft_model": config["model"]}, "the number of draft tokens is chosen at each step"
-    raise _Impossible(
-        "give --draft-model a DFlash or DSpark drafter, or a small model of the same family"
+    settings = (
+        {"draft_model": model, "draft_revision": revision} if revision else {"draft_model": model}
     )
+    return settings, "the number of draft tokens is chosen at each step"
+
+
+def _models(value: Any) -> Meaning:
+    """An entry of `models` takes the same names as the top level."""
+    if not all(isinstance(entry, dict) for entry in _listed(value)):
+        raise _Impossible("give a list of entries, each with its `model`")
+    entries, notes = [], []
+    for number, entry in enumerate(_listed(value), 1):
+        own = {option_name(str(name)): each for name, each in entry.items()}
+        try:
+            translation = translate(own, "setting {}".format)
+        except MercuryError as error:
+            raise _Impossible(f"entry {number} of models: {error}") from None
+        entries.append(translation.settings)
+        notes += translation.notes
+    return {"models": entries}, "; ".join(notes)
+
+
+_CONVERTERS: dict[str, Callable[[Any], Meaning]] = {
+    "allowed_origins": lambda value: ({"cors_origins": _parsed(value, list)}, ""),
+    "api_key": _api_key,
+    "compilation_config": _compilation,
+    "data_parallel_size": lambda count: ({"min_replicas": count, "max_replicas": count}, ""),
+    "default_chat_template_kwargs": lambda value: (
+        {"default_chat_template_kwargs": _parsed(value, dict)},
+        "",
+    ),
+    "dtype": _dtype,
+    "enforce_eager": _enforce_eager,
+    "generation_config": _generation_config,
+    "kv_cache_dtype": _kv_cache_dtype,
+    "load_format": _load_format,
+    "lora_modules": _adapters,
+    "models": _models,
+    "optimization_level": _optimization_level,
+    "otlp_traces_endpoint": _traces,
+    "override_generation_config": _generation_overrides,
+    "quantization": _quantization,
+    "served_model_aliases": lambda names: ({"served_model_aliases": _listed(names)}, ""),
+    "speculative_config": _speculation,
+    "structured_outputs_config": _structured_outputs,
+}

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from mercury_engines import MercuryError
-from mercury_serve.config import Settings, check_keys, load_settings
+from mercury_serve.config import Settings, check_keys, load_settings, with_secrets_of_this_node
 
 
 def test_flags_beat_variables_which_beat_the_file(tmp_path, monkeypatch):
@@ -22,10 +22,39 @@ def test_a_kubernetes_service_link_is_not_taken_for_a_port(monkeypatch):
     assert load_settings({}).port == 8000
 
 
-def test_an_empty_key_never_means_no_key(monkeypatch):
-    monkeypatch.setenv("MERCURY_API_KEY", "")
-    with pytest.raises(MercuryError, match="api_key"):
-        load_settings({})
+READERS = [lambda: load_settings({}), lambda: with_secrets_of_this_node(Settings())]
+
+
+@pytest.mark.parametrize("read", READERS, ids=["a command", "a Ray node"])
+@pytest.mark.parametrize("variable", ["MERCURY_API_KEY", "VLLM_API_KEY"])
+def test_a_key_is_read_from_a_variable_and_an_empty_one_never_means_no_key(
+    monkeypatch, read, variable
+):
+    monkeypatch.setenv(variable, "hush")
+    assert read().api_key.get_secret_value() == "hush"
+    monkeypatch.setenv(variable, "")
+    with pytest.raises(MercuryError, match=r"(?i)api_key"):
+        read()
+
+
+@pytest.mark.parametrize("value", ["", "old"])
+def test_a_key_of_our_own_replaces_vllms_variable(monkeypatch, value):
+    monkeypatch.setenv("VLLM_API_KEY", value)
+    assert load_settings({"api_key": "new"}).api_key.get_secret_value() == "new"
+    assert load_settings({"keys_file": "keys.yaml"}).api_key is None
+
+
+def test_a_gateway_takes_the_deployments_id_from_its_node(monkeypatch):
+    monkeypatch.setenv("MERCURY_DEPLOYMENT_ID", "blue")
+    assert with_secrets_of_this_node(Settings()).deployment_id == "blue"
+
+
+def test_entries_take_vllms_names_and_yield_to_flags(tmp_path):
+    (file := tmp_path / "c.yaml").write_text(
+        "models:\n- {model: a/b, served-model-name: [c, d], max-num-seqs: 2, precision: int4}\n- {model: e/f}"
+    )
+    picked = load_settings({"model": "d", "precision": "fp32"}, file).only_model()
+    assert (picked.names, picked.max_sequences, picked.precision) == (("c", "d"), 2, "fp32")
 
 
 @pytest.mark.parametrize(
@@ -76,6 +105,7 @@ def test_each_model_takes_the_shared_settings_under_its_own_and_can_be_named(tmp
     ("entry", "cause"),
     [
         ("{model: a/b}", "two of the models have one name"),
+        ("{model: x/y, served_model_name: [z, c]}", "two of the models have one name, 'c'"),
         ("{precision: int8}", "entry 3 of models needs a `model`"),
         ("{model: d, port: 1}", "port is for the whole service"),
         ("{model: d, max_replica: 1}", "entry 3 of models: setting max_replica"),
