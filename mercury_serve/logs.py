@@ -1,12 +1,13 @@
 """Configures a serving process's log: its destination, and text or JSON lines."""
 
-import json
 import logging
 import sys
-from datetime import UTC, datetime
 
 from mercury_serve.config import Settings
+from mercury_serve.json_output import json_line, wrap_output
 from mercury_serve.protocol.context import current_context
+
+logger = logging.getLogger(__name__)
 
 REQUESTS = logging.getLogger("mercury_serve.requests")
 """Logs one line for each HTTP request, with its fields in the record's `facts`."""
@@ -17,17 +18,26 @@ class JsonFormatter(logging.Formatter):
 
     def format(self, record: logging.LogRecord) -> str:
         context = current_context()
-        line = {
-            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
-            "level": record.levelname.lower(),
-            "logger": record.name,
-            "message": record.getMessage(),
+        more = {
             "request_id": getattr(record, "request_id", context.id),
             "trace_id": context.trace_id,
             **getattr(record, "facts", {}),
             "exception": self.formatException(record.exc_info) if record.exc_info else None,
         }
-        return json.dumps({name: value for name, value in line.items() if value is not None})
+        level = record.levelname.lower()
+        return json_line(record.created, level, record.name, record.getMessage(), **more)
+
+
+def print_only_json() -> None:
+    """Makes all the output of this process and its children JSON, unless a caller has replaced the streams."""
+    if sys.stderr is not sys.__stderr__:
+        return
+    wrap_output()
+    handler = logging.StreamHandler()
+    handler.setFormatter(JsonFormatter())
+    logging.basicConfig(handlers=[handler])
+    logging.captureWarnings(True)
+    sys.excepthook = lambda *error: logger.critical("The server failed", exc_info=error)
 
 
 def configure_logs(settings: Settings) -> None:
@@ -44,4 +54,4 @@ def configure_logs(settings: Settings) -> None:
         REQUESTS.setLevel(logging.INFO)
     logging.basicConfig(handlers=[handler], format="%(message)s", force=True)
     if failure:
-        logging.getLogger(__name__).warning("Cannot log to %s: %s", settings.log_file, failure)
+        logger.warning("Cannot log to %s: %s", settings.log_file, failure)

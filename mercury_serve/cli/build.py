@@ -1,12 +1,13 @@
 """`mercury build`: fills the build cache, so that a server starts without compiling."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
+from mercury_engines import MercuryError
 from mercury_serve.cli import options
-from mercury_serve.cli.output import progress_display, show
+from mercury_serve.cli.output import by_model, progress_display, show
 from mercury_serve.config import Settings, load_settings
 
 
@@ -40,19 +41,31 @@ def build(
     ] = False,
     as_json: options.Json = False,
 ) -> None:
-    """Download, export and compile a model ahead of time, into the cache that `serve` reads."""
+    """Download, export and compile the models ahead of time, into the cache that `serve` reads."""
     flags = {name: value for name, value in locals().items() if name in Settings.model_fields}
-    settings = load_settings(flags, config).only_model()
-    if download_only:
-        settings.draft_source()
-        show({"model": settings.model, "folder": str(settings.source().folder)}, as_json)
-        return
+    settings = load_settings(flags, config)
+    if download_only and (target or output):
+        raise MercuryError("--download-only builds nothing, so it takes no --target or --output")
+    models = [settings.only_model()] if output else settings.each_model()
+    results = {
+        each.name: _download(each) if download_only else _build(each, target, output)
+        for each in models
+    }
+    show(by_model(results), as_json)
+
+
+def _download(settings: Settings) -> dict[str, Any]:
+    settings.draft_source()
+    return {"model": settings.model, "folder": str(settings.source().folder)}
+
+
+def _build(settings: Settings, target: str | None, output: Path | None) -> dict[str, Any]:
     from mercury_serve.replica.loading import build_ahead
 
     with progress_display() as progress:
         prepared = build_ahead(settings, progress, target, output)
     folder = prepared.folder
-    result = {
+    return {
         "model": settings.model,
         "backend": prepared.choice.backend,
         "precision": prepared.choice.precision,
@@ -60,4 +73,3 @@ def build(
         "folder": folder and str(folder),
         "bytes": sum(path.stat().st_size for path in folder.iterdir()) if folder else 0,
     }
-    show(result, as_json)

@@ -26,6 +26,8 @@ from mercury_serve.cli import (
 from mercury_serve.cli.eval import evaluate
 from mercury_serve.cli.output import note
 from mercury_serve.cli.serve_flags import split_flags
+from mercury_serve.cli.serve_logs import asks_for_json
+from mercury_serve.logs import print_only_json
 from mercury_serve.protocol.errors import ApiError
 
 
@@ -42,6 +44,8 @@ class _Command(TyperCommand):
 
 class _ServeCommand(_Command):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        if asks_for_json(args):
+            print_only_json()
         declared = {
             name: not getattr(option, "is_flag", False)
             for option in self.get_params(ctx)

@@ -87,7 +87,7 @@ def optimize(
     text = ModelText.load(settings)
     weights = Model(text.source)
     prompts = calibration_prompts(
-        rows, text, limit or job.default_prompt_count(weights), max_tokens
+        rows, text, limit or job.default_prompt_count(weights, settings.device), max_tokens
     )
     if rows is None:
         note(

@@ -35,7 +35,20 @@ def show(result: Mapping[str, Any], as_json: bool) -> None:
         return
     width = max(map(len, result))
     for name, value in result.items():
-        print(f"{name.replace('_', ' '):<{width}}  {printable(_format(value))}")
+        if name == "models":
+            for each in value:
+                print()
+                show(each, as_json)
+            print()
+        else:
+            print(f"{name.replace('_', ' '):<{width}}  {printable(_format(value))}")
+
+
+def by_model(results: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
+    """Returns one model's result as it is, and those of several as a list for `show`."""
+    if len(results) == 1:
+        return dict(*results.values())
+    return {"models": [{"name": name, **result} for name, result in results.items()]}
 
 
 def show_table(heading: str, rows: Mapping[str, Mapping[str, Any]], columns: Sequence[str]) -> None:

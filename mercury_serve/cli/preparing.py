@@ -1,6 +1,6 @@
 """Gets a model ready on this machine, before Ray's processes need it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from pydantic import SecretStr
@@ -11,7 +11,7 @@ from mercury_serve.cli.output import note, progress_display
 from mercury_serve.config import Settings
 
 
-def prepare_locally(settings: Settings) -> Settings:
+def prepare_locally(settings: Settings, with_ray: bool = True) -> Settings:
     """Downloads and builds the model, and returns settings whose paths are absolute for Ray's processes."""
     from mercury_serve.replica.loading import prepare_to_serve
     from mercury_serve.text.content_filter import ContentFilter
@@ -22,7 +22,7 @@ def prepare_locally(settings: Settings) -> Settings:
     if settings.content_filter:
         ContentFilter(settings.content_filter)  # Fails early if its hook cannot be loaded.
     with progress_display() as progress:
-        prepared = prepare_to_serve(settings, progress)
+        prepared = prepare_to_serve(settings, progress, with_ray)
     note(prepared.choice.announcement(prepared.method))
     note_decoding(settings, prepared.method)
     note_ladder(settings, prepared.method, prepared.calibrated)
@@ -36,6 +36,19 @@ def prepare_locally(settings: Settings) -> Settings:
         "batch_store": SecretStr(settings.batch_store_url),
     }
     return settings.model_copy(update=update)
+
+
+def check_gateway_settings(models: Sequence[Settings]) -> None:
+    """Fails early on what a gateway would refuse, unless its files are on a remote cluster."""
+    from mercury_serve.deploy.tls import server_context
+    from mercury_serve.gateway.auth import Authenticator
+    from mercury_serve.text.content_filter import ContentFilter
+
+    if models[0].address is None:
+        Authenticator(models[0])
+        server_context(models[0])
+        for rules in filter(None, (settings.content_filter for settings in models)):
+            ContentFilter(rules)
 
 
 def _resolved(model: str) -> str:

@@ -15,12 +15,17 @@ from mercury_engines.sampling import Quality
 from mercury_serve.batch.service import with_batch_api
 from mercury_serve.cli import options
 from mercury_serve.cli.output import note, progress_display
-from mercury_serve.cli.preparing import note_decoding, note_defaults, note_ladder, prepare_locally
+from mercury_serve.cli.preparing import (
+    check_gateway_settings,
+    note_decoding,
+    note_defaults,
+    note_ladder,
+    prepare_locally,
+)
 from mercury_serve.config import Settings, check_keys, load_settings, with_pinned_revision
 from mercury_serve.deploy.process import base_url, bind, lean_start
-from mercury_serve.deploy.tls import server_context
 from mercury_serve.gateway.responses import DUMMY_WARNING
-from mercury_serve.logs import configure_logs
+from mercury_serve.logs import configure_logs, print_only_json
 from mercury_serve.reloading import (
     Apply,
     Follow,
@@ -39,7 +44,7 @@ def serve(
     context: Context,
     model: options.Model = None,
     config: options.Config = None,
-    served_model_name: Annotated[str | None, Option(help="What requests call the model.")] = None,
+    served_model_name: Annotated[str | None, Option(help="The model's names in requests.")] = None,
     revision: options.Revision = None,
     host: Annotated[str | None, Option(help="Default: 127.0.0.1.")] = None,
     port: Annotated[int | None, Option(help="Default: 8000.")] = None,
@@ -110,8 +115,10 @@ def serve(
             raise MercuryError(f"two arguments give {name}; leave one out")
         flags[name] = value
     models = _read_settings(flags, config)
+    if models[0].log_format == "json":
+        print_only_json()
     configure_logs(models[0])
-    _check_gateway_settings(models)
+    check_gateway_settings(models)
     follow = partial(_follow_file, flags, config, models)
     if models[0].lite:
         with bind(models[0].host, models[0].port) as listener:
@@ -143,24 +150,12 @@ async def _follow_file(
                 raise MercuryError(f"changing {', '.join(stale)} takes a restart")
             if (values := live_values(models)) != live_values(served):
                 require_keys_stay(served[0], models[0])
-                _check_gateway_settings(models)
+                check_gateway_settings(models)
                 await apply(updated := with_live_values(served, values))
                 served = updated
                 logger.warning("The new settings in %s apply", config)
 
     await watch(config if config and config.is_file() else None, changed)
-
-
-def _check_gateway_settings(models: Sequence[Settings]) -> None:
-    """Fails early on what a gateway would refuse, unless its files are on a remote cluster."""
-    from mercury_serve.gateway.auth import Authenticator
-    from mercury_serve.text.content_filter import ContentFilter
-
-    if models[0].address is None:
-        Authenticator(models[0])
-        server_context(models[0])
-        for rules in filter(None, (settings.content_filter for settings in models)):
-            ContentFilter(rules)
 
 
 def _serve_lite(models: list[Settings], listener: socket.socket, follow: Follow) -> None:

@@ -78,7 +78,8 @@ def calibrated(settings: Settings, model: Model, progress: Progress) -> Model:
             ModelText.load(settings),
             QuantTarget(precision=settings.precision, group_size=_group_size(settings)),
         )
-        prompts = calibration_prompts(None, text, default_prompt_count(model), target.answer_tokens)
+        count = default_prompt_count(model, settings.device)
+        prompts = calibration_prompts(None, text, count, target.answer_tokens)
         require_writable_cache(folder.parent)
         with FileLock(folder.with_suffix(".lock")):
             if not _is_usable(folder):
@@ -132,12 +133,13 @@ def model_for(settings: Settings, source: ModelSource, progress: Progress) -> Mo
     return calibrated(settings, model, progress)
 
 
-def prepare_to_serve(settings: Settings, progress: Progress) -> Prepared:
+def prepare_to_serve(settings: Settings, progress: Progress, with_ray: bool) -> Prepared:
     """Checks and builds all but TensorRT plans. Compiling those here would hold memory on GPU 0 for good."""
     model = _with_drafter(settings, model_for(settings, settings.source(), progress))
     options = options_for(settings, model)
     AdapterCache(model, settings.adapter_paths, settings.max_adapters)  # Checks the adapters.
-    reserved = _RAY_BYTES + _build_draft_model(settings, model, options, progress)
+    draft_bytes = _build_draft_model(settings, model, options, progress)
+    reserved = draft_bytes + (_RAY_BYTES if with_ray else 0)
     stored = read_calibration(settings, model.fingerprint, options.method)
     choice = prepare_backend(model, replace(options, reserved_bytes=reserved), progress)
     if settings.plans:  # `is_built` raises if the given plans do not fit.

@@ -35,6 +35,35 @@ def test_build_fills_the_cache_that_doctor_and_serve_read(llama, tmp_path):
     Engine.load(llama, cache_dir=tmp_path, progress=lambda *_: pytest.fail("built again"))
 
 
+def test_doctor_and_build_take_every_model_of_a_file(llama, llama_copy, tmp_path):
+    def doctor():
+        return json.loads(mercury("doctor", "--config", config, "--json").stdout)
+
+    entries = [
+        {"model": str(llama), "served_model_name": "a"},
+        {"model": str(llama_copy), "served_model_name": "b"},
+    ]
+    settings = {"cache_dir": str(tmp_path / "cache"), "models": entries}
+    (config := tmp_path / "c.yaml").write_text(json.dumps(settings))
+    built = json.loads(mercury("build", "--config", config, "--json").stdout)
+    assert [(each["name"], each["backend"]) for each in built["models"]] == [
+        ("a", "native"),
+        ("b", "native"),
+    ]
+    assert ([each["built"] for each in doctor()["models"]], doctor()["problems"]) == (
+        [True, True],
+        [],
+    )
+
+    (llama_copy / "model.safetensors").write_bytes(b"")
+    config.write_text(json.dumps(settings | {"keys_file": str(tmp_path / "absent")}))
+    keys, model = doctor()["problems"]
+    assert "absent" in keys
+    assert model.startswith("b: ")
+    assert "cut off" in model
+    assert mercury("doctor", "--config", config).exit_code == 1
+
+
 def test_doctor_reports_a_broken_model(llama_copy):
     (llama_copy / "model.safetensors").write_bytes(b"")
     result = mercury("doctor", llama_copy)
