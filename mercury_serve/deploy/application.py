@@ -12,7 +12,7 @@ from mercury_serve.config import Settings
 from mercury_serve.control.scaling import ScalingRules
 from mercury_serve.deploy import ray_compat
 from mercury_serve.deploy.gateway import Gateway
-from mercury_serve.deploy.placement import place
+from mercury_serve.deploy.placement import has_spare_room, place
 from mercury_serve.deploy.replica import Replica
 from mercury_serve.gateway.rate_limiter import LocalRateLimiter
 from mercury_serve.reloading import live_values
@@ -67,7 +67,9 @@ def build_application(
     replicas = []
     for settings, resources in placed:
         name = "Replica" if len(models) == 1 else f"Replica-{_safe_name(settings.name)}"
-        replicas.append(_replicas(name, settings, common | resources, from_serve_config))
+        # In a full cluster, a replacement would wait for ever for the replica that it replaces.
+        surge = {} if has_spare_room(resources, placed, nodes) else {"max_surge_percent": 0}
+        replicas.append(_replicas(name, settings, common | resources | surge, from_serve_config))
     shared = rate_limiter.bind() if from_serve_config or models[0].gateways > 1 else None
     application: serve.Application = gateway.bind(models, from_serve_config, shared, *replicas)
     return application

@@ -6,10 +6,12 @@ from typing import Any
 from mercury_engines import MercuryError
 from mercury_serve.config import Settings
 
+Placed = tuple[Settings, dict[str, Any]]
+
 
 def place(
     settings: Settings, nodes: Sequence[Mapping[str, float]], others: Sequence[Settings] = ()
-) -> tuple[Settings, dict[str, Any]]:
+) -> Placed:
     """Returns the settings with replica counts and threads filled in, and the deployment's resource options.
 
     `nodes` holds each node's Ray resources, which this model shares with the `others` that are served.
@@ -44,6 +46,18 @@ def place(
         bundle = {name: amount for name, amount in resources.items() if amount}
         options |= {"placement_group_bundles": [bundle], "placement_group_strategy": "STRICT_PACK"}
     return settings, options
+
+
+def has_spare_room(
+    options: Mapping[str, Any], placed: Sequence[Placed], nodes: Sequence[Mapping[str, float]]
+) -> bool:
+    """Whether one more replica with these options fits while every model is at its limit."""
+    on_gpu = options["ray_actor_options"]["num_gpus"]
+    resource, key = ("GPU", "num_gpus") if on_gpu else ("CPU", "num_cpus")
+    size = options["ray_actor_options"][key]
+    usable = sum(node.get(resource, 0) // size * size for node in nodes)
+    taken = sum(each.replica_limit * own["ray_actor_options"][key] for each, own in placed)
+    return bool(usable - taken >= size)
 
 
 def _fill_gpus(settings: Settings, slots: int) -> Settings:

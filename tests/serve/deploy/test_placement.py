@@ -23,6 +23,8 @@ NODES = [{"CPU": 4}, {"CPU": 32, "GPU": 8}, {"CPU": 16, "GPU": 3}]
         ({"tensor_parallel_size": 2}, (5, 5), 2),
         ({"tensor_parallel_size": 4}, (2, 2), 4),
         ({"backend": "onnxruntime"}, (1, 1), 0),
+        ({"precision": "int8"}, (11, 11), 1),
+        ({"device": "cpu"}, (1, 1), 0),
     ],
 )
 def test_every_gpu_gets_a_replica_unless_a_bound_says_otherwise(options, replicas, gpus):

@@ -30,6 +30,12 @@ def test_bad_arguments_are_refused_before_anything_is_replaced(args, cause):
         build(args | NODES)
 
 
+@pytest.mark.parametrize(("settings", "surge"), [({}, 0), ({"max_replicas": 1}, 25)])
+def test_an_update_waits_for_a_replacement_only_if_one_can_start(settings, surge):
+    replicas = build({"settings": settings} | NODES)._bound_deployment.init_args[-1]
+    assert replicas._bound_deployment._deployment_config.max_surge_percent == surge
+
+
 def test_the_files_for_machines_without_kubernetes_are_accepted():
     config = yaml.safe_load((ROOT / "cluster" / "serve.yaml").read_text())
     (application,) = ServeDeploySchema.model_validate(config).applications
