@@ -125,7 +125,7 @@ class Engine:
         source = with_drafter(target, draft_source)
         weights = model if isinstance(model, Model) and model.source == source else Model(source)
         method = choose_method(method, weights.source)
-        edits = bool(choose_editing(token_editing, weights.source))
+        edits = choose_editing(token_editing, weights.source)
         limits = read_limits(
             weights.source,
             max_model_len=max_model_len,
@@ -164,6 +164,7 @@ class Engine:
             make_method(method, weights, runner, limits, drafter, edits),
             limits,
             weights.fingerprint,
+            resume_fingerprint=weights.resume_fingerprint,
             max_sequences=max_sequences,
             chunk_size=options.prefill_tokens(opened.choice.kernels),
             # On a CPU, the prefix cache may keep only half of the default KV cache in memory.

@@ -89,7 +89,7 @@ def _kernels_obstacle(
 def _spread_by_layer(model: Model, choice: BackendChoice, options: EngineOptions) -> Backend:
     dtype = memory.dtype_of(choice)
     num_pages = memory.pages_for(memory.cpu_cache_tokens(model, choice, options), choice)
-    free = [gpu.free_bytes() for gpu in choice.gpus]
+    free = [memory.gpu_budget(gpu, gpu.free_bytes(), options) for gpu in choice.gpus]
     devices = place_layers(model, dtype, num_pages * memory.PAGE_SIZE, free, choice.precision)
     kwargs = backend_kwargs(choice, options)
     return TorchBackend(model, num_pages, memory.PAGE_SIZE, dtype, devices, **kwargs)

@@ -15,7 +15,7 @@ from mercury_engines.errors import MercuryError
 from mercury_engines.models.model import Model
 from mercury_engines.options import EngineOptions
 
-_USABLE_SHARE = 0.85  # The rest of a device is left for activations and logits.
+_USABLE_SHARE = 0.85  # The rest of a device's budget is left for activations and logits.
 
 
 def place_layers(
@@ -45,7 +45,7 @@ def place_layers(
     if len(devices) < len(sizes):
         raise MercuryError(
             f"the model and its cache need {sum(sizes) / _USABLE_SHARE / 1e9:.1f} GB, but the GPUs have "
-            f"{sum(free_bytes) / 1e9:.1f} GB free; add a GPU or lower max_model_len"
+            f"{sum(free_bytes) / 1e9:.1f} GB to spare; add a GPU or lower max_model_len"
         )
     return devices
 
