@@ -1,9 +1,10 @@
 """The public Python API that takes text: `LLM`, as vLLM's users know it, and a stage for Ray Data."""
 
 import json
+import logging
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,10 +14,18 @@ from mercury_engines import MercuryError, RequestError
 from mercury_engines.models.source import DEFAULT_MODEL
 from mercury_serve.batch.command.answerer import BlockingAnswerer, WorkerConfig
 from mercury_serve.batch.command.layout import InputLayout, RowMaker
-from mercury_serve.batch.command.task import AnswerColumns, Task, with_columns
+from mercury_serve.batch.command.task import AnswerColumns, Choices, Task, with_columns
 from mercury_serve.batch.rows import Json, Outcome, RowRequest
 from mercury_serve.config import load_settings
+from mercury_serve.config.settings import WHOLE_SERVICE
 from mercury_serve.config.vllm import translate
+
+logger = logging.getLogger(__name__)
+
+_FOR_SERVERS = (WHOLE_SERVICE - {"models", "pinned_revisions"}) | {
+    "deadline_ms", "ttft_ms", "tpot_ms", "failover_retries", "failover_seconds", "min_replicas",
+    "max_replicas", "scale_down_seconds", "startup_seconds", "target_utilization", "quality_budget",
+}  # fmt: skip
 
 Messages = Sequence[Mapping[str, Any]]
 
@@ -33,6 +42,8 @@ class CompletionOutput:
     reasoning: str | None = None
     tool_calls: Sequence[Json] = ()
     logprobs: Json | None = None
+    schema_error: str | None = None
+    """How the text or a tool call breaks its JSON schema, if it does."""
 
 
 @dataclass(frozen=True)
@@ -56,22 +67,25 @@ class LLM:
         self, prompts: str | Sequence[str | Sequence[int]], sampling_params: Params = None
     ) -> list[RequestOutput]:
         """Continues each prompt. `sampling_params` is for all of them, or a list with one for each."""
-        given = [prompts] if isinstance(prompts, str) else list(prompts)
+        given = _listed(prompts, "prompts")
         return self._complete("/v1/completions", "prompt", given, sampling_params, {})
 
     def chat(
         self, messages: Messages | Sequence[Messages], sampling_params: Params = None, **fields: Any
     ) -> list[RequestOutput]:
         """Answers one conversation, or each of a list. Keywords are more request fields, such as `tools`."""
-        given = [messages] if messages and isinstance(messages[0], Mapping) else list(messages)
+        given = _listed(messages, "messages")
+        if given and isinstance(given[0], Mapping):
+            given = [given]
         return self._complete("/v1/chat/completions", "messages", given, sampling_params, fields)
 
     def classify(
-        self, texts: str | Sequence[str], choices: Sequence[str], question: str | None = None
+        self, texts: str | Sequence[str], choices: Choices, question: str | None = None
     ) -> list[dict[str, float]]:
         """Returns for each text the probability of each choice, the likeliest first."""
-        task = Task(choices=tuple(choices), question=question)
-        given = [texts] if isinstance(texts, str) else texts
+        if not (task := Task(choices=choices)).labels:
+            raise RequestError("give two or more choices", "choices")
+        task, given = replace(task, question=question), _listed(texts, "texts")
         bodies = self._bodies(
             [task.requests(RowRequest("", {"prompt": text}))[0] for text in given]
         )
@@ -92,8 +106,12 @@ class LLM:
         self, url: str, name: str, prompts: list[Any], params: Params, fields: Json
     ) -> list[RequestOutput]:
         each = params if isinstance(params, Sequence) else [params or {}] * len(prompts)
+        if not all(isinstance(own, Mapping) for own in each):
+            raise RequestError("sampling_params must be a SamplingParams, or a list of them")
         if len(each) != len(prompts):
             raise RequestError(f"there are {len(prompts)} prompts and {len(each)} sampling_params")
+        if any(name in own for own in each):
+            raise RequestError(f"sampling_params cannot set {name}", name)
         rows = [
             RowRequest(url, {**own, **fields, name: p})
             for p, own in zip(prompts, each, strict=True)
@@ -116,9 +134,14 @@ class LLM:
                 raise RequestError(f"prompt {number}: {refusal}", refusal.param, refusal.code)
         outcomes = self._answerer.answer(rows)
         for number, outcome in enumerate(outcomes):
-            if outcome.failed:
-                raise MercuryError(f"prompt {number}: {outcome.body['error']['message']}")
-        return [outcome.body for outcome in outcomes]
+            if outcome.failed and "answer" not in outcome.body:
+                fault = outcome.body["error"]
+                message = f"prompt {number}: {fault['message']}"
+                if outcome.may_be_retried:
+                    raise MercuryError(message)
+                raise RequestError(message, fault["param"], fault["code"])
+        # An answer that breaks its schema says so itself, and must not cost the caller the others.
+        return [outcome.body.get("answer", outcome.body) for outcome in outcomes]
 
 
 class GenerationStage:
@@ -136,7 +159,7 @@ class GenerationStage:
         system: str | None = None,
         raw: bool = False,
         json_schema: Json | None = None,
-        choices: Sequence[str] = (),
+        choices: Choices = (),
         question: str | None = None,
         fields: Mapping[str, Any] | None = None,
         settings: Mapping[str, Any] | None = None,
@@ -144,13 +167,15 @@ class GenerationStage:
         layout = InputLayout(template=template, prompt_column=prompt_column, system=system, raw=raw)
         self._maker = RowMaker(layout)
         self._task = Task(
-            fields=dict(fields or {}), schema=json_schema, choices=tuple(choices), question=question
+            fields=dict(fields or {}), schema=json_schema, choices=choices, question=question
         )
+        if names := ", ".join(self._task.unused(self._task.fields)):
+            logger.warning("choices alone generate no text, so these fields are unused: %s", names)
         # Ray sets this variable to the CPUs that it grants an actor.
         threads = (
             {"threads": os.environ["OMP_NUM_THREADS"]} if "OMP_NUM_THREADS" in os.environ else {}
         )
-        self._answerer = _load(model, threads | dict(settings or {}), self._task)
+        self._answerer = _load(model, threads | dict(settings or {}), self._task, raw)
 
     def __call__(self, batch: Any) -> Any:
         """Takes a batch in any of Ray Data's formats, and returns an Arrow table."""
@@ -171,9 +196,26 @@ class GenerationStage:
         return with_columns(table, [added.of(outcome) for outcome in outcomes], added.schema)
 
 
-def _load(model: str | Path, given: Mapping[str, Any], task: Task) -> BlockingAnswerer:
-    settings = load_settings(translate(given, str).settings | {"model": str(model)}).only_model()
-    return BlockingAnswerer(WorkerConfig(settings, (settings.name,), task=task))
+def _load(
+    model: str | Path, given: Mapping[str, Any], task: Task, raw: bool = False
+) -> BlockingAnswerer:
+    if "model" in given:
+        raise MercuryError("give the model as the argument `model`, not among the settings")
+    translation = translate(given, str)
+    for note in translation.notes:
+        logger.warning("%s", note)
+    if names := ", ".join(sorted(translation.settings.keys() & _FOR_SERVERS)):
+        logger.warning("Only a server uses these settings: %s", names)
+    settings = load_settings(translation.settings | {"model": str(model)}).only_model()
+    config = WorkerConfig(settings, (settings.name,), task=task)
+    config.require_valid_fields(raw)
+    return BlockingAnswerer(config)
+
+
+def _listed(given: Any, name: str) -> list[Any]:
+    if isinstance(given, Mapping | bytes) or not isinstance(given, Iterable):
+        raise RequestError(f"{name} must be a list, not {type(given).__name__}", name)
+    return [given] if isinstance(given, str) else list(given)
 
 
 def _output(choice: Json) -> CompletionOutput:
@@ -185,4 +227,5 @@ def _output(choice: Json) -> CompletionOutput:
         message.get("reasoning"),
         message.get("tool_calls", ()),
         choice["logprobs"],
+        choice.get("schema_error"),
     )

@@ -6,7 +6,7 @@ import io
 import re
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
-from itertools import chain, islice
+from itertools import chain, islice, repeat
 from pathlib import Path
 from typing import IO, Any
 
@@ -17,14 +17,24 @@ from mercury_serve.protocol.errors import ApiError, bad_row
 
 Record = tuple[int, dict[str, Any], ApiError | None]
 """A row's line number, as many of its columns as could be read, and its error if it has one."""
+Lines = list[tuple[int, str | ApiError]]
+"""Lines of a file, each with its number."""
 
 _SEPARATORS = ",;\t|"
-_NO_SEPARATOR = (
-    "\x1f"  # This stands in for a separator in a one-column file, whose commas are text.
-)
+# This stands in for a separator in a one-column file, whose commas are text.
+_NO_SEPARATOR = "\x1f"
 TITLE_LINES = 50  # The header must be within this many lines of the top.
 _OPEN_QUOTE = bad_row("a quote is not closed, or text follows its end")
 _ZIP_OR_GZIP = (b"PK\x03\x04", b"\x1f\x8b")
+
+
+class CsvCell(str):
+    """Text as a delimited file holds it, where nothing says what type it has."""
+
+    __slots__ = ()
+
+
+_EMPTY_CELL = CsvCell()
 
 
 class NoHeaderError(Exception):
@@ -97,35 +107,57 @@ def jsonl_objects(
             yield number, value if is_usable else bad_row("each line must be one JSON object")
 
 
+class Table:
+    """A delimited file. Its header is the first line whose cells pass `is_header`, and sets the separator."""
+
+    def __init__(
+        self, lines: Iterator[str | ApiError], is_header: Callable[[list[str]], bool], longest: int
+    ) -> None:
+        csv.field_size_limit(max(longest, csv.field_size_limit()))
+        top = list(islice(lines, TITLE_LINES))
+        at, self.separator, self.header = _find_header(top, is_header)
+        self.header_text = str(top[at])
+        self._feed = _Feed(enumerate(chain(top[at + 1 :], lines), at + 2))
+
+    def rows(self, has_quotes: bool) -> Iterator[tuple[Lines, list[str] | None]]:
+        """Yields the lines of each row with its cells, or with None if they cannot be parsed."""
+        feed = self._feed
+        reader = csv.reader(
+            feed,
+            delimiter=self.separator,
+            quoting=csv.QUOTE_MINIMAL if has_quotes else csv.QUOTE_NONE,
+            strict=True,
+            skipinitialspace=f"{self.separator} " in self.header_text,
+        )
+        while True:
+            feed.taken = []
+            try:
+                cells = next(reader)
+            except StopIteration:
+                return
+            except (csv.Error, ApiError):
+                # An open quote must not swallow the rows after it.
+                feed.pushed_back.extendleft(reversed(feed.taken[1:]))
+                yield feed.taken[:1], None
+            else:
+                yield feed.taken, cells
+
+
 def csv_records(
-    lines: Iterator[str | ApiError], is_header: Callable[[list[str]], bool], longest: int
+    lines: Iterator[str | ApiError],
+    is_header: Callable[[list[str]], bool],
+    longest: int,
+    has_quotes: bool = True,
 ) -> Iterator[Record]:
-    """Parses CSV. The header is the first line whose cells pass `is_header`, and it sets the separator."""
-    csv.field_size_limit(max(longest, csv.field_size_limit()))
-    top = list(islice(lines, TITLE_LINES))
-    at, separator, header = _find_header(top, is_header)
-    feed = _Feed(enumerate(chain(top[at + 1 :], lines), at + 2))
-    reader = csv.reader(
-        feed,
-        delimiter=separator,
-        strict=True,
-        skipinitialspace=separator != _NO_SEPARATOR and f"{separator} " in str(top[at]),
-    )
-    while True:
-        feed.taken.clear()
-        try:
-            cells = next(reader)
-        except StopIteration:
-            return
-        except (csv.Error, ApiError):
-            # An open quote must not swallow the rows after it.
-            (line, text), *others = feed.taken
-            feed.pushed_back.extendleft(reversed(others))
+    """Parses CSV. Without `has_quotes`, a quote is text like any other, and each line is a row."""
+    table = Table(lines, is_header, longest)
+    header: list[str] = list(map(CsvCell, table.header))
+    for ((line, text), *_), cells in table.rows(has_quotes):
+        if cells is None:
             error = text if isinstance(text, ApiError) else _OPEN_QUOTE
-            yield line, dict.fromkeys(header, ""), error
-            continue
-        if any(map(str.strip, cells)):
-            yield _record(feed.taken[0][0], header, cells)
+            yield line, dict.fromkeys(header, _EMPTY_CELL), error
+        elif any(map(str.strip, cells)):
+            yield _record(line, header, cells)
 
 
 def _record(line: int, header: list[str], cells: list[str]) -> Record:
@@ -138,7 +170,8 @@ def _record(line: int, header: list[str], cells: list[str]) -> Record:
         fault = bad_row(
             f"the row has {len(cells)} cells and the header {len(header)}; quote text that holds the separator"
         )
-    return line, dict(zip(header, chain(cells, [""] * len(header)), strict=False)), fault
+    padded = chain(map(CsvCell, cells), repeat(_EMPTY_CELL))
+    return line, dict(zip(header, padded, strict=False)), fault
 
 
 def _find_header(
@@ -171,7 +204,7 @@ class _Feed:
 
     def __init__(self, lines: Iterator[tuple[int, str | ApiError]]) -> None:
         self._lines = lines
-        self.taken: list[tuple[int, str | ApiError]] = []
+        self.taken: Lines = []
         self.pushed_back: deque[tuple[int, str | ApiError]] = deque()
 
     def __iter__(self) -> "_Feed":

@@ -1,7 +1,9 @@
 """`mercury batch`: runs a batch job over a file of prompts, in this process or on Ray."""
 
 import csv
+import json
 import math
+import os
 import re
 import signal
 import time
@@ -16,6 +18,7 @@ from typer import Argument, Exit, Option
 
 from mercury_engines import MercuryError
 from mercury_engines.files import read_json
+from mercury_engines.hooks import HIGH
 from mercury_engines.sampling import RUNGS, Quality, is_below
 from mercury_serve.cli import options
 from mercury_serve.cli.output import note, printable, show
@@ -26,7 +29,9 @@ from mercury_serve.protocol.body import parse_duration
 if TYPE_CHECKING:
     from mercury_serve.batch.command.answerer import WorkerConfig
     from mercury_serve.batch.command.coordinator import Assignment, Status
+    from mercury_serve.batch.command.files import StoragePath
     from mercury_serve.batch.command.job import BatchJob
+    from mercury_serve.batch.command.task import Choices, Task
     from mercury_serve.text.model_text import ModelText
 
 _ROWS_FAILED = 3  # The exit status. 1 is for an error, and 2 for wrong usage.
@@ -53,6 +58,7 @@ def batch(
     served_model_name: Annotated[str | None, Option(help="What rows call the model.")] = None,
     revision: options.Revision = None,
     backend: options.Backend = None,
+    device: options.Device = None,
     precision: options.Precision = None,
     method: options.Method = None,
     load_format: options.LoadFormat = None,
@@ -87,7 +93,10 @@ def batch(
     ] = None,
     choices: Annotated[
         str | None,
-        Option(help="Labels such as card,refund. Each row gets one, and its probability."),
+        Option(
+            help="Labels such as card,refund, or JSON that maps each to its description. "
+            "Each row gets one, and its probability."
+        ),
     ] = None,
     question: Annotated[str | None, Option(help="What --choices answers.")] = None,
     set_fields: Annotated[
@@ -120,6 +129,12 @@ def batch(
     ] = None,
     encoding: Annotated[
         str | None, Option(help="Of a text file, such as cp1252. Default: UTF-8.")
+    ] = None,
+    quoting: Annotated[
+        Literal["csv", "none"] | None,
+        Option(
+            help="Whether quotes enclose a table's cells or are text. Default: as the file shows."
+        ),
     ] = None,
     sheet: Annotated[
         str | None, Option(help="Of a workbook. Default: the one with prompts.")
@@ -169,7 +184,8 @@ def batch(
     from mercury_serve.control.job_planner import JobGoal
     from mercury_serve.text.model_text import ModelText
 
-    flags = {name: value for name, value in given.items() if name in Settings.model_fields}
+    # --seed is the request field, which every row gets as it is.
+    flags = {name: given[name] for name in given.keys() & Settings.model_fields.keys() - {"seed"}}
     settings = load_settings(flags, config).only_model()
     floor = min_quality or RUNGS[-1]  # Batch workers raise this to what their calibration allows.
     if is_below(quality, floor):
@@ -182,18 +198,19 @@ def batch(
     )
     input_path, output_path = StoragePath.of(source), Output.of(output, part_format)
     sampling = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed}
-    (labels,) = csv.reader([choices or ""], skipinitialspace=True)
     task = Task(
         fields=_request_fields(set_fields or (), sampling),
         schema=read_json(json_schema) if json_schema else None,
-        choices=tuple(map(str.strip, labels)),
+        choices=_parse_choices(choices or ""),
         question=question,
     )
-    identity, text = identity_of(settings) | {"quality": quality}, ModelText.load(settings)
+    text = ModelText.load(settings)
+    identity = identity_of(settings, text) | {"quality": quality}
     names = (settings.name, settings.model, Path(settings.model).name)
     worker = WorkerConfig(settings, names, identity["model"], task, quality, min_quality)
     if set_fields or json_schema or choices:
         _require_usable(worker, text, raw)
+    _note_unused(task, quality, raw)
 
     def work(assignment: "Assignment", check: Callable[[], None]) -> "Status":
         from mercury_serve.batch.command.worker import run_in_process
@@ -207,6 +224,7 @@ def batch(
 
     job = BatchJob(
         input=input_path,
+        other_inputs=_files_read(settings, text, json_schema, config),
         output=output_path,
         task=task,
         model_defaults=dict(text.sampling_defaults),
@@ -215,6 +233,7 @@ def batch(
             keep_columns=tuple(keep_column or ()),
             field_columns=tuple(field_column or ()),
             encoding=encoding,
+            quoting=quoting,
             sheet=sheet,
             system=system,
             raw=raw,
@@ -259,27 +278,53 @@ def _request_fields(assignments: Sequence[str], flags: Mapping[str, Any]) -> dic
     return fields
 
 
+def _parse_choices(text: str) -> "Choices":
+    if not re.match(r"\s*(\{|\[\s*[\"{])", text):
+        (labels,) = csv.reader([" ".join(text.splitlines())], skipinitialspace=True)
+        return [label.strip() for label in labels]
+    try:
+        parsed: Choices = json.loads(text)
+    except ValueError as error:
+        raise MercuryError(f"--choices starts like JSON, but is not valid: {error}") from None
+    return parsed
+
+
 def _require_usable(config: "WorkerConfig", text: "ModelText", raw: bool) -> None:
     """Tries the job's fields on a one-word prompt, since a bad one would fail every row."""
-    from mercury_serve.batch.rows import RowRequest
+    from mercury_serve.batch.command.answerer import sample_row
 
-    chat = RowRequest("/v1/chat/completions", {"messages": [{"role": "user", "content": "?"}]})
-    is_chat = text.tokenizer.has_template and not raw
-    config.prompts(chat if is_chat else RowRequest("/v1/completions", {"prompt": "?"}), text)
+    is_raw = raw or not text.tokenizer.has_template or "suffix" in config.task.fields
+    config.require_valid_fields(is_raw)
+    config.prompts(sample_row(is_raw, {}), text)
+
+
+def _note_unused(task: "Task", quality: str, raw: bool) -> None:
+    flags = [name for name, is_set in (("quality", quality != HIGH), ("raw", raw)) if is_set]
+    if names := ", ".join(task.unused([*task.fields, *flags])):
+        note(f"--choices alone generates no text, so these are unused: {names}")
+
+
+def _files_read(settings: Settings, text: "ModelText", *named: Path | None) -> "list[StoragePath]":
+    """Returns the files, other than the input, that could be mistaken for an output."""
+    from mercury_serve.batch.command.files import StoragePath
+    from mercury_serve.batch.command.identity import text_files, weight_and_config_files
+
+    paths = [*named, settings.calibration, settings.keys_file, *text_files(text.source)]
+    paths += weight_and_config_files(text.source)
+    if settings.chat_template and os.path.isfile(os.path.expanduser(settings.chat_template)):
+        paths.append(Path(settings.chat_template))
+    return [StoragePath.of(str(path)) for path in paths if path]
 
 
 def _needs_ray(settings: Settings) -> bool:
     """One worker on one machine would only lose time to Ray's processes."""
-    from mercury_engines.backends.registry import devices_for
     from mercury_engines.devices import visible_gpus
 
     if "lite" in settings.model_fields_set:
         return not settings.lite
     if settings.address or settings.replica_limit > 1:
         return True
-    uses_gpus = settings.max_replicas is None and "cuda" in devices_for(
-        settings.backend, settings.precision
-    )
+    uses_gpus = settings.max_replicas is None and "cuda" in settings.devices
     return uses_gpus and len(visible_gpus()) >= 2 * settings.tensor_parallel_size
 
 

@@ -1,12 +1,14 @@
 """The jobs over parts that release 0.2.0 of `mercury batch` left behind."""
 
 import csv
+import json
 import shutil
 from pathlib import Path
 
 import pytest
 
-from tests.support.batch_jobs import mercury
+from mercury_engines import MercuryError
+from tests.support.batch_jobs import Echo, job_for, mercury
 
 STORED = Path(__file__).parent
 FLAGS = [
@@ -48,5 +50,57 @@ def test_an_unfinished_job_over_parts_ends_whole():
 def test_a_finished_folder_is_complete_and_can_be_overwritten():
     command = ("batch", "in", "finished/", *FLAGS)
     assert "already complete" in mercury(*command, "--limit", 2).stderr
-    mercury(*command, "--limit", 1, "--overwrite")
-    assert [row["id"] for row in rows_of("finished")] == ["007"]
+    Path("chat.jinja").write_text("{{ messages[0].content }}")
+    mercury(*command, "--limit", 2, "--overwrite")
+    assert [row["prompt_tokens"] for row in rows_of("finished")] == ["16", "20"]
+
+
+def test_a_part_that_the_user_added_to_a_finished_folder_is_kept():
+    Path("finished/part-00001.csv").write_text("mine")
+    with pytest.raises(MercuryError, match=r"part-00001\.csv is not a file as"):
+        mercury("batch", "in", "finished/", *FLAGS, "--overwrite")
+    assert Path("finished/part-00001.csv").read_text() == "mine"
+    assert len(rows_of("finished")) == 2
+
+
+def test_what_the_old_identity_recorded_still_stops_a_resume():
+    Path("other.jinja").write_text("{{ messages }}")
+    flags = ["other.jinja" if flag == "chat.jinja" else flag for flag in FLAGS]
+    with pytest.raises(MercuryError, match="another chat_template;"):
+        mercury("batch", "in", "unfinished/", *flags)
+
+
+def stopped_by_0_2_0(job, limit):
+    """Stops a job after its rows or `limit` of them, and gives it the manifest of format version 2."""
+
+    def work(*given):
+        Echo(limit)(*given)
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        job.run(work)
+    path = Path(f"{job.output}.mercury/job.json")
+    manifest = json.loads(path.read_text()) | {"format_version": 2}
+    del manifest["files"]
+    manifest["identity"].pop("quoting", None)
+    path.write_text(json.dumps(manifest))
+
+
+def test_only_a_job_with_all_its_rows_can_have_begun_its_parts():
+    Path("in.csv").write_text("prompt\na\nb\n")
+    for name, limit in (("late", None), ("early", 1)):
+        stopped_by_0_2_0(job_for("in.csv", f"{name}/"), limit)
+        Path(name).mkdir()
+        Path(name, "part-00000.parquet").write_text("found")
+    assert job_for("in.csv", "late/").run(Echo())[0]["rows_reused"] == 2
+    with pytest.raises(MercuryError, match="is not a file as"):
+        job_for("in.csv", "early/").run(Echo())
+
+
+def test_a_job_whose_rows_were_merged_is_answered_again():
+    texts = ['"Yes" it is', '"No, said one', 'Make it 9"', "Last"]
+    Path("in.tsv").write_text("id\tprompt\n" + "".join(f"{len(t)}{t[1]}\t{t}\n" for t in texts))
+    stopped_by_0_2_0(job_for("in.tsv", "out.jsonl", quoting="csv"), 1)
+    job_for("in.tsv", "out.jsonl").run(Echo())
+    lines = Path("out.jsonl").read_text().splitlines()
+    assert [json.loads(line)["response"] for line in lines] == texts

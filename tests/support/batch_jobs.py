@@ -6,12 +6,14 @@ from typer.testing import CliRunner
 
 from mercury_serve.batch.command.coordinator import Coordinator, FinishedRow
 from mercury_serve.batch.command.files import StoragePath
+from mercury_serve.batch.command.identity import identity_of
 from mercury_serve.batch.command.job import BatchJob
 from mercury_serve.batch.command.layout import InputLayout
 from mercury_serve.batch.command.output import Output
 from mercury_serve.batch.rows import Outcome
 from mercury_serve.cli.main import app
 from mercury_serve.control.job_planner import JobGoal
+from mercury_serve.text.model_text import ModelText
 from tests.support.servers import json_lines
 
 
@@ -39,13 +41,15 @@ class Echo:
         return coordinator.status()
 
 
-def job_for(source, output, **layout):
+def job_for(source, output, settings=None, **layout):
+    """With `settings`, the job has the identity that the command would give it."""
+    identity = identity_of(settings, ModelText.load(settings)) if settings else {"model": "m"}
     return BatchJob(
         input=StoragePath.of(str(source)),
         output=Output.of(str(output)),
         layout=InputLayout(**layout),
         max_row_length=2000,
-        identity={"model": "m"},
+        identity=identity,
         goal=JobGoal(),
         note=lambda message: None,
     )

@@ -1,22 +1,24 @@
 """Answers rows with an engine of its own, for the command's workers, the `LLM` class and the Ray Data stage."""
 
 import asyncio
+import random
 import threading
 import time
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import count
 from typing import cast
 
 from mercury_engines import MercuryError, RequestError
 from mercury_engines.hooks import HIGH
 from mercury_engines.sampling import RUNGS, clamp_rung
 from mercury_serve.batch.command.task import Task
-from mercury_serve.batch.rows import Outcome, RowRequest
+from mercury_serve.batch.rows import Json, Outcome, RowRequest
 from mercury_serve.batch.runner import answer, parse_request
 from mercury_serve.config import Settings
-from mercury_serve.gateway.models import ServedModel
+from mercury_serve.gateway.models import Models, ServedModel
 from mercury_serve.gateway.request_builder import build_request_group
 from mercury_serve.protocol.errors import ApiError
 from mercury_serve.protocol.replica import ReplicaClient
@@ -32,48 +34,77 @@ class WorkerConfig:
     names: tuple[str, ...]
     """The names by which a row may refer to the model."""
     fingerprint: str | None = None
+    """That of the weights which every worker must find, before any quantisation."""
     task: Task = field(default_factory=Task)
     quality: str = HIGH
     min_quality: str | None = None
     """The lowest rung allowed. If it is None, the calibration decides."""
 
-    def parse(self, row: RowRequest, rung: str) -> GenerationRequest:
-        """Parses one of the task's requests, to be run at `rung`."""
+    def parse(self, row: RowRequest, rung: str, number: int = 0) -> GenerationRequest:
+        """Parses one of the requests of the row `number`, to be run at `rung`."""
         request = parse_request(RowRequest(row.url, {"model": self.names[0]} | row.body))
-        if request.model not in self.names:
-            message = (
-                f"the row asks for {request.model[:200]!r}, and this job runs {self.names[0]!r}"
-            )
-            raise ApiError(404, message, "model_not_found", "model")
         asked = request.asked_quality
         request.sampling()  # This refuses `min_quality` above `quality`, before either is replaced.
         # The job's quality is only a default. A row is overruled only by a lower rung that --finish-by forces.
         best = HIGH if rung == self.quality else rung
         chosen = clamp_rung(asked or rung, best, request.min_quality or RUNGS[-1])
         effort = request.reasoning_effort
-        update = {"quality": chosen, "reasoning_effort": "none" if effort == "instant" else effort}
+        update: Json = {
+            "quality": chosen,
+            "reasoning_effort": "none" if effort == "instant" else effort,
+        }
+        if request.seed is None and self.settings.seed is not None:
+            # A seed that depends only on the row is the same in any order, on any worker and after a resume.
+            update["seed"] = random.Random(f"{self.settings.seed} {number}").getrandbits(62)
         return request.model_copy(update=update)
+
+    def model_for(self, request: GenerationRequest, model: ServedModel) -> ServedModel:
+        """Returns the model, or the adapter of it that the request names."""
+        if request.model in (*self.names, *self.settings.served_model_aliases):
+            return model
+        if adapted := Models([model]).find(request.model):
+            return adapted
+        message = f"the row asks for {request.model[:200]!r}, and this job runs {self.names[0]!r}"
+        raise ApiError(404, message, "model_not_found", "model")
+
+    def require_valid_fields(self, raw: bool) -> None:
+        """Refuses a field of the job that no request takes, even if the task has no use for it."""
+        try:
+            parse_request(sample_row(raw, {"model": self.names[0]} | self.task.fields))
+        except ApiError as error:
+            raise RequestError(error.message, error.param, error.code) from None
 
     def prompts(self, row: RowRequest, text: ModelText) -> list[list[int]]:
         """Returns the token ids of a row's prompts with no engine, or raises what the row would fail with."""
         model = ServedModel(self.settings, text, cast(ReplicaClient, None))
         parsed = (self.parse(request, self.quality) for request in self.task.requests(row))
-        groups = (build_request_group(request, model, None, time.time()) for request in parsed)
+        groups = (
+            build_request_group(r, self.model_for(r, model), None, time.time()) for r in parsed
+        )
         return [each.prompt for group in groups for each in group.requests[:: group.builder.n]]
+
+
+def sample_row(raw: bool, fields: Json) -> RowRequest:
+    """Returns a row with a one-word prompt, on which a job's fields can be tried."""
+    if raw or "suffix" in fields:
+        return RowRequest("/v1/completions", fields | {"prompt": "?"})
+    turns = [{"role": "user", "content": "?"}]
+    return RowRequest("/v1/chat/completions", fields | {"messages": turns})
 
 
 class RowAnswerer:
     """Any number of rows may be given at once. They enter the engine as it has room."""
 
     def __init__(self, config: WorkerConfig) -> None:
+        from mercury_engines.models.model import Model
         from mercury_serve.replica.loading import load_engine, start_async_engine
 
         settings, text = config.settings, ModelText.load(config.settings)
-        engine = load_engine(settings, text)
-        if config.fingerprint not in (None, engine.loop.model_fingerprint):
+        if config.fingerprint and config.fingerprint != Model(text.source).fingerprint:
             raise MercuryError(
                 f"a worker has other weights for {settings.model} than this machine; pin them with --revision"
             )
+        engine = load_engine(settings, text)
         self._config, self.name = config, uuid.uuid4().hex[:8]
         self.engine = start_async_engine(engine, settings, text, self.name)
         self.model = ServedModel(settings, text, self.engine)
@@ -83,21 +114,28 @@ class RowAnswerer:
         )
         self.rung, self.running = config.quality, 0
 
-    async def answer(self, row: RowRequest) -> tuple[str, Outcome]:
+    async def answer(self, row: RowRequest, number: int) -> tuple[str, Outcome]:
         """Returns the rung at which the row ran, and its outcome."""
         task = self._config.task
+        try:
+            requests = task.requests(row)
+        except ApiError as error:
+            return self.rung, Outcome.of(error)
         async with self._slots:
             self.running, rung = self.running + 1, self.rung
             outcomes = [
-                await answer(partial(self._resolve, each, rung)) for each in task.requests(row)
+                await answer(partial(self._resolve, each, rung, number)) for each in requests
             ]
             self.running -= 1
         if not self.engine.is_healthy:  # The row is not to blame, and another worker may do it.
             raise MercuryError("the model has stopped making progress")
         return rung, task.joined(outcomes)
 
-    def _resolve(self, row: RowRequest, rung: str) -> tuple[GenerationRequest, ServedModel]:
-        return self._config.parse(row, rung), self.model
+    def _resolve(
+        self, row: RowRequest, rung: str, number: int
+    ) -> tuple[GenerationRequest, ServedModel]:
+        request = self._config.parse(row, rung, number)
+        return request, self._config.model_for(request, self.model)
 
 
 class BlockingAnswerer:
@@ -105,6 +143,7 @@ class BlockingAnswerer:
 
     def __init__(self, config: WorkerConfig) -> None:
         self._answerer, self._config = RowAnswerer(config), config
+        self._numbers = count()
         self._loop: asyncio.AbstractEventLoop | None = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
 
@@ -127,7 +166,9 @@ class BlockingAnswerer:
         distinct = dict(zip(keys, rows, strict=True))
 
         async def answer_all() -> list[tuple[str, Outcome]]:
-            return await asyncio.gather(*map(self._answerer.answer, distinct.values()))
+            return await asyncio.gather(
+                *map(self._answerer.answer, distinct.values(), self._numbers)
+            )
 
         running = asyncio.run_coroutine_threadsafe(answer_all(), self._loop)
         try:

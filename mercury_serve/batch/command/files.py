@@ -1,25 +1,29 @@
 """Files on a disk or in an object store, and the lock that keeps two runs off one output."""
 
 import os
+import re
+import shutil
 import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import partial
 from itertools import count
 from pathlib import Path
-from typing import Any
+from posixpath import normpath
+from typing import Any, NamedTuple
 
 import fsspec
 import pyarrow
 from filelock import FileLock, Timeout
+from fsspec.implementations.local import LocalFileSystem
 from pyarrow import fs
 
 from mercury_engines import MercuryError
 
 _ARROW_SCHEMES = ("s3", "gs", "gcs", "abfs", "abfss", "hdfs", "file")
+_LARGEST_MOVE = 5 * 2**30  # In bytes. S3 copies no larger object in one request.
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,8 @@ class StoragePath:
             system, path = fsspec.url_to_fs(name)
         except (ValueError, ImportError, OSError, pyarrow.ArrowException) as error:
             raise MercuryError(f"cannot use a path that starts with {scheme}://: {error}") from None
+        if isinstance(system, LocalFileSystem):
+            return cls.of(path)
         return cls(fs.PyFileSystem(fs.FSSpecHandler(system)), path)
 
     def __str__(self) -> str:
@@ -53,6 +59,10 @@ class StoragePath:
     @property
     def is_local(self) -> bool:
         return isinstance(self.system, fs.LocalFileSystem)
+
+    @property
+    def name(self) -> str:
+        return Path(self.path).name
 
     @property
     def suffix(self) -> str:
@@ -81,35 +91,55 @@ class StoragePath:
             return None
 
     def write(self, data: bytes) -> None:
-        """Replaces the file atomically."""
-        # A small upload is one request, so a failure leaves the old file as it was.
-        upload = partial(self.system.open_output_stream, self.path, compression=None)
-        with self.writing(self.path) if self.is_local else upload() as file:
-            file.write(data)
+        """Replaces a small file atomically."""
+        if not self.is_local:  # A small upload is one request.
+            with self.creating() as file:
+                file.write(data)
+            return
+        with self.unfinished() as temporary:
+            with temporary.creating() as file:
+                file.write(data)
+            temporary.move_to(self)
 
     @contextmanager
-    def writing(self, near: str) -> Iterator[Any]:
-        """Yields a file that replaces this one if the block succeeds. On a disk, it starts at `near`."""
-        if not self.is_local:
-            # An upload appears only when it is closed, and not every store can move a file, or a large one.
-            upload = self.system.open_output_stream(self.path, compression=None)
-            try:
-                with upload:
-                    yield upload
-            except BaseException:
-                self.remove()  # Arrow commits an upload when it is closed, even after an error.
-                raise
-            return
-        temporary = f"{near}.{uuid.uuid4().hex[:8]}.partial"
+    def unfinished(self) -> Iterator["StoragePath"]:
+        """Yields an unused name beside this one, and afterwards removes any file that is left there."""
+        temporary = StoragePath(self.system, f"{self.path}.{uuid.uuid4().hex[:8]}.partial")
         try:
-            with open(temporary, "wb") as file:
-                yield file
-                file.flush()
-                os.fsync(file.fileno())
-            self.system.move(temporary, self.path)
-        except BaseException:
-            StoragePath(self.system, temporary).remove()
-            raise
+            yield temporary
+        finally:
+            temporary.remove()
+
+    @contextmanager
+    def creating(self) -> Iterator[Any]:
+        """Yields the file, open for writing. After an error, even a store keeps what was written so far."""
+        if not self.is_local:
+            with self.system.open_output_stream(self.path, compression=None) as upload:
+                yield upload
+            return
+        with open(self.path, "wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+
+    def move_to(self, target: "StoragePath") -> None:
+        """Replaces `target` with this file. A file that its store cannot move is copied."""
+        if self.is_local or (self.size or 0) <= _LARGEST_MOVE:
+            with suppress(NotImplementedError):
+                self.system.move(self.path, target.path)
+                return
+        with self.open() as source, target.creating() as copy:
+            shutil.copyfileobj(source, copy)
+
+    def lies_in(self, other: "StoragePath") -> bool:
+        """Whether this is `other` or is below it, under any spelling and through any link."""
+        if not (self.is_local and other.is_local):
+            return f"{normpath(self.path)}/".startswith(f"{normpath(other.path)}/")
+        real, outer = Path(os.path.realpath(self.path)), Path(os.path.realpath(other.path))
+        if not outer.exists():
+            return real.is_relative_to(outer)
+        places = (real, *real.parents, *Path(self.path).parents)
+        return any(place.exists() and place.samefile(outer) for place in places)
 
     def make_folder(self) -> None:
         self.system.create_dir(self.path)
@@ -124,21 +154,41 @@ class StoragePath:
         return [StoragePath(self.system, path) for path in sorted(paths)]
 
     def remove(self) -> None:
+        """Removes a file, and never a folder."""
         with suppress(OSError):
-            (self.system.delete_dir if self.is_folder else self.system.delete_file)(self.path)
+            self.system.delete_file(self.path)
+
+    def remove_named(self, names: re.Pattern[str]) -> None:
+        """Removes this folder's files that have such a name, and then the folder if nothing else is in it."""
+        if self.is_local and os.path.islink(self.path):
+            return
+        for child in self.children():
+            if names.fullmatch(child.name):
+                child.remove()
+        if not self.children():
+            with suppress(OSError):
+                self.system.delete_dir(self.path)
 
 
 RENEW_SECONDS = 5.0
 _SILENT_RENEWALS = 4  # A lease that misses this many renewals may be taken over.
 
 
+class Lock(NamedTuple):
+    """Both functions raise if another run has taken the lock over."""
+
+    check: Callable[[], None]
+    """Answers at once, from the last renewal."""
+    confirm: Callable[[], None]
+    """Asks the store. It precedes every write that could harm the other run."""
+
+
 @contextmanager
-def lock_output(folder: StoragePath, output: StoragePath) -> Iterator[Callable[[], None]]:
-    """Locks an output. Yields a function that raises if another run has since taken the lock over."""
+def lock_output(folder: StoragePath, output: StoragePath) -> Iterator[Lock]:
     taken = MercuryError(f"another run is writing {output}; wait for it, or stop it first")
     if not folder.is_local:
-        with _leased(folder / "lock", taken) as check:
-            yield check
+        with _leased(folder / "lock", taken) as leased:
+            yield leased
         return
     lock = FileLock((folder / "lock").path, blocking=False)  # Even a kill releases it.
     try:
@@ -146,13 +196,13 @@ def lock_output(folder: StoragePath, output: StoragePath) -> Iterator[Callable[[
     except Timeout:
         raise taken from None
     try:
-        yield lambda: None
+        yield Lock(lambda: None, lambda: None)
     finally:
         lock.release()
 
 
 @contextmanager
-def _leased(lease: StoragePath, taken: MercuryError) -> Iterator[Callable[[], None]]:
+def _leased(lease: StoragePath, taken: MercuryError) -> Iterator[Lock]:
     """Acts as a lock on an object store. The holder keeps rewriting the file, so clocks need not agree."""
     name, stopped, lost = uuid.uuid4().hex.encode(), threading.Event(), threading.Event()
     if seen := lease.read():
@@ -170,6 +220,10 @@ def _leased(lease: StoragePath, taken: MercuryError) -> Iterator[Callable[[], No
     def is_ours() -> bool:
         return (lease.read() or b"").startswith(name)
 
+    def confirm() -> None:
+        if lost.is_set() or not is_ours():
+            raise taken
+
     def renew() -> None:
         for beat in count():
             if stopped.wait(RENEW_SECONDS):
@@ -180,11 +234,10 @@ def _leased(lease: StoragePath, taken: MercuryError) -> Iterator[Callable[[], No
                     return
                 lease.write(b"%s %d" % (name, beat))
 
-    if not is_ours():
-        raise taken
+    confirm()
     (renewing := threading.Thread(target=renew, daemon=True)).start()
     try:
-        yield check
+        yield Lock(check, confirm)
     finally:
         stopped.set()
         renewing.join()

@@ -1,24 +1,26 @@
 """One run of a batch job: it stages the input, has the missing rows answered, and writes the output."""
 
 import errno
-import hashlib
-import shutil
+import json
 import sqlite3
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import asdict, dataclass, field
-from functools import partial
+from dataclasses import asdict, dataclass, field, replace
+from functools import cache, partial
 from pathlib import Path
-from tempfile import TemporaryDirectory, gettempdir
+from tempfile import TemporaryDirectory
 
 from mercury_engines import MercuryError
 from mercury_serve.batch.command.coordinator import Assignment, JobTotals, Status
-from mercury_serve.batch.command.files import StoragePath, lock_output
+from mercury_serve.batch.command.files import Lock, StoragePath, lock_output
+from mercury_serve.batch.command.identity import differences
 from mercury_serve.batch.command.layout import InputLayout, RowMaker
+from mercury_serve.batch.command.migration import migrated, receipts_of, stored_identity
 from mercury_serve.batch.command.output import Output
 from mercury_serve.batch.command.parts import Input, InputFile, input_files
 from mercury_serve.batch.command.sinks import answer_writers
-from mercury_serve.batch.command.store import Index, Journal, Manifest
+from mercury_serve.batch.command.state import INDEX, Manifest, StateFolder
+from mercury_serve.batch.command.store import Index, Journal
 from mercury_serve.batch.command.task import Task
 from mercury_serve.batch.command.workbooks import MAX_ROWS
 from mercury_serve.batch.rows import Json
@@ -34,6 +36,8 @@ class BatchJob:
     """A job as the command line describes it. Its progress is kept beside the output, in `OUT.mercury/`."""
 
     input: StoragePath
+    other_inputs: Sequence[StoragePath] = ()
+    """The other files that the job reads, such as its schema."""
     output: Output
     layout: InputLayout
     max_row_length: int
@@ -48,27 +52,26 @@ class BatchJob:
 
     def run(self, work: Work) -> tuple[Json, Status | None]:
         """Returns the counts of rows and tokens, and the workers' final status if any workers were needed."""
-        files = self._input_files()
+        files, state = self._input_files(), self._state
         with self._explaining_errors():
-            self._folder.make_folder()
-            with lock_output(self._folder, self.output.path) as check, self._scratch() as scratch:
+            state.require_no_foreign_files()
+            state.path.make_folder()
+            with lock_output(state.path, self.output.path) as lock, state.scratch() as scratch:
                 source = Input.copied(files, scratch, RowMaker(self.layout), self.max_row_length)
                 layout = {name: value for name, value in asdict(self.layout).items() if value}
-                manifest = self._manifest(
-                    {
-                        "input": source.digest,
-                        **self.identity,
-                        **self.task.identity,
-                        **_as_json(layout),
-                    }
-                )
-                if manifest.summary is not None and not manifest.may_retry:
+                identity = {"input": source.digest, **self.identity, **self.task.identity, **layout}
+                manifest = self._manifest(json.loads(json.dumps(identity)))
+                if manifest.summary and not manifest.may_retry:
                     self.note(f"{self.output} is already complete")
                     return manifest.summary, None
-                manifest.summary = manifest.output_bytes = None
                 source.maker.is_from_version_1 = manifest.is_from_version_1
-                with closing(Index(scratch / "index.sqlite")) as index:
-                    return self._complete(source, index, scratch, manifest, work, check)
+                with closing(Index(scratch / INDEX)) as index:
+                    total = self._stage(source, index, manifest.is_outdated)
+                    manifest = self._begin(manifest, source, index)
+                    journal, missing = state.journal(manifest), index.queue_missing()
+                    assignment = Assignment(scratch / INDEX, journal, missing, self.goal)
+                    status = self._answer(assignment, total, work, lock) if missing else None
+                    return self._finish(manifest, source, index, lock), status
 
     @contextmanager
     def staged(self) -> Iterator[tuple[Assignment, int]]:
@@ -76,7 +79,7 @@ class BatchJob:
 
         It leaves the output and the job's state alone.
         """
-        with TemporaryDirectory() as name, closing(Index(database := Path(name, "index"))) as index:
+        with TemporaryDirectory() as name, closing(Index(database := Path(name, INDEX))) as index:
             source = Input.copied(
                 self._input_files(), Path(name), RowMaker(self.layout), self.max_row_length
             )
@@ -87,101 +90,152 @@ class BatchJob:
             )
 
     @property
-    def _folder(self) -> StoragePath:
-        return StoragePath(self.output.path.system, f"{self.output}.mercury")
+    def _state(self) -> StateFolder:
+        return StateFolder.beside(self.output.path)
 
     def _input_files(self) -> list[InputFile]:
-        if Path(self.input.path).resolve() == Path(str(self.output)).resolve():
-            raise MercuryError("the output cannot be the input")
+        """Refuses a job that would write where it reads. Only its own output may lie among its parts."""
+
+        @cache
+        def own_files() -> list[StoragePath]:
+            return self.output.own_files(self._earlier_receipts())
+
+        def is_output(path: StoragePath) -> bool:
+            if not self._is_written(path):
+                return False
+            if any(path.name == own.name and path.lies_in(own) for own in own_files()):
+                return True
+            raise self._overlap(path)
+
+        if self._is_written(self.input):
+            raise self._overlap(self.input)
+        for path in self.other_inputs:  # A folder of parts may hold other files, and keeps them.
+            if not self.output.part_suffix and path.lies_in(self.output.path):
+                raise MercuryError(f"the output cannot be {path}, which the job reads")
         try:
-            files = input_files(self.input, self.output.path)
+            files = input_files(self.input, is_output)
             if not self.input.is_local or not Path(self.input.path).is_fifo():
                 files[0].path.open().close()
         except OSError as error:
             raise MercuryError(f"cannot read {self.input}: {error.strerror or error}") from None
         return files
 
-    @contextmanager
-    def _scratch(self) -> Iterator[Path]:
-        """Yields a temporary folder. Its prefix is fixed per output, so a killed run's can be removed."""
-        name = hashlib.sha256(str(self.output).encode()).hexdigest()[:16]
-        near = Path(self._folder.path) if self.output.path.is_local else Path(gettempdir())
-        prefix = "scratch-" if self.output.path.is_local else f"mercury-batch-{name}-"
-        for stale in near.glob(f"{prefix}*"):
-            shutil.rmtree(stale, ignore_errors=True)
-        with TemporaryDirectory(prefix=prefix, dir=near, ignore_cleanup_errors=True) as folder:
-            yield Path(folder)
+    def _is_written(self, path: StoragePath) -> bool:
+        return path.lies_in(self.output.path) or path.lies_in(self._state.path)
+
+    def _overlap(self, path: StoragePath) -> MercuryError:
+        return MercuryError(f"the output cannot be the input, or hold any of it, such as {path}")
+
+    def _earlier_receipts(self) -> list[str]:
+        """Returns those of the stored manifest, whichever job it is of."""
+        try:
+            return receipts_of(self._state.read_manifest(), self.output)
+        except MercuryError:
+            return []
 
     def _manifest(self, identity: Json) -> Manifest:
         """Loads or starts a manifest. `overwrite` discards only another job's work, so this one resumes."""
         try:
-            return self._own_manifest(identity) or Manifest.new(identity)
+            own = self._own_manifest(identity)
         except MercuryError as error:
-            if self.overwrite:
-                return Manifest.new(identity)
-            advice = "name another output, or add --overwrite to start anew"
-            raise MercuryError(f"{error}; {advice}") from None
+            if not self.overwrite:
+                advice = "name another output, or add --overwrite to start anew"
+                raise MercuryError(f"{error}; {advice}") from None
+            own = None
+        return own or Manifest(identity=identity, files=self._earlier_receipts())
 
     def _own_manifest(self, identity: Json) -> Manifest | None:
-        earlier, size = Manifest.read(self._folder), self.output.size
+        earlier, size = self._state.read_manifest(), self.output.size
         if earlier is None and self.output.exists:
             raise MercuryError(f"{self.output} exists, and is not from this job")
         if earlier is None or (earlier.summary is not None and size is None):
             return None
-        if changed := earlier.differences(identity):
+        if changed := differences(stored_identity(earlier, identity), identity):
             raise MercuryError(f"{self.output} was begun with another {', '.join(changed)}")
         if earlier.summary is not None and size != earlier.output_bytes:
-            raise MercuryError(f"{self.output} has been changed since it was written")
-        return earlier
+            raise MercuryError(f"{self.output} has another format or content than the job wrote")
+        if earlier.is_outdated:  # Its identity is too narrow to be sure that it is this job.
+            if self.overwrite and earlier.summary and not earlier.may_retry:
+                return None
+            self.note(
+                "An earlier release began this job. It did not record a draft model or the text of a "
+                "chat template, so these are taken to be unchanged"
+            )
+        return replace(earlier, identity=identity)
 
-    def _complete(
-        self,
-        source: Input,
-        index: Index,
-        scratch: Path,
-        manifest: Manifest,
-        work: Work,
-        check: Callable[[], None],
-    ) -> tuple[Json, Status | None]:
-        total = self._stage(source, index)
-        journal = self._folder / manifest.id
-        manifest.write(self._folder)
-        self._remove_stale(journal)
-        journal.make_folder()
-        index.add_outcomes(Journal(journal).read())
-        status = None
-        if missing := index.queue_missing():
-            self.note(f"{missing} of {total} rows to do")
-            status = work(Assignment(scratch / "index.sqlite", journal, missing, self.goal), check)
-            if status.failure:
-                raise status.failure
-            if left := missing - status.done:
-                raise MercuryError(f"{left} rows are not done; run the same command again")
-        totals = JobTotals()
-        outcomes, in_parts = totals.counting(index.outcomes()), bool(self.output.part_suffix)
-        writers = answer_writers(self.output.suffix, source, self.task, outcomes, in_parts)
-        self.output.write(writers, f"{journal.path}/output", check)
+    def _replaceable(self, receipts: list[str]) -> list[StoragePath]:
+        """With `overwrite`, the one file that the user has named may be replaced, whoever wrote it."""
+        if self.overwrite and not self.output.part_suffix:
+            return []
+        return self.output.replaceable(receipts)
+
+    def _begin(self, manifest: Manifest, source: Input, index: Index) -> Manifest:
+        """Records that the job is under way, and gives the index the rows that are finished."""
+        state = self._state
+        if manifest.is_outdated:
+            manifest = migrated(manifest, self.output, self.task, source, index, self.note)
+        self._replaceable(manifest.files)
+        manifest = replace(manifest, summary=None, output_bytes=None)
+        state.write_manifest(manifest)
+        state.remove_stale(manifest)
+        state.journal(manifest).make_folder()
+        finished = Journal(state.journal(manifest)).read()
+        index.add_outcomes((number, outcome.encode()) for number, outcome in finished)
+        return manifest
+
+    def _answer(self, assignment: Assignment, total: int, work: Work, lock: Lock) -> Status:
+        self.note(f"{assignment.rows} of {total} rows to do")
+        status = work(assignment, lock.check)
+        if status.failure:
+            raise status.failure
+        if left := assignment.rows - status.done:
+            raise MercuryError(f"{left} rows are not done; run the same command again")
+        return status
+
+    def _finish(self, manifest: Manifest, source: Input, index: Index, lock: Lock) -> Json:
+        """Writes the output, and returns its counts."""
+        state, output, totals = self._state, self.output, JobTotals()
+        outcomes, in_parts = totals.counting(index.outcomes()), bool(output.part_suffix)
+        writers = answer_writers(output.suffix, source, self.task, outcomes, in_parts)
+        lock.confirm()
+        with output.staging(writers, state.journal(manifest)) as staged:
+            lock.confirm()
+            replaced, receipts = self._replaceable(manifest.files), [s.receipt for s in staged]
+            # Wherever a run is killed from here on, the next one knows both the old files and the new.
+            known = [*manifest.files, *output.listed_receipts(), *receipts]
+            state.write_manifest(replace(manifest, files=known))
+            output.publish(staged, replaced, lock.confirm)
         if totals.first_error:
             self.note(f"Rows that failed: {totals.rows_failed}. The first: {totals.first_error}")
-        manifest.summary, manifest.output_bytes = totals.for_rerun().counts(), self.output.size
-        manifest.may_retry = totals.may_retry
-        manifest.write(self._folder)
+        summary = totals.for_rerun().counts()
+        lock.confirm()
+        state.write_manifest(
+            replace(
+                manifest,
+                files=receipts,
+                summary=summary,
+                output_bytes=output.size,
+                may_retry=totals.may_retry,
+            )
+        )
         if totals.may_retry:
             self.note("Some failed through no fault of theirs; the same command tries those again")
         else:
-            journal.remove()
-        return totals.counts(), status
+            state.remove_journal(manifest)
+        return totals.counts()
 
-    def _stage(self, source: Input, index: Index) -> int:
+    def _stage(self, source: Input, index: Index, is_outdated: bool = False) -> int:
         """Loads the input's rows into the index, refuses an unusable file, and returns the number of rows."""
         source.check()
         try:
             is_repeatable = partial(self.task.is_repeatable, model_defaults=self.model_defaults)
             total, usable = index.add_rows(source.rows(), is_repeatable)
-            if usable and source.is_openai and (self.task.choices or self.task.schema is not None):
-                raise MercuryError(
-                    "--choices and --json-schema are for plain rows, not OpenAI's requests"
-                )
+            # An outdated job was allowed these flags, and cannot be resumed without them.
+            flags = [] if is_outdated else self.layout.flags_for_plain_rows
+            if self.task.labels or self.task.schema is not None:
+                flags.append("--choices" if self.task.labels else "--json-schema")
+            if usable and source.is_openai and flags:
+                raise MercuryError(f"{flags[0]} is for plain rows, not OpenAI's requests")
             if not usable:
                 first = next(source.rows(), None)
                 if first and isinstance(first.request, ApiError):
@@ -194,25 +248,25 @@ class BatchJob:
                 )
         except MercuryError as error:
             raise MercuryError(f"{self.input}: {error}") from None
-        if names := ", ".join(sorted(source.maker.fields_used)):
+        self._note_reading(source)
+        return total
+
+    def _note_reading(self, source: Input) -> None:
+        for file, quoting in source.quotings:
+            if quoting.doubt:
+                self.note(f"{file.path}: {quoting.doubt}")
+        maker = source.maker
+        unused = self.task.unused(maker.fields_used)
+        if names := ", ".join(sorted(maker.fields_used.difference(unused))):
             self.note(
                 f"These columns are read as request fields: {names}. --keep-column leaves one as data"
             )
-        if names := ", ".join(sorted(source.maker.fields_ignored)):
+        if names := ", ".join(unused):
+            self.note(f"--choices alone generates no text, so these columns are unused: {names}")
+        if names := ", ".join(sorted(maker.fields_ignored)):
             self.note(
                 f"These columns are data: {names}. --field-column reads one as a request field"
             )
-        return total
-
-    def _remove_stale(self, journal: StoragePath) -> None:
-        """Removes the journal of a job that this one replaces, and the partial files of a killed run."""
-        for child in self._folder.children():
-            is_named_like_journal = len(Path(child.path).name) == len(Path(journal.path).name)
-            if child.is_folder and child.path != journal.path and is_named_like_journal:
-                child.remove()
-        for child in [*self._folder.children(), *journal.children()]:
-            if child.suffix == ".partial":
-                child.remove()
 
     @contextmanager
     def _explaining_errors(self) -> Iterator[None]:
@@ -226,8 +280,3 @@ class BatchJob:
                 f"cannot write {self.output}: {cause}. "
                 "Finished rows are kept, and the same command goes on from them"
             ) from None
-
-
-def _as_json(fields: Json) -> Json:
-    """Turns tuples into lists, so that the fields compare equal to those read back from JSON."""
-    return {name: list(v) if isinstance(v, tuple) else v for name, v in fields.items()}

@@ -43,6 +43,7 @@ class InputLayout:
     system: str | None = None
     raw: bool = False
     encoding: str | None = None
+    quoting: str | None = None
     sheet: str | None = None
     template: str | None = None
     limit: int | None = None
@@ -73,6 +74,18 @@ class InputLayout:
             )
             return tuple(dict.fromkeys(name.strip().lower() for name in found))
         return (self.prompt_column.strip().lower(),) if self.prompt_column else _PROMPTS
+
+    @property
+    def flags_for_plain_rows(self) -> list[str]:
+        """The flags in use that mean nothing to OpenAI's requests."""
+        given = {
+            "--template": self.template,
+            "--prompt-column": self.prompt_column,
+            "--field-column": self.field_columns,
+            "--system": self.system,
+            "--raw": self.raw,
+        }
+        return [flag for flag, value in given.items() if value]
 
     @property
     def no_header(self) -> MercuryError:
@@ -134,6 +147,10 @@ class RowMaker:
         self.fields_used |= names
         self.fields_ignored |= given.keys() & self._unflagged
         body = {name: field_value(name, given[name]) for name in sorted(names)}
+        if self.layout.system and "suffix" in body:
+            raise bad_row(
+                "--system is for chats, and a suffix makes the row a completion", "suffix"
+            )
         if self.layout.raw or "suffix" in body:
             url, body["prompt"] = "/v1/completions", prompt
         else:

@@ -2,8 +2,8 @@
 
 import hashlib
 import re
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import islice, takewhile
@@ -16,8 +16,10 @@ from fsspec.utils import glob_translate
 from pyarrow import parquet
 
 from mercury_engines import MercuryError
+from mercury_serve.batch.command.column_types import ColumnType
 from mercury_serve.batch.command.files import StoragePath
 from mercury_serve.batch.command.layout import RowMaker
+from mercury_serve.batch.command.quoting import Quoting
 from mercury_serve.batch.command.source import Source, parquet_batches
 from mercury_serve.batch.rows import Row
 
@@ -45,7 +47,7 @@ class InputFile(NamedTuple):
         return {unquote(name): unquote(value) for name, equals, value in pairs if equals}
 
 
-def input_files(given: StoragePath, output: StoragePath) -> list[InputFile]:
+def input_files(given: StoragePath, is_output: Callable[[StoragePath], bool]) -> list[InputFile]:
     """Returns the parts in the order of their names, without markers, checksums or the job's own output."""
     is_pattern = _WILDCARD.search(given.path) and not given.is_folder and given.size is None
     if not (is_pattern or given.is_folder):
@@ -58,8 +60,7 @@ def input_files(given: StoragePath, output: StoragePath) -> list[InputFile]:
     found = []
     for path in folder.files_below():
         name = path.path.removeprefix(f"{folder.path}/")
-        is_output = f"{path.path}/".startswith(f"{output.path}/")
-        if pattern.match(path.path) and not (is_output or _HIDDEN.search(name)):
+        if pattern.match(path.path) and not (_HIDDEN.search(name) or is_output(path)):
             found.append(InputFile(path, name))
     if not found:
         raise MercuryError(f"there is no file to read in {given}")
@@ -90,8 +91,8 @@ class Input:
 
     maker: RowMaker
     digest: str = ""
-    columns: dict[str, set[type]] = field(default_factory=dict)
-    """Each with the types of its values, once `check` has run."""
+    columns: dict[str, ColumnType] = field(default_factory=dict)
+    """They are known once `check` has run."""
     _copies: list[tuple[InputFile, Source]] = field(default_factory=list)
     _parts: list[_Part] = field(default_factory=list)
     _spellings: dict[str, str] = field(default_factory=dict)
@@ -121,11 +122,17 @@ class Input:
     def is_openai(self) -> bool:
         return all(part.source.kind == "openai" for part in self._parts)
 
+    @property
+    def quotings(self) -> list[tuple[InputFile, Quoting]]:
+        """How the quotes of each delimited part are read."""
+        return [(p.file, p.source.quoting) for p in self._parts if p.source.kind == "csv"]
+
     def check(self) -> None:
         """Finds the columns, and refuses parts that lack those of the template or of the other parts."""
+        has_types = any(source.kind != "csv" for _, source in self._copies)
         for file, source in self._copies:
             with _naming(file):
-                if (part := self._survey(file, source)).rows:
+                if (part := self._survey(file, source, has_types)).rows:
                     self.maker.layout.require_template_columns(list(part.counts))
                     self._parts.append(part)
         always = {
@@ -137,7 +144,11 @@ class Input:
                     f"the parts' columns differ: {always[name].file.name} has {self._spellings[name]!r}, "
                     f"and {part.file.name} does not"
                 )
-        self.arrow_schema()
+        if self.arrow_schema() and len(self._parts) > 1:
+            try:  # An integer may be too large for the float that another part has in its column.
+                deque(self.arrow_tables(), maxlen=0)
+            except pyarrow.ArrowException as error:
+                raise MercuryError(f"the parts' columns differ: {error}") from None
 
     def rows(self) -> Iterator[Row]:
         rows = (row for part in self._parts for row in self._rows_of(part.file, part.source))
@@ -172,20 +183,20 @@ class Input:
                 table = table.append_column(name, pyarrow.repeat(value, len(table)))
         return table.rename_columns([self._spelt(file, name) for name in table.column_names])
 
-    def _survey(self, file: InputFile, source: Source) -> _Part:
-        rows, counts = 0, Counter[str]()
+    def _survey(self, file: InputFile, source: Source, has_types: bool) -> _Part:
+        rows, counts, partition = 0, Counter[str](), file.partition
         if source.kind == "openai":
-            self.columns.setdefault(self._spelt(file, "custom_id"), {str})
+            self.columns.setdefault(self._spelt(file, "custom_id"), ColumnType())
             return _Part(file, source, 1, Counter(["custom_id"]))
+        declared = source.declared_types()
         for _, columns, _ in islice(source.records(), self.maker.layout.limit):
             rows += 1
-            for name, value in (file.partition | columns).items():
+            for name, value in (partition | columns).items():
                 counts[name.lower()] += 1
-                types = self.columns.setdefault(self._spelt(file, name), set())
-                if value is not None:
-                    types.add(
-                        str if isinstance(value, int) and abs(value) >= 2**63 else type(value)
-                    )
+                if (spelt := self._spelt(file, name)) not in self.columns:
+                    self.columns[spelt] = ColumnType()
+                if has_types:
+                    self.columns[spelt].add(value, declared.get(name))
         return _Part(file, source, rows, counts)
 
     def _rows_of(self, file: InputFile, source: Source) -> Iterator[Row]:

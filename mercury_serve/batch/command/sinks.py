@@ -11,17 +11,19 @@ from typing import Any
 import pyarrow
 from pyarrow import parquet
 
+from mercury_serve.batch.command.column_types import ColumnType
 from mercury_serve.batch.command.parts import Input
 from mercury_serve.batch.command.source import PARQUET_ROWS
 from mercury_serve.batch.command.task import AnswerColumns, Task, arrow_table, with_columns
 from mercury_serve.batch.command.values import as_text, jsonable
-from mercury_serve.batch.command.workbooks import fits_cell, write_workbook
+from mercury_serve.batch.command.workbooks import write_workbook
 from mercury_serve.batch.rows import Json, Outcome
+from mercury_serve.readers import CsvCell
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".xlsx", ".parquet")
 PART_CHUNKS = 256  # Of up to `PARQUET_ROWS` rows each.
 
-_TYPES = [({bool}, pyarrow.bool_()), ({int}, pyarrow.int64()), ({float}, pyarrow.float64())]
+_DELIMITED = (".csv", ".tsv")
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 _NUMBER = re.compile(r"[+-]?\d+([.,]\d+)?([eE][+-]?\d+)?")
 
@@ -35,11 +37,16 @@ def answer_writers(
     if source.is_openai and suffix in (".jsonl", ".ndjson", ".json"):
         records = (outcome.as_openai(row.id, row.line) for row, outcome in answered)
     else:
-        records = (row.columns | added.of(outcome, row.place) for row, outcome in answered)
+        own = dict if suffix in _DELIMITED else partial(_typed, source.columns)
+        records = (own(row.columns) | added.of(outcome, row.place) for row, outcome in answered)
     chunks = _tables(source, added.schema, records) if suffix == ".parquet" else _lists(records)
     for first in chunks:
         part = chain([first], islice(chunks, PART_CHUNKS - 1 if in_parts else None))
         yield partial(_write, suffix, header, part)
+
+
+def _typed(types: dict[str, ColumnType], columns: Json) -> Json:
+    return {name: types[name].typed(value) for name, value in columns.items()}
 
 
 def _write(suffix: str, header: list[str], chunks: Iterator[Any], file: Any) -> None:
@@ -47,11 +54,8 @@ def _write(suffix: str, header: list[str], chunks: Iterator[Any], file: Any) -> 
     if suffix == ".parquet":
         _write_parquet(file, chunks)
     elif suffix == ".xlsx":
-        values = (map(record.get, header) for record in records)
-        write_workbook(
-            file, header, ([v if fits_cell(v) else as_text(v) for v in row] for row in values)
-        )
-    elif suffix in (".csv", ".tsv"):
+        write_workbook(file, header, (map(record.get, header) for record in records))
+    elif suffix in _DELIMITED:
         _write_csv(file, header, records, "\t" if suffix == ".tsv" else ",")
     else:
         # Some readers split lines at Unicode's separators, so all but ASCII is escaped.
@@ -69,13 +73,19 @@ def _write_csv(file: Any, header: list[str], records: Iterable[Json], separator:
             file.write(text.encode())
 
     writer = csv.writer(Encoding(), delimiter=separator)
-    writer.writerow(map(_escape_formula, header))
+    writer.writerow(map(_csv_cell, header))
     for record in records:
-        writer.writerow([_escape_formula(as_text(record.get(name)) or "") for name in header])
+        writer.writerow([_csv_cell(record.get(name)) for name in header])
 
 
-def _escape_formula(text: str) -> str:
-    """Prefixes text that a spreadsheet would run as a formula with an apostrophe, which marks it as text."""
+def _csv_cell(value: Any) -> str:
+    """Prefixes text that a spreadsheet would run as a formula with an apostrophe, which marks it as text.
+
+    A cell from a CSV file is no more dangerous than it was there, and must still join with its original.
+    """
+    if isinstance(value, CsvCell):
+        return value
+    text = as_text(value) or ""
     return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
 
 
@@ -94,9 +104,6 @@ def _tables(source: Input, added: Any, records: Iterator[Json]) -> Iterator[Any]
                 return
             yield with_columns(own.slice(0, len(chunk)), chunk, added)
         return
-    typed = [
-        (name, next((kind for only, kind in _TYPES if types == only), pyarrow.string()))
-        for name, types in source.columns.items()
-    ]
+    typed = [(name, column.arrow) for name, column in source.columns.items()]
     for chunk in _lists(records):
         yield arrow_table(chunk, pyarrow.schema([*typed, *added]))

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
@@ -13,10 +14,11 @@ from pyarrow import parquet
 
 from mercury_engines import MercuryError
 from mercury_serve.batch.command.layout import RowMaker
+from mercury_serve.batch.command.quoting import Quoting, find_quoting
 from mercury_serve.batch.command.workbooks import workbook_records
 from mercury_serve.batch.rows import Row, openai_row
 from mercury_serve.protocol.errors import ApiError
-from mercury_serve.readers import NoHeaderError, Record, csv_records, jsonl_objects, lines_of
+from mercury_serve.readers import NoHeaderError, Record, Table, csv_records, jsonl_objects, lines_of
 
 PARQUET_ROWS = 512
 _UNDECODED = re.compile("[\ud800-\udfff]")
@@ -50,6 +52,21 @@ class Source:
         )
         return "openai" if is_openai else "jsonl"
 
+    @cached_property
+    def quoting(self) -> Quoting:
+        layout = self.maker.layout
+        if layout.quoting:
+            return Quoting(layout.quoting == "csv")
+        with self.path.open("rb") as file:
+            lines = lines_of(file, self.longest, layout.encoding)
+            return find_quoting(Table(lines, self._is_header, self.longest), self.suffix == ".tsv")
+
+    def declared_types(self) -> dict[str, Any]:
+        if self.kind != "parquet":
+            return {}
+        with _reading_parquet():
+            return {column.name: column.type for column in parquet.read_schema(self.path)}
+
     def rows(self) -> Iterator[Row]:
         if self.kind == "openai":
             return (openai_row(*line) for line in jsonl_objects(self._lines()))
@@ -63,7 +80,9 @@ class Source:
             elif self.kind == "xlsx":
                 yield from workbook_records(self.path, layout.prompt_columns, layout.sheet)
             elif self.kind == "csv":
-                yield from csv_records(self._lines(), self._is_header, self.longest)
+                yield from csv_records(
+                    self._lines(), self._is_header, self.longest, self.quoting.has_quotes
+                )
             else:
                 for line, raw in jsonl_objects(self._lines()):
                     yield (line, {}, raw) if isinstance(raw, ApiError) else (line, raw, None)
@@ -85,12 +104,17 @@ class Source:
                 yield line
 
 
-def parquet_batches(path: Path) -> Iterator[Any]:
+@contextmanager
+def _reading_parquet() -> Iterator[None]:
     try:
-        with parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
-            yield from file.iter_batches(PARQUET_ROWS, use_threads=False)
+        yield
     except pyarrow.ArrowException as error:
         raise MercuryError(f"the file cannot be read as Parquet: {error}") from None
+
+
+def parquet_batches(path: Path) -> Iterator[Any]:
+    with _reading_parquet(), parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
+        yield from file.iter_batches(PARQUET_ROWS, use_threads=False)
 
 
 def parquet_records(path: Path) -> Iterator[Record]:

@@ -1,67 +1,23 @@
-"""A batch job's state: its manifest and journal in `OUT.mercury/`, and each run's scratch index."""
+"""A batch job's rows: the journal of those that are finished, and each run's scratch index."""
 
 import hashlib
 import json
+import re
 import sqlite3
 import uuid
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import asdict, dataclass
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from mercury_engines import MercuryError
-from mercury_engines.files import require_version
 from mercury_serve.batch.command.files import StoragePath
 from mercury_serve.batch.rows import Outcome, Row, RowRequest
 
-FORMAT_VERSION = 2
 _SEGMENT_BYTES = 256 * 1024
 _SHOWN_REPEATS = 5
-
-
-@dataclass(kw_only=True)
-class Manifest:
-    """The contents of `job.json`. The field names are part of the stored format."""
-
-    id: str
-    identity: dict[str, Any]
-    """Everything that the answers depend on."""
-    summary: dict[str, Any] | None = None
-    """This and `output_bytes` are set once the output is in place."""
-    output_bytes: int | None = None
-    may_retry: bool = False
-    """Some rows failed through the server's fault, so the journal is kept for another run."""
-    is_from_version_1: bool = False
-    """A job that began in format version 1 keeps that version's rules for reading its input."""
-
-    @classmethod
-    def new(cls, identity: dict[str, Any]) -> "Manifest":
-        return cls(id=uuid.uuid4().hex, identity=identity)
-
-    @classmethod
-    def read(cls, folder: StoragePath) -> "Manifest | None":
-        file = folder / "job.json"
-        if (data := file.read()) is None:
-            return None
-        try:
-            fields = json.loads(data)
-            if fields.get("format_version") == 1:
-                fields["identity"].pop("min_quality", None)  # It may now change between runs.
-                fields.update(format_version=FORMAT_VERSION, is_from_version_1=True)
-            require_version(fields, FORMAT_VERSION, Path(file.path))
-            del fields["format_version"]
-            return cls(**fields)
-        except (ValueError, TypeError, AttributeError, KeyError):
-            raise MercuryError(f"{file} is damaged") from None
-
-    def write(self, folder: StoragePath) -> None:
-        fields = {"format_version": FORMAT_VERSION, **asdict(self)}
-        (folder / "job.json").write(json.dumps(fields, indent=2).encode())
-
-    def differences(self, identity: dict[str, Any]) -> list[str]:
-        """Returns the names of the changed settings. One that an earlier release lacked counts as unset."""
-        names = self.identity.keys() | identity.keys()
-        return sorted(name for name in names if self.identity.get(name) != identity.get(name))
+_IS_MISSING = "number = first AND number NOT IN (SELECT number FROM outcomes)"
+SEGMENT = re.compile(r"[0-9a-f]{8}-[0-9]{6,}\.jsonl")
+"""The names of a journal's files."""
 
 
 class Journal:
@@ -80,16 +36,14 @@ class Journal:
         if len(self._newest) > _SEGMENT_BYTES:
             self._segments, self._newest = self._segments + 1, b""
 
-    def read(self) -> Iterator[tuple[int, str]]:
+    def read(self) -> Iterator[tuple[int, Outcome]]:
         """Yields the outcomes. Damaged lines and retryable failures are skipped, so those rows run again."""
-        for segment in self._folder.children():
-            for line in (segment.read() or b"").splitlines() if segment.suffix == ".jsonl" else ():
-                try:
-                    number, fields = json.loads(line)
-                    if not (outcome := Outcome(*fields)).may_be_retried:
-                        yield number, outcome.encode()
-                except (ValueError, TypeError):
-                    continue
+        segments = (child for child in self._folder.children() if SEGMENT.fullmatch(child.name))
+        for line in (line for each in segments for line in (each.read() or b"").splitlines()):
+            with suppress(ValueError, TypeError):
+                number, fields = json.loads(line)
+                if not (outcome := Outcome(*fields)).may_be_retried:
+                    yield number, outcome
 
 
 class Index:
@@ -164,11 +118,15 @@ class Index:
         self._db.executemany("INSERT OR IGNORE INTO outcomes VALUES (?, ?)", outcomes)
         self._db.execute("COMMIT")
 
+    def would_complete(self, numbers: Iterable[int]) -> bool:
+        """Whether no row would be missing if these had outcomes."""
+        missing = self._db.execute(f"SELECT number FROM rows WHERE {_IS_MISSING}")
+        return {number for (number,) in missing} <= set(numbers)
+
     def queue_missing(self) -> int:
         """Queues the rows that have no outcome, with shared prefixes together, and returns their number."""
         return self._db.execute(
-            "INSERT INTO queue (number) SELECT number FROM rows "
-            "WHERE number = first AND number NOT IN (SELECT number FROM outcomes) ORDER BY prefix, number"
+            f"INSERT INTO queue (number) SELECT number FROM rows WHERE {_IS_MISSING} ORDER BY prefix, number"
         ).rowcount
 
     def missing(self, start: int, end: int) -> list[tuple[int, RowRequest]]:

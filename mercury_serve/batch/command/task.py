@@ -1,37 +1,51 @@
 """What a job asks of every row, and the columns in which it gives the answers."""
 
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import pyarrow
 
-from mercury_engines import MercuryError
+from mercury_engines import MercuryError, RequestError
+from mercury_engines.sampling import RUNGS
+from mercury_serve.batch.command.column_types import TEXT
+from mercury_serve.batch.command.fields import (
+    DECISION_FIELDS,
+    DECISIONS,
+    FORMATS,
+    own_fields,
+    with_job_fields,
+)
 from mercury_serve.batch.command.values import as_text
 from mercury_serve.batch.rows import Json, Outcome, RowRequest
 from mercury_serve.protocol.decisions import Question
-from mercury_serve.protocol.errors import bad_row
+from mercury_serve.protocol.errors import ApiError, bad_row
 
-DECISIONS = "/v1/decisions"
 _QUESTION = "Which of these does the user's text fit best?"
-_TEXT = pyarrow.string()
 _SCALARS = {
-    "string": _TEXT,
+    "string": TEXT,
     "integer": pyarrow.int64(),
     "number": pyarrow.float64(),
     "boolean": pyarrow.bool_(),
 }
 _JSON_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean"}
 _COMMON = {
-    "response": _TEXT,
-    "finish_reason": _TEXT,
+    "response": TEXT,
+    "finish_reason": TEXT,
     "prompt_tokens": pyarrow.int64(),
     "completion_tokens": pyarrow.int64(),
-    "choices": _TEXT,
-    "error": _TEXT,
+    "choices": TEXT,
+    "error": TEXT,
+    "quality": TEXT,
 }
+
+
+Choice = str | bool | Mapping[str, Any]
+Choices = Sequence[Choice] | Mapping[str, str]
+"""Labels, objects with a `value` and a `description`, or a mapping from each label to its description."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,66 +55,100 @@ class Task:
     fields: Json = field(default_factory=dict)
     """Request fields, for the rows that lack them."""
     schema: Json | None = None
-    choices: tuple[str, ...] = ()
+    choices: Choices = ()
     question: str | None = None
 
     def __post_init__(self) -> None:
-        if self.question and not self.choices:
+        if isinstance(self.choices, str | bytes) or not isinstance(self.choices, Collection):
+            raise RequestError("choices must be a list, or a mapping to descriptions", "choices")
+        if self.question and not self._listed:
             raise MercuryError("--question needs --choices")
-        if self.choices:
-            Question.parse(self._question)
+        if self._listed:
+            try:
+                Question.parse(self._question)
+            except ApiError as error:
+                raise RequestError(error.message, error.param, error.code) from None
         if not isinstance(self.schema, dict | None):
             raise MercuryError("a JSON schema must be an object")
+        if self.schema is not None and (others := sorted(self.fields.keys() & FORMATS)):
+            raise MercuryError(f"give a JSON schema or {others[0]}, not both")
 
     @property
     def identity(self) -> Json:
-        given = {
-            "json_schema": self.schema,
-            "choices": list(self.choices),
-            "question": self.question,
-        }
+        given = {"json_schema": self.schema, "choices": self._listed, "question": self.question}
         return self.fields | {name: value for name, value in given.items() if value}
 
     @property
+    def labels(self) -> bool:
+        return bool(self._listed)
+
+    @property
+    def generates(self) -> bool:
+        return self.schema is not None or not self.labels
+
+    @cached_property
+    def answer_schema(self) -> Json | None:
+        """The schema, without OpenAI's `{"name", "schema"}` around it, which would allow any answer."""
+        found = self.schema
+        for name in ("json_schema", "schema"):
+            if found and isinstance(found.get(name), dict) and "properties" not in found:
+                found = found[name]
+        return found
+
+    def unused(self, names: Iterable[str]) -> list[str]:
+        """Returns those of the request fields that cannot affect this task."""
+        return [] if self.generates else sorted(set(names) - DECISION_FIELDS)
+
+    @cached_property
+    def _listed(self) -> list[Choice]:
+        if isinstance(self.choices, Mapping):
+            return [{"value": value, "description": text} for value, text in self.choices.items()]
+        return list(self.choices)
+
+    @cached_property
     def _question(self) -> Json:
-        choices = [{"value": value} for value in self.choices]
+        choices = [dict(c) if isinstance(c, Mapping) else {"value": c} for c in self._listed]
         return {"type": "choice", "instructions": self.question or _QUESTION, "choices": choices}
 
     def requests(self, row: RowRequest) -> list[RowRequest]:
         """Returns a row's requests: the one that generates, and then the one that decides."""
-        given = {name: value for name, value in row.body.items() if value is not None}
+        filled = with_job_fields(row, self.fields)
         if row.url == DECISIONS:
-            return [RowRequest(row.url, given)]
-        form = {"type": "json_schema", "json_schema": {"schema": self.schema}}
-        shaped = {"response_format": form} if self.schema is not None else {}
-        requests = [RowRequest(row.url, self.fields | shaped | given)] * bool(
-            shaped or not self.choices
-        )
-        if self.choices:
-            turns = given.get("messages", given.get("prompt"))
-            if shaped and isinstance(turns, list):  # The system prompt is about the other request.
-                turns = [
-                    t for t in turns if not (isinstance(t, dict) and t.get("role") == "system")
-                ]
-            model = {"model": given["model"]} if "model" in given else {}
-            requests.append(
-                RowRequest(DECISIONS, model | {"input": turns, "questions": [self._question]})
-            )
-        return requests
+            return [filled]
+        requests = [self._shaped(filled)] if self.generates else []
+        return [*requests, self._decision(filled.body)] if self.labels else requests
+
+    def _shaped(self, row: RowRequest) -> RowRequest:
+        """`strict` would refuse what no grammar enforces. Without it, the finished answer is checked."""
+        if self.schema is None:
+            return row
+        if others := sorted(row.body.keys() & FORMATS):
+            raise bad_row(f"{others[0]} cannot be combined with the job's JSON schema", others[0])
+        form = {"type": "json_schema", "json_schema": {"schema": self.answer_schema}}
+        return RowRequest(row.url, row.body | {"response_format": form})
+
+    def _decision(self, body: Json) -> RowRequest:
+        turns = body.get("messages", body.get("prompt"))
+        if self.generates and isinstance(
+            turns, list
+        ):  # The system prompt is for the other request.
+            turns = [t for t in turns if not (isinstance(t, dict) and t.get("role") == "system")]
+        passed = {name: body[name] for name in body.keys() & DECISION_FIELDS}
+        return RowRequest(DECISIONS, passed | {"input": turns, "questions": [self._question]})
 
     def is_repeatable(self, row: RowRequest, model_defaults: Json) -> bool:
         """Whether an equal row would get an equal answer."""
-        request = self.requests(row)[0]
-        body = ({} if "preset" in request.body else model_defaults) | request.body
+        own = self.fields | own_fields(row.body)
+        body = ({} if "preset" in own else model_defaults) | own
         is_greedy = 0 in (body.get("temperature"), body.get("top_p")) or body.get("top_k") == 1
-        return request.url == DECISIONS or is_greedy or "seed" in body
+        return row.url == DECISIONS or not self.generates or is_greedy or "seed" in body
 
     def joined(self, outcomes: list[Outcome]) -> Outcome:
         """Makes one outcome of those of a row's requests."""
         first, last = outcomes[0], outcomes[-1]
         if failure := next((each for each in outcomes if each.failed), None):
             return failure
-        if self.choices and last.body["answers"][0]["type"] == "refusal":
+        if self.labels and last.body["answers"][0]["type"] == "refusal":
             return Outcome.of(bad_row("the content filter refused the row", code="content_filter"))
         if self.schema is not None and _text_and_reason(first.body)[1] == "length":
             message = "the answer reached its token limit inside the JSON; raise max_tokens"
@@ -117,14 +165,13 @@ class AnswerColumns:
     """The columns that a task adds. One whose name is taken gets the prefix `mercury_`."""
 
     def __init__(self, task: Task, taken: Collection[str]) -> None:
-        self._task, names = task, {name.lower() for name in taken}
-        properties = _resolved(task.schema or {}, task.schema or {}).get("properties")
+        names, root = {name.lower() for name in taken}, task.answer_schema or {}
+        properties = _resolved(root, root).get("properties")
         own = properties.items() if isinstance(properties, dict) else ()
-        self._properties = {name: _arrow_type(each, task.schema or {}) for name, each in own}
-        labels = {"label": _TEXT, "probability": pyarrow.float64()} if task.choices else {}
-        writes = task.schema is not None or not task.choices
+        self._properties = {name: _arrow_type(each, root) for name, each in own}
+        labels = {"label": TEXT, "probability": pyarrow.float64()} if task.labels else {}
         self._fixed = labels | {
-            n: t for n, t in _COMMON.items() if writes or n in ("prompt_tokens", "error")
+            n: t for n, t in _COMMON.items() if task.generates or n in ("prompt_tokens", "error")
         }
 
         def unused(name: str) -> str:
@@ -133,17 +180,18 @@ class AnswerColumns:
             names.add(name.lower())
             return name
 
-        # The fixed names are claimed first, so that `error` means the same in every job.
-        fixed = [(unused(name), kind) for name, kind in self._fixed.items()]
-        self.schema = pyarrow.schema(
-            [*((unused(n), t) for n, t in self._properties.items()), *fixed]
-        )
+        # The fixed names are claimed first, so that `error` means the same in every job. Only `quality`
+        # gives way to a property, since schemas often ask for one of that name.
+        fixed = {name: unused(name) for name in self._fixed if name != "quality"}
+        columns = [(unused(name), kind) for name, kind in self._properties.items()]
+        columns += [(fixed.get(name) or unused(name), kind) for name, kind in self._fixed.items()]
+        self.schema = pyarrow.schema(columns)
         self._names: list[str] = self.schema.names
 
     def of(self, outcome: Outcome, place: str = "") -> Json:
         found, extracted = _values(outcome, place), {}
         if self._properties and found.get("response"):
-            with suppress(ValueError):  # A stop string or the content filter may have cut it.
+            with suppress(ValueError):  # With `echo`, the prompt comes first.
                 extracted = json.loads(found["response"])
         given = extracted if isinstance(extracted, dict) else {}
         values = [_fitted(given.get(name), kind) for name, kind in self._properties.items()]
@@ -155,7 +203,7 @@ def arrow_table(records: list[Json], schema: Any) -> Any:
 
     def values(column: Any) -> list[Any]:
         cells = (record.get(column.name) for record in records)
-        return list(map(as_text, cells) if column.type == _TEXT else cells)
+        return list(map(as_text, cells) if column.type == TEXT else cells)
 
     return pyarrow.Table.from_arrays(
         [pyarrow.array(values(c), c.type) for c in schema], schema=schema
@@ -175,6 +223,9 @@ def _values(outcome: Outcome, place: str) -> Json:
     values = {name: outcome.usage[name] for name in ("prompt_tokens", "completion_tokens")}
     for answer in body.get("answers", ())[:1]:
         values |= {"label": answer.get("choice"), "probability": answer.get("confidence")}
+    report = body.get("denoising", {})
+    rungs = report.get("tokens_by_quality") or report.get("steps_by_quality", {})
+    values["quality"] = next((rung for rung in reversed(RUNGS) if rungs.get(rung)), None)
     values["response"], values["finish_reason"] = _text_and_reason(body)
     first, *others = choices = body.get("choices") or [{}]
     extras = first.get("message", {}).keys() & {"tool_calls", "function_call", "reasoning"}
@@ -217,14 +268,14 @@ def _arrow_type(schema: Any, root: Json, is_item: bool = False) -> Any:
     kinds = set(declared if isinstance(declared, list) else [declared]) - {"null"}
     if kinds == {"array"} and not is_item:
         item = _arrow_type(schema.get("items"), root, is_item=True)
-        return pyarrow.list_(item) if item else _TEXT
+        return pyarrow.list_(item) if item else TEXT
     scalar = _SCALARS.get(kinds.pop()) if len(kinds) == 1 else None
-    return scalar or (None if is_item else _TEXT)
+    return scalar or (None if is_item else TEXT)
 
 
 def _fitted(value: Any, kind: Any) -> Any:
     """A number too large for its column is left out. `response` still has it."""
     try:
-        return value if kind == _TEXT else pyarrow.scalar(value, kind).as_py()
+        return value if kind == TEXT else pyarrow.scalar(value, kind).as_py()
     except (pyarrow.ArrowException, OverflowError, TypeError):
         return None

@@ -1,20 +1,24 @@
 """Reads and writes Excel's `.xlsx`."""
 
 import datetime
+import math
 import re
 import warnings
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import closing
+from decimal import Decimal
 from itertools import chain, islice, repeat
 from pathlib import Path
 from typing import Any
 
 import openpyxl
 from openpyxl.cell import WriteOnlyCell
+from openpyxl.styles.numbers import is_datetime
 from openpyxl.utils import get_column_letter
 
 from mercury_engines import MercuryError
+from mercury_serve.batch.command.values import as_number, as_text
 from mercury_serve.readers import TITLE_LINES, NoHeaderError, Record
 
 MAX_ROWS = 1_048_576
@@ -23,7 +27,8 @@ _EXACT_DIGITS = 15
 # The format escapes characters that XML cannot hold, so text that looks like an escape must be escaped too.
 _ESCAPE = re.compile(r"_x([0-9A-Fa-f]{4})_")
 _NEEDS_ESCAPE = re.compile(r"[\x00-\x08\x0b-\x1f\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
-_CELL_TYPES = (bool, int, float, datetime.date, datetime.time, datetime.timedelta)
+_TIMES = (datetime.date, datetime.time, datetime.timedelta)
+_FIRST_YEAR = 1900
 
 
 def workbook_records(path: Path, wanted: Collection[str], sheet: str | None) -> Iterator[Record]:
@@ -67,8 +72,8 @@ def _records(sheet: Any, wanted: Collection[str]) -> Iterator[Record]:
     header_line, header = _header(sheet, wanted) or (0, [])
     if repeated := [n for n, count in Counter(map(str.lower, header)).items() if n and count > 1]:
         raise MercuryError(f"line {header_line}: two columns are named {repeated[0]!r}")
-    rows = sheet.iter_rows(min_row=header_line + 1, values_only=True)
-    for line, cells in enumerate(rows, header_line + 1):
+    rows = sheet.iter_rows(min_row=header_line + 1)
+    for line, cells in enumerate((list(map(_value, row)) for row in rows), header_line + 1):
         if any(cell is not None and str(cell).strip() for cell in cells):
             padded = chain(cells, repeat(None, len(header) - len(cells)))
             named = enumerate(zip(chain(header, repeat("")), padded, strict=False), 1)
@@ -80,6 +85,15 @@ def _records(sheet: Any, wanted: Collection[str]) -> Iterator[Record]:
             yield line, columns, None
 
 
+def _value(cell: Any) -> Any:
+    """Excel stores a date as its midnight, and only the cell's format tells the two apart."""
+    value = cell.value
+    is_midnight = isinstance(value, datetime.datetime) and value.time() == datetime.time()
+    return (
+        value.date() if is_midnight and is_datetime(cell.number_format.lower()) == "date" else value
+    )
+
+
 def _read_cell(cell: Any, is_prompt: bool) -> Any:
     if isinstance(cell, str):
         plain = _ESCAPE.sub(lambda found: chr(int(found[1], 16)), cell)
@@ -87,30 +101,39 @@ def _read_cell(cell: Any, is_prompt: bool) -> Any:
     return str(cell) if is_prompt and cell is not None else cell
 
 
-def fits_cell(value: Any) -> bool:
-    """Whether a cell can store the value exactly, as a number, a Boolean or a date rather than as text."""
-    if isinstance(value, int | float):
-        return bool(abs(value) < 10**_EXACT_DIGITS)
-    return isinstance(value, _CELL_TYPES) and getattr(value, "tzinfo", None) is None
+def _stored(value: Any) -> Any:
+    """Returns a number, a Boolean or a date if a cell can hold that exactly, and otherwise text."""
+    number = as_number(value) if isinstance(value, Decimal) else value
+    if isinstance(number, float):
+        fits = math.isfinite(number)
+    elif isinstance(number, int):
+        fits = abs(number) < 10**_EXACT_DIGITS
+    else:
+        is_naive = isinstance(value, _TIMES) and getattr(value, "tzinfo", None) is None
+        fits = is_naive and getattr(value, "year", _FIRST_YEAR) >= _FIRST_YEAR
+    return number if fits else as_text(value)
 
 
-def write_workbook(file: Any, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+def write_workbook(file: Any, header: Sequence[str], rows: Iterable[Iterable[Any]]) -> None:
     """Writes a workbook in which no text is a formula. Text too long for a cell continues in a second sheet."""
     book = openpyxl.Workbook(write_only=True)
     sheet = book.create_sheet("Answers")
     continued = None
 
     def cell(value: Any) -> Any:
-        if not isinstance(value, str):
+        if isinstance(value, str):
+            kind, text = "s", _NEEDS_ESCAPE.sub(lambda found: f"_x{ord(found[0]):04X}_", value)
+        elif isinstance(value, float):
+            kind, text = "n", repr(value)
+        else:
             return value
-        made = WriteOnlyCell(sheet, "")
-        # openpyxl's setter would truncate the escaped text, which is longer than the text it stands for.
-        made._value = _NEEDS_ESCAPE.sub(lambda found: f"_x{ord(found[0]):04X}_", value)  # type: ignore[attr-defined, unused-ignore]
-        made.data_type = "s"
+        made: Any = WriteOnlyCell(sheet, "")
+        # openpyxl would round a float to 16 digits, and truncate text that its escapes have made longer.
+        made.data_type, made._value = kind, text
         return made
 
     for line, values in enumerate(chain([header], rows), 1):
-        parts = list(map(_parts, values))
+        parts = [_parts(_stored(value)) for value in values]
         sheet.append([cell(first) for first, *_ in parts])
         for column, (_, *rest) in enumerate(parts, 1):
             for text in rest:

@@ -44,7 +44,7 @@ class BatchWorker:
 
     async def _answer(self, row: tuple[int, RowRequest]) -> FinishedRow:
         number, request = row
-        rung, outcome = await self._answerer.answer(request)
+        rung, outcome = await self._answerer.answer(request, number)
         if usage := outcome.usage:
             uncached = usage["prompt_tokens"] - usage["prompt_tokens_details"]["cached_tokens"]
             self._totals.update(rows=1, prompts=uncached, answers=usage["completion_tokens"])

@@ -286,7 +286,7 @@ def test_state_of_format_1_is_resumed_and_a_later_format_is_refused(tmp_path):
     job = job_for(folder / "in.csv", folder / "out.csv")
     counts, _ = job.run(Echo())
     assert (counts["rows_reused"], counts["rows_generated"]) == (2, 1)
-    (folder / "out.csv.mercury" / "job.json").write_text('{"format_version": 3}')
+    (folder / "out.csv.mercury" / "job.json").write_text('{"format_version": 4}')
     with pytest.raises(MercuryError, match="upgrade"):
         job.run(Echo())
 

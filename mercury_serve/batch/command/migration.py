@@ -1,0 +1,66 @@
+"""Takes up a job of format version 1 or 2, whose manifest has a narrower identity and no receipts."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import islice
+
+from mercury_engines import MercuryError
+from mercury_serve.batch.command.identity import template_digest
+from mercury_serve.batch.command.output import Output
+from mercury_serve.batch.command.parts import Input
+from mercury_serve.batch.command.state import Manifest, StateFolder
+from mercury_serve.batch.command.store import Index, Journal
+from mercury_serve.batch.command.task import Task
+from mercury_serve.batch.rows import Json
+
+_UNRECORDED = {
+    "weights", "draft_model", "adapters", "content_filter hook", "context length", "kernels",
+    "max_body_bytes", "device", "quoting",
+}  # fmt: skip
+_COPIED_AT_ONCE = 512  # Rows of a journal.
+
+
+def stored_identity(manifest: Manifest, present: Json) -> Json:
+    """Returns the identity in today's terms. What the manifest did not record is taken to be unchanged."""
+    if not manifest.is_outdated:
+        return manifest.identity
+    added = {name: present[name] for name in present.keys() & _UNRECORDED}
+    if template := manifest.identity.get("chat_template"):  # The flag's value, often a path.
+        added["chat_template"] = present.get("chat_template", template)
+        with suppress(MercuryError):
+            added["chat_template"] = template_digest(template)
+    return manifest.identity | added
+
+
+def receipts_of(manifest: Manifest | None, output: Output) -> list[str]:
+    """Where none were kept, the output's recorded size tells which files the job wrote."""
+    if manifest and manifest.is_outdated and manifest.output_bytes is not None:
+        return output.receipts(manifest.output_bytes)
+    return manifest.files if manifest else []
+
+
+def migrated(
+    old: Manifest,
+    output: Output,
+    task: Task,
+    source: Input,
+    index: Index,
+    note: Callable[[str], None],
+) -> Manifest:
+    """Returns a new manifest, whose journal has those of the old answers that are still right."""
+    state = StateFolder.beside(output.path)
+    earlier, receipts = Journal(state.journal(old)), receipts_of(old, output)
+    is_open_folder = output.part_suffix and old.output_bytes is None
+    if is_open_folder and index.would_complete(number for number, _ in earlier.read()):
+        # After its last row, such a job removed every part in the folder and began to write its own.
+        receipts = output.receipts()
+    new = Manifest(identity=old.identity, files=receipts, is_from_version_1=old.is_from_version_1)
+    if not all(quoting.has_quotes for _, quoting in source.quotings):
+        note("That release could merge rows whose quotes are text, so all are answered again")
+        return new
+    state.journal(new).make_folder()
+    journal = Journal(state.journal(new))
+    kept = ((n, each.encode()) for n, each in earlier.read())
+    while chunk := list(islice(kept, _COPIED_AT_ONCE)):
+        journal.add(chunk)
+    return new
