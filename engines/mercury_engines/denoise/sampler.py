@@ -186,4 +186,4 @@ def _best_with_ties(scaled: Tensor, values: Tensor, columns: Tensor, count: int)
     least, *following = values[count - 1 : count + 1].tolist()
     if least == -torch.inf or (following and following[0] < least):
         return columns[:count]
-    return (scaled >= least).nonzero()[:, 0]
+    return torch.nonzero(scaled >= least)[:, 0]
