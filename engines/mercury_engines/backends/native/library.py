@@ -30,6 +30,7 @@ _FLAGS = (
 _AVX2 = ("avx2", "fma", "f16c")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 _REQUEST_AMX = (158, 0x1023, 18)  # arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA)
+_CLOSE_ON_EXEC = 1  # MFD_CLOEXEC
 
 
 class InstructionSet(NamedTuple):
@@ -112,9 +113,10 @@ def load_set(name: str, cache_dir: Path | None) -> Kernels:
 @cache
 def _loaded(library: bytes) -> ctypes.CDLL:
     """Loads a copy in memory. The loader maps a file, and writing to that would change running code."""
-    descriptor = os.memfd_create(
-        "mercury-kernels"
-    )  # It stays open, so that its name is not reused.
+    # Some builds of Python lack `os.memfd_create`. The file stays open, to keep its name unique.
+    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"mercury-kernels", _CLOSE_ON_EXEC)
+    if descriptor < 0:
+        raise OSError(os.strerror(ctypes.get_errno()))
     with open(descriptor, "wb", closefd=False) as file:
         file.write(library)
     return ctypes.CDLL(f"/proc/self/fd/{descriptor}")
