@@ -1,12 +1,13 @@
 """From a checkpoint to a quantised folder, and from that to every back end."""
 
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 
-from mercury_engines import Engine, MercuryError, Sampling
+from mercury_engines import Engine, MercuryError, RequestError, Sampling
 from mercury_engines.backends.base import Span
 from mercury_engines.backends.kv_cache import CPU
 from mercury_engines.backends.native.library import usable_sets
@@ -20,6 +21,7 @@ from mercury_engines.models.source import locate
 from mercury_engines.optimize import fidelity
 from mercury_engines.optimize.job import QuantTarget, optimize
 from mercury_engines.optimize.samples import sample_of
+from mercury_engines.state.request import EngineRequest
 from tests.support.checkpoints import edit_json, oracle, random_prompts
 from tests.support.goldens import GOLDENS, MASK
 
@@ -183,3 +185,29 @@ def test_a_folder_of_format_version_1_still_opens():
     engine = Engine.load(STORED, backend="torch")
     (result,) = engine.generate([[1, 2, 3]], Sampling(max_new_tokens=8, temperature=0))
     assert result.token_ids == [15, 29, 18, 29, 15, 30, 10, 22]
+
+
+@pytest.mark.parametrize("precision", ["int4", "fp8"])
+def test_separate_calibrations_continue_each_others_requests(llama, adapters, tmp_path, precision):
+    def loop_of(name, prompts, precision=precision, merged=None):
+        target = QuantTarget(answer_tokens=4, precision=precision)
+        optimize(Model(locate(llama, merged=merged)), prompts, tmp_path / name, target)
+        return Engine.load(tmp_path / name, backend="torch").loop
+
+    def resumed(loop, record):
+        loop.add(replace(request, resume=record))
+        return loop.step()[0].error is None
+
+    request = EngineRequest("a", PROMPTS[0], Sampling(max_new_tokens=8, ignore_eos=True))
+    first, second = loop_of("first", PROMPTS[:4]), loop_of("second", PROMPTS[4:8])
+    assert first.model_fingerprint != second.model_fingerprint
+    first.add(request)
+    first.step()
+    record = first.abort("a")
+    assert resumed(second, record)
+
+    merged = [loop_of(f"qv{n}", PROMPTS[n : n + 4], merged=adapters[0] / "qv") for n in (0, 4)]
+    assert merged[0].resume_fingerprint == merged[1].resume_fingerprint
+    for other in (merged[0], loop_of("int8", PROMPTS[:4], "int8")):
+        with pytest.raises(RequestError, match="model"):
+            resumed(other, record)
