@@ -3,13 +3,15 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 K8S := $(CURDIR)/.venv/k8s
+KUBERAY := $(CURDIR)/.venv/kuberay
+KUBERAY_MODULE := github.com/ray-project/kuberay/ray-operator@v1.7.3
 CLIENTS := $(CURDIR)/.venv/clients
 PEERS := $(CURDIR)/.venv/peers
 CONDA ?= $(firstword $(foreach name,micromamba mamba conda,$(shell command -v $(name))))
 DATA ?= support.jsonl mixed.jsonl
 LLAMA_SERVER ?= $(if $(CONDA),$(PEERS)/conda/bin/llama-server)
 
-.PHONY: install serve test test-slow test-gpu gpu-check test-k8s test-pods test-clients bench lint format
+.PHONY: install serve test test-slow test-gpu gpu-check test-k8s test-pods test-clients kuberay bench lint format
 
 ## Set up .venv.
 install: .venv/.installed
@@ -34,12 +36,12 @@ test-gpu: .venv/.installed-dev
 gpu-check: .venv/.installed-dev
 	$(BIN)/python -m benchmarks.gpu_check $(ARGS)
 
-## Test the chart, the alerts, and failover on four local Ray nodes. Needs micromamba, mamba or conda.
-test-k8s: .venv/.installed-dev $(K8S)/bin/promtool
+## Test the chart under KubeRay's operator, the alerts, and failover on four Ray nodes. Needs micromamba, mamba or conda.
+test-k8s: .venv/.installed-dev $(K8S)/bin/promtool kuberay
 	PATH="$(K8S)/bin:$$PATH" $(BIN)/python -m pytest tests/k8s $(ARGS)
 
 ## Build the image and run the chart under a real kubelet. Needs root; docs/kubernetes.md lists the packages.
-test-pods: .venv/.installed-dev $(K8S)/bin/kubelet
+test-pods: .venv/.installed-dev $(K8S)/bin/kubelet kuberay
 	PATH="$(K8S)/bin:$$PATH" $(BIN)/python -m tests.pods.run $(ARGS)
 
 ## Run the clients that are too large for CI against a server: two agents' SDKs, Codex and lm-eval. Needs npm.
@@ -94,6 +96,17 @@ $(K8S)/bin/kubelet: | $(K8S)/bin/helm
 $(K8S)/bin/promtool: | $(K8S)/bin/helm
 	cd $(K8S) && if found=$$(command -v promtool); then ln -s "$$found" $@; else \
 		apt-get download --quiet=2 prometheus && dpkg-deb --extract prometheus_*.deb debian && cp debian/usr/bin/promtool $@; fi
+
+kuberay: $(KUBERAY)/config
+
+# The module holds the operator's CRDs and its role too. A machine with no Go 1.26 gets conda-forge's.
+$(KUBERAY)/config: export PATH := $(KUBERAY)/go/bin:$(PATH)
+$(KUBERAY)/config:
+	go list -f '{{context.ReleaseTags}}' runtime 2>/dev/null | grep -qw go1.26 || \
+		$(or $(CONDA),micromamba) create --yes --quiet --prefix $(KUBERAY)/go --override-channels --channel conda-forge 'go-nocgo>=1.26'
+	GOBIN=$(KUBERAY) go install $(KUBERAY_MODULE)
+	cp -R "$$(go list -m -f '{{.Dir}}' $(KUBERAY_MODULE))/config" $@
+	chmod -R u+w $@
 
 %.jsonl:
 	$(error There is no $@. DATA names the prompt files; docs/benchmarks/README.md says where ours are from)
