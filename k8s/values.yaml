@@ -39,7 +39,7 @@ gateway:
 workers:
   main:
     cpus: 2
-    memory: 4Gi
+    memory: 6Gi  # mercury-small needs this much. For mercury-mini, 2Gi is enough.
     minPods: 1
     maxPods: 4
 idleSeconds: 120  # A pod with no replica is removed after this long.
@@ -54,7 +54,7 @@ cache:
   buildOnGpu: false  # That Job takes a replica's GPUs, and compiles. Otherwise it only downloads for them.
 
 upgrade:
-  strategy: NewCluster  # Or Incremental, or None.
+  strategy: NewCluster  # Or Incremental. With None, a change to the pods restarts the one cluster.
   surgePercent: 25      # Extra replicas during an update. With 0, old ones stop first.
   initialReplicas: 0    # A new cluster starts this many before it takes traffic. With 0, min_replicas.
   gatewayClassName: ""  # These three are for Incremental.

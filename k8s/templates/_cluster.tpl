@@ -1,5 +1,13 @@
 {{/* The parts of a Ray cluster that the RayService and the RayJob share. */}}
 
+{{/*
+Takes the kind. KubeRay adds a missing finalizer by writing the whole object back in its own spelling. It then
+owns each field whose spelling changed, and Helm may no longer apply it.
+*/}}
+{{- define "mercury.finalizer" -}}
+finalizers: [ray.io/{{ . }}-finalizer]
+{{- end }}
+
 {{- define "mercury.clusterOptions" -}}
 rayVersion: {{ .Chart.Annotations.rayVersion | quote }}
 authOptions:

@@ -22,14 +22,19 @@ replica, and its `min` and `max` replicas. It follows mercury_serve.deploy.place
   {{- end }}
 
   {{- $backend := $settings.backend | default "auto" }}
+  {{- $device := $settings.device | default "auto" }}
   {{- $size := $settings.tensor_parallel_size | default 1 | int64 }}
-  {{- $onGpus := and $mostGpus (not (has $backend (list "native" "onnxruntime"))) (or (ne $backend "auto") (ne ($settings.precision | default "") "int8")) }}
+  {{- $onGpus := and $mostGpus (not (has $backend (list "native" "onnxruntime"))) (ne $device "cpu") }}
   {{- if and (gt $size 1) (gt $size $mostGpus) }}
     {{- fail (printf "%s: tensor_parallel_size is %d, but no pod of workers has more than %d gpus, and a replica does not span pods" $name $size $mostGpus) }}
   {{- else if and (gt $size 1) (not (has $backend (list "auto" "torch" "tensorrt"))) }}
     {{- fail (printf "%s: tensor_parallel_size above 1 needs backend torch or tensorrt" $name) }}
   {{- else if and (eq $backend "tensorrt") (not $mostGpus) }}
     {{- fail (printf "%s: backend tensorrt needs workers with gpus" $name) }}
+  {{- else if and (eq $device "cuda") (not $mostGpus) }}
+    {{- fail (printf "%s: device cuda needs workers with gpus" $name) }}
+  {{- else if or (and (eq $device "cuda") (not $onGpus)) (and (eq $device "cpu") (eq $backend "tensorrt")) }}
+    {{- fail (printf "%s: backend %s does not run on device %s" $name $backend $device) }}
   {{- end }}
   {{- $cpus := ternary 1 ($settings.threads | default (max 1 (div $fewestCpus (len $entries)))) (not (not $onGpus)) }}
 
@@ -53,6 +58,19 @@ replica, and its `min` and `max` replicas. It follows mercury_serve.deploy.place
   {{- fail "the models' min_replicas do not fit on the workers together; raise maxPods" }}
 {{- end }}
 {{- toJson (dict "models" $models) }}
+{{- end }}
+
+{{/* JSON: for each model, the settings that decide which weights it loads. */}}
+{{- define "mercury.weights" -}}
+{{- $weights := list }}
+{{- range (include "mercury.models" . | fromJson).models }}
+  {{- $given := dict }}
+  {{- range $key, $value := pick .settings "model" "revision" "draft_model" "draft_revision" }}
+    {{- if $value }}{{ $_ := set $given $key $value }}{{ end }}
+  {{- end }}
+  {{- $weights = append $weights $given }}
+{{- end }}
+{{- toJson $weights }}
 {{- end }}
 
 {{/* JSON: the first group of workers that fits the model, cut to one replica's share. Takes the root and it. */}}

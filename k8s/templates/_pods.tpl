@@ -17,6 +17,44 @@ capabilities: {drop: [ALL]}
 {{- end }}
 {{- end }}
 
+{{/* Takes what mercury.pod takes. */}}
+{{- define "mercury.ownEnv" -}}
+- {name: XDG_CACHE_HOME, value: /cache}
+{{- if and .root.Values.serve (ne .role "hook") }}
+- name: MERCURY_PINNED_REVISIONS
+  valueFrom:
+    secretKeyRef: {name: {{ .root.Release.Name }}-revisions, key: commits, optional: true}
+{{- end }}
+{{- with .root.Values.secrets.hubToken }}
+{{ include "mercury.secretEnv" (list "HF_TOKEN" . "token") }}
+{{- end }}
+{{ .env | default "" }}
+{{- end }}
+
+{{/* Takes variables. Server-side apply refuses a list in which a name comes twice. */}}
+{{- define "mercury.lastOfEachName" -}}
+{{- $kept := list }}
+{{- $seen := dict }}
+{{- range reverse . }}
+  {{- if not (hasKey $seen .name) }}{{ $kept = prepend $kept . }}{{ end }}
+  {{- $_ := set $seen .name true }}
+{{- end }}
+{{- toYaml $kept }}
+{{- end }}
+
+{{/*
+Changes the map that it takes. Server-side apply makes null of a map that an upgrade empties, which KubeRay's CRDs
+refuse. A volume with no source is an emptyDir.
+*/}}
+{{- define "mercury.dropEmptyMaps" -}}
+{{- range $key, $value := . }}
+  {{- if kindIs "map" $value }}
+    {{- include "mercury.dropEmptyMaps" $value }}
+    {{- if not $value }}{{ $_ := unset $ $key }}{{ end }}
+  {{- end }}
+{{- end }}
+{{- end }}
+
 {{- define "mercury.spread" -}}
 topologySpreadConstraints:
   - maxSkew: 1
@@ -29,13 +67,16 @@ topologySpreadConstraints:
 
 {{/*
 A pod template. Takes `root`, `role`, `pods` (a section such as .Values.head), and optionally `env`,
-`container` and `spec`, which hold more YAML, `annotations` and `serviceAccountName`.
+`container` and `spec`, which hold more YAML, and `annotations`. A hook's pod takes its `serviceAccountName`, and
+the only `claim`, `volumes` and `volumeMounts` that it gets.
 */}}
 {{- define "mercury.pod" -}}
 {{- $values := .root.Values }}
 {{- $servesApi := eq .role (include "mercury.apiRole" .root) }}
 {{- $tls := and $servesApi $values.secrets.tls }}
-{{- $claim := and (not (has .role (list "head" "hook"))) (include "mercury.claim" .root) }}
+{{- $isHook := eq .role "hook" }}
+{{- $claim := ternary .claim (and (ne .role "head") (include "mercury.claim" .root)) $isHook }}
+{{- $storage := ternary . $values $isHook }}
 {{- /* A gateway needs only a tokenizer, so it stays off a volume that would tie it to the replicas' node. */}}
 {{- if and (eq .role "gateway") (eq $values.cache.accessMode "ReadWriteOnce") (not (contains "\"/cache/" (toJson $values.settings))) }}
   {{- $claim = "" }}
@@ -55,7 +96,7 @@ spec:
   {{- .spec | default "" | nindent 2 }}
   enableServiceLinks: false
   {{- /* The node autoscaler runs on the head. */}}
-  automountServiceAccountToken: {{ or (hasSuffix "head" .role) (eq .role "hook") }}
+  automountServiceAccountToken: {{ or (hasSuffix "head" .role) $isHook }}
   {{- with .serviceAccountName | default $values.serviceAccountName }}
   serviceAccountName: {{ quote . }}
   {{- end }}
@@ -73,6 +114,13 @@ spec:
     fsGroupChangePolicy: OnRootMismatch
     seccompProfile: {type: RuntimeDefault}
   {{- $placing := pick .pods "nodeSelector" "tolerations" "affinity" "priorityClassName" "runtimeClassName" }}
+  {{- $volumes := $storage.volumes | default list }}
+  {{- /* The other groups of a Ray cluster are in a list that is replaced whole. */}}
+  {{- if hasSuffix "head" .role }}
+    {{- $placing = deepCopy $placing }}
+    {{- $volumes = deepCopy $volumes }}
+    {{- range append $volumes $placing }}{{ include "mercury.dropEmptyMaps" . }}{{ end }}
+  {{- end }}
   {{- if .pods.gpus }}
     {{- $_ := set $placing "tolerations" (append (.pods.tolerations | default list) (dict "key" $gpu "operator" "Exists" "effect" "NoSchedule")) }}
   {{- end }}
@@ -96,20 +144,10 @@ spec:
           {{- end }}
       {{- .container | default "" | nindent 6 }}
       env:
-        - {name: XDG_CACHE_HOME, value: /cache}
-        {{- if and $values.serve (ne .role "hook") }}
-        - name: MERCURY_PINNED_REVISIONS
-          valueFrom:
-            secretKeyRef: {name: {{ .root.Release.Name }}-revisions, key: commits, optional: true}
-        {{- end }}
-        {{- with $values.secrets.hubToken }}
-        {{- include "mercury.secretEnv" (list "HF_TOKEN" . "token") | nindent 8 }}
-        {{- end }}
-        {{- .env | default "" | nindent 8 }}
-        {{- with $values.env }}
-        {{- toYaml . | nindent 8 }}
-        {{- end }}
-      {{- with $values.envFrom }}
+        {{- include "mercury.lastOfEachName" (concat (include "mercury.ownEnv" . | fromYamlArray) $values.env) | nindent 8 }}
+      {{- /* First, so that an id from any other source takes precedence. */}}
+      {{- $identity := dict "secretRef" (dict "name" (print .root.Release.Name "-identity") "optional" true) }}
+      {{- with ternary (prepend $values.envFrom $identity) $values.envFrom $servesApi }}
       envFrom:
         {{- toYaml . | nindent 8 }}
       {{- end }}
@@ -123,7 +161,7 @@ spec:
         {{- if $tls }}
         - {name: tls, mountPath: /etc/mercury-tls, readOnly: true}
         {{- end }}
-        {{- with ternary list $values.volumeMounts (eq .role "hook") }}
+        {{- with $storage.volumeMounts }}
         {{- toYaml . | nindent 8 }}
         {{- end }}
   volumes:
@@ -144,7 +182,7 @@ spec:
     {{- if $tls }}
     - {name: tls, secret: {secretName: {{ quote $tls }}}}
     {{- end }}
-    {{- with ternary list $values.volumes (eq .role "hook") }}
+    {{- with $volumes }}
     {{- toYaml . | nindent 4 }}
     {{- end }}
 {{- end }}

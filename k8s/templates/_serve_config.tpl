@@ -8,7 +8,7 @@ mercury_serve.reloading lists those settings, and mercury_serve.deploy.applicati
 {{- $fixed := omit .Values.settings "keys" "gateways" "max_body_bytes" "max_file_bytes" }}
 {{- range $liveOfModel }}{{ $_ := unset $fixed . }}{{ end }}
 {{- $_ := set $fixed "batch_api" (dig "batch_api" (not (not .Values.secrets.batchStore)) $fixed) }}
-{{- if not $fixed.model }}{{ $_ := unset $fixed "model" }}{{ end }}
+{{- range list "model" "deployment_id" }}{{ if not (get $fixed .) }}{{ $_ := unset $fixed . }}{{ end }}{{ end }}
 {{- $entries := list }}
 {{- $live := list }}
 {{- range $index, $model := $models }}

@@ -62,7 +62,10 @@
 {{- $names := list }}
 {{- $isOpen := false }}
 {{- range (include "mercury.models" . | fromJson).models }}
-  {{- $names = concat $names (list .name) (keys (.settings.adapters | default dict)) }}
+  {{- range concat (list .name) (.settings.served_model_aliases | default list) (keys (.settings.adapters | default dict)) | uniq }}
+    {{- if has . $names }}{{ fail (printf "%s is a name, an alias or an adapter of two models; list it under one" .) }}{{ end }}
+    {{- $names = append $names . }}
+  {{- end }}
   {{- $isOpen = or $isOpen .settings.adapter_dir }}
 {{- end }}
 {{- $seen := list }}

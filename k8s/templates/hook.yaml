@@ -1,68 +1,70 @@
-{{/* Takes the root and a weight. */}}
-{{- define "mercury.hookMetadata" -}}
-{{ include "mercury.metadata" (list (first .) "-prepare") }}
-annotations:
-  helm.sh/hook: pre-install,pre-upgrade,pre-rollback
-  helm.sh/hook-weight: {{ last . | quote }}
-  helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded
+{{- define "mercury.prepareRules" -}}
+{{- $name := .Release.Name }}
+{{- if .Values.serve }}
+- apiGroups: [""]
+  resources: [secrets]
+  resourceNames: [{{ $name }}-keys, {{ $name }}-metrics, {{ $name }}-revisions, {{ $name }}-identity]
+  verbs: [get, create, patch, delete]
+{{- end }}
+{{- if eq .Values.mode "standalone" }}
+- {apiGroups: [apps], resources: [deployments], resourceNames: [{{ quote $name }}], verbs: [get, patch]}
+{{- else if .Values.serve }}
+- {apiGroups: [ray.io], resources: [rayservices], resourceNames: [{{ quote $name }}], verbs: [get, patch]}
+- {apiGroups: [ray.io], resources: [rayclusters], verbs: [get, patch]}
+{{- end }}
+{{- if .Values.batch.input }}
+- {apiGroups: [ray.io], resources: [rayjobs], resourceNames: [{{ $name }}-batch], verbs: [get, patch]}
+{{- end }}
 {{- end }}
 
-{{- if .Values.serve }}
-{{- /* The steps are functions of mercury_serve.deploy.helm_hook. */}}
+{{- define "mercury.pinRules" -}}
+- {apiGroups: [""], resources: [secrets], resourceNames: [{{ .Release.Name }}-revisions], verbs: [get, create, patch]}
+{{- end }}
+
+{{- define "mercury.replaceRules" -}}
+- {apiGroups: [ray.io], resources: [rayservices], resourceNames: [{{ quote .Release.Name }}], verbs: [get]}
+- {apiGroups: [ray.io], resources: [rayclusters], verbs: [get, delete]}
+{{- end }}
+
 {{- $name := .Release.Name }}
-{{- $models := list }}
-{{- range (include "mercury.models" . | fromJson).models }}
-  {{- if .settings.model }}{{ $models = append $models (pick .settings "model" "revision") }}{{ end }}
-{{- end }}
-{{- $plan := dict "pin_revisions" (list (print $name "-revisions") $models) }}
-{{- if .Values.settings.keys }}
-  {{- $_ := set $plan "remove_generated_api_key" (list (print $name "-keys")) }}
-{{- else if not .Values.secrets.keys }}
-  {{- $_ := set $plan "generate_api_key" (list (print $name "-keys")) }}
-{{- end }}
-{{- if not .Values.secrets.metricsKey }}
-  {{- $_ := set $plan "generate_metrics_key" (list (print $name "-metrics")) }}
-{{- end }}
+{{- $before := "pre-install,pre-upgrade,pre-rollback" }}
+{{- $plan := dict }}
 {{- $hasRay := eq .Values.mode "rayservice" }}
-{{- if $hasRay }}
-  {{- $_ := set $plan "set_pod_bounds" (list $name (include "mercury.podBounds" . | fromJson)) }}
-{{- end }}
-{{- $placed := ternary .Values.head (first (values .Values.workers)) $hasRay }}
-{{- $pods := merge (dict "cpus" 0.1 "memory" "256Mi") (pick $placed "nodeSelector" "tolerations") }}
-{{- $command := list "python" "-m" "mercury_serve.deploy.helm_hook" (toJson $plan | replace "$" "$$") }}
-apiVersion: v1
-kind: ServiceAccount
-metadata:
-  {{- include "mercury.hookMetadata" (list . -2) | nindent 2 }}
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: Role
-metadata:
-  {{- include "mercury.hookMetadata" (list . -2) | nindent 2 }}
-rules:
-  - apiGroups: [""]
-    resources: [secrets]
-    resourceNames: [{{ $name }}-keys, {{ $name }}-metrics, {{ $name }}-revisions]
-    verbs: [get, create, patch, delete]
-  {{- if $hasRay }}
-  - {apiGroups: [ray.io], resources: [rayservices], resourceNames: [{{ quote $name }}], verbs: [get]}
-  - {apiGroups: [ray.io], resources: [rayclusters], verbs: [get, patch]}
+{{- $applied := list }}
+{{- if .Values.serve }}
+  {{- $weights := include "mercury.weights" . }}
+  {{- $pin := list (print $name "-revisions") (fromJsonArray $weights) }}
+  {{- /* A Job of its own, so that the pods' account is never given the keys. */}}
+  {{- if contains "://" $weights }}
+    {{- include "mercury.hook" (dict "root" . "suffix" "-pin" "events" $before "readsBucket" true
+      "plan" (dict "pin_revisions" $pin) "rules" (include "mercury.pinRules" .)) }}
+  {{- else }}
+    {{- $_ := set $plan "pin_revisions" $pin }}
   {{- end }}
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: RoleBinding
-metadata:
-  {{- include "mercury.hookMetadata" (list . -2) | nindent 2 }}
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $name }}-prepare}
-subjects: [{kind: ServiceAccount, name: {{ $name }}-prepare, namespace: {{ .Release.Namespace | quote }}}]
----
-apiVersion: batch/v1
-kind: Job
-metadata:
-  {{- include "mercury.hookMetadata" (list . -1) | nindent 2 }}
-spec:
-  backoffLimit: 2
-  template:
-    {{- include "mercury.pod" (dict "root" . "role" "hook" "pods" $pods "serviceAccountName" (print $name "-prepare")
-      "spec" "restartPolicy: Never" "container" (print "command: " (toJson $command))) | nindent 4 }}
+  {{- $_ := set $plan "generate_deployment_id" (list (print $name "-identity")) }}
+  {{- if .Values.settings.keys }}
+    {{- $_ := set $plan "remove_generated_api_key" (list (print $name "-keys")) }}
+  {{- else if not .Values.secrets.keys }}
+    {{- $_ := set $plan "generate_api_key" (list (print $name "-keys")) }}
+  {{- end }}
+  {{- if not .Values.secrets.metricsKey }}
+    {{- $_ := set $plan "generate_metrics_key" (list (print $name "-metrics")) }}
+  {{- end }}
+  {{- if $hasRay }}
+    {{- $_ := set $plan "set_pod_bounds" (list $name (include "mercury.podBounds" . | fromJson)) }}
+    {{- $applied = append $applied (print "apis/ray.io/v1:rayservices/" $name) }}
+  {{- else if not (include "mercury.hasKeda" .) }}
+    {{- $applied = append $applied (print "apis/apps/v1:deployments/" $name) }}
+  {{- end }}
+{{- end }}
+{{- if .Values.batch.input }}
+  {{- $applied = append $applied (print "apis/ray.io/v1:rayjobs/" $name "-batch") }}
+{{- end }}
+{{- $_ := set $plan "return_fields_to_helm" (list $applied) }}
+{{- include "mercury.hook" (dict "root" . "suffix" "-prepare" "events" $before
+  "plan" $plan "rules" (include "mercury.prepareRules" .)) }}
+
+{{- if and .Values.serve $hasRay (eq .Values.upgrade.strategy "None") }}
+{{- include "mercury.hook" (dict "root" . "suffix" "-replace" "events" "post-upgrade,post-rollback"
+  "plan" (dict "delete_outdated_clusters" (list $name)) "rules" (include "mercury.replaceRules" .)) }}
 {{- end }}

@@ -9,6 +9,7 @@ apiVersion: ray.io/v1
 kind: RayJob
 metadata:
   {{- include "mercury.metadata" (list . "-batch") | nindent 2 }}
+  {{- include "mercury.finalizer" "rayjob" | nindent 2 }}
 spec:
   # A submitter pod would pass the arguments through a second shell.
   submissionMode: HTTPMode

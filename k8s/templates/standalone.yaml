@@ -1,3 +1,15 @@
+{{- define "mercury.leastPods" -}}
+{{- $model := first (include "mercury.models" . | fromJson).models }}
+{{- max $model.min (include "mercury.replicaShare" (list . $model) | fromJson).minPods | min $model.max }}
+{{- end }}
+
+{{- define "mercury.hasKeda" -}}
+{{- $model := first (include "mercury.models" . | fromJson).models }}
+{{- if gt (int $model.max) (include "mercury.leastPods" . | int) }}
+{{- include "mercury.isWanted" (list . .Values.keda.enabled "keda.sh/v1alpha1/ScaledObject") }}
+{{- end }}
+{{- end }}
+
 {{- define "mercury.serverContainer" -}}
 command: [mercury, serve, --lite, --host, 0.0.0.0]
 ports: [{name: api, containerPort: 8000}]
@@ -13,11 +25,15 @@ lifecycle:
 {{- if and .Values.serve (eq .Values.mode "standalone") }}
 {{- $model := first (include "mercury.models" . | fromJson).models }}
 {{- $pods := include "mercury.replicaShare" (list . $model) | fromJson }}
-{{- $least := max $model.min $pods.minPods | min $model.max }}
-{{- $hasKeda := and (gt (int $model.max) (int $least)) (include "mercury.isWanted" (list . .Values.keda.enabled "keda.sh/v1alpha1/ScaledObject")) }}
+{{- $least := include "mercury.leastPods" . }}
+{{- $hasKeda := include "mercury.hasKeda" . }}
 {{- $settings := omit $model.settings "gateways" }}
 {{- $_ := set $settings "batch_api" (dig "batch_api" (not (not .Values.secrets.batchStore)) $settings) }}
-{{- $settings = merge $settings (ternary (dict "require_gpu" true) (dict "threads" $model.cpus) (not (not $model.gpus))) }}
+{{- if not $model.gpus }}
+  {{- $_ := set $settings "threads" $model.cpus }}
+{{- else if kindIs "invalid" $settings.require_gpu }}
+  {{- $_ := set $settings "require_gpu" true }}
+{{- end }}
 {{- if .Values.secrets.tls }}
   {{- $settings = merge $settings (dict "ssl_certfile" "/etc/mercury-tls/tls.crt" "ssl_keyfile" "/etc/mercury-tls/tls.key") }}
 {{- end }}

@@ -2,19 +2,27 @@
 
 import base64
 import json
+import os
 from dataclasses import fields
 from unittest import mock
 
 import pytest
 import yaml
 
-from mercury_serve.config import Settings, load_settings, read_keys
+from mercury_serve.config import (
+    Settings,
+    load_settings,
+    read_keys,
+    validated,
+    with_secrets_of_this_node,
+)
 from mercury_serve.control.scaling import ScalingRules
 from mercury_serve.protocol.access import digest
 from mercury_serve.reloading import LIVE, REPLICA_BOUNDS, with_live_values
 from tests.support.chart import (
     CHART,
     container,
+    groups_of,
     helm_template,
     render,
     serve_config,
@@ -25,6 +33,7 @@ from tests.support.chart import (
 KEY = {"name": "bot", "sha256": digest(b"bot")}
 STANDALONE = {"mode": "standalone"}
 TWO_GPUS = {"workers": {"main": {"gpus": 2}}}
+ALIASED = {"model": "b", "served_model_aliases": ["a"]}
 TWO_MODELS = [{"model": "org/Big_one", "min_replicas": 0, "deadline_ms": 5}, {"model": "é" * 40}]
 
 
@@ -44,6 +53,10 @@ TWO_MODELS = [{"model": "org/Big_one", "min_replicas": 0, "deadline_ms": 5}, {"m
         ({"settings": {"backend": "tensorrt"}}, "needs workers with gpus"),
         ({"settings": {"models": [{"model": m, "min_replicas": 5} for m in "ab"]}}, "together"),
         ({"settings": {"models": [{"model": "a"}] * 2}}, "two models are called a"),
+        ({"settings": {"models": [{"model": "a"}, ALIASED]}}, "a is a name, an alias or"),
+        ({"settings": {"device": "cuda"}}, "device cuda needs workers with gpus"),
+        ({"settings": {"device": "cuda", "backend": "native"}} | TWO_GPUS, "not run on device"),
+        ({"settings": {"device": "cpu", "backend": "tensorrt"}} | TWO_GPUS, "not run on device"),
         ({"settings": {"api_key": "hush"}}, "settings.api_key has no place"),
         ({"settings": {"keys": [KEY, KEY]}}, "repeats a name"),
         ({"settings": {"keys": [KEY | {"models": ["x"]}]}}, "x, which is not served"),
@@ -83,6 +96,8 @@ def built(objects):
     [
         ({}, "values-cpu.yaml", [(1, 1)], (2, 0)),
         ({}, "values-gpu.yaml", [(1, 1)], (1, 1)),
+        ({"settings": {"precision": "int8"}}, "values-gpu.yaml", [(1, 1)], (1, 1)),
+        ({"settings": {"device": "cpu"}}, "values-gpu.yaml", [(1, 1)], (6, 0)),
         ({}, "values-8gpu.yaml", [(4, 16)], (1, 2)),
         ({"settings": {"models": TWO_MODELS}}, "values.yaml", [(0, 4), (1, 4)], (1, 0)),
     ],
@@ -130,9 +145,80 @@ def test_live_settings_change_neither_the_pods_nor_the_applications_arguments():
     assert taken == Settings(**live | {"keys": None}, api_key=None)
 
 
-def test_other_weights_make_a_new_cluster():
-    other = render({"settings": {"revision": "v2"}})
-    assert service_groups(other)["head"] != service_groups(render())["head"]
+@pytest.mark.parametrize("name", ["model", "revision", "draft_model", "draft_revision"])
+def test_other_weights_make_a_new_cluster_which_reads_their_pins(name):
+    settings = {"model": "org/a", "draft_model": "org/b"}
+    before, after = (render({"settings": each}) for each in (settings, settings | {name: "v2"}))
+    assert service_groups(before)["head"] != service_groups(after)["head"]
+
+
+def settings_in(group):
+    with mock.patch.dict(os.environ, variables(group)):
+        return load_settings({})
+
+
+def test_settings_reach_every_kind_of_pod_unchanged():
+    given = {
+        "served_model_aliases": ["gpt-4o", "$(HOME)"],
+        "default_chat_template_kwargs": {"enable_thinking": False, "depth": 0},
+        "chat_template": "{{ messages }}\n\n  # é\n\n",
+        "seed": 0,
+        "deployment_id": "007",
+        "response_store_bytes": 5 * 2**30,
+        "cuda_graphs": False,
+        "require_gpu": False,
+    }
+    values = TWO_GPUS | {"settings": given | {"keys": [KEY | {"models": ["gpt-4o"]}]}}
+    batch = {"batch": {"input": "a.csv", "output": "b.csv"}, "cache": {"existingClaim": "c"}}
+    objects = render(values | batch)
+    for read in (
+        validated(serve_config(objects)["applications"][0]["args"]["settings"]),
+        settings_in(groups_of(objects["RayJob", "m-batch"]["spec"]["rayClusterSpec"])["head"]),
+        settings_in(objects["Job", "m-build-0"]["spec"]),
+        settings_in(render(values | STANDALONE)["Deployment", "m"]["spec"]),
+    ):
+        assert read.model_dump(mode="json", include=set(given)) == given
+
+
+@pytest.mark.parametrize("mode", ["rayservice", "standalone"])
+def test_the_api_gets_the_releases_id_unless_its_user_gives_one(mode):
+    own = {"secretRef": {"name": "own"}}
+    objects = render({"mode": mode, "envFrom": [own], "secrets": {"keys": "own"}})
+    deployment = objects.get(("Deployment", "m"))
+    api = deployment["spec"] if deployment else service_groups(objects)["gateway"]
+    # A later source takes precedence, and `env` over them all.
+    generated = {"secretRef": {"name": "m-identity", "optional": True}}
+    assert container(api)["envFrom"] == [generated, own]
+
+
+@pytest.mark.parametrize(("given", "used"), [(None, "generated"), ("own", "own")])
+def test_a_gateway_prefers_the_id_in_the_settings(given, used, monkeypatch):
+    config = serve_config(render({"settings": {"deployment_id": given}}))
+    monkeypatch.setenv("MERCURY_DEPLOYMENT_ID", "generated")
+    settings = validated(config["applications"][0]["args"]["settings"])
+    assert with_secrets_of_this_node(settings).deployment_id == used
+
+
+def test_only_the_job_that_pins_a_bucket_has_the_pods_credentials_and_it_gets_no_key():
+    volumes = [{"name": "login", "secret": {"secretName": "s"}}, {"name": "disk", "emptyDir": {}}]
+    objects = render(
+        {
+            "settings": {"draft_model": "gs://bucket/draft"},
+            "serviceAccountName": "reader",
+            "cache": {"existingClaim": "shared"},
+            "volumes": volumes,
+            "volumeMounts": [{"name": each["name"], "mountPath": "/m"} for each in volumes],
+        }
+    )
+    pin, prepare = (objects["Job", name]["spec"] for name in ("m-pin", "m-prepare"))
+    pod = pin["template"]["spec"]
+    assert pod["serviceAccountName"] == "reader"
+    assert pod["volumes"][0]["persistentVolumeClaim"] == {"claimName": "shared"}
+    assert (pod["volumes"][-1], container(pin)["volumeMounts"][-1]["name"]) == (volumes[0], "login")
+    assert [rule["resourceNames"] for rule in objects["Role", "m-pin"]["rules"]] == [
+        ["m-revisions"]
+    ]
+    assert not any(word in str(prepare) for word in ("reader", "login", "shared"))
 
 
 def test_rays_node_autoscaler_reads_the_groups_as_meant():
@@ -166,6 +252,16 @@ def test_keys_reach_only_the_gateways_and_only_as_hashes(tmp_path):
     for name, group in service_groups(objects).items():
         assert ("m-keys" in str(group)) == ("MERCURY_BATCH_STORE" in str(group))
         assert ("m-keys" in str(group)) == (name == "gateway")
+
+
+def test_the_default_pod_holds_the_larger_built_in_model_with_its_whole_context():
+    values = {"settings": {"model": "mercury-small"}}
+    for pod in (
+        service_groups(render(values))["main"],
+        render(values | STANDALONE)["Deployment", "m"]["spec"],
+    ):
+        gibibytes = float(container(pod)["resources"]["limits"]["memory"].removesuffix("Gi"))
+        assert gibibytes * 2**30 > 5.2e9  # Its weights, its KV caches, a step and the processes.
 
 
 def test_a_pod_has_longer_to_stop_than_its_node_has_to_drain():

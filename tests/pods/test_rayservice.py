@@ -22,6 +22,8 @@ def release(plane, hub):
         release = Release(plane, hub, VALUES)
         release.operator = operator
         yield release
+    # The real operator would remove it, once the clusters are gone.
+    plane.patch("/apis/ray.io/v1/namespaces/team/rayservices/m", {"metadata": {"finalizers": None}})
     release.uninstall()
 
 

@@ -66,9 +66,9 @@ def test_a_model_that_cannot_load_replaces_no_pod(release):
         return new[0]["metadata"]["name"] if statuses and statuses[0]["restartCount"] > 1 else None
 
     with release.streaming_load():
-        release.helm("upgrade", model="owner/missing")
+        release.helm("upgrade", model="/models/missing")
         pod = wait_until(failed_twice)
-        wait_until(lambda: "no such model" in release.plane.run(f"kubectl logs {pod}").stdout)
+        wait_until(lambda: "does not exist" in release.plane.run(f"kubectl logs {pod}").stdout)
         assert release.ready("server") == before
         release.plane.run("helm rollback m")
         wait_until(lambda: set(release.pods("server")) == before)

@@ -8,6 +8,8 @@ import yaml
 
 ROOT = Path(__file__).parents[2]
 CHART = ROOT / "k8s"
+VALUES_FILES = sorted(CHART.glob("values*.yaml"))
+EVERY_OPTION = ROOT / "tests" / "k8s" / "every-option.yaml"
 
 
 def helm_template(values=None, files=(), name="m"):

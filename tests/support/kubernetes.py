@@ -4,16 +4,14 @@ import json
 import os
 import ssl
 import subprocess
-from pathlib import Path
 
 import httpx
-import pytest
 
 from mercury_serve.deploy.process import free_port
 from tests.support.chart import ROOT
 from tests.support.servers import eventually
 
-CRDS = Path(os.environ.get("KUBERAY_CRDS") or ROOT.parent / "shared" / "kuberay-crds")
+KUBERAY = ROOT / ".venv" / "kuberay"  # `make kuberay` fills it.
 
 
 class ControlPlane:
@@ -35,15 +33,7 @@ class ControlPlane:
             "--service-cluster-ip-range 10.96.0.0/24 --service-account-key-file key "
             f"--service-account-signing-key-file key --service-account-issuer test {flags}"
         )
-        cluster = {"server": self.url, "certificate-authority": str(self.authority)}
-        context = {"cluster": "c", "user": "u", "namespace": "team"}
-        config = {
-            "clusters": [{"name": "c", "cluster": cluster}],
-            "users": [{"name": "u", "user": {"token": "token"}}],
-            "contexts": [{"name": "x", "context": context}],
-            "current-context": "x",
-        }
-        self.config.write_text(json.dumps(config))
+        self._write_config(self.config, "token")
         eventually(lambda: self.run("kubectl get --raw /readyz", check=False).returncode == 0, 240)
         tls, token = (
             ssl.create_default_context(cafile=self.authority),
@@ -55,9 +45,21 @@ class ControlPlane:
         self.run("kubectl create namespace team")
         self.run("kubectl label namespace team pod-security.kubernetes.io/enforce=restricted")
 
+    def _write_config(self, path, token):
+        cluster = {"server": self.url, "certificate-authority": str(self.authority)}
+        context = {"cluster": "c", "user": "u", "namespace": "team"}
+        config = {
+            "clusters": [{"name": "c", "cluster": cluster}],
+            "users": [{"name": "u", "user": {"token": token}}],
+            "contexts": [{"name": "x", "context": context}],
+            "current-context": "x",
+        }
+        path.write_text(json.dumps(config))
+
     def start(self, command):
         """Runs a server until the end, with its log in the folder."""
-        log = self._cleanup.enter_context((self.folder / f"{command.split()[0]}.log").open("w"))
+        name = os.path.basename(command.split()[0])
+        log = self._cleanup.enter_context((self.folder / f"{name}.log").open("w"))
         server = subprocess.Popen(command.split(), cwd=self.folder, stdout=log, stderr=log)
         self._cleanup.enter_context(server)
         self._cleanup.callback(server.kill)
@@ -81,13 +83,33 @@ class ControlPlane:
         """Like `get`, but cheap enough to poll."""
         return self._http.get(f"/{group}/namespaces/team/{kind}").raise_for_status().json()["items"]
 
+    def token_of(self, account):
+        path = f"/api/v1/namespaces/team/serviceaccounts/{account}/token"
+        return self._http.post(path, json={"spec": {}}).raise_for_status().json()["status"]["token"]
+
+    def patch(self, path, changes):
+        media_type = {"content-type": "application/merge-patch+json"}
+        self._http.patch(path, json=changes, headers=media_type).raise_for_status()
+
     def apply(self, *objects):
         self.run("kubectl apply --server-side --force-conflicts --filename -", objects)
 
     def add_kuberay_crds(self):
-        if not CRDS.is_dir():
-            pytest.skip("KubeRay's CRDs are absent; KUBERAY_CRDS names a folder of them")
         for name in ("rayservices", "rayjobs", "rayclusters"):
-            self.run(f"kubectl apply --server-side --filename {CRDS}/ray.io_{name}.yaml")
+            self.run(f"kubectl create --filename {KUBERAY}/config/crd/bases/ray.io_{name}.yaml")
         kinds = "kubectl get rayservices,rayjobs,rayclusters"
         eventually(lambda: self.run(kinds, check=False).returncode == 0)
+
+    def start_kuberay(self):
+        """Runs the real operator, with only the rights of its own role."""
+        name = "kuberay-operator"
+        self.run(f"kubectl create --filename {KUBERAY}/config/rbac/role.yaml")
+        self.run(f"kubectl create serviceaccount {name}")
+        self.run(
+            f"kubectl create clusterrolebinding {name} --clusterrole {name} --serviceaccount team:{name}"
+        )
+        self._write_config(self.folder / name, self.token_of(name))
+        self.start(
+            f"{KUBERAY}/ray-operator --kubeconfig {name} --enable-leader-election=false "
+            "--metrics-addr 0 --health-probe-bind-address 0"
+        )
