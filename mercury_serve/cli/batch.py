@@ -23,7 +23,7 @@ from mercury_engines.sampling import RUNGS, Quality, is_below
 from mercury_serve.cli import options
 from mercury_serve.cli.output import note, printable, show
 from mercury_serve.cli.preparing import prepare_locally
-from mercury_serve.config import Settings, load_settings
+from mercury_serve.config import Settings, load_settings, with_pinned_revision
 from mercury_serve.protocol.body import parse_duration
 
 if TYPE_CHECKING:
@@ -187,6 +187,8 @@ def batch(
     # --seed is the request field, which every row gets as it is.
     flags = {name: given[name] for name in given.keys() & Settings.model_fields.keys() - {"seed"}}
     settings = load_settings(flags, config).only_model()
+    if settings.address:  # Each node fetches the model and its draft model for itself.
+        settings = with_pinned_revision(settings)
     floor = min_quality or RUNGS[-1]  # Batch workers raise this to what their calibration allows.
     if is_below(quality, floor):
         raise MercuryError(f"--min-quality is above --quality, which is {quality}")
@@ -217,8 +219,9 @@ def batch(
         from mercury_serve.cli.batch_progress import batch_progress
         from mercury_serve.deploy.batch_pool import run_on_ray
 
-        ready = settings if settings.address else prepare_locally(settings)
-        run_workers = run_on_ray if _needs_ray(settings) else run_in_process
+        with_ray = _needs_ray(settings)
+        ready = settings if settings.address else prepare_locally(settings, with_ray=with_ray)
+        run_workers = run_on_ray if with_ray else run_in_process
         with batch_progress(assignment, check) as watch:
             return run_workers(assignment, replace(worker, settings=ready), watch)
 

@@ -46,9 +46,7 @@ def find_quoting(table: Table, is_tsv: bool) -> Quoting:
             f"the quotes of line {needed or merging} enclose a cell, and those of line {broken} "
             f"cannot; give {_FLAG}"
         )
-    if needed or not (needless or merging or broken):
-        return Quoting(True)
-    if is_standard:
+    if needed or is_standard or not (needless or merging or broken):
         return Quoting(True, _doubt(merging, "enclose a cell") if merging else None)
     if broken:
         return Quoting(False)
@@ -76,10 +74,13 @@ def _signs(table: Table, is_standard: bool) -> Iterator[tuple[int, _Sign]]:
         are_rows = all(len(row) >= width for row in split if any(row))
         if cells is None or (not is_standard and are_rows and len(cells) < width):
             yield line, _Sign.BROKEN
-        elif len(split) > 1 and are_rows:
-            is_doubled = any('"' in cell for cell in cells if "\n" in cell or "\r" in cell)
-            yield line, _Sign.NEEDED if is_doubled else _Sign.MERGING
-        elif len(split) > 1 or len(split[0]) != len(cells):
+        elif len(split) > 1:
+            long = "".join(cell for cell in cells if "\n" in cell or "\r" in cell)
+            # Rows may lack their last cells, and a tab is unusual in text.
+            are_short_rows = "\t" in long and all(len(row) > 1 for row in split if any(row))
+            is_merging = (are_rows or (are_short_rows and not is_standard)) and '"' not in long
+            yield line, _Sign.MERGING if is_merging else _Sign.NEEDED
+        elif len(split[0]) != len(cells):
             yield line, _Sign.NEEDED
         else:
             for written, cell in zip(split[0], cells, strict=True):

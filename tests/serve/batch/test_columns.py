@@ -174,3 +174,11 @@ def test_quotes_that_can_be_read_both_ways_name_the_flag(tmp_path):
     assert read_with_notes(tmp_path, ['"Yes, please"']) == (["Yes, please"], True)
     assert read_with_notes(tmp_path, ['"Yes"', 'A 12"']) == (['"Yes"', 'A 12"'], True)
     assert read_with_notes(tmp_path, ['"Hi\nThanks, Ann"'], ",") == (["Hi\nThanks, Ann"], True)
+
+
+def test_rows_that_lack_their_last_cells_are_not_merged_either(tmp_path):
+    rows = "".join(f"{number}\t{text}\n" for number, text in enumerate(OPEN_AND_CLOSED))
+    with pytest.raises(MercuryError, match="line 2 opens a quote"):
+        answers(tmp_path, f"id\tprompt\tnote\n{rows}".encode(), "in.tsv")
+    excel = b'id\tprompt\tnote\r\n1\t"Two\nlines"\tfine\r\n'
+    assert [row["response"] for row in answers(tmp_path, excel, "in.tsv")] == ["Two\nlines"]
