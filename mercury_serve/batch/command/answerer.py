@@ -69,6 +69,10 @@ class WorkerConfig:
 
     def require_valid_fields(self, raw: bool) -> None:
         """Refuses a field of the job that no request takes, even if the task has no use for it."""
+        if taken := sorted(self.task.fields.keys() & {"prompt", "messages"}):
+            raise RequestError(
+                f"{taken[0]} comes from each row, and is no field of a job", taken[0]
+            )
         try:
             parse_request(sample_row(raw, {"model": self.names[0]} | self.task.fields))
         except ApiError as error:

@@ -102,11 +102,11 @@ def with_job_fields(row: RowRequest, fields: Json) -> RowRequest:
     own = own_fields(row.body)
     body, spellings = dict(own), _SPELLINGS.get(row.url, {})
     # In this order `max_completion_tokens` wins, as in a chat, and `tool_choice` precedes what goes into it.
-    for name, value in sorted(fields.items(), reverse=True):
+    for name, value in sorted(own_fields(fields).items(), reverse=True):
         path, convert = spellings.get(name) or _Spelling(name)
         group = next((each for each in _GROUPS if name in each), ())
         is_taken = row.url != DECISIONS or name in DECISION_FIELDS
-        if is_taken and value is not None and not any(_has(own, each) for each in (path, *group)):
+        if is_taken and not any(_has(own, each) for each in (path, *group)):
             outer, _, inner = path.partition(".")
             if not inner:
                 body[outer] = convert(value)

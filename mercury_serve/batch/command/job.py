@@ -60,13 +60,14 @@ class BatchJob:
                 source = Input.copied(files, scratch, RowMaker(self.layout), self.max_row_length)
                 layout = {name: value for name, value in asdict(self.layout).items() if value}
                 identity = {"input": source.digest, **self.identity, **self.task.identity, **layout}
-                manifest = self._manifest(json.loads(json.dumps(identity)))
+                resumed = self._resumed(identity := json.loads(json.dumps(identity)))
+                manifest = resumed or Manifest(identity=identity, files=self._earlier_receipts())
                 if manifest.summary and not manifest.may_retry:
                     self.note(f"{self.output} is already complete")
                     return manifest.summary, None
                 source.maker.is_from_version_1 = manifest.is_from_version_1
                 with closing(Index(scratch / INDEX)) as index:
-                    total = self._stage(source, index, manifest.is_outdated)
+                    total = self._stage(source, index, is_resumed=bool(resumed))
                     manifest = self._begin(manifest, source, index)
                     journal, missing = state.journal(manifest), index.queue_missing()
                     assignment = Assignment(scratch / INDEX, journal, missing, self.goal)
@@ -133,16 +134,15 @@ class BatchJob:
         except MercuryError:
             return []
 
-    def _manifest(self, identity: Json) -> Manifest:
-        """Loads or starts a manifest. `overwrite` discards only another job's work, so this one resumes."""
+    def _resumed(self, identity: Json) -> Manifest | None:
+        """Returns this job's stored manifest. `overwrite` discards only another job's work."""
         try:
-            own = self._own_manifest(identity)
+            return self._own_manifest(identity)
         except MercuryError as error:
-            if not self.overwrite:
-                advice = "name another output, or add --overwrite to start anew"
-                raise MercuryError(f"{error}; {advice}") from None
-            own = None
-        return own or Manifest(identity=identity, files=self._earlier_receipts())
+            if self.overwrite:
+                return None
+            advice = "name another output, or add --overwrite to start anew"
+            raise MercuryError(f"{error}; {advice}") from None
 
     def _own_manifest(self, identity: Json) -> Manifest | None:
         earlier, size = self._state.read_manifest(), self.output.size
@@ -224,14 +224,14 @@ class BatchJob:
             state.remove_journal(manifest)
         return totals.counts()
 
-    def _stage(self, source: Input, index: Index, is_outdated: bool = False) -> int:
+    def _stage(self, source: Input, index: Index, is_resumed: bool = False) -> int:
         """Loads the input's rows into the index, refuses an unusable file, and returns the number of rows."""
         source.check()
         try:
             is_repeatable = partial(self.task.is_repeatable, model_defaults=self.model_defaults)
             total, usable = index.add_rows(source.rows(), is_repeatable)
-            # An outdated job was allowed these flags, and cannot be resumed without them.
-            flags = [] if is_outdated else self.layout.flags_for_plain_rows
+            # A job that an earlier release began with these flags cannot be resumed without them.
+            flags = [] if is_resumed else self.layout.flags_for_plain_rows
             if self.task.labels or self.task.schema is not None:
                 flags.append("--choices" if self.task.labels else "--json-schema")
             if usable and source.is_openai and flags:

@@ -95,7 +95,8 @@ def test_a_parquet_part_keeps_its_types_beside_other_formats(tmp_path):
 def test_parquet_parts_that_would_lose_digits_together_are_refused_before_any_work(tmp_path):
     parts = {f"{x}.parquet": pyarrow.table({"prompt": ["p"], "x": [x]}) for x in (2**53 + 1, 0.5)}
     with pytest.raises(MercuryError, match="columns differ"):
-        job_for(folder_of(tmp_path, parts), tmp_path / "out.parquet").run(Echo(limit=0))
+        job_for(folder_of(tmp_path, parts), tmp_path / "out.parquet").run(echo := Echo())
+    assert echo.asked == []
 
 
 def test_parquets_numbers_stay_exact_in_the_other_formats(tmp_path):

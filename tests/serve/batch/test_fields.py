@@ -76,10 +76,10 @@ def test_a_rows_own_choice_wins_under_another_name():
     assert (got.stop, got.reasoning_effort, got.format().kind) == (["X"], "high", "json")
 
 
-@pytest.mark.parametrize("layout", [{"system": "Be brief"}, {"raw": True}, {"template": "{text}"}])
+@pytest.mark.parametrize("layout", [{"system": "Be brief"}, {"raw": True}])
 def test_a_flag_for_plain_rows_is_refused_for_openais_requests(tmp_path, layout):
     job = job_for(write_rows(tmp_path / "in.jsonl", 1), tmp_path / "out.jsonl", **layout)
-    with pytest.raises(MercuryError, match=r"--(system|raw|template)"):
+    with pytest.raises(MercuryError, match=r"--(system|raw) is for plain rows"):
         job.run(Echo())
 
 
@@ -108,6 +108,8 @@ def test_choices_take_the_fields_of_a_decision_and_name_the_others(batch):
     assert "read as request fields: chat_template_kwargs." in notes
     with pytest.raises(RequestError, match="nosuchfield is not supported"):
         batch(rows, *flags, "--set", "nosuchfield=1")
+    with pytest.raises(RequestError, match="comes from each row"):
+        batch(rows, *flags, "--set", "prompt=y")
 
 
 def test_descriptions_of_choices_are_used_everywhere(llama, batch):
