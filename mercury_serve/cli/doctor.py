@@ -95,6 +95,7 @@ def _examine_model(settings: Settings, report: dict[str, Any]) -> None:
         model = Model(settings.source(offline=True))
     with suppress(NotDownloadedError):
         draft = settings.draft_source(offline=True)
+    report["downloaded"] = model is not None and (draft is not None or settings.drafter is None)
     if model and (quantised := quantised_folder(settings, model)) and quantised.exists():
         model = Model(locate(quantised))
     if model and draft:
@@ -102,9 +103,8 @@ def _examine_model(settings: Settings, report: dict[str, Any]) -> None:
         if not model.drafter:
             require_compatible(model.source, draft)
     engine_options = options_for(settings, model)
-    is_downloaded = model is not None and (draft is not None or settings.drafter is None)
-    report.update(downloaded=is_downloaded, method=engine_options.method or None)
-    if model and is_downloaded:
+    report["method"] = engine_options.method or None
+    if model and report["downloaded"]:
         AdapterCache(model, settings.adapter_paths, settings.max_adapters)  # Checks the adapters.
         calibration = read_calibration(settings, model.fingerprint, engine_options.method)
         report["calibrated"] = calibration is not None
