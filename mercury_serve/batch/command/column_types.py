@@ -84,9 +84,7 @@ class ColumnType:
         return _TYPES.get(frozenset(self._kinds), TEXT)
 
     def typed(self, value: Any) -> Any:
-        """Returns a value as one of the column's type."""
-        if self.arrow == TEXT:
-            return value
+        """Returns a value as one of the column's type, which must not be text."""
         value = _spelt_by(value) if isinstance(value, CsvCell) else value
         if type(value) is datetime.date and self.arrow == _TIMESTAMP:
             return datetime.datetime.combine(value, datetime.time())

@@ -11,7 +11,7 @@ from typing import Any
 import pyarrow
 from pyarrow import parquet
 
-from mercury_serve.batch.command.column_types import ColumnType
+from mercury_serve.batch.command.column_types import TEXT, ColumnType
 from mercury_serve.batch.command.parts import Input
 from mercury_serve.batch.command.source import PARQUET_ROWS
 from mercury_serve.batch.command.task import AnswerColumns, Task, arrow_table, with_columns
@@ -37,8 +37,9 @@ def answer_writers(
     if source.is_openai and suffix in (".jsonl", ".ndjson", ".json"):
         records = (outcome.as_openai(row.id, row.line) for row, outcome in answered)
     else:
-        own = dict if suffix in _DELIMITED else partial(_typed, source.columns)
-        records = (own(row.columns) | added.of(outcome, row.place) for row, outcome in answered)
+        kept = () if suffix in _DELIMITED else source.columns.items()
+        typed = partial(_typed, {name: column for name, column in kept if column.arrow != TEXT})
+        records = (typed(row.columns) | added.of(outcome, row.place) for row, outcome in answered)
     chunks = _tables(source, added.schema, records) if suffix == ".parquet" else _lists(records)
     for first in chunks:
         part = chain([first], islice(chunks, PART_CHUNKS - 1 if in_parts else None))
@@ -46,7 +47,7 @@ def answer_writers(
 
 
 def _typed(types: dict[str, ColumnType], columns: Json) -> Json:
-    return {name: types[name].typed(value) for name, value in columns.items()}
+    return columns | {n: kind.typed(columns[n]) for n, kind in types.items() if n in columns}
 
 
 def _write(suffix: str, header: list[str], chunks: Iterator[Any], file: Any) -> None:
