@@ -135,7 +135,7 @@ def test_drafting_goes_on_past_the_denoisers_window(converted):
         ([264], "token id 264"),
         ([-1], "token id -1"),
         ("hi", "token id 'h'"),
-        ([1] * 500, "context holds 512"),
+        ([1] * 500, "maximum context length is 512"),
     ],
 )
 def test_a_bad_prompt_is_refused_and_leaves_nothing_queued(llama, prompt, cause):

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 
 from mercury_engines.denoise.method import Needs
+from mercury_engines.runtime.fair_share import giving_way, left_out
 from mercury_engines.runtime.pages import PageAllocator
 from mercury_engines.state.sequence import SequenceState
 
@@ -148,6 +149,8 @@ class Scheduler:
                 break
             if not self._start(first):
                 break
+        if self.waiting and (newcomer := left_out(self.waiting, self.running)):
+            self._make_way_for(newcomer)
 
         self._steps_since_shrink += 1
         if self._steps_since_shrink % _RECOVERY_STEPS == 0:
@@ -240,6 +243,20 @@ class Scheduler:
         self.waiting.remove(sequence)
         insort(self.running, sequence, key=_RANK)
         return True
+
+    def _make_way_for(self, newcomer: SequenceState) -> None:
+        """Starts a request out of turn, if it is waiting behind a tenant that has more than its share."""
+        pages = self.allocator.pages_for(self._needs(newcomer).reserve)
+        while last := giving_way(
+            newcomer, pages, self.running, len(self.running) >= self._max_sequences
+        ):
+            newcomer.has_had_way = True
+            if self._start(newcomer):
+                return
+            if last in self.running:
+                self._preempt(last)
+        if newcomer.has_had_way:
+            self._start(newcomer)
 
     def _admit(self, sequence: SequenceState) -> bool:
         _, reserve, reusable, _ = self._needs(sequence)

@@ -71,6 +71,8 @@ class EngineRequest:
     """The adapter that `sampling` names, if the caller has already loaded it."""
     cache_salt: str = ""
     """Requests share prefix cache entries only if they have the same salt."""
+    tenant: str = ""
+    """No tenant can keep another from starting by filling the batch or the KV cache."""
     is_strict: Callable[[Sequence[int], int], bool] | None = None
     """Takes the answer so far and a candidate token, and returns whether only rung `high` may write it."""
     probe: Probe | None = None
@@ -125,7 +127,8 @@ class Limits:
         room = self.max_model_len - len(prompt)
         if room < (max_new_tokens or 1):
             raise RequestError(
-                f"this model's context holds {self.max_model_len} tokens, but the prompt has "
+                # Clients start their fallbacks when they read the first words, which are OpenAI's.
+                f"This model's maximum context length is {self.max_model_len} tokens, but the prompt has "
                 f"{len(prompt)} and the answer needs room for {max_new_tokens or 1}",
                 param,
                 "context_length_exceeded",

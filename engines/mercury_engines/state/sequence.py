@@ -85,6 +85,8 @@ class SequenceState:
         """How many prompt tokens the prefix cache supplied when the request was first admitted."""
         self.expected_backlog: int | None = None
         """The tokens left to prefill after a prefix cache hit, as the scheduler first estimated them."""
+        self.has_had_way = False
+        """Whether another tenant has been made to give way to it, which happens once for each start."""
         self.last_hidden: Tensor | None = None
         """`[hidden]`: the hidden state from which the newest token was sampled."""
         self.logprobs: dict[int, Logprob] = {}
