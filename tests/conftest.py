@@ -8,6 +8,7 @@ from hypothesis import settings
 from tests.support.pretend_gpu import pretend_gpu
 from tests.support.scripted import scripted_loop
 from tests.support.servers import scripted_server
+from tests.support.stores import postgres, store  # noqa: F401
 from tests.support.tiny_models import adapters, converted, gemma, llama, llama_copy, stranger  # noqa: F401
 
 os.environ["TRITON_INTERPRET"] = (

@@ -40,9 +40,8 @@ class Prediction(NamedTuple):
         return is_crowded_out or is_slowed or self.loaded.start > allowed.end
 
 
-def allowed_times(state: DeadlineState, now: float, factor: float = 1.0) -> PredictedTimes:
-    times = state.first_token_by - now, state.deadline - now, state.tpot
-    return PredictedTimes(*(factor * seconds for seconds in times))
+def allowed_times(state: DeadlineState, now: float) -> PredictedTimes:
+    return PredictedTimes(state.first_token_by - now, state.deadline - now, state.tpot)
 
 
 def predict_times(state: DeadlineState, forecast: Forecast, queue: QueueState) -> Prediction:

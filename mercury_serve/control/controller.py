@@ -20,7 +20,6 @@ from mercury_serve.control.width import WidthController
 
 _PREFILL_MEMORY_SECONDS = 2.0
 _MAX_PREFILL_SHARE = 0.8
-_IDLE_ALLOWANCE = 2.0  # An idle replica admits a request as if it had this many times as long.
 _ANY_WIDTH = 2**20
 _TOKENS_PER_PATIENCE = 4  # What a throttled prefill gains per step for each `PATIENCE_SECONDS`.
 _SLACK_QUANTILE, _SLACK_MARGIN = 0.9, 1.3  # Slack is what a long answer leaves, with this margin.
@@ -66,12 +65,16 @@ class Controller:
             self._note_step(now, 0.0)
         self.prepare(state)
         self.background.last_live = now
+        # A retry could find no replica freer than an idle one, and only running corrects a bad forecast.
+        others = (
+            each for each in self.states.values() if not state.group or each.group != state.group
+        )
+        state.has_begun |= next(others, None) is None
         if not state.has_objective:
             self._without_objective[state.id] = state
         elif may_refuse and not state.has_begun:
             predicted = predict_times(state, self.forecast, self.queue_state())
-            # An idle replica has nothing to lose, and only running corrects a pessimistic forecast.
-            allowed = allowed_times(state, now, 1.0 if self.states else _IDLE_ALLOWANCE)
+            allowed = allowed_times(state, now)
             if predicted.is_hopeless(allowed):
                 self._note_outcome(1.0)
                 late = max(

@@ -16,6 +16,8 @@ class DeadlineState:
     """One request's objectives, limits and progress. Times are seconds on the controller's clock."""
 
     id: str
+    group: str = ""
+    """If set, what the choices of one caller's request have in common."""
     arrived: float
     deadline: float = math.inf
     first_token_by: float = math.inf
@@ -33,7 +35,7 @@ class DeadlineState:
     has_known_length: bool = False
     """The answer's length is known, since nothing but `max_tokens` will end it."""
     has_begun: bool = False
-    """The request started on a replica that was lost, so it is run to its end however late it is."""
+    """The request came from a lost replica, or found this one idle, so it is run however late it is."""
 
     # The controller maintains the remaining fields. Rungs are indices into its ladder, best first.
     best: int = 0

@@ -35,6 +35,7 @@ _STARTING = ("STARTING", "RECOVERING")
 # A node that loses power or its network closes no connection, so only silence reveals the loss.
 _SILENCE_SECONDS = 4 * HEARTBEAT_SECONDS
 _RETRY_SECONDS = 0.25
+_OFFER_SECONDS = 1.0
 _GONE = (RayActorError, RpcError, TaskCancelledError, TimeoutError, StopAsyncIteration)
 
 
@@ -136,7 +137,8 @@ class RayReplicaClient:
         due = math.inf
         allowed = min(request.objectives.deadline, request.objectives.ttft)
         if allowed < math.inf and not request.resume:
-            due = request.arrived + allowed
+            # However short the objective, a replica that is free must have the time to accept the request.
+            due = max(request.arrived + allowed, time.time() + _OFFER_SECONDS)
             if await self._is_scaled_to_zero() and (wait := self._wake()) > allowed:
                 raise deadline_unreachable(wait)
         # Only a failure starts this timeout, because scaling from zero may wait longer than it for a node.

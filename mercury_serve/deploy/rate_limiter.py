@@ -23,6 +23,10 @@ class SharedRateLimiter:
     def __init__(self, rate_limiter: DeploymentHandle[Any]) -> None:
         self._shared, self._local = rate_limiter, LocalRateLimiter()
 
+    async def check(self, rates: Rates, tokens: int) -> ApiError | None:
+        refusal: ApiError | None = await self._call("check", rates, tokens)
+        return refusal
+
     async def take(self, rates: Rates, tokens: int) -> ApiError | None:
         refusal: ApiError | None = await self._call("take", rates, tokens)
         return refusal

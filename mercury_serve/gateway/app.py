@@ -36,6 +36,7 @@ from mercury_serve.protocol.errors import ApiError, internal_error, not_ready, s
 from mercury_serve.protocol.messages_api import MessagesBody
 from mercury_serve.protocol.replica import ReplicaClient
 from mercury_serve.protocol.requests import DetokenizeRequest, TokenizeRequest
+from mercury_serve.protocol.responses_api import ResponsesBody
 from mercury_serve.protocol.routes import ROUTES
 from mercury_serve.reloading import log_if_refused, watch
 
@@ -67,6 +68,7 @@ class Api:
         self.bodies: dict[str, type[Body]] = {
             **ROUTES,
             "/v1/messages/count_tokens": MessagesBody,
+            "/v1/responses/input_tokens": ResponsesBody,
             "/tokenize": TokenizeRequest,
             "/detokenize": DetokenizeRequest,
         }

@@ -72,9 +72,8 @@ class BlockBuilder(ResponseBuilder, ABC):
             block.text += text
             block.logprobs += logprobs
             events += self._extended(block, text, logprobs) if text else []
-        if delta.finish_reason:
-            events += self._closed(self.blocks[-1]) if self.blocks else []
-            events += self._ended()
+        if delta.finish_reason and self.blocks:
+            events += self._closed(self.blocks[-1])
         return events
 
     @abstractmethod
@@ -91,9 +90,6 @@ class BlockBuilder(ResponseBuilder, ABC):
 
     @abstractmethod
     def _closed(self, block: Block) -> list[Json]: ...
-
-    @abstractmethod
-    def _ended(self) -> list[Json]: ...
 
 
 def _pieces(delta: ChoiceDelta) -> Iterator[tuple[BlockKind, str, CallPart | None]]:

@@ -11,6 +11,7 @@ from mercury_serve.text.content_filter import ContentFilter, Place, StreamFilter
 from mercury_serve.text.glossary import GlossaryRewriter
 from mercury_serve.text.json_glossary import JsonRewriter
 from mercury_serve.text.output_parser import Channel, OutputParser, Part
+from mercury_serve.text.schema_check import SchemaCheck
 
 
 class ChoiceProcessor:
@@ -23,12 +24,14 @@ class ChoiceProcessor:
         rewriter: GlossaryRewriter | JsonRewriter | None,
         rules: ContentFilter | None,
         around: tuple[str, str],
+        check: SchemaCheck | None = None,
     ) -> None:
         """`around` holds the text to put before and after the content."""
         self.index = index
         self._splitter, self._rewriter = splitter, rewriter
         self._filter = StreamFilter(rules) if rules else None
         self._prefix, self._suffix = around
+        self._check, self._written = check, ChoiceDelta(index)
         self._channel: Channel = "content"
         self._num_tokens = self._reasoning_tokens = self._num_calls = 0
         self._logprobs: list[TokenLogprob] = []
@@ -39,6 +42,18 @@ class ChoiceProcessor:
     def is_slow(self) -> bool:
         """Whether `process` must run off the event loop, as a filter runs the operator's patterns and code."""
         return self._filter is not None
+
+    @property
+    def checks_slowly(self) -> bool:
+        """Whether `schema_error` must run off the event loop."""
+        return self._check is not None and self._check.is_slow
+
+    def schema_error(self) -> str | None:
+        """Says how the finished answer breaks its schema, if it does."""
+        if self._check is None or self._is_filtered:
+            return None
+        calls = ((call.name or "", call.arguments) for call in self._written.calls)
+        return self._check.fault(self._written.content, calls)
 
     def process(self, output: RequestOutput) -> ChoiceDelta:
         delta = ChoiceDelta(self.index, output.stats, content=self._prefix)
@@ -71,6 +86,8 @@ class ChoiceProcessor:
             delta.draft = self._preview(output.unsettled)
         delta.completion_tokens, delta.reasoning_tokens = self._num_tokens, self._reasoning_tokens
         delta.tokens_by_quality = dict(self._rungs)
+        if self._check:
+            self._written.merge(delta)
         return delta
 
     @property

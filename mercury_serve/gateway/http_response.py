@@ -72,13 +72,19 @@ class GenerationResponse(Response):
         objectives: Objectives,
         responses: ActiveResponses,
         metrics: Metrics,
+        on_finish: Callable[[], Awaitable[None]],
         on_end: Callable[[str], Awaitable[None]],
     ) -> None:
-        """`arrived` is monotonic time. `on_end` is called once, with the finish reason or the error code."""
+        """`arrived` is monotonic time.
+
+        `on_finish` is awaited when the answer is whole, and its time counts against the deadline. `on_end` is
+        called once however the request ends, with the finish reason or the error code.
+        """
         super().__init__()
         self._deltas, self._builder, self._stream = deltas, builder, stream
         self._arrived, self._objectives, self._stopwatch = arrived, objectives, Stopwatch()
-        self._responses, self._metrics, self._on_end = responses, metrics, on_end
+        self._responses, self._metrics = responses, metrics
+        self._on_finish, self._on_end = on_finish, on_end
         self._started = self._has_text = False
         self._last_sent = arrived  # Infinite once the stream has ended.
         self._sending = asyncio.Lock()
@@ -150,24 +156,33 @@ class GenerationResponse(Response):
                 if self._stream and gap is not None:
                     self._metrics.inter_token.labels(builder.model).observe(gap)
                 if delta.finish_reason:
-                    builder.verdicts = self._objectives.verdicts(self._stopwatch.taken(elapsed))
+                    self._judge()
                 if self._stream:
                     chunks = builder.chunks(delta)
                 else:
                     builder.add(delta)
                 if is_last := bool(delta.finish_reason and builder.is_finished):
                     self._outcome = delta.finish_reason or ""
-                    self._metrics.answered(builder, self._stopwatch.taken(elapsed), self._stream)
+                    await self._on_finish()
+                    self._metrics.answered(builder, self._judge(), self._stream)
                     await self._report_outcome()
                 if not self._stream:
                     continue
                 if not self._has_text:
                     self._has_text = True
                     self._metrics.ttft.labels(builder.model).observe(elapsed)
+                if is_last:
+                    chunks += builder.closing_chunks()
                 if chunks:
                     await self._send(send, builder.encoded(chunks, is_last), is_last)
         if not self._stream:
             await JSONResponse(builder.whole())(scope, receive, send)
+
+    def _judge(self) -> Objectives:
+        """Gives the builder its verdicts as of now, and returns the times taken."""
+        taken = self._stopwatch.taken(time.monotonic() - self._arrived)
+        self._builder.verdicts = self._objectives.verdicts(taken)
+        return taken
 
     async def _keep_alive(self, send: Send) -> None:
         while True:

@@ -55,6 +55,15 @@ def echoed(readings: Readings, spellings: Mapping[int, bytes], top: int) -> list
     ]
 
 
+def aligned(prompt: Sequence[TokenLogprob], text: str) -> list[TokenLogprob]:
+    """Takes from a prompt's first token the space that some tokenizers put before `text`, which lacks it."""
+    scores = list(prompt)
+    if b"".join(each.token for each in scores) == b" " + text.encode():
+        first = next(at for at, each in enumerate(scores) if each.token)
+        scores[first] = scores[first]._replace(token=scores[first].token[1:])
+    return scores
+
+
 def of_prompt(readings: Readings, spellings: Mapping[int, bytes], top: int) -> list[Json | None]:
     def entry(score: Score) -> Json:
         text = _text(spellings[score.token])

@@ -26,6 +26,9 @@ _DELTAS = {
 
 @dataclass(kw_only=True)
 class MessagesBuilder(BlockBuilder):
+    max_tokens: int | None
+    context: int
+
     def whole(self) -> Json:
         content = list(map(_content, self.blocks))
         return self._message() | {"content": content} | self._stop() | self.own_fields()
@@ -57,7 +60,7 @@ class MessagesBuilder(BlockBuilder):
     def _closed(self, block: Block) -> list[Json]:
         return [{"type": "content_block_stop", "index": block.index}]
 
-    def _ended(self) -> list[Json]:
+    def closing_chunks(self) -> list[Json]:
         last = {"type": "message_delta", "delta": self._stop(), "usage": self._usage()}
         return [last | self.own_fields(), {"type": "message_stop"}]
 
@@ -71,11 +74,11 @@ class MessagesBuilder(BlockBuilder):
         }
 
     def _stop(self) -> Json:
-        reason, found = self.answer.finish_reason or "stop", self.answer.stop_string
-        return {
-            "stop_reason": "stop_sequence" if found else _STOP_REASONS[reason],
-            "stop_sequence": found,
-        }
+        reason, found = _STOP_REASONS[self.answer.finish_reason or "stop"], self.answer.stop_string
+        is_full = self.usage()["total_tokens"] >= self.context
+        if reason == "max_tokens" and is_full and self.answer.completion_tokens != self.max_tokens:
+            reason = "model_context_window_exceeded"
+        return {"stop_reason": "stop_sequence" if found else reason, "stop_sequence": found}
 
     def _usage(self) -> Json:
         """Here `input_tokens` leaves out those that came from the cache."""

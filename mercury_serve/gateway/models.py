@@ -9,6 +9,7 @@ from typing import Any
 
 from mercury_serve.config import Settings
 from mercury_serve.gateway.responses import DUMMY_WARNING
+from mercury_serve.gateway.seeds import Seeds
 from mercury_serve.protocol.access import Key
 from mercury_serve.protocol.errors import unknown_model
 from mercury_serve.protocol.replica import ReplicaClient
@@ -28,10 +29,20 @@ class ServedModel:
     client: ReplicaClient
     content_filter: ContentFilter | None = field(init=False)
     adapter: str | None = None
+    seeds: Seeds = field(default_factory=Seeds)
 
     def __post_init__(self) -> None:
         rules = self.settings.content_filter
         self.content_filter = ContentFilter(rules) if rules else None
+
+    @property
+    def name(self) -> str:
+        """The name in replies and metrics, whichever alias a request has used."""
+        return self.adapter or self.settings.name
+
+    def is_open_to(self, key: Key | None) -> bool:
+        aliases = () if self.adapter else self.settings.served_model_aliases
+        return key is None or any(map(key.may_use, (self.name, *aliases)))
 
     @property
     def extra_fields(self) -> dict[str, str]:
@@ -46,12 +57,15 @@ class Models(dict[str, ServedModel]):
 
     def names(self) -> list[str]:
         adapters = (name for each in self.values() for name in each.settings.adapter_paths.names())
-        return list(dict.fromkeys([*self, *adapters]))
+        aliases = (name for each in self.values() for name in each.settings.served_model_aliases)
+        return list(dict.fromkeys([*self, *aliases, *adapters]))
 
     def find(self, name: str) -> ServedModel | None:
         if name in self:
             return self[name]
         for model in self.values():
+            if name in model.settings.served_model_aliases:
+                return model
             if model.settings.adapter_paths.find(name):
                 adapted = copy.copy(model)
                 adapted.adapter = name
@@ -80,12 +94,13 @@ class Catalogue:
         return next(iter(self.models.values())).settings
 
     def visible(self, key: Key | None) -> list[str]:
-        return [name for name in self.models.names() if key is None or key.may_use(name)]
+        found = ((name, self.models.find(name)) for name in self.models.names())
+        return [name for name, model in found if model and model.is_open_to(key)]
 
     def require(self, name: str | None, key: Key | None) -> ServedModel:
         """Returns the named model, or the first for None. One that the key may not use gets the usual 404."""
         name = next(iter(self.visible(key)), "") if name is None else name
-        if (key is None or key.may_use(name)) and (model := self.models.find(name)):
+        if (model := self.models.find(name)) and model.is_open_to(key):
             return model
         raise unknown_model(name, self.visible(key))
 
@@ -130,7 +145,7 @@ class Catalogue:
             ids = text.tokenizer.encode_chat(
                 body.messages,
                 body.tools,
-                body.chat_template_kwargs,
+                {**text.template_defaults, **body.chat_template_kwargs},
                 add_generation_prompt=body.add_generation_prompt,
                 continue_final_message=body.continue_final_message,
                 max_text_tokens=text.max_text_tokens,

@@ -33,9 +33,17 @@ class Rates(NamedTuple):
         tokens = key.batch_tokens_per_minute or key.tokens_per_minute
         return cls(f"{tenant_of(key)}/batches", requests, tokens)
 
+    def costs(self, tokens: int) -> list[tuple[str, int, int]]:
+        """Returns each limit that is set: its kind, its size, and what a request of `tokens` takes of it."""
+        each = (("requests", self.requests, 1), ("tokens", self.tokens, tokens))
+        return [(kind, limit, cost) for kind, limit, cost in each if limit]
+
 
 class RateLimiter(Protocol):
     """Tracks what each allowance has spent, in this process or in one that several gateways share."""
+
+    async def check(self, rates: Rates, tokens: int) -> ApiError | None:
+        """Returns the 429 that `take` would, and charges nothing."""
 
     async def take(self, rates: Rates, tokens: int) -> ApiError | None:
         """Charges one request and `tokens`. If the allowance is short, it charges nothing and returns a 429."""
@@ -62,19 +70,21 @@ class LocalRateLimiter:
         self._clock = clock
         self._buckets: dict[tuple[str, str], _Bucket] = {}
 
-    async def take(self, rates: Rates, tokens: int) -> ApiError | None:
+    async def check(self, rates: Rates, tokens: int) -> ApiError | None:
         """A request for more than a minute's tokens is admitted once the bucket is full, and leaves a debt."""
-        now, charges = self._clock(), []
-        costs = (("requests", rates.requests, 1), ("tokens", rates.tokens, tokens))
-        for kind, limit, cost in costs:
-            if limit:
-                bucket = self._buckets.setdefault((rates.allowance, kind), _Bucket(at=now))
-                if (short := min(cost, limit) - bucket.refill(limit, now)) > 0:
-                    message = f"this key has used its {limit} {kind} a minute"
-                    return ApiError(429, message, "rate_limit_reached", None, 60 * short / limit)
-                charges.append((bucket, cost))
-        for bucket, cost in charges:
-            bucket.spent += cost
+        now = self._clock()
+        for kind, limit, cost in rates.costs(tokens):
+            bucket = self._buckets.setdefault((rates.allowance, kind), _Bucket(at=now))
+            if (short := min(cost, limit) - bucket.refill(limit, now)) > 0:
+                message = f"this key has used its {limit} {kind} a minute"
+                return ApiError(429, message, "rate_limit_reached", None, 60 * short / limit)
+        return None
+
+    async def take(self, rates: Rates, tokens: int) -> ApiError | None:
+        if refusal := await self.check(rates, tokens):
+            return refusal
+        for kind, _, cost in rates.costs(tokens):
+            self._buckets[rates.allowance, kind].spent += cost
         return None
 
     async def settle(self, rates: Rates, tokens: int) -> None:
@@ -92,9 +102,17 @@ class Account:
         self._rate_limiter, self._rates = rate_limiter, rates
         self._charged = 0
 
+    @property
+    def is_limited(self) -> bool:
+        return bool(self._rates.requests or self._rates.tokens)
+
+    async def require_room(self, tokens: int = 1) -> None:
+        """Raises the 429 that `open` would return for a request of at least this many tokens."""
+        if self.is_limited and (refusal := await self._rate_limiter.check(self._rates, tokens)):
+            raise refusal
+
     async def open(self, tokens: int) -> ApiError | None:
-        is_limited = self._rates.requests or self._rates.tokens
-        refusal = await self._rate_limiter.take(self._rates, tokens) if is_limited else None
+        refusal = await self._rate_limiter.take(self._rates, tokens) if self.is_limited else None
         self._charged = 0 if refusal else tokens
         return refusal
 

@@ -14,11 +14,13 @@ from mercury_serve.gateway.choice import ChoiceProcessor
 from mercury_serve.gateway.decisions import DecisionsBuilder
 from mercury_serve.gateway.messages_api import MessagesBuilder
 from mercury_serve.gateway.models import ServedModel
+from mercury_serve.gateway.pace import with_floors
 from mercury_serve.gateway.request_group import RequestGroup
 from mercury_serve.gateway.responses import Kind, ResponseBuilder
 from mercury_serve.gateway.responses_api import ResponsesBuilder
 from mercury_serve.protocol.access import Key, digest, tenant_of
 from mercury_serve.protocol.decisions import DecisionRequest
+from mercury_serve.protocol.field_names import naming_fields
 from mercury_serve.protocol.formats import Format
 from mercury_serve.protocol.replica import ReplicaRequest, Thinking
 from mercury_serve.protocol.requests import (
@@ -31,15 +33,19 @@ from mercury_serve.protocol.requests import (
     TranslatedChat,
 )
 from mercury_serve.protocol.responses_api import ResponsesBody
+from mercury_serve.text.chat_formats import ChatFormat
 from mercury_serve.text.code.context import code_task
 from mercury_serve.text.decisions import plan_probes
 from mercury_serve.text.defaults import for_masked_model
 from mercury_serve.text.glossary import GlossaryRewriter, Spellings
-from mercury_serve.text.grammar import Markup, grammar_for
+from mercury_serve.text.grammar import Markup, grammar_for, schema_check_for
 from mercury_serve.text.infill import FENCE
 from mercury_serve.text.json_glossary import JsonRewriter
 from mercury_serve.text.output_parser import OutputParser
 from mercury_serve.text.prompts import Prompt, prompts_of
+from mercury_serve.text.tokenizer import Tokenizer
+
+_QUEUE_SHARES = 4  # One HTTP request may take one in this many of the places in a replica's queue.
 
 
 def build_request_group(
@@ -53,9 +59,16 @@ def build_request_group(
 
     Only a live request has `headers`, and only it takes its key's and its model's objectives.
     """
-    common = _common_fields(body, model, key, arrived, headers)
-    if isinstance(body, DecisionRequest):
-        return _decision_group(body, model, common)
+    with naming_fields(body.field_names):
+        common = _common_fields(body, model, key, arrived, headers)
+        if isinstance(body, DecisionRequest):
+            return _decision_group(body, model, common)
+        return _generation_group(body, model, key, common)
+
+
+def _generation_group(
+    body: GenerationRequest, model: ServedModel, key: Key | None, common: ReplicaRequest
+) -> RequestGroup:
     body = body.with_defaults(model.text.sampling_defaults, model.settings.max_output_tokens)
     chat = body if isinstance(body, ChatRequest) else None
     sampling, form = replace(body.sampling(), adapter=model.adapter), body.format()
@@ -74,18 +87,9 @@ def build_request_group(
     tokenizer, chat_format = model.text.tokenizer, prompts[0].chat_format
     markup = Markup(chat_format, tokenizer.added_ids, tokenizer.is_native(chat_format))
     grammar = grammar_for(form, chat, prompts[0].thinking, markup, common.cache_salt)
-    floor = body.min_quality or (key and key.min_quality) or model.settings.min_quality
-    if grammar or _writes_code(body):  # Structured output or code that is nearly right is wrong.
-        floor = "high"
-        sampling = replace(
-            sampling,
-            quality=floor,
-            preset=None,
-            denoising_steps=None,
-            threshold=None,
-            factor=None,
-            credit=None,
-        )
+    check = schema_check_for(form, chat, markup, common.cache_salt) if body.generates else None
+    is_exact = bool(grammar) or _writes_code(body)
+    sampling, floor = with_floors(sampling, body, key, model.settings, is_exact)
     if model.text.fills_in_place:
         sampling = for_masked_model(sampling, model.settings)
     if body.prediction:  # It is only a hint, so what could never fit in an answer is cut off.
@@ -102,7 +106,10 @@ def build_request_group(
     shared = replace(
         common,
         id=builder.id,
+        group=builder.id,
         sampling=sampling,
+        hidden_stop_tokens=_hidden_stop_tokens(body, tokenizer),
+        call_openings=_call_openings(chat, chat_format) if chat and body.stop else (),
         keeps_stop=body.include_stop_str_in_output,
         grammar=grammar,
         thinking=_thinking(chat, prompts[0]),
@@ -120,10 +127,37 @@ def build_request_group(
             index, around = len(requests), _around(body, prompt)
             splitter, rewriter = _splitter(chat, form, prompt), _rewriter(glossary, form)
             requests.append(_request_for_choice(request, index, draw))
-            choices.append(ChoiceProcessor(index, splitter, rewriter, model.content_filter, around))
+            choices.append(
+                ChoiceProcessor(index, splitter, rewriter, model.content_filter, around, check)
+            )
     texts = (text for prompt in prompts for text in prompt.texts)
     is_refused = bool(model.content_filter and model.content_filter.refuses(texts))
-    return RequestGroup(builder, requests, choices, is_refused, body.max_tokens != 0)
+    return RequestGroup(
+        builder,
+        requests,
+        choices,
+        is_refused,
+        body.generates,
+        _max_running(model),
+        body.field_names,
+    )
+
+
+def _max_running(model: ServedModel) -> int:
+    slots = model.settings.max_sequences
+    return max(slots, (slots + model.settings.max_queue) // _QUEUE_SHARES)
+
+
+def _hidden_stop_tokens(body: GenerationRequest, tokenizer: Tokenizer) -> dict[int, str]:
+    if not (body.stop and body.skip_special_tokens):
+        return {}
+    stops = "\0".join(body.stop)
+    named = ((token, text) for text, token in tokenizer.added_ids.items() if text in stops)
+    return {token: text for token, text in named if not tokenizer.decode([token])}
+
+
+def _call_openings(chat: ChatRequest, form: ChatFormat) -> tuple[str, ...]:
+    return (form.call.open or form.head.partition("NAME")[0],) if chat.offered_tools else ()
 
 
 def _common_fields(
@@ -144,6 +178,7 @@ def _common_fields(
         prompt=[],
         sampling=Sampling(max_new_tokens=1, adapter=model.adapter),
         cache_salt=digest(f"{tenant_of(key)}/{body.cache_salt}".encode()),
+        tenant=tenant_of(key),
         priority=priority,
         objectives=body.objectives(headers or {}, *defaults),
         arrived=arrived,
@@ -156,7 +191,7 @@ def _decision_group(
     planned = plan_probes(body, model.text)
     builder = DecisionsBuilder(
         id=f"dec-{uuid.uuid4().hex}",
-        model=body.model,
+        model=model.name,
         kind="decision",
         prompt_lengths=[len(each.prompt) for each in planned],
         extra_fields=dict(model.extra_fields),
@@ -164,7 +199,13 @@ def _decision_group(
         forks=[fork for each in planned for fork in each.forks],
     )
     requests = [
-        replace(common, id=f"{builder.id}-{index}", prompt=each.prompt, probe=each.probe)
+        replace(
+            common,
+            id=f"{builder.id}-{index}",
+            group=builder.id,
+            prompt=each.prompt,
+            probe=each.probe,
+        )
         for index, each in enumerate(planned)
     ]
     choices = [
@@ -175,7 +216,15 @@ def _decision_group(
     texts += (text for each in body.questions for text in chain([each.instructions], *each.options))
     texts += map(str, body.chat_template_kwargs.values())
     is_refused = bool(model.content_filter and model.content_filter.refuses(texts))
-    return RequestGroup(builder, requests, choices, is_refused, generates=False)
+    return RequestGroup(
+        builder,
+        requests,
+        choices,
+        is_refused,
+        body.generates,
+        _max_running(model),
+        body.field_names,
+    )
 
 
 def _require_scorable(body: GenerationRequest, model: ServedModel) -> None:
@@ -233,13 +282,16 @@ def _response_builder(
     if isinstance(body, TranslatedChat) and isinstance(body.original, ResponsesBody):
         prefix, make = "resp_", partial(ResponsesBuilder, body=body.original)
     elif isinstance(body, TranslatedChat):
-        prefix, make = "msg_", MessagesBuilder
+        context = model.text.limits.max_model_len
+        prefix, make = "msg_", partial(MessagesBuilder, max_tokens=body.cap, context=context)
+    if isinstance(body, TranslatedChat) and body.original.ignored_tools:
+        extra_fields["ignored_tools"] = body.original.ignored_tools
     echoes = isinstance(body, CompletionRequest) and body.echo
     return make(
         id=prefix + uuid.uuid4().hex,
         echoed_logprobs=body.num_logprobs if echoes else None,
         prompt_logprobs=body.prompt_logprobs,
-        model=body.model,
+        model=model.name,
         kind=kind,
         prompt_lengths=[len(prompt.ids) + len(prompt.suffix_ids) for prompt in prompts],
         n=body.n,
@@ -293,7 +345,7 @@ def _request_for_prompt(
     top = body.num_prompt_logprobs
     probe = None if top is None else Probe([(at, [t]) for at, t in enumerate(prompt.ids)], top)
     limit = sampling.max_new_tokens or _default_token_limit(body, prompt, model)
-    return replace(
+    request = replace(
         shared,
         prompt=prompt.ids,
         sampling=replace(sampling, max_new_tokens=limit, suffix=prompt.suffix_ids or None),
@@ -304,6 +356,10 @@ def _request_for_prompt(
         code=code,
         probe=probe,
     )
+    if sampling.seed is None and model.settings.seed is not None and sampling.temperature:
+        seed = model.seeds.next_for(request, model.settings.seed)
+        return replace(request, sampling=replace(request.sampling, seed=seed))
+    return request
 
 
 def _request_for_choice(request: ReplicaRequest, index: int, draw: int) -> ReplicaRequest:
@@ -332,4 +388,5 @@ def _around(body: GenerationRequest, prompt: Prompt) -> tuple[str, str]:
     if isinstance(body, EditRequest):
         return f"{FENCE}\n", f"\n{FENCE}"
     echoes = isinstance(body, CompletionRequest) and body.echo
-    return prompt.before or "" if echoes else "", ""
+    text = prompt.before if prompt.kept is None else prompt.kept
+    return text or "" if echoes else "", ""

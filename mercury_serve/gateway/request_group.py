@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,13 +10,12 @@ from itertools import chain, repeat
 from mercury_engines import Sampling
 from mercury_engines.hooks import HIGH
 from mercury_serve.gateway.choice import ChoiceProcessor
+from mercury_serve.gateway.lanes import FILTERS, GRAMMARS
 from mercury_serve.gateway.responses import ChoiceDelta, ResponseBuilder
 from mercury_serve.protocol.context import ChoiceTiming, RequestContext, current_context
 from mercury_serve.protocol.errors import ApiError
+from mercury_serve.protocol.field_names import FieldNames, naming_fields
 from mercury_serve.protocol.replica import ReplicaClient, ReplicaRequest, RequestOutput
-
-# The content filter has its own threads, so that a slow hook delays nothing else.
-_FILTER_THREADS = ThreadPoolExecutor(16, "filter")
 
 Generate = Callable[[ReplicaRequest], AsyncGenerator[RequestOutput, None]]
 
@@ -32,8 +30,11 @@ class RequestGroup:
     """One for each request."""
     is_refused: bool
     """Whether the content filter refused a prompt, in which case no request is run."""
-    generates: bool = True
-    """Whether a request that has a probe goes on to generate an answer."""
+    generates: bool
+    """False if the prompts are only to be read."""
+    max_running: int
+    """How many of the requests may be in the replicas at once, so that they never fill a queue alone."""
+    field_names: FieldNames
 
     @property
     def stated_tokens(self) -> int:
@@ -45,23 +46,37 @@ class RequestGroup:
         self, client: ReplicaClient, waits_for_room: bool = False
     ) -> AsyncGenerator[ChoiceDelta, None]:
         """Yields the deltas of all choices as they come. Closing it, or one request's failure, cancels all."""
-        generate: Generate = (
-            partial(_retry_while_overloaded, client) if waits_for_room else client.generate
-        )
         if self.is_refused:
             for choice in self.choices:
                 yield ChoiceDelta(choice.index, finish_reason="content_filter")
             return
-        context = current_context()
-        if self.requests[0].probe:
-            generate = partial(_probing, generate, self.generates)
-        streams = [
-            _choice_deltas(generate(replace(request, request_id=context.id)), choice, context)
-            for request, choice in zip(self.requests, self.choices, strict=True)
-        ]
-        async with aclosing(streams[0] if len(streams) == 1 else _merged(streams)) as deltas:
-            async for delta in deltas:
-                yield delta
+        context, streams = current_context(), []
+        for request, choice in zip(self.requests, self.choices, strict=True):
+            generate: Generate = client.generate
+            # The first request is admitted or refused for them all.
+            if waits_for_room or choice.index:
+                generate = partial(_retry_while_overloaded, client)
+            if request.probe:
+                generate = partial(_probing, generate, self.generates)
+            elif not self.generates:
+                generate = partial(_only_reading, generate)
+            outputs = generate(replace(request, request_id=context.id))
+            streams.append(_choice_deltas(outputs, choice, context, request.tenant))
+        merged = streams[0] if len(streams) == 1 else _merged(streams, self.max_running)
+        with naming_fields(self.field_names):
+            async with aclosing(merged) as deltas:
+                async for delta in deltas:
+                    yield delta
+
+
+async def _only_reading(
+    generate: Generate, request: ReplicaRequest
+) -> AsyncGenerator[RequestOutput, None]:
+    """Runs a request of one token, which leaves its prompt in the prefix cache, and drops that token."""
+    async with aclosing(generate(request)) as outputs:
+        async for output in outputs:
+            if output.finish_reason:
+                yield RequestOutput((), output.stats, "length")
 
 
 async def _probing(
@@ -99,31 +114,38 @@ async def _retry_while_overloaded(
 
 
 async def _choice_deltas(
-    outputs: AsyncGenerator[RequestOutput, None], choice: ChoiceProcessor, context: RequestContext
+    outputs: AsyncGenerator[RequestOutput, None],
+    choice: ChoiceProcessor,
+    context: RequestContext,
+    tenant: str,
 ) -> AsyncGenerator[ChoiceDelta, None]:
-    run_in_thread = asyncio.get_running_loop().run_in_executor
     context.timings.append(timing := ChoiceTiming(choice.index))
     async with aclosing(outputs):
         async for output in outputs:
             timing.observe(output)
             if choice.is_slow:
-                delta = await run_in_thread(_FILTER_THREADS, choice.process, output)
+                delta = await FILTERS.run(tenant, choice.process, output)
             else:
                 delta = choice.process(output)
+            if delta.finish_reason and choice.checks_slowly:
+                delta.schema_error = await GRAMMARS.run(tenant, choice.schema_error)
+            elif delta.finish_reason:
+                delta.schema_error = choice.schema_error()
             yield delta
             if delta.finish_reason and not output.finish_reason:
                 return  # The filter ended the choice, and closing `outputs` cancels the request.
 
 
 async def _merged(
-    streams: list[AsyncGenerator[ChoiceDelta, None]],
+    streams: list[AsyncGenerator[ChoiceDelta, None]], max_running: int
 ) -> AsyncGenerator[ChoiceDelta, None]:
     """Interleaves the streams as their deltas arrive. In the queue, None marks the end of a stream."""
     arrivals: asyncio.Queue[ChoiceDelta | Exception | None] = asyncio.Queue(len(streams))
+    turn = asyncio.Semaphore(max_running)
 
     async def forward(stream: AsyncGenerator[ChoiceDelta, None]) -> None:
         try:
-            async with aclosing(stream):
+            async with aclosing(stream), turn:
                 async for delta in stream:
                     await arrivals.put(delta)
         except Exception as error:

@@ -46,6 +46,7 @@ class ChoiceDelta:
     finish_reason: Reason | None = None
     code: CodeReport | None = None
     stop_string: str | None = None
+    schema_error: str | None = None
     readings: Sequence[Sequence[Score]] = ()
     spellings: Mapping[int, bytes] = field(default_factory=dict)
 
@@ -62,6 +63,7 @@ class ChoiceDelta:
         self.tokens_by_quality = later.tokens_by_quality
         self.reasoning_tokens = later.reasoning_tokens
         self.finish_reason, self.stop_string = later.finish_reason, later.stop_string
+        self.schema_error = later.schema_error
         if later.readings:
             self.readings, self.spellings = later.readings, later.spellings
 
@@ -117,7 +119,8 @@ class ResponseBuilder:
 
     def add(self, delta: ChoiceDelta) -> None:
         if delta.readings and self.echoed_logprobs is not None:
-            delta.logprobs = logprobs.echoed(delta.readings, delta.spellings, self.echoed_logprobs)
+            scores = logprobs.echoed(delta.readings, delta.spellings, self.echoed_logprobs)
+            delta.logprobs = logprobs.aligned(scores, delta.content)
         if delta.readings and delta.finish_reason and self.kind != "decision":
             delta.finish_reason = "length"  # Its token limit was 0.
         self.choices.setdefault(delta.choice, ChoiceDelta(delta.choice)).merge(delta)
@@ -176,6 +179,10 @@ class ResponseBuilder:
             chunks.append(self._envelope(self._chunk_kind, []) | {"usage": self.usage()})
         return chunks
 
+    def closing_chunks(self) -> list[Json]:
+        """Returns what follows the last delta's chunks, once the request's outcome is known."""
+        return []
+
     def usage(self) -> Json:
         prompt = sum(self.prompt_lengths)
         completion = sum(choice.completion_tokens for choice in self.choices.values())
@@ -205,7 +212,8 @@ class ResponseBuilder:
 
     def own_fields(self) -> Json:
         """Returns what this server adds to a finished response of another API."""
-        return {"denoising": self._denoising(list(self.choices.values())), **self.extra_fields}
+        answers = list(self.choices.values())
+        return {"denoising": self._denoising(answers), **_fault(answers[0]), **self.extra_fields}
 
     def summary(self) -> Json:
         """Returns the figures for the request's log line. They include none of the text."""
@@ -232,7 +240,8 @@ class ResponseBuilder:
     def _ending(self, delta: ChoiceDelta) -> Json:
         checks = {"code_checks": delta.code._asdict()} if delta.code else {}
         is_function = self.has_functions and delta.finish_reason == "tool_calls"
-        return {"finish_reason": "function_call" if is_function else delta.finish_reason, **checks}
+        reason = "function_call" if is_function else delta.finish_reason
+        return {"finish_reason": reason, **checks, **_fault(delta)}
 
     def _diffusion_chunk(self, answer: ChoiceDelta) -> list[Json]:
         """Returns all the content so far plus its draft, if that has changed or the choice has ended."""
@@ -291,6 +300,10 @@ def server_sent_event(data: Json, name: str | None = None) -> bytes:
     # ASCII only: some clients split lines at Unicode separators, which an answer may contain.
     head = f"event: {name}\n" if name else ""
     return f"{head}data: {json.dumps(data, separators=(',', ':'))}\n\n".encode()
+
+
+def _fault(delta: ChoiceDelta) -> Json:
+    return {"schema_error": delta.schema_error} if delta.schema_error else {}
 
 
 def _reasoning(delta: ChoiceDelta) -> Json:

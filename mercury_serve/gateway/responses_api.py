@@ -1,11 +1,13 @@
 """Answers in the shape of OpenAI's `/v1/responses`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
 
 from mercury_serve.gateway import logprobs
 from mercury_serve.gateway.blocks import Block, BlockBuilder
 from mercury_serve.gateway.responses import Json
+from mercury_serve.protocol.access import Key
 from mercury_serve.protocol.errors import ApiError
 from mercury_serve.protocol.items import qualified_name
 from mercury_serve.protocol.replica import TokenLogprob
@@ -14,15 +16,35 @@ from mercury_serve.protocol.responses_api import ResponsesBody
 _ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
 _STREAMS = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
 _CUT_BY = {"length": "max_output_tokens", "content_filter": "content_filter"}
+_ERROR_CODES = {400: "invalid_prompt", 429: "rate_limit_exceeded"}
 _ECHOED = {
-    "instructions", "previous_response_id", "max_output_tokens", "tools", "tool_choice",
+    "instructions", "previous_response_id", "max_output_tokens", "tool_choice",
     "parallel_tool_calls", "reasoning", "text", "truncation", "metadata", "top_logprobs",
 }  # fmt: skip
 
 
-def response_id_of(item_id: str) -> str:
-    """An output item's id is a prefix, its response's id and its index, so it needs no table of its own."""
-    return "resp_" + item_id.partition("_")[2][:32]
+class Conversation(NamedTuple):
+    """Every item that the model is to read for a request that builds on stored responses."""
+
+    items: list[Json]
+    size: int
+    """In bytes of JSON."""
+    sources: frozenset[str]
+    """The ids of the stored responses that it is made from."""
+
+
+class ResponseStore(Protocol):
+    async def conversation(self, key: Key | None, body: ResponsesBody) -> Conversation:
+        """Fills in what the body refers to. It raises a 404 for what the caller's tenant has not stored."""
+
+    async def keep(
+        self,
+        key: Key | None,
+        answer: "ResponsesBuilder",
+        conversation: Conversation | None,
+        seconds_left: float,
+    ) -> bool:
+        """Stores a finished response, and returns whether it did. Its deadline is in `seconds_left`."""
 
 
 @dataclass(kw_only=True)
@@ -30,23 +52,36 @@ class ResponsesBuilder(BlockBuilder):
     """Codex takes each item from its `done` event and the Agents SDK from the last event, so both are whole."""
 
     body: ResponsesBody
-    _final: Json = field(default_factory=dict, init=False)
+    is_stored: bool = False
 
     def whole(self) -> Json:
-        """Always returns the same object, in which storing it sets `store`."""
-        return self._final
+        cut_by = _CUT_BY.get(self.answer.finish_reason or "")
+        return self._response("incomplete" if cut_by else "completed") | {
+            **self.own_fields(),
+            "output": list(map(self._item, self.blocks)),
+            "usage": self.input_output_usage(),
+            "incomplete_details": cut_by and {"reason": cut_by},
+            "store": self.is_stored,
+        }
+
+    def closing_chunks(self) -> list[Json]:
+        response = self.whole()
+        return [{"type": f"response.{response['status']}", "response": response}]
 
     def _numbered(self, event: Json, number: int) -> Json:
         return event | {"sequence_number": number}
 
     def error_chunks(self, error: ApiError) -> list[Json]:
-        cause = {"code": error.code, "message": error.message}
+        """Clients take only a few codes here, so this server's own goes in `type`."""
+        code = _ERROR_CODES.get(error.status, "server_error")
+        cause = {"code": code, "type": error.code, "message": error.message, "param": error.param}
         return [
             {"type": "response.failed", "response": self._response("failed") | {"error": cause}}
         ]
 
     def _started(self) -> list[Json]:
-        return [{"type": "response.created", "response": self._response("in_progress")}]
+        created = {"type": "response.created", "response": self._response("in_progress")}
+        return [created, self._still_working()]
 
     def _still_working(self) -> Json:
         return {"type": "response.in_progress", "response": self._response("in_progress")}
@@ -75,20 +110,8 @@ class ResponsesBuilder(BlockBuilder):
             ]
         return [*events, _item_event("done", block, item)]
 
-    def _ended(self) -> list[Json]:
-        cut_by = _CUT_BY.get(self.answer.finish_reason or "")
-        status = "incomplete" if cut_by else "completed"
-        self._final = self._response(status) | self.own_fields()
-        self._final.update(
-            output=list(map(self._item, self.blocks)),
-            usage=self.input_output_usage(),
-            incomplete_details=cut_by and {"reason": cut_by},
-            store=False,
-        )
-        return [{"type": f"response.{status}", "response": self._final}]
-
     def _response(self, status: str) -> Json:
-        extra, ignored = self.body.model_extra or {}, self.body.ignored_tools
+        extra = self.body.model_extra or {}
         return {
             "id": self.id,
             "object": "response",
@@ -102,7 +125,8 @@ class ResponsesBuilder(BlockBuilder):
             "temperature": extra.get("temperature"),
             "top_p": extra.get("top_p"),
             **self.body.model_dump(include=_ECHOED),
-            **({"ignored_tools": ignored} if ignored else {}),
+            "tools": self.body.echoed_tools,
+            **self.extra_fields,
         }
 
     def _item(self, block: Block, status: str = "") -> Json:
@@ -112,7 +136,8 @@ class ResponsesBuilder(BlockBuilder):
             "status": status or ("incomplete" if is_cut else "completed"),
         }
         if block.call:
-            tool = next(t for t in self.body.functions if qualified_name(t) == block.call.name)
+            functions = self.body.functions.values()
+            tool = next(each for each in functions if qualified_name(each) == block.call.name)
             names = {name: tool[name] for name in ("name", "namespace") if tool.get(name)}
             return head | {
                 "type": "function_call",

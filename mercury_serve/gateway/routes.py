@@ -1,27 +1,25 @@
 """The routes that take text: every kind of completion, and tokenising. A request's path starts at `_answer`."""
 
-import asyncio
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from fastapi import FastAPI, Request
 from starlette.responses import JSONResponse, Response
 
 from mercury_serve.gateway.auth import Authenticator
 from mercury_serve.gateway.http_response import ActiveResponses, GenerationResponse
+from mercury_serve.gateway.lanes import GRAMMARS, LARGE_BODIES, SMALL_BODIES, Lane
 from mercury_serve.gateway.metrics import Metrics
-from mercury_serve.gateway.models import Catalogue, ServedModel
+from mercury_serve.gateway.models import Catalogue
 from mercury_serve.gateway.rate_limiter import Account, RateLimiter, Rates
 from mercury_serve.gateway.request_builder import build_request_group
-from mercury_serve.gateway.request_group import RequestGroup
-from mercury_serve.gateway.responses_api import ResponsesBuilder
-from mercury_serve.protocol.access import Key
-from mercury_serve.protocol.body import Body, parse_json
+from mercury_serve.gateway.responses_api import Conversation, ResponsesBuilder, ResponseStore
+from mercury_serve.protocol.access import Key, tenant_of
+from mercury_serve.protocol.body import parse_json
 from mercury_serve.protocol.context import current_context
 from mercury_serve.protocol.errors import ApiError
-from mercury_serve.protocol.items import Json
+from mercury_serve.protocol.field_names import naming_fields
 from mercury_serve.protocol.messages_api import MessagesBody
 from mercury_serve.protocol.requests import (
     ChatRequest,
@@ -29,19 +27,22 @@ from mercury_serve.protocol.requests import (
     GenerationRequest,
     TokenizeRequest,
 )
-from mercury_serve.protocol.responses_api import StoredResponses
-from mercury_serve.protocol.routes import ROUTES
+from mercury_serve.protocol.responses_api import ResponsesBody
+from mercury_serve.protocol.routes import ROUTES, RouteBody
+from mercury_serve.text.estimate import fewest_tokens
 from mercury_serve.text.prompts import chat_prompt
 
-_LARGE_BODY_BYTES = 32_768
+_LARGE_BYTES = 32_768
 
-B = TypeVar("B", bound=Body)
-T = TypeVar("T")
+B = TypeVar("B")
 
 
-class ResponseStore(StoredResponses, Protocol):
-    def keep(self, conversation: list[Json], response: Json) -> None:
-        """Stores a response after the items that it answers, and sets its `store` if that succeeds."""
+class _Received(NamedTuple):
+    """A parsed request, and how many bytes of text it comes to."""
+
+    request: GenerationRequest
+    size: int
+    conversation: Conversation | None = None
 
 
 class TextRoutes:
@@ -57,98 +58,132 @@ class TextRoutes:
     ) -> None:
         self.catalogue, self.auth, self.rate_limiter = catalogue, auth, rate_limiter
         self.responses, self.metrics = responses, metrics
-        self.response_store: Callable[[Key | None], ResponseStore] | None = None
-        """Gives a caller's stored responses. It is set by `with_batch_api`, which opens the database."""
-        # Large bodies have their own threads, so that a flood of them delays no small one.
-        self._large_body_threads = ThreadPoolExecutor(2, "large-bodies")
-        # So do bodies with a grammar, which may take seconds to compile however small it is.
-        self._grammar_threads = ThreadPoolExecutor(4, "grammars")
+        self.response_store: ResponseStore | None = None
+        """It is set by `with_batch_api`, which opens the database."""
 
     def add_to(self, app: FastAPI) -> None:
         for path in ROUTES:
             app.post(path)(self._answer)
         app.post("/v1/messages/count_tokens")(self._count_tokens)
+        app.post("/v1/responses/input_tokens")(self._count_input_tokens)
         app.post("/tokenize")(self._tokenize)
         app.post("/detokenize")(self._detokenize)
 
     async def _count_tokens(self, request: Request) -> Response:
+        return JSONResponse({"input_tokens": await self._num_tokens(request, MessagesBody.parse)})
+
+    async def _count_input_tokens(self, request: Request) -> Response:
+        first = self.catalogue.visible(self.auth.caller(request))[:1]
+
+        def parse(raw: Any) -> ResponsesBody:
+            lacks_model = first and isinstance(raw, dict) and raw.get("model") is None
+            return ResponsesBody.parse(raw | {"model": first[0]} if lacks_model else raw)
+
+        count = await self._num_tokens(request, parse)
+        return JSONResponse({"object": "response.input_tokens", "input_tokens": count})
+
+    async def _num_tokens(self, request: Request, parse: Callable[[Any], RouteBody]) -> int:
         key = self.auth.caller(request)
-
-        def count(chat: ChatRequest) -> Response:
-            ids = chat_prompt(chat, self.catalogue.require(chat.model, key).text).ids
-            return JSONResponse({"input_tokens": len(ids)})
-
-        return await self._with_body(
-            request, lambda raw: MessagesBody.parse(raw).as_request(), count
+        chat, size, _ = await self._receive(
+            request, key, parse, Account(self.rate_limiter, Rates())
         )
+        assert isinstance(chat, ChatRequest)
+        text = self.catalogue.require(chat.model, key).text
+        with naming_fields(chat.field_names):
+            return len((await _lane_for(size).run(tenant_of(key), chat_prompt, chat, text)).ids)
 
     async def _tokenize(self, request: Request) -> Response:
-        key = self.auth.caller(request)
-        return await self._with_body(
-            request,
-            TokenizeRequest.parse,
-            lambda body: JSONResponse(self.catalogue.tokenize(body, key)),
-        )
+        return await self._reply(request, TokenizeRequest.parse, self.catalogue.tokenize)
 
     async def _detokenize(self, request: Request) -> Response:
+        return await self._reply(request, DetokenizeRequest.parse, self.catalogue.detokenize)
+
+    async def _reply(
+        self, request: Request, parse: Callable[[Any], B], use: Callable[[B, Key | None], object]
+    ) -> Response:
         key = self.auth.caller(request)
-        return await self._with_body(
-            request,
-            DetokenizeRequest.parse,
-            lambda body: JSONResponse(self.catalogue.detokenize(body, key)),
+        data = await read_body(request, self.catalogue.settings.max_body_bytes)
+        return await _lane_for(len(data)).run(
+            tenant_of(key), lambda: JSONResponse(use(parse(parse_json(data)), key))
         )
 
     async def _answer(self, request: Request) -> Response:
         arrived, started = time.time(), time.monotonic()
         key, kind = self.auth.caller(request), ROUTES[request.scope["route"].path]
-        facts = current_context().facts
+        facts, tenant = current_context().facts, tenant_of(key)
+        account = Account(self.rate_limiter, Rates.of(key))
 
-        stored = self.response_store(key) if self.response_store else None
-
-        def prepare(body: GenerationRequest) -> tuple[bool, ServedModel, RequestGroup]:
-            model = self.catalogue.require(body.model, key)
-            facts["model"] = body.model
-            return (
-                body.stream,
-                model,
-                build_request_group(body, model, key, arrived, request.headers),
-            )
-
-        stream, model, group = await self._with_body(
-            request, lambda raw: kind.parse(raw).as_request(stored), prepare
+        body, size, conversation = await self._receive(request, key, kind.parse, account)
+        model = self.catalogue.require(body.model, key)
+        facts["model"] = model.name
+        lane = _lane_for(size * body.num_readings, body.has_grammar)
+        if lane is not SMALL_BODIES and account.is_limited:
+            await account.require_room(await lane.run(tenant, fewest_tokens, body, model.text))
+        group = await lane.run(
+            tenant, build_request_group, body, model, key, arrived, request.headers
         )
         self.responses.require_accepting(request.scope)
-        account, builder = Account(self.rate_limiter, Rates.of(key)), group.builder
+        builder, objectives = group.builder, group.requests[0].objectives
         if refusal := await account.open(group.stated_tokens):
             raise refusal
+
+        async def on_finish() -> None:
+            if self.response_store and isinstance(builder, ResponsesBuilder) and builder.body.store:
+                seconds_left = objectives.deadline - (time.monotonic() - started)
+                builder.is_stored = await self.response_store.keep(
+                    key, builder, conversation, seconds_left
+                )
 
         async def on_end(outcome: str) -> None:
             facts.update(builder.summary(), outcome=outcome)
             await account.settle(self.metrics.ended(builder, outcome, key))
-            if (
-                stored
-                and isinstance(builder, ResponsesBuilder)
-                and builder.body.store
-                and builder.whole()
-            ):
-                await asyncio.to_thread(stored.keep, builder.body.conversation, builder.whole())
 
-        deltas = account.following(group.run(model.client), builder)
-        objectives = group.requests[0].objectives
         return GenerationResponse(
-            deltas, builder, stream, started, objectives, self.responses, self.metrics, on_end
+            account.following(group.run(model.client), builder),
+            builder,
+            body.stream,
+            started,
+            objectives,
+            self.responses,
+            self.metrics,
+            on_finish,
+            on_end,
         )
 
-    async def _with_body(
-        self, request: Request, parse: Callable[[Any], B], use: Callable[[B], T]
-    ) -> T:
-        """Parses the body's JSON and returns `use(body)`. Both run off the event loop."""
-        run = asyncio.get_running_loop().run_in_executor
+    async def _receive(
+        self,
+        request: Request,
+        key: Key | None,
+        parse: Callable[[Any], RouteBody],
+        account: Account,
+    ) -> _Received:
+        """Parses and translates the body off the event loop. Rates are checked before any costly part."""
         data = await read_body(request, self.catalogue.settings.max_body_bytes)
-        threads = self._large_body_threads if len(data) > _LARGE_BODY_BYTES else None
-        body = await run(threads, lambda: parse(parse_json(data)))
-        has_grammar = isinstance(body, GenerationRequest) and body.has_grammar
-        return await run(threads or (self._grammar_threads if has_grammar else None), use, body)
+        tenant, store = tenant_of(key), self.response_store
+
+        def parsed() -> GenerationRequest | ResponsesBody:
+            body = parse(parse_json(data))
+            if store and isinstance(body, ResponsesBody) and body.stored_param:
+                return body
+            return body.as_request()
+
+        if len(data) > _LARGE_BYTES:
+            await account.require_room()
+        body = await _lane_for(len(data)).run(tenant, parsed)
+        if isinstance(body, GenerationRequest):
+            return _Received(body, len(data))
+        assert store is not None
+        await account.require_room()
+        conversation = await store.conversation(key, body)
+        size = len(data) + conversation.size
+        chat = await _lane_for(size).run(tenant, body.as_request, conversation.items)
+        return _Received(chat, size, conversation)
+
+
+def _lane_for(size: int, has_grammar: bool = False) -> Lane:
+    if size > _LARGE_BYTES:
+        return LARGE_BODIES
+    return GRAMMARS if has_grammar else SMALL_BODIES
 
 
 async def read_body(request: Request, max_bytes: int) -> bytearray:

@@ -1,13 +1,13 @@
 """Parses request bodies strictly: a field is honoured, harmless or refused, but never silently ignored."""
 
 import re
-from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from pydantic_core import PydanticCustomError, from_json
 
 from mercury_serve.protocol.errors import ApiError
+from mercury_serve.protocol.field_names import FieldNames, naming_fields
 
 _WITH_NO_PLACE_IN_A_REPLY = ("n", "diffusing", "functions", "logprobs", "prompt_logprobs")
 ANY = object()  # In `Body.neutral`, it stands for every value of a field.
@@ -37,30 +37,42 @@ class Body(BaseModel):
                 for known in cls.neutral.get(name, ())
             )
 
+        def as_meant(value: Any) -> Any:
+            """JSON has one type of number, so a client may send 4.0 for the integer 4."""
+            is_whole = type(value) is float and value.is_integer() and abs(value) < 2**53
+            return int(value) if is_whole and cls.model_config["strict"] else value
+
         return {
-            name: value
+            name: as_meant(value)
             for name, value in raw.items()
             if value is not None and not is_neutral(name, value)
         }
 
     @classmethod
-    def parse(cls, raw: Any, callers_names: Mapping[str, str] | None = None) -> Self:
+    def parse(cls, raw: Any, field_names: FieldNames | None = None) -> Self:
         """Validates decoded JSON, or raises a 400 that names the first bad field, as its caller knows it."""
         try:
             return cls.model_validate(raw)
         except ValidationError as error:
-            fault = error.errors(include_input=False, include_url=False)[0]
-        place = fault["loc"]
-        if callers_names and place and place[0] in callers_names:
-            place = (callers_names[str(place[0])],)  # A translation has moved what lies below it.
-        path = "".join(f"[{at}]" if isinstance(at, int) else f".{at}" for at in place)
-        param = path.lstrip(".")[:200] or None
-        if fault["type"] == "extra_forbidden":
-            raise ApiError(400, f"{param} is not supported", "unsupported_parameter", param)
-        if fault["type"] == "missing":
-            raise ApiError(400, f"{param} is required", "missing_required_parameter", param)
-        reason = "Input should be a JSON object" if fault["type"] == "model_type" else fault["msg"]
-        raise ApiError(400, f"{param or 'the body'}: {reason}", "invalid_value", param)
+            with naming_fields(field_names or {}):
+                raise _refusal(error) from None
+
+    @property
+    def field_names(self) -> FieldNames:
+        """What the caller calls the fields of the chat that this body is, or becomes."""
+        return {}
+
+
+def _refusal(error: ValidationError) -> ApiError:
+    fault = error.errors(include_input=False, include_url=False)[0]
+    path = "".join(f"[{at}]" if isinstance(at, int) else f".{at}" for at in fault["loc"])
+    param = path.lstrip(".")[:200] or None
+    if fault["type"] == "extra_forbidden":
+        return ApiError(400, f"{param} is not supported", "unsupported_parameter", param)
+    if fault["type"] == "missing":
+        return ApiError(400, f"{param} is required", "missing_required_parameter", param)
+    reason = "Input should be a JSON object" if fault["type"] == "model_type" else fault["msg"]
+    return ApiError(400, f"{param or 'the body'}: {reason}", "invalid_value", param)
 
 
 class Echoed(Body):
@@ -83,6 +95,11 @@ class Translated(Body):
     """The body of another API. Fields that it does not declare are passed on, so ours work there too."""
 
     model_config = ConfigDict(extra="allow")
+
+    @property
+    def ignored_tools(self) -> list[str]:
+        """The hosted tools that were offered. Agents work without them, and the reply names them."""
+        return []
 
     def passing_on(self, translated: dict[str, Any]) -> dict[str, Any]:
         """Adds the undeclared fields to those of the translation, none of which they may replace."""

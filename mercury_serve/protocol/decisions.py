@@ -5,11 +5,14 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 from pydantic import BeforeValidator, Field, SkipValidation, model_validator
 
 from mercury_serve.protocol.body import ANY, Body, invalid
+from mercury_serve.protocol.content import joined_text
+from mercury_serve.protocol.field_names import FieldNames
 from mercury_serve.protocol.items import Json, as_items, as_messages
-from mercury_serve.protocol.messages import MAX_MESSAGES, Message, joined_text
+from mercury_serve.protocol.messages import MAX_MESSAGES, Message
 from mercury_serve.protocol.requests import GenerationRequest, TemplateOptions
 
 MAX_QUESTIONS, MAX_OPTIONS = 128, 255
+_FIELD_NAMES = {"messages*": "input"}
 Label = Annotated[str, Field(min_length=1, max_length=256)]
 
 
@@ -71,6 +74,18 @@ class DecisionRequest(GenerationRequest):
     questions: SkipValidation[list[Question]]
     chat_template_kwargs: TemplateOptions = {}
 
+    @property
+    def generates(self) -> bool:
+        return False
+
+    @property
+    def num_readings(self) -> int:
+        return len(self.questions)
+
+    @property
+    def field_names(self) -> FieldNames:
+        return _FIELD_NAMES
+
 
 class DecisionsBody(Body):
     neutral = dict.fromkeys(
@@ -85,7 +100,7 @@ class DecisionsBody(Body):
     priority: int | None = None
     deadline_ms: float | None = None
 
-    def as_request(self, stored: object = None) -> DecisionRequest:
+    def as_request(self) -> DecisionRequest:
         fields: dict[str, Any] = dict(self, messages=as_messages(as_items(self.input)))
         del fields["input"]
-        return DecisionRequest.parse(fields, {"messages": "input"})
+        return DecisionRequest.parse(fields, _FIELD_NAMES)

@@ -6,31 +6,13 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from mercury_serve.protocol.body import Body, Echoed, invalid
+from mercury_serve.protocol.content import joined_text, reasoning_in
 
 MAX_TOOLS = 128
+MAX_AGENT_TOOLS = 1024  # In the Responses and Messages APIs, whose owners take more.
 MAX_MESSAGES = 16_384
-_TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
-_REASONING_PARTS = ("thinking", "redacted_thinking", "reasoning")  # Dropped from the history.
 
 ToolName = Annotated[str, Field(pattern=r"^[\w.:-]+$", max_length=128)]
-
-
-def joined_text(content: Any) -> Any:
-    """Joins a list of text parts. Anything else is left for its field to check."""
-    if not isinstance(content, list):
-        return content
-    texts = []
-    for part in content:
-        kind = str(part.get("type")) if isinstance(part, dict) else None
-        if kind in _REASONING_PARTS:
-            continue
-        if kind not in _TEXT_PARTS:
-            reason = f"parts of type {kind!r:.40} are not supported; this model reads only text"
-            raise invalid(reason)
-        texts.append(part.get(_TEXT_PARTS[kind]))
-        if not isinstance(texts[-1], str):
-            raise invalid(f"a {kind} part needs a string named {_TEXT_PARTS[kind]}")
-    return "\n".join(texts)
 
 
 class Function(Echoed):
@@ -83,13 +65,17 @@ class Message(Echoed):
 
     @model_validator(mode="before")
     @classmethod
-    def _convert_legacy_fields(cls, raw: Any) -> Any:
+    def _convert_other_spellings(cls, raw: Any) -> Any:
         if not isinstance(raw, dict):
             return raw
         if raw.get("function_call") and not raw.get("tool_calls"):
             raw = raw | {"tool_calls": [{"function": raw["function_call"]}]}
         if raw.get("refusal") and not raw.get("content"):
             raw = raw | {"content": raw["refusal"]}
+        if raw.get("role") == "assistant" and not raw.get("reasoning_content"):
+            given = raw.get("reasoning")
+            if text := given if isinstance(given, str) else reasoning_in(raw.get("content")):
+                raw = raw | {"reasoning_content": text}
         return raw
 
     @field_validator("content", mode="before", json_schema_input_type=str | list[dict[str, str]])
@@ -118,6 +104,8 @@ class Message(Echoed):
     def for_template(self) -> dict[str, Any]:
         fields = self.model_dump(exclude_none=True, exclude={"tool_calls"})
         fields["role"] = {"developer": "system", "function": "tool"}.get(self.role, self.role)
+        if self.reasoning_content:  # Templates differ in which name they read.
+            fields["reasoning"] = self.reasoning_content
         if self.tool_calls:
             fields["tool_calls"] = [
                 call.model_dump() | {"function": call.function.for_template()}
@@ -137,7 +125,7 @@ class NamedTool(Echoed):
 
 class AllowedTools(Body):
     mode: Literal["auto", "required"] = "auto"
-    tools: list[NamedTool] = Field(max_length=MAX_TOOLS, fail_fast=True)
+    tools: list[NamedTool] = Field(max_length=MAX_AGENT_TOOLS, fail_fast=True)
 
 
 class ToolChoice(Body):

@@ -59,6 +59,10 @@ class ReplicaRequest:
     stop_token_ids: frozenset[int] = frozenset()
     """They apply in addition to the model's own stop tokens."""
     keeps_stop: bool = False
+    hidden_stop_tokens: Mapping[int, str] = field(default_factory=dict)
+    """The spellings of the special tokens in `stop` that an answer's text leaves out."""
+    call_openings: tuple[str, ...] = ()
+    """The texts that begin a tool call, in which `stop` does not apply."""
     grammar: Grammar | None = None
     thinking: Thinking | None = None
     code: CodeTask | None = None
@@ -90,6 +94,9 @@ class ReplicaRequest:
     """Identifies the tokenizer that made the prompt. During a rolling update, a replica may have another."""
     cache_salt: str = ""
     """A hash of the tenant and the body's `cache_salt`. Only requests with equal salts share cached state."""
+    tenant: str = ""
+    group: str = ""
+    """The id that the requests of one HTTP request share."""
     request_id: str | None = None
     """The id of the HTTP request, for the log."""
 

@@ -19,7 +19,8 @@ from pydantic import (
 
 from mercury_engines import RequestError, Sampling
 from mercury_engines.sampling import Order, Preset, Quality, Schedule, is_below
-from mercury_serve.protocol.body import ANY, Body, Echoed, invalid
+from mercury_serve.protocol.body import ANY, Body, Echoed, Translated, invalid
+from mercury_serve.protocol.field_names import FieldNames
 from mercury_serve.protocol.formats import (
     Choices,
     Format,
@@ -30,6 +31,7 @@ from mercury_serve.protocol.formats import (
     StructuredOutputs,
 )
 from mercury_serve.protocol.messages import (
+    MAX_AGENT_TOOLS,
     MAX_MESSAGES,
     MAX_TOOLS,
     Function,
@@ -228,15 +230,32 @@ class GenerationRequest(Body):
         """A limit that gives way to the room that the prompt leaves, whereas `token_limit` must fit."""
         return None
 
-    def as_request(self, stored: object = None) -> Self:
+    @property
+    def generates(self) -> bool:
+        """False if the prompt is only to be read, for its scores or to fill the prefix cache."""
+        return self.max_tokens != 0
+
+    @property
+    def num_readings(self) -> int:
+        """How many times the body's text is tokenised, at most."""
+        return 1
+
+    def as_request(self) -> Self:
         return self
 
     @property
     def has_grammar(self) -> bool:
-        return self.format() is not None or (isinstance(self, ChatRequest) and bool(self.tools))
+        return bool(self._formats()) or (isinstance(self, ChatRequest) and bool(self.tools))
 
     def format(self) -> Format | None:
         """Returns the structured-output constraint, if any. At most one field may give one."""
+        asked = self._formats()
+        if len(asked) > 1:
+            param = asked[1].param
+            raise RequestError(f"{param} cannot be combined with {asked[0].param}", param)
+        return asked[0] if asked else None
+
+    def _formats(self) -> list[Format]:
         given = [
             *(self.response_format.formats() if self.response_format else ()),
             *(self.structured_outputs.formats() if self.structured_outputs else ()),
@@ -244,11 +263,7 @@ class GenerationRequest(Body):
             Format("regex", self.guided_regex, "guided_regex"),
             Format("choice", self.guided_choice, "guided_choice"),
         ]
-        asked = [each for each in given if each.value is not None]
-        if len(asked) > 1:
-            param = asked[1].param
-            raise RequestError(f"{param} cannot be combined with {asked[0].param}", param)
-        return asked[0] if asked else None
+        return [each for each in given if each.value is not None]
 
     @property
     def asked_quality(self) -> Quality | None:
@@ -358,17 +373,27 @@ class ChatRequest(GenerationRequest):
         return self
 
     @property
+    def field_names(self) -> FieldNames:
+        if not self.functions:
+            return {}
+        each = {f"tools[{at}].function": f"functions[{at}]" for at in range(len(self.functions))}
+        return each | {"tools": "functions", "tool_choice*": "function_call"}
+
+    @property
     def thinking_tokens(self) -> int | None:
         """The most tokens that a thinking model may reason for, or None for no limit."""
         budget = self.thinking_token_budget
         return _THINKING_TOKENS.get(self.reasoning_effort or "") if budget is None else budget
 
-    @property
-    def template_options(self) -> dict[str, Any]:
-        is_standard = self.reasoning_effort in ("low", "medium", "high")
-        effort = {"reasoning_effort": self.reasoning_effort} if is_standard else {}
-        switch = {"enable_thinking": False} if self.thinking_tokens == 0 else {}
-        return {**effort, **switch, **self.chat_template_kwargs}
+    def template_options(self, defaults: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns the chat template's variables. What the request says overrides the server's `defaults`."""
+        options = dict(defaults)
+        if self.reasoning_effort in ("low", "medium", "high"):
+            options["reasoning_effort"] = self.reasoning_effort
+        has_asked = self.reasoning_effort or self.thinking_token_budget
+        if self.thinking_tokens == 0 or (has_asked and "enable_thinking" in defaults):
+            options["enable_thinking"] = self.thinking_tokens != 0
+        return options | self.chat_template_kwargs
 
     @property
     def num_logprobs(self) -> int | None:
@@ -383,12 +408,21 @@ class ChatRequest(GenerationRequest):
 
 # A chat that was translated from another API's body, in whose shape it is answered.
 class TranslatedChat(ChatRequest):
-    original: SkipValidation[Body]
-    cap: PositiveInt | None = None
+    original: SkipValidation[Translated]
+    tools: list[Tool] = Field([], max_length=MAX_AGENT_TOOLS, fail_fast=True)
+    cap: NonNegativeInt | None = None
 
     @property
     def token_cap(self) -> int | None:
-        return self.cap
+        return 1 if self.cap == 0 else self.cap
+
+    @property
+    def generates(self) -> bool:
+        return self.cap != 0
+
+    @property
+    def field_names(self) -> FieldNames:
+        return self.original.field_names
 
 
 class CompletionRequest(GenerationRequest):

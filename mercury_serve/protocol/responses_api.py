@@ -1,25 +1,33 @@
 """The body of OpenAI's `/v1/responses`, and its translation to a chat."""
 
-from typing import Any, Literal, Protocol
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal
 
-from pydantic import Field, PositiveInt, PrivateAttr
+from pydantic import Field, PositiveInt
 
 from mercury_engines import RequestError
 from mercury_serve.protocol.body import ANY, Body, Echoed, Translated
-from mercury_serve.protocol.items import Json, as_items, as_messages, qualified_name
-from mercury_serve.protocol.messages import MAX_MESSAGES, MAX_TOOLS
+from mercury_serve.protocol.field_names import FieldNames
+from mercury_serve.protocol.items import Json, as_items, as_messages, is_reference, qualified_name
+from mercury_serve.protocol.messages import MAX_AGENT_TOOLS
 from mercury_serve.protocol.requests import TranslatedChat
 
-_HOSTED_SEARCH = ("web_search", "web_search_preview")
-
-
-class StoredResponses(Protocol):
-    """One tenant's stored responses. The methods block, and raise a 404 for what is not there."""
-
-    def conversation(self, response_id: str) -> list[Json]:
-        """Returns a response's input and output items, after those of the responses that it continued."""
-
-    def item(self, item_id: str) -> Json: ...
+# Tools that OpenAI runs on its own servers. The name of one may end with a date.
+_READING_CALLERS_DATA = ("file_search", "mcp")
+_HOSTED = (
+    "web_search", "image_generation", "code_interpreter", "tool_search", "programmatic_tool_calling",
+    "clock", *_READING_CALLERS_DATA,
+)  # fmt: skip
+_TOOL_KEYS = ("type", "name", "description", "parameters", "strict", "tools")
+_FIELD_NAMES = {
+    "messages*": "input",
+    "reasoning_effort": "reasoning.effort",
+    "response_format": "text.format",
+    "response_format.json_schema": "text.format",
+    "verbosity": "text.verbosity",
+    "tool_choice.function": "tool_choice",
+    "tool_choice.allowed_tools*": "tool_choice",
+}
 
 
 class Reasoning(Echoed):
@@ -52,7 +60,7 @@ class ResponsesBody(Translated):
     previous_response_id: str | None = Field(None, max_length=128)
     store: bool = True
     max_output_tokens: PositiveInt | None = None
-    tools: list[Json] = Field([], max_length=MAX_TOOLS)
+    tools: list[Json] = Field([], max_length=MAX_AGENT_TOOLS)
     tool_choice: str | Json = "auto"
     parallel_tool_calls: bool = True
     reasoning: Reasoning = Reasoning()
@@ -62,40 +70,61 @@ class ResponsesBody(Translated):
     truncation: Literal["auto", "disabled"] = "disabled"
     metadata: dict[str, str] = Field({}, max_length=16)
 
-    _conversation: list[Json] = PrivateAttr([])
+    @property
+    def items(self) -> list[Json]:
+        """This turn's own input. A reference in it is still a reference."""
+        return as_items(self.input)
 
     @property
-    def conversation(self) -> list[Json]:
-        """After `as_request`, every item that the model was given, with the stored ones filled in."""
-        return self._conversation
+    def stored_param(self) -> str | None:
+        """The field that refers to a stored response, if any does."""
+        if self.previous_response_id:
+            return "previous_response_id"
+        has_reference = isinstance(self.input, list) and any(map(is_reference, self.input))
+        return "input" if has_reference else None
 
     @property
     def ignored_tools(self) -> list[str]:
-        """Agents offer a hosted search by default, and work without it. The reply names what was left out."""
-        return [tool["type"] for tool in self.tools if tool.get("type") in _HOSTED_SEARCH]
+        return [tool["type"] for tool in self.tools if _is_hosted(tool)]
 
     @property
-    def functions(self) -> list[Json]:
-        """The function tools. One from a namespace has that namespace's name in `namespace`."""
-        found = []
-        for index, tool in enumerate(self.tools):
-            members = tool.get("tools") if tool.get("type") == "namespace" else None
-            for each in members if isinstance(members, list) else [tool]:
-                kind = each.get("type") if isinstance(each, dict) else None
-                if kind == "function":
-                    found.append(each | {"namespace": members and tool.get("name")})
-                elif kind not in _HOSTED_SEARCH:
-                    message = f"tools of type {str(kind)!r:.40} are not supported; offer a function"
-                    raise RequestError(message, f"tools[{index}].type", "unsupported_parameter")
+    def echoed_tools(self) -> list[Json]:
+        """The tools as the reply repeats them, and as it is stored: without keys that nothing reads."""
+        return [tool if _is_hosted(tool) else _known_keys(tool) for tool in self.tools]
+
+    @property
+    def functions(self) -> dict[str, Json]:
+        """The function tools by their path in the body. One from a namespace names it in `namespace`."""
+        found = {}
+        for path, tool, namespace in self._each_tool():
+            if isinstance(tool, dict) and tool.get("type") == "function":
+                found[path] = tool | {"namespace": namespace}
+            elif not _is_hosted(tool):
+                raise _unsupported(tool, path)
+        # An answer that was to come from the caller's own data, and from nothing else, would be made up.
+        for path, tool, _ in () if found else self._each_tool():
+            if tool["type"] in _READING_CALLERS_DATA:
+                raise _unsupported(tool, path)
         return found
 
-    def as_request(self, stored: StoredResponses | None = None) -> TranslatedChat:
-        self._conversation = self._resolved(stored)
-        system = [{"role": "system", "content": self.instructions}] * bool(self.instructions)
-        functions = (each | {"name": qualified_name(each)} for each in self.functions)
+    def _each_tool(self) -> Iterator[tuple[str, Any, Any]]:
+        for index, tool in enumerate(self.tools):
+            if tool.get("type") == "namespace" and isinstance(members := tool.get("tools"), list):
+                for at, member in enumerate(members):
+                    yield f"tools[{index}].tools[{at}]", member, tool.get("name")
+            else:
+                yield f"tools[{index}]", tool, None
+
+    def as_request(self, conversation: Sequence[Json] | None = None) -> TranslatedChat:
+        """`conversation` is every item that the model is to read, with the stored ones filled in."""
+        if conversation is None and self.stored_param:
+            message = "no response is stored here; send store: false, and the whole conversation"
+            raise RequestError(message, self.stored_param, "unsupported_parameter")
+        system = [{"role": "system", "content": self.instructions}] if self.instructions else []
+        functions = (each | {"name": qualified_name(each)} for each in self.functions.values())
         chat = {
             "model": self.model,
-            "messages": system + as_messages(self._conversation),
+            "messages": system + as_messages(self.items if conversation is None else conversation),
             "tools": [{"type": "function", "function": each} for each in functions],
             "tool_choice": _tool_choice(self.tool_choice),
             "parallel_tool_calls": self.parallel_tool_calls,
@@ -108,25 +137,29 @@ class ResponsesBody(Translated):
             "cap": self.max_output_tokens,
             "original": self,
         }
-        return TranslatedChat.parse(self.passing_on(chat), {"messages": "input"})
+        return TranslatedChat.parse(self.passing_on(chat), self.field_names)
 
-    def _resolved(self, stored: StoredResponses | None) -> list[Json]:
-        def store_for(param: str) -> StoredResponses:
-            if stored is None:
-                message = (
-                    "no response is stored here; send store: false, and the whole conversation"
-                )
-                raise RequestError(message, param, "unsupported_parameter")
-            return stored
+    @property
+    def field_names(self) -> FieldNames:
+        paths = enumerate(self.functions)
+        return _FIELD_NAMES | {f"tools[{index}].function": path for index, path in paths}
 
-        previous = self.previous_response_id
-        items = store_for("previous_response_id").conversation(previous) if previous else []
-        if len(items) + len(given := as_items(self.input)) > MAX_MESSAGES:
-            raise RequestError(f"a conversation may have {MAX_MESSAGES} items at most", "input")
-        for item in given:
-            is_reference = item.get("type") == "item_reference" or item.keys() - {"type"} == {"id"}
-            items.append(store_for("input").item(str(item.get("id"))) if is_reference else item)
-        return items
+
+def _is_hosted(tool: Any) -> bool:
+    return isinstance(tool, dict) and str(tool.get("type")).startswith(_HOSTED)
+
+
+def _known_keys(tool: Json) -> Json:
+    known = {name: tool[name] for name in _TOOL_KEYS if name in tool}
+    if tool["type"] == "namespace":
+        return known | {"tools": list(map(_known_keys, tool["tools"]))}
+    return {name: value for name, value in known.items() if name != "tools"}
+
+
+def _unsupported(tool: Any, path: str) -> RequestError:
+    kind = tool.get("type") if isinstance(tool, dict) else None
+    message = f"tools of type {str(kind)!r:.40} are not supported; offer a function"
+    return RequestError(message, f"{path}.type", "unsupported_parameter")
 
 
 def _tool_choice(choice: str | Json) -> Any:
@@ -138,11 +171,13 @@ def _tool_choice(choice: str | Json) -> Any:
             else tool
         )
 
+    if _is_hosted(choice):
+        message = "tool_choice demands a hosted tool, and this server runs none"
+        raise RequestError(message, "tool_choice", "unsupported_parameter")
     if isinstance(choice, dict) and choice.get("type") == "allowed_tools":
         tools = choice.get("tools")
-        allowed = {
-            "mode": choice.get("mode"),
-            "tools": list(map(named, tools)) if isinstance(tools, list) else tools,
-        }
+        if isinstance(tools, list):
+            tools = [named(tool) for tool in tools if not _is_hosted(tool)]
+        allowed = {"mode": choice.get("mode"), "tools": tools}
         return {"type": "allowed_tools", "allowed_tools": allowed}
     return named(choice)

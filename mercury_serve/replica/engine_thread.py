@@ -128,6 +128,7 @@ class EngineThread:
                 background=request.background is not None,
                 adapter=state.adapter,
                 cache_salt=request.cache_salt,
+                tenant=request.tenant,
                 is_strict=self._table.strict.after(preceding),
                 probe=request.probe,
             )
@@ -186,6 +187,7 @@ class EngineThread:
         objectives = request.objectives
         return DeadlineState(
             id=request.id,
+            group=request.group,
             arrived=arrived,
             deadline=arrived + objectives.deadline,
             first_token_by=math.inf if request.resume else arrived + objectives.ttft,

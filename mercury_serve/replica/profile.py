@@ -11,7 +11,7 @@ from mercury_engines import Engine, MercuryError
 from mercury_engines.backends.base import Backend, Span
 from mercury_engines.backends.builds import cache_root
 from mercury_engines.hooks import HIGH
-from mercury_engines.models.drafts import locate_draft, with_drafter
+from mercury_engines.models.drafts import with_drafter
 from mercury_engines.models.model import Model
 from mercury_engines.runtime.cascade import Cascade
 from mercury_engines.runtime.loop import StepLoop
@@ -60,12 +60,13 @@ def _timed(loop: StepLoop, ladder: Ladder, settings: Settings) -> ReplicaProfile
 
 
 def drafter_fingerprint(settings: Settings) -> str | None:
-    if settings.drafter is None:
+    draft = settings.draft_source(offline=True)
+    if draft is None:
         return None
-    target = with_drafter(settings.source(offline=True), settings.drafter)
+    target = with_drafter(settings.source(offline=True), draft)
     if drafter := target.drafter and Model(target).drafter:
         return drafter.identity
-    return Model(locate_draft(settings.drafter, target, offline=True)).fingerprint
+    return Model(draft).fingerprint
 
 
 def calibration_path(

@@ -63,6 +63,8 @@ class RequestState:
             request.stop_token_ids,
             sampling.min_tokens,
             request.keeps_stop,
+            request.hidden_stop_tokens,
+            request.call_openings,
         )
         preceding = request.prompt if request.continues_prompt else ()
         decode = partial(table.decode, with_control=request.shows_special_tokens)

@@ -156,9 +156,7 @@ def _canvas_probe(request: DecisionRequest, model: ModelText) -> Iterator[Planne
 def _prompt(request: DecisionRequest, model: ModelText, task: str) -> list[int]:
     """The task comes first, so that the prefix cache has it, and only the input is left to read."""
     messages = [Message(role="system", content=task), *request.messages]
-    if not model.tokenizer.has_system and (first := request.messages[0]).role == "user":
-        messages[:2] = [first.model_copy(update={"content": f"{task}\n\n{first.content}"})]
-    options = {"enable_thinking": False} | request.chat_template_kwargs
+    options = {**model.template_defaults, "enable_thinking": False, **request.chat_template_kwargs}
     return model.tokenizer.encode_chat(messages, (), options, max_text_tokens=model.max_text_tokens)
 
 

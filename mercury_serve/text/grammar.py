@@ -6,26 +6,35 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from llguidance import regex_to_lark
 
 from mercury_engines import RequestError
 from mercury_serve.protocol.formats import Format
+from mercury_serve.protocol.messages import MAX_AGENT_TOOLS
 from mercury_serve.protocol.replica import Grammar
 from mercury_serve.protocol.requests import ChatRequest
 from mercury_serve.text.chat_formats import HERMES, ChatFormat
 from mercury_serve.text.gemma_arguments import arguments_rule
 from mercury_serve.text.grammar_sandbox import SECONDS, TOO_COMPLEX, compile_error
 from mercury_serve.text.lark import ANY_TEXT, escape, without
+from mercury_serve.text.schema_check import SchemaCheck
 from mercury_serve.text.schemas import error_location, looser_schemas, prepare_schema
 
 Thinking = Literal["never", "optional", "begun"]
 
 MAX_CHARACTERS = 100_000
+MAX_TOOL_CHARACTERS = 1_000_000  # For the schemas of all tools together.
 MAX_CALLS = 16
 
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
+
+
+class _Rule(NamedTuple):
+    lark: str
+    is_whole: bool = True
+    """Whether it enforces all of its schema."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +73,7 @@ def grammar_for(
         return None
     rules, answers, think = [], [], markup.form.think
     is_free = chat is None or not functions or chat.tool_choice.mode == "auto"
-    if form and (shaped := _rule(form, salt)) and is_free:
+    if form and (shaped := _rule(form, salt).lark) and is_free:
         rules.append(f"shaped: {shaped}")
         answers.append("shaped")
     if chat and functions:
@@ -93,6 +102,25 @@ def grammar_for(
         rules.append(markup.up_to("thought", think.close))
     start = f"start: {lead[thinking]} ({' | '.join(answers)})"
     return Grammar("\n".join([start, *rules]), form.param if form else "tools")
+
+
+def schema_check_for(
+    form: Format | None, chat: ChatRequest | None, markup: Markup, salt: str = ""
+) -> SchemaCheck | None:
+    """Returns the check of what `grammar_for` cannot promise, or None if the answer has no schema."""
+
+    def unenforced(each: Format, has_own_syntax: bool = False) -> dict[str, Any] | None:
+        is_whole = each.is_strict or (_rule(each, salt).is_whole and not has_own_syntax)
+        return None if is_whole else each.value
+
+    functions = _argument_formats(chat) if chat else {}
+    is_json = form is not None and form.kind == "json"
+    if not (is_json or functions):
+        return None
+    arguments = {
+        name: unenforced(each, bool(markup.form.quote)) for name, each in functions.items()
+    }
+    return SchemaCheck(is_json, unenforced(form) if form and is_json else None, arguments)
 
 
 def _call_rules(functions: Mapping[str, str], markup: Markup, is_single: bool) -> list[str]:
@@ -126,45 +154,55 @@ def error_summary(error: str) -> str:
     return f"{summary:.300}"
 
 
-def _argument_rules(chat: ChatRequest, markup: Markup, salt: str) -> dict[str, str]:
-    """Returns the grammar rule for the arguments of each function that may be called, by name."""
-    names, choice = [tool.function.name for tool in chat.tools], chat.tool_choice
-    callable_names = names if choice.names is None else choice.names
-    if not set(callable_names) <= set(names):
+def _argument_formats(chat: ChatRequest) -> dict[str, Format]:
+    """Returns the format of the arguments of each function that may be called, by name."""
+    names, choice = {tool.function.name for tool in chat.tools}, chat.tool_choice
+    callable_names = names if choice.names is None else set(choice.names)
+    if not callable_names <= names:
         raise RequestError("tool_choice names a function that is not in tools", "tool_choice")
     if choice.mode == "required" and not callable_names:
         raise RequestError("tool_choice is required, but there are no tools", "tool_choice")
-    _limit_size([tool.function.parameters for tool in chat.offered_tools], "tools")
-    functions, deadline = {}, time.monotonic() + SECONDS
+    formats: dict[str, Format] = {}
     for index, tool in enumerate(chat.offered_tools):
         name, param = tool.function.name, f"tools[{index}].function"
-        if name in names[:index]:
+        if name in formats:
             raise RequestError(f"two tools are named {name}", f"{param}.name")
         schema = {"type": "object"} | (tool.function.parameters or {})
         if schema["type"] != "object":
             raise RequestError(f"{param}.parameters must describe an object", f"{param}.parameters")
         if not tool.function.parameters or schema == {"type": "object", "properties": {}}:
             schema = _NO_ARGUMENTS
+        formats[name] = Format("json", schema, f"{param}.parameters", tool.function.strict)
+    return {name: form for name, form in formats.items() if name in callable_names}
+
+
+def _argument_rules(chat: ChatRequest, markup: Markup, salt: str) -> dict[str, str]:
+    schemas = [tool.function.parameters for tool in chat.offered_tools]
+    _limit_size(schemas, "tools", MAX_TOOL_CHARACTERS)
+    rules, deadline = {}, time.monotonic() + SECONDS
+    for index, (name, form) in enumerate(_argument_formats(chat).items()):
         if time.monotonic() > deadline:
             raise RequestError(f"tools cannot be used: {TOO_COMPLEX}", "tools")
-        if name in callable_names:
-            form = Format("json", schema, f"{param}.parameters", tool.function.strict)
-            functions[name] = _rule(form, salt)  # This also checks the schema, for either syntax.
-            if quote := markup.form.quote:
-                functions[name] = arguments_rule(form, f"a{index}", quote, markup.tag(quote))
-    return functions
+        rules[name] = _rule(form, salt).lark  # This also checks the schema, for either syntax.
+        if quote := markup.form.quote:
+            rules[name] = arguments_rule(form, f"a{index}", quote, markup.tag(quote))
+    return rules
 
 
-def _rule(form: Format, salt: str) -> str:
+def _rule(form: Format, salt: str) -> _Rule:
     return _checked_rule(form._replace(value=_limit_size(form.value, form.param)), salt)
 
 
-@lru_cache(1024)
-def _checked_rule(form: Format, salt: str) -> str:
+@lru_cache(2 * MAX_AGENT_TOOLS)
+def _checked_rule(form: Format, salt: str) -> _Rule:
     """`form.value` is encoded as JSON here, so that it can be a cache key."""
     value, param = json.loads(form.value), form.param
     if form.kind == "json":
-        return _json_rule(prepare_schema(value, param, form.is_strict), form)
+        lark, is_whole = _json_rule(prepare_schema(value, param, form.is_strict), form)
+        # Preparing a schema that is not strict drops a `multipleOf` that would cost too much.
+        return _Rule(
+            lark, is_whole and lark.count('"multipleOf"') == form.value.count('"multipleOf"')
+        )
     if form.kind == "regex":
         if (len(value) - len(value.rstrip("\\"))) % 2:
             raise RequestError(f"{param} ends in the middle of an escape", param)
@@ -173,10 +211,10 @@ def _checked_rule(form: Format, salt: str) -> str:
         rule = "/" + "|".join(map(escape, value)) + "/"
     if error := compile_error(f"start: {rule}"):
         raise RequestError(f"{param} cannot be used: {error_summary(error)}", param)
-    return rule
+    return _Rule(rule)
 
 
-def _json_rule(schema: dict[str, Any], form: Format) -> str:
+def _json_rule(schema: dict[str, Any], form: Format) -> _Rule:
     def rule_of(schema: dict[str, Any]) -> str:
         return "%json " + json.dumps(schema, ensure_ascii=False)
 
@@ -185,18 +223,18 @@ def _json_rule(schema: dict[str, Any], form: Format) -> str:
 
     deadline = time.monotonic() + SECONDS
     if not (error := compile_error(f"start: {rule_of(schema)}")):
-        return rule_of(schema)
+        return _Rule(rule_of(schema))
     fallbacks = () if form.is_strict else looser_schemas(schema, compiles)
     if looser := next(filter(compiles, fallbacks), None):
-        return rule_of(looser)
+        return _Rule(rule_of(looser), is_whole=False)
     where = error_location(schema, error)
     raise RequestError(
         f"{form.param} cannot be used{where:.200}: {error_summary(error)}", form.param
     )
 
 
-def _limit_size(value: Any, param: str) -> str:
+def _limit_size(value: Any, param: str, limit: int = MAX_CHARACTERS) -> str:
     encoded = json.dumps(value, ensure_ascii=False)
-    if len(encoded) > MAX_CHARACTERS:
-        raise RequestError(f"{param} is too large: the limit is {MAX_CHARACTERS} characters", param)
+    if len(encoded) > limit:
+        raise RequestError(f"{param} is too large: the limit is {limit} characters", param)
     return encoded

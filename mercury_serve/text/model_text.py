@@ -1,13 +1,16 @@
 """What a gateway and a replica both know about a model without loading its weights."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
+from mercury_engines import MercuryError, RequestError
 from mercury_engines.models.methods import choose_method
 from mercury_engines.models.source import ModelSource
 from mercury_engines.runtime.limits import read_limits
 from mercury_engines.state.request import Limits
 from mercury_serve.config import Settings
+from mercury_serve.protocol.messages import Message
 from mercury_serve.text.defaults import require_suitable_cache, sampling_defaults
 from mercury_serve.text.tokenizer import Tokenizer
 
@@ -23,6 +26,7 @@ class ModelText:
     limits: Limits
     method: str
     sampling_defaults: Mapping[str, float]
+    template_defaults: Mapping[str, Any] = field(default_factory=dict)
 
     @classmethod
     def load(cls, settings: Settings, weights: bool = True) -> "ModelText":
@@ -43,7 +47,10 @@ class ModelText:
         method = choose_method(settings.method, source)
         require_suitable_cache(settings, method)
         defaults = sampling_defaults(source.folder, settings)
-        return cls(source, tokenizer, limits, method, defaults)
+        _require_usable(settings.default_chat_template_kwargs, tokenizer)
+        return cls(
+            source, tokenizer, limits, method, defaults, settings.default_chat_template_kwargs
+        )
 
     @property
     def fills_in_place(self) -> bool:
@@ -58,3 +65,11 @@ class ModelText:
     def max_text_tokens(self) -> int:
         """The limit for any text that is tokenised. Text to be counted or truncated may exceed the context."""
         return max(_MIN_TOKENISED, _CONTEXTS_TOKENISED * self.limits.max_model_len)
+
+
+def _require_usable(template_defaults: Mapping[str, Any], tokenizer: Tokenizer) -> None:
+    try:
+        if template_defaults:
+            tokenizer.encode_chat([Message(role="user", content="?")], options=template_defaults)
+    except RequestError as error:
+        raise MercuryError(f"setting default_chat_template_kwargs: {error}") from None

@@ -35,6 +35,8 @@ class Prompt:
     before: str | None = None
     """The text that the answer continues; None in a chat."""
     after: str = ""
+    kept: str | None = None
+    """What truncation has left of `before`, if it has cut any."""
     suffix_ids: tuple[int, ...] = ()
     """The suffix, for a model that attends to the tokens after its masks."""
     healing_prefix: str = ""
@@ -57,10 +59,19 @@ def prompts_of(request: GenerationRequest, model: ModelText) -> list[Prompt]:
         assert isinstance(request, ChatRequest)
         param, prompts = "messages", [chat_prompt(request, model)]
     if request.truncate_prompt_tokens is not None:
-        prompts = [replace(p, ids=p.ids[-_budget(request, model) :]) for p in prompts]
+        prompts = [_truncated(each, _budget(request, model), model) for each in prompts]
     for prompt in prompts:
         model.limits.check([*prompt.ids, *prompt.suffix_ids], limit or prompt.max_tokens, param)
     return prompts
+
+
+def _truncated(prompt: Prompt, budget: int, model: ModelText) -> Prompt:
+    if len(prompt.ids) <= budget:
+        return prompt
+    ids = prompt.ids[-budget:]
+    # The cut may fall inside a character, whose last bytes are then no text.
+    kept = model.tokenizer.decode(ids).lstrip("\ufffd") + prompt.healing_prefix
+    return replace(prompt, ids=ids, kept=kept)
 
 
 def _budget(request: GenerationRequest, model: ModelText) -> int:
@@ -85,7 +96,7 @@ def chat_prompt(request: ChatRequest, model: ModelText) -> Prompt:
         return tokenizer.encode_chat(
             messages,
             tools,
-            request.template_options,
+            request.template_options(model.template_defaults),
             add_generation_prompt=request.add_generation_prompt,
             continue_final_message=request.continue_final_message,
             max_text_tokens=model.max_text_tokens,
@@ -180,7 +191,9 @@ def _edit(request: EditRequest, model: ModelText) -> Prompt:
     edit = Edit.parse(message)
     if tokenizer.has_template:
         asking = [Message(role="user", content=edit.instruction())]
-        ids = tokenizer.encode_chat(asking, options={"enable_thinking": False})
+        ids = tokenizer.encode_chat(
+            asking, options={**model.template_defaults, "enable_thinking": False}
+        )
     else:
         ids = tokenizer.encode_text(f"{edit.instruction()}\n\nThe new part:\n")
     ids += tokenizer.encode_text(f"{FENCE}\n", False)

@@ -107,6 +107,12 @@ def resolve_ref(root: Schema, part: Schema) -> Schema | None:
     return found if isinstance(found, dict) else {}
 
 
+def with_dialect(schema: Schema) -> Schema:
+    """Returns the schema with a `$schema` that jsonschema knows."""
+    dialect: Any = validator_for(schema, _likeliest_dialect(schema))
+    return schema | {"$schema": dialect.ID_OF(dialect.META_SCHEMA)}
+
+
 def _likeliest_dialect(schema: Schema) -> Any:
     """Guesses the dialect of a schema that names none. OpenAPI's and zod's converters write older ones."""
     parts = [part for _, part in _subschemas(schema)]

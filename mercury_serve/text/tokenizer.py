@@ -96,10 +96,6 @@ class Tokenizer:
     def has_template(self) -> bool:
         return self._template is not None
 
-    @property
-    def has_system(self) -> bool:
-        return self._template is not None and self._template.shows_system()
-
     def is_native(self, form: ChatFormat) -> bool:
         """Whether the chat template itself writes tool calls in this form."""
         return self._template is not None and self._template.native_format is form

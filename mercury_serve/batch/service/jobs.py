@@ -8,7 +8,8 @@ from typing import Any
 from sqlalchemy import Connection, select
 
 from mercury_serve.batch.rows import Json
-from mercury_serve.batch.service.store import Store, jobs
+from mercury_serve.batch.service.store import Store
+from mercury_serve.batch.service.tables import jobs
 from mercury_serve.batch.service.uploads import listing, page
 from mercury_serve.protocol.errors import ApiError
 

@@ -1,7 +1,5 @@
 """The routes of `/v1/files` and `/v1/batches`. Handlers' names and docstrings appear in `/openapi.json`."""
 
-import asyncio
-import re
 from collections.abc import AsyncGenerator, Callable
 from functools import partial
 from typing import Annotated, Literal
@@ -16,9 +14,10 @@ from starlette.responses import Response, StreamingResponse
 from mercury_serve.batch.rows import Json
 from mercury_serve.batch.service.jobs import Jobs
 from mercury_serve.batch.service.owners import Owners
-from mercury_serve.batch.service.responses import TenantResponses, add_response_routes
+from mercury_serve.batch.service.queries import invalid_value, is_newest_first, whole_number
+from mercury_serve.batch.service.responses import StoredResponses
 from mercury_serve.batch.service.scheduler import BatchScheduler
-from mercury_serve.batch.service.store import Store
+from mercury_serve.batch.service.store import Store, off_loop
 from mercury_serve.batch.service.uploads import CHUNK_BYTES, UploadStore
 from mercury_serve.gateway.app import Api
 from mercury_serve.gateway.models import Catalogue
@@ -34,18 +33,6 @@ RETENTION_SECONDS = 30 * 86_400
 _FORM_BYTES = 16_384  # An upload's form may be this much larger than its file.
 _BODY_BYTES = 65_536
 _EXPIRY = "expires_after[seconds]"
-
-
-def _whole_number(text: object, name: str, default: int, maximum: int) -> int:
-    if text is None:
-        return default
-    if isinstance(text, str) and re.fullmatch("[0-9]{1,11}", text) and 1 <= int(text) <= maximum:
-        return int(text)
-    raise _invalid(f"{name} must be a whole number from 1 to {maximum}", name)
-
-
-def _invalid(message: str, param: str | None = None) -> ApiError:
-    return ApiError(400, message, "invalid_value", param)
 
 
 class Files:
@@ -76,16 +63,12 @@ class Files:
             if (file.size or 0) > self._max_bytes:
                 raise self._too_large()
             if form.get("purpose") != "batch":
-                raise _invalid('purpose must be "batch"', "purpose")
-            seconds = _whole_number(
-                form.get(_EXPIRY), _EXPIRY, RETENTION_SECONDS, RETENTION_SECONDS
-            )
+                raise invalid_value('purpose must be "batch"', "purpose")
+            seconds = whole_number(form.get(_EXPIRY), _EXPIRY, RETENTION_SECONDS, RETENTION_SECONDS)
             label = "".join(filter(str.isprintable, file.filename or ""))[-255:] or "upload"
             content = iter(partial(file.file.read, CHUNK_BYTES), b"")
-            owner = await asyncio.to_thread(self._owners.of, key, will_write=True)
-            return await asyncio.to_thread(
-                self._uploads.add, owner, label, "batch", content, seconds
-            )
+            owner = await off_loop(partial(self._owners.of, key, will_write=True))
+            return await off_loop(self._uploads.add, owner, label, "batch", content, seconds)
         finally:
             await form.close()
 
@@ -98,12 +81,12 @@ class Files:
                 yield chunk
 
         if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
-            raise _invalid("the body must be multipart/form-data")
+            raise invalid_value("the body must be multipart/form-data")
         try:
             parser = MultiPartParser(request.headers, limited(), max_files=1, max_fields=16)
             return await parser.parse()
         except (MultiPartException, FormParserError) as error:
-            raise _invalid(f"the form cannot be read: {error}") from None
+            raise invalid_value(f"the form cannot be read: {error}") from None
         except OSError:
             raise ApiError(507, "there is no room for the upload", "storage_full") from None
 
@@ -114,12 +97,10 @@ class Files:
     # These handlers block on the store, so they are plain functions, which FastAPI runs on threads.
     def _list_files(self, request: Request) -> Json:
         owner, query = self._owners.of(self._caller(request)), request.query_params
-        if (order := query.get("order", "desc")) not in ("asc", "desc"):
-            raise _invalid("order must be asc or desc", "order")
-        limit = _whole_number(query.get("limit"), "limit", 10_000, 10_000)
+        limit = whole_number(query.get("limit"), "limit", 10_000, 10_000)
         purpose = query.get("purpose")
         purpose = purpose and purpose.replace("\0", "?")
-        return self._uploads.list(owner, purpose, query.get("after"), limit, order == "desc")
+        return self._uploads.list(owner, purpose, query.get("after"), limit, is_newest_first(query))
 
     def _file(self, file_id: str, request: Request) -> Json:
         return self._uploads.get(self._owners.of(self._caller(request)), file_id)
@@ -177,17 +158,17 @@ class Batches:
     async def _create_batch(self, request: Request) -> Json:
         key = self._caller(request)
         new = NewBatch.parse(parse_json(await read_body(request, _BODY_BYTES)))
-        owner = await asyncio.to_thread(self._owners.of, key)
+        owner = await off_loop(self._owners.of, key)
         if new.endpoint not in ROUTES:
-            raise _invalid(f"endpoint must be {' or '.join(ROUTES)}", "endpoint")
+            raise invalid_value(f"endpoint must be {' or '.join(ROUTES)}", "endpoint")
         if not 1 <= (seconds := parse_duration(new.completion_window) or 0) <= RETENTION_SECONDS:
             message = "completion_window must be a duration such as 24h, from 1s to 30d"
-            raise _invalid(message, "completion_window")
-        file = await asyncio.to_thread(self._uploads.get, owner, new.input_file_id, "input_file_id")
+            raise invalid_value(message, "completion_window")
+        file = await off_loop(self._uploads.get, owner, new.input_file_id, "input_file_id")
         if file["purpose"] != "batch":
-            raise _invalid('the input file\'s purpose must be "batch"', "input_file_id")
+            raise invalid_value('the input file\'s purpose must be "batch"', "input_file_id")
         fields = new.model_dump(exclude={"output_expires_after"})
-        batch = await asyncio.to_thread(
+        batch = await off_loop(
             self._jobs.create,
             owner,
             key.name if key else None,
@@ -201,7 +182,7 @@ class Batches:
 
     def _list_batches(self, request: Request) -> Json:
         owner, query = self._owners.of(self._caller(request)), request.query_params
-        limit = _whole_number(query.get("limit"), "limit", 20, 100)
+        limit = whole_number(query.get("limit"), "limit", 20, 100)
         return self._jobs.list(owner, query.get("after"), limit)
 
     def _batch(self, batch_id: str, request: Request) -> Json:
@@ -214,15 +195,13 @@ class Batches:
 def add_batch_routes(api: Api) -> None:
     catalogue, auth, settings = api.catalogue, api.auth, api.catalogue.settings
     store = Store(settings.batch_store_url)
-    owners = Owners(store, f"{settings.host}:{settings.port}", lambda: auth.tenants)
+    owners = Owners(store, settings.deployment_id or "", lambda: auth.tenants)
     scheduler = BatchScheduler(
         store, catalogue.models, owners, api.rate_limiter, api.metrics.charged
     )
     Files(store, auth.caller, owners, catalogue).add_to(api.app)
     Batches(store, auth.caller, owners, catalogue, scheduler.wake).add_to(api.app)
     api.bodies["/v1/batches"], api.run_batch_jobs = NewBatch, scheduler.run
-    if seconds := settings.response_store_seconds:
-        api.text_routes.response_store = of_key = partial(
-            TenantResponses, store, owners, seconds=seconds
-        )
-        add_response_routes(api.app, lambda request: of_key(auth.caller(request)))
+    if settings.response_store_seconds:
+        api.text_routes.response_store = stored = StoredResponses(store, owners, auth, catalogue)
+        stored.add_to(api.app)

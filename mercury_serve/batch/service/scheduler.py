@@ -12,8 +12,8 @@ from mercury_serve.batch.rows import Json, Outcome, RowRequest
 from mercury_serve.batch.runner import TenantQuota, answer, parse_request, run_rows
 from mercury_serve.batch.service.lease import LEASE_SECONDS, JobLease, LeaseLost, take_jobs
 from mercury_serve.batch.service.owners import Owners
-from mercury_serve.batch.service.responses import sweep_responses
-from mercury_serve.batch.service.store import Store
+from mercury_serve.batch.service.store import Store, off_loop
+from mercury_serve.batch.service.turns import sweep_turns
 from mercury_serve.batch.service.uploads import UploadStore
 from mercury_serve.gateway.models import Models, ServedModel
 from mercury_serve.gateway.rate_limiter import Account, RateLimiter, Rates
@@ -66,16 +66,16 @@ class BatchScheduler:
                 self._woken.clear()
                 try:
                     if self._store.exists:
-                        self._keys = await asyncio.to_thread(self._owners.served)
+                        self._keys = await off_loop(self._owners.served)
                         names = self._models.names()
-                        leases = await asyncio.to_thread(take_jobs, self._store, self._keys, names)
+                        leases = await off_loop(take_jobs, self._store, self._keys, names)
                         for lease in leases:
                             self._working.add(task := asyncio.create_task(self._work_on(lease)))
                             task.add_done_callback(self._working.discard)
                         if time.monotonic() - swept > _SWEEP_SECONDS:
                             swept = time.monotonic()
-                            await asyncio.to_thread(UploadStore(self._store).sweep)
-                            await asyncio.to_thread(sweep_responses, self._store)
+                            await off_loop(UploadStore(self._store).sweep)
+                            await off_loop(sweep_turns, self._store)
                 except Exception as error:
                     logger.warning("Batch jobs are waiting: %s", error)
                 with suppress(TimeoutError):
@@ -98,29 +98,29 @@ class BatchScheduler:
         try:
             if lease.job.status == "validating" and lease.job.expires > time.time():
                 max_row_length = next(iter(self._models.values())).settings.max_body_bytes
-                await asyncio.to_thread(lease.stage, max_row_length)
+                await off_loop(lease.stage, max_row_length)
             if lease.job.status == "in_progress":
                 if lease.job.losses >= _SUSPECT_LOSSES:
                     await self._answer_alone(lease)
                 await self._answer_rows(lease)
             if lease.job.status != "failed":
-                await asyncio.to_thread(lease.finish)
+                await off_loop(lease.finish)
         except LeaseLost:
             pass
         except asyncio.CancelledError:
             with suppress(ApiError):
-                await asyncio.to_thread(lease.release)
+                await off_loop(lease.release)
             raise
         except Exception as error:
             # The disk may be full, for example. The job is leased again after a pause.
             logger.warning("Batch %s is put off: %s", lease.job.id, error)
             with suppress(ApiError):
-                await asyncio.to_thread(lease.release, LEASE_SECONDS)
+                await off_loop(lease.release, LEASE_SECONDS)
 
     async def _answer_alone(self, lease: JobLease) -> None:
         """Runs the next rows one at a time, to find the row that keeps killing this job's gateways."""
         is_to_blame = lease.job.losses > _SUSPECT_LOSSES
-        for _, line, request in await asyncio.to_thread(lease.missing, "", self._slots):
+        for _, line, request in await off_loop(lease.missing, "", self._slots):
             if not _is_open(lease):
                 return
             outcome = _QUARANTINED
@@ -128,13 +128,13 @@ class BatchScheduler:
                 task = asyncio.create_task(self._answer(lease, request, 1))
                 try:
                     while not (await asyncio.wait([task], timeout=_IDLE_RECORD_SECONDS))[0]:
-                        await asyncio.to_thread(lease.record, {})
+                        await off_loop(lease.record, {})
                         if not _is_open(lease):
                             return
                     outcome = task.result()
                 finally:
                     task.cancel()
-            await asyncio.to_thread(lease.record, {line: outcome}, _SUSPECT_LOSSES)
+            await off_loop(lease.record, {line: outcome}, _SUSPECT_LOSSES)
             is_to_blame = False
 
     async def _answer_rows(self, lease: JobLease) -> None:
@@ -148,7 +148,7 @@ class BatchScheduler:
 
         async def missing() -> AsyncIterator[tuple[int, RowRequest]]:
             after = ""
-            while page := await asyncio.to_thread(lease.missing, after, 2 * max_running()):
+            while page := await off_loop(lease.missing, after, 2 * max_running()):
                 after = page[-1][0]
                 for _, line, request in page:
                     yield line, request
@@ -159,7 +159,7 @@ class BatchScheduler:
         async def record(finished: list[tuple[int, Outcome]]) -> None:
             nonlocal recorded
             if finished or time.monotonic() - recorded >= _IDLE_RECORD_SECONDS:
-                await asyncio.to_thread(lease.record, dict(finished))
+                await off_loop(lease.record, dict(finished))
                 recorded = time.monotonic()
 
         await run_rows(missing(), answer_row, max_running, record)
@@ -181,7 +181,7 @@ class BatchScheduler:
             is_inherited = key and key.name != job.key_name
             if (
                 model is None
-                or (key and not key.may_use(request.model))
+                or not model.is_open_to(key)
                 or (is_inherited and request.model not in job.models)
             ):
                 raise unknown_model(request.model, list(filter(self._models.find, job.models)))

@@ -1,122 +1,40 @@
 """The database of files, jobs and responses: SQLite, or PostgreSQL for gateways on several machines."""
 
+import asyncio
 import os
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from contextvars import copy_context
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from sqlalchemy import (
-    JSON,
-    BigInteger,
-    Boolean,
-    Column,
-    Connection,
-    Double,
-    Engine,
-    Index,
-    Integer,
-    LargeBinary,
-    MetaData,
-    String,
-    Table,
-    Text,
-    create_engine,
-    event,
-    func,
-    make_url,
-    select,
-)
-from sqlalchemy.exc import ArgumentError, DatabaseError, OperationalError
+from sqlalchemy import Connection, Engine, create_engine, event, func, make_url, select
+from sqlalchemy.exc import ArgumentError, DatabaseError
 from sqlalchemy.exc import TimeoutError as PoolTimeout
-from sqlalchemy.schema import CreateColumn
 
 from mercury_engines import MercuryError
+from mercury_serve.batch.service.migrations import is_current, migrate
 from mercury_serve.protocol.errors import ApiError
 
-FORMAT_VERSION = 2
-_CREATION_LOCK = 0x6D657263
+T = TypeVar("T")
 
-_tables = MetaData()
-versions = Table("mercury_version", _tables, Column("format_version", Integer, nullable=False))
-owners = Table(
-    "mercury_owners",
-    _tables,
-    Column("id", String(64), primary_key=True),
-    Column("tenant", String(64), nullable=False, index=True),
-    Column("address", Text, nullable=False),  # The server that last served this tenant.
-    Column("digests", JSON, nullable=False),  # The digests of the tenant's keys on that server.
-)
-files = Table(
-    "mercury_files",
-    _tables,
-    Column("id", String(64), primary_key=True),
-    Column("owner", String(64), nullable=False, index=True),
-    Column("created", Double, nullable=False),
-    Column("expires", Double, index=True),
-    Column("filename", Text, nullable=False),
-    Column("purpose", String(32), nullable=False),
-    Column("bytes", BigInteger),  # Null hides a file that is incomplete or deleted.
-)
-chunks = Table(
-    "mercury_chunks",
-    _tables,
-    Column("file", String(64), primary_key=True),
-    Column("number", Integer, primary_key=True),
-    Column("data", LargeBinary, nullable=False),
-)
-jobs = Table(
-    "mercury_jobs",
-    _tables,
-    Column("id", String(64), primary_key=True),
-    Column("owner", String(64), nullable=False, index=True),
-    Column("created", Double, nullable=False),
-    Column("expires", Double, nullable=False),
-    Column("status", String(16), nullable=False, index=True),
-    Column("models", JSON, nullable=False),  # The models that its owner could use at creation.
-    Column("output_seconds", Integer),
-    Column("fields", JSON, nullable=False),  # The rest of OpenAI's batch object.
-    Column("is_staged", Boolean, nullable=False, default=False),
-    *(
-        Column(name, BigInteger, nullable=False, default=0)
-        for name in (
-            "total",
-            "completed",
-            "failed",
-            "input_tokens",
-            "cached_tokens",
-            "output_tokens",
-            "reasoning_tokens",
-        )
-    ),
-    Column("holder", String(64)),
-    Column("held_until", Double, nullable=False, default=0.0),
-    Column("key_name", String(64)),  # The key that created the job.
-    Column("losses", Integer, nullable=False, server_default="0"),  # Consecutive holders that died.
-)
-rows = Table(
-    "mercury_rows",
-    _tables,
-    Column("job", String(64), primary_key=True),
-    Column("line", Integer, primary_key=True),
-    Column("custom_id", Text),
-    Column("place", String(48), nullable=False),  # The sort key that gives the order of work.
-    Column("request", Text),
-    Column("outcome", Text),
-    Index("mercury_rows_in_order", "job", "place"),
-)
-responses = Table(
-    "mercury_responses",
-    _tables,
-    Column("id", String(64), primary_key=True),
-    Column("owner", String(64), nullable=False),
-    Column("expires", Double, nullable=False, index=True),
-    Column(
-        "content", Text, nullable=False
-    ),  # JSON: the items that the model was given, and the response.
-)
+_CONNECT_SECONDS = 10
+_SPARE_CONNECTIONS = 25  # Enough that reads go on while every thread that writes waits for a lock.
+_THREADS = ThreadPoolExecutor(8, "store")
+
+
+async def off_loop(work: Callable[..., T], *arguments: Any) -> T:
+    """Runs a call that blocks on the database on the store's own threads, where it can delay nothing else."""
+    loop = asyncio.get_running_loop()
+    return await loop.run_in_executor(_THREADS, copy_context().run, work, *arguments)
+
+
+def unavailable() -> ApiError:
+    message = "the store of files, jobs and responses cannot be used; retry"
+    return ApiError(503, message, "storage_unavailable")
 
 
 def database_time(connection: Connection) -> float:
@@ -165,19 +83,22 @@ class Store:
                 connection.begin(),
             ):
                 yield connection
-        except (OSError, OperationalError, PoolTimeout) as error:
+        except (OSError, DatabaseError, PoolTimeout) as error:
             cause = str(getattr(error, "orig", error))
             if "disk is full" in cause or "No space left" in cause:
                 message = "the disk that holds files and jobs is full"
                 raise ApiError(507, message, "storage_full") from error
-            message = "the store of files and jobs cannot be reached; retry"
-            raise ApiError(503, message, "storage_unavailable") from error
+            raise unavailable() from error
 
     def _open(self) -> Engine:
         with self._opening:
             if self._engine is None:
                 engine = self._sqlite(self._path) if self._path else self._postgres()
-                self._migrate(engine)
+                with engine.connect().execution_options(writes=False) as connection:
+                    needs_migration = not is_current(connection)
+                if needs_migration:
+                    with engine.begin() as connection:
+                        migrate(connection)
                 self._engine = engine
             return self._engine
 
@@ -186,12 +107,18 @@ class Store:
         if not path.exists():
             path.touch(0o600)  # The file holds every caller's prompts.
         engine = create_engine(
-            self._url, connect_args={"timeout": 60, "isolation_level": None}, hide_parameters=True
+            self._url,
+            connect_args={"timeout": 60, "isolation_level": None},
+            hide_parameters=True,
+            max_overflow=_SPARE_CONNECTIONS,
         )
 
         @event.listens_for(engine, "connect")
         def configure(connection: Any, record: Any) -> None:
-            connection.executescript("PRAGMA auto_vacuum = FULL; PRAGMA journal_mode = WAL")
+            # Only a new file takes this setting, and any other would wait for the write lock.
+            if not path.stat().st_size:
+                connection.execute("PRAGMA auto_vacuum = FULL")
+            connection.executescript("PRAGMA journal_mode = WAL; PRAGMA secure_delete = ON")
 
         @event.listens_for(engine, "begin")
         def begin(connection: Connection) -> None:
@@ -203,31 +130,12 @@ class Store:
 
     def _postgres(self) -> Engine:
         try:
-            url = self._url.set(drivername="postgresql+psycopg")
-            return create_engine(url, pool_pre_ping=True, hide_parameters=True)
+            query = {"connect_timeout": str(_CONNECT_SECONDS), **self._url.query}
+            url = self._url.set(drivername="postgresql+psycopg", query=query)
+            return create_engine(
+                url, pool_pre_ping=True, hide_parameters=True, max_overflow=_SPARE_CONNECTIONS
+            )
         except ImportError:
             raise MercuryError(
                 "a PostgreSQL batch_store needs the extra `postgres`, or pip install 'psycopg[binary]'"
             ) from None
-
-    def _migrate(self, engine: Engine) -> None:
-        with engine.begin() as connection:
-            if self._path is None:  # Gateways start together, and only one may create the tables.
-                connection.execute(select(func.pg_advisory_xact_lock(_CREATION_LOCK)))
-            versions.create(connection, checkfirst=True)
-            found = connection.scalar(select(versions.c.format_version))
-            if found is None:
-                _tables.create_all(connection)
-                connection.execute(versions.insert().values(format_version=FORMAT_VERSION))
-            elif found == 1:
-                owners.create(connection)
-                for column in (jobs.c.key_name, jobs.c.losses):
-                    definition = CreateColumn(column).compile(connection)
-                    connection.exec_driver_sql(f"ALTER TABLE {jobs.name} ADD COLUMN {definition}")
-                connection.execute(versions.update().values(format_version=FORMAT_VERSION))
-            elif found != FORMAT_VERSION:
-                raise MercuryError(
-                    f"batch_store has format version {found}, "
-                    f"and this release reads version {FORMAT_VERSION}; upgrade mercury-serve"
-                )
-            responses.create(connection, checkfirst=True)  # A release without it can ignore it.

@@ -10,7 +10,8 @@ from typing import Any
 from sqlalchemy import Connection, Select, Table, or_, select, tuple_
 
 from mercury_serve.batch.rows import Json
-from mercury_serve.batch.service.store import Store, chunks, files
+from mercury_serve.batch.service.store import Store
+from mercury_serve.batch.service.tables import chunks, files
 from mercury_serve.protocol.errors import ApiError
 
 CHUNK_BYTES = 2**20

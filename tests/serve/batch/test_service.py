@@ -1,16 +1,10 @@
 """`/v1/files` and `/v1/batches`, on SQLite and on PostgreSQL."""
 
-import glob
 import os
-import shutil
 import sqlite3
-import subprocess
-import tempfile
-import uuid
 from pathlib import Path
 
 import openai
-import psycopg
 import pytest
 from openai.types import Batch, FileObject
 
@@ -26,38 +20,6 @@ from tests.support.scripted import scripted_loop
 from tests.support.servers import eventually, json_lines, refusal, scripted_server, write_rows
 
 CHAT = {"endpoint": "/v1/chat/completions", "completion_window": "24h"}
-
-
-@pytest.fixture(scope="module")
-def postgres():
-    """Starts PostgreSQL on a private socket. It refuses to run as root, so root runs it as `nobody`."""
-    initdb = shutil.which("initdb") or max(
-        glob.glob("/usr/lib/postgresql/*/bin/initdb"), default=None
-    )
-    if initdb is None:
-        pytest.skip("needs PostgreSQL's initdb")
-    user = {"user": "nobody"} if os.geteuid() == 0 else {}
-    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
-        if user:
-            shutil.chown(folder, "nobody")
-        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL, "cwd": folder, **user}
-        subprocess.run(
-            [initdb, "-D", "data", "-U", "test", "-E", "UTF8", "--no-sync"], check=True, **quiet
-        )
-        control = [Path(initdb).with_name("pg_ctl"), "-D", "data", "--wait"]
-        subprocess.run([*control, "-o", f"-F -k {folder} -h ''", "start"], check=True, **quiet)
-        yield folder
-        subprocess.run([*control, "-m", "immediate", "stop"], check=True, **quiet)
-
-
-@pytest.fixture(params=["sqlite", "postgres"])
-def store(request, tmp_path):
-    if request.param == "sqlite":
-        return f"sqlite:///{tmp_path}/state/batches.sqlite"
-    folder, name = request.getfixturevalue("postgres"), f"db{uuid.uuid4().hex}"
-    with psycopg.connect(host=folder, user="test", dbname="postgres", autocommit=True) as admin:
-        admin.execute(f"CREATE DATABASE {name}")
-    return f"postgresql://test@/{name}?host={folder}"
 
 
 def submit(client, path, **fields):
@@ -251,7 +213,7 @@ def test_a_store_of_format_1_opens_and_a_later_one_is_refused(serve_script, tmp_
         "new",
     ]
     with database:
-        database.execute("UPDATE mercury_version SET format_version = 3")
+        database.execute("UPDATE mercury_version SET format_version = 4")
     with pytest.raises(MercuryError, match="upgrade"):
         Store(f"sqlite:///{path}").check()
 

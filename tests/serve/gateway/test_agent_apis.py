@@ -231,7 +231,10 @@ def test_stop_sequences_and_a_prefilled_answer(start):
 def test_a_limit_beyond_the_context_is_cut_to_the_room_left_only_on_the_new_routes(start):
     server = start(call="and so on " * 20, context=64)
     message = server.post("/v1/messages", messages=HELLO, max_tokens=32_000).json()
-    assert message["stop_reason"] == "max_tokens"
+    assert message["stop_reason"] == "model_context_window_exceeded"
+    for limit in (3, message["usage"]["output_tokens"]):
+        cut = server.post("/v1/messages", messages=HELLO, max_tokens=limit).json()
+        assert cut["stop_reason"] == "max_tokens"
     assert message["usage"]["input_tokens"] + message["usage"]["output_tokens"] == 64
     response = server.post("/v1/responses", input="Hello", max_output_tokens=32_000).json()
     assert (response["status"], response["usage"]["total_tokens"]) == ("incomplete", 64)
@@ -274,6 +277,7 @@ def test_a_silent_stream_sends_events_and_a_failure_ends_it(
     server.loop.backend.seconds_per_pass, server.loop.backend.failures = 0.5, 1
     events = named_events(server.post(route, stream=True, **fields))
     assert list(dict.fromkeys(each["type"] for each in events)) == kinds
+    assert sum(each["type"] == kinds[1] for each in events) > 2
 
 
 def test_the_filter_and_the_rates_apply(start):

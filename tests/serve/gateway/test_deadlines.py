@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from mercury_serve.protocol.access import digest
 from tests.support.servers import events_of, eventually
 
 SCRIPT = b"a" * 400
@@ -46,9 +47,7 @@ def test_the_body_comes_before_the_header_and_that_before_the_default(serve_scri
             "/v1/completions", json=body | fields, headers=header and {"x-deadline-ms": header}
         )
 
-    refused = post()
-    assert (refused.status_code, refused.json()["error"]["code"]) == (429, "deadline_unreachable")
-    assert refused.headers["retry-after"] == "1"
+    assert denoising(post())["deadline_met"] is False
     assert denoising(post(str(HOUR)))["deadline_met"] is True
     assert denoising(post("0.001", deadline_ms=HOUR))["steps_by_quality"] == {"high": 2}
     assert server.metric("mercury_deadlines_total", outcome="met") == 2
@@ -88,10 +87,40 @@ def test_a_request_whose_time_runs_out_in_the_queue_is_refused_and_counted_as_de
     with server.stream(max_tokens=400) as first:
         late = server.chat(max_tokens=400, deadline_ms=500, stream=True)
         assert (late.status_code, late.json()["error"]["code"]) == (429, "deadline_unreachable")
+        assert int(late.headers["retry-after"]) >= 1
         loop.backend.seconds_per_pass = 0
         assert events_of(first)[-1]["denoising"]["deadline_met"] is None
     assert server.metric("mercury_demand") > 0
     assert server.is_idle()
+
+
+@pytest.mark.parametrize("fields", [{"deadline_ms": 1}, {"ttft_ms": 1}, {"deadline_ms": 1, "n": 3}])
+def test_an_idle_server_runs_what_no_retry_could_get_on_time(serve_script, fields):
+    server, loop = serve_script(SCRIPT)
+    loop.backend.seconds_per_pass = 0.02
+    for _ in range(3):
+        found = denoising(server.chat(max_tokens=4, **fields))
+        assert False in (found["deadline_met"], found["ttft_met"])
+
+
+@pytest.mark.parametrize(
+    ("floor", "fields", "rung"),
+    [
+        ("high", {"quality": "instant"}, "high"),
+        ("high", {"reasoning_effort": "instant"}, "high"),
+        ("high", {"min_quality": "instant", "deadline_ms": 1}, "high"),
+        ("high", {"denoising_steps": 4}, "high"),
+        ("high", {"preset": "chat"}, "high"),
+        ("medium", {"quality": "low", "min_quality": "low"}, "medium"),
+        ("medium", {"min_quality": "high", "deadline_ms": 1}, "high"),
+        ("instant", {"denoising_steps": 4}, "custom"),
+    ],
+)
+def test_no_request_goes_under_its_keys_floor(serve_script, floor, fields, rung):
+    keys = [{"name": "bot", "sha256": digest(b"bot"), "min_quality": floor}]
+    server, _ = serve_script(SCRIPT, keys=keys)
+    server.http.headers["x-api-key"] = "bot"
+    assert denoising(server.chat(max_tokens=30, **fields))["tokens_by_quality"] == {rung: 30}
 
 
 def test_the_model_list_marks_an_uncalibrated_ladder(serve_script):
@@ -111,7 +140,7 @@ def test_ttft_and_tpot_are_judged_and_counted_as_goodput(serve_script, stream):
 
     assert verdicts(tpot_ms=HOUR) == [None, True, True]
     assert verdicts(tpot_ms=0.001) == [None, True, False]
-    assert server.chat(ttft_ms=0.001).json()["error"]["code"] == "deadline_unreachable"
+    assert verdicts(ttft_ms=0.001) == [None, False, None]
     counts = [server.metric("mercury_objectives_total", outcome=each) for each in ("met", "missed")]
     assert counts == [1, 2]
     misses = [

@@ -47,11 +47,11 @@ def start(serve_script, tmp_path):
 
 @pytest.mark.parametrize("named", [False, True])
 def test_servers_that_share_a_store_keep_their_tenants_apart(start, tmp_path, named):
-    def caller(port, secret):
+    def caller(port, secret, **options):
         keys = {"keys": [key(secret) | {"name": "bot"}]} if named else {"api_key": secret}
-        return client(start(port, **keys), secret)
+        return client(start(port, **keys, **options), secret)
 
-    alpha, beta = caller(8001, "alpha"), caller(8002, "beta")
+    alpha, beta = caller(8001, "alpha"), caller(8001, "beta")
     assert num_files_and_batches(beta) == (0, 0)
     batch = submit(alpha, write_rows(tmp_path / "in.jsonl", 2))
     for stranger in (beta, start(8003).openai):
@@ -63,10 +63,36 @@ def test_servers_that_share_a_store_keep_their_tenants_apart(start, tmp_path, na
             stranger.batches.cancel(batch.id)
     eventually(lambda: alpha.batches.retrieve(batch.id).status == "completed")
 
-    assert num_files_and_batches(caller(8004, "alpha")) == (1, 1)  # It has moved.
-    assert num_files_and_batches(caller(8001, "gamma")) == (0, 0)  # Another has taken its old port.
-    assert num_files_and_batches(caller(8004, "rotated")) == (1, 1)
+    assert num_files_and_batches(caller(8004, "alpha", deployment_id="a")) == (
+        1,
+        1,
+    )  # It has moved.
+    assert num_files_and_batches(caller(8004, "gamma")) == (0, 0)
+    assert num_files_and_batches(caller(8004, "delta", deployment_id="b")) == (0, 0)
+    assert num_files_and_batches(caller(8005, "rotated", deployment_id="a")) == (1, 1)
     assert num_files_and_batches(caller(8005, "alpha")) == (0, 0)
+
+
+def test_deployments_without_keys_are_kept_apart_by_their_ids(start, tmp_path):
+    submit(start(8000, deployment_id="a").openai, write_rows(tmp_path / "in.jsonl", 1))
+    seen = [
+        num_files_and_batches(start(8000, deployment_id=name).openai) for name in ("a", "b", None)
+    ]
+    assert seen == [(1, 1), (0, 0), (0, 0)]
+
+
+def test_a_key_that_is_replaced_while_the_server_runs_keeps_its_tenants_files(start, tmp_path):
+    def write_keys(secret):
+        (tmp_path / "keys.yaml").write_text(json.dumps({"keys": [key(secret) | {"name": "bot"}]}))
+
+    write_keys("old")
+    server = start(8000, keys_file=tmp_path / "keys.yaml")
+    submit(client(server, "old"), write_rows(tmp_path / "in.jsonl", 1))
+    write_keys("new")
+    eventually(lambda: server.http.get("/v1/models", headers={"x-api-key": "new"}).is_success)
+    assert num_files_and_batches(client(server, "new")) == (1, 1)
+    restarted = start(8001, keys_file=tmp_path / "keys.yaml")
+    assert num_files_and_batches(client(restarted, "new")) == (1, 1)
 
 
 def test_keys_of_one_tenant_share_its_files_and_its_allowance(start, tmp_path):

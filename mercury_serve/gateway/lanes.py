@@ -1,0 +1,58 @@
+"""Thread pools that tenants take turns in, so that one tenant's slow work delays no other's."""
+
+import asyncio
+import threading
+from collections import Counter, deque
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import copy_context
+from functools import partial
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+class Lane:
+    """Threads for one kind of work. A tenant holds at most `share` of them, and its other work waits."""
+
+    def __init__(self, name: str, threads: int, share: int) -> None:
+        self._pool, self._share = ThreadPoolExecutor(threads, name), share
+        self._lock = threading.Lock()
+        self._waiting: dict[str, deque[tuple[Future[Any], Callable[[], Any]]]] = {}
+        self._held: Counter[str] = Counter()
+
+    async def run(self, tenant: str, work: Callable[..., T], *arguments: Any) -> T:
+        """Work that is cancelled before it has started never runs."""
+        return await asyncio.wrap_future(self.submit(tenant, work, *arguments))
+
+    def submit(self, tenant: str, work: Callable[..., T], *arguments: Any) -> Future[T]:
+        future: Future[T] = Future()
+        with self._lock:
+            call = partial(copy_context().run, work, *arguments)
+            self._waiting.setdefault(tenant, deque()).append((future, call))
+            self._start_next(tenant)
+        return future
+
+    def _start_next(self, tenant: str) -> None:
+        if self._waiting[tenant] and self._held[tenant] < self._share:
+            self._held[tenant] += 1
+            future, call = self._waiting[tenant].popleft()
+            self._pool.submit(self._finish, tenant, future, call)
+
+    def _finish(self, tenant: str, future: Future[T], call: Callable[[], T]) -> None:
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(call())
+            except Exception as error:
+                future.set_exception(error)
+        with self._lock:
+            self._held[tenant] -= 1
+            self._start_next(tenant)
+
+
+SMALL_BODIES = Lane("small-bodies", threads=16, share=4)
+LARGE_BODIES = Lane("large-bodies", threads=4, share=1)
+GRAMMARS = Lane("grammars", threads=4, share=2)
+"""A grammar may take seconds to compile, or an answer to check against its schema, however small it is."""
+FILTERS = Lane("filter", threads=32, share=16)
+"""The content filter runs the operator's own code, which may be slow."""
