@@ -9,13 +9,20 @@ const ENDINGS = {
 
 export const newRecord = (label) => ({ label, text: "", reasoning: "", rungs: [] });
 
+export const hasText = ({ text, reasoning }) => Boolean(text || reasoning);
+
+export function tokensPerSecond({ denoising, seconds }) {
+  return Object.values(denoising.tokens_by_quality).reduce((sum, count) => sum + count, 0) / seconds;
+}
+
 export class AnswerView {
-  /** `before` and `after` are the text around an infill. */
-  constructor(record, before = "", after = "") {
+  constructor(record, { mode, question, suffix }) {
     Object.assign(this, { record, root: fromTemplate("answer"), frames: [] });
     say(this.part("label"), record.label ?? "");
-    this.part("before").textContent = before;
-    this.part("after").textContent = after;
+    if (mode === "infill") {
+      this.part("before").textContent = question;
+      this.part("after").textContent = suffix;
+    }
     this.addReplay();
     this.show();
   }
@@ -41,8 +48,8 @@ export class AnswerView {
       this.frames.push({ characters, settled: meta.settled });
       Object.assign(record, { text: characters.slice(0, meta.settled).join(""), rungs: meta.rungs });
     }
-    if (record.text || record.reasoning) record.firstToken ??= record.seconds;
-    Object.assign(record, { dropped, denoising, reason: choice.finish_reason });
+    if (hasText(record)) record.firstToken ??= record.seconds;
+    Object.assign(record, { dropped, denoising, reason: choice.finish_reason, schemaError: choice.schema_error });
     this.part("working").hidden = Boolean(record.text);
     this.show(this.frames.length - 1);
     if (meta) this.part("stats").textContent = `${meta.steps} steps · ${record.seconds.toFixed(2)} s`;
@@ -53,7 +60,8 @@ export class AnswerView {
     this.part("working").hidden = true;
     this.show();
     const last = this.frames.length - 1;
-    Object.assign(this.part("replay"), { max: last, value: last, hidden: last < 1 || !this.record.reason });
+    Object.assign(this.part("replay"), { max: last, value: last });
+    this.part("replaying").hidden = last < 1 || !this.record.reason;
   }
 
   /** Without a frame's index, it shows the settled text alone. */
@@ -79,16 +87,15 @@ export class AnswerView {
   }
 
   showResult() {
-    const { text, reason, dropped, seconds, firstToken, denoising } = this.record;
+    const { text, reason, dropped, seconds, firstToken, denoising, schemaError } = this.record;
     const { steps, tokens_per_step, tokens_by_quality, deadline_met } = denoising;
     const counts = Object.entries(tokens_by_quality);
     const bars = counts.map(([rung, count]) => element("span", rung, `${rung} ${count}`));
     bars.forEach((bar, at) => (bar.style.flexGrow = counts[at][1]));
     this.part("rungs").replaceChildren(...bars);
-    const tokens = counts.reduce((sum, [, count]) => sum + count, 0);
     const figures = [
       firstToken !== undefined && `first token ${firstToken.toFixed(2)} s`,
-      `${(tokens / seconds).toFixed(0)} tokens a second`,
+      `${tokensPerSecond(this.record).toFixed(0)} tokens a second`,
       `${steps} steps`,
       `${tokens_per_step.toFixed(2)} tokens a step`,
       `${seconds.toFixed(2)} s`,
@@ -101,6 +108,7 @@ export class AnswerView {
       ENDINGS[reason] ?? (!text.trim() && "The model gave an empty answer."),
     ];
     this.part("notice").textContent = notices.filter(Boolean).join(" ");
+    say(this.part("invalid"), schemaError ? `The schema is not met: ${schemaError}.` : "");
   }
 
   addReplay() {

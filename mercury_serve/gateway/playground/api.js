@@ -5,6 +5,9 @@ import { $ } from "./dom.js";
 const UNREACHABLE = "The server cannot be reached. Check that it is running, and try again.";
 const LOST = "The connection to the server was lost. Check that it is running, and retry.";
 
+/** The server turned the request down, and began no answer. */
+export class Refusal extends Error {}
+
 export const needsKey = () => !$("key-row").hidden;
 
 async function call(path, options = {}) {
@@ -17,10 +20,10 @@ async function call(path, options = {}) {
   if (response.status === 401) {
     $("key-row").hidden = false;
     const cause = key ? "The server does not accept this API key." : "This server needs an API key.";
-    throw new Error(`${cause} Enter the one that its operator gave you.`);
+    throw new Refusal(`${cause} Enter the one that its operator gave you.`);
   }
   const { error } = await response.json().catch(() => ({}));
-  throw new Error(error?.message ? sentence(error) : UNREACHABLE);
+  throw error?.message ? new Refusal(sentence(error)) : new Error(UNREACHABLE);
 }
 
 function sentence({ message, code }) {
@@ -32,8 +35,8 @@ const unlessStopped = (message) => (error) => {
   throw error.name === "AbortError" ? error : new Error(message);
 };
 
-export async function modelNames() {
-  const { data } = await (await call("v1/models")).json().catch(unlessStopped(UNREACHABLE));
+export async function modelNames(signal) {
+  const { data } = await (await call("v1/models", { signal })).json().catch(unlessStopped(UNREACHABLE));
   return data.map(({ id }) => id);
 }
 

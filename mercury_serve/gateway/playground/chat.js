@@ -1,20 +1,25 @@
 // The turns of the chat. A turn is `{mode, question, suffix, answers, cut}`, and `cut` says why it is unfinished.
 
-import { AnswerView, newRecord } from "./answer.js";
-import { stream } from "./api.js";
-import { $, fromTemplate } from "./dom.js";
+import { AnswerView, hasText, newRecord } from "./answer.js";
+import { Refusal, stream } from "./api.js";
+import { $, fromTemplate, say } from "./dom.js";
 import { requestsFor } from "./requests.js";
+import { follow, whileFollowing } from "./scroll.js";
 import { refreshModels } from "./settings.js";
 import { tab } from "./storage.js";
+import { verdict } from "./verdict.js";
 
-const NEAR_THE_END = 60; // In pixels.
+function whyCut(turn, error, signal) {
+  if (signal.aborted) return "You stopped this answer.";
+  if (turn.answers.some(hasText)) return "This answer was cut off.";
+  return error instanceof Refusal ? "The server refused this message." : "This message got no answer.";
+}
 
 export class Chat {
   /** `onRetry` is called with a cut turn. */
   constructor(onRetry) {
     Object.assign(this, { onRetry, turns: tab.read("chat") ?? [], sections: new WeakMap() });
     this.turns.forEach((turn) => this.draw(turn));
-    $("chat").scrollTop = $("chat").scrollHeight;
     addEventListener("pagehide", () => this.save());
   }
 
@@ -23,9 +28,8 @@ export class Chat {
   }
 
   add(turn) {
-    this.turns.push(turn);
+    this.turns.push(Object.assign(turn, { answers: [newRecord()] }));
     this.draw(turn);
-    $("chat").scrollTop = $("chat").scrollHeight;
   }
 
   remove(turns) {
@@ -34,60 +38,84 @@ export class Chat {
     this.save();
   }
 
-  requestsOf(turn) {
+  /** Returns the requests that ask a turn's question in `mode`, at the present settings. */
+  requestsOf(turn, mode = turn.mode) {
     const at = this.turns.indexOf(turn);
-    return requestsFor(turn, at < 0 ? this.turns : this.turns.slice(0, at));
+    return requestsFor({ ...turn, mode }, at < 0 ? this.turns : this.turns.slice(0, at));
   }
 
-  /** Compare's two requests run one after the other, so that neither slows the other. */
   async answer(turn, signal) {
-    const log = $("chat");
-    let views = this.draw(Object.assign(turn, { answers: [newRecord()], cut: "" }));
-    views[0].start();
+    const { answers: earlier, cut: earlierCut } = turn;
     turn.cut = "The page was closed before the answer ended.";
     this.save();
+    this.part(turn, "cut").hidden = true;
+    const [waiting] = this.showAnswers(turn);
+    waiting.start();
+    follow(this.sections.get(turn));
     try {
-      await refreshModels();
-      const requests = this.requestsOf(turn);
-      turn.answers = requests.map(({ label }) => newRecord(label));
-      views = this.draw(turn, false);
-      for (const [at, view] of views.entries()) {
-        view.start();
-        for await (const event of stream(requests[at], signal)) {
-          const follows = log.scrollHeight - log.scrollTop - log.clientHeight < NEAR_THE_END;
-          view.take(event);
-          if (follows) log.scrollTop = log.scrollHeight;
-        }
-        view.end();
-      }
+      await refreshModels(signal);
+      await this.receive(turn, signal);
       turn.cut = "";
     } catch (error) {
-      turn.cut = signal.aborted ? "You stopped this answer." : "This answer was cut off.";
+      turn.cut = (turn.answers === earlier && earlierCut) || whyCut(turn, error, signal);
       if (!signal.aborted) throw error;
     } finally {
-      views.forEach((view) => view.end());
-      this.markCut(turn);
+      whileFollowing(() => waiting.end());
+      whileFollowing(() => this.showEnding(turn), this.sections.get(turn));
+      if (signal.aborted) follow(this.sections.get(turn));
     }
   }
 
-  draw(turn, showsCut = true) {
+  /** Compare's two requests run one after the other, so that neither slows the other. */
+  async receive(turn, signal) {
+    const requests = this.requestsOf(turn);
+    const records = requests.map(({ label }) => newRecord(label));
+    const views = records.map((record) => new AnswerView(record, turn));
+    const replaceEarlier = () => {
+      if (turn.answers === records) return;
+      turn.answers = records;
+      this.showAnswers(turn, views);
+      follow(views[0].root);
+    };
+    // What an earlier try wrote stays until there is something to put in its place.
+    if (!turn.answers.some(hasText)) replaceEarlier();
+    for (const [at, view] of views.entries()) {
+      whileFollowing(() => view.start(), view.root.isConnected ? view.root : undefined);
+      try {
+        for await (const event of stream(requests[at], signal)) {
+          whileFollowing(() => view.take(event));
+          if (hasText(view.record) || view.record.reason) replaceEarlier();
+        }
+      } finally {
+        whileFollowing(() => view.end());
+      }
+    }
+  }
+
+  part(turn, name) {
+    return this.sections.get(turn).querySelector(`:scope > .${name}`);
+  }
+
+  draw(turn) {
     const section = fromTemplate("turn");
-    const around = turn.mode === "infill" ? [turn.question, turn.suffix] : [];
-    const views = turn.answers.map((record) => new AnswerView(record, ...around));
-    section.className = turn.mode;
-    section.querySelector(".user").textContent = turn.question;
-    section.querySelector(".answers").append(...views.map(({ root }) => root));
-    section.querySelector(".cut button").addEventListener("click", () => this.onRetry(turn));
-    if (this.sections.has(turn)) this.sections.get(turn).replaceWith(section);
-    else $("chat").append(section);
     this.sections.set(turn, section);
-    if (showsCut) this.markCut(turn);
+    section.className = turn.mode;
+    this.part(turn, "user").textContent = turn.question;
+    this.part(turn, "cut").querySelector("button").addEventListener("click", () => this.onRetry(turn));
+    this.showAnswers(turn);
+    this.showEnding(turn);
+    $("chat").append(section);
+    follow(section);
+  }
+
+  showAnswers(turn, views = turn.answers.map((record) => new AnswerView(record, turn))) {
+    this.part(turn, "answers").replaceChildren(...views.map(({ root }) => root));
     return views;
   }
 
-  markCut(turn) {
-    const mark = this.sections.get(turn).querySelector(".cut");
-    mark.hidden = !turn.cut;
-    mark.firstElementChild.textContent = `${turn.cut} It is not part of the conversation.`;
+  showEnding(turn) {
+    say(this.part(turn, "verdict"), turn.cut ? "" : verdict(turn.answers));
+    this.part(turn, "cut").hidden = !turn.cut;
+    this.part(turn, "cut").firstElementChild.textContent = `${turn.cut} It is not part of the conversation.`;
   }
 }

@@ -2,23 +2,25 @@
 
 import { Chat } from "./chat.js";
 import { $, say } from "./dom.js";
+import { whileFollowing } from "./scroll.js";
 import { refreshModels, startSettings } from "./settings.js";
 import { asCurl, asPython, offer } from "./snippets.js";
 import { tab } from "./storage.js";
 
 const MODEL_POLL_MS = 5000;
 const BOXES = ["message", "suffix"];
+const EXAMPLE = { question: "The capital of France is", suffix: "." };
 
 startSettings();
 const chat = new Chat(answer);
 let answering = null;
 let connectionError = "";
 
-const showError = (message) => say($("error"), message);
+const showError = (message) => whileFollowing(() => say($("error"), message));
 
 function typedTurn() {
   const mode = $("mode").value;
-  return { mode, question: $("message").value, suffix: mode === "infill" ? $("suffix").value : "", answers: [] };
+  return { mode, question: $("message").value, suffix: mode === "infill" ? $("suffix").value : "" };
 }
 
 const isBlank = ({ question, suffix }) => !(question + suffix).trim();
@@ -52,15 +54,25 @@ async function answer(turn, isNew = false) {
 
 async function followModels() {
   const before = connectionError;
-  connectionError = await refreshModels().then(() => "", ({ message }) => message);
+  connectionError = await refreshModels(AbortSignal.timeout(MODEL_POLL_MS)).then(() => "", ({ message }) => message);
   if (connectionError !== before && (connectionError || $("error").textContent === before)) showError(connectionError);
 }
 
-/** Takes what is being typed, or else the last turn. */
-function copy(write) {
+/** Returns the turn to copy in this mode, and the words that tell the user which it is. */
+function turnToCopy(typed) {
+  if (!isBlank(typed)) return [typed, "This is the request for the text that you are typing"];
+  const last = chat.turns.findLast(({ mode }) => (mode === "infill") === (typed.mode === "infill"));
+  if (last) return [last, "The box is empty, so this is the request for your last message"];
+  return [EXAMPLE, "The box is empty, so this is an example request"];
+}
+
+async function copy(write) {
+  if (!$("model").value) await followModels();
   const typed = typedTurn();
+  const [turn, which] = turnToCopy(typed);
+  const source = `${which}, in ${$("mode").selectedOptions[0].text} mode.`;
   try {
-    offer(write(chat.requestsOf(isBlank(typed) ? (chat.turns.at(-1) ?? typed) : typed)));
+    offer(write(chat.requestsOf(turn, typed.mode)), source);
   } catch (error) {
     showError(error.message);
   }

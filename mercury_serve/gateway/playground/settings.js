@@ -55,8 +55,8 @@ function show() {
 }
 
 /** Follows the server's list, and keeps the chosen model while it is served. */
-export async function refreshModels() {
-  const names = await modelNames();
+export async function refreshModels(signal) {
+  const names = await modelNames(signal);
   const select = $("model");
   if (names.join("\n") === [...select.options].map(({ value }) => value).join("\n")) return;
   const chosen = select.value || browser.read("model");

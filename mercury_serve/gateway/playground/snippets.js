@@ -1,9 +1,11 @@
 // Writes a request as a curl command or a Python program. Neither holds the key.
 
 import { needsKey } from "./api.js";
-import { $ } from "./dom.js";
+import { $, say } from "./dom.js";
 
 const OPENAI_FIELDS = ["model", "messages", "prompt", "suffix", "temperature", "max_tokens", "response_format"];
+const SCHEMA_CHECK = ['if fault := getattr(reply.choices[0], "schema_error", None):', "    raise SystemExit(fault)"];
+const KEY_ADVICE = "The code does not hold your API key. Before you run it, put the key in the variable MERCURY_API_KEY.";
 
 const given = (body) => Object.entries(body).filter(([name, value]) => value !== null && name !== "cache_salt");
 const urlOf = (path) => new URL(path, location.href).href;
@@ -36,22 +38,26 @@ export function asPython(requests) {
       ...[...standard, ["extra_body", extra]].map(([name, value]) => `    ${name}=${literal(value)},`),
       ")",
       `print(reply.choices[0].${body.messages ? "message.content" : "text"})`,
+      ...(body.response_format ? SCHEMA_CHECK : []),
     ];
   };
-  const client = `client = OpenAI(base_url=${literal(urlOf("v1"))}, api_key=os.getenv("MERCURY_API_KEY", "unused"))`;
+  const key = needsKey() ? 'os.environ["MERCURY_API_KEY"]' : 'os.getenv("MERCURY_API_KEY", "unused")';
+  const client = `client = OpenAI(base_url=${literal(urlOf("v1"))}, api_key=${key})`;
   return ["import os", "", "from openai import OpenAI", "", client, ...requests.flatMap(call), ""].join("\n");
 }
 
 /** A page on plain HTTP has no clipboard, so the code is shown selected too. */
-export async function offer(code) {
-  const [status, box] = ["p", "textarea"].map((tag) => $("snippet").querySelector(tag));
+export async function offer(code, source) {
+  const [status, box] = ["[role=status]", "textarea"].map((selector) => $("snippet").querySelector(selector));
+  $("source").textContent = source;
+  say($("key-advice"), needsKey() ? KEY_ADVICE : "");
   box.value = code;
   $("snippet").showModal();
   box.select();
   try {
     await navigator.clipboard.writeText(code);
-    status.textContent = "This is now on your clipboard.";
+    status.textContent = "It is now on your clipboard.";
   } catch {
-    status.textContent = "This is selected, for you to copy.";
+    status.textContent = "It is selected, for you to copy.";
   }
 }

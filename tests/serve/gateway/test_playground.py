@@ -12,6 +12,7 @@ from playwright.sync_api import expect
 
 from tests.support.browser import chromium, send
 from tests.support.checkpoints import EOS
+from tests.support.servers import eventually
 
 MARKUP = "<img src=x onerror=\"document.title='run'\"><b>😀</b>"
 HI = [*b"Hi there", EOS]
@@ -322,3 +323,304 @@ def test_the_copied_code_runs_keeps_the_text_and_holds_no_key(opened, page):
         run = subprocess.run([program, "-c", code], env=environment, capture_output=True, text=True)
         assert "Hi there" in run.stdout, run.stderr
         assert (text.encode() in prompts.pop(), "sesame" in code) == (True, False)
+
+
+def choose(page, mode):
+    page.locator("#mode").select_option(mode)
+
+
+def slider(page, name, side="A"):
+    return page.get_by_role("group", name=f"Setting {side}").get_by_role(
+        "slider", name=name, exact=True
+    )
+
+
+def copied(page, language="curl"):
+    button(page, f"Copy as {language}").click()
+    expect(page.get_by_role("dialog")).to_be_visible()
+    words = page.get_by_role("dialog").text_content()
+    code = page.get_by_label("Code", exact=True).input_value()
+    button(page, "Close").click()
+    return words, code
+
+
+CARDS = b'["card","card"]'
+TOPICS = {"type": "array", "items": {"enum": ["card", "refund"]}}
+
+
+@pytest.mark.parametrize(
+    ("schema", "limit"),
+    [
+        (TOPICS | {"uniqueItems": True}, "200"),
+        (TOPICS | {"not": {"contains": {"const": "card"}}}, "200"),
+        ({"name": "topics", "schema": TOPICS | {"uniqueItems": True}}, "200"),
+        ({"name": "topics", "schema": TOPICS, "strict": True}, "5"),
+    ],
+    ids=["uniqueItems", "not", "wrapped", "unfinished"],
+)
+def test_an_answer_that_breaks_its_schema_is_marked_and_not_sent_on(opened, page, schema, limit):
+    opened([*CARDS, EOS])
+    choose(page, "json")
+    page.locator("#schema").fill(json.dumps(schema))
+    page.get_by_label("Token limit").fill(limit)
+    ask(page, "First")
+    page.reload()
+    expect(page.get_by_role("alert")).to_contain_text("The schema is not met: the answer")
+    page.locator("#schema").fill(json.dumps(TOPICS))
+    page.get_by_label("Token limit").fill("200")
+    ask(page, "Second")
+    expect(page.locator(".text").last).to_have_text(CARDS.decode())
+    expect(page.get_by_role("alert")).to_have_count(1)
+    assert conversation(page) == ["Second"]
+
+
+def test_a_schema_is_found_inside_the_wrappers_of_the_apis(opened, page):
+    opened()
+    choose(page, "json")
+    named = {"name": "seven", "schema": {"const": 7}, "strict": True}
+    wrappers = [
+        named,
+        {"type": "json_schema", "json_schema": named},
+        {"type": "function", "function": {"name": "seven", "parameters": {"const": 7}}},
+    ]
+    for wrapper in wrappers:
+        page.locator("#schema").fill(json.dumps(wrapper))
+        ask(page, "Hello")
+    expect(page.locator(".text")).to_have_text(["7"] * 3)
+    strict = [body["response_format"]["json_schema"].get("strict") for body in page.sent]
+    assert strict == [True, True, None]
+
+
+def test_chat_does_not_hear_of_json_turns_and_compare_hears_of_none(opened, page):
+    opened()
+    ask(page, "Prose")
+    choose(page, "json")
+    page.locator("#schema").fill('{"const": 7}')
+    ask(page, "Data")
+    ask(page, "More")
+    assert conversation(page) == ["Prose", "Hi there", "Data", "7", "More"]
+    choose(page, "chat")
+    ask(page, "Again")
+    assert conversation(page) == ["Prose", "Hi there", "Again"]
+    choose(page, "compare")
+    page.get_by_label("System prompt").fill("Be brief.")
+    send(page, "Prose")
+    expect(page.locator(".compare .text")).to_have_text(["Hi there"] * 2)
+    sent = [[message["content"] for message in body["messages"]] for body in page.sent[-2:]]
+    assert sent == [["Be brief.", "Prose"]] * 2
+
+
+def answer_with(page, *answers):
+    """Answers each request with a text and a count of tokens, in place of the server."""
+    waiting = list(answers)
+
+    def fulfill(route):
+        text, tokens = waiting.pop(0)
+        chunk = {
+            "choices": [{"delta": {"content": text}, "finish_reason": "stop"}],
+            "diffusion_meta": {"settled": len(text), "rungs": [], "steps": 1},
+            "denoising": {"steps": 1, "tokens_per_step": 1, "tokens_by_quality": {"low": tokens}},
+        }
+        route.fulfill(body=f"data: {json.dumps(chunk)}\n\ndata: [DONE]\n\n")
+
+    page.route("**/chat/completions", fulfill)
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "faster", "parting"),
+    [
+        (
+            ("Call your bank", 1),
+            ("Call your banker", 10**6),
+            "B",
+            "differ after word 2, “Call your”",
+        ),
+        (("Yes", 10**6), ("No", 1), "A", "differ from the first word"),
+        (("<b>Yes", 1), ("<b>Yes, do", 10**6), "B", "differ after word 2, “<b>Yes”"),
+        (("Yes", 1), ("Yes", 10**6), "B", "both gave the same answer"),
+    ],
+)
+def test_compare_says_what_was_gained_and_where_the_answers_part(
+    opened, page, a, b, faster, parting
+):
+    opened()
+    answer_with(page, a, b)
+    choose(page, "compare")
+    send(page, "Hello")
+    sentence = re.compile(rf"^{faster} was [\d.]+ times as fast as .*, and .*{parting}\.$")
+    expect(page.locator(".verdict")).to_have_text(sentence)
+    page.reload()
+    expect(page.locator(".verdict")).to_have_text(sentence)
+    assert "rung" not in page.locator("body").inner_text()
+
+
+def test_two_settings_have_their_own_headings_and_one_seed(opened, page):
+    opened()
+    choose(page, "compare")
+    slider(page, "Quality", "B").fill("3")
+    slider(page, "Lowest quality for a deadline", "B").fill("0")
+    page.get_by_label("Temperature").fill("1")
+    send(page, "Hello")
+    expect(page.locator(".text")).to_have_text(["Hi there"] * 2)
+    expect(page.locator(".label")).to_have_text(
+        [
+            "A: quality high, deadline none, lowest quality low",
+            "B: quality high, deadline none, lowest quality instant",
+        ]
+    )
+    assert page.sent[0]["seed"] == page.sent[1]["seed"] is not None
+
+
+LONG = [*b"line\n" * 39, EOS]
+
+
+@pytest.mark.parametrize("cause", ["stop", "failure"])
+def test_the_note_and_retry_come_into_view_in_a_full_window(opened, page, cause):
+    _, loop = opened(LONG, max_model_len=500)
+    ask(page, "First")
+    loop.backend.script, loop.backend.seconds_per_pass = b"a", 0.3
+    send(page, "Second")
+    expect(page.locator(".text").last).to_contain_text("aa")
+    if cause == "failure":
+        loop.backend.failures = 1
+    else:
+        button(page, "Stop").click()
+    expect(button(page, "Retry")).to_be_in_viewport(ratio=1)
+
+
+@pytest.mark.parametrize("width", [1200, 360])
+def test_the_second_answer_is_in_view_after_a_long_first(opened, page, width):
+    page.set_viewport_size({"width": width, "height": 640})
+    _, loop = opened(LONG)
+    add, added = loop.add, []
+
+    def hold_the_second(request):
+        added.append(request)
+        if len(added) == 2:
+            loop.backend.running.clear()
+        return add(request)
+
+    loop.add = hold_the_second
+    choose(page, "compare")
+    send(page, "Hello")
+    expect(page.locator(".stats").first).to_contain_text("tokens a step")
+    expect(page.locator(".working").last).to_be_in_viewport(ratio=1)
+    eventually(lambda: not loop.backend.running.is_set())
+    loop.backend.running.set()
+    expect(page.locator(".verdict")).to_be_in_viewport(ratio=1)
+
+
+def test_a_reader_who_scrolls_back_is_left_there(opened, page):
+    _, loop = opened(LONG, max_model_len=500)
+    ask(page, "First")
+    loop.backend.running.clear()
+    with page.expect_request("**/chat/completions"):
+        send(page, "Second")
+    expect(page.locator(".working").last).to_be_in_viewport()
+    page.locator("#chat").evaluate("log => log.scrollTo(0, 0)")
+    loop.backend.running.set()
+    expect(page.locator(".stats").last).to_contain_text("tokens a step")
+    expect(button(page, "Send")).to_be_enabled()
+    assert page.locator("#chat").evaluate("log => log.scrollTop") == 0
+
+
+@pytest.mark.parametrize("down", ["**/v1/**", "**/chat/completions"])
+def test_a_retry_that_fails_keeps_the_partial_answer(opened, page, down):
+    _, loop = opened(b"a", {"drafts": 0})
+    loop.backend.seconds_per_pass = 0.05
+    send(page, "Hello")
+    expect(page.locator(".text")).to_contain_text("aa")
+    button(page, "Stop").click()
+    expect(button(page, "Retry")).to_be_visible()
+    partial = page.locator(".text").text_content()
+    page.route(down, lambda route: route.abort())
+    button(page, "Retry").click()
+    expect(page.get_by_role("alert")).to_contain_text("cannot be reached")
+    page.reload()
+    assert page.locator(".text").text_content() == partial
+    expect(page.locator(".cut")).to_contain_text("You stopped")
+
+
+@pytest.mark.parametrize("name", ["Stop", "New chat"])
+def test_an_answer_can_be_ended_while_the_server_hangs(opened, page, name):
+    opened()
+    expect(page.locator("#model")).to_have_value("tiny")
+    page.route("**/v1/**", lambda route: None)
+    send(page, "Hello")
+    expect(page.get_by_text("Working")).to_be_visible()
+    button(page, name).click()
+    expect(page.get_by_text("Working")).to_be_hidden()
+    expect(button(page, "Send")).to_be_enabled()
+
+
+def test_the_copy_dialog_names_the_keys_variable_if_one_is_needed(opened, page):
+    opened()
+    assert "MERCURY_API_KEY" not in copied(page)[0]
+    opened(api_key="sesame")
+    page.get_by_label("API key").fill("sesame")
+    assert "MERCURY_API_KEY" in copied(page)[0]
+    assert 'os.environ["MERCURY_API_KEY"]' in copied(page, "Python")[1]
+
+
+def test_the_copied_request_is_of_the_chosen_mode_and_the_dialog_says_which(opened, page):
+    opened()
+    assert "an example request, in Chat mode" in copied(page)[0]
+    ask(page, "Hello")
+    choose(page, "json")
+    words, code = copied(page)
+    assert "for your last message, in JSON schema mode" in words
+    assert ("response_format" in code, "Hello" in code, "Hi there" in code) == (True, True, False)
+    choose(page, "infill")
+    words, code = copied(page)
+    assert ("an example" in words, "v1/completions" in code) == (True, True)
+    page.get_by_label("Message").fill("def")
+    assert "the text that you are typing, in Infill mode" in copied(page)[0]
+
+
+def test_a_refused_message_is_not_called_cut_off(opened, page):
+    opened()
+    held = []
+    page.route("**/chat/completions", lambda route: held.append(route))
+    with page.expect_request("**/chat/completions"):
+        send(page, "First")
+    page.get_by_label("Message").fill("Second")
+    held[0].fulfill(status=429, json={"error": {"message": "too many requests"}})
+    expect(page.locator(".cut")).to_contain_text("The server refused this message.")
+    expect(page.get_by_role("alert")).to_contain_text("too many requests")
+
+
+@pytest.mark.parametrize("mode", ["json", "infill"])
+def test_a_mode_that_is_always_at_full_quality_has_no_slider_for_it(opened, page, mode):
+    opened()
+    choose(page, mode)
+    expect(page.get_by_role("slider", name="Deadline", exact=True)).to_be_visible()
+    expect(page.get_by_role("slider", name="quality")).to_have_count(0)
+
+
+def test_infill_says_how_to_send(opened, page):
+    opened()
+    choose(page, "infill")
+    expect(page.get_by_text("Ctrl and Enter")).to_be_in_viewport()
+    page.get_by_label("Token limit").fill("2")
+    page.get_by_label("Message").fill("<")
+    page.get_by_label("Message").press("Control+Enter")
+    expect(page.locator(".text")).to_have_text("<HH")
+
+
+def test_only_an_empty_token_limit_means_none(opened, page):
+    opened()
+    for limit in ("0", "-1", "1.5"):
+        page.get_by_label("Token limit").fill(limit)
+        send(page, "Hello")
+        expect(page.get_by_role("alert")).to_contain_text("token limit must be a whole number")
+        expect(page.get_by_label("Message")).to_have_value("Hello")
+    page.get_by_label("Token limit").fill("")
+    ask(page, "Hello")
+    assert [body["max_tokens"] for body in page.sent] == [None]
+
+
+def test_the_replay_slider_has_a_visible_label(opened, page):
+    opened()
+    ask(page, "Hello")
+    expect(page.get_by_text("Replay the denoising")).to_be_visible()
+    expect(page.get_by_role("slider", name="Replay the denoising")).to_be_visible()
