@@ -15,8 +15,10 @@ from mercury_serve.gateway.models import ServedModel
 from mercury_serve.gateway.rate_limiter import Account
 from mercury_serve.gateway.request_builder import build_request_group
 from mercury_serve.gateway.request_group import RequestGroup
+from mercury_serve.gateway.responses import ResponseBuilder
 from mercury_serve.protocol.access import Key
-from mercury_serve.protocol.errors import ApiError, internal_error
+from mercury_serve.protocol.errors import ApiError, bad_row, internal_error
+from mercury_serve.protocol.formats import Format
 from mercury_serve.protocol.objectives import Stopwatch
 from mercury_serve.protocol.replica import ReplicaRequest
 from mercury_serve.protocol.requests import GenerationRequest
@@ -100,21 +102,22 @@ async def answer(
     is tried three times. A 503 gets `outages` such rounds, so that replicas have time to come back.
     """
 
-    def build() -> tuple[RequestGroup, ServedModel]:
+    def build() -> tuple[RequestGroup, ServedModel, Format | None]:
         request, model = resolve()
-        return build_request_group(request, model, key, time.time()), model
+        return build_request_group(request, model, key, time.time()), model, request.format()
 
     for tries in count(1):
         try:
-            group, model = await asyncio.get_running_loop().run_in_executor(_TOKENISING, build)
-            return await _generate(group, model, adjust, quota)
+            group, model, form = await asyncio.get_running_loop().run_in_executor(
+                _TOKENISING, build
+            )
+            return _held_to_schema(await _generate(group, model, adjust, quota), form)
         except RequestError as error:
             return Outcome.of(ApiError.of(error))
         except ApiError as error:
             outcome = Outcome.of(error)
-        except (
-            Exception
-        ) as error:  # A filter hook's message may quote the row, so it is not logged.
+        except Exception as error:
+            # A filter hook's message may quote the row, so it is not logged.
             logger.error("A row failed with %s", type(error).__name__)
             return Outcome.of(internal_error())
         rounds, in_round = divmod(tries, _TRIES)
@@ -131,7 +134,7 @@ async def _generate(
     model: ServedModel,
     adjust: Callable[[ReplicaRequest], ReplicaRequest],
     quota: TenantQuota | None,
-) -> Outcome:
+) -> ResponseBuilder:
     group = replace(group, requests=list(map(adjust, group.requests)))
     deltas = group.run(model.client, waits_for_room=True)
     if quota:
@@ -148,4 +151,22 @@ async def _generate(
             await quota.account.settle(used)
     taken = stopwatch.taken(time.monotonic() - started)
     group.builder.verdicts = group.requests[0].objectives.verdicts(taken)
-    return Outcome(200, group.builder.whole())
+    return group.builder
+
+
+def _held_to_schema(builder: ResponseBuilder, form: Format | None) -> Outcome:
+    """No one reads a row as it arrives, so a broken answer fails. The error keeps it, as `answer`."""
+    body, is_json = builder.whole(), form is not None and form.kind == "json"
+    for choice in builder.choices.values():
+        is_open_number = is_json and choice.content[-1:].isdigit()  # A cut number still parses.
+        if choice.finish_reason == "length" and (choice.schema_error or is_open_number):
+            message = "the answer reached its token limit inside the JSON; raise max_tokens"
+            error = bad_row(message, "max_tokens", "incomplete_json")
+        elif choice.schema_error:
+            error = bad_row(choice.schema_error, code="schema_violation")
+        elif is_json and choice.finish_reason == "content_filter":
+            error = bad_row("the content filter stopped the JSON answer", code="content_filter")
+        else:
+            continue
+        return Outcome(error.status, error.body() | {"answer": body})
+    return Outcome(200, body)

@@ -60,7 +60,7 @@ def migrated(
         return new
     state.journal(new).make_folder()
     journal = Journal(state.journal(new))
-    kept = ((n, each.encode()) for n, each in earlier.read())
+    kept = ((n, each.encode()) for n, each in earlier.read() if not task.breaks_schema(each))
     while chunk := list(islice(kept, _COPIED_AT_ONCE)):
         journal.add(chunk)
     return new

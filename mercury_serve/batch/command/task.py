@@ -23,6 +23,7 @@ from mercury_serve.batch.command.values import as_text
 from mercury_serve.batch.rows import Json, Outcome, RowRequest
 from mercury_serve.protocol.decisions import Question
 from mercury_serve.protocol.errors import ApiError, bad_row
+from mercury_serve.text.schema_check import SchemaCheck
 
 _QUESTION = "Which of these does the user's text fit best?"
 _SCALARS = {
@@ -143,6 +144,13 @@ class Task:
         is_greedy = 0 in (body.get("temperature"), body.get("top_p")) or body.get("top_k") == 1
         return row.url == DECISIONS or not self.generates or is_greedy or "seed" in body
 
+    def breaks_schema(self, outcome: Outcome) -> bool:
+        """Checks an answer from a journal that was written before answers were checked."""
+        if self.answer_schema is None or outcome.failed:
+            return False
+        check = SchemaCheck(True, self.answer_schema, {})
+        return check.fault(_text_and_reason(outcome.body)[0] or "", ()) is not None
+
     def joined(self, outcomes: list[Outcome]) -> Outcome:
         """Makes one outcome of those of a row's requests."""
         first, last = outcomes[0], outcomes[-1]
@@ -150,9 +158,6 @@ class Task:
             return failure
         if self.labels and last.body["answers"][0]["type"] == "refusal":
             return Outcome.of(bad_row("the content filter refused the row", code="content_filter"))
-        if self.schema is not None and _text_and_reason(first.body)[1] == "length":
-            message = "the answer reached its token limit inside the JSON; raise max_tokens"
-            return Outcome.of(bad_row(message, "max_tokens", "incomplete_json"))
         if first is last:
             return first
         usage = first.usage | {

@@ -169,3 +169,14 @@ def test_a_row_may_name_an_alias_or_an_adapter(llama, adapters):
     own, alias, adapted = (each.outputs[0].logprobs["token_logprobs"] for each in found)
     assert own == pytest.approx(alias, abs=1e-4)
     assert own != pytest.approx(adapted, abs=1e-3)
+
+
+def test_a_seeded_library_repeats_its_samples_which_differ_from_each_other(llama):
+    def samples(seed):
+        with LLM(llama, seed=seed, **QUICK) as llm:
+            found = llm.generate(["x"] * 3, {"max_tokens": 8, "ignore_eos": True, "logprobs": 0})
+        return [tuple(each.outputs[0].logprobs["tokens"]) for each in found]
+
+    first = samples(0)
+    assert (len(set(first)), samples(0)) == (3, first)
+    assert samples(1) != first

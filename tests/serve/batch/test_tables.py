@@ -219,8 +219,6 @@ def test_a_schemas_properties_become_typed_columns():
         ("tags", "list<item: string>", ["a"]),
         ("mercury_error", "string", '{"a": 1}'),
     ]
-    choice["finish_reason"] = "length"
-    assert "token limit" in task.joined([Outcome(200, body)]).body["error"]["message"]
 
 
 @pytest.mark.default_model
