@@ -28,6 +28,11 @@ _FIELDS = (ChatRequest.model_fields.keys() | CompletionRequest.model_fields.keys
 _SURELY_FIELDS = {name for name in _FIELDS if "_" in name} | {"logprobs"}
 _TURNS = re.compile(r"""\s*\[\s*\{\s*['"](role|content)['"]\s*:""")
 _THOUSANDS = re.compile(r"[1-9][0-9]{0,2}\.[0-9]{3}")  # 1.000 may be one, or a thousand.
+_FLOAT_FIELDS = {
+    name
+    for name, each in ChatRequest.model_fields.items()
+    if each.annotation in (float, float | None)
+}
 _DECIMAL_COMMA = re.compile(r"-?[0-9]+,[0-9]{1,2}")
 _TEXT_FIELDS = {"model", "suffix", "guided_regex", "cache_salt"}
 _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]*)\}")
@@ -184,10 +189,8 @@ def field_value(name: str, value: Any) -> Any:
     """Parses a cell. Exports write numbers, lists and objects as text, and may write integers as floats."""
     if isinstance(value, str) and name not in _TEXT_FIELDS:
         parsed = _from_cell(value.strip())
-        if _THOUSANDS.fullmatch(
-            value.strip()
-        ):  # Keep it a float, so that integer fields refuse it.
-            return value if name == "stop" else parsed
+        if _THOUSANDS.fullmatch(value.strip()) and name not in _FLOAT_FIELDS:
+            return value  # An integer field refuses text.
         if parsed is not None and (name != "stop" or isinstance(parsed, list)):
             value = parsed
     return int(value) if isinstance(value, float) and value.is_integer() else value

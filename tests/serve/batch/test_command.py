@@ -127,9 +127,9 @@ def test_cells_of_fields_are_read_as_numbers_lists_and_switches(tmp_path):
 
 
 def test_numbers_as_spreadsheets_and_pandas_write_them(tmp_path):
-    (tmp_path / "in.csv").write_text("prompt;Top P;max_tokens\nx;0,5;1.000\n")
+    (tmp_path / "in.csv").write_text("prompt;Top P;max_tokens;min_p\nx;0,5;1.000;1.000\n")
     job_for(tmp_path / "in.csv", tmp_path / "out.csv").run(echo := Echo())
-    assert echo.asked[0]["top_p"] == 0.5
+    assert (echo.asked[0]["top_p"], echo.asked[0]["min_p"]) == (0.5, 1)
     with pytest.raises(ApiError, match="max_tokens"):
         ChatRequest.parse({"model": "m"} | echo.asked[0])
     (row,) = answers(tmp_path, b'{"prompt": "x", "score": NaN, "seed": NaN}', "in.jsonl")
