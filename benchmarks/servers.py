@@ -82,6 +82,6 @@ def _is_ready(url: str) -> bool:
     try:
         # Not every peer has a route for its health.
         health, models = (httpx.get(url + route).status_code for route in ("/health", "/v1/models"))
-        return health in (200, 404) and models == 200
+        return health in (200, 404) and models in (200, 401)
     except httpx.TransportError:
         return False

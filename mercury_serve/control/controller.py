@@ -20,6 +20,9 @@ from mercury_serve.control.width import WidthController
 
 _PREFILL_MEMORY_SECONDS = 2.0
 _MAX_PREFILL_SHARE = 0.8
+# Beside another tenant's answer, a long prompt adds to a step this many times its length, or these seconds,
+_PREFILL_STEPS, _LEAST_PREFILL_SECONDS = 2.0, 0.03
+_PREFILL_MARGIN = 4.0  # unless it is due within this many times its own prefill.
 _ANY_WIDTH = 2**20
 _TOKENS_PER_PATIENCE = 4  # What a throttled prefill gains per step for each `PATIENCE_SECONDS`.
 _SLACK_QUANTILE, _SLACK_MARGIN = 0.9, 1.3  # Slack is what a long answer leaves, with this margin.
@@ -106,13 +109,29 @@ class Controller:
     def prefill_limit(self, request_id: str) -> float:
         """Returns how many prompt tokens the request may prefill in this step without making others late."""
         state, cost = self.states.get(request_id), self.forecast.costs.model
-        if state is None or not state.is_throttled:
+        if state is None:
             return math.inf
+        seconds = self._beside_other_tenants(state)
+        if state.is_throttled:
+            seconds = min(seconds, self._slack(state.priority))
         keys = (state.prompt_tokens - state.prefill_left) / _QUERIES_PER_KEY_READ
-        slack = self._slack(state.priority)
         # The minimum grows, so that the prefill ends even if deadlines never leave any slack.
         minimum = 1 + _TOKENS_PER_PATIENCE * (self._clock() - state.arrived) / PATIENCE_SECONDS
-        return max(minimum, slack / (cost.seconds_per_position + keys * cost.seconds_per_key))
+        return max(minimum, seconds / (cost.seconds_per_position + keys * cost.seconds_per_key))
+
+    def _beside_other_tenants(self, state: DeadlineState) -> float:
+        """Returns the seconds that a long prompt may add to a step in which another tenant is answered."""
+        forecast, chunk_size = self.forecast, self.forecast.profile.chunk_size
+        others = (each for each in self.states.values() if each.tenant != state.tenant)
+        if not any(s.prefill_left <= chunk_size and s.priority <= state.priority for s in others):
+            return math.inf
+        if state.due < self._clock() + _PREFILL_MARGIN * forecast.prefill_seconds(
+            state.prefill_left
+        ):
+            return math.inf
+        size = min(len(self.states) - len(self._prefilling), forecast.profile.max_sequences)
+        step = forecast.step_seconds(HIGH, max(1, size), self._keys)
+        return max(_LEAST_PREFILL_SECONDS, _PREFILL_STEPS * step)
 
     def count(self, state: DeadlineState) -> None:
         """Adds a request's work to the demand, whether or not it is admitted."""

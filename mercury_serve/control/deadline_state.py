@@ -16,6 +16,7 @@ class DeadlineState:
     """One request's objectives, limits and progress. Times are seconds on the controller's clock."""
 
     id: str
+    tenant: str = ""
     group: str = ""
     """If set, what the choices of one caller's request have in common."""
     arrived: float

@@ -9,6 +9,8 @@ from contextvars import copy_context
 from functools import partial
 from typing import Any, TypeVar
 
+from mercury_serve.gateway.gil import sharing_the_gil
+
 T = TypeVar("T")
 
 
@@ -50,8 +52,14 @@ class Lane:
             self._start_next(tenant)
 
 
+class LongWorkLane(Lane):
+    def _finish(self, tenant: str, future: Future[T], call: Callable[[], T]) -> None:
+        with sharing_the_gil():
+            super()._finish(tenant, future, call)
+
+
 SMALL_BODIES = Lane("small-bodies", threads=16, share=4)
-LARGE_BODIES = Lane("large-bodies", threads=4, share=1)
+LARGE_BODIES = LongWorkLane("large-bodies", threads=4, share=1)
 GRAMMARS = Lane("grammars", threads=4, share=2)
 """A grammar may take seconds to compile, or an answer to check against its schema, however small it is."""
 FILTERS = Lane("filter", threads=32, share=16)

@@ -2,6 +2,7 @@
 
 import json
 import uuid
+from array import array
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
@@ -46,6 +47,9 @@ from mercury_serve.text.prompts import Prompt, prompts_of
 from mercury_serve.text.tokenizer import Tokenizer
 
 _QUEUE_SHARES = 4  # One HTTP request may take one in this many of the places in a replica's queue.
+_WHOLE_PREDICTIONS = (
+    8  # Each choice indexes the prediction anew, so more than this many get less of it.
+)
 
 
 def build_request_group(
@@ -95,7 +99,8 @@ def _generation_group(
     if body.prediction:  # It is only a hint, so what could never fit in an answer is cut off.
         context = model.text.limits.max_model_len
         predicted = tokenizer.encode_text(body.prediction.text[: 8 * context], False)
-        sampling = replace(sampling, prediction=predicted[:context])
+        share = context * _WHOLE_PREDICTIONS // max(_WHOLE_PREDICTIONS, body.n * len(prompts))
+        sampling = replace(sampling, prediction=predicted[:share])
     # The filter must be able to end an answer early, a key pays for an answer that it abandons, and
     # the gateway must see a first token to time it.
     is_watched = (
@@ -113,7 +118,7 @@ def _generation_group(
         keeps_stop=body.include_stop_str_in_output,
         grammar=grammar,
         thinking=_thinking(chat, prompts[0]),
-        allowed_token_ids=tuple(body.allowed_token_ids),
+        allowed_token_ids=array("i", set(body.allowed_token_ids)),
         shows_special_tokens=not body.skip_special_tokens,
         min_quality=floor,
         stream=bool(body.stream or is_watched),

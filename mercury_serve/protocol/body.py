@@ -1,5 +1,6 @@
 """Parses request bodies strictly: a field is honoured, harmless or refused, but never silently ignored."""
 
+import gc
 import re
 from typing import Any, ClassVar, Self
 
@@ -114,18 +115,25 @@ def invalid(reason: str) -> PydanticCustomError:
 
 
 MAX_DEPTH = 32
+_LARGE_JSON_BYTES = 2**18
 
 
 def parse_json(body: bytes | bytearray, name: str = "the body", allow_nan: bool = False) -> Any:
     """Decodes JSON, or raises a 400 whose message calls the input `name`."""
     message = f"{name} is nested more than {MAX_DEPTH} levels deep"
     too_deep = ApiError(400, message, "request_too_deep")
+    # The parser holds the GIL, and five times as long if the collector keeps scanning what it has made.
+    if pauses_collector := len(body) > _LARGE_JSON_BYTES and gc.isenabled():
+        gc.disable()
     try:
         value = from_json(body.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=allow_nan)
     except ValueError as error:
         if "recursion limit" in str(error):
             raise too_deep from None
         raise ApiError(400, f"{name} is not valid JSON: {error}", "invalid_json") from None
+    finally:
+        if pauses_collector:
+            gc.enable()
     if _is_deeper(value, MAX_DEPTH):
         raise too_deep
     return value

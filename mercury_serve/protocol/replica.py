@@ -66,7 +66,7 @@ class ReplicaRequest:
     grammar: Grammar | None = None
     thinking: Thinking | None = None
     code: CodeTask | None = None
-    allowed_token_ids: tuple[int, ...] = ()
+    allowed_token_ids: Sequence[int] = ()
     shows_special_tokens: bool = False
     probe: Probe | None = None
     """If set, the replica generates nothing, and sends one output with `readings`."""

@@ -187,6 +187,7 @@ class EngineThread:
         objectives = request.objectives
         return DeadlineState(
             id=request.id,
+            tenant=request.tenant,
             group=request.group,
             arrived=arrived,
             deadline=arrived + objectives.deadline,

@@ -166,7 +166,7 @@ class AllowedTokens(Constraint):
 
     def __init__(self, tokens: Sequence[int], vocab_size: int) -> None:
         self._mask = torch.zeros(vocab_size, dtype=torch.bool)
-        self._mask[list(tokens)] = True
+        self._mask.numpy()[np.asarray(tokens)] = True
 
     def mask(self) -> Tensor:
         return self._mask

@@ -94,16 +94,19 @@ class SequenceState:
         reads = request.probe.reads[:1] if request.probe else ()
         self.readings = [[Score(ids[0], math.nan, 0)] for position, ids in reads if position == 0]
         """The reads of the request's probe that are done. Nothing predicts a prompt's first token."""
-        self.ngrams = NgramIndex()
-        if (
-            predicted := self.sampling.prediction
-        ):  # A denoiser gets its hints from the prediction too.
-            self.ngrams.extend([*request.prompt, *predicted])
-            self.ngrams.rewind(request.prompt, len(request.prompt))
         self.constraint = request.make_constraint() if request.make_constraint else None
         if self.constraint:
             for token in self._start.tokens:
                 self.constraint.accept(token)
+
+    @cached_property
+    def ngrams(self) -> NgramIndex:
+        """A denoiser's hints, which come from the prediction too. A request that only waits needs none."""
+        index, prompt = NgramIndex(), self.request.prompt
+        if predicted := self.sampling.prediction:
+            index.extend([*prompt, *predicted])
+            index.rewind(prompt, len(prompt))
+        return index
 
     @cached_property
     def prompt_ids(self) -> frozenset[int]:

@@ -17,6 +17,7 @@ from mercury_serve.batch.service.jobs import OPEN_STATUSES, lock_job, set_status
 from mercury_serve.batch.service.store import Store, database_time
 from mercury_serve.batch.service.tables import jobs, rows
 from mercury_serve.batch.service.uploads import UploadStore
+from mercury_serve.gateway.gil import sharing_the_gil
 from mercury_serve.protocol.errors import ApiError
 from mercury_serve.readers import jsonl_objects, lines_of
 
@@ -60,6 +61,7 @@ class JobLease:
         self._store, self._uploads, self._holder = store, UploadStore(store), holder
         self._own = rows.c.job == job.id
 
+    @sharing_the_gil()
     def stage(self, max_row_length: int) -> None:
         """Copies the input's rows into the store. A file that cannot be used fails the job."""
         with self._leased() as connection:
@@ -106,6 +108,7 @@ class JobLease:
                 sums = {name: jobs.c[name] + count for name, count in counts.items()}
                 update_job(connection, self.job.id, **sums, losses=losses)
 
+    @sharing_the_gil()
     def finish(self) -> None:
         """Writes the output and error files. They appear together with the final status, or not at all."""
         with self._leased() as connection:

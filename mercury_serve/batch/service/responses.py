@@ -17,7 +17,7 @@ from mercury_serve.batch.service.turn_rows import as_row
 from mercury_serve.batch.service.turns import Turns
 from mercury_serve.batch.service.uploads import listing
 from mercury_serve.gateway.auth import Authenticator
-from mercury_serve.gateway.lanes import Lane
+from mercury_serve.gateway.lanes import Lane, LongWorkLane
 from mercury_serve.gateway.models import Catalogue
 from mercury_serve.gateway.responses_api import Conversation, ResponsesBuilder
 from mercury_serve.protocol.access import Key, tenant_of
@@ -44,7 +44,7 @@ class StoredResponses:
     ) -> None:
         self._store, self._owners, self._auth, self._catalogue = store, owners, auth, catalogue
         # Reads go on while a write waits for a lock, so the two have threads of their own.
-        self._reads = Lane("response-reads", threads=8, share=2)
+        self._reads = LongWorkLane("response-reads", threads=8, share=2)
         self._writes = Lane("response-writes", threads=8, share=2)
 
     def add_to(self, app: FastAPI) -> None:

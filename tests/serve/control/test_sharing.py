@@ -34,9 +34,10 @@ class Replica:
 
         loop.backend.forward = timed
 
-    def add(self, name, prompt, answer, seconds=math.inf, window=None):
+    def add(self, name, prompt, answer, seconds=math.inf, window=None, tenant=""):
         sizes = {"prompt_tokens": prompt, "max_tokens": answer, "has_known_length": True}
         state = DeadlineState(id=name, arrived=self.now, deadline=self.now + seconds, **sizes)
+        state.tenant = tenant
         if window:
             self.controller.admit_background(state, 1, self.now + 0.8 * window)
         else:
@@ -66,6 +67,17 @@ def test_a_deadline_is_met_beside_four_long_prompts_that_have_none():
         replica.add(name, 40, 40, seconds=1.5)
         assert replica.until(name) - started <= 1.5
     assert replica.until(*"abcd") < 1.2 * 8000 * 0.002 + 4.5
+
+
+def test_long_prompts_slow_another_tenants_answer_only_a_little():
+    def seconds(tenant, long_prompts):
+        replica = Replica()
+        for name in "abcd"[:long_prompts]:
+            replica.add(name, 2000, 1, seconds=3600, tenant="busy")
+        replica.add("x", 20, 20, tenant=tenant)
+        return replica.until("x")
+
+    assert seconds("other", 4) < 4 * seconds("other", 0) < seconds("busy", 4)
 
 
 @pytest.mark.parametrize(("window", "live_seconds"), [(15, math.inf), (10**6, math.inf), (3, 8.2)])
