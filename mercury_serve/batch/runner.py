@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import replace
 from itertools import count
 from typing import NamedTuple, TypeVar
@@ -16,6 +17,7 @@ from mercury_serve.gateway.rate_limiter import Account
 from mercury_serve.gateway.request_builder import build_request_group
 from mercury_serve.gateway.request_group import RequestGroup
 from mercury_serve.gateway.responses import ResponseBuilder
+from mercury_serve.lanes import sharing_the_gil
 from mercury_serve.protocol.access import Key
 from mercury_serve.protocol.errors import ApiError, bad_row, internal_error
 from mercury_serve.protocol.formats import Format
@@ -103,8 +105,10 @@ async def answer(
     """
 
     def build() -> tuple[RequestGroup, ServedModel, Format | None]:
-        request, model = resolve()
-        return build_request_group(request, model, key, time.time()), model, request.format()
+        # Only a server's job has a quota, and live requests beside it.
+        with sharing_the_gil() if quota else nullcontext():
+            request, model = resolve()
+            return build_request_group(request, model, key, time.time()), model, request.format()
 
     for tries in count(1):
         try:
@@ -158,8 +162,7 @@ def _held_to_schema(builder: ResponseBuilder, form: Format | None) -> Outcome:
     """No one reads a row as it arrives, so a broken answer fails. The error keeps it, as `answer`."""
     body, is_json = builder.whole(), form is not None and form.kind == "json"
     for choice in builder.choices.values():
-        is_open_number = is_json and choice.content[-1:].isdigit()  # A cut number still parses.
-        if choice.finish_reason == "length" and (choice.schema_error or is_open_number):
+        if choice.finish_reason == "length" and choice.schema_error:
             message = "the answer reached its token limit inside the JSON; raise max_tokens"
             error = bad_row(message, "max_tokens", "incomplete_json")
         elif choice.schema_error:

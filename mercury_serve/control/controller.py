@@ -23,6 +23,7 @@ _MAX_PREFILL_SHARE = 0.8
 # Beside another tenant's answer, a long prompt adds to a step this many times its length, or these seconds,
 _PREFILL_STEPS, _LEAST_PREFILL_SECONDS = 2.0, 0.03
 _PREFILL_MARGIN = 4.0  # unless it is due within this many times its own prefill.
+_LEAST_OBJECTIVE_SECONDS = 0.001  # A shorter one means that the caller's own time has run out.
 _ANY_WIDTH = 2**20
 _TOKENS_PER_PATIENCE = 4  # What a throttled prefill gains per step for each `PATIENCE_SECONDS`.
 _SLACK_QUANTILE, _SLACK_MARGIN = 0.9, 1.3  # Slack is what a long answer leaves, with this margin.
@@ -72,7 +73,8 @@ class Controller:
         others = (
             each for each in self.states.values() if not state.group or each.group != state.group
         )
-        state.has_begun |= next(others, None) is None
+        is_spent = round(state.due - state.arrived, 6) < _LEAST_OBJECTIVE_SECONDS
+        state.has_begun |= next(others, None) is None and not is_spent
         if not state.has_objective:
             self._without_objective[state.id] = state
         elif may_refuse and not state.has_begun:

@@ -53,7 +53,8 @@ class ChoiceProcessor:
         if self._check is None or self._is_filtered:
             return None
         calls = ((call.name or "", call.arguments) for call in self._written.calls)
-        return self._check.fault(self._written.content, calls)
+        was_cut = self._written.finish_reason == "length" or bool(self._written.stop_string)
+        return self._check.fault(self._written.content, calls, was_cut)
 
     def process(self, output: RequestOutput) -> ChoiceDelta:
         delta = ChoiceDelta(self.index, output.stats, content=self._prefix)

@@ -3,7 +3,7 @@
 import json
 import uuid
 from array import array
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -47,9 +47,8 @@ from mercury_serve.text.prompts import Prompt, prompts_of
 from mercury_serve.text.tokenizer import Tokenizer
 
 _QUEUE_SHARES = 4  # One HTTP request may take one in this many of the places in a replica's queue.
-_WHOLE_PREDICTIONS = (
-    8  # Each choice indexes the prediction anew, so more than this many get less of it.
-)
+# Each choice indexes the prediction anew, so more choices than this get less of it.
+_WHOLE_PREDICTIONS = 8
 
 
 def build_request_group(
@@ -136,21 +135,24 @@ def _generation_group(
                 ChoiceProcessor(index, splitter, rewriter, model.content_filter, around, check)
             )
     texts = (text for prompt in prompts for text in prompt.texts)
+    return _group(body, model, builder, requests, choices, texts)
+
+
+def _group(
+    body: GenerationRequest,
+    model: ServedModel,
+    builder: ResponseBuilder,
+    requests: list[ReplicaRequest],
+    choices: list[ChoiceProcessor],
+    texts: Iterable[str],
+) -> RequestGroup:
+    """`texts` are the caller's own, for the content filter."""
     is_refused = bool(model.content_filter and model.content_filter.refuses(texts))
-    return RequestGroup(
-        builder,
-        requests,
-        choices,
-        is_refused,
-        body.generates,
-        _max_running(model),
-        body.field_names,
-    )
-
-
-def _max_running(model: ServedModel) -> int:
     slots = model.settings.max_sequences
-    return max(slots, (slots + model.settings.max_queue) // _QUEUE_SHARES)
+    max_running = max(slots, (slots + model.settings.max_queue) // _QUEUE_SHARES)
+    return RequestGroup(
+        builder, requests, choices, is_refused, body.generates, max_running, body.field_names
+    )
 
 
 def _hidden_stop_tokens(body: GenerationRequest, tokenizer: Tokenizer) -> dict[int, str]:
@@ -220,16 +222,7 @@ def _decision_group(
     texts = [text for message in body.messages for text in message.texts]
     texts += (text for each in body.questions for text in chain([each.instructions], *each.options))
     texts += map(str, body.chat_template_kwargs.values())
-    is_refused = bool(model.content_filter and model.content_filter.refuses(texts))
-    return RequestGroup(
-        builder,
-        requests,
-        choices,
-        is_refused,
-        body.generates,
-        _max_running(model),
-        body.field_names,
-    )
+    return _group(body, model, builder, requests, choices, texts)
 
 
 def _require_scorable(body: GenerationRequest, model: ServedModel) -> None:

@@ -10,8 +10,8 @@ from itertools import chain, repeat
 from mercury_engines import Sampling
 from mercury_engines.hooks import HIGH
 from mercury_serve.gateway.choice import ChoiceProcessor
-from mercury_serve.gateway.lanes import FILTERS, GRAMMARS
 from mercury_serve.gateway.responses import ChoiceDelta, ResponseBuilder
+from mercury_serve.gateway.threads import FILTERS, GRAMMARS
 from mercury_serve.protocol.context import ChoiceTiming, RequestContext, current_context
 from mercury_serve.protocol.errors import ApiError
 from mercury_serve.protocol.field_names import FieldNames, naming_fields

@@ -5,13 +5,13 @@ import math
 import time
 from collections import Counter
 from collections.abc import AsyncGenerator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, suppress
 from dataclasses import replace
 
 from mercury_engines import RequestError
 from mercury_engines.runtime.loop import StepLoop
 from mercury_serve.control.forecast import ReplicaProfile
+from mercury_serve.lanes import Lane
 from mercury_serve.protocol.errors import ApiError, engine_stalled, overloaded
 from mercury_serve.protocol.replica import ReplicaRequest, ReplicaStats, RequestOutput
 from mercury_serve.replica.engine_thread import EngineThread
@@ -37,7 +37,7 @@ class AsyncEngine:
         stall_seconds: float,
     ) -> None:
         self._table = TokenTable(tokenizer, loop.limits)
-        self._prepare_threads = ThreadPoolExecutor(2, "preparing")
+        self._preparing = Lane("preparing", threads=4, share=2)
         self._thread = EngineThread(loop, self._table, profile, name)
         self.controller = self._thread.controller
         self._loop = loop
@@ -87,7 +87,9 @@ class AsyncEngine:
             state = RequestState(request, deliver, slice_seconds)
             needs_table = request.healing_prefix or request.sampling.logprobs is not None
             if request.grammar or request.sampling.adapter or needs_table:
-                preparing = event_loop.run_in_executor(self._prepare_threads, self._prepare, state)
+                preparing = asyncio.wrap_future(
+                    self._preparing.submit(request.tenant, self._prepare, state)
+                )
                 pause = min(heartbeat_seconds, 3600)
                 try:
                     await asyncio.wait([preparing], timeout=pause)
@@ -120,7 +122,6 @@ class AsyncEngine:
 
     def close(self) -> None:
         self._thread.stop(_STOP_SECONDS)
-        self._prepare_threads.shutdown(wait=False)
         self._loop.backend.close()
 
     def _prepare(self, state: RequestState) -> None:

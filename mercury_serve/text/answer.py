@@ -10,9 +10,8 @@ Decode = Callable[[Sequence[int]], str]
 
 _INCOMPLETE = "\ufffd"  # What a decoder shows for a character whose last bytes are yet to come.
 _CONTEXT_TOKENS = 4
-_FIRST_MARK = (
-    0xD800  # Decoded text never holds half a surrogate pair, so those can stand for hidden tokens.
-)
+# Decoded text never holds half a surrogate pair, so those can stand for hidden tokens.
+_FIRST_MARK = 0xD800
 
 
 class Detokenizer:

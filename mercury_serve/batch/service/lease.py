@@ -17,7 +17,7 @@ from mercury_serve.batch.service.jobs import OPEN_STATUSES, lock_job, set_status
 from mercury_serve.batch.service.store import Store, database_time
 from mercury_serve.batch.service.tables import jobs, rows
 from mercury_serve.batch.service.uploads import UploadStore
-from mercury_serve.gateway.gil import sharing_the_gil
+from mercury_serve.lanes import sharing_the_gil
 from mercury_serve.protocol.errors import ApiError
 from mercury_serve.readers import jsonl_objects, lines_of
 

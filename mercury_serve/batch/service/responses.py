@@ -17,9 +17,9 @@ from mercury_serve.batch.service.turn_rows import as_row
 from mercury_serve.batch.service.turns import Turns
 from mercury_serve.batch.service.uploads import listing
 from mercury_serve.gateway.auth import Authenticator
-from mercury_serve.gateway.lanes import Lane, LongWorkLane
 from mercury_serve.gateway.models import Catalogue
 from mercury_serve.gateway.responses_api import Conversation, ResponsesBuilder
+from mercury_serve.lanes import Lane, LongWorkLane
 from mercury_serve.protocol.access import Key, tenant_of
 from mercury_serve.protocol.errors import ApiError
 from mercury_serve.protocol.items import Json

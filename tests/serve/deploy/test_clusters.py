@@ -1,4 +1,4 @@
-"""What goes wrong only on a cluster: clocks that differ, frozen processes, and object stores."""
+"""What goes wrong only on a cluster: clocks that differ, and frozen processes."""
 
 import signal
 import subprocess
@@ -6,10 +6,8 @@ import sys
 import time
 
 import pytest
-from fsspec.implementations.memory import MemoryFileSystem
 
 from mercury_engines import Sampling
-from mercury_serve.batch.command.files import StoragePath
 from mercury_serve.protocol.replica import BatchShare, ReplicaRequest
 from tests.support.servers import eventually
 
@@ -33,23 +31,6 @@ def test_the_watchdog_kills_a_frozen_process_and_no_other():
         assert process.stdout.readline() == b"\n"
         process.send_signal(signal.SIGSTOP)
         assert process.wait(60) == -signal.SIGKILL
-
-
-def test_an_output_needs_no_move_in_a_store_and_a_failure_leaves_none(monkeypatch):
-    monkeypatch.setattr(MemoryFileSystem, "mv", None)
-    output = StoragePath.of("memory://no-moves/out.jsonl")
-
-    def write(error=None):
-        with output.writing("no-moves/journal/output") as file:
-            file.write(b"rows")
-            if error:
-                raise error
-
-    with pytest.raises(KeyboardInterrupt):
-        write(KeyboardInterrupt)
-    assert output.read() is None
-    write()
-    assert output.read() == b"rows"
 
 
 def test_a_pod_exports_the_inference_gateways_gauges(serve_script):

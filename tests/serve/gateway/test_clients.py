@@ -145,7 +145,10 @@ def test_openais_client(server):
 
 
 @pytest.mark.parametrize("mode", schemathesis.GenerationMode)
-def test_schemathesis_finds_no_server_error(server, mode):
+def test_schemathesis_finds_no_server_error(server, mode, monkeypatch):
+    monkeypatch.setattr(
+        "tests.support.scripted.POISON", None
+    )  # To a real model it is a token like any.
     described = server.http.get("/openapi.json").json()
     for body in described["components"]["schemas"].values():
         if "model" in body["properties"]:  # Otherwise every request would get a 404.

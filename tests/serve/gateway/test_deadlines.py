@@ -47,7 +47,9 @@ def test_the_body_comes_before_the_header_and_that_before_the_default(serve_scri
             "/v1/completions", json=body | fields, headers=header and {"x-deadline-ms": header}
         )
 
-    assert denoising(post())["deadline_met"] is False
+    refused = post()
+    assert (refused.status_code, refused.json()["error"]["code"]) == (429, "deadline_unreachable")
+    assert refused.headers["retry-after"] == "1"
     assert denoising(post(str(HOUR)))["deadline_met"] is True
     assert denoising(post("0.001", deadline_ms=HOUR))["steps_by_quality"] == {"high": 2}
     assert server.metric("mercury_deadlines_total", outcome="met") == 2
@@ -140,7 +142,7 @@ def test_ttft_and_tpot_are_judged_and_counted_as_goodput(serve_script, stream):
 
     assert verdicts(tpot_ms=HOUR) == [None, True, True]
     assert verdicts(tpot_ms=0.001) == [None, True, False]
-    assert verdicts(ttft_ms=0.001) == [None, False, None]
+    assert server.chat(ttft_ms=0.001).json()["error"]["code"] == "deadline_unreachable"
     counts = [server.metric("mercury_objectives_total", outcome=each) for each in ("met", "missed")]
     assert counts == [1, 2]
     misses = [

@@ -47,10 +47,11 @@ def test_every_api_says_so(serve_script):
     assert message["schema_error"].startswith("the call of tag breaks its schema at $.tags")
 
 
-@pytest.mark.parametrize("cut", [{"max_tokens": 3}, {"stop": "b"}])
-def test_json_that_is_cut_short_breaks_its_schema(serve_script, cut):
-    server, _ = serve_script([*b'["a", "b"]', EOS])
-    assert "was cut" in choice_of(server.chat(guided_json={"type": "array"}, **cut))["schema_error"]
+@pytest.mark.parametrize("cut", [{"max_tokens": 3}, {"stop": "5"}])
+@pytest.mark.parametrize(("kind", "answer"), [("array", b"[1, 5]"), ("integer", b"12345")])
+def test_json_that_is_cut_short_breaks_its_schema(serve_script, cut, kind, answer):
+    server, _ = serve_script([*answer, EOS])
+    assert "was cut" in choice_of(server.chat(guided_json={"type": kind}, **cut))["schema_error"]
 
 
 def test_a_schema_that_another_refers_to_is_never_fetched(serve_script):

@@ -1,17 +1,34 @@
 """Thread pools that tenants take turns in, so that one tenant's slow work delays no other's."""
 
 import asyncio
+import sys
 import threading
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from contextvars import copy_context
 from functools import partial
 from typing import Any, TypeVar
 
-from mercury_serve.gateway.gil import sharing_the_gil
-
 T = TypeVar("T")
+
+_USUAL_SECONDS, _BRIEF_SECONDS = sys.getswitchinterval(), 0.0001
+_lock, _at_work = threading.Lock(), set[int]()
+
+
+@contextmanager
+def sharing_the_gil() -> Iterator[None]:
+    """A replica or an event loop gives the GIL up many times a step, and would wait 5 ms for it each time."""
+    with _lock:
+        _at_work.add(threading.get_ident())
+        sys.setswitchinterval(_BRIEF_SECONDS)
+    try:
+        yield
+    finally:
+        with _lock:
+            _at_work.discard(threading.get_ident())
+            sys.setswitchinterval(_BRIEF_SECONDS if _at_work else _USUAL_SECONDS)
 
 
 class Lane:
@@ -45,7 +62,7 @@ class Lane:
         if future.set_running_or_notify_cancel():
             try:
                 future.set_result(call())
-            except Exception as error:
+            except BaseException as error:  # A panic in a Rust library is no `Exception`.
                 future.set_exception(error)
         with self._lock:
             self._held[tenant] -= 1
@@ -56,11 +73,3 @@ class LongWorkLane(Lane):
     def _finish(self, tenant: str, future: Future[T], call: Callable[[], T]) -> None:
         with sharing_the_gil():
             super()._finish(tenant, future, call)
-
-
-SMALL_BODIES = Lane("small-bodies", threads=16, share=4)
-LARGE_BODIES = LongWorkLane("large-bodies", threads=4, share=1)
-GRAMMARS = Lane("grammars", threads=4, share=2)
-"""A grammar may take seconds to compile, or an answer to check against its schema, however small it is."""
-FILTERS = Lane("filter", threads=32, share=16)
-"""The content filter runs the operator's own code, which may be slow."""
