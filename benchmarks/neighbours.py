@@ -157,14 +157,12 @@ def _longest_waits(server: Server, name: str, share: float, seconds: float) -> d
     model = {"model": http.get("/v1/models").json()["data"][0]["id"]}
     first = {"input": "Hi", "max_output_tokens": 20, "top_logprobs": 20, "temperature": 0}
     item = http.post("/v1/responses", json=model | first, headers=_BUSY).json()["output"][0]["id"]
-    memory = []
 
     def longest(method: str, route: str, body: Any = None) -> float:
         waits, until = [], time.monotonic() + seconds
         while (started := time.monotonic()) < until:
             http.request(method, route, json=body).raise_for_status()
             waits.append(time.monotonic() - started)
-            memory.append(server.process.memory_info().rss)
             time.sleep(0.2)
         return round(max(waits), 2)
 
@@ -186,7 +184,6 @@ def _longest_waits(server: Server, name: str, share: float, seconds: float) -> d
         "health_s": health.result(),
         "requests_a_second": round(len(replies) / seconds, 2),
         "statuses": sorted(set(replies)),
-        "first_process_mb": max(memory) // 10**6,
     }
 
 

@@ -46,7 +46,6 @@ from mercury_serve.text.output_parser import OutputParser
 from mercury_serve.text.prompts import Prompt, prompts_of
 from mercury_serve.text.tokenizer import Tokenizer
 
-_QUEUE_SHARES = 4  # One HTTP request may take one in this many of the places in a replica's queue.
 # Each choice indexes the prediction anew, so more choices than this get less of it.
 _WHOLE_PREDICTIONS = 8
 
@@ -149,9 +148,8 @@ def _group(
     """`texts` are the caller's own, for the content filter."""
     is_refused = bool(model.content_filter and model.content_filter.refuses(texts))
     slots = model.settings.max_sequences
-    max_running = max(slots, (slots + model.settings.max_queue) // _QUEUE_SHARES)
     return RequestGroup(
-        builder, requests, choices, is_refused, body.generates, max_running, body.field_names
+        builder, requests, choices, is_refused, body.generates, slots, body.field_names
     )
 
 

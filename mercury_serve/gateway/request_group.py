@@ -32,8 +32,8 @@ class RequestGroup:
     """Whether the content filter refused a prompt, in which case no request is run."""
     generates: bool
     """False if the prompts are only to be read."""
-    max_running: int
-    """How many of the requests may be in the replicas at once, so that they never fill a queue alone."""
+    slots: int
+    """The size of a replica's batch. The requests take no more of each replica, so they fill no queue."""
     field_names: FieldNames
 
     @property
@@ -62,7 +62,8 @@ class RequestGroup:
                 generate = partial(_only_reading, generate)
             outputs = generate(replace(request, request_id=context.id))
             streams.append(_choice_deltas(outputs, choice, context, request.tenant))
-        merged = streams[0] if len(streams) == 1 else _merged(streams, self.max_running)
+        replicas = max(1, await client.num_wanted()) if len(streams) > self.slots else 1
+        merged = streams[0] if len(streams) == 1 else _merged(streams, self.slots * replicas)
         with naming_fields(self.field_names):
             async with aclosing(merged) as deltas:
                 async for delta in deltas:
