@@ -42,10 +42,20 @@ def run_to_end(dataset: Any) -> None:
 def patch_serve() -> None:
     """Changes what Ray Serve has no setting for. Each Ray worker process calls it as it starts."""
     _replace_error_page()
+    _notice_hang_ups()
     if os.environ.get("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER") == "0":  # A private, one-machine Ray.
         _listen_on_loopback()
     if options := os.environ.get(BIND_OPTIONS):
         _add_bind_options(options)
+
+
+def _notice_hang_ups() -> None:
+    """After HAProxy has spliced a large body, it may miss the client's leaving, and the work would go on."""
+    from ray.serve._private import haproxy
+
+    proxy: Any = haproxy
+    template = proxy.HAPROXY_CONFIG_TEMPLATE
+    proxy.HAPROXY_CONFIG_TEMPLATE = template.replace("option splice-request", "")
 
 
 def _add_bind_options(options: str) -> None:

@@ -125,6 +125,23 @@ def test_after_a_burst_with_refusals_and_disconnects_all_returns_to_the_minimum(
     assert server.metric("mercury_requests_total", outcome="cancelled") >= 4
 
 
+def test_a_client_that_leaves_after_a_large_body_stops_its_work(service):
+    server, _ = service
+
+    def cancelled():
+        return server.metric("mercury_requests_total", outcome="cancelled")
+
+    for _ in range(2):
+        before = cancelled()
+        clients = [server.abandonable(n=128, user="x" * 45_000, **ENDLESS) for _ in range(2)]
+        eventually(lambda: server.metric("mercury_requests_in_flight") == 2)
+        for client in clients:
+            client.close()
+        eventually(server.is_idle)
+        assert cancelled() == before + 2
+    eventually(lambda: server.metric("mercury_replicas_wanted") == 1, 120)
+
+
 def test_every_listener_is_on_loopback(service):
     _, process = service
     family = [process, *process.children(recursive=True)]
