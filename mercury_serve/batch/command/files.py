@@ -205,7 +205,10 @@ def lock_output(folder: StoragePath, output: StoragePath) -> Iterator[Lock]:
 def _leased(lease: StoragePath, taken: MercuryError) -> Iterator[Lock]:
     """Acts as a lock on an object store. The holder keeps rewriting the file, so clocks need not agree."""
     name, stopped, lost = uuid.uuid4().hex.encode(), threading.Event(), threading.Event()
-    if seen := lease.read():
+    # Not every store replaces a file atomically. An empty lease may be one that is being renewed, and this
+    # run must not read its own while it renews it.
+    turn = threading.RLock()
+    if (seen := lease.read()) is not None:
         for _ in range(_SILENT_RENEWALS):
             time.sleep(RENEW_SECONDS)
             if lease.read() not in (seen, None):
@@ -218,7 +221,8 @@ def _leased(lease: StoragePath, taken: MercuryError) -> Iterator[Lock]:
             raise taken
 
     def is_ours() -> bool:
-        return (lease.read() or b"").startswith(name)
+        with turn:
+            return (lease.read() or b"").startswith(name)
 
     def confirm() -> None:
         if lost.is_set() or not is_ours():
@@ -228,7 +232,7 @@ def _leased(lease: StoragePath, taken: MercuryError) -> Iterator[Lock]:
         for beat in count():
             if stopped.wait(RENEW_SECONDS):
                 return
-            with suppress(OSError):
+            with suppress(OSError), turn:
                 if not is_ours():
                     lost.set()
                     return

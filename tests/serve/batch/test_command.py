@@ -3,6 +3,7 @@
 import csv
 import datetime
 import errno
+import io
 import json
 import shutil
 import threading
@@ -11,6 +12,7 @@ from pathlib import Path
 
 import pyarrow
 import pytest
+from fsspec.implementations.memory import MemoryFileSystem
 from pyarrow import parquet
 
 from mercury_engines import MercuryError
@@ -205,7 +207,19 @@ def test_a_job_resumes_where_it_stopped_and_then_does_nothing(tmp_path, output):
     ]
 
 
-def test_a_second_run_on_one_output_is_refused(tmp_path, output):
+def test_a_second_run_on_one_output_is_refused(tmp_path, output, monkeypatch):
+    shared = MemoryFileSystem._open
+
+    def private(system, path, mode="rb", **options):
+        """The store in memory gives all readers one position in a file, as no real store does."""
+        return (
+            io.BytesIO(system.cat_file(path))
+            if mode == "rb"
+            else shared(system, path, mode, **options)
+        )
+
+    monkeypatch.setattr(MemoryFileSystem, "_open", private)
+    monkeypatch.setattr(files, "RENEW_SECONDS", 0.5)
     job, refused = job_for(write_rows(tmp_path / "in.jsonl", 1), output), []
 
     def second():
