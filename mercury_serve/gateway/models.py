@@ -41,8 +41,8 @@ class ServedModel:
         return self.adapter or self.settings.name
 
     def is_open_to(self, key: Key | None) -> bool:
-        aliases = () if self.adapter else self.settings.served_model_aliases
-        return key is None or any(map(key.may_use, (self.name, *aliases)))
+        names = (self.adapter,) if self.adapter else self.settings.names
+        return key is None or any(map(key.may_use, names))
 
     @property
     def extra_fields(self) -> dict[str, str]:

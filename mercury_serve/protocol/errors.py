@@ -36,6 +36,10 @@ class ApiError(Exception):
     def of(cls, error: RequestError) -> "ApiError":
         return cls(400, str(error), error.code, error.param)
 
+    def as_request_error(self) -> RequestError:
+        """For callers in Python, whose documented error this is."""
+        return RequestError(self.message, self.param, self.code)
+
     def body(self) -> dict[str, Any]:
         kind = "server_error" if self.status >= 500 else "invalid_request_error"
         if self.status == 429:

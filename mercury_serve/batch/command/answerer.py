@@ -76,7 +76,7 @@ class WorkerConfig:
         try:
             parse_request(sample_row(raw, {"model": self.names[0]} | self.task.fields))
         except ApiError as error:
-            raise RequestError(error.message, error.param, error.code) from None
+            raise error.as_request_error() from None
 
     def prompts(self, row: RowRequest, text: ModelText) -> list[list[int]]:
         """Returns the token ids of a row's prompts with no engine, or raises what the row would fail with."""

@@ -68,7 +68,7 @@ class Task:
             try:
                 Question.parse(self._question)
             except ApiError as error:
-                raise RequestError(error.message, error.param, error.code) from None
+                raise error.as_request_error() from None
         if not isinstance(self.schema, dict | None):
             raise MercuryError("a JSON schema must be an object")
         if self.schema is not None and (others := sorted(self.fields.keys() & FORMATS)):

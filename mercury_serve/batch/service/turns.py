@@ -65,8 +65,7 @@ class Turns:
         turns = self._chain(previous, "previous_response_id") if previous else []
         if turns and turns[0].parent:
             raise _not_found(turns[0].parent, "previous_response_id")
-        given = [item for turn in turns for item in (*_input(turn), *from_json(turn.output))]
-        given += items
+        given = [*_items_of(turns), *items]
         # A turn may have no item, so the turns are counted too.
         require_few(max(len(given), len(turns)))
         referred = self._referred(given, limit)
@@ -83,8 +82,7 @@ class Turns:
     def input_items(self, response_id: str, limit: int) -> list[Json]:
         """Returns what the model read for a response, less whatever has been deleted since."""
         *earlier, last = self._chain(response_id, None)
-        given = [item for turn in earlier for item in (*_input(turn), *from_json(turn.output))]
-        given += _input(last)
+        given = [*_items_of(earlier), *from_json(last.input)]
         referred = self._referred(given, limit)
         found = (referred.get(i["id"]) if i["type"] == "item_reference" else i for i in given)
         # A list is paged by id, so an item that was referred to twice is listed once.
@@ -163,9 +161,10 @@ def sweep_turns(store: Store) -> None:
         Turns(store, owner).sweep()
 
 
-def _input(turn: Any) -> list[Json]:
-    items: list[Json] = from_json(turn.input)
-    return items
+def _items_of(turns: Sequence[Any]) -> Iterator[Json]:
+    for turn in turns:
+        yield from from_json(turn.input)
+        yield from from_json(turn.output)
 
 
 def _clean(response_id: str) -> str:
