@@ -1,5 +1,7 @@
 import os
+import random
 from contextlib import ExitStack
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,12 +13,10 @@ from tests.support.servers import scripted_server
 from tests.support.stores import postgres, store  # noqa: F401
 from tests.support.tiny_models import adapters, converted, gemma, llama, llama_copy, stranger  # noqa: F401
 
-os.environ["TRITON_INTERPRET"] = (
-    "1"  # Read when Triton is first imported, which none of the above does.
-)
-os.environ["CUDA_VISIBLE_DEVICES"] = (
-    ""  # `make test-gpu` is for the real device, and does not load this file.
-)
+# Read when Triton is first imported, which none of the above does.
+os.environ["TRITON_INTERPRET"] = "1"
+# `make test-gpu` is for the real device, and does not load this file.
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.register_profile("long", deadline=None, database=None, max_examples=5000)
@@ -37,6 +37,15 @@ def private_settings(tmp_path_factory):
 def one_thread():
     """Tiny models gain nothing from threads, and on a busy machine their spinning costs minutes."""
     torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def same_luck(request, monkeypatch):
+    """What a test leaves to chance falls the same way in every run, whichever tests ran before it."""
+    chance = random.Random(request.node.name)
+    seeds = SimpleNamespace(randbits=chance.getrandbits)
+    monkeypatch.setattr("mercury_engines.state.sequence.secrets", seeds)
+    torch.manual_seed(chance.getrandbits(32))
 
 
 @pytest.fixture

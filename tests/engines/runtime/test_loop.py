@@ -185,9 +185,16 @@ def test_a_constraint_that_allows_nothing_fails_its_request():
     )
 
 
+class NoVowelsAfterTenNorPoison(NoVowelsAfterTen):
+    def mask(self):
+        is_safe = torch.arange(VOCAB_SIZE) != POISON
+        allowed = super().mask()
+        return is_safe if allowed is None else is_safe & allowed
+
+
 def test_a_resume_record_continues_elsewhere_with_its_seed_and_its_constraint():
     hot = replace(
-        request(make_constraint=NoVowelsAfterTen),
+        request(make_constraint=NoVowelsAfterTenNorPoison),
         sampling=Sampling(max_new_tokens=26, temperature=30, ignore_eos=True),
     )
     first = scripted_loop(ALPHABET)
@@ -201,6 +208,7 @@ def test_a_resume_record_continues_elsewhere_with_its_seed_and_its_constraint():
         scripted_loop(ALPHABET), replace(hot, sampling=replace(hot.sampling, seed=record.seed))
     )
     assert before + tokens_of(after) == tokens_of(unbroken)
+    assert len(tokens_of(unbroken)) == 26
     assert next(output for output in after if output.tokens).steps_by_quality == {"high": 4}
 
 
