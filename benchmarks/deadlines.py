@@ -19,7 +19,7 @@ from typing import Any
 
 from mercury_engines.backends.memory import PAGE_SIZE
 from mercury_engines.hooks import SequenceView
-from mercury_engines.models.source import SMALL_MODEL
+from mercury_engines.models.sources.source import SMALL_MODEL
 from mercury_serve.bench.load import arrival_times
 from mercury_serve.bench.simulation.scenario import ASSUMED_PROFILE
 from mercury_serve.config import Settings

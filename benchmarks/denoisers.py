@@ -19,16 +19,16 @@ import torch
 from torch import Tensor
 
 from mercury_engines import Engine
-from mercury_engines.backends.eager.ops import TorchOps
+from mercury_engines.backends.torch.ops import TorchOps
 from mercury_engines.convert.batches import AnchoredExamples, Batch, make_batch
 from mercury_engines.convert.collect import collect
 from mercury_engines.convert.examples import Example, load_shard, save_shard
 from mercury_engines.convert.trainer import Trainer
-from mercury_engines.denoise.drafter import mask_duplicate_columns, slot_inputs
+from mercury_engines.drafters.denoiser import mask_duplicate_columns, slot_inputs
 from mercury_engines.models.denoiser import REVEALED, Slot, denoise, read_out
 from mercury_engines.models.layers import layer
 from mercury_engines.models.model import Model
-from mercury_engines.models.source import locate
+from mercury_engines.models.sources.source import locate
 from mercury_engines.state.ngrams import NgramIndex
 from mercury_serve.bench.scores import ratio
 from mercury_serve.config import Settings

@@ -20,7 +20,7 @@ from benchmarks.peers.limits import measure_limits
 from benchmarks.servers import Server, held_bytes, serving
 from mercury_engines.backends.base import Span
 from mercury_engines.machine import usable_cores
-from mercury_engines.models.source import DEFAULT_MODEL, SMALL_MODEL
+from mercury_engines.models.sources.source import DEFAULT_MODEL, SMALL_MODEL
 from mercury_serve.bench.client import connect
 from mercury_serve.bench.load import BenchRequest, at_concurrency, timed_request
 from mercury_serve.config import Settings

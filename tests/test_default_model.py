@@ -8,7 +8,7 @@ from mercury_engines import Engine, Sampling
 from mercury_engines.backends.native.library import find_compiler, usable_sets
 from mercury_engines.backends.self_check import TOLERANCES
 from mercury_engines.models.model import Model
-from mercury_engines.models.source import DENOISER_WEIGHTS, locate
+from mercury_engines.models.sources.source import DENOISER_WEIGHTS, locate
 from mercury_serve.config import Settings
 from mercury_serve.control.calibration import Calibration
 from mercury_serve.protocol.messages import Message

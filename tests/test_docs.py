@@ -16,7 +16,7 @@ from urllib.parse import unquote, urlsplit
 
 import pytest
 
-from mercury_engines.models.source import locate
+from mercury_engines.models.sources.source import locate
 
 ROOT = Path(__file__).resolve().parents[1]
 DOCS = ROOT / "docs"

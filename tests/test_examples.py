@@ -12,7 +12,7 @@ import jsonschema
 import pytest
 
 from benchmarks.formats import SCHEMAS
-from mercury_engines.models.source import locate
+from mercury_engines.models.sources.source import locate
 from tests.support.servers import choice_of, mercury_serve, saying
 
 pytestmark = pytest.mark.default_model

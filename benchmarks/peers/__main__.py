@@ -13,7 +13,7 @@ from benchmarks.peers.limits import measure_limits
 from benchmarks.peers.weights import gguf_of, openvino_of
 from mercury_engines import MercuryError
 from mercury_engines.machine import usable_cores
-from mercury_engines.models.source import DEFAULT_MODEL, SMALL_MODEL
+from mercury_engines.models.sources.source import DEFAULT_MODEL, SMALL_MODEL
 from mercury_serve.config import Settings
 from mercury_serve.text.datasets import read_rows
 from mercury_serve.text.model_text import ModelText

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from mercury_engines.files import read_json, replacing, replacing_folder
 from mercury_engines.models.model import Model
-from mercury_engines.models.source import DEFAULT_MODEL, locate
+from mercury_engines.models.sources.source import DEFAULT_MODEL, locate
 
 _TYPES = {8: gguf.GGMLQuantizationType.Q8_0, 4: gguf.GGMLQuantizationType.Q4_0}
 

@@ -11,19 +11,19 @@ from mercury_engines.backends.base import DFlashBackend
 from mercury_engines.backends.choice import BackendChoice
 from mercury_engines.backends.loading import open_backend
 from mercury_engines.backends.memory import MAX_STEP_TOKENS, materialises_scores
-from mercury_engines.denoise.factory import make_method
+from mercury_engines.drafters.composite import MAX_DRAFTS, CompositeDrafter, open_draft_model
+from mercury_engines.drafters.dflash import DFlashDrafter
 from mercury_engines.errors import RequestError
-from mercury_engines.models.adapter_paths import AdapterPaths
-from mercury_engines.models.drafts import draft_model_for, locate_draft, with_drafter
+from mercury_engines.methods.factory import make_method
 from mercury_engines.models.methods import choose_editing, choose_method
 from mercury_engines.models.model import Model
-from mercury_engines.models.source import ModelSource, locate
+from mercury_engines.models.sources.adapter_paths import AdapterPaths
+from mercury_engines.models.sources.drafts import draft_model_for, locate_draft, with_drafter
+from mercury_engines.models.sources.source import ModelSource, locate
 from mercury_engines.options import EngineOptions
 from mercury_engines.progress import Progress, silent
 from mercury_engines.runtime.adapter_cache import AdapterCache
 from mercury_engines.runtime.cascade import Cascade, DraftLoop
-from mercury_engines.runtime.dflash_drafter import DFlashDrafter
-from mercury_engines.runtime.drafting import MAX_DRAFTS, CompositeDrafter, open_draft_model
 from mercury_engines.runtime.limits import read_limits
 from mercury_engines.runtime.loop import StepLoop
 from mercury_engines.runtime.overlap import OverlapTuner

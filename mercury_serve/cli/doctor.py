@@ -80,10 +80,10 @@ def _examine_model(settings: Settings, report: dict[str, Any]) -> None:
     from mercury_engines.backends import builds
     from mercury_engines.backends.registry import loader_of
     from mercury_engines.backends.selection import candidates
-    from mercury_engines.models.drafts import require_compatible, with_drafter
-    from mercury_engines.models.hub import NotDownloadedError
     from mercury_engines.models.model import Model
-    from mercury_engines.models.source import locate
+    from mercury_engines.models.sources.drafts import require_compatible, with_drafter
+    from mercury_engines.models.sources.hub import NotDownloadedError
+    from mercury_engines.models.sources.source import locate
     from mercury_engines.runtime.adapter_cache import AdapterCache
     from mercury_serve.replica.loading import options_for, quantised_folder
     from mercury_serve.replica.profile import read_calibration

@@ -11,22 +11,14 @@ from typer.core import TyperCommand
 
 from mercury_engines import MercuryError
 from mercury_serve import __version__
-from mercury_serve.cli import (
-    batch,
-    bench,
-    build,
-    chat,
-    convert,
-    doctor,
-    key,
-    optimize,
-    serve,
-    simulate,
-)
-from mercury_serve.cli.eval import evaluate
+from mercury_serve.cli import bench, build, convert, doctor, key, optimize, simulate
+from mercury_serve.cli.batch.command import batch
+from mercury_serve.cli.chat.command import chat
+from mercury_serve.cli.eval.command import evaluate
 from mercury_serve.cli.output import note
-from mercury_serve.cli.serve_flags import split_flags
-from mercury_serve.cli.serve_logs import asks_for_json
+from mercury_serve.cli.serve.command import serve
+from mercury_serve.cli.serve.flags import split_flags
+from mercury_serve.cli.serve.logs import asks_for_json
 from mercury_serve.logs import print_only_json
 from mercury_serve.protocol.errors import ApiError
 
@@ -65,13 +57,13 @@ _typer = partial(
     typer.Typer, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
 )
 app = _typer(no_args_is_help=True)
-app.command(cls=_ServeCommand)(serve.serve)
+app.command(cls=_ServeCommand)(serve)
 for command in (
-    chat.chat,
+    chat,
     convert.convert,
     build.build,
     optimize.optimize,
-    batch.batch,
+    batch,
     bench.bench,
     simulate.simulate,
     doctor.doctor,

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from pydantic import SecretStr
 
-from mercury_engines.models.drafts import NO_DRAFT_MODEL
-from mercury_engines.models.source import DEFAULT_MODEL, SMALL_MODEL
+from mercury_engines.models.sources.drafts import NO_DRAFT_MODEL
+from mercury_engines.models.sources.source import DEFAULT_MODEL, SMALL_MODEL
 from mercury_serve.cli.output import note, progress_display
 from mercury_serve.config import Settings
 
@@ -14,9 +14,9 @@ from mercury_serve.config import Settings
 def prepare_locally(settings: Settings, with_ray: bool = True) -> Settings:
     """Downloads and builds the model, and returns settings whose paths are absolute for Ray's processes."""
     from mercury_serve.replica.loading import prepare_to_serve
-    from mercury_serve.text.content_filter import ContentFilter
+    from mercury_serve.text.chat.template import template_source
     from mercury_serve.text.model_text import ModelText
-    from mercury_serve.text.template import template_source
+    from mercury_serve.text.terms.content_filter import ContentFilter
 
     note_defaults(ModelText.load(settings).sampling_defaults)
     if settings.content_filter:
@@ -42,7 +42,7 @@ def check_gateway_settings(models: Sequence[Settings]) -> None:
     """Fails early on what a gateway would refuse, unless its files are on a remote cluster."""
     from mercury_serve.deploy.tls import server_context
     from mercury_serve.gateway.auth import Authenticator
-    from mercury_serve.text.content_filter import ContentFilter
+    from mercury_serve.text.terms.content_filter import ContentFilter
 
     if models[0].address is None:
         Authenticator(models[0])

@@ -21,9 +21,9 @@ from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, Settings
 
 from mercury_engines import MercuryError
 from mercury_engines.backends.registry import BACKENDS, devices_for
-from mercury_engines.models.adapter_paths import AdapterPaths
-from mercury_engines.models.drafts import draft_model_for
-from mercury_engines.models.source import DEFAULT_MODEL, ModelSource, locate
+from mercury_engines.models.sources.adapter_paths import AdapterPaths
+from mercury_engines.models.sources.drafts import draft_model_for
+from mercury_engines.models.sources.source import DEFAULT_MODEL, ModelSource, locate
 from mercury_engines.options import EngineOptions
 from mercury_engines.sampling import Quality
 from mercury_serve.protocol.access import (

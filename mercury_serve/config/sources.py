@@ -11,7 +11,7 @@ import yaml
 from pydantic_settings import EnvSettingsSource, SettingsError
 
 from mercury_engines import MercuryError
-from mercury_engines.models.source import bucket_version, hub_commit
+from mercury_engines.models.sources.source import bucket_version, hub_commit
 from mercury_serve.config.settings import Settings, pin_key, validated
 from mercury_serve.config.vllm import option_name, translate
 from mercury_serve.protocol.access import Key

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from mercury_engines.denoise.pace import LADDER
 from mercury_engines.hooks import HIGH
+from mercury_engines.methods.pace import LADDER
 from mercury_engines.sampling import INSTANT, RUNGS, STEP_WINDOW
 
 _PRIOR_STEPS = 4.0

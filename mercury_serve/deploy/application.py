@@ -11,9 +11,9 @@ from ray import serve
 from mercury_serve.config import Settings
 from mercury_serve.control.scaling import ScalingRules
 from mercury_serve.deploy import ray_compat
-from mercury_serve.deploy.gateway import Gateway
+from mercury_serve.deploy.deployments.gateway import Gateway
+from mercury_serve.deploy.deployments.replica import Replica
 from mercury_serve.deploy.placement import has_spare_room, place
-from mercury_serve.deploy.replica import Replica
 from mercury_serve.gateway.rate_limiter import LocalRateLimiter
 from mercury_serve.reloading import live_values
 
@@ -94,7 +94,7 @@ def _replicas(
         "look_back_period_s": 3 * _REPORT_SECONDS,
     }
     routing = {
-        "request_router_class": "mercury_serve.deploy.router:EarliestFinishRouter",
+        "request_router_class": "mercury_serve.deploy.deployments.router:EarliestFinishRouter",
         "request_routing_stats_period_s": _REPORT_SECONDS,
     }
     deployment = serve.deployment(Replica).options(

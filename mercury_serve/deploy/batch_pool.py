@@ -12,7 +12,6 @@ from dataclasses import replace
 from typing import Any
 
 from mercury_engines import MercuryError
-from mercury_serve.batch.command.answerer import WorkerConfig
 from mercury_serve.batch.command.coordinator import Assignment, Coordinator, Status
 from mercury_serve.batch.command.worker import (
     SHARDS_AT_ONCE,
@@ -25,6 +24,7 @@ from mercury_serve.config import Settings
 from mercury_serve.deploy import ray_compat
 from mercury_serve.deploy.cluster import connect_ray
 from mercury_serve.deploy.placement import place
+from mercury_serve.offline.answerer import WorkerConfig
 
 # A shard's retries are limited, so that a row that always kills its worker cannot hold a cluster for ever.
 _RETRIES = 20

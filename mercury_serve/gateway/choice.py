@@ -7,11 +7,11 @@ from copy import copy
 from mercury_engines.hooks import HIGH
 from mercury_serve.gateway.responses import CallPart, ChoiceDelta
 from mercury_serve.protocol.replica import RequestOutput, TokenLogprob
-from mercury_serve.text.content_filter import ContentFilter, Place, StreamFilter
-from mercury_serve.text.glossary import GlossaryRewriter
-from mercury_serve.text.json_glossary import JsonRewriter
+from mercury_serve.text.grammar.schema_check import SchemaCheck
 from mercury_serve.text.output_parser import Channel, OutputParser, Part
-from mercury_serve.text.schema_check import SchemaCheck
+from mercury_serve.text.terms.content_filter import ContentFilter, Place, StreamFilter
+from mercury_serve.text.terms.glossary import GlossaryRewriter
+from mercury_serve.text.terms.json_glossary import JsonRewriter
 
 
 class ChoiceProcessor:

@@ -15,8 +15,8 @@ from mercury_serve.protocol.errors import unknown_model
 from mercury_serve.protocol.replica import ReplicaClient
 from mercury_serve.protocol.requests import DetokenizeRequest, TokenizeRequest
 from mercury_serve.protocol.routes import ROUTES
-from mercury_serve.text.content_filter import ContentFilter
 from mercury_serve.text.model_text import ModelText
+from mercury_serve.text.terms.content_filter import ContentFilter
 from mercury_serve.text.tokenizer import too_long
 
 

@@ -34,16 +34,16 @@ from mercury_serve.protocol.requests import (
     TranslatedChat,
 )
 from mercury_serve.protocol.responses_api import ResponsesBody
-from mercury_serve.text.chat_formats import ChatFormat
+from mercury_serve.text.chat.formats import ChatFormat
 from mercury_serve.text.code.context import code_task
 from mercury_serve.text.decisions import plan_probes
 from mercury_serve.text.defaults import for_masked_model
-from mercury_serve.text.glossary import GlossaryRewriter, Spellings
-from mercury_serve.text.grammar import Markup, grammar_for, schema_check_for
+from mercury_serve.text.grammar.builder import Markup, grammar_for, schema_check_for
 from mercury_serve.text.infill import FENCE
-from mercury_serve.text.json_glossary import JsonRewriter
 from mercury_serve.text.output_parser import OutputParser
 from mercury_serve.text.prompts import Prompt, prompts_of
+from mercury_serve.text.terms.glossary import GlossaryRewriter, Spellings
+from mercury_serve.text.terms.json_glossary import JsonRewriter
 from mercury_serve.text.tokenizer import Tokenizer
 
 # Each choice indexes the prediction anew, so more choices than this get less of it.

@@ -12,7 +12,7 @@ from mercury_engines import Engine, MercuryError, Sampling
 from mercury_engines.backends import memory
 from mercury_engines.hooks import HIGH, Decision, SequenceStep, SequenceView, StepReport
 from mercury_engines.models.model import Model
-from mercury_engines.models.source import locate
+from mercury_engines.models.sources.source import locate
 from mercury_engines.optimize import fidelity
 from mercury_engines.optimize.samples import generate_samples
 from mercury_engines.progress import Progress

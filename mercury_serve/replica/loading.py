@@ -20,17 +20,17 @@ from mercury_engines.backends.tensorrt.loader import takes_plugin
 from mercury_engines.backends.tensorrt.specs import build_plans, plan_spec_for
 from mercury_engines.backends.timing import fastest_first
 from mercury_engines.checksums import is_intact, warn_of_rebuild, write_checksums
+from mercury_engines.drafters.composite import plan_draft_model
 from mercury_engines.machine import usable_cores
 from mercury_engines.models.config import context_length
-from mercury_engines.models.drafts import with_drafter
 from mercury_engines.models.methods import choose_editing, choose_method
 from mercury_engines.models.model import Model
-from mercury_engines.models.packed import GROUP, GROUP_SIZES
-from mercury_engines.models.source import QUANTISATION_VERSION, ModelSource, locate
+from mercury_engines.models.sources.drafts import with_drafter
+from mercury_engines.models.sources.source import QUANTISATION_VERSION, ModelSource, locate
+from mercury_engines.models.weights.packed import GROUP, GROUP_SIZES
 from mercury_engines.options import PLUGIN, EngineOptions
 from mercury_engines.progress import Progress, silent
 from mercury_engines.runtime.adapter_cache import AdapterCache
-from mercury_engines.runtime.drafting import plan_draft_model
 from mercury_serve.config import Settings
 from mercury_serve.replica.async_engine import AsyncEngine
 from mercury_serve.replica.profile import profile_of, read_calibration

@@ -11,8 +11,8 @@ from mercury_engines import Engine, MercuryError
 from mercury_engines.backends.base import Backend, Span
 from mercury_engines.backends.builds import cache_root
 from mercury_engines.hooks import HIGH
-from mercury_engines.models.drafts import with_drafter
 from mercury_engines.models.model import Model
+from mercury_engines.models.sources.drafts import with_drafter
 from mercury_engines.runtime.cascade import Cascade
 from mercury_engines.runtime.loop import StepLoop
 from mercury_engines.sampling import INSTANT

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
-from mercury_engines.models.adapters import Adapter
+from mercury_engines.models.weights.adapters import Adapter
 from mercury_engines.state.request import Limits, ResumeRecord, StepOutput
 from mercury_engines.state.sequence import SequenceState
 from mercury_serve.protocol.errors import ApiError

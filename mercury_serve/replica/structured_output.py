@@ -14,8 +14,8 @@ from mercury_engines import RequestError
 from mercury_engines.hooks import Constraint
 from mercury_engines.state.request import Limits
 from mercury_serve.protocol.replica import Grammar, Thinking
-from mercury_serve.text.grammar import error_summary
-from mercury_serve.text.grammar_sandbox import LIMITS
+from mercury_serve.text.grammar.builder import error_summary
+from mercury_serve.text.grammar.sandbox import LIMITS
 from mercury_serve.text.strict import StrictText
 from mercury_serve.text.tokenizer import Tokenizer
 

@@ -6,9 +6,9 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from mercury_engines import MercuryError, Sampling
-from mercury_engines.denoise.pace import rung_of
 from mercury_engines.files import read_json
 from mercury_engines.hooks import HIGH
+from mercury_engines.methods.pace import rung_of
 from mercury_serve.config import Settings
 from mercury_serve.protocol.access import SamplingDefaults
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from mercury_serve.text.answer import safe_length
-from mercury_serve.text.chat_formats import HERMES, ChatFormat
-from mercury_serve.text.gemma_arguments import Translator
+from mercury_serve.text.chat.formats import HERMES, ChatFormat
+from mercury_serve.text.grammar.gemma_arguments import Translator
 
 Channel = Literal["reasoning", "content", "name", "arguments"]
 

@@ -14,8 +14,8 @@ from mercury_serve.protocol.requests import (
     FimRequest,
     GenerationRequest,
 )
-from mercury_serve.text.chat_formats import HERMES, ChatFormat
-from mercury_serve.text.grammar import Thinking
+from mercury_serve.text.chat.formats import HERMES, ChatFormat
+from mercury_serve.text.grammar.builder import Thinking
 from mercury_serve.text.infill import FENCE, Edit, FimTokens, suffix_stop_string
 from mercury_serve.text.model_text import ModelText
 

@@ -14,11 +14,11 @@ import tokenizers
 from mercury_engines import RequestError
 from mercury_engines.files import read_json
 from mercury_serve.protocol.messages import Message, Tool
-from mercury_serve.text.chat_formats import HERMES, ChatFormat
+from mercury_serve.text.chat.formats import HERMES, ChatFormat
+from mercury_serve.text.chat.template import read_template
+from mercury_serve.text.chat.tool_turns import in_plain_turns
+from mercury_serve.text.chat.turns import fitted, with_one_system_turn
 from mercury_serve.text.special_tokens import SpecialTokenEscaper, any_of, markers_in
-from mercury_serve.text.template import read_template
-from mercury_serve.text.tool_turns import in_plain_turns
-from mercury_serve.text.turns import fitted, with_one_system_turn
 from mercury_serve.text.vocabulary import has_tokenizer, read_vocabulary, stand_in_vocabulary
 
 _PLAIN_TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"

@@ -14,7 +14,7 @@ from benchmarks.peers.entrants import LITE, Entrant
 from benchmarks.peers.weights import write_gguf
 from benchmarks.servers import Server
 from mercury_engines.models.model import Model
-from mercury_engines.models.source import locate
+from mercury_engines.models.sources.source import locate
 from mercury_serve.config import Settings
 from mercury_serve.text.model_text import ModelText
 from tests.support.checkpoints import EOS, edit_json

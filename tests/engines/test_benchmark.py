@@ -11,7 +11,7 @@ from mercury_engines import Engine
 from mercury_engines.benchmark.measure import load_baseline
 from mercury_engines.benchmark.shapes import SHAPES, ResidentDummy
 from mercury_engines.models.model import Model
-from mercury_engines.models.source import locate
+from mercury_engines.models.sources.source import locate
 
 WITHOUT_THE_SERVICE = (
     "import runpy, sys; sys.modules.update(ray=None, mercury_serve=None, onnxruntime=None, triton=None);"

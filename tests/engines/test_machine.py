@@ -12,7 +12,7 @@ from mercury_engines.backends import memory
 from mercury_engines.backends.choice import BackendChoice
 from mercury_engines.devices import Gpu
 from mercury_engines.models.model import Model
-from mercury_engines.models.source import locate
+from mercury_engines.models.sources.source import locate
 from mercury_engines.options import EngineOptions
 from tests.support.goldens import GOLDENS
 

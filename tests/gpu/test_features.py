@@ -8,8 +8,8 @@ import torch
 from mercury_engines import Engine, Sampling
 from mercury_engines.backends.base import Span
 from mercury_engines.benchmark.shapes import SHAPES, ResidentDummy
-from mercury_engines.models.source import ModelSource
-from mercury_engines.runtime.dflash_drafter import DFlashDrafter
+from mercury_engines.drafters.dflash import DFlashDrafter
+from mercury_engines.models.sources.source import ModelSource
 from tests.support.checkpoints import greedy_answer, oracle, random_prompts
 from tests.support.goldens import GOLDENS
 

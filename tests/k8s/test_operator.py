@@ -10,7 +10,7 @@ import pytest
 from huggingface_hub import constants
 from pyarrow import fs
 
-from mercury_engines.models.object_store import version_of
+from mercury_engines.models.sources.object_store import version_of
 from mercury_serve.protocol.access import digest
 from tests.support.chart import CHART, EVERY_OPTION, ROOT, VALUES_FILES, container, groups_of
 from tests.support.helm import RAY, Release, running_jobs

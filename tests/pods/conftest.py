@@ -3,8 +3,8 @@ from contextlib import ExitStack
 
 import pytest
 
-from mercury_engines.models.hub import hub_snapshot
-from mercury_engines.models.source import DEFAULT_MODEL, locate
+from mercury_engines.models.sources.hub import hub_snapshot
+from mercury_engines.models.sources.source import DEFAULT_MODEL, locate
 from tests.pods.images import STATE
 from tests.pods.node import ADDRESS, start_node
 from tests.support.hub import hub_on

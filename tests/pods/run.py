@@ -12,7 +12,7 @@ import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from mercury_engines.models.source import DEFAULT_MODEL, locate
+from mercury_engines.models.sources.source import DEFAULT_MODEL, locate
 from tests.pods.images import build_images
 from tests.pods.node import CGROUPS, CNI_PLUGINS
 

@@ -7,14 +7,14 @@ import torch
 
 from mercury_engines.backends.base import Span
 from mercury_engines.backends.cuda.packing import PassShape, pack, pack_ragged, padded_rows
-from mercury_engines.backends.eager import ops
 from mercury_engines.backends.kv_cache import gather_pages
 from mercury_engines.backends.layout import lay_out
-from mercury_engines.denoise import sampler
-from mercury_engines.denoise.batched_draw import BatchedDraw, pack_rules
+from mercury_engines.backends.torch import ops
 from mercury_engines.models.config import AttentionConfig, MoeConfig
-from mercury_engines.models.packed import Packed, round_to_nearest
 from mercury_engines.models.rope import Rope
+from mercury_engines.models.weights.packed import Packed, round_to_nearest
+from mercury_engines.sample import draw
+from mercury_engines.sample.batched_draw import BatchedDraw, pack_rules
 from mercury_engines.tensors import uploaded
 
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -259,7 +259,7 @@ def check_sampling(tempered, device, size=9000):
     torch.manual_seed(0)
     settings = [(0, 1, 0), (0, 0.5, 3), (1, 1, 0), (0.7, 0.9, 0),
                 (1.3, 1, 40), (0.8, 0.6, 50), (1e-30, 1, 0), (1, 1e-30, 0), (2, 0.99, 10**9)]  # fmt: skip
-    rules = [sampler.RowSampling(*row, key=hash((at, 1))) for at, row in enumerate(2 * settings)]
+    rules = [draw.RowSampling(*row, key=hash((at, 1))) for at, row in enumerate(2 * settings)]
     logits = 3 * torch.randn(len(rules), size)
     logits[9:].masked_fill_(torch.rand(9, size) < 0.5, -torch.inf)
     logits[11, :8192] = logits[13, 20:] = -torch.inf
@@ -271,7 +271,7 @@ def check_sampling(tempered, device, size=9000):
         return fused.draw(own, uploaded(own, pack_rules(rules[:count])), 7, tempered)
 
     found = draw_fused(len(rules))
-    expected = sampler.draw(logits, rules, banned=7, tempered=tempered)
+    expected = draw.draw(logits, rules, banned=7, tempered=tempered)
     assert found["token"].tolist() == expected.columns.tolist()
     assert found["best_logit"].tolist() == logits.amax(dim=1).tolist()
     for name in ("confidence", "entropy", "margin"):

@@ -7,7 +7,7 @@ import torch
 
 from mercury_engines.backends.base import Activations, Backend
 from mercury_engines.backends.kv_cache import KVCache, gather_pages
-from mercury_engines.denoise.speculative import Drafter, SpeculativeDecoding
+from mercury_engines.methods.speculative import Drafter, SpeculativeDecoding
 from mercury_engines.runtime.loop import StepLoop
 from mercury_engines.state.request import Limits
 from mercury_serve.control.cost import CostModel

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from mercury_engines.backends.capturable import CapturableCall
 from mercury_engines.backends.kv_cache import KVCache
-from mercury_engines.models.adapters import Adapter
 from mercury_engines.models.denoiser import Block, Slot
+from mercury_engines.models.weights.adapters import Adapter
 
 
 @dataclass(frozen=True)

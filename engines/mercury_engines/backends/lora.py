@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor, from_numpy
 
 from mercury_engines.backends.base import Span
-from mercury_engines.models.adapters import Adapter, Factors
+from mercury_engines.models.weights.adapters import Adapter, Factors
 
 
 class LoraBatch(NamedTuple):

@@ -30,7 +30,7 @@ BACKENDS = {
         ".onnx", ("int8", "fp32", "int4"), ("cpu",), materialises_scores=True
     ),
     "torch": BackendSpec(
-        ".eager", ("fp32", "bf16", "int8", "fp8", "int4"), ("cpu", "cuda"), uses_torch_threads=True
+        ".torch", ("fp32", "bf16", "int8", "fp8", "int4"), ("cpu", "cuda"), uses_torch_threads=True
     ),
     "tensorrt": BackendSpec(".tensorrt", ("bf16", "fp32", "int8", "fp8", "int4"), ("cuda",)),
 }

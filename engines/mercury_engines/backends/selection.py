@@ -9,7 +9,7 @@ from mercury_engines.backends.tensorrt.specs import plan_spec_for
 from mercury_engines.devices import Gpu
 from mercury_engines.errors import MercuryError
 from mercury_engines.models.model import Model
-from mercury_engines.models.source import ModelSource
+from mercury_engines.models.sources.source import ModelSource
 from mercury_engines.options import EngineOptions
 
 

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from mercury_engines.backends.base import Backend, DFlashBackend, Span
 from mercury_engines.backends.choice import BackendChoice
-from mercury_engines.backends.eager.backend import TorchBackend, read_weight
 from mercury_engines.backends.kv_cache import CPU
 from mercury_engines.backends.memory import PAGE_SIZE
+from mercury_engines.backends.torch.backend import TorchBackend, read_weight
 from mercury_engines.errors import MercuryError
 from mercury_engines.models.denoiser import Block, Slot
 from mercury_engines.models.model import Model

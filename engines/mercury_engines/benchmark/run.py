@@ -23,7 +23,7 @@ from mercury_engines.benchmark.shapes import SHAPES, ResidentDummy
 from mercury_engines.engine import Engine
 from mercury_engines.machine import usable_cores
 from mercury_engines.models.model import Model
-from mercury_engines.models.source import ModelSource
+from mercury_engines.models.sources.source import ModelSource
 from mercury_engines.sampling import STEP_WINDOW, Sampling
 
 Row = dict[str, Any]

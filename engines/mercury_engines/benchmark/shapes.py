@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mercury_engines.models.dummy import random_weight
 from mercury_engines.models.model import Model
-from mercury_engines.models.source import ModelSource
+from mercury_engines.models.sources.source import ModelSource
+from mercury_engines.models.weights.dummy import random_weight
 
 _COLUMNS = (
     "hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads", "head_dim",

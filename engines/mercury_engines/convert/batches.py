@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mercury_engines.backends.eager.ops import attention, rotate
 from mercury_engines.backends.layout import rotation
+from mercury_engines.backends.torch.ops import attention, rotate
 from mercury_engines.convert.examples import Example
-from mercury_engines.denoise.drafter import slot_inputs
+from mercury_engines.drafters.denoiser import slot_inputs
 from mercury_engines.models.config import DecoderConfig
 from mercury_engines.models.denoiser import Block, DenoiserConfig
 from mercury_engines.state.ngrams import NgramIndex

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from mercury_engines.backends.kv_cache import KVCache, gather_pages
 from mercury_engines.convert.examples import Example
-from mercury_engines.denoise.method import StepResult, StepWork
-from mercury_engines.denoise.sampler_output import SamplerOutput
-from mercury_engines.denoise.speculative import SpeculativeDecoding
 from mercury_engines.engine import Engine
+from mercury_engines.methods.method import StepResult, StepWork
+from mercury_engines.methods.speculative import SpeculativeDecoding
+from mercury_engines.sample.outputs import SamplerOutput
 from mercury_engines.sampling import Sampling
 from mercury_engines.state.request import EngineRequest
 

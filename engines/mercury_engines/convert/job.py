@@ -22,9 +22,9 @@ from mercury_engines.files import read_json
 from mercury_engines.machine import usable_cores
 from mercury_engines.models.config import DecoderConfig
 from mercury_engines.models.denoiser import DenoiserConfig
-from mercury_engines.models.hub import hub_snapshot
 from mercury_engines.models.model import Model, save_denoiser
-from mercury_engines.models.source import (
+from mercury_engines.models.sources.hub import hub_snapshot
+from mercury_engines.models.sources.source import (
     MANIFEST,
     BaseReference,
     Conversion,

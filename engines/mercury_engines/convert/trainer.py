@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from mercury_engines.backends.eager.ops import TorchOps
+from mercury_engines.backends.torch.ops import TorchOps
 from mercury_engines.convert.batches import AnchoredExamples, Batch, make_batch
 from mercury_engines.convert.examples import Example
 from mercury_engines.convert.muon import Muon
-from mercury_engines.denoise.drafter import acceptance_logit, mask_duplicate_columns
+from mercury_engines.drafters.denoiser import acceptance_logit, mask_duplicate_columns
 from mercury_engines.files import replacing
 from mercury_engines.models.denoiser import DenoiserConfig, Slot, denoise, denoiser_shapes, read_out
 from mercury_engines.models.model import Model

@@ -17,8 +17,8 @@ from mercury_engines.files import (
     require_writable,
     write_json,
 )
-from mercury_engines.models.hub import weight_files
-from mercury_engines.models.source import MANIFEST
+from mercury_engines.models.sources.hub import weight_files
+from mercury_engines.models.sources.source import MANIFEST
 
 _WORK = "work"
 _WORK_VERSION = 1

@@ -11,8 +11,8 @@ import triton.language as tl
 from torch import Tensor
 
 from mercury_engines.kernels.launch import Target, await_inputs
-from mercury_engines.models import packed
-from mercury_engines.models.packed import Packed
+from mercury_engines.models.weights import packed
+from mercury_engines.models.weights.packed import Packed
 
 RUN = tl.constexpr(packed.MAX_HADAMARD_BLOCK)
 MIN_RUNS = 16

@@ -15,8 +15,8 @@ from mercury_engines.kernels.experts import Tiles
 from mercury_engines.kernels.hadamard import PLANES, transformed
 from mercury_engines.kernels.launch import Target, arrives_last, await_inputs
 from mercury_engines.kernels.tiling import MAX_SPLITS, Tiling, choose_tiling
-from mercury_engines.models import packed
-from mercury_engines.models.packed import Packed
+from mercury_engines.models.weights import packed
+from mercury_engines.models.weights.packed import Packed
 
 _MAX_SPLITS = tl.constexpr(MAX_SPLITS)
 _GROUP_WORDS = tl.constexpr(packed.GROUP // 4)

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from mercury_engines.errors import MercuryError
 from mercury_engines.models.config import read_config
-from mercury_engines.models.source import ModelSource
+from mercury_engines.models.sources.source import ModelSource
 
 T = TypeVar("T")
 

@@ -13,25 +13,30 @@ from torch import Tensor
 
 from mercury_engines.errors import MercuryError
 from mercury_engines.files import replacing
-from mercury_engines.models.adapters import Adapter, AdapterFiles
-from mercury_engines.models.checkpoint import Checkpoint, TensorFiles
 from mercury_engines.models.config import DecoderConfig, read_config
 from mercury_engines.models.decoder import decoder_shapes
 from mercury_engines.models.denoiser import denoiser_shapes
-from mercury_engines.models.dflash_checkpoint import DFlashCheckpoint
-from mercury_engines.models.dummy import random_weight
-from mercury_engines.models.hub import hub_snapshot
-from mercury_engines.models.imported import ImportedCheckpoint
 from mercury_engines.models.ops import Shapes
-from mercury_engines.models.packed import (
+from mercury_engines.models.sources.hub import hub_snapshot
+from mercury_engines.models.sources.source import (
+    DENOISER_WEIGHTS,
+    BaseReference,
+    Conversion,
+    ModelSource,
+)
+from mercury_engines.models.weights.adapters import Adapter, AdapterFiles
+from mercury_engines.models.weights.checkpoint import Checkpoint, TensorFiles
+from mercury_engines.models.weights.dflash_checkpoint import DFlashCheckpoint
+from mercury_engines.models.weights.dummy import random_weight
+from mercury_engines.models.weights.imported import ImportedCheckpoint
+from mercury_engines.models.weights.packed import (
     MAX_LEVEL,
     Packed,
     can_quantise,
     packed_bytes,
     round_to_nearest,
 )
-from mercury_engines.models.quantised import QuantisedCheckpoint
-from mercury_engines.models.source import DENOISER_WEIGHTS, BaseReference, Conversion, ModelSource
+from mercury_engines.models.weights.quantised import QuantisedCheckpoint
 
 _VOCABULARY = "denoiser.vocabulary"
 _MIN_PACKED_SIZE = 16384  # A denoiser tensor with fewer elements than this is stored in fp32.

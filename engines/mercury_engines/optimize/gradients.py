@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from mercury_engines.backends.eager.ops import TorchOps
+from mercury_engines.backends.torch.ops import TorchOps
 from mercury_engines.models.decoder import head
 from mercury_engines.models.model import Model
-from mercury_engines.models.packed import MAX_LEVEL, hadamard_rotate
+from mercury_engines.models.weights.packed import MAX_LEVEL, hadamard_rotate
 from mercury_engines.optimize import passes
 from mercury_engines.optimize.samples import Sample
 from mercury_engines.progress import Progress

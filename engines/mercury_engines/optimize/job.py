@@ -16,15 +16,21 @@ from mercury_engines.engine import Engine
 from mercury_engines.errors import MercuryError
 from mercury_engines.files import read_json, write_json
 from mercury_engines.models.model import Model
-from mercury_engines.models.packed import GROUP, Packed, can_quantise, is_matmul, packed_bytes
-from mercury_engines.models.quantised import save_weights
-from mercury_engines.models.source import (
+from mercury_engines.models.sources.source import (
     DENOISER_WEIGHTS,
     MANIFEST,
     ModelSource,
     Quantisation,
     write_quantisation,
 )
+from mercury_engines.models.weights.packed import (
+    GROUP,
+    Packed,
+    can_quantise,
+    is_matmul,
+    packed_bytes,
+)
+from mercury_engines.models.weights.quantised import save_weights
 from mercury_engines.optimize import budget, fidelity, sweep
 from mercury_engines.optimize.budget import ModuleOptions, Option
 from mercury_engines.optimize.gradients import measure_sensitivity

@@ -6,9 +6,9 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from mercury_engines.backends.eager.ops import Attend, TorchOps, attention, rotate
 from mercury_engines.backends.layout import conditioning_of, lay_out
 from mercury_engines.backends.self_check import StreamedWeights
+from mercury_engines.backends.torch.ops import Attend, TorchOps, attention, rotate
 from mercury_engines.models.decoder import decode
 from mercury_engines.models.model import Model
 from mercury_engines.optimize.samples import Sample

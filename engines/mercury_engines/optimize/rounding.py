@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mercury_engines.models.packed import GROUP, Packed, packed_bytes, scales_for, to_levels
+from mercury_engines.models.weights.packed import GROUP, Packed, packed_bytes, scales_for, to_levels
 
 _DAMPING = 0.02
 _FLOOR = 0.1  # This share of the mean importance is added to each, so that none counts for nothing.

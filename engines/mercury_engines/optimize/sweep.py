@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mercury_engines.backends.eager.ops import TorchOps
+from mercury_engines.backends.torch.ops import TorchOps
 from mercury_engines.models.model import Model
 from mercury_engines.models.ops import Ops
-from mercury_engines.models.packed import (
+from mercury_engines.models.weights.packed import (
     MAX_LEVEL,
     Packed,
     can_quantise,

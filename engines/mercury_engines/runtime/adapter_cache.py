@@ -9,9 +9,9 @@ from pathlib import Path
 from weakref import WeakValueDictionary
 
 from mercury_engines.errors import MercuryError, RequestError
-from mercury_engines.models.adapter_paths import ADAPTER_CONFIG, AdapterPaths
-from mercury_engines.models.adapters import ADAPTER_WEIGHTS, Adapter, AdapterFiles
 from mercury_engines.models.model import Model
+from mercury_engines.models.sources.adapter_paths import ADAPTER_CONFIG, AdapterPaths
+from mercury_engines.models.weights.adapters import ADAPTER_WEIGHTS, Adapter, AdapterFiles
 
 _STABLE_SECONDS = 1.0  # Files are read only once they have been unchanged for this long.
 _MAX_WAIT_SECONDS = 5.0

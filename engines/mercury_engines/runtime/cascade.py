@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from mercury_engines.denoise.speculative import SpeculativeDecoding
-from mercury_engines.runtime.draft_model import DraftModel
+from mercury_engines.drafters.draft_model import DraftModel
+from mercury_engines.methods.speculative import SpeculativeDecoding
 from mercury_engines.runtime.loop import StepLoop
 from mercury_engines.runtime.scheduler import Scheduler
 from mercury_engines.sampling import INSTANT

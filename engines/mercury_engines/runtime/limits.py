@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from mercury_engines.errors import MercuryError
 from mercury_engines.models.config import context_length, read_config
-from mercury_engines.models.source import ModelSource
+from mercury_engines.models.sources.source import ModelSource
 from mercury_engines.models.tokens import has_mask, read_mask_token_id, read_stop_token_ids
 from mercury_engines.state.request import Limits
 

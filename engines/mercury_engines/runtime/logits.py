@@ -10,10 +10,10 @@ from torch import Tensor
 
 from mercury_engines.backends.base import Activations, Backend
 from mercury_engines.backends.memory import CPU_LOGIT_ROWS, DEVICE_LOGIT_ROWS
-from mercury_engines.denoise.method import StepWork
-from mercury_engines.denoise.sampler_input import SamplerInput
-from mercury_engines.denoise.sampler_output import SamplerOutput
-from mercury_engines.denoise.sampler_table import Head, sample_states
+from mercury_engines.methods.method import StepWork
+from mercury_engines.sample.inputs import SamplerInput
+from mercury_engines.sample.outputs import SamplerOutput
+from mercury_engines.sample.table import Head, sample_states
 from mercury_engines.tensors import start_copy, to_device_of
 
 

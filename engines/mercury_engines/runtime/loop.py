@@ -12,10 +12,8 @@ from torch import Tensor
 
 from mercury_engines.backends.base import Backend
 from mercury_engines.backends.memory import CPU_LOGIT_ROWS
-from mercury_engines.denoise.method import Method, StepResult, StepWork, context_span
-from mercury_engines.denoise.probing import Prober
-from mercury_engines.denoise.sampler_output import NOT_FINITE, SamplerOutput
 from mercury_engines.devices import Gpu
+from mercury_engines.drafters.composite import CompositeDrafter
 from mercury_engines.errors import MercuryError, RequestError
 from mercury_engines.hooks import (
     HIGH,
@@ -25,14 +23,16 @@ from mercury_engines.hooks import (
     StepPolicy,
     StepReport,
 )
-from mercury_engines.models.adapters import Adapter
+from mercury_engines.methods.method import Method, StepResult, StepWork, context_span
+from mercury_engines.methods.probe import Prober
+from mercury_engines.models.weights.adapters import Adapter
 from mercury_engines.runtime.adapter_cache import AdapterCache
-from mercury_engines.runtime.drafting import CompositeDrafter
 from mercury_engines.runtime.logits import SampledPass, first_rows
 from mercury_engines.runtime.out_of_memory import is_out_of_memory, retry_in_halves
 from mercury_engines.runtime.overlap import OverlapTuner, joined
 from mercury_engines.runtime.pages import PageAllocator
 from mercury_engines.runtime.scheduler import Scheduler
+from mercury_engines.sample.outputs import NOT_FINITE, SamplerOutput
 from mercury_engines.state.request import EngineRequest, Limits, ResumeRecord, StepOutput
 from mercury_engines.state.sequence import SequenceState
 

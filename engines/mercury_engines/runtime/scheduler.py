@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from operator import attrgetter
 
-from mercury_engines.denoise.method import Needs
+from mercury_engines.methods.method import Needs
 from mercury_engines.runtime.fair_share import giving_way, left_out
 from mercury_engines.runtime.pages import PageAllocator
 from mercury_engines.state.sequence import SequenceState

@@ -7,11 +7,11 @@ from mercury_engines.backends.choice import BackendChoice
 from mercury_engines.backends.cuda.graph_runner import RUNS_BEFORE_CAPTURE
 from mercury_engines.backends.cuda.packing import MAX_CAPTURED_ROWS, padded_rows
 from mercury_engines.backends.memory import DEVICE_LOGIT_ROWS
-from mercury_engines.denoise.sampler import GREEDY, RowSampling
-from mercury_engines.denoise.sampler_input import SamplerInput
-from mercury_engines.denoise.sampler_table import sample_states
 from mercury_engines.options import PLUGIN
 from mercury_engines.progress import Progress
+from mercury_engines.sample.draw import GREEDY, RowSampling
+from mercury_engines.sample.inputs import SamplerInput
+from mercury_engines.sample.table import sample_states
 
 _NUCLEUS = RowSampling(temperature=1, top_p=0.9, top_k=0, key=0)
 

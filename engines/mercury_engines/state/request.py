@@ -9,7 +9,7 @@ from mercury_engines.hooks import HIGH, Constraint
 from mercury_engines.sampling import Sampling
 
 if TYPE_CHECKING:
-    from mercury_engines.models.adapters import Adapter
+    from mercury_engines.models.weights.adapters import Adapter
 
 FinishReason = Literal["stop", "length"]
 

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mercury_serve.batch.command.files import StoragePath
+from mercury_serve.batch.command.planner import FinishEstimate, JobGoal, JobPlanner
 from mercury_serve.batch.command.store import Index, Journal
-from mercury_serve.batch.rows import Json, Outcome, RowRequest
-from mercury_serve.control.job_planner import FinishEstimate, JobGoal, JobPlanner
+from mercury_serve.offline.rows import Json, Outcome, RowRequest
 
 _SILENCE_SECONDS = 15.0  # A worker that has not reported for this long is taken to be gone.
 

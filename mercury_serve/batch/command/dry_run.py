@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from contextlib import closing, suppress
 
 from mercury_engines import RequestError
-from mercury_serve.batch.command.answerer import BlockingAnswerer, WorkerConfig
 from mercury_serve.batch.command.job import BatchJob
 from mercury_serve.batch.command.store import Index
-from mercury_serve.batch.rows import Json, RowRequest
+from mercury_serve.offline.answerer import BlockingAnswerer, WorkerConfig
+from mercury_serve.offline.rows import Json, RowRequest
 from mercury_serve.protocol.errors import ApiError
 from mercury_serve.text.model_text import ModelText
 

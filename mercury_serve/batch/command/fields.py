@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from mercury_serve.batch.rows import Json, RowRequest
+from mercury_serve.offline.rows import Json, RowRequest
 from mercury_serve.protocol.decisions import DecisionsBody
 
 DECISIONS = "/v1/decisions"

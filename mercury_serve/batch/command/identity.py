@@ -7,16 +7,16 @@ from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
-from mercury_engines.models.adapter_paths import ADAPTER_CONFIG
-from mercury_engines.models.adapters import ADAPTER_WEIGHTS
-from mercury_engines.models.hub import weight_files
 from mercury_engines.models.model import Model
-from mercury_engines.models.source import DENOISER_WEIGHTS, MANIFEST, ModelSource
-from mercury_serve.batch.rows import Json
+from mercury_engines.models.sources.adapter_paths import ADAPTER_CONFIG
+from mercury_engines.models.sources.hub import weight_files
+from mercury_engines.models.sources.source import DENOISER_WEIGHTS, MANIFEST, ModelSource
+from mercury_engines.models.weights.adapters import ADAPTER_WEIGHTS
 from mercury_serve.config import Settings
 from mercury_serve.config.settings import WHOLE_SERVICE
+from mercury_serve.offline.rows import Json
+from mercury_serve.text.chat.template import template_source
 from mercury_serve.text.model_text import ModelText
-from mercury_serve.text.template import template_source
 
 # Every setting is part of the identity unless it is listed here, so a new one is safe by default.
 _MAY_CHANGE = (WHOLE_SERVICE - {"max_body_bytes"}) | {

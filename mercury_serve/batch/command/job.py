@@ -18,13 +18,13 @@ from mercury_serve.batch.command.layout import InputLayout, RowMaker
 from mercury_serve.batch.command.migration import migrated, receipts_of, stored_identity
 from mercury_serve.batch.command.output import Output
 from mercury_serve.batch.command.parts import Input, InputFile, input_files
+from mercury_serve.batch.command.planner import JobGoal
 from mercury_serve.batch.command.sinks import answer_writers
 from mercury_serve.batch.command.state import INDEX, Manifest, StateFolder
 from mercury_serve.batch.command.store import Index, Journal
 from mercury_serve.batch.command.task import Task
 from mercury_serve.batch.command.workbooks import MAX_ROWS
-from mercury_serve.batch.rows import Json
-from mercury_serve.control.job_planner import JobGoal
+from mercury_serve.offline.rows import Json
 from mercury_serve.protocol.errors import ApiError
 
 Work = Callable[[Assignment, Callable[[], None]], Status]

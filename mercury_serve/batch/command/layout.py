@@ -12,7 +12,7 @@ from typing import Any
 
 from mercury_engines import MercuryError
 from mercury_serve.batch.command.values import as_text
-from mercury_serve.batch.rows import Json, Row, RowRequest
+from mercury_serve.offline.rows import Json, Row, RowRequest
 from mercury_serve.protocol.body import parse_json
 from mercury_serve.protocol.errors import ApiError, bad_row
 from mercury_serve.protocol.requests import ChatRequest, CompletionRequest

@@ -11,7 +11,7 @@ from mercury_serve.batch.command.parts import Input
 from mercury_serve.batch.command.state import Manifest, StateFolder
 from mercury_serve.batch.command.store import Index, Journal
 from mercury_serve.batch.command.task import Task
-from mercury_serve.batch.rows import Json
+from mercury_serve.offline.rows import Json
 
 _UNRECORDED = {
     "weights", "draft_model", "adapters", "content_filter hook", "context length", "kernels",

@@ -21,7 +21,7 @@ from mercury_serve.batch.command.files import StoragePath
 from mercury_serve.batch.command.layout import RowMaker
 from mercury_serve.batch.command.quoting import Quoting
 from mercury_serve.batch.command.source import Source, parquet_batches
-from mercury_serve.batch.rows import Row
+from mercury_serve.offline.rows import Row
 
 _CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".zstd": "zstd", ".lz4": "lz4"}
 _SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet", ".xlsx", ".xlsm")

@@ -17,7 +17,7 @@ from mercury_serve.batch.command.source import PARQUET_ROWS
 from mercury_serve.batch.command.task import AnswerColumns, Task, arrow_table, with_columns
 from mercury_serve.batch.command.values import as_text, jsonable
 from mercury_serve.batch.command.workbooks import write_workbook
-from mercury_serve.batch.rows import Json, Outcome
+from mercury_serve.offline.rows import Json, Outcome
 from mercury_serve.readers import CsvCell
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".xlsx", ".parquet")

@@ -16,7 +16,7 @@ from mercury_engines import MercuryError
 from mercury_serve.batch.command.layout import RowMaker
 from mercury_serve.batch.command.quoting import Quoting, find_quoting
 from mercury_serve.batch.command.workbooks import workbook_records
-from mercury_serve.batch.rows import Row, openai_row
+from mercury_serve.offline.rows import Row, openai_row
 from mercury_serve.protocol.errors import ApiError
 from mercury_serve.readers import NoHeaderError, Record, Table, csv_records, jsonl_objects, lines_of
 

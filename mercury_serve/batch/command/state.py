@@ -14,7 +14,7 @@ from mercury_engines import MercuryError
 from mercury_engines.files import require_version
 from mercury_serve.batch.command.files import StoragePath
 from mercury_serve.batch.command.store import SEGMENT
-from mercury_serve.batch.rows import Json
+from mercury_serve.offline.rows import Json
 
 FORMAT_VERSION = 3
 INDEX = "index.sqlite"

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from mercury_engines import MercuryError
 from mercury_serve.batch.command.files import StoragePath
-from mercury_serve.batch.rows import Outcome, Row, RowRequest
+from mercury_serve.offline.rows import Outcome, Row, RowRequest
 
 _SEGMENT_BYTES = 256 * 1024
 _SHOWN_REPEATS = 5

@@ -20,10 +20,10 @@ from mercury_serve.batch.command.fields import (
     with_job_fields,
 )
 from mercury_serve.batch.command.values import as_text
-from mercury_serve.batch.rows import Json, Outcome, RowRequest
+from mercury_serve.offline.rows import Json, Outcome, RowRequest
 from mercury_serve.protocol.decisions import Question
 from mercury_serve.protocol.errors import ApiError, bad_row
-from mercury_serve.text.schema_check import SchemaCheck
+from mercury_serve.text.grammar.schema_check import SchemaCheck
 
 _QUESTION = "Which of these does the user's text fit best?"
 _SCALARS = {

@@ -8,10 +8,10 @@ from typing import Any
 
 from mercury_engines.hooks import HIGH
 from mercury_engines.sampling import clamp_rung, is_below
-from mercury_serve.batch.command.answerer import RowAnswerer, WorkerConfig
 from mercury_serve.batch.command.coordinator import Assignment, Coordinator, FinishedRow, Status
-from mercury_serve.batch.rows import RowRequest
-from mercury_serve.batch.runner import run_rows
+from mercury_serve.offline.answerer import RowAnswerer, WorkerConfig
+from mercury_serve.offline.rows import RowRequest
+from mercury_serve.offline.runner import run_rows
 
 CallCoordinator = Callable[..., Awaitable[Any]]
 """Calls a method of `Coordinator`, given its name and its arguments."""

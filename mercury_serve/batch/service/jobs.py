@@ -7,11 +7,11 @@ from typing import Any
 
 from sqlalchemy import Connection, select
 
-from mercury_serve.batch.rows import Json
-from mercury_serve.batch.service.store import Store
-from mercury_serve.batch.service.tables import jobs
-from mercury_serve.batch.service.uploads import listing, page
+from mercury_serve.offline.rows import Json
 from mercury_serve.protocol.errors import ApiError
+from mercury_serve.store.database import Store
+from mercury_serve.store.files import listing, page
+from mercury_serve.store.tables import jobs
 
 OPEN_STATUSES = ("validating", "in_progress", "finalizing", "cancelling")
 _STAMPS = ("in_progress", "finalizing", "completed", "failed", "expired", "cancelling", "cancelled")

@@ -12,14 +12,14 @@ from typing import Any
 from sqlalchemy import Connection, func, select
 
 from mercury_engines import MercuryError
-from mercury_serve.batch.rows import Json, Outcome, Row, RowRequest, openai_row
 from mercury_serve.batch.service.jobs import OPEN_STATUSES, lock_job, set_status, update_job
-from mercury_serve.batch.service.store import Store, database_time
-from mercury_serve.batch.service.tables import jobs, rows
-from mercury_serve.batch.service.uploads import UploadStore
 from mercury_serve.lanes import sharing_the_gil
+from mercury_serve.offline.rows import Json, Outcome, Row, RowRequest, openai_row
 from mercury_serve.protocol.errors import ApiError
 from mercury_serve.readers import jsonl_objects, lines_of
+from mercury_serve.store.database import Store, database_time
+from mercury_serve.store.files import UploadStore
+from mercury_serve.store.tables import jobs, rows
 
 LEASE_SECONDS = 15.0
 _PAGE_ROWS = 500

@@ -10,12 +10,7 @@ from fastapi import FastAPI, Request
 from starlette.responses import JSONResponse, Response
 
 from mercury_engines import MercuryError
-from mercury_serve.batch.service.owners import Owners
 from mercury_serve.batch.service.queries import invalid_value, is_newest_first, whole_number
-from mercury_serve.batch.service.store import Store, unavailable
-from mercury_serve.batch.service.turn_rows import as_row
-from mercury_serve.batch.service.turns import Turns
-from mercury_serve.batch.service.uploads import listing
 from mercury_serve.gateway.auth import Authenticator
 from mercury_serve.gateway.models import Catalogue
 from mercury_serve.gateway.responses_api import Conversation, ResponsesBuilder
@@ -24,6 +19,11 @@ from mercury_serve.protocol.access import Key, tenant_of
 from mercury_serve.protocol.errors import ApiError
 from mercury_serve.protocol.items import Json
 from mercury_serve.protocol.responses_api import ResponsesBody
+from mercury_serve.store.database import Store, unavailable
+from mercury_serve.store.files import listing
+from mercury_serve.store.owners import Owners
+from mercury_serve.store.response_rows import as_row
+from mercury_serve.store.responses import Turns
 
 logger = logging.getLogger(__name__)
 

@@ -11,21 +11,21 @@ from starlette.datastructures import FormData, UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.responses import Response, StreamingResponse
 
-from mercury_serve.batch.rows import Json
 from mercury_serve.batch.service.jobs import Jobs
-from mercury_serve.batch.service.owners import Owners
 from mercury_serve.batch.service.queries import invalid_value, is_newest_first, whole_number
 from mercury_serve.batch.service.responses import StoredResponses
 from mercury_serve.batch.service.scheduler import BatchScheduler
-from mercury_serve.batch.service.store import Store, off_loop
-from mercury_serve.batch.service.uploads import CHUNK_BYTES, UploadStore
 from mercury_serve.gateway.app import Api
 from mercury_serve.gateway.models import Catalogue
 from mercury_serve.gateway.routes import read_body
+from mercury_serve.offline.rows import Json
 from mercury_serve.protocol.access import Key
 from mercury_serve.protocol.body import Body, parse_duration, parse_json
 from mercury_serve.protocol.errors import ApiError
 from mercury_serve.protocol.routes import ROUTES
+from mercury_serve.store.database import Store, off_loop
+from mercury_serve.store.files import CHUNK_BYTES, UploadStore
+from mercury_serve.store.owners import Owners
 
 Caller = Callable[[Request], Key | None]
 

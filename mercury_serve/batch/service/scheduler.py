@@ -8,20 +8,20 @@ from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from mercury_serve.batch.rows import Json, Outcome, RowRequest
-from mercury_serve.batch.runner import TenantQuota, answer, parse_request, run_rows
 from mercury_serve.batch.service.lease import LEASE_SECONDS, JobLease, LeaseLost, take_jobs
-from mercury_serve.batch.service.owners import Owners
-from mercury_serve.batch.service.store import Store, off_loop
-from mercury_serve.batch.service.turns import sweep_turns
-from mercury_serve.batch.service.uploads import UploadStore
 from mercury_serve.gateway.models import Models, ServedModel
 from mercury_serve.gateway.rate_limiter import Account, RateLimiter, Rates
+from mercury_serve.offline.rows import Json, Outcome, RowRequest
+from mercury_serve.offline.runner import TenantQuota, answer, parse_request, run_rows
 from mercury_serve.protocol.access import Key
 from mercury_serve.protocol.errors import ApiError, unknown_model
 from mercury_serve.protocol.objectives import Objectives
 from mercury_serve.protocol.replica import BatchShare, ReplicaRequest
 from mercury_serve.protocol.requests import GenerationRequest
+from mercury_serve.store.database import Store, off_loop
+from mercury_serve.store.files import UploadStore
+from mercury_serve.store.owners import Owners
+from mercury_serve.store.responses import sweep_turns
 
 logger = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from mercury_engines.backends.choice import BackendChoice
 from mercury_engines.backends.native.library import usable_sets
 from mercury_engines.backends.registry import loader_of
 from mercury_engines.models.model import Model
-from mercury_engines.models.source import locate
+from mercury_engines.models.sources.source import locate
 from mercury_engines.options import EngineOptions
 from mercury_engines.progress import silent
 

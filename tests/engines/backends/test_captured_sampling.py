@@ -11,7 +11,7 @@ import torch
 from mercury_engines import Engine, Sampling, kernels
 from mercury_engines.backends.capturable import CapturableCall
 from mercury_engines.backends.cuda.graph_runner import GraphRunner
-from mercury_engines.runtime.dflash_drafter import DFlashDrafter
+from mercury_engines.drafters.dflash import DFlashDrafter
 from mercury_engines.state.request import EngineRequest
 from tests.support.checkpoints import random_prompts
 from tests.support.goldens import GOLDENS, load_golden

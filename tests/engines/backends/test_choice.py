@@ -9,7 +9,7 @@ from mercury_engines.backends.onnx.backend import OnnxRuntimeBackend
 from mercury_engines.backends.selection import candidates
 from mercury_engines.backends.tensorrt import library
 from mercury_engines.models.model import Model
-from mercury_engines.models.source import locate
+from mercury_engines.models.sources.source import locate
 from mercury_engines.options import EngineOptions
 from tests.support.goldens import BACKENDS, FAMILIES, GOLDENS, load_golden
 

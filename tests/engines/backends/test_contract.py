@@ -13,7 +13,7 @@ from mercury_engines.backends.onnx.backend import OnnxRuntimeBackend
 from mercury_engines.backends.onnx.export import export
 from mercury_engines.models.denoiser import Block, Slot
 from mercury_engines.models.model import Model
-from mercury_engines.models.source import locate
+from mercury_engines.models.sources.source import locate
 from tests.support.checkpoints import oracle, random_prompts
 
 

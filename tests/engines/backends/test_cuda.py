@@ -11,11 +11,11 @@ from mercury_engines import Engine, MercuryError, Sampling
 from mercury_engines.backends.base import Span
 from mercury_engines.backends.cuda import graph_runner
 from mercury_engines.backends.cuda.packing import bucket, padded_rows
-from mercury_engines.backends.eager.backend import TorchBackend
+from mercury_engines.backends.torch.backend import TorchBackend
 from mercury_engines.benchmark.shapes import SHAPES
 from mercury_engines.devices import Gpu
 from mercury_engines.models.model import Model
-from mercury_engines.models.source import ModelSource
+from mercury_engines.models.sources.source import ModelSource
 from mercury_engines.state.request import EngineRequest
 from tests.support.checkpoints import random_prompts, write_checkpoint
 from tests.support.goldens import generations, load_golden

@@ -6,10 +6,10 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from mercury_engines import Engine, MercuryError, Sampling
 from mercury_engines.backends.base import Span
-from mercury_engines.backends.eager.backend import TorchBackend
-from mercury_engines.backends.eager.placement import place_layers
+from mercury_engines.backends.torch.backend import TorchBackend
+from mercury_engines.backends.torch.placement import place_layers
 from mercury_engines.models.model import Model
-from mercury_engines.models.source import locate
+from mercury_engines.models.sources.source import locate
 
 
 def test_layers_spill_to_the_next_gpu_only_when_they_must(llama):

@@ -11,9 +11,9 @@ import pytest
 from mercury_engines import Engine, MercuryError, Sampling
 from mercury_engines.backends.builds import cache_root
 from mercury_engines.backends.native.library import load_kernels, usable_sets
-from mercury_engines.models.adapters import ADAPTER_WEIGHTS, AdapterFiles
 from mercury_engines.models.model import Model
-from mercury_engines.models.source import locate
+from mercury_engines.models.sources.source import locate
+from mercury_engines.models.weights.adapters import ADAPTER_WEIGHTS, AdapterFiles
 from mercury_serve.config import Settings
 from mercury_serve.replica.loading import load_engine, start_async_engine
 from mercury_serve.text.model_text import ModelText

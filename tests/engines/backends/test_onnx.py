@@ -8,7 +8,7 @@ from mercury_engines import Engine
 from mercury_engines.backends.base import Span
 from mercury_engines.backends.onnx.export import export
 from mercury_engines.models.model import Model
-from mercury_engines.models.source import locate
+from mercury_engines.models.sources.source import locate
 from tests.support.checkpoints import random_prompts
 
 

@@ -12,7 +12,7 @@ from mercury_engines import Engine, MercuryError, Sampling
 from mercury_engines.backends.base import Span
 from mercury_engines.backends.parallel.shard import Shard
 from mercury_engines.models.model import Model
-from mercury_engines.models.source import locate
+from mercury_engines.models.sources.source import locate
 from tests.support.checkpoints import oracle, random_prompts, write_checkpoint
 from tests.support.goldens import GOLDENS, check_generations, check_logits, load_golden
 from tests.support.servers import eventually

@@ -16,7 +16,7 @@ from mercury_engines.backends.tensorrt.library import find_library
 from mercury_engines.backends.tensorrt.ranges import Ranges
 from mercury_engines.backends.tensorrt.specs import plan_spec_for
 from mercury_engines.models.model import Model
-from mercury_engines.models.source import locate
+from mercury_engines.models.sources.source import locate
 from mercury_engines.options import EngineOptions
 from mercury_serve.cli.main import app
 from tests.support.checkpoints import edit_json, write_checkpoint

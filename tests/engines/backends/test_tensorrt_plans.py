@@ -11,7 +11,7 @@ from mercury_engines import Engine, MercuryError, devices
 from mercury_engines.backends.tensorrt import plans
 from mercury_engines.backends.tensorrt.specs import plan_spec_for
 from mercury_engines.models.model import Model
-from mercury_engines.models.source import locate
+from mercury_engines.models.sources.source import locate
 from mercury_engines.options import EngineOptions
 from tests.support.checkpoints import edit_json
 from tests.support.pretend_tensorrt import pretend_tensorrt

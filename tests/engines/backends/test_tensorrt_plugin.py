@@ -19,7 +19,7 @@ from mercury_engines.backends.tensorrt import plans, plugin, ranges
 from mercury_engines.backends.tensorrt.backend import TensorRtBackend
 from mercury_engines.backends.tensorrt.loader import Loader
 from mercury_engines.models.model import Model
-from mercury_engines.models.source import locate
+from mercury_engines.models.sources.source import locate
 from mercury_engines.optimize.job import QuantTarget, optimize
 from mercury_engines.options import EngineOptions
 from mercury_engines.progress import silent

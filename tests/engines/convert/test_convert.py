@@ -9,13 +9,13 @@ import torch
 from filelock import FileLock
 
 from mercury_engines import Engine, MercuryError, Sampling
-from mercury_engines.backends.eager.ops import TorchOps
+from mercury_engines.backends.torch.ops import TorchOps
 from mercury_engines.convert import job
 from mercury_engines.convert.batches import make_batch
 from mercury_engines.convert.collect import collect
 from mercury_engines.models.denoiser import REVEALED, denoise
 from mercury_engines.models.model import Model
-from mercury_engines.models.source import locate
+from mercury_engines.models.sources.source import locate
 from tests.support.checkpoints import random_prompts
 
 PROMPTS = random_prompts([5] * 12)

@@ -24,8 +24,8 @@ from mercury_engines.kernels import attention, attention_plugin, experts, matmul
 from mercury_engines.kernels.hadamard import NO_OPERAND, Operand
 from mercury_engines.kernels.launch import Target
 from mercury_engines.models.config import AttentionConfig, MoeConfig
-from mercury_engines.models.packed import STORAGE_DTYPES, Packed
 from mercury_engines.models.rope import Rope
+from mercury_engines.models.weights.packed import STORAGE_DTYPES, Packed
 
 CAPABILITY = int(sys.argv[1])
 TARGET = Target.of(torch.device("meta"), 132, CAPABILITY)

@@ -9,7 +9,7 @@ import torch
 
 from mercury_engines import Engine, Sampling
 from mercury_engines.backends.base import Span
-from mercury_engines.denoise.uniform import noise
+from mercury_engines.methods.uniform import noise
 from mercury_engines.models.config import read_config
 from tests.support.checkpoints import VOCAB_SIZE, random_prompts
 from tests.support.gemma import CANVAS

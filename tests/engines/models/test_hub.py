@@ -7,8 +7,8 @@ import huggingface_hub
 import pytest
 
 from mercury_engines import MercuryError
-from mercury_engines.models import hub as downloads
-from mercury_engines.models.source import locate
+from mercury_engines.models.sources import hub as downloads
+from mercury_engines.models.sources.source import locate
 from mercury_serve.config import Settings, with_pinned_revision
 from mercury_serve.replica.loading import load_engine
 from mercury_serve.text.model_text import ModelText

@@ -10,7 +10,7 @@ from mercury_engines import Engine, MercuryError
 from mercury_engines.backends import memory
 from mercury_engines.backends.base import Span
 from mercury_engines.models.model import Model
-from mercury_engines.models.source import locate
+from mercury_engines.models.sources.source import locate
 from tests.support.checkpoints import edit_json, write_checkpoint
 from tests.support.goldens import GOLDENS
 

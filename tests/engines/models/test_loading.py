@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from mercury_engines import Engine, MercuryError
 from mercury_engines.models.config import read_config
 from mercury_engines.models.model import Model
-from mercury_engines.models.source import locate
+from mercury_engines.models.sources.source import locate
 from mercury_engines.models.tokens import read_stop_token_ids
 from tests.support.checkpoints import EOS, edit_json, write_checkpoint
 

@@ -9,8 +9,8 @@ from huggingface_hub import constants
 from pyarrow import fs
 
 from mercury_engines import Engine, MercuryError
-from mercury_engines.models.hub import NotDownloadedError
-from mercury_engines.models.source import locate
+from mercury_engines.models.sources.hub import NotDownloadedError
+from mercury_engines.models.sources.source import locate
 from mercury_serve.config import Settings, with_pinned_revision
 from tests.support.checkpoints import edit_json
 

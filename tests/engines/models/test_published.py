@@ -9,10 +9,10 @@ from safetensors.torch import load_file, save_file
 
 from mercury_engines import Engine, MercuryError, Sampling
 from mercury_engines.backends.base import Span
-from mercury_engines.backends.eager.ops import TorchOps
+from mercury_engines.backends.torch.ops import TorchOps
 from mercury_engines.models.denoiser import DenoiserConfig, denoiser_shapes
 from mercury_engines.models.model import Model, save_denoiser
-from mercury_engines.models.source import Conversion, locate, write_manifest
+from mercury_engines.models.sources.source import Conversion, locate, write_manifest
 from tests.support.checkpoints import edit_json, oracle, random_prompts, write_checkpoint
 from tests.support.goldens import (
     BACKENDS,

@@ -7,11 +7,11 @@ import torch
 
 from mercury_engines import Engine, MercuryError
 from mercury_engines.backends.base import Span
-from mercury_engines.backends.eager.backend import TorchBackend
-from mercury_engines.backends.eager.ops import TorchOps
-from mercury_engines.models.checkpoint import stored_names
+from mercury_engines.backends.torch.backend import TorchBackend
+from mercury_engines.backends.torch.ops import TorchOps
 from mercury_engines.models.model import Model
-from mercury_engines.models.source import locate
+from mercury_engines.models.sources.source import locate
+from mercury_engines.models.weights.checkpoint import stored_names
 from tests.support.goldens import GOLDENS
 
 

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from mercury_engines import Engine, MercuryError, Sampling
 from mercury_engines.convert.job import Recipe, convert
 from mercury_engines.models.model import Model
-from mercury_engines.models.source import locate
+from mercury_engines.models.sources.source import locate
 from tests.support.checkpoints import (
     edit_json,
     greedy_answer,

@@ -15,9 +15,9 @@ from mercury_engines.backends.onnx.backend import OnnxRuntimeBackend
 from mercury_engines.backends.onnx.export import export
 from mercury_engines.models.config import read_config
 from mercury_engines.models.model import Model
-from mercury_engines.models.packed import Packed
-from mercury_engines.models.quantised import save_weights
-from mercury_engines.models.source import locate
+from mercury_engines.models.sources.source import locate
+from mercury_engines.models.weights.packed import Packed
+from mercury_engines.models.weights.quantised import save_weights
 from mercury_engines.optimize import fidelity
 from mercury_engines.optimize.job import QuantTarget, optimize
 from mercury_engines.optimize.samples import sample_of

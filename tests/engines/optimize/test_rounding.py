@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from mercury_engines.models.packed import hadamard_rotate, packed_bytes, round_to_nearest
+from mercury_engines.models.weights.packed import hadamard_rotate, packed_bytes, round_to_nearest
 from mercury_engines.optimize.budget import Option, choose
 from mercury_engines.optimize.rounding import Curvature, rounded, with_residual
 

@@ -5,9 +5,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from mercury_engines.denoise.acceptance import Proposal
+from mercury_engines.drafters.acceptance import Proposal
 from mercury_engines.state.request import EngineRequest
-from tests.engines.runtime.test_drafting import GREEDY, PROMPTS, SAMPLINGS, answers, load
+from tests.engines.drafters.test_drafting import GREEDY, PROMPTS, SAMPLINGS, answers, load
 from tests.support.checkpoints import VOCAB_SIZE, random_prompts
 from tests.support.scripted import all_pages_are_back, run_to_end, tokens_of
 
@@ -49,7 +49,7 @@ def test_what_the_draft_model_cannot_take_is_answered_at_low(llama, stranger, ad
 def test_near_misses_are_accepted_from_the_draft_model_and_never_from_a_lookup(
     llama, stranger, monkeypatch
 ):
-    monkeypatch.setattr("mercury_engines.denoise.pace.TOLERANCES", {"low": 1e-30})
+    monkeypatch.setattr("mercury_engines.methods.pace.TOLERANCES", {"low": 1e-30})
     low, prompts = replace(GREEDY, quality="low"), PROMPTS[:1]
     exact = answers(load(llama).generate(prompts, GREEDY))
     assert answers(load(llama).generate(prompts, low)) == exact
@@ -58,7 +58,7 @@ def test_near_misses_are_accepted_from_the_draft_model_and_never_from_a_lookup(
     def sure_of_itself(text, ending, source, rates, width, price):
         return Proposal([9] * width, ["wrong"] * width, [1.0] * width, first_scored=width)
 
-    monkeypatch.setattr("mercury_engines.runtime.drafting.look_up", sure_of_itself)
+    monkeypatch.setattr("mercury_engines.drafters.composite.look_up", sure_of_itself)
     assert answers(load(llama, draft_model=stranger).generate(prompts, low)) == exact
 
 
@@ -85,7 +85,7 @@ def test_the_two_models_share_time_and_background_work_yields(
 def test_speculative_decoding_gives_up_its_pages_to_the_draft_models_own_requests(
     llama, monkeypatch
 ):
-    monkeypatch.setattr("mercury_engines.runtime.drafting._DRAFT_CACHE_TOKENS", 1)
+    monkeypatch.setattr("mercury_engines.drafters.composite._DRAFT_CACHE_TOKENS", 1)
     loop = load(llama, draft_model=llama, max_model_len=256, kv_cache_tokens=1024).loop
     long, other = random_prompts([150, 200])
     loop.add(EngineRequest("large", long, replace(GREEDY, max_new_tokens=100)))

@@ -13,7 +13,7 @@ from pyarrow import parquet
 
 from mercury_engines import MercuryError
 from mercury_serve.batch.command.task import AnswerColumns, Task
-from mercury_serve.batch.rows import Outcome
+from mercury_serve.offline.rows import Outcome
 from tests.serve.batch.test_files import workbook
 from tests.serve.batch.test_tables import folder_of
 from tests.support.batch_jobs import Echo, answers, job_for

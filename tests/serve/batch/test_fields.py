@@ -9,8 +9,8 @@ import pytest
 from mercury_engines import MercuryError, RequestError
 from mercury_serve import LLM, GenerationStage
 from mercury_serve.batch.command.task import Task
-from mercury_serve.batch.rows import RowRequest
-from mercury_serve.batch.runner import parse_request
+from mercury_serve.offline.rows import RowRequest
+from mercury_serve.offline.runner import parse_request
 from tests.support.batch_jobs import Echo, job_for, mercury
 from tests.support.servers import HELLO, json_lines, write_rows
 

@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 from typer.testing import CliRunner
 
 from mercury_engines import MercuryError
-from mercury_serve.batch.rows import Outcome
 from mercury_serve.cli.main import app
+from mercury_serve.offline.rows import Outcome
 from mercury_serve.protocol.errors import internal_error
 from tests.support.batch_jobs import Echo, answers, job_for
 from tests.support.servers import json_lines, run_mercury

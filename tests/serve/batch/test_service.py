@@ -9,12 +9,12 @@ import pytest
 from openai.types import Batch, FileObject
 
 from mercury_engines import MercuryError
-from mercury_serve.batch.rows import Outcome
 from mercury_serve.batch.service import lease
 from mercury_serve.batch.service.jobs import Jobs
-from mercury_serve.batch.service.store import Store
-from mercury_serve.batch.service.uploads import UploadStore
+from mercury_serve.offline.rows import Outcome
 from mercury_serve.protocol.access import digest
+from mercury_serve.store.database import Store
+from mercury_serve.store.files import UploadStore
 from tests.support.checkpoints import EOS
 from tests.support.scripted import scripted_loop
 from tests.support.servers import eventually, json_lines, refusal, scripted_server, write_rows

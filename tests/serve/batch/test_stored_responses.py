@@ -9,8 +9,8 @@ import pytest
 import sqlalchemy
 from openai.types.responses import ResponseItemList
 
-from mercury_serve.batch.service.store import Store
 from mercury_serve.protocol.access import digest
+from mercury_serve.store.database import Store
 from tests.support.checkpoints import EOS
 from tests.support.servers import eventually, refusal
 

@@ -19,7 +19,7 @@ from mercury_serve import LLM, GenerationStage, SamplingParams
 from mercury_serve.batch.command import files, sinks
 from mercury_serve.batch.command.files import StoragePath
 from mercury_serve.batch.command.task import AnswerColumns, Task, arrow_table
-from mercury_serve.batch.rows import Outcome
+from mercury_serve.offline.rows import Outcome
 from tests.support.batch_jobs import Echo, answers, job_for, mercury
 from tests.support.servers import HELLO, json_lines, loopback_only, saying
 

@@ -7,8 +7,8 @@ import torch
 from typer.testing import CliRunner
 
 from mercury_engines import MercuryError
-from mercury_serve.cli import serve
 from mercury_serve.cli.main import app
+from mercury_serve.cli.serve import command as serve
 from mercury_serve.config.vllm import translate
 
 

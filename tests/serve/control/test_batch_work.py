@@ -4,11 +4,11 @@ import pytest
 
 from mercury_engines import Sampling
 from mercury_engines.state.request import EngineRequest
+from mercury_serve.batch.command.planner import JobGoal, JobPlanner
 from mercury_serve.control.background import BackgroundBudget
 from mercury_serve.control.controller import Controller
 from mercury_serve.control.cost import CostModel
 from mercury_serve.control.deadline_state import DeadlineState
-from mercury_serve.control.job_planner import JobGoal, JobPlanner
 from tests.support.scripted import (
     START,
     all_pages_are_back,

@@ -24,7 +24,7 @@ def test_a_request_keeps_its_age_and_its_time_left_on_another_clock(skew):
 
 def test_the_watchdog_kills_a_frozen_process_and_no_other():
     script = (
-        "from mercury_serve.deploy.watchdog import *; die_if_frozen(0.03); "
+        "from mercury_serve.deploy.deployments.watchdog import *; die_if_frozen(0.03); "
         "time.sleep(2); print(flush=True); time.sleep(99)"
     )
     with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as process:

@@ -308,7 +308,7 @@ AWKWARD = {
 @pytest.mark.parametrize("name", AWKWARD)
 def test_without_strict_what_a_grammar_cannot_enforce_is_left_to_the_model(serve_script, name):
     from mercury_serve.protocol.formats import Format
-    from mercury_serve.text.grammar import Markup, grammar_for
+    from mercury_serve.text.grammar.builder import Markup, grammar_for
 
     model = Everything.model_json_schema()
     definitions = (

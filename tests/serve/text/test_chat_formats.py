@@ -11,8 +11,8 @@ from llguidance import LLMatcher, LLTokenizer
 from mercury_engines import MercuryError, RequestError
 from mercury_serve.protocol.formats import Format
 from mercury_serve.protocol.messages import Message, Tool
-from mercury_serve.text.chat_formats import GEMMA, HERMES, LLAMA3, SMOLLM2
-from mercury_serve.text.gemma_arguments import arguments_rule
+from mercury_serve.text.chat.formats import GEMMA, HERMES, LLAMA3, SMOLLM2
+from mercury_serve.text.grammar.gemma_arguments import arguments_rule
 from mercury_serve.text.output_parser import OutputParser
 from mercury_serve.text.tokenizer import Tokenizer
 from tests.support.checkpoints import EOS, TEMPLATE

@@ -14,8 +14,8 @@ from llguidance import LLMatcher, LLTokenizer
 
 from mercury_engines import RequestError
 from mercury_serve.protocol.formats import Format
-from mercury_serve.text.glossary import Spellings
-from mercury_serve.text.grammar import Markup, grammar_for
+from mercury_serve.text.grammar.builder import Markup, grammar_for
+from mercury_serve.text.terms.glossary import Spellings
 
 BYTES = LLTokenizer("byte")
 NAMES = st.sampled_from("abc")
@@ -103,7 +103,7 @@ def test_a_plain_schema_is_not_refused():
 
 @given(schema=SCHEMAS, definitions=st.dictionaries(NAMES, SCHEMAS), is_strict=st.booleans())
 def test_any_schema_is_refused_or_gives_valid_json(schema, definitions, is_strict):
-    from mercury_serve.text.json_glossary import JsonRewriter
+    from mercury_serve.text.terms.json_glossary import JsonRewriter
 
     whole = {"type": "object", "properties": {"v": schema}, "required": ["v"], "$defs": definitions}
     if text := some_answer(Format("json", whole, "schema", is_strict)):

@@ -14,17 +14,17 @@ from pathlib import Path
 import pytest
 from tokenizers import AddedToken
 
-from mercury_engines.models.checkpoint import stored_names
 from mercury_engines.models.config import is_drafter, parse_config, read_config
 from mercury_engines.models.decoder import decoder_shapes
 from mercury_engines.models.dflash import dflash_shapes
 from mercury_engines.models.dflash_config import read_dflash_config
 from mercury_engines.models.tokens import read_added_tokens
+from mercury_engines.models.weights.checkpoint import stored_names
 from mercury_serve.config import Settings
 from mercury_serve.protocol.messages import Message, Tool
 from mercury_serve.protocol.requests import ChatRequest
 from mercury_serve.replica.structured_output import CompiledGrammar, GrammarConstraint, TokenTable
-from mercury_serve.text.grammar import Markup, grammar_for
+from mercury_serve.text.grammar.builder import Markup, grammar_for
 from mercury_serve.text.model_text import ModelText
 from mercury_serve.text.output_parser import OutputParser
 from mercury_serve.text.prompts import prompts_of

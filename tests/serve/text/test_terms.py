@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mercury_serve.protocol.access import FilterSettings
-from mercury_serve.text.content_filter import ContentFilter, StreamFilter
-from mercury_serve.text.glossary import GlossaryRewriter, Spellings
+from mercury_serve.text.terms.content_filter import ContentFilter, StreamFilter
+from mercury_serve.text.terms.glossary import GlossaryRewriter, Spellings
 
 SPELLINGS = Spellings(
     {"Acme Pay": "Acme Pay", "acme": "the firm", "C++": "cpp", "東京": "Tokyo", "a": "a a"}

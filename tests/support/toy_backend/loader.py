@@ -3,8 +3,8 @@
 import torch
 
 from mercury_engines.backends import memory
-from mercury_engines.backends.eager.backend import TorchBackend
 from mercury_engines.backends.loader import BackendLoader, OpenedBackend
+from mercury_engines.backends.torch.backend import TorchBackend
 
 
 class Loader(BackendLoader):

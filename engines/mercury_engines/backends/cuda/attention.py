@@ -11,7 +11,7 @@ from mercury_engines.kernels.hadamard import NO_OPERAND, Operand
 from mercury_engines.kernels.launch import Target
 from mercury_engines.kernels.rows import HeadNorms, rotate
 from mercury_engines.models.config import DecoderConfig
-from mercury_engines.models.packed import MAX_HADAMARD_BLOCK
+from mercury_engines.models.weights.packed import MAX_HADAMARD_BLOCK
 
 
 class PassAttention:

@@ -8,15 +8,15 @@ from torch import Tensor
 from torch.nn import functional
 
 from mercury_engines.backends.cuda.attention import PassAttention
-from mercury_engines.backends.eager.ops import Attend, TorchOps, Weights, beyond_capacity
 from mercury_engines.backends.lora import LoraBatch
+from mercury_engines.backends.torch.ops import Attend, TorchOps, Weights, beyond_capacity
 from mercury_engines.kernels import experts as routing
 from mercury_engines.kernels import matmul, rows
 from mercury_engines.kernels.hadamard import NO_OPERAND, Operand
 from mercury_engines.kernels.launch import Target
 from mercury_engines.models.config import MoeConfig
 from mercury_engines.models.ops import Ops
-from mercury_engines.models.packed import Packed
+from mercury_engines.models.weights.packed import Packed
 
 _CUBLAS_ROWS = 17  # From this many rows, cuBLAS is faster than our kernel on unquantised weights.
 

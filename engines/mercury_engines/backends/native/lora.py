@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from mercury_engines.backends.base import Span
-from mercury_engines.models.adapters import Adapter, adaptable
 from mercury_engines.models.config import DecoderConfig
+from mercury_engines.models.weights.adapters import Adapter, adaptable
 
 FACTORS_WIDTH = 6
 """The size of the C struct `Factors` in `rows.c`, counted in floats as a program's columns are."""

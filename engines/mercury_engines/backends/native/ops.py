@@ -10,10 +10,10 @@ from torch import Tensor
 from mercury_engines.backends.native.lora import FACTORS_WIDTH
 from mercury_engines.backends.native.program import Opcode, Program, Value
 from mercury_engines.backends.native.weights import WeightFiles
-from mercury_engines.models.adapters import adaptable
 from mercury_engines.models.config import MoeConfig
 from mercury_engines.models.ops import Ops
-from mercury_engines.models.packed import Packed, hadamard_rotate, round_to_nearest
+from mercury_engines.models.weights.adapters import adaptable
+from mercury_engines.models.weights.packed import Packed, hadamard_rotate, round_to_nearest
 
 
 class NativeOps(Ops[Value]):

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from mercury_engines.backends.native.program import CACHE_LINE, TABLES, WEIGHTS, Opcode, Value
 from mercury_engines.models.model import Model
-from mercury_engines.models.packed import GROUP, Packed
+from mercury_engines.models.weights.packed import GROUP, Packed
 
 _BLOCK, _PANEL = 64, 32  # These must match `kernels.h`.
 

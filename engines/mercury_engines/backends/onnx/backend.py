@@ -18,10 +18,10 @@ from mercury_engines.backends.layout import conditioning_of, lay_out, run_groupe
 from mercury_engines.backends.lora import adapters_of
 from mercury_engines.backends.mapped_files import MappedFiles
 from mercury_engines.backends.onnx.loader import WEIGHTS_FILE
-from mercury_engines.models.adapters import Adapter, Factors, adaptable
 from mercury_engines.models.denoiser import Block, Slot
 from mercury_engines.models.gemma import Conditioning
 from mercury_engines.models.model import Model
+from mercury_engines.models.weights.adapters import Adapter, Factors, adaptable
 from mercury_engines.options import DEFAULT_VARIANT, Variant
 
 Arrays = Mapping[str, NDArray[Any]]

@@ -13,11 +13,11 @@ from torch import Tensor
 from mercury_engines.backends.onnx import experts as moe_nodes
 from mercury_engines.backends.onnx.attention import PagedAttention
 from mercury_engines.backends.onnx.writer import GraphWriter
-from mercury_engines.models.adapters import adaptable
 from mercury_engines.models.config import MoeConfig
 from mercury_engines.models.model import Model
 from mercury_engines.models.ops import Ops
-from mercury_engines.models.packed import Packed
+from mercury_engines.models.weights.adapters import adaptable
+from mercury_engines.models.weights.packed import Packed
 from mercury_engines.options import Variant
 
 MakeAttention = Callable[..., PagedAttention]

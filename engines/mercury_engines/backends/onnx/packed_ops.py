@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mercury_engines.backends.onnx.ops import OnnxOps
 from mercury_engines.backends.onnx.writer import ORT_DOMAIN
-from mercury_engines.models.packed import (
+from mercury_engines.models.weights.packed import (
     GROUP,
     MAX_LEVEL,
     Packed,

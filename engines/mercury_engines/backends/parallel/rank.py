@@ -8,13 +8,13 @@ from torch import Tensor
 
 from mercury_engines.backends.base import Activations, Backend, Span
 from mercury_engines.backends.choice import BackendChoice
-from mercury_engines.backends.eager.placement import open_torch
 from mercury_engines.backends.kv_cache import CPU
 from mercury_engines.backends.memory import affordable_pages
 from mercury_engines.backends.parallel.group import Group
 from mercury_engines.backends.parallel.shard import ROW_PARALLEL, VOCAB_PARALLEL, Shard
 from mercury_engines.backends.tensorrt.backend import TensorRtBackend, open_plans
 from mercury_engines.backends.tensorrt.specs import plan_spec_for
+from mercury_engines.backends.torch.placement import open_torch
 from mercury_engines.models.model import Model
 from mercury_engines.models.ops import Ops
 from mercury_engines.options import EngineOptions

@@ -26,7 +26,7 @@ from mercury_engines.files import (
 )
 from mercury_engines.machine import usable_memory
 from mercury_engines.models.model import Model
-from mercury_engines.models.packed import GROUP
+from mercury_engines.models.weights.packed import GROUP
 from mercury_engines.options import DEFAULT_VARIANT, Variant
 from mercury_engines.progress import Progress, silent
 

@@ -15,9 +15,9 @@ from mercury_engines.backends import builds, loading
 from mercury_engines.backends.base import Span
 from mercury_engines.backends.native import library, loader
 from mercury_engines.backends.native.backend import NativeBackend
-from mercury_engines.models.adapters import AdapterFiles
 from mercury_engines.models.denoiser import Block, Slot
-from mercury_engines.models.packed import hadamard_rotate
+from mercury_engines.models.weights.adapters import AdapterFiles
+from mercury_engines.models.weights.packed import hadamard_rotate
 from mercury_engines.options import EngineOptions
 from mercury_engines.progress import silent
 from tests.support.checkpoints import edit_json, random_prompts, write_checkpoint

@@ -1,0 +1,1 @@
+"""The torch back end. Its eager operations are also the reference for all the others."""

@@ -1,0 +1,95 @@
+"""Chooses the torch back end's kernels, and opens it on one device or several."""
+
+from dataclasses import replace
+from importlib import util
+
+from mercury_engines.backends import memory
+from mercury_engines.backends.base import Backend
+from mercury_engines.backends.choice import BackendChoice
+from mercury_engines.backends.loader import BackendLoader, OpenedBackend, precision_for
+from mercury_engines.backends.parallel.leader import ShardedBackend
+from mercury_engines.backends.parallel.shard import require_divisible
+from mercury_engines.backends.torch.backend import TorchBackend
+from mercury_engines.backends.torch.placement import backend_kwargs, open_torch, place_layers
+from mercury_engines.devices import AMPERE, Gpu
+from mercury_engines.errors import MercuryError
+from mercury_engines.models.model import Model
+from mercury_engines.options import KERNELS, EngineOptions
+from mercury_engines.progress import Progress
+
+
+class Loader(BackendLoader):
+    """Offers one choice for each kind of attention kernel that can run here."""
+
+    def choices(
+        self, model: Model | None, options: EngineOptions, gpus: tuple[Gpu, ...], reason: str
+    ) -> list[BackendChoice]:
+        size = options.tensor_parallel_size
+        precision = precision_for("torch", options.precision, gpus, model)
+        require_divisible(model, size, len(gpus), precision)
+        choice = BackendChoice("torch", precision, reason, gpus)
+        if size > 1 and options.has_adapters:
+            raise MercuryError(
+                "tensor_parallel_size above 1 cannot mix adapters; use merge_adapter"
+            )
+        found = []
+        for kernels in KERNELS if options.kernels == "auto" else [options.kernels]:
+            fault = _kernels_obstacle(kernels, choice, options, model)
+            if fault and options.kernels != "auto":
+                raise MercuryError(f"cannot use {kernels} kernels, because {fault}")
+            if fault and gpus:
+                choice = replace(choice, reason=f"{choice.reason}; not {kernels}, because {fault}")
+            if not fault:
+                # Only plain kernels can spread one replica's layers over further GPUs.
+                used = gpus if kernels == "plain" and size == 1 else gpus[:size]
+                found.append(replace(choice, kernels=kernels, gpus=used))
+        return found
+
+    def open(
+        self, model: Model, choice: BackendChoice, options: EngineOptions, progress: Progress
+    ) -> OpenedBackend:
+        if options.tensor_parallel_size > 1:
+            return OpenedBackend(ShardedBackend(model, choice, options), choice)
+        gpu = choice.gpus[0] if choice.gpus else None
+        try:
+            num_pages = memory.affordable_pages(model, choice, options, gpu)
+        except MercuryError:
+            if len(choice.gpus) < 2:
+                raise
+            return OpenedBackend(_spread_by_layer(model, choice, options), choice)
+        return OpenedBackend(open_torch(model, choice, options, num_pages, gpu), choice)
+
+
+def _kernels_obstacle(
+    kernels: str, choice: BackendChoice, options: EngineOptions, model: Model | None
+) -> str | None:
+    if kernels == "plain":
+        return None
+    if not choice.gpus or choice.gpus[0].capability < AMPERE:
+        return "there is no GPU of compute capability 8.0 or later"
+    for package in {"triton", kernels}:
+        if not util.find_spec(package.replace("-", "_")):
+            return f"{package} is not installed"
+    if kernels == "triton":
+        return None
+    if choice.precision == "fp32":
+        return "it does not run fp32"
+    if options.variant.int8_cache:
+        return "it does not read an int8 cache"
+    layers = model.config.cache_layers if model else ()
+    if any(layer.window or layer.head_size % 8 or layer.head_size > 256 for layer in layers):
+        return "it does not take this model's head size or sliding window"
+    if any(layer.is_causal for layer in layers):
+        return "it does not take this drafter's causal layers"
+    if model and model.denoiser:
+        return "its pages are too long for the denoiser's window"
+    return None
+
+
+def _spread_by_layer(model: Model, choice: BackendChoice, options: EngineOptions) -> Backend:
+    dtype = memory.dtype_of(choice)
+    num_pages = memory.pages_for(memory.cpu_cache_tokens(model, choice, options), choice)
+    free = [memory.gpu_budget(gpu, gpu.free_bytes(), options) for gpu in choice.gpus]
+    devices = place_layers(model, dtype, num_pages * memory.PAGE_SIZE, free, choice.precision)
+    kwargs = backend_kwargs(choice, options)
+    return TorchBackend(model, num_pages, memory.PAGE_SIZE, dtype, devices, **kwargs)

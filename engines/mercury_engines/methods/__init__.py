@@ -1,0 +1,1 @@
+"""The decoding methods, which turn forward passes into final tokens."""

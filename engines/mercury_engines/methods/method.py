@@ -1,0 +1,118 @@
+"""The interface between the step loop and a decoding method."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+from mercury_engines.backends.base import Span
+from mercury_engines.hooks import Decision
+from mercury_engines.sample.inputs import SamplerInput
+from mercury_engines.sample.outputs import SamplerOutput
+from mercury_engines.state.sequence import SequenceState
+
+
+class Needs(NamedTuple):
+    """What the scheduler must provide before a sequence's next step."""
+
+    backlog: int
+    """Uncached tokens, beyond those of an ordinary step, that must be prefilled first."""
+    reserve: int
+    """How many tokens to hold KV cache pages for."""
+    reusable: int
+    """How many leading tokens may come from the prefix cache."""
+    width: int
+    """The most positions in an ordinary step."""
+
+
+class StepWork(NamedTuple):
+    """One sequence's share of a step: its input to the forward pass, and how to sample from it."""
+
+    sequence: SequenceState
+    span: Span
+    logit_rows: Sequence[int] = ()
+    """The rows of the span that need logits. A prefill chunk has none."""
+    rung: str | None = None
+    """None for prefill, which is not counted as a step."""
+    passes: int = 1
+    """The forward passes of the full model that this step takes, including any for drafting."""
+    drafts: int | None = None
+    """The number of draft tokens, or None if drafting was not tried."""
+    sampler_input: SamplerInput | None = None
+    """How to sample `logit_rows`. It is None for a method that reads their raw logits."""
+
+
+class StepResult(NamedTuple):
+    """What a method concludes from one step of one sequence."""
+
+    tokens: list[int]
+    """Tokens that are now final."""
+    num_committed: int = 0
+    """How many of the span's first rows have final keys and values."""
+    unsettled: Sequence[int] = ()
+    """Provisional tokens that follow `tokens`, for display only. Any of them may still change."""
+    stored: Sequence[int] = ()
+    """Rows to store as an approximate KV cache instead of committing. They are never shared, and may change."""
+
+
+class Method(Protocol):
+    """A decoding algorithm. It lays out each sequence's input to a step, and interprets the result."""
+
+    block_size: int
+    """The number of positions in one sequence's usual step."""
+    has_ladder: bool
+    """Whether it has any rung below `high`."""
+
+    def start(self, sequence: SequenceState) -> None:
+        """Rejects settings that this method cannot honour, and sets the sequence's grid and rung."""
+
+    def needs(self, sequence: SequenceState) -> Needs: ...
+
+    def max_width(self, sequence: SequenceState) -> int:
+        """Returns the most draft tokens that the policy may ask for, or 0 if the model fixes the width."""
+
+    def open_blocks(
+        self, sequences: Sequence[SequenceState], decisions: Sequence[Decision]
+    ) -> list[StepWork]:
+        """Lays out each sequence's uncached tokens and its open block for the next forward pass."""
+
+    def update(self, work: StepWork, hidden: Tensor, sampled: SamplerOutput) -> StepResult:
+        """Advances the open block. `hidden` is `[logit_rows, hidden]`."""
+
+
+class FixedWidth(ABC):
+    """The base of methods whose model fixes the width of a block, so that a policy chooses only the rung."""
+
+    has_ladder = True
+
+    def max_width(self, sequence: SequenceState) -> int:
+        return 0
+
+    def open_blocks(
+        self, sequences: Sequence[SequenceState], decisions: Sequence[Decision]
+    ) -> list[StepWork]:
+        return [self._work(s, d.rung) for s, d in zip(sequences, decisions, strict=True)]
+
+    @abstractmethod
+    def canvas_span(
+        self, sequence: SequenceState, canvas: Sequence[int | None]
+    ) -> tuple[Span, int]:
+        """Lays out a probe's canvas after the prompt. Also returns the row that predicts its first token."""
+
+    @abstractmethod
+    def _work(self, sequence: SequenceState, rung: str) -> StepWork:
+        """Lays out one sequence's step. A block that was opened at another rung continues at `rung`."""
+
+
+def context_span(
+    sequence: SequenceState, end: int, block: Sequence[int] = (), added: Tensor | None = None
+) -> Span:
+    """Returns a span of the uncached tokens before `end`, followed by `block`, which attends to all of itself.
+
+    `added` is the block's self-conditioning input, `[len(block), hidden]`.
+    """
+    start, after = sequence.num_cached, end + len(block)
+    until = [*map(sequence.grid.visible_until, range(start, end)), *[after] * len(block)]
+    tokens, adapter = [*sequence.tokens[start:end], *block], sequence.request.adapter
+    return Span(tokens, range(start, after), until, sequence.pages, start, added, adapter)

@@ -1,0 +1,1 @@
+"""Reads weights in each format that they are stored in."""

@@ -1,0 +1,1 @@
+"""The sampler that every decoding method and drafter shares."""

@@ -1,0 +1,123 @@
+"""`mercury eval`: compares a model's precision with fp32, and its rungs with `high`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+from mercury_engines import MercuryError, RequestError, Sampling
+from mercury_serve.bench.tasks.catalogue import Kind, make_task
+from mercury_serve.cli import options
+from mercury_serve.cli.output import note, progress_display, show, show_table
+from mercury_serve.config import Settings, load_settings
+from mercury_serve.text.datasets import read_rows
+
+
+def evaluate(
+    model: options.Model = None,
+    data: Annotated[
+        Path | None,
+        Option(help="Prompts, or GSM8K, MMLU, IFEval, HumanEval or MBPP rows. Default: built-in."),
+    ] = None,
+    task: Annotated[
+        Kind, Option(help="How answers are marked. Default: by the rows' fields.")
+    ] = "auto",
+    run_code: Annotated[
+        bool,
+        Option("--run-code", help="Run generated code against its tests, in a confined process."),
+    ] = False,
+    presets: Annotated[
+        bool, Option("--presets", help="Measure chat, code and long too, after the rungs.")
+    ] = False,
+    limit: Annotated[int, Option(min=1, help="How many of the first rows to use.")] = 32,
+    max_tokens: options.MaxTokens = 256,
+    ignore_eos: options.IgnoreEos = False,
+    concurrency: Annotated[int, Option(min=1, help="Prompts in a batch.")] = 1,
+    calibrate: Annotated[
+        bool, Option("--calibrate", help="Store the ladder for the controller.")
+    ] = False,
+    calibration: options.Calibration = None,
+    plot: options.Plot = Path("mercury-eval.png"),
+    config: options.Config = None,
+    revision: options.Revision = None,
+    backend: options.Backend = None,
+    device: options.Device = None,
+    precision: options.Precision = None,
+    method: options.Method = None,
+    load_format: options.LoadFormat = None,
+    cache_dir: options.CacheDir = None,
+    kv_cache_dtype: options.KvCacheDtype = None,
+    merge_adapter: options.MergeAdapter = None,
+    draft_model: options.DraftModel = None,
+    chat_template: options.ChatTemplate = None,
+    token_editing: options.TokenEditing = None,
+    original: Annotated[
+        str | None, Option(help="For a quantised folder: where its unquantised model is now.")
+    ] = None,
+    ladder: Annotated[
+        bool, Option("--ladder/--no-ladder", help="Without it, only the precision is measured.")
+    ] = True,
+    as_json: options.Json = False,
+) -> None:
+    """Measure what each rung of the quality ladder saves and loses, and what a precision does."""
+    flags = {name: value for name, value in locals().items() if name in Settings.model_fields}
+    from mercury_engines.backends.selection import candidates
+    from mercury_engines.models.model import Model
+    from mercury_serve.bench.plots import require_plottable
+    from mercury_serve.cli.eval.ladder import LadderEvaluation
+    from mercury_serve.replica.evaluation import FIGURES, Baseline, sizes
+    from mercury_serve.replica.loading import load_engine, options_for
+    from mercury_serve.text.model_text import ModelText
+
+    settings = load_settings(flags, config).only_model()
+    if calibrate and not ladder:
+        raise MercuryError("--calibrate stores the ladder, which --no-ladder leaves out")
+    if ladder:
+        require_plottable(plot)
+    rows = read_rows(data) if data else None
+    text = ModelText.load(settings)
+    can_chat = text.tokenizer.has_template
+    test = make_task(rows, task, limit=limit, run_code=run_code, can_chat=can_chat)
+    for remark in test.notes:
+        note(remark)
+    prompts = [row.token_ids(text.tokenizer) for row in test.rows]
+    for number, prompt in enumerate(prompts, 1):
+        try:
+            text.limits.check(prompt, max_tokens)
+        except RequestError as error:
+            raise MercuryError(f"row {number}: {error}") from None
+
+    checkpoint = Model(text.source)
+    candidates(options_for(settings, checkpoint), checkpoint)  # Fails early if no back end can run.
+    sampling = Sampling(max_new_tokens=max_tokens, temperature=0, seed=0, ignore_eos=ignore_eos)
+    precisions = {settings.precision, settings.kv_cache_dtype}
+    needs_baseline = text.source.quantised or precisions != {"auto"}
+    with progress_display() as progress:
+        baseline = None
+        try:
+            if needs_baseline or not ladder:
+                baseline = Baseline(settings, text, original, prompts, sampling, progress)
+        except MercuryError as error:
+            if not ladder or original:
+                raise
+            note(f"There is no comparison with fp32: {error}")
+        engine = load_engine(settings, text, progress)
+        result: dict[str, Any] = {
+            "model": settings.name,
+            "backend": engine.backend,
+            "precision": engine.precision,
+            "rows": len(prompts),
+            **sizes(engine),
+            **(baseline.compare(engine) if baseline else dict.fromkeys(FIGURES)),
+        }
+        if ladder:
+            source = data.name if data else "the built-in prompts"
+            evaluation = LadderEvaluation(
+                test, prompts, sampling, presets, concurrency, source if calibrate else None, plot
+            )
+            result |= evaluation.run(engine, settings, text, progress)
+    details = () if as_json else ("rungs", "examples")
+    show({name: value for name, value in result.items() if name not in details}, as_json)
+    if ladder and not as_json:
+        columns = ("tokens_per_second", "answer_speed_up", "in_a_batch", "score", "quality", "kept")
+        show_table("rung", result["rungs"], columns)

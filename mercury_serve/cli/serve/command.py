@@ -1,0 +1,215 @@
+"""`mercury serve`: starts the service in one process or on Ray Serve, and reloads its config file."""
+
+import logging
+import socket
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Context, Option
+
+from mercury_engines import MercuryError
+from mercury_engines.sampling import Quality
+from mercury_serve.batch.service import with_batch_api
+from mercury_serve.cli import options
+from mercury_serve.cli.output import note, progress_display
+from mercury_serve.cli.preparing import (
+    check_gateway_settings,
+    note_decoding,
+    note_defaults,
+    note_ladder,
+    prepare_locally,
+)
+from mercury_serve.config import Settings, check_keys, load_settings, with_pinned_revision
+from mercury_serve.deploy.process import base_url, bind, lean_start
+from mercury_serve.gateway.responses import DUMMY_WARNING
+from mercury_serve.logs import configure_logs, print_only_json
+from mercury_serve.reloading import (
+    Apply,
+    Follow,
+    live_values,
+    log_if_refused,
+    needing_restart,
+    require_keys_stay,
+    watch,
+    with_live_values,
+)
+
+logger = logging.getLogger(__name__)
+
+
+def serve(
+    context: Context,
+    model: options.Model = None,
+    config: options.Config = None,
+    served_model_name: Annotated[str | None, Option(help="The model's names in requests.")] = None,
+    revision: options.Revision = None,
+    host: Annotated[str | None, Option(help="Default: 127.0.0.1.")] = None,
+    port: Annotated[int | None, Option(help="Default: 8000.")] = None,
+    root_path: Annotated[str | None, Option(help="Also serve under this path prefix.")] = None,
+    ssl_certfile: Annotated[Path | None, Option(help="Serve TLS with this certificate.")] = None,
+    ssl_keyfile: Annotated[Path | None, Option(help="The certificate's private key.")] = None,
+    ssl_ca_certs: Annotated[Path | None, Option(help="What signs clients' certificates.")] = None,
+    ssl_cert_reqs: Annotated[
+        int | None, Option(help="A client's certificate is 0 ignored, 1 optional or 2 required.")
+    ] = None,
+    backend: options.Backend = None,
+    device: options.Device = None,
+    precision: options.Precision = None,
+    method: options.Method = None,
+    load_format: options.LoadFormat = None,
+    mask_token_id: Annotated[
+        int | None, Option(help="For a model whose files do not name it.")
+    ] = None,
+    grow_canvas: Annotated[
+        bool | None,
+        Option(
+            "--grow-canvas/--no-grow-canvas",
+            help="For masked models below high. Default: grow.",
+        ),
+    ] = None,
+    min_replicas: Annotated[
+        int | None, Option(help="Default: 1, or one for each GPU. With 0, an idle service sleeps.")
+    ] = None,
+    max_replicas: Annotated[
+        int | None, Option(help="Default: enough for every GPU, or the minimum.")
+    ] = None,
+    tensor_parallel_size: options.TensorParallelSize = None,
+    max_model_len: options.MaxModelLen = None,
+    chunk_size: options.ChunkSize = None,
+    kv_cache_dtype: options.KvCacheDtype = None,
+    adapter_dir: options.AdapterDir = None,
+    merge_adapter: options.MergeAdapter = None,
+    draft_model: options.DraftModel = None,
+    chat_template: options.ChatTemplate = None,
+    token_editing: options.TokenEditing = None,
+    plans: options.Plans = None,
+    deadline_ms: Annotated[float | None, Option(help="For requests that name none.")] = None,
+    ttft_ms: Annotated[float | None, Option(help="Time to first token, likewise.")] = None,
+    tpot_ms: Annotated[float | None, Option(help="Mean time per output token, likewise.")] = None,
+    min_quality: Annotated[
+        Quality | None, Option(help="The lowest rung that those may force.")
+    ] = None,
+    calibration: options.Calibration = None,
+    threads: Annotated[
+        int | None, Option(help="CPU threads for each replica. Default: an equal share.")
+    ] = None,
+    cache_dir: options.CacheDir = None,
+    api_key: Annotated[
+        str | None, Option(help="Require this key. MERCURY_API_KEY keeps it out of `ps`.")
+    ] = None,
+    address: Annotated[str | None, Option(help="Deploy to this running Ray cluster.")] = None,
+    lite: Annotated[
+        bool | None, Option("--lite/--no-lite", help="One process, without Ray.")
+    ] = None,
+) -> None:
+    """Serve a model over OpenAI's and Anthropic's APIs.
+
+    Any other setting is a flag too, and so are those of `vllm serve`.
+    """
+    flags = {name: value for name, value in locals().items() if name in Settings.model_fields}
+    for name, value in context.obj.items():
+        if flags.get(name) not in (None, value):
+            raise MercuryError(f"two arguments give {name}; leave one out")
+        flags[name] = value
+    models = _read_settings(flags, config)
+    if models[0].log_format == "json":
+        print_only_json()
+    configure_logs(models[0])
+    check_gateway_settings(models)
+    follow = partial(_follow_file, flags, config, models)
+    if models[0].lite:
+        with bind(models[0].host, models[0].port) as listener:
+            _serve_lite(models, listener, follow)
+    else:
+        _serve_on_ray(models, follow)
+
+
+def _read_settings(flags: Mapping[str, Any], config: Path | None) -> list[Settings]:
+    models = load_settings(flags, config).each_model()
+    check_keys(models)
+    return models
+
+
+async def _follow_file(
+    flags: Mapping[str, Any],
+    config: Path | None,
+    first: Sequence[Settings],
+    served: Sequence[Settings],
+    apply: Apply,
+) -> None:
+    """Applies edits to the config file. `first` is the settings at start; `served` has their paths resolved."""
+
+    async def changed() -> None:
+        nonlocal served
+        with log_if_refused(str(config)):
+            models = _read_settings(flags, config)
+            if stale := needing_restart(first, models):
+                raise MercuryError(f"changing {', '.join(stale)} takes a restart")
+            if (values := live_values(models)) != live_values(served):
+                require_keys_stay(served[0], models[0])
+                check_gateway_settings(models)
+                await apply(updated := with_live_values(served, values))
+                served = updated
+                logger.warning("The new settings in %s apply", config)
+
+    await watch(config if config and config.is_file() else None, changed)
+
+
+def _serve_lite(models: list[Settings], listener: socket.socket, follow: Follow) -> None:
+    with ExitStack() as cleanup:
+        with lean_start():
+            from mercury_serve.deploy.lite import serve_lite
+            from mercury_serve.gateway.app import Api
+            from mercury_serve.gateway.models import ServedModel
+            from mercury_serve.replica.loading import load_engine, start_async_engine
+            from mercury_serve.text.model_text import ModelText
+
+            _check_store(models[0])
+            served = []
+            for settings in models:
+                text = ModelText.load(settings)
+                with progress_display() as progress:
+                    engine = load_engine(settings, text, progress)
+                async_engine = start_async_engine(engine, settings, text)
+                cleanup.callback(async_engine.close)
+                note(engine.choice.announcement(engine.method))
+                note_decoding(settings, engine.method)
+                note_defaults(text.sampling_defaults)
+                ladder = async_engine.controller.forecast.profile.ladder
+                note_ladder(settings, engine.method, ladder.calibrated)
+                served.append(ServedModel(settings, text, async_engine))
+        serve_lite(with_batch_api(Api(served)), models, listener, lambda: _announce(models), follow)
+
+
+def _check_store(settings: Settings) -> None:
+    if settings.batch_api:
+        from mercury_serve.store.database import Store
+
+        Store(settings.batch_store_url).check()
+
+
+def _serve_on_ray(models: list[Settings], follow: Follow) -> None:
+    from mercury_serve.deploy.driver import serve_on_ray
+
+    if models[0].address is None:
+        _check_store(models[0])
+        bind(models[0].host, models[0].port).close()  # HAProxy would silently share a busy port.
+        models = [prepare_locally(with_pinned_revision(each)) for each in models]
+    else:
+        models = list(map(with_pinned_revision, models))
+    note("Starting Ray Serve")
+    serve_on_ray(models, lambda: _announce(models), follow)
+
+
+def _announce(models: list[Settings]) -> None:
+    first = models[0]
+    url = base_url(first.host, first.port, "https" if first.ssl_certfile else "http")
+    place = f"{url}{first.root_path.rstrip('/')}/v1"
+    if first.address:
+        place = f"port {first.port} of the cluster"
+    if any(settings.load_format == "dummy" for settings in models):
+        note(f"Warning: {DUMMY_WARNING}")
+    note(f"Serving {', '.join(settings.name for settings in models)} at {place}")

@@ -1,0 +1,1 @@
+"""Ray Serve's deployments, and the clients and the router between them."""

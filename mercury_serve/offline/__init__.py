@@ -1,0 +1,1 @@
+"""Answers rows of requests with no HTTP in between: for `LLM`, the Ray Data stage and batch jobs."""

@@ -1,0 +1,1 @@
+"""The database of files, batch jobs and stored responses, which gateways may share."""

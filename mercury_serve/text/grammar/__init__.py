@@ -1,0 +1,1 @@
+"""Structured output: the grammars of schemas and tool calls, and the checks of finished answers."""

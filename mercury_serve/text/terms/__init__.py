@@ -1,0 +1,1 @@
+"""Listed terms in streamed text: the glossary, which rewrites them, and the content filter."""
