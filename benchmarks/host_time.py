@@ -18,8 +18,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from mercury_engines import Sampling
-from mercury_engines.backends.base import Activations, Backend, Span
-from mercury_engines.backends.capturable import CapturableCall
+from mercury_engines.backends.base import Activations, Backend, CapturableCall, Span
 from mercury_engines.backends.cuda.packing import pack_ragged, padded_rows
 from mercury_engines.backends.kv_cache import KVCache
 from mercury_engines.backends.memory import PAGE_SIZE

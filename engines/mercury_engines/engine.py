@@ -9,8 +9,8 @@ from pathlib import Path
 
 from mercury_engines.backends.base import DFlashBackend
 from mercury_engines.backends.choice import BackendChoice
-from mercury_engines.backends.loading import open_backend
 from mercury_engines.backends.memory import MAX_STEP_TOKENS, materialises_scores
+from mercury_engines.backends.opening import open_backend
 from mercury_engines.drafters.composite import MAX_DRAFTS, CompositeDrafter, open_draft_model
 from mercury_engines.drafters.dflash import DFlashDrafter
 from mercury_engines.errors import RequestError
@@ -142,7 +142,7 @@ class Engine:
         # The draft model comes first, because on a GPU the target's KV cache takes all that is left.
         draft = (
             open_draft_model(draft_source, weights, limits, options, self_check, progress)
-            if draft_source and not weights.drafter
+            if draft_source and not weights.dflash_checkpoint
             else None
         )
         if draft:
@@ -155,8 +155,8 @@ class Engine:
         drafter = None
         if may_draft and method == "autoregressive":
             most = min(MAX_DRAFTS, (opened.max_span or limits.max_model_len) - 1)
-            if weights.drafter and isinstance(runner, DFlashBackend):
-                drafter = CompositeDrafter(DFlashDrafter(runner, weights.drafter), most)
+            if weights.dflash_checkpoint and isinstance(runner, DFlashBackend):
+                drafter = CompositeDrafter(DFlashDrafter(runner, weights.dflash_checkpoint), most)
             else:
                 drafter = CompositeDrafter(draft, most)
         loop = (Cascade if draft else StepLoop)(

@@ -78,7 +78,7 @@ def _noting(problems: list[str], prefix: str = "") -> Iterator[None]:
 def _examine_model(settings: Settings, report: dict[str, Any]) -> None:
     """Adds the model's facts to `report` in place, so that those found before an error are kept."""
     from mercury_engines.backends import builds
-    from mercury_engines.backends.registry import loader_of
+    from mercury_engines.backends.loader import loader_of
     from mercury_engines.backends.selection import candidates
     from mercury_engines.models.model import Model
     from mercury_engines.models.sources.drafts import require_compatible, with_drafter

@@ -12,8 +12,9 @@ from mercury_engines import Engine, MercuryError, devices
 from mercury_engines.backends import memory
 from mercury_engines.backends.builds import cache_root, require_writable_cache
 from mercury_engines.backends.choice import BackendChoice
-from mercury_engines.backends.loading import prepare_backend
-from mercury_engines.backends.registry import BACKENDS, loader_of
+from mercury_engines.backends.loader import loader_of
+from mercury_engines.backends.opening import prepare_backend
+from mercury_engines.backends.registry import BACKENDS
 from mercury_engines.backends.selection import candidates, needs_calibration
 from mercury_engines.backends.tensorrt.library import DATA_CENTRE, installed
 from mercury_engines.backends.tensorrt.loader import takes_plugin
@@ -183,7 +184,7 @@ def build_ahead(
 
 def _with_drafter(settings: Settings, model: Model) -> Model:
     source = with_drafter(model.source, settings.draft_source())
-    return Model(source) if source.drafter else model
+    return Model(source) if source.dflash_folder else model
 
 
 def _build_draft_model(
@@ -191,7 +192,7 @@ def _build_draft_model(
 ) -> int:
     """Returns the memory that it will take, with its KV cache."""
     source = settings.draft_source()
-    if source is None or model.drafter:
+    if source is None or model.dflash_checkpoint:
         return 0
     draft, _, own_options = plan_draft_model(source, model, options)
     choice = prepare_backend(draft, own_options, progress)

@@ -64,7 +64,7 @@ def drafter_fingerprint(settings: Settings) -> str | None:
     if draft is None:
         return None
     target = with_drafter(settings.source(offline=True), draft)
-    if drafter := target.drafter and Model(target).drafter:
+    if drafter := target.dflash_folder and Model(target).dflash_checkpoint:
         return drafter.identity
     return Model(draft).fingerprint
 

@@ -108,7 +108,7 @@ def check_attention(attend, packing, spans, config, page_size, dtype, device):
 
 def both_ops(weights, device):
     """The fused operations, and eager torch in fp32 on the CPU."""
-    from mercury_engines.backends.cuda.fused_ops import FusedOps
+    from mercury_engines.backends.torch.fused_ops import FusedOps
 
     def moved(change):
         return {

@@ -38,4 +38,4 @@ def flash_attn_with_kvcache(
 
 def pretend_flash(patch, function=flash_attn_with_kvcache):
     install(patch, "flash_attn", flash_attn_with_kvcache=function)
-    sys.modules.pop("mercury_engines.backends.cuda.flash", None)
+    sys.modules.pop("mercury_engines.backends.torch.flash", None)

@@ -1,15 +1,15 @@
 """The interface between the step loop and the back end that runs the model."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, runtime_checkable
 
 from torch import Tensor
 
-from mercury_engines.backends.capturable import CapturableCall
 from mercury_engines.backends.kv_cache import KVCache
 from mercury_engines.models.denoiser import Block, Slot
 from mercury_engines.models.weights.adapters import Adapter
+from mercury_engines.tensors import HostArrays, uploaded
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,26 @@ class Activations(NamedTuple):
     """`[tokens, hidden]`, after the final norm."""
     kv: Tensor
     """`[tokens, cache_width]`: each layer's keys, then its values. The runtime commits finished rows."""
+
+
+class CapturableCall(NamedTuple):
+    """Work that follows a forward pass, such as the LM head and the sampler, in a form that a GPU can replay.
+
+    It is the call `function(*constants, states, arrays)`, which returns one row for each row of `states`.
+    A back end may capture it as a CUDA graph, and replay that for equal constants and shapes. So the function
+    must read no value on the host, and take nothing else that varies between calls. It may use the back end's
+    networks that take rows, such as `head`, but not those that take spans.
+    """
+
+    function: Callable[..., Tensor]
+    constants: tuple[Hashable, ...]
+    states: Tensor
+    """`[rows, ...]`, on the device."""
+    arrays: HostArrays
+    """The function gets them as tensors. To pad a graph, their last rows may be repeated."""
+
+    def run_eagerly(self) -> Tensor:
+        return self.function(*self.constants, self.states, uploaded(self.states, self.arrays))
 
 
 class Backend(Protocol):

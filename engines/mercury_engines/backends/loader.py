@@ -1,6 +1,7 @@
 """What each back end implements so that it can be chosen, built and opened."""
 
 from abc import ABC, abstractmethod
+from importlib import import_module
 from pathlib import Path
 from typing import NamedTuple
 
@@ -64,6 +65,12 @@ class BackendLoader(ABC):
     ) -> OpenedBackend: ...
 
 
+def loader_of(backend: str) -> BackendLoader:
+    module, name = BACKENDS[backend].loader.split(":")
+    loader: BackendLoader = getattr(import_module(module, __package__), name)(backend)
+    return loader
+
+
 def precision_for(
     backend: str, requested: str, gpus: tuple[Gpu, ...] = (), model: Model | None = None
 ) -> str:
@@ -96,7 +103,7 @@ def precision_for(
 
 def onnx_obstacle(model: Model | None, options: EngineOptions) -> str | None:
     """Returns what keeps a model from being exported to ONNX, if anything does."""
-    if model and model.drafter:
+    if model and model.dflash_checkpoint:
         return "it does not run a DFlash or DSpark drafter"
     if model and model.source.imported and options.precision not in ("fp32", "bf16"):
         return f"it does not hold weights that {model.source.imported.method} quantised"

@@ -1,19 +1,14 @@
 """The table of back ends. It does not import torch, so that settings and deployments can read it."""
 
 from dataclasses import dataclass
-from importlib import import_module
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from mercury_engines.backends.loader import BackendLoader
 
 
 @dataclass(frozen=True)
 class BackendSpec:
     """What is known about a back end without importing it."""
 
-    folder: str
-    """The package whose `loader.py` defines its `Loader`. It is imported on first use."""
+    loader: str
+    """Its `BackendLoader`, as `module:class`. It is imported on first use."""
     precisions: tuple[str, ...]
     """The first is the default on a CPU. A precision that is not listed is refused at load."""
     devices: tuple[str, ...]
@@ -25,21 +20,25 @@ class BackendSpec:
 
 
 BACKENDS = {
-    "native": BackendSpec(".native", ("int8", "int4"), ("cpu",), kv_dtype="float16"),
+    "native": BackendSpec(
+        ".native.loader:NativeLoader", ("int8", "int4"), ("cpu",), kv_dtype="float16"
+    ),
     "onnxruntime": BackendSpec(
-        ".onnx", ("int8", "fp32", "int4"), ("cpu",), materialises_scores=True
+        ".onnx.loader:OnnxRuntimeLoader",
+        ("int8", "fp32", "int4"),
+        ("cpu",),
+        materialises_scores=True,
     ),
     "torch": BackendSpec(
-        ".torch", ("fp32", "bf16", "int8", "fp8", "int4"), ("cpu", "cuda"), uses_torch_threads=True
+        ".torch.loader:TorchLoader",
+        ("fp32", "bf16", "int8", "fp8", "int4"),
+        ("cpu", "cuda"),
+        uses_torch_threads=True,
     ),
-    "tensorrt": BackendSpec(".tensorrt", ("bf16", "fp32", "int8", "fp8", "int4"), ("cuda",)),
+    "tensorrt": BackendSpec(
+        ".tensorrt.loader:TensorRtLoader", ("bf16", "fp32", "int8", "fp8", "int4"), ("cuda",)
+    ),
 }
-
-
-def loader_of(backend: str) -> "BackendLoader":
-    module = import_module(f"{BACKENDS[backend].folder}.loader", __package__)
-    loader: BackendLoader = module.Loader(backend)
-    return loader
 
 
 def devices_for(backend: str, device: str) -> tuple[str, ...]:

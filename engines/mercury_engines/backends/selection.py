@@ -4,7 +4,8 @@ from dataclasses import replace
 
 from mercury_engines import devices
 from mercury_engines.backends.choice import BackendChoice
-from mercury_engines.backends.registry import BACKENDS, devices_for, loader_of
+from mercury_engines.backends.loader import loader_of
+from mercury_engines.backends.registry import BACKENDS, devices_for
 from mercury_engines.backends.tensorrt.specs import plan_spec_for
 from mercury_engines.devices import Gpu
 from mercury_engines.errors import MercuryError

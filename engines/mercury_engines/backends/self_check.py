@@ -85,7 +85,7 @@ class Reference:
         outputs = {"a prompt": logits[:prefix], "a block after cached keys": logits[prefix:]}
         if denoiser := self._model.denoiser:
             outputs["the denoiser"] = self._draft(backend, hidden[prefix - 1], denoiser.block_size)
-        if self._model.drafter:
+        if self._model.dflash_checkpoint:
             assert isinstance(backend, DFlashBackend)
             block = Span(tokens[prefix:], range(prefix, end), until, _PAGES, prefix)
             outputs["the drafter"] = backend.draft_head(backend.denoise_block([block])).cpu()

@@ -17,7 +17,7 @@ from filelock import FileLock
 from mercury_engines.backends.base import Backend, Span
 from mercury_engines.backends.builds import cache_root, require_writable_cache
 from mercury_engines.backends.choice import BackendChoice
-from mercury_engines.backends.registry import loader_of
+from mercury_engines.backends.loader import loader_of
 from mercury_engines.backends.tensorrt.library import find_library
 from mercury_engines.errors import MercuryError
 from mercury_engines.files import read_json, write_json

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from mercury_engines.backends.loading import open_backend
+from mercury_engines.backends.opening import open_backend
 from mercury_engines.drafters.acceptance import AcceptanceRates, Proposal
 from mercury_engines.drafters.denoiser import DenoiserDrafter
 from mercury_engines.drafters.dflash import DFlashDrafter

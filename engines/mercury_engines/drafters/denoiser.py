@@ -8,8 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mercury_engines.backends.base import Backend, Span
-from mercury_engines.backends.capturable import CapturableCall
+from mercury_engines.backends.base import Backend, CapturableCall, Span
 from mercury_engines.drafters.device_hints import DeviceHints, pack_histories
 from mercury_engines.hooks import Decision
 from mercury_engines.methods.speculative import Drafter

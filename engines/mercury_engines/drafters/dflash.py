@@ -7,8 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mercury_engines.backends.base import DFlashBackend, Span
-from mercury_engines.backends.capturable import CapturableCall
+from mercury_engines.backends.base import CapturableCall, DFlashBackend, Span
 from mercury_engines.backends.memory import DEVICE_LOGIT_ROWS
 from mercury_engines.drafters.acceptance import AcceptanceRates
 from mercury_engines.drafters.draft_model import DraftWork

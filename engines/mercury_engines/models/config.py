@@ -7,15 +7,12 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from mercury_engines.errors import MercuryError
 from mercury_engines.files import read_json
 from mercury_engines.models.families import FAMILIES, Decoding, Family
 from mercury_engines.models.rope import Rope, read_rope, scaled_length
-
-if TYPE_CHECKING:
-    from mercury_engines.models.dflash_config import DFlashConfig
 
 _ALWAYS_REQUIRED = {"use_sliding_window": False, "rope_interleaved": False}
 
@@ -125,6 +122,36 @@ class DecoderConfig:
     def cache_width(self) -> int:
         """The number of elements that one token takes in the KV cache, over all layers."""
         return 2 * sum(layer.kv_width for layer in self.cache_layers)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DFlashConfig:
+    """A drafter that denoises a block in one pass, over keys and values made from its target's states."""
+
+    layers: DecoderConfig
+    """The sizes of its own layers, which are Qwen3's."""
+    target_states: tuple[int, ...]
+    """The target's states that it reads: 0 is the embedding, and `i + 1` the residual stream after layer i.
+
+    One more than the last of those is the output of the final norm.
+    """
+    mask_token_id: int
+    block_size: int
+    shifted: bool
+    """Whether each row predicts the next position, and not its own."""
+    vocab_size: int
+    """The columns of its head, which may cover only part of the target's vocabulary."""
+    markov_rank: int
+    """The rank of DSpark's bias from the previous token, or 0."""
+    has_confidence: bool
+    confidence_reads_markov: bool
+    # These depend on which tensors the checkpoint stores.
+    has_embedding: bool = False
+    has_head: bool = False
+
+    @property
+    def num_drafts(self) -> int:
+        return self.block_size - (not self.shifted)
 
 
 def read_config(folder: Path) -> DecoderConfig:

@@ -8,8 +8,7 @@ rolled back with its pages.
 from collections.abc import Sequence
 
 from mercury_engines.models import layers
-from mercury_engines.models.config import DecoderConfig
-from mercury_engines.models.dflash_config import DFlashConfig
+from mercury_engines.models.config import DecoderConfig, DFlashConfig
 from mercury_engines.models.ops import Ops, Shapes, T
 
 

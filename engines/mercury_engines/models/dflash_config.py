@@ -1,13 +1,13 @@
 """The settings of a published DFlash or DSpark drafter, from any of its three layouts of `config.json`."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from mercury_engines.errors import MercuryError
 from mercury_engines.files import read_json
-from mercury_engines.models.config import DecoderConfig, naming_faults, parse_config
+from mercury_engines.models.config import DecoderConfig, DFlashConfig, naming_faults, parse_config
 
 _Z_LAB, _DEEPSPEC = "DFlashDraftModel", "Qwen3DSparkModel"
 _SPECULATORS_DEFAULTS = {
@@ -30,36 +30,6 @@ _REQUIRED = {
     "final_logit_softcapping": 0,
     "quantization_config": None,
 }
-
-
-@dataclass(frozen=True, kw_only=True)
-class DFlashConfig:
-    """A drafter that denoises a block in one pass, over keys and values made from its target's states."""
-
-    layers: DecoderConfig
-    """The sizes of its own layers, which are Qwen3's."""
-    target_states: tuple[int, ...]
-    """The target's states that it reads: 0 is the embedding, and `i + 1` the residual stream after layer i.
-
-    One more than the last of those is the output of the final norm.
-    """
-    mask_token_id: int
-    block_size: int
-    shifted: bool
-    """Whether each row predicts the next position, and not its own."""
-    vocab_size: int
-    """The columns of its head, which may cover only part of the target's vocabulary."""
-    markov_rank: int
-    """The rank of DSpark's bias from the previous token, or 0."""
-    has_confidence: bool
-    confidence_reads_markov: bool
-    # These depend on which tensors the checkpoint stores.
-    has_embedding: bool = False
-    has_head: bool = False
-
-    @property
-    def num_drafts(self) -> int:
-        return self.block_size - (not self.shifted)
 
 
 def read_dflash_config(folder: Path, target: DecoderConfig) -> DFlashConfig:

@@ -72,16 +72,20 @@ class Model:
         """A hash that differs between any two models that may compute different things."""
         self.resume_fingerprint = _hashed(self._origin(), identity)
         """Like `fingerprint`, but shared by all roundings of one model to one precision."""
-        self.drafter = None
-        if source.drafter:
-            self.drafter = DFlashCheckpoint(source.drafter, self.config, source.dummy)
-            self.config = replace(self.config, dflash=self.drafter.config)
-            self.shapes |= self.drafter.shapes
+        self.dflash_checkpoint = None
+        if source.dflash_folder:
+            self.dflash_checkpoint = DFlashCheckpoint(
+                source.dflash_folder, self.config, source.dummy
+            )
+            self.config = replace(self.config, dflash=self.dflash_checkpoint.config)
+            self.shapes |= self.dflash_checkpoint.shapes
 
     @property
     def build_name(self) -> str:
         """Identifies what a back end builds. A drafter changes that, although it changes no answer."""
-        name = self.fingerprint + (f"-{self.drafter.identity}" if self.drafter else "")
+        name = self.fingerprint + (
+            f"-{self.dflash_checkpoint.identity}" if self.dflash_checkpoint else ""
+        )
         # A build of ragged blocks that 0.2.0 made has wrong scales, and must not be found.
         is_ragged = isinstance(self._checkpoint, ImportedCheckpoint) and self._checkpoint.is_ragged
         return f"{name}-ragged" if is_ragged else name
@@ -101,8 +105,8 @@ class Model:
             return self.read("head.weight")[self.draft_vocabulary]
         if self._checkpoint is None:
             return random_weight(name, self.shapes[name])
-        if self.drafter and name.startswith("drafter."):
-            return self.drafter.read(name)
+        if self.dflash_checkpoint and name.startswith("drafter."):
+            return self.dflash_checkpoint.read(name)
         if not name.startswith("denoiser."):
             weight = self._checkpoint.read(name)
             lora = self.merged and self.merged.factors.get(name.removesuffix(".weight"))

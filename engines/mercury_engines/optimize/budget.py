@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 
-class Option(NamedTuple):
+class PrecisionOption(NamedTuple):
     """A precision that a module could have, with its size and the divergence that it is estimated to add."""
 
     precision: str
@@ -12,11 +12,13 @@ class Option(NamedTuple):
     loss: float
 
 
-ModuleOptions = Mapping[str, list[Option]]
+ModuleOptions = Mapping[str, list[PrecisionOption]]
 """Each module's options, from the smallest to the largest."""
 
 
-def choose(candidates: ModuleOptions, max_bytes: float, max_loss: float) -> dict[str, Option]:
+def choose(
+    candidates: ModuleOptions, max_bytes: float, max_loss: float
+) -> dict[str, PrecisionOption]:
     """Greedily takes the upgrade that removes most loss per byte, until `max_loss` is met or none fits."""
     chosen = {module: options[0] for module, options in candidates.items()}
     while not sum(option.loss for option in chosen.values()) <= max_loss:  # NaN never meets it.

@@ -32,7 +32,7 @@ from mercury_engines.models.weights.packed import (
 )
 from mercury_engines.models.weights.quantised import save_weights
 from mercury_engines.optimize import budget, fidelity, sweep
-from mercury_engines.optimize.budget import ModuleOptions, Option
+from mercury_engines.optimize.budget import ModuleOptions, PrecisionOption
 from mercury_engines.optimize.gradients import measure_sensitivity
 from mercury_engines.optimize.output import atomic_output
 from mercury_engines.optimize.samples import BATCH, Sample, generate_samples
@@ -259,14 +259,15 @@ def _candidates(model: Model, lowest: str) -> ModuleOptions:
             ladder = _LADDERS[lowest if can_quantise(lowest, name, shape) else "int8"]
             copies = 1 + (name == "head.weight" and not model.config.tied_head)
             candidates[name.removesuffix(".weight")] = [
-                Option(p, copies * (packed_bytes(p, shape) + 4 * (p == "fp8")), 0.0) for p in ladder
+                PrecisionOption(p, copies * (packed_bytes(p, shape) + 4 * (p == "fp8")), 0.0)
+                for p in ladder
             ]
     return candidates
 
 
 def _layer_report(
     candidates: ModuleOptions,
-    chosen: Mapping[str, Option],
+    chosen: Mapping[str, PrecisionOption],
     weights: Mapping[str, torch.Tensor | Packed],
 ) -> Report:
     layers = {}

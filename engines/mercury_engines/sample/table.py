@@ -7,8 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from mercury_engines.backends.base import Backend
-from mercury_engines.backends.capturable import CapturableCall
+from mercury_engines.backends.base import Backend, CapturableCall
 from mercury_engines.backends.memory import CPU_LOGIT_ROWS, DEVICE_LOGIT_ROWS
 from mercury_engines.sample.batched_draw import BatchedDraw, pack_rules
 from mercury_engines.sample.credit import credited

@@ -10,8 +10,8 @@ import pytest
 
 from mercury_engines import Engine, MercuryError
 from mercury_engines.backends.choice import BackendChoice
+from mercury_engines.backends.loader import loader_of
 from mercury_engines.backends.native.library import usable_sets
-from mercury_engines.backends.registry import loader_of
 from mercury_engines.models.model import Model
 from mercury_engines.models.sources.source import locate
 from mercury_engines.options import EngineOptions

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from mercury_engines import Engine, Sampling, kernels
-from mercury_engines.backends.capturable import CapturableCall
+from mercury_engines.backends.base import CapturableCall
 from mercury_engines.backends.cuda.graph_runner import GraphRunner
 from mercury_engines.drafters.dflash import DFlashDrafter
 from mercury_engines.state.request import EngineRequest

@@ -107,7 +107,7 @@ def launches(folder, layers, precision, monkeypatch):
     """Counts the kernel launches of one forward pass at SDAR-8B's sizes, using meta tensors."""
     from triton.runtime.interpreter import GridExecutor
 
-    from mercury_engines.backends.cuda.backend import CudaBackend
+    from mercury_engines.backends.torch.cuda_backend import CudaBackend
 
     (folder / "config.json").write_text(
         json.dumps(SHAPES["sdar-8b"] | {"num_hidden_layers": layers})
@@ -154,7 +154,7 @@ def test_a_layer_takes_nine_launches(tmp_path, monkeypatch, precision):
     ],
 )
 def test_a_quantised_pass_equals_eager_torch(tmp_path, family, sizes):
-    from mercury_engines.backends.cuda.backend import CudaBackend
+    from mercury_engines.backends.torch.cuda_backend import CudaBackend
 
     model, cpu = (
         Model(ModelSource(write_checkpoint(tmp_path, family, **sizes))),

@@ -9,7 +9,7 @@ import pytest
 from mercury_engines import Engine, MercuryError, Sampling
 from mercury_engines.backends.registry import BACKENDS, BackendSpec
 
-TOY = BackendSpec("tests.support.toy_backend", ("fp32",), ("cpu",))
+TOY = BackendSpec("tests.support.toy_backend.loader:ToyLoader", ("fp32",), ("cpu",))
 
 
 def test_the_engine_runs_a_new_back_end_and_refuses_what_it_cannot_do(llama, monkeypatch):

@@ -17,7 +17,7 @@ from mercury_engines.backends.parallel.rank import Rank
 from mercury_engines.backends.selection import candidates
 from mercury_engines.backends.tensorrt import plans, plugin, ranges
 from mercury_engines.backends.tensorrt.backend import TensorRtBackend
-from mercury_engines.backends.tensorrt.loader import Loader
+from mercury_engines.backends.tensorrt.loader import TensorRtLoader
 from mercury_engines.models.model import Model
 from mercury_engines.models.sources.source import locate
 from mercury_engines.optimize.job import QuantTarget, optimize
@@ -128,7 +128,7 @@ def test_two_ranks_plans_together_give_the_goldens_logits(gpu, monkeypatch):
     sizes = {"tensor_parallel_size": 2, "method": "block", "context": 64, **SMALL}
     options = EngineOptions(backend="tensorrt", **sizes)
     (choice,) = candidates(options, model)
-    Loader("tensorrt").build(model, choice, options, silent)
+    TensorRtLoader("tensorrt").build(model, choice, options, silent)
     barrier, parts = threading.Barrier(2, timeout=30), {}
     spans, expected = stored_logits("sdar")
     span = Span.causal(spans[0].tokens, [], 0)

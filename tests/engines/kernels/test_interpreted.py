@@ -40,7 +40,7 @@ def test_paged_attention_equals_the_reference_in_tall_tiles():
 @pytest.mark.parametrize("single_blocks", [False, True])
 def test_two_flash_attn_calls_merge_into_the_reference(monkeypatch, single_blocks):
     pretend_flash(monkeypatch)
-    from mercury_engines.backends.cuda.flash import flash_attention
+    from mercury_engines.backends.torch.flash import flash_attention
 
     spans = kernels.mixed_spans(256)[:: 2 if single_blocks else 1]
     attend = partial(flash_attention, single_blocks=single_blocks)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from mercury_engines.models.weights.packed import hadamard_rotate, packed_bytes, round_to_nearest
-from mercury_engines.optimize.budget import Option, choose
+from mercury_engines.optimize.budget import PrecisionOption, choose
 from mercury_engines.optimize.rounding import Curvature, rounded, with_residual
 
 
@@ -85,9 +85,9 @@ def test_a_residual_is_added_only_where_it_pays_and_fits():
 def test_bytes_go_where_they_remove_most_loss():
     def options(size, loss):
         return [
-            Option("int4", size, loss),
-            Option("int8", 2 * size, loss / 99),
-            Option("bf16", 4 * size, 0),
+            PrecisionOption("int4", size, loss),
+            PrecisionOption("int8", 2 * size, loss / 99),
+            PrecisionOption("bf16", 4 * size, 0),
         ]
 
     def chosen(max_bytes, max_loss):

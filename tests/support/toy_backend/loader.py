@@ -7,7 +7,7 @@ from mercury_engines.backends.loader import BackendLoader, OpenedBackend
 from mercury_engines.backends.torch.backend import TorchBackend
 
 
-class Loader(BackendLoader):
+class ToyLoader(BackendLoader):
     def unsupported_reason(self, model, options):
         return "it cannot mix adapters" if options.has_adapters else None
 

@@ -1,1 +1,1 @@
-"""The torch back end on CUDA, and the input packing and CUDA graphs that it shares with TensorRT."""
+"""What torch and TensorRT share on a GPU: packed inputs and CUDA graphs."""

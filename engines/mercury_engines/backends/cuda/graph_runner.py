@@ -14,7 +14,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from mercury_engines.backends.capturable import CapturableCall
+from mercury_engines.backends.base import CapturableCall
 from mercury_engines.backends.cuda.packing import MAX_CAPTURED_ROWS, bucket
 from mercury_engines.backends.kv_cache import ALIGNMENT, aligned_zeros
 from mercury_engines.tensors import HostArrays, pinned_for

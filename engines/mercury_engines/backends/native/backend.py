@@ -35,7 +35,7 @@ class _Program(NamedTuple):
     output_widths: Sequence[int]
 
 
-class _Layout(NamedTuple):
+class _PassLayout(NamedTuple):
     struct: NDArray[np.int64]
     """The fields of the C struct `Layout` in `kernels.h`."""
     arrays: Sequence[NDArray[Any]]
@@ -132,7 +132,7 @@ class NativeBackend(Backend):
         self,
         name: str,
         inputs: Sequence[NDArray[Any]],
-        layout: _Layout | None = None,
+        layout: _PassLayout | None = None,
         norm_eps: float = 0.0,
     ) -> list[Tensor]:
         program, rows = self._programs[name], len(inputs[0])
@@ -156,7 +156,9 @@ class NativeBackend(Backend):
             raise MemoryError
         return [torch.from_numpy(output) for output in outputs]
 
-    def _lay_out(self, spans: Sequence[Span], attention: AttentionConfig | None = None) -> _Layout:
+    def _lay_out(
+        self, spans: Sequence[Span], attention: AttentionConfig | None = None
+    ) -> _PassLayout:
         span_structs: list[int] = []
         pages: list[int] = []
         visible_until: list[int] = []
@@ -182,7 +184,9 @@ class NativeBackend(Backend):
         arrays: list[NDArray[Any]] = [*integers, *rotation(position_ids, attention.rope), gain]
         counts = len(spans), attention.num_heads, len(attention.rope.frequencies)
         addresses = [self.kv_cache.address, *(array.ctypes.data for array in arrays)]
-        return _Layout(np.array([*addresses, *counts, self._limits.ctypes.data], np.int64), arrays)
+        return _PassLayout(
+            np.array([*addresses, *counts, self._limits.ctypes.data], np.int64), arrays
+        )
 
 
 def _aligned_bytes(size: int) -> NDArray[np.uint8]:

@@ -20,7 +20,7 @@ from mercury_engines.progress import Progress
 _HEAD_SIZES = range(16, 257, 16)
 
 
-class Loader(PrebuiltLoader):
+class NativeLoader(PrebuiltLoader):
     """The native back end's entry in the registry."""
 
     cache_name, version = "native", PROGRAM_VERSION

@@ -17,7 +17,7 @@ from mercury_engines.models.weights.packed import Packed, hadamard_rotate, round
 
 
 class NativeOps(Ops[Value]):
-    """The operations of every family but Gemma, which `Loader.unsupported_reason` refuses."""
+    """The operations of every family but Gemma, which `NativeLoader.unsupported_reason` refuses."""
 
     def __init__(
         self,

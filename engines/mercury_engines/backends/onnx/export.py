@@ -10,10 +10,10 @@ from mercury_engines.backends.onnx.attention import PagedAttention, SplitAttenti
 from mercury_engines.backends.onnx.loader import WEIGHTS_FILE
 from mercury_engines.backends.onnx.ops import MakeAttention, OnnxOps
 from mercury_engines.backends.onnx.packed_ops import IntegerOps, QdqOps
-from mercury_engines.backends.onnx.plugin_attention import PluginAttention
 from mercury_engines.backends.onnx.sharded_ops import ShardedOps
 from mercury_engines.backends.onnx.writer import GraphWriter, TensorStore
 from mercury_engines.backends.parallel.shard import Shard
+from mercury_engines.backends.tensorrt.plugin_attention import PluginAttention
 from mercury_engines.models.decoder import decode, head
 from mercury_engines.models.denoiser import Block, Slot, denoise, read_out
 from mercury_engines.models.gemma import Conditioning

@@ -16,7 +16,7 @@ GRAPH_VERSION = 2
 WEIGHTS_FILE = "weights.bin"
 
 
-class Loader(PrebuiltLoader):
+class OnnxRuntimeLoader(PrebuiltLoader):
     """The ONNX Runtime back end's entry in the registry."""
 
     cache_name, version = "onnx", GRAPH_VERSION

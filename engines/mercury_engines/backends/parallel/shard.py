@@ -27,7 +27,7 @@ def require_divisible(model: Model | None, size: int, gpus: int, precision: str)
     """Raises unless the model can be divided among `size` ranks. With no `gpus`, they run on the CPU."""
     if size > 1 and model:
         shard_config(model, size)
-        if model.drafter:
+        if model.dflash_checkpoint:
             raise MercuryError("tensor_parallel_size above 1 cannot run a DFlash or DSpark drafter")
     if 0 < gpus < size:
         raise MercuryError(

@@ -8,8 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from mercury_engines.backends.base import Activations, Backend, Span
-from mercury_engines.backends.capturable import CapturableCall
+from mercury_engines.backends.base import Activations, Backend, CapturableCall, Span
 from mercury_engines.backends.cuda.graph_runner import GraphCall, GraphRunner, Launch, Prepare
 from mercury_engines.backends.cuda.packing import (
     PassShape,

@@ -22,7 +22,7 @@ from mercury_engines.options import PLUGIN, EngineOptions
 from mercury_engines.progress import Progress
 
 
-class Loader(BackendLoader):
+class TensorRtLoader(BackendLoader):
     """Runs the plans in the `plans` setting if there is one, and otherwise builds them in the cache."""
 
     def choices(

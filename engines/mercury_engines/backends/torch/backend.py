@@ -13,9 +13,9 @@ from mercury_engines.backends.layout import conditioning_of, lay_out, run_groupe
 from mercury_engines.backends.lora import LoraBatch, adapters_of
 from mercury_engines.backends.torch.ops import Attend, TorchOps, Weights, attention, rotate
 from mercury_engines.models import dflash
+from mercury_engines.models.config import DFlashConfig
 from mercury_engines.models.decoder import decode, head
 from mercury_engines.models.denoiser import Block, Slot, denoise, read_out
-from mercury_engines.models.dflash_config import DFlashConfig
 from mercury_engines.models.model import Model
 from mercury_engines.models.ops import Ops
 from mercury_engines.models.weights.adapters import Adapter, Factors

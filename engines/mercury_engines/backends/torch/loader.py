@@ -18,7 +18,7 @@ from mercury_engines.options import KERNELS, EngineOptions
 from mercury_engines.progress import Progress
 
 
-class Loader(BackendLoader):
+class TorchLoader(BackendLoader):
     """Offers one choice for each kind of attention kernel that can run here."""
 
     def choices(

@@ -67,7 +67,7 @@ def open_torch(
     if gpu is None or choice.kernels == "plain":
         devices = [gpu.device if gpu else CPU] * model.config.num_layers
         return TorchBackend(model, *sizes, devices, **kwargs)
-    from mercury_engines.backends.cuda.backend import CudaBackend  # Needs Triton.
+    from mercury_engines.backends.torch.cuda_backend import CudaBackend  # Needs Triton.
 
     flash = choice.kernels == "flash-attn"
     return CudaBackend(model, *sizes, gpu, flash=flash, cuda_graphs=options.cuda_graphs, **kwargs)

@@ -41,7 +41,7 @@ def with_drafter(target: ModelSource, draft: str | ModelSource | None) -> ModelS
     if not is_drafter(read_json(folder / "config.json")):
         return target
     _require_causal("the served model", target)
-    return replace(target, drafter=folder)
+    return replace(target, dflash_folder=folder)
 
 
 def _require_causal(role: str, source: ModelSource) -> None:

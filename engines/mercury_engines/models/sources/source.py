@@ -17,7 +17,7 @@ from mercury_engines.models.sources.hub import (
     hub_snapshot,
     require_config,
 )
-from mercury_engines.models.weights.imported_format import ImportedFormat, read_imported_format
+from mercury_engines.models.sources.imported_format import ImportedFormat, read_imported_format
 
 DEFAULT_MODEL = "mercury-mini"
 SMALL_MODEL = "mercury-small"
@@ -79,7 +79,7 @@ class ModelSource:
     """An adapter to add to the weights as they are read."""
     imported: ImportedFormat | None = None
     """Set if another tool quantised the weights."""
-    drafter: Path | None = None
+    dflash_folder: Path | None = None
     """The folder of a DFlash or DSpark drafter, which is loaded as a part of the model."""
 
     @property

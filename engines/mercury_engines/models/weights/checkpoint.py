@@ -15,7 +15,7 @@ from mercury_engines.models.config import DecoderConfig
 from mercury_engines.models.decoder import decoder_shapes
 from mercury_engines.models.ops import Shapes
 from mercury_engines.models.sources.hub import NO_GGUF, weight_files
-from mercury_engines.models.weights.imported_format import ADVICE
+from mercury_engines.models.sources.imported_format import ADVICE
 
 _SAMPLE_SIZE = (
     1024  # A fingerprint hashes this many elements from the start, middle and end of each tensor.

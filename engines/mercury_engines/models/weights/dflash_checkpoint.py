@@ -7,9 +7,9 @@ from pathlib import Path
 import torch
 
 from mercury_engines.errors import MercuryError
-from mercury_engines.models.config import DecoderConfig
+from mercury_engines.models.config import DecoderConfig, DFlashConfig
 from mercury_engines.models.dflash import dflash_shapes
-from mercury_engines.models.dflash_config import DFlashConfig, read_dflash_config
+from mercury_engines.models.dflash_config import read_dflash_config
 from mercury_engines.models.sources.hub import weight_files
 from mercury_engines.models.weights.checkpoint import Checkpoint, TensorFiles, stored_names
 

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from mercury_engines.errors import MercuryError
 from mercury_engines.models.config import DecoderConfig
+from mercury_engines.models.sources.imported_format import ADVICE, ImportedFormat
 from mercury_engines.models.weights.checkpoint import FLOAT_DTYPES, Checkpoint
-from mercury_engines.models.weights.imported_format import ADVICE, ImportedFormat
 from mercury_engines.models.weights.packed import (
     GROUP,
     MAX_LEVEL,
@@ -35,7 +35,7 @@ _OF_ACTIVATIONS = (".input_scale", ".input_zero_point", ".output_scale", ".activ
 _BLOCK_MULTIPLE = 16
 
 
-class _Layout(NamedTuple):
+class _StoredLayout(NamedTuple):
     """What a stored matrix's shapes say of it."""
 
     outputs: int
@@ -66,7 +66,7 @@ class ImportedCheckpoint(Checkpoint):
 
     def __init__(self, folder: Path, config: DecoderConfig, stored: ImportedFormat) -> None:
         self._format = stored
-        self._layouts: dict[str, _Layout] = {}
+        self._layouts: dict[str, _StoredLayout] = {}
         super().__init__(folder, config)
 
     @property
@@ -142,7 +142,7 @@ class ImportedCheckpoint(Checkpoint):
             _block_size(scales, outputs, math.prod(scale_shape) // groups, heights),
             _block_size(scales, inputs, groups, widths),
         )
-        self._layouts[part] = _Layout(outputs, inputs, precision, groups, block, is_in_order)
+        self._layouts[part] = _StoredLayout(outputs, inputs, precision, groups, block, is_in_order)
         return outputs, inputs
 
     def _float_parts(self) -> list[str]:
@@ -197,7 +197,7 @@ class ImportedCheckpoint(Checkpoint):
         return _Matrix(levels, scales, zeros.float().expand_as(scales), group_of.long())
 
 
-def _for_each_output(tensor: Tensor, layout: _Layout) -> Tensor:
+def _for_each_output(tensor: Tensor, layout: _StoredLayout) -> Tensor:
     """Expands the scales or zeros of a whole matrix, or of its blocks, to `[outputs, groups]`."""
     return tensor.reshape(-1, layout.groups)[torch.arange(layout.outputs) // layout.block[0]]
 

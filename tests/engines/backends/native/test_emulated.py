@@ -56,7 +56,7 @@ def arm_commands(tmp_path_factory):
 
 def write_case(engine, folder):
     """Writes the files that `prefill.c` reads."""
-    build = loader.Loader("native").folder(engine.model, engine.choice, EngineOptions())
+    build = loader.NativeLoader("native").folder(engine.model, engine.choice, EngineOptions())
     shutil.copytree(build, folder)
     config, program = engine.model.config, read_json(folder / "programs.json")["decoder"]
     attention, is_int8 = config.attention[0], bool(engine.loop.backend.kv_cache.scales)

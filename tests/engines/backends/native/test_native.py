@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from mercury_engines import Engine, MercuryError, Sampling
-from mercury_engines.backends import builds, loading
+from mercury_engines.backends import builds, opening
 from mercury_engines.backends.base import Span
 from mercury_engines.backends.native import library, loader
 from mercury_engines.backends.native.backend import NativeBackend
@@ -256,7 +256,7 @@ def test_a_read_only_cache_without_its_weights_serves_the_graphs_that_it_has(
     Engine.load(llama_copy, backend="onnxruntime")
     monkeypatch.setattr(builds, "require_writable_cache", refuse)
     engine = Engine.load(llama_copy)
-    for choice in (engine.choice, loading.prepare_backend(engine.model, EngineOptions(), silent)):
+    for choice in (engine.choice, opening.prepare_backend(engine.model, EngineOptions(), silent)):
         assert (choice.backend, "read-only" in choice.reason) == ("onnxruntime", True)
 
 

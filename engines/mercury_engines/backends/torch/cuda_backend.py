@@ -7,15 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mercury_engines.backends.base import Activations, Span
-from mercury_engines.backends.capturable import CapturableCall
-from mercury_engines.backends.cuda.attention import PassAttention
-from mercury_engines.backends.cuda.fused_ops import FusedOps
+from mercury_engines.backends.base import Activations, CapturableCall, Span
 from mercury_engines.backends.cuda.graph_runner import GraphCall, GraphRunner, Launch
 from mercury_engines.backends.cuda.packing import PassShape, pack, pack_ragged, padded_rows
 from mercury_engines.backends.layout import conditioning_of
 from mercury_engines.backends.lora import LoraBatch, adapters_of
+from mercury_engines.backends.torch.attention import PassAttention
 from mercury_engines.backends.torch.backend import TorchBackend
+from mercury_engines.backends.torch.fused_ops import FusedOps
 from mercury_engines.devices import Gpu
 from mercury_engines.kernels.launch import Target
 from mercury_engines.models.decoder import decode

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from mercury_engines.backends.cuda.attention import PassAttention
 from mercury_engines.backends.lora import LoraBatch
+from mercury_engines.backends.torch.attention import PassAttention
 from mercury_engines.backends.torch.ops import Attend, TorchOps, Weights, beyond_capacity
 from mercury_engines.kernels import experts as routing
 from mercury_engines.kernels import matmul, rows

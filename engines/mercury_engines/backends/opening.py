@@ -8,8 +8,7 @@ from typing import TypeVar
 
 from mercury_engines.backends import memory
 from mercury_engines.backends.choice import BackendChoice
-from mercury_engines.backends.loader import OpenedBackend
-from mercury_engines.backends.registry import loader_of
+from mercury_engines.backends.loader import OpenedBackend, loader_of
 from mercury_engines.backends.selection import candidates, needs_calibration
 from mercury_engines.backends.self_check import Reference
 from mercury_engines.backends.timing import fastest_first

@@ -60,7 +60,7 @@ class PassAttention:
         q = rotate(q, k, v, kv, rotation, shape.head_size, norms, self._target)
         k, v = kv.chunk(2, dim=1)
         if self._single_blocks is not None:
-            from mercury_engines.backends.cuda.flash import flash_attention
+            from mercury_engines.backends.torch.flash import flash_attention
 
             return flash_attention(q, k, v, planes, self._packed, shape, self._single_blocks)
         scales = self._kv_cache.scales[cache_layer] if self._kv_cache.scales else None
