@@ -100,7 +100,7 @@ def _examine_model(settings: Settings, report: dict[str, Any]) -> None:
         model = Model(locate(quantised))
     if model and draft:
         model = Model(with_drafter(model.source, draft))
-        if not model.drafter:
+        if not model.dflash_checkpoint:
             require_compatible(model.source, draft)
     engine_options = options_for(settings, model)
     report["method"] = engine_options.method or None
