@@ -21,7 +21,7 @@ from typing import Any
 import jsonschema
 
 from mercury_serve.config import Settings
-from mercury_serve.gateway.models import ServedModel
+from mercury_serve.gateway.core.models import ServedModel
 from mercury_serve.gateway.request_builder import build_request_group
 from mercury_serve.protocol.requests import ChatRequest, FimRequest, GenerationRequest
 from mercury_serve.replica.loading import load_engine, start_async_engine

@@ -41,7 +41,7 @@ def prepare_locally(settings: Settings, with_ray: bool = True) -> Settings:
 def check_gateway_settings(models: Sequence[Settings]) -> None:
     """Fails early on what a gateway would refuse, unless its files are on a remote cluster."""
     from mercury_serve.deploy.tls import server_context
-    from mercury_serve.gateway.auth import Authenticator
+    from mercury_serve.gateway.core.auth import Authenticator
     from mercury_serve.text.terms.content_filter import ContentFilter
 
     if models[0].address is None:

@@ -20,11 +20,11 @@ from mercury_engines import RequestError
 from mercury_serve import __version__
 from mercury_serve.config import Settings
 from mercury_serve.gateway import playground
-from mercury_serve.gateway.auth import Authenticator
+from mercury_serve.gateway.core.auth import Authenticator
+from mercury_serve.gateway.core.models import Catalogue, ServedModel
 from mercury_serve.gateway.http_response import ActiveResponses, error_response
 from mercury_serve.gateway.metrics import Metrics, ModelState
 from mercury_serve.gateway.middleware import RequestMiddleware
-from mercury_serve.gateway.models import Catalogue, ServedModel
 from mercury_serve.gateway.pod_gauges import pod_gauges
 from mercury_serve.gateway.rate_limiter import LocalRateLimiter, RateLimiter
 from mercury_serve.gateway.routes import TextRoutes

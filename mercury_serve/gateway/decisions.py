@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from mercury_serve.gateway.responses import Json, ResponseBuilder
+from mercury_serve.gateway.core.reply import Json, ResponseBuilder
 from mercury_serve.protocol.decisions import Question
 from mercury_serve.text.decisions import Fork, probabilities
 

@@ -13,9 +13,9 @@ from mercury_serve.protocol.context import FailoverEvent, current_context
 from mercury_serve.protocol.errors import ApiError, replica_lost
 from mercury_serve.protocol.replica import (
     ReplicaClient,
+    ReplicaOutput,
     ReplicaRequest,
     ReplicaStats,
-    RequestOutput,
     RequestStats,
 )
 
@@ -35,7 +35,7 @@ class _Progress:
         self._start: ResumeRecord | None = None
         self._stats: RequestStats | None = None
 
-    def add(self, output: RequestOutput) -> RequestOutput:
+    def add(self, output: ReplicaOutput) -> ReplicaOutput:
         """Records the output, and returns it with the first replica's queue time and cached tokens."""
         self.tokens += output.tokens
         self._characters += len(output.text)
@@ -79,7 +79,7 @@ class Failover:
         self._suspects: Counter[int] = Counter()
         self._isolation, self._num_convicted = asyncio.Lock(), 0
 
-    async def generate(self, request: ReplicaRequest) -> AsyncGenerator[RequestOutput, None]:
+    async def generate(self, request: ReplicaRequest) -> AsyncGenerator[ReplicaOutput, None]:
         progress = _Progress()
         while True:
             async with (

@@ -11,8 +11,8 @@ from contextlib import aclosing, suppress
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
+from mercury_serve.gateway.core.reply import ChoiceDelta, ResponseBuilder
 from mercury_serve.gateway.metrics import Metrics
-from mercury_serve.gateway.responses import ChoiceDelta, ResponseBuilder
 from mercury_serve.protocol.errors import ApiError, internal_error, shutting_down
 from mercury_serve.protocol.objectives import Objectives, Stopwatch
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from pydantic_core import from_json
 
-from mercury_serve.gateway.blocks import Block, BlockBuilder
-from mercury_serve.gateway.responses import Json
+from mercury_serve.gateway.core.reply import Json
+from mercury_serve.gateway.generation.blocks import Block, BlockBuilder
 from mercury_serve.protocol.errors import ApiError
 from mercury_serve.protocol.replica import TokenLogprob
 

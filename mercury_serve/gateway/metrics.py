@@ -9,7 +9,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, gene
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from mercury_engines.sampling import RUNGS
-from mercury_serve.gateway.responses import ResponseBuilder
+from mercury_serve.gateway.core.reply import ResponseBuilder
 from mercury_serve.protocol.access import Key, tenant_of
 from mercury_serve.protocol.objectives import NAMES, Objectives
 from mercury_serve.protocol.replica import ReplicaStats

@@ -6,7 +6,7 @@ from contextlib import aclosing
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from mercury_serve.gateway.responses import ChoiceDelta, ResponseBuilder
+from mercury_serve.gateway.core.reply import ChoiceDelta, ResponseBuilder
 from mercury_serve.protocol.access import Key, tenant_of
 from mercury_serve.protocol.errors import ApiError
 

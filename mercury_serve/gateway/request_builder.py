@@ -11,19 +11,19 @@ from typing import Any
 
 from mercury_engines import RequestError, Sampling
 from mercury_engines.state.request import Probe
-from mercury_serve.gateway.choice import ChoiceProcessor
+from mercury_serve.gateway.core.models import ServedModel
+from mercury_serve.gateway.core.reply import Kind, ResponseBuilder
+from mercury_serve.gateway.core.request_group import RequestGroup
 from mercury_serve.gateway.decisions import DecisionsBuilder
+from mercury_serve.gateway.generation.choice import ChoiceProcessor
+from mercury_serve.gateway.generation.pace import with_floors
 from mercury_serve.gateway.messages_api import MessagesBuilder
-from mercury_serve.gateway.models import ServedModel
-from mercury_serve.gateway.pace import with_floors
-from mercury_serve.gateway.request_group import RequestGroup
-from mercury_serve.gateway.responses import Kind, ResponseBuilder
 from mercury_serve.gateway.responses_api import ResponsesBuilder
 from mercury_serve.protocol.access import Key, digest, tenant_of
 from mercury_serve.protocol.decisions import DecisionRequest
 from mercury_serve.protocol.field_names import naming_fields
 from mercury_serve.protocol.formats import Format
-from mercury_serve.protocol.replica import ReplicaRequest, Thinking
+from mercury_serve.protocol.replica import ReplicaRequest, ThinkingBudget
 from mercury_serve.protocol.requests import (
     MAX_CHOICES,
     ChatRequest,
@@ -304,10 +304,10 @@ def _writes_code(body: GenerationRequest) -> bool:
     return bool(body.code_language or has_suffix or isinstance(body, FimRequest | EditRequest))
 
 
-def _thinking(chat: ChatRequest | None, prompt: Prompt) -> Thinking | None:
+def _thinking(chat: ChatRequest | None, prompt: Prompt) -> ThinkingBudget | None:
     if chat is None or chat.thinking_tokens is None or prompt.thinking == "never":
         return None
-    return Thinking(chat.thinking_tokens, prompt.thinking == "begun")
+    return ThinkingBudget(chat.thinking_tokens, prompt.thinking == "begun")
 
 
 def _rewriter(

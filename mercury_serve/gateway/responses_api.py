@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from mercury_serve.gateway import logprobs
-from mercury_serve.gateway.blocks import Block, BlockBuilder
-from mercury_serve.gateway.responses import Json
+from mercury_serve.gateway.core.reply import Json
+from mercury_serve.gateway.generation import logprobs
+from mercury_serve.gateway.generation.blocks import Block, BlockBuilder
 from mercury_serve.protocol.access import Key
 from mercury_serve.protocol.errors import ApiError
 from mercury_serve.protocol.items import qualified_name

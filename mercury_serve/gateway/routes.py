@@ -7,14 +7,14 @@ from typing import Any, NamedTuple, TypeVar
 from fastapi import FastAPI, Request
 from starlette.responses import JSONResponse, Response
 
-from mercury_serve.gateway.auth import Authenticator
+from mercury_serve.gateway.core.auth import Authenticator
+from mercury_serve.gateway.core.models import Catalogue
+from mercury_serve.gateway.core.threads import GRAMMARS, LARGE_BODIES, SMALL_BODIES
 from mercury_serve.gateway.http_response import ActiveResponses, GenerationResponse
 from mercury_serve.gateway.metrics import Metrics
-from mercury_serve.gateway.models import Catalogue
 from mercury_serve.gateway.rate_limiter import Account, RateLimiter, Rates
 from mercury_serve.gateway.request_builder import build_request_group
 from mercury_serve.gateway.responses_api import Conversation, ResponsesBuilder, ResponseStore
-from mercury_serve.gateway.threads import GRAMMARS, LARGE_BODIES, SMALL_BODIES
 from mercury_serve.lanes import Lane
 from mercury_serve.protocol.access import Key, tenant_of
 from mercury_serve.protocol.body import parse_json

@@ -16,7 +16,7 @@ from mercury_engines.hooks import HIGH
 from mercury_engines.sampling import RUNGS, clamp_rung
 from mercury_serve.batch.command.task import Task
 from mercury_serve.config import Settings
-from mercury_serve.gateway.models import Models, ServedModel
+from mercury_serve.gateway.core.models import Models, ServedModel
 from mercury_serve.gateway.request_builder import build_request_group
 from mercury_serve.offline.rows import Json, Outcome, RowRequest
 from mercury_serve.offline.runner import answer, parse_request

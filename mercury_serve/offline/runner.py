@@ -11,11 +11,11 @@ from itertools import count
 from typing import NamedTuple, TypeVar
 
 from mercury_engines import RequestError
-from mercury_serve.gateway.models import ServedModel
+from mercury_serve.gateway.core.models import ServedModel
+from mercury_serve.gateway.core.reply import ResponseBuilder
+from mercury_serve.gateway.core.request_group import RequestGroup
 from mercury_serve.gateway.rate_limiter import Account
 from mercury_serve.gateway.request_builder import build_request_group
-from mercury_serve.gateway.request_group import RequestGroup
-from mercury_serve.gateway.responses import ResponseBuilder
 from mercury_serve.lanes import sharing_the_gil
 from mercury_serve.offline.rows import Outcome, RowRequest
 from mercury_serve.protocol.access import Key

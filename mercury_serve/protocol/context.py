@@ -5,7 +5,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from mercury_serve.protocol.replica import RequestOutput, RequestStats
+from mercury_serve.protocol.replica import ReplicaOutput, RequestStats
 
 
 @dataclass
@@ -19,7 +19,7 @@ class ChoiceTiming:
     tokens: int = 0
     stats: RequestStats | None = None
 
-    def observe(self, output: RequestOutput) -> None:
+    def observe(self, output: ReplicaOutput) -> None:
         now = time.time_ns()
         self.first_output, self.stats = self.first_output or now, output.stats
         self.tokens += len(output.pieces)

@@ -1,4 +1,4 @@
-"""The messages between a gateway and a replica: a `ReplicaRequest` goes in, and `RequestOutput`s come back."""
+"""The messages between a gateway and a replica: a `ReplicaRequest` goes in, and `ReplicaOutput`s come back."""
 
 import time
 from collections.abc import AsyncGenerator, Mapping, Sequence
@@ -26,7 +26,7 @@ class Grammar(NamedTuple):
     """The request field to name in the error if the grammar cannot be followed."""
 
 
-class Thinking(NamedTuple):
+class ThinkingBudget(NamedTuple):
     """The most tokens that a model may spend on reasoning before it must answer."""
 
     tokens: int
@@ -64,7 +64,7 @@ class ReplicaRequest:
     call_openings: tuple[str, ...] = ()
     """The texts that begin a tool call, in which `stop` does not apply."""
     grammar: Grammar | None = None
-    thinking: Thinking | None = None
+    thinking: ThinkingBudget | None = None
     code: CodeTask | None = None
     allowed_token_ids: Sequence[int] = ()
     shows_special_tokens: bool = False
@@ -134,7 +134,7 @@ class CodeReport(NamedTuple):
 
 
 @dataclass(frozen=True)
-class RequestOutput:
+class ReplicaOutput:
     """What a request has generated since its previous output. Only `stats` is cumulative."""
 
     pieces: tuple[str, ...]
@@ -160,7 +160,7 @@ class RequestOutput:
     def text(self) -> str:
         return "".join(self.pieces)
 
-    def followed_by(self, later: "RequestOutput") -> "RequestOutput":
+    def followed_by(self, later: "ReplicaOutput") -> "ReplicaOutput":
         return replace(
             later,
             pieces=self.pieces + later.pieces,
@@ -207,7 +207,7 @@ class Trial(NamedTuple):
 class ReplicaClient(Protocol):
     """How a gateway reaches a model: an async engine in the same process, or Ray Serve replicas."""
 
-    def generate(self, request: ReplicaRequest) -> AsyncGenerator[RequestOutput, None]:
+    def generate(self, request: ReplicaRequest) -> AsyncGenerator[ReplicaOutput, None]:
         """Yields outputs until one has a `finish_reason`, or raises `ApiError`. Closing it cancels the work."""
 
     async def is_ready(self) -> bool: ...

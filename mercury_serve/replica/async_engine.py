@@ -13,7 +13,7 @@ from mercury_engines.runtime.loop import StepLoop
 from mercury_serve.control.forecast import ReplicaProfile
 from mercury_serve.lanes import Lane
 from mercury_serve.protocol.errors import ApiError, engine_stalled, overloaded
-from mercury_serve.protocol.replica import ReplicaRequest, ReplicaStats, RequestOutput
+from mercury_serve.protocol.replica import ReplicaOutput, ReplicaRequest, ReplicaStats
 from mercury_serve.replica.engine_thread import EngineThread
 from mercury_serve.replica.request_state import RequestState
 from mercury_serve.replica.structured_output import CompiledGrammar, TokenTable
@@ -55,7 +55,7 @@ class AsyncEngine:
 
     async def generate(
         self, request: ReplicaRequest, slice_seconds: float = 0.0
-    ) -> AsyncGenerator[RequestOutput, None]:
+    ) -> AsyncGenerator[ReplicaOutput, None]:
         """Yields the first text at once, and then an output each `slice_seconds`. A backlog is joined."""
         async with aclosing(self.with_heartbeats(request, slice_seconds, math.inf)) as outputs:
             async for output in outputs:
@@ -64,7 +64,7 @@ class AsyncEngine:
 
     async def with_heartbeats(
         self, request: ReplicaRequest, slice_seconds: float, heartbeat_seconds: float
-    ) -> AsyncGenerator[RequestOutput | None, None]:
+    ) -> AsyncGenerator[ReplicaOutput | None, None]:
         """Works like `generate`, but also yields None after each `heartbeat_seconds` without an output."""
         self.require_healthy()
         is_background = request.background is not None
@@ -76,9 +76,9 @@ class AsyncEngine:
             self._thread.count_refused(request)
             raise overloaded()
         event_loop = asyncio.get_running_loop()
-        arrivals: asyncio.Queue[RequestOutput | ApiError] = asyncio.Queue()
+        arrivals: asyncio.Queue[ReplicaOutput | ApiError] = asyncio.Queue()
 
-        def deliver(item: RequestOutput | ApiError) -> None:
+        def deliver(item: ReplicaOutput | ApiError) -> None:
             with suppress(RuntimeError):  # The reader's event loop has closed.
                 event_loop.call_soon_threadsafe(arrivals.put_nowait, item)
 
@@ -135,8 +135,8 @@ class AsyncEngine:
             raise ApiError.of(error) from None
 
     async def _next_output(
-        self, arrivals: asyncio.Queue[RequestOutput | ApiError], seconds: float
-    ) -> RequestOutput | None:
+        self, arrivals: asyncio.Queue[ReplicaOutput | ApiError], seconds: float
+    ) -> ReplicaOutput | None:
         """Waits up to `seconds` for an output, checking the engine's health meanwhile."""
         until = time.monotonic() + seconds
         while time.monotonic() < until:
@@ -152,7 +152,7 @@ class AsyncEngine:
             raise engine_stalled()
 
 
-def _output_or_raise(item: RequestOutput | ApiError) -> RequestOutput:
+def _output_or_raise(item: ReplicaOutput | ApiError) -> ReplicaOutput:
     if isinstance(item, ApiError):
         raise item
     return item

@@ -27,7 +27,7 @@ from mercury_serve.protocol.errors import (
     internal_error,
     shutting_down,
 )
-from mercury_serve.protocol.replica import ReplicaRequest, ReplicaStats, RequestOutput
+from mercury_serve.protocol.replica import ReplicaOutput, ReplicaRequest, ReplicaStats
 from mercury_serve.replica.request_state import RequestState
 from mercury_serve.replica.structured_output import (
     AllowedTokens,
@@ -247,10 +247,10 @@ class EngineThread:
         self._loop.add(replace(first.request, resume=record, make_constraint=with_bans))
         self.controller.rewind(step_output.request_id, len(review.tokens))
 
-    def _finish(self, request_id: str, last: RequestOutput | ApiError | None = None) -> None:
+    def _finish(self, request_id: str, last: ReplicaOutput | ApiError | None = None) -> None:
         """Removes the request from the engine and the controller, and delivers `last` if there is one."""
         self._loop.abort(request_id)
-        answer = last if isinstance(last, RequestOutput) and not last.readings else None
+        answer = last if isinstance(last, ReplicaOutput) and not last.readings else None
         has_stopped = answer is not None and answer.finish_reason == "stop"
         self.controller.finish(request_id, ended=has_stopped)
         if (state := self._active.pop(request_id, None)) and last:

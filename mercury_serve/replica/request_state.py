@@ -10,7 +10,7 @@ from mercury_engines.models.weights.adapters import Adapter
 from mercury_engines.state.request import Limits, ResumeRecord, StepOutput
 from mercury_engines.state.sequence import SequenceState
 from mercury_serve.protocol.errors import ApiError
-from mercury_serve.protocol.replica import ReplicaRequest, RequestOutput, RequestStats, TokenLogprob
+from mercury_serve.protocol.replica import ReplicaOutput, ReplicaRequest, RequestStats, TokenLogprob
 from mercury_serve.replica.structured_output import CompiledGrammar, TokenTable
 from mercury_serve.text.answer import Answer, Detokenizer, StopConditions
 from mercury_serve.text.code.checker import CodeChecker
@@ -27,7 +27,7 @@ class RequestState:
     def __init__(
         self,
         request: ReplicaRequest,
-        deliver: Callable[[RequestOutput | ApiError], None],
+        deliver: Callable[[ReplicaOutput | ApiError], None],
         slice_seconds: float,
     ) -> None:
         """`deliver` is called on the engine thread, at most once per `slice_seconds` until the answer ends."""
@@ -100,7 +100,7 @@ class RequestState:
             others = tuple((self._table.token_bytes(other), logprob) for other, logprob in top)
             self._logprobs.append(TokenLogprob(self._table.token_bytes(token), value, others))
 
-    def output_if_due(self, step: StepOutput, now: float, num_streams: int) -> RequestOutput | None:
+    def output_if_due(self, step: StepOutput, now: float, num_streams: int) -> ReplicaOutput | None:
         """Returns what is to be delivered after this step, if anything."""
         assert self._stats is not None
         if self.request.probe:
@@ -114,7 +114,7 @@ class RequestState:
         if not (reason or draft or any(self._pieces)):
             return None
         report = self.review.report() if self.review and reason else None
-        output = RequestOutput(
+        output = ReplicaOutput(
             tuple(self._pieces),
             self._stats,
             reason,
@@ -131,11 +131,11 @@ class RequestState:
         self._next_delivery = now + self.delivery_interval(num_streams)
         return output
 
-    def _readings(self, step: StepOutput, stats: RequestStats) -> RequestOutput:
+    def _readings(self, step: StepOutput, stats: RequestStats) -> ReplicaOutput:
         is_spelt = self.request.sampling.logprobs is not None
         tokens = {score.token for scores in step.readings for score in scores} if is_spelt else ()
         spellings = {token: self._table.token_bytes(token) for token in tokens}
-        return RequestOutput((), stats, "stop", readings=step.readings, spellings=spellings)
+        return ReplicaOutput((), stats, "stop", readings=step.readings, spellings=spellings)
 
     def _push(self, tokens: Sequence[int]) -> int:
         """Queues the text that becomes final, less what a lost replica sent. Returns how many tokens did so."""

@@ -15,7 +15,7 @@ from mercury_serve.protocol.requests import (
     GenerationRequest,
 )
 from mercury_serve.text.chat.formats import HERMES, ChatFormat
-from mercury_serve.text.grammar.builder import Thinking
+from mercury_serve.text.grammar.builder import ThinkingState
 from mercury_serve.text.infill import FENCE, Edit, FimTokens, suffix_stop_string
 from mercury_serve.text.model_text import ModelText
 
@@ -44,7 +44,7 @@ class Prompt:
     max_tokens: int | None = None
     stop: tuple[str, ...] = ()
     stop_token_ids: frozenset[int] = frozenset()
-    thinking: Thinking = "never"
+    thinking: ThinkingState = "never"
     chat_format: ChatFormat = HERMES
     dropped_messages: int = 0
 

@@ -24,7 +24,7 @@ from mercury_serve.batch.service import with_batch_api
 from mercury_serve.config import Settings
 from mercury_serve.deploy.process import bind, free_port, listen
 from mercury_serve.gateway.app import Api
-from mercury_serve.gateway.models import ServedModel
+from mercury_serve.gateway.core.models import ServedModel
 from mercury_serve.replica.async_engine import AsyncEngine
 from mercury_serve.text.model_text import ModelText
 from tests.support.scripted import scripted_profile

@@ -10,14 +10,14 @@ from fastapi import FastAPI, Request
 from starlette.responses import JSONResponse, Response
 
 from mercury_engines import MercuryError
-from mercury_serve.batch.service.queries import invalid_value, is_newest_first, whole_number
-from mercury_serve.gateway.auth import Authenticator
-from mercury_serve.gateway.models import Catalogue
+from mercury_serve.gateway.core.auth import Authenticator
+from mercury_serve.gateway.core.models import Catalogue
 from mercury_serve.gateway.responses_api import Conversation, ResponsesBuilder
 from mercury_serve.lanes import Lane, LongWorkLane
 from mercury_serve.protocol.access import Key, tenant_of
 from mercury_serve.protocol.errors import ApiError
 from mercury_serve.protocol.items import Json
+from mercury_serve.protocol.queries import invalid_value, is_newest_first, whole_number
 from mercury_serve.protocol.responses_api import ResponsesBody
 from mercury_serve.store.database import Store, unavailable
 from mercury_serve.store.files import listing

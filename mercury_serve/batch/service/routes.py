@@ -12,16 +12,16 @@ from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.responses import Response, StreamingResponse
 
 from mercury_serve.batch.service.jobs import Jobs
-from mercury_serve.batch.service.queries import invalid_value, is_newest_first, whole_number
 from mercury_serve.batch.service.responses import StoredResponses
 from mercury_serve.batch.service.scheduler import BatchScheduler
 from mercury_serve.gateway.app import Api
-from mercury_serve.gateway.models import Catalogue
+from mercury_serve.gateway.core.models import Catalogue
 from mercury_serve.gateway.routes import read_body
 from mercury_serve.offline.rows import Json
 from mercury_serve.protocol.access import Key
 from mercury_serve.protocol.body import Body, parse_duration, parse_json
 from mercury_serve.protocol.errors import ApiError
+from mercury_serve.protocol.queries import invalid_value, is_newest_first, whole_number
 from mercury_serve.protocol.routes import ROUTES
 from mercury_serve.store.database import Store, off_loop
 from mercury_serve.store.files import CHUNK_BYTES, UploadStore

@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from mercury_serve.batch.service.lease import LEASE_SECONDS, JobLease, LeaseLost, take_jobs
-from mercury_serve.gateway.models import Models, ServedModel
+from mercury_serve.gateway.core.models import Models, ServedModel
 from mercury_serve.gateway.rate_limiter import Account, RateLimiter, Rates
 from mercury_serve.offline.rows import Json, Outcome, RowRequest
 from mercury_serve.offline.runner import TenantQuota, answer, parse_request, run_rows

@@ -30,7 +30,7 @@ Source = Callable[[Sequence[Message]], AsyncIterator[Frame]]
 
 @contextmanager
 def in_process(settings: Settings, fields: dict[str, Any]) -> Iterator[Source]:
-    from mercury_serve.gateway.models import ServedModel
+    from mercury_serve.gateway.core.models import ServedModel
     from mercury_serve.gateway.request_builder import build_request_group
     from mercury_serve.replica.loading import load_engine, start_async_engine
     from mercury_serve.text.model_text import ModelText

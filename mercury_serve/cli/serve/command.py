@@ -24,7 +24,7 @@ from mercury_serve.cli.preparing import (
 )
 from mercury_serve.config import Settings, check_keys, load_settings, with_pinned_revision
 from mercury_serve.deploy.process import base_url, bind, lean_start
-from mercury_serve.gateway.responses import DUMMY_WARNING
+from mercury_serve.gateway.core.reply import DUMMY_WARNING
 from mercury_serve.logs import configure_logs, print_only_json
 from mercury_serve.reloading import (
     Apply,
@@ -163,7 +163,7 @@ def _serve_lite(models: list[Settings], listener: socket.socket, follow: Follow)
         with lean_start():
             from mercury_serve.deploy.lite import serve_lite
             from mercury_serve.gateway.app import Api
-            from mercury_serve.gateway.models import ServedModel
+            from mercury_serve.gateway.core.models import ServedModel
             from mercury_serve.replica.loading import load_engine, start_async_engine
             from mercury_serve.text.model_text import ModelText
 

@@ -26,7 +26,7 @@ from mercury_serve.protocol.errors import (
     overloaded,
     replica_lost,
 )
-from mercury_serve.protocol.replica import ReplicaRequest, ReplicaStats, RequestOutput
+from mercury_serve.protocol.replica import ReplicaOutput, ReplicaRequest, ReplicaStats
 
 _TIMEOUT_SECONDS = 3.0
 _CACHE_SECONDS = 0.25
@@ -95,7 +95,7 @@ class RayReplicaClient:
         self._waking: asyncio.Task[None] | None = None
         self._waking_since = 0.0
 
-    async def generate(self, request: ReplicaRequest) -> AsyncGenerator[RequestOutput, None]:
+    async def generate(self, request: ReplicaRequest) -> AsyncGenerator[ReplicaOutput, None]:
         """Streams a request's outputs. Raises `replica_lost` only if a replica had accepted the request."""
         response, ended = await self._submit(request), False
         try:

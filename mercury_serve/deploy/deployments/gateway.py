@@ -16,9 +16,9 @@ from mercury_serve.config import Settings, with_secrets_of_this_node
 from mercury_serve.deploy.deployments.client import RayReplicaClient, ask_all
 from mercury_serve.deploy.deployments.rate_limiter import SharedRateLimiter
 from mercury_serve.gateway.app import Api
+from mercury_serve.gateway.core.models import ServedModel
 from mercury_serve.gateway.failover import Failover
 from mercury_serve.gateway.metrics import Metrics
-from mercury_serve.gateway.models import ServedModel
 from mercury_serve.logs import configure_logs
 from mercury_serve.reloading import log_if_refused, with_live_values
 from mercury_serve.text.model_text import ModelText

@@ -10,7 +10,7 @@ from mercury_serve.config import Settings
 from mercury_serve.deploy.deployments.watchdog import die_if_frozen
 from mercury_serve.logs import configure_logs
 from mercury_serve.protocol.errors import ApiError, not_ready
-from mercury_serve.protocol.replica import ReplicaRequest, ReplicaStats, RequestOutput
+from mercury_serve.protocol.replica import ReplicaOutput, ReplicaRequest, ReplicaStats
 from mercury_serve.text.model_text import ModelText
 
 logger = logging.getLogger(__name__)
@@ -45,7 +45,7 @@ class Replica:
 
     async def generate(
         self, request: ReplicaRequest
-    ) -> AsyncGenerator[RequestOutput | ApiError | None, None]:
+    ) -> AsyncGenerator[ReplicaOutput | ApiError | None, None]:
         """Streams a request's outputs. A refusal is yielded, because Ray would log a raised one as a crash.
 
         None is a heartbeat. It is sent when the replica accepts the request, and then during every long

@@ -22,7 +22,7 @@ from mercury_serve.text.grammar.sandbox import SECONDS, TOO_COMPLEX, compile_err
 from mercury_serve.text.grammar.schema_check import SchemaCheck
 from mercury_serve.text.grammar.schemas import error_location, looser_schemas, prepare_schema
 
-Thinking = Literal["never", "optional", "begun"]
+ThinkingState = Literal["never", "optional", "begun"]
 
 MAX_CHARACTERS = 100_000
 MAX_TOOL_CHARACTERS = 1_000_000  # For the schemas of all tools together.
@@ -31,7 +31,7 @@ MAX_CALLS = 16
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
 
 
-class _Rule(NamedTuple):
+class _LarkRule(NamedTuple):
     lark: str
     is_whole: bool = True
     """Whether it enforces all of its schema."""
@@ -60,7 +60,7 @@ class Markup:
 def grammar_for(
     form: Format | None,
     chat: ChatRequest | None,
-    thinking: Thinking,
+    thinking: ThinkingState,
     markup: Markup,
     salt: str = "",
 ) -> Grammar | None:
@@ -189,18 +189,18 @@ def _argument_rules(chat: ChatRequest, markup: Markup, salt: str) -> dict[str, s
     return rules
 
 
-def _rule(form: Format, salt: str) -> _Rule:
+def _rule(form: Format, salt: str) -> _LarkRule:
     return _checked_rule(form._replace(value=_limit_size(form.value, form.param)), salt)
 
 
 @lru_cache(2 * MAX_AGENT_TOOLS)
-def _checked_rule(form: Format, salt: str) -> _Rule:
+def _checked_rule(form: Format, salt: str) -> _LarkRule:
     """`form.value` is encoded as JSON here, so that it can be a cache key."""
     value, param = json.loads(form.value), form.param
     if form.kind == "json":
         lark, is_whole = _json_rule(prepare_schema(value, param, form.is_strict), form)
         # Preparing a schema that is not strict drops a `multipleOf` that would cost too much.
-        return _Rule(
+        return _LarkRule(
             lark, is_whole and lark.count('"multipleOf"') == form.value.count('"multipleOf"')
         )
     if form.kind == "regex":
@@ -211,10 +211,10 @@ def _checked_rule(form: Format, salt: str) -> _Rule:
         rule = "/" + "|".join(map(escape, value)) + "/"
     if error := compile_error(f"start: {rule}"):
         raise RequestError(f"{param} cannot be used: {error_summary(error)}", param)
-    return _Rule(rule)
+    return _LarkRule(rule)
 
 
-def _json_rule(schema: dict[str, Any], form: Format) -> _Rule:
+def _json_rule(schema: dict[str, Any], form: Format) -> _LarkRule:
     def rule_of(schema: dict[str, Any]) -> str:
         return "%json " + json.dumps(schema, ensure_ascii=False)
 
@@ -223,10 +223,10 @@ def _json_rule(schema: dict[str, Any], form: Format) -> _Rule:
 
     deadline = time.monotonic() + SECONDS
     if not (error := compile_error(f"start: {rule_of(schema)}")):
-        return _Rule(rule_of(schema))
+        return _LarkRule(rule_of(schema))
     fallbacks = () if form.is_strict else looser_schemas(schema, compiles)
     if looser := next(filter(compiles, fallbacks), None):
-        return _Rule(rule_of(looser), is_whole=False)
+        return _LarkRule(rule_of(looser), is_whole=False)
     where = error_location(schema, error)
     raise RequestError(
         f"{form.param} cannot be used{where:.200}: {error_summary(error)}", form.param

@@ -9,15 +9,15 @@ from itertools import chain, repeat
 
 from mercury_engines import Sampling
 from mercury_engines.hooks import HIGH
-from mercury_serve.gateway.choice import ChoiceProcessor
-from mercury_serve.gateway.responses import ChoiceDelta, ResponseBuilder
-from mercury_serve.gateway.threads import FILTERS, GRAMMARS
+from mercury_serve.gateway.core.reply import ChoiceDelta, ResponseBuilder
+from mercury_serve.gateway.core.threads import FILTERS, GRAMMARS
+from mercury_serve.gateway.generation.choice import ChoiceProcessor
 from mercury_serve.protocol.context import ChoiceTiming, RequestContext, current_context
 from mercury_serve.protocol.errors import ApiError
 from mercury_serve.protocol.field_names import FieldNames, naming_fields
-from mercury_serve.protocol.replica import ReplicaClient, ReplicaRequest, RequestOutput
+from mercury_serve.protocol.replica import ReplicaClient, ReplicaOutput, ReplicaRequest
 
-Generate = Callable[[ReplicaRequest], AsyncGenerator[RequestOutput, None]]
+Generate = Callable[[ReplicaRequest], AsyncGenerator[ReplicaOutput, None]]
 
 
 @dataclass(frozen=True)
@@ -72,17 +72,17 @@ class RequestGroup:
 
 async def _only_reading(
     generate: Generate, request: ReplicaRequest
-) -> AsyncGenerator[RequestOutput, None]:
+) -> AsyncGenerator[ReplicaOutput, None]:
     """Runs a request of one token, which leaves its prompt in the prefix cache, and drops that token."""
     async with aclosing(generate(request)) as outputs:
         async for output in outputs:
             if output.finish_reason:
-                yield RequestOutput((), output.stats, "length")
+                yield ReplicaOutput((), output.stats, "length")
 
 
 async def _probing(
     generate: Generate, generates: bool, request: ReplicaRequest
-) -> AsyncGenerator[RequestOutput, None]:
+) -> AsyncGenerator[ReplicaOutput, None]:
     """Runs a request's probe, and then its generation, which finds the prompt in the prefix cache."""
     assert request.probe is not None
     given, room = request.sampling, len(request.probe.canvas) or 1
@@ -101,7 +101,7 @@ async def _probing(
 
 async def _retry_while_overloaded(
     client: ReplicaClient, request: ReplicaRequest
-) -> AsyncGenerator[RequestOutput, None]:
+) -> AsyncGenerator[ReplicaOutput, None]:
     for pause in chain((0.05, 0.2, 0.5), repeat(1.0)):
         try:
             async with aclosing(client.generate(request)) as outputs:
@@ -115,7 +115,7 @@ async def _retry_while_overloaded(
 
 
 async def _choice_deltas(
-    outputs: AsyncGenerator[RequestOutput, None],
+    outputs: AsyncGenerator[ReplicaOutput, None],
     choice: ChoiceProcessor,
     context: RequestContext,
     tenant: str,

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import Literal
 
-from mercury_serve.gateway.responses import (
+from mercury_serve.gateway.core.reply import (
     CallPart,
     ChoiceDelta,
     Json,

@@ -5,8 +5,8 @@ from collections import Counter
 from copy import copy
 
 from mercury_engines.hooks import HIGH
-from mercury_serve.gateway.responses import CallPart, ChoiceDelta
-from mercury_serve.protocol.replica import RequestOutput, TokenLogprob
+from mercury_serve.gateway.core.reply import CallPart, ChoiceDelta
+from mercury_serve.protocol.replica import ReplicaOutput, TokenLogprob
 from mercury_serve.text.grammar.schema_check import SchemaCheck
 from mercury_serve.text.output_parser import Channel, OutputParser, Part
 from mercury_serve.text.terms.content_filter import ContentFilter, Place, StreamFilter
@@ -15,7 +15,7 @@ from mercury_serve.text.terms.json_glossary import JsonRewriter
 
 
 class ChoiceProcessor:
-    """Turns `RequestOutput`s into `ChoiceDelta`s, token by token, so that their grouping changes nothing."""
+    """Turns `ReplicaOutput`s into `ChoiceDelta`s, token by token, so that their grouping changes nothing."""
 
     def __init__(
         self,
@@ -56,7 +56,7 @@ class ChoiceProcessor:
         was_cut = self._written.finish_reason == "length" or bool(self._written.stop_string)
         return self._check.fault(self._written.content, calls, was_cut)
 
-    def process(self, output: RequestOutput) -> ChoiceDelta:
+    def process(self, output: ReplicaOutput) -> ChoiceDelta:
         delta = ChoiceDelta(self.index, output.stats, content=self._prefix)
         self._prefix = ""
         delta.readings, delta.spellings = output.readings, output.spellings

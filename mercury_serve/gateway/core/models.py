@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from mercury_serve.config import Settings
-from mercury_serve.gateway.responses import DUMMY_WARNING
-from mercury_serve.gateway.seeds import Seeds
+from mercury_serve.gateway.core.reply import DUMMY_WARNING
+from mercury_serve.gateway.core.seeds import Seeds
 from mercury_serve.protocol.access import Key
 from mercury_serve.protocol.errors import unknown_model
 from mercury_serve.protocol.replica import ReplicaClient

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from mercury_engines.state.request import Score
-from mercury_serve.gateway import logprobs
+from mercury_serve.gateway.generation import logprobs
 from mercury_serve.protocol.errors import ApiError
 from mercury_serve.protocol.objectives import NAMES
 from mercury_serve.protocol.replica import CodeReport, RequestStats, TokenLogprob

@@ -1,0 +1,1 @@
+"""What every API stands on: the `Handler` interface, the served models, and running a request on replicas."""
