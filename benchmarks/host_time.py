@@ -26,10 +26,10 @@ from mercury_engines.benchmark.shapes import SHAPES
 from mercury_engines.methods.factory import make_method
 from mercury_engines.models.model import Model
 from mercury_engines.models.sources.source import ModelSource
-from mercury_engines.runtime.limits import read_limits
 from mercury_engines.runtime.loop import StepLoop
 from mercury_engines.runtime.overlap import OverlapTuner
 from mercury_engines.sample.table import CONFIDENCE, TOKEN, SampledRow
+from mercury_engines.state.limits import read_limits
 from mercury_engines.state.request import EngineRequest
 
 PROMPT_TOKENS, STEPS = 256, 600

@@ -22,13 +22,13 @@ from mercury_engines.models.sources.drafts import draft_model_for, locate_draft,
 from mercury_engines.models.sources.source import ModelSource, locate
 from mercury_engines.options import EngineOptions
 from mercury_engines.progress import Progress, silent
+from mercury_engines.runner.warm_up import warm_up
 from mercury_engines.runtime.adapter_cache import AdapterCache
 from mercury_engines.runtime.cascade import Cascade, DraftLoop
-from mercury_engines.runtime.limits import read_limits
 from mercury_engines.runtime.loop import StepLoop
 from mercury_engines.runtime.overlap import OverlapTuner
-from mercury_engines.runtime.warm_up import warm_up
 from mercury_engines.sampling import Sampling
+from mercury_engines.state.limits import read_limits
 from mercury_engines.state.request import EngineRequest, FinishReason, Logprob
 
 

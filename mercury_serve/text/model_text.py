@@ -7,7 +7,7 @@ from typing import Any
 from mercury_engines import MercuryError, RequestError
 from mercury_engines.models.methods import choose_method
 from mercury_engines.models.sources.source import ModelSource
-from mercury_engines.runtime.limits import read_limits
+from mercury_engines.state.limits import read_limits
 from mercury_engines.state.request import Limits
 from mercury_serve.config import Settings
 from mercury_serve.protocol.messages import Message

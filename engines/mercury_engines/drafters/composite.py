@@ -17,8 +17,8 @@ from mercury_engines.models.sources.drafts import require_compatible
 from mercury_engines.models.sources.source import ModelSource
 from mercury_engines.options import EngineOptions
 from mercury_engines.progress import Progress
-from mercury_engines.runtime.limits import read_limits
-from mercury_engines.runtime.warm_up import warm_up
+from mercury_engines.runner.warm_up import warm_up
+from mercury_engines.state.limits import read_limits
 from mercury_engines.state.request import Limits
 from mercury_engines.state.sequence import SequenceState
 

@@ -17,10 +17,10 @@ from mercury_engines.hooks import Decision
 from mercury_engines.methods.method import StepWork
 from mercury_engines.methods.pace import TOLERANCES
 from mercury_engines.methods.speculative import Drafter, draft_rows
-from mercury_engines.runtime.logits import SampledPass
-from mercury_engines.runtime.pages import PageAllocator
+from mercury_engines.runner.logits import SampledPass
 from mercury_engines.sample.inputs import SamplerInput
 from mercury_engines.sample.outputs import SamplerOutput
+from mercury_engines.state.pages import PageAllocator
 from mercury_engines.state.request import Limits
 from mercury_engines.state.sequence import SequenceState
 

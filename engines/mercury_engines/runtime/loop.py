@@ -26,13 +26,13 @@ from mercury_engines.hooks import (
 from mercury_engines.methods.method import Method, StepResult, StepWork, context_span
 from mercury_engines.methods.probe import Prober
 from mercury_engines.models.weights.adapters import Adapter
+from mercury_engines.runner.logits import SampledPass, first_rows
+from mercury_engines.runner.out_of_memory import is_out_of_memory, retry_in_halves
 from mercury_engines.runtime.adapter_cache import AdapterCache
-from mercury_engines.runtime.logits import SampledPass, first_rows
-from mercury_engines.runtime.out_of_memory import is_out_of_memory, retry_in_halves
 from mercury_engines.runtime.overlap import OverlapTuner, joined
-from mercury_engines.runtime.pages import PageAllocator
 from mercury_engines.runtime.scheduler import Scheduler
 from mercury_engines.sample.outputs import NOT_FINITE, SamplerOutput
+from mercury_engines.state.pages import PageAllocator
 from mercury_engines.state.request import EngineRequest, Limits, ResumeRecord, StepOutput
 from mercury_engines.state.sequence import SequenceState
 

@@ -8,7 +8,7 @@ from operator import attrgetter
 
 from mercury_engines.methods.method import Needs
 from mercury_engines.runtime.fair_share import giving_way, left_out
-from mercury_engines.runtime.pages import PageAllocator
+from mercury_engines.state.pages import PageAllocator
 from mercury_engines.state.sequence import SequenceState
 
 _RANK = attrgetter("rank")

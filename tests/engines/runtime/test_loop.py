@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from mercury_engines import RequestError, Sampling
 from mercury_engines.hooks import Constraint, Decision
-from mercury_engines.runtime.logits import CPU_LOGIT_ROWS
+from mercury_engines.runner.logits import CPU_LOGIT_ROWS
 from mercury_engines.state.request import EngineRequest, ResumeRecord
 from tests.support.checkpoints import EOS, VOCAB_SIZE
 from tests.support.scripted import (

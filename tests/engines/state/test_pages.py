@@ -4,7 +4,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from mercury_engines.runtime.pages import PageAllocator
+from mercury_engines.state.pages import PageAllocator
 
 PAGES, SIZE = 10, 2
 tokens = st.lists(st.integers(0, 1), min_size=1, max_size=7)
