@@ -11,11 +11,13 @@ from mercury_engines import Engine, MercuryError, Sampling
 from mercury_engines.backends.base import Span
 from mercury_engines.backends.cuda import graph_runner
 from mercury_engines.backends.cuda.packing import bucket, padded_rows
+from mercury_engines.backends.selection import candidates
 from mercury_engines.backends.torch.backend import TorchBackend
 from mercury_engines.benchmark.shapes import SHAPES
 from mercury_engines.devices import Gpu
 from mercury_engines.models.model import Model
 from mercury_engines.models.sources.source import ModelSource
+from mercury_engines.options import EngineOptions
 from mercury_engines.state.request import EngineRequest
 from tests.support.checkpoints import random_prompts, write_checkpoint
 from tests.support.goldens import generations, load_golden
@@ -171,7 +173,8 @@ def test_flash_attn_is_used_where_asked_for_and_refused_where_it_is_wrong(monkey
         return load_golden("sdar", precision="bf16", kv_cache_tokens=512, **options)
 
     pretend_flash(monkeypatch)
-    assert load(self_check=False).choice.kernels == "triton"
+    options = EngineOptions(backend="torch", precision="bf16")
+    assert [choice.kernels for choice in candidates(options, None)] == ["triton", "plain"]
     assert load(kernels="flash-attn").loop.backend.kv_cache.page_size == 256
 
     pretend_flash(monkeypatch, lambda q, k, v, **o: flash_attn_with_kvcache(q, v, k, **o))

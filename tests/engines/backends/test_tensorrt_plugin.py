@@ -13,11 +13,10 @@ from mercury_engines.backends import timing
 from mercury_engines.backends.base import Span
 from mercury_engines.backends.cuda.packing import PassShape, Rotation, pack
 from mercury_engines.backends.parallel import group
-from mercury_engines.backends.parallel.rank import Rank
 from mercury_engines.backends.selection import candidates
 from mercury_engines.backends.tensorrt import plans, plugin, ranges
 from mercury_engines.backends.tensorrt.backend import TensorRtBackend
-from mercury_engines.backends.tensorrt.loader import TensorRtLoader
+from mercury_engines.backends.tensorrt.loader import TensorRtLoader, TensorRtRank
 from mercury_engines.models.model import Model
 from mercury_engines.models.sources.source import locate
 from mercury_engines.optimize.job import QuantTarget, optimize
@@ -143,7 +142,7 @@ def test_two_ranks_plans_together_give_the_goldens_logits(gpu, monkeypatch):
 
     def run(index):
         """The fake's streams are for one thread, so the plans' graphs are run directly."""
-        rank = Rank(model, choice, options, index)
+        rank = TensorRtRank(model, choice, options, index)
         rank.load(2)
         decoder, head = (engine.session for engine in rank.backend.runner._engines.values())
         decoder.all_reduce = all_reduce
@@ -163,7 +162,7 @@ def test_two_ranks_plans_together_give_the_goldens_logits(gpu, monkeypatch):
 def test_a_rank_drops_its_graphs_first_and_does_not_wait_for_ever_for_nccl(monkeypatch):
     events, never = [], threading.Event()
     monkeypatch.setattr(group, "_ABORT_SECONDS", 0.2)
-    rank, stuck = Rank.__new__(Rank), group.Group.__new__(group.Group)
+    rank, stuck = TensorRtRank.__new__(TensorRtRank), group.Group.__new__(group.Group)
     stuck._group = type(
         "Nccl", (), {"abort": lambda self: events.append("abort") or never.wait()}
     )()

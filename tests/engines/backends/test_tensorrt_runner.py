@@ -159,7 +159,10 @@ def test_a_plan_that_is_silently_wrong_fails_if_asked_for_and_falls_back_if_not(
     llama, trt, caplog, monkeypatch
 ):
     # This is what a machine without Triton offers.
-    monkeypatch.setattr("mercury_engines.backends.torch.loader.KERNELS", ["plain"])
+    monkeypatch.setattr(
+        "mercury_engines.backends.torch.loader._kernels_obstacle",
+        lambda *_: "triton is not installed",
+    )
     assert load(llama, "auto").backend == "tensorrt"
     trt.skew = 0.05
     with pytest.raises(MercuryError, match="tensorrt in fp32 failed its self-check"):

@@ -1,7 +1,5 @@
 """Runs the kernels in Triton's interpreter. It cannot multiply bf16, so fp16 stands in for it."""
 
-from functools import partial
-
 import pytest
 import torch
 
@@ -40,12 +38,17 @@ def test_paged_attention_equals_the_reference_in_tall_tiles():
 @pytest.mark.parametrize("single_blocks", [False, True])
 def test_two_flash_attn_calls_merge_into_the_reference(monkeypatch, single_blocks):
     pretend_flash(monkeypatch)
-    from mercury_engines.backends.torch.flash import flash_attention
+    from mercury_engines.backends.torch.flash import FlashAttention, flash_attention
 
     spans = kernels.mixed_spans(256)[:: 2 if single_blocks else 1]
-    attend = partial(flash_attention, single_blocks=single_blocks)
+
+    def packing(spans, page_size):
+        arrays = kernels.padded(spans, page_size)  # This has more padding spans than a real pass.
+        assert ("first" in FlashAttention.pack(spans, page_size, False).arrays) == single_blocks
+        return arrays | {"first": arrays["pad"][:, 0]} if single_blocks else arrays
+
     kernels.check_attention(
-        attend, kernels.padded, spans, kernels.ATTENTIONS["grouped"], 256, torch.bfloat16, "cpu"
+        flash_attention, packing, spans, kernels.ATTENTIONS["grouped"], 256, torch.bfloat16, "cpu"
     )
 
 

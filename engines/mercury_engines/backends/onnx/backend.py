@@ -17,7 +17,7 @@ from mercury_engines.backends.kv_cache import KVCache
 from mercury_engines.backends.layout import conditioning_of, lay_out, run_grouped
 from mercury_engines.backends.lora import adapters_of
 from mercury_engines.backends.mapped_files import MappedFiles
-from mercury_engines.backends.onnx.loader import WEIGHTS_FILE
+from mercury_engines.backends.onnx.format import WEIGHTS_FILE
 from mercury_engines.models.denoiser import Block, Slot
 from mercury_engines.models.gemma import Conditioning
 from mercury_engines.models.model import Model

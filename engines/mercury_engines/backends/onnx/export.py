@@ -1,19 +1,17 @@
 """Writes a model's ONNX graphs, one for each `Backend` method that it needs."""
 
-from functools import partial
 from pathlib import Path
 
 import torch
 
 from mercury_engines.backends.memory import activation_dtype
 from mercury_engines.backends.onnx.attention import PagedAttention, SplitAttention
-from mercury_engines.backends.onnx.loader import WEIGHTS_FILE
+from mercury_engines.backends.onnx.format import WEIGHTS_FILE
 from mercury_engines.backends.onnx.ops import MakeAttention, OnnxOps
 from mercury_engines.backends.onnx.packed_ops import IntegerOps, QdqOps
 from mercury_engines.backends.onnx.sharded_ops import ShardedOps
 from mercury_engines.backends.onnx.writer import GraphWriter, TensorStore
 from mercury_engines.backends.parallel.shard import Shard
-from mercury_engines.backends.tensorrt.plugin_attention import PluginAttention
 from mercury_engines.models.decoder import decode, head
 from mercury_engines.models.denoiser import Block, Slot, denoise, read_out
 from mercury_engines.models.gemma import Conditioning
@@ -31,18 +29,16 @@ def export(
     fused_attention: bool = False,
     variant: Variant = DEFAULT_VARIANT,
     dtype: torch.dtype | None = None,
-    plugin_for: int | None = None,
+    attention: MakeAttention | None = None,
 ) -> None:
     """Set `fused_attention` for a GPU compiler, to get ONNX's Attention operator and Q/DQ nodes.
 
-    `plugin_for` is a compute capability, for which attention is recorded as our TensorRT plugin instead.
+    `attention` records attention in another way, such as our TensorRT plugin.
     """
     is_float = precision in ("fp32", "bf16")
     floating = ShardedOps if isinstance(model, Shard) else OnnxOps
     operations = floating if is_float else QdqOps if fused_attention else IntegerOps
-    attention: MakeAttention = PagedAttention if fused_attention else SplitAttention
-    if plugin_for:
-        attention = partial(PluginAttention, capability=plugin_for)
+    attention = attention or (PagedAttention if fused_attention else SplitAttention)
     config, floats = model.config, dtype or activation_dtype(precision, on_gpu=fused_attention)
     hidden_size, vocab_size = config.hidden_size, model.shapes["head.weight"][0]
     rows = ("tokens", hidden_size)

@@ -6,14 +6,11 @@ from mercury_engines.backends import memory
 from mercury_engines.backends.builds import PrebuiltLoader
 from mercury_engines.backends.choice import BackendChoice
 from mercury_engines.backends.loader import OpenedBackend, onnx_obstacle
+from mercury_engines.backends.onnx.format import GRAPH_VERSION
 from mercury_engines.machine import usable_cores
 from mercury_engines.models.model import Model
 from mercury_engines.options import EngineOptions, Variant
 from mercury_engines.progress import Progress
-
-GRAPH_VERSION = 2
-"""Raise this when the exported graphs change, so that older builds are ignored."""
-WEIGHTS_FILE = "weights.bin"
 
 
 class OnnxRuntimeLoader(PrebuiltLoader):

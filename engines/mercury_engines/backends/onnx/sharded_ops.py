@@ -7,7 +7,7 @@ from mercury_engines.backends.parallel.shard import ROW_PARALLEL, VOCAB_PARALLEL
 
 
 class ShardedOps(OnnxOps):
-    """Does for a graph what `parallel.rank` does around eager operations."""
+    """Does for a graph what `torch.rank` does around eager operations."""
 
     _model: Shard
 

@@ -10,18 +10,17 @@ from multiprocessing.connection import Connection
 import torch
 
 from mercury_engines.backends.parallel.messages import receive_call
-from mercury_engines.backends.parallel.rank import Rank
 from mercury_engines.errors import MercuryError
 from mercury_engines.models.model import Model
 
 
 def follow(pipe: Connection) -> None:
-    source, choice, options, index, threads = pipe.recv()
+    rank_type, source, choice, options, index, threads = pipe.recv()
     torch.set_num_threads(threads)
     if choice.gpus:
         torch.cuda.set_device(choice.gpus[index].device)
     try:
-        rank = Rank(Model(source), choice, options, index)
+        rank = rank_type(Model(source), choice, options, index)
         pipe.send(rank.affordable_pages)
         rank.load(pipe.recv())
         pipe.send(None)

@@ -40,9 +40,8 @@ class Group:
 
     def communicator(self) -> object:
         """Returns the NCCL communicator in a capsule, which is how TensorRT takes it."""
-        self.all_reduce(
-            torch.zeros(1, device=self.device)
-        )  # torch makes it at the first collective.
+        # torch makes it at the first collective.
+        self.all_reduce(torch.zeros(1, device=self.device))
         signature = ctypes.PYFUNCTYPE(
             ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p
         )

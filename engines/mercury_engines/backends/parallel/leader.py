@@ -33,7 +33,9 @@ _BROKEN = "a tensor-parallel worker has stopped, so the whole replica must resta
 class ShardedBackend(Backend):
     """Runs rank 0 in this process, starts a follower process for each other rank, and relays every call."""
 
-    def __init__(self, model: Model, choice: BackendChoice, options: EngineOptions) -> None:
+    def __init__(
+        self, rank_type: type[Rank], model: Model, choice: BackendChoice, options: EngineOptions
+    ) -> None:
         size = options.tensor_parallel_size
         self._pipes: list[Connection] = []
         self._followers: list[subprocess.Popen[bytes]] = []
@@ -43,8 +45,10 @@ class ShardedBackend(Backend):
         try:
             threads = max(1, (options.threads or usable_cores()) // size)
             for index in range(1, size):
-                self._start_follower().send((model.source, choice, options, index, threads))
-            self._rank = rank = Rank(model, choice, options, 0)
+                self._start_follower().send(
+                    (rank_type, model.source, choice, options, index, threads)
+                )
+            self._rank = rank = rank_type(model, choice, options, 0)
             ranks.append(rank)
             num_pages = min(rank.affordable_pages, *self._receive_all())
             self._send_all(num_pages)

@@ -1,7 +1,8 @@
 """One rank's side of each `Backend` call: the work on its shard, and the all-reduces that complete it."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, cast
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,16 +12,12 @@ from mercury_engines.backends.choice import BackendChoice
 from mercury_engines.backends.kv_cache import CPU
 from mercury_engines.backends.memory import affordable_pages
 from mercury_engines.backends.parallel.group import Group
-from mercury_engines.backends.parallel.shard import ROW_PARALLEL, VOCAB_PARALLEL, Shard
-from mercury_engines.backends.tensorrt.backend import TensorRtBackend, open_plans
-from mercury_engines.backends.tensorrt.specs import plan_spec_for
-from mercury_engines.backends.torch.placement import open_torch
+from mercury_engines.backends.parallel.shard import Shard
 from mercury_engines.models.model import Model
-from mercury_engines.models.ops import Ops
 from mercury_engines.options import EngineOptions
 
 
-class Rank:
+class Rank(ABC):
     """Starts in three stages (construction, `load`, `join`), between which the leader waits for every rank."""
 
     def __init__(
@@ -34,27 +31,15 @@ class Rank:
         self.affordable_pages = affordable_pages(resident, choice, options, self._gpu)
 
     def load(self, num_pages: int) -> None:
-        if self._choice.backend == "tensorrt":
-            assert self._gpu is not None
-            spec = plan_spec_for(
-                self._options, self._shard, self._gpu, kernels=self._choice.kernels
-            )
-            folder = spec.cache_folder(
-                self._options.cache_dir
-            )  # The leader has built every rank's.
-            self.backend: Backend = open_plans(
-                spec, folder, self._gpu, lambda: num_pages, self._options.cuda_graphs
-            )
-            return
-        self.backend = open_torch(
-            self._shard, self._choice, self._options, num_pages, self._gpu, self._wrap
-        )
+        self.backend = self._open(num_pages)
+
+    @abstractmethod
+    def _open(self, num_pages: int) -> Backend:
+        """Opens a back end on the shard, whose layers do their all-reduces over `group` once it exists."""
 
     def join(self, rendezvous: str) -> None:
         device = self._gpu.device if self._gpu else CPU
         self.group = Group(rendezvous, self._index, self._size, device)
-        if isinstance(self.backend, TensorRtBackend):
-            self.backend.runner.communicator = self.group.communicator()
 
     def close(self) -> None:
         """NCCL's teardown waits for every CUDA graph that captured a collective, so those go first."""
@@ -88,37 +73,3 @@ class Rank:
 
     def read_out(self, *arguments: Any) -> tuple[Tensor, Tensor]:
         return self.backend.read_out(*arguments)
-
-    def _wrap(self, ops: Ops[Tensor]) -> Ops[Tensor]:
-        return cast("Ops[Tensor]", _AllReduceOps(ops, self.group, self._shard.vocabulary))
-
-
-class _AllReduceOps:
-    def __init__(self, ops: Ops[Tensor], group: Group, vocabulary: range) -> None:
-        self._ops = ops
-        self._group = group
-        self._vocabulary = vocabulary
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._ops, name)
-
-    def embed(self, module: str, ids: Tensor) -> Tensor:
-        if module not in VOCAB_PARALLEL:
-            return self._ops.embed(module, ids)
-        ids = ids.to(self._group.device) - self._vocabulary.start
-        own = ids.clamp(0, len(self._vocabulary) - 1)
-        return self._group.all_reduce(self._ops.embed(module, own).where((own == ids)[:, None], 0))
-
-    def linear(self, module: str, x: Tensor) -> Tensor:
-        y = self._ops.linear(module, x)
-        return self._group.all_reduce(y) if module.rsplit(".", 1)[-1] in ROW_PARALLEL else y
-
-    def mix(
-        self,
-        x: Tensor,
-        experts: Tensor,
-        weights: Tensor,
-        run: Callable[[Ops[Tensor], Tensor], Tensor],
-    ) -> Tensor:
-        """`run` gets the unwrapped operations, so that all the experts share one all-reduce."""
-        return self._group.all_reduce(self._ops.mix(x, experts, weights, run))

@@ -40,6 +40,7 @@ class TensorRtBackend(Backend):
         gpu: Gpu,
         count_pages: Callable[[], int],
         cuda_graphs: bool,
+        communicator: Callable[[], object] | None,
     ) -> None:
         """`count_pages` sizes the KV cache. It is called once the plans and their scratch memory are loaded."""
         self._config = config = spec.model.config
@@ -48,7 +49,7 @@ class TensorRtBackend(Backend):
         self._dtype = activation_dtype(spec.precision, on_gpu=True)
         self._profiles = {graph: spec.ranges.profiles(graph) for graph in spec.graphs}
         self.graph_runner = GraphRunner(gpu.device, self._dtype, cuda_graphs)
-        self.runner = PlanRunner(spec.library, folder, spec.graphs, self.graph_runner)
+        self.runner = PlanRunner(spec.library, folder, spec.graphs, self.graph_runner, communicator)
         num_pages = min(count_pages(), spec.ranges.pool_rows // config.attention[0].num_kv_heads)
         devices = [gpu.device] * config.num_layers
         self.kv_cache = KVCache(
@@ -175,10 +176,8 @@ class PluginBackend(TensorRtBackend):
     ) -> tuple[GraphCall, Prepare]:
         largest = self._profiles[call.graph][profile]
         rows = min(padded_rows(sum(len(span.tokens) for span in spans)), largest.tokens)
-        arrays, listed = (
-            pack_ragged(spans, rows, PAGE_SIZE, False, MAX_SPANS),
-            MAX_SPANS * largest.pages,
-        )
+        arrays = pack_ragged(spans, rows, PAGE_SIZE, False, MAX_SPANS)
+        listed = MAX_SPANS * largest.pages
 
         def prepare(bound: dict[str, Tensor], capture: bool) -> Launch:
             rotation, rotate = self._rotation(bound["positions"])
@@ -202,10 +201,15 @@ class PluginBackend(TensorRtBackend):
 
 
 def open_plans(
-    spec: PlanSpec, folder: Path, gpu: Gpu, count_pages: Callable[[], int], cuda_graphs: bool = True
+    spec: PlanSpec,
+    folder: Path,
+    gpu: Gpu,
+    count_pages: Callable[[], int],
+    cuda_graphs: bool = True,
+    communicator: Callable[[], object] | None = None,
 ) -> TensorRtBackend:
     kind = PluginBackend if spec.has_plugin else TensorRtBackend
-    return kind(spec, folder, gpu, count_pages, cuda_graphs)
+    return kind(spec, folder, gpu, count_pages, cuda_graphs, communicator)
 
 
 def _joined(results: Sequence[list[Tensor]]) -> list[Tensor]:

@@ -5,10 +5,12 @@ from importlib import util
 from pathlib import Path
 
 from mercury_engines.backends import memory
+from mercury_engines.backends.base import Backend
 from mercury_engines.backends.builds import cache_root, require_writable_cache
 from mercury_engines.backends.choice import BackendChoice
 from mercury_engines.backends.loader import BackendLoader, OpenedBackend, precision_for
 from mercury_engines.backends.parallel.leader import ShardedBackend
+from mercury_engines.backends.parallel.rank import Rank
 from mercury_engines.backends.parallel.shard import Shard, require_divisible
 from mercury_engines.backends.tensorrt import plans
 from mercury_engines.backends.tensorrt.backend import open_plans
@@ -40,8 +42,9 @@ class TensorRtLoader(BackendLoader):
             raise MercuryError("each tensor-parallel rank has plans of its own; leave out plans")
         require_divisible(model, size, len(gpus), precision)
         choice = BackendChoice(self.name, precision, reason, gpus[:size])
-        has_plugin = takes_plugin(library, options) and not options.plans
-        return [replace(choice, kernels=PLUGIN)] * has_plugin + [choice]
+        if takes_plugin(library, options) and not options.plans:
+            return [replace(choice, kernels=PLUGIN), choice]
+        return [choice]
 
     def is_built(self, model: Model | None, choice: BackendChoice, options: EngineOptions) -> bool:
         specs = _specs(model, choice, options) if model else []
@@ -70,7 +73,8 @@ class TensorRtLoader(BackendLoader):
         else:
             folder = self.build(model, choice, options, progress)
         if options.tensor_parallel_size > 1:
-            return OpenedBackend(ShardedBackend(model, choice, options), choice, spec.ranges.widest)
+            sharded = ShardedBackend(TensorRtRank, model, choice, options)
+            return OpenedBackend(sharded, choice, spec.ranges.widest)
         free = gpu.free_bytes()
 
         def count_pages() -> int:
@@ -81,6 +85,22 @@ class TensorRtLoader(BackendLoader):
         choice = replace(choice, kernels=PLUGIN if spec.has_plugin else None)
         backend = open_plans(spec, folder, gpu, count_pages, options.cuda_graphs)
         return OpenedBackend(backend, choice, spec.ranges.widest)
+
+
+class TensorRtRank(Rank):
+    """A tensor-parallel rank whose all-reduces are in its plans. The leader has built every rank's."""
+
+    def _open(self, num_pages: int) -> Backend:
+        gpu, options = self._choice.gpus[self._index], self._options
+        spec = plan_spec_for(options, self._shard, gpu, kernels=self._choice.kernels)
+        folder = spec.cache_folder(options.cache_dir)
+        return open_plans(
+            spec, folder, gpu, lambda: num_pages, options.cuda_graphs, lambda: self._communicator
+        )
+
+    def join(self, rendezvous: str) -> None:
+        super().join(rendezvous)
+        self._communicator = self.group.communicator()
 
 
 def takes_plugin(library: Library, options: EngineOptions) -> bool:

@@ -5,13 +5,14 @@ import json
 import logging
 import platform
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
 
 from mercury_engines.backends.builds import cache_root
-from mercury_engines.backends.onnx.loader import GRAPH_VERSION
+from mercury_engines.backends.onnx.format import GRAPH_VERSION
 from mercury_engines.backends.parallel.shard import Shard
 from mercury_engines.backends.tensorrt.library import DATA_CENTRE, Library
 from mercury_engines.backends.tensorrt.ranges import PluginRanges, Ranges
@@ -73,7 +74,8 @@ class PlanSpec:
             "gpu": self.library.gpu_name,
             "model": self.model.fingerprint,
             "weights": self.model.digest,
-            "precision": self.precision + " with an int8 cache" * self.variant.int8_cache,
+            "precision": self.precision
+            + (" with an int8 cache" if self.variant.int8_cache else ""),
             "graph_version": f"{GRAPH_VERSION}.{_COMPILER_VERSION}",
             "ranges": asdict(self.ranges),
             "profiles": {g: [list(p) for p in self.ranges.profiles(g)] for g in self.graphs},
@@ -155,7 +157,9 @@ def _compile_all(scratch: Path, spec: PlanSpec, progress: Progress) -> dict[str,
     # These are imported here because only building a plan needs `onnx`.
     from mercury_engines.backends.onnx.export import export
     from mercury_engines.backends.tensorrt.compiler import compile_graph
+    from mercury_engines.backends.tensorrt.plugin_attention import PluginAttention
 
+    plugin = partial(PluginAttention, capability=int(spec.library.target[2:]))
     export(
         spec.model,
         spec.precision,
@@ -163,15 +167,15 @@ def _compile_all(scratch: Path, spec: PlanSpec, progress: Progress) -> dict[str,
         progress,
         fused_attention=True,
         variant=spec.variant,
-        plugin_for=int(spec.library.target[2:]) if spec.has_plugin else None,
+        attention=plugin if spec.has_plugin else None,
     )
     task, entries = f"Compiling for {spec.library.target}", {}
     for done, graph in enumerate(spec.graphs):
         progress(task, done, len(spec.graphs))
         source, path = scratch / f"{graph}.onnx", scratch / f"{graph}.plan"
         plan, scratch_bytes = compile_graph(spec.library, source, spec.ranges, spec.precision)
-        with replacing(path) as partial:
-            size = partial.write_bytes(plan)
+        with replacing(path) as unfinished:
+            size = unfinished.write_bytes(plan)
         entries[graph] = {"bytes": size, "sha256": _sha256(path), "scratch_bytes": scratch_bytes}
     progress(task, len(entries), len(entries))
     return entries

@@ -1,4 +1,4 @@
-"""Records attention as one node, which `tensorrt/plugin.py` implements. Its inputs are from `pack_ragged`."""
+"""Records attention as one node, which `plugin.py` implements. Its inputs are from `pack_ragged`."""
 
 from dataclasses import dataclass
 

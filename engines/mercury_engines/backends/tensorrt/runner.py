@@ -1,7 +1,7 @@
 """Loads plans and enqueues them. Torch allocates all the memory that they use, scratch included."""
 
 import mmap
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +16,14 @@ class PlanRunner:
     """Holds a TensorRT engine for each graph, and the execution contexts that run them."""
 
     def __init__(
-        self, library: Library, folder: Path, graphs: Sequence[str], graph_runner: GraphRunner
+        self,
+        library: Library,
+        folder: Path,
+        graphs: Sequence[str],
+        graph_runner: GraphRunner,
+        communicator: Callable[[], object] | None,
     ) -> None:
+        """For a tensor-parallel rank, `communicator` returns NCCL's. It is not called before the first pass."""
         self._library = library
         self._check = library.check
         self._stream = graph_runner.stream.cuda_stream
@@ -26,8 +32,7 @@ class PlanRunner:
         # The plans take turns on one stream, so they can share their scratch.
         size = max(1, *(engine.device_memory_size_v2 for engine in self._engines.values()))
         self._scratch = graph_runner.buffer("scratch", (size,), torch.uint8)
-        self.communicator: object = None
-        """For a tensor-parallel rank, its NCCL communicator in a capsule."""
+        self._communicator = communicator
         self._shared: dict[tuple[str, int], Any] = {}
 
     def bind(
@@ -68,7 +73,9 @@ class PlanRunner:
         )
         is_selected = context.set_optimization_profile_async(profile, self._stream)
         self._check(is_selected, "select a profile")
-        if self.communicator and graph != "head":
-            self._check(context.set_communicator(self.communicator), "take the NCCL communicator")
+        if self._communicator and graph != "head":
+            self._check(
+                context.set_communicator(self._communicator()), "take the NCCL communicator"
+            )
         context.set_device_memory(self._scratch.data_ptr(), len(self._scratch))
         return context

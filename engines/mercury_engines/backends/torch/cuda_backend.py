@@ -1,6 +1,6 @@
 """The torch back end on one GPU: paged attention in place, fused operations and CUDA graphs."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -9,7 +9,6 @@ from torch import Tensor
 
 from mercury_engines.backends.base import Activations, CapturableCall, Span
 from mercury_engines.backends.cuda.graph_runner import GraphCall, GraphRunner, Launch
-from mercury_engines.backends.cuda.packing import PassShape, pack, pack_ragged, padded_rows
 from mercury_engines.backends.layout import conditioning_of
 from mercury_engines.backends.lora import LoraBatch, adapters_of
 from mercury_engines.backends.torch.attention import PassAttention
@@ -23,9 +22,6 @@ from mercury_engines.models.dflash import denoise_block
 from mercury_engines.models.gemma import Conditioning
 from mercury_engines.models.model import Model
 from mercury_engines.models.ops import Ops
-from mercury_engines.tensors import power_of_two
-
-_PAGE_TABLE_BYTES = 2**21  # Only used entries are uploaded, so spare ones cost no time.
 
 Network = Callable[[Ops[Tensor], Mapping[str, Tensor]], Tensor]
 
@@ -41,7 +37,7 @@ class CudaBackend(TorchBackend):
         dtype: torch.dtype,
         gpu: Gpu,
         *,
-        flash: bool = False,
+        attention: type[PassAttention] = PassAttention,
         cuda_graphs: bool = True,
         **kwargs: Any,
     ) -> None:
@@ -49,7 +45,7 @@ class CudaBackend(TorchBackend):
         super().__init__(model, num_pages, page_size, dtype, devices, **kwargs)
         self._target = Target.of(gpu.device, gpu.processors, gpu.capability)
         self._operations = partial(FusedOps, self._target)
-        self._flash = flash
+        self._attention = attention
         self._has_windows = any(kind.window for kind in model.config.attention)
         self.graph_runner = GraphRunner(gpu.device, dtype, cuda_graphs)
 
@@ -99,32 +95,19 @@ class CudaBackend(TorchBackend):
         outputs: Mapping[str, int],
         norm_eps: float = 0.0,
     ) -> list[Tensor]:
-        page_size, tokens = self.kv_cache.page_size, sum(len(span.tokens) for span in spans)
-        key: Hashable
-        if self._flash:
-            shape = PassShape.of(spans, page_size).bucketed()
-            rows, arrays, capacity = shape.tokens, pack(spans, shape, page_size), 0
-            single_blocks = all(s.visible_until[0] == s.visible_until[-1] for s in spans)
-            key = (shape, single_blocks)
-        else:
-            rows, single_blocks = padded_rows(tokens), None
-            arrays = pack_ragged(spans, rows, page_size, self._has_windows)
-            # Spans that share a prefix may list more pages than the KV cache has.
-            capacity = max(_PAGE_TABLE_BYTES, power_of_two(arrays["page_table"].nbytes))
-            key = (rows, len(arrays["length"]), capacity)
+        packed = self._attention.pack(spans, self.kv_cache.page_size, self._has_windows)
         adapters, owners = adapters_of(spans)
-        config = self._config
         factors = self._factors(adapters)  # A captured launch keeps them alive.
 
         def prepare(bound: dict[str, Tensor], capture: bool) -> Launch:
             def launch() -> None:
-                attend = PassAttention(config, self.kv_cache, self._target, bound, single_blocks)
+                attend = self._attention(self._config, self.kv_cache, self._target, bound)
                 lora = LoraBatch(bound["owners"], factors) if factors else None
                 bound["result"].copy_(network(self._ops_with(attend, lora, norm_eps), bound))
 
             return launch
 
         tensors = {**inputs, "owners": owners} if adapters else inputs
-        key = (key, *(adapter.digest for adapter in adapters))
-        call = GraphCall(graph, key, rows, arrays, tensors, outputs, capacity)
-        return self.graph_runner.run(call, tokens, prepare)
+        key = (packed.key, *(adapter.digest for adapter in adapters))
+        call = GraphCall(graph, key, packed.rows, packed.arrays, tensors, outputs, packed.capacity)
+        return self.graph_runner.run(call, sum(len(span.tokens) for span in spans), prepare)

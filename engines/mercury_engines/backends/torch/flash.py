@@ -3,13 +3,39 @@
 The cached keys and the new keys therefore get separate calls, whose results are merged by their log-sum-exps.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from flash_attn import flash_attn_with_kvcache
 from torch import Tensor
 
+from mercury_engines.backends.base import Span
+from mercury_engines.backends.cuda.packing import PassShape, pack
+from mercury_engines.backends.torch.attention import PackedPass, PassAttention
+from mercury_engines.kernels.hadamard import Operand
 from mercury_engines.models.config import AttentionConfig
+
+
+class FlashAttention(PassAttention):
+    """Pads each span to the longest, and calls flash-attn in place of our kernel."""
+
+    @staticmethod
+    def pack(spans: Sequence[Span], page_size: int, has_windows: bool) -> PackedPass:
+        """If every span is one block, the arrays include `first`: the row at which each span starts."""
+        shape = PassShape.of(spans, page_size).bucketed()
+        arrays = pack(spans, shape, page_size)
+        if all(span.visible_until[0] == span.visible_until[-1] for span in spans):
+            arrays["first"] = arrays["pad"][:, 0].copy()
+        return PackedPass((shape, *arrays), shape.tokens, arrays)
+
+    def stores_operand(self, cache_layer: int) -> bool:
+        return False
+
+    def _attend(
+        self, cache_layer: int, q: Tensor, k: Tensor, v: Tensor, operand: Operand
+    ) -> Tensor:
+        shape, planes = self._config.cache_layers[cache_layer], self._kv_cache.layers[cache_layer]
+        return flash_attention(q, k, v, planes, self._packed, shape)
 
 
 def flash_attention(
@@ -19,9 +45,8 @@ def flash_attention(
     kv_cache: tuple[Tensor, Tensor],
     packed: Mapping[str, Tensor],
     config: AttentionConfig,
-    single_blocks: bool,
 ) -> Tensor:
-    """Like `paged_attention`, but laid out by `pack`. `single_blocks` means that every span is one block."""
+    """Like `paged_attention`, but laid out by `FlashAttention.pack`."""
     pad, unpad, span = packed["pad"], packed["unpad"], packed["span"]
     q, k, v = (x.unflatten(1, (-1, config.head_size)) for x in (q, k, v))
     cached = packed["cached"][span]
@@ -49,8 +74,8 @@ def flash_attention(
     lengths = packed["cached"].clamp(min=1)
     padded = attend(by_span, cached_keys, cached_values, lengths, block_table=packed["page_table"])
     old, old_lse = (x[unpad] for x in padded)
-    if single_blocks:  # All the queries of a span see the same keys.
-        new, new_lse = (x[unpad] for x in attend(by_span, keys, values, num_new[pad[:, 0]]))
+    if "first" in packed:  # All the queries of a span see the same keys.
+        new, new_lse = (x[unpad] for x in attend(by_span, keys, values, num_new[packed["first"]]))
     else:
         new, new_lse = attend(q[:, None], keys, values, num_new, cache_batch_idx=span)
     share = (old_lse - new_lse).sigmoid() * (cached > 0)[:, None]

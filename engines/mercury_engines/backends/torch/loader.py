@@ -11,15 +11,16 @@ from mercury_engines.backends.parallel.leader import ShardedBackend
 from mercury_engines.backends.parallel.shard import require_divisible
 from mercury_engines.backends.torch.backend import TorchBackend
 from mercury_engines.backends.torch.placement import backend_kwargs, open_torch, place_layers
+from mercury_engines.backends.torch.rank import TorchRank
 from mercury_engines.devices import AMPERE, Gpu
 from mercury_engines.errors import MercuryError
 from mercury_engines.models.model import Model
-from mercury_engines.options import KERNELS, EngineOptions
+from mercury_engines.options import EngineOptions
 from mercury_engines.progress import Progress
 
 
 class TorchLoader(BackendLoader):
-    """Offers one choice for each kind of attention kernel that can run here."""
+    """Offers the kernels that were asked for, or else Triton's and then plain ones."""
 
     def choices(
         self, model: Model | None, options: EngineOptions, gpus: tuple[Gpu, ...], reason: str
@@ -32,24 +33,22 @@ class TorchLoader(BackendLoader):
             raise MercuryError(
                 "tensor_parallel_size above 1 cannot mix adapters; use merge_adapter"
             )
-        found = []
-        for kernels in KERNELS if options.kernels == "auto" else [options.kernels]:
-            fault = _kernels_obstacle(kernels, choice, options, model)
-            if fault and options.kernels != "auto":
-                raise MercuryError(f"cannot use {kernels} kernels, because {fault}")
-            if fault and gpus:
-                choice = replace(choice, reason=f"{choice.reason}; not {kernels}, because {fault}")
-            if not fault:
-                # Only plain kernels can spread one replica's layers over further GPUs.
-                used = gpus if kernels == "plain" and size == 1 else gpus[:size]
-                found.append(replace(choice, kernels=kernels, gpus=used))
-        return found
+        kernels = "triton" if options.kernels == "auto" else options.kernels
+        fault = _kernels_obstacle(kernels, choice, options, model)
+        # Only plain kernels can spread one replica's layers over further GPUs.
+        plain = replace(choice, kernels="plain", gpus=gpus if size == 1 else gpus[:size])
+        best = plain if kernels == "plain" else replace(choice, kernels=kernels, gpus=gpus[:size])
+        if not fault:
+            return [best, plain] if options.kernels == "auto" else [best]
+        if options.kernels != "auto":
+            raise MercuryError(f"cannot use {kernels} kernels, because {fault}")
+        return [replace(plain, reason=f"{reason}; not triton, because {fault}") if gpus else plain]
 
     def open(
         self, model: Model, choice: BackendChoice, options: EngineOptions, progress: Progress
     ) -> OpenedBackend:
         if options.tensor_parallel_size > 1:
-            return OpenedBackend(ShardedBackend(model, choice, options), choice)
+            return OpenedBackend(ShardedBackend(TorchRank, model, choice, options), choice)
         gpu = choice.gpus[0] if choice.gpus else None
         try:
             num_pages = memory.affordable_pages(model, choice, options, gpu)
@@ -67,7 +66,7 @@ def _kernels_obstacle(
         return None
     if not choice.gpus or choice.gpus[0].capability < AMPERE:
         return "there is no GPU of compute capability 8.0 or later"
-    for package in {"triton", kernels}:
+    for package in ("triton", kernels):
         if not util.find_spec(package.replace("-", "_")):
             return f"{package} is not installed"
     if kernels == "triton":

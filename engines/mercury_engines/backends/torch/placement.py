@@ -69,5 +69,8 @@ def open_torch(
         return TorchBackend(model, *sizes, devices, **kwargs)
     from mercury_engines.backends.torch.cuda_backend import CudaBackend  # Needs Triton.
 
-    flash = choice.kernels == "flash-attn"
-    return CudaBackend(model, *sizes, gpu, flash=flash, cuda_graphs=options.cuda_graphs, **kwargs)
+    if choice.kernels == "flash-attn":
+        from mercury_engines.backends.torch.flash import FlashAttention
+
+        kwargs["attention"] = FlashAttention
+    return CudaBackend(model, *sizes, gpu, cuda_graphs=options.cuda_graphs, **kwargs)
