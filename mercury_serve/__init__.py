@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 import mercury_engines  # noqa: F401 (turns off ONNX Runtime's telemetry before anything imports it)
 
 if TYPE_CHECKING:
-    from mercury_serve.offline.llm import LLM, GenerationStage, SamplingParams
+    from mercury_serve.offline.llm import LLM, SamplingParams
+    from mercury_serve.offline.stage import GenerationStage
 
 __all__ = ["LLM", "GenerationStage", "SamplingParams"]
 __version__ = "0.2.0"
@@ -19,4 +20,5 @@ def __getattr__(name: str) -> Any:
     """Imports the library on first use, so that a gateway does not load Arrow."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module("mercury_serve.offline.llm"), name)
+    module = "stage" if name == "GenerationStage" else "llm"
+    return getattr(import_module(f"mercury_serve.offline.{module}"), name)

@@ -25,7 +25,6 @@ _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x1f"
 TITLE_LINES = 50  # The header must be within this many lines of the top.
 _OPEN_QUOTE = bad_row("a quote is not closed, or text follows its end")
-_ZIP_OR_GZIP = (b"PK\x03\x04", b"\x1f\x8b")
 
 
 class CsvCell(str):
@@ -44,25 +43,22 @@ class NoHeaderError(Exception):
 def lines_of(
     file: "io.BufferedReader[Any]", longest: int, encoding: str | None = None
 ) -> Iterator[str | ApiError]:
-    """Yields lines with their endings, and an error in place of each line that exceeds `longest` characters.
-
-    Bytes that are invalid in the encoding become lone surrogates, which `_to_utf8` detects.
-    """
-    head = file.peek(4)[:4]
-    is_wide = encoding_of(head) == "utf-16"
-    if (b"\0" in head and not (is_wide or encoding)) or head.startswith(_ZIP_OR_GZIP):
-        raise MercuryError(
-            "the file is compressed or a workbook, though its name does not say so, "
-            "or is UTF-16 without a byte-order mark; save it as UTF-8"
-        )
+    """Yields lines with their endings, and an error in place of each line that exceeds `longest` characters."""
+    head, lines = file.peek(3), 0
     if encoding is None or head.startswith(codecs.BOM_UTF8):
         encoding = encoding_of(head)
-    errors = "surrogatepass" if is_wide else "surrogateescape"
     try:
-        with io.TextIOWrapper(file, encoding, errors, newline="") as text:
-            yield from _bounded(text, longest)
+        with io.TextIOWrapper(file, encoding, newline="") as text:
+            for line in _bounded(text, longest):
+                lines += 1
+                yield line
     except UnicodeError as error:
-        raise MercuryError(f"the file cannot be read as {encoding}: {error}") from None
+        if isinstance(error, UnicodeDecodeError):  # It has the bytes that were read ahead.
+            lines += len(error.object[: error.start + 1].splitlines()) - 1
+        raise MercuryError(
+            f"line {lines + 1} is not {encoding.upper().removesuffix('-SIG')} text; save the file as "
+            "UTF-8, or give `mercury batch` its --encoding, such as cp1252 for Excel's plain CSV"
+        ) from None
 
 
 def _bounded(text: IO[str], longest: int) -> Iterator[str | ApiError]:
@@ -80,13 +76,6 @@ def read_lines(path: Path) -> Iterator[str | ApiError]:
     return iter(io.StringIO(read_text(path)))
 
 
-def _to_utf8(text: str) -> bytes:
-    try:
-        return text.encode()
-    except UnicodeEncodeError:
-        raise bad_row("the row is not UTF-8; save the file as UTF-8") from None
-
-
 def jsonl_objects(
     lines: Iterator[str | ApiError],
 ) -> Iterator[tuple[int, dict[str, Any] | ApiError]]:
@@ -100,7 +89,7 @@ def jsonl_objects(
             )
         elif line.strip():
             try:
-                value = parse_json(_to_utf8(line.strip()), "the row", allow_nan=True)
+                value = parse_json(line.strip().encode(), "the row", allow_nan=True)
             except ApiError as error:
                 value = error
             is_usable = isinstance(value, dict | ApiError)
@@ -162,10 +151,6 @@ def csv_records(
 
 def _record(line: int, header: list[str], cells: list[str]) -> Record:
     fault = None
-    try:
-        _to_utf8("".join(cells))
-    except ApiError as error:
-        fault, cells = error, [cell.encode(errors="replace").decode() for cell in cells]
     if any(map(str.strip, cells[len(header) :])):
         fault = bad_row(
             f"the row has {len(cells)} cells and the header {len(header)}; quote text that holds the separator"
@@ -193,7 +178,7 @@ def _find_header(
 def _as_header(line: str, is_header: Callable[[list[str]], bool]) -> tuple[str, list[str]] | None:
     for separator in (_NO_SEPARATOR, *_SEPARATORS):
         cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
-        names = [cell.strip().encode(errors="replace").decode() for cell in cells]
+        names = [cell.strip() for cell in cells]
         if is_header(names):
             return separator, [name or f"column_{at}" for at, name in enumerate(names, 1)]
     return None

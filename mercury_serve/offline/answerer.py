@@ -14,12 +14,12 @@ from typing import cast
 from mercury_engines import MercuryError, RequestError
 from mercury_engines.hooks import HIGH
 from mercury_engines.sampling import RUNGS, clamp_rung
-from mercury_serve.batch.command.task import Task
 from mercury_serve.config import Settings
 from mercury_serve.gateway.core.models import Models, ServedModel
 from mercury_serve.gateway.request_builder import build_request_group
 from mercury_serve.offline.rows import Json, Outcome, RowRequest
 from mercury_serve.offline.runner import answer, parse_request
+from mercury_serve.offline.task import RowTask
 from mercury_serve.protocol.errors import ApiError
 from mercury_serve.protocol.replica import ReplicaClient
 from mercury_serve.protocol.requests import GenerationRequest
@@ -35,7 +35,7 @@ class WorkerConfig:
     """The names by which a row may refer to the model."""
     fingerprint: str | None = None
     """That of the weights which every worker must find, before any quantisation."""
-    task: Task = field(default_factory=Task)
+    task: RowTask = field(default_factory=RowTask)
     quality: str = HIGH
     min_quality: str | None = None
     """The lowest rung allowed. If it is None, the calibration decides."""

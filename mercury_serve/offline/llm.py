@@ -1,24 +1,20 @@
-"""The public Python API that takes text: `LLM`, as vLLM's users know it, and a stage for Ray Data."""
+"""`LLM`: the public Python API that takes text, as vLLM's users know it."""
 
 import json
 import logging
-import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
-import pyarrow
-
 from mercury_engines import MercuryError, RequestError
 from mercury_engines.models.sources.source import DEFAULT_MODEL
-from mercury_serve.batch.command.layout import InputLayout, RowMaker
-from mercury_serve.batch.command.task import AnswerColumns, Choices, Task, with_columns
 from mercury_serve.config import load_settings
 from mercury_serve.config.settings import WHOLE_SERVICE
 from mercury_serve.config.vllm import translate
 from mercury_serve.offline.answerer import BlockingAnswerer, WorkerConfig
-from mercury_serve.offline.rows import Json, Outcome, RowRequest
+from mercury_serve.offline.rows import Json, RowRequest
+from mercury_serve.offline.task import Choices, RowTask
 
 logger = logging.getLogger(__name__)
 
@@ -61,7 +57,7 @@ class LLM:
     """A model in this process. Keywords are the server's settings, or vLLM's names for them."""
 
     def __init__(self, model: str | Path = DEFAULT_MODEL, **settings: Any) -> None:
-        self._answerer = _load(model, settings, Task())
+        self._answerer = load_answerer(model, settings, RowTask())
 
     def generate(
         self, prompts: str | Sequence[str | Sequence[int]], sampling_params: Params = None
@@ -83,7 +79,7 @@ class LLM:
         self, texts: str | Sequence[str], choices: Choices, question: str | None = None
     ) -> list[dict[str, float]]:
         """Returns for each text the probability of each choice, the likeliest first."""
-        if not (task := Task(choices=choices)).labels:
+        if not (task := RowTask(choices=choices)).labels:
             raise RequestError("give two or more choices", "choices")
         task, given = replace(task, question=question), _listed(texts, "texts")
         bodies = self._bodies(
@@ -144,61 +140,10 @@ class LLM:
         return [outcome.body.get("answer", outcome.body) for outcome in outcomes]
 
 
-class GenerationStage:
-    """A class for Ray Data's `map_batches`, which adds to each row the columns that `mercury batch` would.
-
-    The keywords are that command's flags. `fields` are request fields, and `settings` are as for `LLM`.
-    """
-
-    def __init__(
-        self,
-        model: str | Path = DEFAULT_MODEL,
-        *,
-        template: str | None = None,
-        prompt_column: str | None = None,
-        system: str | None = None,
-        raw: bool = False,
-        json_schema: Json | None = None,
-        choices: Choices = (),
-        question: str | None = None,
-        fields: Mapping[str, Any] | None = None,
-        settings: Mapping[str, Any] | None = None,
-    ) -> None:
-        layout = InputLayout(template=template, prompt_column=prompt_column, system=system, raw=raw)
-        self._maker = RowMaker(layout)
-        self._task = Task(
-            fields=dict(fields or {}), schema=json_schema, choices=choices, question=question
-        )
-        if names := ", ".join(self._task.unused(self._task.fields)):
-            logger.warning("choices alone generate no text, so these fields are unused: %s", names)
-        # Ray sets this variable to the CPUs that it grants an actor.
-        threads = (
-            {"threads": os.environ["OMP_NUM_THREADS"]} if "OMP_NUM_THREADS" in os.environ else {}
-        )
-        self._answerer = _load(model, threads | dict(settings or {}), self._task, raw)
-
-    def __call__(self, batch: Any) -> Any:
-        """Takes a batch in any of Ray Data's formats, and returns an Arrow table."""
-        if isinstance(
-            batch, Mapping
-        ):  # Arrow reads no array of arrays, but does read a list of them.
-            batch = {
-                name: list(cells) if cells.ndim > 1 else cells for name, cells in batch.items()
-            }
-        table = pyarrow.table(batch)
-        self._maker.layout.require_template_columns(table.column_names)
-        rows = [self._maker.row((0, columns, None)).request for columns in table.to_pylist()]
-        answers = iter(self._answerer.answer([row for row in rows if isinstance(row, RowRequest)]))
-        outcomes = (
-            next(answers) if isinstance(row, RowRequest) else Outcome.of(row) for row in rows
-        )
-        added = AnswerColumns(self._task, table.column_names)
-        return with_columns(table, [added.of(outcome) for outcome in outcomes], added.schema)
-
-
-def _load(
-    model: str | Path, given: Mapping[str, Any], task: Task, raw: bool = False
+def load_answerer(
+    model: str | Path, given: Mapping[str, Any], task: RowTask, raw: bool = False
 ) -> BlockingAnswerer:
+    """Loads the model with the settings that a program has `given`, under our names or vLLM's."""
     if "model" in given:
         raise MercuryError("give the model as the argument `model`, not among the settings")
     translation = translate(given, str)

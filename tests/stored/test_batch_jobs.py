@@ -81,7 +81,7 @@ def stopped_by_0_2_0(job, limit):
         job.run(work)
     path = Path(f"{job.output}.mercury/job.json")
     manifest = json.loads(path.read_text()) | {"format_version": 2}
-    del manifest["files"]
+    del manifest["files"], manifest["field_columns"]
     manifest["identity"].pop("quoting", None)
     path.write_text(json.dumps(manifest))
 
@@ -104,3 +104,22 @@ def test_a_job_whose_rows_were_merged_is_answered_again():
     job_for("in.tsv", "out.jsonl").run(Echo())
     lines = Path("out.jsonl").read_text().splitlines()
     assert [json.loads(line)["response"] for line in lines] == texts
+
+
+@pytest.mark.parametrize(
+    "written", [{"format_version": 1}, {"format_version": 2, "is_from_version_1": True}]
+)
+def test_a_job_from_format_1_keeps_its_field_columns_through_every_resume(written):
+    Path("in.csv").write_bytes(b"prompt,temperature,n\na,0.5,7\nb,0.5,7\nc,0.5,7\n\xe9,0.5,7\n")
+    job = job_for("in.csv", "out.jsonl", keep_columns=("N",), encoding="cp1252")
+    stopped_by_0_2_0(job, 1)
+    path = Path("out.jsonl.mercury/job.json")
+    manifest = json.loads(path.read_text()) | written
+    del manifest["identity"]["encoding"]
+    path.write_text(json.dumps(manifest))
+    first, second = Echo(1), Echo()
+    with pytest.raises(KeyboardInterrupt):
+        job.run(first)
+    assert job.run(second)[0]["rows_reused"] == 2
+    asked = first.asked + second.asked
+    assert [(body["temperature"], "n" in body) for body in asked] == [(0.5, False)] * 3

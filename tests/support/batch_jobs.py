@@ -8,9 +8,9 @@ from mercury_serve.batch.command.coordinator import Coordinator, FinishedRow
 from mercury_serve.batch.command.files import StoragePath
 from mercury_serve.batch.command.identity import identity_of
 from mercury_serve.batch.command.job import BatchJob
-from mercury_serve.batch.command.layout import InputLayout
 from mercury_serve.batch.command.output import Output
 from mercury_serve.batch.command.planner import JobGoal
+from mercury_serve.batch.command.tables.source import InputLayout
 from mercury_serve.cli.main import app
 from mercury_serve.offline.rows import Outcome
 from mercury_serve.text.model_text import ModelText

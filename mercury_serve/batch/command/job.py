@@ -14,17 +14,17 @@ from mercury_engines import MercuryError
 from mercury_serve.batch.command.coordinator import Assignment, JobTotals, Status
 from mercury_serve.batch.command.files import Lock, StoragePath, lock_output
 from mercury_serve.batch.command.identity import differences
-from mercury_serve.batch.command.layout import InputLayout, RowMaker
 from mercury_serve.batch.command.migration import migrated, receipts_of, stored_identity
 from mercury_serve.batch.command.output import Output
-from mercury_serve.batch.command.parts import Input, InputFile, input_files
+from mercury_serve.batch.command.parts import Copies, Input, InputFile, copy_files, input_files
 from mercury_serve.batch.command.planner import JobGoal
 from mercury_serve.batch.command.sinks import answer_writers
 from mercury_serve.batch.command.state import INDEX, Manifest, StateFolder
 from mercury_serve.batch.command.store import Index, Journal
-from mercury_serve.batch.command.task import Task
-from mercury_serve.batch.command.workbooks import MAX_ROWS
+from mercury_serve.batch.command.tables.source import CHECK_ENCODING, InputLayout
+from mercury_serve.batch.command.tables.workbooks import MAX_ROWS
 from mercury_serve.offline.rows import Json
+from mercury_serve.offline.task import RowTask
 from mercury_serve.protocol.errors import ApiError
 
 Work = Callable[[Assignment, Callable[[], None]], Status]
@@ -43,7 +43,7 @@ class BatchJob:
     max_row_length: int
     identity: Json
     """The model and the settings that the answers depend on."""
-    task: Task = field(default_factory=Task)
+    task: RowTask = field(default_factory=RowTask)
     model_defaults: Json = field(default_factory=dict)
     """The model's sampling defaults, which say whether equal rows get equal answers."""
     goal: JobGoal
@@ -57,15 +57,15 @@ class BatchJob:
             state.require_no_foreign_files()
             state.path.make_folder()
             with lock_output(state.path, self.output.path) as lock, state.scratch() as scratch:
-                source = Input.copied(files, scratch, RowMaker(self.layout), self.max_row_length)
+                copies, digest = copy_files(files, scratch, self.layout, self.max_row_length)
                 layout = {name: value for name, value in asdict(self.layout).items() if value}
-                identity = {"input": source.digest, **self.identity, **self.task.identity, **layout}
+                identity = {"input": digest, **self.identity, **self.task.identity, **layout}
                 resumed = self._resumed(identity := json.loads(json.dumps(identity)))
                 manifest = resumed or Manifest(identity=identity, files=self._earlier_receipts())
                 if manifest.summary and not manifest.may_retry:
                     self.note(f"{self.output} is already complete")
                     return manifest.summary, None
-                source.maker.is_from_version_1 = manifest.is_from_version_1
+                source = self._source(copies, manifest.field_columns)
                 with closing(Index(scratch / INDEX)) as index:
                     total = self._stage(source, index, is_resumed=bool(resumed))
                     manifest = self._begin(manifest, source, index)
@@ -81,14 +81,11 @@ class BatchJob:
         It leaves the output and the job's state alone.
         """
         with TemporaryDirectory() as name, closing(Index(database := Path(name, INDEX))) as index:
-            source = Input.copied(
-                self._input_files(), Path(name), RowMaker(self.layout), self.max_row_length
+            copies, _ = copy_files(
+                self._input_files(), Path(name), self.layout, self.max_row_length
             )
-            total = self._stage(source, index)
-            yield (
-                Assignment(database, StoragePath.of(name), index.queue_missing(), self.goal),
-                total,
-            )
+            total, journal = self._stage(self._source(copies), index), StoragePath.of(name)
+            yield Assignment(database, journal, index.queue_missing(), self.goal), total
 
     @property
     def _state(self) -> StateFolder:
@@ -224,9 +221,12 @@ class BatchJob:
             state.remove_journal(manifest)
         return totals.counts()
 
+    def _source(self, copies: Copies, field_columns: Sequence[str] = ()) -> Input:
+        flagged = (*self.layout.field_columns, *field_columns)
+        return Input(copies, replace(self.layout, field_columns=flagged))
+
     def _stage(self, source: Input, index: Index, is_resumed: bool = False) -> int:
         """Loads the input's rows into the index, refuses an unusable file, and returns the number of rows."""
-        source.check()
         try:
             is_repeatable = partial(self.task.is_repeatable, model_defaults=self.model_defaults)
             total, usable = index.add_rows(source.rows(), is_repeatable)
@@ -239,7 +239,10 @@ class BatchJob:
             if not usable:
                 first = next(source.rows(), None)
                 if first and isinstance(first.request, ApiError):
-                    raise MercuryError(f"no row can be used; {first.place}: {first.request}")
+                    cause = f"{first.place}: {first.request}"
+                    if first.request.code == "invalid_json":
+                        cause += f"; {CHECK_ENCODING}"
+                    raise MercuryError(f"no row can be used; {cause}")
                 raise MercuryError("no row can be used")
             index.refuse_repeated_ids()
             if self.output.suffix == ".xlsx" and total >= MAX_ROWS:

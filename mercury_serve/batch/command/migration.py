@@ -10,8 +10,10 @@ from mercury_serve.batch.command.output import Output
 from mercury_serve.batch.command.parts import Input
 from mercury_serve.batch.command.state import Manifest, StateFolder
 from mercury_serve.batch.command.store import Index, Journal
-from mercury_serve.batch.command.task import Task
-from mercury_serve.offline.rows import Json
+from mercury_serve.offline.columns import text_and_reason
+from mercury_serve.offline.rows import Json, Outcome
+from mercury_serve.offline.task import RowTask
+from mercury_serve.text.grammar.schema_check import SchemaCheck
 
 _UNRECORDED = {
     "weights", "draft_model", "adapters", "content_filter hook", "context length", "kernels",
@@ -25,6 +27,9 @@ def stored_identity(manifest: Manifest, present: Json) -> Json:
     if not manifest.is_outdated:
         return manifest.identity
     added = {name: present[name] for name in present.keys() & _UNRECORDED}
+    # Version 1 had no --encoding, and failed only the rows that were not UTF-8.
+    if manifest.field_columns and "encoding" in present:
+        added["encoding"] = present["encoding"]
     if template := manifest.identity.get("chat_template"):  # The flag's value, often a path.
         added["chat_template"] = present.get("chat_template", template)
         with suppress(MercuryError):
@@ -42,7 +47,7 @@ def receipts_of(manifest: Manifest | None, output: Output) -> list[str]:
 def migrated(
     old: Manifest,
     output: Output,
-    task: Task,
+    task: RowTask,
     source: Input,
     index: Index,
     note: Callable[[str], None],
@@ -54,13 +59,21 @@ def migrated(
     if is_open_folder and index.would_complete(number for number, _ in earlier.read()):
         # After its last row, such a job removed every part in the folder and began to write its own.
         receipts = output.receipts()
-    new = Manifest(identity=old.identity, files=receipts, is_from_version_1=old.is_from_version_1)
+    new = Manifest(identity=old.identity, files=receipts, field_columns=old.field_columns)
     if not all(quoting.has_quotes for _, quoting in source.quotings):
         note("That release could merge rows whose quotes are text, so all are answered again")
         return new
     state.journal(new).make_folder()
     journal = Journal(state.journal(new))
-    kept = ((n, each.encode()) for n, each in earlier.read() if not task.breaks_schema(each))
+    kept = ((n, each.encode()) for n, each in earlier.read() if not _breaks_schema(task, each))
     while chunk := list(islice(kept, _COPIED_AT_ONCE)):
         journal.add(chunk)
     return new
+
+
+def _breaks_schema(task: RowTask, outcome: Outcome) -> bool:
+    """Those versions did not check their answers."""
+    if task.answer_schema is None or outcome.failed:
+        return False
+    check = SchemaCheck(True, task.answer_schema, {})
+    return check.fault(text_and_reason(outcome.body)[0] or "", ()) is not None

@@ -5,7 +5,6 @@ import re
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from itertools import islice, takewhile
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
@@ -16,11 +15,11 @@ from fsspec.utils import glob_translate
 from pyarrow import parquet
 
 from mercury_engines import MercuryError
-from mercury_serve.batch.command.column_types import ColumnType
 from mercury_serve.batch.command.files import StoragePath
-from mercury_serve.batch.command.layout import RowMaker
-from mercury_serve.batch.command.quoting import Quoting
-from mercury_serve.batch.command.source import Source, parquet_batches
+from mercury_serve.batch.command.tables.column_types import ColumnType
+from mercury_serve.batch.command.tables.quoting import Quoting
+from mercury_serve.batch.command.tables.source import InputLayout, Source, parquet_batches
+from mercury_serve.offline.layout import RowMaker
 from mercury_serve.offline.rows import Row
 
 _CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".zstd": "zstd", ".lz4": "lz4"}
@@ -77,7 +76,7 @@ def _natural_order(name: str) -> list[Any]:
     return [int(piece) if at % 2 else piece for at, piece in enumerate(re.split("([0-9]+)", name))]
 
 
-class _Part(NamedTuple):
+class _SurveyedFile(NamedTuple):
     file: InputFile
     source: Source
     rows: int
@@ -85,38 +84,45 @@ class _Part(NamedTuple):
     """In how many rows each column occurs, by its name in lower case."""
 
 
-@dataclass
+Copies = list[tuple[InputFile, Source]]
+
+
+def copy_files(
+    files: Sequence[InputFile], folder: Path, layout: InputLayout, longest: int
+) -> tuple[Copies, str]:
+    """Copies, decompresses and hashes the files, or only those that hold the rows within the limit."""
+    copies, digest, left = Copies(), hashlib.sha256(), layout.limit
+    for number, file in enumerate(files):
+        source = Source(folder / f"input-{number}", file.suffix, layout, longest)
+        digest.update(f"\0{file.name}\0".encode() if file.name else b"")
+        with source.path.open("wb") as copy:
+            for chunk in _chunks(file):
+                digest.update(chunk)
+                copy.write(chunk)
+        if source.path.stat().st_size or not file.name:
+            copies.append((file, source))
+            with _naming(file):
+                if left and not (left := left - sum(1 for _ in islice(source.records(), left))):
+                    break
+    return copies, digest.hexdigest()
+
+
 class Input:
     """The rows of all the parts, which can be read any number of times."""
 
-    maker: RowMaker
-    digest: str = ""
-    columns: dict[str, ColumnType] = field(default_factory=dict)
-    """They are known once `check` has run."""
-    _copies: list[tuple[InputFile, Source]] = field(default_factory=list)
-    _parts: list[_Part] = field(default_factory=list)
-    _spellings: dict[str, str] = field(default_factory=dict)
-
-    @classmethod
-    def copied(
-        cls, files: Sequence[InputFile], folder: Path, maker: RowMaker, longest: int
-    ) -> "Input":
-        """Copies and decompresses the files, or only those that hold the rows within the limit."""
-        made, digest, left = cls(maker), hashlib.sha256(), maker.layout.limit
-        for number, file in enumerate(files):
-            source = Source(folder / f"input-{number}", file.suffix, maker, longest)
-            digest.update(f"\0{file.name}\0".encode() if file.name else b"")
-            with source.path.open("wb") as copy:
-                for chunk in _chunks(file):
-                    digest.update(chunk)
-                    copy.write(chunk)
-            if source.path.stat().st_size or not file.name:
-                made._copies.append((file, source))
-                with _naming(file):
-                    if left and not (left := left - sum(1 for _ in islice(source.records(), left))):
-                        break
-        made.digest = digest.hexdigest()
-        return made
+    def __init__(self, copies: Copies, layout: InputLayout) -> None:
+        """Finds the columns, and refuses parts that lack those of the template or of the other parts."""
+        self.maker, self._limit = RowMaker(layout), layout.limit
+        self.columns: dict[str, ColumnType] = {}
+        self._parts: list[_SurveyedFile] = []
+        self._spellings: dict[str, str] = {}
+        has_types = any(source.kind != "csv" for _, source in copies)
+        for file, source in copies:
+            with _naming(file):
+                if (part := self._survey(file, source, has_types)).rows:
+                    layout.require_template_columns(list(part.counts))
+                    self._parts.append(part)
+        self._require_same_columns()
 
     @property
     def is_openai(self) -> bool:
@@ -127,14 +133,7 @@ class Input:
         """How the quotes of each delimited part are read."""
         return [(p.file, p.source.quoting) for p in self._parts if p.source.kind == "csv"]
 
-    def check(self) -> None:
-        """Finds the columns, and refuses parts that lack those of the template or of the other parts."""
-        has_types = any(source.kind != "csv" for _, source in self._copies)
-        for file, source in self._copies:
-            with _naming(file):
-                if (part := self._survey(file, source, has_types)).rows:
-                    self.maker.layout.require_template_columns(list(part.counts))
-                    self._parts.append(part)
+    def _require_same_columns(self) -> None:
         always = {
             name: part for part in self._parts for name, n in part.counts.items() if n == part.rows
         }
@@ -152,7 +151,7 @@ class Input:
 
     def rows(self) -> Iterator[Row]:
         rows = (row for part in self._parts for row in self._rows_of(part.file, part.source))
-        return islice(rows, self.maker.layout.limit)
+        return islice(rows, self._limit)
 
     def arrow_schema(self) -> Any:
         """Returns the columns' own types if every part is Parquet, and otherwise None."""
@@ -183,13 +182,13 @@ class Input:
                 table = table.append_column(name, pyarrow.repeat(value, len(table)))
         return table.rename_columns([self._spelt(file, name) for name in table.column_names])
 
-    def _survey(self, file: InputFile, source: Source, has_types: bool) -> _Part:
+    def _survey(self, file: InputFile, source: Source, has_types: bool) -> _SurveyedFile:
         rows, counts, partition = 0, Counter[str](), file.partition
         if source.kind == "openai":
             self.columns.setdefault(self._spelt(file, "custom_id"), ColumnType())
-            return _Part(file, source, 1, Counter(["custom_id"]))
+            return _SurveyedFile(file, source, 1, Counter(["custom_id"]))
         declared = source.declared_types()
-        for _, columns, _ in islice(source.records(), self.maker.layout.limit):
+        for _, columns, _ in islice(source.records(), self._limit):
             rows += 1
             for name, value in (partition | columns).items():
                 counts[name.lower()] += 1
@@ -197,11 +196,11 @@ class Input:
                     self.columns[spelt] = ColumnType()
                 if has_types:
                     self.columns[spelt].add(value, declared.get(name))
-        return _Part(file, source, rows, counts)
+        return _SurveyedFile(file, source, rows, counts)
 
     def _rows_of(self, file: InputFile, source: Source) -> Iterator[Row]:
         if not file.name or source.kind == "openai":
-            return (row._replace(part=file.name) for row in source.rows())
+            return (row._replace(part=file.name) for row in source.rows(self.maker))
         partition = file.partition
         records = (
             (line, {self._spelt(file, name): v for name, v in (partition | columns).items()}, fault)

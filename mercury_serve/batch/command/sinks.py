@@ -1,5 +1,6 @@
 """Writes the answers, in the input's order, as JSON Lines, CSV, Excel or Parquet."""
 
+import codecs
 import csv
 import json
 import re
@@ -11,13 +12,14 @@ from typing import Any
 import pyarrow
 from pyarrow import parquet
 
-from mercury_serve.batch.command.column_types import TEXT, ColumnType
 from mercury_serve.batch.command.parts import Input
-from mercury_serve.batch.command.source import PARQUET_ROWS
-from mercury_serve.batch.command.task import AnswerColumns, Task, arrow_table, with_columns
-from mercury_serve.batch.command.values import as_text, jsonable
-from mercury_serve.batch.command.workbooks import write_workbook
+from mercury_serve.batch.command.tables.column_types import ColumnType
+from mercury_serve.batch.command.tables.source import PARQUET_ROWS
+from mercury_serve.batch.command.tables.workbooks import write_workbook
+from mercury_serve.offline.columns import TEXT, AnswerColumns, arrow_table, with_columns
 from mercury_serve.offline.rows import Json, Outcome
+from mercury_serve.offline.task import RowTask
+from mercury_serve.offline.values import as_text, jsonable
 from mercury_serve.readers import CsvCell
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".xlsx", ".parquet")
@@ -29,7 +31,7 @@ _NUMBER = re.compile(r"[+-]?\d+([.,]\d+)?([eE][+-]?\d+)?")
 
 
 def answer_writers(
-    suffix: str, source: Input, task: Task, outcomes: Iterator[Outcome], in_parts: bool
+    suffix: str, source: Input, task: RowTask, outcomes: Iterator[Outcome], in_parts: bool
 ) -> Iterator[Callable[[Any], None]]:
     """Yields a function for each file of the output, which must write it before the next is asked for."""
     answered, added = zip(source.rows(), outcomes, strict=True), AnswerColumns(task, source.columns)
@@ -69,11 +71,7 @@ def _lists(records: Iterator[Json]) -> Iterator[list[Json]]:
 
 
 def _write_csv(file: Any, header: list[str], records: Iterable[Json], separator: str) -> None:
-    class Encoding:
-        def write(self, text: str) -> None:
-            file.write(text.encode())
-
-    writer = csv.writer(Encoding(), delimiter=separator)
+    writer = csv.writer(codecs.getwriter("utf-8")(file), delimiter=separator)
     writer.writerow(map(_csv_cell, header))
     for record in records:
         writer.writerow([_csv_cell(record.get(name)) for name in header])

@@ -14,6 +14,7 @@ from mercury_engines import MercuryError
 from mercury_engines.files import require_version
 from mercury_serve.batch.command.files import StoragePath
 from mercury_serve.batch.command.store import SEGMENT
+from mercury_serve.offline.layout import everyday_fields
 from mercury_serve.offline.rows import Json
 
 FORMAT_VERSION = 3
@@ -42,8 +43,8 @@ class Manifest:
     output_bytes: int | None = None
     may_retry: bool = False
     """Some rows failed through the server's fault, so the journal is kept for another run."""
-    is_from_version_1: bool = False
-    """A job that began in format version 1 keeps that version's rules for reading its input."""
+    field_columns: list[str] = field(default_factory=list)
+    """Those that the job reads as request fields without the flag, because it began in format version 1."""
 
     @property
     def is_outdated(self) -> bool:
@@ -77,11 +78,13 @@ class StateFolder:
             return None
         try:
             fields = json.loads(data)
-            if fields.get("format_version") == 1:
-                fields["identity"].pop("min_quality", None)  # It may now change between runs.
-                fields["is_from_version_1"] = True
-            elif fields.get("format_version") != 2:
+            if (version := fields.get("format_version")) not in (1, 2):
                 require_version(fields, FORMAT_VERSION, Path(file.path))
+            # Version 2 marked the jobs that it took up from version 1.
+            if fields.pop("is_from_version_1", False) or version == 1:
+                identity = fields["identity"]
+                identity.pop("min_quality", None)  # It may now change between runs.
+                fields["field_columns"] = everyday_fields(identity.get("keep_columns", ()))
             if not _JOB_ID.fullmatch(fields["id"]):
                 raise ValueError
             return Manifest(**fields)

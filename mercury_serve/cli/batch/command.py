@@ -30,8 +30,8 @@ if TYPE_CHECKING:
     from mercury_serve.batch.command.coordinator import Assignment, Status
     from mercury_serve.batch.command.files import StoragePath
     from mercury_serve.batch.command.job import BatchJob
-    from mercury_serve.batch.command.task import Choices, Task
     from mercury_serve.offline.answerer import WorkerConfig
+    from mercury_serve.offline.task import Choices, RowTask
     from mercury_serve.text.model_text import ModelText
 
 _ROWS_FAILED = 3  # The exit status. 1 is for an error, and 2 for wrong usage.
@@ -143,17 +143,10 @@ def batch(
     raw: Annotated[
         bool, Option("--raw", help="Continue plain prompts, with no chat template.")
     ] = False,
-    min_replicas: Annotated[
-        int | None, Option("--min-workers", "--min-replicas", min=1, help="Default: 1.")
-    ] = None,
+    min_replicas: Annotated[int | None, Option("--min-workers", min=1, help="Default: 1.")] = None,
     max_replicas: Annotated[
         int | None,
-        Option(
-            "--max-workers",
-            "--max-replicas",
-            min=1,
-            help="Default: one for each GPU, or else each node.",
-        ),
+        Option("--max-workers", min=1, help="Default: one for each GPU, or else each node."),
     ] = None,
     threads: Annotated[int | None, Option(help="CPU threads for each worker.")] = None,
     address: Annotated[str | None, Option(help="Run on this Ray cluster.")] = None,
@@ -177,11 +170,11 @@ def batch(
     from mercury_serve.batch.command.files import StoragePath
     from mercury_serve.batch.command.identity import identity_of
     from mercury_serve.batch.command.job import BatchJob
-    from mercury_serve.batch.command.layout import InputLayout
     from mercury_serve.batch.command.output import Output
     from mercury_serve.batch.command.planner import JobGoal
-    from mercury_serve.batch.command.task import Task
+    from mercury_serve.batch.command.tables.source import InputLayout
     from mercury_serve.offline.answerer import WorkerConfig
+    from mercury_serve.offline.task import RowTask
     from mercury_serve.text.model_text import ModelText
 
     # --seed is the request field, which every row gets as it is.
@@ -200,7 +193,7 @@ def batch(
     )
     input_path, output_path = StoragePath.of(source), Output.of(output, part_format)
     sampling = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed}
-    task = Task(
+    task = RowTask(
         fields=_request_fields(set_fields or (), sampling),
         schema=read_json(json_schema) if json_schema else None,
         choices=_parse_choices(choices or ""),
@@ -264,16 +257,13 @@ def batch(
 
 
 def _request_fields(assignments: Sequence[str], flags: Mapping[str, Any]) -> dict[str, Any]:
-    from mercury_serve.batch.command.layout import field_value
+    from mercury_serve.offline.layout import field_value
 
     fields = {name: value for name, value in flags.items() if value is not None}
     for assignment in assignments:
         written, equals, value = assignment.partition("=")
-        if (name := written.strip().replace("-", "_")) in (
-            *fields,
-            "quality",
-            "model",
-        ) or not equals:
+        name = written.strip().replace("-", "_")
+        if name in (*fields, "quality", "model") or not equals:
             raise MercuryError(
                 f"--set takes FIELD=VALUE for a field that no other flag sets; not {assignment!r}"
             )
@@ -301,7 +291,7 @@ def _require_usable(config: "WorkerConfig", text: "ModelText", raw: bool) -> Non
     config.prompts(sample_row(is_raw, {}), text)
 
 
-def _note_unused(task: "Task", quality: str, raw: bool) -> None:
+def _note_unused(task: "RowTask", quality: str, raw: bool) -> None:
     flags = [name for name, is_set in (("quality", quality != HIGH), ("raw", raw)) if is_set]
     if names := ", ".join(task.unused([*task.fields, *flags])):
         note(f"--choices alone generates no text, so these are unused: {names}")

@@ -49,7 +49,7 @@ def batch_progress(assignment: Assignment, check: Callable[[], None]) -> Iterato
 
 def _pace(status: Status) -> str:
     rate, left = status.estimate.rows_per_second, status.estimate.seconds_left
-    workers = f"{status.workers} worker{'s' * (status.workers != 1)}"
+    workers = "1 worker" if status.workers == 1 else f"{status.workers} workers"
     if rate is None or left is None:
         return workers
     return f"{rate:.1f} rows a second, {timedelta(seconds=round(min(left, 1e9)))} left, {workers}"

@@ -18,12 +18,13 @@ from mercury_engines import MercuryError, RequestError
 from mercury_serve import LLM, GenerationStage, SamplingParams
 from mercury_serve.batch.command import files, sinks
 from mercury_serve.batch.command.files import StoragePath
-from mercury_serve.batch.command.task import AnswerColumns, Task, arrow_table
+from mercury_serve.offline.columns import AnswerColumns, arrow_table
 from mercury_serve.offline.rows import Outcome
+from mercury_serve.offline.task import RowTask
 from tests.support.batch_jobs import Echo, answers, job_for, mercury
 from tests.support.servers import HELLO, json_lines, loopback_only, saying
 
-ROOT = Path(__file__).parents[3]
+ROOT = Path(__file__).parents[4]
 
 
 def folder_of(tmp_path, parts):
@@ -175,7 +176,7 @@ def test_a_folder_of_parts_resumes_and_is_marked_only_when_whole(tmp_path, monke
 @pytest.mark.parametrize(("fields", "asked"), [({}, 4), ({"temperature": 0}, 2), ({"seed": 0}, 2)])
 def test_equal_rows_are_answered_once_only_if_they_are_deterministic(tmp_path, fields, asked):
     source = folder_of(tmp_path, {"a.csv": b"id,prompt\n1,a\n2,b\n3,a\n4,a"})
-    job = replace(job_for(source, tmp_path / "out.jsonl"), task=Task(fields=fields))
+    job = replace(job_for(source, tmp_path / "out.jsonl"), task=RowTask(fields=fields))
     with pytest.raises(KeyboardInterrupt):
         job.run(Echo(limit=1))
     job.run(rest := Echo())
@@ -195,7 +196,7 @@ def test_a_schemas_properties_become_typed_columns():
         "tags": {"type": "array", "items": {"type": "string"}},
         "error": {"type": "object"},
     }
-    task = Task(schema={"properties": properties, "$defs": {"City": {"enum": ["Nice"]}}})
+    task = RowTask(schema={"properties": properties, "$defs": {"City": {"enum": ["Nice"]}}})
     answer = {
         "count": 1,
         "huge": 10**30,

@@ -12,10 +12,11 @@ import pytest
 from pyarrow import parquet
 
 from mercury_engines import MercuryError
-from mercury_serve.batch.command.task import AnswerColumns, Task
+from mercury_serve.offline.columns import AnswerColumns
 from mercury_serve.offline.rows import Outcome
-from tests.serve.batch.test_files import workbook
-from tests.serve.batch.test_tables import folder_of
+from mercury_serve.offline.task import RowTask
+from tests.serve.batch.command.test_files import workbook
+from tests.serve.batch.command.test_tables import folder_of
 from tests.support.batch_jobs import Echo, answers, job_for
 
 DAY, MOMENT = datetime.date(2030, 1, 2), datetime.datetime(2030, 1, 2, 6, 30)
@@ -132,7 +133,7 @@ def test_a_column_names_the_lowest_rung_that_wrote_the_row(tmp_path):
         "usage": {"prompt_tokens": 1, "completion_tokens": 9},
         "denoising": {"tokens_by_quality": {"high": 5, "low": 3, "medium": 1}},
     }
-    task = Task(schema={"properties": {"quality": {"type": "integer"}}})
+    task = RowTask(schema={"properties": {"quality": {"type": "integer"}}})
     row = AnswerColumns(task, []).of(Outcome(200, body))
     assert (row["quality"], row["mercury_quality"]) == (5, "low")
 

@@ -8,9 +8,9 @@ import pytest
 
 from mercury_engines import MercuryError, RequestError
 from mercury_serve import LLM, GenerationStage
-from mercury_serve.batch.command.task import Task
 from mercury_serve.offline.rows import RowRequest
 from mercury_serve.offline.runner import parse_request
+from mercury_serve.offline.task import RowTask
 from tests.support.batch_jobs import Echo, job_for, mercury
 from tests.support.servers import HELLO, json_lines, write_rows
 
@@ -25,7 +25,7 @@ QUICK = {"backend": "torch", "precision": "fp32", "self_check": False}
 
 
 def request_for(url, fields, **own):
-    (row,) = Task(fields=fields).requests(RowRequest(url, {"model": "m", **BODIES[url], **own}))
+    (row,) = RowTask(fields=fields).requests(RowRequest(url, {"model": "m", **BODIES[url], **own}))
     return parse_request(row)
 
 

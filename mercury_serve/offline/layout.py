@@ -5,14 +5,14 @@ import json
 import math
 import re
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 from mercury_engines import MercuryError
-from mercury_serve.batch.command.values import as_text
 from mercury_serve.offline.rows import Json, Row, RowRequest
+from mercury_serve.offline.values import as_text
 from mercury_serve.protocol.body import parse_json
 from mercury_serve.protocol.errors import ApiError, bad_row
 from mercury_serve.protocol.requests import ChatRequest, CompletionRequest
@@ -39,19 +39,15 @@ _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]*)\}")
 
 
 @dataclass(frozen=True, kw_only=True)
-class InputLayout:
-    """How plain rows become requests. The field names are stored in the job's manifest."""
+class RowLayout:
+    """How plain rows become requests. The field names are stored in a batch job's manifest."""
 
     prompt_column: str | None = None
     keep_columns: tuple[str, ...] = ()
     field_columns: tuple[str, ...] = ()
     system: str | None = None
     raw: bool = False
-    encoding: str | None = None
-    quoting: str | None = None
-    sheet: str | None = None
     template: str | None = None
-    limit: int | None = None
 
     def __post_init__(self) -> None:
         if self.template is not None and self.prompt_column:
@@ -65,10 +61,6 @@ class InputLayout:
                 raise MercuryError(f"--field-column {name}: a row's request has no such field")
             if _normalise(name) in map(_normalise, self.keep_columns):
                 raise MercuryError(f"{name} cannot be both a --field-column and a --keep-column")
-        try:
-            "a".encode(self.encoding or "utf-8")
-        except LookupError:
-            raise MercuryError(f"--encoding: there is no text encoding {self.encoding!r}") from None
 
     @cached_property
     def prompt_columns(self) -> tuple[str, ...]:
@@ -79,25 +71,6 @@ class InputLayout:
             )
             return tuple(dict.fromkeys(name.strip().lower() for name in found))
         return (self.prompt_column.strip().lower(),) if self.prompt_column else _PROMPTS
-
-    @property
-    def flags_for_plain_rows(self) -> list[str]:
-        """The flags in use that mean nothing to OpenAI's requests."""
-        given = {
-            "--template": self.template,
-            "--prompt-column": self.prompt_column,
-            "--field-column": self.field_columns,
-            "--system": self.system,
-            "--raw": self.raw,
-        }
-        return [flag for flag, value in given.items() if value]
-
-    @property
-    def no_header(self) -> MercuryError:
-        advice = "check --template" if self.template else "name it with --prompt-column"
-        return MercuryError(
-            f"no header has a column named {' or '.join(self.prompt_columns)}; {advice}"
-        )
 
     def require_template_columns(self, columns: Collection[str]) -> None:
         present = set(map(_normalise, columns))
@@ -113,9 +86,7 @@ class InputLayout:
 class RowMaker:
     """Applies a layout to rows, and notes which of their columns it took for request fields."""
 
-    layout: InputLayout
-    is_from_version_1: bool = False
-    """In version 1, every column named like a field is one, and a line that is not UTF-8 fails only its row."""
+    layout: RowLayout
     fields_used: set[str] = field(default_factory=set)
     fields_ignored: set[str] = field(default_factory=set)
     """The columns that are named like request fields, but were left as data."""
@@ -123,9 +94,7 @@ class RowMaker:
     @cached_property
     def _fields(self) -> set[str]:
         flagged = set(map(_normalise, self.layout.field_columns))
-        return (
-            _FIELDS if self.is_from_version_1 else _SURELY_FIELDS | flagged
-        ) - self._data_columns
+        return (_SURELY_FIELDS | flagged) - self._data_columns
 
     @cached_property
     def _unflagged(self) -> set[str]:
@@ -183,6 +152,11 @@ class RowMaker:
             )
 
         return _PLACEHOLDER.sub(filled, self.layout.template)
+
+
+def everyday_fields(keep_columns: Iterable[str]) -> list[str]:
+    """Returns the fields that need --field-column, but for those that are kept as data."""
+    return sorted(_FIELDS - _SURELY_FIELDS - set(map(_normalise, keep_columns)))
 
 
 def field_value(name: str, value: Any) -> Any:

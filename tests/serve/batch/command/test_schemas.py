@@ -8,8 +8,8 @@ import pyarrow
 import pytest
 
 from mercury_serve import LLM, GenerationStage
-from mercury_serve.batch.command.task import Task
-from tests.serve.batch.test_fields import QUICK, batch  # noqa: F401
+from mercury_serve.offline.task import RowTask
+from tests.serve.batch.command.test_fields import QUICK, batch  # noqa: F401
 from tests.stored.test_batch_jobs import stopped_by_0_2_0
 from tests.support.batch_jobs import Echo, job_for
 from tests.support.checkpoints import EOS
@@ -85,6 +85,6 @@ def test_a_servers_job_puts_the_row_in_its_error_file(serve_script, tmp_path):
 def test_a_broken_answer_in_the_journal_of_0_2_0_is_not_reused(tmp_path):
     (tmp_path / "in.tsv").write_text("id\tprompt\na\t[1, 1]\nb\t[1, 2]\n")
     job = job_for(tmp_path / "in.tsv", tmp_path / "out.jsonl", raw=True)
-    stopped_by_0_2_0(job := replace(job, task=Task(schema={"uniqueItems": True})), None)
+    stopped_by_0_2_0(job := replace(job, task=RowTask(schema={"uniqueItems": True})), None)
     job.run(model := Echo())
     assert model.asked == [{"prompt": "[1, 1]"}]

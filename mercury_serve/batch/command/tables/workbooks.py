@@ -18,7 +18,7 @@ from openpyxl.styles.numbers import is_datetime
 from openpyxl.utils import get_column_letter
 
 from mercury_engines import MercuryError
-from mercury_serve.batch.command.values import as_number, as_text
+from mercury_serve.offline.values import as_number, as_text
 from mercury_serve.readers import TITLE_LINES, NoHeaderError, Record
 
 MAX_ROWS = 1_048_576

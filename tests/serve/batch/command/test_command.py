@@ -3,6 +3,7 @@
 import csv
 import datetime
 import errno
+import gzip
 import io
 import json
 import shutil
@@ -18,7 +19,7 @@ from pyarrow import parquet
 from mercury_engines import MercuryError
 from mercury_serve.batch.command import files
 from mercury_serve.batch.command.files import StoragePath
-from mercury_serve.batch.command.layout import InputLayout
+from mercury_serve.batch.command.tables.source import InputLayout
 from mercury_serve.protocol.errors import ApiError
 from mercury_serve.protocol.requests import ChatRequest
 from tests.support.batch_jobs import Echo, answers, job_for
@@ -98,6 +99,8 @@ def test_a_bad_row_is_an_error_row_and_the_rest_go_on(tmp_path):
         ("in.csv", b"id,question\n1,x\n", "--prompt-column"),
         ("in.csv", b"prompt,Prompt\nx,y\n", "two columns"),
         ("in.csv", "prompt\nx\n".encode("utf-16-le"), "byte-order mark"),
+        ("in.jsonl", '{"prompt": "x"}\n'.encode("utf-16-be"), "byte-order mark"),
+        ("in.csv", gzip.compress(b"prompt\nx\n"), "line 1 is not UTF-8 text"),
         ("in.jsonl", b'[\n{"prompt": "x"},\n]', "one JSON array"),
         ("in.jsonl", b"prompt\nx\n", "line 1: the row is not valid JSON"),
         ("in.jsonl", b"", "no row"),

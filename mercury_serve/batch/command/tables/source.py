@@ -1,6 +1,5 @@
 """Reads one input file as rows: either OpenAI's batch lines, or plain rows with the user's own columns."""
 
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,15 +12,45 @@ import pyarrow
 from pyarrow import parquet
 
 from mercury_engines import MercuryError
-from mercury_serve.batch.command.layout import RowMaker
-from mercury_serve.batch.command.quoting import Quoting, find_quoting
-from mercury_serve.batch.command.workbooks import workbook_records
+from mercury_serve.batch.command.tables.quoting import Quoting, find_quoting
+from mercury_serve.batch.command.tables.workbooks import workbook_records
+from mercury_serve.offline.layout import RowLayout, RowMaker
 from mercury_serve.offline.rows import Row, openai_row
 from mercury_serve.protocol.errors import ApiError
 from mercury_serve.readers import NoHeaderError, Record, Table, csv_records, jsonl_objects, lines_of
 
 PARQUET_ROWS = 512
-_UNDECODED = re.compile("[\ud800-\udfff]")
+CHECK_ENCODING = "give --encoding if the file is UTF-16 without a byte-order mark"
+"""Such a file may be valid UTF-8 too, in which nothing can be parsed."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class InputLayout(RowLayout):
+    """Adds how the files are read. These names are stored in the manifest too."""
+
+    encoding: str | None = None
+    quoting: str | None = None
+    sheet: str | None = None
+    limit: int | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        try:
+            "a".encode(self.encoding or "utf-8")
+        except LookupError:
+            raise MercuryError(f"--encoding: there is no text encoding {self.encoding!r}") from None
+
+    @property
+    def flags_for_plain_rows(self) -> list[str]:
+        """The flags in use that mean nothing to OpenAI's requests."""
+        given = {
+            "--template": self.template,
+            "--prompt-column": self.prompt_column,
+            "--field-column": self.field_columns,
+            "--system": self.system,
+            "--raw": self.raw,
+        }
+        return [flag for flag, value in given.items() if value]
 
 
 @dataclass
@@ -30,7 +59,7 @@ class Source:
 
     path: Path
     suffix: str
-    maker: RowMaker
+    layout: InputLayout
     longest: int
 
     @cached_property
@@ -47,19 +76,17 @@ class Source:
         is_openai = any(
             "body" in each
             and each & {"url", "custom_id"}
-            and each.isdisjoint(self.maker.layout.prompt_columns)
+            and each.isdisjoint(self.layout.prompt_columns)
             for each in names
         )
         return "openai" if is_openai else "jsonl"
 
     @cached_property
     def quoting(self) -> Quoting:
-        layout = self.maker.layout
-        if layout.quoting:
-            return Quoting(layout.quoting == "csv")
-        with self.path.open("rb") as file:
-            lines = lines_of(file, self.longest, layout.encoding)
-            return find_quoting(Table(lines, self._is_header, self.longest), self.suffix == ".tsv")
+        if self.layout.quoting:
+            return Quoting(self.layout.quoting == "csv")
+        table = Table(self._lines(), self._is_header, self.longest)
+        return find_quoting(table, self.suffix == ".tsv")
 
     def declared_types(self) -> dict[str, Any]:
         if self.kind != "parquet":
@@ -67,13 +94,13 @@ class Source:
         with _reading_parquet():
             return {column.name: column.type for column in parquet.read_schema(self.path)}
 
-    def rows(self) -> Iterator[Row]:
+    def rows(self, maker: RowMaker) -> Iterator[Row]:
         if self.kind == "openai":
             return (openai_row(*line) for line in jsonl_objects(self._lines()))
-        return map(self.maker.row, self.records())
+        return map(maker.row, self.records())
 
     def records(self) -> Iterator[Record]:
-        layout = self.maker.layout
+        layout = self.layout
         try:
             if self.kind == "parquet":
                 yield from parquet_records(self.path)
@@ -87,21 +114,18 @@ class Source:
                 for line, raw in jsonl_objects(self._lines()):
                     yield (line, {}, raw) if isinstance(raw, ApiError) else (line, raw, None)
         except NoHeaderError:
-            raise layout.no_header from None
+            names = " or ".join(layout.prompt_columns)
+            advice = "check --template" if layout.template else "name it with --prompt-column"
+            if self.kind == "csv":
+                advice += f", or {CHECK_ENCODING}"
+            raise MercuryError(f"no header has a column named {names}; {advice}") from None
 
     def _is_header(self, names: list[str]) -> bool:
-        return any(name.lower() in self.maker.layout.prompt_columns for name in names)
+        return any(name.lower() in self.layout.prompt_columns for name in names)
 
     def _lines(self) -> Iterator[str | ApiError]:
-        encoding, is_checked = self.maker.layout.encoding, not self.maker.is_from_version_1
         with self.path.open("rb") as file:
-            for number, line in enumerate(lines_of(file, self.longest, encoding), 1):
-                if isinstance(line, str) and is_checked and _UNDECODED.search(line):
-                    raise MercuryError(
-                        f"line {number} is not {encoding or 'UTF-8'}; name the file's "
-                        "encoding, as with --encoding cp1252 for Excel's plain CSV"
-                    )
-                yield line
+            yield from lines_of(file, self.longest, self.layout.encoding)
 
 
 @contextmanager

@@ -78,6 +78,13 @@ def test_another_encoding_is_one_message_before_any_work(tmp_path, name, text):
         )
 
 
+@pytest.mark.parametrize("ending", [b"\n", b"\r\n", b"\r"])
+def test_the_line_that_is_not_utf_8_is_named_however_far_down_it_is(tmp_path, ending):
+    lines = [b"prompt", *(b"Question %d" % number for number in range(3000)), b"\xe9", b"Last"]
+    with pytest.raises(MercuryError, match="line 3002 is not UTF-8"):
+        answers(tmp_path, ending.join(lines))
+
+
 def test_a_number_written_as_text_is_read_in_json_lines_too(tmp_path):
     row = {"prompt": "a", "max_tokens": "3", "top_p": "0.5", "ignore_eos": "TRUE"}
     (body,) = asked(tmp_path, json.dumps(row).encode(), "in.jsonl")

@@ -10,9 +10,9 @@ from typing import Any
 
 import pyarrow
 
+from mercury_serve.offline.columns import TEXT
 from mercury_serve.readers import CsvCell
 
-TEXT = pyarrow.string()
 _TIMESTAMP = pyarrow.timestamp("us")
 _TYPES = {
     frozenset(kinds): arrow
