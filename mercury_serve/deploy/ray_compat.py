@@ -42,30 +42,25 @@ def run_to_end(dataset: Any) -> None:
 def patch_serve() -> None:
     """Changes what Ray Serve has no setting for. Each Ray worker process calls it as it starts."""
     _replace_error_page()
-    _notice_hang_ups()
+    # After HAProxy has spliced a large body, it may miss the client's leaving, and the work would go on.
+    _edit_haproxy_template("option splice-request", "")
     if os.environ.get("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER") == "0":  # A private, one-machine Ray.
         _listen_on_loopback()
     if options := os.environ.get(BIND_OPTIONS):
-        _add_bind_options(options)
+        # This turns on TLS. Serve's own `ssl_certfile` does not reach HAProxy.
+        line = "bind {{ config.frontend_host }}:{{ config.frontend_port }}"
+        has_tls = _edit_haproxy_template(line, f"{line} {options}")
+        assert has_tls, "this version of Ray would serve without TLS"
 
 
-def _notice_hang_ups() -> None:
-    """After HAProxy has spliced a large body, it may miss the client's leaving, and the work would go on."""
+def _edit_haproxy_template(old: str, new: str) -> bool:
+    """Returns whether the template had `old`."""
     from ray.serve._private import haproxy
 
     proxy: Any = haproxy
     template = proxy.HAPROXY_CONFIG_TEMPLATE
-    proxy.HAPROXY_CONFIG_TEMPLATE = template.replace("option splice-request", "")
-
-
-def _add_bind_options(options: str) -> None:
-    """Turns on TLS. Serve's own `ssl_certfile` does not reach HAProxy."""
-    from ray.serve._private import haproxy
-
-    proxy: Any = haproxy
-    line = "bind {{ config.frontend_host }}:{{ config.frontend_port }}"
-    assert line in proxy.HAPROXY_CONFIG_TEMPLATE, "this version of Ray would serve without TLS"
-    proxy.HAPROXY_CONFIG_TEMPLATE = proxy.HAPROXY_CONFIG_TEMPLATE.replace(line, f"{line} {options}")
+    proxy.HAPROXY_CONFIG_TEMPLATE = template.replace(old, new)
+    return old in template
 
 
 def _replace_error_page() -> None:
@@ -97,5 +92,4 @@ def _listen_on_loopback() -> None:
     )
     proxy.start_metrics_wsgi_server.__defaults__ = (_LOOPBACK, False)
     for anywhere in ("bind :", "bind *:"):
-        template = proxy.HAPROXY_CONFIG_TEMPLATE
-        proxy.HAPROXY_CONFIG_TEMPLATE = template.replace(anywhere, f"bind {_LOOPBACK}:")
+        _edit_haproxy_template(anywhere, f"bind {_LOOPBACK}:")
