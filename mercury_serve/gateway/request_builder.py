@@ -23,7 +23,7 @@ from mercury_serve.protocol.access import Key, digest, tenant_of
 from mercury_serve.protocol.decisions import DecisionRequest
 from mercury_serve.protocol.field_names import naming_fields
 from mercury_serve.protocol.formats import Format
-from mercury_serve.protocol.replica import ReplicaRequest, ThinkingBudget
+from mercury_serve.protocol.replica import ReplicaRequest, ThinkingLimit
 from mercury_serve.protocol.requests import (
     MAX_CHOICES,
     ChatRequest,
@@ -304,10 +304,10 @@ def _writes_code(body: GenerationRequest) -> bool:
     return bool(body.code_language or has_suffix or isinstance(body, FimRequest | EditRequest))
 
 
-def _thinking(chat: ChatRequest | None, prompt: Prompt) -> ThinkingBudget | None:
+def _thinking(chat: ChatRequest | None, prompt: Prompt) -> ThinkingLimit | None:
     if chat is None or chat.thinking_tokens is None or prompt.thinking == "never":
         return None
-    return ThinkingBudget(chat.thinking_tokens, prompt.thinking == "begun")
+    return ThinkingLimit(chat.thinking_tokens, prompt.thinking == "begun")
 
 
 def _rewriter(

@@ -26,7 +26,7 @@ class Grammar(NamedTuple):
     """The request field to name in the error if the grammar cannot be followed."""
 
 
-class ThinkingBudget(NamedTuple):
+class ThinkingLimit(NamedTuple):
     """The most tokens that a model may spend on reasoning before it must answer."""
 
     tokens: int
@@ -64,7 +64,7 @@ class ReplicaRequest:
     call_openings: tuple[str, ...] = ()
     """The texts that begin a tool call, in which `stop` does not apply."""
     grammar: Grammar | None = None
-    thinking: ThinkingBudget | None = None
+    thinking: ThinkingLimit | None = None
     code: CodeTask | None = None
     allowed_token_ids: Sequence[int] = ()
     shows_special_tokens: bool = False

@@ -13,7 +13,7 @@ from torch import Tensor
 from mercury_engines import RequestError
 from mercury_engines.hooks import Constraint
 from mercury_engines.state.request import Limits
-from mercury_serve.protocol.replica import Grammar, ThinkingBudget
+from mercury_serve.protocol.replica import Grammar, ThinkingLimit
 from mercury_serve.text.grammar.builder import error_summary
 from mercury_serve.text.grammar.sandbox import LIMITS
 from mercury_serve.text.strict import StrictText
@@ -127,7 +127,7 @@ class GrammarConstraint(Constraint):
 class ThinkingBudget(Constraint):
     """Forces the tag that closes the reasoning once the budget is spent. Otherwise `inner` gives the mask."""
 
-    def __init__(self, budget: ThinkingBudget, table: TokenTable, inner: Constraint | None) -> None:
+    def __init__(self, budget: ThinkingLimit, table: TokenTable, inner: Constraint | None) -> None:
         self._budget, self._inner, self._size = budget, inner, table.size
         self._open, self._close = table.thought_ids
         self._tokens: list[int] = []
