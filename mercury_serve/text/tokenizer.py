@@ -105,15 +105,24 @@ class Tokenizer:
         return 1 + max(self._base.get_vocab().values())
 
     def described(self, stop_ids: Collection[int]) -> str:
-        """Returns the text of a `tokenizer.json`, naming each unused id up to the last of `stop_ids`."""
+        """Returns the text of a `tokenizer.json` for llguidance, which has every one of `stop_ids`."""
         description = json.loads(self._base.to_str())
-        flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
         vocab, added = description["model"].get("vocab"), description["added_tokens"]
-        for token in range(1 + max(stop_ids, default=-1)):
-            if self._base.id_to_token(token) is None and isinstance(vocab, dict):
-                vocab[name := f"<|unused {token}|>"] = token
-                added.append({"id": token, "content": name, "special": True, **flags})
+        unused = [token for token in range(1 + max(stop_ids, default=-1)) if self.is_unused(token)]
+        if unused and isinstance(vocab, dict):
+            vocab |= self.added_ids  # Or they would be numbered anew, after the larger vocabulary.
+            # llguidance wants as many names as there are ids. Loading added tokens takes quadratic time, so
+            # only the stop tokens and the last id become one, and the other names are aliases of that last.
+            flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
+            for token in unused:
+                is_added = token in stop_ids or token == unused[-1]
+                vocab[name := f"<|unused {token}|>"] = token if is_added else unused[-1]
+                if is_added:
+                    added.append({"id": token, "content": name, "special": True, **flags})
         return json.dumps(description)
+
+    def is_unused(self, token: int) -> bool:
+        return self._base.id_to_token(token) is None
 
     def names(self, ids: Sequence[int]) -> list[str | None]:
         return [self._base.id_to_token(token) for token in ids]

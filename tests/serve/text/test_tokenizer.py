@@ -5,6 +5,7 @@ import json
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from llguidance import LLMatcher, LLTokenizer
 
 from mercury_engines import MercuryError, RequestError
 from mercury_serve.protocol.messages import Message
@@ -111,3 +112,15 @@ def test_a_tokenizer_given_as_vocabulary_and_merges_encodes_as_qwen2s(tmp_path):
     expected = Qwen2Tokenizer.from_pretrained(tmp_path).encode(f"{text}<|im_end|>")
     assert Tokenizer(tmp_path).encode_chat(user(text)) == expected
     assert expected[-1] == 263
+
+
+def test_a_far_stop_id_costs_one_added_token_and_moves_no_other(tokenizer):
+    far = 20_000
+    described = tokenizer.described([EOS, far])
+    assert len(json.loads(described)["added_tokens"]) == len(CONTROL_TOKENS) + 1
+    guidance = LLTokenizer(described, far + 1, [EOS, far])
+    assert guidance.decode_bytes([TURN_START, EOS, far]).decode() == (
+        "<|im_start|><|im_end|><|unused 20000|>"
+    )
+    allowed = LLMatcher(guidance, "start: /(?s:.*)/").compute_logit_bias()
+    assert [token for token in range(256, far + 1) if allowed[token]] == [EOS, far]
