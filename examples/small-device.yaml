@@ -9,3 +9,4 @@ max_sequences: 4
 chunk_size: 32
 self_check: false
 batch_api: false
+response_store_seconds: 0

@@ -8,6 +8,7 @@ mercury_serve.reloading lists those settings, and mercury_serve.deploy.applicati
 {{- $fixed := omit .Values.settings "keys" "gateways" "max_body_bytes" "max_file_bytes" }}
 {{- range $liveOfModel }}{{ $_ := unset $fixed . }}{{ end }}
 {{- $_ := set $fixed "batch_api" (dig "batch_api" (not (not .Values.secrets.batchStore)) $fixed) }}
+{{- if not .Values.secrets.batchStore }}{{ $_ := set $fixed "response_store_seconds" 0 }}{{ end }}
 {{- range list "model" "deployment_id" }}{{ if not (get $fixed .) }}{{ $_ := unset $fixed . }}{{ end }}{{ end }}
 {{- $entries := list }}
 {{- $live := list }}

@@ -29,6 +29,7 @@ lifecycle:
 {{- $hasKeda := include "mercury.hasKeda" . }}
 {{- $settings := omit $model.settings "gateways" }}
 {{- $_ := set $settings "batch_api" (dig "batch_api" (not (not .Values.secrets.batchStore)) $settings) }}
+{{- if not .Values.secrets.batchStore }}{{ $_ := set $settings "response_store_seconds" 0 }}{{ end }}
 {{- if not $model.gpus }}
   {{- $_ := set $settings "threads" $model.cpus }}
 {{- else if kindIs "invalid" $settings.require_gpu }}

@@ -342,6 +342,7 @@ def test_a_standalone_pod_is_one_replica_and_keda_alone_sets_their_number(monkey
         monkeypatch.setenv(name, value)
     read = load_settings({"lite": True})
     assert (read.tensor_parallel_size, read.require_gpu, read.batch_api) == (2, True, False)
+    assert read.response_store_seconds == 0
 
 
 def test_the_chart_names_the_versions_that_the_image_holds():
