@@ -128,7 +128,7 @@ def main() -> None:
         parser.error("the burst needs a prompt file and --calibration")
     else:
         with loopback_only(), TemporaryDirectory() as folder:
-            burst(given.data, given.calibration, Path(folder), ["--lite"] * given.lite)
+            burst(given.data, given.calibration, Path(folder), ["--lite"] if given.lite else [])
 
 
 if __name__ == "__main__":

@@ -57,11 +57,13 @@ class Plain(Trainer):
         )
         torch.manual_seed(0)
         self.added = {
-            name: (torch.randn(shape) * (name != "out") / shape[1] ** 0.5).requires_grad_()
+            name: (torch.randn(shape) / shape[1] ** 0.5).requires_grad_()
             for name, shape in self.shapes(
                 model.config.hidden_size, examples[0].kv[0].numel()
             ).items()
         }
+        if "out" in self.added:
+            torch.nn.init.zeros_(self.added["out"])
         self._optimisers[0].param_groups[0]["params"] += self.added.values()
 
     def shapes(self, hidden: int, cached: int) -> dict[str, tuple[int, int]]:
@@ -258,7 +260,7 @@ def main() -> None:
             while trainer.steps_done < trainer.num_steps:
                 trainer.step()
             counted = {
-                name + f", {steps} steps" * (steps > 1): {
+                f"{name}, {steps} steps" if steps > 1 else name: {
                     test: [
                         trainer.passes(example, steps, kind is PlanFirst) for example in examples
                     ]

@@ -7,11 +7,10 @@ import re
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from itertools import chain, islice, repeat
-from pathlib import Path
 from typing import IO, Any
 
 from mercury_engines import MercuryError
-from mercury_engines.files import encoding_of, read_text
+from mercury_engines.files import encoding_of
 from mercury_serve.protocol.body import parse_json
 from mercury_serve.protocol.errors import ApiError, bad_row
 
@@ -69,11 +68,6 @@ def _bounded(text: IO[str], longest: int) -> Iterator[str | ApiError]:
         while (rest := text.readline(longest)) and rest[-1] not in "\r\n":
             pass
         yield bad_row(f"the row is longer than {longest} characters", code="request_too_large")
-
-
-def read_lines(path: Path) -> Iterator[str | ApiError]:
-    """Returns the lines of a file that the operator names. They may be of any length."""
-    return iter(io.StringIO(read_text(path)))
 
 
 def jsonl_objects(

@@ -39,7 +39,8 @@ def openvino(python: Path, folder: Path, draft: Path | None, threads: int) -> li
     script = Path(__file__).with_name("openvino_server.py")
     command = [str(python), "-P", str(script), str(folder), "--threads", str(threads)]
     drafting = Entrant(f"{OPENVINO}, draft model", [*command, "--draft", str(draft)], True, 1)
-    return [Entrant(OPENVINO, command, True), *[drafting] * bool(draft)]
+    plain = Entrant(OPENVINO, command, True)
+    return [plain, drafting] if draft else [plain]
 
 
 def llama_cpp_python(python: Path, gguf: Path, threads: int) -> list[Entrant]:

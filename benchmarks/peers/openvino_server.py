@@ -56,7 +56,7 @@ def application(folder: str, draft: str | None, threads: int) -> FastAPI:
         properties["draft_model"] = genai.draft_model(draft, "CPU", **properties)
     pipeline = genai.ContinuousBatchingPipeline(folder, scheduler, "CPU", properties)
     Thread(
-        target=step_for_ever, args=(pipeline, arrivals, _DRAFTS * bool(draft)), daemon=True
+        target=step_for_ever, args=(pipeline, arrivals, _DRAFTS if draft else 0), daemon=True
     ).start()
 
     async def events(body: dict[str, Any]) -> AsyncIterator[str]:

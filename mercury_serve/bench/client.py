@@ -73,12 +73,13 @@ class Client:
                     raise ServerError("stream", f"the stream failed: {reason}")
                 choice = (event.get("choices") or [{}])[0]
                 finished |= bool(choice.get("finish_reason"))
+                report = event.get("denoising") or {}
                 yield Chunk(
                     (choice.get("delta") or {}).get("content") or choice.get("text") or "",
                     (event.get("usage") or {}).get("completion_tokens"),
-                    (event.get("denoising") or {}).get("steps"),
-                    (event.get("denoising") or {}).get("steps_by_quality"),
-                    (event.get("denoising") or {}).get("tokens_by_quality"),
+                    report.get("steps"),
+                    report.get("steps_by_quality"),
+                    report.get("tokens_by_quality"),
                 )
         if not finished:
             raise ServerError("stream", "the stream ended before the answer did")

@@ -65,7 +65,9 @@ class Evaluation:
             for rung in RUNGS
             if rung in trials
         }
-        self._kept = rungs_worth_keeping(speed_ups) + [INSTANT] * has_draft_model
+        self._kept = rungs_worth_keeping(speed_ups)
+        if has_draft_model:
+            self._kept.append(INSTANT)
 
     @property
     def is_above_chance(self) -> bool | None:

@@ -1,5 +1,6 @@
 """Reads a trace: a table with each request's arrival time, prompt length and answer length."""
 
+import io
 import math
 import re
 from collections.abc import Sequence
@@ -10,7 +11,8 @@ from typing import NamedTuple
 from dateutil import parser as dates
 
 from mercury_engines import MercuryError
-from mercury_serve.readers import NoHeaderError, csv_records, read_lines
+from mercury_engines.files import read_text
+from mercury_serve.readers import NoHeaderError, csv_records
 
 # The accepted names of each column, best first, as `_plain` writes them.
 _NAMES = {
@@ -62,7 +64,7 @@ def read_trace(path: Path) -> list[Arrival]:
 
 def _table(path: Path) -> tuple[list[str], list[tuple[int, list[str]]]]:
     """Returns the three columns' names, and each row's line number and cells in those columns."""
-    lines = (line if not str(line).lstrip().startswith("#") else "" for line in read_lines(path))
+    lines = ("" if line.lstrip().startswith("#") else line for line in io.StringIO(read_text(path)))
     columns: list[str] = []
 
     def is_header(cells: list[str]) -> bool:

@@ -11,14 +11,20 @@ from typer.core import TyperCommand
 
 from mercury_engines import MercuryError
 from mercury_serve import __version__
-from mercury_serve.cli import bench, build, convert, doctor, key, optimize, simulate
 from mercury_serve.cli.batch.command import batch
+from mercury_serve.cli.bench import bench
+from mercury_serve.cli.build import build
 from mercury_serve.cli.chat.command import chat
+from mercury_serve.cli.convert import convert
+from mercury_serve.cli.doctor import doctor
 from mercury_serve.cli.eval.command import evaluate
+from mercury_serve.cli.key import key
+from mercury_serve.cli.optimize import optimize
 from mercury_serve.cli.output import note
 from mercury_serve.cli.serve.command import serve
 from mercury_serve.cli.serve.flags import split_flags
 from mercury_serve.cli.serve.logs import asks_for_json
+from mercury_serve.cli.simulate import simulate
 from mercury_serve.logs import print_only_json
 from mercury_serve.protocol.errors import ApiError
 
@@ -58,17 +64,7 @@ _typer = partial(
 )
 app = _typer(no_args_is_help=True)
 app.command(cls=_ServeCommand)(serve)
-for command in (
-    chat,
-    convert.convert,
-    build.build,
-    optimize.optimize,
-    batch,
-    bench.bench,
-    simulate.simulate,
-    doctor.doctor,
-    key.key,
-):
+for command in (chat, convert, build, optimize, batch, bench, simulate, doctor, key):
     app.command(cls=_Command)(command)
 app.command("eval", cls=_Command)(evaluate)
 
@@ -97,7 +93,7 @@ def main() -> None:
 
 def optimize_main() -> None:
     alone = _typer()
-    alone.command(cls=_Command)(optimize.optimize)
+    alone.command(cls=_Command)(optimize)
     _run(alone, "mercury-opt")
 
 

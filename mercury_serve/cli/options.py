@@ -8,7 +8,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from mercury_engines import MercuryError
-from mercury_serve import config
+from mercury_serve.config import settings
 
 Model = Annotated[
     str | None,
@@ -19,19 +19,20 @@ Model = Annotated[
 ]
 Config = Annotated[Path | None, Option("--config", help="A YAML file of settings.")]
 Revision = Annotated[str | None, Option(help="The hub branch, tag or commit.")]
-Backend = Annotated[config.Backend | None, Option(help="What runs the model. Default: auto.")]
+Backend = Annotated[settings.Backend | None, Option(help="What runs the model. Default: auto.")]
 Device = Annotated[
-    config.Device | None, Option(help="Default: auto, which is a GPU if there is one.")
+    settings.Device | None, Option(help="Default: auto, which is a GPU if there is one.")
 ]
 Precision = Annotated[
-    config.Precision | None, Option(help="Default: auto, which is int8 on a CPU and bf16 on a GPU.")
+    settings.Precision | None,
+    Option(help="Default: auto, which is int8 on a CPU and bf16 on a GPU."),
 ]
 Method = Annotated[
     str | None,
     Option(help="masked, block, uniform, verify or autoregressive. Default: the model's own."),
 ]
 LoadFormat = Annotated[
-    config.LoadFormat | None, Option(help="dummy: random weights, from the config alone.")
+    settings.LoadFormat | None, Option(help="dummy: random weights, from the config alone.")
 ]
 CacheDir = Annotated[Path | None, Option(help="Where built graphs are kept.")]
 Ttft = Annotated[float | None, Option(min=0.001, help="The objective for each first token.")]
@@ -55,7 +56,7 @@ TensorParallelSize = Annotated[
     Option(help="GPUs that share each replica's model, on the torch back end. Default: 1."),
 ]
 KvCacheDtype = Annotated[
-    config.KvCacheDtype | None,
+    settings.KvCacheDtype | None,
     Option(help="int8 halves a 16-bit cache. Default: as the activations."),
 ]
 DraftModel = Annotated[

@@ -1,16 +1,6 @@
 """The service's settings: their fields and checks (`settings`), and where they are read from (`sources`)."""
 
-from mercury_serve.config.settings import (
-    WHOLE_SERVICE,
-    Backend,
-    Device,
-    KvCacheDtype,
-    LoadFormat,
-    Precision,
-    Settings,
-    check_keys,
-    validated,
-)
+from mercury_serve.config.settings import WHOLE_SERVICE, Settings, check_keys, validated
 from mercury_serve.config.sources import (
     load_settings,
     read_keys,
@@ -20,11 +10,6 @@ from mercury_serve.config.sources import (
 
 __all__ = [
     "WHOLE_SERVICE",
-    "Backend",
-    "Device",
-    "KvCacheDtype",
-    "LoadFormat",
-    "Precision",
     "Settings",
     "check_keys",
     "load_settings",

@@ -7,11 +7,8 @@ from mercury_engines import MercuryError
 from mercury_serve.config import Settings
 from mercury_serve.reloading import log_if_refused, watch
 
-_VERIFY = (
-    "none",
-    "optional",
-    "required",
-)  # By `ssl_cert_reqs`, which is Python's `ssl.VerifyMode`.
+# By `ssl_cert_reqs`, which is Python's `ssl.VerifyMode`.
+_VERIFY = ("none", "optional", "required")
 
 
 def server_context(settings: Settings) -> ssl.SSLContext | None:

@@ -6,7 +6,7 @@ import math
 import re
 import warnings
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -82,34 +82,23 @@ class RowLayout:
                 )
 
 
-@dataclass
 class RowMaker:
     """Applies a layout to rows, and notes which of their columns it took for request fields."""
 
-    layout: RowLayout
-    fields_used: set[str] = field(default_factory=set)
-    fields_ignored: set[str] = field(default_factory=set)
-    """The columns that are named like request fields, but were left as data."""
-
-    @cached_property
-    def _fields(self) -> set[str]:
-        flagged = set(map(_normalise, self.layout.field_columns))
-        return (_SURELY_FIELDS | flagged) - self._data_columns
-
-    @cached_property
-    def _unflagged(self) -> set[str]:
-        return _FIELDS - self._fields - self._data_columns
-
-    @cached_property
-    def _data_columns(self) -> set[str]:
-        return set(map(_normalise, (*self.layout.keep_columns, *self.layout.prompt_columns)))
+    def __init__(self, layout: RowLayout) -> None:
+        self.layout, kept = layout, set(map(_normalise, layout.keep_columns))
+        self._ids = [name for name in _IDS if name not in kept]
+        possible = _FIELDS - kept - set(map(_normalise, layout.prompt_columns))
+        self._fields = possible & {*_SURELY_FIELDS, *map(_normalise, layout.field_columns)}
+        self._unflagged = possible - self._fields
+        self.fields_used: set[str] = set()
+        self.fields_ignored: set[str] = set()
+        """The columns that are named like request fields, but were left as data."""
 
     def row(self, record: Record) -> Row:
         line, columns, fault = record
         given = {_normalise(name): value for name, value in columns.items() if not _is_blank(value)}
-        kept = set(map(_normalise, self.layout.keep_columns))
-        own_ids = (name for name in _IDS if name in given and name not in kept)
-        row_id = next((str(given[name]).strip() for name in own_ids), None)
+        row_id = next((str(given[name]).strip() for name in self._ids if name in given), None)
         try:
             return Row(line, row_id, fault or self._request(given), columns)
         except ApiError as error:

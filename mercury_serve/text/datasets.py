@@ -1,5 +1,6 @@
 """Reads the prompt files that `convert`, `optimize`, `bench` and `eval` take."""
 
+import io
 import random
 import re
 from collections.abc import Mapping, Sequence
@@ -13,7 +14,7 @@ from mercury_engines import MercuryError
 from mercury_engines.files import read_text
 from mercury_serve.protocol.errors import ApiError
 from mercury_serve.protocol.messages import Message
-from mercury_serve.readers import jsonl_objects, read_lines
+from mercury_serve.readers import jsonl_objects
 from mercury_serve.text.model_text import ModelText
 from mercury_serve.text.tokenizer import Tokenizer
 
@@ -67,7 +68,7 @@ def read_rows(path: Path) -> list[PromptRow]:
         rows = [PromptRow(text=paragraph) for paragraph in paragraphs if paragraph]
     else:
         rows = []
-        for number, fields in jsonl_objects(read_lines(path)):
+        for number, fields in jsonl_objects(io.StringIO(read_text(path))):
             try:
                 if isinstance(fields, ApiError):
                     raise ValueError(f"{fields}; {_SHAPES}")

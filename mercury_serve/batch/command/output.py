@@ -158,11 +158,8 @@ class Output:
 
 
 def _receipt(file: StoragePath) -> str:
-    digest = hashlib.sha256()
     with file.open() as stream:
-        while chunk := stream.read(2**20):
-            digest.update(chunk)
-    return f"{digest.hexdigest()}  {file.name}"
+        return f"{hashlib.file_digest(stream, 'sha256').hexdigest()}  {file.name}"
 
 
 class _Hashing(io.RawIOBase):

@@ -116,7 +116,10 @@ class Input:
         self.columns: dict[str, ColumnType] = {}
         self._parts: list[_SurveyedFile] = []
         self._spellings: dict[str, str] = {}
-        has_types = any(source.kind != "csv" for _, source in copies)
+        has_types = False
+        for file, source in copies:
+            with _naming(file):
+                has_types |= source.kind != "csv"
         for file, source in copies:
             with _naming(file):
                 if (part := self._survey(file, source, has_types)).rows:
@@ -143,11 +146,12 @@ class Input:
                     f"the parts' columns differ: {always[name].file.name} has {self._spellings[name]!r}, "
                     f"and {part.file.name} does not"
                 )
-        if self.arrow_schema() and len(self._parts) > 1:
-            try:  # An integer may be too large for the float that another part has in its column.
+        try:
+            if self.arrow_schema() and len(self._parts) > 1:
+                # An integer may be too large for the float that another part has in its column.
                 deque(self.arrow_tables(), maxlen=0)
-            except pyarrow.ArrowException as error:
-                raise MercuryError(f"the parts' columns differ: {error}") from None
+        except pyarrow.ArrowException as error:
+            raise MercuryError(f"the parts' columns differ: {error}") from None
 
     def rows(self) -> Iterator[Row]:
         rows = (row for part in self._parts for row in self._rows_of(part.file, part.source))
@@ -157,16 +161,9 @@ class Input:
         """Returns the columns' own types if every part is Parquet, and otherwise None."""
         if not self._parts or any(part.source.kind != "parquet" for part in self._parts):
             return None
-        empty = (
-            self._table(p.file, parquet.read_schema(p.source.path).empty_table())
-            for p in self._parts
-        )
-        try:
-            return pyarrow.unify_schemas(
-                [each.schema for each in empty], promote_options="permissive"
-            )
-        except pyarrow.ArrowException as error:
-            raise MercuryError(f"the parts' columns differ: {error}") from None
+        empty = ((p.file, parquet.read_schema(p.source.path).empty_table()) for p in self._parts)
+        schemas = [self._table(file, table).schema for file, table in empty]
+        return pyarrow.unify_schemas(schemas, promote_options="permissive")
 
     def arrow_tables(self) -> Iterator[Any]:
         """Yields the Parquet parts' rows in small tables. They may go on beyond the limit."""

@@ -72,17 +72,16 @@ class Index:
         total = usable = 0
         self._db.execute("BEGIN")
         for total, row in enumerate(rows, 1):
-            prefix, encoded, first = None, None, total
+            prefix, request, first = None, None, total
             if isinstance(row.request, RowRequest):
                 usable, encoded = usable + 1, json.dumps(row.request)
                 first = self._first_with(encoded, total) if is_repeatable(row.request) else total
-                prefix, encoded = (
-                    (row.request.prefix_key(), encoded) if first == total else (None, None)
-                )
+                if first == total:
+                    prefix, request = row.request.prefix_key(), encoded
             else:
                 outcome = Outcome.of(row.request).encode()
                 self._db.execute("INSERT INTO outcomes VALUES (?, ?)", (total, outcome))
-            values = total, row.place, row.id, prefix, encoded, first
+            values = total, row.place, row.id, prefix, request, first
             self._db.execute("INSERT INTO rows VALUES (?, ?, ?, ?, ?, ?)", values)
         self._db.execute("COMMIT")
         return total, usable

@@ -95,9 +95,9 @@ class CodeScan:
         if self.is_checked and is_broken:
             at = len(self.code) if verdict.fault is None else min(verdict.fault, len(self.code))
             return replace(self, verdict=Verdict(at))
-        is_reported = self.task.is_sound or self.start == 0
-        block = (CodeBlock(self.code, self.start),) * (is_reported and bool(self.code.strip()))
-        return CodeScan(self.task, "prose", self.text, fence=self.fence, blocks=self.blocks + block)
+        is_reported = (self.task.is_sound or self.start == 0) and self.code.strip()
+        blocks = (*self.blocks, CodeBlock(self.code, self.start)) if is_reported else self.blocks
+        return CodeScan(self.task, "prose", self.text, fence=self.fence, blocks=blocks)
 
     def with_last(self, partial_line: str, goes_on: bool) -> "CodeScan":
         """Adds the last line. If other text may finish it (`goes_on`), it is checked when the block ends."""

@@ -103,7 +103,8 @@ class Source:
         layout = self.layout
         try:
             if self.kind == "parquet":
-                yield from parquet_records(self.path)
+                records = (row for batch in parquet_batches(self.path) for row in batch.to_pylist())
+                yield from ((number, row, None) for number, row in enumerate(records, 1))
             elif self.kind == "xlsx":
                 yield from workbook_records(self.path, layout.prompt_columns, layout.sheet)
             elif self.kind == "csv":
@@ -139,8 +140,3 @@ def _reading_parquet() -> Iterator[None]:
 def parquet_batches(path: Path) -> Iterator[Any]:
     with _reading_parquet(), parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
         yield from file.iter_batches(PARQUET_ROWS, use_threads=False)
-
-
-def parquet_records(path: Path) -> Iterator[Record]:
-    records = (record for batch in parquet_batches(path) for record in batch.to_pylist())
-    return ((number, record, None) for number, record in enumerate(records, 1))

@@ -68,7 +68,7 @@ def test_a_list_of_messages_as_pandas_writes_it_is_read_as_one(tmp_path, column)
     ],
 )
 def test_another_encoding_is_one_message_before_any_work(tmp_path, name, text):
-    with pytest.raises(MercuryError, match=r"line 3 is not UTF-8.*--encoding"):
+    with pytest.raises(MercuryError, match=rf"{name}: line 3 is not UTF-8.*--encoding"):
         answers(tmp_path, text.encode("cp1252"), name)
     assert not (tmp_path / "out.jsonl").exists()
     for encoding in ("cp1252", "utf-16-le", "utf-8"):
