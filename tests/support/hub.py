@@ -1,4 +1,4 @@
-"""A stand-in for the Hugging Face Hub, which serves folders file by file."""
+"""A stand-in for the Hugging Face Hub, which serves folders file by file and, like some mirrors, lists none."""
 
 import hashlib
 import json
@@ -16,9 +16,8 @@ class Hub(ThreadingHTTPServer):
         self.url = f"http://{host}:{self.server_port}"
         self.commits = {}
         """For each model, its folders by commit. The last is `main`."""
-        self.lists_files = True
         self.fault = lambda file: None
-        """Takes a file's name, or "" for a listing. It may return a status and an error code."""
+        """Takes a file's name. It may return a status and an error code."""
 
 
 @contextmanager
@@ -48,11 +47,9 @@ class _Handler(BaseHTTPRequestHandler):
         if verb in ("", "revision"):
             siblings = [{"rfilename": each} for each in files]
             return self._send(200, {}, {"id": repo, "sha": commit, "siblings": siblings})
-        if verb == "tree" and self.server.lists_files:
-            return self._send(200, {}, [_entry(path, commit) for path in files.values()])
         if name not in files:
             return self._send(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
-        etag = _entry(files[name], commit)["oid"]
+        etag = hashlib.sha1(f"{commit}/{name}".encode()).hexdigest()
         return self._send(200, {"X-Repo-Commit": commit, "ETag": etag}, file=files[name])
 
     do_HEAD = do_GET
@@ -69,8 +66,3 @@ class _Handler(BaseHTTPRequestHandler):
                 shutil.copyfileobj(source, self.wfile)
         elif self.command == "GET":
             self.wfile.write(body)
-
-
-def _entry(path, commit):
-    oid = hashlib.sha1(f"{commit}/{path.name}".encode()).hexdigest()
-    return {"type": "file", "path": path.name, "size": path.stat().st_size, "oid": oid}

@@ -17,20 +17,19 @@ from tests.support.hub import hub_on
 FIRST, SECOND = "a" * 40, "b" * 40
 
 
-@pytest.fixture(params=[True, False], ids=["a hub", "a mirror with no listing"])
-def hub(request, llama, tmp_path, monkeypatch):
+@pytest.fixture
+def hub(llama, tmp_path, monkeypatch):
     published = shutil.copytree(llama, tmp_path / "published")
     (published / "chat_template.jinja").write_text("{{ messages[0].content }}")
     (published / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": null}}')
     with hub_on() as hub:
-        hub.commits["owner/tiny"], hub.lists_files = {FIRST: published}, request.param
+        hub.commits["owner/tiny"] = {FIRST: published}
         hub.files = sorted(os.listdir(published))
         constants = huggingface_hub.constants
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
         monkeypatch.setattr(constants, "ENDPOINT", hub.url)
         template = hub.url + "/{repo_id}/resolve/{revision}/{filename}"
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(downloads, "_RETRY_PAUSES", (0, 0))
         monkeypatch.setattr("huggingface_hub.utils._http.time.sleep", lambda seconds: None)
         yield hub
 
@@ -41,6 +40,11 @@ def test_a_model_is_fetched_whole_and_then_found_without_the_hub(hub, revision):
     assert sorted(os.listdir(folder)) == hub.files
     assert downloads.hub_snapshot(folder) == ("owner/tiny", FIRST)
     assert locate("owner/tiny", revision, offline=True).folder == folder
+
+
+def test_a_mirror_may_answer_a_bare_404_for_the_files_that_a_model_lacks(hub):
+    hub.fault = lambda name: name not in hub.files and (404, "")
+    assert sorted(os.listdir(locate("owner/tiny").folder)) == hub.files
 
 
 @pytest.mark.parametrize("lost", ["chat_template.jinja", "tokenizer.json", "model.safetensors"])
@@ -54,12 +58,12 @@ def test_a_download_that_lost_one_file_is_not_taken_for_a_model(hub, lost):
     assert sorted(os.listdir(locate("owner/tiny").folder)) == hub.files
 
 
-def test_an_outage_is_waited_out_but_not_for_ever(hub, caplog):
+def test_an_outage_is_waited_out_but_not_for_ever(hub):
     hub.fault = lambda name: (503, "")
     with pytest.raises(MercuryError, match="503"):
         locate("owner/tiny")
-    caplog.clear()
-    hub.fault = lambda name: caplog.text.count("trying again in") < 2 and (503, "")
+    faults = [(503, ""), (429, ""), (500, ""), (503, "")]
+    hub.fault = lambda name: faults and faults.pop()
     assert sorted(os.listdir(locate("owner/tiny").folder)) == hub.files
 
 
@@ -68,6 +72,9 @@ def test_an_outage_is_waited_out_but_not_for_ever(hub, caplog):
     [
         ("owner/tiny", None, (403, "GatedRepo"), "accept its terms on the hub, and set HF_TOKEN"),
         ("owner/typo", None, None, "no such model; check the name, and set HF_TOKEN"),
+        ("owner/tiny-GGUF", None, (404, "EntryNotFound"), "GGUF files are not supported"),
+        ("owner/typo", None, (404, "RepoNotFound"), "no such model"),
+        ("owner/typo", None, (404, ""), "found no config.json; check the name"),
         ("owner/tiny", "v9", None, "no branch, tag or commit 'v9'"),
     ],
 )

@@ -1,21 +1,14 @@
 """Downloads models from the Hugging Face Hub, and knows which files a model's folder holds."""
 
-import logging
 import os
 import re
-import time
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from fnmatch import fnmatch
-from functools import partial
 from pathlib import Path
 
 from mercury_engines.errors import MercuryError
 from mercury_engines.files import read_json, require_writable
 from mercury_engines.models.config import is_drafter
-
-logger = logging.getLogger(__name__)
 
 QUANTISATION, QUANTISED_WEIGHTS = "quantisation.json", "quantised.safetensors"
 METADATA = ["*.json", "*.jinja", "merges.txt"]
@@ -26,12 +19,11 @@ NO_GGUF = (
 _OPTIONAL_FILES = (
     "generation_config.json", "chat_template.jinja", "model.safetensors.index.json", QUANTISATION,
     "special_tokens_map.json", "added_tokens.json", "merges.txt", "vocab.json", "tokenizer.json",
-    "tokenizer_config.json", "hf_quant_config.json",
+    "tokenizer_config.json", "hf_quant_config.json", "params.json",
 )  # fmt: skip
 _FETCHED_LAST = ("mercury.json", "config.json")
 """A snapshot that has one of these has all of its other metadata, however its download ended."""
 _DOWNLOADS_AT_ONCE = 8
-_RETRY_PAUSES = (2, 4, 8, 15, 30, 60, 60)
 
 
 class NotDownloadedError(MercuryError):
@@ -49,8 +41,15 @@ def download(repo: str, revision: str | None, *, weights: bool, offline: bool) -
 
     require_writable(Path(constants.HF_HUB_CACHE), "set HF_HOME to a writable folder")
     # Weights must match the metadata that is cached, even if the branch has moved since.
-    wanted = folder.name if folder else revision
-    return _asking_hub(repo, revision, partial(_fetch, repo, wanted, weights))
+    try:
+        return _fetch(repo, folder.name if folder else revision, weights)
+    except MercuryError:
+        raise
+    except Exception as error:  # The hub client also lets its HTTP library's errors through.
+        raise MercuryError(
+            f"{repo} is not a folder, is not in the model cache and could not be downloaded: "
+            f"{_reason(_root_cause(error), revision)}"
+        ) from error
 
 
 def commit_of(repo: str, revision: str | None) -> str:
@@ -72,66 +71,41 @@ def _cached(repo: str, revision: str | None) -> Path | None:
 
 
 def _fetch(repo: str, revision: str | None, weights: bool) -> Path:
-    """Fetches file by file. When the hub fails, `snapshot_download` would return whatever part is cached."""
+    """Asks for each file by name, since `snapshot_download` needs a listing, which a mirror may not have.
+
+    The client itself retries while the hub is slow, busy or failing.
+    """
     from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import RemoteEntryNotFoundError
+    from huggingface_hub.errors import EntryNotFoundError
 
     folder: Path | None = None
 
     def fetch_if_there(name: str) -> None:
         nonlocal folder
-        with suppress(RemoteEntryNotFoundError):
-            at = folder.name if folder else revision  # The first file decides the commit of all.
+        at = folder.name if folder else revision  # The first file decides the commit of all.
+        try:
             folder = Path(hf_hub_download(repo, name, revision=at)).parent
+        except EntryNotFoundError as error:  # A mirror's bare 404 is only its cause.
+            response = getattr(_root_cause(error), "response", None)
+            if response is None or response.status_code != 404:
+                raise
 
-    names = _listed(repo, revision) or [*_OPTIONAL_FILES, *_FETCHED_LAST]
-    metadata = [name for name in names if any(fnmatch(name, pattern) for pattern in METADATA)]
-    for name in sorted(metadata, key=lambda name: (name in _FETCHED_LAST, name == "config.json")):
+    for name in (*_OPTIONAL_FILES, *_FETCHED_LAST):
         fetch_if_there(name)
     if folder is None:
         cause = (
-            NO_GGUF if any(name.endswith(".gguf") for name in names) else "it has no config.json"
+            NO_GGUF
+            if "gguf" in repo.lower()
+            else "found no config.json; check the name and revision"
         )
         raise MercuryError(f"{repo}: {cause}")
     if weights:
         shards = [path.name for path in weight_files(folder)]
-        denoiser = ["denoiser.safetensors"] * (folder / "mercury.json").exists()
+        if (folder / "mercury.json").exists():
+            shards.append("denoiser.safetensors")
         with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
-            list(pool.map(fetch_if_there, [*shards, *denoiser]))
+            list(pool.map(fetch_if_there, shards))
     return folder
-
-
-def _listed(repo: str, revision: str | None) -> list[str] | None:
-    """Returns None for a mirror that lists no files."""
-    from huggingface_hub import HfApi
-    from huggingface_hub.errors import HfHubHTTPError
-
-    try:
-        return [entry.path for entry in HfApi().list_repo_tree(repo, revision=revision)]
-    except HfHubHTTPError as error:
-        if _is_temporary(error):
-            raise
-        return None
-
-
-def _asking_hub(repo: str, revision: str | None, ask: Callable[[], Path]) -> Path:
-    """Retries while the hub is slow, busy or failing, and explains any other error."""
-    pauses = iter(_RETRY_PAUSES)
-    while True:
-        try:
-            return ask()
-        except MercuryError:
-            raise
-        except Exception as error:  # The hub client also lets its HTTP library's errors through.
-            cause = _root_cause(error)
-            reason = _reason(cause, revision)
-            if not _is_temporary(cause) or (pause := next(pauses, None)) is None:
-                message = (
-                    f"{repo} is not a folder, is not in the model cache and could not be downloaded"
-                )
-                raise MercuryError(f"{message}: {reason}") from error
-        logger.warning("Downloading %s failed (%s); trying again in %d s", repo, reason, pause)
-        time.sleep(pause)
 
 
 def _root_cause(error: BaseException) -> BaseException:
@@ -139,11 +113,6 @@ def _root_cause(error: BaseException) -> BaseException:
     from huggingface_hub.errors import LocalEntryNotFoundError
 
     return error.__cause__ or error if isinstance(error, LocalEntryNotFoundError) else error
-
-
-def _is_temporary(error: BaseException) -> bool:
-    status = getattr(getattr(error, "response", None), "status_code", 0)
-    return status == 429 or status >= 500 or "Timeout" in type(error).__name__
 
 
 def _reason(error: BaseException, revision: str | None) -> str:
@@ -198,8 +167,11 @@ def _is_complete(folder: Path, weights: bool) -> bool:
         return all((folder / name).exists() for name in names)
 
     if has("mercury.json"):
-        needed = ["denoiser.safetensors", *[QUANTISED_WEIGHTS] * has(QUANTISATION)]
-        return has(*["config.json"] * has(QUANTISATION), *needed * weights)
+        if has(QUANTISATION):
+            return has("config.json") and (
+                not weights or has("denoiser.safetensors", QUANTISED_WEIGHTS)
+            )
+        return not weights or has("denoiser.safetensors")
     has_tokenizer = has("tokenizer_config.json") and (
         has("tokenizer.json") or has("vocab.json", "merges.txt")
     )

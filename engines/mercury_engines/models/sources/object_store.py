@@ -31,7 +31,7 @@ def download(url: str, revision: str | None, *, weights: bool, offline: bool) ->
     if url.partition("://")[0] not in _SCHEMES:
         raise MercuryError(f"a model's URL must start with s3://, gs:// or abfs://, unlike {url}")
     root = Path(constants.HF_HOME) / "object-stores" / _digest(url)
-    patterns = METADATA + ["*.safetensors"] * weights
+    patterns = [*METADATA, "*.safetensors"] if weights else METADATA
     version = None if revision == "main" else revision
     cached = _cached(root, patterns, version)
     if cached and (offline or version):
