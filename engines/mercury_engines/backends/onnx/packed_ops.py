@@ -57,7 +57,12 @@ class QdqOps(OnnxOps):
 
     def _packed_matmul(self, name: str, packed: Packed, x: str) -> str:
         """Records standard nodes, which a compiler fuses into one kernel that reads the quantised weight."""
-        graph, levels = self._graph, packed.levels().T
+        # A stack of experts is stored as one matrix, with their outputs side by side.
+        graph, levels, steps = (
+            self._graph,
+            packed.levels().flatten(0, -2).T,
+            packed.scales.flatten(0, -2),
+        )
         if packed.precision == "int4":
             values = graph.constant(
                 name,
@@ -65,13 +70,17 @@ class QdqOps(OnnxOps):
                 TensorProto.INT4,
             )
             size = packed.group_size
-            steps = packed.scales[:, :: size // GROUP].T
-            scales = graph.constant(f"{name}_scale", lambda: steps.to(self._dtype))
+            scales = graph.constant(
+                f"{name}_scale", lambda: steps[:, :: size // GROUP].T.to(self._dtype)
+            )
             weight = graph.node("DequantizeLinear", values, scales, axis=0, block_size=size)
         else:
             values = graph.constant(name, lambda: levels)
-            scales = graph.constant(f"{name}_scale", lambda: packed.scales[:, 0].to(self._dtype))
+            scales = graph.constant(f"{name}_scale", lambda: steps[:, 0].to(self._dtype))
             weight = graph.node("DequantizeLinear", values, scales, axis=1)
+        if self._expert:
+            by_expert = graph.reshape(weight, 0, len(packed.values), -1)
+            weight = graph.node("Gather", by_expert, self._expert, axis=1)
         if packed.input_scale is not None:
             step = graph.scalar(float(packed.input_scale), self._dtype)
             zero = graph.scalar(0.0, torch.float8_e4m3fn)
