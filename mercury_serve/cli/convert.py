@@ -77,6 +77,7 @@ def convert(
             revision=settings.revision,
             backend=settings.backend,
             precision=settings.precision,
+            threads=settings.threads,
             cache_dir=settings.cache_dir,
             progress=progress,
         )

@@ -3,7 +3,8 @@
 import hashlib
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -75,6 +76,7 @@ def convert(
     revision: str | None = None,
     backend: str = "auto",
     precision: str = "auto",
+    threads: int | None = None,
     cache_dir: Path | None = None,
     progress: Progress = silent,
 ) -> dict[str, Any]:
@@ -105,20 +107,24 @@ def convert(
         backend=backend,
         precision=precision,
         max_model_len=context,
+        threads=threads,
         cache_dir=cache_dir,
         progress=progress,
     )
     split = len(prompts) - min(_MAX_HELD_OUT, -(-len(prompts) // 10))
-    with workspace.locked(answers_id, job_id):
+    # Torch's own count follows OMP_NUM_THREADS and the caller, but not a container's quota.
+    torch_threads = threads or min(torch.get_num_threads(), usable_cores())
+    with workspace.locked(answers_id, job_id), _torch_threads(torch_threads):
         load_base = partial(load, folder, method="autoregressive")
         examples = _record_examples(load_base, prompts[:split], config, recipe, workspace, progress)
         _train(base, earlier, config, examples, recipe, workspace, progress)
         conversion = Conversion(output, _base_reference(folder, base, workspace), config)
         engine = load(replace(source, conversion=conversion))
-        progress("Measuring the yield", 0, 1)
         greedy = Sampling(max_new_tokens=recipe.answer_tokens, temperature=0)
-        results = engine.generate(prompts[split:], greedy)
-        progress("Measuring the yield", 1, 1)
+        with _threads_beside(engine):
+            progress("Measuring the yield", 0, 1)
+            results = engine.generate(prompts[split:], greedy)
+            progress("Measuring the yield", 1, 1)
         tokens_per_step = sum(len(r.token_ids) for r in results) / sum(r.steps for r in results)
         record = {
             "job": job_id,
@@ -132,6 +138,21 @@ def convert(
         del examples  # They memory-map files that are about to be deleted.
         write_manifest(conversion, record)
     return record
+
+
+@contextmanager
+def _torch_threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def _threads_beside(engine: Engine) -> AbstractContextManager[None]:
+    """Torch's idle threads would spin on the cores that another back end needs."""
+    return _torch_threads(torch.get_num_threads() if engine.backend == "torch" else 1)
 
 
 def _starting_model(name: str | Path, base: Model, config: DenoiserConfig) -> Model:
@@ -159,19 +180,15 @@ def _record_examples(
     missing = list((Counter(map(tuple, prompts)) - saved).elements())
     if missing:
         engine, unsaved, last_save = load(), list[Example](), time.monotonic()
-        if engine.backend != "torch":
-            # Torch's idle threads would spin on the cores that the back end needs.
-            torch.set_num_threads(1)
         before, total = saved.total() * length, len(prompts) * length
-        for tokens, finished in collect(engine, missing, config.cache_layers, length):
-            unsaved += finished
-            is_due = (
-                time.monotonic() - last_save >= _ANSWER_SAVE_SECONDS or before + tokens == total
-            )
-            if unsaved and is_due:
-                workspace.save_examples(unsaved)
-                unsaved, last_save = [], time.monotonic()
-            progress(task, before + tokens, total)
+        with _threads_beside(engine):
+            for tokens, finished in collect(engine, missing, config.cache_layers, length):
+                unsaved += finished
+                is_due = time.monotonic() - last_save >= _ANSWER_SAVE_SECONDS
+                if unsaved and (is_due or before + tokens == total):
+                    workspace.save_examples(unsaved)
+                    unsaved, last_save = [], time.monotonic()
+                progress(task, before + tokens, total)
     places = {tuple(prompt): index for index, prompt in enumerate(prompts)}
     examples = sorted(workspace.examples(), key=lambda example: places[example.prompt])
     if not examples:
@@ -190,7 +207,6 @@ def _train(
     workspace: Workspace,
     progress: Progress,
 ) -> None:
-    torch.set_num_threads(usable_cores())
     torch.cuda.empty_cache()  # Frees the memory of the engine that recorded the answers.
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     known = earlier.draft_vocabulary if earlier else None

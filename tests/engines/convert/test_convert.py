@@ -3,6 +3,7 @@
 import json
 import random
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -180,3 +181,21 @@ def test_training_can_start_from_an_earlier_denoiser_and_lengthen_its_block(
     ):
         with pytest.raises(MercuryError, match=cause):
             job.convert(base, PROMPTS, tmp_path / "other", RECIPE, start_from=earlier)
+
+
+@pytest.mark.parametrize(("threads", "expected"), [(None, 2), (3, 3)])
+def test_training_takes_the_threads_asked_for_or_else_torchs_and_leaves_them_as_they_were(
+    llama, tmp_path, monkeypatch, request, threads, expected
+):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    monkeypatch.setattr(job, "usable_cores", lambda: 4)
+    torch.set_num_threads(2)
+    seen = {}
+
+    def progress(task, done, total):
+        seen[task] = torch.get_num_threads()
+
+    job.convert(llama, PROMPTS, tmp_path / "out", RECIPE, threads=threads, progress=progress)
+    assert seen["Training the denoiser"] == expected
+    assert seen["Writing answer tokens"] == seen["Measuring the yield"] == 1
+    assert torch.get_num_threads() == 2
