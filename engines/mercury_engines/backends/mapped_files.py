@@ -47,25 +47,27 @@ class _File:
     def verify(self) -> bool:
         """Returns whether its bytes are as they were, as they are after a `touch` or a `chown`."""
         stamp = self.stamp()
-        if (
-            self.was_unmapped
-            or stamp[0] != self.verified[0]
-            or crc32_of(self.descriptor) != self.crc
-        ):
+        is_whole = not self.was_unmapped and stamp[0] == self.verified[0]
+        if not is_whole or crc32_of(self.descriptor) != self.crc:
             return False
         self.verified = stamp
         return True
 
     def map_zeros(self, libc: ctypes.CDLL) -> int:
-        """Replaces each of this process's mappings of the file by zeros, and returns how many there were."""
+        """Replaces this process's mappings of the file by zeros, and returns how many it replaced."""
         self.was_unmapped = True
-        name = os.fsencode(os.readlink(f"/proc/self/fd/{self.descriptor}"))
-        lines = Path("/proc/self/maps").read_bytes().splitlines()
+        try:
+            name = os.fsencode(os.readlink(f"/proc/self/fd/{self.descriptor}"))
+            lines = Path("/proc/self/maps").read_bytes().splitlines()
+        except OSError:  # If the handler raised, the read would fault again for ever.
+            return 0
         ranges = [line.split()[0].split(b"-") for line in lines if line.endswith(b" " + name)]
         flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED
-        for start, end in ((int(low, 16), int(high, 16)) for low, high in ranges):
+        return sum(
             libc.mmap(*map(ctypes.c_int64, (start, end - start, mmap.PROT_READ, flags, -1, 0)))
-        return len(ranges)
+            != -1
+            for start, end in ((int(low, 16), int(high, 16)) for low, high in ranges)
+        )
 
 
 _open_files: weakref.WeakSet[_File] = weakref.WeakSet()
@@ -110,6 +112,8 @@ def _survive_truncation() -> object:
 
     Python's own handlers run too late, since the faulting read is repeated first. This one runs at once, on the
     thread that was reading weights. It lets the pass finish on zeros, and `require_intact` then rejects it.
+    No check before a pass could do that, since a busy replica is nearly always in one. The handler needs the
+    GIL, so a back end must release that while its threads read the weights.
     """
     libc, previous = ctypes.CDLL(None), ctypes.create_string_buffer(_SIGACTION_BYTES)
     lock, forgiven = threading.Lock(), set[int]()

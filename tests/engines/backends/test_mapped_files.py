@@ -43,6 +43,18 @@ with tempfile.TemporaryFile(dir=cache) as file:
     file.truncate(0)
     unrelated[0]
 """
+WITHOUT_PROC = """
+import mmap, os, pathlib, sys
+from mercury_engines.backends.mapped_files import MappedFiles
+
+def readlink(path):
+    raise FileNotFoundError(path)
+
+os.readlink, path = readlink, pathlib.Path(sys.argv[1])
+watched, data = MappedFiles([path]), mmap.mmap(os.open(path, os.O_RDWR), 0)
+os.truncate(path, 0)
+data[0]
+"""
 
 
 def answer(engine, **settings):
@@ -101,6 +113,13 @@ def test_a_truncated_build_raises_and_any_other_bus_error_stays_fatal(llama, tmp
     command = [sys.executable, "-c", TRUNCATING.format(files=FILES), llama, tmp_path]
     done = subprocess.run(command, capture_output=True, text=True, timeout=300, cwd=tmp_path)
     assert done.stdout.split() == ["True", *["refused"] * len(FILES)], done.stderr
+    assert done.returncode == -signal.SIGBUS
+
+
+def test_a_truncated_file_that_cannot_be_unmapped_ends_the_process_and_does_not_hang_it(tmp_path):
+    (path := tmp_path / "weights.bin").write_bytes(b"weights")
+    command = [sys.executable, "-c", WITHOUT_PROC, path]
+    done = subprocess.run(command, stderr=subprocess.DEVNULL, timeout=20, cwd=tmp_path)
     assert done.returncode == -signal.SIGBUS
 
 
