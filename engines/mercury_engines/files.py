@@ -1,9 +1,9 @@
 """Reads files that users wrote, and writes files atomically so that a kill cannot leave half of one."""
 
 import codecs
+import io
 import json
 import os
-import re
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -34,12 +34,12 @@ def encoding_of(head: bytes) -> str:
 
 def read_text(path: Path) -> str:
     try:
-        data = path.read_bytes()
-        return re.sub(r"\r\n?", "\n", data.decode(encoding_of(data)))
+        with path.open("rb") as file, io.TextIOWrapper(file, encoding_of(file.peek(2))) as text:
+            return text.read()
     except OSError as error:
         raise MercuryError(f"cannot read {path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
+        line = error.object.count(b"\n", 0, error.start) + 1
         raise MercuryError(f"{path}, line {line}: not UTF-8; save the file as UTF-8") from None
 
 
