@@ -1,4 +1,4 @@
-"""Times a dummy block-diffusion model at 8 and at 32 steps per 32 tokens, for docs/benchmarks/README.md.
+"""Times a dummy block-diffusion model at 8 and at 32 steps per 32 tokens.
 
 python -m benchmarks.block_steps
 """

@@ -1,6 +1,8 @@
-"""mercury-mini on Ray Serve at twice its capacity, with callers that leave, for docs/benchmarks/operations.md.
+"""mercury-mini on Ray Serve at twice its capacity, with callers that leave.
 
 python -m benchmarks.soak support.jsonl mixed.jsonl --minutes 20
+
+It prints the outcomes and memory every minute. At the end, no KV cache page should still be in use.
 """
 
 import argparse

@@ -1,1 +1,1 @@
-"""`make bench`: mercury-mini against llama.cpp and transformers. docs/benchmarks/README.md has the method."""
+"""`make bench`: mercury-mini against OpenVINO and llama.cpp. docs/benchmarks/README.md has the method."""

@@ -1,4 +1,4 @@
-"""Writes broader prompts for mercury-mini's second training, all model-written. See docs/convert.md.
+"""Writes broader prompts for mercury-mini's second training, all model-written. See docs/benchmarks/convert.md.
 
     python recipes/mercury_mini/broaden.py > broad.jsonl
 

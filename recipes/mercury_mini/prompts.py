@@ -1,4 +1,4 @@
-"""Writes the prompts that mercury-mini's denoiser is trained on. See docs/convert.md.
+"""Writes the prompts that mercury-mini's denoiser is trained on. See docs/benchmarks/convert.md.
 
     python recipes/mercury_mini/prompts.py train-prompts.jsonl > prompts.jsonl
 
