@@ -21,9 +21,10 @@ from typing import Any
 import jsonschema
 
 from mercury_serve.config import Settings
+from mercury_serve.gateway.apis.chat import ChatHandler
+from mercury_serve.gateway.apis.completions import FimHandler
+from mercury_serve.gateway.core.handler import Handler
 from mercury_serve.gateway.core.models import ServedModel
-from mercury_serve.gateway.request_builder import build_request_group
-from mercury_serve.protocol.requests import ChatRequest, FimRequest, GenerationRequest
 from mercury_serve.replica.loading import load_engine, start_async_engine
 from mercury_serve.text.code.syntax import parse
 from mercury_serve.text.model_text import ModelText
@@ -74,14 +75,13 @@ class Benchmark:
         self.engine = load_engine(settings, text)
         self.model = ServedModel(settings, text, start_async_engine(self.engine, settings, text))
 
-    async def ask(self, kind: type[GenerationRequest], **fields: Any) -> tuple[Json, float]:
+    async def ask(self, api: type[Handler[Any]], **fields: Any) -> tuple[Json, float]:
         started = time.perf_counter()
-        group = build_request_group(
-            kind.parse({"model": "mercury-mini", **fields}), self.model, None, time.time()
-        )
+        handler = api.parse({"model": "mercury-mini", **fields})
+        group = handler.group(self.model, None, time.time())
         async for change in group.run(self.model.client):
-            group.builder.add(change)
-        return group.builder.whole(), time.perf_counter() - started
+            group.reply.add(change)
+        return group.reply.whole(), time.perf_counter() - started
 
     def question(self, number: int) -> list[Json]:
         return self.rows[number % len(self.rows)]["messages"][-1:]
@@ -101,7 +101,7 @@ class Benchmark:
                 else {"structured_outputs": {"json": schema}}
             )
             reply, _ = await self.ask(
-                ChatRequest,
+                ChatHandler,
                 messages=self.question(number),
                 temperature=0.9,
                 seed=number,
@@ -148,10 +148,10 @@ class Benchmark:
                     turns += [*self.question(-1), shown]
                 usual = {"messages": turns + self.question(number), "temperature": 0}
                 # Warms the caches.
-                await self.ask(ChatRequest, **usual, max_tokens=1, guided_regex=".")
+                await self.ask(ChatHandler, **usual, max_tokens=1, guided_regex=".")
                 fields = {"guided_json": schema, "max_tokens": 64}
                 for name in ("schema", "free"):
-                    reply, seconds = await self.ask(ChatRequest, **usual, **fields)
+                    reply, seconds = await self.ask(ChatHandler, **usual, **fields)
                     tokens = reply["usage"]["completion_tokens"]
                     totals[name].update(
                         tokens=tokens, steps=reply["denoising"]["steps"], seconds=seconds
@@ -175,10 +175,10 @@ class Benchmark:
             question = f"Complete this Python function:\n```python\n{row['prompt']}```"
             ways = {
                 "completion": (
-                    FimRequest,
+                    FimHandler,
                     {"prompt": row["prompt"], "stop": HUMANEVAL_STOPS},
                 ),
-                "chat": (ChatRequest, {"messages": [{"role": "user", "content": question}]}),
+                "chat": (ChatHandler, {"messages": [{"role": "user", "content": question}]}),
             }
             for way, (kind, fields) in ways.items():
                 await self.ask(kind, **fields, max_tokens=1)  # Neither pays for the prompt.

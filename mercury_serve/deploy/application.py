@@ -14,7 +14,7 @@ from mercury_serve.deploy import ray_compat
 from mercury_serve.deploy.deployments.gateway import Gateway
 from mercury_serve.deploy.deployments.replica import Replica
 from mercury_serve.deploy.placement import has_spare_room, place
-from mercury_serve.gateway.rate_limiter import LocalRateLimiter
+from mercury_serve.gateway.core.rate_limiter import LocalRateLimiter
 from mercury_serve.reloading import live_values
 
 _LOGGING = {"enable_access_log": False, "log_level": "WARNING"}

@@ -33,7 +33,7 @@ def serve_lite(
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
         async def send_or_close(message: Message) -> None:
-            if message["type"] == "http.response.start" and not api.responses.accepting:
+            if message["type"] == "http.response.start" and not api.in_flight.accepting:
                 message["headers"] = [*message["headers"], (b"connection", b"close")]
             await send(message)
 
@@ -58,8 +58,7 @@ def serve_lite(
     async def drain(seconds: float) -> None:
         # A Service does not move the connections that clients keep open, so each may make a last request.
         clients = [getattr(each, "client", None) for each in server.server_state.connections]
-        api.responses.lingering = set(filter(None, clients)) if seconds else set()
-        await api.drain(seconds)
+        await api.drain(seconds, set(filter(None, clients)) if seconds else ())
 
     async def stop_on_signal() -> None:
         renewing = [follow_renewals(tls, settings)] if tls else []

@@ -1,48 +1,69 @@
 """The HTTP application. The same one serves under Ray Serve and under `--lite`."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from fastapi import FastAPI, Request
 from prometheus_client import CONTENT_TYPE_LATEST
 from prometheus_client.core import Metric
-from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse, Response
 
 from mercury_engines import RequestError
-from mercury_serve import __version__
 from mercury_serve.config import Settings
 from mercury_serve.gateway import playground
+from mercury_serve.gateway.apis.table import APIS
 from mercury_serve.gateway.core.auth import Authenticator
 from mercury_serve.gateway.core.models import Catalogue, ServedModel
-from mercury_serve.gateway.http_response import ActiveResponses, error_response
+from mercury_serve.gateway.core.rate_limiter import LocalRateLimiter, RateLimiter
+from mercury_serve.gateway.http_response import InFlight, error_response
 from mercury_serve.gateway.metrics import Metrics, ModelState
 from mercury_serve.gateway.middleware import RequestMiddleware
+from mercury_serve.gateway.openapi import describe
 from mercury_serve.gateway.pod_gauges import pod_gauges
-from mercury_serve.gateway.rate_limiter import LocalRateLimiter, RateLimiter
 from mercury_serve.gateway.routes import TextRoutes
 from mercury_serve.gateway.tracing import Tracing
 from mercury_serve.protocol.access import tenant_of
 from mercury_serve.protocol.body import Body
 from mercury_serve.protocol.context import RequestContext
 from mercury_serve.protocol.errors import ApiError, internal_error, not_ready, shutting_down
-from mercury_serve.protocol.messages_api import MessagesBody
 from mercury_serve.protocol.replica import ReplicaClient
-from mercury_serve.protocol.requests import DetokenizeRequest, TokenizeRequest
-from mercury_serve.protocol.responses_api import ResponsesBody
-from mercury_serve.protocol.routes import ROUTES
 from mercury_serve.reloading import log_if_refused, watch
+
+if TYPE_CHECKING:
+    from mercury_serve.gateway.apis.stored_responses import StoredResponseRoutes
+    from mercury_serve.store.database import Store
+    from mercury_serve.store.owners import Owners
 
 _ROUTES_WITH_MODELS = ("/v1/chat/completions", "/v1/fim/completions", "/v1/edit/completions")
 
 Peers = Callable[[], Awaitable[Sequence[Sequence[Metric]]]]  # Fetches every gateway's metrics.
+
+
+class Shared(NamedTuple):
+    """What a gateway shares with its batch service."""
+
+    catalogue: Catalogue
+    auth: Authenticator
+    rate_limiter: RateLimiter
+    metrics: Metrics
+    store: "Store"
+    owners: "Owners"
+
+
+class BatchService(Protocol):
+    bodies: Mapping[str, type[Body]]
+
+    def add_to(self, app: FastAPI) -> None: ...
+
+    async def run(self) -> None:
+        """Runs jobs until it is cancelled."""
 
 
 class Api:
@@ -51,6 +72,8 @@ class Api:
     def __init__(
         self,
         models: Sequence[ServedModel],
+        store: "Store | None",
+        batch_service: Callable[[Shared], BatchService],
         rate_limiter: RateLimiter | None = None,
         peers: Peers | None = None,
         metrics: Metrics | None = None,
@@ -58,37 +81,51 @@ class Api:
         host_echoes_id: bool = False,
     ) -> None:
         """With several gateways, they share `rate_limiter`, and `peers` lets any of them report all metrics."""
-        self.catalogue = Catalogue(models)
-        settings = self.catalogue.settings
+        self.catalogue = Catalogue(models, {path: api.needs_template for path, api in APIS.items()})
+        settings, limiter = self.catalogue.settings, rate_limiter or LocalRateLimiter()
         self.auth = Authenticator(settings)
-        self._peers = peers
         self.metrics = metrics or Metrics(list(self.catalogue.models))
-        self.responses = ActiveResponses()
+        self.in_flight = InFlight()
+        self._peers, self._store = peers, store
         self._tracing = Tracing.configured(settings.otlp_endpoint)
-        self.bodies: dict[str, type[Body]] = {
-            **ROUTES,
-            "/v1/messages/count_tokens": MessagesBody,
-            "/v1/responses/input_tokens": ResponsesBody,
-            "/tokenize": TokenizeRequest,
-            "/detokenize": DetokenizeRequest,
-        }
-        self.run_batch_jobs: Callable[[], Coroutine[None, None, None]] | None = None
-        """Set by `with_batch_api`. It runs for as long as the application does."""
+        self._batches, stored = self._using_store(batch_service, limiter)
         self._batch_task: asyncio.Task[None] | None = None
+        parts = self.catalogue, self.auth, limiter, self.in_flight, self.metrics
+        self._text = TextRoutes(*parts, stored.store if stored else None)
+        self.app = self._application(host_echoes_id)
+        for routes in (self._text, self._batches, stored):
+            if routes:
+                routes.add_to(self.app)
 
+    def _using_store(
+        self, batch_service: Callable[[Shared], BatchService], limiter: RateLimiter
+    ) -> "tuple[BatchService | None, StoredResponseRoutes | None]":
+        """Returns those of the store's two users that are turned on. Importing them loads SQLAlchemy."""
+        if (store := self._store) is None:
+            return None, None
+        from mercury_serve.gateway.apis.stored_responses import StoredResponseRoutes
+        from mercury_serve.store.owners import Owners
+
+        catalogue, auth, settings = self.catalogue, self.auth, self.catalogue.settings
+        owners = Owners(store, settings.deployment_id or "", lambda: auth.tenants)
+        shared = Shared(catalogue, auth, limiter, self.metrics, store, owners)
+        return (
+            batch_service(shared) if settings.batch_api else None,
+            StoredResponseRoutes(store, owners, auth, catalogue)
+            if settings.response_store_seconds
+            else None,
+        )
+
+    def _application(self, host_echoes_id: bool) -> FastAPI:
+        settings = self.catalogue.settings
         # FastAPI's documentation pages are off, because they load their scripts from another site.
-        self.app = app = FastAPI(openapi_url=None, redirect_slashes=False, lifespan=self._lifespan)
+        app = FastAPI(openapi_url=None, redirect_slashes=False, lifespan=self._lifespan)
         app.get("/health")(self._health)
         app.get("/metrics")(self._scrape)
         app.get("/openapi.json", include_in_schema=False)(self._openapi)
         for path in ("/v1/models", *(f"{route}/models" for route in _ROUTES_WITH_MODELS)):
             app.get(path)(self._models)
         app.get("/v1/models/{name:path}")(self._model)
-        self.rate_limiter = limiter = rate_limiter or LocalRateLimiter()
-        self.text_routes = TextRoutes(
-            self.catalogue, self.auth, limiter, self.responses, self.metrics
-        )
-        self.text_routes.add_to(app)
         playground.add_to(app)
         for kind in (ApiError, RequestError, HTTPException, ClientDisconnect, Exception):
             app.add_exception_handler(kind, self._refuse)
@@ -106,6 +143,7 @@ class Api:
             host_echoes_id=host_echoes_id,
             root_path=settings.root_path,
         )
+        return app
 
     def reconfigure(self, models: Sequence[Settings]) -> None:
         """Applies all of the models' live settings, or raises `MercuryError` and applies none."""
@@ -116,11 +154,16 @@ class Api:
 
     @asynccontextmanager
     async def _lifespan(self, app: FastAPI) -> AsyncIterator[None]:
-        if self.run_batch_jobs:
-            self._batch_task = asyncio.create_task(self.run_batch_jobs())
-        watching = asyncio.create_task(watch(self.catalogue.settings.keys_file, self._reread_keys))
+        if self._batches:
+            self._batch_task = asyncio.create_task(self._batches.run())
+        tasks = [asyncio.create_task(watch(self.catalogue.settings.keys_file, self._reread_keys))]
+        if self._store:
+            from mercury_serve.store.responses import expire_responses
+
+            tasks.append(asyncio.create_task(expire_responses(self._store)))
         yield
-        watching.cancel()
+        for task in tasks:
+            task.cancel()
         await self._stop_batch_jobs()
         if self._tracing:
             await asyncio.to_thread(self._tracing.close)
@@ -129,9 +172,9 @@ class Api:
         with log_if_refused("keys_file", self.metrics.rejected):
             await asyncio.to_thread(self.auth.reread_file)
 
-    async def drain(self, seconds: float) -> None:
+    async def drain(self, seconds: float, lingering: Collection[tuple[str, int]] = ()) -> None:
         """Gives requests `seconds` to finish. Batch jobs stop at once, to resume elsewhere or on restart."""
-        await asyncio.gather(self.responses.drain(seconds), self._stop_batch_jobs())
+        await asyncio.gather(self.in_flight.drain(seconds, lingering), self._stop_batch_jobs())
 
     async def _stop_batch_jobs(self) -> None:
         if task := self._batch_task:
@@ -140,7 +183,7 @@ class Api:
             await asyncio.wait([task])
 
     async def _health(self) -> Response:
-        if not self.responses.accepting:
+        if not self.in_flight.accepting:
             raise shutting_down()
         if not all([await model.client.is_ready() for model in self.catalogue.models.values()]):
             raise not_ready()
@@ -173,7 +216,8 @@ class Api:
     @cached_property
     def _description(self) -> dict[str, Any]:
         servers = [{"url": self.catalogue.settings.root_path.rstrip("/") or "/"}]
-        return describe(self.app, self.bodies) | {"servers": servers}
+        bodies = {**self._text.bodies, **(self._batches.bodies if self._batches else {})}
+        return describe(self.app, bodies) | {"servers": servers}
 
     async def _models(self, request: Request) -> dict[str, Any]:
         route = request.scope["path"].removesuffix("/models")
@@ -213,32 +257,3 @@ class Api:
 
 async def _state_of(client: ReplicaClient) -> ModelState:
     return ModelState(await client.stats(), await client.num_wanted())
-
-
-_ERROR = {"description": "`error`, with `message`, `type`, `param` and `code`"}
-_RESPONSES = {"200": {"description": "See docs/api.md"}, "4XX": _ERROR, "503": _ERROR}
-
-
-def describe(app: FastAPI, bodies: Mapping[str, type[Body]]) -> dict[str, Any]:
-    """Builds the OpenAPI document. Routes parse their own bodies, so `bodies` gives each POST route's type."""
-    references, definitions = models_json_schema(
-        [(body, "validation") for body in bodies.values()],
-        ref_template="#/components/schemas/{model}",
-    )
-    paths = app.openapi()["paths"]
-    for path, operations in paths.items():
-        for method, operation in operations.items():
-            operation["responses"] = _RESPONSES
-            if path in bodies and method == "post":
-                content = {"application/json": {"schema": references[bodies[path], "validation"]}}
-                operation["requestBody"] = {"required": True, "content": content}
-    return {
-        "openapi": "3.1.0",
-        "info": {"title": "Mercury Serve", "version": __version__},
-        "paths": paths,
-        "components": {
-            "schemas": definitions["$defs"],
-            "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
-        },
-        "security": [{"key": []}, {}],
-    }

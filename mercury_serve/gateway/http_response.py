@@ -1,17 +1,19 @@
-"""Sends a generation over HTTP, streamed or whole, and cancels it as soon as the caller disconnects."""
+"""Sends a reply over HTTP, streamed or whole, and cancels it as soon as the caller disconnects."""
 
 import asyncio
 import logging
 import math
 import time
 import traceback
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Collection
 from contextlib import aclosing, suppress
 
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from mercury_serve.gateway.core.reply import ChoiceDelta, ResponseBuilder
+from mercury_serve.gateway.apis.table import APIS
+from mercury_serve.gateway.core.handler import Handler
+from mercury_serve.gateway.core.reply import ChoiceDelta, Reply
 from mercury_serve.gateway.metrics import Metrics
 from mercury_serve.protocol.errors import ApiError, internal_error, shutting_down
 from mercury_serve.protocol.objectives import Objectives, Stopwatch
@@ -30,29 +32,32 @@ _ERROR_SEND_SECONDS = 2.0  # A client that has stopped reading must not hold up 
 
 
 def error_response(error: ApiError, scope: Scope) -> Response:
-    body = error.anthropic_body() if scope["path"].startswith("/v1/messages") else error.body()
-    return JSONResponse(body, error.status, error.headers())
+    """Answers in the shape of the API whose path this is, or lies under."""
+    api = next((each for path, each in APIS.items() if scope["path"].startswith(path)), Handler)
+    return JSONResponse(api.error_body(error), error.status, error.headers())
 
 
-class ActiveResponses:
-    """The responses in progress, so that a shutdown can wait for them or abort them."""
+class InFlight:
+    """The replies being sent, so that a shutdown can wait for them or abort them."""
 
     def __init__(self) -> None:
         self.accepting = True
         self.aborted = asyncio.Event()
         self.active: set[Response] = set()
-        self.lingering: set[tuple[str, int]] = set()
-        """The addresses of clients whose requests are still accepted during a drain."""
+        self._lingering: Collection[tuple[str, int]] = ()
 
     def require_accepting(self, scope: Scope) -> None:
-        if not self.accepting and scope.get("client") not in self.lingering:
+        if not self.accepting and scope.get("client") not in self._lingering:
             raise shutting_down()
 
-    async def drain(self, seconds: float) -> None:
-        """Refuses new requests, gives the others `seconds` to finish, and then ends them with an error."""
-        self.accepting = False
+    async def drain(self, seconds: float, lingering: Collection[tuple[str, int]]) -> None:
+        """Refuses new requests, gives the others `seconds` to finish, and then ends them with an error.
+
+        `lingering` holds the addresses of clients whose requests are still accepted meanwhile.
+        """
+        self.accepting, self._lingering = False, lingering
         started = last_busy = time.monotonic()
-        linger_seconds = min(seconds, _LINGER_SECONDS) if self.lingering else 0
+        linger_seconds = min(seconds, _LINGER_SECONDS) if self._lingering else 0
         while self.active or time.monotonic() < last_busy + linger_seconds:
             if time.monotonic() >= started + seconds:
                 self.aborted.set()
@@ -60,31 +65,29 @@ class ActiveResponses:
             await asyncio.sleep(0.05)
 
 
-class GenerationResponse(Response):
+class ReplySender(Response):
     """Sends one answer. Its headers wait for text or a keep-alive, so that an early error gets its status."""
 
     def __init__(
         self,
         deltas: AsyncGenerator[ChoiceDelta, None],
-        builder: ResponseBuilder,
+        reply: Reply,
         stream: bool,
         arrived: float,
         objectives: Objectives,
-        responses: ActiveResponses,
+        in_flight: InFlight,
         metrics: Metrics,
-        on_finish: Callable[[], Awaitable[None]],
         on_end: Callable[[str], Awaitable[None]],
     ) -> None:
         """`arrived` is monotonic time.
 
-        `on_finish` is awaited when the answer is whole, and its time counts against the deadline. `on_end` is
-        called once however the request ends, with the finish reason or the error code.
+        `on_end` is called once however the request ends, with the finish reason or the error code.
         """
         super().__init__()
-        self._deltas, self._builder, self._stream = deltas, builder, stream
+        self._deltas, self._reply, self._stream = deltas, reply, stream
         self._arrived, self._objectives, self._stopwatch = arrived, objectives, Stopwatch()
-        self._responses, self._metrics = responses, metrics
-        self._on_finish, self._on_end = on_finish, on_end
+        self._in_flight, self._metrics = in_flight, metrics
+        self._on_end = on_end
         self._started = self._has_text = False
         self._last_sent = arrived  # Infinite once the stream has ended.
         self._sending = asyncio.Lock()
@@ -92,7 +95,7 @@ class GenerationResponse(Response):
         self._reporting: asyncio.Future[None] | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._responses.active.add(self)
+        self._in_flight.active.add(self)
         self._metrics.in_flight.inc()
         try:
             if error := await self._answer_until_interrupted(scope, receive, send):
@@ -101,15 +104,15 @@ class GenerationResponse(Response):
                     async with asyncio.timeout(_ERROR_SEND_SECONDS):
                         await self._fail(error, scope, receive, send)
         finally:
-            self._responses.active.discard(self)
+            self._in_flight.active.discard(self)
             self._metrics.in_flight.dec()
-            if not self._builder.is_finished:
+            if not self._reply.is_finished:
                 self._count_unanswered()
             await self._report_outcome()
 
     def _count_unanswered(self) -> None:
         """Callers who give up are the worst served, so they must count in the objective and TTFT metrics."""
-        elapsed, model = time.monotonic() - self._arrived, self._builder.model
+        elapsed, model = time.monotonic() - self._arrived, self._reply.model
         verdicts = self._objectives.verdicts(self._stopwatch.taken(elapsed))
         self._metrics.unanswered(model, verdicts, self._outcome)
         if self._stream and not self._has_text and self._outcome == "cancelled":
@@ -128,7 +131,7 @@ class GenerationResponse(Response):
         tasks = [
             answering,
             asyncio.create_task(_wait_for_disconnect(receive)),
-            asyncio.create_task(self._responses.aborted.wait()),
+            asyncio.create_task(self._in_flight.aborted.wait()),
             *([asyncio.create_task(self._keep_alive(send))] if self._stream else []),
         ]
         try:
@@ -138,50 +141,50 @@ class GenerationResponse(Response):
                 task.cancel()
             await asyncio.wait(tasks)
         if answering.cancelled():
-            return shutting_down() if self._responses.aborted.is_set() else None
+            return shutting_down() if self._in_flight.aborted.is_set() else None
         error = answering.exception()
         if error is None or isinstance(error, ApiError):
             return error
         # The exception's own message is left out: a filter's hook may have put the text in it.
         trace = "".join(traceback.format_tb(error.__traceback__))
-        logger.error("Request %s failed with %s\n%s", self._builder.id, type(error).__name__, trace)
+        logger.error("Request %s failed with %s\n%s", self._reply.id, type(error).__name__, trace)
         return internal_error()
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        builder = self._builder
+        reply = self._reply
         async with aclosing(self._deltas) as deltas:
             async for delta in deltas:
                 elapsed = time.monotonic() - self._arrived
                 gap = self._stopwatch.note(delta.choice, delta.completion_tokens, elapsed)
                 if self._stream and gap is not None:
-                    self._metrics.inter_token.labels(builder.model).observe(gap)
+                    self._metrics.inter_token.labels(reply.model).observe(gap)
                 if delta.finish_reason:
                     self._judge()
                 if self._stream:
-                    chunks = builder.chunks(delta)
+                    chunks = reply.chunks(delta)
                 else:
-                    builder.add(delta)
-                if is_last := bool(delta.finish_reason and builder.is_finished):
+                    reply.add(delta)
+                if is_last := bool(delta.finish_reason and reply.is_finished):
                     self._outcome = delta.finish_reason or ""
-                    await self._on_finish()
-                    self._metrics.answered(builder, self._judge(), self._stream)
+                    await reply.finish(self._objectives.deadline - elapsed)
+                    self._metrics.answered(reply, self._judge(), self._stream)
                     await self._report_outcome()
                 if not self._stream:
                     continue
                 if not self._has_text:
                     self._has_text = True
-                    self._metrics.ttft.labels(builder.model).observe(elapsed)
+                    self._metrics.ttft.labels(reply.model).observe(elapsed)
                 if is_last:
-                    chunks += builder.closing_chunks()
+                    chunks += reply.closing_chunks()
                 if chunks:
-                    await self._send(send, builder.encoded(chunks, is_last), is_last)
+                    await self._send(send, reply.encoded(chunks, is_last), is_last)
         if not self._stream:
-            await JSONResponse(builder.whole())(scope, receive, send)
+            await JSONResponse(reply.whole())(scope, receive, send)
 
     def _judge(self) -> Objectives:
-        """Gives the builder its verdicts as of now, and returns the times taken."""
+        """Gives the reply its verdicts as of now, and returns the times taken."""
         taken = self._stopwatch.taken(time.monotonic() - self._arrived)
-        self._builder.verdicts = self._objectives.verdicts(taken)
+        self._reply.judge(self._objectives, taken)
         return taken
 
     async def _keep_alive(self, send: Send) -> None:
@@ -189,7 +192,7 @@ class GenerationResponse(Response):
             due = self._last_sent + KEEP_ALIVE_SECONDS - time.monotonic()
             await asyncio.sleep(min(due, KEEP_ALIVE_SECONDS))
             if time.monotonic() >= self._last_sent + KEEP_ALIVE_SECONDS:
-                await self._send(send, self._builder.keep_alive())
+                await self._send(send, self._reply.keep_alive())
 
     async def _send(self, send: Send, body: bytes, last: bool = False) -> None:
         async with self._sending:
@@ -205,7 +208,7 @@ class GenerationResponse(Response):
     async def _fail(self, error: ApiError, scope: Scope, receive: Receive, send: Send) -> None:
         if self._started:
             await self._send(
-                send, self._builder.encoded(self._builder.error_chunks(error), True), last=True
+                send, self._reply.encoded(self._reply.error_chunks(error), True), last=True
             )
         else:
             await error_response(error, scope)(scope, receive, send)

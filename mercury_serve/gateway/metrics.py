@@ -9,7 +9,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, gene
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from mercury_engines.sampling import RUNGS
-from mercury_serve.gateway.core.reply import ResponseBuilder
+from mercury_serve.gateway.core.reply import Reply
 from mercury_serve.protocol.access import Key, tenant_of
 from mercury_serve.protocol.objectives import NAMES, Objectives
 from mercury_serve.protocol.replica import ReplicaStats
@@ -139,8 +139,8 @@ class Metrics:
         if verdicts.get("deadline") is False and not is_refused:
             self._deadlines.labels(model, "missed").inc()
 
-    def answered(self, builder: ResponseBuilder, taken: Objectives, is_stream: bool) -> None:
-        model, verdicts = builder.model, builder.verdicts
+    def answered(self, reply: Reply, taken: Objectives, is_stream: bool) -> None:
+        model, verdicts = reply.model, reply.verdicts
         self._answer.labels(model).observe(taken.deadline)
         if is_stream and taken.tpot:
             self._tpot.labels(model).observe(taken.tpot)
@@ -148,9 +148,9 @@ class Metrics:
             self._judge(model, verdicts, all(verdicts.values()))
         if "deadline" in verdicts:
             self._deadlines.labels(model, "met" if verdicts["deadline"] else "missed").inc()
-        for kind, tokens in _tokens(builder).items():
+        for kind, tokens in _tokens(reply).items():
             self._tokens.labels(model, kind).inc(tokens)
-        for choice in builder.choices.values():
+        for choice in reply.choices.values():
             self._queue.labels(model).observe(choice.stats.queue_ms / 1000)
             for quality, steps in choice.stats.steps_by_quality.items():
                 self._steps.labels(model, quality).inc(steps)
@@ -162,12 +162,12 @@ class Metrics:
         for name, has_met in verdicts.items():
             self._misses.labels(model, name).inc(not has_met)
 
-    def ended(self, builder: ResponseBuilder, outcome: str, key: Key | None) -> int:
+    def ended(self, reply: Reply, outcome: str, key: Key | None) -> int:
         """Counts any request's end. Returns the tokens to charge: none if it was refused or failed at once."""
-        self.count(outcome, builder.model, tenant_of(key), key.name if key else None)
-        if not builder.choices and outcome != "cancelled":
+        self.count(outcome, reply.model, tenant_of(key), key.name if key else None)
+        if not reply.choices and outcome != "cancelled":
             return 0
-        tokens = _tokens(builder)
+        tokens = _tokens(reply)
         self._count_tokens(key, tokens)
         return tokens["prompt"] + tokens["completion"]
 
@@ -214,13 +214,9 @@ class _Collected(NamedTuple):
         return self.families
 
 
-def _tokens(builder: ResponseBuilder) -> dict[str, int]:
-    usage = builder.usage()
-    return {
-        "prompt": usage["prompt_tokens"],
-        "cached": usage["prompt_tokens_details"]["cached_tokens"],
-        "completion": usage["completion_tokens"],
-    }
+def _tokens(reply: Reply) -> dict[str, int]:
+    usage = reply.usage()
+    return {kind: getattr(usage, kind) for kind in _TOKEN_KINDS}
 
 
 def _replica_metrics(states: Mapping[str, ModelState]) -> Iterator[Metric]:

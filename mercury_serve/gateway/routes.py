@@ -1,190 +1,109 @@
-"""The routes that take text: every kind of completion, and tokenising. A request's path starts at `_answer`."""
+"""The routes that take text: those of every API, and tokenising. A request's path starts at `_answer`."""
 
 import time
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING
 
 from fastapi import FastAPI, Request
 from starlette.responses import JSONResponse, Response
 
+from mercury_serve.gateway.apis.table import APIS, TOKEN_COUNTS
 from mercury_serve.gateway.core.auth import Authenticator
 from mercury_serve.gateway.core.models import Catalogue
-from mercury_serve.gateway.core.threads import GRAMMARS, LARGE_BODIES, SMALL_BODIES
-from mercury_serve.gateway.http_response import ActiveResponses, GenerationResponse
+from mercury_serve.gateway.core.post import Post
+from mercury_serve.gateway.core.rate_limiter import Account, RateLimiter, Rates
+from mercury_serve.gateway.core.threads import LARGE_BYTES, SMALL_BODIES, lane_for
+from mercury_serve.gateway.http_response import InFlight, ReplySender
 from mercury_serve.gateway.metrics import Metrics
-from mercury_serve.gateway.rate_limiter import Account, RateLimiter, Rates
-from mercury_serve.gateway.request_builder import build_request_group
-from mercury_serve.gateway.responses_api import Conversation, ResponsesBuilder, ResponseStore
-from mercury_serve.lanes import Lane
-from mercury_serve.protocol.access import Key, tenant_of
-from mercury_serve.protocol.body import parse_json
+from mercury_serve.protocol.access import tenant_of
+from mercury_serve.protocol.body import Body
 from mercury_serve.protocol.context import current_context
 from mercury_serve.protocol.errors import ApiError
-from mercury_serve.protocol.field_names import naming_fields
-from mercury_serve.protocol.messages_api import MessagesBody
-from mercury_serve.protocol.requests import (
-    ChatRequest,
-    DetokenizeRequest,
-    GenerationRequest,
-    TokenizeRequest,
-)
-from mercury_serve.protocol.responses_api import ResponsesBody
-from mercury_serve.protocol.routes import ROUTES, RouteBody
-from mercury_serve.text.estimate import fewest_tokens
-from mercury_serve.text.prompts import chat_prompt
+from mercury_serve.protocol.requests import DetokenizeRequest, TokenizeRequest
 
-_LARGE_BYTES = 32_768
-
-B = TypeVar("B")
-
-
-class _Received(NamedTuple):
-    """A parsed request, and how many bytes of text it comes to."""
-
-    request: GenerationRequest
-    size: int
-    conversation: Conversation | None = None
+if TYPE_CHECKING:
+    from mercury_serve.store.response_store import ResponseStore
 
 
 class TextRoutes:
-    """The handlers for completions and tokenising. Their method names appear in /openapi.json."""
+    """The names of its routes' methods appear in /openapi.json."""
 
     def __init__(
         self,
         catalogue: Catalogue,
         auth: Authenticator,
         rate_limiter: RateLimiter,
-        responses: ActiveResponses,
+        in_flight: InFlight,
         metrics: Metrics,
+        store: "ResponseStore | None",
     ) -> None:
-        self.catalogue, self.auth, self.rate_limiter = catalogue, auth, rate_limiter
-        self.responses, self.metrics = responses, metrics
-        self.response_store: ResponseStore | None = None
-        """It is set by `with_batch_api`, which opens the database."""
+        self._catalogue, self._auth, self._rate_limiter = catalogue, auth, rate_limiter
+        self._in_flight, self._metrics, self._store = in_flight, metrics, store
+        self.bodies: dict[str, type[Body]] = {path: api.body_type for path, api in APIS.items()}
+        self.bodies |= {path: body for path, (body, _) in TOKEN_COUNTS.items()}
+        self.bodies |= {"/tokenize": TokenizeRequest, "/detokenize": DetokenizeRequest}
 
     def add_to(self, app: FastAPI) -> None:
-        for path in ROUTES:
+        for path in APIS:
             app.post(path)(self._answer)
-        app.post("/v1/messages/count_tokens")(self._count_tokens)
-        app.post("/v1/responses/input_tokens")(self._count_input_tokens)
+        for path, (_, count) in TOKEN_COUNTS.items():
+            app.post(path, name=f"_{count.__name__}")(self._count)
         app.post("/tokenize")(self._tokenize)
         app.post("/detokenize")(self._detokenize)
 
-    async def _count_tokens(self, request: Request) -> Response:
-        return JSONResponse({"input_tokens": await self._num_tokens(request, MessagesBody.parse)})
-
-    async def _count_input_tokens(self, request: Request) -> Response:
-        first = self.catalogue.visible(self.auth.caller(request))[:1]
-
-        def parse(raw: Any) -> ResponsesBody:
-            lacks_model = first and isinstance(raw, dict) and raw.get("model") is None
-            return ResponsesBody.parse(raw | {"model": first[0]} if lacks_model else raw)
-
-        count = await self._num_tokens(request, parse)
-        return JSONResponse({"object": "response.input_tokens", "input_tokens": count})
-
-    async def _num_tokens(self, request: Request, parse: Callable[[Any], RouteBody]) -> int:
-        key = self.auth.caller(request)
-        chat, size, _ = await self._receive(
-            request, key, parse, Account(self.rate_limiter, Rates())
-        )
-        assert isinstance(chat, ChatRequest)
-        text = self.catalogue.require(chat.model, key).text
-        with naming_fields(chat.field_names):
-            return len((await _lane_for(size).run(tenant_of(key), chat_prompt, chat, text)).ids)
-
-    async def _tokenize(self, request: Request) -> Response:
-        return await self._reply(request, TokenizeRequest.parse, self.catalogue.tokenize)
-
-    async def _detokenize(self, request: Request) -> Response:
-        return await self._reply(request, DetokenizeRequest.parse, self.catalogue.detokenize)
-
-    async def _reply(
-        self, request: Request, parse: Callable[[Any], B], use: Callable[[B, Key | None], object]
-    ) -> Response:
-        key = self.auth.caller(request)
-        data = await read_body(request, self.catalogue.settings.max_body_bytes)
-        return await _lane_for(len(data)).run(
-            tenant_of(key), lambda: JSONResponse(use(parse(parse_json(data)), key))
-        )
-
     async def _answer(self, request: Request) -> Response:
         arrived, started = time.time(), time.monotonic()
-        key, kind = self.auth.caller(request), ROUTES[request.scope["route"].path]
-        facts, tenant = current_context().facts, tenant_of(key)
-        account = Account(self.rate_limiter, Rates.of(key))
-
-        body, size, conversation = await self._receive(request, key, kind.parse, account)
-        model = self.catalogue.require(body.model, key)
+        post = await self._read(request, is_charged=True)
+        handler, size = await APIS[request.scope["route"].path].receive(post)
+        key, account, facts = post.key, post.account, current_context().facts
+        model, tenant = self._catalogue.require(handler.body.model, key), tenant_of(key)
         facts["model"] = model.name
-        lane = _lane_for(size * body.num_readings, body.has_grammar)
+        lane = lane_for(size * handler.num_readings, handler.has_grammar)
         if lane is not SMALL_BODIES and account.is_limited:
-            await account.require_room(await lane.run(tenant, fewest_tokens, body, model.text))
-        group = await lane.run(
-            tenant, build_request_group, body, model, key, arrived, request.headers
-        )
-        self.responses.require_accepting(request.scope)
-        builder, objectives = group.builder, group.requests[0].objectives
+            await account.require_room(await lane.run(tenant, handler.fewest_tokens, model.text))
+        group = await lane.run(tenant, handler.group, model, key, arrived, request.headers)
+        self._in_flight.require_accepting(request.scope)
         if refusal := await account.open(group.stated_tokens):
             raise refusal
 
-        async def on_finish() -> None:
-            if self.response_store and isinstance(builder, ResponsesBuilder) and builder.body.store:
-                seconds_left = objectives.deadline - (time.monotonic() - started)
-                builder.is_stored = await self.response_store.keep(
-                    key, builder, conversation, seconds_left
-                )
-
         async def on_end(outcome: str) -> None:
-            facts.update(builder.summary(), outcome=outcome)
-            await account.settle(self.metrics.ended(builder, outcome, key))
+            facts.update(group.reply.summary(), outcome=outcome)
+            await account.settle(self._metrics.ended(group.reply, outcome, key))
 
-        return GenerationResponse(
-            account.following(group.run(model.client), builder),
-            builder,
-            body.stream,
+        return ReplySender(
+            account.following(group.run(model.client), group.reply),
+            group.reply,
+            handler.streams,
             started,
-            objectives,
-            self.responses,
-            self.metrics,
-            on_finish,
+            group.requests[0].objectives,
+            self._in_flight,
+            self._metrics,
             on_end,
         )
 
-    async def _receive(
-        self,
-        request: Request,
-        key: Key | None,
-        parse: Callable[[Any], RouteBody],
-        account: Account,
-    ) -> _Received:
-        """Parses and translates the body off the event loop. Rates are checked before any costly part."""
-        data = await read_body(request, self.catalogue.settings.max_body_bytes)
-        tenant, store = tenant_of(key), self.response_store
+    async def _count(self, request: Request) -> Response:
+        _, count = TOKEN_COUNTS[request.scope["route"].path]
+        return JSONResponse(await count(await self._read(request)))
 
-        def parsed() -> GenerationRequest | ResponsesBody:
-            body = parse(parse_json(data))
-            if store and isinstance(body, ResponsesBody) and body.stored_param:
-                return body
-            return body.as_request()
+    async def _tokenize(self, request: Request) -> Response:
+        post, tokenize = await self._read(request), self._catalogue.tokenize
+        return await post.read(
+            lambda raw: JSONResponse(tokenize(TokenizeRequest.parse(raw), post.key))
+        )
 
-        if len(data) > _LARGE_BYTES:
+    async def _detokenize(self, request: Request) -> Response:
+        post, detokenize = await self._read(request), self._catalogue.detokenize
+        return await post.read(
+            lambda raw: JSONResponse(detokenize(DetokenizeRequest.parse(raw), post.key))
+        )
+
+    async def _read(self, request: Request, is_charged: bool = False) -> Post:
+        """Checks the key, and before a large body is parsed, its rates."""
+        key = self._auth.caller(request)
+        account = Account(self._rate_limiter, Rates.of(key) if is_charged else Rates())
+        data = await read_body(request, self._catalogue.settings.max_body_bytes)
+        if len(data) > LARGE_BYTES:
             await account.require_room()
-        body = await _lane_for(len(data)).run(tenant, parsed)
-        if isinstance(body, GenerationRequest):
-            return _Received(body, len(data))
-        assert store is not None
-        await account.require_room()
-        conversation = await store.conversation(key, body)
-        size = len(data) + conversation.size
-        chat = await _lane_for(size).run(tenant, body.as_request, conversation.items)
-        return _Received(chat, size, conversation)
-
-
-def _lane_for(size: int, has_grammar: bool = False) -> Lane:
-    if size > _LARGE_BYTES:
-        return LARGE_BODIES
-    return GRAMMARS if has_grammar else SMALL_BODIES
+        return Post(data, key, account, self._catalogue, self._store)
 
 
 async def read_body(request: Request, max_bytes: int) -> bytearray:

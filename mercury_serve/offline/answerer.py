@@ -9,21 +9,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
-from typing import cast
+from typing import Any, TypeVar
 
 from mercury_engines import MercuryError, RequestError
 from mercury_engines.hooks import HIGH
-from mercury_engines.sampling import RUNGS, clamp_rung
 from mercury_serve.config import Settings
-from mercury_serve.gateway.core.models import Models, ServedModel
-from mercury_serve.gateway.request_builder import build_request_group
+from mercury_serve.gateway.core.handler import Handler
+from mercury_serve.gateway.core.models import ModelFront, ServedModel
 from mercury_serve.offline.rows import Json, Outcome, RowRequest
 from mercury_serve.offline.runner import answer, parse_request
 from mercury_serve.offline.task import RowTask
 from mercury_serve.protocol.errors import ApiError
-from mercury_serve.protocol.replica import ReplicaClient
-from mercury_serve.protocol.requests import GenerationRequest
 from mercury_serve.text.model_text import ModelText
+
+M = TypeVar("M", bound=ModelFront)
 
 
 @dataclass(frozen=True)
@@ -40,31 +39,20 @@ class WorkerConfig:
     min_quality: str | None = None
     """The lowest rung allowed. If it is None, the calibration decides."""
 
-    def parse(self, row: RowRequest, rung: str, number: int = 0) -> GenerationRequest:
+    def parse(self, row: RowRequest, rung: str, number: int = 0) -> Handler[Any]:
         """Parses one of the requests of the row `number`, to be run at `rung`."""
-        request = parse_request(RowRequest(row.url, {"model": self.names[0]} | row.body))
-        asked = request.asked_quality
-        request.sampling()  # This refuses `min_quality` above `quality`, before either is replaced.
+        handler = parse_request(RowRequest(row.url, {"model": self.names[0]} | row.body))
         # The job's quality is only a default. A row is overruled only by a lower rung that --finish-by forces.
         best = HIGH if rung == self.quality else rung
-        chosen = clamp_rung(asked or rung, best, request.min_quality or RUNGS[-1])
-        effort = request.reasoning_effort
-        update: Json = {
-            "quality": chosen,
-            "reasoning_effort": "none" if effort == "instant" else effort,
-        }
-        if request.seed is None and self.settings.seed is not None:
-            # A seed that depends only on the row is the same in any order, on any worker and after a resume.
-            update["seed"] = random.Random(f"{self.settings.seed} {number}").getrandbits(62)
-        return request.model_copy(update=update)
+        # A seed that depends only on the row is the same in any order, on any worker and after a resume.
+        own = random.Random(f"{self.settings.seed} {number}").getrandbits(62)
+        return handler.in_job(rung, best, None if self.settings.seed is None else own)
 
-    def model_for(self, request: GenerationRequest, model: ServedModel) -> ServedModel:
-        """Returns the model, or the adapter of it that the request names."""
-        if request.model in (*self.names, *self.settings.served_model_aliases):
-            return model
-        if adapted := Models([model]).find(request.model):
-            return adapted
-        message = f"the row asks for {request.model[:200]!r}, and this job runs {self.names[0]!r}"
+    def model_for(self, name: str, model: M) -> M:
+        """Returns the model, or the adapter of it that a row names."""
+        if found := model if name in self.names else model.named(name):
+            return found
+        message = f"the row asks for {name[:200]!r}, and this job runs {self.names[0]!r}"
         raise ApiError(404, message, "model_not_found", "model")
 
     def require_valid_fields(self, raw: bool) -> None:
@@ -80,12 +68,10 @@ class WorkerConfig:
 
     def prompts(self, row: RowRequest, text: ModelText) -> list[list[int]]:
         """Returns the token ids of a row's prompts with no engine, or raises what the row would fail with."""
-        model = ServedModel(self.settings, text, cast(ReplicaClient, None))
+        model = ModelFront(self.settings, text)
         parsed = (self.parse(request, self.quality) for request in self.task.requests(row))
-        groups = (
-            build_request_group(r, self.model_for(r, model), None, time.time()) for r in parsed
-        )
-        return [each.prompt for group in groups for each in group.requests[:: group.builder.n]]
+        groups = (h.group(self.model_for(h.body.model, model), None, time.time()) for h in parsed)
+        return [each.prompt for group in groups for each in group.requests[:: group.reply.n]]
 
 
 def sample_row(raw: bool, fields: Json) -> RowRequest:
@@ -135,11 +121,9 @@ class RowAnswerer:
             raise MercuryError("the model has stopped making progress")
         return rung, task.joined(outcomes)
 
-    def _resolve(
-        self, row: RowRequest, rung: str, number: int
-    ) -> tuple[GenerationRequest, ServedModel]:
-        request = self._config.parse(row, rung, number)
-        return request, self._config.model_for(request, self.model)
+    def _resolve(self, row: RowRequest, rung: str, number: int) -> tuple[Handler[Any], ServedModel]:
+        handler = self._config.parse(row, rung, number)
+        return handler, self._config.model_for(handler.body.model, self.model)
 
 
 class BlockingAnswerer:

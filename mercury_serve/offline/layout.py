@@ -11,11 +11,12 @@ from functools import cached_property
 from typing import Any
 
 from mercury_engines import MercuryError
+from mercury_serve.gateway.apis.completions import CompletionRequest
 from mercury_serve.offline.rows import Json, Row, RowRequest
 from mercury_serve.offline.values import as_text
 from mercury_serve.protocol.body import parse_json
 from mercury_serve.protocol.errors import ApiError, bad_row
-from mercury_serve.protocol.requests import ChatRequest, CompletionRequest
+from mercury_serve.protocol.requests import ChatRequest
 from mercury_serve.readers import Record
 
 _PROMPTS = ("messages", "prompt")

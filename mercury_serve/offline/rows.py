@@ -5,8 +5,8 @@ import uuid
 import zlib
 from typing import Any, NamedTuple
 
+from mercury_serve.gateway.apis.table import APIS
 from mercury_serve.protocol.errors import ApiError, bad_row
-from mercury_serve.protocol.routes import ROUTES
 
 Json = dict[str, Any]
 
@@ -84,15 +84,7 @@ class Outcome(NamedTuple):
     def usage(self) -> Json:
         """The usage under the chat route's names, whichever route answered."""
         usage: Json = self.body.get("usage", {})
-        if "input_tokens" not in usage:
-            return usage
-        apart = usage.get("cache_read_input_tokens", 0)  # Anthropic counts these separately.
-        return {
-            "prompt_tokens": usage["input_tokens"] + apart,
-            "prompt_tokens_details": usage.get("input_tokens_details", {"cached_tokens": apart}),
-            "completion_tokens": usage["output_tokens"],
-            "completion_tokens_details": usage.get("output_tokens_details", {}),
-        }
+        return next(filter(None, (api.read_usage(usage) for api in APIS.values())), usage)
 
     def error(self, line: int) -> Json | None:
         if not self.failed:
@@ -118,7 +110,7 @@ def openai_row(line: int, raw: dict[str, Any] | ApiError, endpoint: str | None =
     fields = {name.strip().lower(): value for name, value in raw.items()}
     custom_id, url = fields.get("custom_id"), fields.get("url")
     custom_id = str(custom_id) if type(custom_id) is int else custom_id
-    urls = [endpoint] if endpoint else list(ROUTES)
+    urls = [endpoint] if endpoint else list(APIS)
     request: RowRequest | ApiError
     if not isinstance(custom_id, str) or not 0 < len(custom_id) <= _MAX_ID or "\0" in custom_id:
         custom_id = None

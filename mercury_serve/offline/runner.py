@@ -8,23 +8,21 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import replace
 from itertools import count
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from mercury_engines import RequestError
+from mercury_serve.gateway.apis.table import APIS
+from mercury_serve.gateway.core.handler import Handler
 from mercury_serve.gateway.core.models import ServedModel
-from mercury_serve.gateway.core.reply import ResponseBuilder
+from mercury_serve.gateway.core.rate_limiter import Account
+from mercury_serve.gateway.core.reply import Reply
 from mercury_serve.gateway.core.request_group import RequestGroup
-from mercury_serve.gateway.rate_limiter import Account
-from mercury_serve.gateway.request_builder import build_request_group
 from mercury_serve.lanes import sharing_the_gil
 from mercury_serve.offline.rows import Outcome, RowRequest
 from mercury_serve.protocol.access import Key
 from mercury_serve.protocol.errors import ApiError, bad_row, internal_error
-from mercury_serve.protocol.formats import Format
 from mercury_serve.protocol.objectives import Stopwatch
 from mercury_serve.protocol.replica import ReplicaRequest
-from mercury_serve.protocol.requests import GenerationRequest
-from mercury_serve.protocol.routes import ROUTES
 
 logger = logging.getLogger(__name__)
 
@@ -85,14 +83,14 @@ async def run_rows(
         await flush(finished)
 
 
-def parse_request(request: RowRequest) -> GenerationRequest:
+def parse_request(request: RowRequest) -> Handler[Any]:
     """Parses a row's request. Streaming options are dropped, because a row is never streamed."""
     body = {name: value for name, value in request.body.items() if name not in _STREAMING_FIELDS}
-    return ROUTES[request.url].parse(body).as_request()
+    return APIS[request.url].parse(body)
 
 
 async def answer(
-    resolve: Callable[[], tuple[GenerationRequest, ServedModel]],
+    resolve: Callable[[], tuple[Handler[Any], ServedModel]],
     key: Key | None = None,
     adjust: Callable[[ReplicaRequest], ReplicaRequest] = lambda request: request,
     quota: TenantQuota | None = None,
@@ -104,18 +102,18 @@ async def answer(
     is tried three times. A 503 gets `outages` such rounds, so that replicas have time to come back.
     """
 
-    def build() -> tuple[RequestGroup, ServedModel, Format | None]:
+    def build() -> tuple[RequestGroup, ServedModel, bool]:
         # Only a server's job has a quota, and live requests beside it.
         with sharing_the_gil() if quota else nullcontext():
-            request, model = resolve()
-            return build_request_group(request, model, key, time.time()), model, request.format()
+            handler, model = resolve()
+            return handler.group(model, key, time.time()), model, handler.answers_in_json
 
     for tries in count(1):
         try:
-            group, model, form = await asyncio.get_running_loop().run_in_executor(
+            group, model, is_json = await asyncio.get_running_loop().run_in_executor(
                 _TOKENISING, build
             )
-            return _held_to_schema(await _generate(group, model, adjust, quota), form)
+            return _held_to_schema(await _generate(group, model, adjust, quota), is_json)
         except RequestError as error:
             return Outcome.of(ApiError.of(error))
         except ApiError as error:
@@ -138,30 +136,29 @@ async def _generate(
     model: ServedModel,
     adjust: Callable[[ReplicaRequest], ReplicaRequest],
     quota: TenantQuota | None,
-) -> ResponseBuilder:
+) -> Reply:
     group = replace(group, requests=list(map(adjust, group.requests)))
     deltas = group.run(model.client, waits_for_room=True)
     if quota:
         await quota.wait_for(group.stated_tokens)
-        deltas = quota.account.following(deltas, group.builder)
+        deltas = quota.account.following(deltas, group.reply)
     started, stopwatch = time.monotonic(), Stopwatch()
     try:
         async for delta in deltas:
-            group.builder.add(delta)
+            group.reply.add(delta)
             stopwatch.note(delta.choice, delta.completion_tokens, time.monotonic() - started)
     finally:
         if quota:
-            used = group.builder.usage()["total_tokens"] * bool(group.builder.choices)
-            await quota.account.settle(used)
+            await quota.account.settle(group.reply.usage().total if group.reply.choices else 0)
     taken = stopwatch.taken(time.monotonic() - started)
-    group.builder.verdicts = group.requests[0].objectives.verdicts(taken)
-    return group.builder
+    group.reply.judge(group.requests[0].objectives, taken)
+    return group.reply
 
 
-def _held_to_schema(builder: ResponseBuilder, form: Format | None) -> Outcome:
+def _held_to_schema(reply: Reply, is_json: bool) -> Outcome:
     """No one reads a row as it arrives, so a broken answer fails. The error keeps it, as `answer`."""
-    body, is_json = builder.whole(), form is not None and form.kind == "json"
-    for choice in builder.choices.values():
+    body = reply.whole()
+    for choice in reply.choices.values():
         if choice.finish_reason == "length" and choice.schema_error:
             message = "the answer reached its token limit inside the JSON; raise max_tokens"
             error = bad_row(message, "max_tokens", "incomplete_json")

@@ -10,6 +10,8 @@ from pydantic_core import PydanticCustomError, from_json
 from mercury_serve.protocol.errors import ApiError
 from mercury_serve.protocol.field_names import FieldNames, naming_fields
 
+Json = dict[str, Any]
+
 _WITH_NO_PLACE_IN_A_REPLY = ("n", "diffusing", "functions", "logprobs", "prompt_logprobs")
 ANY = object()  # In `Body.neutral`, it stands for every value of a field.
 

@@ -3,6 +3,7 @@
 from base64 import b64decode
 from typing import Any
 
+from mercury_engines import RequestError
 from mercury_serve.protocol.body import invalid
 
 _TEXT_KEYS = {
@@ -23,6 +24,14 @@ def joined_text(content: Any) -> Any:
 def part_texts(parts: list[Any]) -> list[str]:
     """Returns the text of each part but the reasoning, which `reasoning_in` finds."""
     return [_text_of(part) for part in parts if _kind(part) not in _REASONING]
+
+
+def texts_in(parts: list[Any], param: str) -> list[str]:
+    """Returns `part_texts` outside a validator, where the error must name the field itself."""
+    try:
+        return part_texts(parts)
+    except ValueError as error:
+        raise RequestError(f"{param}: {error}", param) from None
 
 
 def reasoning_in(content: Any) -> str:

@@ -4,12 +4,12 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import BeforeValidator, Field, SkipValidation, model_validator
 
-from mercury_serve.protocol.body import ANY, Body, invalid
+from mercury_serve.protocol.body import ANY, Body, Json, invalid
 from mercury_serve.protocol.content import joined_text
 from mercury_serve.protocol.field_names import FieldNames
-from mercury_serve.protocol.items import Json, as_items, as_messages
+from mercury_serve.protocol.items import as_items, as_messages
 from mercury_serve.protocol.messages import MAX_MESSAGES, Message
-from mercury_serve.protocol.requests import GenerationRequest, TemplateOptions
+from mercury_serve.protocol.requests import ModelRequest, TemplateOptions
 
 MAX_QUESTIONS, MAX_OPTIONS = 128, 255
 _FIELD_NAMES = {"messages*": "input"}
@@ -69,18 +69,10 @@ class Question(Body):
         return [Option(label(each.value), each.description) for each in self.choices]
 
 
-class DecisionRequest(GenerationRequest):
+class DecisionRequest(ModelRequest):
     messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     questions: SkipValidation[list[Question]]
     chat_template_kwargs: TemplateOptions = {}
-
-    @property
-    def generates(self) -> bool:
-        return False
-
-    @property
-    def num_readings(self) -> int:
-        return len(self.questions)
 
     @property
     def field_names(self) -> FieldNames:

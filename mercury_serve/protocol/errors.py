@@ -7,14 +7,6 @@ from typing import Any
 
 from mercury_engines import RequestError
 
-_ANTHROPIC_TYPES = {
-    401: "authentication_error",
-    404: "not_found_error",
-    413: "request_too_large",
-    429: "rate_limit_error",
-    503: "overloaded_error",
-}
-
 
 @dataclass
 class ApiError(Exception):
@@ -46,17 +38,6 @@ class ApiError(Exception):
             kind = "rate_limit_error"
         error = {"message": self.message, "type": kind, "param": self.param, "code": self.code}
         return {"error": error}
-
-    def anthropic_body(self) -> dict[str, Any]:
-        kind = _ANTHROPIC_TYPES.get(
-            self.status, "api_error" if self.status >= 500 else "invalid_request_error"
-        )
-        # Claude Code shortens its conversation when it reads these words.
-        lead = "prompt is too long: " * (self.code == "context_length_exceeded")
-        return {
-            "type": "error",
-            "error": self.body()["error"] | {"type": kind, "message": lead + self.message},
-        }
 
     def headers(self) -> dict[str, str]:
         if self.status in (429, 503):

@@ -46,7 +46,9 @@ class ResponseFormat(Body):
         if self.json_schema:
             param = "response_format.json_schema.schema"
             return [Format("json", self.json_schema.value, param, self.json_schema.strict)]
-        return [Format("json", {"type": "object"}, "response_format")] * (self.type != "text")
+        return (
+            [] if self.type == "text" else [Format("json", {"type": "object"}, "response_format")]
+        )
 
 
 class StructuredOutputs(Body):

@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from mercury_engines import RequestError
-from mercury_serve.protocol.content import part_texts
+from mercury_serve.protocol.body import Json
+from mercury_serve.protocol.content import texts_in
 from mercury_serve.protocol.messages import MAX_MESSAGES
-
-Json = dict[str, Any]
 
 
 def as_items(given: str | Sequence[Json]) -> list[Json]:
@@ -59,10 +58,7 @@ def _parts(content: Any, kind: str) -> Any:
         return content
     if content == "":
         return []
-    try:
-        texts = [content] if isinstance(content, str) else part_texts(content)
-    except ValueError as error:
-        raise RequestError(f"input: {error}", "input") from None
+    texts = [content] if isinstance(content, str) else texts_in(content, "input")
     required: Json = {"annotations": []} if kind == "output_text" else {}
     return [{"type": kind, "text": text, **required} for text in texts]
 

@@ -114,6 +114,11 @@ class Message(Echoed):
         return fields
 
 
+def num_user_words(messages: list[Message]) -> int:
+    """Returns a lower bound on their tokens: no token spans two words, and a template may skip other roles."""
+    return sum(len(message.content.split()) for message in messages if message.role == "user")
+
+
 class FunctionName(Echoed):
     name: str
 

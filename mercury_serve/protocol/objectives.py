@@ -1,8 +1,11 @@
 """A request's latency objectives, and the measurement by which they are judged."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
+
+from mercury_engines import RequestError
 
 NAMES = ("deadline", "ttft", "tpot")
 """Each is set by a field `NAME_ms` of a request, a key or a model, or by a header `x-NAME-ms`."""
@@ -29,6 +32,28 @@ class Objectives(NamedTuple):
     def verdicts(self, taken: "Objectives") -> dict[str, bool]:
         """Returns whether each stated objective was met by a request that took these times."""
         return {name: getattr(taken, name) <= seconds for name, seconds in self.stated.items()}
+
+
+def objectives_of(body: object, headers: Mapping[str, str], *defaults: object) -> Objectives:
+    """Takes each objective from the body, its header or one of `defaults`, in that order."""
+    found = []
+    for name in NAMES:
+        own, *others = (getattr(each, f"{name}_ms", None) for each in (body, *defaults))
+        candidates = own, _milliseconds(headers, f"x-{name}-ms"), *others
+        found.append(next(filter(None, candidates), None))
+    return Objectives.of(*found)
+
+
+def _milliseconds(headers: Mapping[str, str], name: str) -> float | None:
+    if name not in headers:
+        return None
+    try:
+        value = float(headers[name])
+    except ValueError:
+        value = math.nan
+    if not 0 < value < math.inf:
+        raise RequestError(f"{name} must be a finite number above 0", name)
+    return value
 
 
 def time_per_token(first: float, last: float, tokens: int) -> float:

@@ -1,9 +1,8 @@
-"""The HTTP bodies of the completion and tokenising routes. docs/api.md describes their fields.
+"""The HTTP bodies that several APIs build on, and those of tokenising. docs/api.md describes their fields.
 
 The models have comments instead of docstrings, because pydantic would publish a docstring in /openapi.json.
 """
 
-import math
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
@@ -11,7 +10,6 @@ from pydantic import (
     Field,
     NonNegativeInt,
     PositiveInt,
-    SkipValidation,
     ValidationInfo,
     field_validator,
     model_validator,
@@ -19,7 +17,7 @@ from pydantic import (
 
 from mercury_engines import RequestError, Sampling
 from mercury_engines.sampling import Order, Preset, Quality, Schedule, is_below
-from mercury_serve.protocol.body import ANY, Body, Echoed, Translated, invalid
+from mercury_serve.protocol.body import ANY, Body, Echoed, invalid
 from mercury_serve.protocol.field_names import FieldNames
 from mercury_serve.protocol.formats import (
     Choices,
@@ -40,7 +38,6 @@ from mercury_serve.protocol.messages import (
     Tool,
     ToolChoice,
 )
-from mercury_serve.protocol.objectives import NAMES, Objectives
 
 MAX_STOP_STRINGS = 16
 MAX_STOP_LENGTH = 256
@@ -89,6 +86,15 @@ class Prediction(Body):
     def text(self) -> str:
         parts = self.content
         return parts if isinstance(parts, str) else "".join(part.text for part in parts)
+
+
+# What any API's request says of where it runs, and how urgently.
+# `GenerationRequest` has these fields too, but not first, and /openapi.json keeps their order.
+class ModelRequest(Body):
+    model: str
+    priority: Int64 = 0
+    cache_salt: str = Field("", max_length=1024)
+    deadline_ms: float | None = Field(None, gt=0)
 
 
 # The fields that every completion route shares: OpenAI's, vLLM's, Inception's and this server's own.
@@ -236,16 +242,8 @@ class GenerationRequest(Body):
         return self.max_tokens != 0
 
     @property
-    def num_readings(self) -> int:
-        """How many times the body's text is tokenised, at most."""
-        return 1
-
-    def as_request(self) -> Self:
-        return self
-
-    @property
     def has_grammar(self) -> bool:
-        return bool(self._formats()) or (isinstance(self, ChatRequest) and bool(self.tools))
+        return bool(self._formats())
 
     def format(self) -> Format | None:
         """Returns the structured-output constraint, if any. At most one field may give one."""
@@ -277,20 +275,13 @@ class GenerationRequest(Body):
 
     def with_defaults(self, defaults: Mapping[str, float], max_output_tokens: int | None) -> Self:
         """Fills in defaults, except `max_tokens`, which must later fit the room that each prompt leaves."""
-        not_defaulted = {*self.model_fields_set, "max_tokens", *["temperature"] * bool(self.preset)}
+        not_defaulted = {*self.model_fields_set, "max_tokens"}
+        if self.preset:
+            not_defaulted.add("temperature")
         update = {name: value for name, value in defaults.items() if name not in not_defaulted}
         if self.token_limit and max_output_tokens:
             update["max_completion_tokens"] = min(self.token_limit, max_output_tokens)
         return self.model_copy(update=update) if update else self
-
-    def objectives(self, headers: Mapping[str, str], *defaults: object) -> Objectives:
-        """Takes each objective from the body, its header or one of `defaults`, in that order."""
-        found = []
-        for name in NAMES:
-            own, *others = (getattr(each, f"{name}_ms", None) for each in (self, *defaults))
-            candidates = own, _milliseconds(headers, f"x-{name}-ms"), *others
-            found.append(next(filter(None, candidates), None))
-        return Objectives.of(*found)
 
     def sampling(self) -> Sampling:
         """Converts the fields to the engine's sampling parameters."""
@@ -313,18 +304,6 @@ class GenerationRequest(Body):
         if self.preset:
             return Sampling.from_preset(self.preset, **settings)
         return Sampling(**settings)
-
-
-def _milliseconds(headers: Mapping[str, str], name: str) -> float | None:
-    if name not in headers:
-        return None
-    try:
-        value = float(headers[name])
-    except ValueError:
-        value = math.nan
-    if not 0 < value < math.inf:
-        raise RequestError(f"{name} must be a finite number above 0", name)
-    return value
 
 
 class ChatRequest(GenerationRequest):
@@ -380,6 +359,10 @@ class ChatRequest(GenerationRequest):
         return each | {"tools": "functions", "tool_choice*": "function_call"}
 
     @property
+    def has_grammar(self) -> bool:
+        return super().has_grammar or bool(self.tools)
+
+    @property
     def thinking_tokens(self) -> int | None:
         """The most tokens that a thinking model may reason for, or None for no limit."""
         budget = self.thinking_token_budget
@@ -408,7 +391,6 @@ class ChatRequest(GenerationRequest):
 
 # A chat that was translated from another API's body, in whose shape it is answered.
 class TranslatedChat(ChatRequest):
-    original: SkipValidation[Translated]
     tools: list[Tool] = Field([], max_length=MAX_AGENT_TOOLS, fail_fast=True)
     cap: NonNegativeInt | None = None
 
@@ -420,75 +402,14 @@ class TranslatedChat(ChatRequest):
     def generates(self) -> bool:
         return self.cap != 0
 
-    @property
-    def field_names(self) -> FieldNames:
-        return self.original.field_names
 
-
-class CompletionRequest(GenerationRequest):
-    prompts: list[str | list[int]] = Field(alias="prompt", max_length=MAX_CHOICES)
-    max_tokens: NonNegativeInt | None = None
-    suffix: str = ""
-    echo: bool = False
-    add_special_tokens: bool = True
-    logprobs: TopLogprobs | None = None
-
-    @field_validator(
-        "prompts",
-        mode="before",
-        json_schema_input_type=str | list[int] | list[str] | list[list[int]],
-    )
-    @classmethod
-    def _prompts_as_list(cls, prompt: Any) -> Any:
-        def is_prompt(value: Any) -> bool:
-            are_ids = isinstance(value, list) and all(type(token) is int for token in value)
-            return are_ids or isinstance(value, str)
-
-        if is_prompt(prompt):
-            return [prompt]
-        if isinstance(prompt, list) and all(map(is_prompt, prompt)):
-            return prompt
-        raise invalid("give a string, a list of token ids, or a list of either")
-
-    @property
-    def num_logprobs(self) -> int | None:
-        return self.logprobs
-
-    @property
-    def num_prompt_logprobs(self) -> int | None:
-        asked = (self.prompt_logprobs, self.logprobs if self.echo else None)
-        return max((count for count in asked if count is not None), default=None)
-
-    @property
-    def token_limit(self) -> int | None:
-        return 1 if self.max_tokens == 0 else super().token_limit
-
-    @model_validator(mode="after")
-    def _check_empty_answer(self) -> Self:
-        if self.max_tokens == 0 and self.num_prompt_logprobs is None:
-            raise invalid(
-                "max_tokens may be 0 only with prompt_logprobs, or with echo and logprobs"
-            )
-        return self
-
-
-class _EditorRequest(GenerationRequest):
+class EditorRequest(GenerationRequest):
     @model_validator(mode="after")
     def _greedy_unless_asked(self) -> Self:
         """An editor wants the likeliest text, and Inception's client cannot send an infilling temperature."""
         if not self.model_fields_set & {"temperature", "top_p", "preset"} and self.top_k <= 0:
             self.temperature = 0.0
         return self
-
-
-# Fill in the middle: the answer goes between `prompt` and `suffix`.
-class FimRequest(CompletionRequest, _EditorRequest):
-    pass
-
-
-# Inception's next-edit request, whose answer is a rewritten region of a file.
-class EditRequest(_EditorRequest):
-    messages: list[Message] = Field(min_length=1, max_length=1)
 
 
 class TokenizeRequest(Body):

@@ -9,7 +9,7 @@ from typing import Any
 
 from sqlalchemy import Connection, Select, Table, or_, select, tuple_
 
-from mercury_serve.offline.rows import Json
+from mercury_serve.protocol.body import Json
 from mercury_serve.protocol.errors import ApiError
 from mercury_serve.store.database import Store
 from mercury_serve.store.tables import chunks, files

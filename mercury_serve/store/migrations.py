@@ -8,7 +8,8 @@ from sqlalchemy import Column, Connection, func, inspect, select
 from sqlalchemy.schema import CreateColumn
 
 from mercury_engines import MercuryError
-from mercury_serve.protocol.items import Json, as_item
+from mercury_serve.protocol.body import Json
+from mercury_serve.protocol.items import as_item
 from mercury_serve.store.response_rows import as_row, response_id_of
 from mercury_serve.store.tables import (
     FORMAT_VERSION,

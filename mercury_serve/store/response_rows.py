@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from pydantic_core import from_json, to_json
 
-from mercury_serve.protocol.items import Json
+from mercury_serve.protocol.body import Json
 
 _PREFIXES = {"message": "msg", "reasoning": "rs"}
 _INPUT_MARK = "i"

@@ -135,9 +135,8 @@ def _canvas_probe(request: DecisionRequest, model: ModelText) -> Iterator[Planne
         letters = ascii_uppercase[: len(options)]
         listed = (f"{a}. {_described(each)}" for a, each in zip(letters, options, strict=True))
         tasks.append("\n".join([f"Question {number + 1}: {question.instructions}", *listed]))
-        lines = [
-            encode("\n" * bool(number) + f"{number + 1}: {letter}", False) for letter in letters
-        ]
+        lead = "\n" if number else ""
+        lines = [encode(f"{lead}{number + 1}: {letter}", False) for letter in letters]
         if len({tuple(line[:-1]) for line in lines}) > 1:
             raise RequestError(
                 "this model's tokenizer has no single token for each letter", "questions"

@@ -7,22 +7,13 @@ from dataclasses import dataclass, replace
 
 from mercury_engines import RequestError
 from mercury_serve.protocol.messages import Message
-from mercury_serve.protocol.requests import (
-    ChatRequest,
-    CompletionRequest,
-    EditRequest,
-    FimRequest,
-    GenerationRequest,
-)
+from mercury_serve.protocol.requests import ChatRequest, GenerationRequest
 from mercury_serve.text.chat.formats import HERMES, ChatFormat
 from mercury_serve.text.grammar.builder import ThinkingState
-from mercury_serve.text.infill import FENCE, Edit, FimTokens, suffix_stop_string
 from mercury_serve.text.model_text import ModelText
 
 _ROOM_TO_ANSWER = 256  # What truncation leaves for an answer that has no limit.
-_MAX_HEALING_PREFIX = 64
 _VERBOSITY = {"low": "Answer briefly.", "high": "Answer in full detail."}
-_USUAL_GAP = 64  # Masks between a prompt and its suffix, for a request that has no limit.
 
 
 @dataclass(frozen=True)
@@ -48,20 +39,20 @@ class Prompt:
     chat_format: ChatFormat = HERMES
     dropped_messages: int = 0
 
+    @property
+    def num_tokens(self) -> int:
+        return len(self.ids) + len(self.suffix_ids)
 
-def prompts_of(request: GenerationRequest, model: ModelText) -> list[Prompt]:
-    limit = request.token_limit
-    if isinstance(request, CompletionRequest):
-        param, prompts = "prompt", [_completion(request, model, each) for each in request.prompts]
-    elif isinstance(request, EditRequest):
-        param, prompts = "messages", [_edit(request, model)]
-    else:
-        assert isinstance(request, ChatRequest)
-        param, prompts = "messages", [chat_prompt(request, model)]
+
+def fitted(
+    prompts: list[Prompt], request: GenerationRequest, model: ModelText, param: str
+) -> list[Prompt]:
+    """Truncates the prompts if the request allows it, and refuses one that is still too long."""
     if request.truncate_prompt_tokens is not None:
         prompts = [_truncated(each, _budget(request, model), model) for each in prompts]
     for prompt in prompts:
-        model.limits.check([*prompt.ids, *prompt.suffix_ids], limit or prompt.max_tokens, param)
+        limit = request.token_limit or prompt.max_tokens
+        model.limits.check([*prompt.ids, *prompt.suffix_ids], limit, param)
     return prompts
 
 
@@ -148,54 +139,3 @@ def _with_verbosity(request: ChatRequest) -> list[Message]:
         content = f"{messages[last].content}\n\n{_VERBOSITY[request.verbosity]}"
         messages[last] = messages[last].model_copy(update={"content": content})
     return messages
-
-
-def _completion(request: CompletionRequest, model: ModelText, given: str | list[int]) -> Prompt:
-    tokenizer, suffix = model.tokenizer, request.suffix
-    if isinstance(given, list):
-        model.limits.check_ids(given, "prompt")
-        if len(given) > model.max_text_tokens:
-            model.limits.check(given, None)
-    text = given if isinstance(given, str) else tokenizer.decode(given)
-    tokenizer.require_within(text + suffix, model.max_text_tokens, "prompt")
-
-    fim = FimTokens.among(tokenizer.added_ids) if suffix and not model.fills_in_place else None
-    is_code = suffix or request.code_language or isinstance(request, FimRequest)
-    heals = is_code and isinstance(given, str) and text.strip() and not (fim or request.format())
-    healing_prefix = text[len(text.rstrip(" \t\r\n")) :][-_MAX_HEALING_PREFIX:] if heals else ""
-
-    def encode(lead: str = "", special: bool = request.add_special_tokens) -> list[int]:
-        if isinstance(given, str):
-            return tokenizer.encode_text(lead + given.removesuffix(healing_prefix), special)
-        return tokenizer.encode_text(lead, False) + given
-
-    prompt = Prompt([], [text, suffix], before=text, after=suffix, healing_prefix=healing_prefix)
-    if not suffix:
-        return replace(prompt, ids=encode())
-    following = tokenizer.encode_text(suffix, False)
-    stop = tuple(filter(None, [suffix_stop_string(suffix)]))
-    if fim:
-        ids = [fim.prefix, *encode(special=False), fim.suffix, *following, fim.middle]
-        return replace(prompt, ids=ids, stop_token_ids=fim.ends)
-    if model.fills_in_place:
-        ids = encode() or tokenizer.encode_text("\n")
-        gap = max(1, min(_USUAL_GAP, model.limits.max_model_len - len(ids) - len(following)))
-        return replace(prompt, ids=ids, suffix_ids=tuple(following), max_tokens=gap, stop=stop)
-    return replace(prompt, ids=encode(f"{suffix.strip()}\n\n"), stop=stop)
-
-
-def _edit(request: EditRequest, model: ModelText) -> Prompt:
-    """Ends the prompt with the answer's opening fence, so that the model has only code to generate."""
-    (message,), tokenizer = request.messages, model.tokenizer
-    tokenizer.require_within(message.content, model.max_text_tokens, "messages")
-    edit = Edit.parse(message)
-    if tokenizer.has_template:
-        asking = [Message(role="user", content=edit.instruction())]
-        ids = tokenizer.encode_chat(
-            asking, options={**model.template_defaults, "enable_thinking": False}
-        )
-    else:
-        ids = tokenizer.encode_text(f"{edit.instruction()}\n\nThe new part:\n")
-    ids += tokenizer.encode_text(f"{FENCE}\n", False)
-    after = f"\n{edit.after}" if edit.after else ""
-    return Prompt(ids, [message.content], before=edit.before, after=after, stop=(f"\n{FENCE}",))

@@ -20,12 +20,13 @@ import psutil
 import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
-from mercury_serve.batch.service import with_batch_api
+from mercury_serve.batch.service import batch_service
 from mercury_serve.config import Settings
 from mercury_serve.deploy.process import bind, free_port, listen
 from mercury_serve.gateway.app import Api
 from mercury_serve.gateway.core.models import ServedModel
 from mercury_serve.replica.async_engine import AsyncEngine
+from mercury_serve.store import open_store
 from mercury_serve.text.model_text import ModelText
 from tests.support.scripted import scripted_profile
 
@@ -156,7 +157,8 @@ def scripted_server(folder, loop, max_requests=256, behind=None, **options):
 @contextmanager
 def serving(settings, text, worker, behind=None):
     """`behind` makes a fleet of the worker."""
-    api = with_batch_api(Api([ServedModel(settings, text, behind(worker) if behind else worker)]))
+    model = ServedModel(settings, text, behind(worker) if behind else worker)
+    api = Api([model], open_store(settings), batch_service)
     server = uvicorn.Server(uvicorn.Config(api.app, log_level="critical"))
     with bind("127.0.0.1", 0) as listener:
         listen(listener)
@@ -201,7 +203,8 @@ def descendants_titled(title):
     found = []
     for child in psutil.Process().children(recursive=True):
         with suppress(psutil.NoSuchProcess):
-            found += [child] * (title in "".join(child.cmdline()[:1]))
+            if title in "".join(child.cmdline()[:1]):
+                found.append(child)
     return found
 
 

@@ -3,13 +3,11 @@
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from mercury_serve.gateway.app import Api
+    from mercury_serve.gateway.app import BatchService, Shared
 
 
-def with_batch_api(api: "Api") -> "Api":
-    """Adds the batch routes if they are enabled. The import is lazy, to spare a small device SQLAlchemy."""
-    if api.catalogue.settings.batch_api:
-        from mercury_serve.batch.service.routes import add_batch_routes
+def batch_service(gateway: "Shared") -> "BatchService":
+    """The import is lazy, so that a server with no store never loads SQLAlchemy."""
+    from mercury_serve.batch.service.routes import BatchApi
 
-        add_batch_routes(api)
-    return api
+    return BatchApi(gateway)

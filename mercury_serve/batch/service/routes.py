@@ -1,6 +1,6 @@
 """The routes of `/v1/files` and `/v1/batches`. Handlers' names and docstrings appear in `/openapi.json`."""
 
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Mapping
 from functools import partial
 from typing import Annotated, Literal
 
@@ -12,9 +12,9 @@ from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.responses import Response, StreamingResponse
 
 from mercury_serve.batch.service.jobs import Jobs
-from mercury_serve.batch.service.responses import StoredResponses
 from mercury_serve.batch.service.scheduler import BatchScheduler
-from mercury_serve.gateway.app import Api
+from mercury_serve.gateway.apis.table import APIS
+from mercury_serve.gateway.app import Shared
 from mercury_serve.gateway.core.models import Catalogue
 from mercury_serve.gateway.routes import read_body
 from mercury_serve.offline.rows import Json
@@ -22,7 +22,6 @@ from mercury_serve.protocol.access import Key
 from mercury_serve.protocol.body import Body, parse_duration, parse_json
 from mercury_serve.protocol.errors import ApiError
 from mercury_serve.protocol.queries import invalid_value, is_newest_first, whole_number
-from mercury_serve.protocol.routes import ROUTES
 from mercury_serve.store.database import Store, off_loop
 from mercury_serve.store.files import CHUNK_BYTES, UploadStore
 from mercury_serve.store.owners import Owners
@@ -159,8 +158,8 @@ class Batches:
         key = self._caller(request)
         new = NewBatch.parse(parse_json(await read_body(request, _BODY_BYTES)))
         owner = await off_loop(self._owners.of, key)
-        if new.endpoint not in ROUTES:
-            raise invalid_value(f"endpoint must be {' or '.join(ROUTES)}", "endpoint")
+        if new.endpoint not in APIS:
+            raise invalid_value(f"endpoint must be {' or '.join(APIS)}", "endpoint")
         if not 1 <= (seconds := parse_duration(new.completion_window) or 0) <= RETENTION_SECONDS:
             message = "completion_window must be a duration such as 24h, from 1s to 30d"
             raise invalid_value(message, "completion_window")
@@ -192,16 +191,20 @@ class Batches:
         return self._jobs.cancel(self._owners.of(self._caller(request)), batch_id)
 
 
-def add_batch_routes(api: Api) -> None:
-    catalogue, auth, settings = api.catalogue, api.auth, api.catalogue.settings
-    store = Store(settings.batch_store_url)
-    owners = Owners(store, settings.deployment_id or "", lambda: auth.tenants)
-    scheduler = BatchScheduler(
-        store, catalogue.models, owners, api.rate_limiter, api.metrics.charged
-    )
-    Files(store, auth.caller, owners, catalogue).add_to(api.app)
-    Batches(store, auth.caller, owners, catalogue, scheduler.wake).add_to(api.app)
-    api.bodies["/v1/batches"], api.run_batch_jobs = NewBatch, scheduler.run
-    if settings.response_store_seconds:
-        api.text_routes.response_store = stored = StoredResponses(store, owners, auth, catalogue)
-        stored.add_to(api.app)
+class BatchApi:
+    """Both sets of routes, and the scheduler that runs their jobs."""
+
+    bodies: Mapping[str, type[Body]] = {"/v1/batches": NewBatch}
+
+    def __init__(self, gateway: Shared) -> None:
+        catalogue, auth, limiter, metrics, store, owners = gateway
+        self._scheduler = BatchScheduler(store, catalogue.models, owners, limiter, metrics.charged)
+        self._files = Files(store, auth.caller, owners, catalogue)
+        self._batches = Batches(store, auth.caller, owners, catalogue, self._scheduler.wake)
+
+    def add_to(self, app: FastAPI) -> None:
+        self._files.add_to(app)
+        self._batches.add_to(app)
+
+    async def run(self) -> None:
+        await self._scheduler.run()

@@ -7,21 +7,21 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 from mercury_serve.batch.service.lease import LEASE_SECONDS, JobLease, LeaseLost, take_jobs
+from mercury_serve.gateway.core.handler import Handler
 from mercury_serve.gateway.core.models import Models, ServedModel
-from mercury_serve.gateway.rate_limiter import Account, RateLimiter, Rates
+from mercury_serve.gateway.core.rate_limiter import Account, RateLimiter, Rates
 from mercury_serve.offline.rows import Json, Outcome, RowRequest
 from mercury_serve.offline.runner import TenantQuota, answer, parse_request, run_rows
 from mercury_serve.protocol.access import Key
 from mercury_serve.protocol.errors import ApiError, unknown_model
 from mercury_serve.protocol.objectives import Objectives
 from mercury_serve.protocol.replica import BatchShare, ReplicaRequest
-from mercury_serve.protocol.requests import GenerationRequest
 from mercury_serve.store.database import Store, off_loop
 from mercury_serve.store.files import UploadStore
 from mercury_serve.store.owners import Owners
-from mercury_serve.store.responses import sweep_turns
 
 logger = logging.getLogger(__name__)
 
@@ -75,7 +75,6 @@ class BatchScheduler:
                         if time.monotonic() - swept > _SWEEP_SECONDS:
                             swept = time.monotonic()
                             await off_loop(UploadStore(self._store).sweep)
-                            await off_loop(sweep_turns, self._store)
                 except Exception as error:
                     logger.warning("Batch jobs are waiting: %s", error)
                 with suppress(TimeoutError):
@@ -175,17 +174,17 @@ class BatchScheduler:
         left = job.total - job.completed - job.failed
         due = job.expires - _WINDOW_MARGIN * (job.expires - job.created)
 
-        def resolve() -> tuple[GenerationRequest, ServedModel]:
-            request = parse_request(row)
-            model = self._models.find(request.model)
+        def resolve() -> tuple[Handler[Any], ServedModel]:
+            handler = parse_request(row)
+            model = self._models.find(name := handler.body.model)
             is_inherited = key and key.name != job.key_name
             if (
                 model is None
                 or not model.is_open_to(key)
-                or (is_inherited and request.model not in job.models)
+                or (is_inherited and name not in job.models)
             ):
-                raise unknown_model(request.model, list(filter(self._models.find, job.models)))
-            return request, model
+                raise unknown_model(name, list(filter(self._models.find, job.models)))
+            return handler, model
 
         def in_background(request: ReplicaRequest) -> ReplicaRequest:
             share = BatchShare(max(1.0, left / max_running), due)

@@ -9,7 +9,6 @@ from typing import Any
 from mercury_serve.cli.output import progress_display
 from mercury_serve.config import Settings
 from mercury_serve.protocol.messages import Message
-from mercury_serve.protocol.requests import ChatRequest
 from mercury_serve.text.datasets import PromptRow
 
 _TIMEOUT_SECONDS = 3600.0
@@ -30,21 +29,20 @@ Source = Callable[[Sequence[Message]], AsyncIterator[Frame]]
 
 @contextmanager
 def in_process(settings: Settings, fields: dict[str, Any]) -> Iterator[Source]:
-    from mercury_serve.gateway.core.models import ServedModel
-    from mercury_serve.gateway.request_builder import build_request_group
+    from mercury_serve.gateway.apis.chat import ChatHandler
+    from mercury_serve.gateway.core.models import ModelFront
     from mercury_serve.replica.loading import load_engine, start_async_engine
     from mercury_serve.text.model_text import ModelText
 
     text = ModelText.load(settings)
     with progress_display() as progress:
         async_engine = start_async_engine(load_engine(settings, text, progress), settings, text)
-    served = ServedModel(settings, text, async_engine)
+    model = ModelFront(settings, text)
     fields = fields | {"stream": True, "diffusing": True}
 
     async def answer(messages: Sequence[Message]) -> AsyncIterator[Frame]:
-        request = ChatRequest.parse(fields | {"model": settings.name, "messages": list(messages)})
-        group = build_request_group(request, served, None, time.time())
-        async for delta in group.run(async_engine):
+        handler = ChatHandler.parse(fields | {"model": settings.name, "messages": list(messages)})
+        async for delta in handler.group(model, None, time.time()).run(async_engine):
             steps = sum(delta.stats.steps_by_quality.values())
             yield Frame(
                 delta.reasoning + delta.content, delta.draft, delta.completion_tokens, steps

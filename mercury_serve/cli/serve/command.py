@@ -6,13 +6,13 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Context, Option
 
 from mercury_engines import MercuryError
 from mercury_engines.sampling import Quality
-from mercury_serve.batch.service import with_batch_api
+from mercury_serve.batch.service import batch_service
 from mercury_serve.cli import options
 from mercury_serve.cli.output import note, progress_display
 from mercury_serve.cli.preparing import (
@@ -24,7 +24,7 @@ from mercury_serve.cli.preparing import (
 )
 from mercury_serve.config import Settings, check_keys, load_settings, with_pinned_revision
 from mercury_serve.deploy.process import base_url, bind, lean_start
-from mercury_serve.gateway.core.reply import DUMMY_WARNING
+from mercury_serve.gateway.core.models import DUMMY_WARNING, ServedModel
 from mercury_serve.logs import configure_logs, print_only_json
 from mercury_serve.reloading import (
     Apply,
@@ -36,6 +36,10 @@ from mercury_serve.reloading import (
     watch,
     with_live_values,
 )
+from mercury_serve.store import open_store
+
+if TYPE_CHECKING:
+    from mercury_serve.store.database import Store
 
 logger = logging.getLogger(__name__)
 
@@ -163,12 +167,10 @@ def _serve_lite(models: list[Settings], listener: socket.socket, follow: Follow)
         with lean_start():
             from mercury_serve.deploy.lite import serve_lite
             from mercury_serve.gateway.app import Api
-            from mercury_serve.gateway.core.models import ServedModel
             from mercury_serve.replica.loading import load_engine, start_async_engine
             from mercury_serve.text.model_text import ModelText
 
-            _check_store(models[0])
-            served = []
+            store, served = _checked_store(models[0]), []
             for settings in models:
                 text = ModelText.load(settings)
                 with progress_display() as progress:
@@ -181,21 +183,22 @@ def _serve_lite(models: list[Settings], listener: socket.socket, follow: Follow)
                 ladder = async_engine.controller.forecast.profile.ladder
                 note_ladder(settings, engine.method, ladder.calibrated)
                 served.append(ServedModel(settings, text, async_engine))
-        serve_lite(with_batch_api(Api(served)), models, listener, lambda: _announce(models), follow)
+        api = Api(served, store, batch_service)
+        serve_lite(api, models, listener, lambda: _announce(models), follow)
 
 
-def _check_store(settings: Settings) -> None:
-    if settings.batch_api:
-        from mercury_serve.store.database import Store
-
-        Store(settings.batch_store_url).check()
+def _checked_store(settings: Settings) -> "Store | None":
+    """Only batches need a sound store. Without them, a bad one costs just the copies of responses."""
+    if (store := open_store(settings)) and settings.batch_api:
+        store.check()
+    return store
 
 
 def _serve_on_ray(models: list[Settings], follow: Follow) -> None:
     from mercury_serve.deploy.driver import serve_on_ray
 
     if models[0].address is None:
-        _check_store(models[0])
+        _checked_store(models[0])
         bind(models[0].host, models[0].port).close()  # HAProxy would silently share a busy port.
         models = [prepare_locally(with_pinned_revision(each)) for each in models]
     else:

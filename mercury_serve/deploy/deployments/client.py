@@ -114,6 +114,9 @@ class RayReplicaClient:
             if not ended:
                 response.cancel()
 
+    def reconfigure(self, settings: Settings) -> None:
+        self.settings = settings
+
     async def is_ready(self) -> bool:
         return self.settings.min_replicas == 0 or await self._status.num_serving() > 0
 

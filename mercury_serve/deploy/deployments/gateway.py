@@ -11,7 +11,7 @@ from prometheus_client.core import Metric
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
-from mercury_serve.batch.service import with_batch_api
+from mercury_serve.batch.service import batch_service
 from mercury_serve.config import Settings, with_secrets_of_this_node
 from mercury_serve.deploy.deployments.client import RayReplicaClient, ask_all
 from mercury_serve.deploy.deployments.rate_limiter import SharedRateLimiter
@@ -21,6 +21,7 @@ from mercury_serve.gateway.failover import Failover
 from mercury_serve.gateway.metrics import Metrics
 from mercury_serve.logs import configure_logs
 from mercury_serve.reloading import log_if_refused, with_live_values
+from mercury_serve.store import open_store
 from mercury_serve.text.model_text import ModelText
 
 logger = logging.getLogger(__name__)
@@ -47,12 +48,13 @@ class Gateway:
         self._is_configured = False
         self._api = Api(
             list(map(self._served, self._models, replicas)),
+            open_store(self._models[0]),
+            batch_service,
             SharedRateLimiter(rate_limiter) if rate_limiter else None,
             self._counts_of_all if rate_limiter else None,
             self._metrics,
             host_echoes_id=True,
         )
-        with_batch_api(self._api)
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return self._api.app
@@ -87,7 +89,7 @@ class Gateway:
         models = with_live_values(self._models, values)
         self._api.reconfigure(models)
         for client, settings in zip(self._clients, models, strict=True):
-            client.settings = settings
+            client.reconfigure(settings)
         self._is_configured = True
 
     def _served(self, settings: Settings, replicas: DeploymentHandle[Any]) -> ServedModel:

@@ -9,7 +9,7 @@ from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
-from mercury_serve.gateway.rate_limiter import LocalRateLimiter, Rates
+from mercury_serve.gateway.core.rate_limiter import LocalRateLimiter, Rates
 from mercury_serve.protocol.errors import ApiError
 
 logger = logging.getLogger(__name__)

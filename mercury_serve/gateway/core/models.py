@@ -3,30 +3,30 @@
 import asyncio
 import copy
 import time
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, Self
 
 from mercury_serve.config import Settings
-from mercury_serve.gateway.core.reply import DUMMY_WARNING
 from mercury_serve.gateway.core.seeds import Seeds
 from mercury_serve.protocol.access import Key
 from mercury_serve.protocol.errors import unknown_model
 from mercury_serve.protocol.replica import ReplicaClient
 from mercury_serve.protocol.requests import DetokenizeRequest, TokenizeRequest
-from mercury_serve.protocol.routes import ROUTES
 from mercury_serve.text.model_text import ModelText
 from mercury_serve.text.terms.content_filter import ContentFilter
 from mercury_serve.text.tokenizer import too_long
 
+DUMMY_WARNING = "the weights are random (load_format is dummy), so answers mean nothing"
+
 
 @dataclass
-class ServedModel:
-    """What a gateway holds for one model: its settings, its tokenizer and limits, and its replica client."""
+class ModelFront:
+    """All of a model that turning a body into replica requests takes. It needs no replica."""
 
     settings: Settings
     text: ModelText
-    client: ReplicaClient
+    _: KW_ONLY
     content_filter: ContentFilter | None = field(init=False)
     adapter: str | None = None
     seeds: Seeds = field(default_factory=Seeds)
@@ -45,8 +45,23 @@ class ServedModel:
         return key is None or any(map(key.may_use, names))
 
     @property
-    def extra_fields(self) -> dict[str, str]:
+    def extra_fields(self) -> dict[str, Any]:
         return {"warning": DUMMY_WARNING} if self.text.source.dummy else {}
+
+    def named(self, name: str) -> Self | None:
+        """Returns the model if `name` is one of its own, or else its adapter of that name."""
+        if name in self.settings.names:
+            return self
+        if not self.settings.adapter_paths.find(name):
+            return None
+        adapted = copy.copy(self)
+        adapted.adapter = name
+        return adapted
+
+
+@dataclass
+class ServedModel(ModelFront):
+    client: ReplicaClient
 
 
 class Models(dict[str, ServedModel]):
@@ -63,18 +78,10 @@ class Models(dict[str, ServedModel]):
     def find(self, name: str) -> ServedModel | None:
         if name in self:
             return self[name]
-        for model in self.values():
-            if name in model.settings.served_model_aliases:
-                return model
-            if model.settings.adapter_paths.find(name):
-                adapted = copy.copy(model)
-                adapted.adapter = name
-                return adapted
-        return None
+        return next(filter(None, (model.named(name) for model in self.values())), None)
 
 
 _FEATURES = ("tools", "json_mode", "structured_outputs", "logprobs", "diffusing", "code_checks")
-_NO_TEMPLATE = ("/v1/completions", "/v1/fim/completions", "/v1/edit/completions")
 _SAMPLING = (
     "temperature", "top_p", "top_k", "min_p", "seed", "stop", "max_tokens", "logit_bias",
     "frequency_penalty", "presence_penalty", "repetition_penalty",
@@ -84,8 +91,9 @@ _SAMPLING = (
 class Catalogue:
     """Looks up models for a caller, and answers `/v1/models`, `/tokenize` and `/detokenize`."""
 
-    def __init__(self, models: Sequence[ServedModel]) -> None:
-        self.models = Models(models)
+    def __init__(self, models: Sequence[ServedModel], routes: Mapping[str, bool]) -> None:
+        """`routes` says of each API's path whether it needs a chat template."""
+        self.models, self._routes = Models(models), routes
         self._created = int(time.time())
 
     @property
@@ -116,9 +124,8 @@ class Catalogue:
         context = model.text.limits.max_model_len
         replicas = await model.client.stats()
         ladders = ({"calibrated": stats.calibrated, "rungs": stats.rungs} for stats in replicas)
-        routes = [
-            path for path in ROUTES if model.text.tokenizer.has_template or path in _NO_TEMPLATE
-        ]
+        has_template = model.text.tokenizer.has_template
+        routes = [path for path, needs in self._routes.items() if has_template or not needs]
         return {
             "id": name,
             "object": "model",

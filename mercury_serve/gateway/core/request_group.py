@@ -8,10 +8,8 @@ from functools import partial
 from itertools import chain, repeat
 
 from mercury_engines import Sampling
-from mercury_engines.hooks import HIGH
-from mercury_serve.gateway.core.reply import ChoiceDelta, ResponseBuilder
-from mercury_serve.gateway.core.threads import FILTERS, GRAMMARS
-from mercury_serve.gateway.generation.choice import ChoiceProcessor
+from mercury_engines.state.request import Probe
+from mercury_serve.gateway.core.reply import ChoiceDelta, Reply
 from mercury_serve.protocol.context import ChoiceTiming, RequestContext, current_context
 from mercury_serve.protocol.errors import ApiError
 from mercury_serve.protocol.field_names import FieldNames, naming_fields
@@ -20,83 +18,65 @@ from mercury_serve.protocol.replica import ReplicaClient, ReplicaOutput, Replica
 Generate = Callable[[ReplicaRequest], AsyncGenerator[ReplicaOutput, None]]
 
 
+class OutputReader:
+    """Runs one choice's request, and turns its outputs into deltas. As it is, it reads a probe."""
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+
+    def outputs(
+        self, generate: Generate, request: ReplicaRequest
+    ) -> AsyncGenerator[ReplicaOutput, None]:
+        return generate(request)
+
+    async def read(self, output: ReplicaOutput, tenant: str) -> ChoiceDelta:
+        reason, readings = output.finish_reason, output.readings
+        return ChoiceDelta(self.index, output.stats, finish_reason=reason, readings=readings)
+
+
+def probe_sampling(probe: Probe, adapter: str | None, logprobs: int | None = None) -> Sampling:
+    """A probe draws nothing, but the replica takes from this the room that its canvas needs."""
+    room = len(probe.canvas) or 1
+    return Sampling(max_new_tokens=room, temperature=0, adapter=adapter, logprobs=logprobs)
+
+
 @dataclass(frozen=True)
 class RequestGroup:
-    """The replica requests of one HTTP request (`n` for each prompt), and the builder of their response."""
+    """The replica requests of one HTTP request, one for each choice, and the reply that they make."""
 
-    builder: ResponseBuilder
+    reply: Reply
     requests: list[ReplicaRequest]
-    choices: list[ChoiceProcessor]
-    """One for each request."""
+    readers: list[OutputReader]
     is_refused: bool
     """Whether the content filter refused a prompt, in which case no request is run."""
-    generates: bool
-    """False if the prompts are only to be read."""
+    stated_tokens: int
+    """The tokens to charge up front."""
     slots: int
     """The size of a replica's batch. The requests take no more of each replica, so they fill no queue."""
     field_names: FieldNames
-
-    @property
-    def stated_tokens(self) -> int:
-        """The tokens to charge up front: the prompts, plus the token limit of each answer that has one."""
-        limits = (request.sampling.max_new_tokens or 0 for request in self.requests)
-        return sum(self.builder.prompt_lengths) + sum(limits)
 
     async def run(
         self, client: ReplicaClient, waits_for_room: bool = False
     ) -> AsyncGenerator[ChoiceDelta, None]:
         """Yields the deltas of all choices as they come. Closing it, or one request's failure, cancels all."""
         if self.is_refused:
-            for choice in self.choices:
-                yield ChoiceDelta(choice.index, finish_reason="content_filter")
+            for reader in self.readers:
+                yield ChoiceDelta(reader.index, finish_reason="content_filter")
             return
         context, streams = current_context(), []
-        for request, choice in zip(self.requests, self.choices, strict=True):
+        for request, reader in zip(self.requests, self.readers, strict=True):
             generate: Generate = client.generate
             # The first request is admitted or refused for them all.
-            if waits_for_room or choice.index:
+            if waits_for_room or reader.index:
                 generate = partial(_retry_while_overloaded, client)
-            if request.probe:
-                generate = partial(_probing, generate, self.generates)
-            elif not self.generates:
-                generate = partial(_only_reading, generate)
-            outputs = generate(replace(request, request_id=context.id))
-            streams.append(_choice_deltas(outputs, choice, context, request.tenant))
+            outputs = reader.outputs(generate, replace(request, request_id=context.id))
+            streams.append(_choice_deltas(outputs, reader, context, request.tenant))
         replicas = max(1, await client.num_wanted()) if len(streams) > self.slots else 1
         merged = streams[0] if len(streams) == 1 else _merged(streams, self.slots * replicas)
         with naming_fields(self.field_names):
             async with aclosing(merged) as deltas:
                 async for delta in deltas:
                     yield delta
-
-
-async def _only_reading(
-    generate: Generate, request: ReplicaRequest
-) -> AsyncGenerator[ReplicaOutput, None]:
-    """Runs a request of one token, which leaves its prompt in the prefix cache, and drops that token."""
-    async with aclosing(generate(request)) as outputs:
-        async for output in outputs:
-            if output.finish_reason:
-                yield ReplicaOutput((), output.stats, "length")
-
-
-async def _probing(
-    generate: Generate, generates: bool, request: ReplicaRequest
-) -> AsyncGenerator[ReplicaOutput, None]:
-    """Runs a request's probe, and then its generation, which finds the prompt in the prefix cache."""
-    assert request.probe is not None
-    given, room = request.sampling, len(request.probe.canvas) or 1
-    sampling = Sampling(
-        max_new_tokens=room, temperature=0, adapter=given.adapter, logprobs=given.logprobs
-    )
-    probing = replace(request, id=f"{request.id}-probe", sampling=sampling, grammar=None)
-    async with aclosing(generate(replace(probing, min_quality=HIGH))) as outputs:
-        async for output in outputs:
-            yield replace(output, finish_reason=None) if generates else output
-    if generates:
-        async with aclosing(generate(replace(request, probe=None))) as outputs:
-            async for output in outputs:
-                yield output
 
 
 async def _retry_while_overloaded(
@@ -116,23 +96,15 @@ async def _retry_while_overloaded(
 
 async def _choice_deltas(
     outputs: AsyncGenerator[ReplicaOutput, None],
-    choice: ChoiceProcessor,
+    reader: OutputReader,
     context: RequestContext,
     tenant: str,
 ) -> AsyncGenerator[ChoiceDelta, None]:
-    context.timings.append(timing := ChoiceTiming(choice.index))
+    context.timings.append(timing := ChoiceTiming(reader.index))
     async with aclosing(outputs):
         async for output in outputs:
             timing.observe(output)
-            if choice.is_slow:
-                delta = await FILTERS.run(tenant, choice.process, output)
-            else:
-                delta = choice.process(output)
-            if delta.finish_reason and choice.checks_slowly:
-                delta.schema_error = await GRAMMARS.run(tenant, choice.schema_error)
-            elif delta.finish_reason:
-                delta.schema_error = choice.schema_error()
-            yield delta
+            yield (delta := await reader.read(output, tenant))
             if delta.finish_reason and not output.finish_reason:
                 return  # The filter ended the choice, and closing `outputs` cancels the request.
 

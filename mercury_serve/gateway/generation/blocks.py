@@ -1,25 +1,21 @@
 """What the Responses API and the Messages API share: an answer as a list of blocks, streamed one by one."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Literal
 
-from mercury_serve.gateway.core.reply import (
-    CallPart,
-    ChoiceDelta,
-    Json,
-    ResponseBuilder,
-    server_sent_event,
-)
+from mercury_serve.gateway.core.models import ModelFront
+from mercury_serve.gateway.core.reply import CallPart, ChoiceDelta, Reply, server_sent_event
+from mercury_serve.protocol.body import Json
 from mercury_serve.protocol.replica import TokenLogprob
 
 BlockKind = Literal["reasoning", "text", "call"]
 
 
 @dataclass
-class Block:
+class AnswerBlock:
     """A run of reasoning, a run of text, or one tool call with its arguments as `text`."""
 
     kind: BlockKind
@@ -29,12 +25,13 @@ class Block:
     logprobs: list[TokenLogprob] = field(default_factory=list)
 
 
-@dataclass(kw_only=True)
-class BlockBuilder(ResponseBuilder, ABC):
+class BlockReply(Reply):
     """Cuts one choice into blocks. A subclass gives the events that open, extend and close them."""
 
-    blocks: list[Block] = field(default_factory=list, init=False)
-    _num_sent: int = field(default=0, init=False)
+    def __init__(self, model: ModelFront, prompt_tokens: int, extra: Json) -> None:
+        super().__init__(model, [prompt_tokens], extra=extra)
+        self.blocks: list[AnswerBlock] = []
+        self._num_sent = 0
 
     @property
     def answer(self) -> ChoiceDelta:
@@ -66,7 +63,7 @@ class BlockBuilder(ResponseBuilder, ABC):
         for kind, text, call in _pieces(delta):
             if not self.blocks or self.blocks[-1].kind != kind or (call and call.id):
                 events += self._closed(self.blocks[-1]) if self.blocks else []
-                self.blocks.append(Block(kind, len(self.blocks), call))
+                self.blocks.append(AnswerBlock(kind, len(self.blocks), call))
                 events += self._opened(self.blocks[-1])
             block, logprobs = self.blocks[-1], delta.logprobs if kind == "text" else []
             block.text += text
@@ -83,13 +80,15 @@ class BlockBuilder(ResponseBuilder, ABC):
     def _still_working(self) -> Json: ...
 
     @abstractmethod
-    def _opened(self, block: Block) -> list[Json]: ...
+    def _opened(self, block: AnswerBlock) -> list[Json]: ...
 
     @abstractmethod
-    def _extended(self, block: Block, text: str, scores: Sequence[TokenLogprob]) -> list[Json]: ...
+    def _extended(
+        self, block: AnswerBlock, text: str, scores: Sequence[TokenLogprob]
+    ) -> list[Json]: ...
 
     @abstractmethod
-    def _closed(self, block: Block) -> list[Json]: ...
+    def _closed(self, block: AnswerBlock) -> list[Json]: ...
 
 
 def _pieces(delta: ChoiceDelta) -> Iterator[tuple[BlockKind, str, CallPart | None]]:

@@ -2,11 +2,18 @@
 
 import uuid
 from collections import Counter
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
 from copy import copy
+from dataclasses import replace
+from functools import partial
 
 from mercury_engines.hooks import HIGH
+from mercury_engines.state.request import Probe
 from mercury_serve.gateway.core.reply import CallPart, ChoiceDelta
-from mercury_serve.protocol.replica import ReplicaOutput, TokenLogprob
+from mercury_serve.gateway.core.request_group import Generate, OutputReader, probe_sampling
+from mercury_serve.gateway.core.threads import FILTERS, GRAMMARS
+from mercury_serve.protocol.replica import ReplicaOutput, ReplicaRequest, TokenLogprob
 from mercury_serve.text.grammar.schema_check import SchemaCheck
 from mercury_serve.text.output_parser import Channel, OutputParser, Part
 from mercury_serve.text.terms.content_filter import ContentFilter, Place, StreamFilter
@@ -14,7 +21,7 @@ from mercury_serve.text.terms.glossary import GlossaryRewriter
 from mercury_serve.text.terms.json_glossary import JsonRewriter
 
 
-class ChoiceProcessor:
+class ChoiceProcessor(OutputReader):
     """Turns `ReplicaOutput`s into `ChoiceDelta`s, token by token, so that their grouping changes nothing."""
 
     def __init__(
@@ -24,39 +31,46 @@ class ChoiceProcessor:
         rewriter: GlossaryRewriter | JsonRewriter | None,
         rules: ContentFilter | None,
         around: tuple[str, str],
-        check: SchemaCheck | None = None,
+        check: SchemaCheck | None,
+        generates: bool,
     ) -> None:
-        """`around` holds the text to put before and after the content."""
-        self.index = index
+        """`around` holds the text to put before and after the content. Unless it `generates`, it only reads."""
+        super().__init__(index)
+        self._generates = generates
         self._splitter, self._rewriter = splitter, rewriter
         self._filter = StreamFilter(rules) if rules else None
         self._prefix, self._suffix = around
-        self._check, self._written = check, ChoiceDelta(index)
+        self._check, self._written = check if generates else None, ChoiceDelta(index)
         self._channel: Channel = "content"
         self._num_tokens = self._reasoning_tokens = self._num_calls = 0
         self._logprobs: list[TokenLogprob] = []
         self._rungs: Counter[str] = Counter()
         self._rung = HIGH
 
-    @property
-    def is_slow(self) -> bool:
-        """Whether `process` must run off the event loop, as a filter runs the operator's patterns and code."""
-        return self._filter is not None
+    def outputs(
+        self, generate: Generate, request: ReplicaRequest
+    ) -> AsyncGenerator[ReplicaOutput, None]:
+        if request.probe:
+            return _probing(generate, request, request.probe, self._generates)
+        return generate(request) if self._generates else _only_reading(generate, request)
 
-    @property
-    def checks_slowly(self) -> bool:
-        """Whether `schema_error` must run off the event loop."""
-        return self._check is not None and self._check.is_slow
+    async def read(self, output: ReplicaOutput, tenant: str) -> ChoiceDelta:
+        # A filter runs the operator's patterns and code, which must stay off the event loop.
+        if self._filter:
+            delta = await FILTERS.run(tenant, self._process, output)
+        else:
+            delta = self._process(output)
+        if delta.finish_reason and (check := self._check) and not self._is_filtered:
+            fault = partial(self._schema_error, check)
+            delta.schema_error = await GRAMMARS.run(tenant, fault) if check.is_slow else fault()
+        return delta
 
-    def schema_error(self) -> str | None:
-        """Says how the finished answer breaks its schema, if it does."""
-        if self._check is None or self._is_filtered:
-            return None
+    def _schema_error(self, check: SchemaCheck) -> str | None:
         calls = ((call.name or "", call.arguments) for call in self._written.calls)
         was_cut = self._written.finish_reason == "length" or bool(self._written.stop_string)
-        return self._check.fault(self._written.content, calls, was_cut)
+        return check.fault(self._written.content, calls, was_cut)
 
-    def process(self, output: ReplicaOutput) -> ChoiceDelta:
+    def _process(self, output: ReplicaOutput) -> ChoiceDelta:
         delta = ChoiceDelta(self.index, output.stats, content=self._prefix)
         self._prefix = ""
         delta.readings, delta.spellings = output.readings, output.spellings
@@ -145,3 +159,29 @@ class ChoiceProcessor:
             delta.reasoning += text
         elif text:
             delta.add_call(CallPart(self._num_calls - 1, text))
+
+
+async def _only_reading(
+    generate: Generate, request: ReplicaRequest
+) -> AsyncGenerator[ReplicaOutput, None]:
+    """Runs a request of one token, which leaves its prompt in the prefix cache, and drops that token."""
+    async with aclosing(generate(request)) as outputs:
+        async for output in outputs:
+            if output.finish_reason:
+                yield ReplicaOutput((), output.stats, "length")
+
+
+async def _probing(
+    generate: Generate, request: ReplicaRequest, probe: Probe, generates: bool
+) -> AsyncGenerator[ReplicaOutput, None]:
+    """Runs a request's probe, and then its generation, which finds the prompt in the prefix cache."""
+    sampling = probe_sampling(probe, request.sampling.adapter, request.sampling.logprobs)
+    probing = replace(request, id=f"{request.id}-probe", sampling=sampling, grammar=None)
+    async with aclosing(generate(replace(probing, min_quality=HIGH))) as outputs:
+        async for output in outputs:
+            # With nothing to generate, the choice has reached its token limit of 0.
+            yield replace(output, finish_reason=None if generates else "length")
+    if generates:
+        async with aclosing(generate(replace(request, probe=None))) as outputs:
+            async for output in outputs:
+                yield output

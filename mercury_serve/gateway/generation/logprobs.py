@@ -3,15 +3,13 @@
 import math
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
-from typing import Any
 
 from mercury_engines.state.request import Score
+from mercury_serve.protocol.body import Json
 from mercury_serve.protocol.replica import TokenLogprob
 
-Json = dict[str, Any]
-Readings = Sequence[
-    Sequence[Score]
-]  # For each token of a prompt: its score, and then the likeliest.
+# For each token of a prompt: its score, and then the likeliest.
+Readings = Sequence[Sequence[Score]]
 
 _MIN_LOGPROB = -9999.0  # JSON has no infinity.
 

@@ -33,8 +33,8 @@ _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": Fal
 
 class _LarkRule(NamedTuple):
     lark: str
-    is_whole: bool = True
-    """Whether it enforces all of its schema."""
+    unenforced: dict[str, Any] | None
+    """Its schema, if it enforces only a part of that."""
 
 
 @dataclass(frozen=True)
@@ -57,24 +57,48 @@ class Markup:
         return f"{name}[lazy]: {ANY_TEXT} {self.tag(text)}"
 
 
-def grammar_for(
+class AnswerConstraint(NamedTuple):
+    """The grammar that an answer must follow, and the check of what that cannot promise of its schemas."""
+
+    grammar: Grammar | None = None
+    check: SchemaCheck | None = None
+
+
+def constraint_for(
     form: Format | None,
     chat: ChatRequest | None,
     thinking: ThinkingState,
     markup: Markup,
     salt: str = "",
-) -> Grammar | None:
-    """Returns the grammar that the answer must follow, or None if the answer is unconstrained.
-
-    Compiled rules are cached per `salt`, since a fast reply would reveal to one tenant what another has sent.
-    """
+) -> AnswerConstraint:
+    """Compiled rules are cached per `salt`, since a fast reply would reveal to one tenant what another sent."""
     functions = _argument_rules(chat, markup, salt) if chat else {}
     if not form and not functions:
-        return None
+        return AnswerConstraint()
+    shaped = _rule(form, salt) if form else None
+    grammar = Grammar(
+        _lark(shaped, functions, chat, thinking, markup), form.param if form else "tools"
+    )
+    is_json = form is not None and form.kind == "json"
+    if not (is_json or functions):
+        return AnswerConstraint(grammar)
+    arguments = {name: rule.unenforced for name, rule in functions.items()}
+    return AnswerConstraint(
+        grammar, SchemaCheck(is_json, shaped.unenforced if shaped else None, arguments)
+    )
+
+
+def _lark(
+    shaped: _LarkRule | None,
+    functions: Mapping[str, _LarkRule],
+    chat: ChatRequest | None,
+    thinking: ThinkingState,
+    markup: Markup,
+) -> str:
     rules, answers, think = [], [], markup.form.think
     is_free = chat is None or not functions or chat.tool_choice.mode == "auto"
-    if form and (shaped := _rule(form, salt).lark) and is_free:
-        rules.append(f"shaped: {shaped}")
+    if shaped and is_free:
+        rules.append(f"shaped: {shaped.lark}")
         answers.append("shaped")
     if chat and functions:
         is_single = chat.tool_choice.function is not None or not chat.parallel_tool_calls
@@ -85,10 +109,11 @@ def grammar_for(
             answers.append(
                 f"{markup.tag(token)}? calls" if token and token in markup.ids else "calls"
             )
-            heads = "|".join(escape(markup.form.head_of(name)) for name in functions)
-            rules += [f"PROSE: {ANY_TEXT} & ~/({heads})(?s:.*)/"] * is_free
-            answers += ["PROSE"] * is_free
-        elif is_free and not form:
+            if is_free:
+                heads = "|".join(escape(markup.form.head_of(name)) for name in functions)
+                rules.append(f"PROSE: {ANY_TEXT} & ~/({heads})(?s:.*)/")
+                answers.append("PROSE")
+        elif is_free and not shaped:
             rules.append(markup.up_to("lead", opening))
             answers += ["lead calls", "LEAD" if opening in markup.ids else ANY_TEXT]
         else:
@@ -101,33 +126,14 @@ def grammar_for(
     if thinking != "never":
         rules.append(markup.up_to("thought", think.close))
     start = f"start: {lead[thinking]} ({' | '.join(answers)})"
-    return Grammar("\n".join([start, *rules]), form.param if form else "tools")
+    return "\n".join([start, *rules])
 
 
-def schema_check_for(
-    form: Format | None, chat: ChatRequest | None, markup: Markup, salt: str = ""
-) -> SchemaCheck | None:
-    """Returns the check of what `grammar_for` cannot promise, or None if the answer has no schema."""
-
-    def unenforced(each: Format, has_own_syntax: bool = False) -> dict[str, Any] | None:
-        is_whole = each.is_strict or (_rule(each, salt).is_whole and not has_own_syntax)
-        return None if is_whole else each.value
-
-    functions = _argument_formats(chat) if chat else {}
-    is_json = form is not None and form.kind == "json"
-    if not (is_json or functions):
-        return None
-    arguments = {
-        name: unenforced(each, bool(markup.form.quote)) for name, each in functions.items()
-    }
-    return SchemaCheck(is_json, unenforced(form) if form and is_json else None, arguments)
-
-
-def _call_rules(functions: Mapping[str, str], markup: Markup, is_single: bool) -> list[str]:
+def _call_rules(functions: Mapping[str, _LarkRule], markup: Markup, is_single: bool) -> list[str]:
     """Returns the rules of `calls`, which is all that follows the first opening tag."""
     form, rules, bodies = markup.form, [], []
     for index, (name, arguments) in enumerate(functions.items()):
-        rules.append(f"arguments_{index}: {arguments}")
+        rules.append(f"arguments_{index}: {arguments.lark}")
         bodies.append(f"{_literal(form.head_of(name))} arguments_{index}")
     rules.append(f"call: ({' | '.join(bodies)}) {_literal(form.tail)}")
     before, after = _literal(form.padding.open), _literal(form.padding.close)
@@ -176,33 +182,33 @@ def _argument_formats(chat: ChatRequest) -> dict[str, Format]:
     return {name: form for name, form in formats.items() if name in callable_names}
 
 
-def _argument_rules(chat: ChatRequest, markup: Markup, salt: str) -> dict[str, str]:
+def _argument_rules(chat: ChatRequest, markup: Markup, salt: str) -> dict[str, _LarkRule]:
     schemas = [tool.function.parameters for tool in chat.offered_tools]
     _limit_size(schemas, "tools", MAX_TOOL_CHARACTERS)
     rules, deadline = {}, time.monotonic() + SECONDS
     for index, (name, form) in enumerate(_argument_formats(chat).items()):
         if time.monotonic() > deadline:
             raise RequestError(f"tools cannot be used: {TOO_COMPLEX}", "tools")
-        rules[name] = _rule(form, salt).lark  # This also checks the schema, for either syntax.
+        rules[name] = _rule(form, salt)  # This also checks the schema, for either syntax.
         if quote := markup.form.quote:
-            rules[name] = arguments_rule(form, f"a{index}", quote, markup.tag(quote))
+            lark = arguments_rule(form, f"a{index}", quote, markup.tag(quote))
+            rules[name] = _LarkRule(lark, None if form.is_strict else form.value)
     return rules
 
 
 def _rule(form: Format, salt: str) -> _LarkRule:
-    return _checked_rule(form._replace(value=_limit_size(form.value, form.param)), salt)
+    lark, is_whole = _compiled(form._replace(value=_limit_size(form.value, form.param)), salt)
+    return _LarkRule(lark, None if is_whole or form.is_strict else form.value)
 
 
 @lru_cache(2 * MAX_AGENT_TOOLS)
-def _checked_rule(form: Format, salt: str) -> _LarkRule:
-    """`form.value` is encoded as JSON here, so that it can be a cache key."""
+def _compiled(form: Format, salt: str) -> tuple[str, bool]:
+    """Returns a rule, and whether it enforces all of `form.value`, which is JSON here to be a cache key."""
     value, param = json.loads(form.value), form.param
     if form.kind == "json":
         lark, is_whole = _json_rule(prepare_schema(value, param, form.is_strict), form)
         # Preparing a schema that is not strict drops a `multipleOf` that would cost too much.
-        return _LarkRule(
-            lark, is_whole and lark.count('"multipleOf"') == form.value.count('"multipleOf"')
-        )
+        return lark, is_whole and lark.count('"multipleOf"') == form.value.count('"multipleOf"')
     if form.kind == "regex":
         if (len(value) - len(value.rstrip("\\"))) % 2:
             raise RequestError(f"{param} ends in the middle of an escape", param)
@@ -211,10 +217,10 @@ def _checked_rule(form: Format, salt: str) -> _LarkRule:
         rule = "/" + "|".join(map(escape, value)) + "/"
     if error := compile_error(f"start: {rule}"):
         raise RequestError(f"{param} cannot be used: {error_summary(error)}", param)
-    return _LarkRule(rule)
+    return rule, True
 
 
-def _json_rule(schema: dict[str, Any], form: Format) -> _LarkRule:
+def _json_rule(schema: dict[str, Any], form: Format) -> tuple[str, bool]:
     def rule_of(schema: dict[str, Any]) -> str:
         return "%json " + json.dumps(schema, ensure_ascii=False)
 
@@ -223,10 +229,10 @@ def _json_rule(schema: dict[str, Any], form: Format) -> _LarkRule:
 
     deadline = time.monotonic() + SECONDS
     if not (error := compile_error(f"start: {rule_of(schema)}")):
-        return _LarkRule(rule_of(schema))
+        return rule_of(schema), True
     fallbacks = () if form.is_strict else looser_schemas(schema, compiles)
     if looser := next(filter(compiles, fallbacks), None):
-        return _LarkRule(rule_of(looser), is_whole=False)
+        return rule_of(looser), False
     where = error_location(schema, error)
     raise RequestError(
         f"{form.param} cannot be used{where:.200}: {error_summary(error)}", form.param

@@ -156,14 +156,14 @@ class Translator(NamedTuple):
             elif place == "key" and character == ":":
                 written, place = written + '":', "value"
             elif place != "value" and character != "}":
-                written, place = written + '"' * (place == "before_key") + character, "key"
+                written += f'"{character}' if place == "before_key" else character
+                place = "key"
             else:
                 written += character
-                brackets = (
-                    brackets[:-1]
-                    if character in "}]"
-                    else brackets + character * (character in "{[")
-                )
+                if character in "}]":
+                    brackets = brackets[:-1]
+                elif character in "{[":
+                    brackets += character
                 place = "before_key" if character in "{," and brackets.endswith("{") else "value"
                 if not brackets:
                     break

@@ -233,3 +233,12 @@ def test_a_job_under_which_gateways_keep_dying_loses_only_the_row_to_blame(
     batch = ended(client, *client.batches.list())
     assert (batch.request_counts.completed, batch.request_counts.failed) == (2, 1)
     assert lines(client, batch.error_file_id)[0]["error"]["code"] == "request_quarantined"
+
+
+def test_a_file_that_is_not_utf8_fails_its_job_and_names_the_line(serve_script, tmp_path):
+    server, _ = serve_script([EOS], batch_store=str(tmp_path / "store"))
+    source = write_rows(tmp_path / "in.jsonl", 3)
+    source.write_bytes(source.read_bytes().replace(b"Question 1", "Café".encode("cp1252")))
+    (error,) = ended(server.openai, submit(server.openai, source)).errors.data
+    assert error.code == "invalid_file"
+    assert "line 2 is not UTF-8" in error.message

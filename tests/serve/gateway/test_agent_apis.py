@@ -118,9 +118,25 @@ def test_a_response_expires_and_is_swept_and_store_false_keeps_nothing(start, tm
     eventually(lambda: not database.execute("SELECT * FROM mercury_responses").fetchall())
 
 
-@pytest.mark.parametrize("options", [{"batch_api": False}, {"batch_store": "/dev/null/store"}])
-def test_with_no_usable_store_it_answers_and_says_that_nothing_was_kept(start, options):
-    server = start(**options)
+def test_responses_are_stored_and_swept_with_batches_turned_off(start, tmp_path):
+    server = start(batch_api=False)
+    first = server.post("/v1/responses", input=RESULT).json()
+    assert server.http.get(f"/v1/responses/{first['id']}").json() == first
+    second = server.post("/v1/responses", input=RESULT, previous_response_id=first["id"]).json()
+    assert second["usage"]["input_tokens"] > first["usage"]["total_tokens"]
+    assert server.http.get("/v1/batches").status_code == 404
+    database = sqlite3.connect(tmp_path / "store.sqlite", isolation_level=None)
+    database.execute("UPDATE mercury_responses SET expires = 0")
+    start(batch_api=False)  # A gateway sweeps as it starts.
+    eventually(lambda: not database.execute("SELECT * FROM mercury_responses").fetchall())
+
+
+@pytest.mark.parametrize("batch_api", [True, False])
+@pytest.mark.parametrize(
+    "options", [{"response_store_seconds": 0}, {"batch_store": "/dev/null/store"}]
+)
+def test_with_no_usable_store_it_answers_and_says_that_nothing_was_kept(start, options, batch_api):
+    server = start(batch_api=batch_api, **options)
     made = server.post("/v1/responses", input=RESULT).json()
     assert (made["status"], made["store"]) == ("completed", False)
     again = server.post("/v1/responses", input="Hi", previous_response_id=made["id"])

@@ -308,7 +308,7 @@ AWKWARD = {
 @pytest.mark.parametrize("name", AWKWARD)
 def test_without_strict_what_a_grammar_cannot_enforce_is_left_to_the_model(serve_script, name):
     from mercury_serve.protocol.formats import Format
-    from mercury_serve.text.grammar.builder import Markup, grammar_for
+    from mercury_serve.text.grammar.builder import Markup, constraint_for
 
     model = Everything.model_json_schema()
     definitions = (
@@ -322,7 +322,8 @@ def test_without_strict_what_a_grammar_cannot_enforce_is_left_to_the_model(serve
         response_format={"type": "json_schema", "json_schema": {"name": "n", "schema": schema}},
     )
     assert '"1' not in choice_of(reply)["message"]["content"]  # The integer is still enforced.
-    assert "number" in grammar_for(Format("json", schema, "p", False), None, "never", Markup()).lark
+    grammar, _ = constraint_for(Format("json", schema, "p", False), None, "never", Markup())
+    assert "number" in grammar.lark
 
 
 @pytest.mark.parametrize(("strict", "status"), [(None, 200), (False, 200), (True, 400)])

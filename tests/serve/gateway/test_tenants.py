@@ -147,7 +147,7 @@ def test_routing_remembers_no_prefix_across_tenants():
 def test_rows_wait_for_their_tenants_rates_and_cost_it_no_live_request(
     start, tmp_path, monkeypatch, rates, allowed
 ):
-    from mercury_serve.gateway.rate_limiter import LocalRateLimiter
+    from mercury_serve.gateway.core.rate_limiter import LocalRateLimiter
 
     now = [0.0]
     monkeypatch.setattr(LocalRateLimiter.__init__, "__defaults__", (lambda: now[0],))

@@ -14,7 +14,7 @@ from llguidance import LLMatcher, LLTokenizer
 
 from mercury_engines import RequestError
 from mercury_serve.protocol.formats import Format
-from mercury_serve.text.grammar.builder import Markup, grammar_for
+from mercury_serve.text.grammar.builder import Markup, constraint_for
 from mercury_serve.text.terms.glossary import Spellings
 
 BYTES = LLTokenizer("byte")
@@ -82,7 +82,7 @@ SCHEMAS = st.recursive(
 def some_answer(form):
     """A random text of the format, or None if it is refused or does not end soon."""
     with contextlib.suppress(RequestError):
-        lark = grammar_for(form, None, "never", Markup()).lark
+        lark = constraint_for(form, None, "never", Markup()).grammar.lark
         matcher, written, rng = LLMatcher(BYTES, lark, log_level=0), [], random.Random(0)
         while len(written) < 60 and not matcher.is_error() and not matcher.is_stopped():
             allowed = [byte for byte, bias in enumerate(matcher.compute_logit_bias()[:256]) if bias]

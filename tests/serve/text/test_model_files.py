@@ -24,10 +24,10 @@ from mercury_serve.config import Settings
 from mercury_serve.protocol.messages import Message, Tool
 from mercury_serve.protocol.requests import ChatRequest
 from mercury_serve.replica.structured_output import CompiledGrammar, GrammarConstraint, TokenTable
-from mercury_serve.text.grammar.builder import Markup, grammar_for
+from mercury_serve.text.grammar.builder import Markup, constraint_for
 from mercury_serve.text.model_text import ModelText
 from mercury_serve.text.output_parser import OutputParser
-from mercury_serve.text.prompts import prompts_of
+from mercury_serve.text.prompts import chat_prompt
 from mercury_serve.text.tokenizer import Tokenizer
 from mercury_serve.text.vocabulary import stand_in_vocabulary
 from tests.support.checkpoints import edit_json
@@ -95,7 +95,7 @@ def make_up_vocabulary(folder):
 
 def prompt_of(model, messages, **fields):
     request = ChatRequest.parse({"model": "m", "messages": messages, **fields})
-    return request, prompts_of(request, model)[0]
+    return request, chat_prompt(request, model)
 
 
 @each(MODELS)
@@ -167,7 +167,8 @@ def test_the_calls_that_its_template_writes_pass_the_grammar_and_are_parsed(fold
     said = re.search(f"(?s){re.escape(form.call.open)}.*{re.escape(form.call.close)}", chat)[0]
 
     request, prompt = prompt_of(model, [QUESTION], tools=TOOLS, tool_choice="required")
-    grammar = grammar_for(None, request, prompt.thinking, Markup(form, tokenizer.added_ids, True))
+    markup = Markup(form, tokenizer.added_ids, True)
+    grammar, _ = constraint_for(None, request, prompt.thinking, markup)
     constraint = GrammarConstraint(CompiledGrammar(grammar, TokenTable(tokenizer, model.limits)))
     for token in tokenizer._base.encode(said).ids:
         constraint.accept(token)

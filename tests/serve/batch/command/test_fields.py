@@ -26,7 +26,7 @@ QUICK = {"backend": "torch", "precision": "fp32", "self_check": False}
 
 def request_for(url, fields, **own):
     (row,) = RowTask(fields=fields).requests(RowRequest(url, {"model": "m", **BODIES[url], **own}))
-    return parse_request(row)
+    return parse_request(row).body
 
 
 @pytest.mark.parametrize("name", ["max_tokens", "max_completion_tokens"])

@@ -6,13 +6,12 @@ from contextlib import aclosing
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from mercury_serve.gateway.core.reply import ChoiceDelta, ResponseBuilder
+from mercury_serve.gateway.core.reply import ChoiceDelta, Reply
 from mercury_serve.protocol.access import Key, tenant_of
 from mercury_serve.protocol.errors import ApiError
 
-_TOKENS_PER_CHARGE = (
-    16  # A shared rate limiter costs a remote call, so tokens are charged in groups.
-)
+# A shared rate limiter costs a remote call, so tokens are charged in groups.
+_TOKENS_PER_CHARGE = 16
 
 
 class Rates(NamedTuple):
@@ -117,13 +116,13 @@ class Account:
         return refusal
 
     async def following(
-        self, deltas: AsyncGenerator[ChoiceDelta, None], builder: ResponseBuilder
+        self, deltas: AsyncGenerator[ChoiceDelta, None], reply: Reply
     ) -> AsyncGenerator[ChoiceDelta, None]:
-        """Passes the deltas on, and charges as they grow. The consumer must add each one to `builder`."""
+        """Passes the deltas on, and charges as they grow. The consumer must add each one to `reply`."""
         async with aclosing(deltas):
             async for delta in deltas:
                 yield delta
-                used = builder.usage()["total_tokens"] if self._rates.tokens else 0
+                used = reply.usage().total if self._rates.tokens else 0
                 if used >= self._charged + _TOKENS_PER_CHARGE:
                     await self.settle(used)
 

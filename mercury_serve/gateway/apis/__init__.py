@@ -1,0 +1,1 @@
+"""One module for each API. `table` gives each its path."""
