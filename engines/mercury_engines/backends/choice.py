@@ -13,16 +13,12 @@ class BackendChoice:
     precision: str
     reason: str
     gpus: tuple[Gpu, ...] = ()
-    kernels: str | None = (
-        None  # For torch: `flash-attn`, `triton` or `plain`. For TensorRT: `plugin`.
-    )
+    kernels: str | None = None
+    """For torch: `flash-attn`, `triton` or `plain`. For TensorRT: `plugin`."""
 
     def __str__(self) -> str:
-        return (
-            f"{self.backend} with {self.kernels} kernels"
-            if self.kernels and self.gpus
-            else self.backend
-        )
+        has_kernels = self.kernels and self.gpus
+        return f"{self.backend} with {self.kernels} kernels" if has_kernels else self.backend
 
     def announcement(self, method: str) -> str:
         return f"Using {self} in {self.precision}, method {method}: {self.reason}"

@@ -44,9 +44,8 @@ def activation_dtype(precision: str, on_gpu: bool) -> torch.dtype:
 def dtype_of(choice: BackendChoice) -> torch.dtype:
     if name := BACKENDS[choice.backend].kv_dtype:
         return cast(torch.dtype, getattr(torch, name))
-    return activation_dtype(
-        choice.precision, any(gpu.capability >= AMPERE for gpu in choice.gpus[:1])
-    )
+    has_bf16 = any(gpu.capability >= AMPERE for gpu in choice.gpus[:1])
+    return activation_dtype(choice.precision, has_bf16)
 
 
 def page_size(choice: BackendChoice) -> int:
@@ -60,9 +59,8 @@ def materialises_scores(choice: BackendChoice) -> bool:
 
 def weight_bytes(model: Model, choice: BackendChoice) -> int:
     is_multiplied_out = (choice.backend, choice.precision) == ("native", "fp8")
-    return model.nbytes(
-        "bf16" if is_multiplied_out else choice.precision, dtype_of(choice).itemsize
-    )
+    precision = "bf16" if is_multiplied_out else choice.precision
+    return model.nbytes(precision, dtype_of(choice).itemsize)
 
 
 def step_bytes(model: Model, choice: BackendChoice, options: EngineOptions) -> int:
@@ -168,9 +166,8 @@ def affordable_pages(
     model: Model, choice: BackendChoice, options: EngineOptions, gpu: Gpu | None = None
 ) -> int:
     if gpu:
-        return pages_for(
-            gpu_cache_tokens(model, choice, options, gpu.free_bytes(), gpu=gpu), choice
-        )
+        tokens = gpu_cache_tokens(model, choice, options, gpu.free_bytes(), gpu=gpu)
+        return pages_for(tokens, choice)
     return pages_for(cpu_cache_tokens(model, choice, options), choice)
 
 

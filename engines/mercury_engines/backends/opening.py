@@ -29,7 +29,18 @@ def open_backend(
     choices = fastest_first(model, choices, options, progress)
     should_check = bool(choices[-1].gpus) if self_check is None else self_check
     reference = Reference(model, choices[-1], progress) if should_check else None
-    return _first_success(choices, lambda c: _open_checked(model, c, options, reference, progress))
+
+    def open_checked(choice: BackendChoice) -> OpenedBackend:
+        opened = loader_of(choice.backend).open(model, choice, options, progress)
+        try:
+            if reference:
+                reference.compare(opened.backend, choice)
+        except BaseException:
+            opened.backend.close()
+            raise
+        return opened
+
+    return _first_success(choices, open_checked)
 
 
 def prepare_backend(model: Model, options: EngineOptions, progress: Progress) -> BackendChoice:
@@ -39,30 +50,24 @@ def prepare_backend(model: Model, options: EngineOptions, progress: Progress) ->
 
 def _built_choices(model: Model, options: EngineOptions, progress: Progress) -> list[BackendChoice]:
     """Returns the first candidate whose build succeeds, followed by its fallbacks."""
-    choices = _viable_choices(model, options)
-    untried = list(choices)
+    untried = candidates(options, model)
+    best = untried[0]
+    # No fallback would solve these two problems.
+    if needs_calibration(model.source, best.precision):
+        raise MercuryError(
+            f"{best.precision} needs calibration; load the folder that "
+            f"`mercury optimize --precision {best.precision}` writes"
+        )
+    if not best.gpus:
+        memory.cpu_cache_tokens(model, best, options)
 
-    def build(choice: BackendChoice) -> BackendChoice:
+    def build(choice: BackendChoice) -> list[BackendChoice]:
         untried.pop(0)
         if not choice.gpus:
             loader_of(choice.backend).build(model, choice, options, progress)
-        return choice
+        return [choice, *untried]
 
-    first = _first_success(choices, build)
-    return [first, *untried]
-
-
-def _viable_choices(model: Model, options: EngineOptions) -> list[BackendChoice]:
-    """Returns the candidates, or raises if the model has a problem that no fallback would solve."""
-    first, *fallbacks = candidates(options, model)
-    if needs_calibration(model.source, first.precision):
-        raise MercuryError(
-            f"{first.precision} needs calibration; load the folder that "
-            f"`mercury optimize --precision {first.precision}` writes"
-        )
-    if not first.gpus:
-        memory.cpu_cache_tokens(model, first, options)
-    return [first, *fallbacks]
+    return _first_success(list(untried), build)
 
 
 def _first_success(choices: Sequence[BackendChoice], attempt: Callable[[BackendChoice], T]) -> T:
@@ -76,20 +81,3 @@ def _first_success(choices: Sequence[BackendChoice], attempt: Callable[[BackendC
             failures += f"; not {choice}, because {error}"
         gc.collect()  # The next candidate needs the memory that this one took.
     return attempt(replace(last, reason=last.reason + failures))
-
-
-def _open_checked(
-    model: Model,
-    choice: BackendChoice,
-    options: EngineOptions,
-    reference: Reference | None,
-    progress: Progress,
-) -> OpenedBackend:
-    opened = loader_of(choice.backend).open(model, choice, options, progress)
-    try:
-        if reference:
-            reference.compare(opened.backend, choice)
-    except BaseException:
-        opened.backend.close()
-        raise
-    return opened

@@ -45,12 +45,9 @@ def _named_backend(options: EngineOptions) -> tuple[str, str]:
     backend, reason = options.backend, "it was asked for"
     if backend not in ("auto", *BACKENDS):
         raise MercuryError(f"there is no back end {backend!r}; use {' or '.join(BACKENDS)}")
+    is_sharded = options.tensor_parallel_size > 1 and backend != "tensorrt"
     implied = (
-        (
-            options.tensor_parallel_size > 1 and backend != "tensorrt",
-            "torch",
-            "tensor_parallel_size above 1",
-        ),
+        (is_sharded, "torch", "tensor_parallel_size above 1"),
         (options.kernels != "auto", "torch", "the setting kernels"),
         (options.plans is not None, "tensorrt", "the setting plans"),
     )
@@ -66,7 +63,7 @@ def _on_gpu(
     options: EngineOptions, model: Model | None, gpus: tuple[Gpu, ...], reason: str
 ) -> list[BackendChoice]:
     """This order holds until `timing.fastest_first` has compared the first of each back end."""
-    *paged, plain = loader_of("torch").choices(model, options, gpus, reason)
+    *triton, plain = loader_of("torch").choices(model, options, gpus, reason)
     try:
         reason = f"{plain.reason}; TensorRT can take the model"
         compiled = loader_of("tensorrt").choices(model, options, gpus, reason)
@@ -76,9 +73,10 @@ def _on_gpu(
             raise MercuryError("its plans would not hold a canvas as long as max_model_len")
     except MercuryError as error:
         return [
-            replace(c, reason=f"{c.reason}; not tensorrt, because {error}") for c in (*paged, plain)
+            replace(c, reason=f"{c.reason}; not tensorrt, because {error}")
+            for c in (*triton, plain)
         ]
-    return [*paged, *compiled, plain]
+    return [*triton, *compiled, plain]
 
 
 def _on_cpu(options: EngineOptions, model: Model | None, reason: str) -> list[BackendChoice]:

@@ -18,7 +18,7 @@ from mercury_engines.backends.torch.backend import TorchBackend, read_weight
 from mercury_engines.errors import MercuryError
 from mercury_engines.models.denoiser import Block, Slot
 from mercury_engines.models.model import Model
-from mercury_engines.progress import Progress, silent
+from mercury_engines.progress import Progress, by_name, silent
 
 TOLERANCES = {"fp32": 0.01, "bf16": 0.25, "int8": 0.45, "fp8": 0.45, "int4": 0.45, "mixed": 0.45}
 """The error allowed in the median row of logits, relative to the spread of that row."""
@@ -69,6 +69,7 @@ class Reference:
         prefix = _EVEN_PREFIX if self._model.config.routing_block else _PREFIX
         slots = range(backend.kv_cache.page_size, backend.kv_cache.page_size + prefix)
         until = [end] * (end - prefix)
+        block = Span(tokens[prefix:], range(prefix, end), until, _PAGES, prefix)
         first = (
             Span.causal(tokens[:prefix], _PAGES, 0)
             if through_cache
@@ -77,7 +78,6 @@ class Reference:
         hidden, kv = backend.forward([first])
         backend.kv_cache.commit(kv, slots, range(prefix))
         if through_cache:
-            block = Span(tokens[prefix:], range(prefix, end), until, _PAGES, prefix)
             for _ in range(3):  # The third run replays a CUDA graph, if the back end uses them.
                 last = backend.forward([block]).hidden
             hidden = torch.cat([hidden, last])
@@ -87,7 +87,6 @@ class Reference:
             outputs["the denoiser"] = self._draft(backend, hidden[prefix - 1], denoiser.block_size)
         if self._model.dflash_checkpoint:
             assert isinstance(backend, DFlashBackend)
-            block = Span(tokens[prefix:], range(prefix, end), until, _PAGES, prefix)
             outputs["the drafter"] = backend.draft_head(backend.denoise_block([block])).cpu()
         backend.kv_cache.clear(_PAGES)
         return outputs
@@ -106,12 +105,11 @@ class StreamedWeights(Mapping[str, Tensor]):
 
     def __init__(self, model: Model, device: torch.device, progress: Progress = silent) -> None:
         self._names = model.shapes
-        done: set[str] = set()
+        on_read = by_name(progress, "Computing reference outputs", len(model.shapes))
 
         @lru_cache(maxsize=2)
         def read(name: str) -> Tensor:
-            done.add(name)
-            progress("Computing reference outputs", len(done), len(model.shapes))
+            on_read(name)
             return read_weight(model, name, torch.float32, device)
 
         self._read = read

@@ -90,9 +90,8 @@ def _timed(
 ) -> float | None:
     """Returns None for a back end that does not work now."""
     try:
-        return step_seconds(
-            loader_of(choice.backend).open(model, choice, options, progress).backend, options
-        )
+        loader = loader_of(choice.backend)
+        return step_seconds(loader.open(model, choice, options, progress).backend, options)
     except Exception as error:  # A compiler, a driver or a kernel may raise anything.
         logger.warning(
             "Cannot time %s (each start tries it, unless you set backend): %s", choice, error
@@ -110,9 +109,8 @@ def step_seconds(backend: Backend, options: EngineOptions) -> float:
 
     def seconds(batch: int) -> float:
         started = time.perf_counter()
-        backend.head(backend.forward([span] * batch).hidden)[
-            0, 0
-        ].item()  # `item` waits for the GPU.
+        # `item` waits for the GPU.
+        backend.head(backend.forward([span] * batch).hidden)[0, 0].item()
         return time.perf_counter() - started
 
     return statistics.geometric_mean(

@@ -17,7 +17,7 @@ from mercury_engines.files import (
     require_writable,
     write_json,
 )
-from mercury_engines.models.sources.hub import weight_files
+from mercury_engines.models.sources.hub import METADATA, weight_files
 from mercury_engines.models.sources.source import MANIFEST
 
 _WORK = "work"
@@ -25,7 +25,6 @@ _WORK_VERSION = 1
 _JOB = "job.json"
 _LOCK = "lock"
 _BASE = "base"
-_BASE_METADATA = ("*.json", "*.jinja", "merges.txt")
 
 
 class Workspace:
@@ -72,7 +71,7 @@ class Workspace:
     def keep_base(self, folder: Path) -> str:
         """Links or copies a local base model into the output, to make it movable. Returns the subfolder."""
         (self.output / _BASE).mkdir(exist_ok=True)
-        metadata = (path for pattern in _BASE_METADATA for path in folder.glob(pattern))
+        metadata = (path for pattern in METADATA for path in folder.glob(pattern))
         for path in {*weight_files(folder), *metadata}:
             with replacing(self.output / _BASE / path.name) as scratch:
                 scratch.unlink(missing_ok=True)

@@ -116,9 +116,8 @@ def _matmul(
                 levels *= steps
             if KIND == "fp8" and input_scale is None:
                 levels = levels.to(inputs.dtype)
-            if (
-                input_scale is not None
-            ):  # Hopper sums fp8 products in too few bits for a long total.
+            if input_scale is not None:
+                # Hopper sums fp8 products in too few bits for a long total.
                 total = tl.dot(levels, inputs, total, max_num_imprecise_acc=TILE_WIDTH)
             else:
                 total = tl.dot(levels, inputs, total, input_precision="ieee")

@@ -151,7 +151,7 @@ class DFlashConfig:
 
     @property
     def num_drafts(self) -> int:
-        return self.block_size - (not self.shifted)
+        return self.block_size if self.shifted else self.block_size - 1
 
 
 def read_config(folder: Path) -> DecoderConfig:

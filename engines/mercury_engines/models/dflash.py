@@ -55,14 +55,16 @@ def sequential_heads(ops: Ops[T], config: DFlashConfig, states: T, previous: T) 
     if config.markov_rank:
         latent = ops.embed("drafter.markov_embed", previous)
         outputs["bias"] = ops.linear("drafter.markov_head", latent)
-        features += [latent] * config.confidence_reads_markov
+        if config.confidence_reads_markov:
+            features.append(latent)
     if config.has_confidence:
         outputs["confidence"] = ops.linear("drafter.confidence", ops.concat(features))
     return outputs
 
 
 def sequential_outputs(config: DFlashConfig) -> list[str]:
-    return ["bias"] * bool(config.markov_rank) + ["confidence"] * config.has_confidence
+    heads = {"bias": config.markov_rank, "confidence": config.has_confidence}
+    return [name for name, is_there in heads.items() if is_there]
 
 
 def dflash_shapes(config: DFlashConfig) -> Shapes:
@@ -88,6 +90,9 @@ def dflash_shapes(config: DFlashConfig) -> Shapes:
         shapes["markov_embed.weight"] = (own.vocab_size, rank)
         shapes["markov_head.weight"] = (config.vocab_size, rank)
     if config.has_confidence:
-        shapes["confidence.weight"] = (1, hidden + rank * config.confidence_reads_markov)
+        shapes["confidence.weight"] = (
+            1,
+            hidden + rank if config.confidence_reads_markov else hidden,
+        )
         shapes["confidence.bias"] = (1,)
     return {f"drafter.{name}": shape for name, shape in shapes.items()}

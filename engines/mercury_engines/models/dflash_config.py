@@ -97,7 +97,7 @@ def _standard_keys(
         raw["num_hidden_layers"], raw["num_target_layers"]
     )
     # These layouts index transformers' `hidden_states`, whose last entry is after the final norm.
-    states = [layer + 1 + (layer + 1 >= num_layers) for layer in layers]
+    states = [layer + 2 if layer + 1 >= num_layers else layer + 1 for layer in layers]
     defaults = {"block_size": 16, "sample_from_anchor": kind == _DEEPSPEC}
     return stored, defaults | raw | {"target_states": states}
 

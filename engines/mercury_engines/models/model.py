@@ -141,9 +141,8 @@ class Model:
             stored = self._quantised_source(name)
             if isinstance(stored, ImportedCheckpoint):
                 kind = stored.precision_of(name) if precision in MAX_LEVEL else None
-                total += (
-                    packed_bytes(kind, shape) if kind else (float_bytes or 2) * math.prod(shape)
-                )
+                floats = (float_bytes or 2) * math.prod(shape)
+                total += packed_bytes(kind, shape) if kind else floats
             elif packed := stored and stored.packed(name):
                 total += packed.nbytes
             elif not stored and (kind := self._load_precision(name, precision)):

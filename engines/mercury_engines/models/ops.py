@@ -61,11 +61,8 @@ class Ops(Protocol[T]):
     def route(self, module: str, x: T, moe: MoeConfig) -> tuple[T, T]:
         """Returns each row's experts and their weights, both `[tokens, top_k]`. It always computes in fp32."""
 
-    def mix(self, x: T, experts: T, weights: T, run: "Callable[[Ops[T], T], T]") -> T:
-        """Returns the weighted sum of each row's experts, `[tokens, hidden]`. Only chosen experts are computed.
-
-        `run` computes one expert. It gets an `Ops` whose `linear` uses that expert's weights, and its rows.
-        """
+    def mix(self, x: T, experts: T, weights: T, run: "RunExpert[T]") -> T:
+        """Returns the weighted sum of each row's experts, `[tokens, hidden]`. Only chosen ones are run."""
 
     # The rest are composed of the operations above. A back end with fused kernels overrides them.
     # `into` names a module whose `linear` will take the result unchanged, so that a kernel may prepare for it.
@@ -85,3 +82,7 @@ class Ops(Protocol[T]):
         if is_normed:
             q, k = self.norm(f"{layer}.q_norm", q), self.norm(f"{layer}.k_norm", k)
         return self.attend(cache_layer, q, k, v)
+
+
+RunExpert = Callable[[Ops[T], T], T]
+"""Computes one expert, given an `Ops` whose `linear` uses that expert's weights, and its rows."""

@@ -25,8 +25,8 @@ def read_rope(config: Mapping[str, Any], head_size: int) -> Rope:
     fraction = declared.get("partial_rotary_factor") or config.get("partial_rotary_factor", 1.0)
     if kind == "proportional":  # The pairs span the whole head, but the slowest are not rotated.
         rotated, factor = int(fraction * head_size // 2), declared.get("factor", 1.0)
-        unscaled = [(p < rotated) * theta ** (-2 * p / head_size) for p in range(head_size // 2)]
-        return Rope(tuple(frequency / factor for frequency in unscaled))
+        scaled = (theta ** (-2 * pair / head_size) / factor for pair in range(head_size // 2))
+        return Rope(tuple(each if pair < rotated else 0.0 for pair, each in enumerate(scaled)))
     size = int(head_size * fraction)
     unscaled = [theta ** (-2 * pair / size) for pair in range(size // 2)]
     if kind in ("default", "dynamic"):  # Dynamic scaling starts only past the trained length.

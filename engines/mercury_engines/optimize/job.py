@@ -16,6 +16,7 @@ from mercury_engines.engine import Engine
 from mercury_engines.errors import MercuryError
 from mercury_engines.files import read_json, write_json
 from mercury_engines.models.model import Model
+from mercury_engines.models.sources.hub import METADATA
 from mercury_engines.models.sources.source import (
     DENOISER_WEIGHTS,
     MANIFEST,
@@ -52,7 +53,7 @@ _MIN_PROMPTS, _MAX_PROMPTS = 32, 128
 # The weights times the prompts that two cores calibrate in about 25 minutes.
 _CPU_WEIGHT_PROMPTS = 50 * 10**9
 _RESIDUAL_SHARE = 0.005  # The share of a size limit that is reserved for low-rank residuals.
-_COPIED = ("*.json", "*.jinja", "merges.txt", "LICENSE*", "NOTICE*")
+_COPIED = (*METADATA, "LICENSE*", "NOTICE*")
 
 Report = dict[str, Any]
 
@@ -121,10 +122,8 @@ class _Job:
         gpus = [] if options.get("device") == "cpu" else devices.visible_gpus()
         self._device = gpus[0].device if gpus else CPU
         self._candidates = _candidates(model, target.precision)
-        chosen = {*self._candidates, "embed"}
-        rest = (
-            name for name in model.canonical_names if name.removesuffix(".weight") not in chosen
-        )
+        chosen = {f"{module}.weight" for module in (*self._candidates, "embed")}
+        rest = set(model.canonical_names) - chosen
         self._fixed_bytes = _denoiser_bytes(model) + sum(model.read(name).nbytes for name in rest)
         smallest = sum(options[0].nbytes for options in self._candidates.values())
         self._min_bytes = self._fixed_bytes + smallest
@@ -149,10 +148,10 @@ class _Job:
             module: [o._replace(loss=losses.get(module, {}).get(o.precision, 0.0)) for o in options]
             for module, options in self._candidates.items()
         }
-        is_int4 = target.precision == "int4"
-        default_bytes = self._min_bytes * (1 + _INT4_EXTRA * is_int4)
+        extra, residuals = (_INT4_EXTRA, _RESIDUAL_SHARE) if target.precision == "int4" else (0, 0)
+        default_bytes = self._min_bytes * (1 + extra)
         max_bytes = target.max_bytes or (math.inf if target.max_rise else default_bytes)
-        room = max_bytes * (1 - _RESIDUAL_SHARE * is_int4) - self._fixed_bytes
+        room = max_bytes * (1 - residuals) - self._fixed_bytes
         max_loss = _BUDGET_SHARE * (target.max_rise or 0) / _RISE_PER_DIVERGENCE
         tries = []
         for _ in range(_MAX_TRIES):
@@ -185,9 +184,8 @@ class _Job:
         """Answers the prompts, and returns the calibration samples and the held-out samples."""
         model, progress = self._model, self._progress
         options = dict(self._options)
-        if (
-            self._device == CPU
-        ):  # The default KV cache would hold only a few of a large model's answers.
+        if self._device == CPU:
+            # The default KV cache would hold only a few of a large model's answers.
             context = options["max_model_len"]
             affordable = _SAMPLING_CACHE_BYTES // (4 * model.config.cache_width)
             options["kv_cache_tokens"] = max(context, min(affordable, BATCH * context))
@@ -257,11 +255,10 @@ def _candidates(model: Model, lowest: str) -> ModuleOptions:
     for name, shape in model.shapes.items():
         if is_matmul(name, shape) and not name.startswith("denoiser."):
             ladder = _LADDERS[lowest if can_quantise(lowest, name, shape) else "int8"]
-            copies = 1 + (name == "head.weight" and not model.config.tied_head)
-            candidates[name.removesuffix(".weight")] = [
-                PrecisionOption(p, copies * (packed_bytes(p, shape) + 4 * (p == "fp8")), 0.0)
-                for p in ladder
-            ]
+            copies = 2 if name == "head.weight" and not model.config.tied_head else 1
+            sizes = {p: packed_bytes(p, shape) + (4 if p == "fp8" else 0) for p in ladder}
+            options = [PrecisionOption(p, copies * size, 0.0) for p, size in sizes.items()]
+            candidates[name.removesuffix(".weight")] = options
     return candidates
 
 

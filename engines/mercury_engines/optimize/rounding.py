@@ -2,7 +2,7 @@
 
 The method is GPTQ (Frantar et al., 2022), with tokens weighted by their effect on the loss as in GuidedQuant
 (Kim et al., 2025), and earlier layers' error corrected as in QEP (Arai and Ichikawa, 2025). Weights are
-`[outputs, inputs]`. Weights and inputs are already Hadamard-rotated (see `models.packed`).
+`[outputs, inputs]`. Weights and inputs are already Hadamard-rotated (see `weights.packed`).
 """
 
 import math
@@ -37,7 +37,7 @@ class Curvature:
             strip = slice(at, at + _STRIP)
             hessian[strip, at:] = self._weighted[:, strip].T @ inputs[:, at:]
         # An expert may have seen few tokens. The fewer it saw, the less they are trusted.
-        damping = max(_DAMPING, is_expert * size / len(inputs))
+        damping = max(_DAMPING, size / len(inputs)) if is_expert else _DAMPING
         hessian.diagonal().add_(damping * float(hessian.trace()) / size + 1e-30)
         # The root is `[inputs, inputs]` and upper triangular, with `root @ root.T == hessian`.
         root = torch.linalg.cholesky(hessian.flip(0, 1)).flip(0, 1)
@@ -91,9 +91,8 @@ def rounded(
         carried = weighted[start:end].addmm_(root[:start, start:end].T, errors[:start])
         block = columns[start:end].addmm(within.T, carried)
         if precision == "int4":
-            scales += [scales_for(block.T, precision, within.diagonal() ** -2)[:, 0]] * (
-                group // GROUP
-            )
+            scale = scales_for(block.T, precision, within.diagonal() ** -2)[:, 0]
+            scales += [scale] * (group // GROUP)
         elif not scales:
             change = 0.0 if correction is None else curvature.over_root(correction)
             scales.append(scales_for(weight + change, precision)[:, 0])

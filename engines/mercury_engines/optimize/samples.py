@@ -71,9 +71,10 @@ def sample_of(
         tokens[at] = rng.randrange(config.vocab_size) if mask_id is None else mask_id
     until = [end] * end
     if method != "masked":
-        grid = Grid(decoding.block_size or 1, start * decoding.blocks_from_prompt, causal=False)
+        origin = start if decoding.blocks_from_prompt else 0
+        grid = Grid(decoding.block_size or 1, origin, causal=False)
         opened = grid.block_start(start) if decoding.causal_context else 0
         until = [at + 1 if at < opened else min(end, grid.visible_until(at)) for at in range(end)]
     added = torch.zeros(len(answer), config.hidden_size) if method == "uniform" else None
-    rows = [at - decoding.shifted for at in masked]
+    rows = [at - 1 for at in masked] if decoding.shifted else masked
     return Sample(Span(tokens, range(end), until, [], 0, added), rows, targets)

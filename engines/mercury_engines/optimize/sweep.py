@@ -11,7 +11,7 @@ from torch import Tensor
 
 from mercury_engines.backends.torch.ops import TorchOps
 from mercury_engines.models.model import Model
-from mercury_engines.models.ops import Ops
+from mercury_engines.models.ops import RunExpert
 from mercury_engines.models.weights.packed import (
     MAX_LEVEL,
     Packed,
@@ -51,13 +51,7 @@ class _VisitingOps(TorchOps):
         exact, own = x.chunk(2)
         return torch.cat([exact @ weight.T, own @ self._visit(module, None, weight, own, exact).T])
 
-    def mix(
-        self,
-        x: Tensor,
-        experts: Tensor,
-        weights: Tensor,
-        run: Callable[[Ops[Tensor], Tensor], Tensor],
-    ) -> Tensor:
+    def mix(self, x: Tensor, experts: Tensor, weights: Tensor, run: RunExpert[Tensor]) -> Tensor:
         """Runs each half's experts separately: the halves may be routed differently, so rows do not pair up."""
         if not self._is_paired:
             return super().mix(x, experts, weights, run)
@@ -94,12 +88,8 @@ def estimate_losses(
         cost = curvature.cost(is_propagated=module != "head") / 2
         for precision in MAX_LEVEL:
             if can_quantise(precision, f"{module}.weight", weight.shape):
-                noise = (
-                    (round_to_nearest(rows, precision).dequantised() - hadamard_rotate(rows))
-                    .square()
-                    .sum()
-                )
-                share = float(noise / rows.square().sum().clamp(min=1e-30))
+                error = round_to_nearest(rows, precision).dequantised() - hadamard_rotate(rows)
+                share = float(error.square().sum() / rows.square().sum().clamp(min=1e-30))
                 losses[module][precision] += share * cost
         return weight
 
@@ -134,11 +124,8 @@ class _Rounder:
         self.progress("Rounding", len(self.results), len(self.precisions) - 1)
         if precision == "bf16":
             return weight
-        inputs, target, stats = (
-            hadamard_rotate(x),
-            hadamard_rotate(weight),
-            self.sensitivity.get(module),
-        )
+        inputs, target = hadamard_rotate(x), hadamard_rotate(weight)
+        stats = self.sensitivity.get(module)
         curvature = _curvature(stats, expert, inputs)
         correction = (
             None if exact is None else curvature.correction(target, hadamard_rotate(exact - x))
@@ -178,10 +165,8 @@ def round_all(
         if precision in (None, "bf16"):
             weights[name] = weight.bfloat16() if precision else weight
         elif weight.dim() == 3:
-            each = (
-                results.get(i) or round_to_nearest(one, precision) for i, one in enumerate(weight)
-            )
-            weights[name] = Packed.stacked(list(each))
+            each = [results.get(i) or round_to_nearest(w, precision) for i, w in enumerate(weight)]
+            weights[name] = Packed.stacked(each)
         else:  # The embedding and head round to nearest: in a lookup, propagated error would not cancel.
             weights[name] = results.get(None) or round_to_nearest(weight, precision)
     return weights

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from mercury_engines.backends.cuda.graph_runner import GraphCall
 from tests.support import kernels
 from tests.support.pretend_flash import pretend_flash
 
@@ -44,7 +45,8 @@ def test_two_flash_attn_calls_merge_into_the_reference(monkeypatch, single_block
 
     def packing(spans, page_size):
         arrays = kernels.padded(spans, page_size)  # This has more padding spans than a real pass.
-        assert ("first" in FlashAttention.pack(spans, page_size, False).arrays) == single_blocks
+        call = FlashAttention.pack(GraphCall("", (), 0, {}, {}, {}), spans, page_size, False)
+        assert ("first" in call.arrays) == single_blocks
         return arrays | {"first": arrays["pad"][:, 0]} if single_blocks else arrays
 
     kernels.check_attention(

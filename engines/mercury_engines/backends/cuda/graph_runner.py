@@ -14,7 +14,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from mercury_engines.backends.base import CapturableCall
+from mercury_engines.backends.base import Backend, CapturableCall
 from mercury_engines.backends.cuda.packing import MAX_CAPTURED_ROWS, bucket
 from mercury_engines.backends.kv_cache import ALIGNMENT, aligned_zeros
 from mercury_engines.tensors import HostArrays, pinned_for
@@ -215,6 +215,22 @@ class GraphRunner:
             return None
         self.counts.captures += 1
         return graph
+
+
+class GraphBackend(Backend):
+    """A back end that replays its calls as CUDA graphs."""
+
+    graph_runner: GraphRunner
+
+    @property
+    def graph_failures(self) -> int:
+        return self.graph_runner.counts.failures
+
+    def close(self) -> None:
+        self.graph_runner.drop_graphs()
+
+    def run(self, call: CapturableCall) -> Tensor:
+        return self.graph_runner.run_capturable(call)
 
 
 def _with_last_row_repeated(array: NDArray[Any]) -> NDArray[Any]:

@@ -184,9 +184,8 @@ class NativeBackend(Backend):
         arrays: list[NDArray[Any]] = [*integers, *rotation(position_ids, attention.rope), gain]
         counts = len(spans), attention.num_heads, len(attention.rope.frequencies)
         addresses = [self.kv_cache.address, *(array.ctypes.data for array in arrays)]
-        return _PassLayout(
-            np.array([*addresses, *counts, self._limits.ctypes.data], np.int64), arrays
-        )
+        struct = np.array([*addresses, *counts, self._limits.ctypes.data], np.int64)
+        return _PassLayout(struct, arrays)
 
 
 def _aligned_bytes(size: int) -> NDArray[np.uint8]:

@@ -19,7 +19,7 @@ class NativeKVCache(KVCache):
     ) -> None:
         # In int8, each head's levels in a page are followed by their scales, of two bytes a token.
         heads, size = layer_heads[0]
-        stored = [(heads, size + 2 * int8)] * len(layer_heads)
+        stored = [(heads, size + 2 if int8 else size)] * len(layer_heads)
         super().__init__(stored, num_pages, PAGE_SIZE, torch.int8 if int8 else torch.float16)
         (planes,), self._dtype = self._runs, torch.float16
         levels, scales = planes.flatten(-2).tensor_split([PAGE_SIZE * size], dim=-1)

@@ -1,6 +1,6 @@
 """Records the decoder's operations as instructions for the native kernels."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import accumulate
 from typing import NoReturn
 
@@ -11,7 +11,7 @@ from mercury_engines.backends.native.lora import FACTORS_WIDTH
 from mercury_engines.backends.native.program import Opcode, Program, Value
 from mercury_engines.backends.native.weights import WeightFiles
 from mercury_engines.models.config import MoeConfig
-from mercury_engines.models.ops import Ops
+from mercury_engines.models.ops import Ops, RunExpert
 from mercury_engines.models.weights.adapters import adaptable
 from mercury_engines.models.weights.packed import Packed, hadamard_rotate, round_to_nearest
 
@@ -112,13 +112,9 @@ class NativeOps(Ops[Value]):
         weights = self._emit(code, Value.new(count), logits, bias, rule, size=moe.routing_block)
         return weights, weights
 
-    def mix(
-        self, x: Value, experts: Value, weights: Value, run: Callable[[Ops[Value], Value], Value]
-    ) -> Value:
-        total, instructions = (
-            self._emit(Opcode.ZERO, Value.new(x.width)),
-            self._program.instructions,
-        )
+    def mix(self, x: Value, experts: Value, weights: Value, run: RunExpert[Value]) -> Value:
+        total = self._emit(Opcode.ZERO, Value.new(x.width))
+        instructions = self._program.instructions
         start = len(instructions)
         self._emit(Opcode.EXPERTS, weights)
         # `x` is an operand only so that its memory is not reused before the last expert has read it.
@@ -127,12 +123,10 @@ class NativeOps(Ops[Value]):
         return total
 
     def _low_rank(self, down: Tensor, up: Tensor, is_rotated: bool, x: Value) -> Value:
-        if (
-            not is_rotated
-        ):  # These are zero points, which must stay as they are. Each expert has its own.
-            return self._float_matmul(
-                up, self._float_matmul(down.expand(*up.shape[:-2], -1, -1), x)
-            )
+        if not is_rotated:
+            # These are zero points, which must stay as they are. Each expert has its own.
+            by_expert = down.expand(*up.shape[:-2], -1, -1)
+            return self._float_matmul(up, self._float_matmul(by_expert, x))
         # This is a small residual, so rounding it to int8 loses next to nothing.
         reduced = self._matmul(round_to_nearest(hadamard_rotate(down.float()), "int8"), x)
         return self._matmul(round_to_nearest(up, "int8"), reduced)

@@ -15,7 +15,7 @@ from mercury_engines.backends.onnx.attention import PagedAttention
 from mercury_engines.backends.onnx.writer import GraphWriter
 from mercury_engines.models.config import MoeConfig
 from mercury_engines.models.model import Model
-from mercury_engines.models.ops import Ops
+from mercury_engines.models.ops import Ops, RunExpert
 from mercury_engines.models.weights.adapters import adaptable
 from mercury_engines.models.weights.packed import Packed
 from mercury_engines.options import Variant
@@ -130,7 +130,7 @@ class OnnxOps(Ops[str]):
         logits = self._graph.node("Gemm", self._graph.cast(x, torch.float32), weight, transB=1)
         return moe_nodes.route(self._graph, logits, moe, bias, scales)
 
-    def mix(self, x: str, experts: str, weights: str, run: Callable[[Ops[str], str], str]) -> str:
+    def mix(self, x: str, experts: str, weights: str, run: RunExpert[str]) -> str:
         def in_body(body: GraphWriter, expert: str, rows: str) -> str:
             expert_ops = copy.copy(self)
             expert_ops._graph, expert_ops._expert = body, expert

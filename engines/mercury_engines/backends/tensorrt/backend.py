@@ -8,8 +8,14 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from mercury_engines.backends.base import Activations, Backend, CapturableCall, Span
-from mercury_engines.backends.cuda.graph_runner import GraphCall, GraphRunner, Launch, Prepare
+from mercury_engines.backends.base import Activations, Span
+from mercury_engines.backends.cuda.graph_runner import (
+    GraphBackend,
+    GraphCall,
+    GraphRunner,
+    Launch,
+    Prepare,
+)
 from mercury_engines.backends.cuda.packing import (
     PassShape,
     Rotation,
@@ -30,7 +36,7 @@ from mercury_engines.models.denoiser import Block, Slot
 from mercury_engines.tensors import to_device_of
 
 
-class TensorRtBackend(Backend):
+class TensorRtBackend(GraphBackend):
     """Splits each call into passes that fit the plans' optimisation profiles, and runs them as CUDA graphs."""
 
     def __init__(
@@ -56,16 +62,6 @@ class TensorRtBackend(Backend):
             config.layer_heads, num_pages, PAGE_SIZE, self._dtype, devices, spec.variant.int8_cache
         )
         self._planes = self.kv_cache.by_graph_input()
-
-    @property
-    def graph_failures(self) -> int:
-        return self.graph_runner.counts.failures
-
-    def close(self) -> None:
-        self.graph_runner.drop_graphs()
-
-    def run(self, call: CapturableCall) -> Tensor:
-        return self.graph_runner.run_capturable(call)
 
     def forward(self, spans: Sequence[Span]) -> Activations:
         outputs = {"hidden": self._config.hidden_size, "kv": self._config.cache_width}

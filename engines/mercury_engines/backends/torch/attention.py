@@ -1,13 +1,11 @@
 """Attention on a GPU, through our Triton kernel."""
 
-from collections.abc import Hashable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
 
-import numpy as np
-from numpy.typing import NDArray
 from torch import Tensor
 
 from mercury_engines.backends.base import Span
+from mercury_engines.backends.cuda.graph_runner import GraphCall
 from mercury_engines.backends.cuda.packing import Rotation, pack_ragged, padded_rows
 from mercury_engines.backends.kv_cache import KVCache
 from mercury_engines.kernels.attention import paged_attention
@@ -19,15 +17,6 @@ from mercury_engines.models.weights.packed import MAX_HADAMARD_BLOCK
 from mercury_engines.tensors import power_of_two
 
 _PAGE_TABLE_BYTES = 2**21  # Only used entries are uploaded, so spare ones cost no time.
-
-
-class PackedPass(NamedTuple):
-    """A pass's spans, as the fields of `GraphCall` that depend on the attention kernel."""
-
-    key: Hashable
-    rows: int
-    arrays: dict[str, NDArray[np.int64]]
-    capacity: int = 0
 
 
 class PassAttention:
@@ -46,12 +35,14 @@ class PassAttention:
         self._kv = packed["kv"].split(widths, dim=1) if "kv" in packed else None
 
     @staticmethod
-    def pack(spans: Sequence[Span], page_size: int, has_windows: bool) -> PackedPass:
+    def pack(call: GraphCall, spans: Sequence[Span], page_size: int, windows: bool) -> GraphCall:
+        """Completes the call of a pass with its spans. `windows` says whether any layer has one."""
         rows = padded_rows(sum(len(span.tokens) for span in spans))
-        arrays = pack_ragged(spans, rows, page_size, has_windows)
+        arrays = pack_ragged(spans, rows, page_size, windows)
         # Spans that share a prefix may list more pages than the KV cache has.
         capacity = max(_PAGE_TABLE_BYTES, power_of_two(arrays["page_table"].nbytes))
-        return PackedPass((rows, len(arrays["length"]), capacity), rows, arrays, capacity)
+        key = (call.key, rows, len(arrays["length"]), capacity)
+        return call._replace(key=key, rows=rows, arrays=arrays, capacity=capacity)
 
     def stores_operand(self, cache_layer: int) -> bool:
         """Whether the layer's attention can also store its result for a quantised matmul."""

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mercury_engines.backends.base import Activations, CapturableCall, Span
-from mercury_engines.backends.cuda.graph_runner import GraphCall, GraphRunner, Launch
+from mercury_engines.backends.base import Activations, Span
+from mercury_engines.backends.cuda.graph_runner import GraphBackend, GraphCall, GraphRunner, Launch
 from mercury_engines.backends.layout import conditioning_of
 from mercury_engines.backends.lora import LoraBatch, adapters_of
 from mercury_engines.backends.torch.attention import PassAttention
@@ -26,7 +26,7 @@ from mercury_engines.models.ops import Ops
 Network = Callable[[Ops[Tensor], Mapping[str, Tensor]], Tensor]
 
 
-class CudaBackend(TorchBackend):
+class CudaBackend(TorchBackend, GraphBackend):
     """Replaces `TorchBackend`'s operations with Triton kernels, and replays its passes as CUDA graphs."""
 
     def __init__(
@@ -48,16 +48,6 @@ class CudaBackend(TorchBackend):
         self._attention = attention
         self._has_windows = any(kind.window for kind in model.config.attention)
         self.graph_runner = GraphRunner(gpu.device, dtype, cuda_graphs)
-
-    @property
-    def graph_failures(self) -> int:
-        return self.graph_runner.counts.failures
-
-    def close(self) -> None:
-        self.graph_runner.drop_graphs()
-
-    def run(self, call: CapturableCall) -> Tensor:
-        return self.graph_runner.run_capturable(call)
 
     def forward(self, spans: Sequence[Span]) -> Activations:
         config = self._config
@@ -95,7 +85,6 @@ class CudaBackend(TorchBackend):
         outputs: Mapping[str, int],
         norm_eps: float = 0.0,
     ) -> list[Tensor]:
-        packed = self._attention.pack(spans, self.kv_cache.page_size, self._has_windows)
         adapters, owners = adapters_of(spans)
         factors = self._factors(adapters)  # A captured launch keeps them alive.
 
@@ -108,6 +97,8 @@ class CudaBackend(TorchBackend):
             return launch
 
         tensors = {**inputs, "owners": owners} if adapters else inputs
-        key = (packed.key, *(adapter.digest for adapter in adapters))
-        call = GraphCall(graph, key, packed.rows, packed.arrays, tensors, outputs, packed.capacity)
+        call = GraphCall(
+            graph, tuple(adapter.digest for adapter in adapters), 0, {}, tensors, outputs
+        )
+        call = self._attention.pack(call, spans, self.kv_cache.page_size, self._has_windows)
         return self.graph_runner.run(call, sum(len(span.tokens) for span in spans), prepare)

@@ -10,8 +10,9 @@ from flash_attn import flash_attn_with_kvcache
 from torch import Tensor
 
 from mercury_engines.backends.base import Span
+from mercury_engines.backends.cuda.graph_runner import GraphCall
 from mercury_engines.backends.cuda.packing import PassShape, pack
-from mercury_engines.backends.torch.attention import PackedPass, PassAttention
+from mercury_engines.backends.torch.attention import PassAttention
 from mercury_engines.kernels.hadamard import Operand
 from mercury_engines.models.config import AttentionConfig
 
@@ -20,13 +21,13 @@ class FlashAttention(PassAttention):
     """Pads each span to the longest, and calls flash-attn in place of our kernel."""
 
     @staticmethod
-    def pack(spans: Sequence[Span], page_size: int, has_windows: bool) -> PackedPass:
+    def pack(call: GraphCall, spans: Sequence[Span], page_size: int, windows: bool) -> GraphCall:
         """If every span is one block, the arrays include `first`: the row at which each span starts."""
         shape = PassShape.of(spans, page_size).bucketed()
         arrays = pack(spans, shape, page_size)
         if all(span.visible_until[0] == span.visible_until[-1] for span in spans):
             arrays["first"] = arrays["pad"][:, 0].copy()
-        return PackedPass((shape, *arrays), shape.tokens, arrays)
+        return call._replace(key=(call.key, shape, *arrays), rows=shape.tokens, arrays=arrays)
 
     def stores_operand(self, cache_layer: int) -> bool:
         return False

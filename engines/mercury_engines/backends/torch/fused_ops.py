@@ -1,7 +1,6 @@
 """The decoder's operations as Triton kernels."""
 
 import copy
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -15,7 +14,7 @@ from mercury_engines.kernels import matmul, rows
 from mercury_engines.kernels.hadamard import NO_OPERAND, Operand
 from mercury_engines.kernels.launch import Target
 from mercury_engines.models.config import MoeConfig
-from mercury_engines.models.ops import Ops
+from mercury_engines.models.ops import RunExpert
 from mercury_engines.models.weights.packed import Packed
 
 _CUBLAS_ROWS = 17  # From this many rows, cuBLAS is faster than our kernel on unquantised weights.
@@ -79,13 +78,7 @@ class FusedOps(TorchOps):
             bias = bias + beyond_capacity(scores + bias, moe)
         return routing.route(logits, bias, gains, moe, self._target)
 
-    def mix(
-        self,
-        x: Tensor,
-        experts: Tensor,
-        weights: Tensor,
-        run: Callable[[Ops[Tensor], Tensor], Tensor],
-    ) -> Tensor:
+    def mix(self, x: Tensor, experts: Tensor, weights: Tensor, run: RunExpert[Tensor]) -> Tensor:
         grouped = copy.copy(self)
         grouped._tiles = tiles = routing.tile_by_expert(experts, self._num_experts, self._target)
         expert_outputs = run(grouped, x.index_select(0, tiles.sources))

@@ -4,13 +4,11 @@ from dataclasses import replace
 from importlib import util
 
 from mercury_engines.backends import memory
-from mercury_engines.backends.base import Backend
 from mercury_engines.backends.choice import BackendChoice
 from mercury_engines.backends.loader import BackendLoader, OpenedBackend, precision_for
 from mercury_engines.backends.parallel.leader import ShardedBackend
 from mercury_engines.backends.parallel.shard import require_divisible
-from mercury_engines.backends.torch.backend import TorchBackend
-from mercury_engines.backends.torch.placement import backend_kwargs, open_torch, place_layers
+from mercury_engines.backends.torch.placement import open_torch, spread_by_layer
 from mercury_engines.backends.torch.rank import TorchRank
 from mercury_engines.devices import AMPERE, Gpu
 from mercury_engines.errors import MercuryError
@@ -55,7 +53,7 @@ class TorchLoader(BackendLoader):
         except MercuryError:
             if len(choice.gpus) < 2:
                 raise
-            return OpenedBackend(_spread_by_layer(model, choice, options), choice)
+            return OpenedBackend(spread_by_layer(model, choice, options), choice)
         return OpenedBackend(open_torch(model, choice, options, num_pages, gpu), choice)
 
 
@@ -83,12 +81,3 @@ def _kernels_obstacle(
     if model and model.denoiser:
         return "its pages are too long for the denoiser's window"
     return None
-
-
-def _spread_by_layer(model: Model, choice: BackendChoice, options: EngineOptions) -> Backend:
-    dtype = memory.dtype_of(choice)
-    num_pages = memory.pages_for(memory.cpu_cache_tokens(model, choice, options), choice)
-    free = [memory.gpu_budget(gpu, gpu.free_bytes(), options) for gpu in choice.gpus]
-    devices = place_layers(model, dtype, num_pages * memory.PAGE_SIZE, free, choice.precision)
-    kwargs = backend_kwargs(choice, options)
-    return TorchBackend(model, num_pages, memory.PAGE_SIZE, dtype, devices, **kwargs)

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from mercury_engines.backends.lora import LoraBatch
 from mercury_engines.models.config import AttentionConfig, MoeConfig
-from mercury_engines.models.ops import Ops
+from mercury_engines.models.ops import Ops, RunExpert
 from mercury_engines.models.weights.packed import Packed, hadamard_rotate
 from mercury_engines.tensors import to_device_of
 
@@ -115,16 +115,11 @@ class TorchOps(Ops[Tensor]):
             weights = weights * self._dense(f"{module}.scale")[experts]
         return experts, weights * moe.scale
 
-    def mix(
-        self,
-        x: Tensor,
-        experts: Tensor,
-        weights: Tensor,
-        run: Callable[[Ops[Tensor], Tensor], Tensor],
-    ) -> Tensor:
+    def mix(self, x: Tensor, experts: Tensor, weights: Tensor, run: RunExpert[Tensor]) -> Tensor:
         total, expert_ops = torch.zeros_like(x, dtype=torch.float32), copy.copy(self)
-        for expert_ops._expert in experts.unique().tolist():
-            rows, ranks = (experts == expert_ops._expert).nonzero(as_tuple=True)
+        for expert in experts.unique().tolist():
+            expert_ops._expert = expert
+            rows, ranks = (experts == expert).nonzero(as_tuple=True)
             total.index_add_(0, rows, run(expert_ops, x[rows]) * weights[rows, ranks, None])
         return total.to(x.dtype)
 

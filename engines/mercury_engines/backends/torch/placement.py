@@ -27,8 +27,6 @@ def place_layers(
 ) -> list[torch.device]:
     """Assigns a device to each layer and its KV cache. Weights outside the layers go with the first layer."""
     config = model.config
-    if not free_bytes:
-        return [CPU] * config.num_layers
     weights = partial(model.nbytes, precision, dtype.itemsize)
     sizes = [
         weights(f"layers.{index}.") + dtype.itemsize * 2 * layer.kv_width * cache_tokens
@@ -50,8 +48,13 @@ def place_layers(
     return devices
 
 
-def backend_kwargs(choice: BackendChoice, options: EngineOptions) -> dict[str, Any]:
-    return {"precision": choice.precision, "int8_cache": options.variant.int8_cache}
+def spread_by_layer(model: Model, choice: BackendChoice, options: EngineOptions) -> TorchBackend:
+    dtype, int8 = memory.dtype_of(choice), options.variant.int8_cache
+    num_pages = memory.pages_for(memory.cpu_cache_tokens(model, choice, options), choice)
+    free = [memory.gpu_budget(gpu, gpu.free_bytes(), options) for gpu in choice.gpus]
+    devices = place_layers(model, dtype, num_pages * memory.PAGE_SIZE, free, choice.precision)
+    sizes = (num_pages, memory.PAGE_SIZE, dtype)
+    return TorchBackend(model, *sizes, devices, precision=choice.precision, int8_cache=int8)
 
 
 def open_torch(
@@ -63,7 +66,8 @@ def open_torch(
     wrap: Wrap | None = None,
 ) -> TorchBackend:
     sizes = (num_pages, memory.page_size(choice), memory.dtype_of(choice))
-    kwargs: dict[str, Any] = backend_kwargs(choice, options) | {"wrap": wrap}
+    int8 = options.variant.int8_cache
+    kwargs: dict[str, Any] = {"precision": choice.precision, "int8_cache": int8, "wrap": wrap}
     if gpu is None or choice.kernels == "plain":
         devices = [gpu.device if gpu else CPU] * model.config.num_layers
         return TorchBackend(model, *sizes, devices, **kwargs)

@@ -1,6 +1,5 @@
 """A tensor-parallel rank on torch, which adds the all-reduces around its operations."""
 
-from collections.abc import Callable
 from typing import Any, cast
 
 from torch import Tensor
@@ -10,7 +9,7 @@ from mercury_engines.backends.parallel.group import Group
 from mercury_engines.backends.parallel.rank import Rank
 from mercury_engines.backends.parallel.shard import ROW_PARALLEL, VOCAB_PARALLEL
 from mercury_engines.backends.torch.placement import open_torch
-from mercury_engines.models.ops import Ops
+from mercury_engines.models.ops import Ops, RunExpert
 
 
 class TorchRank(Rank):
@@ -43,12 +42,6 @@ class _AllReduceOps:
         y = self._ops.linear(module, x)
         return self._group.all_reduce(y) if module.rsplit(".", 1)[-1] in ROW_PARALLEL else y
 
-    def mix(
-        self,
-        x: Tensor,
-        experts: Tensor,
-        weights: Tensor,
-        run: Callable[[Ops[Tensor], Tensor], Tensor],
-    ) -> Tensor:
+    def mix(self, x: Tensor, experts: Tensor, weights: Tensor, run: RunExpert[Tensor]) -> Tensor:
         """`run` gets the unwrapped operations, so that all the experts share one all-reduce."""
         return self._group.all_reduce(self._ops.mix(x, experts, weights, run))

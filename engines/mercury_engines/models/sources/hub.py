@@ -40,8 +40,8 @@ def download(repo: str, revision: str | None, *, weights: bool, offline: bool) -
     from huggingface_hub import constants
 
     require_writable(Path(constants.HF_HUB_CACHE), "set HF_HOME to a writable folder")
-    # Weights must match the metadata that is cached, even if the branch has moved since.
     try:
+        # Weights must match the metadata that is cached, even if the branch has moved since.
         return _fetch(repo, folder.name if folder else revision, weights)
     except MercuryError:
         raise
@@ -93,12 +93,8 @@ def _fetch(repo: str, revision: str | None, weights: bool) -> Path:
     for name in (*_OPTIONAL_FILES, *_FETCHED_LAST):
         fetch_if_there(name)
     if folder is None:
-        cause = (
-            NO_GGUF
-            if "gguf" in repo.lower()
-            else "found no config.json; check the name and revision"
-        )
-        raise MercuryError(f"{repo}: {cause}")
+        cause = "found no config.json; check the name and revision"
+        raise MercuryError(f"{repo}: {NO_GGUF if 'gguf' in repo.lower() else cause}")
     if weights:
         shards = [path.name for path in weight_files(folder)]
         if (folder / "mercury.json").exists():

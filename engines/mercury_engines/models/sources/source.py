@@ -194,15 +194,9 @@ def _read_quantisation(path: Path) -> Quantisation | None:
     raw = read_json(path)
     require_version(raw, QUANTISATION_VERSION, path)
     try:
-        original = BaseReference(**raw["original"])
-        found = Quantisation(
-            raw["name"],
-            raw["precision"],
-            tuple(raw["kinds"]),
-            original,
-            raw["merged"],
-            raw.get("merged_digest"),
-        )
+        kinds, original = tuple(raw["kinds"]), BaseReference(**raw["original"])
+        adapter = raw["merged"], raw.get("merged_digest")
+        found = Quantisation(raw["name"], raw["precision"], kinds, original, *adapter)
         if unknown := {found.precision, *found.kinds} - {"mixed", "bf16", "int8", "fp8", "int4"}:
             raise TypeError(f"no precision is called {unknown.pop()}")
     except (KeyError, TypeError) as error:

@@ -17,9 +17,8 @@ from mercury_engines.models.ops import Shapes
 from mercury_engines.models.sources.hub import NO_GGUF, weight_files
 from mercury_engines.models.sources.imported_format import ADVICE
 
-_SAMPLE_SIZE = (
-    1024  # A fingerprint hashes this many elements from the start, middle and end of each tensor.
-)
+# A fingerprint hashes this many elements from the start, middle and end of each tensor.
+_SAMPLE_SIZE = 1024
 _MISMATCH = "check that the config and the weights come from the same model"
 FLOAT_DTYPES = ("F16", "BF16", "F32", "F64")
 _SCALE = re.compile(r"scales?(_inv|_2)?$|zero_point$|qzeros$|\.SCB$")
@@ -117,9 +116,8 @@ class Checkpoint:
         for name in sorted(self._files.shapes.keys() - read):
             if _SCALE.search(name) and not self._is_needless(name):
                 parents = {name[: dot.start()] for dot in re.finditer(r"\.", name)}
-                if (
-                    parents & modules
-                ):  # A part that is not run, such as a vision tower, may have any.
+                # A part that is not run, such as a vision tower, may have any.
+                if parents & modules:
                     raise MercuryError(f"in {folder}, {name} would not be applied; {advice}")
 
     def _float_parts(self) -> list[str]:
@@ -160,10 +158,6 @@ class Checkpoint:
         digest = hashlib.sha256()
         for part in self._all_parts():
             flat = self._files.read(part).flatten()
-            for sample in (
-                flat[:_SAMPLE_SIZE],
-                flat[len(flat) // 2 :][:_SAMPLE_SIZE],
-                flat[-_SAMPLE_SIZE:],
-            ):
-                digest.update(sample.float().numpy().tobytes())
+            for start in (0, len(flat) // 2, -_SAMPLE_SIZE):
+                digest.update(flat[start:][:_SAMPLE_SIZE].float().numpy().tobytes())
         return digest.hexdigest()[:32]

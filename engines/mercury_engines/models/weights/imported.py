@@ -152,16 +152,11 @@ class ImportedCheckpoint(Checkpoint):
         return scale.endswith(_OF_ACTIVATIONS) or super()._is_needless(scale)
 
     def _all_parts(self) -> list[str]:
-        return [
-            name
-            for part in super()._all_parts()
-            for kind in (_VALUES, _SCALES, _ZEROS, _GROUPS)
-            if (
-                name := self._find(part, kind)
-                if part in self._layouts
-                else kind is _VALUES and part
-            )
-        ]
+        names: list[str] = []
+        for part in super()._all_parts():
+            found = (self._find(part, kind) for kind in (_VALUES, _SCALES, _ZEROS, _GROUPS))
+            names += filter(None, found) if part in self._layouts else [part]
+        return names
 
     def _find(self, part: str, suffixes: tuple[str, ...]) -> str | None:
         names = (f"{part.removesuffix('.weight')}.{suffix}" for suffix in suffixes)

@@ -138,7 +138,7 @@ def pack_nibbles(nibbles: Tensor) -> Tensor:
 
 def to_levels(x: Tensor, precision: str) -> Tensor:
     limit = MAX_LEVEL[precision]
-    clamped = x.clamp(-limit - (precision == "int4"), limit)
+    clamped = x.clamp(-limit - 1 if precision == "int4" else -limit, limit)
     return clamped.to(STORAGE_DTYPES["fp8"]).to(x.dtype) if precision == "fp8" else clamped.round_()
 
 
