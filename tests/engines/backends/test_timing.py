@@ -7,7 +7,7 @@ import pytest
 from mercury_engines import Engine
 from mercury_engines.backends import timing
 from mercury_engines.backends.tensorrt.backend import TensorRtBackend
-from tests.engines.backends.test_tensorrt_plugin import SMALL, small  # noqa: F401
+from tests.engines.backends.tensorrt.test_plugin import SMALL, small  # noqa: F401
 from tests.support.pretend_tensorrt import pretend_tensorrt
 
 
