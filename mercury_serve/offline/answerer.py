@@ -5,7 +5,7 @@ import random
 import threading
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
@@ -85,7 +85,8 @@ def sample_row(raw: bool, fields: Json) -> RowRequest:
 class RowAnswerer:
     """Any number of rows may be given at once. They enter the engine as it has room."""
 
-    def __init__(self, config: WorkerConfig) -> None:
+    def __init__(self, config: WorkerConfig, rung: Callable[[], str]) -> None:
+        """`rung` gives that of a row which starts now."""
         from mercury_engines.models.model import Model
         from mercury_serve.replica.loading import load_engine, start_async_engine
 
@@ -102,7 +103,7 @@ class RowAnswerer:
         self._slots = asyncio.Semaphore(
             settings.max_sequences + max(2, settings.max_sequences // 4)
         )
-        self.rung, self.running = config.quality, 0
+        self._rung, self.running = rung, 0
 
     async def answer(self, row: RowRequest, number: int) -> tuple[str, Outcome]:
         """Returns the rung at which the row ran, and its outcome."""
@@ -110,9 +111,9 @@ class RowAnswerer:
         try:
             requests = task.requests(row)
         except ApiError as error:
-            return self.rung, Outcome.of(error)
+            return self._rung(), Outcome.of(error)
         async with self._slots:
-            self.running, rung = self.running + 1, self.rung
+            self.running, rung = self.running + 1, self._rung()
             outcomes = [
                 await answer(partial(self._resolve, each, rung, number)) for each in requests
             ]
@@ -130,7 +131,7 @@ class BlockingAnswerer:
     """A `RowAnswerer` with an event loop of its own, so that any thread may call it, also in a notebook."""
 
     def __init__(self, config: WorkerConfig) -> None:
-        self._answerer, self._config = RowAnswerer(config), config
+        self._answerer, self._config = RowAnswerer(config, lambda: config.quality), config
         self._numbers = count()
         self._loop: asyncio.AbstractEventLoop | None = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()

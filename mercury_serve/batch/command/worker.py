@@ -24,7 +24,8 @@ class BatchWorker:
 
     def __init__(self, config: WorkerConfig, call_coordinator: CallCoordinator) -> None:
         self._config, self._call_coordinator = config, call_coordinator
-        self._answerer = RowAnswerer(config)
+        self._rung = config.quality
+        self._answerer = RowAnswerer(config, lambda: self._rung)
         self._report_lock = asyncio.Lock()
         self._totals = Counter(rows=1, prompts=1, answers=1)  # Uncached tokens, for `_speeds`.
 
@@ -54,7 +55,7 @@ class BatchWorker:
         answerer = self._answerer
         async with self._report_lock:
             running = min(answerer.running, self._config.settings.max_sequences)
-            answerer.rung = await self._call_coordinator(
+            self._rung = await self._call_coordinator(
                 "report", answerer.name, rows, running, self._speeds()
             )
 
