@@ -20,7 +20,7 @@ from mercury_engines.errors import MercuryError
 
 logger = logging.getLogger(__name__)
 
-_MAP_FIXED = 0x10
+_MAP_FIXED, _MAP_FAILED = 0x10, -1
 _SIGACTION_BYTES = 256  # More than a `struct sigaction` takes.
 
 
@@ -63,11 +63,11 @@ class _File:
             return 0
         ranges = [line.split()[0].split(b"-") for line in lines if line.endswith(b" " + name)]
         flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED
-        return sum(
+        results = [
             libc.mmap(*map(ctypes.c_int64, (start, end - start, mmap.PROT_READ, flags, -1, 0)))
-            != -1
             for start, end in ((int(low, 16), int(high, 16)) for low, high in ranges)
-        )
+        ]
+        return len(results) - results.count(_MAP_FAILED)
 
 
 _open_files: weakref.WeakSet[_File] = weakref.WeakSet()

@@ -57,12 +57,9 @@ class QdqOps(OnnxOps):
 
     def _packed_matmul(self, name: str, packed: Packed, x: str) -> str:
         """Records standard nodes, which a compiler fuses into one kernel that reads the quantised weight."""
+        graph = self._graph
         # A stack of experts is stored as one matrix, with their outputs side by side.
-        graph, levels, steps = (
-            self._graph,
-            packed.levels().flatten(0, -2).T,
-            packed.scales.flatten(0, -2),
-        )
+        levels, steps = packed.levels().flatten(0, -2).T, packed.scales.flatten(0, -2)
         if packed.precision == "int4":
             values = graph.constant(
                 name,
@@ -70,9 +67,8 @@ class QdqOps(OnnxOps):
                 TensorProto.INT4,
             )
             size = packed.group_size
-            scales = graph.constant(
-                f"{name}_scale", lambda: steps[:, :: size // GROUP].T.to(self._dtype)
-            )
+            by_group = steps[:, :: size // GROUP].T
+            scales = graph.constant(f"{name}_scale", lambda: by_group.to(self._dtype))
             weight = graph.node("DequantizeLinear", values, scales, axis=0, block_size=size)
         else:
             values = graph.constant(name, lambda: levels)
