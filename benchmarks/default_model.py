@@ -19,7 +19,7 @@ from mercury_engines import Engine, Sampling
 from mercury_serve.bench.load import RequestTiming
 from mercury_serve.bench.report import tokens_per_step
 from mercury_serve.config import Settings
-from mercury_serve.replica.evaluation import TrialRunner
+from mercury_serve.replica.evaluation import PinnedPolicy
 from mercury_serve.replica.loading import load_engine
 from mercury_serve.replica.profile import profile_of
 from mercury_serve.text.datasets import read_rows
@@ -106,16 +106,16 @@ class Benchmark:
         report, settings = {}, Settings(model=self.model, self_check=False)
         for path, batch in product(self.files, (1, 8)):
             engine, prompts = load_engine(settings, ModelText.load(settings)), self.prompts(path)
-            TrialRunner(engine, profile_of(engine, settings), self.text.tokenizer.decode)
-            engine.generate(prompts[:1], Sampling(max_new_tokens=1))  # Any shared prefix is cached.
-            spent = timed_calls(engine.loop.backend)
-            drafter = engine.loop.drafter
-            drafting = (
-                timed_calls(drafter.model.backend) if drafter and drafter.model else Counter()
+            generate = partial(
+                engine.generate, policy=PinnedPolicy(profile_of(engine, settings), [])
             )
+            generate(prompts[:1], Sampling(max_new_tokens=1))  # Any shared prefix is cached.
+            spent = timed_calls(engine.loop.backend)
+            draft = engine.loop.draft
+            drafting = timed_calls(draft.backend) if draft else Counter()
             began, results = time.perf_counter(), []
             for start in range(0, len(prompts), batch):
-                results += engine.generate(prompts[start : start + batch], self.greedy)
+                results += generate(prompts[start : start + batch], self.greedy)
             seconds = time.perf_counter() - began
             spent["draft model"] = drafting.total()
             spent["Python"] = seconds - spent.total()

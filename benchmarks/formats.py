@@ -72,8 +72,8 @@ class Benchmark:
         self.rows = [json.loads(line) for line in path.read_text().splitlines()][:rows]
         settings = Settings()
         text = ModelText.load(settings)
-        self.engine = load_engine(settings, text)
-        self.model = ServedModel(settings, text, start_async_engine(self.engine, settings, text))
+        self.engine = start_async_engine(load_engine(settings, text), settings, text)
+        self.model = ServedModel(settings, text, self.engine)
 
     async def ask(self, api: type[Handler[Any]], **fields: Any) -> tuple[Json, float]:
         started = time.perf_counter()
@@ -125,7 +125,7 @@ class Benchmark:
 
     async def cost(self) -> Json:
         """Each answer under a schema, then as many tokens without one, both at a fixed width."""
-        policy, report = self.engine.loop.policy, {}
+        policy, report = self.engine.controller, {}
         decide = policy.decide
         for width, shows_example in product((0, 3), (True, False)):
             policy.decide = lambda views, width=width: [

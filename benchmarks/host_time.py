@@ -23,13 +23,17 @@ from mercury_engines.backends.cuda.packing import pack_ragged, padded_rows
 from mercury_engines.backends.kv_cache import KVCache
 from mercury_engines.backends.memory import PAGE_SIZE
 from mercury_engines.benchmark.shapes import SHAPES
+from mercury_engines.drafters.base import LoadedModel
+from mercury_engines.drafters.composite import CompositeDrafter
 from mercury_engines.methods.factory import make_method
 from mercury_engines.models.model import Model
 from mercury_engines.models.sources.source import ModelSource
 from mercury_engines.runtime.loop import StepLoop
-from mercury_engines.runtime.overlap import OverlapTuner
+from mercury_engines.runtime.overlapped_loop import OverlappedLoop
+from mercury_engines.runtime.scheduler import SchedulerConfig
 from mercury_engines.sample.table import CONFIDENCE, TOKEN, SampledRow
 from mercury_engines.state.limits import read_limits
+from mercury_engines.state.pages import PageAllocator
 from mercury_engines.state.request import EngineRequest
 
 PROMPT_TOKENS, STEPS = 256, 600
@@ -92,15 +96,19 @@ def h100_seconds(tokens: int) -> float:
 def measure(model: Model, batch: int, sampling: Sampling, has_gpu: bool, overlaps: bool) -> str:
     """A step is one advance of every sequence, which under overlap takes two passes."""
     backend, limits = SimulatedBackend(batch * 512), read_limits(model.source)
-    method = make_method("block", model, backend, limits)
-    loop = StepLoop(backend, method, limits, "", max_sequences=batch, chunk_size=2048)
+    allocator = PageAllocator(backend.kv_cache.num_pages, backend.kv_cache.page_size)
+    loaded = LoadedModel(model, backend, allocator, limits)
+    method, kind = (
+        make_method("block", loaded, CompositeDrafter([])),
+        OverlappedLoop if overlaps else StepLoop,
+    )
+    loop = kind(backend, method, limits, allocator, SchedulerConfig(batch, 2048), "")
     for index in range(batch):
         loop.add(EngineRequest(str(index), [index + 10] * PROMPT_TOKENS, sampling))
     for _ in range(batch):
         loop.step()
     if has_gpu:
         backend.pass_seconds = h100_seconds
-    loop.overlap = OverlapTuner() if overlaps else None
     started, advances = time.perf_counter(), 0
     while advances < STEPS * batch:
         advances += len(loop.step())

@@ -3,6 +3,7 @@
 They keep text and time out of the engine. Torch is not imported, so controllers and simulators can use them.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, Protocol
@@ -81,23 +82,45 @@ class StepReport:
     sequences: Sequence[SequenceStep] = ()
 
 
+class CascadePlan(NamedTuple):
+    """A policy's choices for a model whose draft model can write alone."""
+
+    draft_policy: "StepPolicy"
+    draft_share: float = 0.5
+    """The share of time that the draft model gets while both have work."""
+    hand_overs: Sequence[str] = ()
+    """The ids of the requests to move to the draft model before the step."""
+
+
 class StepPolicy(Protocol):
     """Chooses each sequence's width and rung before a step, and is told afterwards what the step cost."""
 
     def decide(self, sequences: Sequence[SequenceView]) -> Sequence[Decision]:
         """Returns one decision for each sequence, in order."""
 
-    def observe(self, report: StepReport) -> None: ...
+    def observe(self, report: StepReport) -> None:
+        return
+
+    def spare_positions(self, taken: int) -> float:
+        """Given the positions that other requests take in a step, returns how many background work may add."""
+        return math.inf
+
+    def prefill_limit(self, request_id: str) -> float:
+        """Returns the most prefill in a step that includes this request's long prompt."""
+        return math.inf
+
+    def plan_cascade(self) -> CascadePlan:
+        return CascadePlan(self)
 
 
-class FullWidth:
+class FullWidth(StepPolicy):
     """The default policy, which drafts as many tokens as are allowed, whatever they cost."""
 
     def decide(self, sequences: Sequence[SequenceView]) -> Sequence[Decision]:
         return [Decision(sequence.max_width, rung=sequence.rung) for sequence in sequences]
 
-    def observe(self, report: StepReport) -> None:
-        """There is nothing to learn."""
+
+FULL_WIDTH = FullWidth()
 
 
 class Constraint(Protocol):

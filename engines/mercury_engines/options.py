@@ -1,5 +1,6 @@
 """The engine's options, with their defaults and checks. Torch is not imported, so settings can use them."""
 
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -45,12 +46,18 @@ class EngineOptions:
     cache_dir: Path | None = None
     plans: Path | None = None
     kv_cache_dtype: str = "auto"
+    adapters: Mapping[str, str | Path] | None = None
+    adapter_dir: Path | None = None
     max_adapters: int = 8
+    token_editing: bool | None = None
+    mask_token_id: int | None = None
+    stop_token_ids: Iterable[int] | None = None
+    self_check: bool | None = None
+    """By default, a back end is checked only on a GPU."""
 
     # These are filled in once the model is known. `context` is the resolved `max_model_len`.
     method: str = ""
     context: int = 1
-    has_adapters: bool = False
     reserved_bytes: int = 0
     """Memory that is not in use yet but will be, such as a draft model's KV cache."""
 
@@ -67,6 +74,10 @@ class EngineOptions:
             raise MercuryError(f"kernels must be auto, {choices}, not {self.kernels!r}")
         if self.kv_cache_dtype not in ("auto", "int8"):
             raise MercuryError(f"kv_cache_dtype must be auto or int8, not {self.kv_cache_dtype!r}")
+
+    @property
+    def has_adapters(self) -> bool:
+        return bool(self.adapters or self.adapter_dir)
 
     @property
     def variant(self) -> Variant:

@@ -60,16 +60,21 @@ def _download(settings: Settings) -> dict[str, Any]:
 
 
 def _build(settings: Settings, target: str | None, output: Path | None) -> dict[str, Any]:
-    from mercury_serve.replica.loading import build_ahead
+    from mercury_engines.prepare import builds
+    from mercury_serve.replica.loading import calibration_text, plan_for
 
+    plan = plan_for(settings, settings.source(), settings.draft_source())
     with progress_display() as progress:
-        prepared = build_ahead(settings, progress, target, output)
-    folder = prepared.folder
+        if target is None and output is None:
+            built = builds.build(plan, calibration_text(settings), progress)
+        else:
+            built = builds.compile_plans(plan, calibration_text(settings), progress, target, output)
+    folder = built.folder
     return {
         "model": settings.model,
-        "backend": prepared.choice.backend,
-        "precision": prepared.choice.precision,
-        "target": prepared.target,
+        "backend": built.choice.backend,
+        "precision": built.choice.precision,
+        "target": built.target,
         "folder": folder and str(folder),
         "bytes": sum(path.stat().st_size for path in folder.iterdir()) if folder else 0,
     }

@@ -80,44 +80,39 @@ def _examine_model(settings: Settings, report: dict[str, Any]) -> None:
     from mercury_engines.backends import builds
     from mercury_engines.backends.loader import loader_of
     from mercury_engines.backends.selection import candidates
-    from mercury_engines.models.model import Model
-    from mercury_engines.models.sources.drafts import require_compatible, with_drafter
     from mercury_engines.models.sources.hub import NotDownloadedError
     from mercury_engines.models.sources.source import locate
-    from mercury_engines.runtime.adapter_cache import AdapterCache
-    from mercury_serve.replica.loading import options_for, quantised_folder
+    from mercury_engines.prepare.calibration import quantised_folder
+    from mercury_serve.replica.loading import engine_options, plan_for
     from mercury_serve.replica.profile import read_calibration
 
     cache_dir = builds.cache_root(settings.cache_dir)
     report.update(cache_dir=str(cache_dir), model=settings.model, downloaded=False, built=False)
-    model = draft = None
+    source = draft = None
     with suppress(NotDownloadedError):
-        model = Model(settings.source(offline=True))
+        source = settings.source(offline=True)
     with suppress(NotDownloadedError):
         draft = settings.draft_source(offline=True)
-    report["downloaded"] = model is not None and (draft is not None or settings.drafter is None)
-    if model and (quantised := quantised_folder(settings, model)) and quantised.exists():
-        model = Model(locate(quantised))
-    if model and draft:
-        model = Model(with_drafter(model.source, draft))
-        if not model.dflash_checkpoint:
-            require_compatible(model.source, draft)
-    engine_options = options_for(settings, model)
-    report["method"] = engine_options.method or None
-    if model and report["downloaded"]:
-        AdapterCache(model, settings.adapter_paths, settings.max_adapters)  # Checks the adapters.
-        calibration = read_calibration(settings, model.fingerprint, engine_options.method)
+    report["downloaded"] = source is not None and (draft is not None or settings.drafter is None)
+    plan = plan_for(settings, source, draft) if source else None
+    if plan and (quantised := quantised_folder(plan)) and quantised.exists():
+        plan = plan.with_weights(locate(quantised))
+    model, planned = (plan.model, plan.options) if plan else (None, engine_options(settings))
+    report["method"] = planned.method or None
+    if plan and report["downloaded"]:
+        plan.open_adapters()
+        calibration = read_calibration(settings, plan.model.fingerprint, planned.method)
         report["calibrated"] = calibration is not None
-    choice, *fallbacks = candidates(engine_options, model)
+    choice, *fallbacks = candidates(planned, model)
     loader = loader_of(choice.backend)
     report.update(
         backend=choice.backend,
         precision=choice.precision,
-        kernels=loader.kernels(choice, engine_options),
+        kernels=loader.kernels(choice, planned),
         reason=choice.reason,
         fallbacks=list(map(str, fallbacks)),
     )
-    report["built"] = loader.is_built(model, choice, engine_options)
+    report["built"] = loader.is_built(model, choice, planned)
 
 
 def _version(package: str) -> str | None:

@@ -10,22 +10,30 @@ from mercury_engines.models.sources.source import DEFAULT_MODEL, SMALL_MODEL
 from mercury_serve.cli.output import note, progress_display
 from mercury_serve.config import Settings
 
+# Ray's processes, a gateway, and a replica before it loads a model.
+_RAY_BYTES = 1_400_000_000
+
 
 def prepare_locally(settings: Settings, with_ray: bool = True) -> Settings:
     """Downloads and builds the model, and returns settings whose paths are absolute for Ray's processes."""
-    from mercury_serve.replica.loading import prepare_to_serve
+    from mercury_engines.prepare.builds import prepare_to_serve
+    from mercury_serve.replica.loading import plan_to_serve
+    from mercury_serve.replica.profile import read_calibration
     from mercury_serve.text.chat.template import template_source
     from mercury_serve.text.model_text import ModelText
     from mercury_serve.text.terms.content_filter import ContentFilter
 
-    note_defaults(ModelText.load(settings).sampling_defaults)
+    text = ModelText.load(settings)
+    note_defaults(text.sampling_defaults)
     if settings.content_filter:
         ContentFilter(settings.content_filter)  # Fails early if its hook cannot be loaded.
     with progress_display() as progress:
-        prepared = prepare_to_serve(settings, progress, with_ray)
-    note(prepared.choice.announcement(prepared.method))
-    note_decoding(settings, prepared.method)
-    note_ladder(settings, prepared.method, prepared.calibrated)
+        plan = plan_to_serve(settings, text, progress)
+        calibration = read_calibration(settings, plan.model.fingerprint, text.method)
+        choice = prepare_to_serve(plan, _RAY_BYTES if with_ray else 0, progress)
+    note(choice.announcement(text.method))
+    note_decoding(settings, text.method)
+    note_ladder(settings, text.method, calibration is not None)
     paths = {name: _absolute(value) for name, value in settings if isinstance(value, Path)}
     update = paths | {
         "model": _resolved(settings.model),

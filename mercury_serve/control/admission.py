@@ -18,7 +18,7 @@ class PredictedTimes(NamedTuple):
     tpot: float
 
 
-class Prediction(NamedTuple):
+class Prognosis(NamedTuple):
     """A request's times with the replica's load as it is, and with none."""
 
     loaded: PredictedTimes
@@ -44,7 +44,7 @@ def allowed_times(state: DeadlineState, now: float) -> PredictedTimes:
     return PredictedTimes(state.first_token_by - now, state.deadline - now, state.tpot)
 
 
-def predict_times(state: DeadlineState, forecast: Forecast, queue: QueueState) -> Prediction:
+def predict_times(state: DeadlineState, forecast: Forecast, queue: QueueState) -> Prognosis:
     rank = state.rank
     slots = forecast.profile.max_sequences
     running = queue.size - len(queue.prefilling)
@@ -77,4 +77,4 @@ def predict_times(state: DeadlineState, forecast: Forecast, queue: QueueState) -
     loaded = PredictedTimes(start, start + _WAIT_MARGIN * wait + length * per_token, per_token)
     prefill = forecast.prefill_seconds(state.prefill_left)
     fastest = min(forecast.token_seconds(name, 1, state.prompt_tokens) for name in rungs)
-    return Prediction(loaded, PredictedTimes(prefill, prefill + length * fastest, fastest))
+    return Prognosis(loaded, PredictedTimes(prefill, prefill + length * fastest, fastest))

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from mercury_engines.hooks import HIGH
+from mercury_engines.hooks import HIGH, CascadePlan
 from mercury_engines.sampling import INSTANT
 from mercury_serve.control.admission import allowed_times, predict_times
 from mercury_serve.control.controller import Controller
@@ -36,8 +36,7 @@ class CascadeController(Controller):
     def __init__(self, profile: ReplicaProfile, clock: Callable[[], float]) -> None:
         super().__init__(profile, clock)
         assert profile.draft is not None
-        self.sibling = self.draft = Controller(profile.draft, clock)
-        self.draft.sibling = self
+        self.sibling = self.draft = Controller(profile.draft, clock, sibling=self)
         self._moved: list[str] = []
         self.draft_share = _SHARE
         """The share of time that the draft model is to get while both models have work."""
@@ -61,16 +60,15 @@ class CascadeController(Controller):
         else:
             super().admit_background(state, rows, due)
 
-    def hand_overs(self) -> list[str]:
-        """Returns the ids of the requests to move to the draft model before the next step."""
+    def plan_cascade(self) -> CascadePlan:
         self._share_time()
         for state in self._at_their_last_chance():
             self.remove(state.id)
             self.draft.enter(_for_draft(state), may_refuse=False)
             self._moved.append(state.id)
         self.draft_share = self._share_needed()
-        moved, self._moved = self._moved, []
-        return [request_id for request_id in moved if request_id in self.draft.states]
+        moved, self._moved = [each for each in self._moved if each in self.draft.states], []
+        return CascadePlan(self.draft, self.draft_share, moved)
 
     def finish(self, request_id: str, ended: bool = False) -> None:
         super().finish(request_id, ended)
@@ -93,9 +91,8 @@ class CascadeController(Controller):
         now = self._clock()
         weight = -math.expm1(min(0.0, self._shared_at - now) / _MEMORY_SECONDS)
         self._shared_at = now
-        self._share_taken += weight * (
-            bool(self.draft.states) * self.draft_share - self._share_taken
-        )
+        share = self.draft_share if self.draft.states else 0.0
+        self._share_taken += weight * (share - self._share_taken)
         self.time_share = 1 - self._share_taken
         self.draft.time_share = _SHARE if self.states else 1.0
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from mercury_engines.hooks import HIGH, Decision, SequenceStep, SequenceView, StepReport
+from mercury_engines.hooks import HIGH, Decision, SequenceStep, SequenceView, StepPolicy, StepReport
 from mercury_engines.sampling import is_below
 from mercury_serve.control.admission import allowed_times, predict_times
 from mercury_serve.control.background import BackgroundBudget
@@ -33,10 +33,15 @@ _PAUSED = Decision(0, paused=True)
 _IN_BACKGROUND = DeadlineState(id="", arrived=0, prompt_tokens=0, max_tokens=0)
 
 
-class Controller:
+class Controller(StepPolicy):
     """The `StepPolicy` of a replica. `load` and `routing_stats` may be called from another thread."""
 
-    def __init__(self, profile: ReplicaProfile, clock: Callable[[], float]) -> None:
+    def __init__(
+        self,
+        profile: ReplicaProfile,
+        clock: Callable[[], float],
+        sibling: "Controller | None" = None,
+    ) -> None:
         self.forecast = Forecast(profile)
         self._clock = clock
         self._rung_names = list(profile.ladder.paces)
@@ -44,7 +49,7 @@ class Controller:
         self._lowered = [Decision(_ANY_WIDTH, 0.0, name) for name in self._rung_names]
         self._width = WidthController(profile.cost)
         self._demand, self._outcomes, self._loss = DemandMeter(), DemandMeter(), DemandMeter()
-        self.sibling: Controller | None = None
+        self.sibling = sibling
         """The controller of another model that takes turns with this one, and leaves it `time_share`."""
         self.time_share = 1.0
         self.states: dict[str, DeadlineState] = {}
@@ -74,10 +79,10 @@ class Controller:
             each for each in self.states.values() if not state.group or each.group != state.group
         )
         is_spent = round(state.due - state.arrived, 6) < _LEAST_OBJECTIVE_SECONDS
-        state.has_begun |= next(others, None) is None and not is_spent
+        state.is_accepted |= next(others, None) is None and not is_spent
         if not state.has_objective:
             self._without_objective[state.id] = state
-        elif may_refuse and not state.has_begun:
+        elif may_refuse and not state.is_accepted:
             predicted = predict_times(state, self.forecast, self.queue_state())
             allowed = allowed_times(state, now)
             if predicted.is_hopeless(allowed):
@@ -187,7 +192,7 @@ class Controller:
         """Returns the ids of the requests whose deadline or TTFT objective passed before they started."""
         now = self._clock()
         waiting = (s for s in self._prefilling.values() if s.last_step is None)
-        return [s.id for s in waiting if not s.has_begun and s.due < now]
+        return [s.id for s in waiting if not s.is_accepted and s.due < now]
 
     def starving(self) -> str | None:
         """Returns a starved request to put first: one at a time, so that a backlog cannot undo priorities."""

@@ -35,7 +35,7 @@ class DeadlineState:
     max_tokens: int
     has_known_length: bool = False
     """The answer's length is known, since nothing but `max_tokens` will end it."""
-    has_begun: bool = False
+    is_accepted: bool = False
     """The request came from a lost replica, or found this one idle, so it is run however late it is."""
 
     # The controller maintains the remaining fields. Rungs are indices into its ladder, best first.

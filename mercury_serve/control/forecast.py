@@ -27,7 +27,7 @@ class ReplicaProfile:
 
     @property
     def rungs(self) -> tuple[str, ...]:
-        return (*self.ladder.paces, *[INSTANT] * bool(self.draft))
+        return (*self.ladder.paces, INSTANT) if self.draft else tuple(self.ladder.paces)
 
 
 class Forecast:

@@ -136,6 +136,6 @@ class Router(Generic[Replica]):
         prefill = max(0.0, view.prefill_until - now)
         prefill += view.uncached(key) * stats.prompt_token_seconds
         is_cold = key.adapter is not None and key.adapter not in view.adapters
-        first = prefill + is_cold * _ADAPTER_SECONDS
+        first = prefill + _ADAPTER_SECONDS if is_cold else prefill
         miss = max(1.0, (first + per_token) / key.ttft, per_token / key.tpot)
         return miss, first + length * per_token

@@ -76,7 +76,7 @@ class WidthController:
         else:
             drafts, min_confidence = self.plan(len(views), keys)
             shared = Decision(0, min_confidence)
-        wanted = [(view.max_width * drafts, view.rung) for view in views]
+        wanted = [(view.max_width if drafts else 0, view.rung) for view in views]
         distinct = {key: replace(shared, width=key[0], rung=key[1]) for key in set(wanted)}
         return [distinct[key] for key in wanted]
 

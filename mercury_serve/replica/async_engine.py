@@ -9,7 +9,7 @@ from contextlib import aclosing, suppress
 from dataclasses import replace
 
 from mercury_engines import RequestError
-from mercury_engines.runtime.loop import StepLoop
+from mercury_engines.runtime.base import Loop
 from mercury_serve.control.forecast import ReplicaProfile
 from mercury_serve.lanes import Lane
 from mercury_serve.protocol.errors import ApiError, engine_stalled, overloaded
@@ -28,7 +28,7 @@ class AsyncEngine:
 
     def __init__(
         self,
-        loop: StepLoop,
+        loop: Loop,
         tokenizer: Tokenizer,
         profile: ReplicaProfile,
         *,

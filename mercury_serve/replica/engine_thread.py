@@ -11,13 +11,11 @@ from functools import partial
 
 from mercury_engines import RequestError
 from mercury_engines.hooks import HIGH, Constraint
-from mercury_engines.runtime.cascade import Cascade
-from mercury_engines.runtime.loop import StepLoop
+from mercury_engines.runtime.base import Loop
 from mercury_engines.sampling import CUSTOM, INSTANT
 from mercury_engines.state.request import EngineRequest, StepOutput
 from mercury_engines.state.sequence import SequenceState
-from mercury_serve.control.cascade import CascadeController, controller_for
-from mercury_serve.control.controller import Controller
+from mercury_serve.control.cascade import controller_for
 from mercury_serve.control.deadline_state import DeadlineState
 from mercury_serve.control.forecast import ReplicaProfile
 from mercury_serve.protocol.errors import (
@@ -44,12 +42,9 @@ logger = logging.getLogger(__name__)
 class EngineThread:
     """Owns the step loop. Other threads only put calls in its inbox, which it runs between steps."""
 
-    def __init__(
-        self, loop: StepLoop, table: TokenTable, profile: ReplicaProfile, name: str
-    ) -> None:
+    def __init__(self, loop: Loop, table: TokenTable, profile: ReplicaProfile, name: str) -> None:
         self._loop = loop
         self.controller = controller_for(profile, time.monotonic)
-        _connect(loop, self.controller)
         self._table = table
         self._name = name
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
@@ -87,15 +82,15 @@ class EngineThread:
                 self._inbox.get()()
             else:
                 self._step()
+            self._loop.audit()
             self.stats = self._snapshot()
 
     def _step(self) -> None:
         self.step_started = started = time.monotonic()
         try:
-            self._hand_over()
             self._expire_and_promote()
             num_streams = sum(state.request.stream for state in self._active.values())
-            for step_output in self._loop.step():
+            for step_output in self._loop.step(self.controller):
                 self._handle_output(step_output, started, num_streams)
         except Exception:
             loop = self._loop
@@ -175,7 +170,7 @@ class EngineThread:
         deadline.cached_tokens = scheduler.num_prefix_cached(sequence)
         deadline.quality = sequence.rung if scheduler is loop.scheduler else INSTANT
         may_be_instant = INSTANT in (deadline.quality, deadline.min_quality)
-        if may_be_instant and isinstance(loop, Cascade) and loop.can_hand_over(sequence):
+        if may_be_instant and loop.draft and loop.can_hand_over(sequence):
             deadline.draft_cached_tokens = loop.draft.scheduler.num_prefix_cached(sequence)
         deadline.generated = deadline.expected = sequence.num_generated
         if sequence.rung == CUSTOM:  # The request sets its own pace, so it is never lowered.
@@ -195,19 +190,12 @@ class EngineThread:
             tpot=objectives.tpot,
             quality=request.sampling.quality or HIGH,
             min_quality=request.min_quality or self.controller.forecast.profile.ladder.floor,
-            has_begun=request.resume is not None,
+            is_accepted=request.resume is not None,
             priority=request.priority,
             prompt_tokens=len(request.prompt),
             max_tokens=request.sampling.max_new_tokens or room,
             has_known_length=request.sampling.ignore_eos and not request.stop,
         )
-
-    def _hand_over(self) -> None:
-        loop, controller = self._loop, self.controller
-        if isinstance(loop, Cascade) and isinstance(controller, CascadeController):
-            for request_id in filter(loop.scheduler.find, controller.hand_overs()):
-                loop.hand_over(request_id)
-            loop.draft_share = controller.draft_share
 
     def _expire_and_promote(self) -> None:
         for request_id in self.controller.expired():
@@ -271,7 +259,7 @@ class EngineThread:
             replica=self._name,
             running=sum(len(each.running) for each in self._loop.schedulers),
             waiting=sum(len(each.waiting) for each in self._loop.schedulers),
-            kv_pages_used=scheduler.allocator.capacity - scheduler.allocator.num_available,
+            kv_pages_used=scheduler.allocator.num_held,
             kv_pages=scheduler.allocator.capacity,
             steps=self._steps,
             preemptions=scheduler.num_preemptions,
@@ -282,11 +270,3 @@ class EngineThread:
             rungs=profile.rungs,
             calibrated=profile.ladder.calibrated,
         )
-
-
-def _connect(loop: StepLoop, controller: Controller) -> None:
-    loop.policy = controller
-    loop.scheduler.spare_positions = controller.spare_positions
-    loop.scheduler.prefill_limit = controller.prefill_limit
-    if isinstance(loop, Cascade) and isinstance(controller, CascadeController):
-        _connect(loop.draft, controller.draft)

@@ -10,14 +10,20 @@ from typing import Any
 
 from mercury_engines import Engine, MercuryError, Sampling
 from mercury_engines.backends import memory
-from mercury_engines.hooks import HIGH, Decision, SequenceStep, SequenceView, StepReport
+from mercury_engines.hooks import (
+    HIGH,
+    CascadePlan,
+    Decision,
+    SequenceStep,
+    SequenceView,
+    StepPolicy,
+    StepReport,
+)
 from mercury_engines.models.model import Model
 from mercury_engines.models.sources.source import locate
 from mercury_engines.optimize import fidelity
 from mercury_engines.optimize.samples import generate_samples
 from mercury_engines.progress import Progress
-from mercury_engines.runtime.cascade import Cascade
-from mercury_engines.runtime.loop import StepLoop
 from mercury_engines.sampling import INSTANT
 from mercury_serve.config import Settings
 from mercury_serve.control.cost import CostTracker, StepSize
@@ -30,13 +36,16 @@ from mercury_serve.text.model_text import ModelText
 from mercury_serve.text.strict import StrictText
 
 
-class _PinnedPolicy:
-    """A step loop's `StepPolicy` that picks widths as a replica does, but keeps each request at its rung."""
+class PinnedPolicy(StepPolicy):
+    """Picks widths as a replica does, but keeps each request at its rung. `costs` learns the steps' times."""
 
-    def __init__(self, loop: StepLoop, profile: ReplicaProfile, steps: list[SequenceStep]) -> None:
+    def __init__(self, profile: ReplicaProfile, steps: list[SequenceStep]) -> None:
         self._width, self._steps = WidthController(profile.cost), steps
         self.costs = CostTracker(profile.cost)
-        loop.policy = self
+        self.draft = PinnedPolicy(profile.draft, steps) if profile.draft else None
+
+    def plan_cascade(self) -> CascadePlan:
+        return CascadePlan(self.draft or self)
 
     def decide(self, sequences: Sequence[SequenceView]) -> Sequence[Decision]:
         return self._width.decide(sequences, sum(s.num_cached for s in sequences))
@@ -48,15 +57,13 @@ class _PinnedPolicy:
 
 
 class TrialRunner:
-    """Times answers. `costs`, and `draft_costs` for a draft model that writes alone, learn the steps' times."""
+    """Times answers."""
 
     def __init__(self, engine: Engine, profile: ReplicaProfile, decode: Decode) -> None:
         self._engine, self._decode = engine, decode
         self._is_strict = StrictText(decode).after(())
         self._steps: list[SequenceStep] = []
-        self.costs, self.draft_costs = _PinnedPolicy(engine.loop, profile, self._steps).costs, None
-        if isinstance(engine.loop, Cascade) and profile.draft:
-            self.draft_costs = _PinnedPolicy(engine.loop.draft, profile.draft, self._steps).costs
+        self.policy = PinnedPolicy(profile, self._steps)
 
     def run(
         self,
@@ -71,10 +78,9 @@ class TrialRunner:
             progress("Prompts", start, len(prompts))
             batch = prompts[start : start + concurrency]
             # Fill the prefix cache first. Otherwise only the first rung would pay for the prefill.
-            for rung in (HIGH, INSTANT) if self.draft_costs else (HIGH,):
-                self._engine.generate(
-                    batch, replace(samplings[rung], max_new_tokens=1, min_tokens=0)
-                )
+            for rung in (HIGH, INSTANT) if self.policy.draft else (HIGH,):
+                one_token = replace(samplings[rung], max_new_tokens=1, min_tokens=0)
+                self._engine.generate(batch, one_token, policy=self.policy)
             for name, sampling in samplings.items():
                 trials[name] += self._timed(batch, sampling)
         progress("Prompts", len(prompts), len(prompts))
@@ -82,11 +88,12 @@ class TrialRunner:
 
     def _timed(self, prompts: Sequence[Sequence[int]], sampling: Sampling) -> list[Trial]:
         self._steps.clear()
-        # The store would draft this rung's answers from the last rung's.
-        if drafter := self._engine.loop.drafter:
-            drafter.store.clear()
+        # Lookup would draft this rung's answers from the last rung's.
+        self._engine.drafter.forget_answers()
         started = time.perf_counter()
-        results = self._engine.generate(prompts, sampling, is_strict=self._is_strict)
+        results = self._engine.generate(
+            prompts, sampling, is_strict=self._is_strict, policy=self.policy
+        )
         per_step = (time.perf_counter() - started) / sum(result.steps for result in results)
         positions = sum(step.positions for step in self._steps) / len(self._steps)
         rows = sum(step.rows for step in self._steps) / len(self._steps)

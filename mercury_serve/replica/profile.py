@@ -13,8 +13,7 @@ from mercury_engines.backends.builds import cache_root
 from mercury_engines.hooks import HIGH
 from mercury_engines.models.model import Model
 from mercury_engines.models.sources.drafts import with_drafter
-from mercury_engines.runtime.cascade import Cascade
-from mercury_engines.runtime.loop import StepLoop
+from mercury_engines.runtime.base import Loop
 from mercury_engines.sampling import INSTANT
 from mercury_serve.config import Settings
 from mercury_serve.control.calibration import Calibration
@@ -33,7 +32,7 @@ _SECONDS_PER_SEQUENCE = 1e-4  # A guess at the step loop's overhead. The first s
 
 def profile_of(engine: Engine, settings: Settings, calibrated: bool = True) -> ReplicaProfile:
     loop = engine.loop
-    fingerprint = loop.model_fingerprint
+    fingerprint = engine.model.fingerprint
     stored = read_calibration(settings, fingerprint, engine.method) if calibrated else None
     method = loop.method
     ladder = (
@@ -42,9 +41,9 @@ def profile_of(engine: Engine, settings: Settings, calibrated: bool = True) -> R
         else Ladder.assumed(engine.method, method.block_size, method.has_ladder)
     )
     profile = _timed(loop, ladder, settings)
-    if not isinstance(loop, Cascade):
+    if loop.draft is None:
         return profile
-    pace = Pace(*(2, 4, 4) if loop.draft.model.denoiser else (1, 1, 1))
+    pace = Pace(2, 4, 4) if loop.draft.method.block_size > 1 else Pace(1, 1, 1)
     assumed = Ladder(
         {HIGH: pace}, batch_paces={HIGH: Pace(1, 1, 1)}, quality={HIGH: ASSUMED_QUALITY[INSTANT]}
     )
@@ -53,10 +52,10 @@ def profile_of(engine: Engine, settings: Settings, calibrated: bool = True) -> R
     )
 
 
-def _timed(loop: StepLoop, ladder: Ladder, settings: Settings) -> ReplicaProfile:
+def _timed(loop: Loop, ladder: Ladder, settings: Settings) -> ReplicaProfile:
     largest = settings.max_sequences * loop.method.block_size
     cost = measure_cost(loop.backend, loop.limits.max_model_len, largest)
-    return ReplicaProfile(cost, ladder, settings.max_sequences, loop.scheduler.chunk_size)
+    return ReplicaProfile(cost, ladder, settings.max_sequences, loop.scheduler.config.chunk_size)
 
 
 def drafter_fingerprint(settings: Settings) -> str | None:

@@ -30,7 +30,7 @@ def pretend_tensorrt(patch, plugins=False):
     Without `plugins`, ours is not offered: it runs in Triton's interpreter, which is slow.
     """
     if not plugins:
-        for user in ("mercury_engines.backends.tensorrt.loader", "mercury_serve.replica.loading"):
+        for user in ("mercury_engines.backends.tensorrt.loader", "mercury_engines.prepare.builds"):
             patch.setattr(f"{user}.takes_plugin", lambda *_: False)
     module = install(
         patch,

@@ -7,8 +7,14 @@ import torch
 
 from mercury_engines.backends.base import Activations, Backend
 from mercury_engines.backends.kv_cache import KVCache, gather_pages
-from mercury_engines.methods.speculative import Drafter, SpeculativeDecoding
+from mercury_engines.drafters.base import Draft, Drafter
+from mercury_engines.drafters.composite import CompositeDrafter
+from mercury_engines.hooks import FULL_WIDTH
+from mercury_engines.methods.speculative import SpeculativeDecoding
+from mercury_engines.methods.verify import Verify
 from mercury_engines.runtime.loop import StepLoop
+from mercury_engines.runtime.scheduler import SchedulerConfig
+from mercury_engines.state.pages import PageAllocator
 from mercury_engines.state.request import Limits
 from mercury_serve.control.cost import CostModel
 from mercury_serve.control.forecast import ReplicaProfile
@@ -69,19 +75,16 @@ class ScriptedBackend(Backend):
 
 
 class PerfectDrafter(Drafter):
-    full_passes = 0
-    settings = ("block_size",)
-
     def __init__(self, backend, block_size):
         self._backend = backend
         self.block_size = block_size
 
-    def draft(self, sequences, decisions):
-        blocks = [[] for _ in sequences]
-        for block, sequence, decision in zip(blocks, sequences, decisions, strict=True):
+    def draft(self, works):
+        drafts = [Draft() for _ in works]
+        for draft, (sequence, decision, _) in zip(drafts, works, strict=True):
             for _ in range(decision.width):
-                block.append(self._backend.next_token(sequence.tokens + block))
-        return blocks
+                draft.add(self._backend.next_token(sequence.tokens + draft.tokens))
+        return drafts
 
 
 def scripted_loop(
@@ -93,13 +96,20 @@ def scripted_loop(
     max_model_len=512,
     max_sequences=64,
     chunk_size=256,
+    kind=StepLoop,
 ):
     backend = ScriptedBackend(script, num_pages, page_size)
-    method = SpeculativeDecoding(PerfectDrafter(backend, drafts) if drafts else None)
-    limits = Limits(VOCAB_SIZE, max_model_len, frozenset([EOS]))
-    return StepLoop(
-        backend, method, limits, "scripted", max_sequences=max_sequences, chunk_size=chunk_size
+    method = (
+        Verify(PerfectDrafter(backend, drafts))
+        if drafts
+        else SpeculativeDecoding(CompositeDrafter([]))
     )
+    limits = Limits(VOCAB_SIZE, max_model_len, frozenset([EOS]))
+    allocator, config = (
+        PageAllocator(num_pages, page_size),
+        SchedulerConfig(max_sequences, chunk_size),
+    )
+    return kind(backend, method, limits, allocator, config, "scripted")
 
 
 def scripted_profile(loop):
@@ -108,11 +118,11 @@ def scripted_profile(loop):
     return ReplicaProfile(CostModel((1, 4096), (1e-3, 1.1e-3), 1e-12), ladder, 64, 256)
 
 
-def run_to_end(loop):
+def run_to_end(loop, policy=FULL_WIDTH):
     """Every update, by request id."""
     updates = {}
     while loop.busy:
-        for update in loop.step():
+        for update in loop.step(policy):
             updates.setdefault(update.request_id, []).append(update)
     return updates
 
@@ -122,4 +132,4 @@ def tokens_of(updates):
 
 
 def all_pages_are_back(loop):
-    return loop.scheduler.allocator.num_available == loop.scheduler.allocator.capacity
+    return loop.scheduler.allocator.num_held == 0

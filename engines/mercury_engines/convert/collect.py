@@ -9,9 +9,12 @@ from torch import Tensor
 
 from mercury_engines.backends.kv_cache import KVCache, gather_pages
 from mercury_engines.convert.examples import Example
+from mercury_engines.drafters.composite import CompositeDrafter
 from mercury_engines.engine import Engine
-from mercury_engines.methods.method import StepResult, StepWork
+from mercury_engines.methods.method import StepResult
 from mercury_engines.methods.speculative import SpeculativeDecoding
+from mercury_engines.runner.work import StepWork
+from mercury_engines.runtime.loop import StepLoop
 from mercury_engines.sample.outputs import SamplerOutput
 from mercury_engines.sampling import Sampling
 from mercury_engines.state.request import EngineRequest
@@ -24,10 +27,14 @@ class _Recorder(SpeculativeDecoding):
     """Autoregressive decoding that records its activations, so that no second forward pass is needed."""
 
     def __init__(self, kv_cache: KVCache, cache_layers: Sequence[int]) -> None:
-        super().__init__(drafter=None)
+        super().__init__(CompositeDrafter([]))
         self._planes = [plane for layer in cache_layers for plane in kv_cache.layers[layer]]
         self._rows: defaultdict[str, list[tuple[Tensor, Tensor, Tensor]]] = defaultdict(list)
-        self.examples: list[Example] = []
+        self._examples: list[Example] = []
+
+    def take_examples(self) -> list[Example]:
+        finished, self._examples = self._examples, []
+        return finished
 
     def update(self, work: StepWork, hidden: Tensor, sampled: SamplerOutput) -> StepResult:
         (row,) = sampled.logits(0, 1)
@@ -43,7 +50,7 @@ class _Recorder(SpeculativeDecoding):
                 kv = torch.stack(planes, dim=1).unflatten(1, (-1, 2)).bfloat16()
                 recorded = (torch.cat(column) for column in zip(*rows, strict=True))
                 tokens = torch.tensor([*sequence.tokens, token])
-                self.examples.append(Example(tokens, kv, *recorded))
+                self._examples.append(Example(tokens, kv, *recorded))
         return advance
 
 
@@ -57,10 +64,10 @@ def collect(
 
     An answer that has ended counts as `answer_tokens` tokens, however short it was.
     """
-    loop, greedy = engine.loop, Sampling(max_new_tokens=answer_tokens, temperature=0)
-    recorder = _Recorder(loop.backend.kv_cache, cache_layers)
+    own, greedy = engine.loop, Sampling(max_new_tokens=answer_tokens, temperature=0)
+    recorder, scheduler = _Recorder(own.backend.kv_cache, cache_layers), own.scheduler
+    loop = StepLoop(own.backend, recorder, own.limits, scheduler.allocator, scheduler.config, "")
     waiting, written, ended = enumerate(prompts), dict[str, int](), 0
-    loop.method, original = recorder, loop.method
     try:
         while ended < len(prompts):
             for index, prompt in islice(waiting, _MAX_IN_FLIGHT - len(written)):
@@ -72,9 +79,7 @@ def collect(
                 if output.finish_reason:
                     ended += 1
                     del written[output.request_id]
-            finished, recorder.examples = recorder.examples, []
-            yield ended * answer_tokens + sum(written.values()), finished
+            yield ended * answer_tokens + sum(written.values()), recorder.take_examples()
     finally:
-        loop.method = original
         for request_id in written:
             loop.abort(request_id)

@@ -1,43 +1,14 @@
 """Learns how often each kind of draft token is accepted, so that drafts from any source can be compared."""
 
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Sequence
 
-_PRIOR_WEIGHT, _MAX_WEIGHT = 8.0, 200.0  # In draft tokens.
+from mercury_engines.drafters.base import Draft, DraftWork
+from mercury_engines.drafters.pass_times import RETURN_RATE
+from mercury_engines.hooks import HIGH
+from mercury_engines.state.sequence import SequenceState
 
-
-@dataclass
-class Proposal:
-    """Draft tokens, each with the kind that it is counted under and its chance of being accepted."""
-
-    tokens: list[int] = field(default_factory=list)
-    kinds: list[Hashable] = field(default_factory=list)
-    survivals: list[float] = field(default_factory=list)
-    """For each token, the probability that it and all before it are accepted."""
-    first_scored: int = 0
-    """The tokens before this one came from another proposal, which already counts them."""
-
-    @property
-    def survival(self) -> float:
-        return self.survivals[-1] if self.survivals else 1.0
-
-    def add(self, token: int, kind: Hashable, chance: float) -> None:
-        self.survivals.append(self.survival * chance)
-        self.tokens.append(token)
-        self.kinds.append(kind)
-
-    def cut(self, price: Callable[[int], float] = lambda index: 0, each: float = 0.0) -> "Proposal":
-        """Returns a copy that ends where a survival falls below its price, or a chance below `each`."""
-        count, before = 0, 1.0
-        while count < len(self.tokens) and self.survivals[count] >= max(
-            price(count), each * before
-        ):
-            count, before = count + 1, self.survivals[count]
-        return Proposal(self.tokens[:count], self.kinds[:count], self.survivals[:count])
-
-    def gain(self, price: Callable[[int], float]) -> float:
-        """Returns the expected tokens gained, if verifying the draft token at an index costs `price` tokens."""
-        return sum(survival - price(index) for index, survival in enumerate(self.survivals))
+# In draft tokens.
+_PRIOR_WEIGHT, _MAX_WEIGHT, _AVERAGED = 8.0, 200.0, 50
 
 
 class AcceptanceRates:
@@ -45,16 +16,64 @@ class AcceptanceRates:
 
     def __init__(self) -> None:
         self._rates: dict[Hashable, tuple[float, float]] = {}
+        self._offered: dict[SequenceState, tuple[int, Sequence[Draft]]] = {}
 
     def chance(self, kind: Hashable, prior: float) -> float:
         return self._rates.setdefault(kind, (prior, _PRIOR_WEIGHT))[0]
 
-    def observe(self, proposal: Proposal, written: Sequence[int]) -> None:
-        """`written` is what the model wrote instead. Drafts after the first miss were never tested."""
-        for at, (token, actual) in enumerate(zip(proposal.tokens, written, strict=False)):
-            if at >= proposal.first_scored:
-                rate, weight = self._rates[kind := proposal.kinds[at]]
-                weight = min(weight + 1, _MAX_WEIGHT)
-                self._rates[kind] = rate + ((token == actual) - rate) / weight, weight
-            if token != actual:
-                return
+    def offer(self, sequence: SequenceState, drafts: Sequence[Draft]) -> None:
+        """Keeps drafts of the sequence's next tokens for `learn`, whether or not they will be verified."""
+        self._offered[sequence] = len(sequence.tokens), drafts
+
+    def learn(self, sequence: SequenceState) -> None:
+        """Scores the last offer against what was written instead. Drafts after a miss were never tested."""
+        start, drafts = self._offered.pop(sequence, (0, ()))
+        for draft in drafts:
+            written = sequence.tokens[start:]
+            for token, kind, actual in zip(draft.tokens, draft.kinds, written, strict=False):
+                if kind is not None:
+                    rate, weight = self._rates[kind]
+                    weight = min(weight + 1, _MAX_WEIGHT)
+                    self._rates[kind] = rate + ((token == actual) - rate) / weight, weight
+                if token != actual:
+                    break
+
+    def release(self, sequence: SequenceState) -> None:
+        self._offered.pop(sequence, None)
+
+
+class ModelAcceptance(AcceptanceRates):
+    """The rates of a network's draft tokens, by its confidence in them."""
+
+    def __init__(self, usual: float) -> None:
+        super().__init__()
+        self._usual = usual
+        self.average = usual
+        """The average chance of its draft tokens, which predicts that of the next."""
+
+    def begin(self, works: Sequence[DraftWork]) -> None:
+        """Learns from the last step, and follows the drafts that this one is about to extend."""
+        self.average += RETURN_RATE * max(0.0, self._usual - self.average)
+        for sequence, _, draft in works:
+            self.learn(sequence)
+            self.offer(sequence, [draft])
+
+    def extend(self, work: DraftWork, token: int, confidence: float) -> bool:
+        """Adds a token to the work's draft, if it is likely enough to pay for its position."""
+        sequence, decision, draft = work
+        level = int(10 * min(confidence, 0.999))
+        kind = level, sequence.sampling.temperature > 0, decision.rung
+        prior = 0.33 + 0.07 * level if decision.rung == HIGH else 0.55 + 0.047 * level
+        chance = self.chance(kind, prior)
+        self.average += (chance - self.average) / _AVERAGED
+        if draft.survival * chance < decision.price(len(draft.tokens)):
+            return False
+        draft.add(token, chance, kind)
+        return True
+
+
+def room_in(work: DraftWork) -> int:
+    """Returns how many more tokens the work's draft may take."""
+    tokens = work.draft.tokens
+    has_ended = tokens and work.sequence.stops_at(tokens[-1])
+    return 0 if has_ended else work.decision.width - len(tokens)

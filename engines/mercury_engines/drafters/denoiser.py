@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from mercury_engines.backends.base import Backend, CapturableCall, Span
+from mercury_engines.drafters.base import Draft, Drafter, DraftWork, LoadedModel
 from mercury_engines.drafters.device_hints import DeviceHints, pack_histories
 from mercury_engines.hooks import Decision
-from mercury_engines.methods.speculative import Drafter
 from mercury_engines.models.denoiser import REVEALED, Block, Slot
 from mercury_engines.models.model import Model
 from mercury_engines.sample.draw import GREEDY, RowSampling, draw
@@ -53,16 +53,18 @@ def acceptance_logit(probability: Tensor, correction: Tensor) -> Tensor:
 
 
 @dataclass
-class _Draft:
+class _OpenDraft:
     sequence: SequenceState
     decision: Decision
     steps_left: int
-    drafts: list[int] = field(default_factory=list)
-    survival: float = 1.0
-    """The probability that every draft token so far is accepted."""
+    draft: Draft = field(default_factory=Draft)
     closed: bool = False
     quota: int = 0
     """How many more draft tokens the current denoiser pass reveals."""
+
+    @property
+    def drafts(self) -> list[int]:
+        return self.draft.tokens
 
     @property
     def is_plain(self) -> bool:
@@ -75,11 +77,11 @@ class _Draft:
 
     def add(self, token: int, confidence: float) -> None:
         """Adds a draft token, or closes the block if it is too unlikely to be accepted."""
-        self.survival *= confidence
-        if not self.survival >= self.decision.min_confidence:  # Also true for NaN.
+        # This is also true for NaN.
+        if not self.draft.survival * confidence >= self.decision.min_confidence:
             self.closed = True
             return
-        self.drafts.append(token)
+        self.draft.add(token, confidence)
         self.closed = len(self.drafts) == self.decision.width or self.sequence.stops_at(token)
         self.add_forced()
         threshold = self.sequence.sampling.threshold
@@ -88,16 +90,16 @@ class _Draft:
 
     def add_forced(self) -> None:
         if self.sequence.constraint and not self.closed:
-            self.drafts += self.sequence.constraint.forced(self.drafts)
-            del self.drafts[self.decision.width :]
+            room = self.decision.width - len(self.drafts)
+            for token in self.sequence.constraint.forced(self.drafts)[:room]:
+                self.draft.add(token)
             self.closed = len(self.drafts) == self.decision.width
 
 
 class DenoiserDrafter(Drafter):
     """Drafts with the denoiser, from left to right: a draft counts only if all before it are accepted."""
 
-    full_passes = 0
-    settings: Sequence[str] = ("block_size", "steps_per_block", "threshold")
+    settings = ("block_size", "steps_per_block", "threshold")
 
     def __init__(self, backend: Backend, model: Model) -> None:
         assert model.denoiser is not None
@@ -111,13 +113,13 @@ class DenoiserDrafter(Drafter):
         self._columns = {token: column for column, token in enumerate(self._tokens)}
         self.block_size = config.block_size
 
-    def draft(
-        self, sequences: Sequence[SequenceState], decisions: Sequence[Decision]
-    ) -> list[list[int]]:
-        blocks = [
-            _Draft(s, d, s.sampling.steps_per_block or self._config.steps, closed=d.width == 0)
-            for s, d in zip(sequences, decisions, strict=True)
-        ]
+    @classmethod
+    def for_model(cls, loaded: LoadedModel) -> Drafter | None:
+        return cls(loaded.backend, loaded.model) if loaded.model.denoiser else None
+
+    def draft(self, works: Sequence[DraftWork]) -> list[Draft]:
+        steps = self._config.steps
+        blocks = [_OpenDraft(s, d, s.sampling.steps_per_block or steps) for s, d, _ in works]
         for block in blocks:
             block.add_forced()
         while unfinished := [block for block in blocks if not block.closed]:
@@ -130,9 +132,9 @@ class DenoiserDrafter(Drafter):
             while rows := [i for i, block in enumerate(unfinished) if block.wants_more]:
                 slots = [row * self.block_size + self._slot(unfinished[row], 0) for row in rows]
                 self._reveal([unfinished[row] for row in rows], states[to_device_of(states, slots)])
-        return [block.drafts for block in blocks]
+        return [block.draft for block in blocks]
 
-    def _denoise(self, blocks: Sequence[_Draft]) -> Tensor:
+    def _denoise(self, blocks: Sequence[_OpenDraft]) -> Tensor:
         """Runs the denoiser once over every slot of every block. Returns `[blocks * block_size, hidden]`."""
         size, page_size = self.block_size, self._backend.kv_cache.page_size
         spans, ids, hidden = [], [], []
@@ -154,11 +156,11 @@ class DenoiserDrafter(Drafter):
         batch = Block(states.contiguous(), *map(torch.from_numpy, np.array(ids).T))
         return self._backend.denoise(spans, batch)
 
-    def _slot(self, block: _Draft, ahead: int) -> int:
+    def _slot(self, block: _OpenDraft, ahead: int) -> int:
         """A draft past the block's end is read from its last slot."""
         return min(len(block.drafts) + ahead, self.block_size - 1)
 
-    def _reveal_on_device(self, blocks: Sequence[_Draft], states: Tensor) -> None:
+    def _reveal_on_device(self, blocks: Sequence[_OpenDraft], states: Tensor) -> None:
         """Drafts from `[blocks, slots, hidden]` with one read. A constraint needs the host after each token."""
         free = [block for block in blocks if not block.sequence.constraint]
         if not free:
@@ -198,7 +200,7 @@ class DenoiserDrafter(Drafter):
             drawn += table[:, TOKEN], acceptance_logit(table[:, CONFIDENCE], correction).sigmoid()
         return torch.stack(drawn, dim=1).view(len(states), -1, 2)
 
-    def _reveal(self, blocks: Sequence[_Draft], states: Tensor) -> None:
+    def _reveal(self, blocks: Sequence[_OpenDraft], states: Tensor) -> None:
         """Drafts each block's next token from `[blocks, hidden]`, sampling it on the host."""
         ids = [
             ((block.drafts or block.sequence.tokens)[-1], *block.sequence.ngrams.hint(block.drafts))
@@ -214,7 +216,7 @@ class DenoiserDrafter(Drafter):
             block.add(token, confidence)
 
     def _drawn(
-        self, blocks: Sequence[_Draft], logits: Tensor, correction: Tensor, slot: Slot[Tensor]
+        self, blocks: Sequence[_OpenDraft], logits: Tensor, correction: Tensor, slot: Slot[Tensor]
     ) -> list[tuple[int, float]]:
         """Returns each block's next draft token, and the probability that it is accepted."""
         token_ids = torch.cat([self._vocabulary.expand(len(blocks), -1), slot.hint[:, None]], dim=1)
@@ -253,7 +255,7 @@ class DenoiserDrafter(Drafter):
         return drawn
 
 
-def _rule(block: _Draft, ahead: int = 0) -> RowSampling:
+def _rule(block: _OpenDraft, ahead: int = 0) -> RowSampling:
     """Uses the noise that the model will use at this position, so that the two samples often agree."""
     sequence = block.sequence
     if not sequence.sampling.temperature:

@@ -9,55 +9,57 @@ from torch import Tensor
 
 from mercury_engines.backends.base import CapturableCall, DFlashBackend, Span
 from mercury_engines.backends.memory import DEVICE_LOGIT_ROWS
-from mercury_engines.drafters.acceptance import AcceptanceRates
-from mercury_engines.drafters.draft_model import DraftWork
-from mercury_engines.drafters.pass_times import RETURN_RATE, PassTimes
+from mercury_engines.drafters.acceptance import ModelAcceptance, room_in
+from mercury_engines.drafters.base import Draft, Drafter, DraftWork, LoadedModel
+from mercury_engines.drafters.pass_times import PassTimes
 from mercury_engines.models.dflash import sequential_outputs
 from mercury_engines.models.weights.dflash_checkpoint import DFlashCheckpoint
 from mercury_engines.sample.draw import RowSampling
 from mercury_engines.sample.inputs import SamplerInput
 from mercury_engines.sample.processors import LogitsProcessor, processors_for
-from mercury_engines.sample.table import (
-    CONFIDENCE,
-    TOKEN,
-    Sampler,
-    sample_states,
-)
+from mercury_engines.sample.table import CONFIDENCE, TOKEN, Sampler, sample_states
 from mercury_engines.state.sequence import SequenceState
 
 _USUAL_CHANCE = 0.75
 
 
-class DFlashDrafter:
-    """Runs only when its block is expected to be worth its time. It keeps nothing for a sequence."""
-
-    continues_drafts = False
+class DFlashDrafter(Drafter):
+    """Runs only when its block is expected to be worth its time. Its keys are in the sequence's own pages."""
 
     def __init__(self, backend: DFlashBackend, checkpoint: DFlashCheckpoint) -> None:
         self._backend, self._config = backend, checkpoint.config
         self._vocabulary = checkpoint.vocabulary
-        self._chance = _USUAL_CHANCE
-        """The average chance of its draft tokens, which predicts that of the next."""
+        self._acceptance = ModelAcceptance(_USUAL_CHANCE)
         self._times = PassTimes()
 
-    def release(self, sequence: SequenceState) -> None:
-        """Its keys and values are in the sequence's own pages."""
+    @classmethod
+    def for_model(cls, loaded: LoadedModel) -> Drafter | None:
+        backend, checkpoint = loaded.backend, loaded.model.dflash_checkpoint
+        return (
+            cls(backend, checkpoint) if checkpoint and isinstance(backend, DFlashBackend) else None
+        )
 
-    def extend(self, works: Sequence[DraftWork], rates: AcceptanceRates) -> None:
-        self._chance += RETURN_RATE * max(0.0, _USUAL_CHANCE - self._chance)
+    def draft(self, works: Sequence[DraftWork]) -> list[Draft]:
+        fresh = [work._replace(draft=Draft()) for work in works]
+        self._acceptance.begin(fresh)
         self._times.drift()
-        wanting = [w for w in works if w.sequence.num_uncached == 1 and self._gain(w) > 0]
-        if not wanting:
-            return
+        gains = [self._gain(work) if work.sequence.num_uncached == 1 else 0.0 for work in works]
+        wanting = [work for work, gain in zip(fresh, gains, strict=True) if gain > 0]
         cost = self._times.expected(len(wanting)) * works[0].decision.tokens_per_second
-        if sum(map(self._gain, wanting)) <= cost:
-            return
+        if sum(gain for gain in gains if gain > 0) > cost:
+            self._denoise(wanting)
+        return [work.draft for work in fresh]
+
+    def release(self, sequence: SequenceState) -> None:
+        self._acceptance.release(sequence)
+
+    def _denoise(self, wanting: Sequence[DraftWork]) -> None:
         started = time.perf_counter()
         states = self._backend.denoise_block([self._span(work.sequence) for work in wanting])
         states = states.unflatten(0, (len(wanting), -1))[:, -self._config.num_drafts :]
         step = max(1, DEVICE_LOGIT_ROWS // self._config.num_drafts)
         for at in range(0, len(wanting), step):
-            self._read_out(wanting[at : at + step], states[at : at + step], rates)
+            self._read_out(wanting[at : at + step], states[at : at + step])
         self._times.record(time.perf_counter() - started, len(wanting))
 
     def _worthwhile(self, work: DraftWork, chance: float) -> list[float]:
@@ -67,7 +69,9 @@ class DFlashDrafter:
         return [gain for gain in gains if gain > 0]
 
     def _gain(self, work: DraftWork) -> float:
-        return sum(self._worthwhile(work, self._chance)) - work.rival_gain
+        """Returns the tokens by which its block is expected to beat the work's draft."""
+        own = sum(self._worthwhile(work, self._acceptance.average))
+        return own - work.draft.gain(work.decision.price)
 
     def _span(self, sequence: SequenceState) -> Span:
         """The block always has its trained size, however few of its drafts are wanted."""
@@ -77,7 +81,7 @@ class DFlashDrafter:
             tokens, range(start, start + size), [start + size] * size, sequence.pages, start
         )
 
-    def _read_out(self, works: Sequence[DraftWork], states: Tensor, rates: AcceptanceRates) -> None:
+    def _read_out(self, works: Sequence[DraftWork], states: Tensor) -> None:
         """Samples `[works, drafts, hidden]` with the target's noise, and adds the drafts that would pay."""
         width = max(len(self._worthwhile(work, 1.0)) for work in works)
         if sequential_outputs(self._config):
@@ -89,14 +93,12 @@ class DFlashDrafter:
         for work, own in zip(works, drawn.tolist(), strict=True):
             constraint = work.sequence.constraint
             for token, confidence in ((row[TOKEN], row[CONFIDENCE]) for row in own):
-                allowed = constraint.mask_after(work.proposal.tokens) if constraint else None
-                if not (work.room and confidence > 0 and (allowed is None or allowed[int(token)])):
+                allowed = constraint.mask_after(work.draft.tokens) if constraint else None
+                is_valid = confidence > 0 and (allowed is None or allowed[int(token)])
+                if not (room_in(work) and is_valid):
                     break
-                kind, chance = work.chance_of(confidence, rates)
-                self._chance += (chance - self._chance) / 50
-                if work.proposal.survival * chance < work.price:
+                if not self._acceptance.extend(work, int(token), confidence):
                     break
-                work.proposal.add(int(token), kind, chance)
 
     def _draw_in_turn(self, works: Sequence[DraftWork], states: Tensor) -> Tensor:
         """DSpark's heads read the token to the left. It stays on the device, so the draft is one graph."""

@@ -8,8 +8,9 @@ from torch import Tensor
 from mercury_engines.backends.base import Span
 from mercury_engines.errors import RequestError
 from mercury_engines.methods.mask_filler import MaskFiller
-from mercury_engines.methods.method import FixedWidth, Needs, StepResult, StepWork, context_span
+from mercury_engines.methods.method import FixedWidth, Needs, StepResult
 from mercury_engines.methods.open_block import OpenBlock
+from mercury_engines.runner.work import StepWork, context_span
 from mercury_engines.sample.constraints import allowed_next, feed_constraint
 from mercury_engines.sample.draw import GREEDY, RowSampling
 from mercury_engines.sample.inputs import SamplerInput
@@ -47,7 +48,7 @@ class BlockDiffusion(FixedWidth):
                 f"block_size must be {self._routing_block}: this model routes each block as one"
             )
             raise RequestError(message, "block_size")
-        origin = sequence.prompt_length * decoding.blocks_from_prompt
+        origin = sequence.prompt_length if decoding.blocks_from_prompt else 0
         sequence.grid = Grid(size, origin, decoding.causal_context, bool(self._routing_block))
         self._filler.check(sequence, "block")
 

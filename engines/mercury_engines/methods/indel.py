@@ -120,7 +120,8 @@ class IndelBlock(OpenBlock):
         """The block has been in this state before, so its least sure change tries a token that is new there."""
         if changes := [at for at in sorted(writes) if proposals[at].token != self.tokens[at]]:
             at = min(changes, key=lambda at: proposals[at].confidence)
-            if excluded := [*self._tried[at], *[self.mask_id] * (at in original)]:
+            excluded = [*self._tried[at], self.mask_id] if at in original else [*self._tried[at]]
+            if excluded:
                 proposals[at] = redraw(at, *excluded)
 
 

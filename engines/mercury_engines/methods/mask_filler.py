@@ -7,11 +7,12 @@ from functools import partial
 from mercury_engines.errors import RequestError
 from mercury_engines.hooks import HIGH
 from mercury_engines.methods import pace
-from mercury_engines.methods.method import StepResult, StepWork
+from mercury_engines.methods.method import StepResult
 from mercury_engines.methods.open_block import BlockPlan, OpenBlock
 from mercury_engines.methods.orders import Proposal, measures_for, propose
 from mercury_engines.methods.schedules import DEFAULT_EPS, quotas
 from mercury_engines.models.families import Decoding
+from mercury_engines.runner.work import StepWork
 from mercury_engines.sample import credit
 from mercury_engines.sample.constraints import allowed_next, feed_constraint
 from mercury_engines.sample.draw import GREEDY, RowSampling
@@ -199,7 +200,7 @@ class MaskFiller:
         total, max_steps = sequence.max_length - sequence.prompt_length, None
         if cap:
             begin, finish = (max(0, index - sequence.prompt_length) for index in (start, end))
-            seeding = self._seed_passes * (start >= sequence.prompt_length)
+            seeding = self._seed_passes if start >= sequence.prompt_length else 0
             max_steps = pace.steps_between(cap, begin, finish, total, 1 + self._seed_passes)
             max_steps -= seeding
         of_all_steps = sampling.steps and -(-sampling.steps * masks // total)

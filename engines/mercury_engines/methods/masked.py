@@ -6,8 +6,9 @@ from torch import Tensor
 
 from mercury_engines.backends.base import Span
 from mercury_engines.methods.mask_filler import MaskFiller
-from mercury_engines.methods.method import FixedWidth, Needs, StepResult, StepWork
+from mercury_engines.methods.method import FixedWidth, Needs, StepResult
 from mercury_engines.methods.open_block import OpenBlock
+from mercury_engines.runner.work import StepWork
 from mercury_engines.sample.outputs import SamplerOutput
 from mercury_engines.state.grid import Grid
 from mercury_engines.state.sequence import SequenceState

@@ -1,14 +1,14 @@
 """The interface between the step loop and a decoding method."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
 from mercury_engines.backends.base import Span
-from mercury_engines.hooks import Decision
-from mercury_engines.sample.inputs import SamplerInput
+from mercury_engines.hooks import Decision, SequenceView
+from mercury_engines.runner.work import StepWork
 from mercury_engines.sample.outputs import SamplerOutput
 from mercury_engines.state.sequence import SequenceState
 
@@ -26,23 +26,6 @@ class Needs(NamedTuple):
     """The most positions in an ordinary step."""
 
 
-class StepWork(NamedTuple):
-    """One sequence's share of a step: its input to the forward pass, and how to sample from it."""
-
-    sequence: SequenceState
-    span: Span
-    logit_rows: Sequence[int] = ()
-    """The rows of the span that need logits. A prefill chunk has none."""
-    rung: str | None = None
-    """None for prefill, which is not counted as a step."""
-    passes: int = 1
-    """The forward passes of the full model that this step takes, including any for drafting."""
-    drafts: int | None = None
-    """The number of draft tokens, or None if drafting was not tried."""
-    sampler_input: SamplerInput | None = None
-    """How to sample `logit_rows`. It is None for a method that reads their raw logits."""
-
-
 class StepResult(NamedTuple):
     """What a method concludes from one step of one sequence."""
 
@@ -54,6 +37,10 @@ class StepResult(NamedTuple):
     """Provisional tokens that follow `tokens`, for display only. Any of them may still change."""
     stored: Sequence[int] = ()
     """Rows to store as an approximate KV cache instead of committing. They are never shared, and may change."""
+
+    @property
+    def kept_rows(self) -> Sequence[int]:
+        return self.stored or range(self.num_committed)
 
 
 class Method(Protocol):
@@ -69,8 +56,9 @@ class Method(Protocol):
 
     def needs(self, sequence: SequenceState) -> Needs: ...
 
-    def max_width(self, sequence: SequenceState) -> int:
-        """Returns the most draft tokens that the policy may ask for, or 0 if the model fixes the width."""
+    def view(self, sequence: SequenceState) -> SequenceView | None:
+        """Returns what the policy is told of a sequence, or None if the policy has no say in its step."""
+        return sequence.view()
 
     def open_blocks(
         self, sequences: Sequence[SequenceState], decisions: Sequence[Decision]
@@ -80,14 +68,15 @@ class Method(Protocol):
     def update(self, work: StepWork, hidden: Tensor, sampled: SamplerOutput) -> StepResult:
         """Advances the open block. `hidden` is `[logit_rows, hidden]`."""
 
+    def release(self, sequence: SequenceState) -> None:
+        """Called whenever a sequence leaves the batch, whether it ended, was cancelled or was preempted."""
+        return
 
-class FixedWidth(ABC):
+
+class FixedWidth(Method):
     """The base of methods whose model fixes the width of a block, so that a policy chooses only the rung."""
 
     has_ladder = True
-
-    def max_width(self, sequence: SequenceState) -> int:
-        return 0
 
     def open_blocks(
         self, sequences: Sequence[SequenceState], decisions: Sequence[Decision]
@@ -103,16 +92,3 @@ class FixedWidth(ABC):
     @abstractmethod
     def _work(self, sequence: SequenceState, rung: str) -> StepWork:
         """Lays out one sequence's step. A block that was opened at another rung continues at `rung`."""
-
-
-def context_span(
-    sequence: SequenceState, end: int, block: Sequence[int] = (), added: Tensor | None = None
-) -> Span:
-    """Returns a span of the uncached tokens before `end`, followed by `block`, which attends to all of itself.
-
-    `added` is the block's self-conditioning input, `[len(block), hidden]`.
-    """
-    start, after = sequence.num_cached, end + len(block)
-    until = [*map(sequence.grid.visible_until, range(start, end)), *[after] * len(block)]
-    tokens, adapter = [*sequence.tokens[start:end], *block], sequence.request.adapter
-    return Span(tokens, range(start, after), until, sequence.pages, start, added, adapter)

@@ -1,13 +1,16 @@
 """Runs a `Probe`, which reads logprobs and writes nothing, with any decoding method."""
 
+from abc import abstractmethod
 from collections.abc import Sequence
+from itertools import compress
 
 import torch
 from torch import Tensor
 
-from mercury_engines.backends.base import Span
 from mercury_engines.errors import RequestError
-from mercury_engines.methods.method import FixedWidth, Method, Needs, StepResult, StepWork
+from mercury_engines.hooks import Decision, SequenceView
+from mercury_engines.methods.method import FixedWidth, Method, Needs, StepResult
+from mercury_engines.runner.work import StepWork, context_span
 from mercury_engines.sample.outputs import SamplerOutput
 from mercury_engines.state.request import Limits, Probe, Score
 from mercury_engines.state.sequence import SequenceState
@@ -16,61 +19,133 @@ from mercury_engines.tensors import to_device_of
 _ROWS_PER_STEP = 64  # Each needs the LM head, so a step takes fewer of them than of prefill tokens.
 
 
-class Prober:
-    """A causal method reads a prompt in chunks. A diffusion method reads all of a canvas in one pass."""
+class WithProbes(Method):
+    """Chooses each sequence's method: the model's own, or for a probe the one that reads it."""
 
     def __init__(self, method: Method, limits: Limits) -> None:
-        self._method, self._limits = method, limits
-        self._diffusion = method if isinstance(method, FixedWidth) else None
+        self.block_size, self.has_ladder = method.block_size, method.has_ladder
+        self._writer, self._limits = method, limits
+        self._reader = (
+            _CanvasProbe(method) if isinstance(method, FixedWidth) else _PromptProbe(method)
+        )
 
     def start(self, sequence: SequenceState) -> None:
-        probe = _probe_of(sequence)
-        if bool(probe.canvas) != bool(self._diffusion):
-            message = "only a causal method can score a prompt, and only diffusion has a canvas"
-            raise RequestError(message, "probe", "unsupported_parameter")
-        for _, tokens in probe.reads:
+        self._of(sequence).start(sequence)
+        for _, tokens in sequence.request.probe.reads if sequence.request.probe else ():
             self._limits.check_ids(tokens, "probe")
 
     def needs(self, sequence: SequenceState) -> Needs:
-        if self._diffusion:
-            usual, canvas = self._method.needs(sequence), _probe_of(sequence).canvas
-            return usual._replace(width=usual.width + len(canvas) * bool(usual.reusable))
+        return self._of(sequence).needs(sequence)
+
+    def view(self, sequence: SequenceState) -> SequenceView | None:
+        return self._of(sequence).view(sequence)
+
+    def open_blocks(
+        self, sequences: Sequence[SequenceState], decisions: Sequence[Decision]
+    ) -> list[StepWork]:
+        batch = []
+        for method in self._writer, self._reader:
+            own = [self._of(sequence) is method for sequence in sequences]
+            batch += method.open_blocks([*compress(sequences, own)], [*compress(decisions, own)])
+        return batch
+
+    def update(self, work: StepWork, hidden: Tensor, sampled: SamplerOutput) -> StepResult:
+        return self._of(work.sequence).update(work, hidden, sampled)
+
+    def release(self, sequence: SequenceState) -> None:
+        self._writer.release(sequence)
+
+    def _of(self, sequence: SequenceState) -> Method:
+        return self._reader if sequence.request.probe else self._writer
+
+
+class _ProbeMethod(Method):
+    """Reads the scores that a probe asks for. It writes nothing, so the policy has nothing to choose."""
+
+    block_size, has_ladder = 1, False
+
+    def __init__(self, writer: Method) -> None:
+        self._writer = writer
+
+    def start(self, sequence: SequenceState) -> None:
+        self._writer.start(sequence)
+        if bool(_probe_of(sequence).canvas) != isinstance(self._writer, FixedWidth):
+            message = "only a causal method can score a prompt, and only diffusion has a canvas"
+            raise RequestError(message, "probe", "unsupported_parameter")
+
+    def view(self, sequence: SequenceState) -> None:
+        return None
+
+    def open_blocks(
+        self, sequences: Sequence[SequenceState], decisions: Sequence[Decision]
+    ) -> list[StepWork]:
+        return [self._work(s, [position for position, _ in _unread(s)]) for s in sequences]
+
+    def update(self, work: StepWork, hidden: Tensor, sampled: SamplerOutput) -> StepResult:
+        sequence = work.sequence
+        for logits in sampled.logits(0, len(work.logit_rows)):
+            wanted = [tokens for _, tokens in _unread(sequence)[: len(logits)]]
+            sequence.readings += _scores(logits, wanted, _probe_of(sequence).top)
+        if not _unread(sequence):
+            sequence.finish_reason = "stop"
+        return StepResult([], self._num_final(work))
+
+    @abstractmethod
+    def _work(self, sequence: SequenceState, positions: Sequence[int]) -> StepWork: ...
+
+    @abstractmethod
+    def _num_final(self, work: StepWork) -> int:
+        """Returns how many of the span's first rows have final keys and values."""
+
+
+class _PromptProbe(_ProbeMethod):
+    """A causal model reads a prompt in chunks."""
+
+    def needs(self, sequence: SequenceState) -> Needs:
         rows = self._next_rows(sequence)
         backlog = max(0, rows.start - sequence.num_cached)
         return Needs(backlog, len(sequence.tokens), rows.start, len(rows))
 
-    def work(self, sequence: SequenceState) -> StepWork:
-        probe, done = _probe_of(sequence), sequence.num_cached
-        positions = [position for position, _ in probe.reads[len(sequence.readings) :]]
-        if self._diffusion:
-            span, first_row = self._diffusion.canvas_span(sequence, probe.canvas)
-            rows = [first_row + position - sequence.prompt_length for position in positions]
-            return StepWork(sequence, span, rows)
-        end, adapter = self._next_rows(sequence).stop, sequence.request.adapter
-        span = Span.causal(sequence.tokens[done:end], sequence.pages, done, adapter)
-        return StepWork(sequence, span, [at - 1 - done for at in positions if at <= end])
+    def _work(self, sequence: SequenceState, positions: Sequence[int]) -> StepWork:
+        done, end = sequence.num_cached, self._next_rows(sequence).stop
+        rows = [position - 1 - done for position in positions if position <= end]
+        return StepWork(sequence, context_span(sequence, end), rows)
 
-    def update(self, work: StepWork, sampled: SamplerOutput) -> StepResult:
-        sequence, probe = work.sequence, _probe_of(work.sequence)
-        for logits in sampled.logits(0, len(work.logit_rows)):
-            reads = probe.reads[len(sequence.readings) :][: len(logits)]
-            sequence.readings += _scores(logits, [tokens for _, tokens in reads], probe.top)
-        if len(sequence.readings) == len(probe.reads):
-            sequence.finish_reason = "stop"
-        if not self._diffusion:
-            return StepResult([], len(work.span.tokens))
-        # Only what could come from the prefix cache has keys that do not depend on the canvas.
-        return StepResult([], max(0, self._num_exact(sequence) - sequence.num_cached))
-
-    def _num_exact(self, sequence: SequenceState) -> int:
-        has_cache = self._method.needs(sequence).reusable > 0
-        return sequence.grid.block_start(len(sequence.tokens)) * has_cache
+    def _num_final(self, work: StepWork) -> int:
+        return len(work.span.tokens)
 
     def _next_rows(self, sequence: SequenceState) -> range:
         """Returns the positions whose logits the next step computes. Each predicts the one after it."""
-        left = _probe_of(sequence).reads[len(sequence.readings) :]
+        left = _unread(sequence)
         first = left[0][0] - 1 if left else 0
         return range(first, min(first + _ROWS_PER_STEP, left[-1][0] if left else 1))
+
+
+class _CanvasProbe(_ProbeMethod):
+    """A diffusion model reads all of a canvas in one pass."""
+
+    _writer: FixedWidth
+
+    def needs(self, sequence: SequenceState) -> Needs:
+        usual, canvas = self._writer.needs(sequence), _probe_of(sequence).canvas
+        return usual._replace(width=usual.width + len(canvas)) if usual.reusable else usual
+
+    def _work(self, sequence: SequenceState, positions: Sequence[int]) -> StepWork:
+        span, first_row = self._writer.canvas_span(sequence, _probe_of(sequence).canvas)
+        return StepWork(
+            sequence, span, [first_row + at - sequence.prompt_length for at in positions]
+        )
+
+    def _num_final(self, work: StepWork) -> int:
+        """Only what could come from the prefix cache has keys that do not depend on the canvas."""
+        sequence = work.sequence
+        if self._writer.needs(sequence).reusable <= 0:
+            return 0
+        return max(0, sequence.grid.block_start(len(sequence.tokens)) - sequence.num_cached)
+
+
+def _unread(sequence: SequenceState) -> Sequence[tuple[int, Sequence[int]]]:
+    return _probe_of(sequence).reads[len(sequence.readings) :]
 
 
 def _probe_of(sequence: SequenceState) -> Probe:

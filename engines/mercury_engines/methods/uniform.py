@@ -14,8 +14,9 @@ from mercury_engines.errors import RequestError
 from mercury_engines.hooks import HIGH
 from mercury_engines.methods import pace
 from mercury_engines.methods.block import block_needs
-from mercury_engines.methods.method import FixedWidth, Needs, StepResult, StepWork, context_span
+from mercury_engines.methods.method import FixedWidth, Needs, StepResult
 from mercury_engines.models.config import DecoderConfig
+from mercury_engines.runner.work import StepWork, context_span
 from mercury_engines.sample.constraints import allowed_next, feed_constraint
 from mercury_engines.sample.draw import RowSampling, masked
 from mercury_engines.sample.inputs import SamplerInput
@@ -145,9 +146,8 @@ class UniformDiffusion(FixedWidth):
         canvas = sequence.block
         if canvas.is_strict:
             rung = HIGH
-        if (
-            rung != canvas.rung
-        ):  # The unfinished fraction gets that fraction of the new rung's steps.
+        if rung != canvas.rung:
+            # The unfinished fraction gets that fraction of the new rung's steps.
             wanted, left = self._open(sequence, rung), 1 - canvas.step / canvas.num_steps
             canvas.num_steps = canvas.step + max(1, round(left * wanted.num_steps))
             canvas.rung, canvas.entropy_bound = rung, wanted.entropy_bound

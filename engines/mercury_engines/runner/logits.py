@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from mercury_engines.backends.base import Activations, Backend
-from mercury_engines.backends.memory import CPU_LOGIT_ROWS, DEVICE_LOGIT_ROWS
-from mercury_engines.methods.method import StepWork
+from mercury_engines.backends.memory import DEVICE_LOGIT_ROWS
+from mercury_engines.runner.work import StepWork
 from mercury_engines.sample.inputs import SamplerInput
 from mercury_engines.sample.outputs import SamplerOutput
 from mercury_engines.sample.table import Head, sample_states
@@ -20,7 +20,7 @@ from mercury_engines.tensors import start_copy, to_device_of
 class LogitReader:
     """Computes logits of `[rows, hidden]` on demand. Chunks span sequences, so short ones share a head call."""
 
-    def __init__(self, head: Head, hidden: Tensor, cpu_rows: int = CPU_LOGIT_ROWS) -> None:
+    def __init__(self, head: Head, hidden: Tensor, cpu_rows: int) -> None:
         self._head = head
         self._hidden = hidden
         self._size = cpu_rows if hidden.is_cpu else DEVICE_LOGIT_ROWS
@@ -39,18 +39,20 @@ class LogitReader:
             yield piece
 
 
-def first_rows(batch: Sequence[StepWork]) -> list[int]:
-    return list(accumulate((len(work.span.tokens) for work in batch[:-1]), initial=0))
-
-
 class SampledPass:
     """A CPU samples a row only when it is taken. A GPU samples all rows ahead, and is waited for only once."""
 
     def __init__(
-        self, backend: Backend, head: Head, batch: Sequence[StepWork], activations: Activations
+        self,
+        backend: Backend,
+        head: Head,
+        batch: Sequence[StepWork],
+        activations: Activations,
+        cpu_rows: int,
     ) -> None:
-        """Queues the sampling behind the forward pass, without waiting for either."""
-        self._head, self._batch, self._firsts = head, batch, first_rows(batch)
+        self.batch, self.kv = batch, activations.kv
+        self._head, self._cpu_rows = head, cpu_rows
+        self._firsts = list(accumulate((len(work.span.tokens) for work in batch[:-1]), initial=0))
         pairs = zip(batch, self._firsts, strict=True)
         rows = [first + i for work, first in pairs for i in work.logit_rows]
         self._hidden = hidden = activations.hidden[to_device_of(activations.hidden, rows)]
@@ -67,15 +69,15 @@ class SampledPass:
         flags = finite.float()
         self._copy = start_copy(flags if table is None else torch.cat([flags, table.flatten()]))
 
-    def results(self, cpu_rows: int) -> Iterator[tuple[Tensor, SamplerOutput] | None]:
+    def results(self) -> Iterator[tuple[Tensor, SamplerOutput] | None]:
         """Yields each work's `[logit_rows, hidden]` states and sampler output, or None after a NaN."""
         copied = self._copy()
         finite, table = copied[: self._num_tokens], copied[self._num_tokens :]
         ready = iter(table.reshape(-1, self._width).tolist()) if self._width else None
-        reader, end = LogitReader(self._head, self._hidden, cpu_rows), 0
-        states = self._hidden.split([len(work.logit_rows) for work in self._batch])
+        reader, end = LogitReader(self._head, self._hidden, self._cpu_rows), 0
+        states = self._hidden.split([len(work.logit_rows) for work in self.batch])
         are_finite = np.minimum.reduceat(finite, self._firsts).tolist()
-        for work, hidden, is_finite in zip(self._batch, states, are_finite, strict=True):
+        for work, hidden, is_finite in zip(self.batch, states, are_finite, strict=True):
             start, end = end, end + len(work.logit_rows)
             own = list(islice(ready, end - start)) if ready and work.sampler_input else None
             sampled = SamplerOutput(work.sampler_input, partial(reader.rows, start), own)

@@ -31,11 +31,8 @@ def warm_up(backend: Backend, choice: BackendChoice, max_tokens: int, progress: 
             hidden = backend.forward([Span.causal([0] * size, [], 0)]).hidden
         if size <= DEVICE_LOGIT_ROWS:
             # These compile the kernels. The largest is captured too, to make room in the graphs' memory.
-            for rule in (
-                GREEDY,
-                *[_NUCLEUS] * (RUNS_BEFORE_CAPTURE if size == DEVICE_LOGIT_ROWS else 1),
-            ):
-                sample_states(
-                    backend, backend.head, hidden, SamplerInput([rule] * size, logprobs=1)
-                )
+            runs = RUNS_BEFORE_CAPTURE if size == DEVICE_LOGIT_ROWS else 1
+            for rule in (GREEDY, *[_NUCLEUS] * runs):
+                inputs = SamplerInput([rule] * size, logprobs=1)
+                sample_states(backend, backend.head, hidden, inputs)
         progress("Capturing CUDA graphs", done, len(sizes))

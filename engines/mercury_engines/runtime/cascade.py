@@ -1,15 +1,12 @@
 """The rung `instant` of a model with a draft model, which then writes the rest of an answer alone."""
 
 import time
-from collections.abc import Sequence
 from dataclasses import replace
 
-from torch import Tensor
-
-from mercury_engines.drafters.draft_model import DraftModel
-from mercury_engines.methods.speculative import SpeculativeDecoding
-from mercury_engines.runtime.loop import StepLoop
-from mercury_engines.runtime.scheduler import Scheduler
+from mercury_engines.drafters.base import Drafter
+from mercury_engines.hooks import FULL_WIDTH, StepPolicy
+from mercury_engines.models.weights.adapters import Adapter
+from mercury_engines.runtime.base import Loop
 from mercury_engines.sampling import INSTANT
 from mercury_engines.state.request import EngineRequest, StepOutput
 from mercury_engines.state.sequence import SequenceState
@@ -18,93 +15,74 @@ from mercury_engines.state.sequence import SequenceState
 _BACKGROUND_WEIGHT = 12.0
 
 
-class DraftLoop(StepLoop):
-    """Runs the draft model by itself. It shares the model's prefix cache with speculative decoding."""
-
-    def __init__(self, model: DraftModel, target: StepLoop, max_sequences: int) -> None:
-        super().__init__(
-            model.backend,
-            SpeculativeDecoding(model.denoiser),
-            replace(target.limits, max_model_len=model.limits.max_model_len),
-            target.model_fingerprint,
-            max_sequences=max_sequences,
-            chunk_size=target.scheduler.chunk_size,
-            resume_fingerprint=target.resume_fingerprint,
-        )
-        self.model = model
-        self.scheduler.allocator = model.allocator
-
-    def _step(self) -> list[StepOutput]:
-        # Speculative decoding can do without its pages, and these requests cannot.
-        scheduler, allocator = self.scheduler, self.scheduler.allocator
-        entering = sum(len(sequence.tokens) for sequence in scheduler.waiting[:1])
-        if allocator.num_available < allocator.pages_for(entering) + 2 * len(scheduler.running) + 1:
-            self.model.release_all()
-        return super()._step()
-
-    def _head(self, hidden: Tensor) -> Tensor:
-        return self.model.head(hidden)
-
-    def _reported(self, rung: str) -> str:
-        return INSTANT
-
-
-class Cascade(StepLoop):
-    """A step loop that can hand a request over to its `draft` loop, which must be set before the first step.
+class Cascade(Loop):
+    """Hands requests over from the target's loop to the draft model's.
 
     They take turns by time and not by step, so the small model takes many steps for each of the large one's.
     """
 
-    draft: DraftLoop
-    draft_share = 0.5
-    """The share of time that the draft model gets while both have work."""
-    _owed_to_draft = 0.0  # In seconds.
+    draft: Loop
 
-    @property
-    def schedulers(self) -> Sequence[Scheduler]:
-        return self.scheduler, self.draft.scheduler
+    def __init__(self, target: Loop, draft: Loop, drafter: Drafter, draft_vocab_size: int) -> None:
+        """`drafter` is the target's, which shares the KV cache and the prefix cache of `draft`."""
+        self.backend, self.method, self.limits = target.backend, target.method, target.limits
+        self.scheduler, self.draft = target.scheduler, draft
+        self._target, self._drafter, self._draft_vocab_size = target, drafter, draft_vocab_size
+        self._seconds_owed_to_draft = 0.0
 
     @property
     def is_alive(self) -> bool:
-        return super().is_alive and self.draft.is_alive
+        return self._target.is_alive and self.draft.is_alive
 
-    def require_intact(self) -> None:
-        super().require_intact()
-        self.draft.require_intact()
+    def adapter(self, name: str) -> Adapter:
+        return self._target.adapter(name)
 
     def add(self, request: EngineRequest) -> SequenceState:
-        sequence = super().add(request)
+        self.require_unused(request.id)
+        sequence = self._target.add(request)
         is_instant = request.sampling.quality == INSTANT and self.can_hand_over(sequence)
-        return self.hand_over(request.id) if is_instant else sequence
+        return self.hand_over(sequence) if is_instant else sequence
 
     def can_hand_over(self, sequence: SequenceState) -> bool:
         """The draft model has no adapters, and may have a shorter context or fewer padding tokens."""
-        limits, predicted = self.draft.model.limits, sequence.sampling.prediction or ()
-        is_known = max([*sequence.tokens, *predicted]) < limits.vocab_size
-        fits = sequence.max_length <= limits.max_model_len
+        predicted = sequence.sampling.prediction or ()
+        is_known = max([*sequence.tokens, *predicted]) < self._draft_vocab_size
+        fits = sequence.max_length <= self.draft.limits.max_model_len
         return is_known and fits and sequence.request.adapter is None
 
-    def hand_over(self, request_id: str) -> SequenceState:
-        """Moves a request to the draft model for good. `can_hand_over` must hold."""
-        sequence = self.scheduler.find(request_id)
-        assert sequence is not None
+    def hand_over(self, sequence: SequenceState) -> SequenceState:
+        """Moves a sequence to the draft model for good. `can_hand_over` must hold."""
         self.scheduler.remove(sequence)
         sampling = replace(sequence.sampling, quality=None, denoising_steps=None)
-        moved = self.draft.add(
-            replace(sequence.request, sampling=sampling, resume=sequence.record())
-        )
+        request = replace(sequence.request, sampling=sampling, resume=sequence.record())
+        moved = self.draft.add(request)
         moved.cached_prompt_tokens = sequence.cached_prompt_tokens
         return moved
 
-    def _step(self) -> list[StepOutput]:
-        has_both = all(each.running or each.waiting for each in self.schedulers)
+    def step(self, policy: StepPolicy = FULL_WIDTH) -> list[StepOutput]:
+        plan = policy.plan_cascade()
+        for sequence in filter(None, map(self.scheduler.find, plan.hand_overs)):
+            self.hand_over(sequence)
+        has_both = self._target.busy and self.draft.busy
         if not has_both:
-            self._owed_to_draft = 0.0
-        is_drafts_turn = self.draft.busy and self._owed_to_draft >= 0
-        scheduler = self.draft.scheduler if is_drafts_turn else self.scheduler
-        is_live = not all(s.request.background for s in scheduler.running + scheduler.waiting)
+            self._seconds_owed_to_draft = 0.0
+        is_drafts_turn = self.draft.busy and self._seconds_owed_to_draft >= 0
+        loop, other = (self.draft, self._target) if is_drafts_turn else (self._target, self.draft)
+        queued = loop.scheduler.running + loop.scheduler.waiting
+        weight = _BACKGROUND_WEIGHT if all(s.request.background for s in queued) else 1.0
+        if is_drafts_turn:
+            self._make_room_for_draft()
         started = time.perf_counter()
-        outputs = self.draft.step() if is_drafts_turn else super()._step()
-        seconds = (time.perf_counter() - started) * (1.0 if is_live else _BACKGROUND_WEIGHT)
-        self._owed_to_draft += has_both * seconds * (self.draft_share - is_drafts_turn)
+        outputs = loop.step(plan.draft_policy if is_drafts_turn else policy)
+        other.backend.require_intact()
+        if has_both:
+            share = plan.draft_share - 1 if is_drafts_turn else plan.draft_share
+            self._seconds_owed_to_draft += weight * share * (time.perf_counter() - started)
         return outputs
+
+    def _make_room_for_draft(self) -> None:
+        """Speculative decoding can do without its pages, and the draft model's own requests cannot."""
+        scheduler, allocator = self.draft.scheduler, self.draft.scheduler.allocator
+        entering = sum(len(sequence.tokens) for sequence in scheduler.waiting[:1])
+        if allocator.num_available < allocator.pages_for(entering) + 2 * len(scheduler.running) + 1:
+            self._drafter.free_pages()

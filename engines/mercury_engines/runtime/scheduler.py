@@ -2,11 +2,13 @@
 
 import math
 from bisect import insort
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from operator import attrgetter
+from typing import NamedTuple
 
-from mercury_engines.methods.method import Needs
+from mercury_engines.hooks import StepPolicy
+from mercury_engines.methods.method import Method, Needs
 from mercury_engines.runtime.fair_share import giving_way, left_out
 from mercury_engines.state.pages import PageAllocator
 from mercury_engines.state.sequence import SequenceState
@@ -18,6 +20,28 @@ _FULL_CHUNK_KEYS = 4096
 _PAGES_WORTH_A_WAIT = 2
 # After this many steps with enough memory, a step limit that was halved doubles again.
 _RECOVERY_STEPS = 256
+
+
+@dataclass(frozen=True)
+class SchedulerConfig:
+    """The limits of a step."""
+
+    max_sequences: int
+    chunk_size: int
+    max_positions: float = math.inf
+    """The most positions in a forward pass, besides prefill."""
+    max_span: int | None = None
+    """The most positions of one sequence that the back end takes."""
+    materialises_scores: bool = False
+    """Attention needs memory for every pair of a query and a key."""
+    max_adapters: int = 0
+
+
+class Scheduled(NamedTuple):
+    """The sequences that decode in a step, and the prefill chunks with their sizes."""
+
+    ready: list[SequenceState]
+    chunks: list[tuple[SequenceState, int]]
 
 
 @dataclass
@@ -70,7 +94,8 @@ class _Step:
         prefill = min(needs.backlog, budget)
         self.budget -= prefill
         self.prefilled += prefill
-        self.room -= prefill * self.is_narrow
+        if self.is_narrow:
+            self.room -= prefill
         self.positions += needs.width + prefill
         return True
 
@@ -78,34 +103,15 @@ class _Step:
 class Scheduler:
     """Admits, preempts and chunks sequences. `waiting` and `running` are both sorted by rank."""
 
-    def __init__(
-        self,
-        allocator: PageAllocator,
-        needs: Callable[[SequenceState], Needs],
-        max_sequences: int,
-        chunk_size: int,
-        max_positions: int | None = None,
-        materialises_scores: bool = False,
-        max_adapters: int = 0,
-    ) -> None:
-        self._full_chunk_keys = _FULL_CHUNK_KEYS if materialises_scores else math.inf
-        self._max_adapters = max_adapters
+    def __init__(self, allocator: PageAllocator, method: Method, config: SchedulerConfig) -> None:
+        self.allocator, self.config = allocator, config
+        self._needs, self._release = method.needs, method.release
         self._step_limit = math.inf
         """After running out of memory, this caps a step's prefill and, separately, its other positions."""
         self._last_positions = self._steps_since_shrink = 0
-        self._needs = needs
-        self.allocator = allocator
-        self._max_sequences = max_sequences
-        self.chunk_size = chunk_size
-        self._max_positions = max_positions or math.inf
         self.waiting: list[SequenceState] = []
         self.running: list[SequenceState] = []
         self.num_preemptions = 0
-        self.spare_positions: Callable[[int], float] = lambda taken: math.inf
-        """Given the positions that other requests take in a step, returns how many background work may add."""
-        self.prefill_limit: Callable[[str], float] = lambda request_id: math.inf
-        """Given a long prompt's request id, returns the most prefill in a step that includes it."""
-        self.on_remove: Callable[[SequenceState], None] = lambda sequence: None
 
     def add(self, sequence: SequenceState) -> None:
         insort(self.waiting, sequence, key=_RANK)
@@ -117,7 +123,7 @@ class Scheduler:
         (self.running if sequence in self.running else self.waiting).remove(sequence)
         self.allocator.release(sequence.pages)
         sequence.pages = []
-        self.on_remove(sequence)
+        self._release(sequence)
 
     def promote(self, sequence: SequenceState) -> None:
         sequence.rank = (-math.inf, *sequence.rank[1:])
@@ -130,13 +136,8 @@ class Scheduler:
         self.allocator.release(pages)
         return len(pages) * self.allocator.page_size
 
-    def schedule(
-        self, busy: Collection[SequenceState] = ()
-    ) -> tuple[list[SequenceState], list[tuple[SequenceState, int]]]:
-        """Returns the sequences that decode in this step, and the prefill chunks with their sizes.
-
-        Those that are `busy` in a pass that is still running take no part.
-        """
+    def schedule(self, policy: StepPolicy, busy: Collection[SequenceState] = ()) -> Scheduled:
+        """Sequences that are `busy` in a pass that is still running take no part."""
         for sequence in list(self.running):
             while sequence in self.running and not self.allocator.grow(
                 sequence.pages, self._needs(sequence).reserve
@@ -145,7 +146,7 @@ class Scheduler:
         # Admitting only what can start now lets later arrivals find this step's pages in the prefix cache.
         while self.waiting and not (first := self.waiting[0]).request.background:
             backlog = sum(self._needs(s).backlog for s in self.running if s.rank < first.rank)
-            if backlog >= self.chunk_size or self._awaits_prefix(first):
+            if backlog >= self.config.chunk_size or self._awaits_prefix(first):
                 break
             if not self._start(first):
                 break
@@ -155,19 +156,18 @@ class Scheduler:
         self._steps_since_shrink += 1
         if self._steps_since_shrink % _RECOVERY_STEPS == 0:
             self._step_limit *= 2.0  # This is a float, so that it ends up at infinity.
-        chunk = int(min(self.chunk_size, self._step_limit))
-        step = _Step(
-            chunk, min(self._max_positions, self._step_limit), chunk * self._full_chunk_keys
-        )
-        step.busy = busy
+        chunk = int(min(self.config.chunk_size, self._step_limit))
+        scores = chunk * _FULL_CHUNK_KEYS if self.config.materialises_scores else math.inf
+        step = _Step(chunk, min(self.config.max_positions, self._step_limit), scores, busy=busy)
         step.reserved = self._share_with_short_prompts(chunk // 2)
         step.budget -= sum(step.reserved.values())
         foreground = [s for s in self.running if not s.request.background]
         has_others = len(foreground) < len(self.running) + len(self.waiting)
-        if all(self._take(step, s) for s in foreground) and has_others:
+        if all(self._take(step, s, policy) for s in foreground) and has_others:
+            step.narrow(policy.spare_positions(step.positions))
             self._add_background(step)
         self._last_positions = step.positions
-        return step.ready, step.chunks
+        return Scheduled(step.ready, step.chunks)
 
     def shrink(self) -> bool:
         """Caps steps at half of the last one. If they cannot shrink, lifts the cap and returns False."""
@@ -177,10 +177,10 @@ class Scheduler:
         self._steps_since_shrink = 0
         return can_shrink
 
-    def _take(self, step: _Step, sequence: SequenceState) -> bool:
+    def _take(self, step: _Step, sequence: SequenceState, policy: StepPolicy) -> bool:
         needs = self._needs(sequence)
-        is_long = needs.backlog and len(sequence.tokens) > self.chunk_size
-        limit = self.prefill_limit(sequence.request.id) if is_long else math.inf
+        is_long = needs.backlog and len(sequence.tokens) > self.config.chunk_size
+        limit = policy.prefill_limit(sequence.request.id) if is_long else math.inf
         return step.take(sequence, needs, limit)
 
     def _share_with_short_prompts(self, budget: int) -> dict[SequenceState, int]:
@@ -189,7 +189,9 @@ class Scheduler:
         A prompt qualifies if it is much shorter and its priority is no worse. The shortest go first.
         """
         backlogs = {s: backlog for s in self._prefilling() if (backlog := self._needs(s).backlog)}
-        long = next((s for s, backlog in backlogs.items() if backlog > self.chunk_size), None)
+        long = next(
+            (s for s, backlog in backlogs.items() if backlog > self.config.chunk_size), None
+        )
         if long is None:
             return {}
         for sequence in self.waiting:
@@ -212,11 +214,10 @@ class Scheduler:
 
     def _add_background(self, step: _Step) -> None:
         """Admits only the background requests that take part in this step, so that no idle one holds pages."""
-        step.narrow(self.spare_positions(step.positions))
         if not all(step.take(s, self._needs(s)) for s in self.running if s.request.background):
             return
         while self.waiting and self.waiting[0].request.background and step.has_room:
-            if len(self.running) >= self._max_sequences or not self._admit(self.waiting[0]):
+            if len(self.running) >= self.config.max_sequences or not self._admit(self.waiting[0]):
                 return
             insort(self.running, sequence := self.waiting.pop(0), key=_RANK)
             if not step.take(sequence, self._needs(sequence)):
@@ -234,9 +235,12 @@ class Scheduler:
     def _start(self, sequence: SequenceState) -> bool:
         """Starts a foreground request if there is room for it, preempting background requests if necessary."""
         foreground = [self._needs(s).width for s in self.running if not s.request.background]
-        if len(foreground) >= self._max_sequences or sum(foreground) >= self._max_positions:
+        if (
+            len(foreground) >= self.config.max_sequences
+            or sum(foreground) >= self.config.max_positions
+        ):
             return False
-        while not (len(self.running) < self._max_sequences and self._admit(sequence)):
+        while not (len(self.running) < self.config.max_sequences and self._admit(sequence)):
             if not (self.running and self.running[-1].request.background):
                 return False
             self._preempt(self.running[-1])
@@ -248,7 +252,7 @@ class Scheduler:
         """Starts a request out of turn, if it is waiting behind a tenant that has more than its share."""
         pages = self.allocator.pages_for(self._needs(newcomer).reserve)
         while last := giving_way(
-            newcomer, pages, self.running, len(self.running) >= self._max_sequences
+            newcomer, pages, self.running, len(self.running) >= self.config.max_sequences
         ):
             newcomer.has_had_way = True
             if self._start(newcomer):
@@ -262,7 +266,7 @@ class Scheduler:
         _, reserve, reusable, _ = self._needs(sequence)
         if adapter := sequence.request.adapter:
             in_use = {s.request.adapter for s in self.running} - {None}
-            if adapter not in in_use and len(in_use) >= self._max_adapters:
+            if adapter not in in_use and len(in_use) >= self.config.max_adapters:
                 return False
         pages = self.allocator.take_prefix(sequence.tokens, reusable, sequence.grid)
         num_cached = len(pages) * self.allocator.page_size

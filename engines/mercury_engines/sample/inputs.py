@@ -7,7 +7,8 @@ import numpy as np
 
 from mercury_engines.sample.credit import Credits, pack_credits
 from mercury_engines.sample.draw import RowSampling
-from mercury_engines.sample.processors import LogitsProcessor, pack_processors
+from mercury_engines.sample.processors import LogitsProcessor, pack_processors, processors_for
+from mercury_engines.state.sequence import SequenceState
 from mercury_engines.tensors import HostArrays
 
 
@@ -66,3 +67,17 @@ class SamplerInput(NamedTuple):
             processors,
             [row for part in parts for row in part.credits or [None] * len(part.rules)],
         )
+
+
+def draft_rows(
+    sequence: SequenceState, drafts: Sequence[int], first: int = 0
+) -> tuple[list[RowSampling], list[LogitsProcessor]]:
+    """Returns the rules and processors of the rows that check `drafts[first:]`, and of the row after them.
+
+    A row is used only if all the draft tokens before it were accepted, so it takes them as written.
+    """
+    end, offsets = len(sequence.tokens), range(first, len(drafts) + 1)
+    rules = [RowSampling.at(sequence.sampling, sequence.seed, end + at) for at in offsets]
+    return rules, [
+        row for at in offsets for row in processors_for(sequence, end, drafts[:at], [end + at])
+    ]

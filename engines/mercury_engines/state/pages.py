@@ -27,6 +27,10 @@ class PageAllocator:
     def num_available(self) -> int:
         return len(self._free) + len(self._idle)
 
+    @property
+    def num_held(self) -> int:
+        return self.capacity - self.num_available
+
     def pages_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self.page_size)
 

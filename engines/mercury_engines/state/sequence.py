@@ -12,7 +12,7 @@ from typing import Protocol
 from torch import Tensor
 
 from mercury_engines.errors import MercuryError, RequestError
-from mercury_engines.hooks import HIGH
+from mercury_engines.hooks import HIGH, SequenceView
 from mercury_engines.sampling import CUSTOM, Sampling
 from mercury_engines.state.grid import CAUSAL
 from mercury_engines.state.ngrams import NgramIndex
@@ -132,6 +132,10 @@ class SequenceState:
     @property
     def num_remaining(self) -> int:
         return self.max_length - len(self.tokens)
+
+    def view(self, max_width: int = 0, prices_drafts: bool = False) -> SequenceView:
+        progress = self.num_cached, self.num_generated
+        return SequenceView(self.request.id, *progress, max_width, self.rung, prices_drafts)
 
     def stops_at(self, token: int) -> bool:
         return token in self._limits.stop_token_ids and not self.sampling.ignore_eos

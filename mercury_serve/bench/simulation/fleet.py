@@ -225,7 +225,7 @@ class SimulatedFleet:
         tally["requests"] += weight
         if request.finished is not None:
             tally["answered"] += weight
-            tally["on_time"] += weight * request.is_on_time
+            tally["on_time"] += weight if request.is_on_time else 0.0
             tally["quality"] += weight * request.quality_sum / request.generated
             tally["tokens"] += weight * request.answer_tokens
 

@@ -48,9 +48,8 @@ class SimulatedRequest:
 class SimulatedLoop:
     """Runs continuous batching with chunked prefill, taking each step's time from the cost model."""
 
-    def __init__(self, profile: ReplicaProfile, now: float) -> None:
-        self.now, self._profile = now, profile
-        self.controller: Controller | None = None
+    def __init__(self, profile: ReplicaProfile, now: float, controller: Controller | None) -> None:
+        self.now, self._profile, self.controller = now, profile, controller
         self._size_class, self._paces = 1, profile.ladder.paces
         self.waiting: list[SimulatedRequest] = []
         self._prefilling: SimulatedRequest | None = None

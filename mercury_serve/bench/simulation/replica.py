@@ -15,13 +15,16 @@ class SimulatedReplica:
     def __init__(self, scenario: Scenario, now: float, controlled: bool) -> None:
         profile = scenario.profile
         self._max_requests = profile.max_sequences + scenario.max_queue
-        self._target = self._clocked = SimulatedLoop(profile, now)
+        self._clocked: SimulatedLoop | None = None
+
+        def clock() -> float:
+            return self._clocked.now if self._clocked is not None else now
+
+        self.controller = controller_for(profile, clock) if controlled else None
+        self._target = self._clocked = SimulatedLoop(profile, now, self.controller)
         self._loops = [self._target]
-        self.controller = controller_for(profile, lambda: self._clocked.now) if controlled else None
-        self._target.controller = self.controller
         if isinstance(self.controller, CascadeController) and profile.draft:
-            self._loops.append(SimulatedLoop(profile.draft, now))
-            self._loops[1].controller = self.controller.draft
+            self._loops.append(SimulatedLoop(profile.draft, now, self.controller.draft))
 
     def __len__(self) -> int:
         return sum(map(len, self._loops))
@@ -75,9 +78,7 @@ class SimulatedReplica:
         return left
 
     def _hand_over(self) -> None:
-        if isinstance(self.controller, CascadeController) and (
-            moved := self.controller.hand_overs()
-        ):
+        if self.controller and (moved := self.controller.plan_cascade().hand_overs):
             for request in self._target.take_out(set(moved)):
                 request.rung = HIGH
                 request.prefill_left = max(1, math.ceil(request.state.prefill_left))

@@ -62,11 +62,10 @@ def evaluate(
     """Measure what each rung of the quality ladder saves and loses, and what a precision does."""
     flags = {name: value for name, value in locals().items() if name in Settings.model_fields}
     from mercury_engines.backends.selection import candidates
-    from mercury_engines.models.model import Model
     from mercury_serve.bench.plots import require_plottable
     from mercury_serve.cli.eval.ladder import LadderEvaluation
     from mercury_serve.replica.evaluation import FIGURES, Baseline, sizes
-    from mercury_serve.replica.loading import load_engine, options_for
+    from mercury_serve.replica.loading import load_engine, plan_for
     from mercury_serve.text.model_text import ModelText
 
     settings = load_settings(flags, config).only_model()
@@ -87,8 +86,8 @@ def evaluate(
         except RequestError as error:
             raise MercuryError(f"row {number}: {error}") from None
 
-    checkpoint = Model(text.source)
-    candidates(options_for(settings, checkpoint), checkpoint)  # Fails early if no back end can run.
+    plan = plan_for(settings, text.source, None)
+    candidates(plan.options, plan.model)  # Fails early if no back end can run.
     sampling = Sampling(max_new_tokens=max_tokens, temperature=0, seed=0, ignore_eos=ignore_eos)
     precisions = {settings.precision, settings.kv_cache_dtype}
     needs_baseline = text.source.quantised or precisions != {"auto"}

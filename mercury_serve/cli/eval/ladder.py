@@ -39,7 +39,7 @@ class LadderEvaluation:
         self, engine: Engine, settings: Settings, text: ModelText, progress: Progress
     ) -> dict[str, Any]:
         drafter = drafter_fingerprint(settings)
-        stored = calibration_path(settings, engine.loop.model_fingerprint, engine.method, drafter)
+        stored = calibration_path(settings, engine.model.fingerprint, engine.method, drafter)
         if self.source:
             require_writable(stored.parent, "choose another calibration or cache_dir")
         profile = profile_of(engine, settings, calibrated=False)
@@ -54,17 +54,17 @@ class LadderEvaluation:
         if self.source:
             Calibration(
                 model=settings.name,
-                fingerprint=engine.loop.model_fingerprint,
+                fingerprint=engine.model.fingerprint,
                 method=engine.method,
                 measure=f"{evaluation.measure}, on {len(self.prompts)} rows of {self.source}",
                 rungs=evaluation.records(with_batch=is_speculative(engine.method)),
                 backend=f"{engine.choice} in {engine.precision}",
-                cost=runner.costs.model,
+                cost=runner.policy.costs.model,
                 max_sequences=settings.max_sequences,
-                chunk_size=engine.loop.scheduler.chunk_size,
+                chunk_size=engine.loop.scheduler.config.chunk_size,
                 batch_size=len(batch),
                 drafter=drafter,
-                draft_cost=runner.draft_costs.model if runner.draft_costs else None,
+                draft_cost=runner.policy.draft.costs.model if runner.policy.draft else None,
             ).save(stored)
         table = evaluation.table()
         title = f"{settings.name}, {len(self.prompts)} prompts"

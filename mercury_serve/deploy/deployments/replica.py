@@ -38,7 +38,7 @@ class Replica:
         capacity = kv_cache.num_pages * kv_cache.page_size
         self._cache_tokens = 0 if engine.method == "masked" else capacity // 2
         self._vocabulary = text.tokenizer.fingerprint
-        self._fingerprint = engine.loop.resume_fingerprint
+        self._fingerprint = engine.model.resume_fingerprint
         self._max_adapters = settings.max_adapters
         self._engine = start_async_engine(engine, settings, text, name)
         die_if_frozen()

@@ -117,9 +117,11 @@ def test_a_denoiser_drafts_the_same_on_the_triton_kernels(converted, monkeypatch
 )
 def test_dflash_and_dspark_draft_as_on_a_cpu_with_one_read(layout, name, monkeypatch):
     def generate(engine):
-        drafts, draft = [], engine.loop.drafter.draft
-        engine.loop.drafter.draft = lambda *given: drafts.append(draft(*given)) or drafts[-1]
-        return engine.generate(PROMPTS[:1], replace(MIXED[1], max_new_tokens=9)), drafts
+        drafts, draft = [], engine.drafter.draft
+        engine.drafter.draft = lambda *given: drafts.append(draft(*given)) or drafts[-1]
+        return engine.generate(PROMPTS[:1], replace(MIXED[1], max_new_tokens=9)), [
+            [each.tokens for each in own] for own in drafts
+        ]
 
     monkeypatch.setattr(DFlashDrafter, "_gain", lambda self, work: 1.0)
     monkeypatch.setattr(DFlashDrafter, "_worthwhile", lambda *_: [1.0] * 3)
@@ -138,7 +140,7 @@ def test_dflash_and_dspark_draft_as_on_a_cpu_with_one_read(layout, name, monkeyp
 
 def test_a_draft_models_pass_is_read_once_for_the_whole_batch(llama):
     engine, passes = Engine.load(llama, draft_model=llama, **SMALL | EAGER), []
-    backend = engine.loop.drafter.model.backend
+    backend = engine.loop.draft.backend
     forward = leaving_on_device(backend.forward)
     backend.forward = lambda spans: passes.append(len(spans)) or forward(spans)
     reads, found = reads_by_step(engine), engine.generate(PROMPTS, GREEDY)

@@ -34,7 +34,7 @@ def rounds(monkeypatch):
     """Makes the drafter run in every step, and records what it drew, by the position of each block."""
     seen, read_out = {}, DFlashDrafter._read_out
 
-    def reading_out(self, works, states, rates):
+    def reading_out(self, works, states):
         logits = self._backend.draft_head(states.flatten(0, 1)).unflatten(0, states.shape[:2])
         parts = {"logits": logits}
         if sequential_outputs(self._config):
@@ -44,7 +44,7 @@ def rounds(monkeypatch):
             seen[len(work.sequence.tokens) - 1] = {
                 name: own[row].cpu() for name, own in parts.items()
             }
-        read_out(self, works, states, rates)
+        read_out(self, works, states)
 
     monkeypatch.setattr(DFlashDrafter, "_gain", lambda self, work: 1.0)
     monkeypatch.setattr(DFlashDrafter, "_read_out", reading_out)

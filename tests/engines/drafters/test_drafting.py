@@ -8,6 +8,8 @@ import torch
 from mercury_engines import Engine, MercuryError, Sampling
 from mercury_engines.drafters import lookup
 from mercury_engines.drafters.acceptance import AcceptanceRates
+from mercury_engines.drafters.base import Draft, Drafter
+from mercury_engines.drafters.registry import DRAFTERS
 from mercury_engines.hooks import Constraint, Decision, FullWidth
 from mercury_engines.state.request import EngineRequest
 from tests.support.checkpoints import VOCAB_SIZE, random_prompts
@@ -33,7 +35,7 @@ def answers(results):
 
 def count_passes(engine, monkeypatch):
     """Returns a list that gains the number of tokens in each forward pass of the draft model."""
-    backend, passes = engine.loop.drafter.model.backend, []
+    backend, passes = engine.loop.draft.backend, []
     forward = backend.forward
 
     def counted(spans):
@@ -59,7 +61,7 @@ def test_an_unrelated_draft_model_changes_no_answer(llama, stranger, sampling):
     expected = load(llama, method="autoregressive").generate(PROMPTS, sampling)
     engine = load(llama, draft_model=stranger)
     assert answers(engine.generate(PROMPTS, sampling)) == answers(expected)
-    allocator = engine.loop.drafter.model.allocator
+    allocator = engine.loop.draft.allocator
     assert allocator.num_available == allocator.capacity
 
 
@@ -69,9 +71,7 @@ def test_a_converted_draft_model_drafts_the_same_tokens_in_fewer_passes(converte
     expected = answers(load(base, method="autoregressive").generate(prompts, GREEDY))
     for draft_model in (base, converted):
         engine = load(base, draft_model=draft_model)
-        monkeypatch.setattr(
-            "mercury_engines.drafters.composite.look_up", lambda *_: lookup.Proposal()
-        )
+        monkeypatch.setattr("mercury_engines.drafters.lookup.look_up", lambda *_: Draft())
         counted = count_passes(engine, monkeypatch)
         results = [engine.generate([prompt], GREEDY)[0] for prompt in prompts]
         assert answers(results) == expected
@@ -134,8 +134,8 @@ def test_a_draft_model_that_cannot_pay_is_not_run(
             ]
 
     engine = load(llama, draft_model=llama)
-    engine.loop.policy, passes = Priced(), count_passes(engine, monkeypatch)
-    engine.generate(PROMPTS, GREEDY)
+    passes = count_passes(engine, monkeypatch)
+    engine.generate(PROMPTS, GREEDY, policy=Priced())
     assert len(passes) <= most
 
 
@@ -193,3 +193,25 @@ def test_a_prediction_gives_a_denoiser_its_hints(converted):
     sequence = loop.add(EngineRequest("a", prompt, replace(GREEDY, prediction=[7, 8, 9])))
     assert sequence.ngrams.length == len(prompt)
     assert [hint.token for hint in sequence.ngrams.seed(3)] == [7, 8, 9]
+
+
+def test_a_new_drafter_is_one_class_and_one_row(llama, monkeypatch):
+    prompt, sampling = PROMPTS[0], SAMPLINGS[1]
+    (plain,) = load(llama).generate([prompt], sampling)
+
+    class Oracle(Drafter):
+        """Knows the answer, but for its twentieth token."""
+
+        def draft(self, works):
+            drafts = [Draft() for _ in works]
+            known = [*plain.token_ids[:19], plain.token_ids[19] ^ 1, *plain.token_ids[20:]]
+            for draft, (sequence, decision, _) in zip(drafts, works, strict=True):
+                for token in known[sequence.num_generated :][: decision.width]:
+                    draft.add(token, chance=0.99)
+            return drafts
+
+    monkeypatch.setitem(DRAFTERS, "autoregressive", [*DRAFTERS["autoregressive"], Oracle])
+    (drafted,) = load(llama).generate([prompt], sampling)
+    assert drafted.token_ids == plain.token_ids
+    assert plain.steps > 30
+    assert drafted.steps == 5

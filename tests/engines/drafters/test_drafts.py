@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mercury_engines import Engine, Sampling
-from mercury_engines.drafters.denoiser import DenoiserDrafter, _Draft
+from mercury_engines.drafters.denoiser import DenoiserDrafter, _OpenDraft
 from mercury_engines.drafters.device_hints import DeviceHints, pack_histories
-from mercury_engines.hooks import Decision
+from mercury_engines.hooks import Decision, StepPolicy
 from mercury_engines.models.denoiser import Slot
 from mercury_engines.state.ngrams import Hint, NgramIndex
 from mercury_engines.tensors import uploaded
@@ -49,7 +49,7 @@ def test_a_device_finds_the_same_hints_even_after_a_rewind(cases):
         drafts = [[*own, token] for own in drafts]
 
 
-class Cutting:
+class Cutting(StepPolicy):
     """A policy that stops drafting at `min_confidence`, and counts the drafted and accepted tokens."""
 
     def __init__(self, min_confidence):
@@ -69,9 +69,8 @@ def test_confident_drafts_are_kept_more_often_and_cutting_changes_no_answer(conv
     answers = []
     for policy in policies:
         engine = Engine.load(converted, precision="fp32")
-        engine.loop.policy = policy
         results = engine.generate(
-            random_prompts([6] * 20), Sampling(max_new_tokens=24, temperature=0)
+            random_prompts([6] * 20), Sampling(max_new_tokens=24, temperature=0), policy=policy
         )
         answers.append([result.token_ids for result in results])
     assert answers[0] == answers[1] == answers[2]
@@ -98,7 +97,7 @@ def test_the_greedy_shortcut_drafts_what_the_sampler_would(converted, monkeypatc
     shortcut = DenoiserDrafter._likeliest
 
     def both(self, logits, correction, ids):
-        blocks = [_Draft(engine.loop.scheduler.running[0], Decision(1), 1)] * len(ids)
+        blocks = [_OpenDraft(engine.loop.scheduler.running[0], Decision(1), 1)] * len(ids)
         expected = self._drawn(blocks, logits, correction, Slot(None, *torch.tensor(ids).T))
         found = shortcut(self, logits, correction, ids)
         torch.testing.assert_close(torch.tensor(found), torch.tensor(expected), atol=1e-4, rtol=0)

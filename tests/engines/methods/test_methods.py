@@ -274,10 +274,10 @@ class Switching(FullWidth):
 def test_a_policy_can_lower_an_open_block_and_pause_a_sequence(load, name):
     engine, sampling = load(name), replace(GREEDY, quality="high")
     unhurried = engine.generate(PROMPTS[:1], sampling)[0]
-    engine.loop.policy = policy = Switching()
+    policy = Switching()
     for request_id in "ab":
         engine.loop.add(EngineRequest(request_id, PROMPTS[0], sampling))
-    outputs = run_to_end(engine.loop)
+    outputs = run_to_end(engine.loop, policy)
     steps = outputs["a"][-1].steps_by_quality
     assert steps["high"] == 3
     assert sum(steps.values()) < unhurried.steps

@@ -200,7 +200,7 @@ def test_separate_calibrations_continue_each_others_requests(llama, adapters, tm
 
     request = EngineRequest("a", PROMPTS[0], Sampling(max_new_tokens=8, ignore_eos=True))
     first, second = loop_of("first", PROMPTS[:4]), loop_of("second", PROMPTS[4:8])
-    assert first.model_fingerprint != second.model_fingerprint
+    assert len({Model(locate(tmp_path / name)).fingerprint for name in ("first", "second")}) == 2
     first.add(request)
     first.step()
     record = first.abort("a")

@@ -5,7 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from mercury_engines.drafters.acceptance import Proposal
+from mercury_engines.drafters.base import Draft
+from mercury_engines.hooks import CascadePlan, FullWidth
 from mercury_engines.state.request import EngineRequest
 from tests.engines.drafters.test_drafting import GREEDY, PROMPTS, SAMPLINGS, answers, load
 from tests.support.checkpoints import VOCAB_SIZE, random_prompts
@@ -30,7 +31,7 @@ def test_a_hand_over_keeps_what_was_written_and_the_draft_model_goes_on_from_it(
     loop = load(llama, draft_model=stranger).loop
     loop.add(EngineRequest("r", PROMPTS[0], GREEDY))
     first = tokens_of(loop.step() + loop.step() + loop.step())
-    loop.hand_over("r")
+    loop.hand_over(loop.find("r"))
     rest = run_to_end(loop)["r"]
     sampling = replace(GREEDY, max_new_tokens=48 - len(first), logit_bias=NO_PADDING)
     assert [tokens_of(rest)] == answers(load(stranger).generate([PROMPTS[0] + first], sampling))
@@ -56,9 +57,9 @@ def test_near_misses_are_accepted_from_the_draft_model_and_never_from_a_lookup(
     assert answers(load(llama, draft_model=stranger).generate(prompts, low)) != exact
 
     def sure_of_itself(text, ending, source, rates, width, price):
-        return Proposal([9] * width, ["wrong"] * width, [1.0] * width, first_scored=width)
+        return Draft([9] * width, [1.0] * width, [None] * width)
 
-    monkeypatch.setattr("mercury_engines.drafters.composite.look_up", sure_of_itself)
+    monkeypatch.setattr("mercury_engines.drafters.lookup.look_up", sure_of_itself)
     assert answers(load(llama, draft_model=stranger).generate(prompts, low)) == exact
 
 
@@ -71,21 +72,23 @@ def test_the_two_models_share_time_and_background_work_yields(
     loop, spent = load(llama, draft_model=llama).loop, {"large": 0.0, "small": 0.0}
     clock = SimpleNamespace(perf_counter=lambda: sum(spent.values()))
     monkeypatch.setattr("mercury_engines.runtime.cascade.time", clock)
-    loop.drafter.block_size = 0
+    loop.method.drafter.block_size = 0
     for name, sampling in (("large", GREEDY), ("small", INSTANT)):
         sampling = replace(sampling, max_new_tokens=300)
         loop.add(EngineRequest(name, PROMPTS[0], sampling, background=name == background))
-    for each, name, seconds in ((loop, "large", 3), (loop.draft, "small", 1)):
-        each.policy.observe = lambda _, n=name, s=seconds: spent.update({n: spent[n] + s})
+    large, small = FullWidth(), FullWidth()
+    large.plan_cascade = lambda: CascadePlan(small)
+    for policy, name, seconds in ((large, "large", 3), (small, "small", 1)):
+        policy.observe = lambda _, n=name, s=seconds: spent.update({n: spent[n] + s})
     for _ in range(150):
-        loop.step()
+        loop.step(large)
     assert spent["small"] / sum(spent.values()) == pytest.approx(share, abs=0.04)
 
 
 def test_speculative_decoding_gives_up_its_pages_to_the_draft_models_own_requests(
     llama, monkeypatch
 ):
-    monkeypatch.setattr("mercury_engines.drafters.composite._DRAFT_CACHE_TOKENS", 1)
+    monkeypatch.setattr("mercury_engines.load_plan._DRAFT_CACHE_TOKENS", 1)
     loop = load(llama, draft_model=llama, max_model_len=256, kv_cache_tokens=1024).loop
     long, other = random_prompts([150, 200])
     loop.add(EngineRequest("large", long, replace(GREEDY, max_new_tokens=100)))

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mercury_engines import RequestError, Sampling
-from mercury_engines.hooks import Constraint, Decision
-from mercury_engines.runner.logits import CPU_LOGIT_ROWS
+from mercury_engines.backends.memory import CPU_LOGIT_ROWS
+from mercury_engines.hooks import Constraint, Decision, FullWidth
 from mercury_engines.state.request import EngineRequest, ResumeRecord
 from tests.support.checkpoints import EOS, VOCAB_SIZE
 from tests.support.scripted import (
@@ -128,7 +128,7 @@ def test_a_nan_fails_its_own_request_and_never_reaches_the_kv_cache():
 
 
 def test_the_policy_sets_width_and_rung_and_gets_a_report_of_each_step():
-    class Narrow:
+    class Narrow(FullWidth):
         def __init__(self):
             self.reports = []
             self.observe = self.reports.append
@@ -136,12 +136,12 @@ def test_the_policy_sets_width_and_rung_and_gets_a_report_of_each_step():
         def decide(self, sequences):
             return [Decision(2, rung="low" if s.num_generated else "high") for s in sequences]
 
-    loop = scripted_loop(ALPHABET)
-    loop.policy = Narrow()
-    outputs = answer(loop, request(limit=7))
+    loop, policy = scripted_loop(ALPHABET), Narrow()
+    loop.add(request(limit=7))
+    outputs = run_to_end(loop, policy)["r"]
     assert [len(output.tokens) for output in outputs] == [1, 3, 3]
     assert outputs[-1].steps_by_quality == {"high": 1, "low": 2}
-    assert [(r.drafted, r.accepted, r.prefill_tokens) for r in loop.policy.reports] == [
+    assert [(r.drafted, r.accepted, r.prefill_tokens) for r in policy.reports] == [
         (0, 0, 10),
         (2, 2, 0),
         (2, 2, 0),
@@ -235,3 +235,16 @@ def test_a_record_that_does_not_fit_is_refused(change, cause):
     record = ResumeRecord(model_fingerprint="scripted", prompt_length=len(START), tokens=(), seed=0)
     with pytest.raises(RequestError, match=cause):
         scripted_loop(ALPHABET).add(request(resume=replace(record, **change)))
+
+
+def test_an_idle_loop_reports_pages_that_no_request_holds(caplog):
+    loop = scripted_loop(ALPHABET)
+    loop.add(request())
+    loop.step()
+    loop.audit()
+    run_to_end(loop)
+    loop.audit()
+    assert not caplog.records
+    loop.allocator.grow([], 9)
+    loop.audit()
+    assert caplog.messages == ["3 pages of the KV cache are held by no request"]

@@ -3,6 +3,7 @@
 import pytest
 
 from mercury_engines import Sampling
+from mercury_engines.hooks import FullWidth
 from mercury_engines.state.request import EngineRequest
 from tests.support.scripted import START, all_pages_are_back, run_to_end, scripted_loop, tokens_of
 
@@ -54,8 +55,9 @@ def test_a_short_prompt_of_worse_priority_gets_no_share_of_prefill():
 
 def test_the_prefill_limit_holds_back_only_long_prompts():
     loop = scripted_loop(b"abc", **ROOMY)
-    loop.scheduler.prefill_limit = lambda request_id: 5
+    policy = FullWidth()
+    policy.prefill_limit = lambda request_id: 5
     loop.add(request("long", 2000))
     loop.add(request("short", 100))
-    loop.step()
+    loop.step(policy)
     assert loop.backend.passes == [[100, 5]]

@@ -3,6 +3,7 @@
 import pytest
 
 from mercury_engines import Sampling
+from mercury_engines.hooks import FullWidth
 from mercury_engines.state.request import EngineRequest
 from mercury_serve.batch.command.planner import JobGoal, JobPlanner
 from mercury_serve.control.background import BackgroundBudget
@@ -29,13 +30,16 @@ def request(name, prompt=START, **fields):
 @pytest.mark.parametrize("scarce", [{"max_sequences": 2}, {"num_pages": 13}])
 def test_a_live_request_has_the_next_step_to_itself_whatever_rows_hold(scarce):
     loop = scripted_loop(SCRIPT, drafts=0, **scarce)
-    loop.scheduler.spare_positions = lambda taken: 0 if taken else 100
+    policy = FullWidth()
+    policy.spare_positions = lambda taken: 0 if taken else 100
     for name in "xyz":
         loop.add(request(name, [*name.encode(), *START], background=True, priority=-9))
-    early = [output for _ in range(6) for output in loop.step()]
+    early = [output for _ in range(6) for output in loop.step(policy)]
     loop.add(request("live", priority=10**18))
-    assert [[output.request_id for output in loop.step()] for _ in range(26)] == [["live"]] * 26
-    rest = run_to_end(loop)
+    assert [[output.request_id for output in loop.step(policy)] for _ in range(26)] == [
+        ["live"]
+    ] * 26
+    rest = run_to_end(loop, policy)
     for name in "xyz":
         assert bytes(tokens_of([o for o in early if o.request_id == name] + rest[name])) == SCRIPT
     assert all_pages_are_back(loop)
@@ -43,18 +47,20 @@ def test_a_live_request_has_the_next_step_to_itself_whatever_rows_hold(scarce):
 
 def test_rows_keep_within_their_share_of_a_step_prefill_included():
     loop = scripted_loop(SCRIPT, drafts=0)
-    loop.scheduler.spare_positions = lambda taken: 20
+    policy = FullWidth()
+    policy.spare_positions = lambda taken: 20
     for number in range(30):
         loop.add(request(str(number), [number + 1] * 50 + START, background=True))
-    assert len(run_to_end(loop)) == 30
+    assert len(run_to_end(loop, policy)) == 30
     assert 10 < max(map(sum, loop.backend.passes)) <= 20
 
 
 def test_a_row_wider_than_its_share_still_prefills_a_block_at_a_time():
     loop = scripted_loop(SCRIPT, drafts=14)
-    loop.scheduler.spare_positions = lambda taken: 2
+    policy = FullWidth()
+    policy.spare_positions = lambda taken: 2
     loop.add(request("row", [1] * 160 + START, background=True))
-    run_to_end(loop)
+    run_to_end(loop, policy)
     assert loop.backend.passes[:10] == [[16]] * 10
 
 

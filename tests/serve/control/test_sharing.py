@@ -23,9 +23,7 @@ class Replica:
             b"x", drafts=0, num_pages=4096, page_size=16, max_model_len=8192
         )
         profile = ReplicaProfile(COST, Ladder.assumed("autoregressive", 1, False), 64, 256)
-        self.controller = loop.policy = Controller(profile, lambda: self.now)
-        loop.scheduler.spare_positions = self.controller.spare_positions
-        loop.scheduler.prefill_limit = getattr(self.controller, "prefill_limit", None)
+        self.controller = Controller(profile, lambda: self.now)
         forward = loop.backend.forward
 
         def timed(spans):
@@ -50,7 +48,7 @@ class Replica:
 
     def until(self, *names):
         while not self.ended.keys() >= set(names):
-            for output in self.loop.step():
+            for output in self.loop.step(self.controller):
                 if output.finish_reason:
                     self.controller.finish(output.request_id)
                     self.ended[output.request_id] = self.now
@@ -61,7 +59,7 @@ def test_a_deadline_is_met_beside_four_long_prompts_that_have_none():
     replica = Replica()
     for name in "abcd":
         replica.add(name, 2000, 1)
-    replica.loop.step()
+    replica.loop.step(replica.controller)
     for name in "xyz":
         started = replica.now
         replica.add(name, 40, 40, seconds=1.5)

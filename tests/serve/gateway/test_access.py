@@ -7,6 +7,7 @@ import logging
 import pytest
 
 from mercury_serve.gateway.core.rate_limiter import LocalRateLimiter, Rates
+from mercury_engines.drafters.base import Draft
 from mercury_serve.protocol.access import digest
 from tests.support.checkpoints import EOS
 from tests.support.servers import choice_of, eventually, joined, refusal, run_mercury, saying
@@ -123,8 +124,8 @@ def test_a_draft_is_filtered_without_ending_the_answer(serve_script):
     server, loop = serve_script(
         [*b"abcdefghijklmnopqrst", EOS], {"drafts": 12}, content_filter={"words": ["bad"]}
     )
-    loop.method._drafter.draft = lambda sequences, decisions: [
-        [*b"# ok, bad no"][: d.width] for d in decisions
+    loop.method.drafter.draft = lambda works: [
+        Draft([*b"# ok, bad no"][: w.decision.width]) for w in works
     ]
     loop.backend.seconds_per_pass = 0.01
     frames = [joined([event]) for event in server.events(diffusing=True)]

@@ -8,6 +8,7 @@ import pytest
 from tokenizers import Tokenizer
 
 from mercury_engines import MercuryError
+from mercury_engines.drafters.base import Draft
 from mercury_serve.config import Settings
 from mercury_serve.control.calibration import Calibration
 from mercury_serve.protocol.access import digest
@@ -26,7 +27,7 @@ def doubtful(serve_script, monkeypatch):
     monkeypatch.setattr(
         PerfectDrafter,
         "draft",
-        lambda _, sequences, decisions: [[RUNNER_UP] * d.width for d in decisions],
+        lambda _, works: [Draft([RUNNER_UP] * work.decision.width) for work in works],
     )
 
     def start(text, **options):

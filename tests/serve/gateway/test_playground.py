@@ -10,6 +10,7 @@ import sys
 import pytest
 from playwright.sync_api import expect
 
+from mercury_engines.drafters.base import Draft
 from tests.support.browser import chromium, send
 from tests.support.checkpoints import EOS
 from tests.support.servers import eventually
@@ -64,7 +65,9 @@ def conversation(page):
 
 
 def with_wrong_drafts(loop):
-    loop.method._drafter.draft = lambda _, decisions: [[*b"~draft"][: d.width] for d in decisions]
+    loop.method.drafter.draft = lambda works: [
+        Draft([*b"~draft"][: w.decision.width]) for w in works
+    ]
     loop.backend.seconds_per_pass = 0.01
 
 

@@ -1,10 +1,13 @@
 """Running a batch as two halves, one of which is in flight between steps, changes no answer."""
 
+from dataclasses import fields
+from functools import partial
+
 import pytest
 
 from mercury_engines import Engine, Sampling
 from mercury_engines.hooks import FullWidth, StepReport
-from mercury_engines.runtime.overlap import OverlapTuner
+from mercury_engines.runtime.overlapped_loop import OverlappedLoop, OverlapTuner
 from mercury_engines.state.request import EngineRequest
 from tests.support.checkpoints import random_prompts
 from tests.support.goldens import load_golden
@@ -34,16 +37,16 @@ def test_answers_are_the_same_also_with_chunks_and_preemptions(name, pattern, co
         else load_golden(name, **options)
     )
     expected = [result.token_ids for result in engine.generate(PROMPTS, SAMPLING)]
-    engine.loop.overlap, before = Fixed(pattern), engine.loop.scheduler.num_preemptions
+    parts = {field.name: getattr(engine.loop, field.name) for field in fields(engine.loop)}
+    engine.loop = OverlappedLoop(**parts, tuner=Fixed(pattern))
     assert [result.token_ids for result in engine.generate(PROMPTS, SAMPLING)] == expected
     if name != "llada" and all(pattern):
-        assert engine.loop.scheduler.num_preemptions > before
+        assert engine.loop.scheduler.num_preemptions > 0
     assert all_pages_are_back(engine.loop)
 
 
 def started(count):
-    loop = scripted_loop(b"abcdefgh", drafts=0)
-    loop.overlap = Fixed([True])
+    loop = scripted_loop(b"abcdefgh", drafts=0, kind=partial(OverlappedLoop, tuner=Fixed([True])))
     for index in range(count):
         loop.add(EngineRequest(str(index), [1, 2], Sampling(max_new_tokens=6, temperature=0)))
     return loop
@@ -51,10 +54,10 @@ def started(count):
 
 def test_one_half_is_launched_before_the_other_is_read_and_the_policy_sees_whole_steps():
     loop, seen = started(8), []
-    loop.policy = FullWidth()
-    loop.policy.observe = lambda report: seen.append(len(report.sequences))
-    loop.policy.decide = lambda views: seen.append(-len(views)) or FullWidth().decide(views)
-    counts = [len(loop.step()) for _ in range(5)]
+    policy = FullWidth()
+    policy.observe = lambda report: seen.append(len(report.sequences))
+    policy.decide = lambda views: seen.append(-len(views)) or FullWidth().decide(views)
+    counts = [len(loop.step(policy)) for _ in range(5)]
     assert list(map(len, loop.backend.passes))[1:] == [4] * 4
     assert counts[1:] == [4] * 4
     assert set(seen) == {8, -8}
@@ -63,7 +66,7 @@ def test_one_half_is_launched_before_the_other_is_read_and_the_policy_sees_whole
 def test_a_request_that_is_aborted_in_flight_gets_no_output():
     loop = started(4)
     loop.step(), loop.step()
-    gone = loop._in_flight.batch[0].sequence.request.id
+    gone = loop._in_flight.forward.batch[0].sequence.request.id
     loop.abort(gone)
     outputs = run_to_end(loop)
     assert gone not in outputs

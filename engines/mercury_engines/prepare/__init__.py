@@ -1,0 +1,1 @@
+"""What can be done ahead of serving: the calibration that a precision needs, checks and builds."""
