@@ -76,7 +76,7 @@ class RungPlanner:
             needed = tokens * self._token_seconds(queue, len(stepping), len(paused))
 
         rungs = np.arange(len(self._names))
-        highest = np.where(np.less(steps, STEPS_BEFORE_RISING), current, best)
+        highest = np.choose(steps < STEPS_BEFORE_RISING, [best, current])
         allowed = (rungs >= highest[:, None]) & (rungs <= floor[:, None])
         chosen = _best_that_fits(np.where(allowed, needed, np.inf), left, current)
         for row in np.flatnonzero(chosen != current).tolist():

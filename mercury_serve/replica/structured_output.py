@@ -42,7 +42,7 @@ class TokenTable:
 
     def token_bytes(self, token: int) -> bytes:
         """Returns the token's bytes. Control tokens have none."""
-        if self.guidance.is_special_token(token):
+        if self.guidance.is_special_token(token) or self._tokenizer.is_unused(token):
             return self.decode([token]).encode()
         return self.guidance.decode_bytes([token])
 

@@ -32,8 +32,8 @@ def test_generations_when_every_request_is_preempted_along_the_way(family, backe
     prompts, settings, expected = generations(family)
     scheduler, step, preempted = engine.loop.scheduler, engine.loop.step, set()
 
-    def step_then_preempt():
-        outputs = step()
+    def step_then_preempt(*policy):
+        outputs = step(*policy)
         for sequence in list(scheduler.running):
             if (sequence.request.id, sequence.num_generated) not in preempted:
                 preempted.add((sequence.request.id, sequence.num_generated))

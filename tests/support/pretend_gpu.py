@@ -186,9 +186,9 @@ def reads_by_step(engine):
     """Returns a list that gains, after each step, the sizes of what the host read from the device in it."""
     step, found = engine.loop.step, []
 
-    def counted_step():
+    def counted_step(*policy):
         OnDevice.reads.clear()
-        outputs = step()
+        outputs = step(*policy)
         found.append(list(OnDevice.reads))
         return outputs
 

@@ -1,5 +1,4 @@
 """Anthropic's `/v1/messages`: its body, which is translated to a chat, and its replies and errors."""
-# ruff: noqa: RUF012
 
 from collections.abc import Sequence
 from contextlib import suppress

@@ -1,5 +1,4 @@
 """OpenAI's `/v1/responses`: its body, which is translated to a chat, and its reply, which may be stored."""
-# ruff: noqa: RUF012
 
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass

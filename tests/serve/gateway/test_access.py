@@ -6,8 +6,8 @@ import logging
 
 import pytest
 
-from mercury_serve.gateway.core.rate_limiter import LocalRateLimiter, Rates
 from mercury_engines.drafters.base import Draft
+from mercury_serve.gateway.core.rate_limiter import LocalRateLimiter, Rates
 from mercury_serve.protocol.access import digest
 from tests.support.checkpoints import EOS
 from tests.support.servers import choice_of, eventually, joined, refusal, run_mercury, saying

@@ -8,7 +8,9 @@ from hypothesis import strategies as st
 from llguidance import LLMatcher, LLTokenizer
 
 from mercury_engines import MercuryError, RequestError
+from mercury_engines.state.request import Limits
 from mercury_serve.protocol.messages import Message
+from mercury_serve.replica.structured_output import TokenTable
 from mercury_serve.text.tokenizer import Tokenizer
 from tests.support.checkpoints import CONTROL_TOKENS, EOS, TURN_START, edit_json
 
@@ -124,3 +126,5 @@ def test_a_far_stop_id_costs_one_added_token_and_moves_no_other(tokenizer):
     )
     allowed = LLMatcher(guidance, "start: /(?s:.*)/").compute_logit_bias()
     assert [token for token in range(256, far + 1) if allowed[token]] == [EOS, far]
+    table = TokenTable(tokenizer, Limits(far + 1, 64, frozenset([EOS, far])))
+    assert [table.token_bytes(token) for token in (ord("a"), 500, far)] == [b"a", b"", b""]
