@@ -158,7 +158,7 @@ class Api:
             self._batch_task = asyncio.create_task(self._batches.run())
         tasks = [asyncio.create_task(watch(self.catalogue.settings.keys_file, self._reread_keys))]
         if self._store:
-            from mercury_serve.store.responses import expire_responses
+            from mercury_serve.store.response_store import expire_responses
 
             tasks.append(asyncio.create_task(expire_responses(self._store)))
         yield

@@ -85,16 +85,12 @@ class TextRoutes:
         return JSONResponse(await count(await self._read(request)))
 
     async def _tokenize(self, request: Request) -> Response:
-        post, tokenize = await self._read(request), self._catalogue.tokenize
-        return await post.read(
-            lambda raw: JSONResponse(tokenize(TokenizeRequest.parse(raw), post.key))
-        )
+        post = await self._read(request)
+        return await post.read(lambda raw: JSONResponse(self._catalogue.tokenize(raw, post.key)))
 
     async def _detokenize(self, request: Request) -> Response:
-        post, detokenize = await self._read(request), self._catalogue.detokenize
-        return await post.read(
-            lambda raw: JSONResponse(detokenize(DetokenizeRequest.parse(raw), post.key))
-        )
+        post = await self._read(request)
+        return await post.read(lambda raw: JSONResponse(self._catalogue.detokenize(raw, post.key)))
 
     async def _read(self, request: Request, is_charged: bool = False) -> Post:
         """Checks the key, and before a large body is parsed, its rates."""

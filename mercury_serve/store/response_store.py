@@ -1,4 +1,4 @@
-"""Reads and writes stored responses for the event loop, within time limits."""
+"""Reads, writes and expires stored responses for the event loop, within time limits."""
 
 import asyncio
 import logging
@@ -13,9 +13,9 @@ from mercury_serve.lanes import Lane, LongWorkLane
 from mercury_serve.protocol.access import Key, tenant_of
 from mercury_serve.protocol.body import Json
 from mercury_serve.protocol.errors import ApiError
-from mercury_serve.store.database import Store, unavailable
+from mercury_serve.store.database import Store, off_loop, unavailable
 from mercury_serve.store.owners import Owners
-from mercury_serve.store.responses import Turns
+from mercury_serve.store.turns import Turns, sweep_turns
 
 logger = logging.getLogger(__name__)
 
@@ -26,6 +26,7 @@ WRITE_SECONDS = 3.0
 """How long a finished answer waits for its copy to be stored."""
 _LEAST_WRITE_SECONDS = 0.5  # A deadline shortens that wait, but not below this.
 _SENDING_SECONDS = 0.1  # What it leaves of the deadline.
+_POLL_SECONDS, _SWEEP_SECONDS = 2.0, 600.0
 
 
 class ResponseStore:
@@ -85,3 +86,15 @@ class ResponseStore:
                 )
         except TimeoutError:
             raise unavailable() from None
+
+
+async def expire_responses(store: Store) -> None:
+    """Deletes every owner's expired responses now and then, until it is cancelled."""
+    while not store.exists:
+        await asyncio.sleep(_POLL_SECONDS)
+    while True:
+        try:
+            await off_loop(sweep_turns, store)
+        except Exception as error:
+            logger.warning("Expired responses were not deleted: %s", error)
+        await asyncio.sleep(_SWEEP_SECONDS)

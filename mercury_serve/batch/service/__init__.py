@@ -8,6 +8,6 @@ if TYPE_CHECKING:
 
 def batch_service(gateway: "Shared") -> "BatchService":
     """The import is lazy, so that a server with no store never loads SQLAlchemy."""
-    from mercury_serve.batch.service.routes import BatchApi
+    from mercury_serve.batch.service.routes import Batches
 
-    return BatchApi(gateway)
+    return Batches(gateway)

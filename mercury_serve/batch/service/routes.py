@@ -1,6 +1,6 @@
 """The routes of `/v1/files` and `/v1/batches`. Handlers' names and docstrings appear in `/openapi.json`."""
 
-from collections.abc import AsyncGenerator, Callable, Mapping
+from collections.abc import AsyncGenerator, Mapping
 from functools import partial
 from typing import Annotated, Literal
 
@@ -15,18 +15,13 @@ from mercury_serve.batch.service.jobs import Jobs
 from mercury_serve.batch.service.scheduler import BatchScheduler
 from mercury_serve.gateway.apis.table import APIS
 from mercury_serve.gateway.app import Shared
-from mercury_serve.gateway.core.models import Catalogue
 from mercury_serve.gateway.routes import read_body
 from mercury_serve.offline.rows import Json
-from mercury_serve.protocol.access import Key
 from mercury_serve.protocol.body import Body, parse_duration, parse_json
 from mercury_serve.protocol.errors import ApiError
 from mercury_serve.protocol.queries import invalid_value, is_newest_first, whole_number
-from mercury_serve.store.database import Store, off_loop
+from mercury_serve.store.database import off_loop
 from mercury_serve.store.files import CHUNK_BYTES, UploadStore
-from mercury_serve.store.owners import Owners
-
-Caller = Callable[[Request], Key | None]
 
 RETENTION_SECONDS = 30 * 86_400
 _FORM_BYTES = 16_384  # An upload's form may be this much larger than its file.
@@ -37,9 +32,9 @@ _EXPIRY = "expires_after[seconds]"
 class Files:
     """The handlers of `/v1/files`."""
 
-    def __init__(self, store: Store, caller: Caller, owners: Owners, catalogue: Catalogue) -> None:
-        self._uploads, self._caller, self._catalogue = UploadStore(store), caller, catalogue
-        self._owners = owners
+    def __init__(self, gateway: Shared) -> None:
+        self._uploads, self._owners = UploadStore(gateway.store), gateway.owners
+        self._caller, self._catalogue = gateway.auth.caller, gateway.catalogue
 
     @property
     def _max_bytes(self) -> int:
@@ -135,20 +130,21 @@ class NewBatch(Body):
 
 
 class Batches:
-    """The handlers of `/v1/batches`."""
+    """The handlers of `/v1/batches`, with the files that they read and the scheduler that runs their jobs."""
 
-    def __init__(
-        self,
-        store: Store,
-        caller: Caller,
-        owners: Owners,
-        catalogue: Catalogue,
-        wake: Callable[[], None],
-    ) -> None:
-        self._jobs, self._uploads, self._owners = Jobs(store), UploadStore(store), owners
-        self._caller, self._catalogue, self._wake_scheduler = caller, catalogue, wake
+    bodies: Mapping[str, type[Body]] = {"/v1/batches": NewBatch}
+
+    def __init__(self, gateway: Shared) -> None:
+        self._jobs, self._uploads = Jobs(gateway.store), UploadStore(gateway.store)
+        self._caller, self._catalogue = gateway.auth.caller, gateway.catalogue
+        self._files, self._scheduler = Files(gateway), BatchScheduler(gateway)
+        self._owners = gateway.owners
+
+    async def run(self) -> None:
+        await self._scheduler.run()
 
     def add_to(self, app: FastAPI) -> None:
+        self._files.add_to(app)
         app.post("/v1/batches")(self._create_batch)
         app.get("/v1/batches")(self._list_batches)
         app.get("/v1/batches/{batch_id}")(self._batch)
@@ -176,7 +172,7 @@ class Batches:
             seconds,
             new.output_expires_after.seconds,
         )
-        self._wake_scheduler()
+        self._scheduler.wake()
         return batch
 
     def _list_batches(self, request: Request) -> Json:
@@ -189,22 +185,3 @@ class Batches:
 
     def _cancel_batch(self, batch_id: str, request: Request) -> Json:
         return self._jobs.cancel(self._owners.of(self._caller(request)), batch_id)
-
-
-class BatchApi:
-    """Both sets of routes, and the scheduler that runs their jobs."""
-
-    bodies: Mapping[str, type[Body]] = {"/v1/batches": NewBatch}
-
-    def __init__(self, gateway: Shared) -> None:
-        catalogue, auth, limiter, metrics, store, owners = gateway
-        self._scheduler = BatchScheduler(store, catalogue.models, owners, limiter, metrics.charged)
-        self._files = Files(store, auth.caller, owners, catalogue)
-        self._batches = Batches(store, auth.caller, owners, catalogue, self._scheduler.wake)
-
-    def add_to(self, app: FastAPI) -> None:
-        self._files.add_to(app)
-        self._batches.add_to(app)
-
-    async def run(self) -> None:
-        await self._scheduler.run()

@@ -4,24 +4,24 @@ import asyncio
 import logging
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from mercury_serve.batch.service.lease import LEASE_SECONDS, JobLease, LeaseLost, take_jobs
+from mercury_serve.gateway.app import Shared
 from mercury_serve.gateway.core.handler import Handler
-from mercury_serve.gateway.core.models import Models, ServedModel
-from mercury_serve.gateway.core.rate_limiter import Account, RateLimiter, Rates
-from mercury_serve.offline.rows import Json, Outcome, RowRequest
+from mercury_serve.gateway.core.models import ServedModel
+from mercury_serve.gateway.core.rate_limiter import Account, Rates
+from mercury_serve.offline.rows import Outcome, RowRequest
 from mercury_serve.offline.runner import TenantQuota, answer, parse_request, run_rows
 from mercury_serve.protocol.access import Key
 from mercury_serve.protocol.errors import ApiError, unknown_model
 from mercury_serve.protocol.objectives import Objectives
 from mercury_serve.protocol.replica import BatchShare, ReplicaRequest
-from mercury_serve.store.database import Store, off_loop
+from mercury_serve.store.database import off_loop
 from mercury_serve.store.files import UploadStore
-from mercury_serve.store.owners import Owners
 
 logger = logging.getLogger(__name__)
 
@@ -38,16 +38,10 @@ _QUARANTINED = Outcome.of(
 class BatchScheduler:
     """Leases jobs for one gateway, and sends their rows to the replicas as background requests."""
 
-    def __init__(
-        self,
-        store: Store,
-        models: Models,
-        owners: Owners,
-        rate_limiter: RateLimiter,
-        count_row: Callable[[Key | None, str, Json], None],
-    ) -> None:
-        self._store, self._models, self._owners = store, models, owners
-        self._rate_limiter, self._count_row = rate_limiter, count_row
+    def __init__(self, gateway: Shared) -> None:
+        self._store, self._owners = gateway.store, gateway.owners
+        self._models = gateway.catalogue.models
+        self._rate_limiter, self._count_row = gateway.rate_limiter, gateway.metrics.charged
         self._keys: Mapping[str, Sequence[Key | None]] = {}
         """Each owner's API keys."""
         self._quota_locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)

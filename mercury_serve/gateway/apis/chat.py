@@ -1,7 +1,7 @@
 """OpenAI's `/v1/chat/completions`. Its handler is also the base of the APIs that translate to a chat."""
 
 from dataclasses import dataclass, replace
-from typing import ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
 from mercury_engines import RequestError
 from mercury_serve.gateway.core.models import ModelFront
@@ -12,7 +12,7 @@ from mercury_serve.gateway.generation import logprobs
 from mercury_serve.gateway.generation.choice_list import ChoiceListReply
 from mercury_serve.gateway.generation.handler import GenerationHandler
 from mercury_serve.protocol.access import tenant_of
-from mercury_serve.protocol.body import Body, Json, Translated
+from mercury_serve.protocol.body import Json, Translated
 from mercury_serve.protocol.field_names import FieldNames, naming_fields
 from mercury_serve.protocol.messages import num_user_words
 from mercury_serve.protocol.replica import ReplicaRequest, ThinkingLimit
@@ -26,7 +26,7 @@ T = TypeVar("T", bound=Translated)
 
 
 class ChatHandler(GenerationHandler[ChatRequest]):
-    body_type: ClassVar[type[Body]] = ChatRequest
+    body_type: ClassVar[type[Any]] = ChatRequest
 
     def prompts(self, model: ModelText) -> list[Prompt]:
         return fitted([chat_prompt(self.body, model)], self.body, model, "messages")
@@ -84,9 +84,14 @@ class ChatHandler(GenerationHandler[ChatRequest]):
 
 @dataclass(frozen=True)
 class TranslatedHandler(ChatHandler, Generic[T]):
-    """A chat that was translated from the `original` body of another API, in whose shape it is answered."""
+    """A chat that was translated from the `original` body of another API, which must have an `as_chat`."""
 
     original: T
+
+    @classmethod
+    def parse(cls, raw: Any) -> Self:
+        original = cls.body_type.parse(raw)
+        return cls(original.as_chat(), original)
 
     @property
     def field_names(self) -> FieldNames:

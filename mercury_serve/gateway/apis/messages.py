@@ -195,11 +195,6 @@ def _result(block: Json) -> Any:
 class MessagesHandler(TranslatedHandler[MessagesBody]):
     body_type = MessagesBody
 
-    @classmethod
-    def parse(cls, raw: Any) -> Self:
-        original = MessagesBody.parse(raw)
-        return cls(original.as_chat(), original)
-
     def reply(self, model: ModelFront, prompts: list[Prompt]) -> Reply:
         (prompt,), limit = prompts, self.original.max_tokens
         return MessagesReply(model, prompt.num_tokens, self._extra_fields(prompt), limit)

@@ -215,11 +215,6 @@ class ResponsesHandler(TranslatedHandler[ResponsesBody]):
     read_usage = staticmethod(read_input_output)
 
     @classmethod
-    def parse(cls, raw: Any) -> Self:
-        original = ResponsesBody.parse(raw)
-        return cls(original.as_chat(), original)
-
-    @classmethod
     async def receive(cls, post: Post, default_model: str | None = None) -> tuple[Self, int]:
         """Fills in the stored items that the body refers to."""
 

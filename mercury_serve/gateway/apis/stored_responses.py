@@ -11,7 +11,7 @@ from mercury_serve.store.database import Store
 from mercury_serve.store.files import listing
 from mercury_serve.store.owners import Owners
 from mercury_serve.store.response_store import ResponseStore
-from mercury_serve.store.responses import Turns
+from mercury_serve.store.turns import Turns
 
 
 class StoredResponseRoutes:

@@ -146,7 +146,8 @@ class Catalogue:
             **model.extra_fields,
         }
 
-    def tokenize(self, body: TokenizeRequest, key: Key | None) -> dict[str, Any]:
+    def tokenize(self, raw: Any, key: Key | None) -> dict[str, Any]:
+        body = TokenizeRequest.parse(raw)
         text = self.require(body.model, key).text
         if body.messages:
             ids = text.tokenizer.encode_chat(
@@ -167,7 +168,8 @@ class Catalogue:
             "token_strs": text.tokenizer.names(ids) if body.return_token_strs else None,
         }
 
-    def detokenize(self, body: DetokenizeRequest, key: Key | None) -> dict[str, Any]:
+    def detokenize(self, raw: Any, key: Key | None) -> dict[str, Any]:
+        body = DetokenizeRequest.parse(raw)
         text = self.require(body.model, key).text
         if len(body.tokens) > text.max_text_tokens:
             raise too_long(text.max_text_tokens, "tokens")

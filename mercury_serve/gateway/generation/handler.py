@@ -146,9 +146,8 @@ def _work(
             reader = ChoiceProcessor(index, parser, rewriter, rules, around, check, body.generates)
             choices.append((_request_for_choice(request, index, draw), reader))
     texts = (text for prompt in prompts for text in prompt.texts)
-    return Work(
-        reply, choices, texts, sum(each.sampling.max_new_tokens or 0 for each, _ in choices)
-    )
+    limits = (request.sampling.max_new_tokens or 0 for request, _ in choices)
+    return Work(reply, choices, texts, sum(limits))
 
 
 def _checked_sampling(handler: GenerationHandler[G], model: ModelFront) -> Sampling:
@@ -168,9 +167,8 @@ def _checked_sampling(handler: GenerationHandler[G], model: ModelFront) -> Sampl
         "stream": body.stream and body.prompt_logprobs is not None,
     }
     for obstacle in filter(obstacles.get, obstacles):
-        raise RequestError(
-            f"a prompt cannot be scored with {obstacle}", param, "unsupported_parameter"
-        )
+        message = f"a prompt cannot be scored with {obstacle}"
+        raise RequestError(message, param, "unsupported_parameter")
     return replace(sampling, logprobs=sampling.logprobs or 0)
 
 

@@ -1,7 +1,5 @@
 """An owner's stored responses. Each turn is stored once, and names the turns that it builds on."""
 
-import asyncio
-import logging
 import time
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -14,14 +12,11 @@ from mercury_engines import RequestError
 from mercury_serve.protocol.body import Json
 from mercury_serve.protocol.errors import ApiError
 from mercury_serve.protocol.items import require_few
-from mercury_serve.store.database import Store, off_loop
+from mercury_serve.store.database import Store
 from mercury_serve.store.response_rows import as_response, is_input_item, response_id_of
 from mercury_serve.store.tables import response_bytes, responses
 
-logger = logging.getLogger(__name__)
-
 _PAGE_ROWS = 500
-_POLL_SECONDS, _SWEEP_SECONDS = 2.0, 600.0
 
 
 class Conversation(NamedTuple):
@@ -168,19 +163,7 @@ class Turns:
         return int(sum(sizes.values()))
 
 
-async def expire_responses(store: Store) -> None:
-    """Deletes every owner's expired responses now and then, until it is cancelled."""
-    while not store.exists:
-        await asyncio.sleep(_POLL_SECONDS)
-    while True:
-        try:
-            await off_loop(_sweep, store)
-        except Exception as error:
-            logger.warning("Expired responses were not deleted: %s", error)
-        await asyncio.sleep(_SWEEP_SECONDS)
-
-
-def _sweep(store: Store) -> None:
+def sweep_turns(store: Store) -> None:
     with store.transaction(writes=False) as connection:
         expired = select(responses.c.owner).where(responses.c.expires <= time.time())
         owners = connection.scalars(expired.distinct()).all()
