@@ -40,7 +40,7 @@ def assemble(plan: LoadPlan, progress: Progress) -> tuple[Loop, Drafter, Backend
     if small:
         cache = small.backend.kv_cache
         options = replace(options, reserved_bytes=cache.num_pages * cache.page_bytes)
-    opened = open_backend(model, options, options.self_check, progress)
+    opened = open_backend(model, options, progress)
     backend, choice, cache = opened.backend, opened.choice, opened.backend.kv_cache
     # On a CPU, the prefix cache may keep only half of the default KV cache in memory.
     resident = None if choice.gpus or options.kv_cache_tokens else cache.num_pages // 2
@@ -79,7 +79,7 @@ def _drafter(method: str, loaded: LoadedModel, most_drafts: int) -> Drafter:
 def _open_draft_model(plan: LoadPlan, progress: Progress) -> LoadedModel:
     source = plan.model.source
     try:
-        opened = open_backend(plan.model, plan.options, plan.options.self_check, progress)
+        opened = open_backend(plan.model, plan.options, progress)
     except MercuryError as error:
         raise MercuryError(f"the draft model {source.name}: {error}") from error
     warm_up(opened.backend, opened.choice, PREFILL_TOKENS, progress)

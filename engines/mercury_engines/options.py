@@ -8,7 +8,7 @@ from typing import NamedTuple
 from mercury_engines.errors import MercuryError
 
 KERNELS = ("triton", "flash-attn", "plain")
-"""The attention kernels of the torch back end, best first."""
+"""The attention kernels of the torch back end."""
 PLUGIN = "plugin"
 """The kernels of a TensorRT plan that holds our paged attention."""
 _SIZES = (

@@ -18,6 +18,8 @@ class Hub(ThreadingHTTPServer):
         """For each model, its folders by commit. The last is `main`."""
         self.fault = lambda file: None
         """Takes a file's name. It may return a status and an error code."""
+        self.transfer_faults = []
+        """The statuses with which the next downloads of files that exist fail."""
 
 
 @contextmanager
@@ -49,6 +51,8 @@ class _Handler(BaseHTTPRequestHandler):
             return self._send(200, {}, {"id": repo, "sha": commit, "siblings": siblings})
         if name not in files:
             return self._send(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
+        if self.command == "GET" and self.server.transfer_faults:
+            return self._send(self.server.transfer_faults.pop(), {})
         etag = hashlib.sha1(f"{commit}/{name}".encode()).hexdigest()
         return self._send(200, {"X-Repo-Commit": commit, "ETag": etag}, file=files[name])
 

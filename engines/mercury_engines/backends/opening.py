@@ -21,13 +21,10 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
-def open_backend(
-    model: Model, options: EngineOptions, self_check: bool | None, progress: Progress
-) -> OpenedBackend:
-    """`self_check` defaults to true on a GPU, and to false on a CPU."""
+def open_backend(model: Model, options: EngineOptions, progress: Progress) -> OpenedBackend:
     choices = _built_choices(model, options, progress)  # Refusals precede the slow reference.
     choices = fastest_first(model, choices, options, progress)
-    should_check = bool(choices[-1].gpus) if self_check is None else self_check
+    should_check = bool(choices[-1].gpus) if options.self_check is None else options.self_check
     reference = Reference(model, choices[-1], progress) if should_check else None
 
     def open_checked(choice: BackendChoice) -> OpenedBackend:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -24,6 +25,7 @@ _OPTIONAL_FILES = (
 _FETCHED_LAST = ("mercury.json", "config.json")
 """A snapshot that has one of these has all of its other metadata, however its download ended."""
 _DOWNLOADS_AT_ONCE = 8
+_TRANSFER_PAUSES = (2, 8, 30)
 
 
 class NotDownloadedError(MercuryError):
@@ -71,11 +73,7 @@ def _cached(repo: str, revision: str | None) -> Path | None:
 
 
 def _fetch(repo: str, revision: str | None, weights: bool) -> Path:
-    """Asks for each file by name, since `snapshot_download` needs a listing, which a mirror may not have.
-
-    The client itself retries while the hub is slow, busy or failing.
-    """
-    from huggingface_hub import hf_hub_download
+    """Asks for each file by name, since `snapshot_download` needs a listing, which a mirror may not have."""
     from huggingface_hub.errors import EntryNotFoundError
 
     folder: Path | None = None
@@ -84,7 +82,7 @@ def _fetch(repo: str, revision: str | None, weights: bool) -> Path:
         nonlocal folder
         at = folder.name if folder else revision  # The first file decides the commit of all.
         try:
-            folder = Path(hf_hub_download(repo, name, revision=at)).parent
+            folder = _fetch_file(repo, name, at).parent
         except EntryNotFoundError as error:  # A mirror's bare 404 is only its cause.
             response = getattr(_root_cause(error), "response", None)
             if response is None or response.status_code != 404:
@@ -102,6 +100,21 @@ def _fetch(repo: str, revision: str | None, weights: bool) -> Path:
         with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
             list(pool.map(fetch_if_there, shards))
     return folder
+
+
+def _fetch_file(repo: str, name: str, revision: str | None) -> Path:
+    """The client retries while the hub is slow, busy or failing, except for a 5xx in the transfer itself."""
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import HfHubHTTPError
+
+    for pause in _TRANSFER_PAUSES:
+        try:
+            return Path(hf_hub_download(repo, name, revision=revision))
+        except HfHubHTTPError as error:
+            if error.response.status_code < 500:
+                raise
+        time.sleep(pause)
+    return Path(hf_hub_download(repo, name, revision=revision))
 
 
 def _root_cause(error: BaseException) -> BaseException:

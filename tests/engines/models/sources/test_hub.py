@@ -64,6 +64,7 @@ def test_an_outage_is_waited_out_but_not_for_ever(hub):
         locate("owner/tiny")
     faults = [(503, ""), (429, ""), (500, ""), (503, "")]
     hub.fault = lambda name: faults and faults.pop()
+    hub.transfer_faults += [502, 503]
     assert sorted(os.listdir(locate("owner/tiny").folder)) == hub.files
 
 
