@@ -114,10 +114,15 @@ class StepPolicy(Protocol):
 
 
 class FullWidth(StepPolicy):
-    """The default policy, which drafts as many tokens as are allowed, whatever they cost."""
+    """The default policy, which allows as many draft tokens as the method does."""
 
     def decide(self, sequences: Sequence[SequenceView]) -> Sequence[Decision]:
-        return [Decision(sequence.max_width, rung=sequence.rung) for sequence in sequences]
+        # It knows no costs, so a drafter that needs a price gets one that rises with the batch, as on a CPU.
+        guess = (min(0.9, 0.1 + 0.1 * len(sequences)),)
+        return [
+            Decision(each.max_width, rung=each.rung, prices=guess if each.prices_drafts else ())
+            for each in sequences
+        ]
 
 
 FULL_WIDTH = FullWidth()

@@ -20,7 +20,7 @@ class CompositeDrafter(Drafter):
         self.has_ladder = any(drafter.has_ladder for drafter in drafters)
 
     def draft(self, works: Sequence[DraftWork]) -> list[Draft]:
-        works = [work._replace(decision=_priced(work.decision, len(works))) for work in works]
+        works = [work._replace(decision=_priced(work.decision)) for work in works]
         for drafter in self._drafters:
             works = list(map(_with_better, works, drafter.draft(works)))
         return [work.draft for work in works]
@@ -38,10 +38,9 @@ class CompositeDrafter(Drafter):
             drafter.forget_answers()
 
 
-def _priced(decision: Decision, batch_size: int) -> Decision:
-    """A policy that knows no costs gets a price that rises with the batch, as it does on a CPU."""
-    guess = max(decision.min_confidence, min(0.9, 0.1 + 0.1 * batch_size))
-    return replace(decision, prices=[max(price, MIN_PRICE) for price in decision.prices or [guess]])
+def _priced(decision: Decision) -> Decision:
+    prices = decision.prices or [decision.min_confidence]
+    return replace(decision, prices=[max(price, MIN_PRICE) for price in prices])
 
 
 def _with_better(work: DraftWork, offer: Draft) -> DraftWork:
