@@ -4,14 +4,14 @@ import asyncio
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import copy_context
 from pathlib import Path
 from typing import Any, TypeVar
 
-from sqlalchemy import Connection, Engine, create_engine, event, func, make_url, select
+from sqlalchemy import Connection, Engine, Executable, create_engine, event, func, make_url, select
 from sqlalchemy.exc import ArgumentError, DatabaseError
 from sqlalchemy.exc import TimeoutError as PoolTimeout
 
@@ -89,6 +89,13 @@ class Store:
                 message = "the disk that holds files and jobs is full"
                 raise ApiError(507, message, "storage_full") from error
             raise unavailable() from error
+
+    def read(self, query: Executable) -> Sequence[Any]:
+        """Returns the query's rows. A store that does not exist yet has none, and is not created."""
+        if not self.exists:
+            return []
+        with self.transaction(writes=False) as connection:
+            return connection.execute(query).all()
 
     def _open(self) -> Engine:
         with self._opening:

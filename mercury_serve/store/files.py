@@ -3,7 +3,7 @@
 import io
 import time
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -11,6 +11,7 @@ from sqlalchemy import Connection, Select, Table, or_, select, tuple_
 
 from mercury_serve.protocol.body import Json
 from mercury_serve.protocol.errors import ApiError
+from mercury_serve.protocol.queries import invalid_value
 from mercury_serve.store.database import Store
 from mercury_serve.store.tables import chunks, files
 
@@ -68,13 +69,10 @@ class UploadStore:
         connection.execute(update.values(bytes=size, expires=expires))
 
     def get(self, owner: str, file_id: str, param: str | None = None) -> Json:
-        found = None
-        if self._store.exists and file_id.isprintable():
-            with self._store.transaction(writes=False) as connection:
-                found = connection.execute(_visible(owner).where(files.c.id == file_id)).first()
-        if found is None:
-            raise ApiError(404, f"there is no file {file_id[:80]!r}", "file_not_found", param)
-        return _as_openai(found)
+        query = _visible(owner).where(files.c.id == file_id)
+        if file_id.isprintable() and (found := self._store.read(query)):
+            return _as_openai(found[0])
+        raise ApiError(404, f"there is no file {file_id[:80]!r}", "file_not_found", param)
 
     def list(
         self, owner: str, purpose: str | None, after: str | None, limit: int, newest_first: bool
@@ -86,14 +84,11 @@ class UploadStore:
     def content(self, file_id: str, size: int) -> Iterator[bytes]:
         number = 0
         while size > 0:
-            with self._store.transaction(writes=False) as connection:
-                data = connection.scalar(
-                    select(chunks.c.data).where(chunks.c.file == file_id, chunks.c.number == number)
-                )
-            if data is None:
+            query = select(chunks.c.data).where(chunks.c.file == file_id, chunks.c.number == number)
+            if not (found := self._store.read(query)):
                 message = "the file was deleted while it was being read"
                 raise ApiError(404, message, "file_not_found")
-            yield data
+            yield (data := found[0].data)
             number, size = number + 1, size - len(data)
 
     def open(self, file_id: str, size: int) -> "io.BufferedReader[Any]":
@@ -124,23 +119,19 @@ def page(
     after: str | None,
     limit: int,
     newest_first: bool,
-) -> tuple[list[Any], bool]:
+) -> tuple[Sequence[Any], bool]:
     """Returns a page, and whether more follow. `after` must be the owner's, or it would reveal others' ids."""
     if not store.exists:
         return [], False
     order = table.c.created, table.c.id
-    with store.transaction(writes=False) as connection:
-        if after:
-            named = select(*order).where(table.c.owner == owner, table.c.id == after)
-            if not after.isprintable() or not (last := connection.execute(named).first()):
-                message = "after must be the id of an item of this list"
-                raise ApiError(400, message, "invalid_value", "after")
-            cursor = tuple_(last.created, last.id)
-            query = query.where(
-                tuple_(*order) < cursor if newest_first else tuple_(*order) > cursor
-            )
-        ordered = query.order_by(*(column.desc() if newest_first else column for column in order))
-        found = list(connection.execute(ordered.limit(limit + 1)))
+    if after:
+        named = select(*order).where(table.c.owner == owner, table.c.id == after)
+        if not (after.isprintable() and (last := store.read(named))):
+            raise invalid_value("after must be the id of an item of this list", "after")
+        cursor = tuple_(*last[0])
+        query = query.where(tuple_(*order) < cursor if newest_first else tuple_(*order) > cursor)
+    ordered = query.order_by(*(column.desc() if newest_first else column for column in order))
+    found = store.read(ordered.limit(limit + 1))
     return found[:limit], len(found) > limit
 
 

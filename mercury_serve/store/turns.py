@@ -53,7 +53,7 @@ class Turns:
 
     def response(self, response_id: str) -> Json:
         query = select(responses.c.output, responses.c.details).where(self._is_current)
-        if found := self._rows(query.where(responses.c.id == _clean(response_id))):
+        if found := self._store.read(query.where(responses.c.id == _clean(response_id))):
             return as_response(*found[0])
         raise _not_found(response_id, None)
 
@@ -102,12 +102,6 @@ class Turns:
     def _is_current(self) -> ColumnElement[bool]:
         return (responses.c.owner == self._owner) & (responses.c.expires > time.time())
 
-    def _rows(self, query: Any) -> Sequence[Any]:
-        if not self._store.exists:
-            return []
-        with self._store.transaction(writes=False) as connection:
-            return connection.execute(query).all()
-
     def _chain(self, response_id: str, param: str | None) -> Sequence[Any]:
         """Returns a turn after its ancestors, as far back as they are stored."""
         links = responses.c.id, responses.c.parent
@@ -117,8 +111,8 @@ class Turns:
             select(*links, chain.c.age + 1).where(responses.c.id == chain.c.parent)
         )
         query = select(*links, responses.c.input, responses.c.output)
-        turns = self._rows(query.join(chain, chain.c.id == responses.c.id).order_by(-chain.c.age))
-        if not turns:
+        query = query.join(chain, chain.c.id == responses.c.id).order_by(-chain.c.age)
+        if not (turns := self._store.read(query)):
             raise _not_found(response_id, param)
         return turns
 
@@ -164,11 +158,9 @@ class Turns:
 
 
 def sweep_turns(store: Store) -> None:
-    with store.transaction(writes=False) as connection:
-        expired = select(responses.c.owner).where(responses.c.expires <= time.time())
-        owners = connection.scalars(expired.distinct()).all()
-    for owner in owners:
-        Turns(store, owner).sweep()
+    expired = select(responses.c.owner).where(responses.c.expires <= time.time())
+    for row in store.read(expired.distinct()):
+        Turns(store, row.owner).sweep()
 
 
 def _items_of(turns: Sequence[Any]) -> Iterator[Json]:

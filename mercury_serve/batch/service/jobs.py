@@ -47,13 +47,13 @@ class Jobs:
                     fields=fields,
                 )
             )
-            return _as_openai(self._find(connection, owner, job_id))
+            return _as_openai(lock_job(connection, job_id))
 
     def get(self, owner: str, job_id: str) -> Json:
-        if not self._store.exists:
-            raise _not_found(job_id)
-        with self._store.transaction(writes=False) as connection:
-            return _as_openai(self._find(connection, owner, job_id))
+        query = select(jobs).where(jobs.c.id == job_id, jobs.c.owner == owner)
+        if job_id.isprintable() and (found := self._store.read(query)):
+            return _as_openai(found[0])
+        raise ApiError(404, f"there is no batch {job_id[:80]!r}", "batch_not_found")
 
     def list(self, owner: str, after: str | None, limit: int) -> Json:
         query = select(jobs).where(jobs.c.owner == owner)
@@ -71,12 +71,6 @@ class Jobs:
                 raise ApiError(409, message, "batch_ended")
             return _as_openai(lock_job(connection, job_id))
 
-    def _find(self, connection: Connection, owner: str, job_id: str) -> Any:
-        query = select(jobs).where(jobs.c.id == job_id, jobs.c.owner == owner)
-        if not job_id.isprintable() or (job := connection.execute(query).first()) is None:
-            raise _not_found(job_id)
-        return job
-
 
 def lock_job(connection: Connection, job_id: str) -> Any:
     """Reads a job, and locks its row until the transaction ends."""
@@ -91,10 +85,6 @@ def set_status(connection: Connection, job: Any, status: str, **fields: Any) -> 
     """Sets a job's status and its timestamp. `job` must have been locked in this transaction."""
     fields = job.fields | fields | {f"{status}_at": int(time.time())}
     update_job(connection, job.id, status=status, fields=fields)
-
-
-def _not_found(job_id: str) -> ApiError:
-    return ApiError(404, f"there is no batch {job_id[:80]!r}", "batch_not_found")
 
 
 def _as_openai(job: Any) -> Json:

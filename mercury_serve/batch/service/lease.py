@@ -182,10 +182,9 @@ class JobLease:
         ids = select(rows.c.custom_id, first, last).where(self._own, rows.c.custom_id.is_not(None))
         query = ids.group_by(rows.c.custom_id).having(func.count() > 1).order_by(first)
         errors = []
-        with self._store.transaction(writes=False) as connection:
-            for name, earlier, later in connection.execute(query.limit(_SHOWN_REPEATS)):
-                message = f"custom_id {name!r:.80} is also on line {earlier}"
-                errors.append(_error("duplicate_custom_id", message, later, "custom_id"))
+        for name, earlier, later in self._store.read(query.limit(_SHOWN_REPEATS)):
+            message = f"custom_id {name!r:.80} is also on line {earlier}"
+            errors.append(_error("duplicate_custom_id", message, later, "custom_id"))
         return errors
 
     def _lines(self, failed: bool, has_expired: bool) -> Iterator[bytes]:
