@@ -27,7 +27,7 @@ from mercury_serve.gateway.metrics import Metrics, ModelState
 from mercury_serve.gateway.middleware import RequestMiddleware
 from mercury_serve.gateway.openapi import describe
 from mercury_serve.gateway.pod_gauges import pod_gauges
-from mercury_serve.gateway.routes import TextRoutes
+from mercury_serve.gateway.routes import TextRoutes, text_bodies
 from mercury_serve.gateway.tracing import Tracing
 from mercury_serve.protocol.access import tenant_of
 from mercury_serve.protocol.body import Body
@@ -91,9 +91,9 @@ class Api:
         self._batches, stored = self._using_store(batch_service, limiter)
         self._batch_task: asyncio.Task[None] | None = None
         parts = self.catalogue, self.auth, limiter, self.in_flight, self.metrics
-        self._text = TextRoutes(*parts, stored.store if stored else None)
+        text = TextRoutes(*parts, stored.store if stored else None)
         self.app = self._application(host_echoes_id)
-        for routes in (self._text, self._batches, stored):
+        for routes in (text, self._batches, stored):
             if routes:
                 routes.add_to(self.app)
 
@@ -216,7 +216,7 @@ class Api:
     @cached_property
     def _description(self) -> dict[str, Any]:
         servers = [{"url": self.catalogue.settings.root_path.rstrip("/") or "/"}]
-        bodies = {**self._text.bodies, **(self._batches.bodies if self._batches else {})}
+        bodies = {**text_bodies(), **(self._batches.bodies if self._batches else {})}
         return describe(self.app, bodies) | {"servers": servers}
 
     async def _models(self, request: Request) -> dict[str, Any]:

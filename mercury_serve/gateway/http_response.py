@@ -5,7 +5,7 @@ import logging
 import math
 import time
 import traceback
-from collections.abc import AsyncGenerator, Awaitable, Callable, Collection
+from collections.abc import Collection
 from contextlib import aclosing, suppress
 
 from starlette.responses import JSONResponse, Response
@@ -13,10 +13,13 @@ from starlette.types import Receive, Scope, Send
 
 from mercury_serve.gateway.apis.table import APIS
 from mercury_serve.gateway.core.handler import Handler
-from mercury_serve.gateway.core.reply import ChoiceDelta, Reply
+from mercury_serve.gateway.core.post import Post
+from mercury_serve.gateway.core.request_group import RequestGroup
 from mercury_serve.gateway.metrics import Metrics
+from mercury_serve.protocol.context import current_context
 from mercury_serve.protocol.errors import ApiError, internal_error, shutting_down
 from mercury_serve.protocol.objectives import Objectives, Stopwatch
+from mercury_serve.protocol.replica import ReplicaClient
 
 logger = logging.getLogger(__name__)
 
@@ -70,24 +73,21 @@ class ReplySender(Response):
 
     def __init__(
         self,
-        deltas: AsyncGenerator[ChoiceDelta, None],
-        reply: Reply,
+        post: Post,
+        group: RequestGroup,
+        client: ReplicaClient,
         stream: bool,
         arrived: float,
-        objectives: Objectives,
         in_flight: InFlight,
         metrics: Metrics,
-        on_end: Callable[[str], Awaitable[None]],
     ) -> None:
-        """`arrived` is monotonic time.
-
-        `on_end` is called once however the request ends, with the finish reason or the error code.
-        """
+        """`arrived` is monotonic time."""
         super().__init__()
-        self._deltas, self._reply, self._stream = deltas, reply, stream
-        self._arrived, self._objectives, self._stopwatch = arrived, objectives, Stopwatch()
+        self._key, self._account, self._facts = post.key, post.account, current_context().facts
+        self._deltas = post.account.following(group.run(client), group.reply)
+        self._reply, self._objectives = group.reply, group.requests[0].objectives
+        self._stream, self._arrived, self._stopwatch = stream, arrived, Stopwatch()
         self._in_flight, self._metrics = in_flight, metrics
-        self._on_end = on_end
         self._started = self._has_text = False
         self._last_sent = arrived  # Infinite once the stream has ended.
         self._sending = asyncio.Lock()
@@ -119,9 +119,11 @@ class ReplySender(Response):
             self._metrics.ttft.labels(model).observe(elapsed)
 
     async def _report_outcome(self) -> None:
-        """Calls `on_end` once, before the last byte, so that the caller's next request sees the charge."""
+        """Logs and charges once, before the last byte, so that the caller's next request sees the charge."""
         if self._reporting is None:
-            self._reporting = asyncio.ensure_future(self._on_end(self._outcome))
+            self._facts.update(self._reply.summary(), outcome=self._outcome)
+            used = self._metrics.ended(self._reply, self._outcome, self._key)
+            self._reporting = asyncio.ensure_future(self._account.settle(used))
         await asyncio.shield(self._reporting)
 
     async def _answer_until_interrupted(

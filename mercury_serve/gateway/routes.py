@@ -1,6 +1,7 @@
 """The routes that take text: those of every API, and tokenising. A request's path starts at `_answer`."""
 
 import time
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from fastapi import FastAPI, Request
@@ -24,23 +25,23 @@ if TYPE_CHECKING:
     from mercury_serve.store.response_store import ResponseStore
 
 
+def text_bodies() -> dict[str, type[Body]]:
+    """Returns the body of each route, for /openapi.json."""
+    bodies = {path: api.body_type for path, api in APIS.items()}
+    bodies |= {path: body for path, (body, _) in TOKEN_COUNTS.items()}
+    return bodies | {"/tokenize": TokenizeRequest, "/detokenize": DetokenizeRequest}
+
+
+@dataclass
 class TextRoutes:
     """The names of its routes' methods appear in /openapi.json."""
 
-    def __init__(
-        self,
-        catalogue: Catalogue,
-        auth: Authenticator,
-        rate_limiter: RateLimiter,
-        in_flight: InFlight,
-        metrics: Metrics,
-        store: "ResponseStore | None",
-    ) -> None:
-        self._catalogue, self._auth, self._rate_limiter = catalogue, auth, rate_limiter
-        self._in_flight, self._metrics, self._store = in_flight, metrics, store
-        self.bodies: dict[str, type[Body]] = {path: api.body_type for path, api in APIS.items()}
-        self.bodies |= {path: body for path, (body, _) in TOKEN_COUNTS.items()}
-        self.bodies |= {"/tokenize": TokenizeRequest, "/detokenize": DetokenizeRequest}
+    _catalogue: Catalogue
+    _auth: Authenticator
+    _rate_limiter: RateLimiter
+    _in_flight: InFlight
+    _metrics: Metrics
+    _store: "ResponseStore | None"
 
     def add_to(self, app: FastAPI) -> None:
         for path in APIS:
@@ -54,9 +55,9 @@ class TextRoutes:
         arrived, started = time.time(), time.monotonic()
         post = await self._read(request, is_charged=True)
         handler, size = await APIS[request.scope["route"].path].receive(post)
-        key, account, facts = post.key, post.account, current_context().facts
+        key, account = post.key, post.account
         model, tenant = self._catalogue.require(handler.body.model, key), tenant_of(key)
-        facts["model"] = model.name
+        current_context().facts["model"] = model.name
         lane = lane_for(size * handler.num_readings, handler.has_grammar)
         if lane is not SMALL_BODIES and account.is_limited:
             await account.require_room(await lane.run(tenant, handler.fewest_tokens, model.text))
@@ -64,20 +65,8 @@ class TextRoutes:
         self._in_flight.require_accepting(request.scope)
         if refusal := await account.open(group.stated_tokens):
             raise refusal
-
-        async def on_end(outcome: str) -> None:
-            facts.update(group.reply.summary(), outcome=outcome)
-            await account.settle(self._metrics.ended(group.reply, outcome, key))
-
         return ReplySender(
-            account.following(group.run(model.client), group.reply),
-            group.reply,
-            handler.streams,
-            started,
-            group.requests[0].objectives,
-            self._in_flight,
-            self._metrics,
-            on_end,
+            post, group, model.client, handler.streams, started, self._in_flight, self._metrics
         )
 
     async def _count(self, request: Request) -> Response:

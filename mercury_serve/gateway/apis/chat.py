@@ -32,10 +32,10 @@ class ChatHandler(GenerationHandler[ChatRequest]):
         return fitted([chat_prompt(self.body, model)], self.body, model, "messages")
 
     def reply(self, model: ModelFront, prompts: list[Prompt]) -> Reply:
-        body, extra = self.body, self._extra_fields(prompts[0])
+        body, extra = self.body, self.extra_fields(prompts[0])
         return ChatReply(model, prompts, body, extra, body.diffusing, bool(body.functions))
 
-    def _extra_fields(self, prompt: Prompt) -> Json:
+    def extra_fields(self, prompt: Prompt) -> Json:
         fields: Json = {}
         if prompt.dropped_messages:
             fields["truncated_messages"] = prompt.dropped_messages
@@ -97,9 +97,9 @@ class TranslatedHandler(ChatHandler, Generic[T]):
     def field_names(self) -> FieldNames:
         return self.original.field_names
 
-    def _extra_fields(self, prompt: Prompt) -> Json:
+    def extra_fields(self, prompt: Prompt) -> Json:
         ignored = self.original.ignored_tools
-        return super()._extra_fields(prompt) | ({"ignored_tools": ignored} if ignored else {})
+        return super().extra_fields(prompt) | ({"ignored_tools": ignored} if ignored else {})
 
     async def num_tokens(self, post: Post, size: int) -> int:
         text = post.catalogue.require(self.body.model, post.key).text

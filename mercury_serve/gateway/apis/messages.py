@@ -196,8 +196,7 @@ class MessagesHandler(TranslatedHandler[MessagesBody]):
     body_type = MessagesBody
 
     def reply(self, model: ModelFront, prompts: list[Prompt]) -> Reply:
-        (prompt,), limit = prompts, self.original.max_tokens
-        return MessagesReply(model, prompt.num_tokens, self._extra_fields(prompt), limit)
+        return MessagesReply(model, prompts[0], self)
 
     @staticmethod
     def error_body(error: ApiError) -> Json:
@@ -226,11 +225,10 @@ async def count_tokens(post: Post) -> Json:
 class MessagesReply(BlockReply):
     id_prefix = "msg_"
 
-    def __init__(
-        self, model: ModelFront, prompt_tokens: int, extra: Json, limit: int | None
-    ) -> None:
-        super().__init__(model, prompt_tokens, extra)
-        self._max_tokens, self._context = limit, model.text.limits.max_model_len
+    def __init__(self, model: ModelFront, prompt: Prompt, handler: MessagesHandler) -> None:
+        super().__init__(model, prompt.num_tokens, handler.extra_fields(prompt))
+        self._max_tokens = handler.original.max_tokens
+        self._context = model.text.limits.max_model_len
 
     def whole(self) -> Json:
         content = list(map(_content, self.blocks))

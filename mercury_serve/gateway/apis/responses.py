@@ -218,31 +218,27 @@ class ResponsesHandler(TranslatedHandler[ResponsesBody]):
     async def receive(cls, post: Post, default_model: str | None = None) -> tuple[Self, int]:
         """Fills in the stored items that the body refers to."""
 
-        def parse(raw: Any) -> tuple[ResponsesBody, str | None]:
+        def parse(raw: Any) -> tuple[ResponsesBody, TranslatedChat | None]:
             lacks_model = default_model and isinstance(raw, dict) and raw.get("model") is None
             body = ResponsesBody.parse(raw | {"model": default_model} if lacks_model else raw)
-            return body, body.stored_param
+            return body, None if post.store and body.stored_param else body.as_chat()
 
-        original, stored_param = await post.read(parse)
-        store, size, items, sources = post.store, len(post.data), None, frozenset[str]()
-        if store and stored_param:
+        original, chat = await post.read(parse)
+        store, size, sources = post.store, len(post.data), frozenset[str]()
+        if chat is None:
+            assert store is not None
             await post.account.require_room()
             previous, limit = original.previous_response_id, post.catalogue.settings.max_body_bytes
-            conversation = await store.read(
+            items, stored_size, sources = await store.read(
                 post.key, lambda turns: turns.conversation(previous, original.items, limit)
             )
-            size, items, sources = (
-                size + conversation.size,
-                conversation.items,
-                conversation.sources,
-            )
-        chat = await lane_for(size).run(tenant_of(post.key), original.as_chat, items)
+            size += stored_size
+            chat = await lane_for(size).run(tenant_of(post.key), original.as_chat, items)
         keep = partial(store.keep, post.key, sources) if store and original.store else None
         return cls(chat, original, keep), size
 
     def reply(self, model: ModelFront, prompts: list[Prompt]) -> Reply:
-        extra = self._extra_fields(prompts[0])
-        return ResponsesReply(model, prompts[0].num_tokens, extra, self.original, self.keep)
+        return ResponsesReply(model, prompts[0], self)
 
 
 async def count_input_tokens(post: Post) -> Json:
@@ -256,16 +252,9 @@ class ResponsesReply(BlockReply):
 
     id_prefix = "resp_"
 
-    def __init__(
-        self,
-        model: ModelFront,
-        prompt_tokens: int,
-        extra: Json,
-        body: ResponsesBody,
-        keep: Keep | None,
-    ) -> None:
-        super().__init__(model, prompt_tokens, extra)
-        self._body, self._keep, self._is_stored = body, keep, False
+    def __init__(self, model: ModelFront, prompt: Prompt, handler: ResponsesHandler) -> None:
+        super().__init__(model, prompt.num_tokens, handler.extra_fields(prompt))
+        self._body, self._keep, self._is_stored = handler.original, handler.keep, False
 
     async def finish(self, seconds_left: float) -> None:
         def row() -> Json:

@@ -38,26 +38,9 @@ class BlockReply(Reply):
         return self.choices[0]
 
     def add(self, delta: ChoiceDelta) -> None:
-        self._events(delta)
+        self.chunks(delta)
 
     def chunks(self, delta: ChoiceDelta) -> list[Json]:
-        return self._events(delta)
-
-    def encoded(self, chunks: Sequence[Json], is_last: bool = False) -> bytes:
-        """Whatever is sent first, the opening event goes before it."""
-        events = [*(() if self._num_sent else self._started()), *chunks]
-        first, self._num_sent = self._num_sent, self._num_sent + len(events)
-        numbered = map(self._numbered, events, count(first))
-        return b"".join(server_sent_event(event, event["type"]) for event in numbered)
-
-    def keep_alive(self) -> bytes:
-        """These clients' idle timers count events, so a comment would not do."""
-        return self.encoded([self._still_working()])
-
-    def _numbered(self, event: Json, number: int) -> Json:
-        return event
-
-    def _events(self, delta: ChoiceDelta) -> list[Json]:
         super().add(delta)
         events = []
         for kind, text, call in _pieces(delta):
@@ -72,6 +55,20 @@ class BlockReply(Reply):
         if delta.finish_reason and self.blocks:
             events += self._closed(self.blocks[-1])
         return events
+
+    def encoded(self, chunks: Sequence[Json], is_last: bool = False) -> bytes:
+        """Whatever is sent first, the opening event goes before it."""
+        events = [*(() if self._num_sent else self._started()), *chunks]
+        first, self._num_sent = self._num_sent, self._num_sent + len(events)
+        numbered = map(self._numbered, events, count(first))
+        return b"".join(server_sent_event(event, event["type"]) for event in numbered)
+
+    def keep_alive(self) -> bytes:
+        """These clients' idle timers count events, so a comment would not do."""
+        return self.encoded([self._still_working()])
+
+    def _numbered(self, event: Json, number: int) -> Json:
+        return event
 
     @abstractmethod
     def _started(self) -> list[Json]: ...

@@ -61,14 +61,11 @@ class ChoiceProcessor(OutputReader):
         else:
             delta = self._process(output)
         if delta.finish_reason and (check := self._check) and not self._is_filtered:
-            fault = partial(self._schema_error, check)
+            calls = ((call.name or "", call.arguments) for call in self._written.calls)
+            was_cut = delta.finish_reason == "length" or bool(delta.stop_string)
+            fault = partial(check.fault, self._written.content, calls, was_cut)
             delta.schema_error = await GRAMMARS.run(tenant, fault) if check.is_slow else fault()
         return delta
-
-    def _schema_error(self, check: SchemaCheck) -> str | None:
-        calls = ((call.name or "", call.arguments) for call in self._written.calls)
-        was_cut = self._written.finish_reason == "length" or bool(self._written.stop_string)
-        return check.fault(self._written.content, calls, was_cut)
 
     def _process(self, output: ReplicaOutput) -> ChoiceDelta:
         delta = ChoiceDelta(self.index, output.stats, content=self._prefix)
