@@ -11,23 +11,14 @@ from mercury_serve.cli.output import by_model, progress_display, show
 from mercury_serve.config import Settings, load_settings
 
 
+@options.settings(
+    "revision backend device precision method load_format cache_dir max_model_len chunk_size "
+    "kv_cache_dtype adapter_dir merge_adapter draft_model token_editing",
+    before="target",
+)
 def build(
     model: options.Model = None,
     config: options.Config = None,
-    revision: options.Revision = None,
-    backend: options.Backend = None,
-    device: options.Device = None,
-    precision: options.Precision = None,
-    method: options.Method = None,
-    load_format: options.LoadFormat = None,
-    cache_dir: options.CacheDir = None,
-    max_model_len: options.MaxModelLen = None,
-    chunk_size: options.ChunkSize = None,
-    kv_cache_dtype: options.KvCacheDtype = None,
-    adapter_dir: options.AdapterDir = None,
-    merge_adapter: options.MergeAdapter = None,
-    draft_model: options.DraftModel = None,
-    token_editing: options.TokenEditing = None,
     target: Annotated[
         str | None,
         Option(help="For TensorRT: the GPU's architecture, such as sm89. Default: this one's."),
@@ -40,10 +31,10 @@ def build(
         bool, Option("--download-only", help="Only fetch the model, which needs no GPU.")
     ] = False,
     as_json: options.Json = False,
+    **flags: Any,
 ) -> None:
     """Download, export and compile the models ahead of time, into the cache that `serve` reads."""
-    flags = {name: value for name, value in locals().items() if name in Settings.model_fields}
-    settings = load_settings(flags, config)
+    settings = load_settings(flags | {"model": model}, config)
     if download_only and (target or output):
         raise MercuryError("--download-only builds nothing, so it takes no --target or --output")
     models = [settings.only_model()] if output else settings.each_model()

@@ -1,7 +1,7 @@
 """`mercury convert`: tokenises the training prompts, and runs a convert job."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -12,6 +12,7 @@ from mercury_serve.config import load_settings
 from mercury_serve.text.datasets import PromptRow, read_rows, starter_prompts
 
 
+@options.settings("revision backend precision cache_dir", before="as_json")
 def convert(
     source: Annotated[
         str, Option("--input", help="A Llama or Qwen checkpoint: a hub id or a folder.")
@@ -34,11 +35,8 @@ def convert(
     start_from: Annotated[
         str | None, Option(help="A converted model of the same base, whose denoiser trains on.")
     ] = None,
-    revision: options.Revision = None,
-    backend: options.Backend = None,
-    precision: options.Precision = None,
-    cache_dir: options.CacheDir = None,
     as_json: options.Json = False,
+    **flags: Any,
 ) -> None:
     """Make a servable diffusion model by training a denoiser for an autoregressive one."""
     rows = [row for path in data or [] for row in read_rows(path)]
@@ -46,8 +44,7 @@ def convert(
     from mercury_engines.convert import job
     from mercury_serve.text.model_text import ModelText
 
-    flags = {"model": source, "revision": revision, "backend": backend, "precision": precision}
-    settings = load_settings(flags | {"cache_dir": cache_dir}).only_model()
+    settings = load_settings(flags | {"model": source}).only_model()
     text = ModelText.load(settings)
     if not rows:
         note(

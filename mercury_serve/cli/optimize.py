@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from typer import Option
 
@@ -18,6 +18,8 @@ _UNITS |= {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 _PLOT = "report.png"
 
 
+@options.settings("merge_adapter", before="config")
+@options.settings("revision method token_editing", before="as_json")
 def optimize(
     model: options.Model = None,
     output: Annotated[
@@ -56,12 +58,9 @@ def optimize(
         ),
     ] = None,
     max_tokens: options.MaxTokens = 96,
-    merge_adapter: options.MergeAdapter = None,
     config: options.Config = None,
-    revision: options.Revision = None,
-    method: options.Method = None,
-    token_editing: options.TokenEditing = None,
     as_json: options.Json = False,
+    **flags: Any,
 ) -> None:
     """Choose each layer's precision under a quality or a memory budget, and write a servable folder."""
     max_bytes = None if max_size is None else _parse_size(max_size)
@@ -76,14 +75,7 @@ def optimize(
     from mercury_serve.text.datasets import calibration_prompts
     from mercury_serve.text.model_text import ModelText
 
-    flags = {
-        "model": model,
-        "revision": revision,
-        "method": method,
-        "merge_adapter": merge_adapter,
-        "token_editing": token_editing,
-    }
-    settings = load_settings(flags, config).only_model()
+    settings = load_settings(flags | {"model": model}, config).only_model()
     text = ModelText.load(settings)
     weights = Model(text.source)
     prompts = calibration_prompts(
@@ -112,8 +104,7 @@ def optimize(
             progress=progress,
         )
     files = {"output": str(folder), "report": str(folder / job.REPORT), "plot": str(folder / _PLOT)}
-    details = () if as_json else ("tries", "layers")
-    show(files | {name: value for name, value in report.items() if name not in details}, as_json)
+    show(files | report, as_json, json_only=("tries", "layers"))
 
 
 def _parse_size(text: str) -> int:

@@ -28,13 +28,14 @@ def note(message: str) -> None:
     print(printable(" ".join(message.splitlines())), file=sys.stderr, flush=True)
 
 
-def show(result: Mapping[str, Any], as_json: bool) -> None:
+def show(result: Mapping[str, Any], as_json: bool, json_only: Sequence[str] = ()) -> None:
     """Prints a command's result to standard output, as JSON or as aligned names and values."""
     if as_json:
         print(json.dumps(result, indent=2))
         return
-    width = max(map(len, result))
-    for name, value in result.items():
+    shown = {name: value for name, value in result.items() if name not in json_only}
+    width = max(map(len, shown))
+    for name, value in shown.items():
         if name == "models":
             for each in value:
                 print()

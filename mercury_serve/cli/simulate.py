@@ -3,7 +3,7 @@
 import math
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
@@ -121,7 +121,7 @@ def simulate(
     if draft:
         rungs["instant"] = draft.ladder.paces["high"], draft.ladder.quality["high"]
     policies = {name: _figures(run, gpu_price) for name, run in runs.items()}
-    result: dict[str, Any] = {
+    result = {
         "simulated": True,
         "requests": round(len(scenario.trace) * scenario.copies),
         "seconds": round(scenario.seconds, 1),
@@ -140,11 +140,10 @@ def simulate(
         "gpu_price_per_hour": gpu_price,
         "stock_tuning": asdict(tuning),
         "plot": str(plot),
+        "policies": policies,
+        "stock_trials": [asdict(tried) | _figures(run, gpu_price) for tried, run in trials],
     }
-    if as_json:
-        result["policies"] = policies
-        result["stock_trials"] = [asdict(t) | _figures(o, gpu_price) for t, o in trials]
-    show(result, as_json)
+    show(result, as_json, json_only=("policies", "stock_trials"))
     if not as_json:
         show_table("policy", policies, list(policies["adaptive"]))
 

@@ -29,7 +29,6 @@ from mercury_serve.protocol.body import parse_duration
 if TYPE_CHECKING:
     from mercury_serve.batch.command.coordinator import Assignment, Status
     from mercury_serve.batch.command.files import StoragePath
-    from mercury_serve.batch.command.job import BatchJob
     from mercury_serve.offline.answerer import WorkerConfig
     from mercury_serve.offline.task import Choices, RowTask
     from mercury_serve.text.model_text import ModelText
@@ -37,6 +36,11 @@ if TYPE_CHECKING:
 _ROWS_FAILED = 3  # The exit status. 1 is for an error, and 2 for wrong usage.
 
 
+@options.settings(
+    "revision backend device precision method load_format max_model_len tensor_parallel_size "
+    "cache_dir kv_cache_dtype merge_adapter draft_model chat_template token_editing",
+    before="max_tokens",
+)
 def batch(
     source: Annotated[
         str,
@@ -56,20 +60,6 @@ def batch(
     ] = None,
     config: options.Config = None,
     served_model_name: Annotated[str | None, Option(help="What rows call the model.")] = None,
-    revision: options.Revision = None,
-    backend: options.Backend = None,
-    device: options.Device = None,
-    precision: options.Precision = None,
-    method: options.Method = None,
-    load_format: options.LoadFormat = None,
-    max_model_len: options.MaxModelLen = None,
-    tensor_parallel_size: options.TensorParallelSize = None,
-    cache_dir: options.CacheDir = None,
-    kv_cache_dtype: options.KvCacheDtype = None,
-    merge_adapter: options.MergeAdapter = None,
-    draft_model: options.DraftModel = None,
-    chat_template: options.ChatTemplate = None,
-    token_editing: options.TokenEditing = None,
     max_tokens: Annotated[int | None, Option(min=1, help="For rows that have none.")] = None,
     temperature: Annotated[
         float | None,
@@ -163,10 +153,12 @@ def batch(
         bool, Option("--overwrite", help="Replace an output that another job wrote or began.")
     ] = False,
     as_json: options.Json = False,
+    **flags: Any,
 ) -> None:
     """Answer a file of prompts. After any interruption, the same command does only the missing rows."""
     given, started = dict(locals()), time.time()
     options.require_finite(given)
+    from mercury_serve.batch.command.dry_run import dry_run
     from mercury_serve.batch.command.files import StoragePath
     from mercury_serve.batch.command.identity import identity_of
     from mercury_serve.batch.command.job import BatchJob
@@ -178,7 +170,7 @@ def batch(
     from mercury_serve.text.model_text import ModelText
 
     # --seed is the request field, which every row gets as it is.
-    flags = {name: given[name] for name in given.keys() & Settings.model_fields.keys() - {"seed"}}
+    flags |= {name: given[name] for name in given.keys() & Settings.model_fields.keys() - {"seed"}}
     settings = load_settings(flags, config).only_model()
     if settings.address:  # Each node fetches the model and its draft model for itself.
         settings = with_pinned_revision(settings)
@@ -243,7 +235,10 @@ def batch(
         note=note,
     )
     if is_dry_run:
-        _show_dry_run(job, worker, text, as_json)
+        report = dry_run(job, worker, text)
+        for prompt in () if as_json else report.pop("first_prompts"):
+            print(printable(prompt), end="\n\n")
+        show(report, as_json)
         return
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
@@ -319,17 +314,6 @@ def _needs_ray(settings: Settings) -> bool:
         return True
     uses_gpus = settings.max_replicas is None and "cuda" in settings.devices
     return uses_gpus and len(visible_gpus()) >= 2 * settings.tensor_parallel_size
-
-
-def _show_dry_run(
-    job: "BatchJob", config: "WorkerConfig", text: "ModelText", as_json: bool
-) -> None:
-    from mercury_serve.batch.command.dry_run import dry_run
-
-    report = dry_run(job, config, text)
-    for prompt in () if as_json else report.pop("first_prompts"):
-        print(printable(prompt), end="\n\n")
-    show(report, as_json)
 
 
 def _summary(

@@ -20,6 +20,7 @@ from mercury_serve.protocol.errors import ApiError
 from mercury_serve.protocol.messages import Message
 
 
+@options.settings("backend device precision method token_editing", before="api_key")
 def chat(
     prompt: Annotated[
         str | None, Argument(help="Answer this and exit. Default: a conversation, or piped text.")
@@ -33,26 +34,15 @@ def chat(
     system: Annotated[str | None, Option(help="A system prompt.")] = None,
     max_tokens: options.MaxTokens = 256,
     temperature: options.Temperature = 0.0,
-    backend: options.Backend = None,
-    device: options.Device = None,
-    precision: options.Precision = None,
-    method: options.Method = None,
-    token_editing: options.TokenEditing = None,
     api_key: options.ClientKey = None,
+    **flags: Any,
 ) -> None:
     """Chat in the terminal. The latest step's tokens are highlighted, and unsettled drafts are dim."""
     if prompt is None and not sys.stdin.isatty():
         prompt = sys.stdin.read()
     if prompt is not None and not prompt.strip():
         raise MercuryError("the prompt is empty")
-    loading = {
-        "backend": backend,
-        "device": device,
-        "precision": precision,
-        "method": method,
-        "token_editing": token_editing,
-    }
-    if url and (given := [name for name, value in loading.items() if value is not None]):
+    if url and (given := [name for name, value in flags.items() if value is not None]):
         flag = given[0].replace("_", "-")
         raise MercuryError(f"--{flag} is the server's to choose; drop it or --url")
     fields: dict[str, Any] = {"max_tokens": max_tokens, "temperature": temperature}
@@ -60,7 +50,7 @@ def chat(
     if url:
         source_context = remote(url, api_key, model, fields)
     else:
-        source_context = in_process(load_settings(loading | {"model": model}).only_model(), fields)
+        source_context = in_process(load_settings(flags | {"model": model}).only_model(), fields)
     with source_context as source:
         if prompt is None:
             _converse(source, history)

@@ -9,10 +9,16 @@ from mercury_engines import MercuryError, RequestError, Sampling
 from mercury_serve.bench.tasks.catalogue import Kind, make_task
 from mercury_serve.cli import options
 from mercury_serve.cli.output import note, progress_display, show, show_table
-from mercury_serve.config import Settings, load_settings
+from mercury_serve.config import load_settings
 from mercury_serve.text.datasets import read_rows
 
 
+@options.settings("calibration", before="plot")
+@options.settings(
+    "revision backend device precision method load_format cache_dir kv_cache_dtype merge_adapter "
+    "draft_model chat_template token_editing",
+    before="original",
+)
 def evaluate(
     model: options.Model = None,
     data: Annotated[
@@ -36,21 +42,8 @@ def evaluate(
     calibrate: Annotated[
         bool, Option("--calibrate", help="Store the ladder for the controller.")
     ] = False,
-    calibration: options.Calibration = None,
     plot: options.Plot = Path("mercury-eval.png"),
     config: options.Config = None,
-    revision: options.Revision = None,
-    backend: options.Backend = None,
-    device: options.Device = None,
-    precision: options.Precision = None,
-    method: options.Method = None,
-    load_format: options.LoadFormat = None,
-    cache_dir: options.CacheDir = None,
-    kv_cache_dtype: options.KvCacheDtype = None,
-    merge_adapter: options.MergeAdapter = None,
-    draft_model: options.DraftModel = None,
-    chat_template: options.ChatTemplate = None,
-    token_editing: options.TokenEditing = None,
     original: Annotated[
         str | None, Option(help="For a quantised folder: where its unquantised model is now.")
     ] = None,
@@ -58,9 +51,9 @@ def evaluate(
         bool, Option("--ladder/--no-ladder", help="Without it, only the precision is measured.")
     ] = True,
     as_json: options.Json = False,
+    **flags: Any,
 ) -> None:
     """Measure what each rung of the quality ladder saves and loses, and what a precision does."""
-    flags = {name: value for name, value in locals().items() if name in Settings.model_fields}
     from mercury_engines.backends.selection import candidates
     from mercury_serve.bench.plots import require_plottable
     from mercury_serve.cli.eval.ladder import LadderEvaluation
@@ -68,7 +61,7 @@ def evaluate(
     from mercury_serve.replica.loading import load_engine, plan_for
     from mercury_serve.text.model_text import ModelText
 
-    settings = load_settings(flags, config).only_model()
+    settings = load_settings(flags | {"model": model}, config).only_model()
     if calibrate and not ladder:
         raise MercuryError("--calibrate stores the ladder, which --no-ladder leaves out")
     if ladder:
@@ -115,8 +108,7 @@ def evaluate(
                 test, prompts, sampling, presets, concurrency, source if calibrate else None, plot
             )
             result |= evaluation.run(engine, settings, text, progress)
-    details = () if as_json else ("rungs", "examples")
-    show({name: value for name, value in result.items() if name not in details}, as_json)
+    show(result, as_json, json_only=("rungs", "examples"))
     if ladder and not as_json:
         columns = ("tokens_per_second", "answer_speed_up", "in_a_batch", "score", "quality", "kept")
         show_table("rung", result["rungs"], columns)

@@ -6,12 +6,11 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
-from typer import Context, Option
+from typer import Context
 
 from mercury_engines import MercuryError
-from mercury_engines.sampling import Quality
 from mercury_serve.batch.service import batch_service
 from mercury_serve.cli import options
 from mercury_serve.cli.output import note, progress_display
@@ -44,76 +43,15 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 
+@options.settings(" ".join(options.SETTINGS))
 def serve(
-    context: Context,
-    model: options.Model = None,
-    config: options.Config = None,
-    served_model_name: Annotated[str | None, Option(help="The model's names in requests.")] = None,
-    revision: options.Revision = None,
-    host: Annotated[str | None, Option(help="Default: 127.0.0.1.")] = None,
-    port: Annotated[int | None, Option(help="Default: 8000.")] = None,
-    root_path: Annotated[str | None, Option(help="Also serve under this path prefix.")] = None,
-    ssl_certfile: Annotated[Path | None, Option(help="Serve TLS with this certificate.")] = None,
-    ssl_keyfile: Annotated[Path | None, Option(help="The certificate's private key.")] = None,
-    ssl_ca_certs: Annotated[Path | None, Option(help="What signs clients' certificates.")] = None,
-    ssl_cert_reqs: Annotated[
-        int | None, Option(help="A client's certificate is 0 ignored, 1 optional or 2 required.")
-    ] = None,
-    backend: options.Backend = None,
-    device: options.Device = None,
-    precision: options.Precision = None,
-    method: options.Method = None,
-    load_format: options.LoadFormat = None,
-    mask_token_id: Annotated[
-        int | None, Option(help="For a model whose files do not name it.")
-    ] = None,
-    grow_canvas: Annotated[
-        bool | None,
-        Option(
-            "--grow-canvas/--no-grow-canvas",
-            help="For masked models below high. Default: grow.",
-        ),
-    ] = None,
-    min_replicas: Annotated[
-        int | None, Option(help="Default: 1, or one for each GPU. With 0, an idle service sleeps.")
-    ] = None,
-    max_replicas: Annotated[
-        int | None, Option(help="Default: enough for every GPU, or the minimum.")
-    ] = None,
-    tensor_parallel_size: options.TensorParallelSize = None,
-    max_model_len: options.MaxModelLen = None,
-    chunk_size: options.ChunkSize = None,
-    kv_cache_dtype: options.KvCacheDtype = None,
-    adapter_dir: options.AdapterDir = None,
-    merge_adapter: options.MergeAdapter = None,
-    draft_model: options.DraftModel = None,
-    chat_template: options.ChatTemplate = None,
-    token_editing: options.TokenEditing = None,
-    plans: options.Plans = None,
-    deadline_ms: Annotated[float | None, Option(help="For requests that name none.")] = None,
-    ttft_ms: Annotated[float | None, Option(help="Time to first token, likewise.")] = None,
-    tpot_ms: Annotated[float | None, Option(help="Mean time per output token, likewise.")] = None,
-    min_quality: Annotated[
-        Quality | None, Option(help="The lowest rung that those may force.")
-    ] = None,
-    calibration: options.Calibration = None,
-    threads: Annotated[
-        int | None, Option(help="CPU threads for each replica. Default: an equal share.")
-    ] = None,
-    cache_dir: options.CacheDir = None,
-    api_key: Annotated[
-        str | None, Option(help="Require this key. MERCURY_API_KEY keeps it out of `ps`.")
-    ] = None,
-    address: Annotated[str | None, Option(help="Deploy to this running Ray cluster.")] = None,
-    lite: Annotated[
-        bool | None, Option("--lite/--no-lite", help="One process, without Ray.")
-    ] = None,
+    context: Context, model: options.Model = None, config: options.Config = None, **flags: Any
 ) -> None:
     """Serve a model over OpenAI's and Anthropic's APIs.
 
     Any other setting is a flag too, and so are those of `vllm serve`.
     """
-    flags = {name: value for name, value in locals().items() if name in Settings.model_fields}
+    flags["model"] = model
     for name, value in context.obj.items():
         if flags.get(name) not in (None, value):
             raise MercuryError(f"two arguments give {name}; leave one out")
