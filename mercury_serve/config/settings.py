@@ -46,40 +46,44 @@ Precision = Literal["auto", "fp32", "bf16", "fp8", "int8", "int4"]
 
 _ENGINE_OPTIONS = {field.name for field in fields(EngineOptions)} - {"method"}
 
-# These cannot be set for one entry of `models`.
-WHOLE_SERVICE = {
-    "models",
-    "host",
-    "port",
-    "root_path",
-    "ssl_certfile",
-    "ssl_keyfile",
-    "ssl_ca_certs",
-    "ssl_cert_reqs",
-    "pinned_revisions",
-    "api_key",
-    "keys",
-    "keys_file",
-    "metrics_key",
-    "batch_api",
-    "log_format",
-    "log_file",
-    "otlp_endpoint",
-    "cors_origins",
-    "gateways",
-    "batch_store",
-    "max_file_bytes",
-    "response_store_seconds",
-    "response_store_bytes",
-    "deployment_id",
-    "max_body_bytes",
-    "drain_seconds",
-    "lite",
-    "address",
-}
+
+class _ServiceSettings(BaseSettings):
+    """These cannot be set for one entry of `models`."""
+
+    pinned_revisions: dict[str, str] = {}
+    models: tuple[dict[str, Any], ...] = ()
+    host: str = "127.0.0.1"
+    port: int = Field(8000, ge=1, le=65535)
+    root_path: str = Field("", pattern=r"^(/[\w.~-]+)*/?$")
+    ssl_certfile: Path | None = None
+    ssl_keyfile: Path | None = None
+    ssl_ca_certs: Path | None = None
+    ssl_cert_reqs: int = Field(0, ge=0, le=2)
+    api_key: SecretStr | None = Field(None, min_length=1)
+    keys: list[Key] | None = Field(None, min_length=1)
+    keys_file: Path | None = None
+    metrics_key: SecretStr | None = Field(None, min_length=1)
+    cors_origins: list[Annotated[str, Field(pattern=r"^(\*|[\w+.-]+://[^/\s]+)$")]] = []
+    max_body_bytes: PositiveInt = 4 * 2**20
+    batch_api: bool = True
+    batch_store: SecretStr | None = Field(None, min_length=1)
+    max_file_bytes: PositiveInt = 200 * 2**20
+    response_store_seconds: float = Field(86_400.0, ge=0)
+    response_store_bytes: PositiveInt = 2**30
+    deployment_id: str | None = Field(None, min_length=1, max_length=256)
+    drain_seconds: float = Field(300.0, ge=0)
+    log_format: Literal["text", "json"] = "text"
+    log_file: Path | None = None
+    otlp_endpoint: str | None = Field(None, pattern=r"^https?://\S+$")
+    lite: bool = False
+    address: str | None = None
+    gateways: PositiveInt = 1
 
 
-class Settings(BaseSettings):
+WHOLE_SERVICE = set(_ServiceSettings.model_fields)
+
+
+class Settings(_ServiceSettings):
     """docs/configuration.md describes each field."""
 
     model_config = SettingsConfigDict(
@@ -92,7 +96,6 @@ class Settings(BaseSettings):
 
     model: str = DEFAULT_MODEL
     revision: str | None = None
-    pinned_revisions: dict[str, str] = {}
     served_model_name: str | None = None
     served_model_aliases: tuple[Annotated[str, Field(min_length=1)], ...] = ()
     backend: Backend = "auto"
@@ -124,8 +127,6 @@ class Settings(BaseSettings):
     max_adapters: PositiveInt = EngineOptions.max_adapters
     merge_adapter: Path | None = None
 
-    models: tuple[dict[str, Any], ...] = ()
-
     deadline_ms: float | None = Field(None, gt=0)
     ttft_ms: float | None = Field(None, gt=0)
     tpot_ms: float | None = Field(None, gt=0)
@@ -140,37 +141,11 @@ class Settings(BaseSettings):
     tensor_parallel_size: PositiveInt = EngineOptions.tensor_parallel_size
     gpu_memory_utilization: float = Field(EngineOptions.gpu_memory_utilization, gt=0, le=1)
 
-    host: str = "127.0.0.1"
-    port: int = Field(8000, ge=1, le=65535)
-    root_path: str = Field("", pattern=r"^(/[\w.~-]+)*/?$")
-    ssl_certfile: Path | None = None
-    ssl_keyfile: Path | None = None
-    ssl_ca_certs: Path | None = None
-    ssl_cert_reqs: int = Field(0, ge=0, le=2)
-    api_key: SecretStr | None = Field(None, min_length=1)
-    keys: list[Key] | None = Field(None, min_length=1)
-    keys_file: Path | None = None
-    metrics_key: SecretStr | None = Field(None, min_length=1)
-    cors_origins: list[Annotated[str, Field(pattern=r"^(\*|[\w+.-]+://[^/\s]+)$")]] = []
     content_filter: FilterSettings | None = None
-    max_body_bytes: PositiveInt = 4 * 2**20
-    batch_api: bool = True
-    batch_store: SecretStr | None = Field(None, min_length=1)
-    max_file_bytes: PositiveInt = 200 * 2**20
-    response_store_seconds: float = Field(86_400.0, ge=0)
-    response_store_bytes: PositiveInt = 2**30
-    deployment_id: str | None = Field(None, min_length=1, max_length=256)
-    drain_seconds: float = Field(300.0, ge=0)
     stall_seconds: PositiveFloat = 120.0
     failover_retries: int = Field(2, ge=0, le=10)
     failover_seconds: PositiveFloat = 300.0
-    log_format: Literal["text", "json"] = "text"
-    log_file: Path | None = None
-    otlp_endpoint: str | None = Field(None, pattern=r"^https?://\S+$")
 
-    lite: bool = False
-    address: str | None = None
-    gateways: PositiveInt = 1
     min_replicas: int = Field(1, ge=0)
     max_replicas: PositiveInt | None = None
     scale_down_seconds: float = Field(600.0, ge=0)
