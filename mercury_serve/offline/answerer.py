@@ -44,9 +44,11 @@ class WorkerConfig:
         handler = parse_request(RowRequest(row.url, {"model": self.names[0]} | row.body))
         # The job's quality is only a default. A row is overruled only by a lower rung that --finish-by forces.
         best = HIGH if rung == self.quality else rung
+        if self.settings.seed is None:
+            return handler.in_job(rung, best, None)
         # A seed that depends only on the row is the same in any order, on any worker and after a resume.
-        own = random.Random(f"{self.settings.seed} {number}").getrandbits(62)
-        return handler.in_job(rung, best, None if self.settings.seed is None else own)
+        seed = random.Random(f"{self.settings.seed} {number}").getrandbits(62)
+        return handler.in_job(rung, best, seed)
 
     def model_for(self, name: str, model: M) -> M:
         """Returns the model, or the adapter of it that a row names."""
