@@ -22,7 +22,8 @@ import psutil
 import torch
 from openai import OpenAI
 
-from benchmarks.servers import MERCURY, peak_memory, serving
+from benchmarks.memory import megabytes
+from benchmarks.servers import MERCURY, serving
 from mercury_engines import Engine, Sampling
 from mercury_serve.config import Settings
 from mercury_serve.text.datasets import read_rows
@@ -65,7 +66,7 @@ def run_batch(source: Path, *flags: str) -> Json:
     peaks = {}
     while run.poll() is None:
         with suppress(psutil.Error, OSError, IndexError):
-            peaks["driver MB"] = peak_memory(run.pid) // 10**6
+            peaks["driver MB"] = int(megabytes("VmHWM", run.pid))
             peaks["CPU seconds"] = round(sum(run.cpu_times()[:2]))
         time.sleep(1)
     return dict(json.loads(run.stdout.read()), **peaks)

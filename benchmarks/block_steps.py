@@ -7,13 +7,12 @@ import json
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Callable
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
 import torch
 
+from benchmarks.default_model import timed_calls
 from mercury_engines import Engine, Sampling
 
 # Qwen3-0.6B's published BD3LM variant.
@@ -32,30 +31,12 @@ CONFIG = {
 PROMPT, TOKENS, ROUNDS = list(range(8)), 64, 3
 
 
-class Stopwatch:
-    """Adds up the time spent in the functions that it wraps."""
-
-    def __init__(self) -> None:
-        self.seconds = 0.0
-
-    def wrap(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        def timed(*arguments: Any) -> Any:
-            started = time.perf_counter()
-            result = function(*arguments)
-            self.seconds += time.perf_counter() - started
-            return result
-
-        return timed
-
-
 def main() -> None:
     with TemporaryDirectory() as folder:
         (Path(folder) / "config.json").write_text(json.dumps(CONFIG))
         engine = Engine.load(folder, load_format="dummy", method="block")
     torch.set_num_threads(1)
-    backend, in_model = engine.loop.backend, Stopwatch()
-    for name in ("forward", "head"):
-        setattr(backend, name, in_model.wrap(getattr(backend, name)))
+    in_model = timed_calls(engine.loop.backend)
     engine.generate([PROMPT], Sampling(max_new_tokens=TOKENS, denoising_steps=1))
 
     seconds, outside = defaultdict(list), defaultdict(list)
@@ -67,12 +48,13 @@ def main() -> None:
                 temperature=temperature,
                 ignore_eos=True,
             )
-            in_model.seconds, started = 0.0, time.perf_counter()
+            in_model.clear()
+            started = time.perf_counter()
             engine.generate([PROMPT], sampling)
             case = f"{steps} steps, temperature {temperature}"
             elapsed = time.perf_counter() - started
             seconds[case].append(elapsed)
-            outside[case].append(1 - in_model.seconds / elapsed)
+            outside[case].append(1 - in_model.total() / elapsed)
     for case, times in seconds.items():
         share = statistics.median(outside[case])
         print(f"{case}: {statistics.median(times):.2f} s, {share:.1%} outside the model")

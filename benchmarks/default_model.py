@@ -65,15 +65,12 @@ class Benchmark:
 
         report: Report = {"answers": len(prompts), "tokens": sum(map(len, expected))}
         for backend in ("onnxruntime", "torch"):
-            engine = Engine.load("mercury-mini", backend=backend, precision="fp32")
+            load = partial(Engine.load, "mercury-mini", backend=backend, precision="fp32")
+            engine = load()
             alone = [engine.generate([prompt], self.greedy)[0] for prompt in prompts]
             warm = engine.generate(prompts, self.greedy)
-            batch = Engine.load("mercury-mini", backend=backend, precision="fp32").generate(
-                prompts, self.greedy
-            )
-            engine = Engine.load(
-                "mercury-mini", backend=backend, precision="fp32", kv_cache_tokens=tight
-            )
+            batch = load().generate(prompts, self.greedy)
+            engine = load(kv_cache_tokens=tight)
             report[backend] = {
                 "alone": equal(alone),
                 "in a batch": equal(batch),

@@ -5,7 +5,6 @@ import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
-from pathlib import Path
 from typing import IO, NamedTuple
 
 import httpx
@@ -71,11 +70,6 @@ def held_bytes(process: psutil.Process) -> int:
         with suppress(psutil.NoSuchProcess):
             total += child.memory_full_info().uss
     return int(total)
-
-
-def peak_memory(pid: int) -> int:
-    """The most resident bytes that a Linux process has had."""
-    return 1024 * int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0])
 
 
 def _is_ready(url: str) -> bool:

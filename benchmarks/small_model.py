@@ -11,18 +11,16 @@ import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks.peers.contest import in_mixed_order
+from benchmarks.peers.contest import ask, in_mixed_order
+from benchmarks.peers.entrants import LITE, Entrant
 from benchmarks.peers.limits import measure_limits
 from benchmarks.servers import Server, held_bytes, serving
 from mercury_engines.backends.base import Span
 from mercury_engines.machine import usable_cores
 from mercury_engines.models.sources.source import DEFAULT_MODEL, SMALL_MODEL
-from mercury_serve.bench.client import connect
-from mercury_serve.bench.load import BenchRequest, at_concurrency, timed_request
 from mercury_serve.config import Settings
 from mercury_serve.replica.loading import load_engine
 from mercury_serve.text.datasets import PromptRow, read_rows
@@ -35,20 +33,11 @@ _WIDTHS = (1, 4, 8, 256)
 
 def rate(server: Server, rows: Sequence[PromptRow], clients: int, tenant: str) -> float:
     """Returns the tokens a second of 64-token answers. The tenant's system prompt is cached first."""
-
-    async def send(rows: Sequence[PromptRow], length: int) -> int:
-        async with connect(server.url, None, timeout=3600) as client:
-            fields = {"max_tokens": length, "temperature": 0, "cache_salt": tenant}
-            fields["model"] = await client.first_model()
-            requests = [BenchRequest(row, fields) for row in rows]
-            timings = await at_concurrency(partial(timed_request, client), requests, clients)
-        if errors := [timing.error for timing in timings if timing.error]:
-            raise RuntimeError(errors[0])
-        return sum(timing.tokens for timing in timings)
-
-    asyncio.run(send([rows[0].rephrased("Hello")], 4))
+    entrant = Entrant(LITE, [], fields={"cache_salt": tenant})
+    asyncio.run(ask(entrant, server, [rows[0].rephrased("Hello")], clients, 4))
     started = time.perf_counter()
-    return asyncio.run(send(rows, 64)) / (time.perf_counter() - started)
+    timings = asyncio.run(ask(entrant, server, rows, clients, 64))
+    return sum(timing.tokens for timing in timings) / (time.perf_counter() - started)
 
 
 def store(rows: Sequence[PromptRow]) -> Report:

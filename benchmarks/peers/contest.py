@@ -96,7 +96,7 @@ class Contest:
     ) -> None:
         """Puts the system prompt, if there is one, in the cache of each slot that will be used."""
         rows = [row.rephrased(f"Hello {n}") for n in range(workload.clients)]
-        asyncio.run(self._ask(entrant, server, rows, workload.clients, 2))
+        asyncio.run(ask(entrant, server, rows, workload.clients, 2))
 
     def _turn(
         self,
@@ -121,7 +121,7 @@ class Contest:
         started = time.perf_counter()
         try:
             samples = asyncio.run(
-                asyncio.wait_for(self._ask(entrant, server, rows, clients, length), limit)
+                asyncio.wait_for(ask(entrant, server, rows, clients, length), limit)
             )
         except TimeoutError:
             seconds = time.perf_counter() - started
@@ -139,16 +139,17 @@ class Contest:
             megabytes=held_bytes(server.process) / 1e6,
         )
 
-    async def _ask(
-        self, entrant: Entrant, server: Server, rows: Sequence[PromptRow], clients: int, length: int
-    ) -> list[RequestTiming]:
-        async with connect(server.url, None, timeout=86400) as client:
-            fields = {"model": await client.first_model(), "max_tokens": length, "temperature": 0}
-            calls = [BenchRequest(row, fields | dict(entrant.fields)) for row in rows]
-            samples = await at_concurrency(partial(timed_request, client), calls, clients)
-        if errors := [sample.error for sample in samples if sample.error]:
-            raise RuntimeError(f"{entrant.name} failed {len(errors)} requests: {errors[0]}")
-        return samples
+
+async def ask(
+    entrant: Entrant, server: Server, rows: Sequence[PromptRow], clients: int, length: int
+) -> list[RequestTiming]:
+    async with connect(server.url, None, timeout=86400) as client:
+        fields = {"model": await client.first_model(), "max_tokens": length, "temperature": 0}
+        calls = [BenchRequest(row, fields | dict(entrant.fields)) for row in rows]
+        samples = await at_concurrency(partial(timed_request, client), calls, clients)
+    if errors := [sample.error for sample in samples if sample.error]:
+        raise RuntimeError(f"{entrant.name} failed {len(errors)} requests: {errors[0]}")
+    return samples
 
 
 def in_mixed_order(rows: Sequence[PromptRow]) -> list[PromptRow]:
