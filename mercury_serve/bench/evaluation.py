@@ -1,8 +1,6 @@
 """Reduces a model's answers at each rung to the figures that `mercury eval` reports."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 from mercury_engines.hooks import HIGH
@@ -18,32 +16,17 @@ Trials = Mapping[str, Sequence[Trial]]
 _MIN_CHANCE = 0.02  # Lucky guesses reach this score even in a task without choices.
 
 
-@dataclass(frozen=True)
 class RungResult:
     """The speed and quality of one rung. `agreement` and `identical` compare its answers with `high`'s."""
 
-    trials: Sequence[Trial]
-    tokens_per_second: Estimate
-    tokens_per_step: Estimate
-    agreement: Estimate
-    identical: Estimate
-    marks: Sequence[float] | None
-
-    @cached_property
-    def accuracy(self) -> Estimate | None:
-        return None if self.marks is None else mean(self.marks)
-
-    @classmethod
-    def of(cls, trials: Sequence[Trial], at_high: Sequence[Trial], task: Task) -> "RungResult":
+    def __init__(self, trials: Sequence[Trial], at_high: Sequence[Trial], task: Task) -> None:
         tokens, pairs = [t.tokens for t in trials], list(zip(trials, at_high, strict=True))
-        return cls(
-            trials,
-            ratio(tokens, [t.seconds for t in trials]),
-            ratio(tokens, [t.steps for t in trials]),
-            mean([agreement(own.text, best.text) for own, best in pairs]),
-            proportion([own.text == best.text for own, best in pairs]),
-            task.mark([trial.text for trial in trials]) if task.mark else None,
-        )
+        self.tokens_per_second = ratio(tokens, [t.seconds for t in trials])
+        self.tokens_per_step = ratio(tokens, [t.steps for t in trials])
+        self.agreement = mean([agreement(own.text, best.text) for own, best in pairs])
+        self.identical = proportion([own.text == best.text for own, best in pairs])
+        self.marks = task.mark([trial.text for trial in trials]) if task.mark else None
+        self.accuracy = None if self.marks is None else mean(self.marks)
 
 
 class Evaluation:
@@ -58,7 +41,7 @@ class Evaluation:
     ) -> None:
         """`in_batch` has the answers to some of the rows again, from one full batch."""
         self.task, self._trials, self._in_batch = task, trials, in_batch
-        self.rungs = {n: RungResult.of(each, trials[HIGH], task) for n, each in trials.items()}
+        self.rungs = {n: RungResult(each, trials[HIGH], task) for n, each in trials.items()}
         # One model's rungs are compared by steps and not by seconds, so the ladder holds on other hardware.
         speed_ups = {
             rung: max(_saving(each, rung, "steps").value for each in (trials, in_batch) if each)
@@ -97,7 +80,7 @@ class Evaluation:
                 "answer_speed_up": _saving(self._trials, rung, "seconds").to_json(),
                 "in_a_batch": self._in_batch and _saving(self._in_batch, rung, "seconds").to_json(),
                 "length": round(self._length(rung), 3),
-                "cut_off": sum(trial.is_cut_off for trial in result.trials),
+                "cut_off": sum(trial.is_cut_off for trial in self._trials[rung]),
                 "tokens_per_step": result.tokens_per_step.to_json(),
                 "score": (result.accuracy or result.agreement).to_json(),
                 "score_change": self._score_change(rung),
@@ -112,8 +95,7 @@ class Evaluation:
     def examples(self, count: int) -> list[dict[str, str]]:
         """Returns every rung's answer to the first `count` rows, which are not picked for their scores."""
         return [
-            {"prompt": row.question}
-            | {rung: result.trials[index].text for rung, result in self.rungs.items()}
+            {"prompt": row.question} | {rung: own[index].text for rung, own in self._trials.items()}
             for index, row in enumerate(self.task.rows[:count])
         ]
 

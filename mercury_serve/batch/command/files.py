@@ -190,15 +190,12 @@ def lock_output(folder: StoragePath, output: StoragePath) -> Iterator[Lock]:
         with _leased(folder / "lock", taken) as leased:
             yield leased
         return
-    lock = FileLock((folder / "lock").path, blocking=False)  # Even a kill releases it.
     try:
-        lock.acquire()
+        held = FileLock((folder / "lock").path).acquire(blocking=False)  # Even a kill releases it.
     except Timeout:
         raise taken from None
-    try:
+    with held:
         yield Lock(lambda: None, lambda: None)
-    finally:
-        lock.release()
 
 
 @contextmanager

@@ -196,8 +196,10 @@ class Input:
         return _SurveyedFile(file, source, rows, counts)
 
     def _rows_of(self, file: InputFile, source: Source) -> Iterator[Row]:
-        if not file.name or source.kind == "openai":
-            return (row._replace(part=file.name) for row in source.rows(self.maker))
+        if source.kind == "openai":
+            return (row._replace(part=file.name) for row in source.openai_rows())
+        if not file.name:
+            return map(self.maker.row, source.records())
         partition = file.partition
         records = (
             (line, {self._spelt(file, name): v for name, v in (partition | columns).items()}, fault)

@@ -91,8 +91,7 @@ def _csv_cell(value: Any) -> str:
 def _write_parquet(file: Any, tables: Iterator[Any]) -> None:
     first = next(tables)
     with parquet.ParquetWriter(file, first.schema) as writer:
-        writer.write_table(first)
-        for table in tables:
+        for table in chain([first], tables):
             writer.write_table(table)
 
 

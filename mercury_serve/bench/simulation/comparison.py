@@ -3,8 +3,7 @@
 import math
 from concurrent.futures import Future, ProcessPoolExecutor, as_completed
 from dataclasses import replace
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from mercury_engines.machine import usable_cores
 from mercury_engines.progress import Progress
@@ -25,16 +24,13 @@ _HALVINGS = 7
 Trials = list[tuple[StockTuning, SimulationResult]]
 
 
-class Comparison(NamedTuple):
-    """Each policy's result, with the baseline's best tuning and every tuning that was tried."""
+def compare(
+    scenario: Scenario, stock_budget: float, progress: Progress
+) -> tuple[dict[str, SimulationResult], StockTuning, Trials]:
+    """Returns each policy's result, the baseline's best tuning, and every tuning that was tried.
 
-    outcomes: dict[str, SimulationResult]
-    stock: StockTuning
-    stock_trials: Trials
-
-
-def compare(scenario: Scenario, stock_budget: float, progress: Progress) -> Comparison:
-    """The baseline may use `stock_budget` times the GPU time of `adaptive`."""
+    The baseline may use `stock_budget` times the GPU time of `adaptive`.
+    """
     policies = {"adaptive": Policy(min_quality=scenario.min_quality)}
     policies |= {f"fixed-{rung}": Policy(rung, rung) for rung in scenario.profile.rungs}
     total = len(policies) + len(_DAMPINGS)
@@ -42,8 +38,7 @@ def compare(scenario: Scenario, stock_budget: float, progress: Progress) -> Comp
     with ProcessPoolExecutor(min(usable_cores(), total)) as pool:
         runs = {name: pool.submit(simulate, scenario, policy) for name, policy in policies.items()}
         allowed = stock_budget * runs["adaptive"].result().gpu_seconds
-        search = partial(_search, scenario, allowed)
-        searches = [pool.submit(search, damping) for damping in _DAMPINGS]
+        searches = [pool.submit(_search, scenario, allowed, damping) for damping in _DAMPINGS]
         futures: list[Future[Any]] = [*runs.values(), *searches]
         for done, _ in enumerate(as_completed(futures), 1):
             progress("Simulating", done, total)
@@ -53,7 +48,7 @@ def compare(scenario: Scenario, stock_budget: float, progress: Progress) -> Comp
     budget = max(allowed, cheapest)
     affordable = (trial for trial in trials if trial[1].gpu_seconds <= budget)
     tuning, best = max(affordable, key=lambda trial: trial[1].on_time)
-    return Comparison({"adaptive": outcomes["adaptive"], "stock": best} | outcomes, tuning, trials)
+    return {"adaptive": outcomes["adaptive"], "stock": best} | outcomes, tuning, trials
 
 
 def _search(scenario: Scenario, gpu_seconds: float, damping: StockTuning) -> Trials:

@@ -14,7 +14,7 @@ from pyarrow import parquet
 from mercury_engines import MercuryError
 from mercury_serve.batch.command.tables.quoting import Quoting, find_quoting
 from mercury_serve.batch.command.tables.workbooks import workbook_records
-from mercury_serve.offline.layout import RowLayout, RowMaker
+from mercury_serve.offline.layout import RowLayout
 from mercury_serve.offline.rows import Row, openai_row
 from mercury_serve.protocol.errors import ApiError
 from mercury_serve.readers import NoHeaderError, Record, Table, csv_records, jsonl_objects, lines_of
@@ -94,10 +94,8 @@ class Source:
         with _reading_parquet():
             return {column.name: column.type for column in parquet.read_schema(self.path)}
 
-    def rows(self, maker: RowMaker) -> Iterator[Row]:
-        if self.kind == "openai":
-            return (openai_row(*line) for line in jsonl_objects(self._lines()))
-        return map(maker.row, self.records())
+    def openai_rows(self) -> Iterator[Row]:
+        return (openai_row(*line) for line in jsonl_objects(self._lines()))
 
     def records(self) -> Iterator[Record]:
         layout = self.layout
