@@ -82,8 +82,11 @@ def test_a_sample_of_replicas_predicts_the_whole_fleet():
     [(Controller, "decide"), (Controller, "admit"), (Router, "rank"), (Autoscaler, "decide")],
 )
 def test_it_calls_the_production_code(monkeypatch, owner, name):
-    monkeypatch.delattr(owner, name)
-    with pytest.raises(AttributeError, match=name):
+    def called(*_):
+        raise NotImplementedError(name)
+
+    monkeypatch.setattr(owner, name, called)
+    with pytest.raises(NotImplementedError, match=name):
         simulate(SCENARIO, ADAPTIVE)
 
 
