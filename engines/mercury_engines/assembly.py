@@ -98,5 +98,6 @@ def _draft_loop(method: str, small: LoadedModel, target: StepLoop) -> StepLoop:
         small.allocator,
         SchedulerConfig(target.config.max_sequences, target.config.chunk_size),
         target.fingerprint,
+        gpus=target.gpus,
         counted_as=INSTANT,
     )

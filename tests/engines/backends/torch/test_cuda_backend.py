@@ -92,16 +92,20 @@ def test_a_failed_capture_costs_only_its_own_shape(llama, gpu):
 
 
 @pytest.mark.parametrize("has_faulted", [False, True])
-def test_a_failed_step_ends_the_engine_only_if_the_gpu_has_faulted(llama, gpu, has_faulted):
-    engine = Engine.load(llama, kernels="plain", **SMALL)
+@pytest.mark.parametrize("quality", ["high", "instant"])
+def test_a_failed_step_ends_the_engine_only_if_the_gpu_has_faulted(
+    llama, gpu, has_faulted, quality
+):
+    engine = Engine.load(llama, kernels="plain", draft_model=llama, **SMALL)
 
     def fail(spans):
         gpu.has_faulted = has_faulted
         raise RuntimeError("a kernel failed")
 
-    engine.loop.backend.forward = fail
+    loop = engine.loop.draft if quality == "instant" else engine.loop
+    loop.backend.forward = fail
     with pytest.raises(RuntimeError, match="a kernel failed"):
-        engine.generate([[1, 2, 3]])
+        engine.generate([[1, 2, 3]], Sampling(quality=quality))
     assert engine.loop.is_alive != has_faulted
 
 
@@ -206,7 +210,7 @@ def test_the_kv_cache_takes_what_is_free_after_the_weights_and_a_step(llama, gpu
 
 
 def test_positions_beyond_a_steps_budget_wait(monkeypatch):
-    monkeypatch.setattr("mercury_engines.engine.MAX_STEP_TOKENS", 100)
+    monkeypatch.setattr("mercury_engines.assembly.MAX_STEP_TOKENS", 100)
     engine, sizes = load_golden("llada", kernels="plain", **SMALL), []
     forward = engine.loop.backend.forward
     engine.loop.backend.forward = lambda s: (
