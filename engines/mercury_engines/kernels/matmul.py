@@ -14,7 +14,7 @@ from mercury_engines.devices import FIRST_WITH_FP8
 from mercury_engines.kernels.experts import Tiles
 from mercury_engines.kernels.hadamard import PLANES, transformed
 from mercury_engines.kernels.launch import Target, arrives_last, await_inputs
-from mercury_engines.kernels.tiling import MAX_SPLITS, Tiling, choose_tiling
+from mercury_engines.kernels.tiling import MAX_SPLITS, choose_tiling
 from mercury_engines.models.weights import packed
 from mercury_engines.models.weights.packed import Packed
 
@@ -50,10 +50,10 @@ def _levels(
     return (words >> SHIFT).to(tl.int8).to(dtype)
 
 
-@triton.jit(do_not_specialize=["num_rows", "splits", "prefetch"])
+@triton.jit(do_not_specialize=["num_rows", "splits"])
 def _matmul(
     x, weights, scales, input_scale, out, parts, counters, experts, begins, ends,
-    num_rows, num_outputs, width, row_stride, splits, prefetch,
+    num_rows, num_outputs, width, row_stride, splits,
     KIND: tl.constexpr, GROUPED: tl.constexpr, SPLIT: tl.constexpr, WHOLE: tl.constexpr,
     ASSEMBLY: tl.constexpr, STAGES: tl.constexpr, PLANES: tl.constexpr,
     TILE_ROWS: tl.constexpr, TILE_OUTPUTS: tl.constexpr, TILE_WIDTH: tl.constexpr,
@@ -66,15 +66,6 @@ def _matmul(
     outputs = tl.program_id(1) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)
     # Spare rows and outputs repeat the last real one, so that the loop needs no mask for them.
     weight_rows = tl.minimum(outputs, num_outputs - 1).to(tl.int64)
-    if PDL and not GROUPED:
-        size = tl.minimum(
-            prefetch, (last - first) * (weights.dtype.element_ty.primitive_bitwidth // 8)
-        )
-        if size > 0:
-            tl.inline_asm_elementwise(
-                "cp.async.bulk.prefetch.L2.global [$1], $2; mov.b32 $0, 0;",
-                "=r,l,r", [weights + weight_rows * width + first, size], tl.int32, is_pure=False, pack=1,
-            )  # fmt: skip
     await_inputs(PDL)
     begin, end = tl.program_id(0) * TILE_ROWS, num_rows
     if GROUPED:
@@ -153,7 +144,6 @@ def matmul(
     target: Target,
     tiles: Tiles | None = None,
     dtype: torch.dtype | None = None,
-    tiling: Tiling | None = None,
     operand: Tensor | None = None,
 ) -> Tensor:
     """Multiplies `[rows, inputs]` by a weight, `[outputs, inputs]`, giving `[rows, outputs]`.
@@ -169,7 +159,7 @@ def matmul(
     else:
         values, scales, input_scale = weight, None, None
     outputs, width = values.shape[-2:]
-    tiling = tiling or choose_tiling(
+    tiling = choose_tiling(
         kind, len(x), outputs, width * values.element_size(), target, tiles and tiles.size
     )
     tile_width = tiling.row_bytes // values.element_size()
@@ -180,7 +170,7 @@ def matmul(
     _matmul[row_tiles, triton.cdiv(outputs, tiling.outputs), tiling.splits](
         x, values, scales, input_scale, out, parts, target.counters,
         *((tiles.experts, tiles.begins, tiles.ends) if tiles else (None,) * 3),
-        len(x), outputs, width, x.stride(0), tiling.splits, tiling.prefetch,
+        len(x), outputs, width, x.stride(0), tiling.splits,
         kind, tiles is not None, tiling.splits > 1, width % tile_width == 0,
         target.is_compiled and x.dtype == torch.bfloat16, tiling.stages, PLANES[kind],
         tiling.rows, tiling.outputs, tile_width,

@@ -18,8 +18,6 @@ class Tiling(NamedTuple):
     stages: int
     warps: int = 4
     splits: int = 1
-    prefetch: int = 0
-    """The bytes of each output's weights to fetch into L2 while the previous kernel is still running."""
 
 
 _FLOAT_TILINGS = (
