@@ -8,7 +8,7 @@ from torch import Tensor
 from mercury_engines.backends.base import Span
 from mercury_engines.errors import RequestError
 from mercury_engines.methods.mask_filler import MaskFiller
-from mercury_engines.methods.method import FixedWidth, Needs, StepResult
+from mercury_engines.methods.method import FixedWidth, StepResult
 from mercury_engines.methods.open_block import OpenBlock
 from mercury_engines.runner.work import StepWork, context_span
 from mercury_engines.sample.constraints import allowed_next, feed_constraint
@@ -18,14 +18,6 @@ from mercury_engines.sample.outputs import SamplerOutput
 from mercury_engines.sample.processors import processors_for
 from mercury_engines.state.grid import Grid
 from mercury_engines.state.sequence import SequenceState
-
-
-def block_needs(sequence: SequenceState) -> Needs:
-    """The next step's forward pass commits a finished block, so one block's worth of tokens is not backlog."""
-    grid, length = sequence.grid, len(sequence.tokens)
-    start = grid.block_start(length)
-    backlog = max(0, start - grid.size - sequence.num_cached)
-    return Needs(backlog, length, min(start, length - 1), 2 * grid.size)
 
 
 class BlockDiffusion(FixedWidth):
@@ -51,9 +43,6 @@ class BlockDiffusion(FixedWidth):
         origin = sequence.prompt_length if decoding.blocks_from_prompt else 0
         sequence.grid = Grid(size, origin, decoding.causal_context, bool(self._routing_block))
         self._filler.check(sequence, "block")
-
-    def needs(self, sequence: SequenceState) -> Needs:
-        return block_needs(sequence)
 
     def update(self, work: StepWork, hidden: Tensor, sampled: SamplerOutput) -> StepResult:
         sequence, block = work.sequence, work.sequence.block
@@ -82,12 +71,9 @@ class BlockDiffusion(FixedWidth):
 
     def _work(self, sequence: SequenceState, rung: str) -> StepWork:
         start = sequence.grid.block_start(len(sequence.tokens))
-        if not isinstance(sequence.block, OpenBlock):
-            if self._decoding.seed != "none" and start == len(sequence.tokens):
-                return self._seed_work(sequence, rung)
-            sequence.block = self._filler.open(sequence, start, rung)
-        block = sequence.block
-        self._filler.change_rung(sequence, block, rung)
+        if self._decoding.seed != "none" and not sequence.block and start == len(sequence.tokens):
+            return self._seed_work(sequence, rung)
+        block = self._filler.block_at(sequence, rung)
         first_row = start - sequence.num_cached - self._decoding.shifted
         rows = [first_row + offset for offset in block.to_predict()]
         span = context_span(sequence, start, block.tokens)

@@ -74,8 +74,15 @@ class MaskFiller:
     def with_masks(self, canvas: Sequence[int | None]) -> list[int]:
         return [self.mask_id if token is None else token for token in canvas]
 
-    def change_rung(self, sequence: SequenceState, block: OpenBlock, rung: str) -> None:
-        """Replans the remaining masks as `rung` would plan a block of that size, if the rung has changed."""
+    def block_at(self, sequence: SequenceState, rung: str) -> OpenBlock:
+        """Returns the sequence's open block, opening one if need be.
+
+        If the rung has changed, the remaining masks are planned as `rung` would plan a block of that size.
+        """
+        if not isinstance(sequence.block, OpenBlock):
+            start = sequence.grid.block_start(len(sequence.tokens))
+            sequence.block = self.open(sequence, start, rung)
+        block = sequence.block
         if rung != block.plan.rung and block.masked:
             masks = len(block.masked)
             plan = self._plan(sequence, block.end - masks, block.end, masks, rung)
@@ -84,6 +91,7 @@ class MaskFiller:
                 quotas=(0,) * block.step + plan.quotas,
                 max_steps=plan.max_steps and block.step + plan.max_steps,
             )
+        return block
 
     def sampler_input(self, sequence: SequenceState, block: OpenBlock) -> SamplerInput:
         """Returns how to sample the positions that the block's next step predicts."""

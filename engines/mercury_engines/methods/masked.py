@@ -60,11 +60,7 @@ class MaskedDiffusion(FixedWidth):
         return span, sequence.prompt_length - self._shifted
 
     def _work(self, sequence: SequenceState, rung: str) -> StepWork:
-        if not isinstance(sequence.block, OpenBlock):
-            start = sequence.grid.block_start(len(sequence.tokens))
-            sequence.block = self._filler.open(sequence, start, rung)
-        block, cache = sequence.block, sequence.sampling.cache
-        self._filler.change_rung(sequence, block, rung)
+        block, cache = self._filler.block_at(sequence, rung), sequence.sampling.cache
         masks = [block.mask_id] * (_canvas_end(sequence) - block.end)
         suffix = sequence.sampling.suffix or ()
         canvas = [*sequence.tokens[: block.start], *block.tokens, *masks, *suffix]

@@ -1,7 +1,7 @@
 """The interface between the step loop and a decoding method."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
@@ -73,10 +73,20 @@ class Method(Protocol):
         return
 
 
+MethodOf = Callable[[SequenceState], Method]
+
+
 class FixedWidth(Method):
     """The base of methods whose model fixes the width of a block, so that a policy chooses only the rung."""
 
     has_ladder = True
+
+    def needs(self, sequence: SequenceState) -> Needs:
+        """The next step's pass commits a finished block, so one block's worth of tokens is not backlog."""
+        grid, length = sequence.grid, len(sequence.tokens)
+        start = grid.block_start(length)
+        backlog = max(0, start - grid.size - sequence.num_cached)
+        return Needs(backlog, length, min(start, length - 1), 2 * grid.size)
 
     def open_blocks(
         self, sequences: Sequence[SequenceState], decisions: Sequence[Decision]

@@ -2,14 +2,13 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from itertools import compress
 
 import torch
 from torch import Tensor
 
 from mercury_engines.errors import RequestError
-from mercury_engines.hooks import Decision, SequenceView
-from mercury_engines.methods.method import FixedWidth, Method, Needs, StepResult
+from mercury_engines.hooks import Decision
+from mercury_engines.methods.method import FixedWidth, Method, MethodOf, Needs, StepResult
 from mercury_engines.runner.work import StepWork, context_span
 from mercury_engines.sample.outputs import SamplerOutput
 from mercury_engines.state.request import Limits, Probe, Score
@@ -19,44 +18,10 @@ from mercury_engines.tensors import to_device_of
 _ROWS_PER_STEP = 64  # Each needs the LM head, so a step takes fewer of them than of prefill tokens.
 
 
-class WithProbes(Method):
+def with_probes(writer: Method, limits: Limits) -> MethodOf:
     """Chooses each sequence's method: the model's own, or for a probe the one that reads it."""
-
-    def __init__(self, method: Method, limits: Limits) -> None:
-        self.block_size, self.has_ladder = method.block_size, method.has_ladder
-        self._writer, self._limits = method, limits
-        self._reader = (
-            _CanvasProbe(method) if isinstance(method, FixedWidth) else _PromptProbe(method)
-        )
-
-    def start(self, sequence: SequenceState) -> None:
-        self._of(sequence).start(sequence)
-        for _, tokens in sequence.request.probe.reads if sequence.request.probe else ():
-            self._limits.check_ids(tokens, "probe")
-
-    def needs(self, sequence: SequenceState) -> Needs:
-        return self._of(sequence).needs(sequence)
-
-    def view(self, sequence: SequenceState) -> SequenceView | None:
-        return self._of(sequence).view(sequence)
-
-    def open_blocks(
-        self, sequences: Sequence[SequenceState], decisions: Sequence[Decision]
-    ) -> list[StepWork]:
-        batch = []
-        for method in self._writer, self._reader:
-            own = [self._of(sequence) is method for sequence in sequences]
-            batch += method.open_blocks([*compress(sequences, own)], [*compress(decisions, own)])
-        return batch
-
-    def update(self, work: StepWork, hidden: Tensor, sampled: SamplerOutput) -> StepResult:
-        return self._of(work.sequence).update(work, hidden, sampled)
-
-    def release(self, sequence: SequenceState) -> None:
-        self._writer.release(sequence)
-
-    def _of(self, sequence: SequenceState) -> Method:
-        return self._reader if sequence.request.probe else self._writer
+    reader = (_CanvasProbe if isinstance(writer, FixedWidth) else _PromptProbe)(writer, limits)
+    return lambda sequence: reader if sequence.request.probe else writer
 
 
 class _ProbeMethod(Method):
@@ -64,14 +29,16 @@ class _ProbeMethod(Method):
 
     block_size, has_ladder = 1, False
 
-    def __init__(self, writer: Method) -> None:
-        self._writer = writer
+    def __init__(self, writer: Method, limits: Limits) -> None:
+        self._writer, self._limits = writer, limits
 
     def start(self, sequence: SequenceState) -> None:
         self._writer.start(sequence)
         if bool(_probe_of(sequence).canvas) != isinstance(self._writer, FixedWidth):
             message = "only a causal method can score a prompt, and only diffusion has a canvas"
             raise RequestError(message, "probe", "unsupported_parameter")
+        for _, tokens in _probe_of(sequence).reads:
+            self._limits.check_ids(tokens, "probe")
 
     def view(self, sequence: SequenceState) -> None:
         return None

@@ -13,8 +13,7 @@ from mercury_engines.backends.memory import CPU_LOGIT_ROWS
 from mercury_engines.errors import RequestError
 from mercury_engines.hooks import HIGH
 from mercury_engines.methods import pace
-from mercury_engines.methods.block import block_needs
-from mercury_engines.methods.method import FixedWidth, Needs, StepResult
+from mercury_engines.methods.method import FixedWidth, StepResult
 from mercury_engines.models.config import DecoderConfig
 from mercury_engines.runner.work import StepWork, context_span
 from mercury_engines.sample.constraints import allowed_next, feed_constraint
@@ -76,9 +75,6 @@ class UniformDiffusion(FixedWidth):
             raise RequestError(message, "questions")
         sequence.grid = Grid(self.block_size, sequence.prompt_length)
         sequence.rung = pace.rung_of(sequence.sampling, sequence.sampling.steps_per_block)
-
-    def needs(self, sequence: SequenceState) -> Needs:
-        return block_needs(sequence)
 
     def update(self, work: StepWork, hidden: Tensor, sampled: SamplerOutput) -> StepResult:
         sequence, canvas, start = work.sequence, work.sequence.block, len(work.sequence.tokens)

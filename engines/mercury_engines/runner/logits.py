@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mercury_engines.backends.base import Activations, Backend
+from mercury_engines.backends.base import Backend
 from mercury_engines.backends.memory import DEVICE_LOGIT_ROWS
 from mercury_engines.runner.work import StepWork
 from mercury_engines.sample.inputs import SamplerInput
@@ -43,13 +43,9 @@ class SampledPass:
     """A CPU samples a row only when it is taken. A GPU samples all rows ahead, and is waited for only once."""
 
     def __init__(
-        self,
-        backend: Backend,
-        head: Head,
-        batch: Sequence[StepWork],
-        activations: Activations,
-        cpu_rows: int,
+        self, backend: Backend, head: Head, batch: Sequence[StepWork], cpu_rows: int
     ) -> None:
+        activations = backend.forward([work.span for work in batch])
         self.batch, self.kv = batch, activations.kv
         self._head, self._cpu_rows = head, cpu_rows
         self._firsts = list(accumulate((len(work.span.tokens) for work in batch[:-1]), initial=0))

@@ -21,8 +21,7 @@ class ModelRunner:
 
     def forward(self, batch: Sequence[StepWork]) -> SampledPass:
         """Queues the pass and its sampling on the device, and waits for neither."""
-        activations = self._backend.forward([work.span for work in batch])
-        return SampledPass(self._backend, self._head, batch, activations, self._cpu_rows)
+        return SampledPass(self._backend, self._head, batch, self._cpu_rows)
 
     def commit(self, spans: Iterable[Span], kv: Tensor, kept: Iterable[Sequence[int]]) -> None:
         """Copies each span's `kept` rows of `kv`, `[tokens, kv_width]`, to the end of its KV cache."""

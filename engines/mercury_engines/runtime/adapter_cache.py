@@ -23,7 +23,7 @@ class AdapterCache:
     """A thread-safe LRU cache of adapters. An adapter whose files have changed is read again."""
 
     def __init__(self, model: Model, paths: AdapterPaths, capacity: int) -> None:
-        self._model, self._paths, self.capacity = model, paths, capacity
+        self._model, self._paths, self._capacity = model, paths, capacity
         self._recent: OrderedDict[Adapter, None] = OrderedDict()
         # Requests keep their adapters alive, so one that was evicted while in use is not read twice.
         self._alive: WeakValueDictionary[object, Adapter] = WeakValueDictionary()
@@ -46,7 +46,7 @@ class AdapterCache:
             adapter = self._alive.setdefault(version, adapter)
             self._recent[adapter] = None
             self._recent.move_to_end(adapter)
-            if len(self._recent) > self.capacity:
+            if len(self._recent) > self._capacity:
                 self._recent.popitem(last=False)
         return adapter
 

@@ -15,7 +15,7 @@ from mercury_engines.devices import Gpu
 from mercury_engines.errors import MercuryError, RequestError
 from mercury_engines.hooks import FULL_WIDTH, HIGH, Decision, StepPolicy, StepReport
 from mercury_engines.methods.method import Method, StepResult
-from mercury_engines.methods.probe import WithProbes
+from mercury_engines.methods.probe import with_probes
 from mercury_engines.models.weights.adapters import Adapter
 from mercury_engines.runner.logits import SampledPass
 from mercury_engines.runner.model_runner import ModelRunner
@@ -57,8 +57,8 @@ class StepLoop(Loop):
     """The rung that requests are told of, in place of the one that the method ran at."""
 
     def __post_init__(self) -> None:
-        self._methods = WithProbes(self.method, self.limits)
-        self.scheduler = Scheduler(self.allocator, self._methods, self.config)
+        self._method_of = with_probes(self.method, self.limits)
+        self.scheduler = Scheduler(self.allocator, self._method_of, self.config)
         logit_rows = min(CPU_LOGIT_ROWS, self.config.chunk_size)
         self._runner = ModelRunner(self.backend, self.limits.vocab_size, logit_rows)
         self._arrivals = count()
@@ -74,7 +74,7 @@ class StepLoop(Loop):
         if request.sampling.adapter is not None and request.adapter is None:
             request = replace(request, adapter=self.adapter(request.sampling.adapter))
         sequence = SequenceState(request, self.limits, self.fingerprint, next(self._arrivals))
-        self._methods.start(sequence)
+        self._method_of(sequence).start(sequence)
         digest = request.adapter.digest if request.adapter else ""
         sequence.grid = replace(sequence.grid, adapter=digest, cache_salt=request.cache_salt)
         self.scheduler.add(sequence)
@@ -121,20 +121,22 @@ class StepLoop(Loop):
         """Lays out the batch. The policy also plans for `others`, which take their step in another pass."""
         if not (scheduled.ready or scheduled.chunks):
             return []
-        views = {s: view for s in (*scheduled.ready, *others) if (view := self._methods.view(s))}
+        planned = (*scheduled.ready, *others)
+        views = {s: view for s in planned if (view := self._method_of(s).view(s))}
         decided = dict(zip(views, policy.decide(list(views.values())), strict=True))
-        stepping, decisions = [], []
+        stepping: dict[Method, dict[SequenceState, Decision]] = {self.method: {}}
         for sequence in scheduled.ready:
             decision = decided.get(sequence) or Decision(0)
             if decision.paused:
                 continue
             wanted = decision.width and min(decision.width, views[sequence].max_width)
             width = self.scheduler.affordable_width(sequence, wanted)
-            stepping.append(sequence)
-            decisions.append(
-                decision if width == decision.width else replace(decision, width=width)
-            )
-        batch = self._methods.open_blocks(stepping, decisions)
+            if width != decision.width:
+                decision = replace(decision, width=width)
+            stepping.setdefault(self._method_of(sequence), {})[sequence] = decision
+        batch = []
+        for method, decisions in stepping.items():
+            batch += method.open_blocks(list(decisions), list(decisions.values()))
         batch += (prefill_work(*chunk) for chunk in scheduled.chunks)
         return self._without_oversize(batch)
 
@@ -162,7 +164,7 @@ class StepLoop(Loop):
         if work.is_prefill:
             return StepResult([], len(work.span.tokens))
         try:
-            result = self._methods.update(work, *sampled)
+            result = self._method_of(work.sequence).update(work, *sampled)
         except MercuryError as error:
             return error
         if work.rung:

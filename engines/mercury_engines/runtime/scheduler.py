@@ -8,7 +8,7 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from mercury_engines.hooks import StepPolicy
-from mercury_engines.methods.method import Method, Needs
+from mercury_engines.methods.method import MethodOf, Needs
 from mercury_engines.runtime.fair_share import giving_way, left_out
 from mercury_engines.state.pages import PageAllocator
 from mercury_engines.state.sequence import SequenceState
@@ -103,9 +103,14 @@ class _Step:
 class Scheduler:
     """Admits, preempts and chunks sequences. `waiting` and `running` are both sorted by rank."""
 
-    def __init__(self, allocator: PageAllocator, method: Method, config: SchedulerConfig) -> None:
+    def __init__(
+        self,
+        allocator: PageAllocator,
+        method_of: MethodOf,
+        config: SchedulerConfig,
+    ) -> None:
         self.allocator, self.config = allocator, config
-        self._needs, self._release = method.needs, method.release
+        self._method_of = method_of
         self._step_limit = math.inf
         """After running out of memory, this caps a step's prefill and, separately, its other positions."""
         self._last_positions = self._steps_since_shrink = 0
@@ -123,7 +128,7 @@ class Scheduler:
         (self.running if sequence in self.running else self.waiting).remove(sequence)
         self.allocator.release(sequence.pages)
         sequence.pages = []
-        self._release(sequence)
+        self._method_of(sequence).release(sequence)
 
     def promote(self, sequence: SequenceState) -> None:
         sequence.rank = (-math.inf, *sequence.rank[1:])
@@ -176,6 +181,9 @@ class Scheduler:
         self._step_limit = halved if can_shrink else math.inf
         self._steps_since_shrink = 0
         return can_shrink
+
+    def _needs(self, sequence: SequenceState) -> Needs:
+        return self._method_of(sequence).needs(sequence)
 
     def _take(self, step: _Step, sequence: SequenceState, policy: StepPolicy) -> bool:
         needs = self._needs(sequence)
