@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol, runtime_checkable
 from torch import Tensor
 
 from mercury_engines.backends.kv_cache import KVCache
+from mercury_engines.errors import MercuryError
 from mercury_engines.models.denoiser import Block, Slot
 from mercury_engines.models.weights.adapters import Adapter
 from mercury_engines.tensors import HostArrays, uploaded
@@ -107,6 +108,7 @@ class Backend(Protocol):
 
     def expected_embedding(self, probabilities: Tensor) -> Tensor:
         """Multiplies `[rows, vocab]` by the embedding table, giving `[rows, hidden]` for self-conditioning."""
+        raise MercuryError("this back end cannot run a model that conditions on itself")
 
     def denoise(self, spans: Sequence[Span], block: Block[Tensor]) -> Tensor:
         """Runs a converted model's denoiser over the same KV cache, and returns `[slots, hidden]`."""

@@ -19,14 +19,10 @@ _MANIFEST = "build.json"
 _ADVICE = "set MERCURY_CACHE_DIR to a writable folder"
 
 
-def default_cache_dir() -> Path:
-    if chosen := os.environ.get("MERCURY_CACHE_DIR"):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mercury-serve"
-
-
 def cache_root(cache_dir: Path | None) -> Path:
-    return (cache_dir or default_cache_dir()).expanduser()
+    if chosen := cache_dir or os.environ.get("MERCURY_CACHE_DIR"):
+        return Path(chosen).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "mercury-serve"
 
 
 def require_writable_cache(folder: Path) -> None:

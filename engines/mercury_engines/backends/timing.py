@@ -20,7 +20,7 @@ from mercury_engines.backends.choice import BackendChoice
 from mercury_engines.backends.loader import loader_of
 from mercury_engines.backends.tensorrt.library import find_library
 from mercury_engines.errors import MercuryError
-from mercury_engines.files import read_json, write_json
+from mercury_engines.files import read_optional_json, write_json
 from mercury_engines.models.model import Model
 from mercury_engines.options import EngineOptions
 from mercury_engines.progress import Progress
@@ -70,8 +70,7 @@ def _stored_times(
     """Times the rivals that have no stored time. A failure is not stored, since its cause may pass."""
 
     def read() -> dict[str, float]:
-        stored = read_json(path) if path.exists() else {}
-        return {backend: seconds for backend, seconds in stored.items() if seconds}
+        return {name: seconds for name, seconds in read_optional_json(path).items() if seconds}
 
     if len(times := read()) == len(rivals):
         return times

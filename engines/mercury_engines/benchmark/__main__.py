@@ -50,32 +50,21 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main() -> None:
-    args = _parser().parse_args()
+    args = _parser().parse_args(namespace=Cases())
 
     def show(row: Row) -> None:
         line = "  ".join(f"{name} {value}" for name, value in row.items())
         print(line, file=sys.stderr if args.json else sys.stdout, flush=True)
 
     try:
-        cases = Cases(
-            backend=args.backend,
-            precision=args.precision,
-            kernels=args.kernels,
-            batches=args.batch,
-            widths=args.width,
-            new_tokens=args.new_tokens,
-            steps=args.steps,
-            prompt_tokens=args.prompt_tokens,
-            sampling=Sampling(
-                temperature=args.temperature,
-                top_p=args.top_p,
-                frequency_penalty=args.frequency_penalty,
-                logprobs=args.logprobs,
-                ignore_eos=True,
-            ),
-            with_baseline=not args.no_transformers,
+        sampling = Sampling(
+            temperature=args.temperature,
+            top_p=args.top_p,
+            frequency_penalty=args.frequency_penalty,
+            logprobs=args.logprobs,
+            ignore_eos=True,
         )
-        reports = [run(shape, cases, show) for shape in args.shape]
+        reports = [run(shape, args, sampling, show) for shape in args.shape]
     except MercuryError as error:
         sys.exit(f"error: {error}")
     if args.json:

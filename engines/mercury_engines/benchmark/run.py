@@ -4,8 +4,9 @@ import gc
 import json
 import resource
 import time
+from argparse import Namespace
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from importlib import metadata
 from itertools import product
 from pathlib import Path
@@ -31,23 +32,21 @@ Show = Callable[[Row], None]
 """Receives each result as soon as it is measured, so that a later error or timeout does not lose it."""
 
 
-@dataclass(frozen=True)
-class Cases:
-    """What to measure. Every combination of the listed sizes is one case."""
+class Cases(Namespace):
+    """What to measure, as the command line gives it. Every combination of the listed sizes is one case."""
 
     backend: str
     precision: str
     kernels: str
-    batches: Sequence[int]
-    widths: Sequence[int]
+    batch: Sequence[int]
+    width: Sequence[int]
     new_tokens: Sequence[int]
     steps: Sequence[int]
     prompt_tokens: int
-    sampling: Sampling
-    with_baseline: bool
+    no_transformers: bool
 
 
-def run(shape: str, cases: Cases, show: Show) -> Row:
+def run(shape: str, cases: Cases, sampling: Sampling, show: Show) -> Row:
     gpu = next(iter(devices.visible_gpus()), None)
     device = gpu.device if gpu and "cuda" in BACKENDS[cases.backend].devices else CPU
     report: Row = {
@@ -64,17 +63,19 @@ def run(shape: str, cases: Cases, show: Show) -> Row:
         source = ModelSource(Path(folder), dummy=True)
         is_resident = device != CPU and cases.backend == "torch"  # Exports are made on the host.
         model = ResidentDummy(source, device) if is_resident else Model(source)
-        _time_engine(model, device, cases, report, show)
+        _time_engine(model, device, cases, sampling, report, show)
     gc.collect()
     torch.cuda.empty_cache()
     dtype = activation_dtype(report["precision"], device.type == "cuda")
-    baseline = measure.load_baseline(SHAPES[shape], dtype, device) if cases.with_baseline else None
+    baseline = (
+        None if cases.no_transformers else measure.load_baseline(SHAPES[shape], dtype, device)
+    )
     if baseline is None:
-        _record(report, show, transformers="not installed" if cases.with_baseline else "not run")
+        _record(report, show, transformers="not run" if cases.no_transformers else "not installed")
         return report
     version = metadata.version("transformers")
     _record(report, show, transformers=f"{version}, greedy generate in {baseline.dtype}")
-    for batch, length in product(cases.batches, cases.new_tokens):
+    for batch, length in product(cases.batch, cases.new_tokens):
         prompts = measure.random_prompts(batch, cases.prompt_tokens, SHAPES[shape]["vocab_size"])
         measure.baseline_throughput(baseline, prompts, 2)  # Warms up.
         rate = measure.baseline_throughput(baseline, prompts, length)
@@ -91,10 +92,12 @@ def _record(report: Row, show: Show, **facts: Any) -> None:
     show(facts)
 
 
-def _time_engine(model: Model, device: torch.device, cases: Cases, report: Row, show: Show) -> None:
-    max_batch, vocab = max(cases.batches), model.config.vocab_size
+def _time_engine(
+    model: Model, device: torch.device, cases: Cases, base: Sampling, report: Row, show: Show
+) -> None:
+    max_batch, vocab = max(cases.batch), model.config.vocab_size
     # Leave room for the first sequences to decode while the later ones are still in prefill.
-    head_start = 2 * max(cases.widths) + 64 + 4 * max_batch
+    head_start = 2 * max(cases.width) + 64 + 4 * max_batch
     context = cases.prompt_tokens + max([*cases.new_tokens, head_start])
     if device != CPU:
         torch.cuda.reset_peak_memory_stats(device)
@@ -122,17 +125,17 @@ def _time_engine(model: Model, device: torch.device, cases: Cases, report: Row, 
         report[table].append(row)
         show(row)
 
-    for batch, width in product(cases.batches, cases.widths):
+    for batch, width in product(cases.batch, cases.width):
         prompts = measure.random_prompts(batch, cases.prompt_tokens, vocab)
-        sampling = replace(cases.sampling, block_size=width)
+        sampling = replace(base, block_size=width)
         seconds = measure.step_seconds(engine, prompts, sampling, device)
         min_bytes = measure.min_step_bytes(model, engine, batch, width, cases.prompt_tokens)
         share = min_bytes / seconds / (report["bandwidth_gb_per_s"] * 1e9)
         ms = round(1000 * seconds, 2)
         add("steps", batch=batch, width=width, ms=ms, bandwidth_share=round(share, 3))
-    for batch, length, steps in product(cases.batches, cases.new_tokens, cases.steps):
+    for batch, length, steps in product(cases.batch, cases.new_tokens, cases.steps):
         sampling = replace(
-            cases.sampling, max_new_tokens=length, block_size=STEP_WINDOW, denoising_steps=steps
+            base, max_new_tokens=length, block_size=STEP_WINDOW, denoising_steps=steps
         )
         warm = replace(sampling, max_new_tokens=min(length, 3 * STEP_WINDOW))
         engine.generate(measure.random_prompts(batch, cases.prompt_tokens, vocab), warm)

@@ -1,9 +1,8 @@
 """Finds the ids of the mask token and the stop tokens, which configs often leave out."""
 
 from pathlib import Path
-from typing import Any
 
-from mercury_engines.files import read_json
+from mercury_engines.files import read_json, read_optional_json
 from mercury_engines.models.config import DecoderConfig, id_set
 
 
@@ -11,7 +10,7 @@ def read_stop_token_ids(folder: Path, config: DecoderConfig) -> frozenset[int]:
     """Collects the stop ids, which chat models spread over two config files and the tokenizer."""
     texts = config.decoding.stop_texts
     added = read_added_tokens(folder) if texts else {}
-    generation = id_set(_read_optional(folder / "generation_config.json").get("eos_token_id"))
+    generation = id_set(read_optional_json(folder / "generation_config.json").get("eos_token_id"))
     return config.eos_token_ids | generation | {added[text] for text in texts if text in added}
 
 
@@ -31,13 +30,9 @@ def read_mask_token_id(folder: Path, config: DecoderConfig) -> int | None:
 
 
 def read_added_tokens(folder: Path) -> dict[str, int]:
-    listed = _read_optional(folder / "tokenizer_config.json").get("added_tokens_decoder")
+    listed = read_optional_json(folder / "tokenizer_config.json").get("added_tokens_decoder")
     if listed:
         return {token["content"]: int(index) for index, token in listed.items()}
-    added = _read_optional(folder / "tokenizer.json").get("added_tokens", [])
+    added = read_optional_json(folder / "tokenizer.json").get("added_tokens", [])
     ids = {token["content"]: token["id"] for token in added}
-    return _read_optional(folder / "added_tokens.json") | ids
-
-
-def _read_optional(path: Path) -> dict[str, Any]:
-    return read_json(path) if path.exists() else {}
+    return read_optional_json(folder / "added_tokens.json") | ids

@@ -33,13 +33,11 @@ class SamplerInput(NamedTuple):
     """For each row of a draft, the tokens that get no probability. `joined` does not take these."""
 
     def rows(self, start: int, end: int) -> "SamplerInput":
-        rules, drafts = self.rules[start:end], self.drafts[start:end]
-        processors, credits = self.processors[start:end], self.credits[start:end]
         return self._replace(
-            rules=rules,
-            drafts=drafts,
-            processors=processors,
-            credits=credits,
+            rules=self.rules[start:end],
+            drafts=self.drafts[start:end],
+            processors=self.processors[start:end],
+            credits=self.credits[start:end],
             excluded=self.excluded[start:end],
         )
 

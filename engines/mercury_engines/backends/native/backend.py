@@ -96,9 +96,6 @@ class NativeBackend(Backend):
     def head(self, hidden: Tensor) -> Tensor:
         return self._run("head", self._arrays([hidden]))[0]
 
-    def expected_embedding(self, probabilities: Tensor) -> Tensor:
-        raise NotImplementedError  # Only DiffusionGemma needs this, and the loader refuses it.
-
     def denoise(self, spans: Sequence[Span], block: Block[Tensor]) -> Tensor:
         return self._run("denoiser", self._arrays(block), self._lay_out(spans))[0]
 

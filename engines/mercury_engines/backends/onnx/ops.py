@@ -40,7 +40,6 @@ class OnnxOps(Ops[str]):
         self._model, self._precision, self._on_read = model, precision, on_read
         self._shapes = model.shapes
         self._config = model.config
-        self._is_quantised = model.source.quantised is not None
         self._dtype = dtype
         self._int8_cache = variant.int8_cache
         self._adaptable = adaptable(model.config) if variant.adapters else {}

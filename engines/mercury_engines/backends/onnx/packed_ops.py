@@ -96,7 +96,7 @@ class IntegerOps(QdqOps):
 
     def _table(self, name: str) -> Packed | None:
         """A table is not quantised on loading: being memory-mapped, only its used rows cost memory."""
-        return self._packed(name) if self._is_quantised else None
+        return self._packed(name) if self._model.source.quantised else None
 
     def _look_up(self, values: str, scales: str, ids: str) -> str:
         rows, steps = (self._graph.node("Gather", table, ids) for table in (values, scales))

@@ -20,6 +20,8 @@ from mercury_engines.options import EngineOptions
 class Rank(ABC):
     """Starts in three stages (construction, `load`, `join`), between which the leader waits for every rank."""
 
+    backend: Backend
+
     def __init__(
         self, model: Model, choice: BackendChoice, options: EngineOptions, index: int
     ) -> None:
@@ -30,12 +32,9 @@ class Rank(ABC):
         resident = self._shard if self._gpu else model  # On a CPU, all ranks share one memory.
         self.affordable_pages = affordable_pages(resident, choice, options, self._gpu)
 
-    def load(self, num_pages: int) -> None:
-        self.backend = self._open(num_pages)
-
     @abstractmethod
-    def _open(self, num_pages: int) -> Backend:
-        """Opens a back end on the shard, whose layers do their all-reduces over `group` once it exists."""
+    def load(self, num_pages: int) -> None:
+        """Opens `backend` on the shard, whose layers do their all-reduces over `group` once it exists."""
 
     def join(self, rendezvous: str) -> None:
         device = self._gpu.device if self._gpu else CPU

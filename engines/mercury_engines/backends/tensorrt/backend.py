@@ -31,7 +31,6 @@ from mercury_engines.backends.tensorrt.plugin import MAX_SPANS, workspace
 from mercury_engines.backends.tensorrt.ranges import split_into_passes
 from mercury_engines.backends.tensorrt.runner import PlanRunner
 from mercury_engines.devices import Gpu
-from mercury_engines.errors import MercuryError
 from mercury_engines.models.denoiser import Block, Slot
 from mercury_engines.tensors import to_device_of
 
@@ -46,7 +45,7 @@ class TensorRtBackend(GraphBackend):
         gpu: Gpu,
         count_pages: Callable[[], int],
         cuda_graphs: bool,
-        communicator: Callable[[], object] | None,
+        communicator: Callable[[], object] | None = None,
     ) -> None:
         """`count_pages` sizes the KV cache. It is called once the plans and their scratch memory are loaded."""
         self._config = config = spec.model.config
@@ -69,9 +68,6 @@ class TensorRtBackend(GraphBackend):
 
     def head(self, hidden: Tensor) -> Tensor:
         return self._run_rows("head", {"hidden": hidden}, {"logits": self._vocab_size})[0]
-
-    def expected_embedding(self, probabilities: Tensor) -> Tensor:
-        raise MercuryError("TensorRT cannot run a model that conditions on itself")
 
     def denoise(self, spans: Sequence[Span], block: Block[Tensor]) -> Tensor:
         outputs = {"state": self._config.hidden_size}
@@ -126,21 +122,23 @@ class TensorRtBackend(GraphBackend):
         prepare = partial(self._prepare, call.graph, profile, shape)
         return call._replace(key=(profile, shape), rows=shape.tokens, arrays=arrays), prepare
 
-    def _rotation(self, positions: Tensor) -> tuple[dict[str, Tensor], Launch]:
-        """Returns the inputs that hold the rotary embedding, and a launch that computes them."""
-        rope = self._config.attention[0].rope
+    def _bind(self, graph: str, profile: int, bound: dict[str, Tensor], capture: bool) -> Launch:
+        """Binds the KV cache too. The launch computes the rotary embedding, and then runs the plan."""
+        rope, positions = self._config.attention[0].rope, bound["positions"]
         widths = (len(rope.frequencies), len(rope.frequencies), 1)
         buffers = {
             f"{name}.0": self.graph_runner.buffer(name, (len(positions), width), self._dtype)
             for name, width in zip(Rotation._fields, widths, strict=True)
         }
+        enqueue = self.runner.bind(graph, profile, bound | self._planes | buffers, capture)
 
         def launch() -> None:
             for buffer, values in zip(buffers.values(), Rotation.at(positions, rope), strict=True):
                 if values is not None:
                     buffer.copy_(values)
+            enqueue()
 
-        return buffers, launch
+        return launch
 
     def _prepare(
         self, graph: str, profile: int, shape: PassShape, bound: dict[str, Tensor], capture: bool
@@ -149,17 +147,14 @@ class TensorRtBackend(GraphBackend):
         num_slots = shape.pages * PAGE_SIZE
         mask_shape = (shape.spans, 1, shape.queries, num_slots + shape.queries)
         mask = self.graph_runner.buffer("mask", mask_shape, torch.bool)
-        rotation, rotate = self._rotation(bound["positions"])
-        tensors = bound | self._planes | rotation | {"mask.0": mask}
-        enqueue = self.runner.bind(graph, profile, tensors, capture)
+        run_plan = self._bind(graph, profile, bound | {"mask.0": mask}, capture)
 
         def launch() -> None:
-            rotate()
             cached, until = bound["cached"][:, None, None], bound["until"][bound["pad"]][..., None]
             slots, own = (torch.arange(n, device=mask.device) for n in (num_slots, shape.queries))
             mask[:, 0, :, :num_slots] = slots < torch.minimum(cached, until)
             mask[:, 0, :, num_slots:] = cached + own < until
-            enqueue()
+            run_plan()
 
         return launch
 
@@ -176,36 +171,20 @@ class PluginBackend(TensorRtBackend):
         listed = MAX_SPANS * largest.pages
 
         def prepare(bound: dict[str, Tensor], capture: bool) -> Launch:
-            rotation, rotate = self._rotation(bound["positions"])
             scratch = {
                 name: self.graph_runner.buffer(name, size, dtype)
                 for name, (dtype, size) in workspace(self._config.attention[0]).items()
             }
             # Only the pages in use are uploaded, but the plan is always shown the whole buffer.
             table = {"page_table": bound["page_table"].as_strided((listed,), (1,))}
-            tensors = bound | self._planes | rotation | scratch | table
-            enqueue = self.runner.bind(call.graph, profile, tensors, capture)
-
-            def launch() -> None:
-                rotate()
-                enqueue()
-
-            return launch
+            return self._bind(call.graph, profile, bound | scratch | table, capture)
 
         capacity = listed * arrays["page_table"].itemsize
         return call._replace(key=rows, rows=rows, arrays=arrays, capacity=capacity), prepare
 
 
-def open_plans(
-    spec: PlanSpec,
-    folder: Path,
-    gpu: Gpu,
-    count_pages: Callable[[], int],
-    cuda_graphs: bool = True,
-    communicator: Callable[[], object] | None = None,
-) -> TensorRtBackend:
-    kind = PluginBackend if spec.has_plugin else TensorRtBackend
-    return kind(spec, folder, gpu, count_pages, cuda_graphs, communicator)
+def backend_for(spec: PlanSpec) -> type[TensorRtBackend]:
+    return PluginBackend if spec.has_plugin else TensorRtBackend
 
 
 def _joined(results: Sequence[list[Tensor]]) -> list[Tensor]:

@@ -5,7 +5,6 @@ from importlib import util
 from pathlib import Path
 
 from mercury_engines.backends import memory
-from mercury_engines.backends.base import Backend
 from mercury_engines.backends.builds import cache_root, require_writable_cache
 from mercury_engines.backends.choice import BackendChoice
 from mercury_engines.backends.loader import BackendLoader, OpenedBackend, precision_for
@@ -13,7 +12,7 @@ from mercury_engines.backends.parallel.leader import ShardedBackend
 from mercury_engines.backends.parallel.rank import Rank
 from mercury_engines.backends.parallel.shard import Shard, require_divisible
 from mercury_engines.backends.tensorrt import plans
-from mercury_engines.backends.tensorrt.backend import open_plans
+from mercury_engines.backends.tensorrt.backend import backend_for
 from mercury_engines.backends.tensorrt.library import DATA_CENTRE, Library, find_library
 from mercury_engines.backends.tensorrt.plans import PlanSpec
 from mercury_engines.backends.tensorrt.specs import build_plans, plan_spec_for
@@ -83,18 +82,18 @@ class TensorRtLoader(BackendLoader):
             return memory.pages_for(tokens, choice)
 
         choice = replace(choice, kernels=PLUGIN if spec.has_plugin else None)
-        backend = open_plans(spec, folder, gpu, count_pages, options.cuda_graphs)
+        backend = backend_for(spec)(spec, folder, gpu, count_pages, options.cuda_graphs)
         return OpenedBackend(backend, choice, spec.ranges.widest)
 
 
 class TensorRtRank(Rank):
     """A tensor-parallel rank whose all-reduces are in its plans. The leader has built every rank's."""
 
-    def _open(self, num_pages: int) -> Backend:
+    def load(self, num_pages: int) -> None:
         gpu, options = self._choice.gpus[self._index], self._options
         spec = plan_spec_for(options, self._shard, gpu, kernels=self._choice.kernels)
         folder = spec.cache_folder(options.cache_dir)
-        return open_plans(
+        self.backend = backend_for(spec)(
             spec, folder, gpu, lambda: num_pages, options.cuda_graphs, lambda: self._communicator
         )
 

@@ -4,7 +4,6 @@ from typing import Any, cast
 
 from torch import Tensor
 
-from mercury_engines.backends.base import Backend
 from mercury_engines.backends.parallel.group import Group
 from mercury_engines.backends.parallel.rank import Rank
 from mercury_engines.backends.parallel.shard import ROW_PARALLEL, VOCAB_PARALLEL
@@ -13,8 +12,8 @@ from mercury_engines.models.ops import Ops, RunExpert
 
 
 class TorchRank(Rank):
-    def _open(self, num_pages: int) -> Backend:
-        return open_torch(
+    def load(self, num_pages: int) -> None:
+        self.backend = open_torch(
             self._shard, self._choice, self._options, num_pages, self._gpu, self._wrap
         )
 

@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from mercury_engines.errors import MercuryError
-from mercury_engines.files import read_json
+from mercury_engines.files import read_json, read_optional_json
 from mercury_engines.models.config import is_drafter, read_config
 from mercury_engines.models.sources.source import DEFAULT_MODEL, SMALL_MODEL, ModelSource, locate
 from mercury_engines.models.tokens import read_added_tokens, read_stop_token_ids
@@ -85,8 +85,8 @@ def _difference(target: Path, draft: Path) -> str | None:
 
 def _vocabulary(folder: Path) -> set[tuple[int, str]]:
     """Returns each id with its token, including the added and special ones."""
-    tokenizer = _read_if_there(folder / "tokenizer.json")
-    vocab = tokenizer.get("model", {}).get("vocab") or _read_if_there(folder / "vocab.json")
+    tokenizer = read_optional_json(folder / "tokenizer.json")
+    vocab = tokenizer.get("model", {}).get("vocab") or read_optional_json(folder / "vocab.json")
     if isinstance(vocab, list):  # A Unigram model lists its tokens in order, with their scores.
         vocab = {token: index for index, (token, _) in enumerate(vocab)}
     added = {token["content"]: token["id"] for token in tokenizer.get("added_tokens", [])}
@@ -95,9 +95,5 @@ def _vocabulary(folder: Path) -> set[tuple[int, str]]:
 
 
 def _special_token(folder: Path, role: str) -> str | None:
-    token = _read_if_there(folder / "tokenizer_config.json").get(role)
+    token = read_optional_json(folder / "tokenizer_config.json").get(role)
     return token.get("content") if isinstance(token, dict) else token
-
-
-def _read_if_there(path: Path) -> dict[str, Any]:
-    return read_json(path) if path.exists() else {}

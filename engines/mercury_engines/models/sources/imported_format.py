@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mercury_engines.files import read_json
+from mercury_engines.files import read_json, read_optional_json
 from mercury_engines.models.config import naming_faults
 
 ADVICE = (
@@ -31,8 +31,7 @@ class ImportedFormat:
 
 def read_imported_format(folder: Path) -> ImportedFormat | None:
     path = folder / "config.json"
-    declared = read_json(path).get("quantization_config") if path.exists() else None
-    if declared:
+    if declared := read_optional_json(path).get("quantization_config"):
         with naming_faults(path):
             return _declared_format(declared)
     if (path := folder / _MODELOPT_CONFIG).exists():
