@@ -49,6 +49,8 @@ def lines_of(
     try:
         with io.TextIOWrapper(file, encoding, newline="") as text:
             for line in _bounded(text, longest):
+                if isinstance(line, str):
+                    line.encode()  # Some codecs, such as UTF-7, let half of a surrogate pair through.
                 lines += 1
                 yield line
     except UnicodeError as error:

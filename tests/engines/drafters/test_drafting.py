@@ -122,7 +122,7 @@ def test_the_draft_model_shares_prefixes_within_a_tenant_only(llama, monkeypatch
 
 
 @pytest.mark.parametrize(
-    ("price", "tokens_per_second", "most"), [(0.9, 1.0, 0), (0.1, 1e9, 6)], ids=["full", "slow"]
+    ("price", "tokens_per_second", "most"), [(0.9, 1.0, 0), (0.4, 1e9, 6)], ids=["full", "slow"]
 )
 def test_a_draft_model_that_cannot_pay_is_not_run(
     llama, monkeypatch, price, tokens_per_second, most

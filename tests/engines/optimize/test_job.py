@@ -207,7 +207,7 @@ def test_separate_calibrations_continue_each_others_requests(llama, adapters, tm
     assert resumed(second, record)
 
     merged = [loop_of(f"qv{n}", PROMPTS[n : n + 4], merged=adapters[0] / "qv") for n in (0, 4)]
-    assert merged[0].resume_fingerprint == merged[1].resume_fingerprint
+    assert merged[0].fingerprint == merged[1].fingerprint
     for other in (merged[0], loop_of("int8", PROMPTS[:4], "int8")):
         with pytest.raises(RequestError, match="model"):
             resumed(other, record)

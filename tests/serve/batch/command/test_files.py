@@ -85,6 +85,12 @@ def test_the_line_that_is_not_utf_8_is_named_however_far_down_it_is(tmp_path, en
         answers(tmp_path, ending.join(lines))
 
 
+@pytest.mark.parametrize("name", ["in.csv", "in.jsonl"])
+def test_half_of_a_surrogate_pair_is_not_text(tmp_path, name):
+    with pytest.raises(MercuryError, match="line 2 is not UTF-7 text"):
+        answers(tmp_path, b"prompt\na+2AA-b\n", name, encoding="utf-7")
+
+
 def test_a_number_written_as_text_is_read_in_json_lines_too(tmp_path):
     row = {"prompt": "a", "max_tokens": "3", "top_p": "0.5", "ignore_eos": "TRUE"}
     (body,) = asked(tmp_path, json.dumps(row).encode(), "in.jsonl")
