@@ -11,7 +11,15 @@ from tests.support.pretend_gpu import pretend_gpu
 from tests.support.scripted import scripted_loop
 from tests.support.servers import scripted_server
 from tests.support.stores import postgres, store  # noqa: F401
-from tests.support.tiny_models import adapters, converted, gemma, llama, llama_copy, stranger  # noqa: F401
+from tests.support.tiny_models import (  # noqa: F401
+    adapters,
+    converted,
+    diffusion,
+    gemma,
+    llama,
+    llama_copy,
+    stranger,
+)
 
 # Read when Triton is first imported, which none of the above does.
 os.environ["TRITON_INTERPRET"] = "1"

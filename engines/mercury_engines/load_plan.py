@@ -70,4 +70,4 @@ class LoadPlan:
             cache_dir=options.cache_dir,
             self_check=options.self_check,
         )
-        return LoadPlan(source, own)
+        return LoadPlan(source, own, "verify" if source.block_conversion else None)

@@ -8,7 +8,9 @@ from typing import Any, Literal, get_args
 from mercury_engines.errors import RequestError
 
 Quality = Literal["high", "medium", "low", "instant"]
-Order = Literal["confidence", "entropy", "margin", "random", "left_to_right", "plan_first"]
+Order = Literal[
+    "confidence", "entropy", "margin", "random", "left_to_right", "left_first", "plan_first"
+]
 Schedule = Literal["linear", "cosine"]
 Preset = Literal["chat", "code", "long"]
 

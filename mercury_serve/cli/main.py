@@ -15,7 +15,7 @@ from mercury_serve.cli.batch.command import batch
 from mercury_serve.cli.bench import bench
 from mercury_serve.cli.build import build
 from mercury_serve.cli.chat.command import chat
-from mercury_serve.cli.convert import convert
+from mercury_serve.cli.convert.command import convert
 from mercury_serve.cli.doctor import doctor
 from mercury_serve.cli.eval.command import evaluate
 from mercury_serve.cli.key import key

@@ -15,7 +15,7 @@ from mercury_serve.config.settings import Backend, Device, KvCacheDtype, LoadFor
 Model = Annotated[
     str | None,
     Argument(
-        help="A hub id, a folder, an s3:// or gs:// URL, or mercury-mini (the default).",
+        help="A hub id, a folder, an s3:// or gs:// URL, or a built-in model. Default: mercury-mini.",
         metavar="[MODEL]",
     ),
 ]

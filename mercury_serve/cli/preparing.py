@@ -6,7 +6,7 @@ from pathlib import Path
 from pydantic import SecretStr
 
 from mercury_engines.models.sources.drafts import NO_DRAFT_MODEL
-from mercury_engines.models.sources.source import DEFAULT_MODEL, SMALL_MODEL
+from mercury_engines.models.sources.source import BUILT_IN_MODELS
 from mercury_serve.cli.output import note, progress_display
 from mercury_serve.config import Settings
 
@@ -61,7 +61,7 @@ def check_gateway_settings(models: Sequence[Settings]) -> None:
 
 def _resolved(model: str) -> str:
     folder = _absolute(Path(model))
-    is_name = model in (DEFAULT_MODEL, SMALL_MODEL, NO_DRAFT_MODEL)
+    is_name = model in (*BUILT_IN_MODELS, NO_DRAFT_MODEL)
     return str(folder) if not is_name and folder.is_dir() else model
 
 

@@ -155,6 +155,8 @@ class ReplicaOutput:
     readings: Sequence[Sequence[Score]] = ()
     spellings: Mapping[int, bytes] = field(default_factory=dict)
     """The tokens in `readings`, if the request asked for logprobs."""
+    masks: Sequence[tuple[int, int]] = ()
+    """The start and end of each part of `unsettled` that is only the guess for a mask."""
 
     @property
     def text(self) -> str:

@@ -105,12 +105,10 @@ class RequestState:
         assert self._stats is not None
         if self.request.probe:
             return self._readings(step, self._stats) if step.finish_reason else None
-        request, reason, draft = self.request, self.answer.finish_reason, ""
+        reason = self.answer.finish_reason
         if not reason and now < self._next_delivery:
             return None
-        if request.shows_drafts and not reason:
-            drafts = () if self.review and self.review.must_restart else step.unsettled
-            draft = (self.review.unsettled if self.review else "") + self.answer.preview(drafts)
+        draft, masks = self._draft(step) if self.request.shows_drafts and not reason else ("", [])
         if not (reason or draft or any(self._pieces)):
             return None
         report = self.review.report() if self.review and reason else None
@@ -125,11 +123,22 @@ class RequestState:
             self._start,
             tuple(self._rungs),
             self.answer.stop_string,
+            masks=masks,
         )
         self._pieces, self._logprobs, self._tokens, self._rungs = [], [], [], []
         self._start = None
         self._next_delivery = now + self.delivery_interval(num_streams)
         return output
+
+    def _draft(self, step: StepOutput) -> tuple[str, list[tuple[int, int]]]:
+        """Returns the text that may still change, and where in it each mask's guess starts and ends."""
+        tokens = () if self.review and self.review.must_restart else step.unsettled
+        text, masks = self.review.unsettled if self.review else "", []
+        for index, piece in enumerate(self.answer.preview(tokens)):
+            if piece and index in step.masks:
+                masks.append((len(text), len(text) + len(piece)))
+            text += piece
+        return text, masks
 
     def _readings(self, step: StepOutput, stats: RequestStats) -> ReplicaOutput:
         is_spelt = self.request.sampling.logprobs is not None

@@ -136,6 +136,6 @@ class Answer:
         twin._detokenizer = copy(self._detokenizer)
         return twin
 
-    def preview(self, tokens: Sequence[int]) -> str:
-        """Returns the text that `tokens` would release if they came next, without taking them."""
-        return "".join(self.copy().push(tokens))
+    def preview(self, tokens: Sequence[int]) -> list[str]:
+        """Returns the text that each of `tokens` would release if they came next, without taking them."""
+        return self.copy().push(tokens)

@@ -32,6 +32,8 @@ class PromptRow:
     """The correct answer, if the row gives one."""
     fields: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
     """The whole row, as the file has it."""
+    reply: str = ""
+    """The whole answer that the row comes with: a last turn of the assistant, or a field of text."""
 
     @classmethod
     def asking(cls, question: str) -> "PromptRow":
@@ -40,6 +42,11 @@ class PromptRow:
     @property
     def question(self) -> str:
         return self.messages[-1].content if self.messages else self.text
+
+    @property
+    def system(self) -> str:
+        has_one = self.messages and self.messages[0].role == "system"
+        return self.messages[0].content if has_one else ""
 
     def rephrased(self, question: str) -> "PromptRow":
         if not self.messages:
@@ -92,16 +99,18 @@ def starter_prompts() -> list[str]:
 
 def _row(fields: dict[str, Any]) -> PromptRow:
     answer = None if fields.get("answer") is None else str(fields["answer"])
+    replies = (fields.get(name) for name in ("response", "completion", "answer"))
+    reply = next((each for each in replies if isinstance(each, str) and each.strip()), "")
     if isinstance(fields.get("messages"), list):
         messages = [Message.parse(message) for message in fields["messages"]]
-        while messages and messages[-1].role == "assistant":  # The model gives its own answer.
-            messages.pop()
+        while messages and messages[-1].role == "assistant":
+            reply = messages.pop().content
         if messages:
-            return PromptRow(tuple(messages), answer=answer, fields=fields)
+            return PromptRow(tuple(messages), answer=answer, fields=fields, reply=reply)
     for key in ("prompt", "question", "text"):
         if isinstance(fields.get(key), str) and fields[key].strip():
             row = PromptRow(text=fields[key]) if key == "text" else PromptRow.asking(fields[key])
-            return replace(row, answer=answer, fields=fields)
+            return replace(row, answer=answer, fields=fields, reply=reply)
     raise ValueError(_SHAPES)
 
 

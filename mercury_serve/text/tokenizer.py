@@ -124,6 +124,13 @@ class Tokenizer:
     def is_unused(self, token: int) -> bool:
         return self._base.id_to_token(token) is None
 
+    def spare_ids(self, vocab_size: int) -> list[int]:
+        """Returns the ids that only pad the vocabulary or, without any, the special ones that go unused."""
+        source = self._template.source if self._template else ""
+        unwritten = (token for text, token in self.added_ids.items() if text not in source)
+        special = self._hidden_ids.intersection(unwritten) - {*_encode(self._base, "", True)}
+        return list(range(self.size, vocab_size)) or sorted(special)
+
     def names(self, ids: Sequence[int]) -> list[str | None]:
         return [self._base.id_to_token(token) for token in ids]
 

@@ -5,8 +5,9 @@ import shutil
 import pytest
 import torch
 
-from mercury_engines.convert.job import Recipe, convert
+from mercury_engines.convert.denoiser.job import Recipe, convert
 from tests.support.checkpoints import VOCAB_SIZE, random_prompts, write_adapter, write_checkpoint
+from tests.support.counting import COUNTING, counting_job
 from tests.support.gemma import write_gemma
 
 
@@ -34,6 +35,15 @@ def converted(tmp_path_factory):
     output = tmp_path_factory.mktemp("converted") / "model"
     recipe = Recipe(steps=1, block_size=3, answer_tokens=24, epochs=3)
     convert(base, random_prompts([6] * 120, seed=99), output, recipe, precision="fp32")
+    return output
+
+
+@pytest.fixture(scope="session")
+def diffusion(llama, tmp_path_factory):
+    """`llama`, really trained into a block diffusion decoder that counts on from its prompt's last token."""
+    torch.set_num_threads(1)
+    output = tmp_path_factory.mktemp("diffusion") / "model"
+    counting_job(llama, output, epochs=6).run("counting", lambda teacher: COUNTING)
     return output
 
 

@@ -1,1 +1,1 @@
-"""Converts an autoregressive checkpoint by training a diffusion denoiser that drafts tokens for it."""
+"""`mercury convert`: the two ways to train an autoregressive model, and what they share."""

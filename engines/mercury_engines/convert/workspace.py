@@ -1,14 +1,14 @@
 """The output folder of a conversion, and the files from which an interrupted one resumes."""
 
+import hashlib
 import os
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from mercury_engines.convert.examples import Example, load_shard, save_shard
 from mercury_engines.errors import MercuryError
 from mercury_engines.files import (
     read_json,
@@ -17,8 +17,9 @@ from mercury_engines.files import (
     require_writable,
     write_json,
 )
-from mercury_engines.models.sources.hub import METADATA, weight_files
-from mercury_engines.models.sources.source import MANIFEST
+from mercury_engines.models.model import Model
+from mercury_engines.models.sources.hub import METADATA, hub_snapshot, weight_files
+from mercury_engines.models.sources.source import MANIFEST, BaseReference
 
 _WORK = "work"
 _WORK_VERSION = 1
@@ -35,11 +36,12 @@ class Workspace:
         self._work = output / _WORK
         self.training_state = self._work / "training.pt"
 
-    def examples(self) -> list[Example]:
-        return [example for path in self._shards() for example in load_shard(path)]
+    def shards(self) -> list[Path]:
+        """Returns the files of recorded answers."""
+        return sorted(self._work.glob("examples-*.safetensors"))
 
-    def save_examples(self, examples: Sequence[Example]) -> None:
-        save_shard(self._work / f"examples-{len(self._shards()):05}.safetensors", examples)
+    def next_shard(self) -> Path:
+        return self._work / f"examples-{len(self.shards()):05}.safetensors"
 
     def is_finished(self, job_id: str) -> bool:
         if not (self.output / MANIFEST).exists():
@@ -68,8 +70,11 @@ class Workspace:
             raise MercuryError(f"another conversion is writing to {self.output}") from error
         shutil.rmtree(self._work)
 
-    def keep_base(self, folder: Path) -> str:
-        """Links or copies a local base model into the output, to make it movable. Returns the subfolder."""
+    def keep_base(self, base: Model) -> BaseReference:
+        """Refers to a hub model by its commit. A local one is linked or copied here, so the output can move."""
+        folder = base.source.folder
+        if snapshot := hub_snapshot(folder):
+            return BaseReference(*snapshot, base.base_fingerprint)
         (self.output / _BASE).mkdir(exist_ok=True)
         metadata = (path for pattern in METADATA for path in folder.glob(pattern))
         for path in {*weight_files(folder), *metadata}:
@@ -79,10 +84,7 @@ class Workspace:
                     os.link(path.resolve(), scratch)
                 except OSError:
                     shutil.copyfile(path, scratch)
-        return _BASE
-
-    def _shards(self) -> list[Path]:
-        return sorted(self._work.glob("examples-*.safetensors"))
+        return BaseReference(_BASE, None, base.base_fingerprint)
 
     def _claim(self, answers_id: str, job_id: str) -> None:
         path = self._work / _JOB
@@ -100,3 +102,8 @@ class Workspace:
                     f"{self.training_state} to train afresh on the same answers"
                 )
         write_json(path, {"format_version": _WORK_VERSION, "answers": answers_id, "job": job_id})
+
+
+def digest(*parts: object) -> str:
+    """Identifies a job, or a part of one, by the `repr` of what it depends on."""
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]

@@ -7,8 +7,10 @@ from torch import Tensor
 
 from mercury_engines.backends.base import Span
 from mercury_engines.errors import RequestError
+from mercury_engines.hooks import Decision, SequenceView
+from mercury_engines.methods.fill_rates import FillRates
 from mercury_engines.methods.mask_filler import MaskFiller
-from mercury_engines.methods.method import FixedWidth, StepResult
+from mercury_engines.methods.method import Diffusion, StepResult
 from mercury_engines.methods.open_block import OpenBlock
 from mercury_engines.runner.work import StepWork, context_span
 from mercury_engines.sample.constraints import allowed_next, feed_constraint
@@ -20,7 +22,7 @@ from mercury_engines.state.grid import Grid
 from mercury_engines.state.sequence import SequenceState
 
 
-class BlockDiffusion(FixedWidth):
+class BlockDiffusion(Diffusion):
     """Block diffusion, as in SDAR and LLaDA2. Some families seed each block with an autoregressive token."""
 
     def __init__(self, filler: MaskFiller, routing_block: int = 0) -> None:
@@ -28,6 +30,7 @@ class BlockDiffusion(FixedWidth):
         self._filler = filler
         self._decoding = filler.decoding
         self.block_size = filler.block_size
+        self._fill_rates = FillRates()
 
     def start(self, sequence: SequenceState) -> None:
         decoding = self._decoding
@@ -44,10 +47,13 @@ class BlockDiffusion(FixedWidth):
         sequence.grid = Grid(size, origin, decoding.causal_context, bool(self._routing_block))
         self._filler.check(sequence, "block")
 
+    def view(self, sequence: SequenceState) -> SequenceView:
+        return sequence.view(prices_drafts=True)
+
     def update(self, work: StepWork, hidden: Tensor, sampled: SamplerOutput) -> StepResult:
         sequence, block = work.sequence, work.sequence.block
         if isinstance(block, OpenBlock):
-            advance = self._filler.fill(work, sampled)
+            advance = self._fill(work, sampled)
             return advance._replace(num_committed=block.start - sequence.num_cached)
         end = len(sequence.tokens)
         seed = [sample.token for sample in sampled.take(1, allowed_next(sequence))]
@@ -69,16 +75,42 @@ class BlockDiffusion(FixedWidth):
         span = replace(span, visible_until=[*span.visible_until[: -len(blocks)], *ends])
         return span, sequence.num_uncached - self._decoding.shifted
 
-    def _work(self, sequence: SequenceState, rung: str) -> StepWork:
+    def _work(self, sequence: SequenceState, decision: Decision) -> StepWork:
         start = sequence.grid.block_start(len(sequence.tokens))
         if self._decoding.seed != "none" and not sequence.block and start == len(sequence.tokens):
-            return self._seed_work(sequence, rung)
-        block = self._filler.block_at(sequence, rung)
-        first_row = start - sequence.num_cached - self._decoding.shifted
+            return self._seed_work(sequence, decision.rung)
+        block = self._filler.block_at(sequence, decision.rung)
+        block.width = self._width(sequence, block, decision)
+        span, first_row = self._span(sequence, block)
         rows = [first_row + offset for offset in block.to_predict()]
-        span = context_span(sequence, start, block.tokens)
         inputs = self._filler.sampler_input(sequence, block)
-        return StepWork(sequence, span, rows, block.plan.rung, sampler_input=inputs)
+        return StepWork(sequence, span, rows, block.plan.rung, 1, max(0, len(rows) - 1), inputs)
+
+    def _width(self, sequence: SequenceState, block: OpenBlock, decision: Decision) -> int | None:
+        """The width changes the answer, so it follows the load only in a request that load has lowered."""
+        whole = self._filler.width_of(sequence)
+        needs_whole = self._routing_block or block.plan.editing_threshold is not None
+        if decision.rung == sequence.rung or needs_whole or self._decoding.indel_ids:
+            return whole if self._decoding.slides else None
+        # A block that does not slide is computed from its start, and is not yet in the KV cache.
+        others = 0 if self._decoding.slides else min(block.masked, default=0) + 1
+        return self._fill_rates.width(decision, whole, others)
+
+    def _span(self, sequence: SequenceState, block: OpenBlock) -> tuple[Span, int]:
+        """Lays out the block as far as it is predicted or filled, and returns the row of its first position."""
+        end = max(block.to_predict()[-1] + 1, block.filled_until) if block.width else None
+        span = context_span(sequence, block.start, block.tokens[:end])
+        return span, block.start - sequence.num_cached - self._decoding.shifted
+
+    def _fill(self, work: StepWork, sampled: SamplerOutput) -> StepResult:
+        block = work.sequence.block
+        assert isinstance(block, OpenBlock)
+        if block.plan.rung == work.sequence.rung:
+            return self._filler.fill(work, sampled)
+        rung, predicted = block.plan.rung, block.to_predict()
+        result = self._filler.fill(work, sampled)
+        self._fill_rates.observe(rung, predicted, block.masked)
+        return result
 
     def _seed_work(self, sequence: SequenceState, rung: str) -> StepWork:
         """Returns an autoregressive step that samples the next block's first token."""

@@ -6,6 +6,7 @@ from mercury_engines.methods.indel import IndelFiller
 from mercury_engines.methods.mask_filler import MaskFiller
 from mercury_engines.methods.masked import MaskedDiffusion
 from mercury_engines.methods.method import Method
+from mercury_engines.methods.sliding_block import SlidingBlockDiffusion
 from mercury_engines.methods.speculative import SpeculativeDecoding
 from mercury_engines.methods.uniform import UniformDiffusion
 from mercury_engines.methods.verify import Verify
@@ -24,4 +25,6 @@ def make_method(name: str, loaded: LoadedModel, drafter: Drafter, edits: bool = 
     filler = kind(config.decoding, mask_id, edits, loaded.limits.max_model_len)
     if name == "masked":
         return MaskedDiffusion(filler)
+    if config.decoding.slides:
+        return SlidingBlockDiffusion(filler)
     return BlockDiffusion(filler, config.routing_block)

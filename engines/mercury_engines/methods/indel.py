@@ -54,9 +54,9 @@ class IndelBlock(OpenBlock):
     def to_predict(self) -> list[int]:
         return list(range(self.num_checked, len(self.tokens)))
 
-    def guesses(self, proposals: Mapping[int, Proposal]) -> list[int]:
+    def guesses(self, proposals: Mapping[int, Proposal]) -> dict[int, int]:
         edits = (self.mask_id, self.delete_id, self.split_id)
-        return [token for token in super().guesses(proposals) if token not in edits]
+        return {at: token for at, token in super().guesses(proposals).items() if token not in edits}
 
     def choose(
         self, proposals: dict[int, Proposal], redraw: Redraw, must_wait: Callable[[int], bool]

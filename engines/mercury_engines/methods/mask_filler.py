@@ -19,7 +19,7 @@ from mercury_engines.sample.draw import GREEDY, RowSampling
 from mercury_engines.sample.inputs import SamplerInput
 from mercury_engines.sample.outputs import SamplerOutput
 from mercury_engines.sample.processors import processors_for
-from mercury_engines.sampling import PRESET_REFINE_STEPS, PRESET_SCHEDULE, STEP_WINDOW
+from mercury_engines.sampling import CUSTOM, PRESET_REFINE_STEPS, PRESET_SCHEDULE, STEP_WINDOW
 from mercury_engines.state.sequence import SequenceState
 
 _SETTINGS = (
@@ -70,6 +70,12 @@ class MaskFiller:
         masks = [self.mask_id] * (end - start - len(fixed))
         plan = self._plan(sequence, start, end, len(masks), rung)
         return OpenBlock(start, fixed + masks, len(fixed), self.mask_id, plan)
+
+    def width_of(self, sequence: SequenceState) -> int:
+        """Returns how many positions the sequence denoises together."""
+        if self.decoding.slides:
+            return sequence.sampling.block_size or self.block_size
+        return sequence.grid.size
 
     def with_masks(self, canvas: Sequence[int | None]) -> list[int]:
         return [self.mask_id if token is None else token for token in canvas]
@@ -128,12 +134,17 @@ class MaskFiller:
         passed = feed_constraint(sequence, run)
         block.num_checked += passed
         ended = passed > 0 and sequence.ends_with(run[passed - 1], first + passed - 1)
-        if ended or passed < len(run) or block.num_checked == len(block.tokens):
+        # With nothing filled in further right, a sliding block can be opened again where it stands.
+        is_clear = self.decoding.slides and block.num_checked == block.filled_until
+        may_release = is_clear and sequence.constraint and not block.may_revise
+        if ended or passed < len(run) or block.num_checked == len(block.tokens) or may_release:
             sequence.block = None
         # A constraint can be replayed only from where a block opens, so tokens are held until the block closes.
         held = sequence.constraint and sequence.block
         tokens = [] if held else block.tokens[num_sent : block.num_checked]
-        return StepResult(tokens, unsettled=block.guesses(proposals)[num_sent + len(tokens) :])
+        unsettled = list(block.guesses(proposals).items())[num_sent + len(tokens) :]
+        masks = [index for index, (at, _) in enumerate(unsettled) if at in block.masked]
+        return StepResult(tokens, unsettled=[token for _, token in unsettled], masks=masks)
 
     def _advance(
         self,
@@ -161,7 +172,7 @@ class MaskFiller:
         if self.decoding.threshold is not None and confidence > self.decoding.threshold:
             return False
         num_sent = len(sequence.tokens) - block.start
-        return sequence.is_strict(block.guesses(proposals)[num_sent:offset], token)
+        return sequence.is_strict([*block.guesses(proposals).values()][num_sent:offset], token)
 
     def _proposals(
         self, work: StepWork, block: OpenBlock, sampled: SamplerOutput
@@ -184,7 +195,7 @@ class MaskFiller:
         return proposals
 
     def _fewest_steps(self, sequence: SequenceState) -> int:
-        return -(-STEP_WINDOW * (1 + self._seed_passes) // sequence.grid.size)
+        return -(-STEP_WINDOW * (1 + self._seed_passes) // self.width_of(sequence))
 
     def _plan(
         self, sequence: SequenceState, start: int, end: int, masks: int, rung: str
@@ -192,13 +203,18 @@ class MaskFiller:
         sampling, decoding = sequence.sampling, self.decoding
         threshold, editing = sampling.threshold, sampling.editing_threshold
         cap = pace.step_cap(sampling, self._fewest_steps(sequence))
-        if rung in pace.LADDER:
+        if decoding.lower_thresholds and rung != CUSTOM:
+            threshold, cap = (
+                decoding.lower_thresholds.get(rung, decoding.threshold),
+                decoding.step_cap,
+            )
+        elif rung in pace.LADDER:
             threshold = min(pace.LADDER[rung].threshold, decoding.threshold or 1)
             cap = pace.LADDER[rung].step_cap
         elif rung == HIGH and sampling.quality:  # If no quality is set, a step fills one token.
             threshold = decoding.threshold
-        elif sampling.preset and threshold is None:
-            # Without the threshold, a preset would be slower than `high` on easy text.
+        elif (sampling.preset or (cap and decoding.slides)) and threshold is None:
+            # Without the threshold, a step cap would be slower than `high` on easy text.
             threshold = decoding.threshold
         elif sampling.credit and threshold is None and not sampling.factor:
             threshold = decoding.threshold or credit.DEFAULT_THRESHOLD
@@ -216,7 +232,8 @@ class MaskFiller:
 
         refine = sampling.refine_steps
         if refine is None:
-            refine = PRESET_REFINE_STEPS if sampling.preset else 0
+            # Refining masks tokens far from the first mask, for which a sliding block is not trained.
+            refine = PRESET_REFINE_STEPS if sampling.preset and not decoding.slides else 0
         refine = min(refine, (steps or masks) - 1, masks)
         schedule = sampling.schedule or (
             PRESET_SCHEDULE if sampling.preset else decoding.schedule if steps else "linear"
@@ -229,6 +246,8 @@ class MaskFiller:
             rung=rung,
             quotas=tuple(quotas(schedule, width, steps - refine if steps else masks, eps)),
             order=sampling.ranking or ("confidence" if sampling.factor else decoding.order),
+            counts_ahead=decoding.slides,
+            avoids_twins=decoding.slides,
             factor=sampling.factor,
             threshold=threshold,
             threshold_inclusive=decoding.threshold_inclusive,

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from mercury_engines.backends.base import Span
+from mercury_engines.hooks import Decision
 from mercury_engines.methods.mask_filler import MaskFiller
-from mercury_engines.methods.method import FixedWidth, Needs, StepResult
+from mercury_engines.methods.method import Diffusion, Needs, StepResult
 from mercury_engines.methods.open_block import OpenBlock
 from mercury_engines.runner.work import StepWork
 from mercury_engines.sample.outputs import SamplerOutput
@@ -16,7 +17,7 @@ from mercury_engines.state.sequence import SequenceState
 _GROWING_BLOCK = 32  # For a growing canvas, if the family has no block size of its own.
 
 
-class MaskedDiffusion(FixedWidth):
+class MaskedDiffusion(Diffusion):
     """Masked diffusion, as in LLaDA and Dream, optionally with an approximate KV cache.
 
     A block's first pass then stores keys and values that its later passes reuse: those before the block for
@@ -59,8 +60,8 @@ class MaskedDiffusion(FixedWidth):
         span = Span(tokens, range(length), [length] * length, sequence.pages, 0, adapter=adapter)
         return span, sequence.prompt_length - self._shifted
 
-    def _work(self, sequence: SequenceState, rung: str) -> StepWork:
-        block, cache = self._filler.block_at(sequence, rung), sequence.sampling.cache
+    def _work(self, sequence: SequenceState, decision: Decision) -> StepWork:
+        block, cache = self._filler.block_at(sequence, decision.rung), sequence.sampling.cache
         masks = [block.mask_id] * (_canvas_end(sequence) - block.end)
         suffix = sequence.sampling.suffix or ()
         canvas = [*sequence.tokens[: block.start], *block.tokens, *masks, *suffix]

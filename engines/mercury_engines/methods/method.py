@@ -1,7 +1,7 @@
 """The interface between the step loop and a decoding method."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
@@ -35,6 +35,8 @@ class StepResult(NamedTuple):
     """How many of the span's first rows have final keys and values."""
     unsettled: Sequence[int] = ()
     """Provisional tokens that follow `tokens`, for display only. Any of them may still change."""
+    masks: Collection[int] = ()
+    """The indices in `unsettled` of the positions that are still masks, and hold only a guess."""
     stored: Sequence[int] = ()
     """Rows to store as an approximate KV cache instead of committing. They are never shared, and may change."""
 
@@ -76,8 +78,8 @@ class Method(Protocol):
 MethodOf = Callable[[SequenceState], Method]
 
 
-class FixedWidth(Method):
-    """The base of methods whose model fixes the width of a block, so that a policy chooses only the rung."""
+class Diffusion(Method):
+    """The base of the methods that denoise a block over several steps."""
 
     has_ladder = True
 
@@ -91,7 +93,7 @@ class FixedWidth(Method):
     def open_blocks(
         self, sequences: Sequence[SequenceState], decisions: Sequence[Decision]
     ) -> list[StepWork]:
-        return [self._work(s, d.rung) for s, d in zip(sequences, decisions, strict=True)]
+        return list(map(self._work, sequences, decisions))
 
     @abstractmethod
     def canvas_span(
@@ -100,5 +102,5 @@ class FixedWidth(Method):
         """Lays out a probe's canvas after the prompt. Also returns the row that predicts its first token."""
 
     @abstractmethod
-    def _work(self, sequence: SequenceState, rung: str) -> StepWork:
-        """Lays out one sequence's step. A block that was opened at another rung continues at `rung`."""
+    def _work(self, sequence: SequenceState, decision: Decision) -> StepWork:
+        """Lays out one sequence's step. A block that was opened at another rung continues at the decision's."""

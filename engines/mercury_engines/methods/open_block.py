@@ -18,6 +18,13 @@ class BlockPlan:
     quotas: tuple[int, ...]
     """The minimum number of masks that each step fills in."""
     order: str
+    counts_ahead: bool = False
+    """If true, masks that were filled in ahead of the schedule count towards the later quotas."""
+    avoids_twins: bool = False
+    """If true, a mask beyond the quota waits while its token is also its neighbour's.
+
+    A model that knows the next word but not its place proposes it twice, which would double the word.
+    """
     threshold: float | None = None
     threshold_inclusive: bool = False
     factor: float | None = None
@@ -48,6 +55,8 @@ class OpenBlock:
     mask_id: int
     plan: BlockPlan
     step: int = 0
+    width: int | None = None
+    """The next step predicts this many positions from the first mask, or more if its quota needs them."""
     masked: set[int] = field(init=False)
     num_checked: int = field(init=False)
     """How many leading tokens are final and have passed the sequence's constraint."""
@@ -84,15 +93,23 @@ class OpenBlock:
         return min(self.masked, default=len(self.tokens))
 
     @property
+    def filled_until(self) -> int:
+        """The offset after the last token that is not a mask."""
+        end = len(self.tokens)
+        while end - 1 in self.masked:
+            end -= 1
+        return end
+
+    @property
     def written(self) -> list[int]:
         offsets = range(self.num_fixed, len(self.tokens))
         return [self.tokens[at] for at in offsets if at not in self.masked]
 
-    def guesses(self, proposals: Mapping[int, Proposal]) -> list[int]:
-        """Returns the tokens with each mask replaced by its proposal, up to the first mask that has none."""
+    def guesses(self, proposals: Mapping[int, Proposal]) -> dict[int, int]:
+        """By offset, the tokens with each mask replaced by its proposal, up to the first mask that has none."""
         end = min(self.masked - proposals.keys(), default=len(self.tokens))
         tokens = enumerate(self.tokens[:end])
-        return [proposals[at].token if at in self.masked else token for at, token in tokens]
+        return {at: proposals[at].token if at in self.masked else token for at, token in tokens}
 
     def to_predict(self) -> list[int]:
         """Returns the offsets for which the next step needs proposals."""
@@ -125,6 +142,8 @@ class OpenBlock:
         fills = choose(self.plan.order, eligible, self.masked, self._quota(), self.plan.is_sure)
         if self.plan.factor:
             fills = list(dict.fromkeys(fills + by_factor(eligible, self.plan.factor)))
+        if self.plan.avoids_twins and len(fills) > (quota := self._quota()):
+            fills[quota:] = [at for at in fills[quota:] if not self._is_twin(at, proposals)]
         fills[1:] = [offset for offset in fills[1:] if not must_wait(offset)]
         self._saved += sum(not self.plan.is_sure(proposals[at].confidence) for at in fills[1:])
         is_last = self.masked <= {*fills} and not self._refined
@@ -142,18 +161,31 @@ class OpenBlock:
         self.tokens[offset] = self.mask_id
         self.masked.add(offset)
 
+    def _is_twin(self, offset: int, proposals: Mapping[int, Proposal]) -> bool:
+        """Whether the proposal repeats the token or guess to its left, or the token to its right."""
+        guesses = self.guesses(proposals)
+        right = None if offset + 1 in self.masked else guesses.get(offset + 1)
+        return proposals[offset].token in (guesses.get(offset - 1), right)
+
     def _quota(self) -> int:
         """Returns how many masks to fill in, which is all of them after the schedule or while refining."""
-        on_schedule = self.step < len(self.plan.quotas) and not self._refined
-        return self.plan.quotas[self.step] if on_schedule else len(self.masked)
+        quotas = self.plan.quotas
+        if self.step >= len(quotas) or self._refined:
+            return len(self.masked)
+        if not self.plan.counts_ahead:
+            return quotas[self.step]
+        return max(1, len(self.masked) - sum(quotas[self.step + 1 :]))
 
     def _candidates(self) -> list[int]:
-        """Returns the masks in the fewest leading sub-blocks that can meet the quota."""
+        """Returns the masks within the width and in the first sub-block, or in as many as meet the quota."""
         masked, size = sorted(self.masked), self.plan.sub_block_size
-        if size is None or not masked:
+        if not masked or (size is None and self.width is None):
             return masked
-        last = masked[min(self._quota(), len(masked)) - 1] // size
-        return [offset for offset in masked if offset // size <= last]
+        last = masked[min(self._quota(), len(masked)) - 1]
+        end = (last // size + 1) * size if size else len(self.tokens)
+        if self.width:
+            end = min(end, max(masked[0] + self.width, last + 1))
+        return [offset for offset in masked if offset < end]
 
     def _reopen_next_segment(self) -> None:
         """Refinement sweeps from left to right, masking the less confident half of each segment again."""

@@ -52,6 +52,9 @@ def choose(
     if order == "left_to_right":
         ranked = sorted(proposals)
         return ranked[:quota] + list(takewhile(sure, ranked[quota:]))
+    if order == "left_first":
+        ranked = sorted(proposals)
+        return ranked[:quota] + list(filter(sure, ranked[quota:]))
     ranked = sorted(proposals, key=lambda offset: -proposals[offset].rank)
     if order == "plan_first" and (outline := _outline(ranked, masked)):
         ranked = outline + [offset for offset in ranked if offset not in outline]

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mercury_engines.errors import RequestError
 from mercury_engines.hooks import Decision
-from mercury_engines.methods.method import FixedWidth, Method, MethodOf, Needs, StepResult
+from mercury_engines.methods.method import Diffusion, Method, MethodOf, Needs, StepResult
 from mercury_engines.runner.work import StepWork, context_span
 from mercury_engines.sample.outputs import SamplerOutput
 from mercury_engines.state.request import Limits, Probe, Score
@@ -20,7 +20,7 @@ _ROWS_PER_STEP = 64  # Each needs the LM head, so a step takes fewer of them tha
 
 def with_probes(writer: Method, limits: Limits) -> MethodOf:
     """Chooses each sequence's method: the model's own, or for a probe the one that reads it."""
-    reader = (_CanvasProbe if isinstance(writer, FixedWidth) else _PromptProbe)(writer, limits)
+    reader = (_CanvasProbe if isinstance(writer, Diffusion) else _PromptProbe)(writer, limits)
     return lambda sequence: reader if sequence.request.probe else writer
 
 
@@ -34,7 +34,7 @@ class _ProbeMethod(Method):
 
     def start(self, sequence: SequenceState) -> None:
         self._writer.start(sequence)
-        if bool(_probe_of(sequence).canvas) != isinstance(self._writer, FixedWidth):
+        if bool(_probe_of(sequence).canvas) != isinstance(self._writer, Diffusion):
             message = "only a causal method can score a prompt, and only diffusion has a canvas"
             raise RequestError(message, "probe", "unsupported_parameter")
         for _, tokens in _probe_of(sequence).reads:
@@ -91,7 +91,7 @@ class _PromptProbe(_ProbeMethod):
 class _CanvasProbe(_ProbeMethod):
     """A diffusion model reads all of a canvas in one pass."""
 
-    _writer: FixedWidth
+    _writer: Diffusion
 
     def needs(self, sequence: SequenceState) -> Needs:
         usual, canvas = self._writer.needs(sequence), _probe_of(sequence).canvas

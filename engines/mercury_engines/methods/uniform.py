@@ -11,9 +11,9 @@ from torch import Tensor
 from mercury_engines.backends.base import Backend, Span
 from mercury_engines.backends.memory import CPU_LOGIT_ROWS
 from mercury_engines.errors import RequestError
-from mercury_engines.hooks import HIGH
+from mercury_engines.hooks import HIGH, Decision
 from mercury_engines.methods import pace
-from mercury_engines.methods.method import FixedWidth, StepResult
+from mercury_engines.methods.method import Diffusion, StepResult
 from mercury_engines.models.config import DecoderConfig
 from mercury_engines.runner.work import StepWork, context_span
 from mercury_engines.sample.constraints import allowed_next, feed_constraint
@@ -59,7 +59,7 @@ def noise(seed: int, start: int, step: int, count: int, vocab_size: int) -> list
     return [int(source.random() * vocab_size) for _ in range(count)]
 
 
-class UniformDiffusion(FixedWidth):
+class UniformDiffusion(Diffusion):
     """Uniform-state diffusion, as in DiffusionGemma. A canvas is one block, and is output all at once."""
 
     def __init__(self, backend: Backend, config: DecoderConfig) -> None:
@@ -136,7 +136,8 @@ class UniformDiffusion(FixedWidth):
         span = context_span(sequence, len(sequence.tokens), tokens, opened.added)
         return span, sequence.num_uncached
 
-    def _work(self, sequence: SequenceState, rung: str) -> StepWork:
+    def _work(self, sequence: SequenceState, decision: Decision) -> StepWork:
+        rung = decision.rung
         if not isinstance(sequence.block, _Canvas):
             sequence.block = self._open(sequence, rung)
         canvas = sequence.block

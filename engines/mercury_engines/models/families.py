@@ -64,8 +64,14 @@ class Decoding:
     """How the forward pass over finished text chooses the next block's first token, if it does."""
     block_size: int | None = 32
     """None makes the whole answer one block."""
+    slides: bool = False
+    """Whether the block starts at the first mask, and moves on as that is filled in."""
     sub_block_size: int | None = None
     threshold: float | None = None
+    lower_thresholds: Mapping[str, float] = field(default_factory=dict)
+    """By rung, if they were measured for the model. Otherwise the lower rungs have fixed settings."""
+    step_cap: int | None = None
+    """The most steps for each 32 tokens, unless a request sets its own pace."""
     threshold_inclusive: bool = False
     tempered_confidence: bool = False
     """Whether confidence is measured after temperature, top-k and top-p have been applied."""
@@ -103,6 +109,11 @@ class Family:
     with_indels: Decoding | None = None
     """Replaces `decoding` if the config names a token that deletes."""
 
+
+SLIDING_BLOCK = Decoding(
+    methods=("block", "verify", "autoregressive"), shifted=True, slides=True, order="left_first"
+)
+"""How any causal family decodes once `mercury convert --method block` has trained it."""
 
 _QWEN2 = {"qkv_bias": True}
 _QWEN3 = {"use_qk_norm": True}

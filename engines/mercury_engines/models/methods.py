@@ -4,14 +4,13 @@ from collections.abc import Mapping
 from typing import TypeVar
 
 from mercury_engines.errors import MercuryError
-from mercury_engines.models.config import read_config
 from mercury_engines.models.sources.source import ModelSource
 
 T = TypeVar("T")
 
 
 def choose_method(requested: str | None, source: ModelSource) -> str:
-    decoding = read_config(source.folder).decoding
+    decoding = source.read_config().decoding
     offered = ("verify", *decoding.methods) if source.conversion else decoding.methods
     if requested in offered:
         return str(requested)
@@ -35,7 +34,7 @@ def choose_method(requested: str | None, source: ModelSource) -> str:
 
 def choose_editing(requested: bool | None, source: ModelSource) -> bool:
     """Returns whether the model edits its tokens by default."""
-    decoding = read_config(source.folder).decoding
+    decoding = source.read_config().decoding
     can_edit = decoding.editing_threshold is not None
     if requested and not can_edit:
         raise MercuryError("token_editing is only for LLaDA2 models")

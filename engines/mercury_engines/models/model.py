@@ -8,24 +8,24 @@ from functools import cached_property
 from pathlib import Path
 
 import torch
-from safetensors.torch import save
 from torch import Tensor
 
 from mercury_engines.errors import MercuryError
-from mercury_engines.files import replacing
-from mercury_engines.models.config import DecoderConfig, read_config
+from mercury_engines.models.config import DecoderConfig
 from mercury_engines.models.decoder import decoder_shapes
 from mercury_engines.models.denoiser import denoiser_shapes
 from mercury_engines.models.ops import Shapes
+from mercury_engines.models.sources.diffusion import DIFFUSION_WEIGHTS
 from mercury_engines.models.sources.hub import hub_snapshot
 from mercury_engines.models.sources.source import (
     DENOISER_WEIGHTS,
     BaseReference,
+    BlockConversion,
     Conversion,
     ModelSource,
 )
 from mercury_engines.models.weights.adapters import Adapter, AdapterFiles
-from mercury_engines.models.weights.checkpoint import Checkpoint, TensorFiles
+from mercury_engines.models.weights.checkpoint import Checkpoint
 from mercury_engines.models.weights.dflash_checkpoint import DFlashCheckpoint
 from mercury_engines.models.weights.dummy import random_weight
 from mercury_engines.models.weights.imported import ImportedCheckpoint
@@ -37,9 +37,9 @@ from mercury_engines.models.weights.packed import (
     round_to_nearest,
 )
 from mercury_engines.models.weights.quantised import QuantisedCheckpoint
+from mercury_engines.models.weights.trained import TrainedFile, save_trained
 
 _VOCABULARY = "denoiser.vocabulary"
-_MIN_PACKED_SIZE = 16384  # A denoiser tensor with fewer elements than this is stored in fp32.
 
 
 class Model:
@@ -47,7 +47,7 @@ class Model:
 
     def __init__(self, source: ModelSource) -> None:
         self.source = source
-        self.config = read_config(source.folder)
+        self.config = source.read_config()
         self.denoiser = source.conversion.denoiser if source.conversion else None
         self.shapes = decoder_shapes(self.config)
         self.canonical_names = [name for name in self.shapes if name == self.canonical_name(name)]
@@ -61,6 +61,9 @@ class Model:
             identity += f"{self.config.moe.capacity} {self.config.routing_block}".encode()
         self.merged = self._open_adapter(source.merged) if source.merged else None
         identity += self.merged.digest.encode() if self.merged else b""
+        self.trained = self._open_trained(source.block_conversion)
+        """The updates that make the checkpoint a block diffusion decoder."""
+        identity += source.block_conversion.diffusion.identity if source.block_conversion else b""
         if source.conversion:
             config = source.conversion.denoiser
             self.shapes |= denoiser_shapes(self.config, config)
@@ -95,6 +98,8 @@ class Model:
         """Identifies the checkpoint as it was before any quantisation."""
         if self.source.quantised:
             return self.source.quantised.original
+        if trained := self.source.block_conversion:
+            return BaseReference(str(trained.folder), None, self.base_fingerprint)
         name, revision = hub_snapshot(self.source.folder) or (str(self.source.folder), None)
         return BaseReference(name, revision, self.base_fingerprint)
 
@@ -109,14 +114,12 @@ class Model:
             return self.dflash_checkpoint.read(name)
         if not name.startswith("denoiser."):
             weight = self._checkpoint.read(name)
+            weight = self.trained.updated(name, weight) if self.trained else weight
             lora = self.merged and self.merged.factors.get(name.removesuffix(".weight"))
             if lora and name.endswith(".weight"):
                 return weight.float().addmm_(lora.up, lora.down)
             return weight
-        stored = self._denoiser_files.read(name)
-        if stored.dtype == torch.int8:
-            return stored * self._denoiser_files.read(f"{name}_scale")
-        return stored.clone()  # A back end keeps it, and must not see later writes to the file.
+        return self._denoiser_file.read(name)
 
     def packed(self, name: str, precision: str) -> Packed | None:
         """Returns the weight quantised for `precision`, or None if it stays in floating point."""
@@ -153,7 +156,7 @@ class Model:
 
     def parts(self, name: str) -> list[Tensor]:
         """Returns tensors whose concatenated rows are the weight, so that a shard can read only its own."""
-        if self._checkpoint is None or self.merged or name.startswith("denoiser."):
+        if self._checkpoint is None or self.merged or self.trained or name.startswith("denoiser."):
             return [self.read(name)]
         return self._checkpoint.parts(name)
 
@@ -205,22 +208,34 @@ class Model:
         except MercuryError as error:
             raise MercuryError(f"the adapter in {folder} cannot be merged: {error}") from error
 
-    def _open_denoiser(self, conversion: Conversion) -> bytes:
-        """Checks the denoiser against its base model, and returns a hash of its file."""
+    def _require_base(self, conversion: Conversion | BlockConversion, trained: str) -> None:
         if conversion.base.fingerprint != self.base_fingerprint:
             raise MercuryError(
-                f"the denoiser in {conversion.folder} was trained for other weights than "
+                f"the {trained} in {conversion.folder} was trained for other weights than "
                 f"{conversion.base.model} now holds; restore them or convert the model again"
             )
-        path = conversion.folder / DENOISER_WEIGHTS
-        self._denoiser_files = TensorFiles([path])
+
+    def _open_trained(self, conversion: BlockConversion | None) -> TrainedFile | None:
+        if conversion is None or self.source.dummy:
+            return None
+        self._require_base(conversion, "model")
+        if conversion.diffusion.is_merged:
+            return None
+        file = TrainedFile(path := conversion.folder / DIFFUSION_WEIGHTS)
+        if file.digest().hex() != conversion.diffusion.digest:
+            raise MercuryError(f"{path} is not the file that was trained; copy or convert it again")
+        return file
+
+    def _open_denoiser(self, conversion: Conversion) -> bytes:
+        """Checks the denoiser against its base model, and returns a hash of its file."""
+        self._require_base(conversion, "denoiser")
+        self._denoiser_file = file = TrainedFile(conversion.folder / DENOISER_WEIGHTS)
         config = conversion.denoiser
         shapes = denoiser_shapes(self.config, config)
         for name, shape in (shapes | {_VOCABULARY: (config.vocab_size,)}).items():
-            if self._denoiser_files.shapes.get(name) != shape:
-                raise MercuryError(f"{path} lacks the tensor {name} of shape {shape}")
-        self.draft_vocabulary = self._denoiser_files.read(_VOCABULARY).long()
-        return hashlib.sha256(path.read_bytes()).digest()
+            file.require(name, shape)
+        self.draft_vocabulary = file.read(_VOCABULARY).long()
+        return file.digest()
 
 
 def _hashed(weights: str, rest: bytes) -> str:
@@ -236,14 +251,4 @@ def _open_checkpoint(source: ModelSource, config: DecoderConfig) -> Checkpoint |
 
 
 def save_denoiser(folder: Path, weights: Mapping[str, Tensor], vocabulary: Tensor) -> None:
-    """Writes a denoiser. Large matrices are stored as int8 with a scale per row, which halves the file."""
-    tensors = {_VOCABULARY: vocabulary.to(torch.int32).cpu()}
-    for name, trained in weights.items():
-        weight = trained.detach().float().cpu()
-        if weight.dim() == 2 and weight.numel() >= _MIN_PACKED_SIZE:
-            scale = weight.abs().amax(dim=1, keepdim=True).clamp(min=1e-12) / 127
-            tensors[f"{name}_scale"] = scale
-            weight = (weight / scale).round().to(torch.int8)
-        tensors[name] = weight.contiguous()
-    with replacing(folder / DENOISER_WEIGHTS) as scratch:
-        scratch.write_bytes(save(tensors))  # `save_file` would make it readable only by its owner.
+    save_trained(folder / DENOISER_WEIGHTS, {_VOCABULARY: vocabulary.to(torch.int32), **weights})

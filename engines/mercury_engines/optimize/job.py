@@ -20,8 +20,11 @@ from mercury_engines.models.sources.hub import METADATA
 from mercury_engines.models.sources.source import (
     DENOISER_WEIGHTS,
     MANIFEST,
+    BaseReference,
+    BlockConversion,
     ModelSource,
     Quantisation,
+    write_manifest,
     write_quantisation,
 )
 from mercury_engines.models.weights.packed import (
@@ -109,6 +112,9 @@ def optimize(
             shutil.copyfile(conversion.folder / DENOISER_WEIGHTS, folder / DENOISER_WEIGHTS)
             base = {"model": ".", "revision": None, "fingerprint": Model(source).base_fingerprint}
             write_json(folder / MANIFEST, read_json(conversion.folder / MANIFEST) | {"base": base})
+        if source.block_conversion:
+            training = read_json(model.source.trained_files[0])["training"]
+            write_manifest(source.block_conversion, training)
         assert source.quantised is not None
         write_quantisation(folder, source.quantised)
     return report
@@ -165,7 +171,7 @@ class _Job:
             layers = _layer_report(candidates, chosen, weights)
             nbytes = _denoiser_bytes(model) + sum(weight.nbytes for weight in weights.values())
             del weights
-            source = ModelSource(folder, quantised=self._description(precisions))
+            source = self._source(folder, precisions)
             estimate = sum(option.loss for option in chosen.values())
             figures = self._measure(source, held_out, reference)
             tries.append({"bytes": nbytes, "estimated_divergence": round(estimate, 5), **figures})
@@ -199,6 +205,15 @@ class _Job:
             engine, model.config, prompts, samplings, progress, "Answering prompts"
         )
         return [s for number, s in enumerate(samples) if number % _HELD_OUT], samples[::_HELD_OUT]
+
+    def _source(self, folder: Path, precisions: Mapping[str, str]) -> ModelSource:
+        """The trained weights of a block conversion were quantised with the rest, so it is its own base."""
+        source = ModelSource(folder, quantised=self._description(precisions))
+        if (trained := self._model.source.block_conversion) is None:
+            return source
+        base = BaseReference(".", None, Model(source).base_fingerprint)
+        merged = BlockConversion(folder, base, replace(trained.diffusion, is_merged=True))
+        return replace(source, block_conversion=merged)
 
     def _description(self, precisions: Mapping[str, str]) -> Quantisation:
         has_budget = self._target.max_rise or self._target.max_bytes

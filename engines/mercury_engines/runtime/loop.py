@@ -183,7 +183,8 @@ class StepLoop(Loop):
         )
         if sequence.finish_reason:
             self.scheduler.remove(sequence)
-        return sequence.output(tokens, outcome.unsettled, rung=self.counted_as or work.rung or HIGH)
+        rung = self.counted_as or work.rung or HIGH
+        return sequence.output(tokens, outcome.unsettled, outcome.masks, rung=rung)
 
     def _fail(self, sequence: SequenceState, error: MercuryError) -> StepOutput:
         self.scheduler.remove(sequence)

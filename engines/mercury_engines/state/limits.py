@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from mercury_engines.errors import MercuryError
-from mercury_engines.models.config import context_length, read_config
+from mercury_engines.models.config import context_length
 from mercury_engines.models.sources.source import ModelSource
 from mercury_engines.models.tokens import has_mask, read_mask_token_id, read_stop_token_ids
 from mercury_engines.state.request import Limits
@@ -17,7 +17,7 @@ def read_limits(
     mask_token_id: int | None = None,
     stop_token_ids: Iterable[int] | None = None,
 ) -> Limits:
-    config = read_config(source.folder)
+    config = source.read_config()
     if mask_token_id is None and has_mask(config):
         mask_token_id = read_mask_token_id(source.folder, config)
         if mask_token_id is None:

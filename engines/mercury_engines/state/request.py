@@ -1,6 +1,6 @@
 """The inputs and outputs of the step loop. They are plain data, and this module does not import torch."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
@@ -107,6 +107,8 @@ class StepOutput:
     """The rung of this step, to which `tokens` are counted."""
     readings: Sequence[Sequence[Score]] = ()
     """In a probe's last output, for each read: the scores of its tokens, and then of the likeliest."""
+    masks: Collection[int] = ()
+    """The indices in `unsettled` of the positions that are still masks."""
 
 
 @dataclass(frozen=True)

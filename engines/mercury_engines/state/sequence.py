@@ -3,7 +3,7 @@
 import math
 import secrets
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import takewhile
@@ -176,6 +176,7 @@ class SequenceState:
         self,
         tokens: list[int],
         unsettled: Sequence[int] = (),
+        masks: Collection[int] = (),
         error: MercuryError | None = None,
         rung: str = HIGH,
     ) -> StepOutput:
@@ -194,6 +195,7 @@ class SequenceState:
             logprobs,
             rung,
             self.readings if self.finish_reason else (),
+            masks,
         )
 
     def record(self) -> ResumeRecord:

@@ -10,7 +10,7 @@ from pathlib import Path
 from mercury_engines.models.model import Model
 from mercury_engines.models.sources.adapter_paths import ADAPTER_CONFIG
 from mercury_engines.models.sources.hub import weight_files
-from mercury_engines.models.sources.source import DENOISER_WEIGHTS, MANIFEST, ModelSource
+from mercury_engines.models.sources.source import ModelSource
 from mercury_engines.models.weights.adapters import ADAPTER_WEIGHTS
 from mercury_serve.config import Settings
 from mercury_serve.config.settings import WHOLE_SERVICE
@@ -84,8 +84,7 @@ def text_files(source: ModelSource) -> list[Path]:
 def weight_and_config_files(source: ModelSource) -> list[Path]:
     """A fingerprint only samples the weights, and leaves out the stop tokens and a denoiser's steps."""
     files = [source.folder / name for name in _CONFIG_FILES]
-    if source.conversion:
-        files += (source.conversion.folder / name for name in (MANIFEST, DENOISER_WEIGHTS))
+    files += source.trained_files
     return files if source.dummy else files + weight_files(source.folder)
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from mercury_engines import MercuryError
-from mercury_engines.models.sources.source import DEFAULT_MODEL, SMALL_MODEL
+from mercury_engines.models.sources.source import BUILT_IN_MODELS
 from mercury_serve.cli.output import note
 from mercury_serve.config.vllm import SHORT_FLAGS, is_switch, option_name, takes_value, translate
 
@@ -77,7 +77,7 @@ def _take_trailing_model(flags: Sequence[Flag], has_config: bool) -> list[str]:
 def _looks_like_model(word: str) -> bool:
     if "=" in word.partition("?")[0] or word.startswith("{"):
         return False
-    return "/" in word or word in (DEFAULT_MODEL, SMALL_MODEL) or Path(word).is_dir()
+    return "/" in word or word in BUILT_IN_MODELS or Path(word).is_dir()
 
 
 def _value_of(name: str, values: Sequence[str]) -> Any:

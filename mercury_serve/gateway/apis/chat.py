@@ -124,7 +124,7 @@ class ChatReply(ChoiceListReply):
         """If the request used OpenAI's legacy `functions`, its one call must take that form too."""
         super().__init__(model, prompts, body, extra)
         self._diffusing, self._has_functions = diffusing, has_functions
-        self._frames: dict[int, str] = {}
+        self._frames: dict[int, tuple[str, list[list[int]]]] = {}
 
     def whole(self) -> Json:
         if (top := self._prompt_logprobs) is None:
@@ -165,14 +165,16 @@ class ChatReply(ChoiceListReply):
 
     def _diffusion_chunk(self, answer: ChoiceDelta) -> list[Json]:
         """Returns all the content so far plus its draft, if that has changed or the choice has ended."""
-        text = answer.content + answer.draft
-        if text == self._frames.get(answer.choice, "") and not answer.finish_reason:
+        text, settled = answer.content + answer.draft, len(answer.content)
+        masks = [[settled + start, settled + end] for start, end in answer.masks]
+        if (text, masks) == self._frames.get(answer.choice, ("", [])) and not answer.finish_reason:
             return []
-        self._frames[answer.choice] = text
+        self._frames[answer.choice] = text, masks
         meta = {
             "diffusion_content": True,
             "diffusion_progress": float(answer.finish_reason is not None),
-            "settled": len(answer.content),
+            "settled": settled,
+            "masks": masks,
             "rungs": list(answer.runs),
             "steps": sum(answer.stats.steps_by_quality.values()),
         }

@@ -42,6 +42,8 @@ class ChoiceDelta:
     """The content, as runs of characters that one rung wrote."""
     draft: str = ""
     """Content that may follow. Any of it may still change."""
+    masks: Sequence[tuple[int, int]] = ()
+    """The parts of `draft` that are only the guesses for masks."""
     completion_tokens: int = 0
     reasoning_tokens: int = 0
     tokens_by_quality: Mapping[str, int] = field(default_factory=dict)
@@ -61,7 +63,7 @@ class ChoiceDelta:
         for part in later.calls:
             self.add_call(part)
         self.stats, self.draft, self.code = later.stats, later.draft, later.code
-        self.completion_tokens = later.completion_tokens
+        self.completion_tokens, self.masks = later.completion_tokens, later.masks
         self.tokens_by_quality = later.tokens_by_quality
         self.reasoning_tokens = later.reasoning_tokens
         self.finish_reason, self.stop_string = later.finish_reason, later.stop_string

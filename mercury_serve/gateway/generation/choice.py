@@ -96,6 +96,12 @@ class ChoiceProcessor(OutputReader):
             delta.content, delta.code = delta.content + self._suffix, output.code
         elif output.unsettled:
             delta.draft = self._preview(output.unsettled)
+            # Where parsing or a glossary has changed the text, the places of its masks are not known.
+            if output.unsettled.startswith(delta.draft):
+                size = len(delta.draft)
+                delta.masks = [
+                    (start, min(end, size)) for start, end in output.masks if start < size
+                ]
         delta.completion_tokens, delta.reasoning_tokens = self._num_tokens, self._reasoning_tokens
         delta.tokens_by_quality = dict(self._rungs)
         if self._check:

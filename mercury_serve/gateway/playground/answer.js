@@ -45,7 +45,7 @@ export class AnswerView {
     if (meta) {
       // The server counts code points, which a JavaScript string's indices do not.
       const characters = [...choice.delta.content];
-      this.frames.push({ characters, settled: meta.settled });
+      this.frames.push({ characters, settled: meta.settled, masks: meta.masks });
       Object.assign(record, { text: characters.slice(0, meta.settled).join(""), rungs: meta.rungs });
     }
     if (hasText(record)) record.firstToken ??= record.seconds;
@@ -70,11 +70,11 @@ export class AnswerView {
     this.part("reasoning").textContent = reasoning;
     this.root.querySelector("details").hidden = !reasoning;
     const whole = [...text];
-    const { characters, settled } = this.frames[index] ?? { characters: whole, settled: whole.length };
+    const { characters, settled, masks = [] } = this.frames[index] ?? { characters: whole, settled: whole.length };
     const old = index < 0 ? settled : (this.frames[index - 1]?.settled ?? 0);
     this.part("settled").replaceChildren(...this.byRung(characters.slice(0, old)));
     this.part("fresh").textContent = characters.slice(old, settled).join("");
-    this.part("draft").textContent = characters.slice(settled).join("");
+    this.part("draft").replaceChildren(...withMasks(characters, settled, masks));
     this.part("stats").textContent = "";
     if (denoising) this.showResult();
   }
@@ -125,4 +125,14 @@ export class AnswerView {
       this.show(isLast ? -1 : index);
     });
   }
+}
+
+/** The text from `start` on. Each mask is a box around its guess. */
+function withMasks(characters, start, masks) {
+  const text = (from, to) => characters.slice(from, to).join("");
+  const parts = masks.flatMap(([from, to], at) => [
+    text(masks[at - 1]?.[1] ?? start, from),
+    element("span", "mask", text(from, to)),
+  ]);
+  return [...parts, text(masks.at(-1)?.[1] ?? start)];
 }

@@ -41,7 +41,8 @@ export async function modelNames(signal) {
 }
 
 export async function* stream({ path, body }, signal) {
-  const live = { stream: true, diffusing: "messages" in body };
+  // Without `realtime`, a fast model's steps would be joined into a frame every tenth of a second.
+  const live = "messages" in body ? { stream: true, diffusing: true, realtime: true } : { stream: true };
   const response = await call(path, { method: "POST", body: JSON.stringify({ ...body, ...live }), signal });
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   for (let unread = ""; ; ) {

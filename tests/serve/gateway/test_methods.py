@@ -1,6 +1,7 @@
 """Each method over HTTP, with real weights behind the routes."""
 
 import json
+import time
 
 import pytest
 
@@ -170,3 +171,27 @@ def test_a_masked_model_at_high_gives_the_references_answer_without_a_token_limi
     (choice,) = reply.json()["choices"]
     found = [each["logprob"] for each in choice["logprobs"]["content"]]
     assert found == pytest.approx([each.value for each in expected.logprobs], abs=1e-4)
+
+
+def test_a_diffusing_stream_says_which_of_its_text_is_still_masks(serve, diffusion):
+    server, engine = serve(diffusion)
+    forward = engine.loop.backend.forward
+    engine.loop.backend.forward = lambda spans: time.sleep(0.03) or forward(spans)
+    letters = dict.fromkeys(range(ord("a"), ord("z") + 1), 100)
+    asked = {
+        "order": "random",
+        "threshold": 1,
+        "temperature": 0,
+        "max_tokens": 12,
+        "logit_bias": letters,
+    }
+    frames = [each for each in server.events(diffusing=True, **asked) if "diffusion_meta" in each]
+    final, filled_ahead = frames[-1]["choices"][0]["delta"]["content"], 0
+    for frame in frames:
+        text, meta = frame["choices"][0]["delta"]["content"], frame["diffusion_meta"]
+        masked = {at for start, end in meta["masks"] for at in range(start, end)}
+        filled = set(range(meta["settled"], len(text))) - masked
+        assert all(text[at] == final[at] for at in filled)
+        assert min(masked, default=meta["settled"]) == meta["settled"]
+        filled_ahead += len(filled)
+    assert filled_ahead > 0 == len(frames[-1]["diffusion_meta"]["masks"])

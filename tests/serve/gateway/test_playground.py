@@ -6,6 +6,8 @@ import re
 import shutil
 import subprocess
 import sys
+import time
+from dataclasses import replace
 
 import pytest
 from playwright.sync_api import expect
@@ -16,6 +18,10 @@ from tests.support.checkpoints import EOS
 from tests.support.servers import eventually
 
 MARKUP = "<img src=x onerror=\"document.title='run'\"><b>😀</b>"
+LETTERS = dict.fromkeys(range(ord("a"), ord("z") + 1), 100)
+SHAPE = (
+    "draft => [...draft.childNodes].map(part => part.className ? '_' : part.textContent).join('')"
+)
 HI = [*b"Hi there", EOS]
 
 
@@ -86,6 +92,32 @@ def test_a_chat_shows_drafts_steps_and_markup_as_text(opened, page):
     expect(page.locator(".text .draft")).to_have_text("draft")
     ask(page, "again")
     assert conversation(page) == [MARKUP, MARKUP, "again"]
+
+
+def test_masks_are_shown_apart_from_the_tokens_that_are_filled_in_between_them(
+    serve, diffusion, page
+):
+    server, engine = serve(diffusion, sampling_defaults={"max_tokens": 12})
+    start, forward = engine.loop.method.start, engine.loop.backend.forward
+    engine.loop.backend.forward = lambda spans: time.sleep(0.03) or forward(spans)
+
+    def in_random_order(sequence):
+        sequence.sampling = replace(
+            sequence.sampling, order="random", temperature=0, seed=1, logit_bias=LETTERS
+        )
+        sequence.seed = 1
+        start(sequence)
+
+    engine.loop.method.start = in_random_order
+    page.goto(server.url)
+    ask(page, "Go on: a")
+    shapes = []
+    for frame in range(int(page.locator(".replay").get_attribute("max"))):
+        page.locator(".replay").fill(str(frame))
+        shapes.append(page.locator(".text .draft").evaluate(SHAPE))
+    assert any(re.search(r"_\w*[a-z]", shape) for shape in shapes)
+    page.locator(".replay").fill(str(len(shapes)))
+    expect(page.locator(".text .mask")).to_have_count(0)
 
 
 def test_a_full_context_is_explained(opened, page):

@@ -49,7 +49,9 @@ def _require_causal(role: str, source: ModelSource) -> None:
         raise MercuryError(
             "this model drafts with its own denoiser; serve its base model to use draft_model"
         )
-    if read_config(source.folder).decoding.methods != ("autoregressive",):
+    # A model that was converted for `block` still writes causally, so it can draft.
+    config = read_config(source.folder) if role == "draft_model" else source.read_config()
+    if config.decoding.methods != ("autoregressive",):
         raise MercuryError(f"draft_model needs two causal models, and {role} is a diffusion model")
 
 
@@ -61,6 +63,19 @@ def require_compatible(target: ModelSource, draft: ModelSource) -> None:
         raise MercuryError(
             f"{draft.name} cannot draft for {target.name}, because {difference}; "
             "choose a draft model of the same family and the same chat tuning"
+        )
+
+
+def require_teachable(teacher: ModelSource, student: ModelSource) -> None:
+    """A student learns its teacher's token ids, so they must mean the same to both."""
+    if "autoregressive" not in teacher.read_config().decoding.methods:
+        raise MercuryError(
+            f"the teacher must write from left to right, and {teacher.name} does not"
+        )
+    if difference := _difference(teacher.folder, student.folder):
+        raise MercuryError(
+            f"{student.name} cannot learn from {teacher.name}, because {difference}; choose a teacher "
+            "of the same family, or give rows that have their answers"
         )
 
 

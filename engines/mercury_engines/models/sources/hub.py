@@ -8,8 +8,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from mercury_engines.errors import MercuryError
-from mercury_engines.files import read_json, require_writable
+from mercury_engines.files import read_json, read_optional_json, require_writable
 from mercury_engines.models.config import is_drafter
+from mercury_engines.models.sources.diffusion import DIFFUSION_WEIGHTS
 
 QUANTISATION, QUANTISED_WEIGHTS = "quantisation.json", "quantised.safetensors"
 METADATA = ["*.json", "*.jinja", "merges.txt"]
@@ -95,8 +96,7 @@ def _fetch(repo: str, revision: str | None, weights: bool) -> Path:
         raise MercuryError(f"{repo}: {NO_GGUF if 'gguf' in repo.lower() else cause}")
     if weights:
         shards = [path.name for path in weight_files(folder)]
-        if (folder / "mercury.json").exists():
-            shards.append("denoiser.safetensors")
+        shards += _trained_weights(folder)
         with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
             list(pool.map(fetch_if_there, shards))
     return folder
@@ -169,6 +169,14 @@ def weight_files(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(set(read_json(index).get("weight_map", {}).values()))]
 
 
+def _trained_weights(folder: Path) -> list[str]:
+    """Returns the files that `mercury convert` wrote beside the folder's manifest, if it has one."""
+    manifest = read_optional_json(folder / "mercury.json")
+    if "diffusion" in manifest:
+        return [] if manifest["diffusion"].get("is_merged") else [DIFFUSION_WEIGHTS]
+    return ["denoiser.safetensors"] if manifest else []
+
+
 def _is_complete(folder: Path, weights: bool) -> bool:
     """Whether a cached snapshot has all the files it needs. An interrupted download leaves some out."""
 
@@ -176,11 +184,10 @@ def _is_complete(folder: Path, weights: bool) -> bool:
         return all((folder / name).exists() for name in names)
 
     if has("mercury.json"):
+        trained = _trained_weights(folder)
         if has(QUANTISATION):
-            return has("config.json") and (
-                not weights or has("denoiser.safetensors", QUANTISED_WEIGHTS)
-            )
-        return not weights or has("denoiser.safetensors")
+            return has("config.json") and (not weights or has(*trained, QUANTISED_WEIGHTS))
+        return not weights or has(*trained)
     has_tokenizer = has("tokenizer_config.json") and (
         has("tokenizer.json") or has("vocab.json", "merges.txt")
     )

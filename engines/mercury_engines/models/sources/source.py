@@ -1,14 +1,16 @@
 """Finds a model's files, given a hub id, a folder, a URL or a built-in name. It must not import torch."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from mercury_engines.errors import MercuryError
 from mercury_engines.files import read_json, require_version, write_json
+from mercury_engines.models.config import DecoderConfig, read_config
 from mercury_engines.models.denoiser import DenoiserConfig
 from mercury_engines.models.sources import object_store
+from mercury_engines.models.sources.diffusion import DIFFUSION_WEIGHTS, DiffusionConfig
 from mercury_engines.models.sources.hub import (
     NO_GGUF,
     QUANTISATION,
@@ -22,12 +24,19 @@ from mercury_engines.models.sources.imported_format import ImportedFormat, read_
 DEFAULT_MODEL = "mercury-mini"
 SMALL_MODEL = "mercury-small"
 """A published model, unchanged, for which `DEFAULT_MODEL` drafts."""
+DIFFUSION_MODEL = "mercury-diffusion"
+BUILT_IN_MODELS = (DEFAULT_MODEL, SMALL_MODEL, DIFFUSION_MODEL)
 _HUB_IDS = {SMALL_MODEL: "HuggingFaceTB/SmolLM2-1.7B-Instruct"}
 MANIFEST = "mercury.json"
 DENOISER_WEIGHTS = "denoiser.safetensors"
 FORMAT_VERSION = 1
+DIFFUSION_VERSION = 2
+"""The format of a block conversion, which an earlier release must not take for a denoiser."""
 QUANTISATION_VERSION = 1
-_SHIPPED = Path(__file__).parents[1] / "mercury_mini"
+_SHIPPED = {
+    name: Path(__file__).parents[1] / name.replace("-", "_")
+    for name in (DEFAULT_MODEL, DIFFUSION_MODEL)
+}
 
 
 @dataclass(frozen=True)
@@ -41,11 +50,20 @@ class BaseReference:
 
 @dataclass(frozen=True)
 class Conversion:
-    """A folder that `mercury convert` wrote, as its `mercury.json` describes it."""
+    """A folder in which `mercury convert` wrote a denoiser, as its `mercury.json` describes it."""
 
     folder: Path
     base: BaseReference
     denoiser: DenoiserConfig
+
+
+@dataclass(frozen=True)
+class BlockConversion:
+    """A folder in which `mercury convert` wrote a block diffusion decoder."""
+
+    folder: Path
+    base: BaseReference
+    diffusion: DiffusionConfig
 
 
 @dataclass(frozen=True)
@@ -81,6 +99,25 @@ class ModelSource:
     """Set if another tool quantised the weights."""
     dflash_folder: Path | None = None
     """The folder of a DFlash or DSpark drafter, which is loaded as a part of the model."""
+    block_conversion: BlockConversion | None = None
+
+    def read_config(self) -> DecoderConfig:
+        config, trained = read_config(self.folder), self.block_conversion
+        return (
+            replace(config, decoding=trained.diffusion.decoding(config.decoding))
+            if trained
+            else config
+        )
+
+    @property
+    def trained_files(self) -> list[Path]:
+        """What `mercury convert` wrote beside the base model."""
+        if self.conversion:
+            return [self.conversion.folder / name for name in (MANIFEST, DENOISER_WEIGHTS)]
+        if trained := self.block_conversion:
+            names = [MANIFEST] if trained.diffusion.is_merged else [MANIFEST, DIFFUSION_WEIGHTS]
+            return [trained.folder / name for name in names]
+        return []
 
     @property
     def hub_id(self) -> str:
@@ -114,7 +151,9 @@ def locate(
     dummy = load_format == "dummy"
     find = partial(_find_folder, weights=weights and not dummy, offline=offline)
     named = _HUB_IDS.get(model, model) if isinstance(model, str) else model
-    folder = _SHIPPED if model == DEFAULT_MODEL else find(named, revision)
+    folder = (
+        _SHIPPED[model] if isinstance(model, str) and model in _SHIPPED else find(named, revision)
+    )
     if revision not in (None, "main") and not (_is_url(named) or _is_hub_id(named)):
         raise MercuryError(f"{model} is on this machine and has no revisions; leave out {revision}")
     conversion = read_manifest(folder) if (folder / MANIFEST).exists() else None
@@ -127,9 +166,10 @@ def locate(
     require_config(folder)
     quantised = None if dummy else _read_quantisation(folder / QUANTISATION)
     imported = None if quantised else read_imported_format(folder)
-    return ModelSource(
-        folder, conversion, dummy, quantised, merged and merged.expanduser(), imported
-    )
+    source = ModelSource(folder, None, dummy, quantised, merged and merged.expanduser(), imported)
+    if isinstance(conversion, BlockConversion):
+        return replace(source, block_conversion=conversion)
+    return replace(source, conversion=conversion)
 
 
 def hub_commit(model: str, revision: str | None) -> str | None:
@@ -171,21 +211,26 @@ def _find_folder(model: str | Path, revision: str | None, *, weights: bool, offl
     return download(str(model), revision, weights=weights, offline=offline)
 
 
-def read_manifest(folder: Path) -> Conversion:
+def read_manifest(folder: Path) -> Conversion | BlockConversion:
     path = folder / MANIFEST
     raw = read_json(path)
-    require_version(raw, FORMAT_VERSION, path)
+    require_version(raw, DIFFUSION_VERSION if "diffusion" in raw else FORMAT_VERSION, path)
     try:
+        base = BaseReference(**raw["base"])
+        if "diffusion" in raw:
+            return BlockConversion(folder, base, DiffusionConfig(**raw["diffusion"]))
         denoiser = raw["denoiser"] | {"cache_layers": tuple(raw["denoiser"]["cache_layers"])}
-        return Conversion(folder, BaseReference(**raw["base"]), DenoiserConfig(**denoiser))
-    except (KeyError, TypeError) as error:
+        return Conversion(folder, base, DenoiserConfig(**denoiser))
+    except (KeyError, TypeError, ValueError) as error:
         raise MercuryError(f"{path} is damaged ({error}); convert the model again") from error
 
 
-def write_manifest(conversion: Conversion, training: dict[str, Any]) -> None:
-    models = {"base": asdict(conversion.base), "denoiser": asdict(conversion.denoiser)}
-    manifest = {"format_version": FORMAT_VERSION, **models, "training": training}
-    write_json(conversion.folder / MANIFEST, manifest)
+def write_manifest(conversion: Conversion | BlockConversion, training: dict[str, Any]) -> None:
+    version = FORMAT_VERSION if isinstance(conversion, Conversion) else DIFFUSION_VERSION
+    models = {name: value for name, value in asdict(conversion).items() if name != "folder"}
+    write_json(
+        conversion.folder / MANIFEST, {"format_version": version, **models, "training": training}
+    )
 
 
 def _read_quantisation(path: Path) -> Quantisation | None:

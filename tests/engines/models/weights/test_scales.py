@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from mercury_engines import Engine, MercuryError, Sampling
-from mercury_engines.convert.job import Recipe, convert
+from mercury_engines.convert.denoiser.job import Recipe, convert
 from mercury_engines.models.model import Model
 from mercury_engines.models.sources.source import locate
 from tests.support.checkpoints import (

@@ -10,11 +10,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from mercury_engines.backends.torch.ops import TorchOps
-from mercury_engines.convert.batches import AnchoredExamples, Batch, make_batch
-from mercury_engines.convert.examples import Example
-from mercury_engines.convert.muon import Muon
+from mercury_engines.convert.denoiser.batches import AnchoredExamples, Batch, make_batch
+from mercury_engines.convert.denoiser.examples import Example
+from mercury_engines.convert.denoiser.muon import Muon
+from mercury_engines.convert.training_state import restore_state, save_state
 from mercury_engines.drafters.denoiser import acceptance_logit, mask_duplicate_columns
-from mercury_engines.files import replacing
 from mercury_engines.models.denoiser import DenoiserConfig, Slot, denoise, denoiser_shapes, read_out
 from mercury_engines.models.model import Model
 
@@ -99,19 +99,10 @@ class Trainer:
         return loss.item()
 
     def save(self, path: Path) -> None:
-        optimisers = [optimiser.state_dict() for optimiser in self._optimisers]
-        state = {"steps": self.steps_done, "weights": self.weights, "optimisers": optimisers}
-        with replacing(path) as scratch:
-            torch.save(state, scratch)
+        save_state(path, self.steps_done, self.weights, self._optimisers)
 
-    @torch.no_grad()
     def restore(self, path: Path) -> None:
-        state = torch.load(path, map_location=self._device, weights_only=True)
-        self.steps_done = state["steps"]
-        for name, weight in self.weights.items():
-            weight.copy_(state["weights"][name])
-        for optimiser, saved in zip(self._optimisers, state["optimisers"], strict=True):
-            optimiser.load_state_dict(saved)
+        self.steps_done = restore_state(path, self.weights, self._optimisers)
 
     def _batch(self, anchored: AnchoredExamples, rng: random.Random) -> Batch:
         return make_batch(anchored, self._base, self._config, _REVEAL_SHARE, rng, self._device)

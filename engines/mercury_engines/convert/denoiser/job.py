@@ -1,10 +1,8 @@
 """A convert job: records answers, trains and saves the denoiser, and measures its tokens per step."""
 
-import hashlib
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -12,22 +10,20 @@ from typing import Any
 
 import torch
 
-from mercury_engines.convert.collect import collect
-from mercury_engines.convert.examples import Example, common_tokens
-from mercury_engines.convert.trainer import Trainer
-from mercury_engines.convert.workspace import Workspace
+from mercury_engines.convert.denoiser.collect import collect
+from mercury_engines.convert.denoiser.examples import Example, common_tokens, load_shard, save_shard
+from mercury_engines.convert.denoiser.trainer import Trainer
+from mercury_engines.convert.threads import threads_beside, torch_threads
+from mercury_engines.convert.workspace import Workspace, digest
 from mercury_engines.devices import visible_gpus
 from mercury_engines.engine import Engine
 from mercury_engines.errors import MercuryError
 from mercury_engines.files import read_json
-from mercury_engines.machine import usable_cores
 from mercury_engines.models.config import DecoderConfig
 from mercury_engines.models.denoiser import DenoiserConfig
 from mercury_engines.models.model import Model, save_denoiser
-from mercury_engines.models.sources.hub import hub_snapshot
 from mercury_engines.models.sources.source import (
     MANIFEST,
-    BaseReference,
     Conversion,
     locate,
     write_manifest,
@@ -91,9 +87,9 @@ def convert(
         raise MercuryError(f"{model} is already a diffusion model; serve it as it is")
     config = recipe.denoiser_config(base.config)
     prompt_lists = [list(prompt) for prompt in prompts]
-    answers_id = _digest(base.fingerprint, prompt_lists, recipe.answer_tokens)
+    answers_id = digest(base.fingerprint, prompt_lists, recipe.answer_tokens)
     earlier = _starting_model(start_from, base, config) if start_from else None
-    job_id = _digest(answers_id, recipe, *([earlier.fingerprint] if earlier else []))
+    job_id = digest(answers_id, recipe, *([earlier.fingerprint] if earlier else []))
     workspace = Workspace(output)
     if workspace.is_finished(job_id):
         return dict(read_json(output / MANIFEST)["training"])
@@ -112,16 +108,14 @@ def convert(
         progress=progress,
     )
     split = len(prompts) - min(_MAX_HELD_OUT, -(-len(prompts) // 10))
-    # Torch's own count follows OMP_NUM_THREADS and the caller, but not a container's quota.
-    torch_threads = threads or min(torch.get_num_threads(), usable_cores())
-    with workspace.locked(answers_id, job_id), _torch_threads(torch_threads):
+    with workspace.locked(answers_id, job_id), torch_threads(threads):
         load_base = partial(load, folder, method="autoregressive")
         examples = _record_examples(load_base, prompts[:split], config, recipe, workspace, progress)
         _train(base, earlier, config, examples, recipe, workspace, progress)
-        conversion = Conversion(output, _base_reference(folder, base, workspace), config)
+        conversion = Conversion(output, workspace.keep_base(base), config)
         engine = load(replace(source, conversion=conversion))
         greedy = Sampling(max_new_tokens=recipe.answer_tokens, temperature=0)
-        with _threads_beside(engine):
+        with threads_beside(engine):
             progress("Measuring the yield", 0, 1)
             results = engine.generate(prompts[split:], greedy)
             progress("Measuring the yield", 1, 1)
@@ -138,21 +132,6 @@ def convert(
         del examples  # They memory-map files that are about to be deleted.
         write_manifest(conversion, record)
     return record
-
-
-@contextmanager
-def _torch_threads(count: int) -> Iterator[None]:
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
-
-
-def _threads_beside(engine: Engine) -> AbstractContextManager[None]:
-    """Torch's idle threads would spin on the cores that another back end needs."""
-    return _torch_threads(torch.get_num_threads() if engine.backend == "torch" else 1)
 
 
 def _starting_model(name: str | Path, base: Model, config: DenoiserConfig) -> Model:
@@ -176,26 +155,30 @@ def _record_examples(
 ) -> list[Example]:
     """Returns the examples in the order of their prompts, so that an interruption changes no result."""
     task, length = "Writing answer tokens", recipe.answer_tokens
-    saved = Counter(example.prompt for example in workspace.examples())
+    saved = Counter(example.prompt for example in _saved_examples(workspace))
     missing = list((Counter(map(tuple, prompts)) - saved).elements())
     if missing:
         engine, unsaved, last_save = load(), list[Example](), time.monotonic()
         before, total = saved.total() * length, len(prompts) * length
-        with _threads_beside(engine):
+        with threads_beside(engine):
             for tokens, finished in collect(engine, missing, config.cache_layers, length):
                 unsaved += finished
                 is_due = time.monotonic() - last_save >= _ANSWER_SAVE_SECONDS
                 if unsaved and (is_due or before + tokens == total):
-                    workspace.save_examples(unsaved)
+                    save_shard(workspace.next_shard(), unsaved)
                     unsaved, last_save = [], time.monotonic()
                 progress(task, before + tokens, total)
     places = {tuple(prompt): index for index, prompt in enumerate(prompts)}
-    examples = sorted(workspace.examples(), key=lambda example: places[example.prompt])
+    examples = sorted(_saved_examples(workspace), key=lambda example: places[example.prompt])
     if not examples:
         raise MercuryError(
             "the model ended every answer at once, so there is nothing to learn; try other prompts"
         )
     return examples
+
+
+def _saved_examples(workspace: Workspace) -> list[Example]:
+    return [example for path in workspace.shards() for example in load_shard(path)]
 
 
 def _train(
@@ -231,14 +214,3 @@ def _train(
             saved = time.monotonic()
         progress("Training the denoiser", trainer.steps_done, trainer.num_steps)
     save_denoiser(workspace.output, trainer.weights, vocabulary)
-
-
-def _base_reference(folder: Path, base: Model, workspace: Workspace) -> BaseReference:
-    """Refers to a hub model by its commit. A local model is linked or copied beside the denoiser."""
-    if snapshot := hub_snapshot(folder):
-        return BaseReference(*snapshot, base.base_fingerprint)
-    return BaseReference(workspace.keep_base(folder), None, base.base_fingerprint)
-
-
-def _digest(*parts: object) -> str:
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]

@@ -11,9 +11,9 @@ from filelock import FileLock
 
 from mercury_engines import Engine, MercuryError, Sampling
 from mercury_engines.backends.torch.ops import TorchOps
-from mercury_engines.convert import job
-from mercury_engines.convert.batches import make_batch
-from mercury_engines.convert.collect import collect
+from mercury_engines.convert.denoiser import job
+from mercury_engines.convert.denoiser.batches import make_batch
+from mercury_engines.convert.denoiser.collect import collect
 from mercury_engines.models.denoiser import REVEALED, denoise
 from mercury_engines.models.model import Model
 from mercury_engines.models.sources.source import locate
@@ -88,7 +88,7 @@ def test_a_killed_conversion_resumes_to_the_same_bytes(llama, tmp_path, monkeypa
     monkeypatch.setattr(job, "_ANSWER_SAVE_SECONDS", 0)
     monkeypatch.setattr(job, "_SAVE_SECONDS", 0)
     job.convert(llama, PROMPTS, tmp_path / "unbroken", RECIPE)
-    monkeypatch.setattr("mercury_engines.convert.collect._MAX_IN_FLIGHT", 4)
+    monkeypatch.setattr("mercury_engines.convert.denoiser.collect._MAX_IN_FLIGHT", 4)
 
     output, answered, reports = tmp_path / "resumed", [], []
     monkeypatch.setattr(

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from mercury_engines.backends.layout import rotation
 from mercury_engines.backends.torch.ops import attention, rotate
-from mercury_engines.convert.examples import Example
+from mercury_engines.convert.denoiser.examples import Example
 from mercury_engines.drafters.denoiser import slot_inputs
 from mercury_engines.models.config import DecoderConfig
 from mercury_engines.models.denoiser import Block, DenoiserConfig

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from mercury_engines.backends.kv_cache import KVCache, gather_pages
-from mercury_engines.convert.examples import Example
+from mercury_engines.convert.denoiser.examples import Example
 from mercury_engines.drafters.composite import CompositeDrafter
 from mercury_engines.engine import Engine
 from mercury_engines.methods.method import StepResult

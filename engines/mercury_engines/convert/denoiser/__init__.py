@@ -1,0 +1,1 @@
+"""Trains a small denoiser that drafts for a frozen model."""

@@ -1,0 +1,1 @@
+"""The text that `mercury convert --method block` trains on."""
