@@ -1,6 +1,7 @@
 """Measures docs/benchmarks/deadlines.md. The burst starts and stops its own servers.
 
 python -m benchmarks.deadlines burst support.jsonl --calibration small.json
+python -m benchmarks.deadlines steps support.jsonl
 python -m benchmarks.deadlines decide
 """
 
@@ -9,17 +10,18 @@ import csv
 import json
 import statistics
 import time
+import timeit
 from collections import Counter
 from collections.abc import Iterator
 from functools import partial
-from itertools import islice, repeat
+from itertools import cycle, islice, repeat
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 from mercury_engines.backends.memory import PAGE_SIZE
 from mercury_engines.hooks import SequenceView
-from mercury_engines.models.sources.source import SMALL_MODEL
+from mercury_engines.models.sources.source import DIFFUSION_MODEL, SMALL_MODEL
 from mercury_serve.bench.load import arrival_times
 from mercury_serve.bench.simulation.scenario import ASSUMED_PROFILE
 from mercury_serve.config import Settings
@@ -31,6 +33,7 @@ from tests.support.servers import Endpoint, loopback_only, mercury_serve, run_me
 
 ANSWER_TOKENS, BURST_SECONDS, OVERLOAD, PATIENCE = 64, 90, 3, 6
 _FULL_BATCH, _ALONE = 24, 4  # The requests that measure the capacity, and an answer's time alone.
+_LONE_SHARE, _STEPS_OVERLOAD, _STEPS_PATIENCE, _STEPS_SECONDS = 0.85, 1.6, 12, 30
 
 
 def burst(path: Path, calibration: Path, folder: Path, flags: list[str]) -> None:
@@ -80,6 +83,35 @@ def burst(path: Path, calibration: Path, folder: Path, flags: list[str]) -> None
     print("simulated:", {name: predicted[name]["on_time"] for name in ("adaptive", "fixed-high")})
 
 
+def steps(path: Path, folder: Path, flags: list[str]) -> None:
+    """A diffusion model meets deadlines by its steps alone: for lone requests, and then in a burst."""
+    lines = path.read_text().splitlines()
+    with mercury_serve(DIFFUSION_MODEL, *flags) as (server, _):
+        send = partial(_bench, server, folder, cycle(lines))
+        send(_FULL_BATCH, "--concurrency", _FULL_BATCH)
+        lone = [_is_on_time_alone(server, json.loads(line)["messages"]) for line in lines[-20:]]
+        print(
+            f"alone, with {_LONE_SHARE:.0%} of the time at high: {sum(lone)} of {len(lone)} on time"
+        )
+        capacity = send(8 * _FULL_BATCH, "--concurrency", _FULL_BATCH)["requests_per_second"]
+        alone = send(_FULL_BATCH)["whole_answer_ms"]["p50"]
+        rate, deadline = _STEPS_OVERLOAD * capacity, round(_STEPS_PATIENCE * alone)
+        print(f"capacity {capacity} a second, {alone} ms alone, deadline {deadline} ms")
+        for floor in ("high", "low", "instant"):
+            asked = ["--rate", rate, "--deadline-ms", deadline, "--min-quality", floor]
+            during = send(round(rate * _STEPS_SECONDS), *asked)
+            print(floor, during["deadlines"], during["tokens_by_quality"], flush=True)
+
+
+def _is_on_time_alone(server: Endpoint, messages: list[dict[str, str]]) -> bool:
+    """The prompt is sent first, so that every timed request finds it in the prefix cache."""
+    ask = partial(server.chat, messages=messages, max_tokens=ANSWER_TOKENS, temperature=0)
+    ask()
+    at_high = statistics.median(timeit.repeat(ask, repeat=3, number=1))
+    reply = ask(deadline_ms=1000 * _LONE_SHARE * at_high, min_quality="instant").json()
+    return bool(reply["denoising"]["deadline_met"])
+
+
 def _bench(server: Endpoint, folder: Path, lines: Iterator[str], count: int, *flags: object) -> Any:
     """Sends the next `count` prompts. None is sent twice, since the suffix store would draft its answer."""
     (data := folder / "prompts.jsonl").write_text("\n".join(islice(lines, count)))
@@ -117,18 +149,22 @@ def _json_of(*arguments: object) -> Any:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["burst", "decide"])
+    parser.add_argument("part", choices=["burst", "steps", "decide"])
     parser.add_argument("data", nargs="?", type=Path)
     parser.add_argument("--calibration", type=Path, help="mercury-small's, for the burst")
     parser.add_argument("--lite", action="store_true")
     given = parser.parse_args()
     if given.part == "decide":
         decide()
-    elif not (given.data and given.calibration):
-        parser.error("the burst needs a prompt file and --calibration")
+    elif not (given.data and (given.calibration or given.part == "steps")):
+        parser.error("this needs a prompt file, and the burst also --calibration")
     else:
+        flags = ["--lite"] if given.lite else []
         with loopback_only(), TemporaryDirectory() as folder:
-            burst(given.data, given.calibration, Path(folder), ["--lite"] if given.lite else [])
+            if given.part == "steps":
+                steps(given.data, Path(folder), flags)
+            else:
+                burst(given.data, given.calibration, Path(folder), flags)
 
 
 if __name__ == "__main__":

@@ -20,10 +20,10 @@ from torch import Tensor
 
 from mercury_engines import Engine
 from mercury_engines.backends.torch.ops import TorchOps
-from mercury_engines.convert.batches import AnchoredExamples, Batch, make_batch
-from mercury_engines.convert.collect import collect
-from mercury_engines.convert.examples import Example, load_shard, save_shard
-from mercury_engines.convert.trainer import Trainer
+from mercury_engines.convert.denoiser.batches import AnchoredExamples, Batch, make_batch
+from mercury_engines.convert.denoiser.collect import collect
+from mercury_engines.convert.denoiser.examples import Example, load_shard, save_shard
+from mercury_engines.convert.denoiser.trainer import Trainer
 from mercury_engines.drafters.denoiser import mask_duplicate_columns, slot_inputs
 from mercury_engines.models.denoiser import REVEALED, Slot, denoise, read_out
 from mercury_engines.models.layers import layer

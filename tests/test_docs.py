@@ -158,8 +158,10 @@ def test_the_tutorial_works_as_written(tmp_path):
     for language, body in FENCED_BLOCK.findall(page):
         blocks.setdefault(language, []).append(body)
     # Unpacking fails if the page gains a block that this test does not check.
-    install, serve, ask, stream, generous, tight, batch, show_answers = blocks["sh"]
-    ready_line, _shortened_stream, shown_answers = blocks["text"]
+    install, serve, ask, stream, generous, tight, serve_diffusion, watch, batch, show_answers = (
+        blocks["sh"]
+    )
+    ready_line, _shortened_stream, shown_frames, shown_answers = blocks["text"]
     (shown_denoising,) = blocks["json"]
 
     # The tests already run in an installation, so putting it on PATH stands in for the first block.
@@ -204,6 +206,15 @@ def test_the_tutorial_works_as_written(tmp_path):
         # No machine writes 128 tokens in 30 ms on one thread.
         hopeless = tight.replace('"deadline_ms": 250', '"deadline_ms": 30, "ignore_eos": true')
         assert outcome_of(json.loads(run(hopeless))) != "met"
+
+    (tmp_path / "examples").symlink_to(DOCS.parent / "examples")
+    ready_line = ready_line.replace("mercury-mini", "mercury-diffusion")
+    with in_background(serve_diffusion, ready_line, tmp_path, environment):
+        frames = run(watch).splitlines()
+    # Another processor may round otherwise, so the steps need not be the page's.
+    assert "▒" in frames[0]
+    assert "7 working days" in frames[-1]
+    assert "7 working days" in shown_frames.splitlines()[-1]
 
     assert re.search(r"^rows generated +3$", run(batch), re.MULTILINE)
     assert run(show_answers) == shown_answers
