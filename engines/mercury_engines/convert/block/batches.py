@@ -118,8 +118,8 @@ def _attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, shape: AttentionCo
     queries = (q * shape.scale).unflatten(1, heads).permute(1, 2, 0, 3).flatten(1, 2)
     keys, values = (x.view(len(x), shape.num_kv_heads, -1).transpose(0, 1) for x in (k, v))
     scores = (queries @ keys.mT).unflatten(1, (-1, rows)) + mask
-    attended: Tensor = scores.softmax(dim=-1).flatten(1, 2) @ values
-    return attended.unflatten(1, (-1, rows)).permute(2, 0, 1, 3).flatten(1)
+    attended: Tensor = (scores.softmax(dim=-1).flatten(1, 2) @ values).unflatten(1, (-1, rows))
+    return attended.permute(2, 0, 1, 3).flatten(1)
 
 
 def _rows_of(example: Example, shared: int, masking: Masking | None, rng: random.Random) -> _Rows:
