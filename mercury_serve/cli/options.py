@@ -63,7 +63,7 @@ SETTINGS: dict[str, tuple[Any, str]] = {
     "chat_template": (str, "A Jinja file to use instead of the model's template."),
     "token_editing": (
         bool,
-        "On for LLaDA2.1 and off for LLaDA2.0. Default: by hub id, so a folder needs it.",
+        "On for LLaDA2.1 and converted decoders, and off for LLaDA2.0. A LLaDA2 folder needs it.",
     ),
     "plans": (Path, "A folder from `mercury build --output`."),
     "deadline_ms": (float, "For requests that name none."),

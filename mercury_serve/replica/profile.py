@@ -71,7 +71,11 @@ def drafter_fingerprint(settings: Settings) -> str | None:
 def calibration_path(
     settings: Settings, fingerprint: str, method: str, drafter: str | None
 ) -> Path:
-    name = "-".join(filter(None, (fingerprint, method, drafter)))
+    # A converted decoder has another ladder when its editing is turned off.
+    is_unedited = settings.token_editing is False and settings.source(offline=True).block_conversion
+    name = "-".join(
+        filter(None, (fingerprint, method, drafter, "unedited" if is_unedited else None))
+    )
     usual = cache_root(settings.cache_dir) / "calibrations" / f"{name}.json"
     return (settings.calibration or usual).expanduser()
 

@@ -1,29 +1,39 @@
-"""Writes the prompts of one stage of mercury-diffusion's training. See docs/benchmarks/diffusion.md.
-
-    python recipes/mercury_diffusion/prompts.py STAGE support.jsonl train-prompts.jsonl > prompts.jsonl
+"""Makes the prompts of one stage of mercury-diffusion's training.
 
 Only the system prompt of support.jsonl is read. The rows of train-prompts.jsonl are
-`{"source": "banking77" | "gsm8k-train" | "self-instruct", "messages": [...]}`, and each stage takes new ones.
+`{"source": "banking77" | "gsm8k-train" | "self-instruct", "messages": [...]}`. Each stage takes the next ones,
+and starts again from the first when they run out.
 """
 
-import json
 import random
 import re
-import sys
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import cycle, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
 from mercury_serve.text.datasets import read_rows, starter_prompts
 
-BANK_QUESTIONS = 350
-OTHER_BANKS, QUESTIONS_FOR_EACH = 20, 7
-OTHER_BUSINESSES = 70
-GENERAL, SUMS = 220, 40
+QUESTIONS_FOR_EACH_BANK = 7
+KEPT_BACK = 64
+"""This many of each source's rows are in no stage, so that they can calibrate the model."""
+
+
+class Mixture(NamedTuple):
+    """How many prompts or policies of each kind a stage has."""
+
+    support: int
+    other_banks: int
+    other_businesses: int
+    general: int
+    sums: int
+
+    @property
+    def banking(self) -> int:
+        return self.support + self.other_banks * QUESTIONS_FOR_EACH_BANK
 
 
 def filled(template: str, rng: random.Random) -> str:
@@ -44,35 +54,36 @@ def policy(phrases: dict[str, Any], business: str, rng: random.Random) -> str:
     return "\n".join([lead.strip(), "", rng.choice(phrases["headings"]), *lines])
 
 
-def chats(stage: int, support: Path, public: Path) -> Iterator[tuple[str, str]]:
-    """Yields each row's system prompt, which may be empty, and its question."""
-    phrases = yaml.safe_load(Path(__file__).with_name("policies.yaml").read_bytes())
+def shuffled_questions(data: Path) -> dict[str, list[str]]:
     texts = defaultdict(list)
-    for row in read_rows(public):
+    for row in read_rows(data / "train-prompts.jsonl"):
         texts[row.fields["source"]].append(row.question)
-    texts["general"] = texts["self-instruct"] + starter_prompts()
+    texts["general"] = texts.pop("self-instruct") + starter_prompts()
+    return {source: random.Random(source).sample(own, len(own)) for source, own in texts.items()}
 
-    def take(source: str, count: int) -> list[str]:
-        shuffled = random.Random(source).sample(texts[source], len(texts[source]))
-        return list(islice(cycle(shuffled), (stage - 1) * count, stage * count))
 
-    rng, (bank, *others) = random.Random(stage), phrases["businesses"]
-    banking = iter(take("banking77", BANK_QUESTIONS + OTHER_BANKS * QUESTIONS_FOR_EACH))
-    system = read_rows(support)[0].system
-    yield from ((system, question) for question in islice(banking, BANK_QUESTIONS))
-    for _ in range(OTHER_BANKS):
+def chats(stages: Sequence[Mixture], data: Path) -> Iterator[tuple[str, str]]:
+    """Yields each system prompt, which may be empty, and each question of the last of these stages."""
+    phrases = yaml.safe_load(Path(__file__).with_name("policies.yaml").read_bytes())
+    texts, (*earlier, stage) = shuffled_questions(data), stages
+
+    def take(source: str, count: Callable[[Mixture], int]) -> Iterator[str]:
+        first = sum(map(count, earlier))
+        return islice(cycle(texts[source][:-KEPT_BACK]), first, first + count(stage))
+
+    rng, (bank, *others) = random.Random(len(stages)), phrases["businesses"]
+    banking = take("banking77", lambda each: each.banking)
+    system = read_rows(data / "support.jsonl")[0].system
+    yield from ((system, question) for question in islice(banking, stage.support))
+    for _ in range(stage.other_banks):
         system = policy(phrases, bank, rng)
-        yield from ((system, question) for question in islice(banking, QUESTIONS_FOR_EACH))
-    for business in islice(cycle(others), OTHER_BUSINESSES):
+        yield from ((system, question) for question in islice(banking, QUESTIONS_FOR_EACH_BANK))
+    for business in islice(cycle(others), stage.other_businesses):
         yield policy(phrases, business, rng), rng.choice(phrases["greetings"])
-    yield from (("", text) for text in take("general", GENERAL) + take("gsm8k-train", SUMS))
+    yield from (("", text) for text in take("general", lambda each: each.general))
+    yield from (("", text) for text in take("gsm8k-train", lambda each: each.sums))
 
 
-def main(stage: int, support: Path, public: Path) -> None:
-    for system, question in chats(stage, support, public):
-        turns = [{"role": "system", "content": system}] if system else []
-        print(json.dumps({"messages": [*turns, {"role": "user", "content": question}]}))
-
-
-if __name__ == "__main__":
-    main(int(sys.argv[1]), Path(sys.argv[2]), Path(sys.argv[3]))
+def kept_back(data: Path) -> Iterator[tuple[str, str]]:
+    system = read_rows(data / "support.jsonl")[0].system
+    return ((system, question) for question in shuffled_questions(data)["banking77"][-KEPT_BACK:])

@@ -35,7 +35,7 @@ def counting_job(base, output, *, teacher=None, earlier=None, job=None, **recipe
         base=locate(base),
         teacher=locate(teacher or base),
         earlier=earlier and locate(earlier),
-        recipe=BlockRecipe(**settings | {"batch_size": 8, "learning_rate": 0.05} | recipe),
+        recipe=BlockRecipe(**settings | {"batch_size": 8, "learning_rate": 0.02} | recipe),
         output=output,
         engine_options={"backend": "torch", "precision": "fp32", "max_model_len": 128},
         **job or {},

@@ -43,7 +43,7 @@ def diffusion(llama, tmp_path_factory):
     """`llama`, really trained into a block diffusion decoder that counts on from its prompt's last token."""
     torch.set_num_threads(1)
     output = tmp_path_factory.mktemp("diffusion") / "model"
-    counting_job(llama, output, epochs=6).run("counting", lambda teacher: COUNTING)
+    counting_job(llama, output, epochs=9).run("counting", lambda teacher: COUNTING)
     return output
 
 

@@ -87,14 +87,21 @@ class BlockDiffusion(Diffusion):
         return StepWork(sequence, span, rows, block.plan.rung, 1, max(0, len(rows) - 1), inputs)
 
     def _width(self, sequence: SequenceState, block: OpenBlock, decision: Decision) -> int | None:
-        """The width changes the answer, so it follows the load only in a request that load has lowered."""
-        whole = self._filler.width_of(sequence)
         needs_whole = self._routing_block or block.plan.editing_threshold is not None
-        if decision.rung == sequence.rung or needs_whole or self._decoding.indel_ids:
-            return whole if self._decoding.slides else None
-        # A block that does not slide is computed from its start, and is not yet in the KV cache.
-        others = 0 if self._decoding.slides else min(block.masked, default=0) + 1
-        return self._fill_rates.width(decision, whole, others)
+        if (
+            not self._follows_load(sequence, decision.rung)
+            or needs_whole
+            or self._decoding.indel_ids
+        ):
+            return None
+        # The block is computed from its start, and is not yet in the KV cache.
+        return self._fill_rates.width(
+            decision, sequence.grid.size, min(block.masked, default=0) + 1
+        )
+
+    def _follows_load(self, sequence: SequenceState, rung: str) -> bool:
+        """A width that would change the answer follows the load only in a request that load has lowered."""
+        return rung != sequence.rung or self._filler.is_exact(sequence)
 
     def _span(self, sequence: SequenceState, block: OpenBlock) -> tuple[Span, int]:
         """Lays out the block as far as it is predicted or filled, and returns the row of its first position."""
@@ -105,9 +112,9 @@ class BlockDiffusion(Diffusion):
     def _fill(self, work: StepWork, sampled: SamplerOutput) -> StepResult:
         block = work.sequence.block
         assert isinstance(block, OpenBlock)
-        if block.plan.rung == work.sequence.rung:
+        if not self._follows_load(work.sequence, block.plan.rung):
             return self._filler.fill(work, sampled)
-        rung, predicted = block.plan.rung, block.to_predict()
+        rung, predicted = block.plan.rung, [at for at in block.to_predict() if at in block.masked]
         result = self._filler.fill(work, sampled)
         self._fill_rates.observe(rung, predicted, block.masked)
         return result

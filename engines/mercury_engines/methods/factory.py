@@ -6,7 +6,8 @@ from mercury_engines.methods.indel import IndelFiller
 from mercury_engines.methods.mask_filler import MaskFiller
 from mercury_engines.methods.masked import MaskedDiffusion
 from mercury_engines.methods.method import Method
-from mercury_engines.methods.sliding_block import SlidingBlockDiffusion
+from mercury_engines.methods.sliding.filler import SlidingFiller
+from mercury_engines.methods.sliding.method import SlidingBlockDiffusion
 from mercury_engines.methods.speculative import SpeculativeDecoding
 from mercury_engines.methods.uniform import UniformDiffusion
 from mercury_engines.methods.verify import Verify
@@ -21,10 +22,12 @@ def make_method(name: str, loaded: LoadedModel, drafter: Drafter, edits: bool = 
     if name == "uniform":
         return UniformDiffusion(loaded.backend, config)
     assert mask_id is not None
+    if config.decoding.slides:
+        return SlidingBlockDiffusion(
+            SlidingFiller(config.decoding, mask_id, edits, loaded.limits.max_model_len)
+        )
     kind = IndelFiller if config.decoding.indel_ids else MaskFiller
     filler = kind(config.decoding, mask_id, edits, loaded.limits.max_model_len)
     if name == "masked":
         return MaskedDiffusion(filler)
-    if config.decoding.slides:
-        return SlidingBlockDiffusion(filler)
     return BlockDiffusion(filler, config.routing_block)

@@ -1,11 +1,11 @@
 """Learns how often a step fills in each position of its block, so that it computes only those that pay."""
 
-from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Sequence
 
 from mercury_engines.hooks import Decision
 
-_MEMORY_STEPS = 100
+_FIRST_GUESS_STEPS, _MEMORY_STEPS = 10, 100
 _RETURN_RATE = 0.001
 """In each step the rate of a position that is left out drifts up by this, so that it is tried again."""
 
@@ -15,6 +15,7 @@ class FillRates:
 
     def __init__(self) -> None:
         self._rates: defaultdict[str, dict[int, float]] = defaultdict(dict)
+        self._counts: Counter[tuple[str, int]] = Counter()
 
     def width(self, decision: Decision, most: int, others: int) -> int:
         """Returns the number of positions, from the first mask on, that yields the most tokens for its time.
@@ -36,7 +37,18 @@ class FillRates:
         return best + 1
 
     def observe(self, rung: str, predicted: Sequence[int], still_masked: Collection[int]) -> None:
-        rates = self._rates[rung]
+        """A step of any width fills in one mask, so only the further ones count."""
+        rates, filled = self._rates[rung], [at for at in predicted if at not in still_masked]
         for offset in predicted[1:]:
             rate = rates.get(distance := offset - predicted[0], 1.0)
-            rates[distance] = rate + ((offset not in still_masked) - rate) / _MEMORY_STEPS
+            self._counts[rung, distance] += 1
+            rates[distance] = rate + ((offset in filled[1:]) - rate) * self._weight(rung, distance)
+
+    def take_back(self, rung: str, distances: Iterable[int]) -> None:
+        """Notes that tokens which were filled in at these distances did not stay."""
+        rates = self._rates[rung]
+        for distance in filter(rates.__contains__, distances):
+            rates[distance] = max(0.0, rates[distance] - self._weight(rung, distance))
+
+    def _weight(self, rung: str, distance: int) -> float:
+        return 1 / min(_FIRST_GUESS_STEPS + self._counts[rung, distance], _MEMORY_STEPS)

@@ -85,7 +85,7 @@ class IndelBlock(OpenBlock):
         edit_above = 1.0 if plan.editing_threshold is None else plan.editing_threshold
         writes = fills + [
             at
-            for at, (token, confidence, _) in proposals.items()
+            for at, (token, confidence, *_) in proposals.items()
             if at not in self.masked and token != self.tokens[at] and confidence > edit_above
         ]
         self._is_closed = is_last or not writes

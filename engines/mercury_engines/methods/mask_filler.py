@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 from mercury_engines.errors import RequestError
 from mercury_engines.hooks import HIGH
@@ -19,15 +20,23 @@ from mercury_engines.sample.draw import GREEDY, RowSampling
 from mercury_engines.sample.inputs import SamplerInput
 from mercury_engines.sample.outputs import SamplerOutput
 from mercury_engines.sample.processors import processors_for
-from mercury_engines.sampling import CUSTOM, PRESET_REFINE_STEPS, PRESET_SCHEDULE, STEP_WINDOW
+from mercury_engines.sampling import PRESET_REFINE_STEPS, PRESET_SCHEDULE, STEP_WINDOW, Sampling
 from mercury_engines.state.sequence import SequenceState
 
 _SETTINGS = (
     "threshold", "steps_per_block", "steps", "block_size", "sub_block_size",
     "schedule", "eps", "order", "confidence", "refine_steps", "factor", "credit",
 )  # fmt: skip
-_EDITING_SETTINGS = ("editing_threshold", "max_post_steps")
 _MAX_POST_STEPS = 16  # LLaDA2.1's default.
+
+
+class BlockPace(NamedTuple):
+    """What a rung, or else a request's own settings, ask of every block."""
+
+    threshold: float | None
+    step_cap: int | None
+    editing_threshold: float | None
+    refine_steps: int = 0
 
 
 class MaskFiller:
@@ -35,6 +44,7 @@ class MaskFiller:
 
     settings: Sequence[str] = _SETTINGS
     """The method-specific fields of `Sampling` that it honours, besides those of token editing."""
+    editing_settings: Sequence[str] = ("editing_threshold", "max_post_steps")
 
     def __init__(
         self, decoding: Decoding, mask_id: int, edits_by_default: bool, max_model_len: int
@@ -49,15 +59,14 @@ class MaskFiller:
     def check(self, sequence: SequenceState, method: str, own_settings: Sequence[str] = ()) -> None:
         """Validates the request's settings and sets its rung. The sequence must already have its grid."""
         sampling = sequence.sampling
-        editing = () if self.decoding.editing_threshold is None else _EDITING_SETTINGS
+        editing = () if self.decoding.editing_threshold is None else self.editing_settings
         honoured = (*self.settings, *editing, *own_settings)
         pace.check_settings(sampling, method, honoured, self._fewest_steps(sequence))
         for name in ("block_size", "steps", "steps_per_block"):
             if (getattr(sampling, name) or 0) > self._max_model_len:
                 message = f"{name} must be at most the context length, {self._max_model_len}"
                 raise RequestError(message, name)
-        own_pace = sampling.threshold, sampling.steps, sampling.steps_per_block
-        sequence.rung = pace.rung_of(sampling, *own_pace, sampling.factor, sampling.credit or None)
+        sequence.rung = pace.rung_of(sampling, *self._own_pace(sampling))
 
     def open(self, sequence: SequenceState, start: int, rung: str) -> OpenBlock:
         """Opens the block at `start`. After a restart, it is denoised again and gives the same tokens."""
@@ -65,16 +74,21 @@ class MaskFiller:
         if not self.decoding.full_last_block:
             end = min(end, sequence.max_length)
         given = max(sequence.prompt_length, start + self._seed_passes)
-        # A constraint has already consumed the tokens that were output, so they cannot be denoised again.
-        fixed = sequence.tokens[start : None if sequence.constraint else given]
+        fixed = sequence.tokens[start : given if self.replays(sequence) else None]
         masks = [self.mask_id] * (end - start - len(fixed))
         plan = self._plan(sequence, start, end, len(masks), rung)
         return OpenBlock(start, fixed + masks, len(fixed), self.mask_id, plan)
 
+    def replays(self, sequence: SequenceState) -> bool:
+        """Whether a restart denoises the block's output again. A constraint has already consumed that."""
+        return not sequence.constraint
+
+    def is_exact(self, sequence: SequenceState) -> bool:
+        """Whether the answer is the same however its masks are grouped into steps."""
+        return False
+
     def width_of(self, sequence: SequenceState) -> int:
         """Returns how many positions the sequence denoises together."""
-        if self.decoding.slides:
-            return sequence.sampling.block_size or self.block_size
         return sequence.grid.size
 
     def with_masks(self, canvas: Sequence[int | None]) -> list[int]:
@@ -134,14 +148,12 @@ class MaskFiller:
         passed = feed_constraint(sequence, run)
         block.num_checked += passed
         ended = passed > 0 and sequence.ends_with(run[passed - 1], first + passed - 1)
-        # With nothing filled in further right, a sliding block can be opened again where it stands.
-        is_clear = self.decoding.slides and block.num_checked == block.filled_until
-        may_release = is_clear and sequence.constraint and not block.may_revise
+        # A constraint can be replayed only from where a block opens, so tokens are held until the block closes.
+        holds = sequence.constraint and not self.is_exact(sequence)
+        may_release = holds and block.may_close_early
         if ended or passed < len(run) or block.num_checked == len(block.tokens) or may_release:
             sequence.block = None
-        # A constraint can be replayed only from where a block opens, so tokens are held until the block closes.
-        held = sequence.constraint and sequence.block
-        tokens = [] if held else block.tokens[num_sent : block.num_checked]
+        tokens = [] if holds and sequence.block else block.tokens[num_sent : block.num_checked]
         unsettled = list(block.guesses(proposals).items())[num_sent + len(tokens) :]
         masks = [index for index, (at, _) in enumerate(unsettled) if at in block.masked]
         return StepResult(tokens, unsettled=[token for _, token in unsettled], masks=masks)
@@ -168,11 +180,11 @@ class MaskFiller:
         """Whether `high` would leave this position for later, and no lower rung may write its token."""
         if block.plan.rung == HIGH or sequence.request.is_strict is None:
             return False
-        token, confidence, _ = proposals[offset]
+        token, confidence, *_ = proposals[offset]
         if self.decoding.threshold is not None and confidence > self.decoding.threshold:
             return False
-        num_sent = len(sequence.tokens) - block.start
-        return sequence.is_strict([*block.guesses(proposals).values()][num_sent:offset], token)
+        left = [*sequence.tokens[: block.start], *[*block.guesses(proposals).values()][:offset]]
+        return sequence.request.is_strict(left[sequence.prompt_length :], token)
 
     def _proposals(
         self, work: StepWork, block: OpenBlock, sampled: SamplerOutput
@@ -189,38 +201,44 @@ class MaskFiller:
         rows = zip(offsets, samples, work.sampler_input.rules, strict=True)
         proposals = {offset: propose(block.plan.order, row, rule) for offset, row, rule in rows}
         # When a restart replays a block, rounding differences must not change tokens that were already output.
-        for offset in proposals.keys() & range(len(sequence.tokens) - block.start):
+        for offset in proposals.keys() & block.to_replay(len(sequence.tokens) - block.start):
             token = sequence.tokens[block.start + offset]
             proposals[offset] = proposals[offset]._replace(token=token)
         return proposals
 
+    def _own_pace(self, sampling: Sampling) -> list[object]:
+        """Returns the settings that take a request off the ladder, or None for each that is not set."""
+        steps = sampling.steps, sampling.steps_per_block
+        return [sampling.threshold, *steps, sampling.factor, sampling.credit or None]
+
     def _fewest_steps(self, sequence: SequenceState) -> int:
         return -(-STEP_WINDOW * (1 + self._seed_passes) // self.width_of(sequence))
 
-    def _plan(
-        self, sequence: SequenceState, start: int, end: int, masks: int, rung: str
-    ) -> BlockPlan:
+    def _pace(self, sequence: SequenceState, rung: str) -> BlockPace:
         sampling, decoding = sequence.sampling, self.decoding
         threshold, editing = sampling.threshold, sampling.editing_threshold
-        cap = pace.step_cap(sampling, self._fewest_steps(sequence))
-        if decoding.lower_thresholds and rung != CUSTOM:
-            threshold, cap = (
-                decoding.lower_thresholds.get(rung, decoding.threshold),
-                decoding.step_cap,
-            )
-        elif rung in pace.LADDER:
+        cap, refine = pace.step_cap(sampling, self._fewest_steps(sequence)), sampling.refine_steps
+        if rung in pace.LADDER:
             threshold = min(pace.LADDER[rung].threshold, decoding.threshold or 1)
             cap = pace.LADDER[rung].step_cap
         elif rung == HIGH and sampling.quality:  # If no quality is set, a step fills one token.
             threshold = decoding.threshold
-        elif (sampling.preset or (cap and decoding.slides)) and threshold is None:
+        elif sampling.preset and threshold is None:
             # Without the threshold, a step cap would be slower than `high` on easy text.
             threshold = decoding.threshold
         elif sampling.credit and threshold is None and not sampling.factor:
             threshold = decoding.threshold or credit.DEFAULT_THRESHOLD
         if editing is None and self._edits_by_default and sampling.quality:
             editing = decoding.editing_threshold
+        if refine is None:
+            refine = PRESET_REFINE_STEPS if sampling.preset else 0
+        return BlockPace(threshold, cap, editing, refine)
 
+    def _plan(
+        self, sequence: SequenceState, start: int, end: int, masks: int, rung: str
+    ) -> BlockPlan:
+        sampling, decoding = sequence.sampling, self.decoding
+        threshold, cap, editing, refine = self._pace(sequence, rung)
         total, max_steps = sequence.max_length - sequence.prompt_length, None
         if cap:
             begin, finish = (max(0, index - sequence.prompt_length) for index in (start, end))
@@ -230,10 +248,6 @@ class MaskFiller:
         of_all_steps = sampling.steps and -(-sampling.steps * masks // total)
         steps = min(filter(None, (max_steps, sampling.steps_per_block, of_all_steps)), default=None)
 
-        refine = sampling.refine_steps
-        if refine is None:
-            # Refining masks tokens far from the first mask, for which a sliding block is not trained.
-            refine = PRESET_REFINE_STEPS if sampling.preset and not decoding.slides else 0
         refine = min(refine, (steps or masks) - 1, masks)
         schedule = sampling.schedule or (
             PRESET_SCHEDULE if sampling.preset else decoding.schedule if steps else "linear"
@@ -246,8 +260,6 @@ class MaskFiller:
             rung=rung,
             quotas=tuple(quotas(schedule, width, steps - refine if steps else masks, eps)),
             order=sampling.ranking or ("confidence" if sampling.factor else decoding.order),
-            counts_ahead=decoding.slides,
-            avoids_twins=decoding.slides,
             factor=sampling.factor,
             threshold=threshold,
             threshold_inclusive=decoding.threshold_inclusive,

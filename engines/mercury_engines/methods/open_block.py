@@ -18,13 +18,6 @@ class BlockPlan:
     quotas: tuple[int, ...]
     """The minimum number of masks that each step fills in."""
     order: str
-    counts_ahead: bool = False
-    """If true, masks that were filled in ahead of the schedule count towards the later quotas."""
-    avoids_twins: bool = False
-    """If true, a mask beyond the quota waits while its token is also its neighbour's.
-
-    A model that knows the next word but not its place proposes it twice, which would double the word.
-    """
     threshold: float | None = None
     threshold_inclusive: bool = False
     factor: float | None = None
@@ -86,6 +79,11 @@ class OpenBlock:
         return self.plan.refine_steps > 0 or self.plan.editing_threshold is not None
 
     @property
+    def may_close_early(self) -> bool:
+        """Whether a block that was opened after the final tokens would go on just as this one does."""
+        return False
+
+    @property
     def num_final(self) -> int:
         """How many leading tokens can no longer change. A stop token further right ends nothing yet."""
         if self.may_revise and (self.masked or self._wants_post_step()):
@@ -117,6 +115,10 @@ class OpenBlock:
             return list(range(self.num_checked, len(self.tokens)))
         return self._candidates()
 
+    def to_replay(self, num_sent: int) -> range:
+        """Returns the offsets whose proposals must be the tokens that were output before a restart."""
+        return range(num_sent)
+
     def advance(
         self,
         proposals: Mapping[int, Proposal],
@@ -138,12 +140,7 @@ class OpenBlock:
         ]
         self._post_steps += not self.masked
         self._edited = bool(edits or self.masked)
-        eligible = {offset: proposals[offset] for offset in self._candidates()}
-        fills = choose(self.plan.order, eligible, self.masked, self._quota(), self.plan.is_sure)
-        if self.plan.factor:
-            fills = list(dict.fromkeys(fills + by_factor(eligible, self.plan.factor)))
-        if self.plan.avoids_twins and len(fills) > (quota := self._quota()):
-            fills[quota:] = [at for at in fills[quota:] if not self._is_twin(at, proposals)]
+        fills = self._choose({offset: proposals[offset] for offset in self._candidates()})
         fills[1:] = [offset for offset in fills[1:] if not must_wait(offset)]
         self._saved += sum(not self.plan.is_sure(proposals[at].confidence) for at in fills[1:])
         is_last = self.masked <= {*fills} and not self._refined
@@ -151,7 +148,7 @@ class OpenBlock:
         if is_last and may_skip and self._saved <= self.plan.refine_steps:
             self.plan = replace(self.plan, refine_steps=0)
         for offset in fills + edits + ([] if always is None else [always]):
-            self.tokens[offset], self._confidence[offset], _ = proposals[offset]
+            self.tokens[offset], self._confidence[offset], *_ = proposals[offset]
             self.masked.discard(offset)
         self.step += 1
         while not self.masked and self._refined < self.plan.refine_steps:
@@ -161,20 +158,22 @@ class OpenBlock:
         self.tokens[offset] = self.mask_id
         self.masked.add(offset)
 
-    def _is_twin(self, offset: int, proposals: Mapping[int, Proposal]) -> bool:
-        """Whether the proposal repeats the token or guess to its left, or the token to its right."""
-        guesses = self.guesses(proposals)
-        right = None if offset + 1 in self.masked else guesses.get(offset + 1)
-        return proposals[offset].token in (guesses.get(offset - 1), right)
+    def _choose(self, eligible: Mapping[int, Proposal]) -> list[int]:
+        """Returns the masks to fill in, the first choice first."""
+        fills = choose(self.plan.order, eligible, self.masked, self._quota(), self._is_sure)
+        if self.plan.factor:
+            return list(dict.fromkeys(fills + by_factor(eligible, self.plan.factor)))
+        return fills
+
+    def _is_sure(self, confidence: float) -> bool:
+        return self.plan.is_sure(confidence)
 
     def _quota(self) -> int:
         """Returns how many masks to fill in, which is all of them after the schedule or while refining."""
         quotas = self.plan.quotas
         if self.step >= len(quotas) or self._refined:
             return len(self.masked)
-        if not self.plan.counts_ahead:
-            return quotas[self.step]
-        return max(1, len(self.masked) - sum(quotas[self.step + 1 :]))
+        return quotas[self.step]
 
     def _candidates(self) -> list[int]:
         """Returns the masks within the width and in the first sub-block, or in as many as meet the quota."""

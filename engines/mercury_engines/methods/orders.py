@@ -1,5 +1,6 @@
 """The fill orders, which choose the masked positions that a step fills in."""
 
+import math
 import random
 from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import takewhile
@@ -18,6 +19,8 @@ class Proposal(NamedTuple):
     confidence: float
     rank: float
     """Positions with a higher rank are filled in first."""
+    gap: float = 0.0
+    """If the position holds a token already, its logit minus the best one."""
 
 
 def measures_for(order: str) -> tuple[str, ...]:
@@ -34,7 +37,8 @@ def propose(order: str, sample: SampledRow, rule: RowSampling) -> Proposal:
             rank = random.Random(rule.key).random()
         case _:
             rank = sample.confidence
-    return Proposal(sample.token, sample.confidence, rank)
+    gap = sample.draft_gap if sample.draft_is_candidate else -math.inf
+    return Proposal(sample.token, sample.confidence, rank, gap)
 
 
 def choose(

@@ -111,7 +111,11 @@ class Family:
 
 
 SLIDING_BLOCK = Decoding(
-    methods=("block", "verify", "autoregressive"), shifted=True, slides=True, order="left_first"
+    methods=("block", "verify", "autoregressive"),
+    shifted=True,
+    slides=True,
+    order="left_first",
+    editing_threshold=0.0,
 )
 """How any causal family decodes once `mercury convert --method block` has trained it."""
 

@@ -37,7 +37,9 @@ def choose_editing(requested: bool | None, source: ModelSource) -> bool:
     decoding = source.read_config().decoding
     can_edit = decoding.editing_threshold is not None
     if requested and not can_edit:
-        raise MercuryError("token_editing is only for LLaDA2 models")
+        raise MercuryError(
+            "token_editing is only for LLaDA2 models and converted diffusion decoders"
+        )
     if requested is not None:
         return requested
     edits = _implied(decoding.editing_in_hub_id, source) if decoding.editing_in_hub_id else can_edit

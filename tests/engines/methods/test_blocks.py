@@ -84,14 +84,3 @@ def test_editing_that_never_settles_stops_at_its_limits(cap, steps):
     while not block.num_final:
         block.advance({0: Proposal(block.step, 0.9, 0.9)})
     assert block.step == steps
-
-
-@pytest.mark.parametrize(("avoids_twins", "left"), [(False, set()), (True, {2, 4})])
-def test_a_sure_token_that_repeats_its_neighbour_can_be_made_to_wait(avoids_twins, left):
-    plan = BlockPlan(
-        rung="low", quotas=(1,) * 6, order="left_first", threshold=0.5, avoids_twins=avoids_twins
-    )
-    block = OpenBlock(0, [0, 0, 0, 0, 0, 9], 0, 0, plan)
-    block.masked.remove(5)
-    block.advance({at: Proposal(token, 0.9, 0.9) for at, token in enumerate([6, 7, 7, 8, 9])})
-    assert block.masked == left

@@ -1,5 +1,6 @@
 """The three ways in which a block conversion serves, and how wide a block's steps are."""
 
+import math
 from dataclasses import replace
 
 import pytest
@@ -7,6 +8,9 @@ import torch
 
 from mercury_engines import Engine, MercuryError, RequestError, Sampling
 from mercury_engines.hooks import Constraint, Decision, FullWidth
+from mercury_engines.methods.open_block import BlockPlan
+from mercury_engines.methods.orders import Proposal
+from mercury_engines.methods.sliding.block import SlidingBlock
 from mercury_engines.state.request import EngineRequest, Probe
 from tests.support.checkpoints import MASK, VOCAB_SIZE
 from tests.support.counting import COUNTING
@@ -24,6 +28,9 @@ PACES = [
     {"denoising_steps": 9, "schedule": "cosine"},
     {"preset": "long"},
     {"refine_steps": 2, "threshold": 0.2},
+    {"quality": "medium", "temperature": 2.0, "seed": 3, "presence_penalty": 1.0},
+    {"editing_threshold": 0.9, "threshold": 0.0},
+    {"editing_threshold": 0.5, "threshold": 0.1, "denoising_steps": 24},
 ]
 
 
@@ -47,7 +54,12 @@ class Lowering(FullWidth):
         self.price = price
 
     def decide(self, views):
-        return [Decision(0, rung="low", prices=[self.price]) for _ in views]
+        return [Decision(0, rung="medium", prices=[self.price]) for _ in views]
+
+
+class Pricing(Lowering):
+    def decide(self, views):
+        return [Decision(0, rung=view.rung, prices=[self.price]) for view in views]
 
 
 @pytest.fixture(scope="module")
@@ -64,6 +76,80 @@ def test_one_token_a_step_is_the_causal_answer_and_verify_is_exact_to_it(diffusi
     assert answers(engine, replace(GREEDY, threshold=1.0)) == answers(
         load(diffusion, method="autoregressive"), GREEDY
     )
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"temperature": 1.5, "seed": 4, "top_k": 20},
+        {"presence_penalty": 2.0, "repetition_penalty": 1.3, "order": "confidence"},
+        {"max_new_tokens": 140, "order": "random"},
+        {"ignore_eos": False, "max_new_tokens": 80, "min_tokens": 50},
+    ],
+    ids=str,
+)
+def test_high_edits_its_way_to_the_causal_answer_at_any_width(diffusion, engine, settings):
+    sampling = replace(GREEDY, logprobs=0, **settings)
+    causal = load(diffusion, method="autoregressive")
+    expected, steps = causal.generate(PROMPTS, replace(sampling, order=None)), []
+    for price in 0.0, 0.99:
+        results = engine.generate(PROMPTS, sampling, policy=Pricing(price))
+        for result, own in zip(results, expected, strict=True):
+            assert result.token_ids == own.token_ids
+            values = [[each.value for each in one.logprobs] for one in (result, own)]
+            assert values[0] == pytest.approx(values[1], abs=1e-3)
+        steps.append(sum(result.steps for result in results))
+    assert settings or steps[0] < 0.6 * 44 * len(PROMPTS)
+
+
+def test_without_editing_high_keeps_what_it_is_sure_of_and_its_whole_block(diffusion, engine):
+    unedited, high = load(diffusion, token_editing=False), replace(GREEDY, quality="high")
+    spans = spans_of(unedited)
+    found = unedited.generate(PROMPTS, high, policy=Pricing(0.99))
+    own_pace = engine.generate(PROMPTS, replace(GREEDY, threshold=0.9))
+    assert [(r.token_ids, r.steps) for r in found] == [(r.token_ids, r.steps) for r in own_pace]
+    assert sum(span.tokens.count(MASK) for span in spans) > 2 * len(spans)
+
+
+def test_lenient_editing_replaces_only_unlikely_tokens_and_those_that_must_be_exact(
+    diffusion, engine
+):
+    bold = replace(GREEDY, threshold=0.0, logprobs=1)
+    causal = answers(load(diffusion, method="autoregressive"), GREEDY)
+    assert answers(engine, bold) != causal
+    lenient = replace(bold, editing_threshold=0.999)
+    gaps = [
+        each.value - each.top[0][1]
+        for result in engine.generate(PROMPTS, lenient)
+        for each in result.logprobs
+    ]
+    assert math.log(0.001) < min(gaps) < 0
+    assert answers(engine, lenient, is_strict=lambda answer, token: True) == causal
+
+
+def sliding(tokens, masked, quotas=(), **plan):
+    plan = BlockPlan(rung="low", quotas=quotas, order="left_first", threshold=0.5, **plan)
+    block = SlidingBlock(0, tokens, 0, 0, plan)
+    block.masked = set(masked)
+    return block
+
+
+def step(block, tokens, confidence):
+    offsets = block.to_predict()
+    block.advance({at: Proposal(tokens[at], confidence, confidence) for at in offsets})
+    return block.masked
+
+
+def test_a_word_is_not_written_twice():
+    assert step(sliding([0, 0, 0, 0, 0, 9], range(5)), [6, 7, 7, 8, 9], 0.9) == {2, 4}
+    assert step(sliding([0, 7, 8, 0], [0, 3]), [7, 0, 0, 9], 0.1) == {1, 2, 3}
+
+
+@pytest.mark.parametrize(("steps", "filled"), [(12, 1), (6, 1), (4, 12)])
+def test_a_tighter_limit_lowers_the_threshold_before_it_forces_a_mask(steps, filled):
+    block = sliding([0] * 12, range(12), (4,) * steps)
+    assert 12 - len(step(block, range(1, 13), 0.3)) == filled
 
 
 def test_it_drafts_for_another_model_and_writes_its_instant(llama, diffusion):
@@ -149,13 +235,14 @@ def test_a_decision_has_the_causal_models_probability(diffusion, engine):
 @pytest.mark.parametrize("name", ["diffusion", "sdar", "fast_dllm_v2"])
 def test_load_narrows_only_the_blocks_of_requests_that_it_has_lowered(diffusion, name):
     def rows_and_answers(price, quality):
-        engine = load(diffusion) if name == "diffusion" else load_golden(name)
+        engine = load(diffusion, token_editing=False) if name == "diffusion" else load_golden(name)
         spans, mask = spans_of(engine), engine.loop.limits.mask_token_id
-        sampling = replace(GREEDY, quality=quality, max_new_tokens=100)
+        # At this temperature no model is sure of its masks, so that few of them pay.
+        sampling = replace(GREEDY, quality=quality, max_new_tokens=100, temperature=50, seed=1)
         found = answers(engine, sampling, policy=Lowering(price))
         assert list(map(len, found)) == [100] * len(PROMPTS)
         return sum(span.tokens.count(mask) for span in spans) / len(spans), found
 
     free, dear = (rows_and_answers(price, "high")[0] for price in (0.0, 0.99))
     assert dear < 0.8 * free
-    assert rows_and_answers(0.0, "low") == rows_and_answers(0.99, "low")
+    assert rows_and_answers(0.0, "medium") == rows_and_answers(0.99, "medium")

@@ -1,5 +1,7 @@
 """Reading prompt files."""
 
+from dataclasses import replace
+
 import pytest
 
 from mercury_engines import MercuryError
@@ -19,7 +21,7 @@ def test_every_kind_of_row_is_read_however_the_file_was_saved(tmp_path, encoding
     path = tmp_path / "rows.jsonl"
     path.write_bytes(newline.join(LINES).encode(encoding))
     assert read_rows(path) == [
-        PromptRow.asking("é\u2028"),
+        replace(PromptRow.asking("é\u2028"), reply="x"),
         PromptRow.asking("Why?"),
         PromptRow(text="Once upon"),
     ]

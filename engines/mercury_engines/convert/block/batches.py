@@ -1,6 +1,6 @@
 """Lays out a group of examples for one forward pass: each answer as it is, and blocks of it with masks.
 
-A block is laid out as `methods/sliding_block.py` does when it serves. It sees the clean answer to its left, so
+A block is laid out as `methods/sliding/method.py` does when it serves. It sees the clean answer to its left, so
 the causal rows and every block are learnt in the same pass.
 """
 
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from mercury_engines.backends.layout import query_gain, rotation
 from mercury_engines.backends.torch.ops import attention, rotate
-from mercury_engines.convert.block.examples import Example, common_length
+from mercury_engines.convert.block.examples import Demonstration, common_length
 from mercury_engines.models.config import AttentionConfig
 
 _MAX_PLAIN_SCORES = 2**20  # They are all kept for the backward pass.
@@ -54,7 +54,7 @@ class GroupBatch:
 
     def __init__(
         self,
-        examples: Sequence[Example],
+        examples: Sequence[Demonstration],
         masking: Masking | None,
         shape: AttentionConfig,
         rng: random.Random,
@@ -122,7 +122,9 @@ def _attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, shape: AttentionCo
     return attended.permute(2, 0, 1, 3).flatten(1)
 
 
-def _rows_of(example: Example, shared: int, masking: Masking | None, rng: random.Random) -> _Rows:
+def _rows_of(
+    example: Demonstration, shared: int, masking: Masking | None, rng: random.Random
+) -> _Rows:
     clean, length = [*example.prompt[shared:], *example.answer[:-1]], len(example.answer)
     first = len(clean) - length
     part = _Rows([_Row(token, shared + at, at + 1) for at, token in enumerate(clean)])

@@ -23,7 +23,7 @@ class Lesson(NamedTuple):
     """How many of the prompt's first tokens many others share, as they do a system prompt."""
 
 
-class Example(NamedTuple):
+class Demonstration(NamedTuple):
     prompt: Sequence[int]
     answer: Sequence[int]
     top_ids: Tensor
@@ -32,7 +32,9 @@ class Example(NamedTuple):
     prefix: int = 0
 
     @classmethod
-    def given(cls, prompt: Sequence[int], answer: Sequence[int], prefix: int = 0) -> "Example":
+    def given(
+        cls, prompt: Sequence[int], answer: Sequence[int], prefix: int = 0
+    ) -> "Demonstration":
         """An answer that came with its prompt is taken as certain."""
         logprobs = torch.full((len(answer), TOP_TOKENS), -torch.inf)
         logprobs[:, 0] = 0.0
@@ -47,7 +49,7 @@ def common_length(sequences: Iterable[Sequence[int]]) -> int:
     return sum(takewhile(bool, are_same))
 
 
-def grouped(examples: Sequence[Example], rng: random.Random) -> list[list[Example]]:
+def grouped(examples: Sequence[Demonstration], rng: random.Random) -> list[list[Demonstration]]:
     """Shuffles the examples into groups, each with one `prefix` as far as there are enough."""
     by_prefix = defaultdict(list)
     for example in rng.sample(examples, len(examples)):
@@ -62,6 +64,20 @@ def grouped(examples: Sequence[Example], rng: random.Random) -> list[list[Exampl
     return rng.sample(groups, len(groups))
 
 
-def _split(examples: list[Example]) -> list[list[Example]]:
+def shared_out(groups: Sequence[Sequence[Demonstration]], workers: int) -> list[list[int]]:
+    """Returns the indices of each worker's groups, so that the workers finish a step at about the same time."""
+    # An answer's token is computed once as it is, about once as a mask, and each time by the head as well.
+    costs = [
+        group[0].prefix
+        + sum(len(each.prompt) - each.prefix + 3 * len(each.answer) for each in group)
+        for group in groups
+    ]
+    shares: list[list[int]] = [[] for _ in range(workers)]
+    for index in sorted(range(len(groups)), key=costs.__getitem__, reverse=True):
+        min(shares, key=lambda share: sum(costs[own] for own in share)).append(index)
+    return shares
+
+
+def _split(examples: list[Demonstration]) -> list[list[Demonstration]]:
     count = -(-len(examples) // GROUP_SIZE)
     return [examples[first::count] for first in range(count)]

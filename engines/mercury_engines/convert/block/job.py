@@ -11,8 +11,13 @@ from typing import Any
 import torch
 
 from mercury_engines.convert.block.batches import Masking
-from mercury_engines.convert.block.examples import Example, Lesson
-from mercury_engines.convert.block.ladder import HIGH_THRESHOLD, find_thresholds, steps_per_window
+from mercury_engines.convert.block.examples import Demonstration, Lesson
+from mercury_engines.convert.block.ladder import (
+    HIGH_THRESHOLD,
+    WHOLE_BLOCKS,
+    find_thresholds,
+    steps_per_window,
+)
 from mercury_engines.convert.block.running import agreement
 from mercury_engines.convert.block.teacher import Teacher
 from mercury_engines.convert.block.trainer import TrainingPlan, train
@@ -155,7 +160,7 @@ class BlockJob:
             options["method"] = "autoregressive"
         return Engine.load(source, progress=self.progress, **options)
 
-    def _examples(self, lessons: Sequence[Lesson], teacher: Teacher) -> list[Example]:
+    def _examples(self, lessons: Sequence[Lesson], teacher: Teacher) -> list[Demonstration]:
         """Returns them shuffled, with one for each prompt, so that none that is kept back is trained on."""
         lessons = list({tuple(lesson.prompt): lesson for lesson in lessons}.values())
         mask = self.recipe.mask_token_id
@@ -164,22 +169,26 @@ class BlockJob:
         greedy = Sampling(max_new_tokens=self.recipe.answer_tokens, temperature=0)
         open_lessons = [lesson for lesson in lessons if lesson.answer is None]
         written = teacher.write("Answering", [(lesson.prompt, greedy) for lesson in open_lessons])
-        examples = [Example.given(p, answer, prefix) for p, answer, prefix in lessons if answer]
+        examples = [
+            Demonstration.given(p, answer, prefix) for p, answer, prefix in lessons if answer
+        ]
         for lesson, (tokens, ids, logprobs) in zip(open_lessons, written, strict=True):
-            examples.append(Example(lesson.prompt, tokens.tolist(), ids, logprobs, lesson.prefix))
+            examples.append(
+                Demonstration(lesson.prompt, tokens.tolist(), ids, logprobs, lesson.prefix)
+            )
         examples = [example for example in examples if mask not in example.answer]
         if len(examples) < _MIN_LESSONS:
             raise MercuryError(f"conversion needs at least {_MIN_LESSONS} different prompts")
         return random.Random(self.recipe.seed).sample(examples, len(examples))
 
-    def _same_token(self, source: ModelSource, examples: Sequence[Example]) -> float:
+    def _same_token(self, source: ModelSource, examples: Sequence[Demonstration]) -> float:
         """Returns how often the model, reading each answer causally, would have written its next token."""
         engine = self._load(source, method="autoregressive")
         prompts, answers = [each.prompt for each in examples], [each.answer for each in examples]
         return agreement(engine, prompts, answers)
 
     def _train(
-        self, examples: Sequence[Example], base: Model, workspace: Workspace
+        self, examples: Sequence[Demonstration], base: Model, workspace: Workspace
     ) -> BlockConversion:
         recipe, output = self.recipe, self.output.resolve()
         gc.collect()
@@ -209,7 +218,7 @@ class BlockJob:
 
     def _measure(
         self, conversion: BlockConversion, prompts: Sequence[Sequence[int]], teacher: Teacher
-    ) -> tuple[BlockConversion, dict[str, dict[str, float | None]]]:
+    ) -> tuple[BlockConversion, dict[str, dict[str, float]]]:
         """Finds the ladder on half of the prompts, and measures it on the others."""
         tuning, reported = prompts[::2], prompts[1::2]
         engine = self._load(replace(self.base, block_conversion=conversion))
@@ -229,7 +238,6 @@ class BlockJob:
         table = {}
         for done, (name, results) in enumerate(answers.items(), 1):
             table[name] = {
-                "threshold": thresholds.get(name),
                 "steps_per_32_tokens": round(steps_per_window(results), 1),
                 "agreement": agreement(teacher.engine, reported, [r.token_ids for r in results]),
             }
@@ -241,4 +249,4 @@ class BlockJob:
     ) -> list[Result]:
         greedy = Sampling(max_new_tokens=self.recipe.answer_tokens, temperature=0, **pace)
         with threads_beside(engine):
-            return engine.generate(prompts, greedy, is_strict=self.is_strict)
+            return engine.generate(prompts, greedy, is_strict=self.is_strict, policy=WHOLE_BLOCKS)

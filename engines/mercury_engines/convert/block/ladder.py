@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from mercury_engines.engine import Result
-from mercury_engines.hooks import HIGH
+from mercury_engines.hooks import HIGH, Decision, SequenceView, StepPolicy
 from mercury_engines.progress import Progress
 from mercury_engines.sampling import STEP_WINDOW
 
@@ -15,6 +15,16 @@ _TRIED = (HIGH_THRESHOLD, 0.7, 0.5, 0.35, 0.2, 0.1, 0.0)
 
 Answer = Callable[[float], Sequence[Result]]
 """Answers some prompts greedily, at a threshold."""
+
+
+class _WholeBlocks(StepPolicy):
+    """Puts no price on a position, so that each request takes the steps that it would on an idle server."""
+
+    def decide(self, sequences: Sequence[SequenceView]) -> Sequence[Decision]:
+        return [Decision(each.max_width, rung=each.rung) for each in sequences]
+
+
+WHOLE_BLOCKS = _WholeBlocks()
 
 
 def steps_per_window(results: Sequence[Result]) -> float:

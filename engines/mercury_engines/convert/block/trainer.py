@@ -11,7 +11,7 @@ import torch
 from torch import distributed
 
 from mercury_engines.convert.block.batches import GroupBatch, Masking
-from mercury_engines.convert.block.examples import GROUP_SIZE, Example, grouped
+from mercury_engines.convert.block.examples import GROUP_SIZE, Demonstration, grouped, shared_out
 from mercury_engines.convert.block.student import Student
 from mercury_engines.convert.threads import torch_threads
 from mercury_engines.convert.training_state import restore_state, save_state
@@ -34,7 +34,7 @@ class TrainingPlan:
     base: ModelSource
     earlier: Path | None
     """The trained weights to go on from."""
-    examples: Sequence[Example]
+    examples: Sequence[Demonstration]
     masking: Masking
     rank: int | None
     epochs: float
@@ -83,11 +83,11 @@ class BlockTrainer:
     def step(self) -> None:
         groups, student = self.steps[self.steps_done], self.student
         is_shared = distributed.is_initialized()
-        first, stride = (
+        worker, workers = (
             (distributed.get_rank(), distributed.get_world_size()) if is_shared else (0, 1)
         )
         tokens = sum(len(example.answer) for group in groups for example in group)
-        for index in range(first, len(groups), stride):
+        for index in shared_out(groups, workers)[worker]:
             rng = random.Random(f"{self._plan.seed} {self.steps_done} {index}")
             shape, masking = student.config.attention[0], self._plan.masking
             batch = GroupBatch(groups[index], masking, shape, rng, student.device)
@@ -127,7 +127,7 @@ def _backward(student: Student, batch: GroupBatch, scale: float) -> None:
     torch.autograd.backward(hidden, states.grad)
 
 
-def _plan_steps(plan: TrainingPlan) -> list[list[list[Example]]]:
+def _plan_steps(plan: TrainingPlan) -> list[list[list[Demonstration]]]:
     """Returns the groups of each step."""
     rng = random.Random(plan.seed)
     epochs = [grouped(plan.examples, rng) for _ in range(math.ceil(plan.epochs))]

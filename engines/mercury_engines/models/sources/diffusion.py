@@ -20,7 +20,7 @@ class DiffusionConfig:
     mask_token_id: int
     block_size: int
     thresholds: Mapping[str, float]
-    """By rung, the confidence above which a step fills in a mask."""
+    """By rung, the confidence above which a step fills in a mask that will not be edited."""
     steps: int | None = None
     """The most steps for each 32 tokens, at any rung."""
     is_merged: bool = False

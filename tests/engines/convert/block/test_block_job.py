@@ -10,7 +10,7 @@ import torch
 
 from mercury_engines import Engine, MercuryError, Sampling
 from mercury_engines.convert.block.batches import GroupBatch, Masking
-from mercury_engines.convert.block.examples import Example, Lesson, grouped
+from mercury_engines.convert.block.examples import Demonstration, Lesson, grouped, shared_out
 from mercury_engines.convert.block.ladder import find_thresholds
 from mercury_engines.convert.block.student import Student
 from mercury_engines.engine import Result
@@ -53,22 +53,25 @@ def test_training_sees_what_serving_will_see(diffusion, monkeypatch, order):
     monkeypatch.setattr("mercury_engines.convert.block.student._has_fast_bf16", lambda _: False)
     monkeypatch.setattr("mercury_engines.convert.block.batches._PARTLY_FILLED", 0.8)
     model, prompt = Model(locate(diffusion)), COUNTING[0].prompt
-    engine, served = Engine.load(model, backend="torch", precision="fp32"), {}
+    engine, rows = Engine.load(model, backend="torch", precision="fp32"), []
     update = engine.loop.method.update
 
     def recording(work, hidden, sampled):
         span, logits = work.span, engine.loop.backend.head(hidden)
-        filled = frozenset(p for p, t in zip(span.positions, span.tokens, strict=True) if t != MASK)
+        filled = {p: t for p, t in zip(span.positions, span.tokens, strict=True) if t != MASK}
         first = span.positions[work.logit_rows[0]] + 1
         for row, own in zip(work.logit_rows, logits, strict=True):
             ahead = frozenset(at for at in filled if at > first)
-            served[first, span.positions[row] + 1, ahead] = own
+            rows.append(((first, span.positions[row] + 1, ahead), filled, own))
         return update(work, hidden, sampled)
 
     engine.loop.method.update = recording
     (result,) = engine.generate([prompt], replace(GREEDY, order=order, threshold=1.0))
+    # A row that saw a token which was then masked again has no counterpart in training.
+    text = dict(enumerate([*prompt, *result.token_ids]))
+    served = {key: own for key, filled, own in rows if filled.items() <= text.items()}
     student = Student(Model(locate(diffusion / "base")), 16, model.trained, 0, CPU)
-    group = [Example.given(prompt, result.token_ids), Example.given(*COUNTING[1])]
+    group = [Demonstration.given(prompt, result.token_ids), Demonstration.given(*COUNTING[1])]
     compared = set()
     for seed in range(12):
         shape, rng = model.config.attention[0], random.Random(seed)
@@ -216,12 +219,18 @@ def test_an_optimized_copy_is_still_the_trained_diffusion_decoder(diffusion, tmp
 
 
 def test_a_group_shares_a_system_prompt_and_every_example_is_in_one():
-    examples = [Example.given([system, 0, n], [1], 2) for system in (1, 2) for n in range(11)]
-    examples += [Example.given([system, 0, 0], [1], 2) for system in (3, 4, 5)]
+    examples = [Demonstration.given([system, 0, n], [1], 2) for system in (1, 2) for n in range(11)]
+    examples += [Demonstration.given([system, 0, 0], [1], 2) for system in (3, 4, 5)]
     groups = grouped(examples, random.Random(0))
     systems = sorted([example.prompt[0] for example in group] for group in map(list, groups))
     assert list(map(sorted, systems)) == [[1] * 5, [1] * 6, [2] * 5, [2] * 6, [3, 4, 5]]
     assert sorted(e.prompt for group in groups for e in group) == sorted(e.prompt for e in examples)
+
+
+def test_workers_share_a_steps_groups_by_their_work():
+    groups = [[Demonstration.given([1], [2] * length)] for length in (10, 90, 30, 50)]
+    assert shared_out(groups, 2) == [[1], [3, 2, 0]]
+    assert shared_out(groups[:1], 2) == [[0], []]
 
 
 @pytest.mark.parametrize("steps", [None, 14])

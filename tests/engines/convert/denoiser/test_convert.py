@@ -188,7 +188,7 @@ def test_training_takes_the_threads_asked_for_or_else_torchs_and_leaves_them_as_
     llama, tmp_path, monkeypatch, request, threads, expected
 ):
     request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
-    monkeypatch.setattr(job, "usable_cores", lambda: 4)
+    monkeypatch.setattr("mercury_engines.convert.threads.usable_cores", lambda: 4)
     torch.set_num_threads(2)
     seen = {}
 

@@ -11,43 +11,52 @@ from torch import Tensor
 
 from mercury_engines.backends.base import Span
 from mercury_engines.errors import RequestError
+from mercury_engines.hooks import Decision
 from mercury_engines.methods.block import BlockDiffusion
 from mercury_engines.methods.method import Needs, StepResult
 from mercury_engines.methods.open_block import OpenBlock
+from mercury_engines.methods.sliding.block import SlidingBlock
+from mercury_engines.methods.sliding.filler import counts_steps
 from mercury_engines.runner.work import StepWork
 from mercury_engines.sample.outputs import SamplerOutput
 from mercury_engines.sampling import STEP_WINDOW
 from mercury_engines.state.grid import Grid
 from mercury_engines.state.sequence import SequenceState
 
+_WINDOW = 128
+"""The block slides within runs of this many positions. Each ends with a short step, and is replayed whole."""
+
 
 class SlidingBlockDiffusion(BlockDiffusion):
-    """The block slides within runs of 32 positions, over which steps are planned and a resume is replayed."""
+    """Block diffusion whose block starts at the first mask."""
 
     def start(self, sequence: SequenceState) -> None:
-        if (sequence.sampling.block_size or 0) > self.block_size:
+        sampling = sequence.sampling
+        if (sampling.block_size or 0) > self.block_size:
             message = f"block_size must be at most {self.block_size}, as this model was trained"
             raise RequestError(message, "block_size")
-        sequence.grid = Grid(STEP_WINDOW, sequence.prompt_length)
+        size = STEP_WINDOW if counts_steps(sampling, self._decoding) else _WINDOW
+        sequence.grid = Grid(size, sequence.prompt_length)
         self._filler.check(sequence, "block")
 
     def needs(self, sequence: SequenceState) -> Needs:
-        length, size = len(sequence.tokens), self.block_size
-        start = sequence.grid.block_start(length)
-        return Needs(max(0, start - size - sequence.num_cached), length, start - 1, 2 * size)
+        length, size, block = len(sequence.tokens), self.block_size, sequence.block
+        start = sequence.grid.block_start(length) if self._filler.replays(sequence) else length
+        # Tokens that wait to be confirmed enter the KV cache in the step that confirms them.
+        written = block.start + block.first_mask if isinstance(block, SlidingBlock) else 0
+        backlog = 0 if block else max(0, start - size - sequence.num_cached)
+        return Needs(backlog, max(length, written), start - 1, 2 * size)
 
     def update(self, work: StepWork, hidden: Tensor, sampled: SamplerOutput) -> StepResult:
-        sequence, span = work.sequence, work.span
+        sequence, span, block = work.sequence, work.span, work.sequence.block
+        assert isinstance(block, SlidingBlock)
+        causal = block.start + block.causal_until
         result = self._fill(work, sampled)
-        # The row before the first mask is computed again, unless that mask's token has now been output.
-        block, output = sequence.block, len(sequence.tokens) + len(result.tokens)
-        first_mask = block.start + block.num_final if isinstance(block, OpenBlock) else output
-        anchor = span.num_cached + work.logit_rows[0]
-        is_causal = span.visible_until[work.logit_rows[0]] == anchor + 1
-        end = min(
-            anchor + 1 if is_causal else anchor, len(sequence.tokens), output - 1, first_mask - 1
-        )
-        return result._replace(num_committed=max(0, end - span.num_cached))
+        if self._follows_load(sequence, block.plan.rung):
+            self._fill_rates.take_back(block.plan.rung, block.undone)
+        # The row of the newest final token is computed again, since it predicts the next.
+        final = min(block.start + block.num_final, len(sequence.tokens) + len(result.tokens))
+        return result._replace(num_committed=max(0, min(causal, final - 1) - span.num_cached))
 
     def canvas_span(
         self, sequence: SequenceState, canvas: Sequence[int | None]
@@ -59,10 +68,16 @@ class SlidingBlockDiffusion(BlockDiffusion):
         span = Span.causal(tokens, sequence.pages, sequence.num_cached, adapter)
         return span, sequence.num_uncached - 1
 
+    def _width(self, sequence: SequenceState, block: OpenBlock, decision: Decision) -> int:
+        whole = self._filler.width_of(sequence)
+        follows_load = self._follows_load(sequence, decision.rung)
+        return self._fill_rates.width(decision, whole, 0) if follows_load else whole
+
     def _span(self, sequence: SequenceState, block: OpenBlock) -> tuple[Span, int]:
-        offsets, cached = block.to_predict(), sequence.num_cached
-        anchor, filled = block.start + offsets[0] - 1, block.start + block.filled_until
-        end = max(block.start + offsets[-1], filled)
+        assert isinstance(block, SlidingBlock)
+        cached = sequence.num_cached
+        anchor, filled = block.start + block.first_mask - 1, block.start + block.filled_until
+        end = max(block.start + block.to_predict()[-1], filled)
         tokens = [
             *sequence.tokens[cached : block.start],
             *block.tokens[max(0, cached - block.start) :],

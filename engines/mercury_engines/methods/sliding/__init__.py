@@ -1,0 +1,1 @@
+"""How a model from `mercury convert --method block` denoises: in a block that slides, and edits as it goes."""
