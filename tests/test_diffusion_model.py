@@ -3,6 +3,7 @@
 import pytest
 
 from mercury_engines import Engine, Sampling
+from mercury_engines.convert.block.ladder import WHOLE_BLOCKS, steps_per_window
 from mercury_engines.models.model import Model
 from mercury_engines.models.sources.source import locate
 from mercury_engines.sampling import RUNGS
@@ -10,9 +11,20 @@ from mercury_serve.config import Settings
 from mercury_serve.protocol.messages import Message
 from mercury_serve.replica.profile import read_calibration
 from mercury_serve.text.tokenizer import Tokenizer
-from tests.test_default_model import POLICY, QUESTIONS
+from tests.test_default_model import POLICY
 
 pytestmark = pytest.mark.default_model
+
+FACTS = {
+    "How many days do I have to return an unused part?": "thirty days",
+    "How do I follow my parcel?": "Track",
+    "How do I reset my password?": "Forgot password",
+    "A part arrived damaged. What should I send you?": "photo",
+    "How soon is a refund sent?": "five working days",
+    "Where do I take a parcel that I am returning?": "post office",
+    "How soon does an order leave the warehouse?": "one working day",
+    "Until when can I cancel an order?": "leaves the warehouse",
+}
 
 
 @pytest.fixture(scope="module")
@@ -29,15 +41,15 @@ def test_the_shipped_weights_are_small_and_have_their_calibration(source, tmp_pa
 def test_it_reads_a_policy_that_it_was_not_trained_on_and_lower_rungs_take_fewer_steps(source):
     tokenizer, engine = Tokenizer(source.folder), Engine.load("mercury-diffusion")
     policy = Message(role="system", content=POLICY)
-    prompts = [tokenizer.encode_chat([policy, Message(role="user", content=q)]) for q in QUESTIONS]
-    high, low = (
-        engine.generate(prompts, Sampling(max_new_tokens=48, temperature=0, quality=rung))
-        for rung in ("high", "low")
+    prompts = [tokenizer.encode_chat([policy, Message(role="user", content=q)]) for q in FACTS]
+    high, instant = (
+        engine.generate(
+            prompts, Sampling(max_new_tokens=48, temperature=0, quality=rung), policy=WHOLE_BLOCKS
+        )
+        for rung in ("high", "instant")
     )
     assert engine.method == "block"
-    assert "four working days" in tokenizer.decode(high[0].token_ids)
-    assert "Forgot password" in tokenizer.decode(high[-1].token_ids)
-    paces = [
-        sum(len(r.token_ids) for r in each) / sum(r.steps for r in each) for each in (high, low)
-    ]
-    assert 1 < paces[0] < paces[1] / 1.5
+    texts = [tokenizer.decode(result.token_ids) for result in high]
+    # A model this small gets some wrong, and which ones depends on the processor's rounding.
+    assert sum(fact in text for fact, text in zip(FACTS.values(), texts, strict=True)) >= 4, texts
+    assert 1.5 * steps_per_window(instant) < steps_per_window(high) < 26

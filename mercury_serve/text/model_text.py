@@ -59,7 +59,8 @@ class ModelText:
 
     @property
     def is_causal(self) -> bool:
-        return self.method in ("verify", "autoregressive")
+        """Whether it can give each token of a prompt its probability."""
+        return self.method in ("verify", "autoregressive") or bool(self.source.block_conversion)
 
     @property
     def max_text_tokens(self) -> int:

@@ -52,6 +52,8 @@ class Method(Protocol):
     """The number of positions in one sequence's usual step."""
     has_ladder: bool
     """Whether it has any rung below `high`."""
+    reads_canvas: bool = False
+    """Whether a probe reads the masks of a canvas. Otherwise it reads its prompt from left to right."""
 
     def start(self, sequence: SequenceState) -> None:
         """Rejects settings that this method cannot honour, and sets the sequence's grid and rung."""
@@ -81,7 +83,7 @@ MethodOf = Callable[[SequenceState], Method]
 class Diffusion(Method):
     """The base of the methods that denoise a block over several steps."""
 
-    has_ladder = True
+    has_ladder = reads_canvas = True
 
     def needs(self, sequence: SequenceState) -> Needs:
         """The next step's pass commits a finished block, so one block's worth of tokens is not backlog."""

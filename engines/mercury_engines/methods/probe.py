@@ -20,7 +20,7 @@ _ROWS_PER_STEP = 64  # Each needs the LM head, so a step takes fewer of them tha
 
 def with_probes(writer: Method, limits: Limits) -> MethodOf:
     """Chooses each sequence's method: the model's own, or for a probe the one that reads it."""
-    reader = (_CanvasProbe if isinstance(writer, Diffusion) else _PromptProbe)(writer, limits)
+    reader = (_CanvasProbe if writer.reads_canvas else _PromptProbe)(writer, limits)
     return lambda sequence: reader if sequence.request.probe else writer
 
 
@@ -34,7 +34,7 @@ class _ProbeMethod(Method):
 
     def start(self, sequence: SequenceState) -> None:
         self._writer.start(sequence)
-        if bool(_probe_of(sequence).canvas) != isinstance(self._writer, Diffusion):
+        if bool(_probe_of(sequence).canvas) != self._writer.reads_canvas:
             message = "only a causal method can score a prompt, and only diffusion has a canvas"
             raise RequestError(message, "probe", "unsupported_parameter")
         for _, tokens in _probe_of(sequence).reads:

@@ -221,15 +221,15 @@ def test_a_constraint_holds_and_its_tokens_are_not_held_back(engine):
     assert max(len(output.tokens) for output in outputs) <= 8
 
 
-def test_a_decision_has_the_causal_models_probability(diffusion, engine):
-    def reading(engine, probe, prompt):
+def test_a_probe_has_the_causal_models_probabilities(diffusion, engine):
+    def readings(engine):
+        prompt = [*PROMPTS[0], *b"cd"]
+        probe = Probe([(at, [token]) for at, token in enumerate(prompt) if at])
         engine.loop.add(EngineRequest("p", prompt, Sampling(max_new_tokens=1), probe=probe))
-        return run_to_end(engine.loop)["p"][-1].readings[0][0].logprob
+        return [score.logprob for (score,) in run_to_end(engine.loop)["p"][-1].readings]
 
-    reads, prompt = [(len(PROMPTS[0]) + 1, [ord("d")])], PROMPTS[0]
-    on_canvas = reading(engine, Probe(reads, canvas=[ord("c"), None]), prompt)
-    causal = reading(load(diffusion, method="autoregressive"), Probe(reads), [*prompt, ord("c")])
-    assert on_canvas == pytest.approx(causal, abs=1e-5)
+    causal = readings(load(diffusion, method="autoregressive"))
+    assert readings(engine) == pytest.approx(causal, abs=1e-5)
 
 
 @pytest.mark.parametrize("name", ["diffusion", "sdar", "fast_dllm_v2"])

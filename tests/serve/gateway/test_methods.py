@@ -195,3 +195,15 @@ def test_a_diffusing_stream_says_which_of_its_text_is_still_masks(serve, diffusi
         assert min(masked, default=meta["settled"]) == meta["settled"]
         filled_ahead += len(filled)
     assert filled_ahead > 0 == len(frames[-1]["diffusion_meta"]["masks"])
+
+
+def test_a_converted_decoder_decides_and_scores_as_its_causal_self_does(serve, diffusion):
+    question = {"type": "choice", "instructions": "?", "choices": [{"value": "ab"}, {"value": "c"}]}
+    found = []
+    for method in "block", "autoregressive":
+        server, _ = serve(diffusion, method=method, max_model_len=400)
+        (answer,) = server.post("/v1/decisions", input="a", questions=[question]).json()["answers"]
+        scored = server.post("/v1/completions", prompt="abc", echo=True, logprobs=0, max_tokens=0)
+        logprobs = scored.json()["choices"][0]["logprobs"]["token_logprobs"]
+        found.append([answer["confidence"], *logprobs[1:]])
+    assert found[0] == pytest.approx(found[1], abs=1e-4)

@@ -5,8 +5,6 @@ row predicts the next position. It sees the rows to its left, and to its right a
 is filled in. Further masks would tell it nothing, so a narrower block changes no row.
 """
 
-from collections.abc import Sequence
-
 from torch import Tensor
 
 from mercury_engines.backends.base import Span
@@ -29,6 +27,8 @@ _WINDOW = 128
 
 class SlidingBlockDiffusion(BlockDiffusion):
     """Block diffusion whose block starts at the first mask."""
+
+    reads_canvas = False  # It was not trained on masks that are far apart.
 
     def start(self, sequence: SequenceState) -> None:
         sampling = sequence.sampling
@@ -57,16 +57,6 @@ class SlidingBlockDiffusion(BlockDiffusion):
         # The row of the newest final token is computed again, since it predicts the next.
         final = min(block.start + block.num_final, len(sequence.tokens) + len(result.tokens))
         return result._replace(num_committed=max(0, min(causal, final - 1) - span.num_cached))
-
-    def canvas_span(
-        self, sequence: SequenceState, canvas: Sequence[int | None]
-    ) -> tuple[Span, int]:
-        tokens, adapter = (
-            sequence.uncached + self._filler.with_masks(canvas),
-            sequence.request.adapter,
-        )
-        span = Span.causal(tokens, sequence.pages, sequence.num_cached, adapter)
-        return span, sequence.num_uncached - 1
 
     def _width(self, sequence: SequenceState, block: OpenBlock, decision: Decision) -> int:
         whole = self._filler.width_of(sequence)
