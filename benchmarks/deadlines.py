@@ -1,7 +1,7 @@
-"""Measures docs/benchmarks/deadlines.md. The burst starts and stops its own servers.
+"""Measures docs/benchmarks/deadlines.md. It starts its own servers, and gives them any further flags.
 
 python -m benchmarks.deadlines burst support.jsonl --calibration small.json
-python -m benchmarks.deadlines steps support.jsonl
+python -m benchmarks.deadlines steps support.jsonl [--no-token-editing --calibration unedited.json]
 python -m benchmarks.deadlines decide
 """
 
@@ -83,7 +83,7 @@ def burst(path: Path, calibration: Path, folder: Path, flags: list[str]) -> None
     print("simulated:", {name: predicted[name]["on_time"] for name in ("adaptive", "fixed-high")})
 
 
-def steps(path: Path, folder: Path, flags: list[str]) -> None:
+def steps(path: Path, folder: Path, flags: list[str], rate: float | None) -> None:
     """A diffusion model meets deadlines by its steps alone: for lone requests, and then in a burst."""
     lines = path.read_text().splitlines()
     with mercury_serve(DIFFUSION_MODEL, *flags) as (server, _):
@@ -95,7 +95,7 @@ def steps(path: Path, folder: Path, flags: list[str]) -> None:
         )
         capacity = send(8 * _FULL_BATCH, "--concurrency", _FULL_BATCH)["requests_per_second"]
         alone = send(_FULL_BATCH)["whole_answer_ms"]["p50"]
-        rate, deadline = _STEPS_OVERLOAD * capacity, round(_STEPS_PATIENCE * alone)
+        rate, deadline = rate or _STEPS_OVERLOAD * capacity, round(_STEPS_PATIENCE * alone)
         print(f"capacity {capacity} a second, {alone} ms alone, deadline {deadline} ms")
         for floor in ("high", "low", "instant"):
             asked = ["--rate", rate, "--deadline-ms", deadline, "--min-quality", floor]
@@ -151,18 +151,20 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=["burst", "steps", "decide"])
     parser.add_argument("data", nargs="?", type=Path)
-    parser.add_argument("--calibration", type=Path, help="mercury-small's, for the burst")
-    parser.add_argument("--lite", action="store_true")
-    given = parser.parse_args()
+    parser.add_argument("--calibration", type=Path, help="the model's, which the burst needs")
+    parser.add_argument(
+        "--rate", type=float, help="for `steps`, in place of 1.6 times the capacity"
+    )
+    given, flags = parser.parse_known_args()
     if given.part == "decide":
         decide()
     elif not (given.data and (given.calibration or given.part == "steps")):
         parser.error("this needs a prompt file, and the burst also --calibration")
     else:
-        flags = ["--lite"] if given.lite else []
         with loopback_only(), TemporaryDirectory() as folder:
             if given.part == "steps":
-                steps(given.data, Path(folder), flags)
+                own = ["--calibration", str(given.calibration)] if given.calibration else []
+                steps(given.data, Path(folder), flags + own, given.rate)
             else:
                 burst(given.data, given.calibration, Path(folder), flags)
 
