@@ -28,12 +28,12 @@ class Fixed(OverlapTuner):
 
 
 @pytest.mark.parametrize("pattern", [[True], [True] * 3 + [False] * 2], ids=["always", "at times"])
-@pytest.mark.parametrize("name", ["sdar", "llada", "converted"])
-def test_answers_are_the_same_also_with_chunks_and_preemptions(name, pattern, converted):
+@pytest.mark.parametrize("name", ["sdar", "llada", "converted", "diffusion"])
+def test_answers_are_the_same_also_with_chunks_and_preemptions(name, pattern, request):
     options = {"kv_cache_tokens": 128, "chunk_size": 16}
     engine = (
-        Engine.load(converted, backend="torch", **options)
-        if name == "converted"
+        Engine.load(request.getfixturevalue(name), backend="torch", **options)
+        if name in ("converted", "diffusion")
         else load_golden(name, **options)
     )
     expected = [result.token_ids for result in engine.generate(PROMPTS, SAMPLING)]
