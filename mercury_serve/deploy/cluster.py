@@ -4,9 +4,10 @@ import logging
 import os
 import signal
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
+from typing import Any
 
 from mercury_engines import MercuryError
 from mercury_engines.machine import usable_cores
@@ -20,18 +21,19 @@ from mercury_serve.deploy.tls import haproxy_bind_options
 _OBJECT_STORE_BYTES = 80 * 2**20  # Only token ids and text pass through it.
 
 
-def connect_ray(models: Sequence[Settings]) -> AbstractContextManager[None]:
-    """Joins the cluster at the `address` setting or, if there is none, starts a private Ray."""
-    return _joined_cluster(models[0].address) if models[0].address else _private_ray(models)
+def connect_ray(models: Sequence[Settings], **options: Any) -> AbstractContextManager[None]:
+    """Joins the cluster at the `address` setting or else starts a private Ray. `options` go to `ray.init`."""
+    address = models[0].address
+    return _joined_cluster(address, options) if address else _private_ray(models, options)
 
 
 @contextmanager
-def _joined_cluster(address: str) -> Iterator[None]:
+def _joined_cluster(address: str, options: Mapping[str, Any]) -> Iterator[None]:
     configure_for_cluster()
     import ray
 
     try:
-        ray.init(address, logging_level=logging.WARNING)
+        ray.init(address, logging_level=logging.WARNING, **options)
     except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
         cause = str(error).splitlines()[0]
         raise MercuryError(f"cannot join the Ray cluster at {address}: {cause}") from error
@@ -42,7 +44,7 @@ def _joined_cluster(address: str) -> Iterator[None]:
 
 
 @contextmanager
-def _private_ray(models: Sequence[Settings]) -> Iterator[None]:
+def _private_ray(models: Sequence[Settings], options: Mapping[str, Any]) -> Iterator[None]:
     # TMPDIR is ignored, because Ray's socket paths must stay within 107 bytes.
     private = tempfile.TemporaryDirectory(prefix="mercury-", dir="/tmp", ignore_cleanup_errors=True)
     with private as folder, reaper(folder):
@@ -60,6 +62,7 @@ def _private_ray(models: Sequence[Settings]) -> Iterator[None]:
                     include_dashboard=False,
                     object_store_memory=_OBJECT_STORE_BYTES,
                     logging_level=logging.ERROR,
+                    **options,
                 )
             yield
         finally:

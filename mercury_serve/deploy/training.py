@@ -29,7 +29,8 @@ def train_on_ray(
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
         plan = replace(plan, threads=plan.threads or max(1, usable_cores() // (workers or 1)))
     local = settings.model_copy(update={"max_replicas": workers, "threads": plan.threads})
-    with redirect_stdout(sys.stderr), connect_ray([local]):
+    # Without a dashboard, one of Ray Train's actors logs a warning every second.
+    with redirect_stdout(sys.stderr), connect_ray([local], log_to_driver=False):
         import ray
         from ray.train import FailureConfig, RunConfig, ScalingConfig, TrainingFailedError
         from ray.train.torch import TorchTrainer

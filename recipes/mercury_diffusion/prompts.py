@@ -30,6 +30,8 @@ class Mixture(NamedTuple):
     other_businesses: int
     general: int
     sums: int
+    answers_itself: bool = False
+    """The model of the stage before is the teacher. Such a stage uses up no questions."""
 
     @property
     def banking(self) -> int:
@@ -68,7 +70,7 @@ def chats(stages: Sequence[Mixture], data: Path) -> Iterator[tuple[str, str]]:
     texts, (*earlier, stage) = shuffled_questions(data), stages
 
     def take(source: str, count: Callable[[Mixture], int]) -> Iterator[str]:
-        first = sum(map(count, earlier))
+        first = sum(count(each) for each in earlier if not each.answers_itself)
         return islice(cycle(texts[source][:-KEPT_BACK]), first, first + count(stage))
 
     rng, (bank, *others) = random.Random(len(stages)), phrases["businesses"]

@@ -10,7 +10,7 @@ from pathlib import Path
 import yaml
 from prompts import Mixture, chats, kept_back
 
-BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
+BASE, TEACHER = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 TEST_SETS = ("policy-facts", "support", "mixed", "gsm8k")
 
 
@@ -43,7 +43,8 @@ def main() -> None:
         flags = [f"--input={BASE}", f"--data={prompts}", f"--seed={number}", f"--output={output}"]
         flags += [f"--exclude={args.data / name}.jsonl" for name in TEST_SETS]
         flags += [f"--start-from={model}"] if model else []
-        flags += [flag.format(earlier=model) for flag in stage["flags"].split()]
+        flags += [f"--teacher={model if mixtures[number - 1].answers_itself else TEACHER}"]
+        flags += stage["flags"].split()
         command = [sys.executable, "-m", "mercury_serve", "convert", "--method=block", *flags]
         subprocess.run(command, check=True)
         model = output

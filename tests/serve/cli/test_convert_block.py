@@ -34,7 +34,7 @@ def command(llama, tmp_path):
 def test_it_ends_with_a_table_and_makes_a_model_that_chat_can_use(command, tmp_path):
     result = mercury(*command, "--output", tmp_path / "out", "--steps", 8)
     header, *rows = result.stdout.partition("\n\n")[2].splitlines()
-    assert header.split() == ["rung", "threshold", "steps", "per", "32", "tokens", "agreement"]
+    assert header.split() == ["rung", "steps", "per", "32", "tokens", "agreement"]
     assert [row.split()[0] for row in rows] == [
         "autoregressive",
         "high",
@@ -80,6 +80,7 @@ def test_two_workers_of_ray_train_learn_what_one_process_does(command, tmp_path)
     assert result.returncode == 0, result.stderr
     assert json.loads(result.stdout)["prompts"] > 30
     assert "Training: 3/3" in result.stderr
+    assert "Ray Train" not in result.stderr
     one, two = (load_file(tmp_path / name / "diffusion.safetensors") for name in ("one", "two"))
     assert one["layers.0.qkv.weight.up"].abs().max() > 1e-4
     torch.testing.assert_close(two, one, atol=2e-6, rtol=0)
