@@ -4,16 +4,24 @@ import json
 
 import pytest
 
+from mercury_serve.replica.engine_thread import EngineThread
 from tests.support.checkpoints import EOS
 from tests.support.servers import events_of, eventually
 
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_clients_that_leave_while_queued_prefilling_or_denoising_stop_their_work(
-    serve_script, stream
+    serve_script, stream, monkeypatch
 ):
     server, loop = serve_script(b"x", {"max_sequences": 8, "chunk_size": 4})
-    forward = loop.backend.forward
+    forward, submit, submitted, clients = loop.backend.forward, EngineThread.submit, [], []
+    monkeypatch.setattr(EngineThread, "submit", lambda *args: submitted.append(submit(*args)))
+
+    def send(numbers):
+        for i in numbers:
+            turns = [{"role": "user", "content": f"{i} " * 9}]
+            clients.append(server.abandonable(stream=stream, messages=turns))
+        eventually(lambda: len(submitted) == len(clients))
 
     def hang_once_all_three_states_exist(spans):
         if sorted(s.num_generated > 0 for s in loop.scheduler.running) == [False, True]:
@@ -21,11 +29,9 @@ def test_clients_that_leave_while_queued_prefilling_or_denoising_stop_their_work
         return forward(spans)
 
     loop.backend.running.clear()
-    clients = [
-        server.abandonable(stream=stream, messages=[{"role": "user", "content": f"{i} " * 9}])
-        for i in range(100)
-    ]
-    eventually(lambda: server.metric("mercury_requests_in_flight") == 100)
+    send([0])  # Requests are prepared in threads, so a later one could start first.
+    send(range(1, 100))
+    assert server.metric("mercury_requests_in_flight") == 100
     loop.backend.forward = hang_once_all_three_states_exist
     loop.backend.running.set()
     eventually(lambda: not loop.backend.running.is_set())
