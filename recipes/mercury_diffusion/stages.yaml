@@ -3,5 +3,5 @@
   flags: --questions 1300 --epochs 4
 - mixture: {support: 1500, other_banks: 30, other_businesses: 110, general: 300, sums: 50}
   flags: --questions 2200 --epochs 2 --workers 2 --batch-size 32
-- mixture: {support: 1500, other_banks: 30, other_businesses: 80, general: 250, sums: 30, answers_itself: true}
-  flags: --questions 1200 --epochs 1 --learning-rate 0.001
+- mixture: {support: 1500, other_banks: 25, other_businesses: 80, general: 200, sums: 30}
+  flags: --questions 1400 --epochs 2 --batch-size 32
