@@ -100,7 +100,7 @@ def test_a_bad_row_is_an_error_row_and_the_rest_go_on(tmp_path):
         ("in.csv", b"prompt,Prompt\nx,y\n", "two columns"),
         ("in.csv", "prompt\nx\n".encode("utf-16-le"), "byte-order mark"),
         ("in.jsonl", '{"prompt": "x"}\n'.encode("utf-16-be"), "byte-order mark"),
-        ("in.csv", gzip.compress(b"prompt\nx\n"), "line 1 is not UTF-8 text"),
+        ("in.csv", gzip.compress(b"prompt\nx\n", mtime=0), "line 1 is not UTF-8 text"),
         ("in.jsonl", b'[\n{"prompt": "x"},\n]', "one JSON array"),
         ("in.jsonl", b"prompt\nx\n", "line 1: the row is not valid JSON"),
         ("in.jsonl", b"", "no row"),
