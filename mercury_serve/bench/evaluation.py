@@ -99,7 +99,7 @@ class Evaluation:
             for index, row in enumerate(self.task.rows[:count])
         ]
 
-    def records(self, with_batch: bool = False) -> dict[str, RungRecord]:
+    def records(self) -> dict[str, RungRecord]:
         records = {}
         for rung in (rung for rung in RUNGS if rung in self.rungs):
             tokens, positions, rows = _pace(self._trials[rung])
@@ -110,7 +110,7 @@ class Evaluation:
                 quality=self.quality(rung),
                 kept=rung in self._kept,
                 length=self._length(rung),
-                in_batch=_pace(self._in_batch[rung]) if with_batch and self._in_batch else None,
+                in_batch=_pace(self._in_batch[rung]) if self._in_batch else None,
             )
         return records
 

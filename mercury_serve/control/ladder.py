@@ -34,7 +34,7 @@ class Ladder:
     floor: str = HIGH
     """The lowest rung that an objective may force on a request that sets no `min_quality`."""
     batch_paces: Mapping[str, Pace] | None = None
-    """The paces in a batch of `batch_size`, if they differ, as they do where drafts stop paying."""
+    """The paces in a batch of `batch_size`, if they differ, as they do where drafts or masks stop paying."""
     batch_size: int = 16
     lengths: Mapping[str, float] = field(default_factory=dict)
     """How long each rung's answers are, relative to `high`'s."""
@@ -54,8 +54,9 @@ class Ladder:
                 tokens = max(tokens, STEP_WINDOW / (LADDER[rung].step_cap or STEP_WINDOW))
             width = 4 if method == "autoregressive" else block_size
             paces[rung] = Pace(min(tokens, width), width, width)
-        undrafted = dict.fromkeys(paces, Pace(1, 1, 1)) if method == "autoregressive" else None
-        return cls(paces, batch_paces=undrafted)
+        # Under `block`, the width follows the load, so each size of batch must learn its own paces.
+        in_batch = {"autoregressive": dict.fromkeys(paces, Pace(1, 1, 1)), "block": paces}
+        return cls(paces, batch_paces=in_batch.get(method))
 
     def size_class(self, sequences: float) -> int:
         """Batches of 1, of 2 or 3, of 4 to 7 and so on each have their own paces."""

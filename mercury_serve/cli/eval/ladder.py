@@ -14,7 +14,6 @@ from mercury_serve.bench.tasks.task import Task
 from mercury_serve.cli.output import note
 from mercury_serve.config import Settings
 from mercury_serve.control.calibration import Calibration
-from mercury_serve.control.ladder import is_speculative
 from mercury_serve.replica.evaluation import TrialRunner
 from mercury_serve.replica.profile import calibration_path, drafter_fingerprint, profile_of
 from mercury_serve.text.defaults import for_masked_model
@@ -57,7 +56,7 @@ class LadderEvaluation:
                 fingerprint=engine.model.fingerprint,
                 method=engine.method,
                 measure=f"{evaluation.measure}, on {len(self.prompts)} rows of {self.source}",
-                rungs=evaluation.records(with_batch=is_speculative(engine.method)),
+                rungs=evaluation.records(),
                 backend=f"{engine.choice} in {engine.precision}",
                 cost=runner.policy.costs.model,
                 max_sequences=settings.max_sequences,

@@ -91,6 +91,7 @@ def test_calibrating_drops_a_rung_that_saves_nothing_and_the_controller_reads_it
     assert ladder.calibrated
     found = {rung: pace.tokens for rung, pace in ladder.paces.items()}
     assert found == pytest.approx({"high": 1, "low": 2, "instant": 4}, rel=0.15)
+    assert (list(ladder.batch_paces), ladder.batch_size) == (list(found), 2)
 
     with pytest.raises(MercuryError, match="measured on other weights"):
         profile_of(engine, settings.model_copy(update={"calibration": VERSION_1}))

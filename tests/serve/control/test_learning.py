@@ -39,6 +39,14 @@ def test_an_assumed_ladder_is_marked_and_soon_outweighed():
     assert tracker.paces()["low"] == pytest.approx((5, 33, 16), rel=0.1)
 
 
+def test_the_narrow_blocks_of_a_full_batch_leave_the_pace_of_a_lone_request_as_it_was():
+    tracker = PaceTracker(Ladder.assumed("block", 6))
+    tracker.observe(1, "high", 200, 400, 1400, 1200)
+    tracker.observe(32, "high", 2000, 2000, 2000, 2000)
+    assert tracker.paces(1)["high"] == pytest.approx((2, 7, 6), rel=0.05)
+    assert tracker.paces(32)["high"] == pytest.approx((1, 1, 1), rel=0.05)
+
+
 def test_lengths_follow_the_traffic_and_what_an_answer_has_reached():
     lengths = AnswerLengths()
     for index in range(400):
