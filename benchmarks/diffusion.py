@@ -171,7 +171,7 @@ def drafts(model: str, data: Path) -> None:
     for name in targets:
         small = Contender(name, method="autoregressive").engine
         print(name, "same token on support:", agreement(small, prompts, answers), flush=True)
-    for workload, stride in (("support", 10), ("mixed", 12)):
+    for workload, stride in (("support", 6), ("mixed", 12)):
         timings = defaultdict(list)
         for prompt in large.prompts(data / f"{workload}.jsonl")[::stride]:
             for name, target in targets.items():

@@ -1,5 +1,7 @@
 """Tests mercury-diffusion itself, which is the shipped LoRA on its real base model."""
 
+import re
+
 import pytest
 
 from mercury_engines import Engine, Sampling
@@ -7,6 +9,7 @@ from mercury_engines.convert.block.ladder import WHOLE_BLOCKS, steps_per_window
 from mercury_engines.models.model import Model
 from mercury_engines.models.sources.source import locate
 from mercury_engines.sampling import RUNGS
+from mercury_serve import LLM, SamplingParams
 from mercury_serve.config import Settings
 from mercury_serve.protocol.messages import Message
 from mercury_serve.replica.profile import read_calibration
@@ -53,3 +56,16 @@ def test_it_reads_a_policy_that_it_was_not_trained_on_and_lower_rungs_take_fewer
     # A model this small gets some wrong, and which ones depends on the processor's rounding.
     assert sum(fact in text for fact, text in zip(FACTS.values(), texts, strict=True)) >= 4, texts
     assert 1.5 * steps_per_window(instant) < steps_per_window(high) < 26
+
+
+def test_the_text_that_a_grammar_dictates_takes_no_step_for_each_token():
+    pattern = r"Urgent: (yes|no)\. Zebras quietly juggle seven purple umbrellas near Tuesday\."
+    turns = [{"role": "user", "content": "I have lost my card."}]
+    with LLM("mercury-diffusion") as llm:
+        jumped, stepped = (
+            llm.chat(turns, SamplingParams(temperature=0, guided_regex=pattern, logprobs=wanted))[0]
+            for wanted in (False, True)
+        )
+    assert re.fullmatch(pattern, jumped.outputs[0].text)
+    assert jumped.outputs[0].text == stepped.outputs[0].text
+    assert 2 * jumped.response["denoising"]["steps"] < stepped.response["denoising"]["steps"]

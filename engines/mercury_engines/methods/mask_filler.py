@@ -145,11 +145,12 @@ class MaskFiller:
 
         first = block.start + block.num_checked
         run = sequence.until_end(block.tokens[block.num_checked : block.num_final], first)
-        passed = feed_constraint(sequence, run)
+        is_exact = bool(sequence.constraint) and self.is_exact(sequence)
+        passed = feed_constraint(sequence, run, by_mask=is_exact)
         block.num_checked += passed
         ended = passed > 0 and sequence.ends_with(run[passed - 1], first + passed - 1)
         # A constraint can be replayed only from where a block opens, so tokens are held until the block closes.
-        holds = sequence.constraint and not self.is_exact(sequence)
+        holds = sequence.constraint and not is_exact
         may_release = holds and block.may_close_early
         if ended or passed < len(run) or block.num_checked == len(block.tokens) or may_release:
             sequence.block = None

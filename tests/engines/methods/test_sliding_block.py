@@ -221,6 +221,44 @@ def test_a_constraint_holds_and_its_tokens_are_not_held_back(engine):
     assert max(len(output.tokens) for output in outputs) <= 8
 
 
+class Dictating(Constraint):
+    """Of every 12 tokens it dictates the last 9. As a grammar does, it allows more than its mask."""
+
+    def __init__(self):
+        self.count = 0
+
+    def forced(self, drafts=()):
+        return b"dictation"[self.count % 12 - 3 :] if self.count % 12 >= 3 else ()
+
+    def mask(self):
+        return torch.arange(VOCAB_SIZE) == self.forced()[0] if self.forced() else None
+
+    def allows(self, token):
+        return True
+
+    def accept(self, token):
+        self.count += 1
+
+
+@pytest.mark.parametrize("changes", [{}, {"max_new_tokens": 6}, {"temperature": 1.2, "seed": 1}])
+def test_dictated_tokens_save_steps_and_the_answer_is_still_the_causal_one(
+    diffusion, engine, changes
+):
+    def dictated(engine, **own):
+        sampling = replace(GREEDY, **changes, **own)
+        for at, prompt in enumerate(PROMPTS):
+            engine.loop.add(EngineRequest(str(at), prompt, sampling, make_constraint=Dictating))
+        outputs = run_to_end(engine.loop)
+        steps = sum(sum(each[-1].steps_by_quality.values()) for each in outputs.values())
+        return {name: tokens_of(each) for name, each in outputs.items()}, steps
+
+    causal, causal_steps = dictated(load(diffusion, method="autoregressive"))
+    jumped, steps = dictated(engine)
+    assert jumped == dictated(engine, logprobs=0)[0] == causal
+    assert steps <= causal_steps / 2
+    assert all_pages_are_back(engine.loop)
+
+
 def test_a_probe_has_the_causal_models_probabilities(diffusion, engine):
     def readings(engine):
         prompt = [*PROMPTS[0], *b"cd"]

@@ -16,6 +16,7 @@ from mercury_engines.methods.open_block import OpenBlock
 from mercury_engines.methods.sliding.block import SlidingBlock
 from mercury_engines.methods.sliding.filler import counts_steps
 from mercury_engines.runner.work import StepWork
+from mercury_engines.sample.constraints import take_forced
 from mercury_engines.sample.outputs import SamplerOutput
 from mercury_engines.sampling import STEP_WINDOW
 from mercury_engines.state.grid import Grid
@@ -56,7 +57,20 @@ class SlidingBlockDiffusion(BlockDiffusion):
             self._fill_rates.take_back(block.plan.rung, block.undone)
         # The row of the newest final token is computed again, since it predicts the next.
         final = min(block.start + block.num_final, len(sequence.tokens) + len(result.tokens))
-        return result._replace(num_committed=max(0, min(causal, final - 1) - span.num_cached))
+        committed = max(0, min(causal, final - 1) - span.num_cached)
+        if forced := self._jump_forward(sequence, result.tokens):
+            sequence.block = None
+            return StepResult(result.tokens + forced, committed)
+        return result._replace(num_committed=committed)
+
+    def _jump_forward(self, sequence: SequenceState, written: list[int]) -> list[int]:
+        """No mask can foresee what a grammar dictates, so that is written without asking the model.
+
+        Logprobs need the model, and must not change the answer, so only an exact answer takes this short cut.
+        """
+        may_jump = sequence.constraint and sequence.sampling.logprobs is None
+        is_exact = may_jump and self._filler.is_exact(sequence)
+        return take_forced(sequence, written, self.block_size) if is_exact else []
 
     def _width(self, sequence: SequenceState, block: OpenBlock, decision: Decision) -> int:
         whole = self._filler.width_of(sequence)
