@@ -1,7 +1,7 @@
 """Measures docs/benchmarks/deadlines.md. It starts its own servers, and gives them any further flags.
 
 python -m benchmarks.deadlines burst support.jsonl --calibration small.json
-python -m benchmarks.deadlines steps support.jsonl [--no-token-editing --calibration unedited.json]
+python -m benchmarks.deadlines steps support.jsonl [--no-token-editing]
 python -m benchmarks.deadlines decide
 """
 
