@@ -25,7 +25,8 @@ _MARGIN_TO_RISE = 1.45  # Rising needs more, or a request would flap between two
 _MARGIN_TO_PAUSE = 1.5  # This is the largest margin, so that pausing comes before lowering.
 _WORTHWHILE = 0.97  # If no rung fits, a lower one must cut the time to less than this share.
 _CAUTION_STARTS, _CAUTION_FULL = 0.38, 0.46  # Shares of a request's time. See `_length_quantile`.
-_JITTER_SECONDS = 0.05  # Not counted as spent: it would outweigh those shares of a short deadline.
+# This much delay is not counted as spent, since it would outweigh those shares of a short deadline.
+_JITTER_SECONDS = 0.05
 _CAUTIOUS_QUANTILE = 0.9
 _DELIVERY_SECONDS = 0.01  # From the last step to the caller.
 _EASE_PRIOR_TOKENS = 24.0
@@ -57,7 +58,10 @@ class RungPlanner:
 
         num_strained = np.count_nonzero(current > best) + queue.size - len(stepping)
         strain = num_strained / queue.size if len(timed) > 1 else 0.0
-        time_spent = (now - _JITTER_SECONDS - arrived) / (outlook.deadline - arrived)
+        token_seconds = self._token_seconds(queue, len(stepping))
+        worked = expected * np.take(token_seconds, best.astype(int))
+        delay = np.clip(now - arrived - worked, 0.0, _JITTER_SECONDS)
+        time_spent = (now - arrived - delay) / (outlook.deadline - arrived)
         # A looser rung may write a longer answer, so rungs are compared by the time to finish it.
         tokens = outlook.tokens_left(_length_quantile(time_spent, strain), self._stretch)
         left = outlook.seconds_left(tokens[:, 0], now + _DELIVERY_SECONDS)
@@ -65,7 +69,7 @@ class RungPlanner:
         # An answer that has yielded more tokens per step than usual is expected to go on doing so.
         ease = (outlook.generated + _EASE_PRIOR_TOKENS) / (expected + _EASE_PRIOR_TOKENS)
         tokens /= ease[:, None] ** self._sensitivity
-        needed = tokens * self._token_seconds(queue, len(stepping))
+        needed = tokens * token_seconds
 
         paused = set()
         if len(timed) < len(stepping):

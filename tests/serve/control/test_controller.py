@@ -35,6 +35,18 @@ def test_with_an_unknown_length_a_tight_deadline_is_met_and_a_loose_one_lowers_n
     assert alone(tokens, 3.05 * tokens / 100, known=False).used("r") == {"high": tokens}
 
 
+@pytest.mark.parametrize("tokens", [10, 12, 14])
+def test_a_short_deadline_is_met_by_a_rung_that_is_only_twice_as_fast(tokens):
+    assert alone(tokens, 0.85 * tokens / 100, known=False, min_quality="medium").on_time("r")
+
+
+def test_a_brief_stall_does_not_lower_a_request_whose_short_deadline_is_loose():
+    replica = PacedReplica()
+    replica.add("r", 5, 0.16, known=False)
+    replica.now += 0.04
+    assert replica.run().used("r") == {"high": 5}
+
+
 def test_easy_text_stays_at_a_rung_that_hard_text_must_leave():
     easy, hard = (alone(400, 4.7, ease=ease) for ease in (1.5, 0.6))
     assert list(easy.used("r")) == ["high"] != list(hard.used("r"))
