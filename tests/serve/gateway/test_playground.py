@@ -655,7 +655,9 @@ def test_only_an_empty_token_limit_means_none(opened, page):
 
 
 def test_the_replay_slider_has_a_visible_label(opened, page):
-    opened()
+    # Steps that follow at once may reach the page as one frame, which leaves nothing to replay.
+    _, loop = opened([*MARKUP.encode(), EOS], {"drafts": 6})
+    with_wrong_drafts(loop)
     ask(page, "Hello")
     expect(page.get_by_text("Replay the denoising")).to_be_visible()
     expect(page.get_by_role("slider", name="Replay the denoising")).to_be_visible()
