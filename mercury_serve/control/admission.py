@@ -6,8 +6,28 @@ from mercury_serve.control.deadline_state import DeadlineState, QueueState
 from mercury_serve.control.forecast import Forecast
 from mercury_serve.control.rung_planner import saved_by_pausing
 
-_LENGTH_QUANTILE = 0.3  # A request is refused only if even a rather short answer would be late.
+SHORT_ANSWER, _LONG_ANSWER = 0.3, 0.9  # Quantiles of the lengths.
+_MEMORY_REQUESTS = 20
+_FULL_OVERLOAD = 0.5  # As a share of the recent answers that did not fit.
 _WAIT_MARGIN = 1.0  # A share of the wait, added since arrivals with nearer deadlines will go first.
+
+
+class Caution:
+    """Chooses the length that admission plans for, by how many recent answers did not fit their deadlines.
+
+    An overload fills the batch until the planned answer only just fits, so that all longer ones are late.
+    """
+
+    def __init__(self) -> None:
+        self._failed = 0.0
+
+    def observe(self, has_failed: bool) -> None:
+        self._failed += (has_failed - self._failed) / _MEMORY_REQUESTS
+
+    @property
+    def quantile(self) -> float:
+        overload = min(1.0, self._failed / _FULL_OVERLOAD)
+        return SHORT_ANSWER + overload * (_LONG_ANSWER - SHORT_ANSWER)
 
 
 class PredictedTimes(NamedTuple):
@@ -23,6 +43,11 @@ class Prognosis(NamedTuple):
 
     loaded: PredictedTimes
     alone: PredictedTimes
+
+    @property
+    def is_bound_by_decoding(self) -> bool:
+        """Whether the answer's length counts for more than its prefill and its wait."""
+        return self.loaded.end > 2 * (1 + _WAIT_MARGIN) * self.loaded.start
 
     def lateness(self, allowed: PredictedTimes) -> float:
         """Returns the largest share of any objective that the request would use. Above 1, it misses one."""
@@ -44,7 +69,10 @@ def allowed_times(state: DeadlineState, now: float) -> PredictedTimes:
     return PredictedTimes(state.first_token_by - now, state.deadline - now, state.tpot)
 
 
-def predict_times(state: DeadlineState, forecast: Forecast, queue: QueueState) -> Prognosis:
+def predict_times(
+    state: DeadlineState, forecast: Forecast, queue: QueueState, quantile: float = SHORT_ANSWER
+) -> Prognosis:
+    """An answer of unknown length is taken to end at this `quantile` of the lengths."""
     rank = state.rank
     slots = forecast.profile.max_sequences
     running = queue.size - len(queue.prefilling)
@@ -57,7 +85,7 @@ def predict_times(state: DeadlineState, forecast: Forecast, queue: QueueState) -
     ]
     length = mean_length = float(state.max_tokens)
     if not state.has_known_length:
-        length = min(length, float(forecast.lengths.quantile(0.0, _LENGTH_QUANTILE)))
+        length = min(length, float(forecast.lengths.quantile(0.0, quantile)))
         mean_length = forecast.lengths.mean(mean_length)
 
     pausable = sum(

@@ -12,7 +12,7 @@ import numpy as np
 
 from mercury_engines.hooks import HIGH, CascadePlan
 from mercury_engines.sampling import INSTANT
-from mercury_serve.control.admission import allowed_times, predict_times
+from mercury_serve.control.admission import SHORT_ANSWER, allowed_times, predict_times
 from mercury_serve.control.controller import Controller
 from mercury_serve.control.deadline_state import DeadlineState
 from mercury_serve.control.forecast import ReplicaProfile
@@ -86,6 +86,10 @@ class CascadeController(Controller):
     def work_by_rung(self, prompt_tokens: float, answer_tokens: float) -> dict[str, float]:
         drafted = self.draft.work_by_rung(prompt_tokens, answer_tokens)[HIGH]
         return super().work_by_rung(prompt_tokens, answer_tokens) | {INSTANT: drafted}
+
+    def _planned_quantile(self, state: DeadlineState) -> float:
+        """An answer that turns out long can still be on time, if the draft model may finish it."""
+        return SHORT_ANSWER if _may_hand_over(state) else super()._planned_quantile(state)
 
     def _share_time(self) -> None:
         now = self._clock()

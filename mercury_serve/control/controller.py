@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from mercury_engines.hooks import HIGH, Decision, SequenceStep, SequenceView, StepPolicy, StepReport
 from mercury_engines.sampling import is_below
-from mercury_serve.control.admission import allowed_times, predict_times
+from mercury_serve.control.admission import Caution, allowed_times, predict_times
 from mercury_serve.control.background import BackgroundBudget
 from mercury_serve.control.cost import StepSize
 from mercury_serve.control.deadline_state import PATIENCE_SECONDS, DeadlineState, QueueState
@@ -49,6 +49,7 @@ class Controller(StepPolicy):
         self._lowered = [Decision(_ANY_WIDTH, 0.0, name) for name in self._rung_names]
         self._width = WidthController(profile.cost)
         self._demand, self._outcomes, self._loss = DemandMeter(), DemandMeter(), DemandMeter()
+        self._caution = Caution()
         self.sibling = sibling
         """The controller of another model that takes turns with this one, and leaves it `time_share`."""
         self.time_share = 1.0
@@ -83,16 +84,21 @@ class Controller(StepPolicy):
         if not state.has_objective:
             self._without_objective[state.id] = state
         elif may_refuse and not state.is_accepted:
-            predicted = predict_times(state, self.forecast, self.queue_state())
+            quantile = self._planned_quantile(state)
+            predicted = predict_times(state, self.forecast, self.queue_state(), quantile)
             allowed = allowed_times(state, now)
             if predicted.is_hopeless(allowed):
                 self._note_outcome(1.0)
+                self._caution.observe(predicted.is_bound_by_decoding)
                 late = max(
                     predicted.loaded.end - allowed.end, predicted.loaded.start - allowed.start
                 )
                 return min(late if late > 0 else math.inf, self.backlog_seconds())
         self.states[state.id] = self._prefilling[state.id] = state
         return None
+
+    def _planned_quantile(self, state: DeadlineState) -> float:
+        return self._caution.quantile
 
     def refuse(self, state: DeadlineState) -> None:
         """Counts a request that a full queue refused, since it is still demand."""
@@ -168,6 +174,8 @@ class Controller(StepPolicy):
         if (state := self.remove(request_id)) and state.has_objective:
             has_missed = state.has_missed(self._clock())
             self._note_outcome(1.0 if has_missed else state.loss / max(1.0, state.generated))
+            if state.generated and state.deadline < math.inf:
+                self._caution.observe(self._clock() > state.deadline)
         if state and state.generated and not state.has_known_length:
             self.forecast.lengths.observe(state.generated, ended)
 

@@ -1,7 +1,7 @@
 """Admission, pausing and the choice of rungs, on a replica whose steps are only arithmetic."""
 
 import math
-from itertools import groupby, pairwise
+from itertools import cycle, groupby, pairwise
 
 import pytest
 from hypothesis import given, settings
@@ -120,6 +120,19 @@ def test_a_burst_is_lowered_and_then_refused_so_that_those_admitted_are_on_time(
     assert all(retry > 0 for retry in replica.refused.values())
     replica.run()
     assert sum(map(replica.on_time, replica.ended)) >= len(replica.ended) - 1 >= 10
+
+
+@pytest.mark.parametrize("load", [1.6, 3])
+def test_a_lasting_overload_is_spent_on_answers_that_end_in_time(load):
+    replica, lengths = PacedReplica(max_sequences=64), cycle([10, 30, 15, 25, 20, 30, 20, 10])
+    for index in range(300):
+        while replica.controller.states and replica.now < 1 + 0.2 * index / load:
+            replica.step()
+        replica.add(str(index), next(lengths), 2.0, known=False, min_quality="high")
+    replica.run()
+    met = sum(map(replica.on_time, replica.ended))
+    assert met >= 0.85 * len(replica.ended)
+    assert met >= 0.85 * 300 / load
 
 
 def test_a_request_that_will_go_first_is_not_refused_for_the_queue_behind_it():

@@ -7,7 +7,9 @@ import pytest
 from mercury_serve.bench.load import Burst, arrival_times
 from mercury_serve.bench.simulation.fleet import Policy, simulate
 from mercury_serve.bench.traces import Arrival
+from mercury_serve.control.cascade import controller_for
 from mercury_serve.control.cost import CostModel
+from mercury_serve.control.deadline_state import DeadlineState
 from mercury_serve.control.forecast import Forecast, ReplicaProfile
 from mercury_serve.control.ladder import Ladder, Pace, PaceTracker
 from mercury_serve.protocol.objectives import Objectives
@@ -48,6 +50,23 @@ def test_a_burst_is_handed_over_as_far_as_it_must_be_and_no_longer(objectives):
         if moment.seconds > 190 and moment.quality >= 0
     ]
     assert min(after) == pytest.approx(1)
+
+
+def test_an_overload_refuses_nothing_that_the_draft_model_may_finish():
+    controller = controller_for(replace(LARGE, draft=SMALL), lambda: 0.0)
+
+    def state(name, floor):
+        limits = {"deadline": 24, "prompt_tokens": 1, "max_tokens": 1000, "draft_cached_tokens": 0}
+        return DeadlineState(id=f"{floor} {name}", arrived=0, min_quality=floor, **limits)
+
+    for index in range(20):
+        controller.enter(late := replace(state(index, "high"), deadline=-1), may_refuse=False)
+        late.generated, late.has_known_length = 1, True
+        controller.finish(late.id)
+    for index in range(8):
+        controller.enter(state(index, "high"), may_refuse=False)
+    assert controller.admit(state("last", "high")) is not None
+    assert controller.admit(state("last", "instant")) is None
 
 
 def test_a_prompt_that_is_too_long_for_its_ttft_goes_to_the_draft_model_whole():
