@@ -40,7 +40,10 @@ def find_thresholds(answer: Answer, steps: int | None, progress: Progress) -> Ma
     # Of two thresholds that give the same pace, the higher one is taken.
     rising = np.minimum.accumulate(paces)[::-1] + 1e-9 * np.arange(len(paces))
     high = min(paces[0], steps or STEP_WINDOW)
-    wanted = {rung: share * high for rung, share in {HIGH: 1.0, **_SHARES_OF_STEPS}.items()}
+    # If no threshold reaches the last share, all savings shrink alike, so that the rungs still differ.
+    span = min(high, max(0.0, high - min(paces)) / (1 - min(_SHARES_OF_STEPS.values())))
+    shares = {HIGH: 1.0, **_SHARES_OF_STEPS}
+    wanted = {rung: high - (1 - share) * span for rung, share in shares.items()}
     found = {
         rung: float(np.interp(pace + 1e-6, rising, _TRIED[::-1])) for rung, pace in wanted.items()
     }

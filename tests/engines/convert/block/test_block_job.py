@@ -242,3 +242,11 @@ def test_each_rung_gets_the_threshold_of_its_share_of_steps(steps):
     high = min(22, steps or 22)
     for rung, share in {"high": 1, "medium": 0.7, "low": 0.48, "instant": 0.38}.items():
         assert 4 + 20 * found[rung] == pytest.approx(share * high, abs=0.11)
+
+
+def test_rungs_stay_apart_when_no_threshold_saves_their_share_of_steps():
+    def answer(threshold):
+        return [Result([0] * 3200, round(100 * (11 + 10 * threshold)), "length", 0)]
+
+    found = find_thresholds(answer, None, silent)
+    assert found == {"high": 0.9, "medium": 0.46, "low": 0.15, "instant": 0.0}
