@@ -110,6 +110,8 @@ class BlockJob:
                 "job": job_id,
                 "recipe": asdict(recipe),
                 "teacher": self.teacher.name,
+                # A converted teacher has its base's name.
+                **({"converted_teacher": teacher_id} if self.teacher.block_conversion else {}),
                 **({"started_from": started_from} if started_from else {}),
                 "prompts": len(examples),
                 "answer_tokens": sum(len(example.answer) for example in examples),

@@ -160,6 +160,12 @@ def test_training_goes_on_from_an_earlier_conversion(llama, diffusion, tmp_path)
     record = counting_job(llama, tmp_path, earlier=diffusion, epochs=0.1).run("data", lambda _: FEW)
     assert min(record["same_token_before"], record["same_token_after"]) > 0.8
     assert record["started_from"] == Model(locate(diffusion)).fingerprint
+    assert "converted_teacher" not in record
+
+
+def test_a_converted_teacher_is_not_recorded_as_its_base(llama, diffusion, tmp_path):
+    record = counting_job(llama, tmp_path, teacher=diffusion, epochs=0.1).run("data", lambda _: FEW)
+    assert record["converted_teacher"] == Model(locate(diffusion)).fingerprint
 
 
 def test_what_cannot_be_trained_is_refused_before_any_work(
