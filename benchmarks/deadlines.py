@@ -48,7 +48,9 @@ def burst(path: Path, calibration: Path, folder: Path, flags: list[str]) -> None
             # The first server's figures set the load for both.
             rate = found.setdefault("rate", OVERLOAD * capacity)
             deadline = ["--deadline-ms", found.setdefault("deadline", round(PATIENCE * alone))]
-            count, asked = round(rate * BURST_SECONDS), [*deadline, "--min-quality", floor]
+            # A fast machine runs out of fresh prompts, so its burst is shorter.
+            count = min(round(rate * BURST_SECONDS), len(lines) - 1 - _FULL_BATCH - 2 * _ALONE)
+            asked = [*deadline, "--min-quality", floor]
             during, after = send(count, "--rate", rate, *asked), send(_ALONE, *asked)
         print(f"{policy}: capacity {capacity} a second, {alone} ms alone, {count} requests")
         print(
