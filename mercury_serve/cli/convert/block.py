@@ -11,6 +11,7 @@ from mercury_engines.convert.block.examples import GROUP_SIZE, Lesson
 from mercury_engines.convert.block.job import BlockJob, BlockRecipe, Train, train_here
 from mercury_engines.convert.block.teacher import Teacher
 from mercury_engines.convert.workspace import digest
+from mercury_engines.models.model import Model
 from mercury_engines.models.sources.source import ModelSource, locate
 from mercury_engines.sampling import STEP_WINDOW
 from mercury_serve.cli.convert.request import ConvertRequest
@@ -91,12 +92,13 @@ def _recipe(request: ConvertRequest, flags: BlockFlags, earlier: ModelSource | N
     if mask_token_id is None:
         mask_token_id = trained.mask_token_id if trained else spare_token(request.text)
     request.text.limits.check_ids([mask_token_id], "--mask-token-id")
+    weights = Model(earlier).trained if earlier and trained else None
     return BlockRecipe(
         mask_token_id=mask_token_id,
         block_size=block_size,
         answer_tokens=request.max_tokens,
         epochs=request.epochs,
-        rank=None if flags.full else flags.rank or _RANK,
+        rank=None if flags.full else flags.rank or (weights and weights.rank) or _RANK,
         learning_rate=flags.learning_rate or (_FULL_RATE if flags.full else _LORA_RATE),
         steps=request.steps,
         batch_size=flags.batch_size or max(_BATCH_SIZE, GROUP_SIZE * (flags.workers or 1)),

@@ -59,7 +59,8 @@ def convert(
         Option(help="For block: test rows, whose questions and their like are not trained on."),
     ] = None,
     rank: Annotated[
-        int | None, Option(min=1, max=1024, help="For block: the LoRA's. Default: 32.")
+        int | None,
+        Option(min=1, max=1024, help="For block: the LoRA's. Default: --start-from's, or 32."),
     ] = None,
     full: Annotated[
         bool | None, Option("--full", help="For block: train all the weights, and no LoRA.")

@@ -54,6 +54,11 @@ def test_it_ends_with_a_table_and_makes_a_model_that_chat_can_use(command, tmp_p
         mercury(*command, "--output", tmp_path / "out", "--steps", 9)
 
 
+def test_training_goes_on_at_the_rank_of_the_earlier_result(command, diffusion, tmp_path):
+    result = mercury(*command, "--output", tmp_path / "out", "--start-from", diffusion, "--json")
+    assert json.loads(result.stdout)["recipe"]["rank"] == 16
+
+
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [

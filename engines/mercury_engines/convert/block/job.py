@@ -110,8 +110,7 @@ class BlockJob:
                 "job": job_id,
                 "recipe": asdict(recipe),
                 "teacher": self.teacher.name,
-                # A converted teacher has its base's name.
-                **({"converted_teacher": teacher_id} if self.teacher.block_conversion else {}),
+                "teacher_fingerprint": teacher_id,  # A converted teacher has its base's name.
                 **({"started_from": started_from} if started_from else {}),
                 "prompts": len(examples),
                 "answer_tokens": sum(len(example.answer) for example in examples),
@@ -143,8 +142,9 @@ class BlockJob:
             raise MercuryError("--start-from needs a folder that `convert --method block` wrote")
         if trained.base.fingerprint != base.base_fingerprint:
             raise MercuryError(f"{trained.folder} was trained from another base model")
-        if earlier.trained.rank != self.recipe.rank:
-            wanted = f"--rank {earlier.trained.rank}" if earlier.trained.rank else "--full"
+        had, rank = earlier.trained.rank, self.recipe.rank
+        if had != rank and not (had and rank and had < rank):
+            wanted = f"--rank {had} or more" if had else "--full"
             raise MercuryError(f"{trained.folder} was trained at another rank; give {wanted}")
         return earlier.fingerprint
 

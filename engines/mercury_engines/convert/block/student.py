@@ -50,7 +50,7 @@ class Student:
         if rank:
             start |= _initial_factors(adaptable(base.config), rank, seed)
         if earlier:
-            start = {name: earlier.read(name) for name in start}
+            start = {name: _grown(earlier.read(name), fresh) for name, fresh in start.items()}
         self.weights = {
             n: w.to(device, torch.float32, copy=True).requires_grad_() for n, w in start.items()
         }
@@ -80,6 +80,11 @@ def _initial_factors(
         factors[down] = torch.randn(rank, inputs, generator=generator) / math.sqrt(inputs)
         factors[up] = torch.zeros(rank, outputs)
     return factors
+
+
+def _grown(trained: Tensor, fresh: Tensor) -> Tensor:
+    """At a higher rank, a factor gains fresh rows. Those of `up` are zero, so the model starts as it was."""
+    return torch.cat([trained, fresh[len(trained) :]])
 
 
 def _has_fast_bf16(device: torch.device) -> bool:

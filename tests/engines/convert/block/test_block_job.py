@@ -160,12 +160,24 @@ def test_training_goes_on_from_an_earlier_conversion(llama, diffusion, tmp_path)
     record = counting_job(llama, tmp_path, earlier=diffusion, epochs=0.1).run("data", lambda _: FEW)
     assert min(record["same_token_before"], record["same_token_after"]) > 0.8
     assert record["started_from"] == Model(locate(diffusion)).fingerprint
-    assert "converted_teacher" not in record
+    assert record["teacher_fingerprint"] == Model(locate(llama)).fingerprint
+
+
+def test_a_higher_rank_keeps_what_was_learnt_and_trains_its_new_rows(llama, diffusion, tmp_path):
+    job = counting_job(llama, tmp_path, earlier=diffusion, rank=24, learning_rate=1e-5)
+    job.run("data", lambda _: FEW)
+    before, after = (Model(locate(folder)).trained for folder in (diffusion, tmp_path))
+    assert (before.rank, after.rank) == (16, 24)
+    for name in (name for name in after.shapes if name.endswith(".up")):
+        assert after.read(name)[16:].any()
+        weight, zero = name.removesuffix(".up"), torch.zeros(())
+        old, new = (each.updated(weight, zero) for each in (before, after))
+        torch.testing.assert_close(new, old, atol=1e-3, rtol=0)
 
 
 def test_a_converted_teacher_is_not_recorded_as_its_base(llama, diffusion, tmp_path):
     record = counting_job(llama, tmp_path, teacher=diffusion, epochs=0.1).run("data", lambda _: FEW)
-    assert record["converted_teacher"] == Model(locate(diffusion)).fingerprint
+    assert record["teacher_fingerprint"] == Model(locate(diffusion)).fingerprint
 
 
 def test_what_cannot_be_trained_is_refused_before_any_work(
@@ -179,7 +191,8 @@ def test_what_cannot_be_trained_is_refused_before_any_work(
         ("cannot learn from other, because its eos_token", llama, {"teacher": other}),
         ("needs a folder that `convert --method block` wrote", llama, {"earlier": converted}),
         ("another base model", converted / "base", {"earlier": diffusion}),
-        ("another rank", llama, {"earlier": diffusion, "rank": 4}),
+        ("give --rank 16 or more", llama, {"earlier": diffusion, "rank": 4}),
+        ("give --rank 16 or more", llama, {"earlier": diffusion, "rank": None}),
     ):
         with pytest.raises(MercuryError, match=cause):
             counting_job(base, tmp_path / "out", **settings).run("data", pytest.fail)
