@@ -1,6 +1,6 @@
 """Makes the prompts of one stage of mercury-diffusion's training.
 
-Only the system prompt of support.jsonl is read. The rows of train-prompts.jsonl are
+Of the test sets, only the system prompt of support.jsonl is trained on. The rows of train-prompts.jsonl are
 `{"source": "banking77" | "gsm8k-train" | "self-instruct", "messages": [...]}`. Each stage takes the next ones,
 and starts again from the first when they run out.
 """
@@ -8,16 +8,18 @@ and starts again from the first when they run out.
 import random
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import cycle, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import yaml
 
-from mercury_serve.text.datasets import read_rows, starter_prompts
+from mercury_serve.distil.lessons import unlike
+from mercury_serve.text.datasets import PromptRow, read_rows, starter_prompts
 
-QUESTIONS_FOR_EACH_BANK = 7
+TEST_SETS = ("policy-facts", "support", "mixed", "gsm8k")
+QUESTIONS_FOR_EACH_BANK, MESSAGES_FOR_EACH_INSTRUCTION = 7, 8
 KEPT_BACK = 64
 """This many of each source's rows are in no stage, so that they can calibrate the model."""
 
@@ -30,6 +32,10 @@ class Mixture(NamedTuple):
     other_businesses: int
     general: int
     sums: int
+    reworded: int = 0
+    """More `support` questions, which are earlier ones with other words around them."""
+    instructions: int = 0
+    tasks: int = 0
     answers_itself: bool = False
     """The model of the stage before is the teacher. Such a stage uses up no questions."""
 
@@ -38,8 +44,10 @@ class Mixture(NamedTuple):
         return self.support + self.other_banks * QUESTIONS_FOR_EACH_BANK
 
 
-def filled(template: str, rng: random.Random) -> str:
+def filled(template: str, rng: random.Random, lists: Mapping[str, Sequence[str]] = {}) -> str:
     def choose(slot: re.Match[str]) -> str:
+        if slot[1] in lists:
+            return filled(rng.choice(lists[slot[1]]), rng, lists)
         if bounds := re.fullmatch(r"(\d+)-(\d+)", slot[1]):
             return str(rng.randint(*map(int, bounds.groups())))
         return rng.choice(slot[1].split("|"))
@@ -64,6 +72,30 @@ def shuffled_questions(data: Path) -> dict[str, list[str]]:
     return {source: random.Random(source).sample(own, len(own)) for source, own in texts.items()}
 
 
+def quotable(texts: Sequence[str], data: Path) -> list[str]:
+    """`--exclude` would not find the like of a test question once other words surround it."""
+    tests = [row for name in TEST_SETS for row in read_rows(data / f"{name}.jsonl")]
+    rows = [PromptRow.asking(text) for text in texts[:-KEPT_BACK]]
+    return [row.question for row in unlike(rows, tests)]
+
+
+def from_templates(
+    stage: Mixture, support: str, data: Path, rng: random.Random
+) -> Iterator[tuple[str, str]]:
+    """Without other tasks, the model answers every message as a support bot would, and gets worse at code."""
+    phrases = yaml.safe_load(Path(__file__).with_name("tasks.yaml").read_bytes())
+    texts = shuffled_questions(data)
+    messages, problems = (quotable(texts[source], data) for source in ("banking77", "gsm8k-train"))
+    lists = phrases["lists"] | {"message": messages, "problem": problems}
+    for template in islice(cycle(phrases["rewordings"]), stage.reworded):
+        yield support, filled(template, rng, lists)
+    for template in islice(cycle(phrases["instructions"]), stage.instructions):
+        system = filled(template, rng, lists)
+        yield from ((system, each) for each in rng.sample(messages, MESSAGES_FOR_EACH_INSTRUCTION))
+    for template in islice(cycle(phrases["questions"]), stage.tasks):
+        yield "", filled(template, rng, lists)
+
+
 def chats(stages: Sequence[Mixture], data: Path) -> Iterator[tuple[str, str]]:
     """Yields each system prompt, which may be empty, and each question of the last of these stages."""
     phrases = yaml.safe_load(Path(__file__).with_name("policies.yaml").read_bytes())
@@ -75,8 +107,8 @@ def chats(stages: Sequence[Mixture], data: Path) -> Iterator[tuple[str, str]]:
 
     rng, (bank, *others) = random.Random(len(stages)), phrases["businesses"]
     banking = take("banking77", lambda each: each.banking)
-    system = read_rows(data / "support.jsonl")[0].system
-    yield from ((system, question) for question in islice(banking, stage.support))
+    support = read_rows(data / "support.jsonl")[0].system
+    yield from ((support, question) for question in islice(banking, stage.support))
     for _ in range(stage.other_banks):
         system = policy(phrases, bank, rng)
         yield from ((system, question) for question in islice(banking, QUESTIONS_FOR_EACH_BANK))
@@ -84,6 +116,7 @@ def chats(stages: Sequence[Mixture], data: Path) -> Iterator[tuple[str, str]]:
         yield policy(phrases, business, rng), rng.choice(phrases["greetings"])
     yield from (("", text) for text in take("general", lambda each: each.general))
     yield from (("", text) for text in take("gsm8k-train", lambda each: each.sums))
+    yield from from_templates(stage, support, data, rng)
 
 
 def kept_back(data: Path) -> Iterator[tuple[str, str]]:

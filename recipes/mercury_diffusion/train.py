@@ -8,10 +8,9 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import yaml
-from prompts import Mixture, chats, kept_back
+from prompts import TEST_SETS, Mixture, chats, kept_back
 
 BASE, TEACHER = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-TEST_SETS = ("policy-facts", "support", "mixed", "gsm8k")
 
 
 def write_rows(path: Path, rows: Iterable[tuple[str, str]]) -> None:
