@@ -7,3 +7,9 @@
   flags: --questions 1300 --epochs 2 --batch-size 24 --learning-rate 0.001
 - mixture: {support: 2000, other_banks: 30, other_businesses: 70, general: 400, sums: 40, answers_itself: true}
   flags: --questions 1000 --epochs 1 --batch-size 24 --learning-rate 0.0007
+- mixture: {support: 1100, other_banks: 20, other_businesses: 70, general: 550, sums: 200}
+  flags: --questions 1500 --epochs 1 --batch-size 24 --learning-rate 0.0007
+- mixture: {support: 0, reworded: 1700, other_banks: 40, other_businesses: 80, general: 350, sums: 120, instructions: 45, tasks: 750}
+  flags: --questions 1500 --epochs 1 --batch-size 24 --learning-rate 0.0007 --rank 64
+- mixture: {support: 0, reworded: 1800, other_banks: 40, other_businesses: 80, general: 300, sums: 120, instructions: 36, tasks: 550}
+  flags: --questions 1300 --epochs 1 --batch-size 24 --learning-rate 0.0005
