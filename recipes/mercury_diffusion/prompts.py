@@ -72,21 +72,22 @@ def shuffled_questions(data: Path) -> dict[str, list[str]]:
     return {source: random.Random(source).sample(own, len(own)) for source, own in texts.items()}
 
 
-def quotable(texts: Sequence[str], data: Path) -> list[str]:
+def quotable(texts: Mapping[str, list[str]], data: Path) -> dict[str, list[str]]:
     """`--exclude` would not find the like of a test question once other words surround it."""
     tests = [row for name in TEST_SETS for row in read_rows(data / f"{name}.jsonl")]
-    rows = [PromptRow.asking(text) for text in texts[:-KEPT_BACK]]
-    return [row.question for row in unlike(rows, tests)]
+    quotes = {}
+    for slot, source in ("message", "banking77"), ("problem", "gsm8k-train"):
+        rows = [PromptRow.asking(text) for text in texts[source][:-KEPT_BACK]]
+        quotes[slot] = [row.question for row in unlike(rows, tests)]
+    return quotes
 
 
 def from_templates(
-    stage: Mixture, support: str, data: Path, rng: random.Random
+    stage: Mixture, support: str, quotes: dict[str, list[str]], rng: random.Random
 ) -> Iterator[tuple[str, str]]:
     """Without other tasks, the model answers every message as a support bot would, and gets worse at code."""
     phrases = yaml.safe_load(Path(__file__).with_name("tasks.yaml").read_bytes())
-    texts = shuffled_questions(data)
-    messages, problems = (quotable(texts[source], data) for source in ("banking77", "gsm8k-train"))
-    lists = phrases["lists"] | {"message": messages, "problem": problems}
+    lists, messages = phrases["lists"] | quotes, quotes["message"]
     for template in islice(cycle(phrases["rewordings"]), stage.reworded):
         yield support, filled(template, rng, lists)
     for template in islice(cycle(phrases["instructions"]), stage.instructions):
@@ -116,7 +117,7 @@ def chats(stages: Sequence[Mixture], data: Path) -> Iterator[tuple[str, str]]:
         yield policy(phrases, business, rng), rng.choice(phrases["greetings"])
     yield from (("", text) for text in take("general", lambda each: each.general))
     yield from (("", text) for text in take("gsm8k-train", lambda each: each.sums))
-    yield from from_templates(stage, support, data, rng)
+    yield from from_templates(stage, support, quotable(texts, data), rng)
 
 
 def kept_back(data: Path) -> Iterator[tuple[str, str]]:
