@@ -33,7 +33,8 @@ from tests.support.servers import Endpoint, loopback_only, mercury_serve, run_me
 
 ANSWER_TOKENS, BURST_SECONDS, OVERLOAD, PATIENCE = 64, 90, 3, 6
 _FULL_BATCH, _ALONE = 24, 4  # The requests that measure the capacity, and an answer's time alone.
-_LONE_SHARE, _STEPS_OVERLOAD, _STEPS_PATIENCE, _STEPS_SECONDS = 0.85, 1.6, 12, 30
+_LONE_SHARE, _LONE_TRIES = 0.85, 100
+_STEPS_OVERLOAD, _STEPS_PATIENCE, _STEPS_SECONDS = 1.6, 12, 30
 
 
 def burst(path: Path, calibration: Path, folder: Path, flags: list[str]) -> None:
@@ -91,10 +92,10 @@ def steps(path: Path, folder: Path, flags: list[str], rate: float | None) -> Non
     with mercury_serve(DIFFUSION_MODEL, *flags) as (server, _):
         send = partial(_bench, server, folder, cycle(lines))
         send(_FULL_BATCH, "--concurrency", _FULL_BATCH)
-        lone = [_is_on_time_alone(server, json.loads(line)["messages"]) for line in lines[-20:]]
-        print(
-            f"alone, with {_LONE_SHARE:.0%} of the time at high: {sum(lone)} of {len(lone)} on time"
-        )
+        lone = [_alone(server, json.loads(line)["messages"]) for line in lines[-_LONE_TRIES:]]
+        met, possible = map(sum, zip(*lone, strict=True))
+        print(f"alone, with {_LONE_SHARE:.0%} of the time at high: {met} of {len(lone)} on time")
+        print(f"asking for instant was fast enough for {possible}")
         capacity = send(8 * _FULL_BATCH, "--concurrency", _FULL_BATCH)["requests_per_second"]
         alone = send(_FULL_BATCH)["whole_answer_ms"]["p50"]
         rate, deadline = rate or _STEPS_OVERLOAD * capacity, round(_STEPS_PATIENCE * alone)
@@ -105,13 +106,17 @@ def steps(path: Path, folder: Path, flags: list[str], rate: float | None) -> Non
             print(floor, during["deadlines"], during["tokens_by_quality"], flush=True)
 
 
-def _is_on_time_alone(server: Endpoint, messages: list[dict[str, str]]) -> bool:
-    """The prompt is sent first, so that every timed request finds it in the prefix cache."""
+def _alone(server: Endpoint, messages: list[dict[str, str]]) -> tuple[bool, bool]:
+    """Returns whether a lone request was on time, and whether it is when it asks for `instant` outright.
+
+    The prompt is sent first, so that every timed request finds it in the prefix cache.
+    """
     ask = partial(server.chat, messages=messages, max_tokens=ANSWER_TOKENS, temperature=0)
     ask()
-    at_high = statistics.median(timeit.repeat(ask, repeat=3, number=1))
-    reply = ask(deadline_ms=1000 * _LONE_SHARE * at_high, min_quality="instant").json()
-    return bool(reply["denoising"]["deadline_met"])
+    allowed = _LONE_SHARE * statistics.median(timeit.repeat(ask, repeat=3, number=1))
+    reply = ask(deadline_ms=1000 * allowed, min_quality="instant").json()
+    at_instant = timeit.timeit(partial(ask, quality="instant"), number=1)
+    return reply["denoising"]["deadline_met"], at_instant <= allowed
 
 
 def _bench(server: Endpoint, folder: Path, lines: Iterator[str], count: int, *flags: object) -> Any:
